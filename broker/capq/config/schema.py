@@ -1,0 +1,229 @@
+"""Every setting, with its default. The docstrings become docs/configuration.md."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from capq.config.values import (
+    BrokerAddresses,
+    Count,
+    HeaderName,
+    HeaderValue,
+    Path,
+    PathPrefix,
+    PathPrefixes,
+    Port,
+    ReplicaUrl,
+    Seconds,
+    Size,
+    Timer,
+    listed,
+)
+from capq.protocol.addresses import BROKER_PORT, FRONTEND_PORT
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+DEFAULT_CAPACITY = 64
+DEFAULT_POOL = "default"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+
+class ReplicaConfig(Section):
+    """One server. A bare URL may stand for the whole entry."""
+
+    url: ReplicaUrl
+    """Where it listens. `http://` may be left out, and a final `/v1` is dropped."""
+    capacity: Count | None = None
+    """The most requests that may be open on it. Default: the pool's."""
+    api_key: HeaderValue | None = Field(None, repr=False)
+    """Sent as a bearer token in place of the client's key. Default: the pool's."""
+    headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
+    """Set on every request and probe."""
+    drained: bool = False
+    """Send it no new requests."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class Timeouts(Section):
+    """The timers of a request. An error names the one that ran out."""
+
+    queue: Timer = 300
+    """Waiting for a capacity token, over all attempts."""
+    connect: Timer = 10
+    """Connecting to a replica, with TLS."""
+    first_byte: Timer = 3600
+    """From sending the request to the first byte of the answer's body. It covers a whole answer that is not streamed."""
+    gap: Timer = 600
+    """Silence in the middle of an answer."""
+    total: Timer | None = None
+    """From the grant to the end of the answer. Default: no limit."""
+
+
+class Health(Section):
+    """How the broker tells that a replica works. A replica in several pools follows the first."""
+
+    path: Path | None = None
+    """What to probe. Default: the engine's cheap probe, else `/health`, where any status under 500 will do."""
+    interval: Timer = 2
+    """Between probes."""
+    timeout: Timer = 5
+    """For one probe."""
+    rise: Count = 2
+    """Good probes in a row that bring a replica back. One is enough for a replica that was never up."""
+    fall: Count = 3
+    """Failed probes in a row that take it out."""
+    eject_after: Count = 5
+    """Failed requests in a row that eject it."""
+    eject_for: Timer = 5
+    """Until its trial request. Doubles with each failed trial, up to 16 times."""
+    slow_start: Seconds = 10
+    """A replica that joins or returns to a busy pool ramps up to its capacity over this time."""
+    models_interval: Timer = 10
+    """Between reads of its model list and capacity."""
+
+
+class PoolSettings(Section):
+    """What a pool may set for itself, or take from `defaults`."""
+
+    capacity: Count | None = None
+    """For each replica that has none of its own. Default: what the engine tells, else 64."""
+    api_key: HeaderValue | None = Field(None, repr=False)
+    """For each replica that has none of its own."""
+    placement: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"
+    """How replicas are chosen."""
+    max_waiting: Annotated[int, Field(ge=0, le=10_000_000)] = 10_000
+    """The longest that the queue may be."""
+    retries: Annotated[int, Field(ge=0, le=100)] = 2
+    """How many other replicas a request may try."""
+    retry_budget: Annotated[float, Field(ge=0, le=100)] = 0.2
+    """Retries that a worker earns with each request, on top of a reserve of 100. A failed connect costs none."""
+    free_paths: PathPrefixes = ()
+    """Path prefixes that are forwarded at once, without a token."""
+    allow_paths: PathPrefixes = ()
+    """Where capq adds a replica's key, the path prefixes that are forwarded besides the inference routes."""
+    timeouts: Timeouts = Timeouts()
+    health: Health = Health()
+
+
+class PoolConfig(PoolSettings):
+    """Replicas that can serve the same requests, with one queue."""
+
+    replicas: Annotated[tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=10_000)] = ()
+    """URLs, or entries with their own settings."""
+    route_prefix: PathPrefix = "/"
+    """The pool serves the paths under this one. The longest prefix wins, and the path is forwarded whole."""
+    aliases: dict[str, str] = {}
+    """Other names for models, as `alias: model`. Only the body's `model` value is rewritten."""
+    drained: bool = False
+    """Send its replicas no new requests."""
+
+
+class SessionTimers(Section):
+    """The timers of docs/guarantees.md. Frontends learn them from the broker."""
+
+    beat: Timer = 0.5
+    """Between heartbeats."""
+    timeout: Timer = 3
+    """T: how long a frontend is covered after it sent a beat that was answered."""
+    margin: Timer = 1
+    """How much longer than T the broker waits before it frees a silent frontend's tokens."""
+
+    @model_validator(mode="after")
+    def _beats_fit(self) -> Self:
+        if self.timeout < 2 * self.beat:
+            raise ValueError("`timeout` must be at least twice `beat`")
+        return self
+
+
+class BrokerConfig(Section):
+    """For `capq broker`, and the broker inside `capq serve`."""
+
+    host: str | None = None
+    """The address for gRPC. Default: 127.0.0.1. Under `serve`, setting it lets other frontends join."""
+    port: Port = BROKER_PORT
+    """The port for gRPC."""
+    admin_port: Port | None = None
+    """The port for the broker's metrics, on 127.0.0.1. Default: 7772 if it is free."""
+    token: HeaderValue | None = Field(None, repr=False)
+    """A secret that every caller must send. Frontends and the CLI read it from this key too."""
+    insecure: bool = False
+    """Listen beyond loopback without a token."""
+    index_memory: Size = 256 * MIB
+    """For what the broker remembers of prompts, conversations and stored responses."""
+    session: SessionTimers = SessionTimers()
+
+
+class Limits(Section):
+    """What one frontend worker accepts."""
+
+    head_size: Size = 64 * KIB
+    """A request's line and headers. Past it: 431."""
+    body_size: Size = GIB
+    """A request's body. Past it: 413."""
+    buffered_body_size: Size = 32 * MIB
+    """A larger body streams through, with no affinity and no retry once it has begun."""
+    waiting_bodies_size: Size = GIB
+    """All bodies held in memory. Past it: 503."""
+    connections: Count = 50_000
+    """Open client connections. Past it: 503."""
+    streams: Count = 1000
+    """Open streams on one HTTP/2 connection. Past it: REFUSED_STREAM."""
+    reset_burst: Count = 5000
+    """Streams that one HTTP/2 connection may reset at once. Past it: GOAWAY."""
+    resets_per_second: Count = 500
+    """How fast that allowance refills."""
+
+
+class ClientTimeouts(Section):
+    """How long a frontend waits for its clients."""
+
+    head: Timer = 30
+    """For a request's line and headers."""
+    body: Timer = 60
+    """Silence in the middle of an upload."""
+    write: Timer = 60
+    """For a client that has stopped reading."""
+    keep_alive: Timer = 620
+    """For the next request on an idle connection. Longer than the idle limits of SDKs and load balancers."""
+
+
+class FrontendConfig(Section):
+    """For `capq frontend` and `capq serve`."""
+
+    host: str = "127.0.0.1"
+    """The address for HTTP."""
+    port: Port = FRONTEND_PORT
+    """The port for HTTP/1.1 and HTTP/2."""
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    """Processes that share the port."""
+    broker: BrokerAddresses = f"127.0.0.1:{BROKER_PORT}"
+    """`HOST:PORT` of the broker. Several, with commas between them, are tried in turn."""
+    on_broker_loss: Literal["share", "wait", "abort"] = "share"
+    """Without a broker, start requests within this worker's share; or queue them; or also cut open streams."""
+    drain_delay: Seconds = 0
+    """After SIGTERM, how long to keep serving while readiness fails, so that a load balancer can notice."""
+    drain_timeout: Seconds = 600
+    """After that, how long open requests may take before they are cut."""
+    limits: Limits = Limits()
+    timeouts: ClientTimeouts = ClientTimeouts()
+
+
+class Config(Section):
+    """A whole configuration file."""
+
+    pools: Annotated[dict[Annotated[str, Field(min_length=1, max_length=256)], PoolConfig], Field(max_length=10_000)] = {}
+    """By name. URLs on the command line make the pool `default`."""
+    defaults: PoolSettings = PoolSettings()
+    """Settings for every pool that does not have its own."""
+    broker: BrokerConfig = BrokerConfig()
+    frontend: FrontendConfig = FrontendConfig()

@@ -1,0 +1,86 @@
+"""Kinds of value, read the way people type them."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from capq.protocol.addresses import broker_addresses, replica_url
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_QUANTITY = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+
+
+def _quantity(text: str, units: dict[str, float] | dict[str, int], expected: str) -> float:
+    """Sums the parts of a text such as `1m30s`."""
+    parts = _QUANTITY.findall(text.lower())
+    ambiguous = len(parts) > 1 and not all(unit for _, unit in parts)
+    if not parts or ambiguous or _QUANTITY.sub("", text.lower()) or any(u not in units for _, u in parts):
+        raise ValueError(f"expected {expected}, not {text!r}")
+    return sum(float(number) * units[unit] for number, unit in parts)
+
+
+def _seconds(value: object) -> object:
+    if isinstance(value, str):
+        return _quantity(value, _SECONDS, "a duration such as 500ms, 30s or 5m")
+    return value
+
+
+def _bytes(value: object) -> object:
+    if isinstance(value, str):
+        return int(_quantity(value, _BYTES, "a size such as 64KiB, 32MiB or 1GiB"))
+    return value
+
+
+def _path(text: str) -> str:
+    text = text.strip()
+    if re.search(r"[^!-~]|[#]|://", text):
+        raise ValueError(f"expected a path such as /v1/rank, percent-encoded if need be, not {text!r}")
+    return text if text.startswith("/") else f"/{text}"
+
+
+def _prefix(text: str) -> str:
+    return _path(text).removesuffix("/*").rstrip("/") or "/"
+
+
+def _header_name(text: str) -> str:
+    if not _TOKEN.fullmatch(text):
+        raise ValueError(f"{text!r} is not a header name")
+    return text.lower()
+
+
+def _header_value(text: str) -> str:
+    """The message leaves the value out, since it may be a key."""
+    text = text.strip()
+    if re.search(r"[^ -~\t]", text):
+        raise ValueError("must be printable ASCII on one line")
+    return text
+
+
+def listed(value: object) -> object:
+    """One item, or several with commas between them, may stand for a list."""
+    if isinstance(value, str):
+        return [item for item in re.split(r"[,\s]+", value) if item]
+    return value
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
+Timer = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
+Count = Annotated[int, Field(ge=1, le=10_000_000)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Path = Annotated[str, AfterValidator(_path)]
+PathPrefix = Annotated[str, AfterValidator(_prefix)]
+PathPrefixes = Annotated[tuple[PathPrefix, ...], BeforeValidator(listed)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+HeaderValue = Annotated[str, AfterValidator(_header_value)]
+ReplicaUrl = Annotated[str, AfterValidator(replica_url)]
+BrokerAddresses = Annotated[str, AfterValidator(lambda text: ",".join(broker_addresses(text)))]

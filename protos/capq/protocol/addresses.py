@@ -1,0 +1,78 @@
+"""One spelling for each replica URL and broker address, so that one server is never counted as two."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from urllib.parse import quote, urlsplit
+
+FRONTEND_PORT = 7770
+BROKER_PORT = 7771
+ADMIN_PORT = 7772
+DEFAULT_PORTS = {"http": 80, "https": 443}
+
+# SDKs want a base URL that ends in /v1, so that is what people paste. Requests bring their own.
+_API_SUFFIX = re.compile(r"/v1(/chat/completions|/completions|/models|/messages|/responses)?$")
+_HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9_.])?")
+
+
+def replica_url(text: str) -> str:
+    """The canonical form of a replica's URL. Raises ValueError with the likely fix."""
+    text = text.strip()
+    if "@" in text.partition("://")[2].partition("/")[0] or "@" in text.partition("/")[0]:
+        raise ValueError("a replica's URL must not hold a password; use `api_key` or `headers`")
+    if "?" in text or "#" in text:
+        raise ValueError("a replica's URL takes no query or fragment; write it like http://gpu-1:8000")
+    scheme, host, port, path = _split(text, "http", example="http://gpu-1:8000")
+    if scheme not in DEFAULT_PORTS:
+        raise ValueError(f"{text!r} must start with http:// or https://")
+    path = _API_SUFFIX.sub("", quote(path, safe="/%:@!$&'()*+,;=~").rstrip("/"))
+    authority = bracketed(host) if port in (None, DEFAULT_PORTS[scheme]) else join(host, port or 0)
+    return f"{scheme}://{authority}{path}"
+
+
+def replica_key(url: str) -> str:
+    """Equal for canonical URLs that surely name one server."""
+    return re.sub(r"://(localhost|0\.0\.0\.0)(?=[:/]|$)", "://127.0.0.1", url)
+
+
+def broker_addresses(text: str) -> list[str]:
+    """`HOST:PORT` for each address in a comma-separated list. Raises ValueError with the likely fix."""
+    addresses = []
+    for item in text.replace(",", " ").split() or [""]:
+        if item.startswith("unix:"):
+            addresses.append(item)
+            continue
+        if item.lstrip(":").isdigit():
+            item = f"127.0.0.1:{item.lstrip(':')}"
+        _, host, port, _ = _split(item, "grpc", example=f"broker-host:{BROKER_PORT}")
+        addresses.append(join(host, port or BROKER_PORT))
+    return addresses
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def join(host: str, port: int) -> str:
+    return f"{bracketed(host)}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _split(text: str, default_scheme: str, example: str) -> tuple[str, str, int | None, str]:
+    try:
+        parts = urlsplit(text if "://" in text else f"{default_scheme}://{text}")
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        if ":" in host:
+            host = str(ipaddress.IPv6Address(host))
+        elif not _HOST_NAME.fullmatch(host) or host.isdigit() or host in DEFAULT_PORTS or port == 0:
+            raise ValueError
+    except ValueError:
+        raise ValueError(f"{text!r} has no valid host and port; write it like {example}") from None
+    return parts.scheme, host, port, parts.path

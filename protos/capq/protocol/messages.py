@@ -1,0 +1,180 @@
+"""Session messages as plain values, so that the two state machines need no protobuf.
+
+Each mirrors the message of the same name in `capq/v1/session.proto`, which explains its fields.
+Defaults must equal protobuf's, since the codec leaves them out.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+HASH_VERSION = 1
+HASH_BYTES = 8
+END_BYTES = 4
+MAX_BLOCKS = 1024
+
+
+class Outcome(IntEnum):
+    UNSPECIFIED = 0
+    SERVED = 1
+    FAILED = 2
+    REFUSED = 3
+    UNREACHABLE = 4
+
+
+class RefusalReason(IntEnum):
+    UNSPECIFIED = 0
+    UNKNOWN_POOL = 1
+    NO_REPLICA = 2
+    QUEUE_FULL = 3
+    QUEUE_TIMEOUT = 4
+    INVALID = 5
+
+
+class ReplicaState(IntEnum):
+    UNSPECIFIED = 0
+    STARTING = 1
+    UP = 2
+    DOWN = 3
+    EJECTED = 4
+    DRAINING = 5
+    DRAINED = 6
+
+
+class Message(Struct, omit_defaults=True, gc=False):
+    """Never changed once sent: an embedded broker gets the sender's own object."""
+
+
+class Acquire(Message):
+    lease: int = 0
+    pool: str = ""
+    model: str = ""
+    request_id: str = ""
+    block_hashes: bytes = b""
+    block_ends: bytes = b""
+    streaming: bool = False
+    max_tokens: int = 0
+    conversation: int = 0
+    pin: int = 0
+    replica: str = ""
+    exclude: tuple[str, ...] = ()
+    waited_s: float = 0.0
+    tokenless: bool = False
+
+
+class Running(Message):
+    acquire: Acquire
+    replica: str = ""
+    rank: int = 0
+    decoding: bool = False
+
+
+class Recall(Message):
+    acquire: Acquire
+    replica: str = ""
+    rank: int = 0
+
+
+class Hello(Message):
+    session: str = ""
+    generation: int = 0
+    name: str = ""
+    frontend: bool = False
+    hash_version: int = 0
+    wants_shares: bool = False
+    shares: dict[str, int] = {}
+    running: tuple[Running, ...] = ()
+    waiting: tuple[Acquire, ...] = ()
+    more: bool = False
+
+
+class Beat(Message):
+    number: int = 0
+    active_replicas: tuple[str, ...] = ()
+
+
+class FirstToken(Message):
+    lease: int = 0
+    after_s: float = 0.0
+
+
+class Release(Message):
+    lease: int = 0
+    outcome: Outcome = Outcome.UNSPECIFIED
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Pin(Message):
+    key: int = 0
+    replica: str = ""
+
+
+class SharesHeld(Message):
+    version: int = 0
+
+
+class Goodbye(Message):
+    pass
+
+
+class Ack(Message):
+    beat: int = 0
+    broker: str = ""
+    recovering: bool = False
+    timeout_s: float = 0.0
+    beat_s: float = 0.0
+    recall: int = 0
+
+
+class Grant(Message):
+    lease: int = 0
+    replica: str = ""
+    rank: int = 0
+
+
+class Refusal(Message):
+    lease: int = 0
+    reason: RefusalReason = RefusalReason.UNSPECIFIED
+    message: str = ""
+
+
+class ReplicaInfo(Message):
+    url: str = ""
+    state: ReplicaState = ReplicaState.UNSPECIFIED
+    headers: dict[str, str] = {}
+    models: dict[str, str] = {}
+    ranks: int = 0
+
+
+class PoolRoute(Message):
+    name: str = ""
+    route_prefix: str = ""
+    replicas: tuple[str, ...] = ()
+    free_paths: tuple[str, ...] = ()
+    allow_paths: tuple[str, ...] = ()
+    aliases: dict[str, str] = {}
+    max_waiting: int = 0
+    retries: int = 0
+    retry_budget: float = 0.0
+    connect_timeout_s: float = 0.0
+    queue_timeout_s: float = 0.0
+    first_byte_timeout_s: float = 0.0
+    gap_timeout_s: float = 0.0
+    total_timeout_s: float = 0.0
+
+
+class Routes(Message):
+    pools: tuple[PoolRoute, ...] = ()
+
+
+class Shares(Message):
+    version: int = 0
+    tokens: dict[str, int] = {}
+
+
+FrontendMessage = Hello | Beat | Acquire | FirstToken | Release | Running | Recall | Pin | SharesHeld | Goodbye
+BrokerMessage = Ack | Grant | Refusal | ReplicaInfo | Routes | Shares

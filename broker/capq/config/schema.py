@@ -221,7 +221,9 @@ class FrontendConfig(Section):
 class Config(Section):
     """A whole configuration file."""
 
-    pools: Annotated[dict[Annotated[str, Field(min_length=1, max_length=256)], PoolConfig], Field(max_length=10_000)] = {}
+    pools: Annotated[
+        dict[Annotated[str, Field(min_length=1, max_length=256)], PoolConfig], Field(max_length=10_000)
+    ] = {}
     """By name. URLs on the command line make the pool `default`."""
     defaults: PoolSettings = PoolSettings()
     """Settings for every pool that does not have its own."""

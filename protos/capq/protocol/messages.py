@@ -176,5 +176,7 @@ class Shares(Message):
     tokens: dict[str, int] = {}
 
 
-FrontendMessage = Hello | Beat | Acquire | FirstToken | Release | Running | Recall | Pin | SharesHeld | Goodbye
+FrontendMessage = (
+    Hello | Beat | Acquire | FirstToken | Release | Running | Recall | Pin | SharesHeld | Goodbye
+)
 BrokerMessage = Ack | Grant | Refusal | ReplicaInfo | Routes | Shares

@@ -1,0 +1,241 @@
+"""The life of a lease: it waits, is granted or refused, and is released.
+
+`_grant` is the only place where the broker takes a token, and it takes one only from a replica with room.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+
+from msgspec.structs import replace
+
+from capq.broker.core.fleet import Fleet
+from capq.broker.core.ledger import Lease, LeaseState, Outgoing, Replica, Session
+from capq.broker.core.placement import Placement
+from capq.broker.core.pool import LaneKey, Pool, Replicas
+from capq.protocol.messages import (
+    END_BYTES,
+    HASH_BYTES,
+    MAX_BLOCKS,
+    Acquire,
+    FirstToken,
+    Grant,
+    Pin,
+    Recall,
+    Refusal,
+    RefusalReason,
+    Release,
+    Running,
+)
+
+RECENT_LEASES = 10_000
+PIN_BYTES = 150  # an entry of the table, for the memory budget
+_NO_RELEASE = Release()
+_NONE_EXCLUDED: frozenset[Replica] = frozenset()
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, placement: Placement, outgoing: Outgoing, pin_memory: int) -> None:
+        self.granting = False
+        self.recent: deque[Lease] = deque(maxlen=RECENT_LEASES)
+        self._fleet = fleet
+        self._placement = placement
+        self._outgoing = outgoing
+        self._pins: OrderedDict[int, str] = OrderedDict()
+        self._most_pins = max(1, pin_memory // PIN_BYTES)
+
+    def acquire(self, session: Session, acquire: Acquire, now: float) -> None:
+        if acquire.lease in session.leases:
+            return
+        pool = self._fleet.pools.get(acquire.pool)
+        lease = Lease(session, _readable(session, acquire), pool, now - acquire.waited_s)
+        self.recent.append(lease)
+        if pool is None:
+            return self._refuse(lease, RefusalReason.UNKNOWN_POOL, f"there is no pool {acquire.pool!r}", now)
+        if not _has_valid_blocks(acquire) or not acquire.waited_s >= 0:
+            cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
+            return self._refuse(lease, RefusalReason.INVALID, cause, now)
+        key = self._lane_key(acquire)
+        if acquire.tokenless:
+            return self._locate(lease, pool, key, now)
+        session.leases[acquire.lease] = lease
+        lane = pool.enqueue(lease, key, self._placement.arrived(lease, pool, now))
+        self._fleet.to_dispatch[pool] = None
+        if not lane.replicas and pool.is_hopeless(lane):
+            self._refuse_for_no_replica(lease, pool, now)
+        elif len(pool.waiting) > pool.settings.max_waiting:
+            self._shed(lease, pool, now)
+        return None
+
+    def declare(self, session: Session, running: Running, now: float) -> None:
+        """Records a request that is open already. The frontend owns that truth, so there is no refusing it."""
+        acquire = running.acquire
+        if known := session.leases.get(acquire.lease):
+            if known.replica and known.replica is self._fleet.find(running.replica):
+                return
+            self.end(known, now)
+        replica = self._fleet.find_or_add(running.replica)
+        lease = Lease(session, _readable(session, acquire), self._fleet.pools.get(acquire.pool), now)
+        lease.decoding = running.decoding
+        session.leases[acquire.lease] = lease
+        self._start(lease, replica, running.rank, now)
+        if not replica.pools:
+            self._fleet.review(replica, now)
+
+    def first_token(self, session: Session, message: FirstToken, now: float) -> None:
+        lease = session.leases.get(message.lease)
+        if lease and (replica := lease.replica) and not lease.decoding:
+            lease.decoding = True
+            self._placement.first_token(lease, message.after_s, now)
+            replica.health.progress_at = now
+            for pool in replica.pools:
+                self._fleet.to_dispatch[pool] = None
+
+    def release(self, session: Session, release: Release, now: float) -> None:
+        if lease := session.leases.get(release.lease):
+            self.end(lease, now, release)
+
+    def end(self, lease: Lease, now: float, release: Release = _NO_RELEASE) -> None:
+        """Frees a lease's token or its place in the queue, whichever it has."""
+        replica = lease.replica
+        if replica is None:
+            self._stop_waiting(lease, "cancelled", now)
+            return
+        del lease.session.leases[lease.acquire.lease]
+        lease.state = "finished"
+        replica.leases.remove(lease)
+        replica.prompt_tokens += release.prompt_tokens
+        replica.cached_tokens += release.cached_tokens
+        if pool := lease.pool:
+            pool.running.remove(lease)
+            pool.releases += 1
+        self._placement.ended(lease, release, now)
+        self._fleet.judge(lease, replica, release.outcome, now)
+
+    def recall(self, session: Session, recall: Recall, now: float) -> None:
+        replica = self._fleet.find(recall.replica)
+        if replica and replica.pools:
+            self._placement.recall(_readable(session, recall.acquire), replica, recall.rank, now)
+
+    def pin(self, pin: Pin) -> None:
+        if replica := self._fleet.find(pin.replica):
+            self._pins[pin.key] = replica.url
+            if len(self._pins) > self._most_pins:
+                self._pins.popitem(last=False)
+
+    def dispatch(self, now: float) -> None:
+        """Grants what can be granted after the events since the last call."""
+        fleet = self._fleet
+        while fleet.to_regroup:
+            pool, _ = fleet.to_regroup.popitem()
+            fleet.to_dispatch[pool] = None
+            for lease in pool.replicas_changed():
+                self._refuse_for_no_replica(lease, pool, now)
+        pools = [pool for pool in fleet.to_dispatch if pool.waiting]
+        fleet.to_dispatch.clear()
+        if self.granting:
+            if len(pools) > 1:
+                pools.sort(key=Pool.first_due)  # pools may share a replica
+            for pool in pools:
+                pool.dispatch(self._offer, now)
+
+    def tick(self, now: float) -> None:
+        for pool in self._fleet.pools.values():
+            for lease in pool.overdue(now):
+                pool.timeouts += 1
+                cause = (
+                    f"the queue timer of pool {pool.name!r} ran out after {pool.settings.timeouts.queue:g} s"
+                )
+                self._refuse(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
+            self._fleet.to_dispatch[pool] = None
+
+    def close_pool(self, pool: Pool, now: float) -> None:
+        for lease in list(pool.waiting):
+            self._refuse(lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} was removed", now)
+
+    def _lane_key(self, acquire: Acquire) -> LaneKey:
+        if not (acquire.pin or acquire.replica or acquire.exclude):
+            return acquire.model, None, _NONE_EXCLUDED
+        if acquire.pin in self._pins:
+            self._pins.move_to_end(acquire.pin)
+        url = acquire.replica or self._pins.get(acquire.pin)
+        only = (self._fleet.find(url) or Replica(url)) if url else None
+        return acquire.model, only, frozenset(filter(None, map(self._fleet.find, acquire.exclude)))
+
+    def _locate(self, lease: Lease, pool: Pool, key: LaneKey, now: float) -> None:
+        """A draining replica still answers for what it holds."""
+        only = key[1]
+        replicas = [only] if only and only.health.passing else pool.eligible(key)
+        if replica := min(replicas, key=lambda each: len(each.leases), default=None):
+            lease.state, lease.wait_ended_at = "finished", now
+            self._outgoing.send(lease.session, Grant(lease.acquire.lease, replica.url))
+        else:
+            self._refuse_for_no_replica(lease, pool, now)
+
+    def _shed(self, lease: Lease, pool: Pool, now: float) -> None:
+        if self.granting:
+            pool.dispatch(self._offer, now)  # tokens freed earlier in this batch may make room
+        if lease.lane and len(pool.waiting) > pool.settings.max_waiting:
+            cause = f"the queue of pool {pool.name!r} is full ({pool.settings.max_waiting} waiting)"
+            self._refuse(lease, RefusalReason.QUEUE_FULL, cause, now)
+
+    def _offer(self, lease: Lease, pool: Pool, eligible: Replicas, now: float) -> bool:
+        choice = self._placement.choose(lease, pool, eligible, now)
+        if choice is None:
+            return False
+        self._grant(lease, pool, *choice, now)
+        return True
+
+    def _grant(self, lease: Lease, pool: Pool, replica: Replica, rank: int, now: float) -> None:
+        assert replica.has_room
+        pool.dequeue(lease)
+        pool.grants += 1
+        self._start(lease, replica, rank, now)
+        if replica.health.ejections:
+            replica.health.trial = lease
+            self._fleet.review(replica, now)
+        self._outgoing.send(lease.session, Grant(lease.acquire.lease, replica.url, rank))
+
+    def _start(self, lease: Lease, replica: Replica, rank: int, now: float) -> None:
+        lease.state, lease.replica, lease.wait_ended_at = "running", replica, now
+        lease.rank = rank if rank < replica.facts.ranks else 0
+        replica.leases.add(lease)
+        replica.restock()
+        if lease.pool:
+            lease.pool.running.add(lease)
+        self._placement.started(lease, now)
+
+    def _refuse_for_no_replica(self, lease: Lease, pool: Pool, now: float) -> None:
+        acquire = lease.acquire
+        which = f" for model {acquire.model!r}" if acquire.model in pool.models else ""
+        cause = f"no replica of pool {pool.name!r} is up{which}"
+        if acquire.replica or acquire.pin in self._pins:
+            cause = "the only replica that can serve this request is not up"
+        self._refuse(lease, RefusalReason.NO_REPLICA, cause, now)
+
+    def _refuse(self, lease: Lease, reason: RefusalReason, cause: str, now: float) -> None:
+        self._stop_waiting(lease, "refused", now)
+        lease.refusal = cause
+        if lease.pool:
+            lease.pool.refusals += 1
+        self._outgoing.send(lease.session, Refusal(lease.acquire.lease, reason, cause))
+
+    def _stop_waiting(self, lease: Lease, state: LeaseState, now: float) -> None:
+        lease.state, lease.wait_ended_at = state, now
+        if lease.pool and lease.lane:
+            del lease.session.leases[lease.acquire.lease]
+            lease.pool.dequeue(lease)
+            self._placement.left(lease, now)
+            self._fleet.to_dispatch[lease.pool] = None
+
+
+def _has_valid_blocks(acquire: Acquire) -> bool:
+    blocks, rest = divmod(len(acquire.block_hashes), HASH_BYTES)
+    return not rest and blocks <= MAX_BLOCKS and len(acquire.block_ends) == blocks * END_BYTES
+
+
+def _readable(session: Session, acquire: Acquire) -> Acquire:
+    """Placement never sees hashes that it could misread."""
+    if session.same_hashing and _has_valid_blocks(acquire):
+        return acquire
+    return replace(acquire, block_hashes=b"", block_ends=b"")

@@ -1,0 +1,196 @@
+"""Which pools and replicas exist, and how many tokens each replica may have out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from capq.broker.core.health import Probe
+from capq.broker.core.ledger import EngineFacts, Lease, Replica
+from capq.broker.core.placement import Placement
+from capq.broker.core.pool import Pool
+from capq.config.schema import DEFAULT_CAPACITY, PoolConfig, ReplicaConfig
+from capq.protocol.addresses import replica_key
+from capq.protocol.messages import Outcome, PoolRoute, ReplicaInfo, ReplicaState, Routes
+
+
+class Fleet:
+    def __init__(self, placement: Placement) -> None:
+        self.pools: dict[str, Pool] = {}
+        self.replicas: dict[str, Replica] = {}  # by key; a removed one stays until its leases end
+        self.routes = Routes()
+        self._placement = placement
+        self._unsteady: set[Replica] = set()
+
+        # Work for others, which each of them clears.
+        self.to_dispatch: dict[Pool, None] = {}
+        self.to_regroup: dict[Pool, None] = {}
+        self.to_announce: dict[Replica, None] = {}
+        self.to_probe: set[str] = set()
+
+    def find(self, url: str) -> Replica | None:
+        return self.replicas.get(url) or self.replicas.get(replica_key(url))
+
+    def find_or_add(self, url: str) -> Replica:
+        return self.find(url) or self.replicas.setdefault(replica_key(url), Replica(url))
+
+    def pool_for(self, model: str) -> Pool | None:
+        """For callers that name no pool."""
+        pools = list(self.pools.values())
+        return pools[0] if len(pools) == 1 else next((p for p in pools if model in p.models), None)
+
+    def configure(self, settings: Mapping[str, PoolConfig], now: float) -> list[Pool]:
+        """Makes the fleet match the settings, without touching a lease. Returns the pools that are gone."""
+        gone = [pool for name, pool in self.pools.items() if name not in settings]
+        self.pools = {name: self.pools.get(name) or Pool(name, each) for name, each in settings.items()}
+        entries: dict[Replica, list[tuple[Pool, ReplicaConfig]]] = {r: [] for r in self.replicas.values()}
+        for name, pool in self.pools.items():
+            pool.settings, pool.replicas, pool.free = settings[name], {}, {}
+            for entry in pool.settings.replicas:
+                replica = self.find_or_add(entry.url)
+                pool.replicas[replica] = None
+                entries.setdefault(replica, []).append((pool, entry))
+            self.to_regroup[pool] = None
+        for replica, its_entries in entries.items():
+            self._configure_replica(replica, its_entries, now)
+        self.routes = Routes(tuple(_route(pool) for pool in self.pools.values()))
+        return gone
+
+    def _configure_replica(
+        self, replica: Replica, entries: list[tuple[Pool, ReplicaConfig]], now: float
+    ) -> None:
+        replica.pools = list(dict.fromkeys(pool for pool, _ in entries))
+        replica.drained = any(e.drained for _, e in entries) or all(p.settings.drained for p in replica.pools)
+        if entries:
+            own = [entry.capacity for _, entry in entries if entry.capacity]
+            pooled = [pool.settings.capacity for pool in replica.pools if pool.settings.capacity]
+            replica.configured_capacity = min(own or pooled, default=0)
+            replica.health.settings = replica.pools[0].settings.health
+            if (headers := _headers(entries)) != replica.headers:
+                replica.headers = headers
+                self.to_announce[replica] = None
+        self.review(replica, now)
+
+    def probed(self, url: str, probe: Probe, detail: str, now: float) -> None:
+        if not (replica := self.find(url)):
+            return
+        health = replica.health
+        was_passing = health.passing
+        health.probed(probe, detail, now, is_last=probe is Probe.TIMED_OUT and self._is_last(replica))
+        if health.passing and was_passing is False:
+            self._placement.forget(replica)
+        self.review(replica, now)
+
+    def described(self, url: str, facts: EngineFacts, now: float) -> None:
+        replica = self.find(url)
+        if not replica or facts == replica.facts:
+            return
+        old, replica.facts = replica.facts, facts
+        if old.started and facts.started and old.started != facts.started:
+            self._placement.forget(replica)
+        self._placement.described(replica)
+        if facts.models.keys() != old.models.keys() or facts.ranks != old.ranks:
+            self._changed(replica)
+        self.review(replica, now)
+
+    def judge(self, lease: Lease, replica: Replica, outcome: Outcome, now: float) -> None:
+        """Learns from a lease that has left the replica."""
+        health = replica.health
+        if outcome is Outcome.SERVED:
+            health.progress_at = now
+            if not health.ejections:
+                health.failures = 0
+            elif lease is health.trial:
+                health.readmit()
+        elif outcome is Outcome.UNREACHABLE:
+            health.unreachable()
+            self.to_probe.add(replica.url)
+        elif outcome is Outcome.REFUSED and replica.leases:
+            health.refused(len(replica.leases), now)
+        elif outcome is not Outcome.UNSPECIFIED:  # an idle replica that refuses is not full, but broken
+            health.failed(lease, now, is_last=self._is_last(replica))
+        if lease is health.trial:
+            health.trial = None
+        if outcome is Outcome.SERVED and replica.state is ReplicaState.UP:
+            replica.restock()  # the usual case: only its count changed
+        else:
+            self.review(replica, now)
+        for pool in replica.pools:
+            self.to_dispatch[pool] = None
+
+    def tick(self, now: float) -> None:
+        for replica in list(self._unsteady):
+            self.review(replica, now)
+
+    def review(self, replica: Replica, now: float) -> None:
+        """Derives a replica's state and limit from all that is known of it."""
+        health = replica.health
+        state = health.state
+        if replica.drained:
+            state = ReplicaState.DRAINING if replica.leases else ReplicaState.DRAINED
+        if state is ReplicaState.UP and replica.state is not state and self._joins_busy_pool(replica):
+            health.start_slowly(now)
+        capacity = replica.configured_capacity or replica.facts.capacity or DEFAULT_CAPACITY
+        limit = 0 if replica.drained else health.limit(capacity, len(replica.leases), now)
+        if (state, limit > 0, capacity) != (replica.state, replica.usable, replica.capacity):
+            self._changed(replica)
+        if limit > replica.limit:
+            self.to_dispatch.update(dict.fromkeys(replica.pools))
+        replica.state, replica.usable, replica.capacity, replica.limit = state, limit > 0, capacity, limit
+        replica.restock()
+        self._unsteady.discard(replica)
+        if not replica.pools and not replica.leases:
+            self._placement.forget(replica)
+            self.replicas.pop(replica_key(replica.url), None)
+        elif not health.is_steady(now):
+            self._unsteady.add(replica)
+
+    def _changed(self, replica: Replica) -> None:
+        self.to_announce[replica] = None
+        self.to_regroup.update(dict.fromkeys(replica.pools))
+
+    def _is_last(self, replica: Replica) -> bool:
+        """Whether one of its pools has no other replica up for its base model, which engines list first."""
+        return any(
+            not any(other is not replica and other.state is ReplicaState.UP for other in pool.serving(model))
+            for pool in replica.pools
+            for model in list(replica.facts.models)[:1] or [""]
+        )
+
+    def _joins_busy_pool(self, replica: Replica) -> bool:
+        """At start-up nothing has been granted yet, so nothing starts slowly."""
+        return any(
+            pool.grants and pool.running and any(other.state is ReplicaState.UP for other in pool.replicas)
+            for pool in replica.pools
+        )
+
+
+def replica_info(replica: Replica) -> ReplicaInfo:
+    return ReplicaInfo(replica.url, replica.state, replica.headers, replica.facts.models, replica.facts.ranks)
+
+
+def _headers(entries: list[tuple[Pool, ReplicaConfig]]) -> dict[str, str]:
+    keys = [entry.api_key for _, entry in entries] + [pool.settings.api_key for pool, _ in entries]
+    headers = {"authorization": f"Bearer {key}" for key in reversed(keys) if key}
+    for _, entry in reversed(entries):
+        headers |= entry.headers
+    return headers
+
+
+def _route(pool: Pool) -> PoolRoute:
+    settings, timeouts = pool.settings, pool.settings.timeouts
+    return PoolRoute(
+        name=pool.name,
+        route_prefix=settings.route_prefix,
+        replicas=() if settings.drained else tuple(replica.url for replica in pool.replicas),
+        free_paths=settings.free_paths,
+        allow_paths=settings.allow_paths,
+        aliases=settings.aliases,
+        max_waiting=settings.max_waiting,
+        retries=settings.retries,
+        retry_budget=settings.retry_budget,
+        connect_timeout_s=timeouts.connect,
+        queue_timeout_s=timeouts.queue,
+        first_byte_timeout_s=timeouts.first_byte,
+        gap_timeout_s=timeouts.gap,
+        total_timeout_s=timeouts.total or 0.0,
+    )

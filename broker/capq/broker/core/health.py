@@ -1,0 +1,107 @@
+"""Whether a replica should get requests, and how many.
+
+Probes and real outcomes are separate verdicts. Probes take a replica down and bring it up.
+Failed requests eject it, and only a trial request readmits it, since a server can pass its
+probe and still fail all real work.
+"""
+
+from __future__ import annotations
+
+import math
+from enum import Enum, auto
+
+from capq.config.schema import Health
+from capq.protocol.messages import ReplicaState
+
+MOST_BACKOFF = 16
+FULLER_FOR_S = 2.0
+_DEFAULTS = Health()
+
+
+class Probe(Enum):
+    PASSED = auto()
+    FAILED = auto()
+    TIMED_OUT = auto()
+
+
+class ReplicaHealth:
+    def __init__(self) -> None:
+        self.settings = _DEFAULTS
+        self.detail = ""
+        self.passing: bool | None = None  # None until the first probe ends
+        self.was_ever_up = False
+        self.progress_at = -math.inf
+        self.failures = 0
+        self.ejections = 0
+        self.trial: object | None = None  # the lease that is on trial
+        self._contrary_probes = 0
+        self._suspect = False
+        self._trial_at = 0.0
+        self._ramp_started_at = -math.inf
+        self._ceiling = 0
+        self._ceiling_until = -math.inf
+
+    @property
+    def state(self) -> ReplicaState:
+        if self.passing is None:
+            return ReplicaState.STARTING
+        if not self.passing:
+            return ReplicaState.DOWN
+        return ReplicaState.EJECTED if self.ejections else ReplicaState.UP
+
+    def limit(self, capacity: int, in_flight: int, now: float) -> int:
+        """How many tokens may be out now; 0 if the replica cannot be used."""
+        if not self.passing:
+            return 0
+        if self.ejections:
+            return min(capacity, in_flight + 1) if now >= self._trial_at and not self.trial else 0
+        if (ramped_s := now - self._ramp_started_at) < self.settings.slow_start:
+            capacity = max(1, math.ceil(capacity * ramped_s / self.settings.slow_start))
+        return min(capacity, self._ceiling) if now < self._ceiling_until else capacity
+
+    def is_steady(self, now: float) -> bool:
+        """False while its limit will change by time alone."""
+        changes_until = max(self._ceiling_until, self._ramp_started_at + self.settings.slow_start)
+        return not self.ejections and now >= changes_until
+
+    def probed(self, probe: Probe, detail: str, now: float, *, is_last: bool) -> None:
+        settings = self.settings
+        passed, suspect, self._suspect = probe is Probe.PASSED, self._suspect, False
+        if probe is Probe.TIMED_OUT and self.passing:
+            # A busy engine may starve its own probe.
+            recently_s = settings.timeout + settings.fall * settings.interval
+            if is_last or now - self.progress_at < recently_s:
+                return
+        if passed == self.passing:
+            self._contrary_probes = 0
+            return
+        self._contrary_probes += 1
+        confirmed = suspect and probe is Probe.FAILED
+        needed = 1 if confirmed or not self.was_ever_up else settings.rise if passed else settings.fall
+        if self._contrary_probes >= needed:
+            self.passing, self.detail, self._contrary_probes = passed, detail, 0
+            self.was_ever_up |= passed
+            self._trial_at = now  # it may have been restarted, so its trial need not wait
+
+    def unreachable(self) -> None:
+        """One frontend's word is not enough, but with it one failed probe is."""
+        self._suspect = True
+
+    def start_slowly(self, now: float) -> None:
+        self._ramp_started_at = now
+
+    def refused(self, in_flight: int, now: float) -> None:
+        self._ceiling, self._ceiling_until = max(1, in_flight), now + FULLER_FOR_S
+
+    def failed(self, lease: object, now: float, *, is_last: bool) -> None:
+        if self.ejections and lease is not self.trial:
+            return
+        self.failures += 1
+        if self.ejections or (self.failures >= self.settings.eject_after and not is_last):
+            self._trial_at = now + self.settings.eject_for * min(2**self.ejections, MOST_BACKOFF)
+            self.ejections = min(self.ejections + 1, MOST_BACKOFF)
+            self.detail = f"{self.failures} requests in a row failed"
+
+    def readmit(self) -> None:
+        self.failures = self.ejections = 0
+        self.trial, self.detail = None, ""

@@ -1,0 +1,80 @@
+"""Fixtures for the tests that run real capq processes. Mark async tests with `pytest.mark.anyio`."""
+
+import os
+import resource
+
+import pytest
+
+# Tests start processes while gRPC's threads run, and only ever exec after the fork.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.lab import Lab  # noqa: E402
+
+_PASSED = pytest.StashKey[bool]()
+
+
+def pytest_configure():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.when == "call":
+        item.stash[_PASSED] = report.passed
+    return report
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def lab(request, tmp_path):
+    """A lab for one test, which ends with the audit."""
+    lab = Lab(tmp_path)
+    try:
+        yield lab
+        if request.node.stash.get(_PASSED, False):
+            await lab.audit()
+    finally:
+        await lab.close()
+
+
+@pytest.fixture(scope="module")
+async def shared_lab(anyio_backend, tmp_path_factory):
+    """A lab for a module's own `shared_stack` fixture. Tests reach that through `stack`."""
+    lab = Lab(tmp_path_factory.mktemp("lab"))
+    yield lab
+    await lab.close()
+
+
+@pytest.fixture
+async def stack(request, shared_stack):
+    """The module's `shared_stack`, audited and tidied after each test."""
+    try:
+        yield shared_stack
+        if request.node.stash.get(_PASSED, False):
+            await shared_stack.lab.audit()
+    finally:
+        await shared_stack.lab.tidy()
+
+
+@pytest.fixture(scope="module", params=["embedded", "remote"])
+def link(request):
+    """Runs a test under `capq serve`, and under `capq broker` with `capq frontend`."""
+    return request.param
+
+
+@pytest.fixture(params=["h1", "h2"])
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture
+def client(stack, protocol):
+    """A client of the shared stack. A test that takes it runs over HTTP/1.1 and over HTTP/2."""
+    return stack.client(protocol)

@@ -1,0 +1,87 @@
+"""A running `capq` command."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import eventually
+
+CAPQ = Path(sys.executable).with_name("capq")
+START_PATIENCE_S = 60
+
+
+class Process:
+    """Its output goes to files, so it never blocks on a pipe. It leads a process group, with its workers."""
+
+    def __init__(self, arguments, stem, env=None):
+        self.arguments = [str(argument) for argument in arguments]
+        self._stdout, self._stderr = stem.with_suffix(".out"), stem.with_suffix(".log")
+        self._log_read = 0
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("CAPQ_")}
+        with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
+            self._popen = subprocess.Popen(
+                [CAPQ, *self.arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=inherited | {"COLUMNS": "200"} | (env or {}),
+                start_new_session=True,
+            )
+        self.pid = self._popen.pid
+
+    def __repr__(self):
+        return f"<capq {self.arguments[0]}, pid {self.pid}>"
+
+    @property
+    def output(self):
+        return self._stdout.read_text(errors="replace")
+
+    @property
+    def log(self):
+        return self._stderr.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self._popen.poll() is None
+
+    @property
+    def memory(self):
+        """Resident bytes."""
+        return psutil.Process(self.pid).memory_info().rss
+
+    def unread_log(self):
+        log = self.log
+        unread, self._log_read = log[self._log_read :], len(log)
+        return unread
+
+    async def announced(self, label):
+        """The address that start-up prints after `Frontend`, `Broker` or `Metrics`."""
+
+        def address():
+            assert self.running, f"{self!r} exited with {self._popen.returncode}:\n{self.log}"
+            return re.search(rf"{label}\s+(\S+:\d+\S*)\s", self.output)
+
+        return (await eventually(address, timeout=START_PATIENCE_S))[1]
+
+    async def until_logged(self, text, times=1):
+        await eventually(lambda: self.log.count(text) >= times)
+
+    async def exit_code(self):
+        await eventually(lambda: not self.running, timeout=START_PATIENCE_S)
+        return self._popen.returncode
+
+    def signal(self, number):
+        self._popen.send_signal(number)
+
+    def kill(self):
+        """SIGKILL, for its workers too."""
+        if self._popen.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._popen.wait()

@@ -1,0 +1,42 @@
+"""Ports that no parallel test can take, and the rude ways to end a connection."""
+
+import select
+import socket
+import struct
+
+LOOPBACK = "127.0.0.1"
+
+
+class ReservedPort:
+    """A port that refuses connections until a server listens on it, and stays ours when that server stops.
+
+    The socket is bound but never listens. Linux then skips the port when it picks a free one, yet lets a
+    server with SO_REUSEADDR bind it by number.
+    """
+
+    def __init__(self):
+        self._socket = socket.socket()
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._socket.bind((LOOPBACK, 0))
+        self.number = self._socket.getsockname()[1]
+        self.address = f"{LOOPBACK}:{self.number}"
+
+    def close(self):
+        self._socket.close()
+
+
+def reset(transport):
+    """Ends a connection with RST rather than FIN."""
+    if not transport.is_closing():
+        no_linger = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+    transport.abort()
+
+
+def count_connected(transports):
+    """How many have a peer that has not hung up, by the kernel's word. The event loop may not know yet."""
+    live = [transport for transport in transports if not transport.is_closing()]
+    poll = select.poll()
+    for transport in live:
+        poll.register(transport.get_extra_info("socket").fileno(), select.POLLRDHUP)
+    return len(live) - len(poll.poll(0))

@@ -1,0 +1,28 @@
+"""The frontend's record of its leases. This, and not the broker's ledger, is the truth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from capq.protocol.messages import Acquire, Refusal
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """One lease as its owner sees it. `listener` is called when it is granted, refused or aborted."""
+
+    acquire: Acquire
+    listener: Callable[[Claim], None]
+    asked_at: float
+    replica: str = ""
+    rank: int = 0
+    granted_at: float = 0.0
+    decoding: bool = False
+    covered: bool = False  # granted by the broker, and the timer has not lapsed since
+    refusal: Refusal | None = None
+    aborted: bool = False
+    released: bool = False
+
+    def waited_s(self, now: float) -> float:
+        return self.acquire.waited_s + now - self.asked_at

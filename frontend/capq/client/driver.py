@@ -1,0 +1,156 @@
+"""Runs a `Session` on the event loop: gives it the time, and carries its messages over a transport."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from random import Random
+from time import monotonic
+
+import anyio
+
+from capq.client.claims import Claim
+from capq.client.session import NO_USAGE, OnBrokerLoss, Session, Usage
+from capq.protocol.messages import Acquire, BrokerMessage, FrontendMessage, Outcome, Pin
+
+TICK_S = 0.05
+FIRST_RETRY_S = 0.05
+LONGEST_RETRY_S = 0.5
+GOODBYE_S = 1.0
+
+log = logging.getLogger(__name__)
+
+Send = Callable[[list[FrontendMessage]], None]
+Receive = Callable[[list[BrokerMessage]], None]
+Transport = Callable[[Callable[[Send], Receive]], Awaitable[None]]
+"""Carries one stream until it ends. Once connected, it trades its `Send` for our `Receive`."""
+
+
+class BrokerUnavailable(Exception):
+    """Raised by a transport, with the cause in words."""
+
+
+class SessionDriver:
+    def __init__(self, transport: Transport, on_broker_loss: OnBrokerLoss, *, frontend: bool) -> None:
+        name = f"{socket.gethostname()}:{os.getpid()}"
+        self.session = Session(name, on_broker_loss, Random(), frontend=frontend)
+        self.trouble = ""  # why the broker is away, if it is
+        self.on_routes: Callable[[], None] = lambda: None
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._flush_is_due = False
+        self._routes_version = 0
+        self._stream = 0
+        self._send: Send = lambda _: None
+        self._stream_scope = anyio.CancelScope()
+        self._stream_ended = anyio.Event()
+        self._leaving = False
+
+    def acquire(self, acquire: Acquire, listener: Callable[[Claim], None], now: float) -> Claim:
+        self._flush_soon()
+        return self.session.acquire(acquire, listener, now)
+
+    def first_token(self, claim: Claim, now: float) -> None:
+        self._flush_soon()
+        self.session.first_token(claim, now)
+
+    def release(self, claim: Claim, outcome: Outcome = Outcome.UNSPECIFIED, usage: Usage = NO_USAGE) -> None:
+        self._flush_soon()
+        self.session.release(claim, outcome, usage, monotonic())
+
+    def pin(self, pin: Pin, then: Callable[[], None]) -> None:
+        self._flush_soon()
+        self.session.pin(pin, then, monotonic())
+
+    async def run(self) -> None:
+        """Keeps the session alive until it is cancelled."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._keep_connected)
+            while True:
+                await anyio.sleep(TICK_S)
+                self.session.tick(monotonic())
+                self._flush()
+
+    async def leave(self) -> None:
+        """Frees the session's tokens and shares now, rather than when it expires."""
+        self._leaving = True
+        if self.session.stream:
+            self.session.goodbye()
+            self._flush()
+            with anyio.move_on_after(GOODBYE_S, shield=True):
+                await self._stream_ended.wait()
+
+    async def _keep_connected(self) -> None:
+        retry_s = FIRST_RETRY_S
+        while not self._leaving:
+            trouble = "it stopped answering"
+            self._stream_ended = anyio.Event()
+            with anyio.CancelScope() as self._stream_scope:
+                try:
+                    await self._transport(self._open)
+                    trouble = "it ended the session"
+                except BrokerUnavailable as error:
+                    trouble = str(error)
+            was_covered = self._stream and self.session.covered_until > monotonic()
+            retry_s = FIRST_RETRY_S if was_covered else min(2 * retry_s, LONGEST_RETRY_S)
+            self._stream_ended.set()
+            self.session.disconnected(self._stream, monotonic())
+            self._stream = 0
+            self._report(trouble)
+            self._flush()
+            await anyio.sleep(retry_s)
+
+    def _open(self, send: Send) -> Receive:
+        self._send = send
+        stream = self._stream = self.session.connect(monotonic())
+        self._flush_soon()
+
+        def receive(messages: list[BrokerMessage]) -> None:
+            self.session.receive(stream, messages, monotonic())
+            self._notify()
+            if self.session.outbox:
+                self._flush_soon()
+
+        return receive
+
+    def _flush_soon(self) -> None:
+        """All that happens in one turn of the loop goes out as one batch."""
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        session = self.session
+        if session.stream != self._stream:
+            self._stream_scope.cancel()
+        elif session.outbox:
+            messages, session.outbox = session.outbox, []
+            self._send(messages)
+        self._notify()
+
+    def _notify(self) -> None:
+        session = self.session
+        if session.routes.version != self._routes_version:
+            self._routes_version = session.routes.version
+            self.on_routes()
+        if session.changed:
+            claims, session.changed = session.changed, []
+            for claim in claims:
+                if not claim.released:
+                    claim.listener(claim)
+        while session.due:
+            session.due.pop(0)()
+        if self.trouble and session.in_touch:
+            self.trouble = ""
+            log.info("In touch with the broker")
+
+    def _report(self, trouble: str) -> None:
+        if not self.trouble and not self._leaving:
+            sharing = self.session.shares.tokens is not None
+            meanwhile = "start within this worker's share" if sharing else "wait"
+            log.warning("The broker is away: %s. New requests %s until it is back", trouble, meanwhile)
+        self.trouble = trouble

@@ -1,0 +1,66 @@
+"""Carries a session over gRPC."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import anyio
+import grpc
+
+from capq.client.driver import BrokerUnavailable, Receive, Send
+from capq.protocol import codec
+from capq.protocol.channels import CLIENT_OPTIONS, SERVICE, token_metadata
+from capq.protocol.messages import FrontendMessage
+from capq.protocol.outbox import Outbox
+
+CONNECT_S = 3.0
+
+
+class GrpcTransport:
+    """Each stream tries the next address, on a channel of its own: after silence the old socket may be dead."""
+
+    def __init__(self, addresses: Sequence[str], token: str | None) -> None:
+        self._addresses = itertools.cycle(addresses)
+        self._metadata = token_metadata(token)
+
+    async def __call__(self, opened: Callable[[Send], Receive]) -> None:
+        address = next(self._addresses)
+        channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
+        try:
+            await _connect(channel, address)
+            call: grpc.aio.StreamStreamCall[bytes, bytes]
+            call = channel.stream_stream(f"/{SERVICE}/Session")(metadata=self._metadata)
+            outbox = Outbox(codec.to_broker)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(_write, outbox, call)
+                await _read(call, opened(outbox.put))
+                tasks.cancel_scope.cancel()
+            if await call.code() not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED):
+                raise BrokerUnavailable(f"{address} said: {await call.details()}")
+        finally:
+            with anyio.CancelScope(shield=True):
+                await channel.close(None)
+
+
+async def _connect(channel: grpc.aio.Channel, address: str) -> None:
+    states = grpc.ChannelConnectivity
+    with anyio.move_on_after(CONNECT_S):
+        while (state := channel.get_state(try_to_connect=True)) is not states.TRANSIENT_FAILURE:
+            if state is states.READY:
+                return
+            await anyio.sleep(0.005)  # a cancelled wait_for_state_change would linger in gRPC's poller
+    raise BrokerUnavailable(f"cannot connect to {address}")
+
+
+async def _read(call: grpc.aio.StreamStreamCall[bytes, bytes], receive: Receive) -> None:
+    with suppress(grpc.aio.AioRpcError):
+        async for data in call:
+            receive(codec.to_frontend.decode(data))
+
+
+async def _write(outbox: Outbox[FrontendMessage], call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
+    with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader sees the end too
+        await outbox.drain_into(call.write)

@@ -1,0 +1,155 @@
+"""Describes a request body to the broker: chained hashes of its prompt, and never its text.
+
+The chain follows what the engine will see, not how the client spelled it. So it leaves out what
+changes between the turns of one conversation: key order, string against list of parts, cache marks,
+reasoning and billing nonces. Changing any of this needs a new HASH_VERSION.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from capq.protocol.keys import key_of
+from capq.protocol.messages import MAX_BLOCKS, Acquire
+
+LONGEST_NAME = 1024
+UINT32_MAX = (1 << 32) - 1
+MEDIA_BYTES = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
+
+_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
+_REASONING = ("thinking", "redacted_thinking", "reasoning")
+_MEDIA = ("image", "audio", "video", "file", "document")
+_BILLING_LINE = "x-anthropic-billing-header:"
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+def model_of(body: dict[str, Any]) -> str:
+    model = body.get("model")
+    if type(model) is not str:
+        return ""
+    return model[:LONGEST_NAME] if model.isascii() else model[:LONGEST_NAME].encode(errors="replace").decode()
+
+
+def describe(body: dict[str, Any], acquire: Acquire) -> None:
+    """Fills in what a generation request says of itself. Takes any JSON object."""
+    acquire.streaming = body.get("stream") is True
+    limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
+    if type(limit) is int and limit > 0:
+        acquire.max_tokens = min(limit, UINT32_MAX)
+    if type(previous := body.get("previous_response_id")) is str:
+        acquire.pin = key_of(previous)
+    acquire.conversation = acquire.conversation or key_of(_conversation(body))
+    seed = key_of(f"{acquire.model}\0{body.get('cache_salt') or ''}")
+    acquire.block_hashes, acquire.block_ends = _chain(_pieces(body), seed)
+
+
+def _chain(pieces: Iterator[bytes], seed: int) -> tuple[bytes, bytes]:
+    """A block ends with its piece, or after a step. Both depend only on what came before."""
+    hashes: list[int] = []
+    ends: list[int] = []
+    offset = 0
+    for piece in pieces:
+        start, size = 0, len(piece)
+        while start < size:
+            step = 512 if offset < 2048 else 2048 if offset < 131072 else offset >> 6
+            block = piece[start : start + step]
+            seed = xxh3_64_intdigest(block, seed)
+            start += step
+            offset += len(block)
+            hashes.append(seed)
+            ends.append(offset)
+    del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
+    count = len(hashes)
+    if offset > UINT32_MAX:
+        return b"", b""
+    return struct.pack(f"<{count}Q", *hashes), struct.pack(f"<{count}I", *ends)
+
+
+def _pieces(body: dict[str, Any]) -> Iterator[bytes]:
+    if tools := body.get("tools"):
+        yield _canonical([_unmarked(tool) for tool in tools] if type(tools) is list else tools)
+    if system := body.get("system") or body.get("instructions"):
+        yield f"system:{_text(system)}".encode("utf-8", "surrogatepass")
+    messages = body.get("messages") or body.get("input")
+    if messages is None:
+        yield _plain_prompt(
+            body.get("prompt") or body.get("text") or body.get("inputs") or body.get("input_ids")
+        )
+        return
+    for message in messages if type(messages) is list else [messages]:
+        if type(message) is not dict:
+            text = f"user:{_text(message)}"
+        elif "role" in message:
+            content = message.get("content")
+            text = f"{message['role']}:{content if type(content) is str else _text(content)}"
+            if calls := message.get("tool_calls"):
+                text += _text(calls)
+        else:
+            text = _text(message)
+        yield text.encode("utf-8", "surrogatepass")
+
+
+def _plain_prompt(prompt: Any) -> bytes:
+    """Text, token ids, or a batch of either."""
+    if type(prompt) is list and prompt:
+        if type(prompt[0]) is not int:
+            return b"".join(map(_plain_prompt, prompt))
+        try:
+            return struct.pack(f"<{len(prompt)}I", *prompt)  # four bytes a token, about as in text
+        except struct.error:
+            return _canonical(prompt)
+    return _text(prompt).encode("utf-8", "surrogatepass")
+
+
+def _text(content: Any) -> str:
+    """The text of a string, a content part, a tool call, or a list of them."""
+    if type(content) is str:
+        return content.partition("\n")[2] if content.startswith(_BILLING_LINE) else content
+    if type(content) is list:
+        return "".join(map(_text, content))
+    if type(content) is not dict:
+        return "" if content is None else str(content)
+    kind = str(content.get("type"))
+    if kind in _REASONING:
+        return ""
+    if "text" in content:
+        return _text(content["text"])
+    if any(word in kind for word in _MEDIA):
+        return xxh3_64_hexdigest(_canonical(_unmarked(content))).ljust(MEDIA_BYTES)
+    call = content["function"] if type(content.get("function")) is dict else content
+    if "name" in call:
+        arguments = call.get("arguments") or call.get("input")
+        return f"{call['name']}({arguments if type(arguments) is str else _canonical(arguments).decode()})"
+    if "content" in content or "output" in content:
+        return _text(content.get("content") or content.get("output"))
+    return _canonical(_unmarked(content)).decode()
+
+
+def _unmarked(value: Any) -> Any:
+    if type(value) is not dict:
+        return value
+    return {key: item for key, item in value.items() if key not in _CACHE_MARKS and item is not None}
+
+
+def _canonical(value: Any) -> bytes:
+    try:
+        return _sorted_json(value)
+    except (UnicodeEncodeError, OverflowError):  # half a surrogate pair
+        return json.dumps(value, sort_keys=True).encode()
+
+
+def _conversation(body: dict[str, Any]) -> str:
+    """`user` names a person, not a conversation, so it does not count."""
+    name = body.get("session_id") or body.get("prompt_cache_key") or body.get("conversation")
+    if name is None and type(metadata := body.get("metadata")) is dict:
+        name = metadata.get("user_id")
+        return name if type(name) is str and "session" in name else ""
+    if type(name) is dict:
+        name = name.get("id")
+    return name if type(name) is str else ""

@@ -1,0 +1,85 @@
+"""A frontend's copy of the pools and replicas. It outlives the broker that sent it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes
+
+
+class RouteTable:
+    def __init__(self) -> None:
+        self.pools: dict[str, PoolRoute] = {}
+        self.replicas: dict[str, ReplicaInfo] = {}
+        self.version = 0
+        self.is_populated = False
+        self.has_seen_replica = False
+        self._by_prefix: dict[str, list[PoolRoute]] = {}
+        self._models: dict[str, set[str]] = {}
+
+    def set_routes(self, routes: Routes) -> None:
+        self.pools = {pool.name: pool for pool in routes.pools}
+        urls = [url for pool in routes.pools for url in pool.replicas]
+        self.replicas = {url: self.replicas.get(url) or ReplicaInfo(url) for url in urls}
+        self._by_prefix = {}
+        for pool in routes.pools:
+            self._by_prefix.setdefault(pool.route_prefix.rstrip("/"), []).append(pool)
+        self.is_populated = True
+        self._changed()
+
+    def set_replica(self, info: ReplicaInfo) -> None:
+        known = self.replicas.get(info.url)
+        if known and known.state is ReplicaState.UP and info.state is ReplicaState.STARTING:
+            return  # a new broker knows less than we do
+        self.replicas[info.url] = info
+        self.has_seen_replica |= info.state is ReplicaState.UP
+        self._changed()
+
+    def under(self, path: str) -> Sequence[PoolRoute]:
+        """The pools with the longest prefix of the path, on whole segments."""
+        prefixes = self._by_prefix
+        if len(prefixes) == 1 and "" in prefixes:
+            return prefixes[""]
+        matches = (prefix for prefix in prefixes if is_under(path, prefix))
+        longest = max(matches, key=len, default=None)
+        return () if longest is None else prefixes[longest]
+
+    def choose(self, pools: Sequence[PoolRoute], model: str) -> PoolRoute | None:
+        """The pool for a model: one that lists it, else a lone pool, else one that lists nothing."""
+        if len(pools) == 1:
+            return pools[0]
+        fitting = [pool for pool in pools if not model or model in self.models_of(pool)]
+        if not fitting and not self.is_starting(pools):
+            fitting = [pool for pool in pools if pool.replicas and not self.models_of(pool)]
+        return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
+
+    def is_starting(self, pools: Sequence[PoolRoute]) -> bool:
+        """Whether their model lists may still be incomplete."""
+        states = (self.replicas[url].state for pool in pools for url in pool.replicas)
+        return not self.is_populated or ReplicaState.STARTING in states
+
+    def models_of(self, pool: PoolRoute) -> set[str]:
+        if (models := self._models.get(pool.name)) is None:
+            listed = (model for url in pool.replicas for model in self.replicas[url].models)
+            models = self._models[pool.name] = {*listed, *pool.aliases}
+        return models
+
+    def up(self, pool: PoolRoute, model: str) -> list[str]:
+        """The URLs of the pool's replicas that are up and can serve the model."""
+        model = pool.aliases.get(model, model)
+        anyone = model not in self.models_of(pool)
+        return [
+            url
+            for url in pool.replicas
+            if (info := self.replicas[url]).state is ReplicaState.UP
+            and (anyone or model in info.models or not info.models)
+        ]
+
+    def _changed(self) -> None:
+        self.version += 1
+        self._models.clear()
+
+
+def is_under(path: str, prefix: str) -> bool:
+    prefix = prefix.rstrip("/")
+    return path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/")

@@ -1,0 +1,83 @@
+"""Turns batches of session messages into protobuf bytes and back.
+
+Plain messages mirror the protobuf ones field for field, so the conversions are derived from their
+definitions, and run mostly in C.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
+from operator import attrgetter
+from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from capq.protocol.messages import BrokerMessage, FrontendMessage, Message
+from capq.v1 import session_pb2
+
+BATCH_BYTES = 1 << 20
+
+M = TypeVar("M", bound=Message)
+_Convert = Callable[[Any], Any]
+
+
+class Codec(Generic[M]):
+    def __init__(self, batch_type: Any, kinds: tuple[type[M], ...]) -> None:
+        self._batch_type = batch_type
+        self._fields = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in kinds}
+        self._decoders = {field: _message_decoder(kind) for kind, field in self._fields.items()}
+
+    def encode(self, messages: Sequence[M]) -> Iterator[bytes]:
+        """Splits by size, since one oversized batch would end the whole stream."""
+        fields = self._fields
+        plain = msgspec.to_builtins([{fields[type(each)]: each} for each in messages], builtin_types=(bytes,))
+        data = self._batch_type(messages=plain).SerializeToString()
+        if len(data) <= BATCH_BYTES or len(messages) == 1:
+            yield data
+            return
+        step = max(1, len(messages) * BATCH_BYTES // len(data) // 2)
+        for start in range(0, len(messages), step):
+            yield from self.encode(messages[start : start + step])
+
+    def decode(self, data: bytes) -> list[M]:
+        decoders = self._decoders
+        return [
+            decoders[field](getattr(envelope, field))
+            for envelope in self._batch_type.FromString(data).messages
+            if (field := envelope.WhichOneof("kind"))
+        ]
+
+
+def _message_decoder(kind: type[Message]) -> _Convert:
+    names, hints = kind.__struct_fields__, get_type_hints(kind)
+    read: _Convert = (
+        attrgetter(*names) if len(names) > 1 else lambda source: [getattr(source, n) for n in names]
+    )
+    converters = [(index, c) for index, name in enumerate(names) if (c := _converter(hints[name]))]
+
+    def decode(source: Any) -> Message:
+        values = list(read(source))
+        for index, convert in converters:
+            values[index] = convert(values[index])
+        return kind(*values)
+
+    return decode
+
+
+def _converter(hint: Any) -> _Convert | None:
+    """None for a scalar, which protobuf gives as it is."""
+    if get_origin(hint) is dict:
+        return dict
+    if get_origin(hint) is tuple:
+        convert = _converter(get_args(hint)[0])
+        return lambda items: tuple(map(convert, items) if convert else items) if items else ()
+    if issubclass(hint, IntEnum):
+        members = {member.value: member for member in hint}
+        return lambda number: members.get(number, members[0])
+    return _message_decoder(hint) if issubclass(hint, Message) else None
+
+
+to_broker: Codec[FrontendMessage] = Codec(session_pb2.SessionRequest, get_args(FrontendMessage))
+to_frontend: Codec[BrokerMessage] = Codec(session_pb2.SessionResponse, get_args(BrokerMessage))

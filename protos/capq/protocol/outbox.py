@@ -1,0 +1,33 @@
+"""The one writer of a gRPC stream. Overlapping writes would end the call."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Generic
+
+from capq.protocol.codec import Codec, M
+
+
+class Outbox(Generic[M]):
+    """What is put during a write goes out as the next batch.
+
+    The session's timer bounds it: a peer that does not read loses its stream.
+    """
+
+    def __init__(self, codec: Codec[M]) -> None:
+        self._codec = codec
+        self._messages: list[M] = []
+        self._ready = asyncio.Event()
+
+    def put(self, messages: list[M]) -> None:
+        self._messages += messages
+        self._ready.set()
+
+    async def drain_into(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        while True:
+            await self._ready.wait()
+            self._ready.clear()
+            messages, self._messages = self._messages, []
+            for batch in self._codec.encode(messages):
+                await write(batch)

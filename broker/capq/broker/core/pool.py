@@ -9,11 +9,13 @@ from __future__ import annotations
 import heapq
 import itertools
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from capq.broker.core.ledger import Lease, Replica
+from capq.broker.core.placement.estimates import Estimates
 from capq.config.schema import PoolConfig
 from capq.protocol.messages import ReplicaState
 
@@ -39,6 +41,8 @@ class Pool:
         self.settings = settings
         self.replicas: Replicas = {}
         self.free: Replicas = {}  # those with a token to give, least recently touched first
+        self.rotation: deque[Replica] = deque()  # for round robin
+        self.estimates = Estimates()
         self.running: set[Lease] = set()
         self.waiting: dict[Lease, None] = {}
         self.models: set[str] = set()
@@ -77,6 +81,8 @@ class Pool:
         """Returns the waiters that no replica can serve any more."""
         self.models = {model for replica in self.replicas for model in replica.facts.models}
         self._serving.clear()
+        if self.replicas.keys() != set(self.rotation):
+            self.rotation = deque(self.replicas)
         for lane in self._lanes.values():
             lane.replicas = self.eligible(lane.key)
         return [lease for lane in self._lanes.values() if self.is_hopeless(lane) for lease in lane.waiters]

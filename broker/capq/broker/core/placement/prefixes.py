@@ -1,0 +1,100 @@
+"""Every prompt that the broker remembers, as one radix tree over block hashes.
+
+A node is a run of blocks. It lives while a cache holds it, a lease uses it, or it has children.
+A split keeps the node as the lower half, so a reference to the end of a prompt stays good.
+"""
+
+from __future__ import annotations
+
+from struct import Struct
+from typing import TYPE_CHECKING
+
+from capq.protocol.messages import END_BYTES, HASH_BYTES
+
+if TYPE_CHECKING:
+    from capq.broker.core.placement.cache import Cache, Visit
+
+NODE_MEMORY = 560  # bytes, without its hashes
+
+_read_end = Struct("<I").unpack_from
+
+
+class Node:
+    __slots__ = ("children", "end", "forks", "hashes", "holders", "longest", "parent", "size", "users")
+
+    def __init__(self, parent: Node | None, hashes: bytes, size: int, end: int) -> None:
+        self.parent = parent  # None at the top: a walk up needs no root to compare with
+        self.hashes = hashes
+        self.size = size  # in bytes of prompt text, like `end`
+        self.end = end
+        self.children: dict[bytes, Node] = {}
+        self.holders: dict[Cache, Visit] = {}  # a subset of the parent's
+        self.users = 0
+        self.forks = 0  # how many other conversations seem to have started from here
+        self.longest = 0  # the longest prompt that left the known paths here
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.memory = 0
+        self._tops: dict[bytes, Node] = {}
+
+    def acquire(self, hashes: bytes, ends: bytes) -> Node:
+        """The node where a prompt of at least one block ends. It stays until `release`."""
+        node: Node | None = None
+        children, at = self._tops, 0
+        while child := children.get(hashes[at : at + HASH_BYTES]):
+            if not hashes.startswith(child.hashes, at):
+                common = _common_length(child.hashes, hashes, at)
+                child = self._split(child, common, _end_at(ends, at + common))
+            node, children = child, child.children
+            at += len(child.hashes)
+
+        size = _end_at(ends, len(hashes))
+        if node:
+            # One conversation also forks, as its last block fills up, but each of its prompts is longer.
+            if size > node.longest:
+                node.longest = size
+            else:
+                node.forks += 1
+        if node is None or at < len(hashes):
+            start = node.end if node else 0
+            size = max(size, start)
+            node = children[hashes[at : at + HASH_BYTES]] = Node(node, hashes[at:], size - start, size)
+            self.memory += NODE_MEMORY + len(hashes) - at
+        node.users += 1
+        return node
+
+    def release(self, node: Node) -> None:
+        node.users -= 1
+        self.prune(node)
+
+    def prune(self, node: Node | None) -> None:
+        while node and not (node.holders or node.children or node.users):
+            parent = node.parent
+            del (parent.children if parent else self._tops)[node.hashes[:HASH_BYTES]]
+            self.memory -= NODE_MEMORY + len(node.hashes)
+            node = parent
+
+    def _split(self, node: Node, at: int, end: int) -> Node:
+        parent, start = node.parent, node.end - node.size
+        end = min(max(start, end), node.end)  # the ends are a client's word
+        upper = Node(parent, node.hashes[:at], end - start, end)
+        upper.holders, upper.longest = node.holders.copy(), node.end
+        node.parent, node.hashes, node.size = upper, node.hashes[at:], node.end - end
+        upper.children[node.hashes[:HASH_BYTES]] = node
+        (parent.children if parent else self._tops)[upper.hashes[:HASH_BYTES]] = upper
+        self.memory += NODE_MEMORY
+        return upper
+
+
+def _end_at(ends: bytes, hashes_length: int) -> int:
+    end: int = _read_end(ends, (hashes_length // HASH_BYTES - 1) * END_BYTES)[0]
+    return end
+
+
+def _common_length(run: bytes, hashes: bytes, at: int) -> int:
+    """The length of the whole hashes that `run` shares with `hashes[at:]`. The first is known to match."""
+    length = min(len(run), len(hashes) - at)
+    difference = int.from_bytes(run[:length]) ^ int.from_bytes(hashes[at : at + length])
+    return (length * 8 - difference.bit_length()) // (8 * HASH_BYTES) * HASH_BYTES

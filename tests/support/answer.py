@@ -47,6 +47,10 @@ class Answer:
         return [json.loads(line[5:]) for line in lines if line.startswith(("data: {", "data:{"))]
 
     @property
+    def is_whole_chat_stream(self):
+        return self.finished and self.status == 200 and self.body.endswith(b"data: [DONE]\n\n")
+
+    @property
     def error(self):
         return self.json["error"]["message"]
 

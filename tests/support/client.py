@@ -5,6 +5,7 @@ import json
 
 from tests.support.connections import Http1Connection, Http2Connection
 from tests.support.prompts import CHAT, chat
+from tests.support.waiting import eventually
 
 PROTOCOLS = {"h1": Http1Connection, "h2": Http2Connection}
 
@@ -51,6 +52,15 @@ class Client:
 
     async def status_of(self, path):
         return (await self.get(path)).status
+
+    async def until_status(self, path, status):
+        await eventually(lambda: self.status_of(path), equals=status)
+
+    async def until_body_has(self, path, text):
+        async def has_text():
+            return text in (await self.get(path)).text
+
+        await eventually(has_text)
 
     async def close(self):
         for connection in self._connections:

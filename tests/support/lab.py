@@ -10,6 +10,7 @@ import yaml
 from tests.support.broker import Broker
 from tests.support.client import Client
 from tests.support.process import Process
+from tests.support.prompts import chat
 from tests.support.relay import Relay
 from tests.support.replica import Fleet, Replica
 from tests.support.sockets import ReservedPort
@@ -46,6 +47,13 @@ class Stack:
 
     def client(self, protocol="h1"):
         return self.lab.client(self.frontend.url, protocol)
+
+    async def open_stream(self, client, body=None, **options):
+        """Starts a streamed chat at replicas that are held, up to its first event. Returns both its ends."""
+        answer = await client.send(body or chat(stream=True), **options)
+        call = await self.fleet.next_call()
+        await answer.until_body_has(call.stream())
+        return answer, call
 
     def clients(self, protocol="h1"):
         """One for each frontend."""
@@ -157,12 +165,26 @@ class Lab:
         await self.until_ready(stack)
         return stack
 
+    async def stack_with_relay(self, replicas=1, *, capacity, settings=None):
+        """A remote stack whose frontend reaches the broker through a `Relay`. Returns both."""
+        fleet, port = await self.replicas(replicas), self.port()
+        relay = await self.relay(port.address)
+        broker, frontend = await asyncio.gather(
+            self.broker(*fleet.urls, "--capacity", capacity, port=port, settings=settings),
+            self.frontend(relay.address, settings=settings),
+        )
+        stack = Stack(self, broker, [frontend], fleet)
+        await self.until_ready(stack)
+        return stack, relay
+
     async def until_ready(self, stack):
         for replica in stack.fleet:
             await stack.broker.until_state(replica, "UP")
         await stack.broker.until(recovering=False)
         for client in stack.clients():
-            await eventually(lambda client=client: client.status_of("/-/healthz"), equals=200)
+            await client.until_status("/-/healthz", 200)
+            for replica in stack.fleet:
+                await client.until_body_has("/health", f"{replica.url} UP")
 
     async def audit(self):
         """The last check of every test: the brokers' counts and the replicas' own agree, at zero."""

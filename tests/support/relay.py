@@ -12,6 +12,7 @@ class Direction:
 
     def __init__(self):
         self.delay_s = 0
+        self.bytes_read = 0
         self._flowing = asyncio.Event()
         self._flowing.set()
 
@@ -27,6 +28,7 @@ class Direction:
             tasks.create_task(self._deliver(in_transit, writer))
             with contextlib.suppress(OSError):
                 while data := await reader.read(1 << 16):
+                    self.bytes_read += len(data)
                     in_transit.put_nowait((time.monotonic() + self.delay_s, data))
             in_transit.put_nowait((time.monotonic() + self.delay_s, b""))
 

@@ -127,6 +127,11 @@ def stay_silent(call):
     """The script of a replica that is held."""
 
 
+def replying(status, body=b"", headers=None):
+    """A script that always gives the same answer."""
+    return lambda call: call.reply(status, body, headers)
+
+
 class Replica:
     """`routes` maps the paths in PROBES to scripts. Those without one get 404."""
 
@@ -189,9 +194,22 @@ class Replica:
             self._server.close()
         self._server = None
         self.engine = Engine()
-        for connection in list(self.connections):
+        await self.hang_up()
+
+    async def hang_up(self):
+        """Closes every connection, so that the next request comes on a fresh one."""
+        connections = set(self.connections)
+        for connection in connections:
             connection.transport.abort()
-        await eventually(lambda: not self.connections)
+        await eventually(lambda: connections.isdisjoint(self.connections))
+
+    async def until_probed(self, times):
+        """Waits for that many more health probes."""
+        earlier = len(self.probes)
+        await eventually(lambda: sum(probe.path == "/health" for probe in self.probes[earlier:]) >= times)
+
+    async def until_open(self, count):
+        await eventually(lambda: len(self.open), equals=count)
 
     async def close(self):
         await self.stop()
@@ -340,6 +358,9 @@ class Fleet(list):
     def release(self):
         for replica in self:
             replica.release()
+
+    async def until_open(self, count):
+        await eventually(lambda: len(self.open), equals=count)
 
     async def next_call(self):
         replica = await eventually(lambda: next((each for each in self if each._untaken), None))

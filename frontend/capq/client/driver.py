@@ -61,6 +61,11 @@ class SessionDriver:
         self._flush_soon()
         self.session.release(claim, outcome, usage, monotonic())
 
+    def release_soon(self, claim: Claim, outcome: Outcome, usage: Usage) -> None:
+        """Releases after the callbacks that are already scheduled, such as a socket's close."""
+        claim.released = True
+        self._loop.call_soon(self.release, claim, outcome, usage)
+
     def pin(self, pin: Pin, then: Callable[[], None]) -> None:
         self._flush_soon()
         self.session.pin(pin, then, monotonic())

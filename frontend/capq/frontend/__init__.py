@@ -1,0 +1,11 @@
+"""The HTTP frontend. A request passes through:
+
+    http1.py, http2.py   turn a client's bytes into a Request and its body
+    exchange.py          the life of the request: inspect, acquire, connect, relay, finish
+    routing.py           which pool it is for, and what to tell the broker
+    upstream.py          pooled connections to replicas
+    answers.py           reads along: first token, usage, and whether a stream really ended
+
+All of it runs in callbacks, with no task for a request: in prototypes a task, a cancel scope and a
+timer for each request cost more than everything else together. Timers are deadlines that one sweep checks.
+"""

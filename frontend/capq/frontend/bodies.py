@@ -1,0 +1,79 @@
+"""Reads request bodies for routing. What is forwarded is always the client's own bytes."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from capq.frontend.errors import HttpError
+
+# Parsing costs time and memory by the value, not by the byte. Past this it would stall other streams.
+MOST_JSON_VALUES = 1 << 20
+
+_decode = msgspec.json.Decoder().decode
+_lenient = json.JSONDecoder(strict=False)
+_FORM_MODEL = re.compile(rb'; ?name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n')
+_JSON_MODEL = re.compile(rb'"model"\s{0,16}:\s{0,16}"([^"\\]{1,1024})"')
+_OPENING = re.compile(r"(?:\xef\xbb\xbf)?\s*\{\s*")
+_SEPARATOR = re.compile(r"\s*[:,]?\s*")
+
+
+def too_deep() -> HttpError:
+    return HttpError(400, "json_too_deep", "the body's JSON is nested too deeply")
+
+
+def parse(body: bytes) -> dict[str, Any] | None:
+    """The JSON object in a body, or None. Raises RecursionError if it is nested past the interpreter's limit."""
+    if len(body) > 2 * MOST_JSON_VALUES and body.count(b",") > MOST_JSON_VALUES:
+        return None
+    try:
+        document = _decode(body)
+    except (msgspec.MsgspecError, UnicodeDecodeError):
+        document = _parse_leniently(body)
+    return document if type(document) is dict else None
+
+
+def _parse_leniently(body: bytes) -> object:
+    """Engines take what the standard library takes: half an emoji, NaN, a byte-order mark."""
+    if b"{" not in body[:256]:
+        return None
+    try:
+        return _lenient.decode(body.decode("utf-8-sig", "replace"))
+    except ValueError:
+        return None
+
+
+def guess_model(body: bytes) -> str:
+    """For a form, or JSON that could not be parsed whole."""
+    for part in (body[: 1 << 16], body[-(1 << 16) :]):
+        if match := _FORM_MODEL.search(part) or _JSON_MODEL.search(part):
+            return match[1].decode(errors="replace")
+    return ""
+
+
+def with_model(body: bytes, model: str) -> bytes:
+    """Changes the top-level `model` of a JSON object or a form, and no other byte."""
+    text = body.decode("latin-1")  # so that offsets are the same in both
+    if not (opening := _OPENING.match(text)):
+        field = _FORM_MODEL.search(body)
+        return body[: field.start(1)] + model.encode() + body[field.end(1) :] if field else body
+    at, span = opening.end(), None
+    try:
+        while text.startswith('"', at):
+            key, at = _lenient.raw_decode(text, at)
+            start = _skip_separator(text, at)
+            _, end = _lenient.raw_decode(text, start)
+            at = _skip_separator(text, end)
+            if key == "model":
+                span = start, end  # of repeated keys, the last counts
+    except ValueError:
+        pass  # the engine will say what is wrong with the rest
+    return body[: span[0]] + json.dumps(model).encode() + body[span[1] :] if span else body
+
+
+def _skip_separator(text: str, at: int) -> int:
+    match = _SEPARATOR.match(text, at)
+    return match.end() if match else at

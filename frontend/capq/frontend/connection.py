@@ -1,0 +1,48 @@
+"""What client connections have in common, whichever HTTP they speak."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from time import monotonic
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from capq.frontend.worker import Worker
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.deadline = math.inf
+        self.stalled_since = math.inf  # when the client stopped reading
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether closing it now would cut something."""
+        raise NotImplementedError
+
+    def drain(self) -> None:
+        """Takes no more requests, and closes once those that it has are answered."""
+        raise NotImplementedError
+
+    def deadline_passed(self) -> None:
+        raise NotImplementedError
+
+    def write(self, data: bytes) -> None:
+        if not self.transport.is_closing():  # uvloop raises after the client has gone
+            self.transport.write(data)
+
+    def close(self) -> None:
+        """Sends what is buffered first, unless the client does not read it."""
+        self.deadline = math.inf
+        self.stalled_since = min(self.stalled_since, monotonic())
+        self.transport.close()
+
+    def check_timers(self, now: float) -> None:
+        if now - self.stalled_since >= self.worker.settings.timeouts.write:
+            self.transport.abort()
+        elif now >= self.deadline:
+            self.deadline_passed()

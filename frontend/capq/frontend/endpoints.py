@@ -1,0 +1,74 @@
+"""The engines' routes that capq knows, told by how the path ends so that any route prefix works."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+
+
+class Api(Enum):
+    OPENAI = auto()  # chat and completions
+    RESPONSES = auto()
+    ANTHROPIC = auto()
+    OLLAMA = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    path: str
+    route: str = ""  # the end of the path that capq knows; empty if none
+    api: Api = Api.OTHER
+    generates: bool = False  # it has a prompt to prefill, and may stream
+    is_free: bool = False  # it needs no token
+    response_id: str = ""
+
+
+_GENERATING = {
+    "/v1/chat/completions": Api.OPENAI,
+    "/v1/completions": Api.OPENAI,
+    "/chat/completions": Api.OPENAI,
+    "/v1/responses": Api.RESPONSES,
+    "/v1/messages": Api.ANTHROPIC,
+    "/api/chat": Api.OLLAMA,
+    "/api/generate": Api.OLLAMA,
+} | dict.fromkeys(["/completions", "/completion", "/infill", "/generate", "/generate_stream"], Api.OTHER)
+
+_OTHER_INFERENCE = r"""
+    (/v1|/v2)?/(embeddings|embedding|embed|rerank|reranking|score|classify|pooling)
+    | /v1/(moderations | audio/(transcriptions|translations|speech) | images/(generations|edits))
+    | /api/(embed|embeddings)
+"""
+_FREE = r"""
+    /v1/messages/count_tokens | /v1/responses/input_tokens | (/v1)?/(tokenize|detokenize)
+    | /v1/responses/(?P<response_id>[\w-]+)(/cancel|/input_items)?
+"""
+_KNOWN = re.compile(
+    rf"(?P<route>(?P<generating>{'|'.join(_GENERATING)}) | {_OTHER_INFERENCE} | (?P<free>{_FREE}))/?$",
+    re.VERBOSE | re.ASCII,
+)
+_LONGEST_ROUTE = 256
+
+
+def endpoint_of(target: bytes) -> Endpoint:
+    path = target.partition(b"?")[0]
+    return _cached_endpoint(path) if len(path) <= _LONGEST_ROUTE else _endpoint(path)
+
+
+def _endpoint(raw_path: bytes) -> Endpoint:
+    path = raw_path.decode("latin-1")
+    match = _KNOWN.search(path[-_LONGEST_ROUTE:])
+    if match is None:
+        return Endpoint(path)
+    route = match["route"]
+    if match["generating"]:
+        return Endpoint(path, route, _GENERATING[route], generates=True)
+    api = Api.ANTHROPIC if route.startswith("/v1/messages") else Api.OTHER
+    if route == "/v1/responses/compact":  # a generation, though it is spelled like an id
+        return Endpoint(path, route)
+    return Endpoint(path, route, api, is_free=bool(match["free"]), response_id=match["response_id"] or "")
+
+
+_cached_endpoint = lru_cache(maxsize=1024)(_endpoint)

@@ -1,0 +1,81 @@
+"""capq's own errors, in the shape of the API that was called."""
+
+from __future__ import annotations
+
+import math
+import random
+
+import msgspec
+
+from capq.frontend.endpoints import Api
+from capq.frontend.http import Head
+from capq.protocol.messages import Refusal, RefusalReason
+
+RETRY_AFTER_MS = (1000, 3000)  # SDKs obey it to the letter, so the jitter has to come from us
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    502: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_REFUSAL_STATUS = {RefusalReason.INVALID: 400}
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+    def answer(self, api: Api, request_id: bytes = b"") -> tuple[Head, bytes]:
+        head, body = whole_answer(self.status, b"application/json", msgspec.json.encode(self._document(api)))
+        if request_id:
+            head.headers.append((b"x-request-id", request_id))
+        if self.status in (429, 502, 503):
+            pause_ms = random.randint(*RETRY_AFTER_MS)
+            head.headers.append((b"retry-after", b"%d" % math.ceil(pause_ms / 1000)))
+            head.headers.append((b"retry-after-ms", b"%d" % pause_ms))
+        return head, body
+
+    def event(self) -> bytes:
+        """The one frame that makes the OpenAI and the Anthropic SDK raise, whatever the API."""
+        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(self._document(Api.ANTHROPIC))
+
+    def line(self) -> bytes:
+        """The same for a stream of JSON lines."""
+        return msgspec.json.encode(self._document(Api.OLLAMA)) + b"\n"
+
+    def _document(self, api: Api) -> dict[str, object]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        message = f"capq: {self}"
+        if api is Api.ANTHROPIC:
+            return {"type": "error", "error": {"type": kind, "message": message}}
+        if api is Api.OLLAMA:
+            return {"error": message}
+        return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
+
+
+def whole_answer(status: int, content_type: bytes, body: bytes) -> tuple[Head, bytes]:
+    return Head(status, [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]), body
+
+
+def refused(refusal: Refusal) -> HttpError:
+    return HttpError(_REFUSAL_STATUS.get(refusal.reason, 503), refusal.reason.name.lower(), refusal.message)
+
+
+def timed_out(timer: str, seconds: float) -> HttpError:
+    status = {"queue": 503, "head": 408, "body": 408}.get(timer, 504)
+    return HttpError(status, f"{timer}_timeout", f"the {timer} timer ran out after {seconds:g} s")
+
+
+def over_limit(status: int, limit: str, what: str, value: int) -> HttpError:
+    return HttpError(status, limit, f"{what} (frontend.limits.{limit} is {value})")
+
+
+def malformed(cause: str) -> HttpError:
+    return HttpError(400, "bad_request", cause)

@@ -1,0 +1,80 @@
+"""The few shapes that HTTP/1.1, HTTP/2 and the exchange share. Header names are lower case."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Set
+from typing import Protocol
+
+from msgspec import Struct
+
+Headers = list[tuple[bytes, bytes]]
+
+HOP_BY_HOP = frozenset(
+    [
+        b"connection",
+        b"http2-settings",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    ]
+)
+_ABSOLUTE_FORM = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
+_FRAMING = (b"content-length", b"content-type")
+
+
+class Request(Struct, gc=False):
+    method: bytes
+    target: bytes  # path and query, as they came
+    headers: Headers
+    fields: dict[bytes, bytes]  # the last value of each header
+    length: int | None  # of the body; None if only its end will tell
+
+
+class Head(Struct, gc=False):
+    """An answer's status and end-to-end headers."""
+
+    status: int
+    headers: Headers
+    sized: bool = True  # it has a content-length, or no body
+
+
+class Downstream(Protocol):
+    """The client's side of one exchange. Every call is harmless once the client has gone."""
+
+    def send(self, head: Head | None, data: bytes, end: bool) -> None: ...
+
+    def abort(self) -> None:
+        """Ends the answer so that no client can take it for complete."""
+
+    def invite_body(self) -> None:
+        """Answers `Expect: 100-continue`."""
+
+    def pause_upload(self) -> None: ...
+
+    def resume_upload(self) -> None: ...
+
+
+def origin_form(target: bytes) -> bytes:
+    """Clients that take us for a proxy send a whole URL."""
+    match = _ABSOLUTE_FORM.match(target)
+    return b"/" + target[match.end() :] if match else target
+
+
+def hop_by_hop(headers: Headers, fields: dict[bytes, bytes], always: Set[bytes]) -> Set[bytes]:
+    """`always`, and the headers that `Connection` names."""
+    if b"connection" not in fields:
+        return always
+    named = b",".join([value for name, value in headers if name == b"connection"]).lower()
+    if named == b"keep-alive":
+        return always
+    return always | {name for each in named.split(b",") if (name := each.strip()) not in _FRAMING}
+
+
+def header_lines(headers: Headers) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers])

@@ -1,0 +1,255 @@
+"""A client connection. It speaks HTTP/1.1, unless it opens with the HTTP/2 preface."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import socket
+import struct
+from http import HTTPStatus
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from capq.frontend import errors
+from capq.frontend.connection import Connection
+from capq.frontend.endpoints import endpoint_of
+from capq.frontend.errors import HttpError
+from capq.frontend.exchange import Exchange
+from capq.frontend.http import Head, header_lines
+from capq.frontend.http1_parser import Incoming, RequestParser
+from capq.frontend.http2 import PREFACE, Http2Connection
+
+if TYPE_CHECKING:
+    from capq.frontend.worker import Worker
+
+MOST_PIPELINED_BYTES = 1 << 20
+LINGER_S = 10.0
+
+_STATUS_LINES = {
+    status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus
+}
+
+
+class Http1Connection(Connection):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self._parser = RequestParser(worker.settings.limits.head_size)
+        self._opening: bytes | None = b""  # until it is clear that this is no HTTP/2
+        self._incoming: Incoming | None = None  # the request being answered
+        self._exchange: Exchange | None = None
+        self._error: HttpError | None = None  # to send after the answers that are owed
+        self._pipelined_bytes = 0
+        self._is_chunked = self._keeps_alive = self._has_handed_end = False
+        self._is_paused = self._is_closing = self._is_advancing = self._is_timing_head = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._incoming or self.transport.get_write_buffer_size())
+
+    def drain(self) -> None:
+        if not self._incoming and not self._parser.in_head and self._opening is None:
+            self.close()
+
+    def deadline_passed(self) -> None:
+        if self._parser.in_head and not self._is_closing:
+            self._refuse(errors.timed_out("head", self.worker.settings.timeouts.head))
+        else:
+            self.close()
+
+    # asyncio.Protocol
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.deadline = monotonic() + self.worker.settings.timeouts.keep_alive
+        try:
+            self.worker.add_connection(self)
+        except HttpError as error:
+            self._refuse(error)
+
+    def data_received(self, data: bytes) -> None:
+        """We read on while a request is open: a paused transport would not notice that the client left."""
+        if self._is_closing:
+            return
+        if self._opening is not None:
+            data, self._opening = self._opening + data, None
+            if PREFACE.startswith(data[: len(PREFACE)]):
+                self._await_preface(data)
+                return
+        if self._incoming and self._incoming.is_complete:
+            self._pipelined_bytes += len(data)
+            if self._pipelined_bytes > MOST_PIPELINED_BYTES:
+                self.pause_upload()
+        if not self._error:
+            try:
+                self._parser.feed(data)
+            except HttpError as error:
+                self._error = error
+        self._advance()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._is_closing = True
+        self._parser.close()
+        self.worker.connections.discard(self)
+        if exchange := self._exchange:
+            self._exchange = None
+            exchange.client_gone()
+
+    def pause_writing(self) -> None:
+        self.stalled_since = monotonic()
+        if self._exchange:
+            self._exchange.client_slow(True)
+
+    def resume_writing(self) -> None:
+        if self.transport.is_closing():
+            return
+        self.stalled_since = math.inf
+        if self._exchange:
+            self._exchange.client_slow(False)
+        else:
+            self._advance()
+
+    # Downstream
+
+    def send(self, head: Head | None, data: bytes, end: bool) -> None:
+        incoming = self._incoming
+        if incoming is None or self._is_closing:
+            return
+        lines = b""
+        if head:
+            lines = self._head_lines(head, incoming)
+            data = b"" if incoming.request.method == b"HEAD" else data
+        if self._is_chunked:
+            data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+            if end:
+                data += b"0\r\n\r\n"
+        self.write(lines + data)
+        if end:
+            self._incoming = self._exchange = None
+            if self._keeps_alive and not self.worker.is_draining:
+                self.resume_upload()
+                self._advance()
+            else:
+                self._close_gently(incoming.is_complete and not self._parser.requests)
+
+    def abort(self) -> None:
+        if self._incoming and self._incoming.is_http10 and not self.transport.is_closing():
+            # To this client a close is the normal end of an answer, so it has to be a reset.
+            sock = self.transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._incoming = self._exchange = None
+        self._close_gently(True)
+
+    def invite_body(self) -> None:
+        if self._incoming and not self._incoming.is_http10:
+            self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def pause_upload(self) -> None:
+        if not self._is_paused and not self.transport.is_closing():
+            self._is_paused = True
+            self.transport.pause_reading()
+
+    def resume_upload(self) -> None:
+        if self._is_paused and not self.transport.is_closing():
+            self._is_paused = False
+            self.transport.resume_reading()
+
+    def _await_preface(self, data: bytes) -> None:
+        if len(data) < len(PREFACE):
+            self._opening = data
+            self.deadline = min(self.deadline, monotonic() + self.worker.settings.timeouts.head)
+            return
+        self._parser.close()
+        self.worker.connections.discard(self)
+        successor = Http2Connection(self.worker)
+        self.transport.set_protocol(successor)
+        successor.connection_made(self.transport)
+        successor.data_received(data)
+
+    def _advance(self) -> None:
+        """Hands what has been parsed to the exchanges, one request at a time."""
+        if self._is_advancing:  # an exchange answered at once; the loop below goes on
+            return
+        self._is_advancing = True
+        try:
+            if (incoming := self._incoming) and self._exchange:
+                self._hand_over_body(incoming, self._exchange)
+            requests = self._parser.requests
+            while requests and not self._incoming and not self._is_closing:
+                if self.stalled_since < math.inf:
+                    self.pause_upload()  # it sends requests, and reads no answers
+                    return
+                self._start(requests.popleft())
+        finally:
+            self._is_advancing = False
+        if self._is_closing:
+            return
+        if not self._incoming:
+            self._await_request()
+        elif self._error and self._exchange and not self._incoming.is_complete:
+            self._exchange.fail(self._error)
+
+    def _start(self, incoming: Incoming) -> None:
+        self._incoming, self._pipelined_bytes, self.deadline = incoming, 0, math.inf
+        self._is_timing_head = False
+        if self._is_paused and not self._parser.requests:
+            self.resume_upload()
+        data = b"".join(incoming.chunks)
+        incoming.chunks.clear()
+        exchange = self._exchange = Exchange(self.worker, self, incoming.request)
+        self._has_handed_end = incoming.is_complete
+        if self._error and not incoming.is_complete:
+            exchange.fail(self._error)
+        else:
+            exchange.start(data, incoming.is_complete)
+
+    def _hand_over_body(self, incoming: Incoming, exchange: Exchange) -> None:
+        if incoming.chunks or (incoming.is_complete and not self._has_handed_end):
+            data, self._has_handed_end = b"".join(incoming.chunks), incoming.is_complete
+            incoming.chunks.clear()
+            exchange.client_data(data, incoming.is_complete)
+
+    def _await_request(self) -> None:
+        timeouts = self.worker.settings.timeouts
+        if self._error:
+            self._refuse(self._error)
+        elif not self._is_timing_head:
+            self._is_timing_head = self._parser.in_head
+            self.deadline = monotonic() + (timeouts.head if self._is_timing_head else timeouts.keep_alive)
+
+    def _head_lines(self, head: Head, incoming: Incoming) -> bytes:
+        self._is_chunked = not head.sized and not incoming.is_http10
+        self._keeps_alive = (
+            incoming.keep_alive
+            and incoming.is_complete
+            and (head.sized or self._is_chunked)
+            and not self.worker.is_draining
+        )
+        ending = b"transfer-encoding: chunked\r\n" if self._is_chunked else b""
+        if not self._keeps_alive:
+            ending += b"connection: close\r\n"
+        elif incoming.is_http10:
+            ending += b"connection: keep-alive\r\n"
+        return b"%b%b%b\r\n" % (_status_line(head.status), header_lines(head.headers), ending)
+
+    def _refuse(self, error: HttpError) -> None:
+        """For an error before there is an exchange."""
+        self.worker.metrics.error("", error.code)
+        head, body = error.answer(endpoint_of(self._parser.target).api)
+        self.write(
+            _status_line(head.status) + header_lines(head.headers) + b"connection: close\r\n\r\n" + body
+        )
+        self._close_gently(False)
+
+    def _close_gently(self, has_read_all: bool) -> None:
+        """Closing with unread bytes sends a reset, which can destroy the answer. So discard them for a while."""
+        self._is_closing = True
+        if has_read_all or self.transport.is_closing():
+            self.close()
+        else:
+            self.deadline = monotonic() + LINGER_S
+            self.resume_upload()
+            self.transport.write_eof()
+
+
+def _status_line(status: int) -> bytes:
+    return _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status

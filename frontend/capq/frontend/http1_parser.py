@@ -1,0 +1,120 @@
+"""Turns a client's bytes into HTTP/1.1 requests, and refuses what could be read in two ways."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+import httptools
+
+from capq.frontend.errors import HttpError, malformed, over_limit
+from capq.frontend.http import Headers, Request, header_lines, origin_form
+
+
+@dataclass(slots=True)
+class Incoming:
+    request: Request
+    chunks: list[bytes]
+    keep_alive: bool
+    is_http10: bool
+    is_complete: bool = False
+
+
+class RequestParser:
+    def __init__(self, most_head_bytes: int) -> None:
+        self.requests: deque[Incoming] = deque()
+        self.in_head = False
+        self.target = b""
+        self._most_head_bytes = most_head_bytes
+        self._parser = httptools.HttpRequestParser(self)
+        self._headers: Headers = []
+        self._current: Incoming | None = None
+        self._head_bytes = 0
+        self._unparsed_bytes = 0  # since the last progress; httptools would buffer them without limit
+
+    def feed(self, data: bytes) -> None:
+        """Raises HttpError. The requests before the bad one are kept."""
+        while data:
+            self._unparsed_bytes += len(data)
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self._parser = httptools.HttpRequestParser(self)
+            except httptools.HttpParserError as error:
+                if isinstance(error.__context__, HttpError):
+                    raise error.__context__ from None
+                if self._current and self._current.is_complete and not self._current.keep_alive:
+                    return  # whatever follows the last request is not read
+                raise malformed(f"the request is not valid HTTP/1.1 ({error})") from None
+        if self._unparsed_bytes > self._most_head_bytes:
+            raise self._head_too_large()
+
+    def close(self) -> None:
+        del self._parser  # it refers to us, and the cycle would wait for the collector
+
+    def _head_without_upgrade(self) -> bytes:
+        """httptools skips the body of a request that offers an upgrade, as Java clients do. So we parse it anew."""
+        parser = self._parser
+        line = b"%b %b HTTP/%b\r\n" % (parser.get_method(), self.target, parser.get_http_version().encode())
+        return line + header_lines([header for header in self._headers if header[0] != b"upgrade"]) + b"\r\n"
+
+    def _head_too_large(self) -> HttpError:
+        return over_limit(
+            431, "head_size", "the request's line and headers are too large", self._most_head_bytes
+        )
+
+    # httptools
+
+    def on_message_begin(self) -> None:
+        self.in_head, self.target, self._headers, self._head_bytes, self._current = True, b"", [], 0, None
+
+    def on_url(self, piece: bytes) -> None:
+        self.target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.in_head:  # else it is a trailer
+            self._head_bytes += len(name) + len(value) + 4
+            self._headers.append((name.lower(), value.rstrip()))
+
+    def on_headers_complete(self) -> None:
+        parser, headers, target = self._parser, self._headers, self.target
+        self.in_head, self._unparsed_bytes = False, 0
+        if self._head_bytes + len(target) > self._most_head_bytes:
+            raise self._head_too_large()
+        method, version, fields = parser.get_method(), parser.get_http_version(), dict(headers)
+        if not target.startswith(b"/") and not (target := origin_form(target)).startswith(b"/"):
+            raise HttpError(501 if method == b"CONNECT" else 400, "bad_target", "the target must be a path")
+        if parser.should_upgrade():
+            return
+        if version != "1.1" or b"host" not in fields or len(fields) < len(headers):
+            _check_unusual(version, headers)
+        length: int | None = int(fields.get(b"content-length", 0))
+        if b"transfer-encoding" in fields:
+            length = None
+            if version != "1.1" or fields[b"transfer-encoding"].lower() != b"chunked":
+                raise malformed("the only Transfer-Encoding taken is `chunked`, in HTTP/1.1")
+        request = Request(method, target, headers, fields, length)
+        self._current = Incoming(request, [], parser.should_keep_alive(), version == "1.0")
+        self.requests.append(self._current)
+
+    def on_body(self, data: bytes) -> None:
+        self._unparsed_bytes = 0
+        if self._current:
+            self._current.chunks.append(data)
+
+    def on_message_complete(self) -> None:
+        self._unparsed_bytes = 0
+        if self._current:
+            self._current.is_complete = True
+
+
+def _check_unusual(version: str, headers: Headers) -> None:
+    names = [name for name, _ in headers]
+    if version not in ("1.0", "1.1"):
+        raise HttpError(505, "bad_version", f"HTTP/{version} is not supported here")
+    if names.count(b"host") > 1 or (version == "1.1" and b"host" not in names):
+        raise malformed("the request must have one Host header")
+    if names.count(b"transfer-encoding") > 1:
+        raise malformed("the request has more than one Transfer-Encoding")

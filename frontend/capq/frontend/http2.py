@@ -1,0 +1,213 @@
+"""An HTTP/2 client connection, in cleartext with prior knowledge."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from time import monotonic
+from typing import TYPE_CHECKING, Any, cast
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+from h2.settings import SettingCodes, Settings
+from hyperframe.frame import GoAwayFrame
+
+from capq.config.schema import Limits
+from capq.frontend.connection import Connection
+from capq.frontend.http2_stream import STREAM_WINDOW, Http2Stream
+
+if TYPE_CHECKING:
+    from capq.frontend.worker import Worker
+
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+CONNECTION_WINDOW = 16 << 20
+MOST_UNREAD_BYTES = 8 << 20  # of our answers to pings and the like, which no flow control holds back
+
+_CONFIG = H2Configuration(
+    client_side=False,
+    header_encoding=None,
+    validate_inbound_headers=False,  # h2 would end the whole connection; Http2Stream refuses the one request
+    validate_outbound_headers=False,
+    normalize_outbound_headers=False,
+)
+
+
+class _Machine(H2Connection):
+    """h2 refuses to send anything after a GOAWAY, so a graceful one has to bypass it."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(_CONFIG)
+        told = {
+            SettingCodes.MAX_CONCURRENT_STREAMS: limits.streams,
+            SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+            SettingCodes.MAX_HEADER_LIST_SIZE: limits.head_size,
+        }
+        self.local_settings = Settings(client=False, initial_values=told)
+        self.initiate_connection()
+        self.increment_flow_control_window(CONNECTION_WINDOW - self.inbound_flow_control_window)
+        # Past its own limits h2 ends the connection, so they are set higher than those that we enforce.
+        lenient = told | {SettingCodes.MAX_CONCURRENT_STREAMS: (1 << 31) - 1}
+        self.local_settings = Settings(client=False, initial_values=lenient)
+        self.decoder.max_header_list_size = 4 * limits.head_size
+
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
+        return super()._receive_goaway_frame(frame) if frame.error_code else ([], [])
+
+
+class Http2Connection(Connection):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self.machine = _Machine(worker.settings.limits)
+        self._streams: dict[int, Http2Stream] = {}
+        self._last_stream = math.inf  # the last that will be served, once we have said GOAWAY
+        self._unacknowledged_bytes = 0
+        self._resets_left = float(worker.settings.limits.reset_burst)
+        self._reset_at = monotonic()
+        self._flush_is_due = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._streams or self._flush_is_due or self.transport.get_write_buffer_size())
+
+    def drain(self) -> None:
+        if self._last_stream == math.inf:
+            self._last_stream = last = self.machine.highest_inbound_stream_id
+            self.write(self.machine.data_to_send() + GoAwayFrame(0, last_stream_id=last).serialize())
+            self.flush_soon()
+
+    def deadline_passed(self) -> None:
+        self.drain()
+
+    def check_timers(self, now: float) -> None:
+        super().check_timers(now)
+        stalled_by = now - self.worker.settings.timeouts.write
+        for stream in [each for each in self._streams.values() if each.stalled_since <= stalled_by]:
+            stream.reset(ErrorCodes.CANCEL)
+
+    def flush_soon(self) -> None:
+        """All that this turn of the loop has for the client goes out in one write."""
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def forget(self, stream_id: int) -> None:
+        self._streams.pop(stream_id, None)
+        self.flush_soon()
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        if self.transport.is_closing():
+            return
+        self.write(self.machine.data_to_send())
+        if self._streams:
+            self.deadline = math.inf
+        elif self._last_stream < math.inf:
+            self.close()
+        elif self.deadline == math.inf:
+            self.deadline = monotonic() + self.worker.settings.timeouts.keep_alive
+
+    # asyncio.Protocol
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.worker.connections.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            happened = self.machine.receive_data(data)
+        except H2Error:
+            self._end()
+            return
+        # All events are taken in before any work starts: a stream may be opened and reset in one read.
+        touched = {stream: None for event in happened if (stream := self._take_in(event))}
+        if self._resets_left < 0:
+            self.machine.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
+            self._end()
+        for stream in touched:
+            stream.advance()
+        self._acknowledge()
+        self.flush_soon()
+        if (
+            self.stalled_since < math.inf
+            and self.transport.get_write_buffer_size() > self._most_unread_bytes()
+        ):
+            self.transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.worker.connections.discard(self)
+        self._drop_streams()
+
+    def pause_writing(self) -> None:
+        self.stalled_since = monotonic()
+
+    def resume_writing(self) -> None:
+        if not self.transport.is_closing():
+            self.stalled_since = math.inf
+            self._pump_all()
+
+    def _take_in(self, event: events.Event) -> Http2Stream | None:
+        """Returns the stream if it has something new for its exchange."""
+        stream = self._streams.get(getattr(event, "stream_id", 0))
+        match event:
+            case events.RequestReceived():
+                return self._open(event)
+            case events.DataReceived():
+                self._unacknowledged_bytes += event.flow_controlled_length
+                if stream:
+                    stream.received(event.data, event.flow_controlled_length)
+                return stream
+            case events.StreamEnded() if stream:
+                stream.is_uploaded = True
+                return stream
+            case events.StreamReset():
+                self._count_reset()
+                if stream:
+                    stream.drop()
+            case events.WindowUpdated() if event.stream_id:
+                return stream
+            case events.WindowUpdated() | events.RemoteSettingsChanged():
+                asyncio.get_running_loop().call_soon(self._pump_all)
+            case events.ConnectionTerminated():
+                self._end()
+        return None
+
+    def _open(self, event: events.RequestReceived) -> Http2Stream | None:
+        stream = Http2Stream(self, event.stream_id, cast("list[tuple[bytes, bytes]]", event.headers))
+        if event.stream_id > self._last_stream or len(self._streams) >= self.worker.settings.limits.streams:
+            stream.reset(ErrorCodes.REFUSED_STREAM)
+            return None
+        self._streams[event.stream_id] = stream
+        if self.worker.is_draining:
+            self.drain()
+        return stream
+
+    def _acknowledge(self) -> None:
+        """The connection's window is refilled at once, so that a paused upload cannot block other streams."""
+        if self._unacknowledged_bytes > CONNECTION_WINDOW // 4 and not self.transport.is_closing():
+            self._unacknowledged_bytes = 0
+            if (room := CONNECTION_WINDOW - self.machine.inbound_flow_control_window) > 0:
+                self.machine.increment_flow_control_window(room)
+
+    def _count_reset(self) -> None:
+        limits, now = self.worker.settings.limits, monotonic()
+        refilled = self._resets_left + (now - self._reset_at) * limits.resets_per_second
+        self._resets_left, self._reset_at = min(refilled, limits.reset_burst) - 1, now
+
+    def _most_unread_bytes(self) -> int:
+        return MOST_UNREAD_BYTES + len(self._streams) * STREAM_WINDOW
+
+    def _pump_all(self) -> None:
+        for stream in [each for each in self._streams.values() if each.stalled_since < math.inf]:
+            stream.pump()
+
+    def _end(self) -> None:
+        self.write(self.machine.data_to_send())
+        self.close()
+        self._drop_streams()
+
+    def _drop_streams(self) -> None:
+        for stream in list(self._streams.values()):
+            stream.drop()

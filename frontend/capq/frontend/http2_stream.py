@@ -1,0 +1,184 @@
+"""One request on an HTTP/2 connection: its checks, and flow control in both directions."""
+
+from __future__ import annotations
+
+import math
+import re
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+
+from capq.frontend.errors import HttpError, malformed, over_limit
+from capq.frontend.exchange import Exchange
+from capq.frontend.http import Head, Headers, Request, origin_form
+
+if TYPE_CHECKING:
+    from capq.frontend.http2 import Http2Connection
+
+STREAM_WINDOW = 1 << 20
+
+# What follows is written into an HTTP/1.1 request, so nothing here may be able to end a line.
+_METHOD = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_TARGET = re.compile(rb"/[^\x00-\x20\x7f]*")
+_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
+_BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_PSEUDO = (b":method", b":path", b":scheme", b":authority")
+
+
+class Http2Stream:
+    def __init__(self, connection: Http2Connection, stream_id: int, headers: Headers) -> None:
+        self.is_uploaded = False
+        self.stalled_since = math.inf  # when it last made progress, while it has bytes that it cannot send
+        self._connection = connection
+        self._machine = connection.machine
+        self._id = stream_id
+        self._request, self._error = _request(headers, connection.worker.settings.limits.head_size)
+        self._exchange: Exchange | None = None
+        self._chunks: list[bytes] = []
+        self._received_bytes = self._unacknowledged_bytes = 0
+        self._unsent = bytearray()
+        self._ending: ErrorCodes | None = None  # how it ends once all is sent
+        self._has_handed_end = self._is_paused = self._is_closed = False
+
+    def received(self, data: bytes, flow_controlled_length: int) -> None:
+        self._chunks.append(data)
+        self._received_bytes += len(data)
+        self._unacknowledged_bytes += flow_controlled_length
+
+    def advance(self) -> None:
+        """Acts on the events of one read."""
+        if self._unsent:
+            self.pump()
+        if self._is_closed or self._has_handed_end:
+            return
+        data, end = b"".join(self._chunks), self.is_uploaded
+        self._chunks, self._has_handed_end = [], end
+        if end and self._request.length not in (None, self._received_bytes):
+            self._error = malformed("the body does not match its Content-Length")
+        is_new = self._exchange is None
+        exchange = self._exchange = self._exchange or Exchange(self._connection.worker, self, self._request)
+        if self._error:
+            exchange.fail(self._error)
+        elif is_new:
+            exchange.start(data, end)
+        elif data or end:
+            exchange.client_data(data, end)
+        self._acknowledge()
+
+    def pump(self) -> None:
+        """Sends what the client's windows and its socket take."""
+        if self._is_closed:
+            return
+        machine, unsent = self._machine, self._unsent
+        was_stalled, before = self.stalled_since < math.inf, len(unsent)
+        try:
+            while unsent and self._connection.stalled_since == math.inf:
+                size = min(
+                    len(unsent), machine.local_flow_control_window(self._id), machine.max_outbound_frame_size
+                )
+                if size <= 0:
+                    break
+                machine.send_data(self._id, bytes(unsent[:size]))
+                del unsent[:size]
+            if not unsent and self._ending is ErrorCodes.NO_ERROR:
+                machine.end_stream(self._id)
+        except H2Error:
+            self.drop()
+            return
+        self._connection.flush_soon()
+        if not unsent and self._ending is not None:
+            self._end(self._ending)
+        elif not unsent:
+            self.stalled_since = math.inf
+        elif len(unsent) < before or not was_stalled:
+            self.stalled_since = monotonic()
+        if self._exchange and was_stalled != bool(unsent):
+            self._exchange.client_slow(bool(unsent))
+
+    def reset(self, code: ErrorCodes) -> None:
+        with suppress(H2Error):
+            self._machine.reset_stream(self._id, code)
+        self.drop()
+
+    def drop(self) -> None:
+        exchange, self._exchange, self._is_closed = self._exchange, None, True
+        self._connection.forget(self._id)
+        if exchange:
+            exchange.client_gone()
+
+    def _end(self, code: ErrorCodes) -> None:
+        self._exchange = None
+        if code is ErrorCodes.NO_ERROR and self.is_uploaded:
+            self.drop()
+        else:
+            self.reset(code)  # with NO_ERROR it only asks the client to stop its upload
+
+    def _acknowledge(self) -> None:
+        if self._unacknowledged_bytes > STREAM_WINDOW // 4 and not (self._is_paused or self.is_uploaded):
+            with suppress(H2Error, KeyError):
+                self._machine.increment_flow_control_window(self._unacknowledged_bytes, self._id)
+            self._unacknowledged_bytes = 0
+            self._connection.flush_soon()
+
+    # Downstream
+
+    def send(self, head: Head | None, data: bytes, end: bool) -> None:
+        if head:
+            self._send_headers([(b":status", b"%d" % head.status), *head.headers])
+        if not self._is_closed:
+            self._unsent += b"" if self._request.method == b"HEAD" else data
+            self._ending = ErrorCodes.NO_ERROR if end else None
+            self.pump()
+
+    def abort(self) -> None:
+        self._ending = ErrorCodes.INTERNAL_ERROR
+        self.pump()
+
+    def invite_body(self) -> None:
+        self._send_headers([(b":status", b"100")])
+        self._connection.flush_soon()
+
+    def pause_upload(self) -> None:
+        self._is_paused = True
+
+    def resume_upload(self) -> None:
+        self._is_paused = False
+        self._acknowledge()
+
+    def _send_headers(self, headers: Headers) -> None:
+        if not self._is_closed:
+            try:
+                self._machine.send_headers(self._id, headers)
+            except H2Error:
+                self.drop()
+
+
+def _request(block: Headers, most_head_bytes: int) -> tuple[Request, HttpError | None]:
+    """A bad request still gets an exchange, so that its error has the right shape."""
+    pseudo = {name: value for name, value in block if name in _PSEUDO}
+    headers = [(name, value.strip(b" \t")) for name, value in block if name not in _PSEUDO]
+    fields = dict(headers)
+    method, target = pseudo.get(b":method", b""), origin_form(pseudo.get(b":path", b""))
+    lengths = {value for name, value in headers if name == b"content-length"}
+    error = None
+    if sum(len(name) + len(value) + 4 for name, value in block) > most_head_bytes:
+        error = over_limit(431, "head_size", "the request's headers are too large", most_head_bytes)
+    elif len(pseudo) + len(headers) < len(block) or not (
+        _METHOD.fullmatch(method) and _TARGET.fullmatch(target)
+    ):
+        error = malformed("the request needs one valid :method and :path")
+    elif not all(_NAME.fullmatch(name) and not _BAD_VALUE.search(value) for name, value in headers):
+        error = malformed("the request has a header that is not valid")
+    elif b"transfer-encoding" in fields or len(lengths) > 1 or not all(map(_is_length, lengths)):
+        error = malformed("the length of the request's body is ambiguous")
+    elif method == b"CONNECT":
+        error = HttpError(501, "bad_target", "CONNECT is not supported")
+    length = int(lengths.pop()) if lengths and not error else None
+    return Request(method, target, headers, fields, length), error
+
+
+def _is_length(value: bytes) -> bool:
+    return value.isdigit() and len(value) < 20

@@ -1,0 +1,146 @@
+"""A worker's Prometheus metrics: plain counts on the data path, turned into families when scraped.
+
+Labels are pool names, statuses and capq's own error codes, so clients cannot add series.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+BUCKETS_S = (0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+GAUGES_EXPIRE_S = 5.0
+
+_COUNTERS = {
+    "requests": ("Finished requests. 499 means that the client left.", ["pool", "status"]),
+    "errors": ("Errors that capq itself answered, or cut a stream with.", ["pool", "code"]),
+    "retries": ("Requests that moved to another replica.", ["pool"]),
+}
+_HISTOGRAMS = {
+    "queue_wait_seconds": "Time spent waiting for a capacity token.",
+    "time_to_first_token_seconds": "From a streamed request's arrival to its first token.",
+    "request_duration_seconds": "From a request's arrival to its end.",
+}
+_GAUGES = {
+    "requests_in_flight": "Requests that hold a capacity token.",
+    "requests_waiting": "Requests that wait for one.",
+    "connections": "Open client connections.",
+    "body_bytes": "Request bodies held in memory.",
+    "workers": "Running workers.",
+    "workers_in_touch": "Workers that are in touch with the broker.",
+}
+
+
+class Snapshot(msgspec.Struct):
+    counters: dict[str, list[tuple[tuple[str | int, ...], int]]]
+    histograms: dict[str, dict[str, list[float]]]  # by pool: a count for each bucket, then the sum
+    gauges: dict[str, float]
+
+
+def _histogram() -> defaultdict[str, list[float]]:
+    return defaultdict(lambda: [0.0] * (len(BUCKETS_S) + 2))
+
+
+class Metrics:
+    def __init__(self, shared_folder: Path | None) -> None:
+        """Workers on one port leave snapshots in a shared folder, so that any of them can give the sum."""
+        self._folder = shared_folder
+        self._requests: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
+        self._errors: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
+        self._retries: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
+        self._queue_wait, self._first_token, self._duration = _histogram(), _histogram(), _histogram()
+
+    def queued(self, pool: str, seconds: float) -> None:
+        _observe(self._queue_wait[pool], seconds)
+
+    def first_token(self, pool: str, seconds: float) -> None:
+        _observe(self._first_token[pool], seconds)
+
+    def finished(self, pool: str, status: int, seconds: float) -> None:
+        self._requests[pool, status] += 1
+        _observe(self._duration[pool], seconds)
+
+    def error(self, pool: str, code: str) -> None:
+        self._errors[pool, code] += 1
+
+    def retry(self, pool: str) -> None:
+        self._retries[pool,] += 1
+
+    def share(self, gauges: dict[str, float]) -> None:
+        if self._folder:
+            with suppress(OSError):  # the sum goes stale, and requests go on
+                draft = self._folder / f"{os.getpid()}.draft"
+                draft.write_bytes(msgspec.msgpack.encode(self._snapshot(gauges)))
+                draft.replace(draft.with_suffix(".metrics"))
+
+    def render(self, gauges: dict[str, float]) -> bytes:
+        """With several workers only published snapshots count, so that no counter ever seems to fall."""
+        self.share(gauges)
+        shared = [_read(path) for path in self._folder.glob("*.metrics")] if self._folder else []
+        return generate_latest(_Sum(shared or [self._snapshot(gauges)]))
+
+    def _snapshot(self, gauges: dict[str, float]) -> Snapshot:
+        counters = [list(each.items()) for each in (self._requests, self._errors, self._retries)]
+        histograms = [dict(each) for each in (self._queue_wait, self._first_token, self._duration)]
+        return Snapshot(
+            dict(zip(_COUNTERS, counters, strict=True)),
+            dict(zip(_HISTOGRAMS, histograms, strict=True)),
+            gauges,
+        )
+
+
+def _observe(histogram: list[float], seconds: float) -> None:
+    histogram[bisect_left(BUCKETS_S, seconds)] += 1
+    histogram[-1] += seconds
+
+
+def _read(path: Path) -> Snapshot:
+    """A dead worker's counts stay in the sum; its gauges do not."""
+    snapshot = msgspec.msgpack.decode(path.read_bytes(), type=Snapshot)
+    if time.time() - path.stat().st_mtime > GAUGES_EXPIRE_S:
+        snapshot.gauges = {}
+    return snapshot
+
+
+class _Sum(Collector):
+    def __init__(self, snapshots: list[Snapshot]) -> None:
+        self._snapshots = snapshots
+
+    def collect(self) -> Iterator[Metric]:
+        yield from map(self._counter, _COUNTERS)
+        yield from map(self._histogram, _HISTOGRAMS)
+        for name, meaning in _GAUGES.items():
+            total = sum(snapshot.gauges.get(name, 0) for snapshot in self._snapshots)
+            yield GaugeMetricFamily(f"capq_frontend_{name}", meaning, value=total)
+
+    def _counter(self, name: str) -> Metric:
+        meaning, label_names = _COUNTERS[name]
+        family = CounterMetricFamily(f"capq_{name}", meaning, labels=label_names)
+        totals: Counter[tuple[str | int, ...]] = Counter()
+        for snapshot in self._snapshots:
+            totals.update(dict(snapshot.counters[name]))
+        for labels, total in totals.items():
+            family.add_metric([str(label) for label in labels], total)
+        return family
+
+    def _histogram(self, name: str) -> Metric:
+        family = HistogramMetricFamily(f"capq_{name}", _HISTOGRAMS[name], labels=["pool"])
+        totals = _histogram()
+        for snapshot in self._snapshots:
+            for pool, values in snapshot.histograms[name].items():
+                totals[pool] = [sum(pair) for pair in zip(totals[pool], values, strict=True)]
+        bounds = [*(str(float(bound)) for bound in BUCKETS_S), "+Inf"]
+        for pool, (*counts, seconds) in totals.items():
+            family.add_metric([pool], list(zip(bounds, accumulate(counts), strict=True)), seconds)
+        return family

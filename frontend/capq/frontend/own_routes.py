@@ -1,0 +1,105 @@
+"""The routes that capq answers itself. They take no token, so they work when the fleet is full."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+import msgspec
+
+from capq.client.routes import RouteTable
+from capq.frontend.endpoints import Endpoint
+from capq.frontend.errors import HttpError, whole_answer
+from capq.frontend.http import Head, Request
+from capq.protocol.messages import ReplicaState
+
+if TYPE_CHECKING:
+    from capq.frontend.worker import Worker
+
+Answer = tuple[Head, bytes]
+_MODEL_PATH = "/v1/models/"
+_LENGTHS = ("max_model_len", "context_length", "context_window")
+
+
+class OwnRoutes:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._routes = worker.routes
+        self._handlers: dict[str, Callable[[], Answer]] = {
+            "/health": self._health,
+            "/metrics": self._metrics,
+            "/v1/models": self._models,
+            "/-/healthz": lambda: self._unready() or _text(200, "success"),
+            "/-/routes": lambda: self._unready() or self._route_table(),
+            "/-/live": lambda: _text(200, "live"),
+        }
+
+    def answer(self, request: Request, endpoint: Endpoint) -> Answer | None:
+        if request.method not in (b"GET", b"HEAD"):
+            return None
+        if handler := self._handlers.get(endpoint.path.removesuffix("/")):
+            return handler()
+        if endpoint.path.startswith(_MODEL_PATH):
+            return self._model(unquote(endpoint.path.removeprefix(_MODEL_PATH)))
+        return None
+
+    def _health(self) -> Answer:
+        up = {url: info.state is ReplicaState.UP for url, info in self._routes.replicas.items()}
+        lines = "".join(f"{url} {'UP' if is_up else 'DOWN'}\n" for url, is_up in up.items())
+        return _text(200 if any(up.values()) and self._worker.is_ready else 503, lines)
+
+    def _unready(self) -> Answer | None:
+        if not self._worker.is_ready:
+            return _text(503, "This node is being drained.")
+        if not self._routes.pools:
+            return _text(503, "Route table is not populated yet.")
+        if not self._routes.has_seen_replica:
+            return _text(503, "No replicas are available yet.")
+        return None
+
+    def _route_table(self) -> Answer:
+        return _json({pool.route_prefix: pool.name for pool in reversed(self._routes.pools.values())})
+
+    def _metrics(self) -> Answer:
+        return whole_answer(200, b"text/plain; version=0.0.4; charset=utf-8", self._worker.render_metrics())
+
+    def _models(self) -> Answer:
+        return _json({"object": "list", "data": list(self._cards().values())})
+
+    def _model(self, name: str) -> Answer | None:
+        cards = self._cards()
+        if cards and name not in cards:
+            raise HttpError(404, "model_not_found", f"no replica lists the model {name!r}")
+        return _json(cards[name]) if cards else None
+
+    def _cards(self) -> dict[str, dict[str, Any]]:
+        if not self._routes.is_populated:
+            raise HttpError(503, "no_broker", "the broker has not answered yet, so the models are not known")
+        return model_cards(self._routes)
+
+
+def model_cards(routes: RouteTable) -> dict[str, dict[str, Any]]:
+    """The union of the replicas' lists. A length is the smallest, since a request may go to any of them."""
+    cards: dict[str, dict[str, Any]] = {}
+    for name, text in dict.fromkeys(
+        entry for info in routes.replicas.values() for entry in info.models.items()
+    ):
+        card, known = msgspec.json.decode(text), cards.get(name, {})
+        cards[name] = card | known
+        for key in _LENGTHS:
+            if type(card.get(key)) is int:
+                cards[name][key] = min(card[key], known[key]) if type(known.get(key)) is int else card[key]
+    for pool in routes.pools.values():
+        cards |= {
+            alias: cards[model] | {"id": alias} for alias, model in pool.aliases.items() if model in cards
+        }
+    return cards
+
+
+def _text(status: int, text: str) -> Answer:
+    return whole_answer(status, b"text/plain; charset=utf-8", text.encode())
+
+
+def _json(document: object) -> Answer:
+    return whole_answer(200, b"application/json", msgspec.json.encode(document))

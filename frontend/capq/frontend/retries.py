@@ -1,0 +1,41 @@
+"""When a request may move to another replica. None does once its client has seen a byte."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from capq.client.routes import RouteTable
+from capq.protocol.messages import Acquire, PoolRoute
+
+RESERVE = 100.0
+
+
+class Failure(Enum):
+    UNREACHABLE = auto()  # the replica saw nothing
+    REFUSED = auto()  # it said that it did no work
+    DIED = auto()  # it may have done some
+
+
+class Retries:
+    """The budget keeps retries from multiplying the load on a fleet that is in trouble."""
+
+    def __init__(self, routes: RouteTable) -> None:
+        self._routes = routes
+        self._debts: dict[str, float] = {}  # by pool: how far its reserve is drawn down
+
+    def earn(self, pool: PoolRoute) -> None:
+        if self._debts.get(pool.name):
+            self._debts[pool.name] = max(0.0, self._debts[pool.name] - pool.retry_budget)
+
+    def allow(self, pool: PoolRoute, acquire: Acquire, tried: tuple[str, ...], failure: Failure) -> bool:
+        """Charges the budget if it says yes."""
+        current = self._routes.pools.get(pool.name)
+        if current is None or acquire.replica or len(tried) > pool.retries:
+            return False
+        if all(url in tried for url in self._routes.up(current, acquire.model)):
+            return False
+        if failure is not Failure.UNREACHABLE:
+            if (debt := self._debts.get(pool.name, 0.0) + 1) > RESERVE:
+                return False
+            self._debts[pool.name] = debt
+        return True

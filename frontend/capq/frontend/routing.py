@@ -1,0 +1,106 @@
+"""Which pool a request is for, whether it may go there, and what to tell the broker about it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+from msgspec import Struct
+
+from capq.client import prompts
+from capq.client.routes import RouteTable, is_under
+from capq.frontend import bodies
+from capq.frontend.endpoints import Api, Endpoint
+from capq.frontend.errors import HttpError
+from capq.frontend.http import Request
+from capq.protocol.keys import key_of
+from capq.protocol.messages import Acquire, PoolRoute
+
+# Headers that name a conversation, the most specific first.
+_CONVERSATION_HEADERS = (
+    b"x-claude-code-session-id",
+    b"thread-id",
+    b"thread_id",
+    b"x-openwebui-chat-id",
+    b"x-session-id",
+    b"session-id",
+    b"session_id",
+)
+_ANY_CONVERSATION_HEADER = frozenset(_CONVERSATION_HEADERS)
+
+# What some server might read as another path than we do.
+_AMBIGUOUS_PATH = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
+
+
+class Routed(Struct, gc=False):
+    pool: PoolRoute
+    acquire: Acquire
+    body: bytes  # with an alias resolved
+    is_parsed: bool
+
+
+def route(routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes) -> Routed | None:
+    """None while the routes are too incomplete to tell. `body` may be only the start. Raises HttpError."""
+    if not routes.is_populated:
+        return None
+    pools = routes.under(endpoint.path)
+    if not pools:
+        if not routes.pools:
+            raise HttpError(503, "no_replica", "no pool is configured")
+        raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
+    try:
+        return _route_by_body(routes, pools, request, endpoint, body)
+    except RecursionError:
+        raise bodies.too_deep() from None
+
+
+def _route_by_body(
+    routes: RouteTable, pools: Sequence[PoolRoute], request: Request, endpoint: Endpoint, body: bytes
+) -> Routed | None:
+    document, model = None, ""
+    if body and (endpoint.route or len(pools) > 1 or routes.models_of(pools[0])):
+        document = bodies.parse(body)
+        model = bodies.guess_model(body) if document is None else prompts.model_of(document)
+    pool = routes.choose(pools, model)
+    if pool is None:
+        if routes.is_starting(pools):
+            return None
+        raise HttpError(404, "model_not_found", f"no pool has the model {model!r}; GET /v1/models lists them")
+    if model in pool.aliases:
+        model = pool.aliases[model]
+        body = bodies.with_model(body, model)
+    acquire = Acquire(pool=pool.name, model=model)
+    if not _ANY_CONVERSATION_HEADER.isdisjoint(request.fields):
+        acquire.conversation = _conversation(request.fields)
+    if endpoint.generates and document is not None:
+        prompts.describe(document, acquire)
+        if endpoint.api is Api.OLLAMA:
+            acquire.streaming = document.get("stream") is not False
+    else:
+        acquire.pin = key_of(endpoint.response_id)
+    acquire.tokenless = endpoint.is_free or _is_listed(endpoint.path, pool.free_paths)
+    return Routed(pool, acquire, body, document is not None)
+
+
+def check_allowed(pool: PoolRoute, endpoint: Endpoint) -> None:
+    """For a pool whose replicas get a key from us: engines serve their admin routes on the same port."""
+    path = endpoint.path.removesuffix("/")
+    if endpoint.route and path in (endpoint.route, pool.route_prefix + endpoint.route):
+        return
+    if not _is_listed(endpoint.path, pool.allow_paths + pool.free_paths):
+        cause = f"this path is not an inference route, and is not in the allow_paths of pool {pool.name!r}"
+        raise HttpError(403, "path_not_allowed", cause)
+
+
+def _is_listed(path: str, prefixes: tuple[str, ...]) -> bool:
+    if not prefixes:
+        return False
+    if "/" in prefixes:
+        return True
+    return any(is_under(path, prefix) for prefix in prefixes) and not _AMBIGUOUS_PATH.search(unquote(path))
+
+
+def _conversation(fields: dict[bytes, bytes]) -> int:
+    name = next(fields[header] for header in _CONVERSATION_HEADERS if header in fields)
+    return key_of(name + fields.get(b"x-claude-code-agent-id", b""))  # a subagent has its own prompt

@@ -1,0 +1,71 @@
+"""A request's body while it is in memory, within a budget for the whole worker."""
+
+from __future__ import annotations
+
+from capq.config.schema import Limits
+from capq.frontend.endpoints import Endpoint
+from capq.frontend.errors import over_limit
+from capq.frontend.http import Request
+
+# Enough of any other body to find a form's model, and to replay a small request.
+OTHER_BUFFER_BYTES = 1 << 20
+
+
+class BodyBudget:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.held_bytes = 0
+
+
+class Upload:
+    __slots__ = ("_budget", "_chunks", "_received", "buffer_bytes", "held_bytes", "is_complete", "is_whole")
+
+    def __init__(self, budget: BodyBudget, request: Request, endpoint: Endpoint) -> None:
+        self.held_bytes = 0
+        self.is_complete = False  # its end has come
+        self.is_whole = True  # all that has come is still here, so it can be sent again
+        self._budget = budget
+        self._chunks: list[bytes] = []
+        self._received = 0
+        # How much to wait for before the request is routed.
+        self.buffer_bytes = budget.limits.buffered_body_size
+        if not endpoint.route and b"json" not in (kind := request.fields.get(b"content-type", b"")):
+            is_open_ended = request.length is None and not kind.startswith(b"multipart/")
+            self.buffer_bytes = 0 if is_open_ended else min(OTHER_BUFFER_BYTES, self.buffer_bytes)
+
+    def check_length(self, length: int) -> None:
+        if length > (most := self._budget.limits.body_size):
+            raise over_limit(413, "body_size", "the request's body is too large", most)
+
+    def add(self, data: bytes, end: bool) -> None:
+        """Raises HttpError past a limit."""
+        budget = self._budget
+        self._received += len(data)
+        self.check_length(self._received)
+        if data and budget.held_bytes + len(data) > (most := budget.limits.waiting_bodies_size):
+            raise over_limit(503, "waiting_bodies_size", "too many request bodies are waiting", most)
+        budget.held_bytes += len(data)
+        self.held_bytes += len(data)
+        self._chunks.append(data)
+        self.is_complete = end
+
+    def peek(self) -> bytes:
+        data = b"".join(self._chunks)
+        self._chunks = [data]
+        return data
+
+    def rewrite(self, data: bytes) -> int:
+        """Replaces what is held, and returns how many bytes it grew."""
+        growth = len(data) - self.held_bytes
+        self._budget.held_bytes += growth
+        self._chunks, self.held_bytes = [data], len(data)
+        return growth
+
+    def take(self) -> bytes:
+        data = b"".join(self._chunks)
+        self.drop()
+        return data
+
+    def drop(self) -> None:
+        self._budget.held_bytes -= self.held_bytes
+        self._chunks, self.held_bytes, self.is_whole = [], 0, False

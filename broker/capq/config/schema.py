@@ -41,9 +41,9 @@ class ReplicaConfig(Section):
     """Where it listens. `http://` may be left out, and a final `/v1` is dropped."""
     capacity: Count | None = None
     """The most requests that may be open on it. Default: the pool's."""
-    api_key: HeaderValue | None = Field(None, repr=False)
+    api_key: HeaderValue | None = Field(default=None, repr=False)
     """Sent as a bearer token in place of the client's key. Default: the pool's."""
-    headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
+    headers: dict[HeaderName, HeaderValue] = Field(default={}, repr=False)
     """Set on every request and probe."""
     drained: bool = False
     """Send it no new requests."""
@@ -97,13 +97,13 @@ class PoolSettings(Section):
 
     capacity: Count | None = None
     """For each replica that has none of its own. Default: what the engine tells, else 64."""
-    api_key: HeaderValue | None = Field(None, repr=False)
+    api_key: HeaderValue | None = Field(default=None, repr=False)
     """For each replica that has none of its own."""
     placement: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"
     """How replicas are chosen."""
     max_waiting: Annotated[int, Field(ge=0, le=10_000_000)] = 10_000
     """The longest that the queue may be."""
-    retries: Annotated[int, Field(ge=0, le=100)] = 2
+    retries: Annotated[int, Field(ge=0, le=100)] = 3
     """How many other replicas a request may try."""
     retry_budget: Annotated[float, Field(ge=0, le=100)] = 0.2
     """Retries that a worker earns with each request, on top of a reserve of 100. A failed connect costs none."""
@@ -152,14 +152,18 @@ class BrokerConfig(Section):
     """The address for gRPC. Default: 127.0.0.1. Under `serve`, setting it lets other frontends join."""
     port: Port = BROKER_PORT
     """The port for gRPC."""
+    admin_host: str = "127.0.0.1"
+    """The address for the broker's metrics."""
     admin_port: Port | None = None
-    """The port for the broker's metrics, on 127.0.0.1. Default: 7772 if it is free."""
-    token: HeaderValue | None = Field(None, repr=False)
+    """The port for the broker's metrics. Default: 7772 if it is free."""
+    token: HeaderValue | None = Field(default=None, repr=False)
     """A secret that every caller must send. Frontends and the CLI read it from this key too."""
     insecure: bool = False
     """Listen beyond loopback without a token."""
     index_memory: Size = 256 * MIB
     """For what the broker remembers of prompts, conversations and stored responses."""
+    record_trace: str | None = None
+    """A file to append a trace to, for `capq simulate`. It holds times, lengths and hashes, never text."""
     session: SessionTimers = SessionTimers()
 
 

@@ -175,7 +175,7 @@ class Http2Connection(Connection):
         return None
 
     def _open(self, event: events.RequestReceived) -> Http2Stream | None:
-        stream = Http2Stream(self, event.stream_id, cast("list[tuple[bytes, bytes]]", event.headers))
+        stream = Http2Stream(self, event.stream_id, event.headers)
         if event.stream_id > self._last_stream or len(self._streams) >= self.worker.settings.limits.streams:
             stream.reset(ErrorCodes.REFUSED_STREAM)
             return None

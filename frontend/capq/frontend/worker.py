@@ -53,7 +53,7 @@ class Worker:
         self.is_ready = True
         self.is_draining = False
         self._exchanges: set[Exchange] = set()
-        self._id_prefix = secrets.token_hex(8).encode()
+        self._id_prefix = secrets.token_hex(6).encode()
         self._ids = itertools.count()
 
     def reconfigure(self, settings: FrontendConfig) -> None:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -38,6 +39,7 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, placement: Placement, outgoing: Outgoing, pin_memory: int) -> None:
         self.granting = False
         self.recent: deque[Lease] = deque(maxlen=RECENT_LEASES)
+        self.on_finish: Callable[[Lease, Release], None] | None = None
         self._fleet = fleet
         self._placement = placement
         self._outgoing = outgoing
@@ -111,6 +113,8 @@ class Dispatcher:
             pool.releases += 1
         self._placement.ended(lease, release, now)
         self._fleet.judge(lease, replica, release.outcome, now)
+        if self.on_finish:
+            self.on_finish(lease, release)
 
     def recall(self, session: Session, recall: Recall, now: float) -> None:
         replica = self._fleet.find(recall.replica)

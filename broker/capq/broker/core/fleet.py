@@ -20,6 +20,7 @@ class Fleet:
         self.routes = Routes()
         self._placement = placement
         self._unsteady: set[Replica] = set()
+        self._first_urls: set[str] | None = None
 
         # Work for others, which each of them clears.
         self.to_dispatch: dict[Pool, None] = {}
@@ -53,6 +54,8 @@ class Fleet:
         for replica, its_entries in entries.items():
             self._configure_replica(replica, its_entries, now)
         self.routes = Routes(tuple(_route(pool) for pool in self.pools.values()))
+        if self._first_urls is None:
+            self._first_urls = {replica.url for replica in entries}
         return gone
 
     def _configure_replica(
@@ -157,9 +160,10 @@ class Fleet:
         )
 
     def _joins_busy_pool(self, replica: Replica) -> bool:
-        """At start-up nothing has been granted yet, so nothing starts slowly."""
+        if replica.state is ReplicaState.STARTING and replica.url in (self._first_urls or ()):
+            return False  # it was there before this broker
         return any(
-            pool.grants and pool.running and any(other.state is ReplicaState.UP for other in pool.replicas)
+            pool.running and any(other.state is ReplicaState.UP for other in pool.replicas)
             for pool in replica.pools
         )
 

@@ -67,11 +67,9 @@ class ReplicaHealth:
     def probed(self, probe: Probe, detail: str, now: float, *, is_last: bool) -> None:
         settings = self.settings
         passed, suspect, self._suspect = probe is Probe.PASSED, self._suspect, False
-        if probe is Probe.TIMED_OUT and self.passing:
-            # A busy engine may starve its own probe.
+        if probe is Probe.TIMED_OUT:  # a busy engine may starve its own probe
             recently_s = settings.timeout + settings.fall * settings.interval
-            if is_last or now - self.progress_at < recently_s:
-                return
+            passed = now - self.progress_at < recently_s or bool(is_last and self.passing)
         if passed == self.passing:
             self._contrary_probes = 0
             return
@@ -79,7 +77,7 @@ class ReplicaHealth:
         confirmed = suspect and probe is Probe.FAILED
         needed = 1 if confirmed or not self.was_ever_up else settings.rise if passed else settings.fall
         if self._contrary_probes >= needed:
-            self.passing, self.detail, self._contrary_probes = passed, detail, 0
+            self.passing, self.detail, self._contrary_probes = passed, "" if passed else detail, 0
             self.was_ever_up |= passed
             self._trial_at = now  # it may have been restarted, so its trial need not wait
 

@@ -1,0 +1,67 @@
+"""Records a trace for `capq simulate`, in the Mooncake format: times, lengths and hashes, never text."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import struct
+import time
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from capq.broker.core.broker import Broker
+from capq.broker.core.ledger import Lease
+from capq.protocol.messages import END_BYTES, HASH_BYTES, Acquire, Release
+
+BYTES_PER_TOKEN = 4
+BLOCK_BYTES = 512 * BYTES_PER_TOKEN
+MOST_BLOCKS = 20_000
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def recording(core: Broker, path: Path) -> Iterator[None]:
+    """Appends a row for each request with a prompt, when it ends."""
+    salt = secrets.randbits(63)  # never stored, so that the ids cannot be checked against a guessed prompt
+    epoch = time.time() - time.monotonic()
+    file = path.open("ab", buffering=0)
+
+    def record(lease: Lease, release: Release) -> None:
+        if not lease.acquire.block_ends:
+            return
+        size, ids = _blocks(lease.acquire, salt)
+        row = {
+            "timestamp": round((epoch + lease.arrived_at) * 1000),
+            "input_length": max(1, size // BYTES_PER_TOKEN),
+            "output_length": max(1, release.output_tokens),
+            "hash_ids": ids,
+        }
+        try:
+            file.write(msgspec.json.encode(row) + b"\n")
+        except OSError as error:
+            core.dispatcher.on_finish = None
+            log.error("Stopped recording to %s: %s", path, error.strerror)
+
+    core.dispatcher.on_finish = record
+    try:
+        yield
+    finally:
+        core.dispatcher.on_finish = None
+        with suppress(OSError):
+            file.close()
+
+
+def _blocks(acquire: Acquire, salt: int) -> tuple[int, list[int]]:
+    """The trace's blocks are even and ours are not. Each takes its id from the first of ours that covers it."""
+    ends = struct.unpack(f"<{len(acquire.block_ends) // END_BYTES}I", acquire.block_ends)
+    ids = []
+    for offset in range(BLOCK_BYTES, min(ends[-1], MOST_BLOCKS * BLOCK_BYTES) + 1, BLOCK_BYTES):
+        start = bisect_left(ends, offset) * HASH_BYTES
+        ids.append(xxh3_64_intdigest(acquire.block_hashes[start : start + HASH_BYTES], salt + offset) >> 1)
+    return ends[-1], ids

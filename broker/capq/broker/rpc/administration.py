@@ -1,0 +1,91 @@
+"""Calls that change pools and replicas at run time."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from google.protobuf.message import Message
+from grpc import StatusCode
+from pydantic import ValidationError
+
+from capq.broker.rpc import RpcError
+from capq.broker.rpc.leases import canonical_url
+from capq.broker.runtime import Runtime
+from capq.config.schema import DEFAULT_POOL
+from capq.v1 import broker_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+class AdministrationMethods:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._overlay = runtime.overlay
+        self._fleet = runtime.core.fleet
+
+    async def SetReplica(self, request: pb.SetReplicaRequest) -> pb.SetReplicaResponse:
+        url = canonical_url(request.url)
+        pools = self._pools_with(url, request.pool, must_exist=request.must_exist)
+        with self._changing(f"replica {url} was set"):
+            if not pools and not request.pool and not self._fleet.pools:
+                self._overlay.set_pool(DEFAULT_POOL, {})
+                pools = [DEFAULT_POOL]
+            for pool in pools or [self._existing_pool(request.pool)]:
+                self._overlay.set_replica(
+                    pool, {"url": url} | _given(request, "capacity", "drained", "api_key")
+                )
+        return pb.SetReplicaResponse()
+
+    async def RemoveReplica(self, request: pb.RemoveReplicaRequest) -> pb.RemoveReplicaResponse:
+        url = canonical_url(request.url)
+        with self._changing(f"replica {url} was removed"):
+            for pool in self._pools_with(url, request.pool, must_exist=True):
+                self._overlay.remove_replica(pool, url)
+        return pb.RemoveReplicaResponse()
+
+    async def SetPool(self, request: pb.SetPoolRequest) -> pb.SetPoolResponse:
+        name = self._existing_pool(request.name) if request.must_exist else request.name
+        with self._changing(f"pool {name!r} was set"):
+            self._overlay.set_pool(name, _given(request, "capacity", "route_prefix", "drained"))
+        return pb.SetPoolResponse()
+
+    async def RemovePool(self, request: pb.RemovePoolRequest) -> pb.RemovePoolResponse:
+        if not request.name:
+            raise RpcError(StatusCode.INVALID_ARGUMENT, "name the pool to remove")
+        with self._changing(f"pool {request.name!r} was removed"):
+            self._overlay.remove_pool(self._existing_pool(request.name))
+        return pb.RemovePoolResponse()
+
+    @contextmanager
+    def _changing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = "name" if first["loc"][-1] == "[key]" else first["loc"][-1]
+            cause = first["msg"].removeprefix("Value error, ")
+            raise RpcError(StatusCode.INVALID_ARGUMENT, f"{key}: {cause}") from None
+        log.info("Changed at run time: %s", what)
+        self._runtime.apply_overlay()
+
+    def _existing_pool(self, name: str) -> str:
+        pools = self._fleet.pools
+        if name in pools or (not name and len(pools) == 1):
+            return name or next(iter(pools))
+        cause = f"there is no pool {name[:256]!r}" if name else "name a pool"
+        raise RpcError(StatusCode.NOT_FOUND, f"{cause}; the pools are: {', '.join(pools) or 'none'}")
+
+    def _pools_with(self, url: str, only: str, *, must_exist: bool) -> list[str]:
+        replica = self._fleet.find(url)
+        pools = [pool.name for pool in replica.pools if only in ("", pool.name)] if replica else []
+        if must_exist and not pools:
+            where = f"pool {self._existing_pool(only)!r} has no" if only else "no pool has the"
+            raise RpcError(StatusCode.NOT_FOUND, f"{where} replica {url}")
+        return pools
+
+
+def _given(request: Message, *names: str) -> dict[str, Any]:
+    return {name: getattr(request, name) for name in names if request.HasField(name)}

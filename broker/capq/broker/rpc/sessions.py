@@ -1,0 +1,61 @@
+"""The Session stream."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import grpc
+from google.protobuf.message import DecodeError
+
+from capq.broker.rpc import RpcError
+from capq.broker.runtime import Runtime
+from capq.protocol import codec
+from capq.protocol.messages import BrokerMessage, FrontendMessage, Hello
+from capq.protocol.outbox import Outbox
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+
+class SessionMethods:
+    def __init__(self, runtime: Runtime, *, admits_frontends: bool) -> None:
+        """Without a recovery window, the only frontends are our own workers, which come over a Unix socket."""
+        self._runtime = runtime
+        self._admits_frontends = admits_frontends
+
+    async def Session(self, _: object, context: Context) -> None:
+        messages = await _read(context)
+        if not messages:
+            return
+        if not isinstance(hello := messages[0], Hello):
+            raise RpcError(grpc.StatusCode.INVALID_ARGUMENT, "a session starts with a Hello")
+        if hello.frontend and not self._admits_frontends and not context.peer().startswith("unix"):
+            cause = (
+                "this broker serves only its own frontend; start `capq serve` with --broker-host to share it"
+            )
+            raise RpcError(grpc.StatusCode.FAILED_PRECONDITION, cause)
+        outbox = Outbox(codec.to_frontend)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_write, outbox, context)
+            with self._runtime.link(outbox.put, tasks.cancel_scope.cancel) as link:
+                while (
+                    messages is not None
+                ):  # a client's cancel looks like a normal end, so that frees nothing
+                    self._runtime.receive(link, messages)
+                    messages = await _read(context)
+            tasks.cancel_scope.cancel()
+
+
+async def _read(context: Context) -> list[FrontendMessage] | None:
+    """None at the end of the stream."""
+    data: Any = await context.read()
+    try:
+        return codec.to_broker.decode(data) if isinstance(data, bytes) else None
+    except DecodeError:
+        return None
+
+
+async def _write(outbox: Outbox[BrokerMessage], context: Context) -> None:
+    with suppress(grpc.aio.BaseError):  # the reader sees the end too
+        await outbox.drain_into(context.write)

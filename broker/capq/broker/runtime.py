@@ -1,0 +1,136 @@
+"""Runs the core on the event loop: gives it the time, and delivers what it has to send."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+import anyio
+
+from capq.broker.core.broker import Broker
+from capq.broker.core.ledger import Link, Replica
+from capq.broker.overlay import Overlay
+from capq.broker.probes import Probes
+from capq.config.schema import Config
+from capq.protocol.messages import BrokerMessage, FrontendMessage, ReplicaState
+
+log = logging.getLogger(__name__)
+
+Send = Callable[[list[BrokerMessage]], None]
+
+
+class Runtime:
+    def __init__(self, config: Config, *, recover: bool) -> None:
+        self.overlay = Overlay(config)
+        self.core = Broker(secrets.token_hex(8), config.broker, config.pools, monotonic(), recover=recover)
+        self._loop = asyncio.get_running_loop()
+        self._probes = Probes(self.core.fleet, self.flush)
+        self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
+        self._logged: dict[str, tuple[ReplicaState, int]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+
+    async def run(self) -> None:
+        """Ticks and probes until it is cancelled."""
+        self._tick()
+        try:
+            await self._probes.run()
+        finally:
+            self._timer_at = 0.0
+            if self._timer:
+                self._timer.cancel()
+
+    def apply_overlay(self) -> None:
+        self.core.configure(self.overlay.pools(), monotonic())
+        self._probes.follow_fleet()
+        self.flush()
+
+    def reload(self, config: Config) -> None:
+        self.overlay.rebase(config)
+        self.apply_overlay()
+
+    @contextmanager
+    def link(self, send: Send, on_close: Callable[[], None]) -> Iterator[Link]:
+        link = Link()
+        self._peers[link] = send, on_close
+        try:
+            yield link
+        finally:
+            del self._peers[link]
+            self.core.disconnect(link, monotonic())
+            self.flush()
+
+    def receive(self, link: Link, messages: list[FrontendMessage]) -> None:
+        self.core.receive(link, messages, monotonic())
+        self.flush()
+
+    async def carry_in_memory(
+        self, opened: Callable[[Callable[[list[FrontendMessage]], None]], Send]
+    ) -> None:
+        """The transport of a frontend in this process."""
+        closed = anyio.Event()
+        with self.link(lambda messages: deliver(messages), closed.set) as link:
+            deliver = opened(lambda messages: self.receive(link, messages))
+            await closed.wait()
+
+    def flush(self) -> None:
+        core = self.core
+        for link in core.flush(monotonic()):
+            messages, link.outbox = link.outbox, []
+            if peer := self._peers.get(link):
+                if link.closed:
+                    peer[1]()
+                else:
+                    peer[0](messages)
+        if core.changes:
+            changes, core.changes = core.changes, []
+            for replica in changes:
+                self._log_change(replica)
+        if core.fleet.to_probe:
+            self._probes.hurry()
+        if core.placement.wake_at < self._timer_at:
+            self._set_timer()
+
+    def _tick(self) -> None:
+        core = self.core
+        was_recovering = core.recovering
+        try:
+            core.tick(monotonic())
+            self.flush()
+        finally:
+            self._set_timer()
+        if was_recovering and not core.recovering:
+            log.info("The recovery window is over; granting tokens")
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = self.core.wake_at
+        self._timer = self._loop.call_later(max(0.001, self._timer_at - monotonic()), self._tick)
+
+    def _log_change(self, replica: Replica) -> None:
+        state, url, facts = replica.state, replica.url, replica.facts
+        if self._logged.get(url) == (state, replica.capacity) or state is ReplicaState.STARTING:
+            return
+        self._logged[url] = state, replica.capacity
+        if state is ReplicaState.UP:
+            source = (
+                "configured"
+                if replica.configured_capacity
+                else "from the engine"
+                if facts.capacity
+                else "default"
+            )
+            engine = f"{facts.engine}, " if facts.engine else ""
+            log.info("Replica %s is up: %scapacity %d (%s)", url, engine, replica.capacity, source)
+        elif state in (ReplicaState.DOWN, ReplicaState.EJECTED):
+            log.warning("Replica %s is %s: %s", url, state.name.lower(), replica.health.detail)
+        elif replica.pools or replica.leases:
+            log.info("Replica %s is %s", url, state.name.lower())
+        else:
+            log.info("Replica %s is removed", url)
+            del self._logged[url]

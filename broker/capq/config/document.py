@@ -1,0 +1,149 @@
+"""Settings before they are checked: a tree of text, which remembers where each value came from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MOST_FILE_BYTES = 16 << 20
+MOST_VALUES = 500_000  # YAML aliases can multiply a small file without end
+
+Key = tuple[str | int, ...]
+
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+class ConfigError(Exception):
+    """Its text is for people: the place, the key and the likely fix."""
+
+
+class Document:
+    """Scalars stay text, so that the schema and not YAML decides what `no` or `0123` means."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.tree: dict[str, Any] = {}
+        self._origins: dict[Key, str] = {}
+        self._environment = environment
+        self._values = 0
+
+    def origin(self, key: Key) -> str:
+        """Where a value, or else its nearest parent, was set."""
+        return next((self._origins[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self._origins), "")
+
+    def read(self, path: Path) -> None:
+        try:
+            with path.expanduser().open("rb") as file:
+                data = file.read(MOST_FILE_BYTES + 1)
+        except OSError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        if len(data) > MOST_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB")
+        tree = self._parse(data, (), f"{path}:{{line}}")
+        if not isinstance(tree, dict | None):
+            raise ConfigError(f"{path}:1: expected keys such as `pools:` at the top of the file")
+        self.tree = tree or {}
+
+    def set(self, key: Key, value: Any, origin: str) -> None:
+        """A text in brackets or braces is read as YAML."""
+        self._origins = {k: o for k, o in self._origins.items() if k[: len(key)] != key}
+        if isinstance(value, str) and re.match(r"\[(?![\da-f]*:[\da-f]*:)|\{", value):  # but not IPv6
+            value = self._parse(value.encode(errors="replace"), key, origin)
+        parent: Any = self.tree
+        for depth, name in enumerate(key, start=1):
+            if isinstance(parent, list) and str(name).isdecimal() and int(name) < len(parent):
+                name = int(name)
+            elif not isinstance(parent, dict):
+                raise ConfigError(f"{origin}: {dotted(key[: depth - 1])} has no entry {name!r}")
+            elif parent.get(name) is None:
+                parent[name], self._origins[key[:depth]] = {}, origin
+            if depth == len(key):
+                parent[name], self._origins[key] = value, origin
+            parent = parent[name]
+
+    def _parse(self, data: bytes, key: Key, place: str) -> Any:
+        try:
+            loader = yaml.SafeLoader(data)
+            node = loader.get_single_node()
+            return node and self._value(loader, node, key, place)
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark
+            raise ConfigError(f"{_at(place, mark.line if mark else 0)}: {_yaml_problem(error)}") from None
+        except yaml.reader.ReaderError as error:
+            line = data[: error.position].count(b"\n")
+            raise ConfigError(f"{_at(place, line)}: this is not plain text; save the file as UTF-8") from None
+        except RecursionError:
+            raise ConfigError(f"{_at(place, 0)}: the settings are nested too deeply") from None
+
+    def _value(self, loader: yaml.SafeLoader, node: yaml.Node, key: Key, place: str) -> Any:
+        self._values += 1
+        if self._values > MOST_VALUES:
+            raise ConfigError(f"{_at(place, node.start_mark.line)}: there are more than {MOST_VALUES} values")
+        self._origins.setdefault(key, _at(place, node.start_mark.line))
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(loader, item, (*key, index), place) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(loader, node, key, place)
+        return (
+            None if node.tag == _NULL else _VARIABLE.sub(lambda match: self._expand(match, key), node.value)
+        )
+
+    def _mapping(
+        self, loader: yaml.SafeLoader, node: yaml.MappingNode, key: Key, place: str
+    ) -> dict[str, Any]:
+        _check_keys(node, key, place)
+        merged = yaml.MappingNode(node.tag, list(node.value))
+        loader.flatten_mapping(merged)
+        mapping = {}
+        for name, value in merged.value:
+            self._origins[*key, name.value] = _at(place, name.start_mark.line)
+            mapping[name.value] = self._value(loader, value, (*key, name.value), place)
+        return mapping
+
+    def _expand(self, match: re.Match[str], key: Key) -> str:
+        escape, name, fallback = match.groups()
+        if escape:
+            return match[0][1:]
+        if (value := self._environment.get(name) or fallback) is None:
+            fix = f"export it, or write ${{{name}:-default}}"
+            raise ConfigError(f"{self.origin(key)}: {dotted(key)}: the variable {name} is not set; {fix}")
+        return str(value)
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{name}]" if isinstance(name, int) else f".{name}" for name in key).removeprefix(".")
+
+
+def _at(place: str, line: int) -> str:
+    return place.replace("{line}", str(line + 1))
+
+
+def _check_keys(node: yaml.MappingNode, key: Key, place: str) -> None:
+    lines: dict[str, int] = {}
+    for name, _ in node.value:
+        line = name.start_mark.line
+        if not isinstance(name, yaml.ScalarNode):
+            raise ConfigError(f"{_at(place, line)}: a key must be plain text; put quotes around this value")
+        if name.value in lines and name.tag != _MERGE:
+            cause = f"is repeated; the first is on line {lines[name.value] + 1}"
+            raise ConfigError(f"{_at(place, line)}: {dotted((*key, name.value))} {cause}")
+        lines[name.value] = line
+
+
+def _yaml_problem(error: yaml.MarkedYAMLError) -> str:
+    """Without YAML's excerpt of the line, which may hold a key."""
+    problem = error.problem or "it cannot be read"
+    if "'\\t'" in problem:
+        return "YAML does not allow a tab here; use spaces"
+    if "but got '{'" in problem:
+        return 'inside brackets or braces a variable needs quotes, as in "${KEY}"'
+    if "mapping values" in problem or "block end" in problem or "expected ':'" in problem:
+        return (
+            f"not valid YAML ({problem}); check the indentation, and the `: ` on this line and the one before"
+        )
+    start = f", in what starts on line {error.context_mark.line + 1}" if error.context_mark else ""
+    return f"not valid YAML ({problem}{start})"

@@ -1,0 +1,102 @@
+"""Says what is wrong with settings in a line each: the place, the key and the likely fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from capq.config.document import Document, Key, dotted
+from capq.config.schema import Config
+
+MOST_PROBLEMS = 5
+
+_SECRETS = {"api_key", "token", "headers"}
+_EXPECTED = {
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "string_type": "one text value",
+    "tuple_type": "a list, with a `- ` before each item",
+    "dict_type": "indented `name: value` lines",
+    "model_type": "indented `key: value` lines",
+}
+
+
+def explain(error: ValidationError, document: Document) -> str:
+    problems: dict[tuple[str, str], str] = {}  # a fault in `defaults` shows again in every pool
+    for detail in sorted(error.errors(), key=lambda each: each["loc"][:1] != ("defaults",)):
+        key = tuple(name for name in detail["loc"] if name != "[key]")
+        if key[0] == "pools" and any(seen == dotted(("defaults", *key[2:])) for seen, _ in problems):
+            continue
+        problems[dotted(key), document.origin(key)] = _cause(detail, key)
+    lines = [f"{origin}: {key}: {cause}" for (key, origin), cause in problems.items()]
+    more = [f"and {len(lines) - MOST_PROBLEMS} more"] if len(lines) > MOST_PROBLEMS else []
+    return "\n".join(lines[:MOST_PROBLEMS] + more)
+
+
+def _cause(detail: ErrorDetails, key: Key) -> str:
+    kind, value = detail["type"], detail["input"]
+    if kind == "extra_forbidden":
+        return f"unknown key; {_suggestion(key)}"
+    if kind == "missing":
+        return "this key is required"
+    if kind == "value_error":
+        return detail["msg"].removeprefix("Value error, ")
+    expected = _EXPECTED.get(kind) or detail["msg"].removeprefix("Input should be ")
+    if kind == "model_type" and (section := _section_at(key)):
+        expected += (
+            f" such as `{'replicas' if len(key) == 2 and key[0] == 'pools' else _first_key(section)}:`"
+        )
+    is_safe = isinstance(value, str) and _SECRETS.isdisjoint(key) and kind not in ("dict_type", "model_type")
+    shown = f", not {value[:60]!r}" if is_safe else ""
+    return (
+        f"expected {expected}{shown}" if expected[:1].islower() or expected[:1] == "'" else expected + shown
+    )
+
+
+def _suggestion(key: Key) -> str:
+    name = str(key[-1]).lower().replace("-", "_")
+    section = _section_at(key[:-1])
+    siblings = list(section.model_fields) if section else []
+    elsewhere = [path for path in _all_keys(Config, "") if path.rpartition(".")[2] == name]
+    if close := get_close_matches(name, siblings, n=1, cutoff=0.75 if elsewhere else 0.6):
+        return f"did you mean `{close[0]}`?"
+    if elsewhere:
+        return f"did you mean {' or '.join(f'`{path}`' for path in sorted(elsewhere, key=len)[:3])}?"
+    return f"the keys here are {', '.join(siblings)}"
+
+
+def _first_key(section: type[BaseModel]) -> str:
+    return next(iter(section.model_fields))
+
+
+def _section_at(key: Key) -> type[BaseModel] | None:
+    section: type[BaseModel] | None = Config
+    names = iter(key)
+    for name in names:
+        if section is None or name not in section.model_fields:
+            return None
+        annotation = section.model_fields[str(name)].annotation
+        section = _section_in(annotation)
+        if section is not annotation:
+            next(names, None)  # a pool's name or a list's index
+    return section
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    candidates = (annotation, *get_args(annotation))
+    return next((each for each in candidates if isinstance(each, type) and issubclass(each, BaseModel)), None)
+
+
+def _all_keys(section: type[BaseModel], prefix: str) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        if inner := _section_in(field.annotation):
+            yield from _all_keys(inner, f"{prefix}{name}." + ("" if inner is field.annotation else "*."))

@@ -1,0 +1,76 @@
+"""Builds a `Config` from a file, then CAPQ_* variables, then flags. The later wins."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from capq.config.document import ConfigError, Document, Key
+from capq.config.problems import explain
+from capq.config.schema import Config
+
+EVERY_POOL = "*"
+
+
+class Override(NamedTuple):
+    key: Key
+    value: Any
+    origin: str  # as the user spelled it: a flag or a variable
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Kept for the life of the process, so that a reload reads them again."""
+
+    file: Path | None = None
+    variables: Sequence[Override] = ()
+    flags: Sequence[Override] = ()
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
+
+    def load(self) -> Config:
+        """Raises ConfigError."""
+        document = Document(self.environment)
+        if self.file:
+            document.read(self.file)
+        for override in (*self._dotted_variables(), *self.variables, *self.flags):
+            for key in _expanded(override.key, document.tree):
+                document.set(key, override.value, override.origin)
+        try:
+            return Config.model_validate(_with_defaults(document.tree))
+        except ValidationError as error:
+            raise ConfigError(explain(error, document)) from None
+
+    def _dotted_variables(self) -> Iterator[Override]:
+        """CAPQ_FRONTEND__LIMITS__BODY_SIZE sets frontend.limits.body_size."""
+        for name, value in sorted(self.environment.items()):
+            if name.startswith("CAPQ_") and "__" in name:
+                yield Override(tuple(name.removeprefix("CAPQ_").lower().split("__")), value, name)
+
+
+def _expanded(key: Key, tree: dict[str, Any]) -> list[Key]:
+    if key[:2] != ("pools", EVERY_POOL):
+        return [key]
+    pools = tree.get("pools")
+    return [("pools", name, *key[2:]) for name in pools] if isinstance(pools, dict) else []
+
+
+def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
+    pools, defaults = tree.get("pools"), tree.get("defaults")
+    tree = dict(_merged({}, tree))
+    if isinstance(pools, dict):
+        base = defaults if isinstance(defaults, dict) else {}
+        tree["pools"] = {name: _merged(_merged({}, base), pool or {}) for name, pool in pools.items()}
+    return tree
+
+
+def _merged(base: Any, over: Any) -> Any:
+    """A key with no value counts as left out, as when all its lines are commented out."""
+    if not isinstance(over, dict):
+        return over
+    base = base if isinstance(base, dict) else {}
+    return base | {name: _merged(base.get(name), value) for name, value in over.items() if value is not None}

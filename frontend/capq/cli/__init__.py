@@ -1,0 +1,51 @@
+"""The `capq` command: the only code that wires the broker and the frontend together.
+
+Commands import what they need when they run, so that `capq --help` and `capq status` start fast.
+"""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+
+import click
+
+# gRPC reads these when it is imported.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we say what went wrong ourselves
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # workers start by exec
+
+# name: module
+_COMMANDS = {
+    "demo": "server_commands",
+    "serve": "server_commands",
+    "broker": "server_commands",
+    "frontend": "server_commands",
+    "status": "inspect_commands",
+    "explain": "inspect_commands",
+    "replica": "change_commands",
+    "pool": "change_commands",
+    "simulate": "simulate",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name in _COMMANDS:
+            command: click.Command = getattr(import_module(f"capq.cli.{_COMMANDS[name]}"), name)
+            return command
+        if ctx.resilient_parsing:
+            return None
+        close = import_module("difflib").get_close_matches(name, _COMMANDS, n=1)
+        hint = "serve URL" if "://" in name else close[0] if close else "--help"
+        raise click.UsageError(f"No such command {name!r}. Did you mean `capq {hint}`?")
+
+
+@click.group(
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="capq")
+def main() -> None:
+    """The front door for fleets of model servers. Start with `capq demo`."""

@@ -1,0 +1,3 @@
+from capq.cli import main
+
+main(prog_name="capq")

@@ -1,0 +1,71 @@
+"""What a server prints when it starts: where it listens, its replicas, and something to try."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from typing import TYPE_CHECKING
+
+import anyio
+import click
+
+from capq.config.schema import Config
+from capq.protocol.messages import ReplicaState
+
+if TYPE_CHECKING:
+    from capq.cli.serve import Servers
+
+FIRST_PROBES_S = 1.0
+MOST_LISTED = 12
+
+
+async def show(servers: Servers, config: Config) -> None:
+    show_addresses(servers.addresses)
+    if not servers.runtime:
+        _row("Broker", config.frontend.broker)
+    with anyio.move_on_after(FIRST_PROBES_S):  # so that the curl line can name a real model
+        while not (replicas := _replicas(servers)) or any(s is ReplicaState.STARTING for _, s, _ in replicas):
+            await anyio.sleep(0.02)
+    for index, (url, state, models) in enumerate(replicas[:MOST_LISTED]):
+        _row("" if index else "Replicas", f"{url}  {state.name.lower()}  {', '.join(models[:3])}".rstrip())
+    if len(replicas) > MOST_LISTED:
+        _row("", f"and {len(replicas) - MOST_LISTED} more")
+    if not replicas and servers.runtime:
+        _row("Replicas", "none yet; add one with `capq replica add URL`")
+    if "Frontend" in servers.addresses:
+        model = next((model for _, _, models in replicas for model in models), None)
+        _row("Try", curl_line(servers.addresses["Frontend"], model))
+    else:
+        _row("Try", f"capq frontend --broker {servers.addresses['Broker']}")
+    if servers.runtime and servers.runtime.core.recovering:
+        timers = config.broker.session
+        _row(
+            "",
+            f"(A shared broker grants its first token {timers.timeout + timers.margin:g} s after it starts.)",
+        )
+
+
+def show_addresses(addresses: dict[str, str]) -> None:
+    click.echo("\n".join(_format(name, address) for name, address in addresses.items()))
+
+
+def curl_line(url: str, model: str | None) -> str:
+    if model is None:
+        return f"curl {url}/health"
+    body = {"model": model, "stream": True, "messages": [{"role": "user", "content": "Hello"}]}
+    return f"curl -N {url}/v1/chat/completions -H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}"
+
+
+def _replicas(servers: Servers) -> list[tuple[str, ReplicaState, list[str]]]:
+    if servers.runtime:
+        return [(r.url, r.state, list(r.facts.models)) for r in servers.runtime.core.fleet.replicas.values()]
+    infos = servers.routes.replicas.values() if servers.routes else ()
+    return [(info.url, info.state, list(info.models)) for info in infos]
+
+
+def _row(name: str, text: str) -> None:
+    click.echo(_format(name, text))
+
+
+def _format(name: str, text: str) -> str:
+    return f"{click.style(name.ljust(9), bold=True)} {text}"

@@ -1,0 +1,148 @@
+"""The commands that change a running broker's pools and replicas."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import click
+
+from capq.cli.remote import Remote, broker_option
+from capq.protocol.addresses import replica_key, replica_url
+
+if TYPE_CHECKING:
+    from capq.v1.broker_pb2 import PoolStatus
+
+POLL_S = 0.2
+_CAPACITY = click.IntRange(1, 10_000_000)
+_url = click.argument("url", type=replica_url)
+_name = click.argument("name")
+_size = click.argument("capacity", metavar="N", type=_CAPACITY)
+_pool = click.option("--pool", metavar="NAME", help="[default: each pool that has it, or the only pool]")
+_wait = click.option("--wait", is_flag=True, help="Return only when its last request has ended.")
+
+
+@click.group(short_help="Add, remove, resize or drain a replica while the broker runs.")
+def replica() -> None:
+    """Change a replica while the broker runs.
+
+    A change lasts until the broker restarts, or until a reload finds that replica changed in the file.
+    """
+
+
+@replica.command("add")
+@_url
+@_pool
+@click.option("--capacity", type=_CAPACITY, metavar="N", help="[default: the pool's]")
+@broker_option
+def add_replica(url: str, pool: str | None, capacity: int | None, remote: Remote) -> None:
+    """Add a replica. It gets requests once a probe passes."""
+    remote.call("SetReplica", url=url, pool=pool, capacity=capacity)
+    click.echo(f"Added {url}")
+
+
+@replica.command("remove")
+@_url
+@_pool
+@broker_option
+def remove_replica(url: str, pool: str | None, remote: Remote) -> None:
+    """Remove a replica. Its open requests finish."""
+    remote.call("RemoveReplica", url=url, pool=pool)
+    click.echo(f"Removed {url}")
+
+
+@replica.command("resize")
+@_url
+@_size
+@broker_option
+def resize_replica(url: str, capacity: int, remote: Remote) -> None:
+    """Set a replica's capacity to N."""
+    remote.call("SetReplica", url=url, capacity=capacity, must_exist=True)
+    click.echo(f"{url} has capacity {capacity}")
+
+
+@replica.command("drain")
+@_url
+@_wait
+@broker_option
+def drain_replica(url: str, wait: bool, remote: Remote) -> None:
+    """Send a replica no new requests."""
+    remote.call("SetReplica", url=url, drained=True, must_exist=True)
+
+    def open_in(pool: PoolStatus) -> int:
+        return sum(each.in_flight for each in pool.replicas if replica_key(each.url) == replica_key(url))
+
+    _report_drain(remote, url, open_in, wait)
+
+
+@replica.command("undrain")
+@_url
+@broker_option
+def undrain_replica(url: str, remote: Remote) -> None:
+    """Send a drained replica requests again."""
+    remote.call("SetReplica", url=url, drained=False, must_exist=True)
+    click.echo(f"{url} takes requests again")
+
+
+@click.group(short_help="Add, remove, resize or drain a pool while the broker runs.")
+def pool() -> None:
+    """Change a pool while the broker runs.
+
+    A change lasts until the broker restarts, or until a reload finds that pool changed in the file.
+    """
+
+
+@pool.command("add")
+@_name
+@click.option("--capacity", type=_CAPACITY, metavar="N", help="For each of its replicas.")
+@click.option("--route-prefix", metavar="PATH", help="The paths that it serves. [default: /]")
+@broker_option
+def add_pool(name: str, capacity: int | None, route_prefix: str | None, remote: Remote) -> None:
+    """Add an empty pool, with the configuration's defaults."""
+    remote.call("SetPool", name=name, capacity=capacity, route_prefix=route_prefix)
+    click.echo(f"Added pool {name}")
+
+
+@pool.command("remove")
+@_name
+@broker_option
+def remove_pool(name: str, remote: Remote) -> None:
+    """Remove a pool. Its open requests finish, and its waiters are refused."""
+    remote.call("RemovePool", name=name)
+    click.echo(f"Removed pool {name}")
+
+
+@pool.command("resize")
+@_name
+@_size
+@broker_option
+def resize_pool(name: str, capacity: int, remote: Remote) -> None:
+    """Set the capacity to N for each replica that has none of its own."""
+    remote.call("SetPool", name=name, capacity=capacity, must_exist=True)
+    click.echo(f"Pool {name} has capacity {capacity} for each replica")
+
+
+@pool.command("drain")
+@_name
+@_wait
+@broker_option
+def drain_pool(name: str, wait: bool, remote: Remote) -> None:
+    """Refuse a pool's waiting and new requests."""
+    remote.call("SetPool", name=name, drained=True, must_exist=True)
+    _report_drain(remote, f"Pool {name}", lambda pool: pool.in_flight if pool.name == name else 0, wait)
+
+
+@pool.command("undrain")
+@_name
+@broker_option
+def undrain_pool(name: str, remote: Remote) -> None:
+    """Take a drained pool's requests again."""
+    remote.call("SetPool", name=name, drained=False, must_exist=True)
+    click.echo(f"Pool {name} takes requests again")
+
+
+def _report_drain(remote: Remote, what: str, open_in: Callable[[PoolStatus], int], wait: bool) -> None:
+    while (count := max(map(open_in, remote.status().pools), default=0)) and wait:
+        time.sleep(POLL_S)
+    click.echo(f"{what} is draining: {count} requests are open" if count else f"{what} is drained")

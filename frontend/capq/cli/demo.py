@@ -1,0 +1,115 @@
+"""`capq demo`: a real broker and frontend, with mock replicas behind them and chats before them."""
+
+from __future__ import annotations
+
+import logging
+import signal
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from functools import partial
+from time import monotonic
+
+import anyio
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+
+from capq.broker.core.broker import Broker
+from capq.broker.status import status
+from capq.cli import banner, views
+from capq.cli.demo_chats import Chats, Turn
+from capq.cli.process import listen, run_process
+from capq.cli.serve import start
+from capq.config.schema import Config
+from capq.protocol.addresses import ADMIN_PORT, BROKER_PORT, FRONTEND_PORT
+from capq.protocol.channels import SERVICE
+from capq.sim.mock_replica import MODEL, MockReplica
+
+REPLICAS, CAPACITY, PEOPLE = 3, 3, 14
+TURNS_SHOWN = 5
+REFRESH_S, PIPED_REFRESH_S = 0.25, 2.0
+
+
+def run(port: int | None, broker_port: int | None, duration_s: float | None) -> None:
+    ports = _or_free(port, FRONTEND_PORT), _or_free(broker_port, BROKER_PORT), _or_free(None, ADMIN_PORT)
+    run_process(partial(_main, *ports, duration_s), logging.ERROR)
+
+
+async def _main(port: int, broker_port: int, admin_port: int, duration_s: float | None) -> None:
+    async with AsyncExitStack() as stack:
+        signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT))
+        urls = [await stack.enter_async_context(MockReplica().serving()) for _ in range(REPLICAS)]
+        settings = {
+            "pools": {"demo": {"replicas": urls, "capacity": CAPACITY}},
+            "frontend": {"port": port},
+            "broker": {"port": broker_port, "admin_port": admin_port},
+        }
+        async with start(Config.model_validate(settings), has_broker=True, has_frontend=True) as (
+            servers,
+            tasks,
+        ):
+            assert servers.runtime
+            _introduce(servers.addresses)
+            chats = Chats(servers.addresses["Frontend"])
+            tasks.start_soon(chats.run, PEOPLE)
+            tasks.start_soon(_show, servers.runtime.core, chats)
+            await _until_stopped(signals, duration_s)
+
+
+async def _until_stopped(signals: AsyncIterator[signal.Signals], duration_s: float | None) -> None:
+    with anyio.move_on_after(duration_s):
+        await anext(signals)
+
+
+def _or_free(given: int | None, usual: int) -> int:
+    if given is not None:
+        return given
+    try:
+        listen("127.0.0.1", usual, "")[0].close()
+    except click.ClickException:
+        return 0
+    return usual
+
+
+def _introduce(addresses: dict[str, str]) -> None:
+    click.echo(
+        f"{PEOPLE} people chat with {REPLICAS} mock replicas of {CAPACITY} slots each, so some wait in the queue."
+    )
+    click.echo("A chat returns to the replica that has its cache. Ctrl-C ends the demo.\n")
+    banner.show_addresses(addresses)
+    click.echo("\nTry these in another terminal:")
+    click.echo(f"  {banner.curl_line(addresses['Frontend'], MODEL)}")
+    click.echo(f"  grpcurl -plaintext {addresses['Broker']} {SERVICE}/GetStatus")
+    click.echo(f"  capq explain REQUEST --broker {addresses['Broker']}\n")
+
+
+async def _show(core: Broker, chats: Chats) -> None:
+    console, recent = views.console(), deque[Turn](maxlen=TURNS_SHOWN)
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            await anyio.sleep(REFRESH_S if console.is_terminal else PIPED_REFRESH_S)
+            recent.extend(chats.turns)
+            chats.turns.clear()
+            view = Group(views.status(status(core, monotonic())), "", _turn_table(recent))
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")
+
+
+def _turn_table(turns: deque[Turn]) -> RenderableType:
+    table = views.table(
+        "Request", "Chat", "Turn", "Replica", "Queued", "First token", "Cached", numbers_from=1
+    )
+    for turn in turns:
+        table.add_row(
+            turn.request_id,
+            str(turn.chat),
+            str(turn.number),
+            f":{turn.replica.rpartition(':')[2]}",
+            views.seconds(turn.queue_s),
+            views.seconds(turn.first_token_s),
+            f"{turn.cached_tokens / turn.prompt_tokens:.0%}",
+        )
+    return table

@@ -1,0 +1,97 @@
+"""Flags that stand for keys of the configuration. Each is also a variable: --broker-port is CAPQ_BROKER_PORT."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from capq.config.sources import Override, Sources
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    keys: tuple[str, ...]
+    metavar: str  # empty for a switch
+    help: str
+
+    @property
+    def parameter(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"CAPQ_{self.parameter.upper()}"
+
+
+def with_settings(
+    *flags: Flag, takes_urls: bool
+) -> Callable[[Callable[[Sources], None]], Callable[..., None]]:
+    """Gives a command its flags, --config and --set, and calls it with the sources of its settings."""
+
+    def decorate(command: Callable[[Sources], None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(
+            config: str | None, settings: tuple[str, ...], urls: tuple[str, ...] = (), **given: Any
+        ) -> None:
+            command(_sources(flags, given, config, settings, urls))
+
+        options = [
+            *([click.argument("urls", nargs=-1, metavar="[URL]...")] if takes_urls else []),
+            *(
+                click.option(f.name, metavar=f.metavar or None, is_flag=not f.metavar, help=f.help)
+                for f in flags
+            ),
+            click.option(
+                "--config", metavar="FILE", envvar="CAPQ_CONFIG", help="A YAML file. SIGHUP reads it again."
+            ),
+            click.option(
+                "--set", "settings", metavar="KEY=VALUE", multiple=True, help="Set any key of that file."
+            ),
+        ]
+        return functools.reduce(lambda function, option: option(function), reversed(options), run)
+
+    return decorate
+
+
+def _sources(
+    flags: tuple[Flag, ...],
+    given: dict[str, Any],
+    file: str | None,
+    settings: tuple[str, ...],
+    urls: tuple[str, ...],
+) -> Sources:
+    from capq.config.schema import DEFAULT_POOL
+    from capq.config.sources import Override, Sources
+
+    variables, overrides = [], []
+    if urls:  # first, so that settings for every pool reach this one
+        replicas = [url for text in urls for url in text.replace(",", " ").split()]
+        variables.append(Override(("pools", DEFAULT_POOL, "replicas"), replicas, "URL"))
+    if token := os.environ.get("CAPQ_TOKEN"):  # not a flag, since other users can read a command line
+        variables.append(Override(("broker", "token"), token, "CAPQ_TOKEN"))
+    for flag in flags:
+        # Kubernetes sets CAPQ_PORT=tcp://... in every pod beside a Service that is named capq.
+        if (value := os.environ.get(flag.variable)) and not value.startswith("tcp://"):
+            variables += _overrides(flag.keys, value, flag.variable)
+        if (value := given[flag.parameter]) not in (None, False):
+            overrides += _overrides(flag.keys, value, flag.name)
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals or not key.strip():
+            raise click.BadParameter("write it like --set defaults.timeouts.queue=30s", param_hint="--set")
+        overrides += _overrides((key.strip(),), value.strip(), "--set")
+    return Sources(Path(file) if file else None, variables, overrides)
+
+
+def _overrides(keys: tuple[str, ...], value: object, origin: str) -> list[Override]:
+    from capq.config.sources import Override
+
+    return [Override(tuple(key.split(".")), value, origin) for key in keys]

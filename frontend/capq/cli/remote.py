@@ -1,0 +1,65 @@
+"""Calls a running broker for the commands that inspect or change it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from capq.protocol.addresses import BROKER_PORT, broker_addresses
+from capq.protocol.channels import CLIENT_OPTIONS, token_metadata
+
+if TYPE_CHECKING:
+    from capq.v1.broker_pb2 import GetStatusResponse
+
+CALL_S = 5.0
+
+
+class Remote:
+    def __init__(self, addresses: str) -> None:
+        self._addresses = broker_addresses(addresses)
+
+    def status(self) -> GetStatusResponse:
+        answer: GetStatusResponse = self.call("GetStatus")
+        return answer
+
+    def call(self, method: str, **fields: Any) -> Any:
+        """Tries each address in turn. Fields that are None are left out."""
+        import grpc
+
+        from capq.v1 import broker_pb2, broker_pb2_grpc
+
+        request = getattr(broker_pb2, f"{method}Request")(**fields)
+        metadata = token_metadata(os.environ.get("CAPQ_TOKEN", "").strip())
+        silent = (
+            grpc.StatusCode.UNAVAILABLE,
+            grpc.StatusCode.DEADLINE_EXCEEDED,
+            grpc.StatusCode.UNIMPLEMENTED,
+        )
+        for address in self._addresses:
+            with grpc.insecure_channel(address, CLIENT_OPTIONS) as channel:
+                stub = broker_pb2_grpc.BrokerServiceStub(channel)
+                try:
+                    return getattr(stub, method)(request, timeout=CALL_S, metadata=metadata)
+                except grpc.RpcError as error:
+                    if error.code() not in silent and error.code() is not grpc.StatusCode.UNKNOWN:
+                        raise click.ClickException(str(error.details())) from None
+        raise click.ClickException(
+            f"no capq broker answers at {', '.join(self._addresses)}. Is `capq serve` or `capq broker` running? "
+            f"--broker takes its gRPC address, which has port {BROKER_PORT} unless changed"
+        )
+
+
+def broker_option(command: Callable[..., None]) -> Callable[..., None]:
+    return click.option(
+        "--broker",
+        "remote",
+        type=Remote,
+        metavar="HOST:PORT",
+        default=f"127.0.0.1:{BROKER_PORT}",
+        envvar="CAPQ_BROKER",
+        show_default=True,
+        help="The broker's address. Its token, if it has one, comes from CAPQ_TOKEN.",
+    )(command)

@@ -1,0 +1,110 @@
+"""The commands that run servers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from capq.cli.options import Flag, with_settings
+
+if TYPE_CHECKING:
+    from capq.config.sources import Sources
+
+_POOL_FLAGS = (
+    Flag(
+        "--capacity",
+        ("defaults.capacity", "pools.*.capacity"),
+        "N",
+        "The most requests open on each replica. [default: what the engine tells, else 64]",
+    ),
+)
+_FRONTEND_FLAGS = (
+    Flag("--host", ("frontend.host",), "HOST", "The address for HTTP. [default: 127.0.0.1]"),
+    Flag("--port", ("frontend.port",), "PORT", "The port for HTTP; 0 picks one. [default: 7770]"),
+    Flag("--workers", ("frontend.workers",), "N", "Processes that share the port. [default: 1]"),
+)
+_BROKER_FLAGS = (
+    Flag(
+        "--admin-port", ("broker.admin_port",), "PORT", "The port for the broker's metrics. [default: 7772]"
+    ),
+    Flag("--insecure", ("broker.insecure",), "", "Let the broker listen beyond loopback without CAPQ_TOKEN."),
+    Flag(
+        "--record-trace",
+        ("broker.record_trace",),
+        "FILE",
+        "Append a trace for `capq simulate`; it holds no text.",
+    ),
+)
+
+
+@click.command(short_help="Serve requests from some replicas: a frontend with its own broker.")
+@with_settings(
+    *_POOL_FLAGS,
+    *_FRONTEND_FLAGS,
+    Flag("--broker-host", ("broker.host",), "HOST", "Let other frontends join the broker at this address."),
+    Flag("--broker-port", ("broker.port",), "PORT", "The port for the broker's gRPC. [default: 7771]"),
+    *_BROKER_FLAGS,
+    takes_urls=True,
+)
+def serve(sources: Sources) -> None:
+    """Serve requests from the replicas at the URLs: a frontend with its own broker.
+
+    \b
+    capq serve http://gpu-1:8000 http://gpu-2:8000 --capacity 32
+    """
+    from capq.cli.serve import run
+
+    run(sources, has_broker=True, has_frontend=True)
+
+
+@click.command(short_help="Run the broker that frontends on many hosts share.")
+@with_settings(
+    *_POOL_FLAGS,
+    Flag("--host", ("broker.host",), "HOST", "The address for gRPC. [default: 127.0.0.1]"),
+    Flag("--port", ("broker.port",), "PORT", "The port for gRPC; 0 picks one. [default: 7771]"),
+    *_BROKER_FLAGS,
+    takes_urls=True,
+)
+def broker(sources: Sources) -> None:
+    """Run the broker for the replicas at the URLs. Frontends on many hosts share it.
+
+    \b
+    CAPQ_TOKEN=... capq broker http://gpu-1:8000 http://gpu-2:8000 --host 0.0.0.0
+    """
+    from capq.cli.serve import run
+
+    run(sources, has_broker=True, has_frontend=False)
+
+
+@click.command(short_help="Run a frontend that takes its tokens from a shared broker.")
+@with_settings(
+    Flag("--broker", ("frontend.broker",), "HOST:PORT", "The broker's address. [default: 127.0.0.1:7771]"),
+    *_FRONTEND_FLAGS,
+    Flag("--on-broker-loss", ("frontend.on_broker_loss",), "share|wait|abort", "[default: share]"),
+    takes_urls=False,
+)
+def frontend(sources: Sources) -> None:
+    """Run a frontend. It learns its replicas from the broker, and may start before it.
+
+    \b
+    CAPQ_TOKEN=... capq frontend --broker broker-host:7771
+    """
+    from capq.cli.serve import run
+
+    run(sources, has_broker=False, has_frontend=True)
+
+
+@click.command(short_help="See it work: mock replicas, a broker, a frontend and some chats.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), help="The port for HTTP. [default: 7770 if it is free]"
+)
+@click.option(
+    "--broker-port", type=click.IntRange(0, 65535), help="The port for gRPC. [default: 7771 if it is free]"
+)
+@click.option("--duration", type=click.FloatRange(0), metavar="SECONDS", help="[default: until Ctrl-C]")
+def demo(port: int | None, broker_port: int | None, duration: float | None) -> None:
+    """Run mock replicas with a prefix cache, a broker, a frontend and some chat traffic."""
+    from capq.cli.demo import run
+
+    run(port, broker_port, duration)

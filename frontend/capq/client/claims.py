@@ -19,7 +19,6 @@ class Claim:
     rank: int = 0
     granted_at: float = 0.0
     decoding: bool = False
-    covered: bool = False  # granted by the broker, and the timer has not lapsed since
     refusal: Refusal | None = None
     aborted: bool = False
     released: bool = False

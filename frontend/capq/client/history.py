@@ -18,7 +18,8 @@ class History:
     def __init__(self) -> None:
         self.pins: OrderedDict[int, str] = OrderedDict()
         self._prompts: deque[Recall] = deque(maxlen=MOST_PROMPTS)
-        self._untold: deque[Recall | Pin] = deque()
+        self._untold_prompts: deque[Recall] = deque()
+        self._untold_pins: list[tuple[int, str]] = []
         self._tails: dict[bytes, str] | None = None  # built only when needed, to keep it off the data path
 
     def add_prompt(self, acquire: Acquire, replica: str, rank: int) -> None:
@@ -42,11 +43,21 @@ class History:
         blocks = (hashes[end - HASH_BYTES : end] for end in range(len(hashes), 0, -HASH_BYTES))
         return next((self._tails[block] for block in blocks if block in self._tails), None)
 
-    def start_telling(self) -> None:
-        self._untold = deque([*self._prompts, *(Pin(*entry) for entry in reversed(self.pins.items()))])
+    def retell_prompts(self) -> None:
+        self._untold_prompts = self._prompts.copy()
+
+    def retell_pins(self) -> None:
+        self._untold_pins = list(self.pins.items())
 
     def tell(self, count: int) -> list[Recall | Pin]:
-        return [self._untold.popleft() for _ in range(min(count, len(self._untold)))]
+        """The newest pins, which requests fail without, and the oldest prompts, as a cache saw them."""
+        pins, prompts = self._untold_pins, self._untold_prompts
+        pin_count = min(len(pins), max((count + 1) // 2, count - len(prompts)))
+        prompt_count = min(len(prompts), count - pin_count)
+        return [
+            *(Pin(*pins.pop()) for _ in range(pin_count)),
+            *(prompts.popleft() for _ in range(prompt_count)),
+        ]
 
 
 def _tail(recall: Recall) -> dict[bytes, str]:

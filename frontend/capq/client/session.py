@@ -105,7 +105,7 @@ class Session:
             self._try_alone(claim, pool, now)
         if acquire.lease not in self.waiting:
             return claim
-        if self.stream:
+        if self.in_touch or (self.stream and not _needs_pin(acquire)):
             self.outbox.append(acquire)
         elif pool and self._waiting_in[pool.name] > pool.max_waiting:
             self._refuse_alone(claim, RefusalReason.QUEUE_FULL, f"the queue of pool {pool.name!r} is full")
@@ -153,9 +153,10 @@ class Session:
         self._beats_sent = 0
         self._answer_beats(math.inf)
         self._unanswered.append((0, now, None))
+        self._history.retell_pins()  # the last stream may have lost some
         hello = replace(self._hello, generation=self.stream, shares=self.shares.tokens or {}, more=True)
         running = tuple(_declaration(claim) for claim in self.running.values())
-        waiting = tuple(replace(c.acquire, waited_s=c.waited_s(now)) for c in self.waiting.values())
+        waiting = tuple(_aged(claim, now) for claim in self.waiting.values() if not _needs_pin(claim.acquire))
         size = LEASES_PER_HELLO_PART
         self.outbox = [hello]
         self.outbox += [Hello(running=running[i : i + size], more=True) for i in range(0, len(running), size)]
@@ -165,14 +166,13 @@ class Session:
 
     def receive(self, stream: int, messages: Iterable[BrokerMessage], now: float) -> None:
         self._check_timer(now)  # after a stall, what waited in the socket may be void
-        if stream != self.stream:
-            return
         for message in messages:
+            if stream != self.stream:  # also in mid-batch, if an Ack came too late
+                return
             if type(message) is not Grant:
                 self._receive_rare(message, now)
-            elif self.stream and (claim := self.waiting.get(message.lease)):  # else we have told the broker
+            elif claim := self.waiting.get(message.lease):  # else we have told the broker
                 self._start(claim, message.replica, message.rank, now)
-                claim.covered = True
         if not self.in_touch:
             self._serve_alone(now)
 
@@ -201,11 +201,9 @@ class Session:
             return
         if self.covered_until > -math.inf:
             self.covered_until = -math.inf
-            for claim in self.running.values():
-                claim.covered = False
-                if self._aborts:
-                    claim.aborted = True
-                    self.changed.append(claim)
+            for claim in self.running.values() if self._aborts else ():
+                claim.aborted = True
+                self.changed.append(claim)
         if now >= self._opened_at + self._last_ack.timeout_s:
             self.disconnected(self.stream, now)
 
@@ -227,11 +225,14 @@ class Session:
 
     def _acknowledged(self, ack: Ack, now: float) -> None:
         if ack.broker != self._last_ack.broker:
-            self._history.start_telling()
+            self._history.retell_prompts()
         self._last_ack = ack
-        self.covered_until = max(self.covered_until, self._answer_beats(ack.beat) + ack.timeout_s)
-        self.in_touch = not ack.recovering
+        if (sent_at := self._answer_beats(ack.beat)) > -math.inf:  # else it only ends the recovery window
+            self.covered_until = sent_at + ack.timeout_s
         self.outbox += self._history.tell(ack.recall)
+        if not (self.in_touch or ack.recovering):
+            self.in_touch = True
+            self.outbox += [_aged(claim, now) for claim in self.waiting.values() if _needs_pin(claim.acquire)]
         self._check_timer(now)  # this broker's T may be shorter than we assumed
 
     def _receive_rare(self, message: BrokerMessage, now: float) -> None:
@@ -270,7 +271,14 @@ class Session:
         full: set[tuple[object, ...]] = set()
         for claim in list(self.waiting.values()):
             acquire = claim.acquire
-            lane = acquire.pool, acquire.model, acquire.pin, acquire.replica, acquire.exclude
+            lane = (
+                acquire.pool,
+                acquire.model,
+                acquire.pin,
+                acquire.replica,
+                acquire.exclude,
+                acquire.tokenless,
+            )
             pool = self.routes.pools.get(acquire.pool)
             if pool and lane not in full and not self._try_alone(claim, pool, now):
                 full.add(lane)
@@ -278,8 +286,8 @@ class Session:
     def _try_alone(self, claim: Claim, pool: PoolRoute, now: float) -> bool:
         """Starts or refuses a waiter if that needs no broker, and says whether it did."""
         acquire = claim.acquire
-        if acquire.pin and not acquire.replica:
-            return False  # only the broker knows who holds it
+        if _needs_pin(acquire):
+            return False
         if not acquire.tokenless and self.shares.tokens is None:
             return False
         urls = self._candidates(acquire, pool)
@@ -314,6 +322,15 @@ class Session:
         self.changed.append(claim)
         if self.stream:
             self.outbox.append(Release(lease))
+
+
+def _needs_pin(acquire: Acquire) -> bool:
+    """Only a broker can place it, and only once the recovery window has let other workers tell their pins."""
+    return bool(acquire.pin and not acquire.replica)
+
+
+def _aged(claim: Claim, now: float) -> Acquire:
+    return replace(claim.acquire, waited_s=claim.waited_s(now))
 
 
 def _declaration(claim: Claim) -> Running:

@@ -118,13 +118,12 @@ class Broker:
         self._outgoing.close(link)
 
     def tick(self, now: float) -> None:
-        stalled, self._ticked_at = now - self._ticked_at > TICK_S + self._timers.margin / 2, now
+        if now - self._ticked_at > TICK_S + self._timers.margin / 2:
+            self._put_off_deadlines(now + self._timers.margin)
+        self._ticked_at = now
         for sessions in (self.sessions, self.unary):
             for session in [each for each in sessions.values() if each.expires_at <= now]:
-                if stalled:  # its beats may be waiting in our own socket
-                    session.expires_at = now + self._timers.margin
-                else:
-                    self._end(sessions.pop(session.id), now)
+                self._end(sessions.pop(session.id), now)
         if self.recovering and now >= self._recovered_at:
             self.dispatcher.granting = True
             for session in self.sessions.values():
@@ -164,6 +163,12 @@ class Broker:
             self.dispatcher.release(session, Release(outcome=outcome), now)
             self._end(session, now)
         return session is not None
+
+    def _put_off_deadlines(self, until: float) -> None:
+        """We were stalled, so beats and Hellos may be waiting in our own sockets."""
+        self._recovered_at = max(self._recovered_at, until)
+        for session in (*self.sessions.values(), *self.unary.values()):
+            session.expires_at = max(session.expires_at, until)
 
     def _hello_part(self, link: Link, part: Hello, now: float) -> None:
         link.hello_parts.append(part)

@@ -1,7 +1,8 @@
 """Deals each replica's capacity among the workers, for use while they cannot reach the broker.
 
-A worker is taken to hold the larger of its old and new share until it has answered. A share is
-raised only into what nobody may still hold, so the shares in use never sum to more than the capacity.
+A worker is taken to hold the larger of its old and new share until it has answered. It is dealt only
+what nobody else may still hold, so the shares in use never sum to more than the capacity. That goes for
+keeping a share too: one that a worker brings back after it expired may have been dealt to another.
 """
 
 from __future__ import annotations
@@ -54,11 +55,9 @@ class Dealer:
             tokens = {}
             for url, fair in _fair_shares(capacities, seat, len(self._hands)):
                 held = hand.may_hold.get(url, 0)
-                if fair > held:
-                    fair = min(fair, held + max(0, unclaimed[url]))
-                    unclaimed[url] -= fair - held
-                if fair:
-                    tokens[url] = fair
+                if (share := min(fair, held + unclaimed[url])) > 0:
+                    tokens[url] = share
+                    unclaimed[url] -= max(0, share - held)
             if hand.dealt is None or hand.dealt.tokens != tokens:
                 raised = {url: share for url, share in tokens.items() if share > hand.may_hold.get(url, 0)}
                 hand.dealt, hand.may_hold = Shares(self._version, tokens), hand.may_hold | raised

@@ -24,6 +24,7 @@ class Process:
         self._stdout, self._stderr = stem.with_suffix(".out"), stem.with_suffix(".log")
         self._log_read = 0
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("CAPQ_")}
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # else each start compiles every library anew
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             self._popen = subprocess.Popen(
                 [CAPQ, *self.arguments],

@@ -133,7 +133,7 @@ class Session:
         if self.stream:
             self.outbox.append(Release(acquire.lease, outcome, *usage))
         if not self.in_touch and claim.replica:
-            self._serve_alone(now)
+            self._serve_alone(now, only_one=True)  # a long queue is not worth a pass for each release
 
     def pin(self, pin: Pin, then: Callable[[], None], now: float) -> None:
         """Calls `then` once the broker has the pin, or is found to be away."""
@@ -188,6 +188,7 @@ class Session:
             self._beat(now, None)
         if not self.in_touch:
             self._time_out_waiters(now)
+            self._serve_alone(now)
 
     def goodbye(self) -> None:
         """Call only when no request is open: the broker frees everything at once."""
@@ -267,7 +268,7 @@ class Session:
 
     # Without the broker.
 
-    def _serve_alone(self, now: float) -> None:
+    def _serve_alone(self, now: float, *, only_one: bool = False) -> None:
         full: set[tuple[object, ...]] = set()
         for claim in list(self.waiting.values()):
             acquire = claim.acquire
@@ -280,8 +281,12 @@ class Session:
                 acquire.tokenless,
             )
             pool = self.routes.pools.get(acquire.pool)
-            if pool and lane not in full and not self._try_alone(claim, pool, now):
+            if not pool or lane in full:
+                continue
+            if not self._try_alone(claim, pool, now):
                 full.add(lane)
+            elif only_one:
+                return
 
     def _try_alone(self, claim: Claim, pool: PoolRoute, now: float) -> bool:
         """Starts or refuses a waiter if that needs no broker, and says whether it did."""

@@ -1,0 +1,14 @@
+"""A seeded fault simulation of the two real state machines: the broker's core and the client's session.
+
+    python -m tests.simulation --seeds 100000     # or --minutes 20
+    python -m tests.simulation --seed 17          # replays one, with its trace
+
+world.py        one run: a random fleet under load, faults, and then the audit
+faults.py       what can go wrong
+checker.py      the promise; it sees only the wire and the replicas
+broker_host.py  the broker's shell
+worker_host.py  a frontend worker's driver and its requests
+network.py      streams that are slow, held up or broken
+timeline.py     simulated time, and processes that stall and die
+mutants.py      shortcuts that the checker must catch
+"""

@@ -1,0 +1,58 @@
+"""The quick set. `python -m tests.simulation` runs as many seeds as you like."""
+
+import itertools
+
+import pytest
+
+from tests.simulation.checker import Violation
+from tests.simulation.mutants import MUTANTS
+from tests.simulation.world import World
+
+SEEDS = 300
+MOST_SEEDS_FOR_A_MUTANT = 3000
+
+# The rule that each shortcut must be seen to break. It may break others first.
+BREAKS = {
+    "half_the_recovery_window": "over capacity",
+    "using_a_grant_from_an_old_stream": "over its share",
+    "timing_from_the_acknowledgement": "not aborted",
+    "no_generation_check": "over capacity",
+    "a_hello_that_merges": "lost token",
+    "a_release_that_only_dequeues": "lost token",
+    "a_broken_stream_frees_tokens": "over capacity",
+    "expiring_late": "lost token",
+    "raising_a_share_before_the_answer": "shares over capacity",
+    "one_request_on_each_replica": "over its share",
+}
+
+
+def broken_rule(seed):
+    try:
+        World(seed).run()
+    except Violation as violation:
+        return violation.rule
+    return None
+
+
+def test_the_promise_holds():
+    broken = {seed: rule for seed in range(SEEDS) if (rule := broken_rule(seed))}
+
+    assert broken == {}, "replay one with `python -m tests.simulation --seed SEED`"
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_the_checker_catches(name):
+    with MUTANTS[name]():
+        assert BREAKS[name] in map(broken_rule, range(MOST_SEEDS_FOR_A_MUTANT))
+
+
+def test_a_seed_replays_exactly():
+    def trace(seed):
+        world = World(seed)
+        world.run()
+        return world.timeline.trace()
+
+    traces = [trace(seed) for seed in range(20)]
+
+    assert [trace(seed) for seed in range(20)] == traces
+    assert all(one != other for one, other in itertools.pairwise(traces))

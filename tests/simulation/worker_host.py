@@ -1,0 +1,160 @@
+"""One life of a frontend worker: the real session, a driver for it, and the requests of its clients."""
+
+import math
+from dataclasses import dataclass
+from random import Random
+
+from msgspec.structs import replace
+
+from capq.client.claims import Claim
+from capq.client.session import NO_USAGE, Session
+from capq.protocol.messages import Acquire, Outcome
+from tests.simulation.network import Direction, Stream
+from tests.simulation.timeline import TIMERS, Process
+
+TICK_S = TIMERS.beat * 0.6
+RETRY_S = 0.25
+USAGE = (500, 0, 20)
+
+
+@dataclass(eq=False)
+class Request:
+    """Its client tries until it is served or gives up."""
+
+    acquire: Acquire
+    takes_s: float  # infinite: until it is cancelled
+    outcome: Outcome = Outcome.SERVED  # of its next attempt
+    claim: Claim | None = None
+    is_open: bool = False
+
+
+class WorkerHost(Process):
+    def __init__(self, world, name, on_broker_loss):
+        super().__init__(world.timeline, name, TICK_S)
+        self.session = Session(name, on_broker_loss, Random(world.random.random()), frontend=True)
+        self.up, self.down = Direction(), Direction()
+        self.stream = None
+        self.requests = {}  # an ordered set
+        self._world = world
+        self._watch = world.checker.watch(self, on_broker_loss)
+        self.timeline.note(self, "has on_broker_loss:", on_broker_loss)
+        self.later(world.random.random() * RETRY_S, self._connect)
+
+    # Requests.
+
+    def submit(self, request):
+        self.requests[request] = None
+        self.step(self._ask, request)
+
+    def cancel(self, request):
+        if request in self.requests:
+            del self.requests[request]
+            self._release(request, Outcome.UNSPECIFIED)
+
+    def _ask(self, request):
+        if request in self.requests:
+            request.claim = self.session.acquire(
+                replace(request.acquire), lambda claim: self._claim_changed(request, claim), self.clock
+            )
+
+    def _claim_changed(self, request, claim):
+        if claim.aborted:
+            self.cancel(request)
+        elif claim.refusal:
+            self.later(RETRY_S, self._ask, request)
+        else:
+            self._open(request, claim)
+
+    def _open(self, request, claim):
+        self.timeline.note(self, "opens lease", claim.acquire.lease, "on", claim.replica)
+        request.is_open = True
+        self._watch.opened(claim.acquire.lease, claim.acquire.pool, claim.replica)
+        if not self._world.replicas[claim.replica].is_up:
+            self.later(0.01, self._end_attempt, request, Outcome.UNREACHABLE)
+        elif request.takes_s < math.inf:
+            if request.acquire.streaming:
+                self.later(request.takes_s / 4, self._first_token, claim)
+            self.later(request.takes_s, self._end_attempt, request, request.outcome)
+
+    def _first_token(self, claim):
+        if not claim.released:
+            self.session.first_token(claim, self.clock)
+
+    def _end_attempt(self, request, outcome):
+        self._release(request, outcome)
+        if outcome is Outcome.SERVED:
+            self.requests.pop(request, None)
+        else:
+            request.outcome = Outcome.SERVED
+            self.later(RETRY_S, self._ask, request)
+
+    def _release(self, request, outcome):
+        usage = USAGE if request.is_open else NO_USAGE
+        if request.is_open:
+            self.timeline.note(self, "closes lease", request.claim.acquire.lease)
+            request.is_open = False
+            self._watch.closed(request.claim.acquire.lease)
+        if request.claim:
+            self.session.release(request.claim, outcome, usage, self.clock)
+
+    # The stream.
+
+    def _connect(self):
+        broker = self._world.broker
+        if not broker.alive:
+            self._connect_later()
+            return
+        self.stream = Stream(self.timeline, self, broker, self.session.connect(self.clock))
+        self.timeline.note(self, "opens stream", self.stream, "to", broker)
+        broker.accept(self.stream)
+        self._watch.stream_changed(self.stream)
+
+    def _connect_later(self):
+        self.later(self._world.random.random() ** 2 * RETRY_S, self._connect)
+
+    def receive(self, stream, messages):
+        self.timeline.note(self, "hears on", stream, messages)
+        self._watch.heard(messages, stream)
+        self.session.receive(stream.generation, messages, self.clock)
+
+    def stream_ended(self, stream):
+        self.session.disconnected(stream.generation, self.clock)
+
+    def tick(self):
+        self.session.tick(self.clock)
+        self.flush()
+        self._watch.had_its_turn()
+
+    def flush(self):
+        session = self.session
+        if self.stream and session.stream != self.stream.generation:
+            self.timeline.note(self, "drops stream", self.stream)
+            self.stream.close_at_worker()
+            self.stream = None
+            self._watch.stream_changed(None)
+            self._connect_later()
+        while session.changed or (self.stream and session.outbox):
+            if self.stream and session.outbox:
+                messages, session.outbox = session.outbox, []
+                self._watch.said(messages)
+                self.stream.to_broker(messages)
+            claims, session.changed = session.changed, []
+            for claim in claims:
+                if not claim.released:
+                    claim.listener(claim)
+
+    # The end.
+
+    def leave(self):
+        for request in list(self.requests):
+            self.cancel(request)
+        self.session.goodbye()
+        self.flush()
+        self.kill(silently=False)
+
+    def kill(self, *, silently):
+        self.timeline.note(self, "vanishes" if silently else "exits")
+        self.alive = False
+        self._watch.died()
+        if self.stream and not silently:
+            self.stream.close_at_worker()

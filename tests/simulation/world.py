@@ -1,0 +1,187 @@
+"""One run: a small random fleet under more load than it can take, a spell of faults, and then the audit."""
+
+import functools
+import itertools
+import math
+import struct
+from dataclasses import dataclass
+
+from capq.config.schema import Health, PoolConfig
+from capq.protocol.messages import Acquire, Outcome
+from tests.simulation import faults
+from tests.simulation.broker_host import BrokerHost
+from tests.simulation.checker import Checker, Violation
+from tests.simulation.timeline import MOST_DRIFT, TIMERS, Timeline
+from tests.simulation.worker_host import Request, WorkerHost
+
+LOAD_S = 3.0
+PATIENCE_S = 30.0
+MODES = ("share", "wait", "abort")
+HEALTH = Health(rise=1, fall=2, eject_after=2, eject_for=0.1, slow_start=0.2)
+
+
+@dataclass
+class Replica:
+    url: str
+    capacity: int
+    is_up: bool = True
+    is_listed: bool = True
+
+
+class World:
+    def __init__(self, seed):
+        self.timeline = Timeline(seed)
+        random = self.random = self.timeline.random
+        self.checker = Checker(self.timeline)
+        urls = ["http://a", "http://b", "http://c"][: random.choice((1, 1, 2, 3))]
+        self.replicas = {url: Replica(url, random.choice((1, 1, 2, 3))) for url in urls}
+        self._members = {"main": urls} | ({"side": urls[-1:]} if random.random() < 0.2 else {})
+        self._placement = random.choice(("cache-aware", "least-loaded", "round-robin"))
+        self._max_waiting = random.choice((2, 1000, 1000, 1000))
+        self._modes = random.choice((MODES, MODES, ["share"], ["share"], ["wait"], ["abort"]))
+        self._longest_s = random.choice(((0.1, 0.4), (0.1, 0.4, 2.5), (0.4, 2.5), (4,)))  # of requests
+        self._numbers = itertools.count(1)
+        self._settled_at = 0.0
+        self.broker = None
+
+    def run(self):
+        """Raises Violation, or whatever a state machine raises."""
+        random, timeline = self.random, self.timeline
+        timeline.note("capacities", self.capacities(), "pools", self._members)
+        self.start_broker(recover=random.random() < 0.1)
+        for _ in range(random.choice((2, 2, 3, 4))):
+            self.start_worker()
+        for _ in range(random.randint(8, 24)):
+            timeline.after(random.random() * LOAD_S, self._arrive)
+
+        # Each run has only a few kinds of fault, so that they meet each other often.
+        kinds = random.sample(faults.FAULTS, random.randint(1, 4))
+        count = 0 if random.random() < 0.05 else random.randint(2, 8)
+        times = [random.uniform(0.3, LOAD_S) for _ in range(count)]
+        for time in times:
+            timeline.at(time, self._strike, random.choice(kinds))
+        self.checker.expects_no_faults = not times
+        timeline.run_until(LOAD_S)
+
+        self._hurry()
+        while timeline.now < self._settled_at:
+            timeline.run_until(self._settled_at)
+        self._audit()
+
+    @property
+    def workers(self):
+        return list(self.checker.watches)
+
+    def start_broker(self, recover=True):
+        self.broker = BrokerHost(self, f"broker{next(self._numbers)}", recover=recover)
+
+    def start_worker(self):
+        WorkerHost(self, f"worker{next(self._numbers)}", self.random.choice(self._modes))
+
+    def disturb_for(self, seconds):
+        """Returns `seconds`. The audit waits that long, and then for any timer that may still lapse."""
+        settled_at = self.timeline.now + seconds + TIMERS.timeout / (1 - MOST_DRIFT)
+        self._settled_at = max(self._settled_at, settled_at)
+        return seconds
+
+    def any_replica(self):
+        return self.random.choice(list(self.replicas.values()))
+
+    def reload(self):
+        self.broker.step(self.broker.reload)
+
+    def capacities(self):
+        return {url: replica.capacity for url, replica in self.replicas.items()}
+
+    def pools(self):
+        listed = {url: each.capacity for url, each in self.replicas.items() if each.is_listed}
+        return {
+            name: _pool(
+                tuple((u, listed[u]) for u in urls if u in listed), self._placement, self._max_waiting
+            )
+            for name, urls in self._members.items()
+        }
+
+    def _strike(self, fault):
+        """Mostly at a worker that has something to lose."""
+        self.disturb_for(0)
+        if workers := self.workers:
+            weights = [0.3 + len(self.checker.watches[worker].open) for worker in workers]
+            fault(self, *self.random.choices(workers, weights))
+
+    def _arrive(self):
+        random = self.random
+        if not self.workers:
+            return
+        acquire = Acquire(pool=random.choice(list(self._members)))
+        if random.random() < 0.2:
+            acquire.block_hashes, acquire.block_ends = _prompt(random.randrange(3), random.randint(1, 4))
+            acquire.streaming = True
+        request = Request(acquire, random.random() * random.choice(self._longest_s))
+        if random.random() < 0.1 and not self.checker.expects_no_faults:
+            request.outcome = random.choice((Outcome.FAILED, Outcome.FAILED, Outcome.REFUSED))
+        worker = random.choice(self.workers)
+        worker.submit(request)
+        if random.random() < 0.2:
+            worker.later(random.random() * random.choice((0.03, 1)), worker.cancel, request)
+
+    def _hurry(self):
+        """A backlog of long requests would only add idle ticks."""
+        for worker in self.workers:
+            for request in worker.requests:
+                request.takes_s = min(request.takes_s, 0.3)
+
+    def _audit(self):
+        """With the faults over, all is served, each replica fills to its capacity, and all is freed."""
+        checker, capacities = self.checker, self.capacities()
+        self._until("not served", self._unserved, [])
+        self._until(
+            "out of touch", lambda: [str(w) for w, c in checker.watches.items() if not c.is_in_touch()], []
+        )
+        self.timeline.note("the audit begins")
+        checker.expects_no_faults = True
+        worker = self.random.choice(self.workers)
+        for url in capacities:  # an ejected replica needs its trial
+            worker.submit(Request(Acquire(pool="main", replica=url), 0.01))
+        self._until("not served", self._unserved, [])
+
+        held = [Request(Acquire(pool="main"), math.inf) for _ in range(sum(capacities.values()) + 1)]
+        for request in held:
+            worker.submit(request)
+        self._until("lost token", lambda: {url: checker.open_on(url) for url in capacities}, capacities)
+        for request in held:
+            worker.step(worker.cancel, request)
+        self._until("lost token", self._counts, {})
+        if any(watch.holds_live_shares() for watch in checker.watches.values()):
+            self._until("lost share", lambda: {url: checker.shares_on(url) for url in capacities}, capacities)
+
+    def _unserved(self):
+        return [(str(worker), request.claim) for worker in self.workers for request in worker.requests]
+
+    def _counts(self):
+        fleet = self.broker.core.fleet
+        counts = {url: len(replica.leases) for url, replica in fleet.replicas.items()}
+        counts |= {name: len(pool.waiting) + len(pool.running) for name, pool in fleet.pools.items()}
+        counts |= {
+            str(w): len(w.session.waiting) + sum(w.session.shares.in_use.values()) for w in self.workers
+        }
+        return {name: count for name, count in counts.items() if count}
+
+    def _until(self, rule, probe, wanted):
+        deadline = self.timeline.now + PATIENCE_S
+        while (seen := probe()) != wanted:
+            if self.timeline.now > deadline:
+                raise Violation(rule, f"long after the last fault, {seen} is not {wanted}")
+            self.timeline.run_until(self.timeline.now + 0.1)
+
+
+@functools.cache
+def _pool(capacities, placement, max_waiting):
+    replicas = [{"url": url, "capacity": capacity} for url, capacity in capacities]
+    return PoolConfig(replicas=replicas, placement=placement, max_waiting=max_waiting, health=HEALTH)
+
+
+def _prompt(conversation, blocks):
+    numbers = range(1, blocks + 1)
+    hashes = struct.pack(f"<{blocks}Q", *(conversation << 8 | number for number in numbers))
+    return hashes, struct.pack(f"<{blocks}I", *(512 * number for number in numbers))

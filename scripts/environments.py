@@ -7,6 +7,7 @@ Python can parse, in order to tell its user what is wrong.
 import contextlib
 import fcntl
 import hashlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -81,7 +82,7 @@ def _require_recent_python():
 
 
 def _pip(scratch):
-    if _succeeds([sys.executable, "-m", "pip", "--version"]):
+    if importlib.util.find_spec("pip"):
         return [sys.executable, "-m", "pip"]
     if _succeeds([sys.executable, "-m", "venv", scratch]):
         return [scratch / "bin" / "python", "-m", "pip"]

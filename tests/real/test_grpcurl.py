@@ -1,0 +1,99 @@
+"""An operator with grpcurl and no .proto file: all that it knows comes from server reflection."""
+
+import json
+
+import pytest
+
+from tests.real.commands import attempt, run
+from tests.support.client import statuses
+from tests.support.programs import require
+
+pytestmark = pytest.mark.anyio
+
+SERVICE = "capq.v1.BrokerService"
+CAPACITY = 2
+
+
+class Grpcurl:
+    def __init__(self, address):
+        self._program = [require("grpcurl"), "-plaintext", "-max-time", 30]
+        self._address = address
+
+    async def list(self, *service):
+        return (await run(*self._program, self._address, "list", *service)).split()
+
+    async def call(self, method, service=SERVICE, **request):
+        return json.loads(await run(*self._command(service, method, request)))
+
+    async def error_of(self, method, **request):
+        return (await attempt(*self._command(SERVICE, method, request))).stderr.decode()
+
+    async def pool(self):
+        (pool,) = (await self.call("GetStatus"))["pools"]
+        return pool
+
+    def _command(self, service, method, request):
+        return [*self._program, "-d", json.dumps(request), self._address, f"{service}/{method}"]
+
+
+@pytest.fixture(scope="module")
+async def shared_stack(shared_lab, link):
+    return await shared_lab.stack(capacity=CAPACITY, link=link)
+
+
+@pytest.fixture
+def grpcurl(stack):
+    return Grpcurl(stack.broker.address)
+
+
+async def test_it_lists_the_service_and_its_methods(grpcurl):
+    assert {SERVICE, "grpc.health.v1.Health"} <= set(await grpcurl.list())
+
+    methods = {method.removeprefix(f"{SERVICE}.") for method in await grpcurl.list(SERVICE)}
+    assert {"Session", "Acquire", "Renew", "Release", "GetStatus"} <= methods
+
+
+async def test_it_checks_health(grpcurl):
+    assert await grpcurl.call("Check", service="grpc.health.v1.Health") == {"status": "SERVING"}
+
+
+async def test_it_reads_the_queue_under_load(stack, grpcurl):
+    stack.replica.hold()
+    answers = await stack.client().send_many(CAPACITY + 5)
+    await stack.broker.until(in_flight=CAPACITY, waiting=5)
+
+    pool = await grpcurl.pool()
+    assert (pool["name"], pool["in_flight"], pool["waiting"]) == ("default", CAPACITY, 5)
+    (replica,) = pool["replicas"]
+    assert (replica["url"], replica["state"]) == (stack.replica.url, "REPLICA_STATE_UP")
+    assert (replica["capacity"], replica["in_flight"]) == (CAPACITY, CAPACITY)
+
+    stack.replica.release()
+    assert await statuses(answers) == [200] * len(answers)
+    await stack.broker.until(in_flight=0)
+    pool = await grpcurl.pool()
+    assert (pool["in_flight"], pool["waiting"]) == (0, 0), "zeros must be shown, not left out"
+
+
+async def test_it_acquires_renews_and_releases_a_token(stack, grpcurl):
+    lease = await grpcurl.call("Acquire", ttl_s=60)
+    assert (lease["replica"], lease["ttl_s"]) == (stack.replica.url, 60)
+    assert (await grpcurl.pool())["in_flight"] == 1
+
+    assert await grpcurl.call("Renew", lease_id=lease["lease_id"], ttl_s=90) == {"ttl_s": 90}
+    assert (await grpcurl.pool())["in_flight"] == 1
+
+    assert await grpcurl.call("Release", lease_id=lease["lease_id"]) == {"released": True}
+    assert (await grpcurl.pool())["in_flight"] == 0
+    assert "NotFound" in await grpcurl.error_of("Renew", lease_id=lease["lease_id"])
+
+
+async def test_http_requests_wait_for_the_tokens_that_it_holds(stack, grpcurl):
+    leases = [await grpcurl.call("Acquire", ttl_s=60) for _ in range(CAPACITY)]
+    answer = await stack.client().send()
+    await stack.broker.until(in_flight=CAPACITY, waiting=1)
+    assert stack.replica.arrivals == []
+
+    for lease in leases:
+        await grpcurl.call("Release", lease_id=lease["lease_id"])
+    assert (await answer).status == 200

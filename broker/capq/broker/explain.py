@@ -8,7 +8,6 @@ from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.plan import Hold, Option, Plan
 from capq.v1 import broker_pb2
 
-MOST_CANDIDATES = 5
 NOTICEABLE_WAIT_S = 0.001
 NOMINAL_WORK_S = 1e-5  # costs are shown at this speed until one is learned; their order does not depend on it
 
@@ -34,7 +33,7 @@ def explain(broker: Broker, lease: Lease, now: float) -> broker_pb2.ExplainRespo
         why_waited=lease.refusal or _why_waited(broker, lease, plan, waited_s),
         replica=lease.replica.url if lease.replica else "",
         why_there=_why_there(lease, plan),
-        candidates=[_candidate(option, estimates) for option in sorted(plan.options)[:MOST_CANDIDATES]],
+        candidates=[_candidate(option, estimates) for option in plan.options],
         prompt_tokens=_tokens(plan.size, estimates),
     )
 

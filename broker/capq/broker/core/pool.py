@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -20,7 +21,7 @@ from capq.config.schema import PoolConfig
 from capq.protocol.messages import ReplicaState
 
 # How many waiters of a lane placement may pass over in one dispatch. It bounds the work per event.
-LOOKAHEAD = 32
+LOOKAHEAD = 8
 
 Replicas = dict[Replica, None]  # an ordered set
 LaneKey = tuple[str, Replica | None, frozenset[Replica]]  # model, the only replica, excluded replicas
@@ -33,6 +34,11 @@ class Lane:
     key: LaneKey
     replicas: Replicas
     waiters: list[Lease] = field(default_factory=list)
+    parked: dict[Lease, None] = field(default_factory=dict)
+
+    def remove(self, lease: Lease) -> None:
+        waiters = self.waiters
+        del waiters[0 if waiters[0] is lease else bisect_left(waiters, lease.order, key=_order)]
 
 
 class Pool:
@@ -50,6 +56,7 @@ class Pool:
         self._lanes: dict[LaneKey, Lane] = {}
         self._serving: dict[str, Replicas] = {}
         self._arrivals = itertools.count()
+        self._none_before = math.inf  # no waiter arrived earlier
 
     def serving(self, model: str) -> Replicas:
         """The usable replicas for a model. One that lists no model is taken to serve any."""
@@ -81,6 +88,7 @@ class Pool:
         """Returns the waiters that no replica can serve any more."""
         self.models = {model for replica in self.replicas for model in replica.facts.models}
         self._serving.clear()
+        self._unpark_all()
         if self.replicas.keys() != set(self.rotation):
             self.rotation = deque(self.replicas)
         for lane in self._lanes.values():
@@ -94,43 +102,70 @@ class Pool:
         lease.lane, lease.order = lane, (due, next(self._arrivals))
         insort(lane.waiters, lease, key=_order)
         self.waiting[lease] = None
+        if lease.arrived_at < self._none_before:
+            self._none_before = lease.arrived_at
         return lane
 
     def dequeue(self, lease: Lease) -> None:
         lane, lease.lane = lease.lane, None
         assert lane
         del self.waiting[lease]
-        waiters = lane.waiters
-        del waiters[0 if waiters[0] is lease else bisect_left(waiters, lease.order, key=_order)]
-        if not waiters:
+        if lease in lane.parked:
+            del lane.parked[lease]
+        else:
+            lane.remove(lease)
+        if not (lane.waiters or lane.parked):
             del self._lanes[lane.key]
 
+    def park(self, lease: Lease) -> None:
+        """Dispatch passes over a waiter, at no cost, until `unpark`."""
+        assert lease.lane
+        lease.lane.remove(lease)
+        lease.lane.parked[lease] = None
+
+    def unpark(self, lease: Lease) -> None:
+        if (lane := lease.lane) and lease in lane.parked:
+            del lane.parked[lease]
+            insort(lane.waiters, lease, key=_order)
+
     def place_of(self, lease: Lease) -> int:
-        return 1 + sum(bisect_left(lane.waiters, lease.order, key=_order) for lane in self._lanes.values())
+        return 1 + sum(other.order < lease.order for other in self.waiting)
 
     def first_due(self) -> float:
-        return min((lane.waiters[0].order[0] for lane in self._lanes.values()), default=0.0)
+        return min((lane.waiters[0].order[0] for lane in self._lanes.values() if lane.waiters), default=0.0)
 
     def longest_wait_s(self, now: float) -> float:
         return now - min((lease.arrived_at for lease in self.waiting), default=now)
 
-    def overdue(self, now: float) -> Iterator[Lease]:
+    def overdue(self, now: float) -> list[Lease]:
         arrived_by = now - self.settings.timeouts.queue
-        return iter([lease for lease in self.waiting if lease.arrived_at <= arrived_by])
+        if self._none_before > arrived_by:
+            return []
+        arrivals = (lease.arrived_at for lease in self.waiting if lease.arrived_at > arrived_by)
+        self._none_before = min(arrivals, default=math.inf)
+        return [lease for lease in self.waiting if lease.arrived_at <= arrived_by]
 
     def dispatch(self, offer: Callable[[Lease, Pool, Replicas, float], bool], now: float) -> None:
         """Offers waiters a token in their order. `offer` dequeues one that it grants, and says so."""
-        cursors = [(lane.waiters[0].order, 0, lane) for lane in self._lanes.values()]
+        if len(self.waiting) > self.settings.max_waiting:
+            self._unpark_all()
+        cursors = [(lane.waiters[0].order, 0, lane) for lane in self._lanes.values() if lane.waiters]
         heapq.heapify(cursors)
         while cursors and self.free:
             _, passed, lane = heapq.heappop(cursors)
             if self.free.keys().isdisjoint(lane.replicas.keys()):
                 continue
-            if not offer(lane.waiters[passed], self, lane.replicas, now):
+            lease = lane.waiters[passed]
+            if not offer(lease, self, lane.replicas, now) and lease not in lane.parked:
                 passed += 1
             if passed < min(LOOKAHEAD, len(lane.waiters)):
                 heapq.heappush(cursors, (lane.waiters[passed].order, passed, lane))
         self.most_waiting = max(self.most_waiting, len(self.waiting))
+
+    def _unpark_all(self) -> None:
+        for lane in self._lanes.values():
+            for lease in list(lane.parked):
+                self.unpark(lease)
 
     def _is_starting(self) -> bool:
         return any(replica.state is ReplicaState.STARTING for replica in self.replicas)

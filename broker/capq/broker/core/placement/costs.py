@@ -3,82 +3,89 @@
 from __future__ import annotations
 
 from itertools import islice
-from typing import cast
 
-from capq.broker.core.placement.estimates import Estimates, prefill_work
-from capq.broker.core.placement.plan import Option, Plan
-from capq.broker.core.placement.prefixes import Node
+from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
+from capq.broker.core.placement.match import Match
+from capq.broker.core.placement.plan import Option
 from capq.broker.core.placement.rank import Rank
 
-RECOMPUTE = 4.0  # prefill delays all that come after it, so it counts for more than a wait does
-DECODE = 0.02  # for each byte of context that is being decoded
-REQUEST_BYTES = 1024  # the context that any request counts for, on top of its prompt
-HOME_REQUESTS = 3  # a conversation stays unless its engine runs this many more requests like it
-EVICTION = 2.0
-SHARED_FORKS = 3
-MOST_HOLDERS = 8
+# The weights come from `capq simulate`, over both public traces, several fleets and synthetic chats.
+RECOMPUTE = 4.0  # prefill also delays all that come after it, so it counts for more than a wait does
+EVICTION = 14.0  # for each byte of `eviction_harm`
+DECODE = 0.05  # for each byte of context that is being decoded
+REQUEST = 50.0  # for each running request, on top of that
+# How much more load a conversation puts up with to stay where it is. Near-ties would scatter it otherwise.
+HOME_LOAD, HOME_LOAD_PER_BYTE = 1000.0, 0.1
+
+USABLE_KV = 0.97
 MOST_VICTIMS = 16
 
 
-class Match:
-    """Who has how much of a prompt."""
-
-    __slots__ = ("shared", "steps")
-
-    def __init__(self, tip: Node) -> None:
-        self.steps: list[Node] = []  # from the tip up, the nodes that have more holders than the last
-        self.shared = 0
-        holders = 0
-        node: Node | None = tip
-        while node:
-            if len(node.holders) > holders:
-                holders = len(node.holders)
-                self.steps.append(node)
-            if node.forks >= SHARED_FORKS and not self.shared:
-                self.shared = node.end
-            node = node.parent
-
-    def cached(self, rank: Rank) -> int:
-        for node in self.steps:
-            if rank in node.holders:
-                return node.end
-        return 0
-
-    def holders(self) -> list[Rank]:
-        """A few ranks that have more than the shared prefix, the longest match first."""
-        ranks = [
-            rank
-            for node in self.steps[:MOST_HOLDERS]
-            if node.end > self.shared
-            for rank in islice(node.holders, MOST_HOLDERS)
-        ]
-        return cast("list[Rank]", ranks[:MOST_HOLDERS])
+def options(
+    match: Match, ranks: list[Rank], home: Rank | None, estimates: Estimates, now: float
+) -> list[Option]:
+    """Cheapest first."""
+    size, shared, work_s = match.size, match.shared, estimates.work_s
+    cold_work = prefill_work(shared, size)  # what is worth copying counts as cached everywhere
+    result: list[Option] = []
+    for rank in ranks:
+        cached, slowness, turn = match.cached(rank), rank.slowness, rank.turn
+        prefill = (prefill_work(cached, size) if cached > shared else cold_work) * (RECOMPUTE - 1 + slowness)
+        if work_s:
+            wait = _wait(match, rank, estimates, now)
+            if size > STEP_WORK:
+                prefill += EVICTION * eviction_harm(rank, size - max(cached, shared), estimates, now)
+        else:
+            wait = rank.backlog
+        load = wait + (DECODE * rank.context + REQUEST * rank.running) * slowness
+        if rank is home:
+            excused = HOME_LOAD + HOME_LOAD_PER_BYTE * size
+            load, turn = load - excused if load > excused else 0.0, 0
+            wait = wait if wait < load else load
+        result.append((load + prefill, turn, rank, cached, wait, prefill))
+    result.sort()
+    return result
 
 
-def option(plan: Plan, rank: Rank, cached: int, estimates: Estimates, now: float) -> Option:
-    work_s = estimates.first_token.slope
-    wait = rank.ahead(work_s, now) * rank.slowness if rank.backlog else 0.0
-    if work_s and not rank.replica.has_room:
-        wait += estimates.running_s.value / len(rank.replica.leases) / work_s
-    # A prefix that many conversations share is worth copying, so it counts as cached everywhere.
-    free = max(cached, plan.shared)
-    prefill = RECOMPUTE * prefill_work(free, plan.size) * rank.slowness
-    if work_s:
-        prefill += EVICTION * warm_victims(rank, plan.size - free, estimates, now)
-    context = rank.context
-    if rank is plan.home:
-        context = max(-1, context - HOME_REQUESTS * (plan.size + REQUEST_BYTES))
-    return wait + prefill + DECODE * context * rank.slowness, rank.turn, rank, cached, wait, prefill
+def is_unrivalled(options: list[Option]) -> bool:
+    """Whether the first would stay the cheapest even if all the others fell idle."""
+    return all(options[0][0] < prefill for *_, prefill in options[1:])
 
 
-def warm_victims(rank: Rank, needed: int, estimates: Estimates, now: float) -> float:
-    """How many of the bytes that a prompt would evict are expected to be wanted again."""
+def memory_lacking(match: Match, rank: Rank, estimates: Estimates) -> float:
+    """How many bytes of running prompts must finish before this one fits beside the rest."""
+    if not (rank.kv_tokens and rank.running):
+        return 0.0
+    for_prompts = rank.kv_tokens * USABLE_KV - (rank.running + 1) * estimates.output_tokens.value
+    lacking = rank.pinned + match.size - for_prompts * estimates.bytes_per_token.value
+    return max(0.0, lacking - match.pinned(rank)) if lacking > 0 else 0.0
+
+
+def eviction_harm(rank: Rank, needed: int, estimates: Estimates, now: float) -> float:
+    """The bytes that a prompt would evict and that are expected to be wanted again, discounted.
+
+    Recomputing them evicts others in turn. That is what makes a cache thrash, and it happens only as
+    far as conversations return at all.
+    """
     excess = min(needed, rank.used + needed - rank.cache_tokens * estimates.bytes_per_token.value)
-    warm = 0.0
+    warm, gone = 0.0, rank.overflow
     for visit in islice(rank.visits, MOST_VICTIMS):
         if excess <= 0:
             break
         if not visit.running:
-            warm += min(excess, visit.size) * estimates.chance_of_return(now - visit.used_at)
-            excess -= visit.size
-    return warm
+            size, gone = max(0.0, visit.size - gone), 0.0
+            chance = 1.0 if visit.awaited else estimates.chance_of_return(now - visit.used_at)
+            warm += chance * min(excess, size)
+            excess -= size
+    return warm * estimates.returning.value
+
+
+def _wait(match: Match, rank: Rank, estimates: Estimates, now: float) -> float:
+    """For the prefill ahead, for a token and for KV memory, and then for those that wait for them already."""
+    wait = rank.ahead(estimates.work_s, now) * rank.slowness if rank.backlog else 0.0
+    turnover = estimates.running_s.value / estimates.work_s
+    if not rank.replica.has_room:
+        wait += turnover / max(1, len(rank.replica.leases))
+    if lacking := memory_lacking(match, rank, estimates):
+        wait += turnover * max(1 / rank.running, lacking / (rank.pinned + lacking))
+    return wait + rank.promised if wait else 0.0

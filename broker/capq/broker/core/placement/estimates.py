@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
+from capq.broker.core.placement.fading import Distribution, Line, Ratio
+from capq.protocol.messages import Release
 
 # Attention makes a token cost more the later it comes. In common transformers the cost has doubled
 # at about 32,000 tokens, whatever the hardware.
 DOUBLING_BYTES = 128_000
-MEMORY = 0.995  # what a sample's weight is multiplied by at each later one
-FEWEST_SAMPLES = 4
+STEP_WORK = 8_000  # about what an engine batches into one step: 2,000 tokens
 
 
 def prefill_work(cached: int, size: int) -> float:
@@ -16,64 +16,55 @@ def prefill_work(cached: int, size: int) -> float:
     return (size - cached) * (1 + (size + cached) / (2 * DOUBLING_BYTES))
 
 
-class Ratio:
-    """A ratio of two sums in which old terms fade."""
-
-    __slots__ = ("_over", "_under", "value")
-
-    def __init__(self, value: float, weight: float = 0.0) -> None:
-        self.value = value
-        self._over, self._under = value * weight, weight
-
-    def add(self, over: float, under: float = 1.0) -> None:
-        self._over = self._over * MEMORY + over
-        self._under = self._under * MEMORY + under
-        self.value = self._over / self._under
-
-
-class Line:
-    """A least-squares line in which old points fade."""
-
-    def __init__(self) -> None:
-        self.slope = 0.0
-        """Zero unless it is clearly positive."""
-        self.intercept = 0.0
-        self._count = self._x = self._y = self._xx = self._xy = self._yy = 0.0
-
-    def add(self, x: float, y: float) -> None:
-        count = self._count = self._count * MEMORY + 1
-        dx, dy = x - self._x, y - self._y
-        self._x += dx / count
-        self._y += dy / count
-        xx = self._xx = self._xx * MEMORY + dx * (x - self._x)
-        xy = self._xy = self._xy * MEMORY + dx * (y - self._y)
-        yy = self._yy = self._yy * MEMORY + dy * (y - self._y)
-        self.slope = 0.0
-        if count > FEWEST_SAMPLES and xx > 0 and xy > 0:
-            slope = xy / xx
-            error = math.sqrt(max(0.0, yy - slope * xy) / (count - 2) / xx)
-            if slope > 4 * error:
-                self.slope = slope
-        self.intercept = max(0.0, self._y - self.slope * self._x)
-
-
 class Estimates:
     def __init__(self) -> None:
+        self.prompts = 0
+        self.work_s = 0.0
+        """Seconds for a unit of work. Zero until it is known, and where there is no prefill to speak of."""
         self.first_token = Line()
-        """Seconds to the first token, by the work up to it. No slope means no prefill to speak of."""
+        """Seconds to the first token, by the work up to it."""
+        self.work = Ratio()
+        self.running_s = Ratio()
+        self.output_tokens = Ratio()
         self.bytes_per_token = Ratio(4.0, weight=100)
-        self.work = Ratio(0.0)
-        """Of a request."""
-        self.running_s = Ratio(0.0)
-        """From a grant to its release."""
-        self.returning = Ratio(0.0)
-        """The share of arriving text that continues a cached conversation."""
-        self.away_s = Ratio(0.0)
-        """How long such text had been idle."""
         self.reports_cached = False
         """Whether `usage` has ever counted cached tokens. Many engines always say 0."""
+        self.away_s = Ratio()
+        """From the end of a conversation's turn to its next."""
+        self.returning = Ratio()
+        """The share of arriving text that continues a cached conversation."""
+        self._aways_s = Distribution()
+        self._whole_answer = Line()
+
+    def arrived(self, work: float, own_bytes: int, away_s: float | None) -> None:
+        """`away_s` is None unless the prompt continues a cached conversation."""
+        self.work.add(work)
+        if own_bytes:
+            self.returning.add(0 if away_s is None else own_bytes, own_bytes)
+        if away_s is not None:
+            self.away_s.add(away_s)
+            self._aways_s.add(away_s)
+
+    def timed(self, work: float, first_token_s: float) -> None:
+        self.first_token.add(work, first_token_s)
+        self.work_s = self.first_token.slope or self._whole_answer.slope
+
+    def ended(self, size: int, untimed_work: float, release: Release, running_s: float) -> None:
+        """`untimed_work` is the work up to a first token that was not reported."""
+        self.running_s.add(running_s)
+        if release.prompt_tokens and size:
+            self.bytes_per_token.add(size, release.prompt_tokens)
+            self.reports_cached |= release.cached_tokens > 0
+        if output := release.output_tokens:
+            self.output_tokens.add(output)
+            if untimed_work > STEP_WORK:
+                # time = work * work_s + output * token_s. Over `output` that is a line, in which
+                # short answers, which tell the most about prefill, weigh the most.
+                self._whole_answer.add(untimed_work / output, running_s / output)
+                self.work_s = self.first_token.slope or self._whole_answer.slope
 
     def chance_of_return(self, idle_s: float) -> float:
-        away_s, returning = self.away_s.value, self.returning.value
-        still_away = returning * math.exp(-idle_s / away_s) if away_s > 0 else 0.0
+        """That a conversation has another turn, given that it has been idle for so long."""
+        returning = self.returning.value
+        still_away = returning * self._aways_s.share_over(idle_s)
         return still_away and still_away / (still_away + 1 - returning)

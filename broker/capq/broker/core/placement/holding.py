@@ -1,50 +1,61 @@
 """When a request is better off at the broker than at its engine.
 
 Engines serve first come, first served, so whatever is sent early can no longer be overtaken or moved.
-All times here are multiples of the learned prefill speed: where none was learned, nothing is held.
+Every limit is a multiple of a learned time. Until first tokens have shown that a pool's engines take
+longer for more prefill, nothing is held.
 """
 
 from __future__ import annotations
 
-from capq.broker.core.placement.costs import RECOMPUTE, warm_victims
-from capq.broker.core.placement.estimates import Estimates, prefill_work
-from capq.broker.core.placement.plan import Hold, Plan
+from typing import TYPE_CHECKING
+
+from capq.broker.core.placement.costs import RECOMPUTE, eviction_harm, memory_lacking
+from capq.broker.core.placement.estimates import STEP_WORK, prefill_work
+from capq.broker.core.placement.match import Match
+from capq.broker.core.placement.plan import Hold
 from capq.broker.core.placement.rank import Rank
 
-AGEING = 10.0  # a request lets others pass for this many times its own prefill
-STEP_WORK = 8_000  # so little prefill ahead that the engine would batch the next request with it
-OVERRUN = 1.0
-PATIENCE = 50.0
-WARM_SHARE = 0.5
-PROTECTION = 5.0
+if TYPE_CHECKING:
+    from capq.broker.core.ledger import Lease
+
+PATIENCE = 50.0  # the longest hold, in prefills: the request's own or the pool's mean, whichever is longer
+TIMER_S = 0.001  # event loops cannot wake sooner
+
+# Warm caches are protected from a request that is mostly uncached and would evict a part of them.
+# It waits for a multiple of its own prefill, or of the time that conversations stay away, whichever is less.
+COLD_SHARE = 0.6
+WARM_SHARE = 0.1
+PROTECTION_PREFILLS = 10.0
+PROTECTION_AWAYS = 4.0
+LOOKS_PER_AWAY = 5
 
 
-def hold(
-    plan: Plan, rank: Rank, cached: int, estimates: Estimates, arrived_at: float, now: float
-) -> tuple[Hold, float] | None:
-    """Why a request should not go to its best engine yet, and when that ends if nothing else happens."""
-    work_s = estimates.first_token.slope * rank.slowness
+def hold(lease: Lease, match: Match, rank: Rank, now: float) -> tuple[Hold, float] | None:
+    """Why a request should not go to its best engine yet, and when to look again if nothing happens."""
+    assert lease.pool
     if not rank.replica.has_room:
-        return Hold.SLOT, arrived_at + slot_patience_s(plan, cached, estimates)
-    work = prefill_work(cached, plan.size)
-    give_up_at = arrived_at + PATIENCE * max(work, estimates.work.value) * work_s
-    if now >= give_up_at:
+        return Hold.SLOT, slot_deadline(lease, match, rank)
+    estimates, cached = lease.pool.estimates, match.cached(rank)
+    work, work_s = prefill_work(cached, match.size), estimates.work_s * rank.slowness
+    give_up_at = lease.arrived_at + PATIENCE * max(work, estimates.work.value) * work_s
+    soon = now + TIMER_S
+    if give_up_at <= soon or not lease.pool.running:
         return None
-    if rank.backlog > STEP_WORK:
-        clear_at = rank.backlog_at + (rank.backlog * OVERRUN - STEP_WORK) * work_s
-        if clear_at > now:
-            return Hold.PREFILL, min(clear_at, give_up_at)
-    room = rank.kv_tokens * estimates.bytes_per_token.value - rank.pinned
-    if rank.kv_tokens and rank.running and plan.size - plan.shared > room:
+
+    needed, away_s = match.size - max(cached, match.shared), estimates.away_s.value
+    if needed > max(STEP_WORK, COLD_SHARE * match.size):
+        until = lease.arrived_at + min(PROTECTION_PREFILLS * work * work_s, PROTECTION_AWAYS * away_s)
+        if until > soon and eviction_harm(rank, needed, estimates, now) > WARM_SHARE * needed:
+            return Hold.WARM_CACHES, min(until, soon + away_s / LOOKS_PER_AWAY)
+    if memory_lacking(match, rank, estimates):
         return Hold.MEMORY, give_up_at
-    protect_until = arrived_at + PROTECTION * work * work_s
-    if now < protect_until and cached < plan.size / 2:
-        needed = plan.size - cached
-        if warm_victims(rank, needed, estimates, now) > WARM_SHARE * needed:
-            return Hold.WARM_CACHES, protect_until
-    return None
+    # By the clock, not by first tokens, so that a replica which withholds them is not left idle.
+    clear_at = rank.backlog_at + (rank.backlog - STEP_WORK) * work_s
+    return (Hold.PREFILL, min(clear_at, give_up_at)) if clear_at > soon else None
 
 
-def slot_patience_s(plan: Plan, cached: int, estimates: Estimates) -> float:
-    """How long a request may wait for a token of a full replica that has its prompt."""
-    return RECOMPUTE * prefill_work(plan.shared, cached) * estimates.first_token.slope
+def slot_deadline(lease: Lease, match: Match, rank: Rank) -> float:
+    """A request waits for a full replica that has its prompt no longer than recomputing would cost."""
+    assert lease.pool
+    saved = prefill_work(match.shared, match.cached(rank))
+    return lease.arrived_at + RECOMPUTE * saved * lease.pool.estimates.work_s

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from capq.broker.core.ledger import Replica
     from capq.broker.core.pool import Pool, Replicas
 
-SAMPLE = 12
+SAMPLE = 8
 HOME_LEAD = 0.25  # how much fuller, as a share of its capacity, a conversation's replica may be
 
 
@@ -17,7 +17,7 @@ def sample_free(pool: Pool, eligible: Replicas) -> list[Replica]:
     """The eligible replicas with room; in a large pool, a few of them in turn."""
     free = pool.free
     if len(free) <= SAMPLE:
-        return [replica for replica in free if replica in eligible]
+        return list(filter(eligible.__contains__, free))
     if len(eligible) == 1:
         return list(eligible)
     sample = list(islice(filter(eligible.__contains__, free), SAMPLE))
@@ -36,13 +36,12 @@ def least_loaded(pool: Pool, eligible: Replicas, home: Replica | None = None) ->
 
 def round_robin(pool: Pool, eligible: Replicas) -> Replica:
     free, rotation = pool.free, pool.rotation
-    if len(free) == 1:  # a saturated pool, where the search would be longest
-        return next(iter(free))
-    while True:
-        replica = rotation[0]
-        rotation.rotate(-1)
-        if replica in free and replica in eligible:
-            return replica
+    if len(free) > 1:  # in a saturated pool the search would be at its longest, and has one answer
+        for _ in range(len(rotation)):
+            rotation.rotate(-1)
+            if (replica := rotation[-1]) in free and replica in eligible:
+                return replica
+    return least_loaded(pool, eligible)
 
 
 def _load(replica: Replica) -> float:

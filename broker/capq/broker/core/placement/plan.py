@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from capq.broker.core.placement.cache import Visit
@@ -23,19 +24,23 @@ class Hold(Enum):
     WARM_CACHES = auto()
 
 
+@dataclass(eq=False, slots=True)
 class Plan:
-    # Defaults are on the class, so that a request pays only for what it sets.
     tip: Node | None = None
-    size = 0  # of the prompt, in bytes
-    shared = 0  # how much of it many conversations start with
-
+    size: int = 0  # of the prompt, in bytes
+    shared: int = 0  # how much of it many conversations start with
+    cached: int = 0  # on its best rank
+    home: Rank | None = None  # where its conversation is
+    awaits: Visit | None = None  # its conversation's last turn
+    options: Sequence[Option] = ()  # the cheapest few, when it was last offered a token
     hold: Hold | None = None  # the last one
     held_for: Rank | None = None
-    options: Sequence[Option] = ()
-    home: Rank | None = None  # where its conversation was
 
     rank: Rank | None = None
     visit: Visit | None = None
-    cached = 0
-    mark = 0.0
-    work_to_first_token = 0.0
+    mark: float = 0.0  # its place in the rank's prefill
+    work_to_first_token: float = 0.0
+
+    def stop_awaiting(self) -> None:
+        if self.awaits:
+            self.awaits.awaited, self.awaits = False, None

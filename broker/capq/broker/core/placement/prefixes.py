@@ -7,20 +7,44 @@ A split keeps the node as the lower half, so a reference to the end of a prompt 
 from __future__ import annotations
 
 from struct import Struct
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from capq.protocol.messages import END_BYTES, HASH_BYTES
 
 if TYPE_CHECKING:
-    from capq.broker.core.placement.cache import Cache, Visit
+    from capq.broker.core.placement.cache import Visit
 
 NODE_MEMORY = 560  # bytes, without its hashes
+GAPS_AVERAGED = 8
 
 _read_end = Struct("<I").unpack_from
 
 
+class Fork:
+    """The traffic through a node at which prompts part."""
+
+    __slots__ = ("gap", "longest", "passed_at", "starts")
+
+    def __init__(self, longest: int, turn: int) -> None:
+        self.starts = 0  # how many conversations seem to have started here
+        self.longest = longest  # of the prompts that parted here
+        self.passed_at = turn
+        self.gap = 0.0  # one request in this many passes here
+
+    def passed(self, turn: int) -> None:
+        gap, self.passed_at = abs(turn - self.passed_at), turn  # two pools may share a prompt
+        self.gap += (gap - self.gap) / GAPS_AVERAGED if self.gap else gap
+
+    def parted(self, size: int) -> None:
+        """One conversation forks too, while its last block fills up, but each of its prompts is longer."""
+        if size > self.longest:
+            self.longest = size
+        else:
+            self.starts += 1
+
+
 class Node:
-    __slots__ = ("children", "end", "forks", "hashes", "holders", "longest", "parent", "size", "users")
+    __slots__ = ("children", "end", "fork", "hashes", "holders", "parent", "size", "users")
 
     def __init__(self, parent: Node | None, hashes: bytes, size: int, end: int) -> None:
         self.parent = parent  # None at the top: a walk up needs no root to compare with
@@ -28,10 +52,9 @@ class Node:
         self.size = size  # in bytes of prompt text, like `end`
         self.end = end
         self.children: dict[bytes, Node] = {}
-        self.holders: dict[Cache, Visit] = {}  # a subset of the parent's
+        self.holders: dict[Any, Visit] = {}  # by cache. A subset of the parent's
         self.users = 0
-        self.forks = 0  # how many other conversations seem to have started from here
-        self.longest = 0  # the longest prompt that left the known paths here
+        self.fork: Fork | None = None
 
 
 class PrefixTree:
@@ -39,8 +62,11 @@ class PrefixTree:
         self.memory = 0
         self._tops: dict[bytes, Node] = {}
 
-    def acquire(self, hashes: bytes, ends: bytes) -> Node:
-        """The node where a prompt of at least one block ends. It stays until `release`."""
+    def acquire(self, hashes: bytes, ends: bytes, turn: int) -> Node:
+        """The node where a prompt of at least one block ends. It stays until `release`.
+
+        `turn` counts the requests of the prompt's pool.
+        """
         node: Node | None = None
         children, at = self._tops, 0
         while child := children.get(hashes[at : at + HASH_BYTES]):
@@ -49,17 +75,18 @@ class PrefixTree:
                 child = self._split(child, common, _end_at(ends, at + common))
             node, children = child, child.children
             at += len(child.hashes)
+            if child.fork:
+                child.fork.passed(turn)
 
         size = _end_at(ends, len(hashes))
-        if node:
-            # One conversation also forks, as its last block fills up, but each of its prompts is longer.
-            if size > node.longest:
-                node.longest = size
-            else:
-                node.forks += 1
+        if node and node.fork:
+            node.fork.parted(size)
+        elif node and (children or at == len(hashes)):
+            node.fork = Fork(size, turn)
         if node is None or at < len(hashes):
             start = node.end if node else 0
-            size = max(size, start)
+            if size < start:  # the ends are a client's word
+                size = start
             node = children[hashes[at : at + HASH_BYTES]] = Node(node, hashes[at:], size - start, size)
             self.memory += NODE_MEMORY + len(hashes) - at
         node.users += 1
@@ -67,7 +94,8 @@ class PrefixTree:
 
     def release(self, node: Node) -> None:
         node.users -= 1
-        self.prune(node)
+        if not node.holders:
+            self.prune(node)
 
     def prune(self, node: Node | None) -> None:
         while node and not (node.holders or node.children or node.users):
@@ -78,9 +106,9 @@ class PrefixTree:
 
     def _split(self, node: Node, at: int, end: int) -> Node:
         parent, start = node.parent, node.end - node.size
-        end = min(max(start, end), node.end)  # the ends are a client's word
+        end = min(max(start, end), node.end)
         upper = Node(parent, node.hashes[:at], end - start, end)
-        upper.holders, upper.longest = node.holders.copy(), node.end
+        upper.holders = node.holders.copy()
         node.parent, node.hashes, node.size = upper, node.hashes[at:], node.end - end
         upper.children[node.hashes[:HASH_BYTES]] = node
         (parent.children if parent else self._tops)[upper.hashes[:HASH_BYTES]] = upper

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from capq.broker.core.placement.cache import Cache
-from capq.broker.core.placement.estimates import Ratio
+from capq.broker.core.placement.fading import Line
 from capq.broker.core.placement.prefixes import PrefixTree
 
 if TYPE_CHECKING:
@@ -14,28 +14,29 @@ if TYPE_CHECKING:
 # Where the size is not told, guess high: a hit that fails to come costs less than a cache passed over.
 UNTOLD_CACHE_TOKENS = 1_000_000
 FEWEST_CACHE_TOKENS = 16_000
-SPEED_STEP = 1.3
+MOST_CACHE_GROWTH = 8  # engines may spill their cache to main memory
+SAME_SPEED = 0.15
 
 
 class Rank(Cache):
     """A prefix cache, and the load in front of it. Prefill is taken to be first come, first served."""
 
-    def __init__(self, tree: PrefixTree, replica: Replica, number: int) -> None:
+    def __init__(self, tree: PrefixTree, replica: Replica, number: int, turn: int) -> None:
         super().__init__(tree)
         self.replica = replica
         self.number = number
-        self.retired = False
-        self.turn = 0  # when it was last chosen, counted in grants, so that ties rotate
+        self.turn = turn  # when it was last chosen, counted in grants, so that ties rotate
         self.running = 0
-        self.context = 0  # bytes that its running requests read at each step
-        self.pinned = 0  # the same, less prefixes that they may share
+        self.context = 0  # the bytes of its running prompts
         self.kv_tokens = 0
         self.cache_tokens: float = UNTOLD_CACHE_TOKENS
         self.slowness = 1.0  # against the rest of its pool
+        self.promised = 0.0  # the work of waiters that are parked until it is their turn here
         self.backlog = 0.0  # prefill work not yet done at `backlog_at`
         self.backlog_at = 0.0
         self._sent = 0.0  # all the work ever sent
-        self._lateness = Ratio(1.0, weight=10)
+        self._first_token = Line()
+        self.describe()
 
     def describe(self) -> None:
         facts = self.replica.facts
@@ -46,13 +47,11 @@ class Rank(Cache):
 
     def ahead(self, work_s: float, now: float) -> float:
         """The prefill work that a request sent now would wait for."""
-        if not work_s:
-            return self.backlog
         return max(0.0, self.backlog - (now - self.backlog_at) / (work_s * self.slowness))
 
-    def send(self, work: float, ahead: float, now: float) -> float:
+    def send(self, work: float, work_s: float, now: float) -> float:
         """Returns a mark for `reached`."""
-        self.backlog, self.backlog_at = ahead + work, now
+        self.backlog, self.backlog_at = work + (self.ahead(work_s, now) if work_s else self.backlog), now
         self._sent += work
         return self._sent
 
@@ -62,18 +61,19 @@ class Rank(Cache):
         if left < self.backlog:
             self.backlog, self.backlog_at = left, now
 
-    def timed(self, lateness: float) -> None:
-        """Takes a first token's time over the pool's usual. Speeds move in steps, so that equals tie."""
-        self._lateness.add(min(max(lateness, self.slowness / 3), self.slowness * 3))
-        if self._lateness.value > self.slowness * SPEED_STEP:
-            self.slowness *= SPEED_STEP
-        elif self._lateness.value < self.slowness / SPEED_STEP:
-            self.slowness /= SPEED_STEP
+    def timed(self, work: float, after_s: float, usual_work_s: float) -> None:
+        """Learns from a first token. Only a clear difference from the pool counts, so that equals tie."""
+        line = self._first_token
+        line.add(work, after_s)
+        differs = abs(line.slope - usual_work_s) > SAME_SPEED * usual_work_s + 2 * line.error
+        self.slowness = line.slope / usual_work_s if differs and line.slope and usual_work_s else 1.0
 
     def checked(self, expected: float, cached: float) -> None:
         """Corrects the cache's size by the share of a prompt that the engine found cached."""
         if cached < expected - 0.5:
-            fewest = self.kv_tokens or FEWEST_CACHE_TOKENS
-            self.cache_tokens = max(fewest, self.cache_tokens * 0.9)
+            self.cache_tokens = max(self.cache_tokens * 0.9, self.kv_tokens or FEWEST_CACHE_TOKENS)
         elif cached > expected + 0.5:
-            self.cache_tokens *= 1.1
+            most = MOST_CACHE_GROWTH * (self.kv_tokens or UNTOLD_CACHE_TOKENS)
+            self.cache_tokens = min(self.cache_tokens * 1.1, most)
+        elif expected > 0.5 and not self.kv_tokens and self.cache_tokens < UNTOLD_CACHE_TOKENS:
+            self.cache_tokens *= 1.005  # a guess that is too low would never be shown wrong

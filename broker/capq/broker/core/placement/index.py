@@ -1,0 +1,66 @@
+"""Each replica's ranks, what they have cached, and where conversations are, within one memory budget."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+from typing import TYPE_CHECKING
+
+from capq.broker.core.placement.cache import Visit
+from capq.broker.core.placement.prefixes import Node, PrefixTree
+from capq.broker.core.placement.rank import Rank
+
+if TYPE_CHECKING:
+    from capq.broker.core.ledger import Replica
+
+HOMES_SHARE = 0.1
+HOME_MEMORY = 150
+EVICTIONS_AT_ONCE = 16
+
+
+class Index(dict["Replica", list[Rank]]):
+    def __init__(self, memory_bytes: int) -> None:
+        self.tree = PrefixTree()
+        self.turns = itertools.count(1)
+        self._tree_memory = memory_bytes * (1 - HOMES_SHARE)
+        self._most_homes = memory_bytes * HOMES_SHARE / HOME_MEMORY
+        self._homes: OrderedDict[int, Rank] = OrderedDict()
+        self._to_shrink: deque[Rank] = deque()
+
+    def __missing__(self, replica: Replica) -> list[Rank]:
+        numbers = range(max(1, replica.facts.ranks))
+        ranks = self[replica] = [Rank(self.tree, replica, number, next(self.turns)) for number in numbers]
+        self._to_shrink += ranks
+        return ranks
+
+    def forget(self, replica: Replica) -> list[Rank]:
+        ranks = self.pop(replica, [])
+        for rank in ranks:
+            rank.clear()
+            self._to_shrink.remove(rank)
+        return ranks
+
+    def home_of(self, conversation: int) -> Rank | None:
+        rank = self._homes.get(conversation)
+        return rank if rank and rank in self.get(rank.replica, ()) else None
+
+    def set_home(self, conversation: int, rank: Rank) -> None:
+        self._homes[conversation] = rank
+        self._homes.move_to_end(conversation)
+        if len(self._homes) > self._most_homes:
+            self._homes.popitem(last=False)
+
+    def start(self, tip: Node, rank: Rank, bytes_per_token: float, now: float) -> Visit:
+        """Puts a prompt in a rank's cache, pinned until the rank's `finish`."""
+        visit = rank.start(tip, rank.cache_tokens * bytes_per_token, now)
+        if self.tree.memory > self._tree_memory:
+            self._shrink(rank, now)
+        return visit
+
+    def _shrink(self, grown: Rank, now: float) -> None:
+        """Evicting from the staler of two caches comes close to one LRU over the fleet."""
+        for _ in range(EVICTIONS_AT_ONCE):
+            self._to_shrink.rotate()
+            min(grown, self._to_shrink[0], key=lambda rank: rank.oldest_at).evict_oldest(now)
+            if self.tree.memory <= self._tree_memory:
+                return

@@ -1,0 +1,97 @@
+"""capq's real broker as a router. It is told only what a frontend and the probes would tell it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+from capq.broker.core.broker import Broker
+from capq.broker.core.health import Probe
+from capq.broker.core.ledger import EngineFacts, Link
+from capq.config.schema import BrokerConfig, PoolConfig, ReplicaConfig, Timeouts
+from capq.protocol.messages import (
+    HASH_VERSION,
+    MAX_BLOCKS,
+    Acquire,
+    Beat,
+    FirstToken,
+    FrontendMessage,
+    Grant,
+    Hello,
+    Outcome,
+    Release,
+)
+from capq.sim.engine import Hardware
+from capq.sim.replay import Router
+from capq.sim.score import Request
+from capq.sim.workload import BLOCK_TOKENS, BYTES_PER_TOKEN
+
+POOL = "simulated"
+MOST = 10_000_000  # of any count in the settings
+
+
+class BrokerRouter(Router):
+    """The queue has no limit and no timer here, so that every router is scored on the same requests."""
+
+    def __init__(self, fleet: Sequence[Hardware]) -> None:
+        super().__init__(fleet)
+        self._numbers = {f"http://replica-{number}": number for number in range(len(fleet))}
+        replicas = [
+            ReplicaConfig(url=url, capacity=min(fleet[n].max_seqs, MOST)) for url, n in self._numbers.items()
+        ]
+        pool = PoolConfig(replicas=tuple(replicas), max_waiting=MOST, timeouts=Timeouts(queue=1e15))
+        self.broker = Broker(POOL, BrokerConfig(), {POOL: pool}, 0.0, recover=False)
+        for url, number in self._numbers.items():
+            self.broker.fleet.described(url, EngineFacts(kv_tokens=fleet[number].kv_tokens), 0.0)
+            self.broker.fleet.probed(url, Probe.PASSED, "", 0.0)
+        self._link = Link()
+        self._waiting: dict[int, Request] = {}
+        self._granted_at: dict[Request, float] = {}
+        self._tell(Hello(session=POOL, hash_version=HASH_VERSION), 0.0)
+
+    def arrived(self, request: Request, now: float) -> None:
+        self._waiting[request.number] = request
+        self._tell(_acquire(request), now)
+
+    def first_token(self, request: Request, now: float) -> None:
+        self._tell(FirstToken(request.number, now - self._granted_at[request]), now)
+
+    def done(self, request: Request, now: float) -> None:
+        del self._granted_at[request]
+        turn = request.turn
+        self._tell(Release(request.number, Outcome.SERVED, turn.prompt, request.cached, turn.output), now)
+
+    def wake(self, now: float) -> None:
+        self.broker.receive(self._link, [Beat()], now)
+        self.broker.tick(now)
+        self._collect(now)
+
+    def _tell(self, message: FrontendMessage, now: float) -> None:
+        self.broker.receive(self._link, [message], now)
+        self._collect(now)
+
+    def _collect(self, now: float) -> None:
+        self.broker.flush(now)
+        for grant in self._link.outbox:
+            if type(grant) is Grant:
+                request = self._waiting.pop(grant.lease)
+                request.replica, self._granted_at[request] = self._numbers[grant.replica], now
+                self.placed.append(request)
+        self._link.outbox.clear()
+        self.wake_at = self.broker.placement.wake_at
+
+
+def _acquire(request: Request) -> Acquire:
+    """Whole blocks have the trace's ids. The rest of a prompt matches nothing, as in the engine model."""
+    turn, block_bytes = request.turn, BLOCK_TOKENS * BYTES_PER_TOKEN
+    hashes = turn.blocks[: MAX_BLOCKS - 1]
+    ends = [*range(block_bytes, block_bytes * len(hashes) + 1, block_bytes), turn.prompt * BYTES_PER_TOKEN]
+    return Acquire(
+        lease=request.number,
+        pool=POOL,
+        block_hashes=struct.pack(f"<{len(ends)}q", *hashes, request.number),
+        block_ends=struct.pack(f"<{len(ends)}I", *ends),
+        streaming=turn.streaming,
+        max_tokens=turn.output,
+        conversation=turn.session,
+    )

@@ -1,0 +1,26 @@
+"""One workload through one router, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from capq.sim.broker_router import BrokerRouter
+from capq.sim.engine import Hardware
+from capq.sim.replay import Replay, Router
+from capq.sim.routers import BASELINES
+from capq.sim.score import Score, Target, score
+from capq.sim.workload import Workload
+
+ROUTERS: dict[str, type[Router]] = {"capq": BrokerRouter, **BASELINES}
+_USUAL_TARGET = Target()
+
+
+def contest(
+    router: str,
+    workload: Workload,
+    fleet: Sequence[Hardware],
+    target: Target = _USUAL_TARGET,
+    on_done: Callable[[], object] = lambda: None,
+) -> Score:
+    """`on_done` is called after each request."""
+    return score(Replay(ROUTERS[router](fleet), fleet, on_done).run(workload), target)

@@ -1,0 +1,131 @@
+"""Other routers' published rules, as baselines. Each chooses when the request arrives.
+
+These are the rules, not the products. Each has one exact view of the fleet's load, and all but
+SGLang's know the size of each cache.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from capq.sim.engine import Hardware
+from capq.sim.replay import Router
+from capq.sim.score import Request
+from capq.sim.workload import BLOCK_TOKENS, Turn
+
+
+@dataclass(eq=False)
+class View:
+    """What a router knows of one replica."""
+
+    number: int
+    hardware: Hardware
+    blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    prefilling: dict[Request, int] = field(default_factory=dict)  # uncached tokens, until the first token
+    running: int = 0
+    context: int = 0
+
+    @property
+    def pending(self) -> int:
+        return sum(self.prefilling.values())
+
+    def cached(self, turn: Turn) -> int:
+        return BLOCK_TOKENS * bisect_left(turn.blocks, True, key=lambda block: block not in self.blocks)
+
+    def uncached(self, turn: Turn) -> int:
+        return turn.prompt - self.cached(turn)
+
+
+class Rule(Router):
+    remembers_all = False
+
+    def __init__(self, fleet: Sequence[Hardware]) -> None:
+        super().__init__(fleet)
+        self._views = [View(number, hardware) for number, hardware in enumerate(fleet)]
+
+    def choose(self, turn: Turn, views: list[View]) -> View:
+        raise NotImplementedError
+
+    def arrived(self, request: Request, now: float) -> None:
+        turn, first = request.turn, request.number % len(self._views)
+        view = self.choose(turn, self._views[first:] + self._views[:first])  # so that ties rotate
+        view.prefilling[request] = view.uncached(turn)
+        view.running += 1
+        view.context += turn.prompt
+        for block in reversed(turn.blocks):
+            view.blocks[block] = None
+            view.blocks.move_to_end(block)
+        while not self.remembers_all and len(view.blocks) * BLOCK_TOKENS > view.hardware.kv_tokens:
+            view.blocks.popitem(last=False)
+        request.replica = view.number
+        self.placed.append(request)
+
+    def first_token(self, request: Request, now: float) -> None:
+        del self._views[request.replica].prefilling[request]
+
+    def done(self, request: Request, now: float) -> None:
+        view = self._views[request.replica]
+        view.prefilling.pop(request, None)
+        view.running -= 1
+        view.context -= request.turn.prompt
+
+
+class RoundRobin(Rule):
+    def choose(self, turn: Turn, views: list[View]) -> View:
+        return views[0]
+
+
+class LeastLoaded(Rule):
+    def choose(self, turn: Turn, views: list[View]) -> View:
+        return min(views, key=lambda view: view.running)
+
+
+class SGLang(Rule):
+    """The longest match if it is over 30% of the prompt, unless loads differ by 64 and 1.5 times."""
+
+    remembers_all = True
+
+    def choose(self, turn: Turn, views: list[View]) -> View:
+        idlest = min(views, key=lambda view: view.running)
+        most = max(view.running for view in views)
+        if most - idlest.running > 64 and most > 1.5 * idlest.running:
+            return idlest
+        warmest = max(views, key=lambda view: view.cached(turn))
+        return warmest if warmest.cached(turn) > 0.3 * turn.prompt else idlest
+
+
+class Dynamo(Rule):
+    """The least of pending prefill, this request's uncached part, and the context being decoded."""
+
+    def choose(self, turn: Turn, views: list[View]) -> View:
+        return min(views, key=lambda view: view.pending + view.uncached(turn) + view.context)
+
+
+class LMetric(Rule):
+    """The least of prefill tokens, pending and own, times running requests (arXiv 2603.15202)."""
+
+    def choose(self, turn: Turn, views: list[View]) -> View:
+        return min(views, key=lambda view: (view.pending + view.uncached(turn)) * (view.running + 1))
+
+
+class LlmD(Rule):
+    """A match of 80% or more, unless its wait is 18 s worse; else the fewest uncached tokens in flight."""
+
+    def choose(self, turn: Turn, views: list[View]) -> View:
+        idlest = min(views, key=lambda view: view.pending + view.uncached(turn))
+        warm = [view for view in views if view.cached(turn) >= 0.8 * turn.prompt]
+        best = min(warm, key=lambda view: view.pending, default=idlest)
+        return best if (best.pending - idlest.pending) * best.hardware.prefill_s <= 18 else idlest
+
+
+BASELINES: dict[str, type[Rule]] = {
+    "round-robin": RoundRobin,
+    "least-loaded": LeastLoaded,
+    "sglang": SGLang,
+    "dynamo": Dynamo,
+    "lmetric": LMetric,
+    "llm-d": LlmD,
+}

@@ -1,0 +1,75 @@
+"""What the requests of a replay met."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from capq.sim.workload import Turn
+
+SHORTEST_ANSWER_S = 1.0  # a few tokens may take this long and still be on target
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    turn: Turn
+    number: int
+    sent_at: float
+    replica: int = -1
+    first_token_at: float = math.inf
+    done_at: float = math.inf
+    cached: int = 0
+
+
+@dataclass(frozen=True)
+class Target:
+    first_token_s: float = 2.0
+    next_token_s: float = 0.1
+
+    def is_met(self, request: Request) -> bool:
+        answer_s = max(self.next_token_s * request.turn.output, SHORTEST_ANSWER_S)
+        return (
+            request.first_token_at - request.sent_at <= self.first_token_s
+            and request.done_at - request.first_token_at <= answer_s
+        )
+
+
+@dataclass(frozen=True)
+class Score:
+    failed: int
+    on_target: float  # a share of all requests. The other figures are of those that were served
+    cached: float
+    first_tokens_s: list[float]  # sorted
+    mean_finish_s: float
+
+    @property
+    def mean_first_token_s(self) -> float:
+        return fmean(self.first_tokens_s)
+
+    def first_token_s(self, quantile: float) -> float:
+        times = self.first_tokens_s
+        return times[min(int(len(times) * quantile), len(times) - 1)]
+
+    def figures(self) -> dict[str, float]:
+        figures = {
+            "failed": self.failed,
+            "on_target": self.on_target,
+            "cached": self.cached,
+            "first_token_mean_s": self.mean_first_token_s,
+            **{f"first_token_p{p}_s": self.first_token_s(p / 100) for p in (50, 90, 99)},
+            "finish_mean_s": self.mean_finish_s,
+        }
+        return {name: round(value, 4) for name, value in figures.items()}
+
+
+def score(requests: Sequence[Request], target: Target) -> Score:
+    served = [request for request in requests if request.done_at < math.inf]
+    return Score(
+        failed=len(requests) - len(served),
+        on_target=sum(map(target.is_met, served)) / len(requests),
+        cached=sum(request.cached for request in served) / sum(request.turn.prompt for request in served),
+        first_tokens_s=sorted(request.first_token_at - request.sent_at for request in served),
+        mean_finish_s=fmean(request.done_at - request.sent_at for request in served),
+    )

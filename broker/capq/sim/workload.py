@@ -1,0 +1,36 @@
+"""Requests as users send them: each user sends its turns in order, and waits for every answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+BLOCK_TOKENS = 512
+BYTES_PER_TOKEN = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    delay_s: float  # after the start, or after this user's previous answer
+    blocks: list[int]  # the prompt's whole blocks. Equal ids mean equal prefixes
+    prompt: int
+    output: int
+    session: int = 0
+    streaming: bool = True
+
+
+Workload = list[list[Turn]]
+
+
+def first_requests(workload: Workload, count: int | None) -> Workload:
+    """The first users, with at most so many turns in all."""
+    if count is None:
+        return workload
+    sent = accumulate(map(len, workload), initial=0)
+    return [turns[: count - before] for turns, before in zip(workload, sent, strict=False) if before < count]
+
+
+def chain(ids: Iterable[int], previous: int = 0) -> list[int]:
+    """Makes each id stand for all that comes before it too. They fit in a signed 64-bit integer."""
+    return [previous := hash((previous, each)) for each in ids]

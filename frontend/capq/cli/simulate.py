@@ -1,0 +1,152 @@
+"""`capq simulate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from capq.sim.engine import Hardware
+    from capq.sim.score import Score
+    from capq.sim.workload import Workload
+
+ROUTERS = ("capq", "round-robin", "least-loaded", "sglang", "dynamo", "lmetric", "llm-d")
+SYNTHETIC_CHATS_PER_S = 12.0
+
+
+class _Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if number == number else self.fail("nan is not a number.", param, ctx)
+
+
+_option = partial(click.option, show_default=True)
+_SECONDS = _Number(0, 1e6, min_open=True)
+_COUNT = click.IntRange(1, 10**9)
+_COST_S = _Number(1e-15, 1e3)
+
+
+@click.command()
+@click.argument("trace", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@_option("--replicas", type=click.IntRange(1, 1024), default=8, help="The size of the fleet.")
+@_option(
+    "--size-for",
+    type=_Number(0, 100, min_open=True),
+    metavar="PERCENT",
+    help="Find the fewest replicas that keep this share of requests on target.",
+)
+@_option(
+    "--first-token", type=_SECONDS, default=2.0, metavar="SECONDS", help="The target for the first token."
+)
+@_option("--next-token", type=_SECONDS, default=0.1, metavar="SECONDS", help="The target for each later one.")
+@_option("--rate", type=_Number(0.001, 1e6), default=1.0, help="Requests arrive this many times as fast.")
+@_option("--requests", type=click.IntRange(1), help="Replay only the first so many.")
+@_option("--users", type=click.IntRange(1, 100_000), default=40, help="For a trace of whole conversations.")
+@_option("--turns", type=click.IntRange(1, 100_000), default=30, help="How many each of those users sends.")
+@_option(
+    "--hardware",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Of the engine model: kv_tokens, max_seqs, step_tokens, step_s, prefill_s, attention_s, kv_read_s.",
+)
+@_option("--router", "routers", type=click.Choice(ROUTERS), multiple=True, help="Default: all.")
+@_option("--json", "as_json", is_flag=True, help="Print JSON.")
+def simulate(
+    trace: Path | None,
+    replicas: int,
+    size_for: float | None,
+    first_token: float,
+    next_token: float,
+    rate: float,
+    requests: int | None,
+    users: int,
+    turns: int,
+    settings: tuple[str, ...],
+    routers: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Replay a trace through capq's broker and other routers' rules.
+
+    TRACE is a Mooncake trace or one that capq recorded; without it, synthetic chats. Time is virtual,
+    and the engines are a model whose default costs are estimates for an 8B model on one H100.
+    """
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from capq.sim import report
+    from capq.sim.contest import contest
+    from capq.sim.score import Target
+    from capq.sim.sizing import fewest_replicas
+
+    hardware, target = _hardware(settings), Target(first_token, next_token)
+    workload = _workload(trace, rate, requests, users, turns)
+    names, total = dict.fromkeys(routers or ROUTERS), sum(map(len, workload))
+    errors = Console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        task = progress.add_task("")
+
+        def run(name: str, count: int) -> Score:
+            progress.reset(task, total=total, description=f"{name}, {count} replicas")
+            return contest(name, workload, [hardware] * count, target, partial(progress.advance, task))
+
+        if size_for:
+            sizings = {name: fewest_replicas(partial(run, name), size_for / 100, replicas) for name in names}
+            scores = {name: sizing.tried[replicas] for name, sizing in sizings.items()}
+        else:
+            sizings, scores = {}, {name: run(name, replicas) for name in names}
+
+    if as_json:
+        needed = {name: {"replicas_needed": sizing.replicas} for name, sizing in sizings.items()}
+        figures = {name: {**score.figures(), **needed.get(name, {})} for name, score in scores.items()}
+        click.echo(json.dumps(figures, indent=2))
+        return
+    console = Console(highlight=False)
+    console.print(
+        f"{total:,} requests on {replicas} modelled replicas, beside other routers' published rules."
+    )
+    console.print(f"On target: the first token in {first_token:g} s, then {next_token:g} s for each.")
+    console.print(report.score_table(scores), report.first_token_plot(scores))
+    if size_for:
+        console.print("", report.sizing_plot(sizings, size_for / 100))
+
+
+def _hardware(settings: tuple[str, ...]) -> Hardware:
+    from capq.sim.engine import Hardware
+
+    values = dataclasses.asdict(Hardware())
+    for setting in settings:
+        key, _, text = setting.partition("=")
+        if key not in values:
+            raise click.BadParameter(f"{key!r} is not one of {', '.join(values)}.", param_hint="--hardware")
+        allowed: Any = _COUNT if isinstance(values[key], int) else _COST_S
+        try:
+            values[key] = allowed.convert(text, None, None)
+        except click.BadParameter as error:
+            raise click.BadParameter(f"{key}: {error.message}", param_hint="--hardware") from None
+    return Hardware(**values)
+
+
+def _workload(trace: Path | None, rate: float, requests: int | None, users: int, turns: int) -> Workload:
+    from capq.sim.synthetic import chats
+    from capq.sim.trace import TraceError, closed_loop, open_loop, read_trace
+    from capq.sim.workload import first_requests
+
+    if trace is None:
+        return first_requests(chats(800, per_second=SYNTHETIC_CHATS_PER_S * rate), requests)
+    try:
+        rows, sessions = read_trace(trace)
+    except TraceError as error:
+        raise click.ClickException(str(error)) from None
+    if rows:
+        return open_loop(rows[:requests], rate)
+    if rate != 1:
+        raise click.UsageError(f"{trace} has whole conversations, so its load is set by --users, not --rate.")
+    return first_requests(closed_loop(sessions, users, turns), requests)

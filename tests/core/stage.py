@@ -1,0 +1,172 @@
+"""Each state machine alone, with the test speaking for the other side and moving the clock."""
+
+from random import Random
+
+from capq.broker.core.broker import TICK_S, Broker
+from capq.broker.core.health import Probe
+from capq.broker.core.ledger import Link
+from capq.client.session import NO_USAGE, Session
+from capq.config.schema import BrokerConfig, PoolConfig, SessionTimers
+from capq.protocol.messages import (
+    HASH_VERSION,
+    Ack,
+    Acquire,
+    Beat,
+    Grant,
+    Hello,
+    Outcome,
+    PoolRoute,
+    Refusal,
+    Release,
+    ReplicaInfo,
+    ReplicaState,
+    Routes,
+    Running,
+    Shares,
+)
+
+A, B = "http://a", "http://b"
+POOL = "main"
+T, MARGIN = SessionTimers().timeout, SessionTimers().margin
+
+
+def acquire(lease=0, **fields):
+    return Acquire(lease, POOL, **fields)
+
+
+def running(lease, url=A):
+    return Running(acquire(lease), url)
+
+
+def pools(capacities, **settings):
+    replicas = [{"url": url, "capacity": capacity} for url, capacity in capacities.items()]
+    return {POOL: PoolConfig(replicas=replicas, **settings)}
+
+
+class BrokerStage:
+    def __init__(self, capacities, *, recover=False, **settings):
+        self.now = 0.0
+        self.core = Broker("broker", BrokerConfig(), pools(capacities, **settings), self.now, recover=recover)
+        self._peers = []
+        for url in capacities:
+            self.probe(url, Probe.PASSED)
+
+    def hello(self, session, generation=1, **fields):
+        self._peers.append(Peer(self))
+        self._peers[-1].says(Hello(session, generation, hash_version=HASH_VERSION, **fields))
+        return self._peers[-1]
+
+    def probe(self, url, result, times=1):
+        for _ in range(times):
+            self.core.fleet.probed(url, result, "", self.now)
+            self.core.flush(self.now)
+
+    def configure(self, capacities):
+        self.core.configure(pools(capacities), self.now)
+        self.core.flush(self.now)
+
+    def wait(self, seconds, *, silent=()):
+        """All peers beat meanwhile, but for the silent ones."""
+        for _ in range(round(seconds / TICK_S)):
+            self.now += TICK_S
+            for peer in self._peers:
+                if peer not in silent:
+                    peer.says(Beat())
+            self.core.tick(self.now)
+            self.core.flush(self.now)
+
+    def stall(self, seconds):
+        """It wakes to its timer, before it reads a socket."""
+        self.now += seconds
+        self.core.tick(self.now)
+        self.core.flush(self.now)
+
+    def in_flight(self, url=A):
+        return len(self.core.fleet.find(url).leases)
+
+    def state(self, url=A):
+        return self.core.fleet.find(url).state
+
+
+class Peer:
+    """One stream to the broker."""
+
+    def __init__(self, stage):
+        self.link = Link()
+        self._stage = stage
+
+    def says(self, *messages):
+        self._stage.core.receive(self.link, messages, self._stage.now)
+        self._stage.core.flush(self._stage.now)
+
+    def asks(self, *leases, **fields):
+        self.says(*(acquire(lease, **fields) for lease in leases))
+
+    def releases(self, lease, outcome=Outcome.SERVED):
+        self.says(Release(lease, outcome))
+
+    def breaks(self):
+        self._stage.core.disconnect(self.link, self._stage.now)
+        self._stage.core.flush(self._stage.now)
+
+    def hears(self, kind):
+        """The messages of that kind since the last call."""
+        return _take(self.link.outbox, kind)
+
+    def grants(self):
+        return {grant.lease: grant.replica for grant in self.hears(Grant)}
+
+    def refusals(self):
+        return {refusal.lease: refusal.reason for refusal in self.hears(Refusal)}
+
+
+class SessionStage:
+    """A worker that is in touch with a broker of two replicas."""
+
+    def __init__(self, on_broker_loss="share", shares=None):
+        self.now = 0.0
+        self.session = Session("worker", on_broker_loss, Random(0), frontend=True)
+        self.connect()
+        route = PoolRoute(POOL, "/", (A, B), max_waiting=4, queue_timeout_s=60)
+        self.hears(ack(), ReplicaInfo(A, ReplicaState.UP), ReplicaInfo(B, ReplicaState.UP), Routes((route,)))
+        if shares is not None:
+            self.hears(Shares(1, shares))
+        self.session.outbox.clear()
+
+    def connect(self):
+        return self.session.connect(self.now)
+
+    def stream_breaks(self):
+        self.session.disconnected(self.session.stream, self.now)
+
+    def hears(self, *messages, stream=None):
+        self.session.receive(stream or self.session.stream, messages, self.now)
+
+    def said(self, kind):
+        """The messages of that kind since the last call."""
+        return _take(self.session.outbox, kind)
+
+    def asks(self, **fields):
+        return self.session.acquire(acquire(**fields), lambda _: None, self.now)
+
+    def runs(self, url=A, **fields):
+        claim = self.asks(**fields)
+        self.hears(Grant(claim.acquire.lease, url))
+        return claim
+
+    def releases(self, claim, outcome=Outcome.SERVED):
+        self.session.release(claim, outcome, NO_USAGE, self.now)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.session.tick(self.now)
+
+
+def ack(beat=0, broker="broker", *, recovering=False, timeout_s=T):
+    return Ack(beat, broker, recovering, timeout_s, beat_s=0.5, recall=100)
+
+
+def _take(outbox, kind):
+    taken = [message for message in outbox if isinstance(message, kind)]
+    outbox[:] = [message for message in outbox if not isinstance(message, kind)]
+    return taken

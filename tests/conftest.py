@@ -52,6 +52,14 @@ async def shared_lab(anyio_backend, tmp_path_factory):
     await lab.close()
 
 
+@pytest.fixture(scope="module")
+async def lab_for_link(link, anyio_backend, tmp_path_factory):
+    """Like `shared_lab`, for a module that runs once for each `link`."""
+    lab = Lab(tmp_path_factory.mktemp(link))
+    yield lab
+    await lab.close()
+
+
 @pytest.fixture
 async def stack(request, shared_stack):
     """The module's `shared_stack`, audited and tidied after each test."""

@@ -32,7 +32,7 @@ class Process:
                 stdout=stdout,
                 stderr=stderr,
                 env=inherited | {"COLUMNS": "200"} | (env or {}),
-                start_new_session=True,
+                process_group=0,
             )
         self.pid = self._popen.pid
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 
-from tests.support.sockets import LOOPBACK, reset
+from tests.support.sockets import LOOPBACK, close_server, reset
 
 
 class Direction:
@@ -76,7 +76,7 @@ class Relay:
             link.cancel()
 
     async def close(self):
-        self._server.close()
+        await close_server(self._server)
         self.drop(and_refuse=True)
         await asyncio.gather(*self._links, return_exceptions=True)
         await asyncio.sleep(0)

@@ -13,7 +13,7 @@ import json
 import h11
 
 from tests.support.engine import Engine
-from tests.support.sockets import LOOPBACK, ReservedPort, count_connected, reset
+from tests.support.sockets import LOOPBACK, ReservedPort, close_server, count_connected, reset
 from tests.support.waiting import Changes, eventually
 
 MODEL = "tiny"
@@ -187,11 +187,8 @@ class Replica:
 
     async def stop(self):
         """Dies as a process would: the port refuses, connections drop and the cache is lost."""
-        # A connection that was just accepted takes a few turns of the loop to show itself.
-        for _ in range(3):
-            await asyncio.sleep(0)
         if self._server:
-            self._server.close()
+            await close_server(self._server)
         self._server = None
         self.engine = Engine()
         await self.hang_up()

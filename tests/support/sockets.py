@@ -1,5 +1,6 @@
 """Ports that no parallel test can take, and the rude ways to end a connection."""
 
+import asyncio
 import select
 import socket
 import struct
@@ -23,6 +24,15 @@ class ReservedPort:
 
     def close(self):
         self._socket.close()
+
+
+async def close_server(server):
+    """asyncio leaks a connection that it has accepted but not yet set up, so those get their turns first."""
+    for listener in server.sockets:
+        asyncio.get_running_loop().remove_reader(listener.fileno())
+    for _ in range(3):
+        await asyncio.sleep(0)
+    server.close()
 
 
 def reset(transport):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from capq.config.schema import Config, PoolConfig, ReplicaConfig
+from capq.config.sources import merged
 from capq.protocol.addresses import replica_key
 
 Fields = dict[str, Any]
@@ -26,43 +27,59 @@ class Overlay:
 
     def set_pool(self, name: str, fields: Fields) -> None:
         """Raises pydantic's ValidationError, and then changes nothing."""
-        Config.model_validate({"pools": {name: fields}})
-        if self._pools.get(name, {}) is None:  # it was removed, so it comes back empty
-            self._replicas[name] = dict.fromkeys(_entries(self._config, name))
-        self._pools[name] = (self._pools.get(name) or {}) | _checked(PoolConfig, fields)
+        earlier = self._pools.get(name, {})
+        if earlier is None:  # it was removed, so it comes back empty
+            earlier = {"replicas": ()}
+        whole = merged(self._base(name, earlier).model_dump(), fields)
+        checked = Config.model_validate({"pools": {name: whole}}).pools[name]
+        self._pools[name] = earlier | {key: getattr(checked, key) for key in fields}
+        if "replicas" in fields:  # its own list now says which exist; a drain still holds
+            changes, listed = self._replicas.get(name, {}), _entries(checked)
+            self._replicas[name] = {key: each for key, each in changes.items() if each and key in listed}
 
     def remove_pool(self, name: str) -> None:
         self._replicas.pop(name, None)
         _remove(self._pools, name, name in self._config.pools)
 
     def set_replica(self, pool: str, fields: Fields) -> None:
-        fields = _checked(ReplicaConfig, fields)
+        protocol = self._base(pool, self._pools.get(pool)).protocol
+        (entry,) = PoolConfig.model_validate({"protocol": protocol, "replicas": [fields]}).replicas
+        fields = entry.model_dump(exclude_unset=True)
         changes, key = self._replicas.setdefault(pool, {}), replica_key(fields["url"])
         earlier = changes.get(key, {})
         changes[key] = (earlier if earlier is not None else {"drained": False}) | fields
 
     def remove_replica(self, pool: str, url: str) -> None:
         key = replica_key(url)
-        _remove(self._replicas.setdefault(pool, {}), key, key in _entries(self._config, pool))
+        _remove(
+            self._replicas.setdefault(pool, {}), key, key in _entries(self._base(pool, self._pools.get(pool)))
+        )
 
     def rebase(self, config: Config) -> None:
         old, self._config = self._config, config
-        for name in list(self._pools):
-            if _own_settings(old, name) != _own_settings(config, name):
+        for name, fields in list(self._pools.items()):
+            was, now = old.pools.get(name), config.pools.get(name)
+            if fields and was and now:
+                self._pools[name] = {k: v for k, v in fields.items() if getattr(was, k) == getattr(now, k)}
+            elif was != now:
                 del self._pools[name]
         for name, changes in list(self._replicas.items()):
-            before, after = _entries(old, name), _entries(config, name)
+            before, after = _entries(old.pools.get(name)), _entries(config.pools.get(name))
             self._replicas[name] = {
                 key: each for key, each in changes.items() if before.get(key) == after.get(key)
             }
             if name not in config.pools and name not in self._pools:
                 del self._replicas[name]
 
+    def _base(self, name: str, fields: Fields | None) -> PoolConfig:
+        in_file = self._config.pools.get(name) or PoolConfig(**dict(self._config.defaults))
+        return in_file.model_copy(update=fields)
+
     def _pool(self, name: str) -> PoolConfig:
-        base = self._config.pools.get(name) or PoolConfig(**dict(self._config.defaults))
+        base = self._base(name, self._pools.get(name))
         changes = self._replicas.get(name, {})
         kept = [entry for entry in base.replicas if replica_key(entry.url) not in changes]
-        entries = _entries(self._config, name) if changes else {}
+        entries = _entries(base) if changes else {}
         changed = [
             entries[key].model_copy(update=fields)
             if key in entries
@@ -72,11 +89,7 @@ class Overlay:
         ]
         place = {key: index for index, key in enumerate(entries)}
         replicas = sorted(kept + changed, key=lambda entry: place.get(replica_key(entry.url), len(place)))
-        return base.model_copy(update=(self._pools.get(name) or {}) | {"replicas": tuple(replicas)})
-
-
-def _checked(section: type[PoolConfig | ReplicaConfig], fields: Fields) -> Fields:
-    return section.model_validate(fields).model_dump(exclude_unset=True)
+        return base.model_copy(update={"replicas": tuple(replicas)})
 
 
 def _remove(changes: dict[str, Fields | None], key: str, is_in_file: bool) -> None:
@@ -86,12 +99,5 @@ def _remove(changes: dict[str, Fields | None], key: str, is_in_file: bool) -> No
         changes.pop(key, None)
 
 
-def _entries(config: Config, pool: str) -> dict[str, ReplicaConfig]:
-    replicas = config.pools[pool].replicas if pool in config.pools else ()
-    return {replica_key(entry.url): entry for entry in replicas}
-
-
-def _own_settings(config: Config, pool: str) -> tuple[object, ...] | None:
-    """Those that can be changed at run time."""
-    settings = config.pools.get(pool)
-    return (settings.capacity, settings.route_prefix, settings.drained) if settings else None
+def _entries(pool: PoolConfig | None) -> dict[str, ReplicaConfig]:
+    return {replica_key(entry.url): entry for entry in pool.replicas} if pool else {}

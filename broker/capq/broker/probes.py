@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
+from typing import Any
 
 import aiohttp
 import anyio
@@ -19,6 +20,8 @@ from capq.broker import engines
 from capq.broker.core.fleet import Fleet
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import Replica
+from capq.broker.grpc_probe import probe_grpc
+from capq.protocol.proxies import proxy_for
 
 MOST_ANSWER_BYTES = 16 << 20
 SHORTEST_PAUSE_S = 0.1
@@ -48,7 +51,7 @@ class Probes:
         if self._running is None:
             return
         tasks, http = self._running
-        wanted = {replica: None for replica in self._fleet.replicas.values() if replica.pools}
+        wanted = {replica: None for replica in self._fleet.replicas.values() if _protocol(replica) != "none"}
         for replica in self._probers.keys() - wanted.keys():
             self._probers.pop(replica).scope.cancel()
         for index, replica in enumerate([each for each in wanted if each not in self._probers]):
@@ -83,7 +86,7 @@ class _Prober:
             while True:
                 await self._round()
                 health = self._replica.health
-                interval = health.settings.interval
+                interval = health.probe_interval_s
                 await anyio.sleep(min(interval, SHORTEST_PAUSE_S))
                 pause_s = interval if health.was_ever_up else min(interval, UNTIL_FIRST_UP_S)
                 with anyio.move_on_after(pause_s * random.uniform(0.9, 1) - SHORTEST_PAUSE_S):
@@ -101,6 +104,8 @@ class _Prober:
 
     async def _probe(self) -> tuple[Probe, str]:
         settings = self._replica.health.settings
+        if _protocol(self._replica) == "grpc":
+            return await probe_grpc(self._replica.access, settings)
         path = settings.path or engines.probe_path(self._replica.facts.engine)
         try:
             with anyio.fail_after(settings.timeout):
@@ -116,6 +121,8 @@ class _Prober:
 
     async def _read_facts(self) -> None:
         """Keeps what is known when a question goes unanswered."""
+        if _protocol(self._replica) == "grpc":
+            return
         facts, settings = self._replica.facts, self._replica.health.settings
         with suppress(aiohttp.ClientError), anyio.move_on_after(settings.timeout) as timer:
             status, body = await self._get("/v1/models")
@@ -142,13 +149,17 @@ class _Prober:
         return b""
 
     async def _get(self, path: str) -> tuple[int, bytes]:
-        replica, body = self._replica, bytearray()
-        async with self._http.get(
-            replica.url + path, headers=replica.headers, allow_redirects=False
-        ) as answer:
+        access, body = self._replica.access, bytearray()
+        url = access.advertised_url or access.url
+        options: Any = {"headers": access.headers, "proxy": proxy_for(url, access.proxy) or None}
+        async with self._http.get(url + path, allow_redirects=False, **options) as answer:
             while len(body) < MOST_ANSWER_BYTES and (data := await answer.content.readany()):
                 body += data
             return answer.status, bytes(body)
+
+
+def _protocol(replica: Replica) -> str:
+    return replica.pools[0].settings.protocol if replica.pools else "none"
 
 
 def _failure(error: aiohttp.ClientError) -> str:
@@ -157,6 +168,8 @@ def _failure(error: aiohttp.ClientError) -> str:
         return "its certificate was not accepted; SSL_CERT_FILE names other authorities to trust"
     if isinstance(error, aiohttp.ClientSSLError):
         return "the TLS handshake failed; does it speak plain http://?"
+    if isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):
+        return "its proxy cannot be reached, or refuses to connect to it"
     if isinstance(error, aiohttp.ClientConnectorError):
         refused = isinstance(error.os_error, ConnectionRefusedError)
         return "it refuses connections" if refused else f"connecting failed ({error.os_error.strerror})"

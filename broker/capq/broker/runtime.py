@@ -33,6 +33,7 @@ class Runtime:
         self._logged: dict[str, tuple[ReplicaState, int]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
+        self._is_closing = False
 
     async def run(self) -> None:
         """Ticks and probes until it is cancelled."""
@@ -44,10 +45,20 @@ class Runtime:
             if self._timer:
                 self._timer.cancel()
 
-    def apply_overlay(self) -> None:
-        self.core.configure(self.overlay.pools(), monotonic())
+    def close_links(self) -> None:
+        self._is_closing = True
+        for _, close in self._peers.values():
+            close()
+
+    def apply_overlay(self) -> bool:
+        """Says whether that changed anything."""
+        pools = self.overlay.pools()
+        if list(pools.items()) == [(name, pool.settings) for name, pool in self.core.fleet.pools.items()]:
+            return False
+        self.core.configure(pools, monotonic())
         self._probes.follow_fleet()
         self.flush()
+        return True
 
     def reload(self, config: Config) -> None:
         self.overlay.rebase(config)
@@ -57,6 +68,8 @@ class Runtime:
     def link(self, send: Send, on_close: Callable[[], None]) -> Iterator[Link]:
         link = Link()
         self._peers[link] = send, on_close
+        if self._is_closing:
+            on_close()
         try:
             yield link
         finally:

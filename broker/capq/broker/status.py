@@ -35,6 +35,7 @@ def _pool(pool: Pool, now: float) -> broker_pb2.PoolStatus:
         releases=pool.releases,
         timeouts=pool.timeouts,
         refusals=pool.refusals,
+        managed_by=pool.settings.managed_by,
     )
 
 

@@ -35,6 +35,12 @@ class Document:
         """Where a value, or else its nearest parent, was set."""
         return next((self._origins[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self._origins), "")
 
+    def has(self, key: Key) -> bool:
+        value: Any = self.tree
+        for name in key:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value is not None
+
     def read(self, path: Path) -> None:
         try:
             with path.expanduser().open("rb") as file:
@@ -45,7 +51,7 @@ class Document:
             raise ConfigError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB")
         tree = self._parse(data, (), f"{path}:{{line}}")
         if not isinstance(tree, dict | None):
-            raise ConfigError(f"{path}:1: expected keys such as `pools:` at the top of the file")
+            raise ConfigError(f"{path}:1: expected `key: value` lines at the top of the file")
         self.tree = tree or {}
 
     def set(self, key: Key, value: Any, origin: str) -> None:

@@ -14,7 +14,7 @@ from capq.config.schema import Config
 
 MOST_PROBLEMS = 5
 
-_SECRETS = {"api_key", "token", "headers"}
+_SECRETS = {"api_key", "token", "headers", "proxy", "password", "default_callback_url", "log_sink"}
 _EXPECTED = {
     "int_parsing": "a whole number",
     "int_type": "a whole number",
@@ -29,28 +29,28 @@ _EXPECTED = {
 }
 
 
-def explain(error: ValidationError, document: Document) -> str:
+def explain(error: ValidationError, document: Document, schema: type[BaseModel] = Config) -> str:
     problems: dict[tuple[str, str], str] = {}  # a fault in `defaults` shows again in every pool
     for detail in sorted(error.errors(), key=lambda each: each["loc"][:1] != ("defaults",)):
         key = tuple(name for name in detail["loc"] if name != "[key]")
         if key[0] == "pools" and any(seen == dotted(("defaults", *key[2:])) for seen, _ in problems):
             continue
-        problems[dotted(key), document.origin(key)] = _cause(detail, key)
+        problems[dotted(key), document.origin(key)] = _cause(detail, key, schema)
     lines = [f"{origin}: {key}: {cause}" for (key, origin), cause in problems.items()]
     more = [f"and {len(lines) - MOST_PROBLEMS} more"] if len(lines) > MOST_PROBLEMS else []
     return "\n".join(lines[:MOST_PROBLEMS] + more)
 
 
-def _cause(detail: ErrorDetails, key: Key) -> str:
+def _cause(detail: ErrorDetails, key: Key, schema: type[BaseModel]) -> str:
     kind, value = detail["type"], detail["input"]
     if kind == "extra_forbidden":
-        return f"unknown key; {_suggestion(key)}"
+        return f"unknown key; {_suggestion(key, schema)}"
     if kind == "missing":
         return "this key is required"
     if kind == "value_error":
         return detail["msg"].removeprefix("Value error, ")
     expected = _EXPECTED.get(kind) or detail["msg"].removeprefix("Input should be ")
-    if kind == "model_type" and (section := _section_at(key)):
+    if kind == "model_type" and (section := _section_at(key, schema)):
         expected += (
             f" such as `{'replicas' if len(key) == 2 and key[0] == 'pools' else _first_key(section)}:`"
         )
@@ -61,11 +61,11 @@ def _cause(detail: ErrorDetails, key: Key) -> str:
     )
 
 
-def _suggestion(key: Key) -> str:
+def _suggestion(key: Key, schema: type[BaseModel]) -> str:
     name = str(key[-1]).lower().replace("-", "_")
-    section = _section_at(key[:-1])
+    section = _section_at(key[:-1], schema)
     siblings = list(section.model_fields) if section else []
-    elsewhere = [path for path in _all_keys(Config, "") if path.rpartition(".")[2] == name]
+    elsewhere = [path for path in _all_keys(schema, "") if path.rpartition(".")[2] == name]
     if close := get_close_matches(name, siblings, n=1, cutoff=0.75 if elsewhere else 0.6):
         return f"did you mean `{close[0]}`?"
     if elsewhere:
@@ -77,8 +77,8 @@ def _first_key(section: type[BaseModel]) -> str:
     return next(iter(section.model_fields))
 
 
-def _section_at(key: Key) -> type[BaseModel] | None:
-    section: type[BaseModel] | None = Config
+def _section_at(key: Key, schema: type[BaseModel]) -> type[BaseModel] | None:
+    section: type[BaseModel] | None = schema
     names = iter(key)
     for name in names:
         if section is None or name not in section.model_fields:

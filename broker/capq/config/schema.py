@@ -4,24 +4,35 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from capq.config.values import (
+    Address,
     BrokerAddresses,
     Count,
     HeaderName,
     HeaderValue,
+    HttpUrl,
     Path,
     PathPrefix,
     PathPrefixes,
     Port,
+    Proxy,
     ReplicaUrl,
     Seconds,
     Size,
     Timer,
     listed,
 )
-from capq.protocol.addresses import BROKER_PORT, FRONTEND_PORT
+from capq.protocol.addresses import BROKER_PORT, FRONTEND_PORT, http_url
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 DEFAULT_CAPACITY = 64
@@ -47,6 +58,12 @@ class ReplicaConfig(Section):
     """Set on every request and probe."""
     drained: bool = False
     """Send it no new requests."""
+    name: str = ""
+    """What `x-capq-replica` and an outside router may call it, besides its URL."""
+    advertised_address: Address | None = None
+    """A host, or a host and port, to connect to in place of the URL's, unless it has a proxy's URL."""
+    proxy: Proxy | None = Field(default=None, repr=False)
+    """As for the pool. Default: the pool's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,20 +79,27 @@ class Timeouts(Section):
     connect: Timer = 10
     """Connecting to a replica, with TLS."""
     first_byte: Timer = 3600
-    """From sending the request to the first byte of the answer's body. It covers a whole answer that is not streamed."""
+    """From the request to the first byte of the answer's body: all of an answer that is not streamed."""
     gap: Timer = 600
     """Silence in the middle of an answer."""
     total: Timer | None = None
     """From the grant to the end of the answer. Default: no limit."""
+    tunnel: Timer = 3600
+    """Silence in both directions of a WebSocket or a gRPC call. It replaces `first_byte` and `gap` there."""
 
 
 class Health(Section):
     """How the broker tells that a replica works. A replica in several pools follows the first."""
 
     path: Path | None = None
-    """What to probe. Default: the engine's cheap probe, else `/health`, where any status under 500 will do."""
+    """What to probe; in a gRPC pool, a method. Default: the engine's cheap probe, else `/health` or gRPC's
+    standard check, where a replica that lacks it passes."""
     interval: Timer = 2
     """Between probes."""
+    interval_changing: Timer | None = None
+    """Between probes while the last disagreed with the replica's state. Default: `interval`."""
+    interval_down: Timer | None = None
+    """Between probes of a replica that is down. Default: `interval`."""
     timeout: Timer = 5
     """For one probe."""
     rise: Count = 2
@@ -106,7 +130,21 @@ class PoolSettings(Section):
     retries: Annotated[int, Field(ge=0, le=100)] = 3
     """How many other replicas a request may try."""
     retry_budget: Annotated[float, Field(ge=0, le=100)] = 0.2
-    """Retries that a worker earns with each request, on top of a reserve of 100. A failed connect costs none."""
+    """Retries that a worker earns with each request, up to a reserve of 100. A failed connect is free."""
+    retry_on: Annotated[tuple[Literal["unreachable", "refused", "died"], ...], BeforeValidator(listed)] = (
+        "unreachable",
+        "refused",
+        "died",
+    )
+    """A failed connect; a 429, 503 or overload event; a connection that died before the answer."""
+    when_down: Literal["refuse", "wait"] = "refuse"
+    """While no replica is up for a request: answer 503 at once, or queue it."""
+    affinity: Literal["prompt", "client-address"] = "prompt"
+    """What brings a request back to a replica: its prompt and session id, or the client's address."""
+    named_replicas: bool = False
+    """Let a request choose its replica with the header `x-capq-replica`, by URL or by name."""
+    proxy: Proxy | None = Field(default=None, repr=False)
+    """The URL of an HTTP forward proxy, or `environment` for `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`."""
     free_paths: PathPrefixes = ()
     """Path prefixes that are forwarded at once, without a token."""
     allow_paths: PathPrefixes = ()
@@ -115,9 +153,22 @@ class PoolSettings(Section):
     health: Health = Health()
 
 
+class OutsideRouter(Section):
+    """A service that picks each request's replica."""
+
+    url: HttpUrl
+    """It gets `POST /internal/route` with the client's headers."""
+    send_body: bool = False
+    """Send it the request's body too."""
+    timeout: Timer = 5
+    """For its answer."""
+
+
 class PoolConfig(PoolSettings):
     """Replicas that can serve the same requests, with one queue."""
 
+    protocol: Literal["http", "grpc", "none"] = "http"
+    """How frontends call its replicas. With `none`, only clients take tokens, and nothing is probed."""
     replicas: Annotated[tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=10_000)] = ()
     """URLs, or entries with their own settings."""
     route_prefix: PathPrefix = "/"
@@ -126,6 +177,20 @@ class PoolConfig(PoolSettings):
     """Other names for models, as `alias: model`. Only the body's `model` value is rewritten."""
     drained: bool = False
     """Send its replicas no new requests."""
+    application: str | None = None
+    """In a gRPC pool, the `application` metadata that chooses it. Default: the pool's name."""
+    fallback: HttpUrl | None = None
+    """A server that takes the pool's requests, without tokens, while no replica is up."""
+    outside_router: OutsideRouter | None = None
+    managed_by: str = ""
+    """A label that `GetStatus` shows, by which a program that adds pools knows its own."""
+
+    @field_validator("replicas")
+    @classmethod
+    def _can_be_called(cls, replicas: tuple[ReplicaConfig, ...], info: ValidationInfo) -> object:
+        for replica in replicas if info.data.get("protocol") != "none" else ():
+            http_url(replica.url)
+        return replicas
 
 
 class SessionTimers(Section):
@@ -182,6 +247,8 @@ class Limits(Section):
     """Open client connections. Past it: 503."""
     streams: Count = 1000
     """Open streams on one HTTP/2 connection. Past it: REFUSED_STREAM."""
+    stream_window: Annotated[Size, Field(ge=64 * KIB, le=GIB)] = MIB
+    """How much of its body an HTTP/2 stream may send ahead."""
     reset_burst: Count = 5000
     """Streams that one HTTP/2 connection may reset at once. Past it: GOAWAY."""
     resets_per_second: Count = 500
@@ -198,7 +265,7 @@ class ClientTimeouts(Section):
     write: Timer = 60
     """For a client that has stopped reading."""
     keep_alive: Timer = 620
-    """For the next request on an idle connection. Longer than the idle limits of SDKs and load balancers."""
+    """For the next request on an idle connection. Longer than SDKs and load balancers keep one."""
 
 
 class FrontendConfig(Section):
@@ -208,14 +275,20 @@ class FrontendConfig(Section):
     """The address for HTTP."""
     port: Port = FRONTEND_PORT
     """The port for HTTP/1.1 and HTTP/2."""
+    grpc_port: Port | None = None
+    """A second port, for setups that keep gRPC apart. Both serve everything."""
+    root_path: PathPrefix = "/"
+    """A prefix before all routes. Routing ignores it, and the path is forwarded whole."""
+    run_dir: str | None = None
+    """A private folder for this frontend. `capq node` and `--take-over` find it there."""
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     """Processes that share the port."""
     broker: BrokerAddresses = f"127.0.0.1:{BROKER_PORT}"
     """`HOST:PORT` of the broker. Several, with commas between them, are tried in turn."""
     on_broker_loss: Literal["share", "wait", "abort"] = "share"
-    """Without a broker, start requests within this worker's share; or queue them; or also cut open streams."""
+    """Without a broker: start requests within this worker's share, queue them, or also cut open streams."""
     drain_delay: Seconds = 0
-    """After SIGTERM, how long to keep serving while readiness fails, so that a load balancer can notice."""
+    """The shortest drain: how long to keep serving while readiness fails, so that a balancer notices."""
     drain_timeout: Seconds = 600
     """After that, how long open requests may take before they are cut."""
     limits: Limits = Limits()

@@ -30,6 +30,7 @@ class Sources:
     file: Path | None = None
     variables: Sequence[Override] = ()
     flags: Sequence[Override] = ()
+    presets: Sequence[Override] = ()  # for keys that nothing else sets
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
 
     def load(self) -> Config:
@@ -40,6 +41,9 @@ class Sources:
         for override in (*self._dotted_variables(), *self.variables, *self.flags):
             for key in _expanded(override.key, document.tree):
                 document.set(key, override.value, override.origin)
+        for preset in self.presets:
+            if not document.has(preset.key):
+                document.set(*preset)
         try:
             return Config.model_validate(_with_defaults(document.tree))
         except ValidationError as error:
@@ -61,16 +65,24 @@ def _expanded(key: Key, tree: dict[str, Any]) -> list[Key]:
 
 def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
     pools, defaults = tree.get("pools"), tree.get("defaults")
-    tree = dict(_merged({}, tree))
+    tree = dict(_without_nulls(tree))
     if isinstance(pools, dict):
         base = defaults if isinstance(defaults, dict) else {}
-        tree["pools"] = {name: _merged(_merged({}, base), pool or {}) for name, pool in pools.items()}
+        tree["pools"] = {
+            name: merged(_without_nulls(base), _without_nulls(pool or {})) for name, pool in pools.items()
+        }
     return tree
 
 
-def _merged(base: Any, over: Any) -> Any:
-    """A key with no value counts as left out, as when all its lines are commented out."""
+def merged(base: Any, over: Any) -> Any:
     if not isinstance(over, dict):
         return over
     base = base if isinstance(base, dict) else {}
-    return base | {name: _merged(base.get(name), value) for name, value in over.items() if value is not None}
+    return base | {name: merged(base.get(name), value) for name, value in over.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """A key with no value counts as left out, as when all its lines are commented out."""
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_nulls(item) for name, item in value.items() if item is not None}

@@ -7,7 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from capq.protocol.addresses import broker_addresses, replica_url
+from capq.protocol.addresses import at_address, broker_addresses, http_url, replica_url
+from capq.protocol.proxies import proxy_setting
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
@@ -83,4 +84,7 @@ PathPrefixes = Annotated[tuple[PathPrefix, ...], BeforeValidator(listed)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 HeaderValue = Annotated[str, AfterValidator(_header_value)]
 ReplicaUrl = Annotated[str, AfterValidator(replica_url)]
+HttpUrl = Annotated[str, AfterValidator(http_url)]
+Address = Annotated[str, AfterValidator(lambda text: at_address("http://host", text).removeprefix("http://"))]
+Proxy = Annotated[str, AfterValidator(proxy_setting)]
 BrokerAddresses = Annotated[str, AfterValidator(lambda text: ",".join(broker_addresses(text)))]

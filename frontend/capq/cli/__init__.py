@@ -24,7 +24,10 @@ _COMMANDS = {
     "explain": "inspect_commands",
     "replica": "change_commands",
     "pool": "change_commands",
+    "node": "node_commands",
     "simulate": "simulate",
+    "forwarder": "forwarder",
+    "ray": "ray_commands",
 }
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 from typing import TYPE_CHECKING
 
 import anyio
 import click
 
+from capq.cli.affinity_proxy import EVERY_ADDRESS, UPSTREAMS
 from capq.config.schema import Config
 from capq.protocol.messages import ReplicaState
 
@@ -19,10 +21,13 @@ FIRST_PROBES_S = 1.0
 MOST_LISTED = 12
 
 
-async def show(servers: Servers, config: Config) -> None:
+async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
     show_addresses(servers.addresses)
-    if not servers.runtime:
+    if not servers.broker:
         _row("Broker", config.frontend.broker)
+    if servers.frontend and config.frontend.host == EVERY_ADDRESS:
+        why = f", as {UPSTREAMS} implies; --host narrows it" if os.environ.get(UPSTREAMS) else ""
+        _row("", f"HTTP listens on every address of this host ({EVERY_ADDRESS}){why}.")
     with anyio.move_on_after(FIRST_PROBES_S):  # so that the curl line can name a real model
         while not (replicas := _replicas(servers)) or any(s is ReplicaState.STARTING for _, s, _ in replicas):
             await anyio.sleep(0.02)
@@ -30,18 +35,18 @@ async def show(servers: Servers, config: Config) -> None:
         _row("" if index else "Replicas", f"{url}  {state.name.lower()}  {', '.join(models[:3])}".rstrip())
     if len(replicas) > MOST_LISTED:
         _row("", f"and {len(replicas) - MOST_LISTED} more")
-    if not replicas and servers.runtime:
+    if not replicas and servers.broker:
         _row("Replicas", "none yet; add one with `capq replica add URL`")
     if "Frontend" in servers.addresses:
-        model = next((model for _, _, models in replicas for model in models), None)
+        model = next((model for _, _, models in replicas for model in models if offers_chat), None)
         _row("Try", curl_line(servers.addresses["Frontend"], model))
     else:
         _row("Try", f"capq frontend --broker {servers.addresses['Broker']}")
-    if servers.runtime and servers.runtime.core.recovering:
+    if servers.broker and servers.broker.runtime and servers.broker.runtime.core.recovering:
         timers = config.broker.session
         _row(
             "",
-            f"(A shared broker grants its first token {timers.timeout + timers.margin:g} s after it starts.)",
+            f"(The broker grants its first token {timers.timeout + timers.margin:g} s after it starts.)",
         )
 
 
@@ -53,13 +58,14 @@ def curl_line(url: str, model: str | None) -> str:
     if model is None:
         return f"curl {url}/health"
     body = {"model": model, "stream": True, "messages": [{"role": "user", "content": "Hello"}]}
-    return f"curl -N {url}/v1/chat/completions -H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}"
+    options = ["-H", "content-type: application/json", "-d", json.dumps(body)]
+    return shlex.join(["curl", "-N", f"{url}/v1/chat/completions", *options])
 
 
 def _replicas(servers: Servers) -> list[tuple[str, ReplicaState, list[str]]]:
-    if servers.runtime:
-        return [(r.url, r.state, list(r.facts.models)) for r in servers.runtime.core.fleet.replicas.values()]
-    infos = servers.routes.replicas.values() if servers.routes else ()
+    if servers.broker and (runtime := servers.broker.runtime):
+        return [(r.url, r.state, list(r.facts.models)) for r in runtime.core.fleet.replicas.values()]
+    infos = servers.frontend.routes.replicas.values() if servers.frontend and servers.frontend.routes else ()
     return [(info.url, info.state, list(info.models)) for info in infos]
 
 

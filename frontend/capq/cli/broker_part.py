@@ -1,15 +1,16 @@
-"""Starts the broker of a process: its runtime, gRPC server, metrics port and trace."""
+"""The broker of a process: its runtime, gRPC server, metrics port and trace."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from time import monotonic
 
 import anyio
 import click
+from anyio.abc import TaskGroup, TaskStatus
 
 from capq.broker.admin_http import admin_server
 from capq.broker.recorder import recording
@@ -19,52 +20,87 @@ from capq.cli.process import address_of, listen, reachable
 from capq.config.schema import Config
 from capq.protocol.addresses import ADMIN_PORT, is_loopback, join
 
-if TYPE_CHECKING:
-    from capq.cli.serve import Servers
-
 log = logging.getLogger(__name__)
 
 
-@asynccontextmanager
-async def broker_part(
-    config: Config, servers: Servers, own_socket: Path | None, *, is_embedded: bool
-) -> AsyncIterator[None]:
-    settings, host = config.broker, config.broker.host or "127.0.0.1"
-    if not (is_loopback(host) or settings.token or settings.insecure):
-        raise click.ClickException(
-            f"a broker on {host} gives replicas' keys and control of the fleet to anyone who can reach it. "
-            "Set CAPQ_TOKEN to a secret here and on each frontend, or pass --insecure"
-        )
-    flag = "--broker-port" if is_embedded else "--port"
-    listen(host, settings.port, flag)[0].close()  # gRPC would not say why it cannot bind
-    is_shared = not is_embedded or settings.host is not None
-    runtime = servers.runtime = Runtime(config, recover=is_shared)
-    servers.on_reload.append(runtime.reload)
-    async with AsyncExitStack() as stack:
+class BrokerPart:
+    def __init__(
+        self, config: Config, tasks: TaskGroup, own_socket: Path | None, *, is_embedded: bool
+    ) -> None:
+        self.runtime: Runtime | None = None  # None while it is suspended
+        self.addresses: dict[str, str] = {}
+        self._config = config
+        self._settings = config.broker
+        self._host = config.broker.host or "127.0.0.1"
+        self._tasks = tasks
+        self._own_socket = own_socket
+        self._port_flag = "--broker-port" if is_embedded else "--port"
+        self._is_shared = not is_embedded or config.broker.host is not None
+        self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
+        if not (is_loopback(self._host) or self._settings.token or self._settings.insecure):
+            raise click.ClickException(
+                f"a broker on {self._host} gives the replicas' keys, and control of the fleet, to anyone "
+                "who can reach it. Set CAPQ_TOKEN here and on each frontend, or pass --insecure"
+            )
+
+    def reload(self, config: Config) -> None:
+        self._config = config
+        if self.runtime:
+            self.runtime.reload(config)
+
+    async def resume(self, ejected: Sequence[str], *, recover: bool) -> None:
+        """Starts a new broker. With `recover`, frontends have outlived the last one."""
+        self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
+        await self._tasks.start(self._run, ejected, recover or self._is_shared)
+
+    async def suspend(self) -> list[str]:
+        """Frees its ports for a successor. Returns the ejected replicas, which probes would not find."""
+        runtime, self.runtime = self.runtime, None
+        assert runtime
+        self._scope.cancel()
+        await self._stopped.wait()
+        return [replica.url for replica in runtime.core.fleet.replicas.values() if replica.health.ejections]
+
+    async def _run(self, ejected: Sequence[str], recover: bool, task_status: TaskStatus[None]) -> None:
+        runtime = Runtime(self._config, recover=recover)
+        for replica in filter(None, map(runtime.core.fleet.find, ejected)):
+            replica.health.eject("it was ejected before the upgrade", monotonic())
+        with self._scope:
+            async with AsyncExitStack() as stack:
+                await self._serve_grpc(runtime, stack)
+                await self._serve_metrics(runtime, stack)
+                self.runtime = runtime
+                task_status.started()
+                await runtime.run()
+        self._stopped.set()
+
+    async def _serve_grpc(self, runtime: Runtime, stack: AsyncExitStack) -> None:
+        settings, host = self._settings, self._host
+        listen(host, settings.port, self._port_flag)[0].close()  # gRPC would not say why it cannot bind
         try:
             if settings.record_trace:
                 stack.enter_context(recording(runtime.core, Path(settings.record_trace).expanduser()))
-            rpc = grpc_server(
+            server = grpc_server(
                 runtime,
                 host,
                 settings.port,
                 settings.token,
-                admits_frontends=is_shared,
-                own_socket=own_socket,
+                admits_frontends=self._is_shared,
+                own_socket=self._own_socket,
             )
-            servers.addresses["Broker"] = join(reachable(host), await stack.enter_async_context(rpc))
+            self.addresses["Broker"] = join(reachable(host), await stack.enter_async_context(server))
         except OSError as error:
             raise click.ClickException(f"cannot start the broker: {error}") from None
+
+    async def _serve_metrics(self, runtime: Runtime, stack: AsyncExitStack) -> None:
+        settings = self._settings
         try:
             port = ADMIN_PORT if settings.admin_port is None else settings.admin_port
-            admin = stack.enter_context(listen(settings.admin_host, port, "--admin-port")[0])
-            servers.addresses["Metrics"] = f"http://{address_of(admin)}/metrics"
-            await stack.enter_async_context(admin_server(runtime.core, admin))
+            listener = stack.enter_context(listen(settings.admin_host, port, "--admin-port")[0])
         except click.ClickException as error:
             if settings.admin_port is not None:
                 raise
             log.warning("Going on without the broker's metrics: %s", error.message)
-        tasks = await stack.enter_async_context(anyio.create_task_group())
-        tasks.start_soon(runtime.run)
-        yield
-        tasks.cancel_scope.cancel()
+        else:
+            self.addresses["Metrics"] = f"http://{address_of(listener)}/metrics"
+            await stack.enter_async_context(admin_server(runtime.core, listener))

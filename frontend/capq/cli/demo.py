@@ -45,15 +45,12 @@ async def _main(port: int, broker_port: int, admin_port: int, duration_s: float 
             "frontend": {"port": port},
             "broker": {"port": broker_port, "admin_port": admin_port},
         }
-        async with start(Config.model_validate(settings), has_broker=True, has_frontend=True) as (
-            servers,
-            tasks,
-        ):
-            assert servers.runtime
+        async with start(Config.model_validate(settings), "serve") as servers:
+            assert servers.broker and servers.broker.runtime
             _introduce(servers.addresses)
             chats = Chats(servers.addresses["Frontend"])
-            tasks.start_soon(chats.run, PEOPLE)
-            tasks.start_soon(_show, servers.runtime.core, chats)
+            servers.tasks.start_soon(chats.run, PEOPLE)
+            servers.tasks.start_soon(_show, servers.broker.runtime.core, chats)
             await _until_stopped(signals, duration_s)
 
 
@@ -73,9 +70,7 @@ def _or_free(given: int | None, usual: int) -> int:
 
 
 def _introduce(addresses: dict[str, str]) -> None:
-    click.echo(
-        f"{PEOPLE} people chat with {REPLICAS} mock replicas of {CAPACITY} slots each, so some wait in the queue."
-    )
+    click.echo(f"{PEOPLE} people chat with {REPLICAS} mock replicas of {CAPACITY} slots each, so some wait.")
     click.echo("A chat returns to the replica that has its cache. Ctrl-C ends the demo.\n")
     banner.show_addresses(addresses)
     click.echo("\nTry these in another terminal:")

@@ -1,39 +1,133 @@
-"""Starts the frontend of a process: one worker in this process, or several under a supervisor."""
+"""The frontend of a process: its sockets, and one worker in this process or several under a supervisor."""
 
 from __future__ import annotations
 
+import logging
+import os
 import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from capq.cli.supervisor import Supervisor
+import anyio
+
+from capq.cli.process import address_of, listen
+from capq.cli.run_dir import RunDir, bequeath, next_successor
+from capq.cli.supervisor import Orders, Supervisor
+from capq.client.driver import Receive, Send
 from capq.client.grpc_transport import GrpcTransport
+from capq.client.routes import RouteTable
 from capq.config.schema import Config
-from capq.frontend.worker import Worker
+from capq.frontend.metrics import snapshots
+from capq.frontend.worker import POLL_S, Adapter, Stop, Worker
 
 if TYPE_CHECKING:
-    from capq.cli.serve import Servers
+    from capq.cli.broker_part import BrokerPart
+
+log = logging.getLogger(__name__)
 
 
-async def serve_frontend(
-    config: Config,
-    servers: Servers,
-    sockets: list[socket.socket],
-    folder: Path | None,
-    own_socket: Path | None,
-) -> None:
-    settings, token = config.frontend, config.broker.token
-    broker = f"unix:{own_socket}" if own_socket else settings.broker
-    if folder:
-        supervisor = Supervisor(settings, broker, token, folder)
-        servers.on_reload.append(lambda new: supervisor.reconfigure(new.frontend))
-        await supervisor.serve(sockets, servers.stop)
-    else:
-        runtime = servers.runtime
-        worker = Worker(
-            settings, runtime.carry_in_memory if runtime else GrpcTransport(broker.split(","), token)
-        )
-        servers.routes = worker.routes
-        servers.on_reload.append(lambda new: worker.reconfigure(new.frontend))
-        await worker.serve(sockets, servers.stop)
-    servers.stopped.set()
+class FrontendPart:
+    def __init__(self, config: Config, adapter: Adapter | None, stack: ExitStack, *, take_over: bool) -> None:
+        """Listens at once, so that a port in use is the first thing said."""
+        settings = self._settings = config.frontend
+        self.stop = Stop()
+        self.routes: RouteTable | None = None
+        self._token = config.broker.token
+        self._adapter = adapter
+        self._server: Worker | Supervisor | None = None
+        self.run_dir: RunDir | None = None
+        if settings.run_dir or settings.workers > 1:
+            self.run_dir = RunDir(
+                Path(settings.run_dir or stack.enter_context(tempfile.TemporaryDirectory("-capq")))
+            )
+            self.run_dir.create()
+        self.inheritance = self.run_dir.inherit(take_over=take_over) if self.run_dir else None
+        ports = {"Frontend": (settings.port, "--port"), "gRPC": (settings.grpc_port, "--grpc-port")}
+        self._listeners = {
+            name: [stack.enter_context(each) for each in self._listen(port, flag)]
+            for name, (port, flag) in ports.items()
+            if port is not None
+        }
+        for unused in self.inheritance.sockets if self.inheritance else ():
+            unused.close()
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        return {name: f"http://{address_of(sockets[0])}" for name, sockets in self._listeners.items()}
+
+    def reload(self, config: Config) -> None:
+        if self._server:
+            self._server.reconfigure(config.frontend)
+
+    async def serve(self, broker: BrokerPart | None) -> None:
+        """Returns when it has drained."""
+        settings, folder = self._settings, self.run_dir
+        address = f"unix:{folder.broker_socket}" if broker and folder else settings.broker
+        remote = GrpcTransport(address.split(","), self._token)
+
+        async def transport(opened: Callable[[Send], Receive]) -> None:
+            """Our own broker is in memory, until a successor's takes its place."""
+            await (broker.runtime.carry_in_memory(opened) if broker and broker.runtime else remote(opened))
+
+        async with anyio.create_task_group() as tasks:
+            if folder and settings.run_dir:
+                tasks.start_soon(self._succeed_and_be_succeeded, folder, broker)
+            is_successor = self.inheritance is not None
+            if folder and settings.workers > 1:
+                orders = Orders(settings, address, self._token, folder.path, self._adapter, is_successor)
+                self._server = Supervisor(orders)
+                await self._server.serve(self._sockets_by_worker(), self.stop)
+            else:
+                self._server = Worker(settings, transport, folder.path if folder else None, self._adapter)
+                self.routes = self._server.routes
+                await self._server.serve(self._sockets_by_worker()[0], self.stop, is_successor=is_successor)
+            tasks.cancel_scope.cancel()
+
+    def _listen(self, port: int, flag: str) -> list[socket.socket]:
+        """Takes the predecessor's sockets on that port, if it had any."""
+        spare = self.inheritance.sockets if self.inheritance else []
+        port = port or (spare[0].getsockname()[1] if spare else 0)
+        inherited = [each for each in spare if each.getsockname()[1] == port]
+        spare[:] = [each for each in spare if each not in inherited]
+        return inherited or listen(self._settings.host, port, flag, self._settings.workers)
+
+    def _sockets_by_worker(self) -> list[list[socket.socket]]:
+        """A predecessor may have had more workers or fewer. Each socket and each worker is used."""
+        count = self._settings.workers
+        return [
+            [
+                each
+                for group in self._listeners.values()
+                for each in group[n::count] or [group[n % len(group)]]
+            ]
+            for n in range(count)
+        ]
+
+    async def _succeed_and_be_succeeded(self, folder: RunDir, broker: BrokerPart | None) -> None:
+        if self.inheritance:
+            while not self._is_in_touch(folder):
+                await anyio.sleep(POLL_S)
+            log.info("Took over from the frontend that ran in %s", folder.path)
+        sockets = [each for group in self._listeners.values() for each in group]
+        with folder.listen(self.inheritance) as control:
+            while True:
+                async with next_successor(control) as line:
+                    if self.stop.asked.is_set():
+                        continue
+                    ejected = await broker.suspend() if broker else []
+                    if await bequeath(line, sockets, ejected):
+                        break
+                log.warning("The successor did not start, so this frontend goes on")
+                if broker:
+                    await broker.resume(ejected, recover=True)
+        log.info("A successor has taken over; finishing the open requests")
+        self.stop.hand_over()
+
+    def _is_in_touch(self, folder: RunDir) -> bool:
+        pids = self._server.pids if isinstance(self._server, Supervisor) else [os.getpid()]
+        published = snapshots(folder.path)
+        in_touch = [pid for pid in pids if pid in published and published[pid].gauges.get("workers_in_touch")]
+        return len(in_touch) == self._settings.workers

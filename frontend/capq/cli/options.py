@@ -1,4 +1,4 @@
-"""Flags that stand for keys of the configuration. Each is also a variable: --broker-port is CAPQ_BROKER_PORT."""
+"""Flags that stand for configuration keys. Each is also a variable: --broker-port is CAPQ_BROKER_PORT."""
 
 from __future__ import annotations
 
@@ -31,17 +31,16 @@ class Flag:
         return f"CAPQ_{self.parameter.upper()}"
 
 
-def with_settings(
-    *flags: Flag, takes_urls: bool
-) -> Callable[[Callable[[Sources], None]], Callable[..., None]]:
+def with_settings(*flags: Flag, takes_urls: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command its flags, --config and --set, and calls it with the sources of its settings."""
 
-    def decorate(command: Callable[[Sources], None]) -> Callable[..., None]:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(
             config: str | None, settings: tuple[str, ...], urls: tuple[str, ...] = (), **given: Any
         ) -> None:
-            command(_sources(flags, given, config, settings, urls))
+            values = {flag.parameter: given.pop(flag.parameter) for flag in flags}
+            command(_sources(flags, values, config, settings, urls), **given)
 
         options = [
             *([click.argument("urls", nargs=-1, metavar="[URL]...")] if takes_urls else []),

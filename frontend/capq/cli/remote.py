@@ -47,7 +47,7 @@ class Remote:
                     if error.code() not in silent and error.code() is not grpc.StatusCode.UNKNOWN:
                         raise click.ClickException(str(error.details())) from None
         raise click.ClickException(
-            f"no capq broker answers at {', '.join(self._addresses)}. Is `capq serve` or `capq broker` running? "
+            f"no capq broker answers at {', '.join(self._addresses)}. Is `capq serve` or `broker` running? "
             f"--broker takes its gRPC address, which has port {BROKER_PORT} unless changed"
         )
 

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import logging
 import signal
-import tempfile
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import anyio
 import click
 from anyio.abc import TaskGroup
 
 from capq.cli import banner
-from capq.cli.process import address_of, listen, run_process
+from capq.cli.process import run_process
 from capq.config.document import ConfigError
 from capq.config.schema import Config
 from capq.config.sources import Sources
 
 if TYPE_CHECKING:
-    from capq.broker.runtime import Runtime
-    from capq.client.routes import RouteTable
+    from capq.cli.broker_part import BrokerPart
+    from capq.cli.frontend_part import FrontendPart
+    from capq.frontend.worker import Adapter
+
+Role = Literal["serve", "broker", "frontend"]
 
 log = logging.getLogger(__name__)
 _LIVE_FRONTEND_KEYS = {"limits", "timeouts", "drain_delay", "drain_timeout"}
@@ -32,85 +33,101 @@ _LIVE_FRONTEND_KEYS = {"limits", "timeouts", "drain_delay", "drain_timeout"}
 
 @dataclass
 class Servers:
-    stop: anyio.Event = field(default_factory=anyio.Event)
+    tasks: TaskGroup
+    frontend: FrontendPart | None = None
+    broker: BrokerPart | None = None
     stopped: anyio.Event = field(default_factory=anyio.Event)
-    addresses: dict[str, str] = field(default_factory=dict)  # Frontend, Broker, Metrics
-    on_reload: list[Callable[[Config], None]] = field(default_factory=list)
-    runtime: Runtime | None = None
-    routes: RouteTable | None = None
+
+    @property
+    def parts(self) -> list[FrontendPart | BrokerPart]:
+        return [part for part in (self.frontend, self.broker) if part]
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        return {name: address for part in self.parts for name, address in part.addresses.items()}
 
 
-def run(sources: Sources, *, has_broker: bool, has_frontend: bool) -> None:
+def run(sources: Sources, role: Role, *, take_over: bool = False) -> None:
     try:
         config = sources.load()
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
-    if has_broker and has_frontend and not config.pools:
+    if role == "serve" and not config.pools and not sources.file:
         raise click.UsageError(
             "Name some replicas, as in `capq serve http://gpu-1:8000`, or a --config with pools."
         )
-    run_process(partial(_main, sources, config, has_broker, has_frontend))
+    if take_over and not config.frontend.run_dir:
+        raise click.UsageError("--take-over needs the --run-dir of the frontend that it replaces.")
+    run_process(partial(_main, config, sources.load, role, None, take_over))
 
 
-async def _main(sources: Sources, config: Config, has_broker: bool, has_frontend: bool) -> None:
+def run_config(config: Config, adapter: Adapter) -> None:
+    """`serve` for a command that makes its own configuration."""
+    run_process(partial(_main, config, lambda: config, "serve", adapter, False))
+
+
+async def _main(
+    config: Config, load: Callable[[], Config], role: Role, adapter: Adapter | None, take_over: bool
+) -> None:
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with start(config, has_broker=has_broker, has_frontend=has_frontend) as (servers, tasks):
-            tasks.start_soon(banner.show, servers, config)
-            tasks.start_soon(_obey, signals, servers, partial(_reload, sources, config, servers))
-            await (servers.stopped if has_frontend else servers.stop).wait()
+        async with start(config, role, adapter, take_over=take_over) as servers:
+            servers.tasks.start_soon(partial(banner.show, servers, config, offers_chat=adapter is None))
+            servers.tasks.start_soon(_obey, signals, servers, partial(_reload, load, config, servers))
+            await servers.stopped.wait()
 
 
 @asynccontextmanager
 async def start(
-    config: Config, *, has_broker: bool, has_frontend: bool
-) -> AsyncIterator[tuple[Servers, TaskGroup]]:
-    """Leaving the block stops everything at once. For a drain, set `stop` and wait for `stopped` first."""
-    servers, settings = Servers(), config.frontend
-    async with AsyncExitStack() as stack:
-        sockets = listen(settings.host, settings.port, "--port", settings.workers) if has_frontend else []
-        for each in sockets:
-            stack.enter_context(each)
-        folder = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="capq-"))) if sockets[1:] else None
-        )
-        own_socket = folder / "broker" if folder and has_broker else None
-        if sockets:
-            servers.addresses["Frontend"] = f"http://{address_of(sockets[0])}"
-        if has_broker:
-            from capq.cli.broker_part import broker_part
+    config: Config, role: Role, adapter: Adapter | None = None, *, take_over: bool = False
+) -> AsyncIterator[Servers]:
+    """Leaving the block stops everything at once. Each part is imported only by the roles that have it."""
+    with ExitStack() as stack:
+        async with anyio.create_task_group() as tasks:
+            servers, frontend = Servers(tasks), None
+            if role != "broker":
+                from capq.cli.frontend_part import FrontendPart
+            if role != "frontend":
+                from capq.cli.broker_part import BrokerPart
+            if role != "broker":
+                frontend = servers.frontend = FrontendPart(config, adapter, stack, take_over=take_over)
+            if role != "frontend":
+                own_socket = frontend.run_dir.broker_socket if frontend and frontend.run_dir else None
+                inheritance = frontend.inheritance if frontend else None
+                servers.broker = BrokerPart(config, tasks, own_socket, is_embedded=role == "serve")
+                await servers.broker.resume(
+                    inheritance.ejected if inheritance else (), recover=bool(inheritance)
+                )
+            if frontend:
+                tasks.start_soon(_serve_frontend, frontend, servers)
+            yield servers
+            tasks.cancel_scope.cancel()
 
-            await stack.enter_async_context(
-                broker_part(config, servers, own_socket, is_embedded=has_frontend)
-            )
-        tasks = await stack.enter_async_context(anyio.create_task_group())
-        if has_frontend:
-            from capq.cli.frontend_part import serve_frontend
 
-            tasks.start_soon(serve_frontend, config, servers, sockets, folder, own_socket)
-        yield servers, tasks
-        tasks.cancel_scope.cancel()
+async def _serve_frontend(frontend: FrontendPart, servers: Servers) -> None:
+    await frontend.serve(servers.broker)
+    servers.stopped.set()
 
 
 async def _obey(signals: AsyncIterator[signal.Signals], servers: Servers, reload: Callable[[], None]) -> None:
     async for number in signals:
         if number == signal.SIGHUP:
             reload()
-        elif servers.stop.is_set():
-            servers.stopped.set()
+        elif servers.frontend and not servers.frontend.stop.asked.is_set():
+            servers.frontend.stop.asked.set()
         else:
-            servers.stop.set()
+            servers.stopped.set()
 
 
-def _reload(sources: Sources, started_with: Config, servers: Servers) -> None:
+def _reload(load: Callable[[], Config], started_with: Config, servers: Servers) -> None:
     try:
-        config = sources.load()
-        if started_with.pools and not config.pools and servers.runtime:
-            raise ConfigError(f"{sources.file} has no pools; is it only half written?")
+        config = load()
+        if started_with.pools and not config.pools and servers.broker:
+            raise ConfigError("the file has no pools; is it only half written?")
     except ConfigError as error:
         log.error("Reload failed, so nothing changed: %s", error)
         return
-    for apply in servers.on_reload:
-        apply(config)
+    for part in servers.parts:
+        part.reload(config)
     log.info("Reloaded the configuration")
     fixed = [f"broker.{key}" for key, value in config.broker if value != getattr(started_with.broker, key)]
     changed = {key for key, value in config.frontend if value != getattr(started_with.frontend, key)}

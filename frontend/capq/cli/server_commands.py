@@ -23,6 +23,8 @@ _FRONTEND_FLAGS = (
     Flag("--host", ("frontend.host",), "HOST", "The address for HTTP. [default: 127.0.0.1]"),
     Flag("--port", ("frontend.port",), "PORT", "The port for HTTP; 0 picks one. [default: 7770]"),
     Flag("--workers", ("frontend.workers",), "N", "Processes that share the port. [default: 1]"),
+    Flag("--grpc-port", ("frontend.grpc_port",), "PORT", "A second port, to keep gRPC clients apart."),
+    Flag("--run-dir", ("frontend.run_dir",), "DIR", "A private folder, for `capq node` and --take-over."),
 )
 _BROKER_FLAGS = (
     Flag(
@@ -36,6 +38,9 @@ _BROKER_FLAGS = (
         "Append a trace for `capq simulate`; it holds no text.",
     ),
 )
+_take_over = click.option(
+    "--take-over", is_flag=True, help="Replace the frontend that runs in --run-dir, refusing no connection."
+)
 
 
 @click.command(short_help="Serve requests from some replicas: a frontend with its own broker.")
@@ -47,15 +52,17 @@ _BROKER_FLAGS = (
     *_BROKER_FLAGS,
     takes_urls=True,
 )
-def serve(sources: Sources) -> None:
+@_take_over
+def serve(sources: Sources, take_over: bool) -> None:
     """Serve requests from the replicas at the URLs: a frontend with its own broker.
 
     \b
     capq serve http://gpu-1:8000 http://gpu-2:8000 --capacity 32
     """
+    from capq.cli.affinity_proxy import with_presets
     from capq.cli.serve import run
 
-    run(sources, has_broker=True, has_frontend=True)
+    run(with_presets(sources), "serve", take_over=take_over)
 
 
 @click.command(short_help="Run the broker that frontends on many hosts share.")
@@ -74,7 +81,7 @@ def broker(sources: Sources) -> None:
     """
     from capq.cli.serve import run
 
-    run(sources, has_broker=True, has_frontend=False)
+    run(sources, "broker")
 
 
 @click.command(short_help="Run a frontend that takes its tokens from a shared broker.")
@@ -84,7 +91,8 @@ def broker(sources: Sources) -> None:
     Flag("--on-broker-loss", ("frontend.on_broker_loss",), "share|wait|abort", "[default: share]"),
     takes_urls=False,
 )
-def frontend(sources: Sources) -> None:
+@_take_over
+def frontend(sources: Sources, take_over: bool) -> None:
     """Run a frontend. It learns its replicas from the broker, and may start before it.
 
     \b
@@ -92,7 +100,7 @@ def frontend(sources: Sources) -> None:
     """
     from capq.cli.serve import run
 
-    run(sources, has_broker=False, has_frontend=True)
+    run(sources, "frontend", take_over=take_over)
 
 
 @click.command(short_help="See it work: mock replicas, a broker, a frontend and some chats.")

@@ -13,16 +13,17 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
 import anyio
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from capq.cli.process import run_process
 from capq.client.grpc_transport import GrpcTransport
 from capq.config.schema import FrontendConfig
-from capq.frontend.worker import Worker
+from capq.frontend.worker import Adapter, Stop, Worker
 
 POLL_S = 0.05
 SHORTEST_LIFE_S = 1.0  # a worker that dies sooner is replaced after that, not in a tight loop
@@ -31,36 +32,51 @@ EXIT_S = 2.0
 log = logging.getLogger("capq.cli.supervisor")
 
 
-class _Orders(BaseModel):
+@dataclass
+class Orders:
     settings: FrontendConfig
     broker: str
     token: str | None
     folder: Path
+    adapter: Adapter | None
+    is_successor: bool
+    hand_over: bool = False
+
+
+_ORDERS = TypeAdapter(Orders)
 
 
 class Supervisor:
-    def __init__(self, settings: FrontendConfig, broker: str, token: str | None, folder: Path) -> None:
-        self._orders = _Orders(settings=settings, broker=broker, token=token, folder=folder)
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
         self._workers: set[subprocess.Popen[bytes]] = set()
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.pid for worker in self._workers]
 
     def reconfigure(self, settings: FrontendConfig) -> None:
         self._orders.settings = settings
         for worker in self._workers:
             self._instruct(worker)
 
-    async def serve(self, sockets: list[socket.socket], stop: anyio.Event) -> None:
+    async def serve(self, sockets_by_worker: list[list[socket.socket]], stop: Stop) -> None:
         async with anyio.create_task_group() as tasks:
-            for listener in sockets:
-                tasks.start_soon(self._keep_a_worker, listener, stop)
-            await stop.wait()
+            for sockets in sockets_by_worker:
+                tasks.start_soon(self._keep_a_worker, [each.fileno() for each in sockets], stop.asked)
+            await stop.asked.wait()
+            self._orders.hand_over = stop.has_successor
             for worker in self._workers:
-                worker.terminate()
+                if stop.has_successor:
+                    self._instruct(worker)
+                else:
+                    worker.terminate()
 
-    async def _keep_a_worker(self, listener: socket.socket, stop: anyio.Event) -> None:
-        command = [sys.executable, "-P", "-m", "capq.cli.supervisor", str(listener.fileno())]
+    async def _keep_a_worker(self, descriptors: list[int], stop: anyio.Event) -> None:
+        command = [sys.executable, "-P", "-m", "capq.cli.supervisor", *map(str, descriptors)]
         while not stop.is_set():
             started_at = monotonic()
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, pass_fds=[listener.fileno()])
+            worker = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, pass_fds=descriptors)
             self._workers.add(worker)
             try:
                 self._instruct(worker)
@@ -75,7 +91,7 @@ class Supervisor:
     def _instruct(self, worker: subprocess.Popen[bytes]) -> None:
         assert worker.stdin
         with suppress(BrokenPipeError):
-            worker.stdin.write(self._orders.model_dump_json().encode() + b"\n")
+            worker.stdin.write(_ORDERS.dump_json(self._orders) + b"\n")
 
 
 async def _exit_of(worker: subprocess.Popen[bytes]) -> None:
@@ -93,20 +109,26 @@ async def _dismiss(worker: subprocess.Popen[bytes]) -> None:
 
 
 async def _work() -> None:
-    stop, lines, loop = anyio.Event(), asyncio.StreamReader(), asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    stop, lines, loop = Stop(), asyncio.StreamReader(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.asked.set)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
-    orders = _Orders.model_validate_json(await lines.readline())
-    worker = Worker(orders.settings, GrpcTransport(orders.broker.split(","), orders.token), orders.folder)
+    orders = _ORDERS.validate_json(await lines.readline())
+    worker = Worker(
+        orders.settings, GrpcTransport(orders.broker.split(","), orders.token), orders.folder, orders.adapter
+    )
 
     async def follow_orders() -> None:
         async for line in lines:
-            worker.reconfigure(_Orders.model_validate_json(line).settings)
+            news = _ORDERS.validate_json(line)
+            worker.reconfigure(news.settings)
+            if news.hand_over:
+                stop.hand_over()
         tasks.cancel_scope.cancel()
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(follow_orders)
-        await worker.serve([socket.socket(fileno=int(sys.argv[1]))], stop)
+        sockets = [socket.socket(fileno=int(each)) for each in sys.argv[1:]]
+        await worker.serve(sockets, stop, is_successor=orders.is_successor)
         tasks.cancel_scope.cancel()
 
 

@@ -53,6 +53,10 @@ class SessionDriver:
         self._flush_soon()
         return self.session.acquire(acquire, listener, now)
 
+    def declare(self, acquire: Acquire, replica: str) -> Claim:
+        self._flush_soon()
+        return self.session.declare(acquire, replica, monotonic())
+
     def first_token(self, claim: Claim, now: float) -> None:
         self._flush_soon()
         self.session.first_token(claim, now)

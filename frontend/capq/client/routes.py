@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from capq.protocol.addresses import replica_key, replica_url
 from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes
 
 
@@ -11,19 +13,25 @@ class RouteTable:
     def __init__(self) -> None:
         self.pools: dict[str, PoolRoute] = {}
         self.replicas: dict[str, ReplicaInfo] = {}
+        self.applications: dict[str, PoolRoute] = {}  # the gRPC pools
         self.version = 0
         self.is_populated = False
         self.has_seen_replica = False
         self._by_prefix: dict[str, list[PoolRoute]] = {}
         self._models: dict[str, set[str]] = {}
 
-    def set_routes(self, routes: Routes) -> None:
-        self.pools = {pool.name: pool for pool in routes.pools}
-        urls = [url for pool in routes.pools for url in pool.replicas]
+    def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
+        """A broker that has just started may yet be told of the pools that were added at run time."""
+        self.pools = (self.pools if keep_others else {}) | {pool.name: pool for pool in routes.pools}
+        pools = self.pools.values()
+        urls = [url for pool in pools for url in pool.replicas]
         self.replicas = {url: self.replicas.get(url) or ReplicaInfo(url) for url in urls}
+        self.applications = {pool.application: pool for pool in pools if pool.protocol == "grpc"}
+        self.has_seen_replica |= any(pool.fallback for pool in pools)
         self._by_prefix = {}
-        for pool in routes.pools:
-            self._by_prefix.setdefault(pool.route_prefix.rstrip("/"), []).append(pool)
+        for pool in pools:
+            if pool.protocol == "http":
+                self._by_prefix.setdefault(pool.route_prefix.rstrip("/"), []).append(pool)
         self.is_populated = True
         self._changed()
 
@@ -36,7 +44,7 @@ class RouteTable:
         self._changed()
 
     def under(self, path: str) -> Sequence[PoolRoute]:
-        """The pools with the longest prefix of the path, on whole segments."""
+        """The HTTP pools with the longest prefix of the path, on whole segments."""
         prefixes = self._by_prefix
         if len(prefixes) == 1 and "" in prefixes:
             return prefixes[""]
@@ -74,6 +82,15 @@ class RouteTable:
             if (info := self.replicas[url]).state is ReplicaState.UP
             and (anyone or model in info.models or not info.models)
         ]
+
+    def named(self, pool: PoolRoute, name: str) -> str | None:
+        """The URL of the pool's replica that has this name or URL."""
+        key = None
+        with suppress(ValueError):
+            key = replica_key(replica_url(name))
+        return next(
+            (u for u in pool.replicas if self.replicas[u].name == name or replica_key(u) == key), None
+        )
 
     def _changed(self) -> None:
         self.version += 1

@@ -1,9 +1,10 @@
 """The HTTP frontend. A request passes through:
 
     http1.py, http2.py   turn a client's bytes into a Request and its body
-    exchange.py          the life of the request: inspect, acquire, connect, relay, finish
+    exchange.py          the life of the request: read, route, acquire, finish
     routing.py           which pool it is for, and what to tell the broker
-    upstream.py          pooled connections to replicas
+    attempt.py           one try on one replica: connect, send, relay
+    upstream*.py         connections to replicas, which origins.py pools
     answers.py           reads along: first token, usage, and whether a stream really ended
 
 All of it runs in callbacks, with no task for a request: in prototypes a task, a cancel scope and a

@@ -9,11 +9,12 @@ from __future__ import annotations
 import re
 
 from capq.client.prompts import UINT32_MAX
-from capq.client.session import NO_USAGE, Usage
+from capq.client.session import Usage
 from capq.frontend.endpoints import Api
 from capq.frontend.errors import HttpError
 from capq.protocol.messages import Outcome
 
+OPENING_BYTES = 1024
 TAIL_BYTES = 2048
 EVENT_STREAM = b"text/event-stream"
 JSON_LINES = b"application/x-ndjson"
@@ -44,7 +45,17 @@ _ENDINGS = {api: re.compile(ending) for api, (_, ending) in _SIGNS.items()}
 
 
 class Watcher:
-    __slots__ = ("_api", "_kind", "_opening", "_seen_end", "_unsearched", "has_token", "is_stream", "tail")
+    __slots__ = (
+        "_api",
+        "_events",
+        "_kind",
+        "_opening",
+        "_seen_end",
+        "_unsearched",
+        "has_token",
+        "is_stream",
+        "tail",
+    )
 
     def __init__(self, api: Api, fields: dict[bytes, bytes]) -> None:
         kind = fields.get(b"content-type", b"").partition(b";")[0].strip().lower()
@@ -55,13 +66,16 @@ class Watcher:
         self._api = api
         self._opening = b""
         self._seen_end = False
+        self._events = 0
         self._unsearched = _ID_WITHIN_BYTES
 
     def feed(self, data: bytes) -> None:
         if self._api is Api.RESPONSES and not self._seen_end:  # its last event is longer than the tail
             self._seen_end = bool(_ENDINGS[Api.RESPONSES].search(self.tail[-_OVERLAP:] + data))
-        if self.is_stream and len(self._opening) < TAIL_BYTES:
-            self._opening += data[:TAIL_BYTES]
+        if self.is_stream:
+            self._events += data.count(b"data:")
+            if len(self._opening) < OPENING_BYTES:
+                self._opening += data[:OPENING_BYTES]
         self.tail = (self.tail + data)[-TAIL_BYTES:] if len(data) < TAIL_BYTES else data[-TAIL_BYTES:]
 
     def finds_first_token(self, data: bytes) -> bool:
@@ -114,12 +128,12 @@ class Watcher:
         text = self._opening + self.tail if self._api is Api.ANTHROPIC else self.tail
         start = min(filter((-1).__ne__, map(text.find, (b'_tokens"', b'_n"', b'_count"'))), default=-1)
         if start < 0:
-            return NO_USAGE
+            return 0, 0, min(self._events, UINT32_MAX)  # engines send about one event for each token
         count = {name: int(number) for name, number in _COUNT.findall(text, max(0, start - 32))}.get
         cached = count(b"cached_tokens") or count(b"cache_read_input_tokens") or count(b"cache_n", 0)
         prompt = count(b"prompt_tokens") or count(b"input_tokens") or count(b"prompt_eval_count", 0)
         if self._api is Api.ANTHROPIC or not prompt:  # these leave the cached part out
             prompt = (prompt or count(b"prompt_n", 0)) + cached + count(b"cache_creation_input_tokens", 0)
         output = count(b"completion_tokens") or count(b"output_tokens") or count(b"eval_count")
-        output = output or count(b"predicted_n", 0)
+        output = output or count(b"predicted_n", self._events)
         return min(prompt, UINT32_MAX), min(cached, prompt, UINT32_MAX), min(output, UINT32_MAX)

@@ -5,17 +5,25 @@ from __future__ import annotations
 import asyncio
 import math
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
+
+from capq.frontend.errors import HttpError, over_limit
 
 if TYPE_CHECKING:
     from capq.frontend.worker import Worker
 
+# Connections past the limit stay only to be told so.
+MOST_SURPLUS = 1000
+SURPLUS_S = 2.0
+
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    peer: str
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
+        self.refusal: HttpError | None = None  # for its first request, which tells what shape to give it
         self.deadline = math.inf
         self.stalled_since = math.inf  # when the client stopped reading
 
@@ -30,6 +38,17 @@ class Connection(asyncio.Protocol):
 
     def deadline_passed(self) -> None:
         raise NotImplementedError
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.peer = (transport.get_extra_info("peername") or ("",))[0]
+        self.worker.connections.add(self)
+        self.deadline = monotonic() + self.worker.settings.timeouts.keep_alive
+        if len(self.worker.connections) > (most := self.worker.settings.limits.connections):
+            self.refusal = over_limit(503, "connections", "too many connections are open", most)
+            self.deadline = monotonic() + SURPLUS_S
+            if len(self.worker.connections) > most + MOST_SURPLUS:
+                self.transport.abort()
 
     def write(self, data: bytes) -> None:
         if not self.transport.is_closing():  # uvloop raises after the client has gone

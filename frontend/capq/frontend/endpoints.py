@@ -13,6 +13,7 @@ class Api(Enum):
     RESPONSES = auto()
     ANTHROPIC = auto()
     OLLAMA = auto()
+    GRPC = auto()
     OTHER = auto()
 
 
@@ -49,11 +50,14 @@ _KNOWN = re.compile(
     rf"(?P<route>(?P<generating>{'|'.join(_GENERATING)}) | {_OTHER_INFERENCE} | (?P<free>{_FREE}))/?$",
     re.VERBOSE | re.ASCII,
 )
+_GRPC = re.compile(rb"application/grpc($|[+;])")
 _LONGEST_ROUTE = 256
 
 
-def endpoint_of(target: bytes) -> Endpoint:
+def endpoint_of(target: bytes, fields: dict[bytes, bytes]) -> Endpoint:
     path = target.partition(b"?")[0]
+    if b"te" in fields and _GRPC.match(fields.get(b"content-type", b"")):
+        return Endpoint(path.decode("latin-1"), api=Api.GRPC)
     return _cached_endpoint(path) if len(path) <= _LONGEST_ROUTE else _endpoint(path)
 
 

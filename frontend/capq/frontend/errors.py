@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import random
+from urllib.parse import quote
 
 import msgspec
 
 from capq.frontend.endpoints import Api
-from capq.frontend.http import Head
+from capq.frontend.http import Head, Headers
 from capq.protocol.messages import Refusal, RefusalReason
 
 RETRY_AFTER_MS = (1000, 3000)  # SDKs obey it to the letter, so the jitter has to come from us
@@ -23,6 +24,8 @@ _TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+_GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 408: 4, 413: 8, 429: 8, 431: 8, 504: 4}
+_GRPC_UNAVAILABLE = 14
 _REFUSAL_STATUS = {RefusalReason.INVALID: 400}
 
 
@@ -33,6 +36,8 @@ class HttpError(Exception):
         self.code = code
 
     def answer(self, api: Api, request_id: bytes = b"") -> tuple[Head, bytes]:
+        if api is Api.GRPC:
+            return Head(200, self._grpc_status(request_id)), b""
         head, body = whole_answer(self.status, b"application/json", msgspec.json.encode(self._document(api)))
         if request_id:
             head.headers.append((b"x-request-id", request_id))
@@ -50,6 +55,14 @@ class HttpError(Exception):
         """The same for a stream of JSON lines."""
         return msgspec.json.encode(self._document(Api.OLLAMA)) + b"\n"
 
+    def _grpc_status(self, request_id: bytes) -> Headers:
+        return [
+            (b"content-type", b"application/grpc"),
+            (b"grpc-status", b"%d" % _GRPC_CODES.get(self.status, _GRPC_UNAVAILABLE)),
+            (b"grpc-message", quote(f"capq: {self}", safe=" :;,'()/").encode()),
+            (b"x-request-id", request_id),
+        ]
+
     def _document(self, api: Api) -> dict[str, object]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
         message = f"capq: {self}"
@@ -66,6 +79,10 @@ def whole_answer(status: int, content_type: bytes, body: bytes) -> tuple[Head, b
 
 def refused(refusal: Refusal) -> HttpError:
     return HttpError(_REFUSAL_STATUS.get(refusal.reason, 503), refusal.reason.name.lower(), refusal.message)
+
+
+def replica_failed(url: str, cause: str) -> HttpError:
+    return HttpError(502, "replica_failed", f"replica {url} failed: {cause}")
 
 
 def timed_out(timer: str, seconds: float) -> HttpError:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from capq.frontend.http import Downstream, Head
+from capq.frontend.http import Downstream, Head, Headers
 
 
 class HeldDownstream:
-    """Else the client could name a response's id to another frontend first. The session's timer bounds the hold."""
+    """Else the client could name a response's id to another frontend first. T bounds the hold."""
 
     def __init__(self, client: Downstream) -> None:
         self.invite_body = client.invite_body
@@ -18,8 +18,8 @@ class HeldDownstream:
         self._client = client
         self._held: list[Callable[[], None]] | None = []
 
-    def send(self, head: Head | None, data: bytes, end: bool) -> None:
-        self._do(partial(self._client.send, head, data, end))
+    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
+        self._do(partial(self._client.send, head, data, end, trailers))
 
     def abort(self) -> None:
         self._do(self._client.abort)

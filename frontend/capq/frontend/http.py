@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Set
-from typing import Protocol
+from collections.abc import Callable, Set
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from capq.frontend.errors import HttpError
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -25,6 +28,8 @@ HOP_BY_HOP = frozenset(
     ]
 )
 _ABSOLUTE_FORM = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
+_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
+_BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _FRAMING = (b"content-length", b"content-type")
 
 
@@ -34,6 +39,8 @@ class Request(Struct, gc=False):
     headers: Headers
     fields: dict[bytes, bytes]  # the last value of each header
     length: int | None  # of the body; None if only its end will tell
+    peer: str = ""  # the client's address
+    is_websocket: bool = False  # then its body is all that the client sends after the head
 
 
 class Head(Struct, gc=False):
@@ -47,7 +54,8 @@ class Head(Struct, gc=False):
 class Downstream(Protocol):
     """The client's side of one exchange. Every call is harmless once the client has gone."""
 
-    def send(self, head: Head | None, data: bytes, end: bool) -> None: ...
+    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
+        """Only gRPC has trailers, so only HTTP/2 sends them."""
 
     def abort(self) -> None:
         """Ends the answer so that no client can take it for complete."""
@@ -58,6 +66,33 @@ class Downstream(Protocol):
     def pause_upload(self) -> None: ...
 
     def resume_upload(self) -> None: ...
+
+
+class ClientSide(Protocol):
+    """What a client connection tells of a request. An `Exchange` takes it, or an adapter around one."""
+
+    def start(self, data: bytes, end: bool) -> None: ...
+
+    def client_data(self, data: bytes, end: bool) -> None: ...
+
+    def client_gone(self) -> None: ...
+
+    def client_slow(self, slow: bool) -> None: ...
+
+    def fail(self, error: HttpError) -> None: ...
+
+
+Opener = Callable[[Downstream, Request], ClientSide]
+
+
+def is_valid_header(name: bytes, value: bytes) -> bool:
+    """Whether it can be written into an HTTP/1.1 head without ending a line."""
+    return bool(_NAME.fullmatch(name)) and not _BAD_VALUE.search(value)
+
+
+def chunk(data: bytes, end: bool) -> bytes:
+    framed = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+    return framed + b"0\r\n\r\n" if end else framed
 
 
 def origin_form(target: bytes) -> bytes:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import math
+import select
 import socket
 import struct
 from http import HTTPStatus
 from time import monotonic
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from capq.frontend import errors
 from capq.frontend.connection import Connection
 from capq.frontend.endpoints import endpoint_of
 from capq.frontend.errors import HttpError
-from capq.frontend.exchange import Exchange
-from capq.frontend.http import Head, header_lines
+from capq.frontend.http import ClientSide, Head, Headers, chunk, header_lines
 from capq.frontend.http1_parser import Incoming, RequestParser
 from capq.frontend.http2 import PREFACE, Http2Connection
 
@@ -36,10 +36,11 @@ class Http1Connection(Connection):
         self._parser = RequestParser(worker.settings.limits.head_size)
         self._opening: bytes | None = b""  # until it is clear that this is no HTTP/2
         self._incoming: Incoming | None = None  # the request being answered
-        self._exchange: Exchange | None = None
+        self._exchange: ClientSide | None = None
         self._error: HttpError | None = None  # to send after the answers that are owed
         self._pipelined_bytes = 0
         self._is_chunked = self._keeps_alive = self._has_handed_end = False
+        self._is_drained = False
         self._is_paused = self._is_closing = self._is_advancing = self._is_timing_head = False
 
     @property
@@ -47,8 +48,15 @@ class Http1Connection(Connection):
         return bool(self._incoming or self.transport.get_write_buffer_size())
 
     def drain(self) -> None:
+        self._is_drained = True
         if not self._incoming and not self._parser.in_head and self._opening is None:
             self.close()
+
+    def check_timers(self, now: float) -> None:
+        if self._is_paused and not self.transport.is_closing() and _has_hung_up(self.transport):
+            self.transport.abort()
+        else:
+            super().check_timers(now)
 
     def deadline_passed(self) -> None:
         if self._parser.in_head and not self._is_closing:
@@ -59,12 +67,8 @@ class Http1Connection(Connection):
     # asyncio.Protocol
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.deadline = monotonic() + self.worker.settings.timeouts.keep_alive
-        try:
-            self.worker.add_connection(self)
-        except HttpError as error:
-            self._refuse(error)
+        super().connection_made(transport)
+        self._parser.peer = self.peer
 
     def data_received(self, data: bytes) -> None:
         """We read on while a request is open: a paused transport would not notice that the client left."""
@@ -110,7 +114,7 @@ class Http1Connection(Connection):
 
     # Downstream
 
-    def send(self, head: Head | None, data: bytes, end: bool) -> None:
+    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         incoming = self._incoming
         if incoming is None or self._is_closing:
             return
@@ -118,14 +122,10 @@ class Http1Connection(Connection):
         if head:
             lines = self._head_lines(head, incoming)
             data = b"" if incoming.request.method == b"HEAD" else data
-        if self._is_chunked:
-            data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
-            if end:
-                data += b"0\r\n\r\n"
-        self.write(lines + data)
+        self.write(lines + (chunk(data, end) if self._is_chunked else data))
         if end:
             self._incoming = self._exchange = None
-            if self._keeps_alive and not self.worker.is_draining:
+            if self._keeps_alive and not self._is_drained:
                 self.resume_upload()
                 self._advance()
             else:
@@ -195,14 +195,17 @@ class Http1Connection(Connection):
             self.resume_upload()
         data = b"".join(incoming.chunks)
         incoming.chunks.clear()
-        exchange = self._exchange = Exchange(self.worker, self, incoming.request)
+        exchange = self._exchange = self.worker.open_exchange(self, incoming.request)
         self._has_handed_end = incoming.is_complete
-        if self._error and not incoming.is_complete:
+        if self.refusal:
+            incoming.keep_alive = False
+            exchange.fail(self.refusal)
+        elif self._error and not incoming.is_complete:
             exchange.fail(self._error)
         else:
             exchange.start(data, incoming.is_complete)
 
-    def _hand_over_body(self, incoming: Incoming, exchange: Exchange) -> None:
+    def _hand_over_body(self, incoming: Incoming, exchange: ClientSide) -> None:
         if incoming.chunks or (incoming.is_complete and not self._has_handed_end):
             data, self._has_handed_end = b"".join(incoming.chunks), incoming.is_complete
             incoming.chunks.clear()
@@ -212,7 +215,7 @@ class Http1Connection(Connection):
         timeouts = self.worker.settings.timeouts
         if self._error:
             self._refuse(self._error)
-        elif not self._is_timing_head:
+        elif not self._is_timing_head and not self.refusal:
             self._is_timing_head = self._parser.in_head
             self.deadline = monotonic() + (timeouts.head if self._is_timing_head else timeouts.keep_alive)
 
@@ -222,10 +225,12 @@ class Http1Connection(Connection):
             incoming.keep_alive
             and incoming.is_complete
             and (head.sized or self._is_chunked)
-            and not self.worker.is_draining
+            and not self.worker.drain.closes_connections
         )
         ending = b"transfer-encoding: chunked\r\n" if self._is_chunked else b""
-        if not self._keeps_alive:
+        if head.status == 101:
+            ending = b"connection: upgrade\r\nupgrade: websocket\r\n"
+        elif not self._keeps_alive:
             ending += b"connection: close\r\n"
         elif incoming.is_http10:
             ending += b"connection: keep-alive\r\n"
@@ -234,14 +239,14 @@ class Http1Connection(Connection):
     def _refuse(self, error: HttpError) -> None:
         """For an error before there is an exchange."""
         self.worker.metrics.error("", error.code)
-        head, body = error.answer(endpoint_of(self._parser.target).api)
+        head, body = error.answer(endpoint_of(self._parser.target, {}).api)
         self.write(
             _status_line(head.status) + header_lines(head.headers) + b"connection: close\r\n\r\n" + body
         )
         self._close_gently(False)
 
     def _close_gently(self, has_read_all: bool) -> None:
-        """Closing with unread bytes sends a reset, which can destroy the answer. So discard them for a while."""
+        """Closing with unread bytes sends a reset, which can destroy the answer. So discard them first."""
         self._is_closing = True
         if has_read_all or self.transport.is_closing():
             self.close()
@@ -249,6 +254,13 @@ class Http1Connection(Connection):
             self.deadline = monotonic() + LINGER_S
             self.resume_upload()
             self.transport.write_eof()
+
+
+def _has_hung_up(transport: asyncio.Transport) -> bool:
+    """A paused transport does not notice by itself."""
+    poll = select.poll()
+    poll.register(transport.get_extra_info("socket").fileno(), getattr(select, "POLLRDHUP", select.POLLHUP))
+    return bool(poll.poll(0))
 
 
 def _status_line(status: int) -> bytes:

@@ -22,6 +22,7 @@ class Incoming:
 
 class RequestParser:
     def __init__(self, most_head_bytes: int) -> None:
+        self.peer = ""
         self.requests: deque[Incoming] = deque()
         self.in_head = False
         self.target = b""
@@ -35,12 +36,16 @@ class RequestParser:
     def feed(self, data: bytes) -> None:
         """Raises HttpError. The requests before the bad one are kept."""
         while data:
+            if self._current and self._current.request.is_websocket:
+                self._current.chunks.append(data)
+                return
             self._unparsed_bytes += len(data)
             try:
                 self._parser.feed_data(data)
                 break
             except httptools.HttpParserUpgrade as upgrade:
-                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self._unparsed_bytes = 0
+                data = (b"" if self._current else self._head_without_upgrade()) + data[upgrade.args[0] :]
                 self._parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserError as error:
                 if isinstance(error.__context__, HttpError):
@@ -55,7 +60,7 @@ class RequestParser:
         del self._parser  # it refers to us, and the cycle would wait for the collector
 
     def _head_without_upgrade(self) -> bytes:
-        """httptools skips the body of a request that offers an upgrade, as Java clients do. So we parse it anew."""
+        """httptools skips the body after an offer to upgrade, which Java clients make. So we parse anew."""
         parser = self._parser
         line = b"%b %b HTTP/%b\r\n" % (parser.get_method(), self.target, parser.get_http_version().encode())
         return line + header_lines([header for header in self._headers if header[0] != b"upgrade"]) + b"\r\n"
@@ -86,7 +91,8 @@ class RequestParser:
         method, version, fields = parser.get_method(), parser.get_http_version(), dict(headers)
         if not target.startswith(b"/") and not (target := origin_form(target)).startswith(b"/"):
             raise HttpError(501 if method == b"CONNECT" else 400, "bad_target", "the target must be a path")
-        if parser.should_upgrade():
+        is_websocket = parser.should_upgrade()
+        if is_websocket and (method != b"GET" or fields[b"upgrade"].lower() != b"websocket"):
             return
         if version != "1.1" or b"host" not in fields or len(fields) < len(headers):
             _check_unusual(version, headers)
@@ -95,7 +101,11 @@ class RequestParser:
             length = None
             if version != "1.1" or fields[b"transfer-encoding"].lower() != b"chunked":
                 raise malformed("the only Transfer-Encoding taken is `chunked`, in HTTP/1.1")
-        request = Request(method, target, headers, fields, length)
+        if is_websocket and length != 0:
+            raise malformed("a WebSocket request cannot have a body")
+        request = Request(
+            method, target, headers, fields, None if is_websocket else length, self.peer, is_websocket
+        )
         self._current = Incoming(request, [], parser.should_keep_alive(), version == "1.0")
         self.requests.append(self._current)
 
@@ -106,7 +116,7 @@ class RequestParser:
 
     def on_message_complete(self) -> None:
         self._unparsed_bytes = 0
-        if self._current:
+        if self._current and not self._current.request.is_websocket:
             self._current.is_complete = True
 
 

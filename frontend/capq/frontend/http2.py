@@ -5,66 +5,42 @@ from __future__ import annotations
 import asyncio
 import math
 from time import monotonic
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from h2 import events
-from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
-from h2.settings import SettingCodes, Settings
-from hyperframe.frame import GoAwayFrame
 
-from capq.config.schema import Limits
 from capq.frontend.connection import Connection
-from capq.frontend.http2_stream import STREAM_WINDOW, Http2Stream
+from capq.frontend.http2_machine import Machine
+from capq.frontend.http2_stream import Http2Stream
 
 if TYPE_CHECKING:
     from capq.frontend.worker import Worker
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 CONNECTION_WINDOW = 16 << 20
+UNREAD_BYTES_PER_STREAM = 1 << 20
 MOST_UNREAD_BYTES = 8 << 20  # of our answers to pings and the like, which no flow control holds back
-
-_CONFIG = H2Configuration(
-    client_side=False,
-    header_encoding=None,
-    validate_inbound_headers=False,  # h2 would end the whole connection; Http2Stream refuses the one request
-    validate_outbound_headers=False,
-    normalize_outbound_headers=False,
-)
-
-
-class _Machine(H2Connection):
-    """h2 refuses to send anything after a GOAWAY, so a graceful one has to bypass it."""
-
-    def __init__(self, limits: Limits) -> None:
-        super().__init__(_CONFIG)
-        told = {
-            SettingCodes.MAX_CONCURRENT_STREAMS: limits.streams,
-            SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
-            SettingCodes.MAX_HEADER_LIST_SIZE: limits.head_size,
-        }
-        self.local_settings = Settings(client=False, initial_values=told)
-        self.initiate_connection()
-        self.increment_flow_control_window(CONNECTION_WINDOW - self.inbound_flow_control_window)
-        # Past its own limits h2 ends the connection, so they are set higher than those that we enforce.
-        lenient = told | {SettingCodes.MAX_CONCURRENT_STREAMS: (1 << 31) - 1}
-        self.local_settings = Settings(client=False, initial_values=lenient)
-        self.decoder.max_header_list_size = 4 * limits.head_size
-
-    def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
-        return super()._receive_goaway_frame(frame) if frame.error_code else ([], [])
 
 
 class Http2Connection(Connection):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
-        self.machine = _Machine(worker.settings.limits)
+        limits = worker.settings.limits
+        self.stream_window = limits.stream_window
+        self._window = max(CONNECTION_WINDOW, limits.stream_window)
+        self.machine = Machine(
+            client_side=False,
+            stream_window=limits.stream_window,
+            connection_window=self._window,
+            streams=limits.streams,
+            head_size=limits.head_size,
+        )
         self._streams: dict[int, Http2Stream] = {}
         self._last_stream = math.inf  # the last that will be served, once we have said GOAWAY
         self._unacknowledged_bytes = 0
-        self._resets_left = float(worker.settings.limits.reset_burst)
+        self._resets_left = float(limits.reset_burst)
         self._reset_at = monotonic()
         self._flush_is_due = False
 
@@ -74,8 +50,8 @@ class Http2Connection(Connection):
 
     def drain(self) -> None:
         if self._last_stream == math.inf:
-            self._last_stream = last = self.machine.highest_inbound_stream_id
-            self.write(self.machine.data_to_send() + GoAwayFrame(0, last_stream_id=last).serialize())
+            self._last_stream = self.machine.highest_inbound_stream_id
+            self.write(self.machine.graceful_goaway())
             self.flush_soon()
 
     def deadline_passed(self) -> None:
@@ -110,10 +86,6 @@ class Http2Connection(Connection):
             self.deadline = monotonic() + self.worker.settings.timeouts.keep_alive
 
     # asyncio.Protocol
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.worker.connections.add(self)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -180,15 +152,15 @@ class Http2Connection(Connection):
             stream.reset(ErrorCodes.REFUSED_STREAM)
             return None
         self._streams[event.stream_id] = stream
-        if self.worker.is_draining:
+        if self.refusal or self.worker.drain.closes_connections:
             self.drain()
         return stream
 
     def _acknowledge(self) -> None:
         """The connection's window is refilled at once, so that a paused upload cannot block other streams."""
-        if self._unacknowledged_bytes > CONNECTION_WINDOW // 4 and not self.transport.is_closing():
+        if self._unacknowledged_bytes > self._window // 4 and not self.transport.is_closing():
             self._unacknowledged_bytes = 0
-            if (room := CONNECTION_WINDOW - self.machine.inbound_flow_control_window) > 0:
+            if (room := self._window - self.machine.inbound_flow_control_window) > 0:
                 self.machine.increment_flow_control_window(room)
 
     def _count_reset(self) -> None:
@@ -197,7 +169,7 @@ class Http2Connection(Connection):
         self._resets_left, self._reset_at = min(refilled, limits.reset_burst) - 1, now
 
     def _most_unread_bytes(self) -> int:
-        return MOST_UNREAD_BYTES + len(self._streams) * STREAM_WINDOW
+        return MOST_UNREAD_BYTES + len(self._streams) * UNREAD_BYTES_PER_STREAM
 
     def _pump_all(self) -> None:
         for stream in [each for each in self._streams.values() if each.stalled_since < math.inf]:

@@ -12,19 +12,14 @@ from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 
 from capq.frontend.errors import HttpError, malformed, over_limit
-from capq.frontend.exchange import Exchange
-from capq.frontend.http import Head, Headers, Request, origin_form
+from capq.frontend.http import ClientSide, Head, Headers, Request, is_valid_header, origin_form
 
 if TYPE_CHECKING:
     from capq.frontend.http2 import Http2Connection
 
-STREAM_WINDOW = 1 << 20
-
 # What follows is written into an HTTP/1.1 request, so nothing here may be able to end a line.
 _METHOD = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _TARGET = re.compile(rb"/[^\x00-\x20\x7f]*")
-_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
-_BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _PSEUDO = (b":method", b":path", b":scheme", b":authority")
 
 
@@ -36,10 +31,13 @@ class Http2Stream:
         self._machine = connection.machine
         self._id = stream_id
         self._request, self._error = _request(headers, connection.worker.settings.limits.head_size)
-        self._exchange: Exchange | None = None
+        self._error = self._error or connection.refusal
+        self._request.peer = connection.peer
+        self._exchange: ClientSide | None = None
         self._chunks: list[bytes] = []
         self._received_bytes = self._unacknowledged_bytes = 0
         self._unsent = bytearray()
+        self._trailers: Headers | None = None
         self._ending: ErrorCodes | None = None  # how it ends once all is sent
         self._has_handed_end = self._is_paused = self._is_closed = False
 
@@ -59,7 +57,9 @@ class Http2Stream:
         if end and self._request.length not in (None, self._received_bytes):
             self._error = malformed("the body does not match its Content-Length")
         is_new = self._exchange is None
-        exchange = self._exchange = self._exchange or Exchange(self._connection.worker, self, self._request)
+        exchange = self._exchange = self._exchange or self._connection.worker.open_exchange(
+            self, self._request
+        )
         if self._error:
             exchange.fail(self._error)
         elif is_new:
@@ -75,15 +75,11 @@ class Http2Stream:
         machine, unsent = self._machine, self._unsent
         was_stalled, before = self.stalled_since < math.inf, len(unsent)
         try:
-            while unsent and self._connection.stalled_since == math.inf:
-                size = min(
-                    len(unsent), machine.local_flow_control_window(self._id), machine.max_outbound_frame_size
-                )
-                if size <= 0:
-                    break
-                machine.send_data(self._id, bytes(unsent[:size]))
-                del unsent[:size]
-            if not unsent and self._ending is ErrorCodes.NO_ERROR:
+            if self._connection.stalled_since == math.inf:
+                machine.send_within_window(self._id, unsent)
+            if not unsent and self._trailers:
+                machine.send_headers(self._id, self._trailers, end_stream=True)
+            elif not unsent and self._ending is ErrorCodes.NO_ERROR:
                 machine.end_stream(self._id)
         except H2Error:
             self.drop()
@@ -117,7 +113,9 @@ class Http2Stream:
             self.reset(code)  # with NO_ERROR it only asks the client to stop its upload
 
     def _acknowledge(self) -> None:
-        if self._unacknowledged_bytes > STREAM_WINDOW // 4 and not (self._is_paused or self.is_uploaded):
+        if self._unacknowledged_bytes > self._connection.stream_window // 4 and not (
+            self._is_paused or self.is_uploaded
+        ):
             with suppress(H2Error, KeyError):
                 self._machine.increment_flow_control_window(self._unacknowledged_bytes, self._id)
             self._unacknowledged_bytes = 0
@@ -125,12 +123,16 @@ class Http2Stream:
 
     # Downstream
 
-    def send(self, head: Head | None, data: bytes, end: bool) -> None:
+    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         if head:
-            self._send_headers([(b":status", b"%d" % head.status), *head.headers])
+            headers = [(b":status", b"%d" % head.status), *head.headers]
+            if end and not data and not trailers:
+                trailers = headers  # gRPC needs an answer without messages to be one block
+            else:
+                self._send_headers(headers)
         if not self._is_closed:
             self._unsent += b"" if self._request.method == b"HEAD" else data
-            self._ending = ErrorCodes.NO_ERROR if end else None
+            self._ending, self._trailers = ErrorCodes.NO_ERROR if end else None, trailers
             self.pump()
 
     def abort(self) -> None:
@@ -170,7 +172,7 @@ def _request(block: Headers, most_head_bytes: int) -> tuple[Request, HttpError |
         _METHOD.fullmatch(method) and _TARGET.fullmatch(target)
     ):
         error = malformed("the request needs one valid :method and :path")
-    elif not all(_NAME.fullmatch(name) and not _BAD_VALUE.search(value) for name, value in headers):
+    elif not all(is_valid_header(*header) for header in headers):
         error = malformed("the request has a header that is not valid")
     elif b"transfer-encoding" in fields or len(lengths) > 1 or not all(map(_is_length, lengths)):
         error = malformed("the length of the request's body is ambiguous")

@@ -35,6 +35,7 @@ _HISTOGRAMS = {
 _GAUGES = {
     "requests_in_flight": "Requests that hold a capacity token.",
     "requests_waiting": "Requests that wait for one.",
+    "requests_open": "All requests being served, with or without a token.",
     "connections": "Open client connections.",
     "body_bytes": "Request bodies held in memory.",
     "workers": "Running workers.",
@@ -87,7 +88,7 @@ class Metrics:
     def render(self, gauges: dict[str, float]) -> bytes:
         """With several workers only published snapshots count, so that no counter ever seems to fall."""
         self.share(gauges)
-        shared = [_read(path) for path in self._folder.glob("*.metrics")] if self._folder else []
+        shared = list(snapshots(self._folder).values()) if self._folder else []
         return generate_latest(_Sum(shared or [self._snapshot(gauges)]))
 
     def _snapshot(self, gauges: dict[str, float]) -> Snapshot:
@@ -103,6 +104,15 @@ class Metrics:
 def _observe(histogram: list[float], seconds: float) -> None:
     histogram[bisect_left(BUCKETS_S, seconds)] += 1
     histogram[-1] += seconds
+
+
+def snapshots(folder: Path) -> dict[int, Snapshot]:
+    """By process id."""
+    found = {}
+    for path in folder.glob("*.metrics"):
+        with suppress(OSError, ValueError, msgspec.MsgspecError):  # removed, or of another version of capq
+            found[int(path.stem)] = _read(path)
+    return found
 
 
 def _read(path: Path) -> Snapshot:
@@ -129,7 +139,7 @@ class _Sum(Collector):
         family = CounterMetricFamily(f"capq_{name}", meaning, labels=label_names)
         totals: Counter[tuple[str | int, ...]] = Counter()
         for snapshot in self._snapshots:
-            totals.update(dict(snapshot.counters[name]))
+            totals.update(dict(snapshot.counters.get(name, ())))
         for labels, total in totals.items():
             family.add_metric([str(label) for label in labels], total)
         return family
@@ -138,7 +148,7 @@ class _Sum(Collector):
         family = HistogramMetricFamily(f"capq_{name}", _HISTOGRAMS[name], labels=["pool"])
         totals = _histogram()
         for snapshot in self._snapshots:
-            for pool, values in snapshot.histograms[name].items():
+            for pool, values in snapshot.histograms.get(name, {}).items():
                 totals[pool] = [sum(pair) for pair in zip(totals[pool], values, strict=True)]
         bounds = [*(str(float(bound)) for bound in BUCKETS_S), "+Inf"]
         for pool, (*counts, seconds) in totals.items():

@@ -2,60 +2,52 @@
 
 from __future__ import annotations
 
-import ssl
-from functools import cache
+import re
 from time import monotonic
-from urllib.parse import urlsplit
 
 from capq.client.routes import RouteTable
-from capq.frontend.http import HOP_BY_HOP, Request, header_lines, hop_by_hop
+from capq.frontend.dialing import Address
+from capq.frontend.http import HOP_BY_HOP, Headers, Request, header_lines, hop_by_hop
 from capq.frontend.upstream import Upstream
-from capq.protocol.addresses import DEFAULT_PORTS
-from capq.protocol.messages import ReplicaInfo
+from capq.frontend.upstream_http1 import Http1Upstream
+from capq.frontend.upstream_http2 import Http2Upstream
+from capq.protocol.messages import PoolRoute, ReplicaInfo
 
 IDLE_S = 4.0  # engines close idle connections after 5 s
+RANK_HEADER = b"x-data-parallel-rank"
 
-_REWRITTEN = HOP_BY_HOP | {b"content-length", b"expect", b"x-request-id"}
-_RANK = b"x-data-parallel-rank"
+_REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"x-request-id", b"x-capq-replica"}
+_CREDENTIAL = re.compile("auth|key|token|secret|cookie|password")
 
 
 class Origin:
-    def __init__(self, info: ReplicaInfo) -> None:
-        url = urlsplit(info.url)
+    def __init__(self, info: ReplicaInfo, *, speaks_http2: bool) -> None:
         self.info = info
-        self.host = url.hostname or ""
-        self.port = url.port or DEFAULT_PORTS[url.scheme]
-        self.tls = _tls_context() if url.scheme == "https" else None
+        self.speaks_http2 = speaks_http2
+        self.address = address = Address(info, "h2" if speaks_http2 else "http/1.1")
         self.label = (b"x-capq-replica", info.url.encode())
-        self._base_path = url.path.encode()
-        ours = {b"host": url.netloc.encode()} | {k.encode(): v.encode() for k, v in info.headers.items()}
-        ours = {name: value for name, value in ours.items() if name not in _REWRITTEN}
-        self._own_lines = header_lines(list(ours.items()))
+        ours = {name.encode(): value.encode() for name, value in info.headers.items()}
+        address.authority = ours.get(b"host", address.authority)
+        self.own_headers = [header for header in ours.items() if header[0] not in _REWRITTEN]
+        is_read_by_proxy = address.proxy and not address.tls
+        self.target_prefix = address.url.encode() if is_read_by_proxy else address.base_path
+        proxy_headers = address.proxy_headers if is_read_by_proxy else []
+        self.own_lines = header_lines([(b"host", address.authority), *self.own_headers, *proxy_headers])
         self._dropped = _REWRITTEN | ours.keys()
         if b"authorization" in ours:
             self._dropped |= {b"x-api-key"}
         if info.ranks > 1:
-            self._dropped |= {_RANK}
+            self._dropped |= {RANK_HEADER}
         self._idle: dict[Upstream, None] = {}
         self._is_retired = False
 
-    def request_head(self, request: Request, request_id: bytes, rank: int, length: int | None) -> bytes:
+    def forwarded(self, request: Request) -> Headers:
+        """The client's headers that the replica gets."""
         dropped = hop_by_hop(request.headers, request.fields, self._dropped)
-        lines = [b"%b: %b\r\n" % header for header in request.headers if header[0] not in dropped]
-        if length is None:
-            lines.append(b"transfer-encoding: chunked\r\n")
-        elif length or request.method not in (b"GET", b"HEAD") or b"content-length" in request.fields:
-            lines.append(b"content-length: %d\r\n" % length)
-        if self.info.ranks > 1:
-            lines.append(b"%b: %d\r\n" % (_RANK, rank))
-        return b"%b %b%b HTTP/1.1\r\n%b%bx-request-id: %b\r\n\r\n" % (
-            request.method,
-            self._base_path,
-            request.target,
-            self._own_lines,
-            b"".join(lines),
-            request_id,
-        )
+        return [header for header in request.headers if header[0] not in dropped]
+
+    def new_upstream(self) -> Upstream:
+        return Http2Upstream(self) if self.speaks_http2 else Http1Upstream(self)
 
     def take_idle(self) -> Upstream | None:
         """The most recently used, so that a surplus ages and is closed."""
@@ -84,38 +76,31 @@ class Origin:
 class Origins:
     def __init__(self, routes: RouteTable) -> None:
         self._routes = routes
-        self._origins: dict[str, Origin] = {}
+        self._origins: dict[tuple[str, str], Origin] = {}
         self._keyed_pools: dict[str, bool] = {}
 
-    def get(self, url: str) -> Origin | None:
+    def get(self, url: str, pool: PoolRoute) -> Origin | None:
         """None if the replica has been removed since it was granted."""
-        origin = self._origins.get(url)
-        if origin is None and (info := self._routes.replicas.get(url)):
-            origin = self._origins[url] = Origin(info)
+        if (origin := self._origins.get((url, pool.protocol))) is None:
+            info = self._routes.replicas.get(url) or (ReplicaInfo(url) if url == pool.fallback else None)
+            if info:
+                origin = self._origins[url, pool.protocol] = Origin(
+                    info, speaks_http2=pool.protocol == "grpc"
+                )
         return origin
 
-    def adds_keys(self, pool: str) -> bool:
-        """Any header that we add may be a credential."""
-        if (keyed := self._keyed_pools.get(pool)) is None:
-            routes = self._routes
-            keyed = self._keyed_pools[pool] = any(
-                routes.replicas[u].headers for u in routes.pools[pool].replicas
-            )
+    def adds_keys(self, pool: PoolRoute) -> bool:
+        if (keyed := self._keyed_pools.get(pool.name)) is None:
+            names = (name for url in pool.replicas for name in self._routes.replicas[url].headers)
+            keyed = self._keyed_pools[pool.name] = any(map(_CREDENTIAL.search, names))
         return keyed
 
     def routes_changed(self) -> None:
         self._keyed_pools.clear()
-        for url, origin in list(self._origins.items()):
-            if self._routes.replicas.get(url) is not origin.info:
-                self._origins.pop(url).retire()
+        for key, origin in list(self._origins.items()):
+            if self._routes.replicas.get(origin.info.url) is not origin.info:
+                self._origins.pop(key).retire()
 
     def sweep(self, now: float) -> None:
         for origin in self._origins.values():
             origin.close_idle(now - IDLE_S)
-
-
-@cache
-def _tls_context() -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.set_alpn_protocols(["http/1.1"])
-    return context

@@ -45,12 +45,14 @@ class OwnRoutes:
         return None
 
     def _health(self) -> Answer:
-        up = {url: info.state is ReplicaState.UP for url, info in self._routes.replicas.items()}
+        routes = self._routes
+        urls = (url for pool in routes.pools.values() if pool.protocol != "none" for url in pool.replicas)
+        up = {url: routes.replicas[url].state is ReplicaState.UP for url in urls}
         lines = "".join(f"{url} {'UP' if is_up else 'DOWN'}\n" for url, is_up in up.items())
-        return _text(200 if any(up.values()) and self._worker.is_ready else 503, lines)
+        return _text(200 if any(up.values()) and not self._worker.drain.is_on else 503, lines)
 
     def _unready(self) -> Answer | None:
-        if not self._worker.is_ready:
+        if self._worker.drain.is_on:
             return _text(503, "This node is being drained.")
         if not self._routes.pools:
             return _text(503, "Route table is not populated yet.")
@@ -59,7 +61,13 @@ class OwnRoutes:
         return None
 
     def _route_table(self) -> Answer:
-        return _json({pool.route_prefix: pool.name for pool in reversed(self._routes.pools.values())})
+        return _json(
+            {
+                pool.route_prefix: pool.name
+                for pool in reversed(self._routes.pools.values())
+                if pool.protocol == "http"
+            }
+        )
 
     def _metrics(self) -> Answer:
         return whole_answer(200, b"text/plain; version=0.0.4; charset=utf-8", self._worker.render_metrics())

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from enum import Enum, auto
+from enum import Enum
 
 from capq.client.routes import RouteTable
-from capq.protocol.messages import Acquire, PoolRoute
+from capq.protocol.messages import Acquire, Outcome, PoolRoute
 
 RESERVE = 100.0
 
 
 class Failure(Enum):
-    UNREACHABLE = auto()  # the replica saw nothing
-    REFUSED = auto()  # it said that it did no work
-    DIED = auto()  # it may have done some
+    """The values are those of a pool's `retry_on`."""
+
+    UNREACHABLE = "unreachable"  # the replica saw nothing
+    REFUSED = "refused"  # it said that it did no work
+    DIED = "died"  # it may have done some
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.FAILED if self is Failure.DIED else Outcome[self.name]
 
 
 class Retries:
@@ -32,7 +38,12 @@ class Retries:
         current = self._routes.pools.get(pool.name)
         if current is None or acquire.replica or len(tried) > pool.retries:
             return False
-        if all(url in tried for url in self._routes.up(current, acquire.model)):
+        if acquire.pin and failure is not Failure.UNREACHABLE:
+            return False  # its own answer says more than ours could
+        if failure.value not in pool.retry_on or pool.fallback in tried:
+            return False
+        has_other = any(url not in tried for url in self._routes.up(current, acquire.model))
+        if not has_other and not (pool.fallback and failure is Failure.UNREACHABLE):
             return False
         if failure is not Failure.UNREACHABLE:
             if (debt := self._debts.get(pool.name, 0.0) + 1) > RESERVE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from urllib.parse import unquote
@@ -12,7 +13,7 @@ from capq.client import prompts
 from capq.client.routes import RouteTable, is_under
 from capq.frontend import bodies
 from capq.frontend.endpoints import Api, Endpoint
-from capq.frontend.errors import HttpError
+from capq.frontend.errors import HttpError, malformed
 from capq.frontend.http import Request
 from capq.protocol.keys import key_of
 from capq.protocol.messages import Acquire, PoolRoute
@@ -38,21 +39,58 @@ class Routed(Struct, gc=False):
     acquire: Acquire
     body: bytes  # with an alias resolved
     is_parsed: bool
+    is_for_fallback: bool = False
 
 
 def route(routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes) -> Routed | None:
     """None while the routes are too incomplete to tell. `body` may be only the start. Raises HttpError."""
     if not routes.is_populated:
         return None
+    if endpoint.api is Api.GRPC:
+        return _route_grpc(routes, request, endpoint, body)
     pools = routes.under(endpoint.path)
     if not pools:
         if not routes.pools:
             raise HttpError(503, "no_replica", "no pool is configured")
         raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
     try:
-        return _route_by_body(routes, pools, request, endpoint, body)
+        routed = _route_by_body(routes, pools, request, endpoint, body)
     except RecursionError:
         raise bodies.too_deep() from None
+    if routed and routed.pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
+        routed.acquire.replica = routes.named(routed.pool, name.decode("latin-1")) or ""
+        if not routed.acquire.replica:
+            raise HttpError(404, "unknown_replica", f"pool {routed.pool.name!r} has no such x-capq-replica")
+    return routed
+
+
+def deadline_s(request: Request) -> float:
+    """How long the client is willing to wait for a token. Raises HttpError."""
+    if (text := request.fields.get(b"x-capq-deadline-ms")) is None:
+        return math.inf
+    if not (text.isdigit() and len(text) < 16):
+        raise malformed("x-capq-deadline-ms must be a whole number of milliseconds from now")
+    return int(text) / 1000
+
+
+def _route_grpc(routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes) -> Routed:
+    """By the `application` metadata. A call that names none is for a fallback server, else goes by path."""
+    pools = list(routes.applications.values())
+    if name := request.fields.get(b"application"):
+        pool = routes.applications.get(name.decode(errors="replace"))
+    elif pool := next((each for each in pools if each.fallback), None):
+        return Routed(pool, Acquire(pool=pool.name), body, is_parsed=False, is_for_fallback=True)
+    else:
+        fitting = [each for each in pools if is_under(endpoint.path, each.route_prefix)]
+        longest = max((len(each.route_prefix) for each in fitting), default=0)
+        fitting = [each for each in fitting if len(each.route_prefix) == longest]
+        pool = fitting[0] if len(fitting) == 1 else None
+    if pool is None:
+        known = ", ".join(routes.applications) or "none; a pool needs `protocol: grpc`"
+        raise HttpError(404, "unknown_application", f"set the `application` metadata to one of: {known}")
+    acquire = Acquire(pool=pool.name, tokenless=_is_listed(endpoint.path, pool.free_paths))
+    acquire.conversation = _conversation(pool, request)
+    return Routed(pool, acquire, body, is_parsed=False)
 
 
 def _route_by_body(
@@ -70,11 +108,11 @@ def _route_by_body(
     if model in pool.aliases:
         model = pool.aliases[model]
         body = bodies.with_model(body, model)
-    acquire = Acquire(pool=pool.name, model=model)
-    if not _ANY_CONVERSATION_HEADER.isdisjoint(request.fields):
-        acquire.conversation = _conversation(request.fields)
+    acquire = Acquire(pool=pool.name, model=model, conversation=_conversation(pool, request))
     if endpoint.generates and document is not None:
         prompts.describe(document, acquire)
+        if pool.affinity != "prompt":
+            acquire.block_hashes = acquire.block_ends = b""
         if endpoint.api is Api.OLLAMA:
             acquire.streaming = document.get("stream") is not False
     else:
@@ -86,6 +124,8 @@ def _route_by_body(
 def check_allowed(pool: PoolRoute, endpoint: Endpoint) -> None:
     """For a pool whose replicas get a key from us: engines serve their admin routes on the same port."""
     path = endpoint.path.removesuffix("/")
+    if endpoint.api is Api.GRPC and not pool.allow_paths:
+        return  # capq knows no gRPC method as inference, so only a list can narrow them
     if endpoint.route and path in (endpoint.route, pool.route_prefix + endpoint.route):
         return
     if not _is_listed(endpoint.path, pool.allow_paths + pool.free_paths):
@@ -101,6 +141,11 @@ def _is_listed(path: str, prefixes: tuple[str, ...]) -> bool:
     return any(is_under(path, prefix) for prefix in prefixes) and not _AMBIGUOUS_PATH.search(unquote(path))
 
 
-def _conversation(fields: dict[bytes, bytes]) -> int:
+def _conversation(pool: PoolRoute, request: Request) -> int:
+    fields = request.fields
+    if pool.affinity == "client-address":
+        return key_of(request.peer)
+    if _ANY_CONVERSATION_HEADER.isdisjoint(fields):
+        return 0
     name = next(fields[header] for header in _CONVERSATION_HEADERS if header in fields)
     return key_of(name + fields.get(b"x-claude-code-agent-id", b""))  # a subagent has its own prompt

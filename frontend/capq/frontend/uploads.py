@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from capq.config.schema import Limits
-from capq.frontend.endpoints import Endpoint
+from capq.frontend.endpoints import Api, Endpoint
 from capq.frontend.errors import over_limit
 from capq.frontend.http import Request
 
@@ -18,7 +20,16 @@ class BodyBudget:
 
 
 class Upload:
-    __slots__ = ("_budget", "_chunks", "_received", "buffer_bytes", "held_bytes", "is_complete", "is_whole")
+    __slots__ = (
+        "_budget",
+        "_chunks",
+        "_most_bytes",
+        "_received",
+        "buffer_bytes",
+        "held_bytes",
+        "is_complete",
+        "is_whole",
+    )
 
     def __init__(self, budget: BodyBudget, request: Request, endpoint: Endpoint) -> None:
         self.held_bytes = 0
@@ -27,15 +38,19 @@ class Upload:
         self._budget = budget
         self._chunks: list[bytes] = []
         self._received = 0
+        is_duplex = request.is_websocket or endpoint.api is Api.GRPC  # no body, but a conversation
+        self._most_bytes = math.inf if is_duplex else budget.limits.body_size
         # How much to wait for before the request is routed.
         self.buffer_bytes = budget.limits.buffered_body_size
-        if not endpoint.route and b"json" not in (kind := request.fields.get(b"content-type", b"")):
+        if is_duplex:
+            self.buffer_bytes = 0
+        elif not endpoint.route and b"json" not in (kind := request.fields.get(b"content-type", b"")):
             is_open_ended = request.length is None and not kind.startswith(b"multipart/")
             self.buffer_bytes = 0 if is_open_ended else min(OTHER_BUFFER_BYTES, self.buffer_bytes)
 
     def check_length(self, length: int) -> None:
-        if length > (most := self._budget.limits.body_size):
-            raise over_limit(413, "body_size", "the request's body is too large", most)
+        if length > self._most_bytes:
+            raise over_limit(413, "body_size", "the request's body is too large", int(self._most_bytes))
 
     def add(self, data: bytes, end: bool) -> None:
         """Raises HttpError past a limit."""

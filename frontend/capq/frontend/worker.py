@@ -1,4 +1,4 @@
-"""One frontend process: what its connections and exchanges share, their timers, and the drain."""
+"""One frontend process: what its connections and exchanges share, their timers, and its start and end."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ import logging
 import re
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from time import monotonic
 
@@ -17,27 +20,54 @@ import anyio
 from capq.client.driver import SessionDriver, Transport
 from capq.config.schema import FrontendConfig
 from capq.frontend.connection import Connection
-from capq.frontend.errors import HttpError, over_limit
+from capq.frontend.drain import Drain
+from capq.frontend.errors import HttpError
 from capq.frontend.exchange import Exchange
-from capq.frontend.http import Request
+from capq.frontend.http import Opener, Request
 from capq.frontend.http1 import Http1Connection
 from capq.frontend.metrics import Metrics
 from capq.frontend.origins import Origins
+from capq.frontend.outside_router import OutsideRouter
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.retries import Retries
 from capq.frontend.uploads import BodyBudget
 
 SWEEP_S = 0.25
+POLL_S = 0.02
 BACKLOG = 4096
+HANDOVER_S = 2.0  # for busy clients to be told to reconnect, before idle connections are closed
 
 log = logging.getLogger(__name__)
 _USABLE_ID = re.compile(rb"[!-~]{1,200}")
 
 
+@dataclass(frozen=True)
+class Adapter:
+    """Names a module whose `opener(worker, settings)` stands between client connections and exchanges."""
+
+    module: str
+    settings: str
+
+
+@dataclass
+class Stop:
+    asked: anyio.Event = field(default_factory=anyio.Event)
+    has_successor: bool = False
+
+    def hand_over(self) -> None:
+        self.has_successor = True
+        self.asked.set()
+
+
 class Worker:
     def __init__(
-        self, settings: FrontendConfig, transport: Transport, shared_folder: Path | None = None
+        self,
+        settings: FrontendConfig,
+        transport: Transport,
+        folder: Path | None,
+        adapter: Adapter | None = None,
     ) -> None:
+        """`folder` is shared with the other workers on the port, if there can be any."""
         self.settings = settings
         self.driver = SessionDriver(transport, settings.on_broker_loss, frontend=True)
         self.driver.on_routes = self._routes_changed
@@ -45,34 +75,42 @@ class Worker:
         self.active_replicas = self.driver.session.active_replicas
         self.origins = Origins(self.routes)
         self.retries = Retries(self.routes)
+        self.outside_router = OutsideRouter(self.routes)
         self.bodies = BodyBudget(settings.limits)
-        self.metrics = Metrics(shared_folder)
+        self.metrics = Metrics(folder)
+        self.drain = Drain(folder)
         self.own_routes = OwnRoutes(self)
         self.connections: set[Connection] = set()
         self.unrouted: dict[Exchange, None] = {}  # waiting for the broker's routes
-        self.is_ready = True
-        self.is_draining = False
         self._exchanges: set[Exchange] = set()
+        self._background: set[asyncio.Task[None]] = set()
+        self._root = settings.root_path.rstrip("/").encode()
         self._id_prefix = secrets.token_hex(6).encode()
         self._ids = itertools.count()
+        self.open_exchange: Opener = partial(Exchange, self)
+        if adapter:
+            self.open_exchange = import_module(adapter.module).opener(self, adapter.settings)
 
     def reconfigure(self, settings: FrontendConfig) -> None:
         """Limits and timers take effect at once."""
         self.settings, self.bodies.limits = settings, settings.limits
 
-    async def serve(self, sockets: Sequence[socket.socket], stop: anyio.Event) -> None:
-        """Serves until `stop` is set and the drain is done. The port stays open to say so."""
-        loop = asyncio.get_running_loop()
-        servers = [
-            await loop.create_server(lambda: Http1Connection(self), sock=each, backlog=BACKLOG)
-            for each in sockets
-        ]
+    async def serve(
+        self, sockets: Sequence[socket.socket], stop: Stop, *, is_successor: bool = False
+    ) -> None:
+        """Serves until it is asked to stop and has drained. A successor accepts only once it can grant."""
+        loop, servers = asyncio.get_running_loop(), []
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self.driver.run)
             tasks.start_soon(self._sweep)
             try:
-                await stop.wait()
-                await self._drain()
+                while is_successor and not (self.driver.session.in_touch or stop.asked.is_set()):
+                    await anyio.sleep(POLL_S)
+                for each in sockets:
+                    servers.append(await loop.create_server(self._accept, sock=each, backlog=BACKLOG))
+                await stop.asked.wait()
+                await (self._hand_over(servers) if stop.has_successor else self._stop_being_ready())
+                await self._finish_open_requests()
             finally:
                 for server in servers:
                     server.close()
@@ -83,10 +121,11 @@ class Worker:
 
     # For connections and exchanges.
 
-    def add_connection(self, connection: Connection) -> None:
-        self.connections.add(connection)
-        if len(self.connections) > (most := self.settings.limits.connections):
-            raise over_limit(503, "connections", "too many connections are open", most)
+    def without_root(self, target: bytes) -> bytes:
+        root = self._root
+        if root and target.startswith(root) and target[len(root) : len(root) + 1] in (b"", b"/", b"?"):
+            return b"/" + target[len(root) :].removeprefix(b"/")
+        return target
 
     def request_id(self, request: Request) -> bytes:
         given = request.fields.get(b"x-request-id")
@@ -95,26 +134,37 @@ class Worker:
         )
 
     def admit(self, exchange: Exchange) -> None:
-        if self.is_draining:
-            raise HttpError(503, "draining", "this frontend is shutting down")
+        if self.drain.refuses:
+            raise HttpError(503, "draining", "this frontend is being drained")
         self._exchanges.add(exchange)
 
     def retire(self, exchange: Exchange) -> None:
         self._exchanges.discard(exchange)
         self.unrouted.pop(exchange, None)
 
+    def finish_before_exit(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        """Runs it in the background. A drain waits for it."""
+        task = asyncio.ensure_future(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
     def render_metrics(self) -> bytes:
         return self.metrics.render(self._gauges())
+
+    def _accept(self) -> Connection:
+        return Http1Connection(self)
 
     def _gauges(self) -> dict[str, float]:
         session = self.driver.session
         return {
             "requests_in_flight": len(session.running),
             "requests_waiting": len(session.waiting) + len(self.unrouted),
+            "requests_open": len(self._exchanges),
             "connections": len(self.connections),
             "body_bytes": self.bodies.held_bytes,
             "workers": 1,
-            "workers_in_touch": session.in_touch,
+            "workers_in_touch": int(session.in_touch),
         }
 
     def _routes_changed(self) -> None:
@@ -126,7 +176,6 @@ class Worker:
     async def _sweep(self) -> None:
         swept_at = monotonic()
         while True:
-            await anyio.sleep(SWEEP_S)
             now = monotonic()
             was_stalled, swept_at = now - swept_at > 4 * SWEEP_S, now
             if was_stalled:  # read what has arrived before blaming anyone for silence
@@ -135,26 +184,48 @@ class Worker:
                 exchange.check_timers(now)
             for connection in list(self.connections):
                 connection.check_timers(now)
+            if self.drain.check_marker(self.settings.drain_delay + self.settings.drain_timeout):
+                self._cut_requests()
             self.origins.sweep(now)
             self.metrics.share(self._gauges())
+            await anyio.sleep(SWEEP_S)
 
-    async def _drain(self) -> None:
-        self.is_ready = False
+    # The end.
+
+    async def _stop_being_ready(self) -> None:
+        """The port stays open, so that probes learn why."""
+        self.drain.is_stopping = True
         if self._exchanges:
             log.info("Draining: %d requests are open. Signal again to stop at once", len(self._exchanges))
         await anyio.sleep(self.settings.drain_delay)
-        self.is_draining = True
+        self.drain.closes_connections = self.drain.refuses = True
+
+    async def _hand_over(self, servers: list[asyncio.Server]) -> None:
+        """Closing a connection that only seems idle would lose the request that is on its way."""
+        for server in servers:
+            server.close()
+        self.drain.closes_connections = True
+        await anyio.sleep(HANDOVER_S)
+
+    async def _finish_open_requests(self) -> None:
         for connection in list(self.connections):
             connection.drain()
         with anyio.move_on_after(self.settings.drain_timeout):
-            while any(connection.is_busy for connection in self.connections):
-                await anyio.sleep(0.02)
+            while self._background or any(connection.is_busy for connection in self.connections):
+                await anyio.sleep(POLL_S)
 
-    async def _cut_the_rest(self) -> None:
+    def _cut_requests(self) -> None:
         if self._exchanges:
             log.warning("Cutting %d open requests", len(self._exchanges))
         for exchange in list(self._exchanges):
-            exchange.fail(HttpError(503, "draining", "this frontend shut down before the answer ended"))
-        await anyio.sleep(0.02)  # for the errors to be written, and the sockets to close
+            exchange.fail(HttpError(503, "draining", "this frontend stopped before the answer ended"))
+
+    async def _cut_the_rest(self) -> None:
+        self._cut_requests()
+        for task in self._background:
+            task.cancel()
+        await anyio.sleep(POLL_S)  # for the errors to be written, and the sockets to close
         for connection in list(self.connections):
             connection.transport.abort()
+        await self.outside_router.close()
+        self.metrics.share({})

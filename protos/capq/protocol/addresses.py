@@ -13,16 +13,29 @@ DEFAULT_PORTS = {"http": 80, "https": 443}
 
 # SDKs want a base URL that ends in /v1, so that is what people paste. Requests bring their own.
 _API_SUFFIX = re.compile(r"/v1(/chat/completions|/completions|/models|/messages|/responses)?$")
+_OTHER_SCHEME = re.compile(r"(?!https?:)[a-z][a-z0-9+.-]*://[!-~]{1,1000}")
 _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9_.])?")
 
 
+def http_url(text: str) -> str:
+    url = replica_url(text)
+    if not url.startswith(("http://", "https://")):
+        raise ValueError(f"{text!r} must start with http:// or https://")
+    return url
+
+
 def replica_url(text: str) -> str:
-    """The canonical form of a replica's URL. Raises ValueError with the likely fix."""
+    """The canonical form of a replica's URL. Raises ValueError with the likely fix.
+
+    With a scheme other than HTTP's it is only a name, for a replica that capq itself never calls.
+    """
     text = text.strip()
     if "@" in text.partition("://")[2].partition("/")[0] or "@" in text.partition("/")[0]:
         raise ValueError("a replica's URL must not hold a password; use `api_key` or `headers`")
     if "?" in text or "#" in text:
         raise ValueError("a replica's URL takes no query or fragment; write it like http://gpu-1:8000")
+    if _OTHER_SCHEME.fullmatch(text):
+        return text
     scheme, host, port, path = _split(text, "http", example="http://gpu-1:8000")
     if scheme not in DEFAULT_PORTS:
         raise ValueError(f"{text!r} must start with http:// or https://")
@@ -48,6 +61,15 @@ def broker_addresses(text: str) -> list[str]:
         _, host, port, _ = _split(item, "grpc", example=f"broker-host:{BROKER_PORT}")
         addresses.append(join(host, port or BROKER_PORT))
     return addresses
+
+
+def at_address(url: str, address: str) -> str:
+    """The URL on another host, and on another port if the address has one."""
+    parts = urlsplit(url)
+    address = bracketed(address) if address.count(":") > 1 and "[" not in address else address
+    _, host, port, _ = _split(address, "http", example="gpu-1.example.com")
+    port = port or parts.port
+    return parts._replace(netloc=join(host, port) if port else bracketed(host)).geturl()
 
 
 def bracketed(host: str) -> str:

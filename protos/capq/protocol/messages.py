@@ -47,6 +47,10 @@ class Message(Struct, omit_defaults=True, gc=False):
     """Never changed once sent: an embedded broker gets the sender's own object."""
 
 
+class Preference(Message):
+    replicas: tuple[str, ...] = ()
+
+
 class Acquire(Message):
     lease: int = 0
     pool: str = ""
@@ -62,6 +66,7 @@ class Acquire(Message):
     exclude: tuple[str, ...] = ()
     waited_s: float = 0.0
     tokenless: bool = False
+    prefer: tuple[Preference, ...] = ()
 
 
 class Running(Message):
@@ -148,6 +153,9 @@ class ReplicaInfo(Message):
     headers: dict[str, str] = {}
     models: dict[str, str] = {}
     ranks: int = 0
+    name: str = ""
+    advertised_url: str = ""
+    proxy: str = ""
 
 
 class PoolRoute(Message):
@@ -165,6 +173,17 @@ class PoolRoute(Message):
     first_byte_timeout_s: float = 0.0
     gap_timeout_s: float = 0.0
     total_timeout_s: float = 0.0
+    tunnel_timeout_s: float = 0.0
+    protocol: str = ""
+    application: str = ""
+    fallback: str = ""
+    when_down: str = ""
+    affinity: str = ""
+    retry_on: tuple[str, ...] = ()
+    named_replicas: bool = False
+    outside_router: str = ""
+    outside_router_gets_body: bool = False
+    outside_router_timeout_s: float = 0.0
 
 
 class Routes(Message):

@@ -201,6 +201,7 @@ class PoolStatus(google.protobuf.message.Message):
     RELEASES_FIELD_NUMBER: builtins.int
     TIMEOUTS_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
+    MANAGED_BY_FIELD_NUMBER: builtins.int
     name: builtins.str
     in_flight: builtins.int
     """This pool's requests that hold a token."""
@@ -217,6 +218,8 @@ class PoolStatus(google.protobuf.message.Message):
     releases: builtins.int
     timeouts: builtins.int
     refusals: builtins.int
+    managed_by: builtins.str
+    """The pool's `managed_by` setting."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
     def __init__(
@@ -234,9 +237,10 @@ class PoolStatus(google.protobuf.message.Message):
         releases: builtins.int = ...,
         timeouts: builtins.int = ...,
         refusals: builtins.int = ...,
+        managed_by: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "capacity", b"capacity", "in_flight", b"in_flight", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "capacity", b"capacity", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "most_waiting", b"most_waiting", "name", b"name", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "timeouts", b"timeouts", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "capacity", b"capacity", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "timeouts", b"timeouts", "waiting", b"waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -508,6 +512,7 @@ class SetPoolRequest(google.protobuf.message.Message):
     ROUTE_PREFIX_FIELD_NUMBER: builtins.int
     DRAINED_FIELD_NUMBER: builtins.int
     MUST_EXIST_FIELD_NUMBER: builtins.int
+    SETTINGS_JSON_FIELD_NUMBER: builtins.int
     name: builtins.str
     capacity: builtins.int
     """For each replica that has none of its own."""
@@ -516,6 +521,8 @@ class SetPoolRequest(google.protobuf.message.Message):
     """Drains or undrains all its replicas."""
     must_exist: builtins.bool
     """Fail with NOT_FOUND rather than add the pool."""
+    settings_json: builtins.str
+    """Any keys of a pool as in the configuration file, as a JSON object. `replicas` replaces the pool's list."""
     def __init__(
         self,
         *,
@@ -524,9 +531,10 @@ class SetPoolRequest(google.protobuf.message.Message):
         route_prefix: builtins.str | None = ...,
         drained: builtins.bool | None = ...,
         must_exist: builtins.bool = ...,
+        settings_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_drained", b"_drained", "_route_prefix", b"_route_prefix", "capacity", b"capacity", "drained", b"drained", "route_prefix", b"route_prefix"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_drained", b"_drained", "_route_prefix", b"_route_prefix", "capacity", b"capacity", "drained", b"drained", "must_exist", b"must_exist", "name", b"name", "route_prefix", b"route_prefix"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_drained", b"_drained", "_route_prefix", b"_route_prefix", "capacity", b"capacity", "drained", b"drained", "must_exist", b"must_exist", "name", b"name", "route_prefix", b"route_prefix", "settings_json", b"settings_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload

@@ -360,6 +360,7 @@ class Acquire(google.protobuf.message.Message):
     EXCLUDE_FIELD_NUMBER: builtins.int
     WAITED_S_FIELD_NUMBER: builtins.int
     TOKENLESS_FIELD_NUMBER: builtins.int
+    PREFER_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -387,6 +388,10 @@ class Acquire(google.protobuf.message.Message):
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
 
+    @property
+    def prefer(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Preference]:
+        """The broker grants within the first of these that has a replica with room, else anywhere."""
+
     def __init__(
         self,
         *,
@@ -404,10 +409,29 @@ class Acquire(google.protobuf.message.Message):
         exclude: collections.abc.Iterable[builtins.str] | None = ...,
         waited_s: builtins.float = ...,
         tokenless: builtins.bool = ...,
+        prefer: collections.abc.Iterable[global___Preference] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "exclude", b"exclude", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "replica", b"replica", "request_id", b"request_id", "streaming", b"streaming", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "exclude", b"exclude", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "replica", b"replica", "request_id", b"request_id", "streaming", b"streaming", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
 
 global___Acquire = Acquire
+
+@typing.final
+class Preference(google.protobuf.message.Message):
+    """Replicas that a request would rather have, such as those on its own node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICAS_FIELD_NUMBER: builtins.int
+    @property
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        replicas: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replicas", b"replicas"]) -> None: ...
+
+global___Preference = Preference
 
 @typing.final
 class FirstToken(google.protobuf.message.Message):
@@ -444,7 +468,7 @@ class Release(google.protobuf.message.Message):
     lease: builtins.int
     outcome: global___Outcome.ValueType
     prompt_tokens: builtins.int
-    """From the engine's `usage`; 0 where it gave none."""
+    """From the engine's `usage`. Where it gave none they are 0, but for a stream's output, which is its events."""
     cached_tokens: builtins.int
     output_tokens: builtins.int
     def __init__(
@@ -692,10 +716,19 @@ class ReplicaInfo(google.protobuf.message.Message):
     HEADERS_FIELD_NUMBER: builtins.int
     MODELS_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ADVERTISED_URL_FIELD_NUMBER: builtins.int
+    PROXY_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
     """How many data-parallel ranks the URL hides."""
+    name: builtins.str
+    """What callers and outside routers may call it, besides its URL."""
+    advertised_url: builtins.str
+    """The URL to connect to, where that is not `url`."""
+    proxy: builtins.str
+    """The URL of a forward proxy, or "environment". It may hold a password."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -712,8 +745,11 @@ class ReplicaInfo(google.protobuf.message.Message):
         headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         models: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         ranks: builtins.int = ...,
+        name: builtins.str = ...,
+        advertised_url: builtins.str = ...,
+        proxy: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["headers", b"headers", "models", b"models", "ranks", b"ranks", "state", b"state", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "headers", b"headers", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 
@@ -771,6 +807,17 @@ class PoolRoute(google.protobuf.message.Message):
     FIRST_BYTE_TIMEOUT_S_FIELD_NUMBER: builtins.int
     GAP_TIMEOUT_S_FIELD_NUMBER: builtins.int
     TOTAL_TIMEOUT_S_FIELD_NUMBER: builtins.int
+    TUNNEL_TIMEOUT_S_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
+    APPLICATION_FIELD_NUMBER: builtins.int
+    FALLBACK_FIELD_NUMBER: builtins.int
+    WHEN_DOWN_FIELD_NUMBER: builtins.int
+    AFFINITY_FIELD_NUMBER: builtins.int
+    RETRY_ON_FIELD_NUMBER: builtins.int
+    NAMED_REPLICAS_FIELD_NUMBER: builtins.int
+    OUTSIDE_ROUTER_FIELD_NUMBER: builtins.int
+    OUTSIDE_ROUTER_GETS_BODY_FIELD_NUMBER: builtins.int
+    OUTSIDE_ROUTER_TIMEOUT_S_FIELD_NUMBER: builtins.int
     name: builtins.str
     route_prefix: builtins.str
     max_waiting: builtins.int
@@ -782,6 +829,16 @@ class PoolRoute(google.protobuf.message.Message):
     gap_timeout_s: builtins.float
     total_timeout_s: builtins.float
     """0: none."""
+    tunnel_timeout_s: builtins.float
+    protocol: builtins.str
+    application: builtins.str
+    fallback: builtins.str
+    when_down: builtins.str
+    affinity: builtins.str
+    named_replicas: builtins.bool
+    outside_router: builtins.str
+    outside_router_gets_body: builtins.bool
+    outside_router_timeout_s: builtins.float
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -790,6 +847,8 @@ class PoolRoute(google.protobuf.message.Message):
     def allow_paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def aliases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def retry_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -807,8 +866,19 @@ class PoolRoute(google.protobuf.message.Message):
         first_byte_timeout_s: builtins.float = ...,
         gap_timeout_s: builtins.float = ...,
         total_timeout_s: builtins.float = ...,
+        tunnel_timeout_s: builtins.float = ...,
+        protocol: builtins.str = ...,
+        application: builtins.str = ...,
+        fallback: builtins.str = ...,
+        when_down: builtins.str = ...,
+        affinity: builtins.str = ...,
+        retry_on: collections.abc.Iterable[builtins.str] | None = ...,
+        named_replicas: builtins.bool = ...,
+        outside_router: builtins.str = ...,
+        outside_router_gets_body: builtins.bool = ...,
+        outside_router_timeout_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "allow_paths", b"allow_paths", "connect_timeout_s", b"connect_timeout_s", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "route_prefix", b"route_prefix", "total_timeout_s", b"total_timeout_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "total_timeout_s", b"total_timeout_s", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
 
 global___PoolRoute = PoolRoute
 

@@ -48,8 +48,8 @@ class Dispatcher:
 
     def acquire(self, session: Session, acquire: Acquire, now: float) -> None:
         if acquire.lease in session.leases:
-            return
-        pool = self._fleet.pools.get(acquire.pool)
+            return None
+        pool = self._pool(acquire.pool)
         lease = Lease(session, _readable(session, acquire), pool, now - acquire.waited_s)
         self.recent.append(lease)
         if pool is None:
@@ -63,21 +63,21 @@ class Dispatcher:
         session.leases[acquire.lease] = lease
         lane = pool.enqueue(lease, key, self._placement.arrived(lease, pool, now))
         self._fleet.to_dispatch[pool] = None
-        if not lane.replicas and pool.is_hopeless(lane):
+        if not lane.replicas and pool.is_hopeless(lane) and _refuses_when_down(pool):
             self._refuse_for_no_replica(lease, pool, now)
         elif len(pool.waiting) > pool.settings.max_waiting:
             self._shed(lease, pool, now)
         return None
 
     def declare(self, session: Session, running: Running, now: float) -> None:
-        """Records a request that is open already. The frontend owns that truth, so there is no refusing it."""
+        """Records a request that is open already. The frontend owns that truth, so it is never refused."""
         acquire = running.acquire
         if known := session.leases.get(acquire.lease):
             if known.replica and known.replica is self._fleet.find(running.replica):
                 return
             self.end(known, now)
         replica = self._fleet.find_or_add(running.replica)
-        lease = Lease(session, _readable(session, acquire), self._fleet.pools.get(acquire.pool), now)
+        lease = Lease(session, _readable(session, acquire), self._pool(acquire.pool), now)
         lease.decoding = running.decoding
         session.leases[acquire.lease] = lease
         self._start(lease, replica, running.rank, now)
@@ -133,7 +133,8 @@ class Dispatcher:
         while fleet.to_regroup:
             pool, _ = fleet.to_regroup.popitem()
             fleet.to_dispatch[pool] = None
-            for lease in pool.replicas_changed():
+            hopeless = pool.replicas_changed()
+            for lease in hopeless if _refuses_when_down(pool) else ():
                 self._refuse_for_no_replica(lease, pool, now)
         pools = [pool for pool in fleet.to_dispatch if pool.waiting]
         fleet.to_dispatch.clear()
@@ -156,6 +157,15 @@ class Dispatcher:
     def close_pool(self, pool: Pool, now: float) -> None:
         for lease in list(pool.waiting):
             self._refuse(lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} was removed", now)
+
+    def start_granting(self, now: float) -> None:
+        self.granting = True
+        while self._fleet.expected:
+            self.close_pool(self._fleet.expected.popitem()[1], now)
+
+    def _pool(self, name: str) -> Pool | None:
+        """Whoever added a pool at run time gets the recovery window to add it again."""
+        return self._fleet.pools.get(name) or (None if self.granting else self._fleet.expect(name))
 
     def _lane_key(self, acquire: Acquire) -> LaneKey:
         if not (acquire.pin or acquire.replica or acquire.exclude):
@@ -184,6 +194,11 @@ class Dispatcher:
             self._refuse(lease, RefusalReason.QUEUE_FULL, cause, now)
 
     def _offer(self, lease: Lease, pool: Pool, eligible: Replicas, now: float) -> bool:
+        for preference in lease.acquire.prefer:
+            named = map(self._fleet.find, preference.replicas)
+            if preferred := {each: None for each in named if each in eligible and each.has_room}:
+                eligible = preferred
+                break
         choice = self._placement.choose(lease, pool, eligible, now)
         if choice is None:
             return False
@@ -231,6 +246,11 @@ class Dispatcher:
             lease.pool.dequeue(lease)
             self._placement.left(lease, now)
             self._fleet.to_dispatch[lease.pool] = None
+
+
+def _refuses_when_down(pool: Pool) -> bool:
+    settings = pool.settings
+    return settings.when_down == "refuse" or settings.drained or settings.fallback is not None
 
 
 def _has_valid_blocks(acquire: Acquire) -> bool:

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from capq.broker.core.announcements import pool_route, replica_access
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import EngineFacts, Lease, Replica
 from capq.broker.core.placement import Placement
 from capq.broker.core.pool import Pool
 from capq.config.schema import DEFAULT_CAPACITY, PoolConfig, ReplicaConfig
 from capq.protocol.addresses import replica_key
-from capq.protocol.messages import Outcome, PoolRoute, ReplicaInfo, ReplicaState, Routes
+from capq.protocol.messages import Outcome, ReplicaState, Routes
+
+MOST_EXPECTED_POOLS = 10_000
+_EXPECTED = PoolConfig(when_down="wait")
 
 
 class Fleet:
     def __init__(self, placement: Placement) -> None:
         self.pools: dict[str, Pool] = {}
         self.replicas: dict[str, Replica] = {}  # by key; a removed one stays until its leases end
+        self.expected: dict[str, Pool] = {}  # named by frontends in the recovery window, and not yet added
         self.routes = Routes()
         self._placement = placement
-        self._unsteady: set[Replica] = set()
+        self._unsteady: dict[Replica, None] = {}
         self._first_urls: set[str] | None = None
 
         # Work for others, which each of them clears.
@@ -34,6 +39,11 @@ class Fleet:
     def find_or_add(self, url: str) -> Replica:
         return self.find(url) or self.replicas.setdefault(replica_key(url), Replica(url))
 
+    def expect(self, name: str) -> Pool | None:
+        if name not in self.expected and len(self.expected) < MOST_EXPECTED_POOLS:
+            self.expected[name] = Pool(name, _EXPECTED)
+        return self.expected.get(name)
+
     def pool_for(self, model: str) -> Pool | None:
         """For callers that name no pool."""
         pools = list(self.pools.values())
@@ -42,7 +52,10 @@ class Fleet:
     def configure(self, settings: Mapping[str, PoolConfig], now: float) -> list[Pool]:
         """Makes the fleet match the settings, without touching a lease. Returns the pools that are gone."""
         gone = [pool for name, pool in self.pools.items() if name not in settings]
-        self.pools = {name: self.pools.get(name) or Pool(name, each) for name, each in settings.items()}
+        self.pools = {
+            name: self.pools.get(name) or self.expected.pop(name, None) or Pool(name, each)
+            for name, each in settings.items()
+        }
         entries: dict[Replica, list[tuple[Pool, ReplicaConfig]]] = {r: [] for r in self.replicas.values()}
         for name, pool in self.pools.items():
             pool.settings, pool.replicas, pool.free = settings[name], {}, {}
@@ -53,7 +66,7 @@ class Fleet:
             self.to_regroup[pool] = None
         for replica, its_entries in entries.items():
             self._configure_replica(replica, its_entries, now)
-        self.routes = Routes(tuple(_route(pool) for pool in self.pools.values()))
+        self.routes = Routes(tuple(pool_route(pool) for pool in self.pools.values()))
         if self._first_urls is None:
             self._first_urls = {replica.url for replica in entries}
         return gone
@@ -68,9 +81,11 @@ class Fleet:
             pooled = [pool.settings.capacity for pool in replica.pools if pool.settings.capacity]
             replica.configured_capacity = min(own or pooled, default=0)
             replica.health.settings = replica.pools[0].settings.health
-            if (headers := _headers(entries)) != replica.headers:
-                replica.headers = headers
+            if (access := replica_access(replica.url, entries)) != replica.access:
+                replica.access = access
                 self.to_announce[replica] = None
+            if not _is_called_by_capq(replica):
+                replica.health.probed(Probe.PASSED, "", now, is_last=False)
         self.review(replica, now)
 
     def probed(self, url: str, probe: Probe, detail: str, now: float) -> None:
@@ -107,7 +122,7 @@ class Fleet:
         elif outcome is Outcome.UNREACHABLE:
             health.unreachable()
             self.to_probe.add(replica.url)
-        elif outcome is Outcome.REFUSED and replica.leases:
+        elif outcome is Outcome.REFUSED and (replica.leases or not _is_called_by_capq(replica)):
             health.refused(len(replica.leases), now)
         elif outcome is not Outcome.UNSPECIFIED:  # an idle replica that refuses is not full, but broken
             health.failed(lease, now, is_last=self._is_last(replica))
@@ -140,12 +155,12 @@ class Fleet:
             self.to_dispatch.update(dict.fromkeys(replica.pools))
         replica.state, replica.usable, replica.capacity, replica.limit = state, limit > 0, capacity, limit
         replica.restock()
-        self._unsteady.discard(replica)
+        self._unsteady.pop(replica, None)
         if not replica.pools and not replica.leases:
             self._placement.forget(replica)
             self.replicas.pop(replica_key(replica.url), None)
         elif not health.is_steady(now):
-            self._unsteady.add(replica)
+            self._unsteady[replica] = None
 
     def _changed(self, replica: Replica) -> None:
         self.to_announce[replica] = None
@@ -168,33 +183,6 @@ class Fleet:
         )
 
 
-def replica_info(replica: Replica) -> ReplicaInfo:
-    return ReplicaInfo(replica.url, replica.state, replica.headers, replica.facts.models, replica.facts.ranks)
-
-
-def _headers(entries: list[tuple[Pool, ReplicaConfig]]) -> dict[str, str]:
-    keys = [entry.api_key for _, entry in entries] + [pool.settings.api_key for pool, _ in entries]
-    headers = {"authorization": f"Bearer {key}" for key in reversed(keys) if key}
-    for _, entry in reversed(entries):
-        headers |= entry.headers
-    return headers
-
-
-def _route(pool: Pool) -> PoolRoute:
-    settings, timeouts = pool.settings, pool.settings.timeouts
-    return PoolRoute(
-        name=pool.name,
-        route_prefix=settings.route_prefix,
-        replicas=() if settings.drained else tuple(replica.url for replica in pool.replicas),
-        free_paths=settings.free_paths,
-        allow_paths=settings.allow_paths,
-        aliases=settings.aliases,
-        max_waiting=settings.max_waiting,
-        retries=settings.retries,
-        retry_budget=settings.retry_budget,
-        connect_timeout_s=timeouts.connect,
-        queue_timeout_s=timeouts.queue,
-        first_byte_timeout_s=timeouts.first_byte,
-        gap_timeout_s=timeouts.gap,
-        total_timeout_s=timeouts.total or 0.0,
-    )
+def _is_called_by_capq(replica: Replica) -> bool:
+    """If not, it is never probed, and callers that bypass the broker may fill it."""
+    return not replica.pools or replica.pools[0].settings.protocol != "none"

@@ -27,7 +27,7 @@ class Probe(Enum):
 class ReplicaHealth:
     def __init__(self) -> None:
         self.settings = _DEFAULTS
-        self.detail = ""
+        self._down_for = self._ejected_for = ""
         self.passing: bool | None = None  # None until the first probe ends
         self.was_ever_up = False
         self.progress_at = -math.inf
@@ -48,6 +48,17 @@ class ReplicaHealth:
         if not self.passing:
             return ReplicaState.DOWN
         return ReplicaState.EJECTED if self.ejections else ReplicaState.UP
+
+    @property
+    def detail(self) -> str:
+        return self._down_for if not self.passing else self._ejected_for if self.ejections else ""
+
+    @property
+    def probe_interval_s(self) -> float:
+        settings = self.settings
+        if self._contrary_probes:
+            return settings.interval_changing or settings.interval
+        return settings.interval if self.passing else settings.interval_down or settings.interval
 
     def limit(self, capacity: int, in_flight: int, now: float) -> int:
         """How many tokens may be out now; 0 if the replica cannot be used."""
@@ -77,9 +88,10 @@ class ReplicaHealth:
         confirmed = suspect and probe is Probe.FAILED
         needed = 1 if confirmed or not self.was_ever_up else settings.rise if passed else settings.fall
         if self._contrary_probes >= needed:
-            self.passing, self.detail, self._contrary_probes = passed, "" if passed else detail, 0
+            if self.passing is False:
+                self._trial_at = now  # it may have been restarted, so its trial need not wait
+            self.passing, self._down_for, self._contrary_probes = passed, detail, 0
             self.was_ever_up |= passed
-            self._trial_at = now  # it may have been restarted, so its trial need not wait
 
     def unreachable(self) -> None:
         """One frontend's word is not enough, but with it one failed probe is."""
@@ -96,10 +108,13 @@ class ReplicaHealth:
             return
         self.failures += 1
         if self.ejections or (self.failures >= self.settings.eject_after and not is_last):
-            self._trial_at = now + self.settings.eject_for * min(2**self.ejections, MOST_BACKOFF)
-            self.ejections = min(self.ejections + 1, MOST_BACKOFF)
-            self.detail = f"{self.failures} requests in a row failed"
+            self.eject(f"{self.failures} requests in a row failed", now)
+
+    def eject(self, cause: str, now: float) -> None:
+        self._trial_at = now + self.settings.eject_for * min(2**self.ejections, MOST_BACKOFF)
+        self.ejections = min(self.ejections + 1, MOST_BACKOFF)
+        self._ejected_for = cause
 
     def readmit(self) -> None:
         self.failures = self.ejections = 0
-        self.trial, self.detail = None, ""
+        self.trial = None

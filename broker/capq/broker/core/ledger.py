@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from capq.broker.core.health import ReplicaHealth
-from capq.protocol.messages import Acquire, BrokerMessage, Hello, ReplicaState
+from capq.protocol.messages import Acquire, BrokerMessage, Hello, ReplicaInfo, ReplicaState
 
 if TYPE_CHECKING:
     from capq.broker.core.placement import Plan
@@ -35,7 +35,7 @@ class Replica:
     health: ReplicaHealth = field(default_factory=ReplicaHealth)
     facts: EngineFacts = field(default_factory=EngineFacts)
     pools: list[Pool] = field(default_factory=list)
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    access: ReplicaInfo = field(default_factory=ReplicaInfo, repr=False)  # how to call it; may hold keys
     configured_capacity: int = 0
     drained: bool = True  # until a pool lists it
     leases: set[Lease] = field(default_factory=set)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 from google.protobuf.message import Message
 from grpc import StatusCode
 from pydantic import ValidationError
@@ -48,8 +49,12 @@ class AdministrationMethods:
 
     async def SetPool(self, request: pb.SetPoolRequest) -> pb.SetPoolResponse:
         name = self._existing_pool(request.name) if request.must_exist else request.name
+        try:
+            settings = msgspec.json.decode(request.settings_json or "{}", type=dict[str, Any])
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise RpcError(StatusCode.INVALID_ARGUMENT, f"settings_json: {error}") from None
         with self._changing(f"pool {name!r} was set"):
-            self._overlay.set_pool(name, _given(request, "capacity", "route_prefix", "drained"))
+            self._overlay.set_pool(name, settings | _given(request, "capacity", "route_prefix", "drained"))
         return pb.SetPoolResponse()
 
     async def RemovePool(self, request: pb.RemovePoolRequest) -> pb.RemovePoolResponse:
@@ -68,8 +73,8 @@ class AdministrationMethods:
             key = "name" if first["loc"][-1] == "[key]" else first["loc"][-1]
             cause = first["msg"].removeprefix("Value error, ")
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"{key}: {cause}") from None
-        log.info("Changed at run time: %s", what)
-        self._runtime.apply_overlay()
+        if self._runtime.apply_overlay():
+            log.info("Changed at run time: %s", what)
 
     def _existing_pool(self, name: str) -> str:
         pools = self._fleet.pools

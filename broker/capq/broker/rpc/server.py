@@ -25,6 +25,8 @@ from capq.protocol.addresses import join
 from capq.protocol.channels import SERVER_OPTIONS, SERVICE
 from capq.v1 import broker_pb2
 
+STOP_S = 0.5
+
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -69,7 +71,8 @@ async def grpc_server(
         yield port
     finally:
         with anyio.CancelScope(shield=True):
-            await server.stop(None)
+            runtime.close_links()  # so that calls end by themselves; gRPC logs a traceback for each it cancels
+            await server.stop(STOP_S)
 
 
 def _handler(

@@ -1,0 +1,101 @@
+"""Opens a connection to a replica: directly or through a forward proxy, with or without TLS."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from base64 import b64encode
+from functools import cache
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from capq.frontend.http import Headers, header_lines
+from capq.protocol.addresses import DEFAULT_PORTS, join
+from capq.protocol.messages import ReplicaInfo
+from capq.protocol.proxies import proxy_for
+
+MOST_PROXY_HEAD_BYTES = 16 << 10
+
+
+class Address:
+    def __init__(self, info: ReplicaInfo, alpn: str) -> None:
+        self.url = info.advertised_url or info.url
+        parts = urlsplit(self.url)
+        self.scheme, self.authority, self.base_path = parts.scheme, parts.netloc.encode(), parts.path.encode()
+        self.host, self.port = parts.hostname or "", parts.port or DEFAULT_PORTS[parts.scheme]
+        self.tls = _tls_context(alpn) if parts.scheme == "https" else None
+        self.proxy = urlsplit(proxy) if (proxy := proxy_for(self.url, info.proxy)) else None
+        self.proxy_headers: Headers = []
+        if self.proxy and self.proxy.username:
+            login = unquote_to_bytes(f"{self.proxy.username}:{self.proxy.password or ''}")
+            self.proxy_headers = [(b"proxy-authorization", b"Basic " + b64encode(login))]
+
+
+async def dial(address: Address, protocol: asyncio.Protocol, *, is_opaque: bool) -> None:
+    """By host and port: cancelling a connect on a ready-made socket can close someone else's descriptor."""
+    loop, proxy = asyncio.get_running_loop(), address.proxy
+    if proxy is None:
+        await loop.create_connection(lambda: protocol, address.host, address.port, ssl=address.tls)
+    elif is_opaque or address.tls:
+        await _tunnel(address, proxy.hostname or "", proxy.port or DEFAULT_PORTS["http"], protocol)
+    else:
+        await loop.create_connection(
+            lambda: protocol, proxy.hostname or "", proxy.port or DEFAULT_PORTS["http"]
+        )
+
+
+def dial_failure(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate was not accepted ({error.verify_message})"
+    if isinstance(error, ConnectionRefusedError):
+        return "it refused the connection"
+    return f"connecting failed ({getattr(error, 'strerror', None) or error or type(error).__name__})"
+
+
+async def _tunnel(address: Address, proxy_host: str, proxy_port: int, protocol: asyncio.Protocol) -> None:
+    loop = asyncio.get_running_loop()
+    transport, opening = await loop.create_connection(_TunnelOpening, proxy_host, proxy_port)
+    try:
+        target = join(address.host, address.port).encode()
+        lines = header_lines([(b"host", target), *address.proxy_headers])
+        transport.write(b"CONNECT %b HTTP/1.1\r\n%b\r\n" % (target, lines))
+        await opening.answered
+        if address.tls:
+            secured = await loop.start_tls(transport, opening, address.tls, server_hostname=address.host)
+            assert secured
+            transport = secured
+        if transport.is_closing():
+            raise OSError("its proxy closed the tunnel")
+    except BaseException:
+        transport.abort()
+        raise
+    transport.set_protocol(protocol)
+    protocol.connection_made(transport)
+    if opening.early:
+        protocol.data_received(opening.early)
+
+
+class _TunnelOpening(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.early = b""  # what the replica sent before we took over, such as HTTP/2 settings
+
+    def data_received(self, data: bytes) -> None:
+        self.early += data
+        head, blank_line, rest = self.early.partition(b"\r\n\r\n")
+        if not self.answered.done() and (blank_line or len(head) > MOST_PROXY_HEAD_BYTES):
+            self.early, status = rest, head[9:12].decode("latin-1")
+            if blank_line and status.startswith("2"):
+                self.answered.set_result(None)
+            else:
+                self.answered.set_exception(OSError(f"its proxy answered {status!r}"))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self.answered.done():
+            self.answered.set_exception(OSError("its proxy closed the connection"))
+
+
+@cache
+def _tls_context(alpn: str) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.set_alpn_protocols([alpn])
+    return context

@@ -1,0 +1,66 @@
+"""h2's state machine, set up for a proxy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.settings import SettingCodes, Settings
+from hyperframe.frame import GoAwayFrame
+
+MOST_ANSWER_HEAD_BYTES = 256 << 10
+_NO_LIMIT = (1 << 31) - 1
+
+
+class Machine(H2Connection):
+    def __init__(
+        self,
+        *,
+        client_side: bool,
+        stream_window: int,
+        connection_window: int,
+        streams: int = _NO_LIMIT,
+        head_size: int = MOST_ANSWER_HEAD_BYTES,
+    ) -> None:
+        config = H2Configuration(
+            client_side=client_side,
+            header_encoding=None,
+            validate_inbound_headers=client_side,  # h2 would end a client's connection; we refuse one request
+            validate_outbound_headers=False,
+            normalize_outbound_headers=False,
+        )
+        super().__init__(config)
+        self.is_going_away = False  # the peer has said a graceful GOAWAY
+        told = {
+            SettingCodes.ENABLE_PUSH: 0,
+            SettingCodes.MAX_CONCURRENT_STREAMS: streams,
+            SettingCodes.INITIAL_WINDOW_SIZE: stream_window,
+            SettingCodes.MAX_HEADER_LIST_SIZE: head_size,
+        }
+        self.local_settings = Settings(client=client_side, initial_values=told)
+        self.initiate_connection()
+        self.increment_flow_control_window(connection_window - self.inbound_flow_control_window)
+        # Past its own limits h2 ends the connection, so they are set higher than those that we enforce.
+        lenient = told | {SettingCodes.MAX_CONCURRENT_STREAMS: _NO_LIMIT}
+        self.local_settings = Settings(client=client_side, initial_values=lenient)
+        self.decoder.max_header_list_size = 4 * head_size
+
+    def send_within_window(self, stream_id: int, unsent: bytearray) -> None:
+        """Takes what it sends off the front of `unsent`."""
+        while unsent:
+            size = min(len(unsent), self.local_flow_control_window(stream_id), self.max_outbound_frame_size)
+            if size <= 0:
+                return
+            self.send_data(stream_id, bytes(unsent[:size]))
+            del unsent[:size]
+
+    def graceful_goaway(self) -> bytes:
+        """h2 refuses to send anything after a GOAWAY in either direction, so a graceful one bypasses it."""
+        return self.data_to_send() + GoAwayFrame(0, last_stream_id=self.highest_inbound_stream_id).serialize()
+
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
+        if frame.error_code or frame.last_stream_id < self.highest_outbound_stream_id:
+            return super()._receive_goaway_frame(frame)
+        self.is_going_away = True
+        return [], []

@@ -1,0 +1,81 @@
+"""Asks an outside service which replica should take a request, as Ray Serve's HAProxy does."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import anyio
+import msgspec
+
+from capq.client.routes import RouteTable
+from capq.frontend.errors import HttpError
+from capq.frontend.http import HOP_BY_HOP, Request, is_valid_header
+from capq.protocol.addresses import join
+from capq.protocol.messages import PoolRoute
+
+if TYPE_CHECKING:
+    import aiohttp
+
+MOST_ANSWER_BYTES = 1 << 20
+_NOT_PASSED = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+
+
+class _Choice(msgspec.Struct):
+    host: str = ""
+    port: int = 0
+    replica_id: str = ""
+    request_headers: dict[str, str] | None = None
+
+
+class OutsideRouter:
+    def __init__(self, routes: RouteTable) -> None:
+        self._routes = routes
+        self._http: aiohttp.ClientSession | None = None
+
+    async def choose(self, pool: PoolRoute, request: Request, body: bytes) -> str:
+        """The URL of the chosen replica. Sets the headers that the router asks for. Raises HttpError."""
+        choice = await self._ask(pool, request, body if pool.outside_router_gets_body else b"")
+        added = {
+            name.lower().encode(): value.encode() for name, value in (choice.request_headers or {}).items()
+        }
+        if not all(is_valid_header(*header) and header[0] not in _NOT_PASSED for header in added.items()):
+            raise _failed("asked for a header that is not valid")
+        request.headers = [header for header in request.headers if header[0] not in added] + list(
+            added.items()
+        )
+        request.fields |= added
+        pool = self._routes.pools.get(pool.name, PoolRoute())
+        for name in filter(None, (choice.replica_id, join(choice.host, choice.port))):
+            if url := self._routes.named(pool, name):
+                return url
+        raise _failed("chose a replica that is not in the pool")
+
+    async def close(self) -> None:
+        if self._http:
+            await self._http.close()
+
+    async def _ask(self, pool: PoolRoute, request: Request, body: bytes) -> _Choice:
+        import aiohttp  # only a frontend that has such a pool pays for it
+
+        if self._http is None:
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+            self._http = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        dropped = _NOT_PASSED | {b"accept-encoding"} | (set() if body else {b"content-encoding"})
+        headers = [(k.decode(), v.decode(errors="replace")) for k, v in request.headers if k not in dropped]
+        url = f"{pool.outside_router}/internal/route"
+        try:
+            with anyio.fail_after(pool.outside_router_timeout_s):
+                async with self._http.post(url, headers=headers, data=body, allow_redirects=False) as answer:
+                    if answer.status != 200 or (answer.content_length or 0) > MOST_ANSWER_BYTES:
+                        raise _failed(f"answered {answer.status}")
+                    return msgspec.json.decode(await answer.read(), type=_Choice)
+        except TimeoutError:
+            raise _failed(f"did not answer in {pool.outside_router_timeout_s:g} s") from None
+        except aiohttp.ClientError:
+            raise _failed("cannot be reached") from None
+        except (msgspec.MsgspecError, ValueError):
+            raise _failed("gave an answer without a valid host, port and replica_id") from None
+
+
+def _failed(cause: str) -> HttpError:
+    return HttpError(503, "outside_router", f"the pool's outside router {cause}")

@@ -1,0 +1,11 @@
+"""How well, and how cheaply, requests are placed. Run each from the top of the clone:
+
+python -m benchmarks.routing.over_http TRACE WORKLOAD capq sglang   real routers in front of engine models
+python -m benchmarks.routing.simulated CHAT_TRACE AGENTS_TRACE      many fleets and workloads, in virtual time
+python -m benchmarks.routing.slot_use                               how busy plain services are kept
+python -m benchmarks.routing.cost                                   the broker core's CPU for each request
+
+The chat workloads are made for the conversation trace of kvcache-ai/Mooncake, and the agent workloads
+for the sessions of callanjfox/kv-cache-tester, in the formats of docs/placement.md. The engines' costs
+are estimates for an 8B model on one H100, not measurements of a GPU.
+"""

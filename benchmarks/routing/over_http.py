@@ -1,0 +1,54 @@
+"""Replays a trace through real routers to engine models, over HTTP. Each router takes about 90 s.
+
+Times are in model seconds, 15 to 30 times faster than the clock, so a router's own delay counts that
+many times over. Compare figures only within one run, on an idle machine.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from benchmarks.routing.routers import NAMES, free_port, router, started
+from benchmarks.routing.users import replay
+from benchmarks.routing.workloads import AGENTS, CHATS, named
+from capq.sim.engine import Hardware
+from capq.sim.score import Target, score
+from capq.sim.trace import read_trace
+
+
+def contest(name, workload, speed, args):
+    ports = [free_port() for _ in range(args.replicas)]
+    fleet = [sys.executable, "-m", "benchmarks.routing.fleet", "--speed", speed, "--hardware", args.hardware]
+    capacity = msgspec.json.decode(args.hardware, type=Hardware).max_seqs
+    with (
+        started([*fleet, "--ports", *ports], ports[-1]),
+        router(name, [f"http://127.0.0.1:{port}" for port in ports], capacity, args.copies) as urls,
+    ):
+        sending = replay(
+            workload, urls, speed, chat=not args.completions, session_ids=not args.no_session_ids
+        )
+        return score(uvloop.run(sending), Target())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("workload", choices=[*CHATS, *AGENTS])
+    parser.add_argument("routers", nargs="+", choices=NAMES)
+    parser.add_argument("--replicas", type=int, default=8)
+    parser.add_argument("--hardware", default="{}", help="JSON: fields of capq.sim.engine.Hardware")
+    parser.add_argument("--copies", type=int, default=1, help="routers side by side")
+    parser.add_argument("--completions", action="store_true", help="send prompts, not messages")
+    parser.add_argument("--no-session-ids", action="store_true")
+    args = parser.parse_args()
+    workload, speed = named(args.workload, *read_trace(args.trace))
+    for name in args.routers:
+        figures = contest(name, workload, speed, args).figures()
+        print(f"{name:18}", *(f"{key}={value}" for key, value in figures.items()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

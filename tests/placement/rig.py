@@ -1,0 +1,104 @@
+"""A broker core with one session and a clock that the test moves."""
+
+import hashlib
+import heapq
+import itertools
+import struct
+from collections import Counter
+
+from capq.broker.core.broker import Broker
+from capq.broker.core.health import Probe
+from capq.broker.core.ledger import EngineFacts, Link
+from capq.broker.explain import explain
+from capq.config.schema import BrokerConfig, PoolConfig
+from capq.protocol.messages import HASH_VERSION, Acquire, Beat, FirstToken, Grant, Hello, Outcome, Release
+
+BYTE_S = 1e-5  # the prefill speed that `learn` teaches
+
+
+def prompt(*parts):
+    """The hashes and ends of a prompt of blocks, each given as (name, bytes)."""
+    names = [name for name, _ in parts]
+    hashes = [hashlib.sha1(repr(names[: n + 1]).encode()).digest()[:8] for n in range(len(parts))]
+    ends = itertools.accumulate(size for _, size in parts)
+    return {"block_hashes": b"".join(hashes), "block_ends": struct.pack(f"<{len(parts)}I", *ends)}
+
+
+class Rig:
+    def __init__(self, capacities, *, facts=None, memory=1 << 28, **settings):
+        self.urls = [f"http://replica-{n}" for n in range(len(capacities))]
+        replicas = [{"url": url, "capacity": each} for url, each in zip(self.urls, capacities, strict=True)]
+        pools = {"p": PoolConfig(replicas=replicas, **settings)}
+        self.now = 0.0
+        self.broker = Broker("b", BrokerConfig(index_memory=memory), pools, 0.0, recover=False)
+        self.pool, self.index = self.broker.fleet.pools["p"], self.broker.placement.index
+        for url in self.urls:
+            self.broker.fleet.described(url, facts or EngineFacts(), 0.0)
+            self.broker.fleet.probed(url, Probe.PASSED, "", 0.0)
+        self.grants = {}
+        self.on_grant = lambda lease: None
+        self._link = Link()
+        self._leases = itertools.count(1)
+        self._timers = []
+        self.send(Hello(session="s", hash_version=HASH_VERSION))
+
+    def send(self, *messages):
+        self.broker.receive(self._link, messages, self.now)
+        self.broker.flush(self.now)
+        sent, self._link.outbox = self._link.outbox, []
+        for grant in sent:
+            if type(grant) is Grant:
+                self.grants[grant.lease] = grant
+                self.on_grant(grant.lease)
+
+    def acquire(self, *parts, **fields):
+        lease = next(self._leases)
+        self.send(Acquire(lease, "p", streaming=True, **(prompt(*parts) | fields)))
+        return lease
+
+    def release(self, lease, **usage):
+        self.send(Release(lease, Outcome.SERVED, **usage))
+
+    def serve(self, *parts, **fields):
+        """A request that is granted and ends at once. Returns its replica's number."""
+        lease = self.acquire(*parts, **fields)
+        self.release(lease)
+        return self.where(lease)
+
+    def where(self, lease):
+        return self.urls.index(self.grants[lease].replica) if lease in self.grants else None
+
+    def open_counts(self):
+        return [len(self.broker.fleet.replicas[key].leases) for key in self.broker.fleet.replicas]
+
+    def spread(self, numbers):
+        counts = Counter(numbers)
+        return [counts[number] for number in range(len(self.urls))]
+
+    def explain(self, lease):
+        found = next(each for each in self.broker.dispatcher.recent if each.acquire.lease == lease)
+        return explain(self.broker, found, self.now)
+
+    def later(self, seconds, *messages):
+        heapq.heappush(self._timers, (self.now + seconds, next(self._leases), messages))
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        while (at := min(self.broker.wake_at, self._timers[0][0] if self._timers else end)) < end:
+            self.now = at
+            if self._timers and self._timers[0][0] <= at:
+                self.send(*heapq.heappop(self._timers)[2])
+            else:
+                self.broker.tick(at)
+                self.send(Beat())
+        self.now = end
+
+    def learn(self, first_token_s=lambda size: size * BYTE_S):
+        """Shows the broker a few first tokens, one request at a time."""
+        for number in range(12):
+            size = 500 + 300 * number
+            lease = self.acquire((f"lesson {number}", size))
+            self.wait(first_token_s(size))
+            self.send(FirstToken(lease, first_token_s(size)))
+            self.release(lease)
+        return self

@@ -111,6 +111,15 @@ class Session:
             self._refuse_alone(claim, RefusalReason.QUEUE_FULL, f"the queue of pool {pool.name!r} is full")
         return claim
 
+    def declare(self, acquire: Acquire, replica: str, now: float) -> Claim:
+        """Counts a request that its owner has started without a grant."""
+        acquire.lease = next(self._leases)
+        claim = self.running[acquire.lease] = Claim(acquire, lambda _: None, now, replica, granted_at=now)
+        self.shares.in_use[replica] += 1
+        if self.stream:
+            self.outbox.append(_declaration(claim))
+        return claim
+
     def first_token(self, claim: Claim, now: float) -> None:
         claim.decoding = True
         if self.stream:
@@ -248,7 +257,7 @@ class Session:
                 if message.state is not ReplicaState.UP:
                     self._unreachable.remove(message.url)  # the broker knows; start afresh when it is back
             case Routes():
-                self.routes.set_routes(message)
+                self.routes.set_routes(message, keep_others=self._last_ack.recovering)
             case Shares():
                 self.shares.tokens = message.tokens
                 self.outbox.append(SharesHeld(message.version))
@@ -296,7 +305,7 @@ class Session:
         if not acquire.tokenless and self.shares.tokens is None:
             return False
         urls = self._candidates(acquire, pool)
-        if not urls and not self.stream:
+        if not urls and not self.stream and (pool.when_down != "wait" or pool.fallback):
             self._refuse_alone(claim, RefusalReason.NO_REPLICA, f"no replica of pool {pool.name!r} is up")
             return True
         if not acquire.tokenless:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
+from capq.broker.core.announcements import replica_info
 from capq.broker.core.dispatcher import Dispatcher
-from capq.broker.core.fleet import Fleet, replica_info
+from capq.broker.core.fleet import Fleet
 from capq.broker.core.ledger import Link, Outgoing, Replica, Session
 from capq.broker.core.placement import Placement
 from capq.broker.core.shares import Dealer
@@ -125,9 +126,10 @@ class Broker:
             for session in [each for each in sessions.values() if each.expires_at <= now]:
                 self._end(sessions.pop(session.id), now)
         if self.recovering and now >= self._recovered_at:
-            self.dispatcher.granting = True
+            self.dispatcher.start_granting(now)
             for session in self.sessions.values():
                 self._acknowledge(session)
+                self._outgoing.send(session, self.fleet.routes)
         self.fleet.tick(now)
         self.placement.tick(now)
         self.dispatcher.tick(now)
@@ -227,7 +229,7 @@ class Broker:
     def _announce(self) -> None:
         for replica in self.fleet.to_announce:
             info = replica_info(replica)
-            for session in self.sessions.values():
+            for session in self.sessions.values() if replica.pools else ():
                 self._outgoing.send(session, info)
         self.changes += self.fleet.to_announce
         self.fleet.to_announce.clear()

@@ -71,7 +71,7 @@ async def grpc_server(
         yield port
     finally:
         with anyio.CancelScope(shield=True):
-            runtime.close_links()  # so that calls end by themselves; gRPC logs a traceback for each it cancels
+            runtime.close_links()  # gRPC would log a traceback for each call that it has to cancel
             await server.stop(STOP_S)
 
 

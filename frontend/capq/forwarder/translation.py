@@ -1,0 +1,228 @@
+"""One request in an envelope: read it whole, run an exchange with the service, and wrap what comes back.
+
+To the connection this stands where an exchange would, and to the exchange it is the client.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from capq.forwarder import envelopes
+from capq.forwarder.envelopes import Envelope
+from capq.forwarder.errors import translated
+from capq.forwarder.events import EventReader
+from capq.forwarder.hooks import Callback, Hooks
+from capq.forwarder.service import ServiceExchange
+from capq.forwarder.settings import Service, SyncService
+from capq.frontend.endpoints import Api, Endpoint
+from capq.frontend.errors import HttpError, over_limit, timed_out, whole_answer
+from capq.frontend.http import Downstream, Head, Headers, Request
+from capq.frontend.uploads import Upload
+
+if TYPE_CHECKING:
+    from capq.frontend.worker import Worker
+
+_JSON = b"application/json"
+_NO_BODY = (204, 304)
+_TO_SERVICE = (b"traceparent", b"tracestate")
+_TO_CLIENT = (b"x-capq-replica", b"x-capq-queue-ms", b"x-request-id", b"retry-after")
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str  # at the service
+    sync: SyncService | None
+    stream: Service | None
+    follows_args: bool = False  # `args.stream` chooses between the two
+
+    def service_for(self, envelope: Envelope) -> Service:
+        """Raises HttpError."""
+        is_stream = envelope.asks_for_stream if self.follows_args else self.sync is None
+        if service := self.stream if is_stream else self.sync:
+            return service
+        cause = "does not stream" if is_stream else "only streams; set args.stream to true"
+        raise HttpError(400, "bad_envelope", f"{self.path} {cause}")
+
+
+class Translation:
+    # Set once the envelope is open.
+    _envelope: Envelope
+    _service: Service
+    # Set once the service answers.
+    _head: Head
+
+    def __init__(
+        self, worker: Worker, client: Downstream, request: Request, route: Route, hooks: Hooks
+    ) -> None:
+        self.invite_body = client.invite_body
+        self.pause_upload = client.pause_upload
+        self.resume_upload = client.resume_upload
+        self._worker = worker
+        self._client = client
+        self._request = request
+        self._route = route
+        self._hooks = hooks
+        self._id = worker.request_id(request)
+        self._body = self._new_body()  # the envelope, and later the answer
+        self._body_timer: asyncio.TimerHandle | None = None
+        self._callback: Callback | None = None
+        self._exchange: ServiceExchange | None = None
+        self._events: EventReader | None = None
+        self._has_sent_head = self._is_finished = False
+
+    # From the client.
+
+    def start(self, data: bytes, end: bool) -> None:
+        if not end:
+            try:
+                self._body.check_length(self._request.length or 0)
+            except HttpError as error:
+                return self.fail(error)
+            if self._request.fields.get(b"expect", b"").lower() == b"100-continue":
+                self._client.invite_body()
+        return self.client_data(data, end)
+
+    def client_data(self, data: bytes, end: bool) -> None:
+        if self._is_finished:
+            return
+        self._stop_timer()
+        try:
+            self._body.add(data, end)
+            if end:
+                self._forward(Envelope.parse(self._body.take()))
+            else:
+                seconds = self._worker.settings.timeouts.body
+                loop = asyncio.get_running_loop()
+                self._body_timer = loop.call_later(seconds, self.fail, timed_out("body", seconds))
+        except HttpError as error:
+            self.fail(error)
+
+    def client_gone(self) -> None:
+        exchange = self._exchange
+        self._finish()
+        if exchange:
+            exchange.client_gone()
+
+    def client_slow(self, slow: bool) -> None:
+        if self._exchange:
+            self._exchange.client_slow(slow)
+
+    def _forward(self, envelope: Envelope) -> None:
+        self._envelope, self._service = envelope, self._route.service_for(envelope)
+        if isinstance(self._service, SyncService):
+            self._callback = self._hooks.callback_for(envelope)
+        payload = envelope.payload(self._service)
+        headers = [header for header in self._request.headers if header[0] in _TO_SERVICE]
+        headers += (b"content-type", _JSON), (b"x-request-id", self._id)
+        request = Request(
+            b"POST", self._route.path.encode(), headers, dict(headers), len(payload), self._request.peer
+        )
+        self._body = self._new_body()
+        self._exchange = ServiceExchange(self._worker, self, request)
+        self._exchange.start(payload, True)
+
+    # From the exchange.
+
+    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
+        if not self._exchange:
+            return
+        if self._exchange.error:
+            self.fail(self._exchange.error)
+            return
+        if head:
+            self._head = Head(head.status, [header for header in head.headers if header[0] in _TO_CLIENT])
+            if head.status == 200 and not isinstance(self._service, SyncService):
+                self._events = EventReader()
+        try:
+            if self._events:
+                self._relay_events(self._events, data, end)
+            else:
+                self._gather(data, end)
+        except HttpError as error:
+            self.fail(error)
+
+    def abort(self) -> None:
+        if self._exchange and self._exchange.error:
+            self.fail(self._exchange.error)
+
+    def _relay_events(self, reader: EventReader, data: bytes, end: bool) -> None:
+        as_string = self._envelope.wants_string(self._service)
+        frames = b"".join([envelopes.wrap_event(as_string, event) for event in reader.feed(data, end)])
+        if reader.held_bytes > (most := self._worker.settings.limits.buffered_body_size):
+            raise over_limit(502, "buffered_body_size", "an event from the service is too large", most)
+        head = None
+        if not self._has_sent_head:  # the status waits for the first event
+            if not frames and end:
+                raise HttpError(502, "bad_answer", "the service's answer had no server-sent event")
+            if not frames:
+                return
+            head, self._has_sent_head = Head(200, _STREAM_HEADERS + self._head.headers, sized=False), True
+        if end:
+            self._finish()
+        self._client.send(head, frames, end)
+
+    def _gather(self, data: bytes, end: bool) -> None:
+        try:
+            self._body.add(data, end)
+        except HttpError as error:
+            most = getattr(self._worker.settings.limits, error.code)
+            raise over_limit(502, error.code, "the service's answer is too large to hold", most) from None
+        if not end:
+            return
+        service, status, body = self._service, self._head.status, self._body.take()
+        if not isinstance(service, SyncService):
+            self._answer(status, envelopes.wrap_error(body))
+            return
+        try:
+            answer = envelopes.wrap_answer(service, self._envelope.wants_string(service), status, body)
+            wrapped = envelopes.encode(answer)
+        except (ValueError, RecursionError):
+            if status < 400:
+                raise HttpError(502, "bad_answer", "the service's answer is not JSON") from None
+            self._answer(status, envelopes.wrap_error(body))
+        else:
+            self._answer(status if service.forward_http_status else 200, wrapped)
+            self._hooks.run(self._id, self._envelope, self._callback, answer)
+
+    # Finish.
+
+    def _answer(self, status: int, body: bytes) -> None:
+        head, body = (Head(status, []), b"") if status in _NO_BODY else whole_answer(status, _JSON, body)
+        head.headers += self._head.headers
+        self._finish()
+        self._client.send(head, body, True)
+
+    def fail(self, error: HttpError) -> None:
+        if self._is_finished:
+            return
+        exchange, error = self._exchange, translated(error)
+        self._finish()
+        if exchange:
+            exchange.fail(error)  # harmless if the error is its own
+        else:
+            self._worker.metrics.error("", error.code)
+        if self._has_sent_head:
+            self._client.send(None, error.event(), False)
+            self._client.abort()
+        else:
+            self._client.send(*error.answer(Api.OTHER, self._id), True)
+
+    def _finish(self) -> None:
+        self._is_finished, self._exchange = True, None
+        self._stop_timer()
+        self._body.drop()
+
+    def _stop_timer(self) -> None:
+        if self._body_timer:
+            self._body_timer.cancel()
+            self._body_timer = None
+
+    def _new_body(self) -> Upload:
+        return Upload(self._worker.bodies, self._request, Endpoint(self._route.path))

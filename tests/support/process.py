@@ -32,7 +32,7 @@ class Process:
                 stdout=stdout,
                 stderr=stderr,
                 env=inherited | {"COLUMNS": "200"} | (env or {}),
-                process_group=0,
+                start_new_session=True,
             )
         self.pid = self._popen.pid
 

@@ -47,14 +47,14 @@ class BrokerStage:
     def __init__(self, capacities, *, recover=False, **settings):
         self.now = 0.0
         self.core = Broker("broker", BrokerConfig(), pools(capacities, **settings), self.now, recover=recover)
-        self._peers = []
+        self.peers = []
         for url in capacities:
             self.probe(url, Probe.PASSED)
 
     def hello(self, session, generation=1, **fields):
-        self._peers.append(Peer(self))
-        self._peers[-1].says(Hello(session, generation, hash_version=HASH_VERSION, **fields))
-        return self._peers[-1]
+        self.peers.append(Peer(self))
+        self.peers[-1].says(Hello(session, generation, hash_version=HASH_VERSION, **fields))
+        return self.peers[-1]
 
     def probe(self, url, result, times=1):
         for _ in range(times):
@@ -69,7 +69,7 @@ class BrokerStage:
         """All peers beat meanwhile, but for the silent ones."""
         for _ in range(round(seconds / TICK_S)):
             self.now += TICK_S
-            for peer in self._peers:
+            for peer in self.peers:
                 if peer not in silent:
                     peer.says(Beat())
             self.core.tick(self.now)

@@ -1,0 +1,104 @@
+"""Request bodies: parsing, prompt hashes and the rewriting of aliases."""
+
+import json
+import struct
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from capq.client import prompts
+from capq.frontend import bodies
+from capq.protocol import codec
+from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire
+from tests.fuzz.strategies import json_values, mutated
+
+TOP_KEYS = [
+    *("model", "messages", "input", "prompt", "inputs", "input_ids", "system", "instructions", "tools"),
+    *("stream", "max_tokens", "previous_response_id", "cache_salt", "session_id", "conversation", "metadata"),
+]
+INNER_KEYS = [
+    *("role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "input", "output"),
+    *("cache_control", "id", "user_id", "model"),
+]
+WORDS = ["user", "text", "image_url", "thinking", "session", "x-anthropic-billing-header: 1\nhello"]
+FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nold\r\n--b--\r\n'
+SYNTAX = [
+    b"{",
+    b"}",
+    b"[",
+    b'"',
+    b"\\",
+    b",",
+    b":",
+    b"\\ud800",
+    b"\xef\xbb\xbf",
+    b"\xff",
+    b"NaN",
+    b"9" * 5000,
+]
+
+values = json_values(INNER_KEYS, WORDS)
+documents = st.dictionaries(st.sampled_from(TOP_KEYS), values, max_size=4)
+any_body = mutated(documents.map(lambda document: json.dumps(document).encode()) | st.just(FORM), SYNTAX)
+turns = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant"]), "content": values})
+
+
+def described(document):
+    acquire = Acquire(model=prompts.model_of(document))
+    prompts.describe(document, acquire)
+    return acquire
+
+
+def sent_and_received(acquire):
+    (data,) = codec.to_broker.encode([acquire])
+    return codec.to_broker.decode(data)[0]
+
+
+@given(any_body)
+def test_any_body_gives_an_acquire_that_the_broker_takes(body):
+    document = bodies.parse(body)
+
+    acquire = Acquire(model=bodies.guess_model(body)) if document is None else described(document)
+
+    assert sent_and_received(acquire) == acquire
+    blocks = len(acquire.block_hashes) // HASH_BYTES
+    ends = list(struct.unpack(f"<{blocks}I", acquire.block_ends))
+    assert blocks <= MAX_BLOCKS
+    assert ends == sorted(set(ends))
+
+
+@given(documents, st.booleans())
+def test_parsing_agrees_with_the_standard_library(document, with_mark):
+    body = json.dumps(document).encode("utf-8-sig" if with_mark else "utf-8")
+
+    assert json.dumps(bodies.parse(body)) == json.dumps(document)
+
+
+@given(st.lists(turns, min_size=1, max_size=3), turns)
+def test_a_further_turn_only_extends_the_hashes(earlier, turn):
+    before, after = described({"messages": earlier}), described({"messages": [*earlier, turn]})
+
+    assert after.block_hashes.startswith(before.block_hashes)
+    assert len(after.block_hashes) > len(before.block_hashes)
+
+
+@given(documents, st.text(max_size=5), st.sampled_from([None, 0, 2]), st.booleans())
+def test_an_alias_changes_only_the_value_of_the_top_level_model(document, model, indent, is_ascii):
+    def spelled(value):
+        text = json.dumps(document | {"model": "PLACE"}, indent=indent, ensure_ascii=is_ascii)
+        return text.replace('"PLACE"', json.dumps(value)).encode(errors="backslashreplace")
+
+    assert bodies.with_model(spelled("alias"), model) == spelled(model)
+
+
+@given(any_body)
+def test_an_alias_is_rewritten_wherever_it_was_read(body):
+    document = bodies.parse(body)
+
+    rewritten = bodies.with_model(body, "new")
+
+    if document is not None:
+        wanted = document | {"model": "new"} if "model" in document else document
+        assert json.dumps(bodies.parse(rewritten)) == json.dumps(wanted)
+    else:
+        assert rewritten == body or b"new" in rewritten

@@ -1,0 +1,141 @@
+"""A long run with cancels, replica restarts, reloads and broker restarts, which must leak nothing.
+
+The broker is killed only in the first half, so that its last life is long enough to show a leak.
+"""
+
+import argparse
+import asyncio
+import itertools
+import signal
+import sys
+import time
+from collections import Counter
+from random import Random
+
+import psutil
+
+from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
+from tests.support.client import Client
+from tests.support.prompts import chat, prose
+
+USERS = 16
+MOST_GROWTH = 0.05  # of memory, over the last quarter of the run
+MOST_MORE_DESCRIPTORS = 2 * USERS  # a connection to each side for every user
+
+
+class Soak:
+    def __init__(self, minutes):
+        self.counts = Counter()
+        self.samples = []
+        self._seconds = 60 * minutes
+        self._random = Random(0)
+        self._prompts = [prose(2000) for _ in range(200)]
+
+    async def run(self, lab):
+        self._lab = lab
+        fleet = await lab.replicas(3)
+        fleet.follow(self._stream_slowly)
+        pools = self._pools(capacity=4)
+        self._stack = await lab.stack(pools=pools, link="remote", frontends=2, settings=DEFAULT_TIMERS)
+        self._started_at = time.monotonic()
+        await asyncio.gather(
+            *(self._use(protocol) for protocol in ("h1", "h2") * (USERS // 2)),
+            self._every(1 / 40, self._restart_replica),
+            self._every(1 / 50, self._reload),
+            self._every(1 / 12, self._restart_broker, until=0.5),
+            self._every(1 / 20, self._sample, until=1.01),
+        )
+        for frontend in self._stack.frontends:
+            client = lab.client(frontend.url)
+            for gauge in ("requests_in_flight", "requests_waiting", "body_bytes"):
+                await client.until_body_has("/metrics", f"{gauge} 0.0\n")
+
+    def _pools(self, capacity):
+        return {"chat": {"capacity": capacity, "replicas": list(self._lab.fleet)}}
+
+    async def _stream_slowly(self, call):
+        for _ in range(2):
+            await asyncio.sleep(0.05)
+            call.stream()
+        await asyncio.sleep(0.1)
+        call.answer()
+
+    async def _use(self, protocol):
+        random = self._random
+        while time.monotonic() < self._started_at + self._seconds:
+            client = Client(random.choice(self._stack.frontends).url, protocol)
+            answer = await client.send(chat(random.choice(self._prompts), stream=True))
+            if gives_up := random.random() < 0.2:
+                await asyncio.sleep(random.random() * 0.2)
+            if gives_up and not (answer.finished or answer.cut):
+                answer.leave(random.choice(("fin", "rst", "h2-reset" if protocol == "h2" else "fin")))
+                self.counts["cancelled"] += 1
+            else:
+                await answer.until_over()
+                ending = "cut" if answer.status == 200 else f"status {answer.status}"
+                self.counts["served" if answer.is_whole_chat_stream else ending] += 1
+            await client.close()
+            await asyncio.sleep(random.random() * 0.2)
+
+    async def _every(self, part_of_run, action, until=0.99):
+        for number in itertools.takewhile(lambda n: n * part_of_run < until, itertools.count(1)):
+            await asyncio.sleep(self._started_at + number * part_of_run * self._seconds - time.monotonic())
+            await action()
+
+    async def _restart_replica(self):
+        replica = self._random.choice(self._lab.fleet)
+        self.counts["open on a replica as it died"] += len(replica.open)
+        await replica.stop()
+        await asyncio.sleep(self._random.random() * self._seconds / 200)
+        replica.reset()
+        replica.script = self._stream_slowly
+        await replica.start()
+        self.counts["replica restarts"] += 1
+
+    async def _reload(self):
+        self._lab.configure(pools=self._pools(capacity=self._random.randint(2, 6)))
+        for process in self._processes().values():
+            if process.output:  # one that is still starting has no handler yet
+                process.signal(signal.SIGHUP)
+        self.counts["reloads"] += 1
+
+    async def _restart_broker(self):
+        await self._lab.restart(self._stack.broker, signal.SIGKILL)
+        self.counts["broker restarts"] += 1
+
+    def _processes(self):
+        frontends = {f"frontend {n}": each.process for n, each in enumerate(self._stack.frontends, start=1)}
+        return {"broker": self._stack.broker.process, **frontends}
+
+    async def _sample(self):
+        sample = {
+            name: (process.memory / (1 << 20), psutil.Process(process.pid).num_fds())
+            for name, process in self._processes().items()
+            if process.running
+        }
+        self.samples.append(sample)
+        cells = [f"{name}: {mib:5.1f} MiB, {fds:3} fds" for name, (mib, fds) in sample.items()]
+        print(f"{(time.monotonic() - self._started_at) / 60:5.1f} min", *cells, sep="   ", flush=True)
+
+    def leaks(self):
+        before, after = self.samples[len(self.samples) * 3 // 4 - 1], self.samples[-1]
+        return [
+            name
+            for name, (mib, fds) in after.items()
+            if mib > before[name][0] * (1 + MOST_GROWTH) or fds > before[name][1] + MOST_MORE_DESCRIPTORS
+        ]
+
+
+async def main(minutes):
+    soak = Soak(minutes)
+    async with audited_lab() as lab:
+        await soak.run(lab)
+    print(*(f"{count:7} {name}" for name, count in soak.counts.most_common()), sep="\n")
+    print("All counts are at zero.")
+    return f"Still growing: {', '.join(soak.leaks())}" if soak.leaks() else None
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    sys.exit(asyncio.run(main(parser.parse_args().minutes)))

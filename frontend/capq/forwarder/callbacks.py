@@ -64,7 +64,7 @@ class AllowList:
 def allowed_host(text: str) -> Host:
     """Raises ValueError with the likely fix."""
     if not (match := _HOST.fullmatch(bracketed(text) if text.count(":") > 1 and "[" not in text else text)):
-        raise ValueError("expected a host such as example.com or 10.0.0.7, with no scheme, path or wildcard")
+        raise ValueError("expected an ASCII host such as example.com, with no scheme, path or wildcard")
     return _host_and_port(match)
 
 

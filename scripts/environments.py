@@ -57,7 +57,10 @@ def _environment(home, requirements, python=sys.executable):
             print(f"Setting up {home.relative_to(ROOT)} (once)...", file=sys.stderr)
             if not interpreter.exists():
                 _run([uv(), "venv", "--no-project", "--clear", "--relocatable", "--python", python, home])
-            _run([uv(), "pip", "install", "--python", interpreter, *requirements], env=_with_pip_index())
+            _run(
+                [uv(), "pip", "install", "--compile-bytecode", "--python", interpreter, *requirements],
+                env=_with_pip_index(),
+            )
             stamp.write_text(wanted)
     return home / "bin"
 

@@ -114,6 +114,8 @@ class _Prober:
             return Probe.TIMED_OUT, f"GET {path} got no answer in {settings.timeout:g} s"
         except aiohttp.ClientError as error:
             return Probe.FAILED, _failure(error)
+        if status == 407:
+            return Probe.FAILED, "its proxy wants a login"
         # A service that has no such path has still shown that it is alive.
         if status < (400 if settings.path else 500) or (status == 501 and not settings.path):
             return Probe.PASSED, ""

@@ -15,7 +15,7 @@ from capq.broker.core.broker import Broker
 from capq.broker.core.ledger import Link, Replica
 from capq.broker.overlay import Overlay
 from capq.broker.probes import Probes
-from capq.config.schema import Config
+from capq.config.schema import BrokerConfig
 from capq.protocol.messages import BrokerMessage, FrontendMessage, ReplicaState
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,9 @@ Send = Callable[[list[BrokerMessage]], None]
 
 
 class Runtime:
-    def __init__(self, config: Config, *, recover: bool) -> None:
-        self.overlay = Overlay(config)
-        self.core = Broker(secrets.token_hex(8), config.broker, config.pools, monotonic(), recover=recover)
+    def __init__(self, settings: BrokerConfig, overlay: Overlay, *, recover: bool) -> None:
+        self.overlay = overlay
+        self.core = Broker(secrets.token_hex(8), settings, overlay.pools(), monotonic(), recover=recover)
         self._loop = asyncio.get_running_loop()
         self._probes = Probes(self.core.fleet, self.flush)
         self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
@@ -59,10 +59,6 @@ class Runtime:
         self._probes.follow_fleet()
         self.flush()
         return True
-
-    def reload(self, config: Config) -> None:
-        self.overlay.rebase(config)
-        self.apply_overlay()
 
     @contextmanager
     def link(self, send: Send, on_close: Callable[[], None]) -> Iterator[Link]:

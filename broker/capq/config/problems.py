@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from difflib import get_close_matches
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -84,13 +84,13 @@ def _section_at(key: Key, schema: type[BaseModel]) -> type[BaseModel] | None:
         if section is None or name not in section.model_fields:
             return None
         annotation = section.model_fields[str(name)].annotation
-        section = _section_in(annotation)
-        if section is not annotation:
+        section = section_in(annotation)
+        if get_origin(annotation) in (dict, tuple):
             next(names, None)  # a pool's name or a list's index
     return section
 
 
-def _section_in(annotation: Any) -> type[BaseModel] | None:
+def section_in(annotation: Any) -> type[BaseModel] | None:
     candidates = (annotation, *get_args(annotation))
     return next((each for each in candidates if isinstance(each, type) and issubclass(each, BaseModel)), None)
 
@@ -98,5 +98,7 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
 def _all_keys(section: type[BaseModel], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        if inner := _section_in(field.annotation):
-            yield from _all_keys(inner, f"{prefix}{name}." + ("" if inner is field.annotation else "*."))
+        if inner := section_in(field.annotation):
+            yield from _all_keys(
+                inner, f"{prefix}{name}." + ("*." if get_origin(field.annotation) in (dict, tuple) else "")
+            )

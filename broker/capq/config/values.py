@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from capq.protocol.addresses import at_address, broker_addresses, http_url, replica_url
 from capq.protocol.proxies import proxy_setting
 
+LONGEST_QUANTITY = 40
+
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -24,8 +26,14 @@ def _quantity(text: str, units: dict[str, float] | dict[str, int], expected: str
     """Sums the parts of a text such as `1m30s`."""
     parts = _QUANTITY.findall(text.lower())
     ambiguous = len(parts) > 1 and not all(unit for _, unit in parts)
-    if not parts or ambiguous or _QUANTITY.sub("", text.lower()) or any(u not in units for _, u in parts):
-        raise ValueError(f"expected {expected}, not {text!r}")
+    if (
+        not parts
+        or ambiguous
+        or len(text) > LONGEST_QUANTITY
+        or _QUANTITY.sub("", text.lower())
+        or any(u not in units for _, u in parts)
+    ):
+        raise ValueError(f"expected {expected}, not {text[:LONGEST_QUANTITY]!r}")
     return sum(float(number) * units[unit] for number, unit in parts)
 
 

@@ -28,9 +28,8 @@ async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
     if servers.frontend and config.frontend.host == EVERY_ADDRESS:
         why = f", as {UPSTREAMS} implies; --host narrows it" if os.environ.get(UPSTREAMS) else ""
         _row("", f"HTTP listens on every address of this host ({EVERY_ADDRESS}){why}.")
-    with anyio.move_on_after(FIRST_PROBES_S):  # so that the curl line can name a real model
-        while not (replicas := _replicas(servers)) or any(s is ReplicaState.STARTING for _, s, _ in replicas):
-            await anyio.sleep(0.02)
+    await first_probes(servers)  # so that the curl line can name a real model
+    replicas = _replicas(servers)
     for index, (url, state, models) in enumerate(replicas[:MOST_LISTED]):
         _row("" if index else "Replicas", f"{url}  {state.name.lower()}  {', '.join(models[:3])}".rstrip())
     if len(replicas) > MOST_LISTED:
@@ -48,6 +47,12 @@ async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
             "",
             f"(The broker grants its first token {timers.timeout + timers.margin:g} s after it starts.)",
         )
+
+
+async def first_probes(servers: Servers) -> None:
+    with anyio.move_on_after(FIRST_PROBES_S):
+        while not (replicas := _replicas(servers)) or any(s is ReplicaState.STARTING for _, s, _ in replicas):
+            await anyio.sleep(0.02)
 
 
 def show_addresses(addresses: dict[str, str]) -> None:

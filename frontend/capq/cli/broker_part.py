@@ -13,6 +13,7 @@ import click
 from anyio.abc import TaskGroup, TaskStatus
 
 from capq.broker.admin_http import admin_server
+from capq.broker.overlay import Overlay
 from capq.broker.recorder import recording
 from capq.broker.rpc.server import grpc_server
 from capq.broker.runtime import Runtime
@@ -29,7 +30,7 @@ class BrokerPart:
     ) -> None:
         self.runtime: Runtime | None = None  # None while it is suspended
         self.addresses: dict[str, str] = {}
-        self._config = config
+        self._overlay = Overlay(config)
         self._settings = config.broker
         self._host = config.broker.host or "127.0.0.1"
         self._tasks = tasks
@@ -44,9 +45,9 @@ class BrokerPart:
             )
 
     def reload(self, config: Config) -> None:
-        self._config = config
+        self._overlay.rebase(config)
         if self.runtime:
-            self.runtime.reload(config)
+            self.runtime.apply_overlay()
 
     async def resume(self, ejected: Sequence[str], *, recover: bool) -> None:
         """Starts a new broker. With `recover`, frontends have outlived the last one."""
@@ -62,7 +63,7 @@ class BrokerPart:
         return [replica.url for replica in runtime.core.fleet.replicas.values() if replica.health.ejections]
 
     async def _run(self, ejected: Sequence[str], recover: bool, task_status: TaskStatus[None]) -> None:
-        runtime = Runtime(self._config, recover=recover)
+        runtime = Runtime(self._settings, self._overlay, recover=recover)
         for replica in filter(None, map(runtime.core.fleet.find, ejected)):
             replica.health.eject("it was ejected before the upgrade", monotonic())
         with self._scope:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import signal
 from collections import deque
 from collections.abc import AsyncIterator
@@ -47,6 +48,7 @@ async def _main(port: int, broker_port: int, admin_port: int, duration_s: float 
         }
         async with start(Config.model_validate(settings), "serve") as servers:
             assert servers.broker and servers.broker.runtime
+            await banner.first_probes(servers)
             _introduce(servers.addresses)
             chats = Chats(servers.addresses["Frontend"])
             servers.tasks.start_soon(chats.run, PEOPLE)
@@ -76,7 +78,8 @@ def _introduce(addresses: dict[str, str]) -> None:
     click.echo("\nTry these in another terminal:")
     click.echo(f"  {banner.curl_line(addresses['Frontend'], MODEL)}")
     click.echo(f"  grpcurl -plaintext {addresses['Broker']} {SERVICE}/GetStatus")
-    click.echo(f"  capq explain REQUEST --broker {addresses['Broker']}\n")
+    command = "capq" if shutil.which("capq") else "./capq"
+    click.echo(f"  {command} explain REQUEST --broker {addresses['Broker']}\n")
 
 
 async def _show(core: Broker, chats: Chats) -> None:

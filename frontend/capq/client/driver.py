@@ -20,6 +20,7 @@ TICK_S = 0.05
 FIRST_RETRY_S = 0.05
 LONGEST_RETRY_S = 0.5
 GOODBYE_S = 1.0
+MOST_CAUSES_LOGGED = 5  # for one absence of the broker, each once
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class SessionDriver:
         self._stream_scope = anyio.CancelScope()
         self._stream_ended = anyio.Event()
         self._leaving = False
+        self._reported: set[str] = set()
 
     def acquire(self, acquire: Acquire, listener: Callable[[Claim], None], now: float) -> Claim:
         self._flush_soon()
@@ -155,10 +157,12 @@ class SessionDriver:
             session.due.pop(0)()
         if self.trouble and session.in_touch:
             self.trouble = ""
+            self._reported.clear()
             log.info("In touch with the broker")
 
     def _report(self, trouble: str) -> None:
-        if not self.trouble and not self._leaving:
+        if trouble not in self._reported and not self._leaving and len(self._reported) < MOST_CAUSES_LOGGED:
+            self._reported.add(trouble)
             sharing = self.session.shares.tokens is not None
             meanwhile = "start within this worker's share" if sharing else "wait"
             log.warning("The broker is away: %s. New requests %s until it is back", trouble, meanwhile)

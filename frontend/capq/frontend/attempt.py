@@ -149,7 +149,7 @@ class Attempt:
         if not watcher.has_token and watcher.finds_first_token(data) and self.status < 300:
             exchange.worker.driver.first_token(self._claim, now)
             exchange.worker.metrics.first_token(exchange.pool.name, now - exchange.started_at)
-        if exchange.endpoint.api is Api.RESPONSES and self.status < 300:
+        if exchange.endpoint.api is Api.RESPONSES and self.status == 200:
             self._pin_response(watcher.find_response_id(data))
         watcher.feed(data)
         if not end:
@@ -179,7 +179,7 @@ class Attempt:
     def _commit(self, head: Head, data: bytes, end: bool) -> bool:
         """Says whether the head goes to the client now. An engine's 200 may come before it admits."""
         exchange = self._exchange
-        if not data and not end and exchange.endpoint.generates:
+        if not data and not end and exchange.endpoint.generates and not self._is_tunnel:
             return False
         if self.watcher.opens_with_refusal(data) and exchange.retry(
             Failure.REFUSED, self._error("it is overloaded")

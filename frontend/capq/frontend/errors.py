@@ -37,7 +37,9 @@ class HttpError(Exception):
 
     def answer(self, api: Api, request_id: bytes = b"") -> tuple[Head, bytes]:
         if api is Api.GRPC:
-            return Head(200, self._grpc_status(request_id)), b""
+            return Head(
+                200, [(b"content-type", b"application/grpc"), (b"x-request-id", request_id), *self.trailers()]
+            ), b""
         head, body = whole_answer(self.status, b"application/json", msgspec.json.encode(self._document(api)))
         if request_id:
             head.headers.append((b"x-request-id", request_id))
@@ -55,12 +57,11 @@ class HttpError(Exception):
         """The same for a stream of JSON lines."""
         return msgspec.json.encode(self._document(Api.OLLAMA)) + b"\n"
 
-    def _grpc_status(self, request_id: bytes) -> Headers:
+    def trailers(self) -> Headers:
+        """The same for a gRPC call."""
         return [
-            (b"content-type", b"application/grpc"),
             (b"grpc-status", b"%d" % _GRPC_CODES.get(self.status, _GRPC_UNAVAILABLE)),
             (b"grpc-message", quote(f"capq: {self}", safe=" :;,'()/").encode()),
-            (b"x-request-id", request_id),
         ]
 
     def _document(self, api: Api) -> dict[str, object]:

@@ -18,7 +18,7 @@ from capq.client.session import NO_USAGE, Usage
 from capq.config.schema import Timeouts
 from capq.frontend import errors, routing
 from capq.frontend.attempt import Attempt
-from capq.frontend.endpoints import endpoint_of
+from capq.frontend.endpoints import Api, endpoint_of
 from capq.frontend.errors import HttpError
 from capq.frontend.http import Downstream, Request
 from capq.frontend.retries import Failure
@@ -218,7 +218,9 @@ class Exchange:
         attempt = self._attempt
         self.worker.metrics.error(self.pool.name, error.code)
         self.finish(error.status, outcome)
-        if attempt and attempt.status:
+        if attempt and attempt.status and self.endpoint.api is Api.GRPC:
+            self.client.send(None, b"", True, error.trailers())
+        elif attempt and attempt.status:
             self.client.send(None, attempt.watcher.error_frame(error), False)
             self.client.abort()
         else:

@@ -106,7 +106,7 @@ class Worker:
             try:
                 while is_successor and not (self.driver.session.in_touch or stop.asked.is_set()):
                     await anyio.sleep(POLL_S)
-                for each in sockets:
+                for each in () if stop.asked.is_set() else sockets:
                     servers.append(await loop.create_server(self._accept, sock=each, backlog=BACKLOG))
                 await stop.asked.wait()
                 await (self._hand_over(servers) if stop.has_successor else self._stop_being_ready())

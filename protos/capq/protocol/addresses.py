@@ -12,7 +12,7 @@ ADMIN_PORT = 7772
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
 # SDKs want a base URL that ends in /v1, so that is what people paste. Requests bring their own.
-_API_SUFFIX = re.compile(r"/v1(/chat/completions|/completions|/models|/messages|/responses)?$")
+_API_SUFFIX = re.compile(r"(/+v1(/chat/completions|/completions|/models|/messages|/responses)?)+$")
 _OTHER_SCHEME = re.compile(r"(?!https?:)[a-z][a-z0-9+.-]*://[!-~]{1,1000}")
 _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9_.])?")
 

@@ -1,0 +1,148 @@
+"""Settings as people write them, and what they are told when they get one wrong."""
+
+import codecs
+
+import pytest
+
+from capq.config.document import ConfigError
+from capq.config.sources import Override, Sources
+from capq.protocol.addresses import broker_addresses, http_url, replica_key
+
+FILE = """\
+defaults:
+  timeouts: {queue: 1m30s, gap: 500ms}
+pools:
+  chat:
+    capacity: 32
+    timeouts:
+      gap: 5m
+    replicas:
+      - gpu-1:8000/v1/
+      - {url: "http://gpu-2:8000", capacity: 64, api_key: "${KEY}"}
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(content, flags=(), **environment):
+        path = tmp_path / "capq.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        file = path.relative_to(tmp_path)
+        return Sources(file, flags=flags, environment={"KEY": "0123"} | environment).load()
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FILE,
+        FILE.replace("\n", "\r\n"),
+        codecs.BOM_UTF8 + FILE.encode(),
+        FILE.encode("utf-16"),
+        "---\n" + FILE.rstrip(),
+        FILE + "frontend:\n  # port: 80\n",
+    ],
+)
+def test_a_file_means_the_same_however_it_was_saved(load, saved):
+    chat = load(saved).pools["chat"]
+
+    assert [(each.url, each.capacity, each.api_key) for each in chat.replicas] == [
+        ("http://gpu-1:8000", None, None),
+        ("http://gpu-2:8000", 64, "0123"),
+    ]
+    assert (chat.capacity, chat.timeouts.queue, chat.timeouts.gap) == (32, 90, 300)
+
+
+def test_flags_beat_variables_which_beat_the_file(load):
+    variables = {"CAPQ_POOLS__CHAT__CAPACITY": "8"}
+    flag = Override(("pools", "*", "capacity"), "4", "--capacity")
+
+    assert load(FILE, **variables).pools["chat"].capacity == 8
+    assert load(FILE, [flag], **variables).pools["chat"].capacity == 4
+
+
+def test_anchors_and_merges_work(load):
+    config = load("pools:\n  a: &same {capacity: 3, retries: 1}\n  b:\n    <<: *same\n    retries: 0\n")
+
+    assert (config.pools["b"].capacity, config.pools["b"].retries) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "pools:\n  a:\n    capacty: 3",
+            "capq.yaml:3: pools.a.capacty: unknown key; did you mean `capacity`?",
+        ),
+        (
+            "pools:\n  a:\n    capacity: many",
+            "capq.yaml:3: pools.a.capacity: expected a whole number, not 'many'",
+        ),
+        (
+            "pools:\n  a:\n    capacity: 0",
+            "capq.yaml:3: pools.a.capacity: expected greater than or equal to 1",
+        ),
+        ("pools:\n  a: {}\n  a: {}", "capq.yaml:3: pools.a is repeated; the first is on line 2"),
+        ("pools:\n\ta: {}", "capq.yaml:2: YAML does not allow a tab here; use spaces"),
+        ("workers: 2", "capq.yaml:1: workers: unknown key; did you mean `frontend.workers`?"),
+        ("pools:\n  a:\n    replicas:\n    - h:1\n    - ftp://h", "'ftp://h' must start with http://"),
+        ("pools:\n  a:\n    replicas:\n    - h:1\n    - h:99999", "capq.yaml:5: pools.a.replicas[1].url: "),
+        ("defaults:\n  timeouts:\n    queue: soon\npools: {a: }", "capq.yaml:3: defaults.timeouts.queue: "),
+        ("broker:\n  token: ${NOPE}", "capq.yaml:2: broker.token: the variable NOPE is not set"),
+        ("pools:\n  a: {api_key: ${KEY}}", "capq.yaml:2: inside brackets or braces a variable needs quotes"),
+        ("- http://gpu-1:8000", "capq.yaml:1: expected `key: value` lines"),
+        (b"pools: {}\n# caf\xe9", "capq.yaml:2: this is not plain text; save the file as UTF-8"),
+        ("a: &a [*a]", "nested too deeply"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_its_place_and_a_fix(load, content, message):
+    with pytest.raises(ConfigError) as raised:
+        load(content)
+
+    assert message in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "pools:\n  a:\n    api_key: [MARKER]",
+        'pools:\n  a:\n    api_key: "MARKER\\u00e9"',
+        'pools:\n  a:\n    api_key: "MARKER',
+        "pools:\n  a:\n    replicas: [http://user:MARKER@gpu-1]",
+        "pools:\n  a:\n    replicas: ['http://gpu-1?key=MARKER']",
+        "pools:\n  a:\n    proxy: socks5://user:MARKER@proxy",
+    ],
+)
+def test_an_error_never_repeats_a_secret(load, content):
+    with pytest.raises(ConfigError) as raised:
+        load(content)
+
+    assert "MARKER" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("gpu-1:8000", "http://gpu-1:8000"),
+        (" HTTP://GPU-1:8000/ ", "http://gpu-1:8000"),
+        ("https://gpu-1:443/v1", "https://gpu-1"),
+        ("http://gpu-1/team/a/v1/chat/completions", "http://gpu-1/team/a"),
+        ("[0:0::1]:8000", "http://[::1]:8000"),
+        ("bücher.example:80", "http://xn--bcher-kva.example"),
+    ],
+)
+def test_a_url_has_one_spelling(typed, meant):
+    assert http_url(typed) == meant
+
+
+def test_localhost_is_the_loopback_address():
+    assert replica_key("http://localhost:1") == replica_key("http://127.0.0.1:1")
+    assert replica_key("http://localhost.example:1") != replica_key("http://127.0.0.1.example:1")
+
+
+def test_a_brokers_address_may_leave_out_its_host_or_its_port():
+    assert broker_addresses("a, :1,2 http://b:3/") == ["a:7771", "127.0.0.1:1", "127.0.0.1:2", "b:3"]

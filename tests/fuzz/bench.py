@@ -7,7 +7,7 @@ import h11
 
 from capq.config.schema import FrontendConfig
 from capq.frontend.http1 import Http1Connection
-from capq.frontend.upstream import Upstream
+from capq.frontend.upstream_http2 import Http2Upstream
 from capq.frontend.worker import Worker
 from tests.core.stage import A, BrokerStage, Peer
 
@@ -29,6 +29,11 @@ class Wire(asyncio.Transport):
     def feed(self, data):
         if not self._is_closing:
             self._protocol.data_received(data)
+
+    def feed_and_hang_up(self, pieces):
+        for piece in pieces:
+            self.feed(piece)
+        self.close()
 
     def write(self, data):
         assert not self.has_ended
@@ -85,30 +90,28 @@ class ReplicaWire(Wire):
     def _answer(self):
         if self._bench.answer is None:
             self.feed(OK.removesuffix(b"ok") if self._request.method == b"HEAD" else OK)
-            return
-        for piece in self._bench.answer:
-            self.feed(piece)
-        self.close()
+        else:
+            self.feed_and_hang_up(self._bench.answer)
 
 
 class Bench:
     """The replica sends the pieces of `answer` and hangs up. Without one, it says `ok` and stays."""
 
-    def __init__(self, answer=None):
+    def __init__(self, answer=None, protocol="http"):
         self.answer = answer
         self.forwarded = []  # the method, target and body of each whole request
-        self._broker = BrokerStage({A: 2})
+        self._broker = BrokerStage({A: 2}, protocol=protocol)
         self._errors = []
 
     def play(self, pieces):
         """Sends them from a client that then leaves, and checks that nothing is left. Returns what it got."""
-        with patch.object(Upstream, "connect", lambda upstream: self._connect(upstream)):
+        with patch("capq.frontend.upstream.dial", self._dial):
             asyncio.run(self._play(pieces))
         return self.received
 
     async def _play(self, pieces):
         asyncio.get_running_loop().set_exception_handler(lambda _, context: self._errors.append(context))
-        worker = Worker(SETTINGS, self._carry_session)
+        worker = Worker(SETTINGS, self._carry_session, None)
         driver = asyncio.create_task(worker.driver.run())
         while not worker.routes.is_populated:
             await asyncio.sleep(0)
@@ -131,8 +134,11 @@ class Bench:
         for context in self._errors:
             raise context.get("exception") or AssertionError(context)
 
-    def _connect(self, upstream):
-        asyncio.get_running_loop().call_soon(ReplicaWire, upstream, self)
+    async def _dial(self, address, upstream, **options):
+        if isinstance(upstream, Http2Upstream):
+            asyncio.get_running_loop().call_soon(Wire(upstream).feed_and_hang_up, self.answer or ())
+        else:
+            asyncio.get_running_loop().call_soon(ReplicaWire, upstream, self)
 
     async def _carry_session(self, opened):
         peer = Peer(self._broker)

@@ -1,10 +1,16 @@
 """Inputs that are nearly right get much further into a parser than random ones."""
 
 import itertools
+import string
 
 from hypothesis import strategies as st
 
 cuts = st.lists(st.integers(0, 1 << 16), max_size=6)
+
+
+def short_text(most):
+    """From a small alphabet, since Hypothesis takes seconds to index all of Unicode."""
+    return st.text(string.printable + "\0é²\u2028🙂", max_size=most)
 
 
 def split(data, cuts):
@@ -26,7 +32,7 @@ def mutated(draw, originals, fragments):
 
 def json_values(keys, words):
     """Any JSON, mostly made of the keys and words that the parser looks for."""
-    texts = st.sampled_from([*words, "", "\ud83d", "é"]) | st.text(max_size=4)
+    texts = st.sampled_from([*words, "", "\ud83d", "é"]) | short_text(4)
     numbers = st.integers(-1, 3) | st.sampled_from([1 << 32, 1 << 64, -(1 << 70), 0.5, float("nan")])
     return st.recursive(
         st.none() | st.booleans() | numbers | texts,

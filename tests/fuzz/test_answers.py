@@ -8,7 +8,7 @@ from capq.frontend.answers import EVENT_STREAM, JSON_LINES, Watcher
 from capq.frontend.endpoints import Api
 from capq.frontend.errors import HttpError
 from capq.protocol.messages import Outcome
-from tests.fuzz.strategies import cuts, mutated, split
+from tests.fuzz.strategies import cuts, mutated, short_text, split
 from tests.support.engine import DONE, chat_event, event
 
 USAGE = {"prompt_tokens": 70, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 64}}
@@ -24,7 +24,7 @@ MARKERS = [
 ]
 ERROR = HttpError(502, "replica_failed", "it died")
 
-model_output = st.lists(st.sampled_from(MARKERS).map(bytes.decode) | st.text(max_size=5), max_size=4)
+model_output = st.lists(st.sampled_from(MARKERS).map(bytes.decode) | short_text(5), max_size=4)
 whole_streams = model_output.map(
     lambda texts: b"".join(
         [*map(chat_event, texts), chat_event("", "stop"), event({"choices": [], "usage": USAGE}), DONE]

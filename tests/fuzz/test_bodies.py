@@ -10,7 +10,7 @@ from capq.client import prompts
 from capq.frontend import bodies
 from capq.protocol import codec
 from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire
-from tests.fuzz.strategies import json_values, mutated
+from tests.fuzz.strategies import json_values, mutated, short_text
 
 TOP_KEYS = [
     *("model", "messages", "input", "prompt", "inputs", "input_ids", "system", "instructions", "tools"),
@@ -82,7 +82,7 @@ def test_a_further_turn_only_extends_the_hashes(earlier, turn):
     assert len(after.block_hashes) > len(before.block_hashes)
 
 
-@given(documents, st.text(max_size=5), st.sampled_from([None, 0, 2]), st.booleans())
+@given(documents, short_text(5), st.sampled_from([None, 0, 2]), st.booleans())
 def test_an_alias_changes_only_the_value_of_the_top_level_model(document, model, indent, is_ascii):
     def spelled(value):
         text = json.dumps(document | {"model": "PLACE"}, indent=indent, ensure_ascii=is_ascii)

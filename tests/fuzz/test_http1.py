@@ -47,6 +47,7 @@ FRAMING_HEADERS = [
         for value in (b"chunked", b"gzip, chunked", b"chunked, gzip", b"")
     ),
     *(b"connection: close\r\n", b"connection: content-length, host\r\n", b"host: b\r\n"),
+    b"connection: upgrade\r\nupgrade: websocket\r\n",
 ]
 CHAT = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\n{}"
 

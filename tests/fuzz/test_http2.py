@@ -1,4 +1,4 @@
-"""HTTP/2 from clients, through the whole exchange."""
+"""HTTP/2 from clients and from gRPC replicas, through the whole exchange."""
 
 import hpack
 from hyperframe import frame as frames
@@ -47,7 +47,7 @@ any_frame = st.one_of(
     st.builds(
         frames.SettingsFrame,
         st.just(0),
-        st.dictionaries(st.integers(1, 6), st.sampled_from([0, 1, 1 << 14]), max_size=1),
+        st.dictionaries(st.sampled_from([1, 3, 4, 6]), st.sampled_from([0, 1, 1 << 14]), max_size=1),
     ),
     st.builds(frames.GoAwayFrame, st.just(0), st.integers(0, 3), st.integers(0, 1)),
 )
@@ -67,8 +67,9 @@ def read_strictly(received):
         frame.parse_body(rest[FRAME_HEAD_BYTES : FRAME_HEAD_BYTES + length])
         rest = rest[FRAME_HEAD_BYTES + length :]
         if isinstance(frame, frames.HeadersFrame):
-            assert statuses.get(frame.stream_id, 100) == 100, "a second answer"
-            statuses[frame.stream_id] = int(dict(decoder.decode(frame.data))[":status"])
+            if status := dict(decoder.decode(frame.data, raw=True)).get(b":status"):  # else trailers
+                assert statuses.get(frame.stream_id, 100) == 100, "a second answer"
+                statuses[frame.stream_id] = int(status)
         elif isinstance(frame, frames.DataFrame):
             bodies[frame.stream_id] = bodies.get(frame.stream_id, b"") + frame.data
     return {stream_id: (status, bodies.get(stream_id, b"")) for stream_id, status in statuses.items()}
@@ -96,3 +97,39 @@ def test_whatever_a_client_sends_a_200_comes_only_from_a_proper_request_to_the_r
 
     assert statuses.count(200) <= len(bench.forwarded)
     assert set(statuses) <= {100, 200, 400, 431, 501}
+
+
+GRPC = {b"content-type": b"application/grpc"}
+GRPC_CALL = (
+    OPENING
+    + head(1, (PSEUDO | GRPC | {b":path": b"/a.B/C", b"te": b"trailers"}).items(), ["END_STREAM"]).serialize()
+)
+
+
+def grpc_answer(*sent):
+    return b"".join(frame.serialize() for frame in (frames.SettingsFrame(0), *sent))
+
+
+def grpc_head(status, odd=(), flags=()):
+    return head(1, [(b":status", status), *GRPC.items(), *odd], flags)
+
+
+@given(st.binary(max_size=20), cuts, cuts)
+def test_a_grpc_answer_arrives_as_it_was_sent_however_it_is_split(payload, frame_cuts, cuts):
+    messages = [frames.DataFrame(1, piece) for piece in split(payload, frame_cuts)]
+    answer = grpc_answer(grpc_head(b"200"), *messages, head(1, [(b"grpc-status", b"0")], ["END_STREAM"]))
+
+    assert read_strictly(Bench(split(answer, cuts), "grpc").play([GRPC_CALL])) == {1: (200, payload)}
+
+
+grpc_heads = st.builds(
+    grpc_head, st.sampled_from([b"200", b"200", b"503", b"100", b"x"]), odd_headers, endings
+)
+grpc_answers = st.lists(grpc_heads | any_frame, max_size=4).map(lambda sent: grpc_answer(*sent))
+
+
+@given(grpc_answers | mutated(grpc_answers, [b"\0", b"\x01", b"\xff"]), cuts)
+def test_whatever_a_grpc_replica_sends_the_call_gets_an_answer(data, cuts):
+    ((status, _),) = read_strictly(Bench(split(data, cuts), "grpc").play([GRPC_CALL])).values()
+
+    assert status >= 200

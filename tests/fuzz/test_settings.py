@@ -13,7 +13,7 @@ from capq.config.schema import Config
 from capq.config.sources import Override, Sources
 from capq.config.values import Seconds, Size
 from capq.protocol.addresses import broker_addresses, replica_url
-from tests.fuzz.strategies import mutated
+from tests.fuzz.strategies import mutated, short_text
 
 FILE = b"""
 defaults: &common
@@ -59,7 +59,7 @@ QUANTITY_PARTS = [
 
 
 def spelled_with(parts):
-    return st.lists(st.sampled_from(parts) | st.text(max_size=2), max_size=5).map("".join)
+    return st.lists(st.sampled_from(parts) | short_text(2), max_size=5).map("".join)
 
 
 @given(spelled_with(URL_PARTS))

@@ -31,11 +31,11 @@ async def test_the_preface_may_be_split(connection, first_piece):
     answer = connection.request("GET", "/work", {}, b"", True, flush=False)
     data = connection.h2.data_to_send()
 
-    connection.transport.pause_reading()
+    connection.stop_reading()  # or it would acknowledge capq's settings in the middle of a frame
     connection.write(data[:first_piece])
     await asyncio.sleep(0.05)
     connection.write(data[first_piece:])
-    connection.transport.resume_reading()
+    connection.resume_reading()
 
     assert (await answer).status == 200
 

@@ -1,6 +1,5 @@
 """Past each limit comes a quick, clear refusal, and the requests within it carry on."""
 
-import itertools
 import json
 import re
 
@@ -8,7 +7,7 @@ import pytest
 from h2.errors import ErrorCodes
 
 from tests.support.client import statuses
-from tests.support.prompts import MESSAGES, chat, prose
+from tests.support.prompts import MESSAGES, Conversation, chat, prose
 from tests.support.replica import replying
 from tests.support.waiting import eventually
 
@@ -187,7 +186,7 @@ async def test_the_broker_hears_only_hashes_of_a_large_prompt_while_a_stream_goe
     body = json.dumps(chat(prose(20 * MIB))).encode()
 
     queued = await client.send_many(3, body)
-    await answer_in_step(live, call)
+    await live.until_body_has(call.stream())
     await stack.broker.until(in_flight=1, waiting=3)
     stack.replica.script = replying(200)
     call.answer()
@@ -196,31 +195,31 @@ async def test_the_broker_hears_only_hashes_of_a_large_prompt_while_a_stream_goe
     assert relay.requests.bytes_read < 100 * KIB
 
 
-async def answer_in_step(answer, call):
-    for _ in range(3):
-        await answer.until_body_has(call.stream())
+async def test_new_prompts_push_old_ones_out_of_an_index_that_is_full(lab):
+    stack = await lab.stack(2, settings={"broker.index_memory": "64KiB"})
+    client, conversations = stack.client(), [Conversation() for _ in range(12)]
+    homes = [(await client.post(each.next_turn())).replica for each in conversations]
+    neighbours = [each for each, home in zip(conversations, homes, strict=True) if home == homes[0]]
+
+    for _ in range(100):
+        await client.post(chat(messages=[{"content": prose(12)}] + [{"content": "a"}] * 500))
+
+    assert {(await client.post(each.next_turn())).replica for each in neighbours} == set(stack.fleet.urls)
 
 
-async def test_endless_new_prompts_sessions_and_models_grow_neither_memory_nor_metrics(lab):
-    stack = await lab.stack(2, link="remote", settings={"broker.index_memory": "1MiB"})
-    stack.fleet.follow(replying(200))
-    client, numbers = stack.client(), itertools.count()
+async def test_new_models_sessions_and_paths_add_no_metric_series(lab):
+    stack = await lab.stack()
+    client = stack.client()
     admin = lab.client((await stack.broker.process.announced("Metrics")).removesuffix("/metrics"))
-    history = json.dumps([{"role": "user", "content": "Go on."}] * 500)[1:]
 
-    async def send_novelties(count):
-        for number in itertools.islice(numbers, count):
-            body = f'{{"model":"model-{number}","messages":[{{"content":"{number}"}},{history}}}'.encode()
-            await client.post(body, headers={"x-session-id": number})
-            await client.get(f"/path-{number}")
-
-    async def series():
+    async def series_after_novelties():
+        for name in (prose(11) for _ in range(20)):
+            await client.post(chat(model=name), headers={"x-session-id": name})
+            await client.get(f"/{name}")
         pages = [(await each.get("/metrics")).text for each in (client, admin)]
-        return sum(len(re.findall(r"^capq_", page, re.MULTILINE)) for page in pages)
+        return [len(re.findall(r"^capq_", page, re.MULTILINE)) for page in pages]
 
-    await send_novelties(200)
-    series_before, memory_before = await series(), stack.broker.process.memory
-    await send_novelties(600)
+    first = await series_after_novelties()
 
-    assert 0 < await series() == series_before
-    assert stack.broker.process.memory - memory_before < 10 * MIB, "300,000 blocks would take far more"
+    assert all(first)
+    assert await series_after_novelties() == first

@@ -75,7 +75,6 @@ async def test_a_new_key_reaches_the_frontend(lab):
 
     lab.configure(pools=chat_pool(replica, api_key="new"))
     await reload(stack)
-    await stack.broker.status()
     await stack.client().post()
 
     assert replica.arrivals[-1].headers["authorization"] == "Bearer new"

@@ -131,10 +131,12 @@ async def test_a_hung_replica_does_not_hold_up_the_model_list(lab):
     working, hung = await lab.replica(models=["llama"]), await lab.replica(models=["qwen"])
     hung.routes["/v1/models"] = stay_silent
     _, frontend = await lab.serve(working.url, hung.url, settings={"defaults.health.timeout": "10m"})
+    client = lab.client(frontend.url)
+    await client.until_status("/-/healthz", 200)
 
-    await until_listed(lab.client(frontend.url), "llama")
+    await until_listed(client, "llama")
 
-    assert (await lab.client(frontend.url).post(chat(model="llama"))).status == 200
+    assert (await client.post(chat(model="llama"))).status == 200
 
 
 async def test_a_model_whose_replicas_are_down_is_a_503(lab):

@@ -53,7 +53,8 @@ class Replica:
         body = msgspec.json.decode(await request.read())
         chat = "messages" in body
         text = ("".join(each["content"] for each in body["messages"]) if chat else body["prompt"]).encode()
-        prompt, output = max(1, len(text) // BYTES_PER_TOKEN), body.get("max_tokens") or 16
+        prompt = max(1, len(text) // BYTES_PER_TOKEN)
+        output = body.get("max_tokens") or body.get("max_completion_tokens") or 16  # SGLang renames it
         first, done = asyncio.Event(), asyncio.Event()
         job = Job(block_ids(text), prompt, output, lambda _: first.set(), lambda _: done.set())
         self.engine.submit(job, self.now())

@@ -5,6 +5,7 @@ many times over. Compare figures only within one run, on an idle machine.
 """
 
 import argparse
+import math
 import sys
 from pathlib import Path
 
@@ -30,7 +31,10 @@ def contest(name, workload, speed, args):
         sending = replay(
             workload, urls, speed, chat=not args.completions, session_ids=not args.no_session_ids
         )
-        return score(uvloop.run(sending), Target())
+        requests = uvloop.run(sending)
+    if all(request.done_at == math.inf for request in requests):
+        sys.exit(f"{name} served no request")
+    return score(requests, Target())
 
 
 def main():

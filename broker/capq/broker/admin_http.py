@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from time import monotonic
+from typing import Any
 
 import anyio
 from aiohttp import web
@@ -13,8 +14,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from capq.broker.access import role_of
 from capq.broker.core.broker import Broker
 from capq.broker.status import status
+from capq.config.schema import BrokerConfig
+from capq.protocol.addresses import is_loopback
 from capq.v1 import broker_pb2, session_pb2
 
 # Fields of the status, and what they mean.
@@ -33,11 +37,26 @@ _REPLICA_FIELDS = {
     "prompt_tokens": (CounterMetricFamily, "prompt_tokens", "Prompt tokens, by the answers' usage."),
     "cached_tokens": (CounterMetricFamily, "cached_tokens", "Those that came from its cache."),
 }
+_TENANT_FIELDS = {
+    "in_flight": (GaugeMetricFamily, "in_flight", "Its requests that hold a capacity token."),
+    "waiting": (GaugeMetricFamily, "waiting", "Its requests in a queue."),
+    "rate_limited": (CounterMetricFamily, "rate_limited", "Its requests that were over a rate."),
+}
+_USAGE_FIELDS = {
+    "requests": (CounterMetricFamily, "requests", "Its requests that a replica worked on."),
+    "prompt_tokens": (CounterMetricFamily, "prompt_tokens", "Tokens of its prompts."),
+    "cached_tokens": (CounterMetricFamily, "cached_tokens", "Those that came from a cache."),
+    "output_tokens": (CounterMetricFamily, "output_tokens", "Tokens of its answers."),
+}
 
 
 @asynccontextmanager
-async def admin_server(core: Broker, listener: socket.socket) -> AsyncIterator[None]:
-    async def metrics(_: web.Request) -> web.Response:
+async def admin_server(core: Broker, settings: BrokerConfig, listener: socket.socket) -> AsyncIterator[None]:
+    async def metrics(request: web.Request) -> web.Response:
+        if not is_loopback(settings.admin_host) and not role_of(
+            settings, request.headers.get("authorization", "")
+        ):
+            raise web.HTTPUnauthorized(text="send one of the broker's tokens as `authorization: Bearer`")
         body = generate_latest(_StatusCollector(status(core, monotonic())))
         return web.Response(body=body, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})
 
@@ -60,12 +79,12 @@ class _StatusCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         pools = {pool.name: pool for pool in self._status.pools}
         replicas = {replica.url: replica for pool in pools.values() for replica in pool.replicas}
-        for label, entries, fields in (("pool", pools, _POOL_FIELDS), ("replica", replicas, _REPLICA_FIELDS)):
-            for field, (kind, name, meaning) in fields.items():
-                family = kind(f"capq_{label}_{name}", meaning, labels=[label])
-                for key, entry in entries.items():
-                    family.add_metric([key], getattr(entry, field))
-                yield family
+        tenants = self._status.tenants
+        yield from _families(["pool"], _POOL_FIELDS, {(name,): each for name, each in pools.items()})
+        yield from _families(["replica"], _REPLICA_FIELDS, {(url,): each for url, each in replicas.items()})
+        yield from _families(["tenant"], _TENANT_FIELDS, {(each.name,): each for each in tenants})
+        usage = {(tenant.name, each.model): each for tenant in tenants for each in tenant.usage}
+        yield from _families(["tenant", "model"], _USAGE_FIELDS, usage)
         up = GaugeMetricFamily("capq_replica_up", "1 if it takes requests.", labels=["replica"])
         for url, replica in replicas.items():
             up.add_metric([url], replica.state == session_pb2.REPLICA_STATE_UP)
@@ -74,3 +93,13 @@ class _StatusCollector(Collector):
         yield GaugeMetricFamily(
             "capq_broker_recovering", "1 in the recovery window.", value=self._status.recovering
         )
+
+
+def _families(
+    labels: list[str], fields: Mapping[str, Any], entries: Mapping[Any, object]
+) -> Iterator[Metric]:
+    for field, (kind, name, meaning) in fields.items():
+        family = kind(f"capq_{labels[0]}_{name}", meaning, labels=labels)
+        for values, entry in entries.items():
+            family.add_metric(values, getattr(entry, field))
+        yield family

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from capq.config.schema import Config, PoolConfig, ReplicaConfig
+from capq.config.schema import Config, PoolConfig, ReplicaConfig, TenantConfig
 from capq.config.sources import merged
 from capq.protocol.addresses import replica_key
 
@@ -20,6 +20,10 @@ class Overlay:
         self._config = config
         self._pools: dict[str, Fields | None] = {}  # None: removed
         self._replicas: dict[str, dict[str, Fields | None]] = {}  # by pool, then by replica key
+
+    @property
+    def tenants(self) -> dict[str, TenantConfig]:
+        return self._config.tenants
 
     def pools(self) -> dict[str, PoolConfig]:
         names = dict.fromkeys([*self._config.pools, *self._pools])

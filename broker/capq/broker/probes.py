@@ -22,6 +22,7 @@ from capq.broker.core.health import Probe
 from capq.broker.core.ledger import Replica
 from capq.broker.grpc_probe import probe_grpc
 from capq.protocol.proxies import proxy_for
+from capq.protocol.tls import client_context, replica_files
 
 MOST_ANSWER_BYTES = 16 << 20
 SHORTEST_PAUSE_S = 0.1
@@ -29,6 +30,10 @@ UNTIL_FIRST_UP_S = 0.5
 START_GAP_S = 0.002  # between the first probes of replicas, so that a large fleet does not stall the loop
 
 log = logging.getLogger(__name__)
+
+
+class _BadTlsFiles(aiohttp.ClientError):
+    pass
 
 
 class Probes:
@@ -154,6 +159,11 @@ class _Prober:
         access, body = self._replica.access, bytearray()
         url = access.advertised_url or access.url
         options: Any = {"headers": access.headers, "proxy": proxy_for(url, access.proxy) or None}
+        if url.startswith("https:"):
+            try:
+                options["ssl"] = client_context(replica_files(access), "http/1.1")
+            except OSError as error:
+                raise _BadTlsFiles(f"its pool's tls files cannot be used: {error}") from None
         async with self._http.get(url + path, allow_redirects=False, **options) as answer:
             while len(body) < MOST_ANSWER_BYTES and (data := await answer.content.readany()):
                 body += data
@@ -166,8 +176,10 @@ def _protocol(replica: Replica) -> str:
 
 def _failure(error: aiohttp.ClientError) -> str:
     """Never the error's own text, which may repeat the request's headers."""
+    if isinstance(error, _BadTlsFiles):
+        return str(error)
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return "its certificate was not accepted; SSL_CERT_FILE names other authorities to trust"
+        return "its certificate was not accepted; the pool's tls.ca names another authority to trust"
     if isinstance(error, aiohttp.ClientSSLError):
         return "the TLS handshake failed; does it speak plain http://?"
     if isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):

@@ -27,6 +27,7 @@ class Runtime:
     def __init__(self, settings: BrokerConfig, overlay: Overlay, *, recover: bool) -> None:
         self.overlay = overlay
         self.core = Broker(secrets.token_hex(8), settings, overlay.pools(), monotonic(), recover=recover)
+        self.core.configure_tenants(overlay.tenants, monotonic())
         self._loop = asyncio.get_running_loop()
         self._probes = Probes(self.core.fleet, self.flush)
         self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
@@ -49,6 +50,11 @@ class Runtime:
         self._is_closing = True
         for _, close in self._peers.values():
             close()
+
+    def reload(self) -> None:
+        self.core.configure_tenants(self.overlay.tenants, monotonic())
+        self.apply_overlay()
+        self.flush()
 
     def apply_overlay(self) -> bool:
         """Says whether that changed anything."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import cast
 
 from capq.broker.core.broker import Broker
@@ -16,7 +19,24 @@ def status(broker: Broker, now: float) -> broker_pb2.GetStatusResponse:
         pools=[_pool(pool, now) for pool in broker.fleet.pools.values()],
         recovering=broker.recovering,
         sessions=len(broker.sessions),
+        tenants=_tenants(broker),
     )
+
+
+def _tenants(broker: Broker) -> Iterator[broker_pb2.TenantStatus]:
+    leases = (lease for pool in broker.fleet.pools.values() for lease in pool.waiting)
+    accounts = broker.dispatcher.tenants.accounts
+    waiting = Counter(lease.charge.account for lease in leases if lease.charge) if accounts else Counter()
+    for name, account in accounts.items():
+        if name or account.open or account.usage:
+            yield broker_pb2.TenantStatus(
+                name=name,
+                weight=account.settings.weight,
+                in_flight=len(account.open) - waiting[account],
+                waiting=waiting[account],
+                rate_limited=account.rate_limited,
+                usage=[broker_pb2.ModelUsage(model=m, **asdict(usage)) for m, usage in account.usage.items()],
+            )
 
 
 def _pool(pool: Pool, now: float) -> broker_pb2.PoolStatus:

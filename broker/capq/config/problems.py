@@ -14,7 +14,19 @@ from capq.config.schema import Config
 
 MOST_PROBLEMS = 5
 
-_SECRETS = {"api_key", "token", "headers", "proxy", "password", "default_callback_url", "log_sink"}
+_SECRETS = {
+    "api_key",
+    "token",
+    "headers",
+    "proxy",
+    "read_token",
+    "keys",
+    "key_hashes",
+    "cache_salt",
+    "password",
+    "default_callback_url",
+    "log_sink",
+}
 _EXPECTED = {
     "int_parsing": "a whole number",
     "int_type": "a whole number",
@@ -33,10 +45,11 @@ def explain(error: ValidationError, document: Document, schema: type[BaseModel] 
     problems: dict[tuple[str, str], str] = {}  # a fault in `defaults` shows again in every pool
     for detail in sorted(error.errors(), key=lambda each: each["loc"][:1] != ("defaults",)):
         key = tuple(name for name in detail["loc"] if name != "[key]")
-        if key[0] == "pools" and any(seen == dotted(("defaults", *key[2:])) for seen, _ in problems):
+        key = getattr(detail.get("ctx", {}).get("error"), "key", key)  # a check of the whole names its place
+        if key[:1] == ("pools",) and any(seen == dotted(("defaults", *key[2:])) for seen, _ in problems):
             continue
         problems[dotted(key), document.origin(key)] = _cause(detail, key, schema)
-    lines = [f"{origin}: {key}: {cause}" for (key, origin), cause in problems.items()]
+    lines = [": ".join(filter(None, (origin, key, cause))) for (key, origin), cause in problems.items()]
     more = [f"and {len(lines) - MOST_PROBLEMS} more"] if len(lines) > MOST_PROBLEMS else []
     return "\n".join(lines[:MOST_PROBLEMS] + more)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from hashlib import sha256
+from ipaddress import ip_network
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    IPvAnyNetwork,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -18,9 +21,12 @@ from capq.config.values import (
     Address,
     BrokerAddresses,
     Count,
+    File,
     HeaderName,
     HeaderValue,
     HttpUrl,
+    Key,
+    KeyHash,
     Path,
     PathPrefix,
     PathPrefixes,
@@ -33,6 +39,7 @@ from capq.config.values import (
     listed,
 )
 from capq.protocol.addresses import BROKER_PORT, FRONTEND_PORT, http_url
+from capq.protocol.tls import TlsFiles
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 DEFAULT_CAPACITY = 64
@@ -43,6 +50,38 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
+
+
+class Tls(Section):
+    """Paths of PEM files. Each process that needs one reads it on its own host."""
+
+    ca: File = ""
+    """The authority that the other side's certificate must come from."""
+    cert: File = ""
+    """Our own certificate, with its chain."""
+    key: File = ""
+    """Its private key, if that is not in `cert`."""
+
+    @property
+    def files(self) -> TlsFiles:
+        return TlsFiles(self.ca, self.cert, self.key)
+
+    @model_validator(mode="after")
+    def _key_has_cert(self) -> Self:
+        if self.key and not self.cert:
+            raise ValueError("`key` needs `cert`")
+        return self
+
+
+class ServerTls(Tls):
+    ca: File = ""
+    """Require client certificates from this authority."""
+
+    @model_validator(mode="after")
+    def _ca_has_cert(self) -> Self:
+        if self.ca and not self.cert:
+            raise ValueError("`ca` needs `cert`, since a server has to show a certificate of its own")
+        return self
 
 
 class ReplicaConfig(Section):
@@ -148,7 +187,10 @@ class PoolSettings(Section):
     free_paths: PathPrefixes = ()
     """Path prefixes that are forwarded at once, without a token."""
     allow_paths: PathPrefixes = ()
-    """Where capq adds a replica's key, the path prefixes that are forwarded besides the inference routes."""
+    """Where capq checks keys or adds one, the path prefixes that are forwarded besides inference routes."""
+    priority_ageing: Timer = 10
+    """A waiter counts as one class higher for each such time that it has waited."""
+    tls: Tls = Tls()
     timeouts: Timeouts = Timeouts()
     health: Health = Health()
 
@@ -193,6 +235,51 @@ class PoolConfig(PoolSettings):
         return replicas
 
 
+Priority = Literal["low", "normal", "high"]
+Rate = Annotated[int, Field(ge=1, le=10**15)]
+
+
+class TenantConfig(Section):
+    """A team or an application. Its limits hold over all frontends."""
+
+    keys: Annotated[tuple[Key, ...], BeforeValidator(listed)] = Field(default=(), repr=False)
+    """Its API keys. List the old and the new one while you rotate."""
+    key_hashes: Annotated[tuple[KeyHash, ...], BeforeValidator(listed)] = ()
+    """The same as SHA-256 in hex, so that the file holds no secret."""
+    pools: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """The pools that it may use. Default: all."""
+    weight: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
+    """Its share of a pool's work while others want more too."""
+    requests_per_minute: Rate | None = None
+    """Default: no limit."""
+    request_burst: Rate | None = None
+    """The size of that bucket. Default: a minute's worth."""
+    tokens_per_minute: Rate | None = None
+    """LLM tokens, of prompts and answers. Default: no limit."""
+    token_burst: Rate | None = None
+    """The size of that bucket. Default: a minute's worth."""
+    max_concurrent: Count | None = None
+    """Requests that it may have waiting or running. Default: no limit."""
+    priority: Priority = "normal"
+    """For a request without `x-capq-priority`."""
+    max_priority: Priority | None = None
+    """The highest that a request may ask for. Default: `priority`."""
+    cache_salt: str | None = Field(default=None, repr=False)
+    """Any text. Placement then matches its prompts only with those of tenants that have the same salt."""
+
+    @property
+    def all_key_hashes(self) -> tuple[str, ...]:
+        return (*(sha256(key.encode()).hexdigest() for key in self.keys), *self.key_hashes)
+
+    @model_validator(mode="after")
+    def _bursts_have_rates(self) -> Self:
+        if (self.request_burst and not self.requests_per_minute) or (
+            self.token_burst and not self.tokens_per_minute
+        ):
+            raise ValueError("a burst needs its rate: `requests_per_minute` or `tokens_per_minute`")
+        return self
+
+
 class SessionTimers(Section):
     """The timers of docs/guarantees.md. Frontends learn them from the broker."""
 
@@ -218,18 +305,35 @@ class BrokerConfig(Section):
     port: Port = BROKER_PORT
     """The port for gRPC."""
     admin_host: str = "127.0.0.1"
-    """The address for the broker's metrics."""
+    """The address for the broker's metrics. Beyond loopback, scrapers must send one of the tokens."""
     admin_port: Port | None = None
     """The port for the broker's metrics. Default: 7772 if it is free."""
     token: HeaderValue | None = Field(default=None, repr=False)
     """A secret that every caller must send. Frontends and the CLI read it from this key too."""
+    read_token: HeaderValue | None = Field(default=None, repr=False)
+    """A second secret, for callers that may only inspect."""
+    tls: ServerTls = ServerTls()
+    read_only_names: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """Client certificates with one of these names may only inspect."""
     insecure: bool = False
-    """Listen beyond loopback without a token."""
+    """Listen beyond loopback with neither a token nor client certificates."""
     index_memory: Size = 256 * MIB
     """For what the broker remembers of prompts, conversations and stored responses."""
     record_trace: str | None = None
     """A file to append a trace to, for `capq simulate`. It holds times, lengths and hashes, never text."""
     session: SessionTimers = SessionTimers()
+
+    @property
+    def checks_callers(self) -> bool:
+        return bool(self.token or self.tls.ca)
+
+    @model_validator(mode="after")
+    def _readers_are_told_apart(self) -> Self:
+        if self.read_token and (not self.checks_callers or self.read_token == self.token):
+            raise ValueError("`read_token` needs a different `token`, or callers could simply leave it out")
+        if self.read_only_names and not self.tls.ca:
+            raise ValueError("`read_only_names` needs `tls.ca`")
+        return self
 
 
 class Limits(Section):
@@ -291,18 +395,45 @@ class FrontendConfig(Section):
     """The shortest drain: how long to keep serving while readiness fails, so that a balancer notices."""
     drain_timeout: Seconds = 600
     """After that, how long open requests may take before they are cut."""
+    tenant_header: HeaderName | None = None
+    """A header in which your own gateway names the tenant, in place of a key."""
+    gateways: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(listed)] = (
+        ip_network("127.0.0.0/8"),
+        ip_network("::1/128"),
+    )
+    """The addresses or networks from which that header is believed."""
+    tls: ServerTls = ServerTls()
+    broker_tls: Tls = Tls()
     limits: Limits = Limits()
     timeouts: ClientTimeouts = ClientTimeouts()
+
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class _ProblemAt(ValueError):
+    def __init__(self, key: tuple[str, ...], cause: str) -> None:
+        super().__init__(cause)
+        self.key = key
 
 
 class Config(Section):
     """A whole configuration file."""
 
-    pools: Annotated[
-        dict[Annotated[str, Field(min_length=1, max_length=256)], PoolConfig], Field(max_length=10_000)
-    ] = {}
+    pools: Annotated[dict[Name, PoolConfig], Field(max_length=10_000)] = {}
     """By name. URLs on the command line make the pool `default`."""
     defaults: PoolSettings = PoolSettings()
     """Settings for every pool that does not have its own."""
+    tenants: Annotated[dict[Name, TenantConfig], Field(max_length=10_000)] = {}
+    """By name. If there are none, no key is needed."""
     broker: BrokerConfig = BrokerConfig()
     frontend: FrontendConfig = FrontendConfig()
+
+    @model_validator(mode="after")
+    def _keys_have_one_owner(self) -> Self:
+        owners: dict[str, str] = {}
+        for name, tenant in self.tenants.items():
+            for key in tenant.all_key_hashes:
+                if owners.setdefault(key, name) != name:
+                    raise _ProblemAt(("tenants", name), f"one of its keys also belongs to {owners[key]!r}")
+        return self

@@ -64,13 +64,15 @@ def _expanded(key: Key, tree: dict[str, Any]) -> list[Key]:
 
 
 def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
-    pools, defaults = tree.get("pools"), tree.get("defaults")
+    pools, defaults, tenants = tree.get("pools"), tree.get("defaults"), tree.get("tenants")
     tree = dict(_without_nulls(tree))
     if isinstance(pools, dict):
         base = defaults if isinstance(defaults, dict) else {}
         tree["pools"] = {
             name: merged(_without_nulls(base), _without_nulls(pool or {})) for name, pool in pools.items()
         }
+    if isinstance(tenants, dict):  # one with no keys yet still means that keys are needed
+        tree["tenants"] = {name: _without_nulls(tenant or {}) for name, tenant in tenants.items()}
     return tree
 
 

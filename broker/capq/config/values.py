@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Annotated
 
@@ -74,6 +75,23 @@ def _header_value(text: str) -> str:
     return text
 
 
+def _key(text: str) -> str:
+    if not (text := _header_value(text)):
+        raise ValueError("must not be empty")
+    return text
+
+
+def _key_hash(text: str) -> str:
+    text = text.strip().lower().removeprefix("sha256:").removesuffix("-").strip()
+    if not re.fullmatch(r"[0-9a-f]{64}", text):
+        raise ValueError("expected the 64 hex digits of `printf %s KEY | sha256sum`")
+    return text
+
+
+def _file(text: str) -> str:
+    return os.path.expanduser(text.strip())  # noqa: PTH111 - a relative path must stay as it was typed
+
+
 def listed(value: object) -> object:
     """One item, or several with commas between them, may stand for a list."""
     if isinstance(value, str):
@@ -92,6 +110,9 @@ PathPrefixes = Annotated[tuple[PathPrefix, ...], BeforeValidator(listed)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 HeaderValue = Annotated[str, AfterValidator(_header_value)]
 ReplicaUrl = Annotated[str, AfterValidator(replica_url)]
+Key = Annotated[str, AfterValidator(_key)]
+KeyHash = Annotated[str, AfterValidator(_key_hash)]
+File = Annotated[str, AfterValidator(_file)]
 HttpUrl = Annotated[str, AfterValidator(http_url)]
 Address = Annotated[str, AfterValidator(lambda text: at_address("http://host", text).removeprefix("http://"))]
 Proxy = Annotated[str, AfterValidator(proxy_setting)]

@@ -38,7 +38,8 @@ async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
         _row("Replicas", "none yet; add one with `capq replica add URL`")
     if "Frontend" in servers.addresses:
         model = next((model for _, _, models in replicas for model in models if offers_chat), None)
-        _row("Try", curl_line(servers.addresses["Frontend"], model))
+        key = ' -H "authorization: Bearer $KEY"' if config.tenants else ""
+        _row("Try", curl_line(servers.addresses["Frontend"], model) + key)
     else:
         _row("Try", f"capq frontend --broker {servers.addresses['Broker']}")
     if servers.broker and servers.broker.runtime and servers.broker.runtime.core.recovering:

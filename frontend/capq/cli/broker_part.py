@@ -38,16 +38,18 @@ class BrokerPart:
         self._port_flag = "--broker-port" if is_embedded else "--port"
         self._is_shared = not is_embedded or config.broker.host is not None
         self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
-        if not (is_loopback(self._host) or self._settings.token or self._settings.insecure):
+        if not (is_loopback(self._host) or self._settings.checks_callers or self._settings.insecure):
             raise click.ClickException(
                 f"a broker on {self._host} gives the replicas' keys, and control of the fleet, to anyone "
                 "who can reach it. Set CAPQ_TOKEN here and on each frontend, or pass --insecure"
             )
+        if not (is_loopback(self._settings.admin_host) or self._settings.token or self._settings.insecure):
+            raise click.ClickException("metrics beyond loopback need CAPQ_TOKEN, or --insecure")
 
     def reload(self, config: Config) -> None:
         self._overlay.rebase(config)
         if self.runtime:
-            self.runtime.apply_overlay()
+            self.runtime.reload()
 
     async def resume(self, ejected: Sequence[str], *, recover: bool) -> None:
         """Starts a new broker. With `recover`, frontends have outlived the last one."""
@@ -83,9 +85,8 @@ class BrokerPart:
                 stack.enter_context(recording(runtime.core, Path(settings.record_trace).expanduser()))
             server = grpc_server(
                 runtime,
+                settings,
                 host,
-                settings.port,
-                settings.token,
                 admits_frontends=self._is_shared,
                 own_socket=self._own_socket,
             )
@@ -104,4 +105,4 @@ class BrokerPart:
             log.warning("Going on without the broker's metrics: %s", error.message)
         else:
             self.addresses["Metrics"] = f"http://{address_of(listener)}/metrics"
-            await stack.enter_async_context(admin_server(runtime.core, listener))
+            await stack.enter_async_context(admin_server(runtime.core, settings, listener))

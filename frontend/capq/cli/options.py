@@ -14,6 +14,14 @@ import click
 if TYPE_CHECKING:
     from capq.config.sources import Override, Sources
 
+# These have no flag, and the commands that only call a broker read them too.
+_VARIABLES = {
+    "CAPQ_TOKEN": "broker.token",
+    "CAPQ_BROKER_CA": "frontend.broker_tls.ca",
+    "CAPQ_BROKER_CERT": "frontend.broker_tls.cert",
+    "CAPQ_BROKER_KEY": "frontend.broker_tls.key",
+}
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -74,8 +82,9 @@ def _sources(
     if urls:  # first, so that settings for every pool reach this one
         replicas = [url for text in urls for url in text.replace(",", " ").split()]
         variables.append(Override(("pools", DEFAULT_POOL, "replicas"), replicas, "URL"))
-    if token := os.environ.get("CAPQ_TOKEN"):  # not a flag, since other users can read a command line
-        variables.append(Override(("broker", "token"), token, "CAPQ_TOKEN"))
+    for name, key in _VARIABLES.items():
+        if value := os.environ.get(name):
+            variables += _overrides((key,), value, name)
     for flag in flags:
         # Kubernetes sets CAPQ_PORT=tcp://... in every pod beside a Service that is named capq.
         if (value := os.environ.get(flag.variable)) and not value.startswith("tcp://"):

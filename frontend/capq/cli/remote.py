@@ -12,6 +12,8 @@ from capq.protocol.addresses import BROKER_PORT, broker_addresses
 from capq.protocol.channels import CLIENT_OPTIONS, token_metadata
 
 if TYPE_CHECKING:
+    import grpc
+
     from capq.v1.broker_pb2 import GetStatusResponse
 
 CALL_S = 5.0
@@ -39,7 +41,7 @@ class Remote:
             grpc.StatusCode.UNIMPLEMENTED,
         )
         for address in self._addresses:
-            with grpc.insecure_channel(address, CLIENT_OPTIONS) as channel:
+            with _channel(address) as channel:
                 stub = broker_pb2_grpc.BrokerServiceStub(channel)
                 try:
                     return getattr(stub, method)(request, timeout=CALL_S, metadata=metadata)
@@ -48,8 +50,22 @@ class Remote:
                         raise click.ClickException(str(error.details())) from None
         raise click.ClickException(
             f"no capq broker answers at {', '.join(self._addresses)}. Is `capq serve` or `broker` running? "
-            f"--broker takes its gRPC address, which has port {BROKER_PORT} unless changed"
+            f"--broker takes its gRPC address, which has port {BROKER_PORT} unless changed. "
+            "One with TLS needs CAPQ_BROKER_CA, and perhaps CAPQ_BROKER_CERT and CAPQ_BROKER_KEY"
         )
+
+
+def _channel(address: str) -> grpc.Channel:
+    import grpc
+
+    from capq.protocol.tls import broker_files
+
+    if not any(files := broker_files(os.environ)):
+        return grpc.insecure_channel(address, CLIENT_OPTIONS)
+    try:
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(*files.pem()), CLIENT_OPTIONS)
+    except OSError as error:
+        raise click.ClickException(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def broker_option(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import signal
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from capq.cli.process import run_process
 from capq.config.document import ConfigError
 from capq.config.schema import Config
 from capq.config.sources import Sources
+from capq.protocol.tls import client_context
 
 if TYPE_CHECKING:
     from capq.cli.broker_part import BrokerPart
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 Role = Literal["serve", "broker", "frontend"]
 
 log = logging.getLogger(__name__)
-_LIVE_FRONTEND_KEYS = {"limits", "timeouts", "drain_delay", "drain_timeout"}
+_LIVE_FRONTEND_KEYS = {"limits", "timeouts", "drain_delay", "drain_timeout", "tenant_header", "gateways"}
 
 
 @dataclass
@@ -58,7 +60,25 @@ def run(sources: Sources, role: Role, *, take_over: bool = False) -> None:
         )
     if take_over and not config.frontend.run_dir:
         raise click.UsageError("--take-over needs the --run-dir of the frontend that it replaces.")
+    _check_tls_files(config, role)
     run_process(partial(_main, config, sources.load, role, None, take_over))
+
+
+def _check_tls_files(config: Config, role: Role) -> None:
+    used = {
+        "broker.tls": config.broker.tls if role != "frontend" else None,
+        "frontend.tls": config.frontend.tls if role != "broker" else None,
+        "frontend.broker_tls": config.frontend.broker_tls if role == "frontend" else None,
+    } | {f"pools.{name}.tls": pool.tls for name, pool in config.pools.items() if role != "frontend"}
+    for key, tls in used.items():
+        try:
+            if tls and any(tls.files):
+                client_context(tls.files, "h2")
+        except ssl.SSLError as error:
+            cause = "expected PEM files, with a key that has no password and matches its certificate"
+            raise click.ClickException(f"{key}: {cause} ({error.reason or 'it cannot be parsed'})") from None
+        except OSError as error:
+            raise click.ClickException(f"{key}: cannot read {error.filename}: {error.strerror}") from None
 
 
 def run_config(config: Config, adapter: Adapter) -> None:
@@ -123,6 +143,8 @@ def _reload(load: Callable[[], Config], started_with: Config, servers: Servers) 
         config = load()
         if started_with.pools and not config.pools and servers.broker:
             raise ConfigError("the file has no pools; is it only half written?")
+        if started_with.tenants and not config.tenants and servers.broker:
+            raise ConfigError("the file has no tenants, which would let anyone in; restart if you mean that")
     except ConfigError as error:
         log.error("Reload failed, so nothing changed: %s", error)
         return

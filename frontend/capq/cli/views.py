@@ -29,6 +29,8 @@ def status(answer: pb.GetStatusResponse) -> RenderableType:
         )
     for pool in answer.pools:
         parts += [_pool_line(pool), _replica_table(pool)]
+    if answer.tenants:
+        parts += ["", _tenant_table(answer)]
     return Group(*parts or ["There are no pools. Add a replica with `capq replica add URL`."])
 
 
@@ -71,6 +73,22 @@ def _replica_table(pool: pb.PoolStatus) -> Table:
         rows.add_row(
             replica.url, Text(state.name.lower(), style=style), _slots(replica), hits, _notes(replica)
         )
+    return rows
+
+
+def _tenant_table(answer: pb.GetStatusResponse) -> Table:
+    columns = ("Weight", "In flight", "Waiting", "Over rate", "Requests", "Prompt", "Cached", "Output")
+    rows = table("Tenant", "Model", *columns, numbers_from=2)
+    for tenant in answer.tenants:
+        now = [
+            f"{tenant.weight:g}",
+            *(f"{n:,}" for n in (tenant.in_flight, tenant.waiting, tenant.rate_limited)),
+        ]
+        name = tenant.name or "(unnamed)"
+        for usage in tenant.usage or [pb.ModelUsage()]:
+            totals = (usage.requests, usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
+            rows.add_row(name, usage.model or "-", *now, *(f"{count:,}" for count in totals))
+            name, now = "", [""] * len(now)
     return rows
 
 

@@ -17,10 +17,11 @@ from capq.client.grpc_transport import GrpcTransport
 from capq.protocol.addresses import BROKER_PORT, broker_addresses, replica_url
 from capq.protocol.keys import key_of
 from capq.protocol.messages import Acquire, Outcome, PoolRoute, RefusalReason
+from capq.protocol.tls import TlsFiles
 
 
 class Refused(Exception):
-    """No token will come. `reason` is unknown_pool, no_replica, queue_full, queue_timeout or invalid."""
+    """No token will come. `reason` is the protocol's RefusalReason in lower case, such as queue_full."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -62,10 +63,13 @@ class Client:
         token: str | None = None,
         on_broker_loss: Literal["share", "wait"] = "share",
         connect_timeout_s: float = 10.0,
+        tls_ca: str = "",
+        tls_cert: str = "",
+        tls_key: str = "",
     ) -> None:
         if on_broker_loss not in ("share", "wait"):
             raise ValueError(f"on_broker_loss must be 'share' or 'wait', not {on_broker_loss!r}")
-        self._transport = GrpcTransport(broker_addresses(broker), token)
+        self._transport = GrpcTransport(broker_addresses(broker), token, TlsFiles(tls_ca, tls_cert, tls_key))
         self._on_broker_loss = on_broker_loss
         self._connect_timeout_s = connect_timeout_s
         self._driver: SessionDriver | None = None
@@ -109,6 +113,7 @@ class Client:
         conversation: str | None = None,
         exclude: Iterable[str] = (),
         request_id: str = "",
+        tenant: str = "",
     ) -> AsyncIterator[Lease]:
         """Waits for a token, and frees it when the block ends, however it ends. Raises `Refused`.
 
@@ -127,7 +132,9 @@ class Client:
             conversation=key_of(conversation or ""),
             exclude=tuple(map(replica_url, exclude)),
         )
-        prompts.describe(document, acquire)
+        known = driver.session.routes.tenants.get(tenant)
+        prompts.describe(document, acquire, known.cache_salt if known else 0)
+        acquire.tenant, acquire.priority = tenant, known.priority if known else 0
         answered = asyncio.Event()
         claim = driver.acquire(acquire, lambda _: answered.set(), monotonic())
         lease, outcome = None, Outcome.UNSPECIFIED

@@ -12,25 +12,31 @@ import grpc
 
 from capq.client.driver import BrokerUnavailable, Receive, Send
 from capq.protocol import codec
-from capq.protocol.channels import CLIENT_OPTIONS, SERVICE, token_metadata
+from capq.protocol.channels import SERVICE, token_metadata
 from capq.protocol.messages import FrontendMessage
 from capq.protocol.outbox import Outbox
+from capq.protocol.tls import TlsFiles, broker_channel
 
 CONNECT_S = 3.0
+_NO_TLS = TlsFiles()
 
 
 class GrpcTransport:
-    """Each stream tries the next address, on a channel of its own: after silence the old socket may be dead."""
+    """Each stream tries the next address, on a new channel: after silence the old socket may be dead."""
 
-    def __init__(self, addresses: Sequence[str], token: str | None) -> None:
+    def __init__(self, addresses: Sequence[str], token: str | None, tls: TlsFiles = _NO_TLS) -> None:
+        self._tls = tls
         self._addresses = itertools.cycle(addresses)
         self._metadata = token_metadata(token)
 
     async def __call__(self, opened: Callable[[Send], Receive]) -> None:
         address = next(self._addresses)
-        channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
         try:
-            await _connect(channel, address)
+            channel = broker_channel(address, self._tls)
+        except OSError as error:
+            raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
+        try:
+            await _connect(channel, f"{address} with TLS" if any(self._tls) else address)
             call: grpc.aio.StreamStreamCall[bytes, bytes]
             call = channel.stream_stream(f"/{SERVICE}/Session")(metadata=self._metadata)
             outbox = Outbox(codec.to_broker)

@@ -16,7 +16,7 @@ import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from capq.protocol.keys import key_of
-from capq.protocol.messages import MAX_BLOCKS, Acquire
+from capq.protocol.messages import END_BYTES, MAX_BLOCKS, Acquire
 
 LONGEST_NAME = 1024
 UINT32_MAX = (1 << 32) - 1
@@ -36,7 +36,7 @@ def model_of(body: dict[str, Any]) -> str:
     return model[:LONGEST_NAME] if model.isascii() else model[:LONGEST_NAME].encode(errors="replace").decode()
 
 
-def describe(body: dict[str, Any], acquire: Acquire) -> None:
+def describe(body: dict[str, Any], acquire: Acquire, salt: int = 0) -> None:
     """Fills in what a generation request says of itself. Takes any JSON object."""
     acquire.streaming = body.get("stream") is True
     limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
@@ -44,9 +44,15 @@ def describe(body: dict[str, Any], acquire: Acquire) -> None:
         acquire.max_tokens = min(limit, UINT32_MAX)
     if type(previous := body.get("previous_response_id")) is str:
         acquire.pin = key_of(previous)
-    acquire.conversation = acquire.conversation or key_of(_conversation(body))
+    if conversation := key_of(_conversation(body)):
+        acquire.conversation = acquire.conversation or conversation ^ salt
     seed = key_of(f"{acquire.model}\0{body.get('cache_salt') or ''}")
-    acquire.block_hashes, acquire.block_ends = _chain(_pieces(body), seed)
+    acquire.block_hashes, acquire.block_ends = _chain(_pieces(body), seed ^ salt)
+    if acquire.block_ends:
+        acquire.generates, acquire.prompt_bytes = (
+            True,
+            int.from_bytes(acquire.block_ends[-END_BYTES:], "little"),
+        )
 
 
 def _chain(pieces: Iterator[bytes], seed: int) -> tuple[bytes, bytes]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from capq.protocol.addresses import replica_key, replica_url
-from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes
+from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
 
 class RouteTable:
@@ -14,6 +14,8 @@ class RouteTable:
         self.pools: dict[str, PoolRoute] = {}
         self.replicas: dict[str, ReplicaInfo] = {}
         self.applications: dict[str, PoolRoute] = {}  # the gRPC pools
+        self.tenants: dict[str, TenantInfo] = {}
+        self.tenants_by_key: dict[str, TenantInfo] = {}  # by the key's SHA-256
         self.version = 0
         self.is_populated = False
         self.has_seen_replica = False
@@ -32,6 +34,8 @@ class RouteTable:
         for pool in pools:
             if pool.protocol == "http":
                 self._by_prefix.setdefault(pool.route_prefix.rstrip("/"), []).append(pool)
+        self.tenants = {tenant.name: tenant for tenant in routes.tenants}
+        self.tenants_by_key = {key: tenant for tenant in routes.tenants for key in tenant.key_hashes}
         self.is_populated = True
         self._changed()
 

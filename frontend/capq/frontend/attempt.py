@@ -86,6 +86,8 @@ class Attempt:
     def upstream_ready(self) -> None:
         exchange, upload, upstream = self._exchange, self._exchange.upload, self._upstream
         assert upstream
+        if not upstream.is_reused and exchange.fail_if_late(monotonic()):  # connecting took time
+            return
         extra = [(b"x-request-id", exchange.id)]
         if self._origin.info.ranks > 1:
             extra.append((RANK_HEADER, b"%d" % self._claim.rank))
@@ -162,7 +164,6 @@ class Attempt:
             exchange.finish(
                 self.status,
                 self._outcome(head.headers if head and not trailers else trailers),
-                watcher.usage(),
             )
             exchange.client.send(head, data, True, trailers)
 

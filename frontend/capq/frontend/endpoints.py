@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
+from capq.client.routes import is_under
+
 
 class Api(Enum):
     OPENAI = auto()  # chat and completions
@@ -25,7 +27,10 @@ class Endpoint:
     generates: bool = False  # it has a prompt to prefill, and may stream
     is_free: bool = False  # it needs no token
     response_id: str = ""
+    lists_models: bool = False
 
+
+MODELS_PATH = "/v1/models"
 
 _GENERATING = {
     "/v1/chat/completions": Api.OPENAI,
@@ -65,7 +70,7 @@ def _endpoint(raw_path: bytes) -> Endpoint:
     path = raw_path.decode("latin-1")
     match = _KNOWN.search(path[-_LONGEST_ROUTE:])
     if match is None:
-        return Endpoint(path)
+        return Endpoint(path, lists_models=is_under(path, MODELS_PATH))
     route = match["route"]
     if match["generating"]:
         return Endpoint(path, route, _GENERATING[route], generates=True)

@@ -13,6 +13,7 @@ from capq.frontend.http import Head, Headers
 from capq.protocol.messages import Refusal, RefusalReason
 
 RETRY_AFTER_MS = (1000, 3000)  # SDKs obey it to the letter, so the jitter has to come from us
+LONGEST_RETRY_AFTER_MS = 60_000  # SDKs ignore more, or give up at once
 
 _TYPES = {
     401: "authentication_error",
@@ -26,7 +27,7 @@ _TYPES = {
 }
 _GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 408: 4, 413: 8, 429: 8, 431: 8, 504: 4}
 _GRPC_UNAVAILABLE = 14
-_REFUSAL_STATUS = {RefusalReason.INVALID: 400}
+_REFUSAL_STATUS = {RefusalReason.INVALID: 400, RefusalReason.FORBIDDEN: 403, RefusalReason.RATE_LIMITED: 429}
 
 
 class HttpError(Exception):
@@ -34,6 +35,8 @@ class HttpError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+        self.retry_after_s = 0.0  # where it is known
+        self.headers: Headers = [(b"www-authenticate", b"Bearer")] if status == 401 else []
 
     def answer(self, api: Api, request_id: bytes = b"") -> tuple[Head, bytes]:
         if api is Api.GRPC:
@@ -44,9 +47,10 @@ class HttpError(Exception):
         if request_id:
             head.headers.append((b"x-request-id", request_id))
         if self.status in (429, 502, 503):
-            pause_ms = random.randint(*RETRY_AFTER_MS)
+            pause_ms = self._pause_ms()
             head.headers.append((b"retry-after", b"%d" % math.ceil(pause_ms / 1000)))
             head.headers.append((b"retry-after-ms", b"%d" % pause_ms))
+        head.headers += self.headers
         return head, body
 
     def event(self) -> bytes:
@@ -64,6 +68,11 @@ class HttpError(Exception):
             (b"grpc-message", quote(f"capq: {self}", safe=" :;,'()/").encode()),
         ]
 
+    def _pause_ms(self) -> int:
+        if not self.retry_after_s:
+            return random.randint(*RETRY_AFTER_MS)
+        return min(LONGEST_RETRY_AFTER_MS, math.ceil(self.retry_after_s * random.uniform(1000, 1200)))
+
     def _document(self, api: Api) -> dict[str, object]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
         message = f"capq: {self}"
@@ -79,7 +88,12 @@ def whole_answer(status: int, content_type: bytes, body: bytes) -> tuple[Head, b
 
 
 def refused(refusal: Refusal) -> HttpError:
-    return HttpError(_REFUSAL_STATUS.get(refusal.reason, 503), refusal.reason.name.lower(), refusal.message)
+    error = HttpError(_REFUSAL_STATUS.get(refusal.reason, 503), refusal.reason.name.lower(), refusal.message)
+    error.retry_after_s = refusal.retry_after_s
+    error.headers = [
+        (f"x-ratelimit-{name}".encode(), value.encode()) for name, value in refusal.rates.items()
+    ]
+    return error
 
 
 def replica_failed(url: str, cause: str) -> HttpError:

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from capq.client.claims import Claim
-from capq.client.session import NO_USAGE, Usage
+from capq.client.session import NO_USAGE
 from capq.config.schema import Timeouts
-from capq.frontend import errors, routing
+from capq.frontend import errors, keys, routing
 from capq.frontend.attempt import Attempt
 from capq.frontend.endpoints import Api, endpoint_of
 from capq.frontend.errors import HttpError
@@ -24,14 +24,16 @@ from capq.frontend.http import Downstream, Request
 from capq.frontend.retries import Failure
 from capq.frontend.timer import Timer
 from capq.frontend.uploads import Upload
-from capq.protocol.messages import Acquire, Outcome, PoolRoute, Refusal, RefusalReason
+from capq.protocol.messages import PRIORITIES, Acquire, Outcome, PoolRoute, Refusal, RefusalReason, TenantInfo
 
 if TYPE_CHECKING:
     from capq.frontend.worker import Worker
 
 CLIENT_LEFT = 499  # for metrics only
+MODELS_TIMEOUT_S = 3.0  # for the broker's first answer; whoever lists models is usually a person
 _ROUTES_TIMEOUT_S = Timeouts().queue
 _UNROUTED = PoolRoute()
+_ANYONE = TenantInfo(max_priority=PRIORITIES["high"])  # where no key is needed
 
 
 class Exchange:
@@ -50,7 +52,8 @@ class Exchange:
         self.queued_s = 0.0
         self.is_parsed = self.is_client_slow = False
         self._is_read = self._is_finished = self._has_died = False
-        self._deadline_s = math.inf  # the longest that the client will wait for a token
+        self.deadline_s = math.inf  # the longest that the client will wait for a replica to get it
+        self._tenant = _ANYONE
         self._asking: asyncio.Task[None] | None = None
         self._claim: Claim | None = None
         self._attempt: Attempt | None = None
@@ -67,8 +70,9 @@ class Exchange:
                 self._is_finished = True
                 return self.client.send(*answer, True)
             worker.admit(self)
-            self._deadline_s = routing.deadline_s(request)
+            self.deadline_s = routing.deadline_s(request)
             if not end:
+                self._authenticate()  # before a stranger's body takes any memory
                 self.upload.check_length(request.length or 0)
                 if request.fields.get(b"expect", b"").lower() == b"100-continue":
                     self.client.invite_body()
@@ -99,7 +103,7 @@ class Exchange:
     def client_gone(self) -> None:
         attempt = self._attempt
         if attempt and attempt.status and attempt.watcher.is_finished():  # SDKs hang up on the last event
-            self.finish(attempt.status, attempt.watcher.outcome(), attempt.watcher.usage())
+            self.finish(attempt.status, attempt.watcher.outcome())
         else:
             self.finish(101 if attempt and attempt.status == 101 else CLIENT_LEFT)
 
@@ -111,18 +115,16 @@ class Exchange:
     # Route and acquire.
 
     def route(self) -> None:
+        """Called again whenever the routes change, for as long as they cannot tell."""
         worker, request, body = self.worker, self.request, self.upload.peek()
         try:
-            routed = routing.route(worker.routes, request, self.endpoint, body)
-            if routed and worker.origins.adds_keys(routed.pool):
-                routing.check_allowed(routed.pool, self.endpoint)
+            routed = self._find_pool(body) if worker.routes.is_populated else None
         except HttpError as error:
             self.fail(error)
             return
         if routed is None:
-            if self.timer.name != "queue":
-                self.timer.set("queue", _ROUTES_TIMEOUT_S)
-            worker.unrouted[self] = None
+            if not self._is_finished:
+                self._wait_for_routes()
             return
         if routed.body is not body:
             growth = self.upload.rewrite(routed.body)
@@ -139,6 +141,29 @@ class Exchange:
             self._asking = worker.finish_before_exit(self._ask_outside_router())
         else:
             self._ask(self._acquire)
+
+    def _find_pool(self, body: bytes) -> routing.Routed | None:
+        worker, tenant = self.worker, self._authenticate()
+        if self.endpoint.lists_models and self.request.method in (b"GET", b"HEAD"):
+            answer = worker.own_routes.models(self.endpoint, tenant)
+            if answer:
+                self.finish(200)
+                self.client.send(*answer, True)
+                return None
+        routed = routing.route(worker.routes, self.request, self.endpoint, body, tenant)
+        if routed and (tenant.name or worker.origins.adds_keys(routed.pool)):
+            routing.check_allowed(routed.pool, self.endpoint)
+        return routed
+
+    def _authenticate(self) -> TenantInfo:
+        if self._tenant is _ANYONE and self.worker.routes.tenants:
+            self._tenant = keys.authenticate(self.worker.routes, self.worker.settings, self.request)
+        return self._tenant
+
+    def _wait_for_routes(self) -> None:
+        if self.timer.name != "routes":
+            self.timer.set("routes", MODELS_TIMEOUT_S if self.endpoint.lists_models else _ROUTES_TIMEOUT_S)
+        self.worker.unrouted[self] = None
 
     async def _ask_outside_router(self) -> None:
         try:
@@ -163,8 +188,8 @@ class Exchange:
             self._refused(claim.refusal)
         elif claim.aborted:
             self.fail(HttpError(503, "broker_lost", "the broker is away, and on_broker_loss is abort"))
-        elif monotonic() - self.started_at >= self._deadline_s:
-            self.fail(errors.timed_out("deadline", self._deadline_s))
+        elif self.deadline_s < math.inf and self.fail_if_late(monotonic()):
+            return
         elif origin := self.worker.origins.get(claim.replica, self.pool):
             self.queued_s += claim.granted_at - claim.asked_at
             self._attempt = Attempt(self, claim, origin)
@@ -177,6 +202,9 @@ class Exchange:
             self.fail(errors.refused(refusal))
         elif self.pool.fallback and not (self._acquire.replica or self._acquire.pin):
             self._fall_back()
+        elif self._acquire.tokenless and self.pool.when_down == "wait" and not self._tried:
+            self._acquire = replace(self._acquire, tokenless=False)  # waiting is done in the queue
+            self._ask(self._acquire)
         else:
             self.fail(self._last_error or errors.refused(refusal))
 
@@ -194,7 +222,7 @@ class Exchange:
             return False
         self._tried, self._last_error = tried, error
         self._has_died |= failure is Failure.DIED
-        self._end_attempt(failure.outcome, NO_USAGE)
+        self._end_attempt(failure.outcome)
         self.timer.seconds = math.inf
         self.worker.metrics.retry(self.pool.name)
         self._ask(replace(self._acquire, exclude=tried, waited_s=self.queued_s))
@@ -207,10 +235,18 @@ class Exchange:
     def check_timers(self, now: float) -> None:
         if self._attempt:
             self._attempt.check_timers(now)
-        elif now - self.started_at >= self._deadline_s:
-            self.fail(errors.timed_out("deadline", self._deadline_s))
+        elif self.fail_if_late(now):
+            return
+        elif self.timer.has_run_out(now) and self.timer.name == "routes":
+            cause = f"the pools are not known after {self.timer.seconds:g} s; is the broker up?"
+            self.fail(HttpError(503, "no_broker", cause))
         elif self.timer.has_run_out(now):
             self.fail(errors.timed_out(self.timer.name, self.timer.seconds))
+
+    def fail_if_late(self, now: float) -> bool:
+        if is_late := now - self.started_at >= self.deadline_s:
+            self.fail(errors.timed_out("deadline", self.deadline_s))
+        return is_late
 
     def fail(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         if self._is_finished:
@@ -228,7 +264,7 @@ class Exchange:
 
     # Finish.
 
-    def finish(self, status: int, outcome: Outcome = Outcome.UNSPECIFIED, usage: Usage = NO_USAGE) -> None:
+    def finish(self, status: int, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         if self._is_finished:
             return
         self._is_finished = True
@@ -237,14 +273,15 @@ class Exchange:
             self._asking.cancel()
         if claim := self._claim:
             worker.metrics.queued(self.pool.name, self.queued_s if claim.replica else claim.waited_s(now))
-        self._end_attempt(outcome, usage)
+        self._end_attempt(outcome)
         self.upload.drop()
         worker.retire(self)
         worker.metrics.finished(self.pool.name, status, now - self.started_at)
 
-    def _end_attempt(self, outcome: Outcome, usage: Usage) -> None:
+    def _end_attempt(self, outcome: Outcome) -> None:
         claim, attempt, driver = self._claim, self._attempt, self.worker.driver
         self._claim = self._attempt = None
+        usage = attempt.watcher.usage() if attempt and attempt.status else NO_USAGE
         if claim and attempt and attempt.stop():
             driver.release_soon(claim, outcome, usage)  # after the socket has really closed
         elif claim:

@@ -253,7 +253,8 @@ class Http1Connection(Connection):
         else:
             self.deadline = monotonic() + LINGER_S
             self.resume_upload()
-            self.transport.write_eof()
+            if self.transport.can_write_eof():  # TLS cannot
+                self.transport.write_eof()
 
 
 def _has_hung_up(transport: asyncio.Transport) -> bool:

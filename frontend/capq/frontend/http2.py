@@ -1,4 +1,4 @@
-"""An HTTP/2 client connection, in cleartext with prior knowledge."""
+"""An HTTP/2 client connection: by ALPN, or in cleartext with prior knowledge."""
 
 from __future__ import annotations
 

@@ -9,16 +9,15 @@ from urllib.parse import unquote
 import msgspec
 
 from capq.client.routes import RouteTable
-from capq.frontend.endpoints import Endpoint
+from capq.frontend.endpoints import MODELS_PATH, Endpoint
 from capq.frontend.errors import HttpError, whole_answer
 from capq.frontend.http import Head, Request
-from capq.protocol.messages import ReplicaState
+from capq.protocol.messages import PoolRoute, ReplicaState, TenantInfo
 
 if TYPE_CHECKING:
     from capq.frontend.worker import Worker
 
 Answer = tuple[Head, bytes]
-_MODEL_PATH = "/v1/models/"
 _LENGTHS = ("max_model_len", "context_length", "context_window")
 
 
@@ -29,7 +28,6 @@ class OwnRoutes:
         self._handlers: dict[str, Callable[[], Answer]] = {
             "/health": self._health,
             "/metrics": self._metrics,
-            "/v1/models": self._models,
             "/-/healthz": lambda: self._unready() or _text(200, "success"),
             "/-/routes": lambda: self._unready() or self._route_table(),
             "/-/live": lambda: _text(200, "live"),
@@ -38,11 +36,20 @@ class OwnRoutes:
     def answer(self, request: Request, endpoint: Endpoint) -> Answer | None:
         if request.method not in (b"GET", b"HEAD"):
             return None
-        if handler := self._handlers.get(endpoint.path.removesuffix("/")):
-            return handler()
-        if endpoint.path.startswith(_MODEL_PATH):
-            return self._model(unquote(endpoint.path.removeprefix(_MODEL_PATH)))
-        return None
+        handler = self._handlers.get(endpoint.path.removesuffix("/"))
+        return handler() if handler else None
+
+    def models(self, endpoint: Endpoint, tenant: TenantInfo) -> Answer | None:
+        """Unlike the others, these need a key, and the broker's routes. Raises HttpError."""
+        pools = [
+            pool for pool in self._routes.pools.values() if not tenant.pools or pool.name in tenant.pools
+        ]
+        cards = model_cards(self._routes, [pool for pool in pools if pool.protocol == "http"])
+        if not (name := unquote(endpoint.path[len(MODELS_PATH) + 1 :])):
+            return _json({"object": "list", "data": list(cards.values())})
+        if cards and name not in cards:
+            raise HttpError(404, "model_not_found", f"no replica lists the model {name!r}")
+        return _json(cards[name]) if cards else None
 
     def _health(self) -> Answer:
         routes = self._routes
@@ -72,33 +79,19 @@ class OwnRoutes:
     def _metrics(self) -> Answer:
         return whole_answer(200, b"text/plain; version=0.0.4; charset=utf-8", self._worker.render_metrics())
 
-    def _models(self) -> Answer:
-        return _json({"object": "list", "data": list(self._cards().values())})
 
-    def _model(self, name: str) -> Answer | None:
-        cards = self._cards()
-        if cards and name not in cards:
-            raise HttpError(404, "model_not_found", f"no replica lists the model {name!r}")
-        return _json(cards[name]) if cards else None
-
-    def _cards(self) -> dict[str, dict[str, Any]]:
-        if not self._routes.is_populated:
-            raise HttpError(503, "no_broker", "the broker has not answered yet, so the models are not known")
-        return model_cards(self._routes)
-
-
-def model_cards(routes: RouteTable) -> dict[str, dict[str, Any]]:
+def model_cards(routes: RouteTable, pools: list[PoolRoute]) -> dict[str, dict[str, Any]]:
     """The union of the replicas' lists. A length is the smallest, since a request may go to any of them."""
     cards: dict[str, dict[str, Any]] = {}
     for name, text in dict.fromkeys(
-        entry for info in routes.replicas.values() for entry in info.models.items()
+        entry for pool in pools for url in pool.replicas for entry in routes.replicas[url].models.items()
     ):
         card, known = msgspec.json.decode(text), cards.get(name, {})
         cards[name] = card | known
         for key in _LENGTHS:
             if type(card.get(key)) is int:
                 cards[name][key] = min(card[key], known[key]) if type(known.get(key)) is int else card[key]
-    for pool in routes.pools.values():
+    for pool in pools:
         cards |= {
             alias: cards[model] | {"id": alias} for alias, model in pool.aliases.items() if model in cards
         }

@@ -16,7 +16,7 @@ from capq.frontend.endpoints import Api, Endpoint
 from capq.frontend.errors import HttpError, malformed
 from capq.frontend.http import Request
 from capq.protocol.keys import key_of
-from capq.protocol.messages import Acquire, PoolRoute
+from capq.protocol.messages import PRIORITIES, Acquire, PoolRoute, TenantInfo
 
 # Headers that name a conversation, the most specific first.
 _CONVERSATION_HEADERS = (
@@ -42,19 +42,29 @@ class Routed(Struct, gc=False):
     is_for_fallback: bool = False
 
 
-def route(routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes) -> Routed | None:
+def route(
+    routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes, tenant: TenantInfo
+) -> Routed | None:
     """None while the routes are too incomplete to tell. `body` may be only the start. Raises HttpError."""
-    if not routes.is_populated:
-        return None
-    if endpoint.api is Api.GRPC:
-        return _route_grpc(routes, request, endpoint, body)
+    find = _route_grpc if endpoint.api is Api.GRPC else _route_http
+    routed = find(routes, request, endpoint, body, tenant)
+    if routed and (tenant.name or b"x-capq-priority" in request.fields):
+        if tenant.pools and routed.pool.name not in tenant.pools:
+            raise HttpError(403, "pool_not_allowed", f"tenant {tenant.name!r} may not use this model or path")
+        routed.acquire.tenant, routed.acquire.priority = tenant.name, _priority(request, tenant)
+    return routed
+
+
+def _route_http(
+    routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes, tenant: TenantInfo
+) -> Routed | None:
     pools = routes.under(endpoint.path)
     if not pools:
         if not routes.pools:
             raise HttpError(503, "no_replica", "no pool is configured")
         raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
     try:
-        routed = _route_by_body(routes, pools, request, endpoint, body)
+        routed = _route_by_body(routes, pools, request, endpoint, body, tenant)
     except RecursionError:
         raise bodies.too_deep() from None
     if routed and routed.pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
@@ -73,7 +83,9 @@ def deadline_s(request: Request) -> float:
     return int(text) / 1000
 
 
-def _route_grpc(routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes) -> Routed:
+def _route_grpc(
+    routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes, tenant: TenantInfo
+) -> Routed:
     """By the `application` metadata. A call that names none is for a fallback server, else goes by path."""
     pools = list(routes.applications.values())
     if name := request.fields.get(b"application"):
@@ -89,17 +101,24 @@ def _route_grpc(routes: RouteTable, request: Request, endpoint: Endpoint, body: 
         known = ", ".join(routes.applications) or "none; a pool needs `protocol: grpc`"
         raise HttpError(404, "unknown_application", f"set the `application` metadata to one of: {known}")
     acquire = Acquire(pool=pool.name, tokenless=_is_listed(endpoint.path, pool.free_paths))
-    acquire.conversation = _conversation(pool, request)
+    acquire.conversation = _conversation(pool, request, tenant.cache_salt)
     return Routed(pool, acquire, body, is_parsed=False)
 
 
 def _route_by_body(
-    routes: RouteTable, pools: Sequence[PoolRoute], request: Request, endpoint: Endpoint, body: bytes
+    routes: RouteTable,
+    pools: Sequence[PoolRoute],
+    request: Request,
+    endpoint: Endpoint,
+    body: bytes,
+    tenant: TenantInfo,
 ) -> Routed | None:
     document, model = None, ""
     if body and (endpoint.route or len(pools) > 1 or routes.models_of(pools[0])):
         document = bodies.parse(body)
         model = bodies.guess_model(body) if document is None else prompts.model_of(document)
+    if tenant.pools:  # of pools that fit equally, one of its own
+        pools = sorted(pools, key=lambda each: each.name not in tenant.pools)
     pool = routes.choose(pools, model)
     if pool is None:
         if routes.is_starting(pools):
@@ -108,29 +127,48 @@ def _route_by_body(
     if model in pool.aliases:
         model = pool.aliases[model]
         body = bodies.with_model(body, model)
-    acquire = Acquire(pool=pool.name, model=model, conversation=_conversation(pool, request))
+    acquire = Acquire(
+        pool=pool.name, model=model, conversation=_conversation(pool, request, tenant.cache_salt)
+    )
     if endpoint.generates and document is not None:
-        prompts.describe(document, acquire)
+        prompts.describe(document, acquire, tenant.cache_salt)
         if pool.affinity != "prompt":
             acquire.block_hashes = acquire.block_ends = b""
         if endpoint.api is Api.OLLAMA:
             acquire.streaming = document.get("stream") is not False
     else:
         acquire.pin = key_of(endpoint.response_id)
-    acquire.tokenless = endpoint.is_free or _is_listed(endpoint.path, pool.free_paths)
+        if tenant.name and endpoint.route and (document is not None or endpoint.generates):
+            acquire.prompt_bytes = min(request.length or len(body), prompts.UINT32_MAX)
+            acquire.generates = endpoint.generates
+    is_free = endpoint.is_free and _is_exactly_its_route(pool, endpoint)
+    acquire.tokenless = is_free or _is_listed(endpoint.path, pool.free_paths)
     return Routed(pool, acquire, body, document is not None)
 
 
 def check_allowed(pool: PoolRoute, endpoint: Endpoint) -> None:
-    """For a pool whose replicas get a key from us: engines serve their admin routes on the same port."""
-    path = endpoint.path.removesuffix("/")
+    """For where we check keys or add one: engines serve their admin routes on the same port."""
     if endpoint.api is Api.GRPC and not pool.allow_paths:
         return  # capq knows no gRPC method as inference, so only a list can narrow them
-    if endpoint.route and path in (endpoint.route, pool.route_prefix + endpoint.route):
-        return
-    if not _is_listed(endpoint.path, pool.allow_paths + pool.free_paths):
+    if not _is_exactly_its_route(pool, endpoint) and not _is_listed(
+        endpoint.path, pool.allow_paths + pool.free_paths
+    ):
         cause = f"this path is not an inference route, and is not in the allow_paths of pool {pool.name!r}"
         raise HttpError(403, "path_not_allowed", cause)
+
+
+def _is_exactly_its_route(pool: PoolRoute, endpoint: Endpoint) -> bool:
+    """What comes before a known ending could make a server read the path as any other."""
+    route, path = endpoint.route, endpoint.path.removesuffix("/")
+    return bool(route) and path in (route, pool.route_prefix.rstrip("/") + route)
+
+
+def _priority(request: Request, tenant: TenantInfo) -> int:
+    if (asked := request.fields.get(b"x-capq-priority")) is None:
+        return tenant.priority
+    if (priority := PRIORITIES.get(asked.decode("latin-1").lower())) is None:
+        raise malformed(f"x-capq-priority must be one of: {', '.join(PRIORITIES)}")
+    return min(priority, tenant.max_priority)
 
 
 def _is_listed(path: str, prefixes: tuple[str, ...]) -> bool:
@@ -141,11 +179,11 @@ def _is_listed(path: str, prefixes: tuple[str, ...]) -> bool:
     return any(is_under(path, prefix) for prefix in prefixes) and not _AMBIGUOUS_PATH.search(unquote(path))
 
 
-def _conversation(pool: PoolRoute, request: Request) -> int:
+def _conversation(pool: PoolRoute, request: Request, salt: int) -> int:
     fields = request.fields
     if pool.affinity == "client-address":
-        return key_of(request.peer)
+        return key_of(request.peer) ^ salt
     if _ANY_CONVERSATION_HEADER.isdisjoint(fields):
         return 0
     name = next(fields[header] for header in _CONVERSATION_HEADERS if header in fields)
-    return key_of(name + fields.get(b"x-claude-code-agent-id", b""))  # a subagent has its own prompt
+    return key_of(name + fields.get(b"x-claude-code-agent-id", b"")) ^ salt  # a subagent has its own prompt

@@ -19,6 +19,7 @@ import anyio
 
 from capq.client.driver import SessionDriver, Transport
 from capq.config.schema import FrontendConfig
+from capq.frontend.certificate import Certificate
 from capq.frontend.connection import Connection
 from capq.frontend.drain import Drain
 from capq.frontend.errors import HttpError
@@ -79,6 +80,7 @@ class Worker:
         self.bodies = BodyBudget(settings.limits)
         self.metrics = Metrics(folder)
         self.drain = Drain(folder)
+        self._certificate = Certificate(settings.tls.files) if settings.tls.cert else None
         self.own_routes = OwnRoutes(self)
         self.connections: set[Connection] = set()
         self.unrouted: dict[Exchange, None] = {}  # waiting for the broker's routes
@@ -99,7 +101,7 @@ class Worker:
         self, sockets: Sequence[socket.socket], stop: Stop, *, is_successor: bool = False
     ) -> None:
         """Serves until it is asked to stop and has drained. A successor accepts only once it can grant."""
-        loop, servers = asyncio.get_running_loop(), []
+        servers = []
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self.driver.run)
             tasks.start_soon(self._sweep)
@@ -107,7 +109,7 @@ class Worker:
                 while is_successor and not (self.driver.session.in_touch or stop.asked.is_set()):
                     await anyio.sleep(POLL_S)
                 for each in () if stop.asked.is_set() else sockets:
-                    servers.append(await loop.create_server(self._accept, sock=each, backlog=BACKLOG))
+                    servers.append(await self._accept_on(each))
                 await stop.asked.wait()
                 await (self._hand_over(servers) if stop.has_successor else self._stop_being_ready())
                 await self._finish_open_requests()
@@ -152,6 +154,14 @@ class Worker:
     def render_metrics(self) -> bytes:
         return self.metrics.render(self._gauges())
 
+    async def _accept_on(self, listener: socket.socket) -> asyncio.Server:
+        create = partial(
+            asyncio.get_running_loop().create_server, self._accept, sock=listener, backlog=BACKLOG
+        )
+        if self._certificate is None:
+            return await create()
+        return await create(ssl=self._certificate.context, ssl_handshake_timeout=self.settings.timeouts.head)
+
     def _accept(self) -> Connection:
         return Http1Connection(self)
 
@@ -186,6 +196,8 @@ class Worker:
                 connection.check_timers(now)
             if self.drain.check_marker(self.settings.drain_delay + self.settings.drain_timeout):
                 self._cut_requests()
+            if self._certificate:
+                self._certificate.refresh()
             self.origins.sweep(now)
             self.metrics.share(self._gauges())
             await anyio.sleep(SWEEP_S)

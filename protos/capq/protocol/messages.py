@@ -14,6 +14,7 @@ HASH_VERSION = 1
 HASH_BYTES = 8
 END_BYTES = 4
 MAX_BLOCKS = 1024
+PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 
 class Outcome(IntEnum):
@@ -31,6 +32,8 @@ class RefusalReason(IntEnum):
     QUEUE_FULL = 3
     QUEUE_TIMEOUT = 4
     INVALID = 5
+    RATE_LIMITED = 6
+    FORBIDDEN = 7
 
 
 class ReplicaState(IntEnum):
@@ -67,6 +70,10 @@ class Acquire(Message):
     waited_s: float = 0.0
     tokenless: bool = False
     prefer: tuple[Preference, ...] = ()
+    tenant: str = ""
+    priority: int = 0
+    prompt_bytes: int = 0
+    generates: bool = False
 
 
 class Running(Message):
@@ -145,6 +152,8 @@ class Refusal(Message):
     lease: int = 0
     reason: RefusalReason = RefusalReason.UNSPECIFIED
     message: str = ""
+    retry_after_s: float = 0.0
+    rates: dict[str, str] = {}
 
 
 class ReplicaInfo(Message):
@@ -156,6 +165,9 @@ class ReplicaInfo(Message):
     name: str = ""
     advertised_url: str = ""
     proxy: str = ""
+    tls_ca: str = ""
+    tls_cert: str = ""
+    tls_key: str = ""
 
 
 class PoolRoute(Message):
@@ -186,8 +198,18 @@ class PoolRoute(Message):
     outside_router_timeout_s: float = 0.0
 
 
+class TenantInfo(Message):
+    name: str = ""
+    key_hashes: tuple[str, ...] = ()
+    pools: tuple[str, ...] = ()
+    priority: int = 0
+    max_priority: int = 0
+    cache_salt: int = 0
+
+
 class Routes(Message):
     pools: tuple[PoolRoute, ...] = ()
+    tenants: tuple[TenantInfo, ...] = ()
 
 
 class Shares(Message):

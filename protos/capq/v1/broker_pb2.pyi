@@ -23,6 +23,7 @@ class AcquireRequest(google.protobuf.message.Message):
     TTL_S_FIELD_NUMBER: builtins.int
     CONVERSATION_FIELD_NUMBER: builtins.int
     EXCLUDE_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     pool: builtins.str
     """May be left out where there is one pool, or where the model tells."""
     model: builtins.str
@@ -32,6 +33,8 @@ class AcquireRequest(google.protobuf.message.Message):
     """30 if left out; at most 3,600."""
     conversation: builtins.str
     """Any text that names a conversation: its requests prefer one replica."""
+    tenant: builtins.str
+    """Whose limits and turn the lease uses, where tenants are configured."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """URLs of replicas that must not be granted."""
@@ -45,8 +48,9 @@ class AcquireRequest(google.protobuf.message.Message):
         ttl_s: builtins.float = ...,
         conversation: builtins.str = ...,
         exclude: collections.abc.Iterable[builtins.str] | None = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["conversation", b"conversation", "exclude", b"exclude", "lease_id", b"lease_id", "model", b"model", "pool", b"pool", "ttl_s", b"ttl_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["conversation", b"conversation", "exclude", b"exclude", "lease_id", b"lease_id", "model", b"model", "pool", b"pool", "tenant", b"tenant", "ttl_s", b"ttl_s"]) -> None: ...
 
 global___AcquireRequest = AcquireRequest
 
@@ -166,24 +170,96 @@ class GetStatusResponse(google.protobuf.message.Message):
     POOLS_FIELD_NUMBER: builtins.int
     RECOVERING_FIELD_NUMBER: builtins.int
     SESSIONS_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
     """Frontend workers and clients with a session."""
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolStatus]: ...
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStatus]: ...
     def __init__(
         self,
         *,
         pools: collections.abc.Iterable[global___PoolStatus] | None = ...,
         recovering: builtins.bool = ...,
         sessions: builtins.int | None = ...,
+        tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_sessions", b"_sessions", "sessions", b"sessions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions", "tenants", b"tenants"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class TenantStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    IN_FLIGHT_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    RATE_LIMITED_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Empty for callers of the broker that named none."""
+    weight: builtins.float
+    in_flight: builtins.int
+    waiting: builtins.int
+    rate_limited: builtins.int
+    """Requests refused for its rates, since the broker started."""
+    @property
+    def usage(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelUsage]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        weight: builtins.float = ...,
+        in_flight: builtins.int | None = ...,
+        waiting: builtins.int | None = ...,
+        rate_limited: builtins.int = ...,
+        usage: collections.abc.Iterable[global___ModelUsage] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "in_flight", b"in_flight", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "in_flight", b"in_flight", "name", b"name", "rate_limited", b"rate_limited", "usage", b"usage", "waiting", b"waiting", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_in_flight", b"_in_flight"]) -> typing.Literal["in_flight"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_waiting", b"_waiting"]) -> typing.Literal["waiting"] | None: ...
+
+global___TenantStatus = TenantStatus
+
+@typing.final
+class ModelUsage(google.protobuf.message.Message):
+    """Totals since the broker started. Where an answer had no `usage`, they hold the estimate."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """Empty for a model that no replica lists."""
+    requests: builtins.int
+    prompt_tokens: builtins.int
+    cached_tokens: builtins.int
+    output_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        requests: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        output_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "model", b"model", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "requests", b"requests"]) -> None: ...
+
+global___ModelUsage = ModelUsage
 
 @typing.final
 class PoolStatus(google.protobuf.message.Message):

@@ -29,6 +29,7 @@ if _version_not_supported:
 class BrokerServiceStub(object):
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    A read-only caller may use only GetStatus and Explain.
     """
 
     def __init__(self, channel):
@@ -92,6 +93,7 @@ class BrokerServiceStub(object):
 class BrokerServiceServicer(object):
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    A read-only caller may use only GetStatus and Explain.
     """
 
     def Session(self, request_iterator, context):
@@ -103,8 +105,8 @@ class BrokerServiceServicer(object):
 
     def Acquire(self, request, context):
         """Waits for a token, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
-        Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full)
-        or DEADLINE_EXCEEDED (the pool's queue timer).
+        Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full, or
+        the tenant is over its rate), PERMISSION_DENIED (tenant) or DEADLINE_EXCEEDED (the pool's queue timer).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -230,6 +232,7 @@ def add_BrokerServiceServicer_to_server(servicer, server):
 class BrokerService(object):
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    A read-only caller may use only GetStatus and Explain.
     """
 
     @staticmethod

@@ -21,6 +21,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class BrokerServiceStub:
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    A read-only caller may use only GetStatus and Explain.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -35,8 +36,8 @@ class BrokerServiceStub:
         capq.v1.broker_pb2.AcquireResponse,
     ]
     """Waits for a token, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
-    Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full)
-    or DEADLINE_EXCEEDED (the pool's queue timer).
+    Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full, or
+    the tenant is over its rate), PERMISSION_DENIED (tenant) or DEADLINE_EXCEEDED (the pool's queue timer).
     """
 
     Renew: grpc.UnaryUnaryMultiCallable[
@@ -90,6 +91,7 @@ class BrokerServiceStub:
 class BrokerServiceAsyncStub:
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    A read-only caller may use only GetStatus and Explain.
     """
 
     Session: grpc.aio.StreamStreamMultiCallable[
@@ -103,8 +105,8 @@ class BrokerServiceAsyncStub:
         capq.v1.broker_pb2.AcquireResponse,
     ]
     """Waits for a token, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
-    Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full)
-    or DEADLINE_EXCEEDED (the pool's queue timer).
+    Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full, or
+    the tenant is over its rate), PERMISSION_DENIED (tenant) or DEADLINE_EXCEEDED (the pool's queue timer).
     """
 
     Renew: grpc.aio.UnaryUnaryMultiCallable[
@@ -158,6 +160,7 @@ class BrokerServiceAsyncStub:
 class BrokerServiceServicer(metaclass=abc.ABCMeta):
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    A read-only caller may use only GetStatus and Explain.
     """
 
     @abc.abstractmethod
@@ -175,8 +178,8 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.AcquireResponse, collections.abc.Awaitable[capq.v1.broker_pb2.AcquireResponse]]:
         """Waits for a token, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
-        Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full)
-        or DEADLINE_EXCEEDED (the pool's queue timer).
+        Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full, or
+        the tenant is over its rate), PERMISSION_DENIED (tenant) or DEADLINE_EXCEEDED (the pool's queue timer).
         """
 
     @abc.abstractmethod

@@ -64,6 +64,9 @@ class _RefusalReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     REFUSAL_REASON_QUEUE_TIMEOUT: _RefusalReason.ValueType  # 4
     REFUSAL_REASON_INVALID: _RefusalReason.ValueType  # 5
     """The Acquire is malformed or past a limit."""
+    REFUSAL_REASON_RATE_LIMITED: _RefusalReason.ValueType  # 6
+    REFUSAL_REASON_FORBIDDEN: _RefusalReason.ValueType  # 7
+    """The tenant is not known, or may not use the pool."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Why a lease was refused."""
@@ -75,6 +78,9 @@ REFUSAL_REASON_QUEUE_FULL: RefusalReason.ValueType  # 3
 REFUSAL_REASON_QUEUE_TIMEOUT: RefusalReason.ValueType  # 4
 REFUSAL_REASON_INVALID: RefusalReason.ValueType  # 5
 """The Acquire is malformed or past a limit."""
+REFUSAL_REASON_RATE_LIMITED: RefusalReason.ValueType  # 6
+REFUSAL_REASON_FORBIDDEN: RefusalReason.ValueType  # 7
+"""The tenant is not known, or may not use the pool."""
 global___RefusalReason = RefusalReason
 
 class _ReplicaState:
@@ -361,6 +367,10 @@ class Acquire(google.protobuf.message.Message):
     WAITED_S_FIELD_NUMBER: builtins.int
     TOKENLESS_FIELD_NUMBER: builtins.int
     PREFER_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    PROMPT_BYTES_FIELD_NUMBER: builtins.int
+    GENERATES_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -384,6 +394,13 @@ class Acquire(google.protobuf.message.Message):
     """How long the request has waited so far, so that it keeps its place."""
     tokenless: builtins.bool
     """Only name a replica, at once. No token is taken, and nothing needs to be released."""
+    tenant: builtins.str
+    """Whose limits and turn it uses."""
+    priority: builtins.int
+    """-1 low, 0 normal, 1 high."""
+    prompt_bytes: builtins.int
+    """For the tenant's estimate: the length of the prompt's text, and whether the answer is generated."""
+    generates: builtins.bool
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -410,8 +427,12 @@ class Acquire(google.protobuf.message.Message):
         waited_s: builtins.float = ...,
         tokenless: builtins.bool = ...,
         prefer: collections.abc.Iterable[global___Preference] | None = ...,
+        tenant: builtins.str = ...,
+        priority: builtins.int = ...,
+        prompt_bytes: builtins.int = ...,
+        generates: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "exclude", b"exclude", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "replica", b"replica", "request_id", b"request_id", "streaming", b"streaming", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "exclude", b"exclude", "generates", b"generates", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "streaming", b"streaming", "tenant", b"tenant", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
 
 global___Acquire = Acquire
 
@@ -655,21 +676,45 @@ class Refusal(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class RatesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     LEASE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    RETRY_AFTER_S_FIELD_NUMBER: builtins.int
+    RATES_FIELD_NUMBER: builtins.int
     lease: builtins.int
     reason: global___RefusalReason.ValueType
     message: builtins.str
     """The cause, in words for the client."""
+    retry_after_s: builtins.float
+    """For a tenant over its rate: when a retry can succeed, and OpenAI's `x-ratelimit-*` headers less that prefix."""
+    @property
+    def rates(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     def __init__(
         self,
         *,
         lease: builtins.int = ...,
         reason: global___RefusalReason.ValueType = ...,
         message: builtins.str = ...,
+        retry_after_s: builtins.float = ...,
+        rates: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lease", b"lease", "message", b"message", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease", b"lease", "message", b"message", "rates", b"rates", "reason", b"reason", "retry_after_s", b"retry_after_s"]) -> None: ...
 
 global___Refusal = Refusal
 
@@ -719,6 +764,9 @@ class ReplicaInfo(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ADVERTISED_URL_FIELD_NUMBER: builtins.int
     PROXY_FIELD_NUMBER: builtins.int
+    TLS_CA_FIELD_NUMBER: builtins.int
+    TLS_CERT_FIELD_NUMBER: builtins.int
+    TLS_KEY_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -729,6 +777,10 @@ class ReplicaInfo(google.protobuf.message.Message):
     """The URL to connect to, where that is not `url`."""
     proxy: builtins.str
     """The URL of a forward proxy, or "environment". It may hold a password."""
+    tls_ca: builtins.str
+    """Paths of PEM files on the frontend's own host."""
+    tls_cert: builtins.str
+    tls_key: builtins.str
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -748,28 +800,77 @@ class ReplicaInfo(google.protobuf.message.Message):
         name: builtins.str = ...,
         advertised_url: builtins.str = ...,
         proxy: builtins.str = ...,
+        tls_ca: builtins.str = ...,
+        tls_cert: builtins.str = ...,
+        tls_key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "headers", b"headers", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "headers", b"headers", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 
 @typing.final
 class Routes(google.protobuf.message.Message):
-    """All pools. Sent after a Hello, and whenever one changes."""
+    """All pools and tenants. Sent after a Hello, and whenever one changes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POOLS_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolRoute]: ...
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantInfo]:
+        """If there are none, no key is needed."""
+
     def __init__(
         self,
         *,
         pools: collections.abc.Iterable[global___PoolRoute] | None = ...,
+        tenants: collections.abc.Iterable[global___TenantInfo] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pools", b"pools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pools", b"pools", "tenants", b"tenants"]) -> None: ...
 
 global___Routes = Routes
+
+@typing.final
+class TenantInfo(google.protobuf.message.Message):
+    """What a frontend needs to know of a tenant."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    KEY_HASHES_FIELD_NUMBER: builtins.int
+    POOLS_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    MAX_PRIORITY_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    priority: builtins.int
+    """As in Acquire: for a request that asks for none, and the highest that one may ask for."""
+    max_priority: builtins.int
+    cache_salt: builtins.int
+    """Mixed into its prompts' hashes."""
+    @property
+    def key_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """SHA-256, in hex. Frontends never get the keys themselves."""
+
+    @property
+    def pools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The pools that it may use; all if empty."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        key_hashes: collections.abc.Iterable[builtins.str] | None = ...,
+        pools: collections.abc.Iterable[builtins.str] | None = ...,
+        priority: builtins.int = ...,
+        max_priority: builtins.int = ...,
+        cache_salt: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "key_hashes", b"key_hashes", "max_priority", b"max_priority", "name", b"name", "pools", b"pools", "priority", b"priority"]) -> None: ...
+
+global___TenantInfo = TenantInfo
 
 @typing.final
 class PoolRoute(google.protobuf.message.Message):

@@ -24,6 +24,7 @@ def replica_access(url: str, entries: list[tuple[Pool, ReplicaConfig]]) -> Repli
     key = _first([each.api_key for each in own] + [each.api_key for each in pools])
     proxy = _first([each.proxy for each in own] + [each.proxy for each in pools])
     address = _first([each.advertised_address for each in own])
+    tls = pools[0].tls
     headers = {"authorization": f"Bearer {key}"} if key else {}
     for entry in reversed(own):
         headers |= entry.headers
@@ -34,6 +35,9 @@ def replica_access(url: str, entries: list[tuple[Pool, ReplicaConfig]]) -> Repli
         name=_first([each.name for each in own]),
         advertised_url=at_address(url, address) if address and not is_tunnelled else "",
         proxy=proxy,
+        tls_ca=tls.ca,
+        tls_cert=tls.cert,
+        tls_key=tls.key,
     )
 
 

@@ -14,6 +14,7 @@ from capq.broker.core.fleet import Fleet
 from capq.broker.core.ledger import Lease, LeaseState, Outgoing, Replica, Session
 from capq.broker.core.placement import Placement
 from capq.broker.core.pool import LaneKey, Pool, Replicas
+from capq.broker.core.tenants import OTHER_MODELS, Tenants
 from capq.protocol.messages import (
     END_BYTES,
     HASH_BYTES,
@@ -21,6 +22,7 @@ from capq.protocol.messages import (
     Acquire,
     FirstToken,
     Grant,
+    Outcome,
     Pin,
     Recall,
     Refusal,
@@ -30,6 +32,7 @@ from capq.protocol.messages import (
 )
 
 RECENT_LEASES = 10_000
+KEPT_HASH_BYTES = 256  # by a lease that has ended; dropping so few would cost more than it saves
 PIN_BYTES = 150  # an entry of the table, for the memory budget
 _NO_RELEASE = Release()
 _NONE_EXCLUDED: frozenset[Replica] = frozenset()
@@ -40,6 +43,7 @@ class Dispatcher:
         self.granting = False
         self.recent: deque[Lease] = deque(maxlen=RECENT_LEASES)
         self.on_finish: Callable[[Lease, Release], None] | None = None
+        self.tenants = Tenants()
         self._fleet = fleet
         self._placement = placement
         self._outgoing = outgoing
@@ -60,6 +64,8 @@ class Dispatcher:
         key = self._lane_key(acquire)
         if acquire.tokenless:
             return self._locate(lease, pool, key, now)
+        if self.tenants.accounts and not self._admit(lease, pool, now):
+            return None
         session.leases[acquire.lease] = lease
         lane = pool.enqueue(lease, key, self._placement.arrived(lease, pool, now))
         self._fleet.to_dispatch[pool] = None
@@ -80,6 +86,9 @@ class Dispatcher:
         lease = Lease(session, _readable(session, acquire), self._pool(acquire.pool), now)
         lease.decoding = running.decoding
         session.leases[acquire.lease] = lease
+        if account := self.tenants.accounts.get(acquire.tenant):
+            lease.charge = account.estimate(acquire)
+            account.reserve(lease.charge, now)
         self._start(lease, replica, running.rank, now)
         if not replica.pools:
             self._fleet.review(replica, now)
@@ -96,6 +105,10 @@ class Dispatcher:
     def release(self, session: Session, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
             self.end(lease, now, release)
+            age_s, pool = now - lease.arrived_at, lease.pool
+            if pool and pool.waiting and lease.wait_ended_at - lease.arrived_at > age_s / 2:
+                client_left = release.outcome is Outcome.UNSPECIFIED
+                pool.patience.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)
 
     def end(self, lease: Lease, now: float, release: Release = _NO_RELEASE) -> None:
         """Frees a lease's token or its place in the queue, whichever it has."""
@@ -115,6 +128,15 @@ class Dispatcher:
         self._fleet.judge(lease, replica, release.outcome, now)
         if self.on_finish:
             self.on_finish(lease, release)
+        if charge := lease.charge:
+            is_listed = (
+                pool and lease.acquire.model in pool.models
+            )  # else clients could add lines without end
+            charge.account.settle(charge, lease.acquire.model if is_listed else OTHER_MODELS, release, now)
+            if pool:
+                pool.turns.settled(charge)
+        if len(lease.acquire.block_hashes) > KEPT_HASH_BYTES:
+            _drop_hashes(lease)
 
     def recall(self, session: Session, recall: Recall, now: float) -> None:
         replica = self._fleet.find(recall.replica)
@@ -167,6 +189,22 @@ class Dispatcher:
         """Whoever added a pool at run time gets the recovery window to add it again."""
         return self._fleet.pools.get(name) or (None if self.granting else self._fleet.expect(name))
 
+    def _admit(self, lease: Lease, pool: Pool, now: float) -> bool:
+        """Reserves the lease's estimate from its tenant's buckets, or refuses it."""
+        acquire = lease.acquire
+        account = self.tenants.accounts.get(acquire.tenant)
+        if account is None or (account.settings.pools and pool.name not in account.settings.pools):
+            cause = f"tenant {acquire.tenant!r} is not known, or may not use pool {pool.name!r}"
+            self._refuse(lease, RefusalReason.FORBIDDEN, cause, now)
+            return False
+        charge = account.estimate(acquire)
+        if refusal := account.refusal(acquire.lease, charge, now):
+            self._send_refusal(lease, refusal, now)
+            return False
+        lease.charge = charge
+        account.reserve(charge, now)
+        return True
+
     def _lane_key(self, acquire: Acquire) -> LaneKey:
         if not (acquire.pin or acquire.replica or acquire.exclude):
             return acquire.model, None, _NONE_EXCLUDED
@@ -191,7 +229,7 @@ class Dispatcher:
             pool.dispatch(self._offer, now)  # tokens freed earlier in this batch may make room
         if lease.lane and len(pool.waiting) > pool.settings.max_waiting:
             cause = f"the queue of pool {pool.name!r} is full ({pool.settings.max_waiting} waiting)"
-            self._refuse(lease, RefusalReason.QUEUE_FULL, cause, now)
+            self._refuse(pool.first_to_shed(lease), RefusalReason.QUEUE_FULL, cause, now)
 
     def _offer(self, lease: Lease, pool: Pool, eligible: Replicas, now: float) -> bool:
         for preference in lease.acquire.prefer:
@@ -210,6 +248,9 @@ class Dispatcher:
         pool.dequeue(lease)
         pool.grants += 1
         self._start(lease, replica, rank, now)
+        if lease.charge:
+            lease.charge.cached_share = self._placement.cached_share(lease)
+            pool.turns.granted(lease.charge)
         if replica.health.ejections:
             replica.health.trial = lease
             self._fleet.review(replica, now)
@@ -233,11 +274,14 @@ class Dispatcher:
         self._refuse(lease, RefusalReason.NO_REPLICA, cause, now)
 
     def _refuse(self, lease: Lease, reason: RefusalReason, cause: str, now: float) -> None:
+        self._send_refusal(lease, Refusal(lease.acquire.lease, reason, cause), now)
+
+    def _send_refusal(self, lease: Lease, refusal: Refusal, now: float) -> None:
         self._stop_waiting(lease, "refused", now)
-        lease.refusal = cause
+        lease.refusal = refusal.message
         if lease.pool:
             lease.pool.refusals += 1
-        self._outgoing.send(lease.session, Refusal(lease.acquire.lease, reason, cause))
+        self._outgoing.send(lease.session, refusal)
 
     def _stop_waiting(self, lease: Lease, state: LeaseState, now: float) -> None:
         lease.state, lease.wait_ended_at = state, now
@@ -246,6 +290,15 @@ class Dispatcher:
             lease.pool.dequeue(lease)
             self._placement.left(lease, now)
             self._fleet.to_dispatch[lease.pool] = None
+        if lease.charge:
+            lease.charge.account.refund(lease.charge, now)
+        if len(lease.acquire.block_hashes) > KEPT_HASH_BYTES:
+            _drop_hashes(lease)
+
+
+def _drop_hashes(lease: Lease) -> None:
+    """Ended leases are kept for Explain, which needs only the last end: the prompt's size."""
+    lease.acquire = replace(lease.acquire, block_hashes=b"", block_ends=lease.acquire.block_ends[-END_BYTES:])
 
 
 def _refuses_when_down(pool: Pool) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from capq.broker.core.announcements import pool_route, replica_access
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import EngineFacts, Lease, Replica
@@ -66,7 +68,7 @@ class Fleet:
             self.to_regroup[pool] = None
         for replica, its_entries in entries.items():
             self._configure_replica(replica, its_entries, now)
-        self.routes = Routes(tuple(pool_route(pool) for pool in self.pools.values()))
+        self.routes = replace(self.routes, pools=tuple(map(pool_route, self.pools.values())))
         if self._first_urls is None:
             self._first_urls = {replica.url for replica in entries}
         return gone
@@ -123,7 +125,10 @@ class Fleet:
             health.unreachable()
             self.to_probe.add(replica.url)
         elif outcome is Outcome.REFUSED and (replica.leases or not _is_called_by_capq(replica)):
-            health.refused(len(replica.leases), now)
+            if any(
+                pool.settings.max_waiting for pool in replica.pools
+            ):  # with no queue it would only refuse more
+                health.refused(len(replica.leases), now)
         elif outcome is not Outcome.UNSPECIFIED:  # an idle replica that refuses is not full, but broken
             health.failed(lease, now, is_last=self._is_last(replica))
         if lease is health.trial:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from capq.broker.core.health import ReplicaHealth
+from capq.broker.core.tenants import Charge
 from capq.protocol.messages import Acquire, BrokerMessage, Hello, ReplicaInfo, ReplicaState
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class Lease:
     wait_ended_at: float = 0.0
     decoding: bool = False
     refusal: str = ""
+    charge: Charge | None = None  # where there are tenants
     plan: Plan | None = None  # belongs to placement
 
 

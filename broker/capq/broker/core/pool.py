@@ -1,7 +1,8 @@
 """A pool's queue.
 
-Waiters that may use the same replicas share a lane. Dispatch skips a lane whose replicas are all
-full, so a saturated model never blocks an idle one.
+Waiters of one tenant and priority that may use the same replicas share a lane. Dispatch skips a lane whose
+replicas are all full, so a saturated model never blocks an idle one. Among lanes, the higher priority goes
+first, then the tenant whose turn it is, then the waiter that is due first.
 """
 
 from __future__ import annotations
@@ -15,8 +16,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from capq.broker.core.fairness import Turns
 from capq.broker.core.ledger import Lease, Replica
+from capq.broker.core.patience import Patience
 from capq.broker.core.placement.estimates import Estimates
+from capq.broker.core.tenants import Account
 from capq.config.schema import PoolConfig
 from capq.protocol.messages import ReplicaState
 
@@ -32,6 +36,8 @@ _order = attrgetter("order")
 @dataclass(eq=False, slots=True)
 class Lane:
     key: LaneKey
+    account: Account | None
+    priority: int
     replicas: Replicas
     waiters: list[Lease] = field(default_factory=list)
     parked: dict[Lease, None] = field(default_factory=dict)
@@ -49,11 +55,13 @@ class Pool:
         self.free: Replicas = {}  # those with a token to give, least recently touched first
         self.rotation: deque[Replica] = deque()  # for round robin
         self.estimates = Estimates()
+        self.turns = Turns()
+        self.patience = Patience()
         self.running: set[Lease] = set()
         self.waiting: dict[Lease, None] = {}
         self.models: set[str] = set()
         self.grants = self.releases = self.timeouts = self.refusals = self.most_waiting = 0
-        self._lanes: dict[LaneKey, Lane] = {}
+        self._lanes: dict[tuple[LaneKey, Account | None, int], Lane] = {}
         self._serving: dict[str, Replicas] = {}
         self._arrivals = itertools.count()
         self._none_before = math.inf  # no waiter arrived earlier
@@ -96,9 +104,14 @@ class Pool:
         return [lease for lane in self._lanes.values() if self.is_hopeless(lane) for lease in lane.waiters]
 
     def enqueue(self, lease: Lease, key: LaneKey, due: float) -> Lane:
-        lane = self._lanes.get(key)
+        account, priority = lease.charge.account if lease.charge else None, lease.acquire.priority
+        lane = self._lanes.get((key, account, priority))
         if lane is None:
-            lane = self._lanes[key] = Lane(key, self.eligible(key))
+            lane = self._lanes[key, account, priority] = Lane(key, account, priority, self.eligible(key))
+        if account:
+            self.turns.arrived(account)
+        if priority:
+            due -= priority * self.settings.priority_ageing
         lease.lane, lease.order = lane, (due, next(self._arrivals))
         insort(lane.waiters, lease, key=_order)
         self.waiting[lease] = None
@@ -115,7 +128,9 @@ class Pool:
         else:
             lane.remove(lease)
         if not (lane.waiters or lane.parked):
-            del self._lanes[lane.key]
+            del self._lanes[lane.key, lane.account, lane.priority]
+        if lane.account:
+            self.turns.left(lane.account)
 
     def park(self, lease: Lease) -> None:
         """Dispatch passes over a waiter, at no cost, until `unpark`."""
@@ -129,7 +144,23 @@ class Pool:
             insort(lane.waiters, lease, key=_order)
 
     def place_of(self, lease: Lease) -> int:
-        return 1 + sum(other.order < lease.order for other in self.waiting)
+        """Among its own tenant's waiters, since other tenants take turns with it."""
+        account = lease.lane and lease.lane.account
+        own = (other for other in self.waiting if other.lane and other.lane.account is account)
+        return 1 + sum(other.order < lease.order for other in own)
+
+    def first_to_shed(self, newest: Lease) -> Lease:
+        """Of the lowest priority, and of the tenant with the most waiters for its weight."""
+
+        def worth(lane: Lane) -> tuple[int, float, bool]:
+            account = lane.account
+            crowd = self.turns.of(account).waiting / account.settings.weight if account else 0
+            return lane.priority, -crowd, lane is not newest.lane
+
+        lane = min(self._lanes.values(), key=worth)
+        if lane is newest.lane:
+            return newest
+        return lane.waiters[-1] if lane.waiters else next(reversed(lane.parked))
 
     def first_due(self) -> float:
         return min((lane.waiters[0].order[0] for lane in self._lanes.values() if lane.waiters), default=0.0)
@@ -149,18 +180,30 @@ class Pool:
         """Offers waiters a token in their order. `offer` dequeues one that it grants, and says so."""
         if len(self.waiting) > self.settings.max_waiting:
             self._unpark_all()
-        cursors = [(lane.waiters[0].order, 0, lane) for lane in self._lanes.values() if lane.waiters]
+        lanes = self._lanes.values()
+        top = max(lane.priority for lane in lanes) if len(lanes) > 1 else None
+        cursors = [(self._standing(lane, 0, top, now), 0, lane) for lane in lanes if lane.waiters]
         heapq.heapify(cursors)
         while cursors and self.free:
             _, passed, lane = heapq.heappop(cursors)
             if self.free.keys().isdisjoint(lane.replicas.keys()):
                 continue
             lease = lane.waiters[passed]
+            if now < self.patience.until and self.patience.is_doomed(now - lane.waiters[0].arrived_at):
+                lease = lane.waiters[-1 - passed]
             if not offer(lease, self, lane.replicas, now) and lease not in lane.parked:
                 passed += 1
             if passed < min(LOOKAHEAD, len(lane.waiters)):
-                heapq.heappush(cursors, (lane.waiters[passed].order, passed, lane))
+                heapq.heappush(cursors, (self._standing(lane, passed, top, now), passed, lane))
         self.most_waiting = max(self.most_waiting, len(self.waiting))
+
+    def _standing(self, lane: Lane, index: int, top: int | None, now: float) -> tuple[float, ...]:
+        """Ageing lifts a waiter only to the `top` class that waits, so no old flood passes a light tenant."""
+        if top is None:
+            return ()  # a lone lane has no rival
+        lease = lane.waiters[index]
+        aged = lane.priority + (now - lease.arrived_at) // self.settings.priority_ageing
+        return -min(aged, top), self.turns.of(lane.account).position if lane.account else 0.0, *lease.order
 
     def _unpark_all(self) -> None:
         for lane in self._lanes.values():

@@ -24,6 +24,8 @@ _CODES = {
     RefusalReason.UNKNOWN_POOL: StatusCode.NOT_FOUND,
     RefusalReason.NO_REPLICA: StatusCode.UNAVAILABLE,
     RefusalReason.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
+    RefusalReason.RATE_LIMITED: StatusCode.RESOURCE_EXHAUSTED,
+    RefusalReason.FORBIDDEN: StatusCode.PERMISSION_DENIED,
     RefusalReason.QUEUE_TIMEOUT: StatusCode.DEADLINE_EXCEEDED,
 }
 
@@ -72,6 +74,7 @@ class LeaseMethods:
             pool=pool.name,
             model=pool.settings.aliases.get(model, model),
             request_id=lease_id,
+            tenant=request.tenant[:LONGEST_NAME],
             conversation=key_of(request.conversation),
             exclude=tuple(map(canonical_url, request.exclude)),
         )

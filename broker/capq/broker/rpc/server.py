@@ -1,10 +1,11 @@
-"""Serves the methods over gRPC, behind the token, with reflection and health."""
+"""Serves the methods over gRPC, each for its role, with reflection and health."""
 
 from __future__ import annotations
 
-import hmac
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,17 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from capq.broker.access import Role, role_of
 from capq.broker.rpc import RpcError
 from capq.broker.rpc.administration import AdministrationMethods
 from capq.broker.rpc.inspection import InspectionMethods
 from capq.broker.rpc.leases import LeaseMethods
 from capq.broker.rpc.sessions import SessionMethods
 from capq.broker.runtime import Runtime
+from capq.config.schema import BrokerConfig
 from capq.protocol.addresses import join
 from capq.protocol.channels import SERVER_OPTIONS, SERVICE
+from capq.protocol.tls import TlsFiles
 from capq.v1 import broker_pb2
 
 STOP_S = 0.5
@@ -33,9 +37,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 @asynccontextmanager
 async def grpc_server(
     runtime: Runtime,
+    settings: BrokerConfig,
     host: str,
-    port: int,
-    token: str | None,
     *,
     admits_frontends: bool,
     own_socket: Path | None,
@@ -49,7 +52,7 @@ async def grpc_server(
     )
     handlers = {
         method.name: _handler(
-            method, next(getattr(g, method.name) for g in groups if hasattr(g, method.name)), token
+            method, next(getattr(g, method.name) for g in groups if hasattr(g, method.name)), settings
         )
         for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods
     }
@@ -61,7 +64,11 @@ async def grpc_server(
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
-        port = server.add_insecure_port(join(host, port))
+        address = join(host, settings.port)
+        if settings.tls.cert:
+            port = server.add_secure_port(address, _credentials(settings.tls.files))
+        else:
+            port = server.add_insecure_port(address)
         if own_socket:
             server.add_insecure_port(f"unix:{own_socket}")
     except RuntimeError:
@@ -76,14 +83,14 @@ async def grpc_server(
 
 
 def _handler(
-    method: MethodDescriptor, behaviour: Callable[..., Awaitable[Any]], token: str | None
+    method: MethodDescriptor, behaviour: Callable[..., Awaitable[Any]], settings: BrokerConfig
 ) -> grpc.RpcMethodHandler[Any, Any]:
     is_session = method.name == "Session"
+    needed = Role.READER if hasattr(InspectionMethods, method.name) else Role.OPERATOR
 
     async def call(request: Any, context: Context) -> Any:
         try:
-            if token:
-                _check_token(context, token)
+            _check_role(context, settings, needed)
             return await (behaviour(request, context) if is_session else behaviour(request))
         except RpcError as error:
             await context.abort(error.code, str(error))
@@ -94,10 +101,38 @@ def _handler(
     return grpc.unary_unary_rpc_method_handler(call, request_type.FromString, response_type.SerializeToString)
 
 
-def _check_token(context: Context, token: str) -> None:
+def _check_role(context: Context, settings: BrokerConfig, needed: Role) -> None:
     given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
-    if not hmac.compare_digest(str(given).encode(), f"Bearer {token}".encode()):
+    certificate = context.auth_context()
+    names = chain(
+        *(certificate.get(key, ()) for key in ("x509_common_name", "x509_subject_alternative_name"))
+    )
+    role = role_of(settings, str(given), (name.decode(errors="replace") for name in names))
+    if role is Role.NONE:
         cause = "the token is wrong" if given else "this broker needs a token"
         raise RpcError(
             grpc.StatusCode.UNAUTHENTICATED, f"{cause}; set CAPQ_TOKEN, or send `authorization: Bearer`"
         )
+    if role < needed:
+        raise RpcError(grpc.StatusCode.PERMISSION_DENIED, "these credentials may only inspect the broker")
+
+
+def _credentials(files: TlsFiles) -> grpc.ServerCredentials:
+    """Read again for each new connection, so that a renewed certificate needs no restart."""
+    versions = files.versions()
+
+    def read() -> grpc.ServerCertificateConfiguration:
+        files.load_identity(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))  # gRPC would not say what is wrong
+        ca, key, cert = files.pem()
+        return grpc.ssl_server_certificate_configuration([(key or b"", cert or b"")], ca)
+
+    def read_if_changed() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal versions
+        with suppress(OSError):
+            if (current := files.versions()) != versions:
+                versions = current
+                return read()
+        return None
+
+    fetcher: Any = read_if_changed  # the stubs do not know that None keeps the old one
+    return grpc.dynamic_ssl_server_credentials(read(), fetcher, bool(files.ca))

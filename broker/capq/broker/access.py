@@ -1,0 +1,31 @@
+"""Who may call the broker, and with which role."""
+
+from __future__ import annotations
+
+import hmac
+from collections.abc import Iterable
+from enum import IntEnum
+
+from capq.config.schema import BrokerConfig
+
+
+class Role(IntEnum):
+    NONE = 0
+    READER = 1  # may inspect, but neither acquire nor administer
+    OPERATOR = 2
+
+
+def role_of(settings: BrokerConfig, authorization: str, certificate_names: Iterable[str] = ()) -> Role:
+    """The lesser of what the token and the client's certificate allow. TLS has checked the certificate."""
+    if _is_bearer_of(authorization, settings.read_token):
+        return Role.READER
+    if settings.token and not _is_bearer_of(authorization, settings.token):
+        return Role.NONE
+    return Role.OPERATOR if set(settings.read_only_names).isdisjoint(certificate_names) else Role.READER
+
+
+def _is_bearer_of(authorization: str, token: str | None) -> bool:
+    scheme, _, given = authorization.partition(" ")
+    if not token or scheme.lower() != "bearer":
+        return False
+    return hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())

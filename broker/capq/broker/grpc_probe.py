@@ -12,6 +12,7 @@ from capq.config.schema import Health
 from capq.protocol.addresses import DEFAULT_PORTS, join
 from capq.protocol.messages import ReplicaInfo
 from capq.protocol.proxies import proxy_for
+from capq.protocol.tls import replica_files
 
 STANDARD_CHECK = "/grpc.health.v1.Health/Check"
 _SERVING = HealthCheckResponse(status=HealthCheckResponse.SERVING).SerializeToString()
@@ -23,6 +24,8 @@ async def probe_grpc(access: ReplicaInfo, settings: Health) -> tuple[Probe, str]
         async with _channel(access) as channel:
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
             answer = await call(b"", timeout=settings.timeout, metadata=tuple(access.headers.items()))
+    except OSError as error:
+        return Probe.FAILED, f"its pool's tls files cannot be used: {error}"
     except grpc.aio.AioRpcError as error:
         if error.code() is grpc.StatusCode.UNIMPLEMENTED and not settings.path:
             return Probe.PASSED, ""
@@ -42,5 +45,7 @@ def _channel(access: ReplicaInfo) -> grpc.aio.Channel:
         ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
     ]
     if parts.scheme == "https":
-        return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), options)
+        return grpc.aio.secure_channel(
+            target, grpc.ssl_channel_credentials(*replica_files(access).pem()), options
+        )
     return grpc.aio.insecure_channel(target, options)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
+import click
 
 from capq.cli.process import address_of, listen
 from capq.cli.run_dir import RunDir, bequeath, next_successor
@@ -25,6 +26,8 @@ from capq.frontend.worker import POLL_S, Adapter, Stop, Worker
 
 if TYPE_CHECKING:
     from capq.cli.broker_part import BrokerPart
+
+REBIND_S = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +59,8 @@ class FrontendPart:
 
     @property
     def addresses(self) -> dict[str, str]:
-        return {name: f"http://{address_of(sockets[0])}" for name, sockets in self._listeners.items()}
+        scheme = "https" if self._settings.tls.cert else "http"
+        return {name: f"{scheme}://{address_of(sockets[0])}" for name, sockets in self._listeners.items()}
 
     def reload(self, config: Config) -> None:
         if self._server:
@@ -66,7 +70,7 @@ class FrontendPart:
         """Returns when it has drained."""
         settings, folder = self._settings, self.run_dir
         address = f"unix:{folder.broker_socket}" if broker and folder else settings.broker
-        remote = GrpcTransport(address.split(","), self._token)
+        remote = GrpcTransport(address.split(","), self._token, settings.broker_tls.files)
 
         async def transport(opened: Callable[[Send], Receive]) -> None:
             """Our own broker is in memory, until a successor's takes its place."""
@@ -110,6 +114,8 @@ class FrontendPart:
         if self.inheritance:
             while not self._is_in_touch(folder):
                 await anyio.sleep(POLL_S)
+            if isinstance(self._server, Supervisor):
+                self._server.has_taken_over()
             log.info("Took over from the frontend that ran in %s", folder.path)
         sockets = [each for group in self._listeners.values() for each in group]
         with folder.listen(self.inheritance) as control:
@@ -122,7 +128,7 @@ class FrontendPart:
                         break
                 log.warning("The successor did not start, so this frontend goes on")
                 if broker:
-                    await broker.resume(ejected, recover=True)
+                    await _resume(broker, ejected)
         log.info("A successor has taken over; finishing the open requests")
         self.stop.hand_over()
 
@@ -131,3 +137,13 @@ class FrontendPart:
         published = snapshots(folder.path)
         in_touch = [pid for pid in pids if pid in published and published[pid].gauges.get("workers_in_touch")]
         return len(in_touch) == self._settings.workers
+
+
+async def _resume(broker: BrokerPart, ejected: list[str]) -> None:
+    """A dying successor may hold the broker's ports a moment longer. That must not end this frontend."""
+    while True:
+        try:
+            return await broker.resume(ejected, recover=True)
+        except click.ClickException as error:
+            log.warning("Serving without a broker for now: %s", error.message)
+            await anyio.sleep(REBIND_S)

@@ -60,6 +60,10 @@ class Supervisor:
         for worker in self._workers:
             self._instruct(worker)
 
+    def has_taken_over(self) -> None:
+        """Nobody else accepts now, so a replacement worker must not wait for the broker before it does."""
+        self._orders.is_successor = False
+
     async def serve(self, sockets_by_worker: list[list[socket.socket]], stop: Stop) -> None:
         async with anyio.create_task_group() as tasks:
             for sockets in sockets_by_worker:
@@ -114,7 +118,10 @@ async def _work() -> None:
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
     orders = _ORDERS.validate_json(await lines.readline())
     worker = Worker(
-        orders.settings, GrpcTransport(orders.broker.split(","), orders.token), orders.folder, orders.adapter
+        orders.settings,
+        GrpcTransport(orders.broker.split(","), orders.token, orders.settings.broker_tls.files),
+        orders.folder,
+        orders.adapter,
     )
 
     async def follow_orders() -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import ssl
 from base64 import b64encode
-from functools import cache
+from functools import partial
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from capq.frontend.http import Headers, header_lines
 from capq.protocol.addresses import DEFAULT_PORTS, join
 from capq.protocol.messages import ReplicaInfo
 from capq.protocol.proxies import proxy_for
+from capq.protocol.tls import client_context, replica_files
 
 MOST_PROXY_HEAD_BYTES = 16 << 10
 
@@ -22,7 +23,7 @@ class Address:
         parts = urlsplit(self.url)
         self.scheme, self.authority, self.base_path = parts.scheme, parts.netloc.encode(), parts.path.encode()
         self.host, self.port = parts.hostname or "", parts.port or DEFAULT_PORTS[parts.scheme]
-        self.tls = _tls_context(alpn) if parts.scheme == "https" else None
+        self.tls = partial(client_context, replica_files(info), alpn) if parts.scheme == "https" else None
         self.proxy = urlsplit(proxy) if (proxy := proxy_for(self.url, info.proxy)) else None
         self.proxy_headers: Headers = []
         if self.proxy and self.proxy.username:
@@ -34,7 +35,9 @@ async def dial(address: Address, protocol: asyncio.Protocol, *, is_opaque: bool)
     """By host and port: cancelling a connect on a ready-made socket can close someone else's descriptor."""
     loop, proxy = asyncio.get_running_loop(), address.proxy
     if proxy is None:
-        await loop.create_connection(lambda: protocol, address.host, address.port, ssl=address.tls)
+        await loop.create_connection(
+            lambda: protocol, address.host, address.port, ssl=address.tls() if address.tls else None
+        )
     elif is_opaque or address.tls:
         await _tunnel(address, proxy.hostname or "", proxy.port or DEFAULT_PORTS["http"], protocol)
     else:
@@ -60,7 +63,7 @@ async def _tunnel(address: Address, proxy_host: str, proxy_port: int, protocol: 
         transport.write(b"CONNECT %b HTTP/1.1\r\n%b\r\n" % (target, lines))
         await opening.answered
         if address.tls:
-            secured = await loop.start_tls(transport, opening, address.tls, server_hostname=address.host)
+            secured = await loop.start_tls(transport, opening, address.tls(), server_hostname=address.host)
             assert secured
             transport = secured
         if transport.is_closing():
@@ -92,10 +95,3 @@ class _TunnelOpening(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         if not self.answered.done():
             self.answered.set_exception(OSError("its proxy closed the connection"))
-
-
-@cache
-def _tls_context(alpn: str) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.set_alpn_protocols([alpn])
-    return context

@@ -9,13 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
 from capq.broker.core.announcements import replica_info
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet import Fleet
 from capq.broker.core.ledger import Link, Outgoing, Replica, Session
 from capq.broker.core.placement import Placement
 from capq.broker.core.shares import Dealer
-from capq.config.schema import BrokerConfig, PoolConfig
+from capq.config.schema import BrokerConfig, PoolConfig, TenantConfig
 from capq.protocol.messages import (
     HASH_VERSION,
     Ack,
@@ -29,6 +31,7 @@ from capq.protocol.messages import (
     Pin,
     Recall,
     Release,
+    Routes,
     Running,
     SharesHeld,
 )
@@ -76,9 +79,12 @@ class Broker:
             self.dispatcher.close_pool(pool, now)
         self._announce()
         self._dealer.is_stale = True
-        if self.fleet.routes != old_routes:
-            for session in self.sessions.values():
-                self._outgoing.send(session, self.fleet.routes)
+        self._announce_routes(old_routes)
+
+    def configure_tenants(self, tenants: Mapping[str, TenantConfig], now: float) -> None:
+        old_routes = self.fleet.routes
+        self.fleet.routes = replace(old_routes, tenants=self.dispatcher.tenants.configure(tenants, now))
+        self._announce_routes(old_routes)
 
     def receive(self, link: Link, messages: Iterable[FrontendMessage], now: float) -> None:
         dispatcher = self.dispatcher
@@ -225,6 +231,11 @@ class Broker:
         for lease in list(session.leases.values()):
             self.dispatcher.end(lease, now)
         self._dealer.leave(session)
+
+    def _announce_routes(self, old_routes: Routes) -> None:
+        if self.fleet.routes != old_routes:
+            for session in self.sessions.values():
+                self._outgoing.send(session, self.fleet.routes)
 
     def _announce(self) -> None:
         for replica in self.fleet.to_announce:

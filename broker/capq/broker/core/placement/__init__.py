@@ -109,6 +109,11 @@ class Placement:
                 plan.work_to_first_token = rank.backlog
         plan.visit = self.index.start(plan.tip, rank, estimates.bytes_per_token.value, now)
 
+    def cached_share(self, lease: Lease) -> float:
+        """How much of a started lease's prompt its replica is thought to have."""
+        plan = lease.plan
+        return min(1.0, plan.cached / plan.size) if plan and plan.size else 0.0
+
     def first_token(self, lease: Lease, after_s: float, now: float) -> None:
         """Its prefill is done."""
         plan = lease.plan

@@ -1,0 +1,126 @@
+"""A router's session with the broker."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import copy
+import itertools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic
+
+import anyio
+
+from capq.client.claims import Claim
+from capq.client.driver import TICK_S, BrokerUnavailable, Receive, Send, SessionDriver
+from capq.client.grpc_transport import GrpcTransport
+from capq.protocol.messages import Acquire, Outcome
+from capq.ray.registration import Registration
+
+REPAIR_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Link:
+    """`away` is set once the broker has been out of touch for `grace_s`, and `present` while it is not."""
+
+    def __init__(
+        self, addresses: Sequence[str], token: str, registration: Registration, grace_s: float
+    ) -> None:
+        self.registration = registration
+        self.away, self.present = asyncio.Event(), asyncio.Event()
+        self.present.set()
+        self._addresses = itertools.cycle(addresses)
+        self._address = addresses[0]
+        self._token = token
+        self._grace_s = grace_s
+        self._asked_at = -math.inf
+        self._closed = asyncio.Event()
+        # Ray's replicas enforce their own caps, so a router needs no share, and takes none from frontends.
+        self._driver = SessionDriver(self._carry, "wait", frontend=False)
+        self._session = self._driver.session
+        self._task = asyncio.create_task(self._run(), context=contextvars.Context())
+
+    async def acquire(self, acquire: Acquire, timeout_s: float | None) -> Claim:
+        """Waits for an answer, the timeout or the broker's absence. The caller must release the claim."""
+        answered = asyncio.Event()
+        self._asked_at = monotonic()
+        claim = self._driver.acquire(copy.copy(acquire), lambda _: answered.set(), self._asked_at)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await answered.wait()
+        except BaseException:
+            self.release(claim)  # also if the grant is here already, or on its way
+            raise
+        return claim
+
+    def declare(self, acquire: Acquire, url: str) -> Claim:
+        """Counts a request that started without the broker, which hears of it as soon as it is back."""
+        return self._driver.declare(copy.copy(acquire), url)
+
+    def release(self, claim: Claim, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
+        self._driver.release(claim, outcome)
+
+    def close(self) -> None:
+        """May be called from any thread."""
+        with suppress(RuntimeError):  # its loop has ended already
+            self._task.get_loop().call_soon_threadsafe(self._closed.set)
+
+    async def _run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            for job in (self._driver.run, self._watch_broker, self._keep_registered):
+                tasks.start_soon(job)
+            await self._closed.wait()
+            while self._session.running:
+                await anyio.sleep(TICK_S)
+            await self._driver.leave()
+            tasks.cancel_scope.cancel()
+
+    async def _carry(self, opened: Callable[[Send], Receive]) -> None:
+        """The pool goes first, since the Hello that opens a stream refers to it."""
+        self._address = next(self._addresses)
+        await self.registration.send(self._address, self._token)
+        await GrpcTransport([self._address], self._token)(opened)
+
+    async def _watch_broker(self) -> None:
+        seen_at = monotonic()
+        while True:
+            if self._session.in_touch:
+                seen_at = monotonic()
+                self.away.clear()
+                self.present.set()
+            elif monotonic() - seen_at >= self._grace_s and not self.away.is_set():
+                log.warning(
+                    "Pool %r uses power of two choices until its broker grants", self.registration.pool
+                )
+                self.present.clear()
+                self.away.set()
+                for claim in self._session.waiting.values():
+                    claim.listener(claim)
+            await anyio.sleep(TICK_S)
+
+    async def _keep_registered(self) -> None:
+        while True:
+            with anyio.move_on_after(REPAIR_S):
+                await self.registration.is_due.wait()
+            if not self._session.stream:
+                await anyio.sleep(TICK_S)  # the next stream starts with a registration
+            elif self.registration.is_due.is_set() or self._needs_repair():
+                try:
+                    await self.registration.send(self._address, self._token)
+                except BrokerUnavailable as error:
+                    log.warning("%s", error)
+                    await anyio.sleep(REPAIR_S)
+                    self.registration.is_due.set()
+
+    def _needs_repair(self) -> bool:
+        """Whether someone has overwritten the pool. An idle router lets that be: it may be the stale one."""
+        if not self._session.waiting and monotonic() - self._asked_at > REPAIR_S:
+            return False
+        pool = self._session.routes.pools.get(self.registration.pool)
+        return pool is None or set(pool.replicas) != set(self.registration.capacities or pool.replicas)

@@ -1,0 +1,61 @@
+"""Keeps a deployment's pool at the broker equal to the replicas that this router knows.
+
+Every router of a deployment does so, and the last to write wins. They follow one controller, so they agree
+but for moments.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Any
+
+import anyio
+import grpc
+
+from capq.client.driver import BrokerUnavailable
+from capq.protocol.channels import CLIENT_OPTIONS, token_metadata
+from capq.v1.broker_pb2 import SetPoolRequest
+from capq.v1.broker_pb2_grpc import BrokerServiceStub
+
+CALL_S = 3.0
+SETTINGS = {
+    "protocol": "none",
+    "when_down": "wait",
+    "health": {"slow_start": 0},  # Ray publishes a replica only once it is ready
+}
+
+
+class Registration:
+    def __init__(self, pool: str, settings: dict[str, Any]) -> None:
+        self.pool = pool
+        self.capacities: dict[str, int] | None = None  # by URL; None until the controller has told
+        self.is_due = asyncio.Event()
+        self._settings = SETTINGS | settings
+        self._in_order = asyncio.Lock()
+
+    def set(self, capacities: dict[str, int]) -> None:
+        if capacities != self.capacities:
+            self.capacities = capacities
+            self.is_due.set()
+
+    async def send(self, address: str, token: str) -> None:
+        async with self._in_order:
+            self.is_due.clear()
+            channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
+            try:
+                stub = BrokerServiceStub(channel)
+                await stub.SetPool(self._request(), timeout=CALL_S, metadata=token_metadata(token))  # type: ignore[misc]
+            except grpc.aio.AioRpcError as error:
+                raise BrokerUnavailable(
+                    f"{address} did not take pool {self.pool!r}: {error.details()}"
+                ) from None
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await channel.close(None)
+
+    def _request(self) -> SetPoolRequest:
+        settings = dict(self._settings)
+        if self.capacities is not None:
+            settings["replicas"] = [{"url": url, "capacity": slots} for url, slots in self.capacities.items()]
+        return SetPoolRequest(name=self.pool, settings_json=json.dumps(settings))

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-NAMES = ("capq", "capq-least-loaded", "capq-round-robin", "sglang")
+NAMES = ("capq", "capq-split", "capq-least-loaded", "capq-round-robin", "sglang")
 SGLANG = "sglang-router==0.3.2"
 PEERS = Path(os.environ.get("CAPQ_PEERS", Path.home() / ".cache" / "capq" / "peers"))
 CAPQ = [sys.executable, "-m", "capq.cli"]
@@ -47,15 +47,16 @@ def started(command, port):
 def router(name, replicas, capacity, copies=1):
     """Yields the URLs of `copies` routers side by side. capq's share one broker; a peer's share nothing."""
     ports, broker = [free_port() for _ in range(copies)], free_port()
-    placement = name.partition("-")[2] or "cache-aware"
+    is_split = name == "capq-split" or (name != "sglang" and copies > 1)
+    placement = name.removesuffix("-split").partition("-")[2] or "cache-aware"
     pool = [*replicas, "--capacity", capacity, "--admin-port", 0, "--set", f"defaults.placement={placement}"]
     with contextlib.ExitStack() as stack:
-        if name != "sglang" and copies > 1:
+        if is_split:
             stack.enter_context(started([*CAPQ, "broker", *pool, "--port", broker], broker))
         for port in ports:
             if name == "sglang":
                 command = _sglang(replicas)
-            elif copies > 1:
+            elif is_split:
                 command = [*CAPQ, "frontend", "--broker", f"127.0.0.1:{broker}"]
             else:
                 command = [*CAPQ, "serve", *pool, "--broker-port", broker]

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.anyio
     ("line", "message"),
     [
         ("serve", "Name some replicas"),
+        ("serve capq.yaml", "Did you mean `--config capq.yaml`?"),
         ("serv", "Did you mean `capq serve`?"),
         ("serve 127.0.0.1:1 --capacity lots", "--capacity: defaults.capacity: expected a whole number"),
         ("serve http://127.0.0.1:port", "write it like http://gpu-1:8000"),
@@ -30,6 +31,29 @@ async def test_a_bad_command_gets_a_short_message(lab, line, message):
     assert await process.exit_code() != 0
     assert message in process.log
     assert len(process.log.splitlines()) <= 4
+
+
+async def test_help_loads_every_command(lab):
+    assert "simulate" in await lab.run("--help")
+
+
+async def test_status_knows_a_frontends_port(lab):
+    stack = await lab.stack()
+    process = lab.spawn("status", "--broker", stack.frontend.url)
+
+    assert await process.exit_code() == 1
+    assert "that is a frontend's port" in process.log
+
+
+async def test_an_empty_pool_changes_no_route_and_a_drained_one_says_so(lab):
+    stack = await lab.stack()
+    client, unlisted = stack.client(), {"model": "unlisted", "messages": []}
+
+    await stack.broker.call("SetPool", name="empty")
+    assert (await client.post(unlisted)).status == 200
+    await stack.broker.call("SetPool", name="default", drained=True)
+    assert "pool 'default' is drained" in (await client.post(unlisted)).text
+    assert (await client.get("/health")).text == f"{stack.replica.url} DOWN\n"
 
 
 async def test_status_says_when_no_broker_answers(lab):

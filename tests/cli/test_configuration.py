@@ -95,6 +95,8 @@ def test_anchors_and_merges_work(load):
         ("pools:\n  a: {api_key: ${KEY}}", "capq.yaml:2: inside brackets or braces a variable needs quotes"),
         ("- http://gpu-1:8000", "capq.yaml:1: expected `key: value` lines"),
         (b"pools: {}\n# caf\xe9", "capq.yaml:2: this is not plain text; save the file as UTF-8"),
+        ("tenants:\n  a:\n    keys: [$KEY]", "capq.yaml:3: tenants.a.keys[0]: a variable needs braces"),
+        ("pools: {chat: }\ntenants:\n  a: {pools: [chta]}", "capq.yaml:3: tenants.a.pools: there is no pool"),
         ("a: &a [*a]", "nested too deeply"),
     ],
 )

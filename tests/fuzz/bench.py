@@ -39,6 +39,9 @@ class Wire(asyncio.Transport):
         assert not self.has_ended
         self.written += data
 
+    def can_write_eof(self):
+        return True
+
     def write_eof(self):
         self.has_ended = True
 

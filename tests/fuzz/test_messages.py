@@ -20,7 +20,12 @@ BY_TYPE = {
     str: st.sampled_from(["", A, B, POOL, "ann", "http://localhost", "\0é"]),
     bytes: st.binary(max_size=8),
 }
-BY_FIELD = {"pool": st.sampled_from([POOL, POOL, POOL, "", "other"])}
+signed = st.sampled_from([-(1 << 31), -1, 0, 1, (1 << 31) - 1])
+BY_FIELD = {
+    "pool": st.sampled_from([POOL, POOL, POOL, "", "other"]),
+    "priority": signed,
+    "max_priority": signed,
+}
 blocks = st.lists(
     st.tuples(st.sampled_from([b"a" * 8, b"b" * 8]), st.sampled_from([0, 1, 512, 4096, (1 << 32) - 1])),
     max_size=3,

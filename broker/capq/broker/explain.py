@@ -13,7 +13,7 @@ NOMINAL_WORK_S = 1e-5  # costs are shown at this speed until one is learned; the
 
 _HOLDS = {
     Hold.PREFILL: "its best replica, {}, was busy with other prompts; cheaper prompts go first",
-    Hold.SLOT: "{} had its prompt cached but no free token, and waiting cost less than recomputing",
+    Hold.SLOT: "{} had its prompt cached but no free slot, and waiting cost less than recomputing",
     Hold.MEMORY: "its best replica, {}, had no room in its KV memory",
     Hold.WARM_CACHES: "it would have evicted conversations that were about to return to {}",
 }
@@ -49,7 +49,7 @@ def _why_waited(broker: Broker, lease: Lease, plan: Plan, waited_s: float) -> st
         if any(replica.has_room for replica in lane.replicas):
             return "other requests are ahead of it"
         return "every replica that can serve it is at its capacity"
-    return "no replica that could serve it had a free token" if waited_s >= NOTICEABLE_WAIT_S else ""
+    return "no replica that could serve it had a free slot" if waited_s >= NOTICEABLE_WAIT_S else ""
 
 
 def _why_there(lease: Lease, plan: Plan) -> str:
@@ -64,7 +64,7 @@ def _why_there(lease: Lease, plan: Plan) -> str:
     if not plan.options:
         return "its conversation was there" if at_home else "it had the least load for its capacity"
     if len(plan.options) == 1:
-        return "it was the only replica with a free token that could serve the request"
+        return "it was the only replica with a free slot that could serve the request"
     if plan.cached > plan.shared:
         return f"it had the lowest cost, with {plan.cached / plan.size:.0%} of the prompt cached"
     if at_home:

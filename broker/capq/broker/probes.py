@@ -116,7 +116,9 @@ class _Prober:
             with anyio.fail_after(settings.timeout):
                 status, _ = await self._get(path)
         except TimeoutError:
-            return Probe.TIMED_OUT, f"GET {path} got no answer in {settings.timeout:g} s"
+            is_doubtful = self._replica.url.startswith("https:") and not self._replica.health.was_ever_up
+            hint = "; does it speak plain http://?" if is_doubtful else ""
+            return Probe.TIMED_OUT, f"GET {path} got no answer in {settings.timeout:g} s{hint}"
         except aiohttp.ClientError as error:
             return Probe.FAILED, _failure(error)
         if status == 407:

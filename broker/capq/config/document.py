@@ -15,6 +15,7 @@ MOST_VALUES = 500_000  # YAML aliases can multiply a small file without end
 Key = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)")
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -94,6 +95,10 @@ class Document:
             return [self._value(loader, item, (*key, index), place) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(loader, node, key, place)
+        if _BARE_VARIABLE.fullmatch(node.value):  # as a key, that text itself would be easy to guess
+            raise ConfigError(
+                f'{self.origin(key)}: {dotted(key)}: a variable needs braces, as in "${{NAME}}"'
+            )
         return (
             None if node.tag == _NULL else _VARIABLE.sub(lambda match: self._expand(match, key), node.value)
         )
@@ -147,7 +152,11 @@ def _yaml_problem(error: yaml.MarkedYAMLError) -> str:
         return "YAML does not allow a tab here; use spaces"
     if "but got '{'" in problem:
         return 'inside brackets or braces a variable needs quotes, as in "${KEY}"'
-    if "mapping values" in problem or "block end" in problem or "expected ':'" in problem:
+    if "mapping values" in problem:
+        return (
+            "a `key: value` cannot stand here; check the indentation. A replica with settings starts `- url:`"
+        )
+    if "block end" in problem or "expected ':'" in problem:
         return (
             f"not valid YAML ({problem}); check the indentation, and the `: ` on this line and the one before"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from difflib import get_close_matches
 from hashlib import sha256
 from ipaddress import ip_network
 from typing import Annotated, Any, Literal, Self
@@ -428,6 +429,16 @@ class Config(Section):
     """By name. If there are none, no key is needed."""
     broker: BrokerConfig = BrokerConfig()
     frontend: FrontendConfig = FrontendConfig()
+
+    @model_validator(mode="after")
+    def _tenants_name_pools_rightly(self) -> Self:
+        """A pool may be added at run time, so only a near miss is taken for a mistake."""
+        for name, tenant in self.tenants.items():
+            for pool in set(tenant.pools) - self.pools.keys():
+                if close := get_close_matches(pool, self.pools, n=1, cutoff=0.7):
+                    cause = f"there is no pool {pool!r}; did you mean {close[0]!r}?"
+                    raise _ProblemAt(("tenants", name, "pools"), cause)
+        return self
 
     @model_validator(mode="after")
     def _keys_have_one_owner(self) -> Self:

@@ -39,7 +39,7 @@ def replica() -> None:
 def add_replica(url: str, pool: str | None, capacity: int | None, remote: Remote) -> None:
     """Add a replica. It gets requests once a probe passes."""
     remote.call("SetReplica", url=url, pool=pool, capacity=capacity)
-    click.echo(f"Added {url}")
+    click.echo(f"{url} is in the pool, and gets requests while its probes pass")
 
 
 @replica.command("remove")
@@ -101,7 +101,7 @@ def pool() -> None:
 def add_pool(name: str, capacity: int | None, route_prefix: str | None, remote: Remote) -> None:
     """Add an empty pool, with the configuration's defaults."""
     remote.call("SetPool", name=name, capacity=capacity, route_prefix=route_prefix)
-    click.echo(f"Added pool {name}")
+    click.echo(f"Pool {name} exists; `capq replica add URL --pool {name}` gives it replicas")
 
 
 @pool.command("remove")
@@ -120,7 +120,7 @@ def remove_pool(name: str, remote: Remote) -> None:
 def resize_pool(name: str, capacity: int, remote: Remote) -> None:
     """Set the capacity to N for each replica that has none of its own."""
     remote.call("SetPool", name=name, capacity=capacity, must_exist=True)
-    click.echo(f"Pool {name} has capacity {capacity} for each replica")
+    click.echo(f"Pool {name} has capacity {capacity} for each replica that has none of its own")
 
 
 @pool.command("drain")

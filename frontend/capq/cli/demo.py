@@ -28,8 +28,11 @@ from capq.protocol.channels import SERVICE
 from capq.sim.mock_replica import MODEL, MockReplica
 
 REPLICAS, CAPACITY, PEOPLE = 3, 3, 14
-TURNS_SHOWN = 5
+TURNS_SHOWN = 4
 REFRESH_S, PIPED_REFRESH_S = 0.25, 2.0
+_WHAT_IT_SHOWS = f"""\
+{PEOPLE} people chat at once with {REPLICAS} mock replicas of {CAPACITY} slots each, so some wait.
+Later turns return to the replica that has their cache. Ctrl-C ends the demo."""
 
 
 def run(port: int | None, broker_port: int | None, duration_s: float | None) -> None:
@@ -72,8 +75,6 @@ def _or_free(given: int | None, usual: int) -> int:
 
 
 def _introduce(addresses: dict[str, str]) -> None:
-    click.echo(f"{PEOPLE} people chat with {REPLICAS} mock replicas of {CAPACITY} slots each, so some wait.")
-    click.echo("A chat returns to the replica that has its cache. Ctrl-C ends the demo.\n")
     banner.show_addresses(addresses)
     click.echo("\nTry these in another terminal:")
     click.echo(f"  {banner.curl_line(addresses['Frontend'], MODEL)}")
@@ -89,7 +90,7 @@ async def _show(core: Broker, chats: Chats) -> None:
             await anyio.sleep(REFRESH_S if console.is_terminal else PIPED_REFRESH_S)
             recent.extend(chats.turns)
             chats.turns.clear()
-            view = Group(views.status(status(core, monotonic())), "", _turn_table(recent))
+            view = Group(views.status(status(core, monotonic())), "", _turn_table(recent), "", _WHAT_IT_SHOWS)
             if console.is_terminal:
                 live.update(view, refresh=True)
             else:

@@ -81,6 +81,10 @@ def _sources(
     variables, overrides = [], []
     if urls:  # first, so that settings for every pool reach this one
         replicas = [url for text in urls for url in text.replace(",", " ").split()]
+        if files := [
+            url for url in replicas if url.endswith((".yaml", ".yml", ".json")) and "://" not in url
+        ]:
+            raise click.UsageError(f"{files[0]} looks like a file. Did you mean `--config {files[0]}`?")
         variables.append(Override(("pools", DEFAULT_POOL, "replicas"), replicas, "URL"))
     for name, key in _VARIABLES.items():
         if value := os.environ.get(name):

@@ -22,6 +22,9 @@ MOST_DESCRIPTORS = 1 << 20
 def run_process(main: Callable[[], Awaitable[None]], log_level: int = logging.INFO) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("capq").setLevel(log_level)
+    logging.getLogger(
+        "aiohttp.server"
+    ).disabled = True  # it logs a traceback for each request that is not HTTP
     _raise_descriptor_limit()
     # Requests leave no cycles, so the collector has little to find, and what is imported never dies.
     gc.freeze()

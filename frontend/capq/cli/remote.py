@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from capq.protocol.addresses import BROKER_PORT, broker_addresses
-from capq.protocol.channels import CLIENT_OPTIONS, token_metadata
+from capq.protocol.channels import CLIENT_OPTIONS, connect_failure, token_metadata
 
 if TYPE_CHECKING:
     import grpc
@@ -35,23 +35,24 @@ class Remote:
 
         request = getattr(broker_pb2, f"{method}Request")(**fields)
         metadata = token_metadata(os.environ.get("CAPQ_TOKEN", "").strip())
-        silent = (
-            grpc.StatusCode.UNAVAILABLE,
-            grpc.StatusCode.DEADLINE_EXCEEDED,
-            grpc.StatusCode.UNIMPLEMENTED,
-        )
+        codes, cause = grpc.StatusCode, ""
+        silent = (codes.UNAVAILABLE, codes.DEADLINE_EXCEEDED, codes.UNIMPLEMENTED, codes.UNKNOWN)
         for address in self._addresses:
             with _channel(address) as channel:
                 stub = broker_pb2_grpc.BrokerServiceStub(channel)
                 try:
                     return getattr(stub, method)(request, timeout=CALL_S, metadata=metadata)
                 except grpc.RpcError as error:
-                    if error.code() not in silent and error.code() is not grpc.StatusCode.UNKNOWN:
+                    if str(error.details()).startswith("capq: "):
+                        cause = "that is a frontend's port"
+                    elif error.code() in silent:
+                        cause = connect_failure(error.details())
+                    else:
                         raise click.ClickException(str(error.details())) from None
         raise click.ClickException(
-            f"no capq broker answers at {', '.join(self._addresses)}. Is `capq serve` or `broker` running? "
-            f"--broker takes its gRPC address, which has port {BROKER_PORT} unless changed. "
-            "One with TLS needs CAPQ_BROKER_CA, and perhaps CAPQ_BROKER_CERT and CAPQ_BROKER_KEY"
+            f"no capq broker answers at {', '.join(self._addresses)} ({cause}).\n"
+            f"--broker takes the gRPC address of `serve` or `broker`, by default on port {BROKER_PORT}. "
+            "With TLS, it must match the broker's certificate, and CAPQ_BROKER_CA must be set."
         )
 
 

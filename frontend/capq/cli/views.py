@@ -65,7 +65,7 @@ def _pool_line(pool: pb.PoolStatus) -> Text:
 
 
 def _replica_table(pool: pb.PoolStatus) -> Table:
-    rows = table("Replica", "State", "In flight", "Cache hits", "Notes", numbers_from=None)
+    rows = table("Replica", "State", "In flight", "Cache hits", "Models, or trouble", numbers_from=None)
     for replica in pool.replicas:
         state = ReplicaState(replica.state)
         hits = f"{replica.cached_tokens / replica.prompt_tokens:.0%}" if replica.prompt_tokens else "-"
@@ -106,7 +106,12 @@ def _notes(replica: pb.ReplicaStatus) -> str:
     if 0 < replica.limit < replica.capacity:
         return f"held to {replica.limit} for now"
     more = [f"{len(replica.models) - 2} more"] if len(replica.models) > 2 else []
-    return ": ".join(filter(None, [replica.engine, ", ".join([*replica.models[:2], *more])]))
+    return ": ".join(filter(None, [replica.engine, ", ".join([*map(_short, replica.models[:2]), *more])]))
+
+
+def _short(model: str) -> str:
+    """llama.cpp names a model by its file's whole path."""
+    return model.rpartition("/")[2] if model.count("/") > 1 else model
 
 
 def table(*columns: str, numbers_from: int | None) -> Table:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
@@ -69,7 +70,11 @@ class Client:
     ) -> None:
         if on_broker_loss not in ("share", "wait"):
             raise ValueError(f"on_broker_loss must be 'share' or 'wait', not {on_broker_loss!r}")
-        self._transport = GrpcTransport(broker_addresses(broker), token, TlsFiles(tls_ca, tls_cert, tls_key))
+        self._transport = GrpcTransport(
+            broker_addresses(broker),
+            token or os.environ.get("CAPQ_TOKEN"),
+            TlsFiles(tls_ca, tls_cert, tls_key),
+        )
         self._on_broker_loss = on_broker_loss
         self._connect_timeout_s = connect_timeout_s
         self._driver: SessionDriver | None = None

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from capq.protocol.messages import Acquire, Refusal
 
 
-@dataclass(eq=False, slots=True)
-class Claim:
+class Claim(Struct, eq=False):
     """One lease as its owner sees it. `listener` is called when it is granted, refused or aborted."""
 
     acquire: Acquire

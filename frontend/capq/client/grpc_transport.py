@@ -12,12 +12,13 @@ import grpc
 
 from capq.client.driver import BrokerUnavailable, Receive, Send
 from capq.protocol import codec
-from capq.protocol.channels import SERVICE, token_metadata
+from capq.protocol.channels import SERVICE, connect_failure, token_metadata
 from capq.protocol.messages import FrontendMessage
 from capq.protocol.outbox import Outbox
 from capq.protocol.tls import TlsFiles, broker_channel
 
 CONNECT_S = 3.0
+_NO_CAUSE = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)  # a write that failed
 _NO_TLS = TlsFiles()
 
 
@@ -36,7 +37,9 @@ class GrpcTransport:
         except OSError as error:
             raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
         try:
-            await _connect(channel, f"{address} with TLS" if any(self._tls) else address)
+            if not await _connects(channel):
+                cause = f" with TLS ({await _failure(channel)})" if any(self._tls) else ""
+                raise BrokerUnavailable(f"cannot connect to {address}{cause}")
             call: grpc.aio.StreamStreamCall[bytes, bytes]
             call = channel.stream_stream(f"/{SERVICE}/Session")(metadata=self._metadata)
             outbox = Outbox(codec.to_broker)
@@ -44,21 +47,31 @@ class GrpcTransport:
                 tasks.start_soon(_write, outbox, call)
                 await _read(call, opened(outbox.put))
                 tasks.cancel_scope.cancel()
-            if await call.code() not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED):
+            if await call.code() not in _NO_CAUSE:
                 raise BrokerUnavailable(f"{address} said: {await call.details()}")
         finally:
             with anyio.CancelScope(shield=True):
                 await channel.close(None)
 
 
-async def _connect(channel: grpc.aio.Channel, address: str) -> None:
+async def _connects(channel: grpc.aio.Channel) -> bool:
     states = grpc.ChannelConnectivity
     with anyio.move_on_after(CONNECT_S):
         while (state := channel.get_state(try_to_connect=True)) is not states.TRANSIENT_FAILURE:
             if state is states.READY:
-                return
+                return True
             await anyio.sleep(0.005)  # a cancelled wait_for_state_change would linger in gRPC's poller
-    raise BrokerUnavailable(f"cannot connect to {address}")
+    return False
+
+
+async def _failure(channel: grpc.aio.Channel) -> str:
+    """gRPC tells why it cannot connect only to a call."""
+    call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"/{SERVICE}/GetStatus")
+    try:
+        await call(b"", timeout=0.1)
+    except grpc.aio.AioRpcError as error:
+        return connect_failure(error.details())
+    return "it was slow"
 
 
 async def _read(call: grpc.aio.StreamStreamCall[bytes, bytes], receive: Receive) -> None:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ LONGEST_NAME = 1024
 UINT32_MAX = (1 << 32) - 1
 MEDIA_BYTES = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
 
+_CONVERSATION_KEYS = frozenset(["session_id", "prompt_cache_key", "conversation", "metadata"])
 _CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
 _MEDIA = ("image", "audio", "video", "file", "document")
@@ -44,8 +46,8 @@ def describe(body: dict[str, Any], acquire: Acquire, salt: int = 0) -> None:
         acquire.max_tokens = min(limit, UINT32_MAX)
     if type(previous := body.get("previous_response_id")) is str:
         acquire.pin = key_of(previous)
-    if conversation := key_of(_conversation(body)):
-        acquire.conversation = acquire.conversation or conversation ^ salt
+    if not acquire.conversation and not _CONVERSATION_KEYS.isdisjoint(body) and (name := _conversation(body)):
+        acquire.conversation = key_of(name) ^ salt
     seed = key_of(f"{acquire.model}\0{body.get('cache_salt') or ''}")
     acquire.block_hashes, acquire.block_ends = _chain(_pieces(body), seed ^ salt)
     if acquire.block_ends:
@@ -70,11 +72,17 @@ def _chain(pieces: Iterator[bytes], seed: int) -> tuple[bytes, bytes]:
             offset += len(block)
             hashes.append(seed)
             ends.append(offset)
-    del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
-    count = len(hashes)
+    if len(hashes) > MAX_BLOCKS:
+        del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
     if offset > UINT32_MAX:
         return b"", b""
-    return struct.pack(f"<{count}Q", *hashes), struct.pack(f"<{count}I", *ends)
+    pack_hashes, pack_ends = _packers(len(hashes))
+    return pack_hashes(*hashes), pack_ends(*ends)
+
+
+@cache
+def _packers(count: int) -> tuple[Callable[..., bytes], Callable[..., bytes]]:
+    return struct.Struct(f"<{count}Q").pack, struct.Struct(f"<{count}I").pack
 
 
 def _pieces(body: dict[str, Any]) -> Iterator[bytes]:

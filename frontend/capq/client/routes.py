@@ -60,9 +60,12 @@ class RouteTable:
         """The pool for a model: one that lists it, else a lone pool, else one that lists nothing."""
         if len(pools) == 1:
             return pools[0]
+        able = [pool for pool in pools if pool.replicas or pool.fallback or pool.when_down == "wait"]
+        if len(able) == 1:  # adding an empty pool changes no route
+            return able[0]
         fitting = [pool for pool in pools if not model or model in self.models_of(pool)]
         if not fitting and not self.is_starting(pools):
-            fitting = [pool for pool in pools if pool.replicas and not self.models_of(pool)]
+            fitting = [pool for pool in able if not self.models_of(pool)]
         return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
 
     def is_starting(self, pools: Sequence[PoolRoute]) -> bool:
@@ -82,7 +85,7 @@ class RouteTable:
         anyone = model not in self.models_of(pool)
         return [
             url
-            for url in pool.replicas
+            for url in (() if pool.drained else pool.replicas)
             if (info := self.replicas[url]).state is ReplicaState.UP
             and (anyone or model in info.models or not info.models)
         ]

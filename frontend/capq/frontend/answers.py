@@ -7,6 +7,7 @@ or from that tail at its end. Model output cannot fake a marker, since JSON esca
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from capq.client.prompts import UINT32_MAX
 from capq.client.session import Usage
@@ -28,6 +29,7 @@ _SERVER_ERROR = re.compile(rb'"code":\s*5\d\d\b|"finish_reason":\s*"error"')
 _COUNT = re.compile(
     rb'"(\w+_tokens|cache_n|prompt_n|predicted_n|prompt_eval_count|eval_count)":\s*(\d{1,12})'
 )
+_COUNT_ENDING = re.compile(rb'_(?:tokens|n|count)"')  # its literal start makes it far quicker to search for
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([\w-]{1,200})"')
 _FIRST_TOKEN = re.compile(rb"(?:^|[\r\n])(?:data:|\{)")
 _FIRST_RESPONSES_TOKEN = re.compile(
@@ -44,6 +46,11 @@ _SIGNS = {
 _ENDINGS = {api: re.compile(ending) for api, (_, ending) in _SIGNS.items()}
 
 
+@lru_cache(maxsize=64)
+def _media_type(content_type: bytes) -> bytes:
+    return content_type.partition(b";")[0].strip().lower()
+
+
 class Watcher:
     __slots__ = (
         "_api",
@@ -58,7 +65,7 @@ class Watcher:
     )
 
     def __init__(self, api: Api, fields: dict[bytes, bytes]) -> None:
-        kind = fields.get(b"content-type", b"").partition(b";")[0].strip().lower()
+        kind = _media_type(fields.get(b"content-type", b""))
         self.is_stream = kind in (EVENT_STREAM, JSON_LINES)
         self.has_token = not self.is_stream
         self.tail = b""
@@ -102,7 +109,7 @@ class Watcher:
 
     def is_cut(self) -> bool:
         """Whether a stream whose HTTP body ended cleanly stops short of what its API promises."""
-        if self._api not in _SIGNS or not self.is_stream or not self._kind:
+        if not self.is_stream or not self._kind or self._api not in _SIGNS:
             return False
         return (
             _SIGNS[self._api][0] in self._opening and not self.is_finished() and not _ERROR.search(self.tail)
@@ -126,10 +133,10 @@ class Watcher:
 
     def usage(self) -> Usage:
         text = self._opening + self.tail if self._api is Api.ANTHROPIC else self.tail
-        start = min(filter((-1).__ne__, map(text.find, (b'_tokens"', b'_n"', b'_count"'))), default=-1)
-        if start < 0:
+        first = _COUNT_ENDING.search(text)
+        if first is None:
             return 0, 0, min(self._events, UINT32_MAX)  # engines send about one event for each token
-        count = {name: int(number) for name, number in _COUNT.findall(text, max(0, start - 32))}.get
+        count = {name: int(number) for name, number in _COUNT.findall(text, max(0, first.start() - 32))}.get
         cached = count(b"cached_tokens") or count(b"cache_read_input_tokens") or count(b"cache_n", 0)
         prompt = count(b"prompt_tokens") or count(b"input_tokens") or count(b"prompt_eval_count", 0)
         if self._api is Api.ANTHROPIC or not prompt:  # these leave the cached part out

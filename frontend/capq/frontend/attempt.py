@@ -132,9 +132,10 @@ class Attempt:
         if status in _FULL and exchange.retry(Failure.REFUSED, self._error(f"it answered {status}")):
             return
         self.watcher = Watcher(exchange.endpoint.api if status < 300 else Api.OTHER, fields)
-        dropped = hop_by_hop(headers, fields, _OURS)
-        headers = [header for header in headers if header[0] not in dropped]
-        queue_ms = b"%d" % (exchange.queued_s * 1000)
+        if not _OURS.isdisjoint(fields):
+            dropped = hop_by_hop(headers, fields, _OURS)
+            headers = [header for header in headers if header[0] not in dropped]
+        queue_ms = b"%d" % int(exchange.queued_s * 1000)
         headers += (self._origin.label, (b"x-capq-queue-ms", queue_ms), (b"x-request-id", exchange.id))
         if self.watcher.is_stream or b"x-accel-buffering" in fields:
             headers.append((b"x-accel-buffering", fields.get(b"x-accel-buffering", b"no")))

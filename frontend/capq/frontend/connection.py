@@ -51,13 +51,13 @@ class Connection(asyncio.Protocol):
                 self.transport.abort()
 
     def write(self, data: bytes) -> None:
-        if not self.transport.is_closing():  # uvloop raises after the client has gone
-            self.transport.write(data)
+        self.worker.writes.now(self.transport, data)
 
     def close(self) -> None:
         """Sends what is buffered first, unless the client does not read it."""
         self.deadline = math.inf
         self.stalled_since = min(self.stalled_since, monotonic())
+        self.write(b"")
         self.transport.close()
 
     def check_timers(self, now: float) -> None:

@@ -112,4 +112,4 @@ def hop_by_hop(headers: Headers, fields: dict[bytes, bytes], always: Set[bytes])
 
 
 def header_lines(headers: Headers) -> bytes:
-    return b"".join([b"%b: %b\r\n" % header for header in headers])
+    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""

@@ -45,7 +45,8 @@ class Http1Connection(Connection):
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._incoming or self.transport.get_write_buffer_size())
+        has_unsent = self.transport in self.worker.writes.pending or self.transport.get_write_buffer_size()
+        return bool(self._incoming or has_unsent)
 
     def drain(self) -> None:
         self._is_drained = True
@@ -122,12 +123,15 @@ class Http1Connection(Connection):
         if head:
             lines = self._head_lines(head, incoming)
             data = b"" if incoming.request.method == b"HEAD" else data
-        self.write(lines + (chunk(data, end) if self._is_chunked else data))
-        if end:
+        data = lines + (chunk(data, end) if self._is_chunked else data)
+        if not end:
+            self.worker.writes.now(self.transport, data)
+        else:
+            self.worker.writes.soon(self.transport, data)
             self._incoming = self._exchange = None
             if self._keeps_alive and not self._is_drained:
                 self.resume_upload()
-                self._advance()
+                (self._advance if self._parser.requests else self._await_request)()
             else:
                 self._close_gently(incoming.is_complete and not self._parser.requests)
 
@@ -253,6 +257,7 @@ class Http1Connection(Connection):
         else:
             self.deadline = monotonic() + LINGER_S
             self.resume_upload()
+            self.write(b"")
             if self.transport.can_write_eof():  # TLS cannot
                 self.transport.write_eof()
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
 
 import httptools
+from msgspec import Struct
 
 from capq.frontend.errors import HttpError, malformed, over_limit
 from capq.frontend.http import Headers, Request, header_lines, origin_form
 
 
-@dataclass(slots=True)
-class Incoming:
+class Incoming(Struct, gc=False):
     request: Request
     chunks: list[bytes]
     keep_alive: bool

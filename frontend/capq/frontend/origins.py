@@ -11,6 +11,7 @@ from capq.frontend.http import HOP_BY_HOP, Headers, Request, header_lines, hop_b
 from capq.frontend.upstream import Upstream
 from capq.frontend.upstream_http1 import Http1Upstream
 from capq.frontend.upstream_http2 import Http2Upstream
+from capq.frontend.writes import Writes
 from capq.protocol.messages import PoolRoute, ReplicaInfo
 
 IDLE_S = 4.0  # engines close idle connections after 5 s
@@ -21,8 +22,9 @@ _CREDENTIAL = re.compile("auth|key|token|secret|cookie|password")
 
 
 class Origin:
-    def __init__(self, info: ReplicaInfo, *, speaks_http2: bool) -> None:
+    def __init__(self, info: ReplicaInfo, writes: Writes, *, speaks_http2: bool) -> None:
         self.info = info
+        self.writes = writes
         self.speaks_http2 = speaks_http2
         self.address = address = Address(info, "h2" if speaks_http2 else "http/1.1")
         self.label = (b"x-capq-replica", info.url.encode())
@@ -74,7 +76,8 @@ class Origin:
 
 
 class Origins:
-    def __init__(self, routes: RouteTable) -> None:
+    def __init__(self, routes: RouteTable, writes: Writes) -> None:
+        self._writes = writes
         self._routes = routes
         self._origins: dict[tuple[str, str], Origin] = {}
         self._keyed_pools: dict[str, bool] = {}
@@ -85,7 +88,7 @@ class Origins:
             info = self._routes.replicas.get(url) or (ReplicaInfo(url) if url == pool.fallback else None)
             if info:
                 origin = self._origins[url, pool.protocol] = Origin(
-                    info, speaks_http2=pool.protocol == "grpc"
+                    info, self._writes, speaks_http2=pool.protocol == "grpc"
                 )
         return origin
 

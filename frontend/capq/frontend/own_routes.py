@@ -56,6 +56,8 @@ class OwnRoutes:
         urls = (url for pool in routes.pools.values() if pool.protocol != "none" for url in pool.replicas)
         up = {url: routes.replicas[url].state is ReplicaState.UP for url in urls}
         lines = "".join(f"{url} {'UP' if is_up else 'DOWN'}\n" for url, is_up in up.items())
+        if not routes.is_populated:
+            lines = "The broker has not answered yet; this frontend's log says why.\n"
         return _text(200 if any(up.values()) and not self._worker.drain.is_on else 503, lines)
 
     def _unready(self) -> Answer | None:

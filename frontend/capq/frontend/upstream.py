@@ -81,8 +81,7 @@ class Upstream(asyncio.Protocol):
         self._lose("it closed the connection")
 
     def _send(self, data: bytes) -> None:
-        if not self.transport.is_closing():  # else connection_lost is on its way
-            self.transport.write(data)
+        self.origin.writes.soon(self.transport, data)
 
     def _lose(self, cause: str) -> None:
         listener = self.listener

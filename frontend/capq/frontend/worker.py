@@ -32,6 +32,7 @@ from capq.frontend.outside_router import OutsideRouter
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.retries import Retries
 from capq.frontend.uploads import BodyBudget
+from capq.frontend.writes import Writes
 
 SWEEP_S = 0.25
 POLL_S = 0.02
@@ -74,7 +75,9 @@ class Worker:
         self.driver.on_routes = self._routes_changed
         self.routes = self.driver.session.routes
         self.active_replicas = self.driver.session.active_replicas
-        self.origins = Origins(self.routes)
+        self._exchanges: set[Exchange] = set()
+        self.writes = Writes(self._exchanges)
+        self.origins = Origins(self.routes, self.writes)
         self.retries = Retries(self.routes)
         self.outside_router = OutsideRouter(self.routes)
         self.bodies = BodyBudget(settings.limits)
@@ -84,7 +87,6 @@ class Worker:
         self.own_routes = OwnRoutes(self)
         self.connections: set[Connection] = set()
         self.unrouted: dict[Exchange, None] = {}  # waiting for the broker's routes
-        self._exchanges: set[Exchange] = set()
         self._background: set[asyncio.Task[None]] = set()
         self._root = settings.root_path.rstrip("/").encode()
         self._id_prefix = secrets.token_hex(6).encode()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 SERVICE = "capq.v1.BrokerService"
 
 _BOTH = (
@@ -29,3 +31,8 @@ CLIENT_OPTIONS = (
 
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),) if token else ()
+
+
+def connect_failure(details: str | None) -> str:
+    """The part of gRPC's message that says what went wrong."""
+    return re.sub(r"^.*last error: \w+: (ipv[46]:\S+ )?", "", details or "no answer")[:300]

@@ -63,7 +63,7 @@ def _message_decoder(kind: type[Message]) -> _Convert:
             values[index] = convert(values[index])
         return kind(*values)
 
-    return decode
+    return decode if converters else lambda source: kind(*read(source))
 
 
 def _converter(hint: Any) -> _Convert | None:

@@ -196,6 +196,7 @@ class PoolRoute(Message):
     outside_router: str = ""
     outside_router_gets_body: bool = False
     outside_router_timeout_s: float = 0.0
+    drained: bool = False
 
 
 class TenantInfo(Message):

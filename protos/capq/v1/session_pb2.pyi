@@ -919,6 +919,7 @@ class PoolRoute(google.protobuf.message.Message):
     OUTSIDE_ROUTER_FIELD_NUMBER: builtins.int
     OUTSIDE_ROUTER_GETS_BODY_FIELD_NUMBER: builtins.int
     OUTSIDE_ROUTER_TIMEOUT_S_FIELD_NUMBER: builtins.int
+    DRAINED_FIELD_NUMBER: builtins.int
     name: builtins.str
     route_prefix: builtins.str
     max_waiting: builtins.int
@@ -940,6 +941,7 @@ class PoolRoute(google.protobuf.message.Message):
     outside_router: builtins.str
     outside_router_gets_body: builtins.bool
     outside_router_timeout_s: builtins.float
+    drained: builtins.bool
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -978,8 +980,9 @@ class PoolRoute(google.protobuf.message.Message):
         outside_router: builtins.str = ...,
         outside_router_gets_body: builtins.bool = ...,
         outside_router_timeout_s: builtins.float = ...,
+        drained: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "total_timeout_s", b"total_timeout_s", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "total_timeout_s", b"total_timeout_s", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
 
 global___PoolRoute = PoolRoute
 

@@ -46,7 +46,7 @@ def pool_route(pool: Pool) -> PoolRoute:
     return PoolRoute(
         name=pool.name,
         route_prefix=settings.route_prefix,
-        replicas=() if settings.drained else tuple(replica.url for replica in pool.replicas),
+        replicas=tuple(replica.url for replica in pool.replicas),
         free_paths=settings.free_paths,
         allow_paths=settings.allow_paths,
         aliases=settings.aliases,
@@ -69,6 +69,7 @@ def pool_route(pool: Pool) -> PoolRoute:
         outside_router=router.url if router else "",
         outside_router_gets_body=bool(router and router.send_body),
         outside_router_timeout_s=router.timeout if router else 0.0,
+        drained=settings.drained,
     )
 
 

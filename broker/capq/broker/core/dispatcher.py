@@ -54,11 +54,12 @@ class Dispatcher:
         if acquire.lease in session.leases:
             return None
         pool = self._pool(acquire.pool)
-        lease = Lease(session, _readable(session, acquire), pool, now - acquire.waited_s)
+        readable = _readable(session, acquire)
+        lease = Lease(session, readable, pool, now - acquire.waited_s)
         self.recent.append(lease)
         if pool is None:
             return self._refuse(lease, RefusalReason.UNKNOWN_POOL, f"there is no pool {acquire.pool!r}", now)
-        if not _has_valid_blocks(acquire) or not acquire.waited_s >= 0:
+        if (readable is not acquire and not _has_valid_blocks(acquire)) or not acquire.waited_s >= 0:
             cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
             return self._refuse(lease, RefusalReason.INVALID, cause, now)
         key = self._lane_key(acquire)
@@ -269,7 +270,9 @@ class Dispatcher:
         acquire = lease.acquire
         which = f" for model {acquire.model!r}" if acquire.model in pool.models else ""
         cause = f"no replica of pool {pool.name!r} is up{which}"
-        if acquire.replica or acquire.pin in self._pins:
+        if pool.settings.drained:
+            cause = f"pool {pool.name!r} is drained"
+        elif acquire.replica or acquire.pin in self._pins:
             cause = "the only replica that can serve this request is not up"
         self._refuse(lease, RefusalReason.NO_REPLICA, cause, now)
 

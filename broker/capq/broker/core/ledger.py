@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from msgspec import Struct
+
 from capq.broker.core.health import ReplicaHealth
 from capq.broker.core.tenants import Charge
 from capq.protocol.messages import Acquire, BrokerMessage, Hello, ReplicaInfo, ReplicaState
@@ -62,8 +64,7 @@ class Replica:
                 pool.free[self] = None
 
 
-@dataclass(eq=False, slots=True)
-class Lease:
+class Lease(Struct, eq=False):
     """A request's claim: first a place in a queue, then a token."""
 
     session: Session

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
+
+from msgspec import Struct
 
 from capq.broker.core.placement.cache import Visit
 from capq.broker.core.placement.prefixes import Node
@@ -24,8 +25,7 @@ class Hold(Enum):
     WARM_CACHES = auto()
 
 
-@dataclass(eq=False, slots=True)
-class Plan:
+class Plan(Struct, eq=False):
     tip: Node | None = None
     size: int = 0  # of the prompt, in bytes
     shared: int = 0  # how much of it many conversations start with

@@ -1,0 +1,39 @@
+"""Gathers the small writes of one turn of the loop, and makes them together at its end.
+
+Back to back, only the first has to wake the process at the other end. Under load that saved a third of the
+time spent in the kernel. Streamed events do not come here: they rarely share a turn.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sized
+
+LARGEST_BYTES = 16 << 10  # more goes out at once, so that backpressure is not late
+BUSY_REQUESTS = 8  # with fewer open, another turn would cost more than it saves
+
+
+class Writes:
+    def __init__(self, open_requests: Sized) -> None:
+        self.pending: dict[asyncio.Transport, bytes] = {}
+        self._open_requests = open_requests
+        self._loop = asyncio.get_running_loop()
+
+    def soon(self, transport: asyncio.Transport, data: bytes) -> None:
+        pending = self.pending
+        if len(data) > LARGEST_BYTES or len(self._open_requests) < BUSY_REQUESTS or transport in pending:
+            self.now(transport, data)
+            return
+        if not pending:
+            self._loop.call_soon(self._flush)
+        pending[transport] = data
+
+    def now(self, transport: asyncio.Transport, data: bytes) -> None:
+        if transport in self.pending:
+            data = self.pending.pop(transport) + data
+        if not transport.is_closing():  # uvloop raises after the other side has gone
+            transport.write(data)
+
+    def _flush(self) -> None:
+        for transport in list(self.pending):
+            self.now(transport, b"")

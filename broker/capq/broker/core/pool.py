@@ -12,7 +12,7 @@ import itertools
 import math
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -20,6 +20,7 @@ from capq.broker.core.fairness import Turns
 from capq.broker.core.ledger import Lease, Replica
 from capq.broker.core.patience import Patience
 from capq.broker.core.placement.estimates import Estimates
+from capq.broker.core.placement.plan import Hold
 from capq.broker.core.tenants import Account
 from capq.config.schema import PoolConfig
 from capq.protocol.messages import ReplicaState
@@ -41,6 +42,11 @@ class Lane:
     replicas: Replicas
     waiters: list[Lease] = field(default_factory=list)
     parked: dict[Lease, None] = field(default_factory=dict)
+
+    def is_rival_of(self, other: Lane) -> bool:
+        """Whether it is another tenant's, and wants some of the same replicas."""
+        mine, theirs = self.replicas, other.replicas
+        return self.account is not other.account and (mine is theirs or not mine.keys().isdisjoint(theirs))
 
     def remove(self, lease: Lease) -> None:
         waiters = self.waiters
@@ -109,7 +115,7 @@ class Pool:
         if lane is None:
             lane = self._lanes[key, account, priority] = Lane(key, account, priority, self.eligible(key))
         if account:
-            self.turns.arrived(account)
+            self.turns.arrived(account, self._rivals(lane))
         if priority:
             due -= priority * self.settings.priority_ageing
         lease.lane, lease.order = lane, (due, next(self._arrivals))
@@ -184,15 +190,20 @@ class Pool:
         top = max(lane.priority for lane in lanes) if len(lanes) > 1 else None
         cursors = [(self._standing(lane, 0, top, now), 0, lane) for lane in lanes if lane.waiters]
         heapq.heapify(cursors)
+        short_of_memory: Lane | None = None
         while cursors and self.free:
             _, passed, lane = heapq.heappop(cursors)
             if self.free.keys().isdisjoint(lane.replicas.keys()):
                 continue
+            if short_of_memory and short_of_memory.is_rival_of(lane):
+                continue  # or another tenant's small prompts would take each byte as it is freed
             lease = lane.waiters[passed]
             if now < self.patience.until and self.patience.is_doomed(now - lane.waiters[0].arrived_at):
                 lease = lane.waiters[-1 - passed]
             if not offer(lease, self, lane.replicas, now) and lease not in lane.parked:
                 passed += 1
+                if lane.account and lease.plan and lease.plan.hold is Hold.MEMORY:
+                    short_of_memory = short_of_memory or lane
             if passed < min(LOOKAHEAD, len(lane.waiters)):
                 heapq.heappush(cursors, (self._standing(lane, passed, top, now), passed, lane))
         self.most_waiting = max(self.most_waiting, len(self.waiting))
@@ -204,6 +215,9 @@ class Pool:
         lease = lane.waiters[index]
         aged = lane.priority + (now - lease.arrived_at) // self.settings.priority_ageing
         return -min(aged, top), self.turns.of(lane.account).position if lane.account else 0.0, *lease.order
+
+    def _rivals(self, lane: Lane) -> Iterator[Account]:
+        return (other.account for other in self._lanes.values() if other.account and lane.is_rival_of(other))
 
     def _unpark_all(self) -> None:
         for lane in self._lanes.values():

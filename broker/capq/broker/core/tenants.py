@@ -39,8 +39,10 @@ class Charge:
     account: Account
     prompt_tokens: float
     output_tokens: float
+    is_retry: bool = False
     cached_share: float = 0.0  # of its prompt, as placement expects
     work_counted: float = 0.0  # towards its tenant's turn
+    had_rivals: bool = False  # another tenant waited when it was granted
 
 
 @dataclass(eq=False)
@@ -62,9 +64,11 @@ class Account:
     def estimate(self, acquire: Acquire) -> Charge:
         """Clients set `max_tokens` far above what they get, so it only caps the estimate."""
         output = min(self.usual_output_tokens, acquire.max_tokens or math.inf) if acquire.generates else 0
-        return Charge(self, acquire.prompt_bytes / BYTES_PER_TOKEN, output)
+        return Charge(self, acquire.prompt_bytes / BYTES_PER_TOKEN, output, is_retry=bool(acquire.exclude))
 
     def refusal(self, lease: int, charge: Charge, now: float) -> Refusal | None:
+        if charge.is_retry:
+            return None  # it was admitted once, and the refund of its last try may still be on its way
         most = self.settings.max_concurrent
         if most and len(self.open) >= most:
             return self._rate_limited(lease, f"has {most} requests open, which is its limit", 0.0, now)

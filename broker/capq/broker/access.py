@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from capq.config.schema import BrokerConfig
+from capq.protocol.addresses import is_loopback
 
 
 class Role(IntEnum):
@@ -22,6 +23,13 @@ def role_of(settings: BrokerConfig, authorization: str, certificate_names: Itera
     if settings.token and not _is_bearer_of(authorization, settings.token):
         return Role.NONE
     return Role.OPERATOR if set(settings.read_only_names).isdisjoint(certificate_names) else Role.READER
+
+
+def may_scrape(settings: BrokerConfig, authorization: str) -> bool:
+    """The metrics are plain HTTP, so no certificate can stand in for a token there."""
+    if is_loopback(settings.admin_host) or not settings.checks_callers:
+        return True
+    return _is_bearer_of(authorization, settings.token) or _is_bearer_of(authorization, settings.read_token)
 
 
 def _is_bearer_of(authorization: str, token: str | None) -> bool:

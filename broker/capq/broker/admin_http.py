@@ -14,11 +14,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from capq.broker.access import role_of
+from capq.broker.access import may_scrape
 from capq.broker.core.broker import Broker
 from capq.broker.status import status
 from capq.config.schema import BrokerConfig
-from capq.protocol.addresses import is_loopback
 from capq.v1 import broker_pb2, session_pb2
 
 # Fields of the status, and what they mean.
@@ -53,9 +52,7 @@ _USAGE_FIELDS = {
 @asynccontextmanager
 async def admin_server(core: Broker, settings: BrokerConfig, listener: socket.socket) -> AsyncIterator[None]:
     async def metrics(request: web.Request) -> web.Response:
-        if not is_loopback(settings.admin_host) and not role_of(
-            settings, request.headers.get("authorization", "")
-        ):
+        if not may_scrape(settings, request.headers.get("authorization", "")):
             raise web.HTTPUnauthorized(text="send one of the broker's tokens as `authorization: Bearer`")
         body = generate_latest(_StatusCollector(status(core, monotonic())))
         return web.Response(body=body, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})

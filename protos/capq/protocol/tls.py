@@ -22,9 +22,10 @@ class TlsFiles(NamedTuple):
     cert: str = ""
     key: str = ""  # if it is not in `cert`
 
-    def versions(self) -> tuple[tuple[int, int], ...]:
+    def versions(self) -> tuple[tuple[int, int, int], ...]:
         """Changes when a file is replaced. Raises OSError."""
-        return tuple((stat.st_mtime_ns, stat.st_ino) for stat in (Path(path).stat() for path in self if path))
+        stats = (Path(path).stat() for path in self if path)
+        return tuple((stat.st_mtime_ns, stat.st_ino, stat.st_size) for stat in stats)
 
     def pem(self) -> tuple[bytes | None, bytes | None, bytes | None]:
         """The authority, the key and the certificate, in the order that gRPC takes them. Raises OSError."""

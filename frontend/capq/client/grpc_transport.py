@@ -12,10 +12,10 @@ import grpc
 
 from capq.client.driver import BrokerUnavailable, Receive, Send
 from capq.protocol import codec
-from capq.protocol.channels import SERVICE, connect_failure, token_metadata
+from capq.protocol.channels import CLIENT_OPTIONS, SERVICE, connect_failure, token_metadata
 from capq.protocol.messages import FrontendMessage
 from capq.protocol.outbox import Outbox
-from capq.protocol.tls import TlsFiles, broker_channel
+from capq.protocol.tls import TlsFiles
 
 CONNECT_S = 3.0
 _NO_CAUSE = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)  # a write that failed
@@ -33,7 +33,7 @@ class GrpcTransport:
     async def __call__(self, opened: Callable[[Send], Receive]) -> None:
         address = next(self._addresses)
         try:
-            channel = broker_channel(address, self._tls)
+            channel = _channel(address, self._tls)
         except OSError as error:
             raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
         try:
@@ -52,6 +52,13 @@ class GrpcTransport:
         finally:
             with anyio.CancelScope(shield=True):
                 await channel.close(None)
+
+
+def _channel(address: str, files: TlsFiles) -> grpc.aio.Channel:
+    """With TLS if any file is named. Raises OSError."""
+    if any(files) and not address.startswith("unix:"):
+        return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*files.pem()), CLIENT_OPTIONS)
+    return grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
 
 
 async def _connects(channel: grpc.aio.Channel) -> bool:

@@ -6,13 +6,9 @@ import ssl
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from capq.protocol.channels import CLIENT_OPTIONS
 from capq.protocol.messages import ReplicaInfo
-
-if TYPE_CHECKING:
-    import grpc
 
 
 class TlsFiles(NamedTuple):
@@ -60,12 +56,3 @@ def _client_context(files: TlsFiles, _versions: object, alpn: str) -> ssl.SSLCon
     if files.cert:
         files.load_identity(context)
     return context
-
-
-def broker_channel(address: str, files: TlsFiles) -> grpc.aio.Channel:
-    """With TLS if any file is named. Raises OSError."""
-    import grpc
-
-    if any(files) and not address.startswith("unix:"):
-        return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*files.pem()), CLIENT_OPTIONS)
-    return grpc.aio.insecure_channel(address, CLIENT_OPTIONS)

@@ -26,7 +26,7 @@ WORDS = ["river", "stone", "market", "winter", "engine", "letter", "garden", "si
 
 
 async def ask(http, url, messages):
-    """Returns the reply, the time to its first token, and the engine's counts of cached and computed tokens."""
+    """Returns the reply, the time to its first token, and the tokens that were cached and computed."""
     body = {"model": MODEL, "messages": messages, "stream": True, "max_tokens": 12, "temperature": 0}
     sent_at, first_token_s, events = time.monotonic(), None, []
     async with http.post(f"{url}/v1/chat/completions", json=body, raise_for_status=True) as answer:

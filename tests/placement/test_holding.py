@@ -70,7 +70,7 @@ def test_a_request_waits_for_the_slot_that_has_its_cache_but_not_for_long():
     home = rig.serve(LONG)
     blocker = rig.acquire(("other", 100), replica=rig.urls[home])
     second = rig.acquire(LONG, ("more", 100))
-    assert "no free token" in rig.explain(second).why_waited
+    assert "no free slot" in rig.explain(second).why_waited
     rig.release(blocker)
     assert rig.where(second) == home
     third = rig.acquire(LONG, ("else", 200))

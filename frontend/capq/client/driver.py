@@ -164,6 +164,6 @@ class SessionDriver:
         if trouble not in self._reported and not self._leaving and len(self._reported) < MOST_CAUSES_LOGGED:
             self._reported.add(trouble)
             sharing = self.session.shares.tokens is not None
-            meanwhile = "start within this worker's share" if sharing else "wait"
-            log.warning("The broker is away: %s. New requests %s until it is back", trouble, meanwhile)
+            meanwhile = "New requests start within this worker's share" if sharing else "No tokens are given"
+            log.warning("The broker is away: %s. %s until it is back", trouble, meanwhile)
         self.trouble = trouble

@@ -40,9 +40,9 @@ class HttpError(Exception):
 
     def answer(self, api: Api, request_id: bytes = b"") -> tuple[Head, bytes]:
         if api is Api.GRPC:
-            return Head(
-                200, [(b"content-type", b"application/grpc"), (b"x-request-id", request_id), *self.trailers()]
-            ), b""
+            head, body = whole_answer(200, b"application/grpc", b"")
+            head.headers += [(b"x-request-id", request_id), *self.trailers()]
+            return head, body
         head, body = whole_answer(self.status, b"application/json", msgspec.json.encode(self._document(api)))
         if request_id:
             head.headers.append((b"x-request-id", request_id))

@@ -118,7 +118,7 @@ class Placement:
         """Its prefill is done."""
         plan = lease.plan
         assert plan and plan.rank
-        plan.rank.reached(plan.mark, now)
+        plan.rank.answered(plan.mark, now)
         self._parking.changed(plan.rank)
         if lease.pool and plan.work_to_first_token and after_s >= 0:
             estimates, after_s = lease.pool.estimates, min(after_s, now - lease.wait_ended_at)

@@ -32,12 +32,15 @@ LOOKS_PER_AWAY = 5
 
 def hold(lease: Lease, match: Match, rank: Rank, now: float) -> tuple[Hold, float] | None:
     """Why a request should not go to its best engine yet, and when to look again if nothing happens."""
-    assert lease.pool
+    assert lease.pool and lease.plan
     if not rank.replica.has_room:
         return Hold.SLOT, slot_deadline(lease, match, rank)
     estimates, cached = lease.pool.estimates, match.cached(rank)
     work, work_s = prefill_work(cached, match.size), estimates.work_s * rank.slowness
-    give_up_at = lease.arrived_at + PATIENCE * max(work, estimates.work.value) * work_s
+    # A tenant's flood must stay here, where others can pass it, so its wait for a turn uses no patience.
+    offered_at = lease.plan.offered_at = min(lease.plan.offered_at, now)
+    since = offered_at if lease.charge else lease.arrived_at
+    give_up_at = since + PATIENCE * max(work, estimates.work.value) * work_s
     soon = now + TIMER_S
     if give_up_at <= soon or not lease.pool.running:
         return None

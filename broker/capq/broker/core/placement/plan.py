@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from enum import Enum, auto
 
@@ -33,6 +34,7 @@ class Plan(Struct, eq=False):
     home: Rank | None = None  # where its conversation is
     awaits: Visit | None = None  # its conversation's last turn
     options: Sequence[Option] = ()  # the cheapest few, when it was last offered a token
+    offered_at: float = math.inf  # when it first could have had one
     hold: Hold | None = None  # the last one
     held_for: Rank | None = None
 

@@ -35,6 +35,7 @@ class Rank(Cache):
         self.backlog = 0.0  # prefill work not yet done at `backlog_at`
         self.backlog_at = 0.0
         self._sent = 0.0  # all the work ever sent
+        self._answered = 0.0  # the furthest mark that a first token has come for
         self._first_token = Line()
         self.describe()
 
@@ -60,6 +61,13 @@ class Rank(Cache):
         left = self._sent - mark
         if left < self.backlog:
             self.backlog, self.backlog_at = left, now
+
+    def answered(self, mark: float, now: float) -> None:
+        """A first token tells what is left. The clock alone would drift, and mislead the timings in turn."""
+        if mark > self._answered:
+            self._answered, self.backlog, self.backlog_at = mark, self._sent - mark, now
+        else:
+            self.reached(mark, now)
 
     def timed(self, work: float, after_s: float, usual_work_s: float) -> None:
         """Learns from a first token. Only a clear difference from the pool counts, so that equals tie."""

@@ -9,7 +9,7 @@ import msgspec
 
 from capq.client.routes import RouteTable
 from capq.frontend.errors import HttpError
-from capq.frontend.http import HOP_BY_HOP, Request, is_valid_header
+from capq.frontend.http import HOP_BY_HOP, Headers, Request, hop_by_hop, is_valid_header
 from capq.protocol.addresses import join
 from capq.protocol.messages import PoolRoute
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import aiohttp
 
 MOST_ANSWER_BYTES = 1 << 20
+OWN_PREFIX = b"x-serve-router-"  # replicas trust these headers, so no client may set one
 _NOT_PASSED = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 
 
@@ -34,16 +35,16 @@ class OutsideRouter:
 
     async def choose(self, pool: PoolRoute, request: Request, body: bytes) -> str:
         """The URL of the chosen replica. Sets the headers that the router asks for. Raises HttpError."""
-        choice = await self._ask(pool, request, body if pool.outside_router_gets_body else b"")
+        kept = [header for header in request.headers if not header[0].startswith(OWN_PREFIX)]
+        body = body if pool.outside_router_gets_body else b""
+        choice = await self._ask(pool, _question(request, kept, has_body=bool(body)), body)
         added = {
             name.lower().encode(): value.encode() for name, value in (choice.request_headers or {}).items()
         }
         if not all(is_valid_header(*header) and header[0] not in _NOT_PASSED for header in added.items()):
             raise _failed("asked for a header that is not valid")
-        request.headers = [header for header in request.headers if header[0] not in added] + list(
-            added.items()
-        )
-        request.fields |= added
+        request.headers = [header for header in kept if header[0] not in added] + list(added.items())
+        request.fields = dict(request.headers)
         pool = self._routes.pools.get(pool.name, PoolRoute())
         for name in filter(None, (choice.replica_id, join(choice.host, choice.port))):
             if url := self._routes.named(pool, name):
@@ -54,27 +55,41 @@ class OutsideRouter:
         if self._http:
             await self._http.close()
 
-    async def _ask(self, pool: PoolRoute, request: Request, body: bytes) -> _Choice:
+    async def _ask(self, pool: PoolRoute, headers: list[tuple[str, str]], body: bytes) -> _Choice:
         import aiohttp  # only a frontend that has such a pool pays for it
 
         if self._http is None:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
             self._http = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-        dropped = _NOT_PASSED | {b"accept-encoding"} | (set() if body else {b"content-encoding"})
-        headers = [(k.decode(), v.decode(errors="replace")) for k, v in request.headers if k not in dropped]
         url = f"{pool.outside_router}/internal/route"
         try:
             with anyio.fail_after(pool.outside_router_timeout_s):
                 async with self._http.post(url, headers=headers, data=body, allow_redirects=False) as answer:
-                    if answer.status != 200 or (answer.content_length or 0) > MOST_ANSWER_BYTES:
+                    if answer.status != 200:
                         raise _failed(f"answered {answer.status}")
-                    return msgspec.json.decode(await answer.read(), type=_Choice)
+                    return msgspec.json.decode(await _read(answer), type=_Choice)
         except TimeoutError:
             raise _failed(f"did not answer in {pool.outside_router_timeout_s:g} s") from None
         except aiohttp.ClientError:
             raise _failed("cannot be reached") from None
         except (msgspec.MsgspecError, ValueError):
             raise _failed("gave an answer without a valid host, port and replica_id") from None
+
+
+def _question(request: Request, headers: Headers, *, has_body: bool) -> list[tuple[str, str]]:
+    ours = _NOT_PASSED | {b"accept-encoding"} | (set() if has_body else {b"content-encoding"})
+    dropped = hop_by_hop(request.headers, request.fields, ours)
+    headers = [*headers, (OWN_PREFIX + b"request-path", request.target.partition(b"?")[0])]
+    return [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
+
+
+async def _read(answer: aiohttp.ClientResponse) -> bytearray:
+    body = bytearray()
+    async for data in answer.content.iter_any():
+        body += data
+        if len(body) > MOST_ANSWER_BYTES:
+            raise _failed("gave an answer that is too large")
+    return body
 
 
 def _failed(cause: str) -> HttpError:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from h2 import events
+from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 
 from capq.frontend.http import Headers
@@ -101,6 +102,8 @@ class Http2Upstream(Upstream):
                     ended = True
                 case events.StreamReset() if event.stream_id == self._stream:
                     broken = True
+                    # It may have run the call, so this must not pass for a stale connection and be resent.
+                    self.has_answered |= event.error_code != ErrorCodes.REFUSED_STREAM
                 case events.ConnectionTerminated():
                     broken = True
         if ended:

@@ -1,0 +1,52 @@
+"""Every RPC of the broker, called with given credentials."""
+
+import asyncio
+
+import grpc
+
+from capq.protocol.channels import CLIENT_OPTIONS, token_metadata
+from capq.protocol.tls import TlsFiles
+from capq.v1 import broker_pb2, broker_pb2_grpc
+from tests.support.waiting import PATIENCE_S
+
+METHODS = [method.name for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods]
+INSPECTING = ["GetStatus", "Explain"]
+_REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNAVAILABLE")
+_HARMLESS = {"Acquire": {"pool": "missing"}, "SetPool": {"name": "missing", "must_exist": True}}
+
+
+async def refusals(address, token=None, **tls):
+    """The methods that do not let the caller in, with their codes. No call changes anything."""
+
+    def call_all():
+        if tls:
+            channel = grpc.secure_channel(
+                address, grpc.ssl_channel_credentials(*TlsFiles(**tls).pem()), CLIENT_OPTIONS
+            )
+        else:
+            channel = grpc.insecure_channel(address, CLIENT_OPTIONS)
+        with channel:
+            stub = broker_pb2_grpc.BrokerServiceStub(channel)
+            codes = {method: _call(stub, method, token) for method in METHODS}
+        return {method: code for method, code in codes.items() if code in _REFUSALS}
+
+    return await asyncio.to_thread(call_all)
+
+
+def everywhere(code, *, but=()):
+    return {method: code for method in METHODS if method not in but}
+
+
+def _call(stub, method, token):
+    options = {"timeout": PATIENCE_S, "metadata": token_metadata(token)}
+    try:
+        if method == "Session":
+            list(stub.Session(iter(()), **options))
+        else:
+            getattr(stub, method)(
+                getattr(broker_pb2, f"{method}Request")(**_HARMLESS.get(method, {})), **options
+            )
+    except grpc.RpcError as error:
+        assert "MARKER" not in error.details()
+        return error.code().name
+    return "OK"

@@ -1,0 +1,50 @@
+"""Stacks with tenants, and what their tests share."""
+
+import asyncio
+import signal
+
+from tests.support.lab import Stack
+
+
+def key(tenant):
+    return f"MARKER-key-of-{tenant}"
+
+
+def bearer(secret):
+    return {"authorization": f"Bearer {secret}"}
+
+
+def signed(tenant, **headers):
+    """The headers of a tenant's request. Others are named as in `x_capq_priority="low"`."""
+    return bearer(key(tenant)) | {name.replace("_", "-"): value for name, value in headers.items()}
+
+
+def with_keys(**tenants):
+    return {name: {"keys": [key(name)], **settings} for name, settings in tenants.items()}
+
+
+async def start(lab, *, frontends=0, settings=None, **config):
+    """Starts `capq serve`, or a broker with that many frontends, from a whole configuration."""
+    lab.configure(**config)
+    file = ("--config", lab.config_file)
+    if frontends:
+        port = lab.port()
+        broker, *started = await asyncio.gather(
+            lab.broker(*file, port=port, settings=settings),
+            *(lab.frontend(port.address, settings=settings) for _ in range(frontends)),
+        )
+    else:
+        broker, *started = await lab.serve(*file, settings=settings)
+    stack = Stack(lab, broker, started, lab.fleet)
+    await lab.until_ready(stack)
+    return stack
+
+
+async def reload(process, expecting="Reloaded"):
+    earlier = process.log.count(expecting)
+    process.signal(signal.SIGHUP)
+    await process.until_logged(expecting, times=earlier + 1)
+
+
+async def status_of(stack, tenant):
+    return next(each for each in (await stack.broker.status()).tenants if each.name == tenant)

@@ -192,10 +192,12 @@ class Worker:
             was_stalled, swept_at = now - swept_at > 4 * SWEEP_S, now
             if was_stalled:  # read what has arrived before blaming anyone for silence
                 await anyio.sleep(SWEEP_S / 10)
-            for exchange in list(self._exchanges):
-                exchange.check_timers(now)
-            for connection in list(self.connections):
-                connection.check_timers(now)
+            timed: list[Exchange | Connection] = [*self._exchanges, *self.connections]
+            for each in timed:
+                try:
+                    each.check_timers(now)
+                except Exception:  # a fault in one request must not end every other stream
+                    log.exception("Checking a request's timers failed")
             if self.drain.check_marker(self.settings.drain_delay + self.settings.drain_timeout):
                 self._cut_requests()
             if self._certificate:

@@ -31,7 +31,7 @@ class Writes:
     def now(self, transport: asyncio.Transport, data: bytes) -> None:
         if transport in self.pending:
             data = self.pending.pop(transport) + data
-        if not transport.is_closing():  # uvloop raises after the other side has gone
+        if data and not transport.is_closing():  # uvloop raises after the other side has gone
             transport.write(data)
 
     def _flush(self) -> None:

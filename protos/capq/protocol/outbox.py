@@ -8,8 +8,8 @@ from typing import Generic
 
 from capq.protocol.codec import Codec, M
 
-# A write costs both processes as much as several requests do. At thousands of requests a second, a pause after
-# each saved a tenth of all CPU. At the rates of real engines batches are small, and nothing waits.
+# A write costs both processes as much as several requests do. At thousands of requests a second, a pause
+# after each saved a tenth of all CPU. At the rates of real engines batches are small, and nothing waits.
 BUSY_MESSAGES = 12
 BUSY_PAUSE_S = 0.001
 

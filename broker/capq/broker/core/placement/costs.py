@@ -12,7 +12,7 @@ from capq.broker.core.placement.rank import Rank
 # The weights come from `capq simulate`, over both public traces, several fleets and synthetic chats.
 RECOMPUTE = 4.0  # prefill also delays all that come after it, so it counts for more than a wait does
 EVICTION = 14.0  # for each byte of `eviction_harm`
-DECODE = 0.05  # for each byte of context that is being decoded
+DECODE = 0.025  # for each byte of context that is being decoded
 REQUEST = 50.0  # for each running request, on top of that
 # How much more load a conversation puts up with to stay where it is. Near-ties would scatter it otherwise.
 HOME_LOAD, HOME_LOAD_PER_BYTE = 1000.0, 0.1

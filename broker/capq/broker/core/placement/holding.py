@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from capq.broker.core.ledger import Lease
 
 PATIENCE = 50.0  # the longest hold, in prefills: the request's own or the pool's mean, whichever is longer
+# A request is sent when this much prefill is left. Any sooner, and it joins the last step of the request
+# before it, whose first token then waits for the whole step.
+LEAD_WORK = STEP_WORK / 4
 TIMER_S = 0.001  # event loops cannot wake sooner
 
 # Warm caches are protected from a request that is mostly uncached and would evict a part of them.
@@ -53,7 +56,7 @@ def hold(lease: Lease, match: Match, rank: Rank, now: float) -> tuple[Hold, floa
     if memory_lacking(match, rank, estimates):
         return Hold.MEMORY, give_up_at
     # By the clock, not by first tokens, so that a replica which withholds them is not left idle.
-    clear_at = rank.backlog_at + (rank.backlog - STEP_WORK) * work_s
+    clear_at = rank.backlog_at + (rank.backlog - LEAD_WORK) * work_s
     return (Hold.PREFILL, min(clear_at, give_up_at)) if clear_at > soon else None
 
 

@@ -1,6 +1,7 @@
 """WebSockets through the frontend, between aiohttp's client and its server."""
 
 import asyncio
+import contextlib
 import os
 
 import aiohttp
@@ -25,10 +26,11 @@ async def connect(stack):
     async def connect(path="/talk", **options):
         async with asyncio.timeout(PATIENCE_S):
             socket = await http.ws_connect(stack.frontend.url + path, max_msg_size=0, **options)
+            opened.push_async_callback(socket.close)
             assert await socket.receive_str() == "welcome"
         return socket
 
-    async with aiohttp.ClientSession() as http:
+    async with aiohttp.ClientSession() as http, contextlib.AsyncExitStack() as opened:
         yield connect
 
 

@@ -23,14 +23,14 @@ from tests.ray.replica import Model  # noqa: E402
 
 pytestmark = [
     pytest.mark.anyio,
-    pytest.mark.timeout(300),
+    pytest.mark.timeout(120),
     # Ray warns of its own future, and leaves files and processes to the collector.
     pytest.mark.filterwarnings(
         "ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::ResourceWarning"
     ),
 ]
 
-STARTS_S = 120  # for a replica to start on a busy machine
+STARTS_S = 60  # for a replica to start on a busy machine
 POOL = "model/Model"
 ROUTER_KWARGS = {"max_fault_retries": 1000, "pool_settings": {"placement": "round-robin"}}
 

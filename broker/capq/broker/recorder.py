@@ -58,7 +58,7 @@ def recording(core: Broker, path: Path) -> Iterator[None]:
 
 
 def _blocks(acquire: Acquire, salt: int) -> tuple[int, list[int]]:
-    """The trace's blocks are even and ours are not. Each takes its id from the first of ours that covers it."""
+    """The trace's blocks are even and ours are not. Each gets the id of the first of ours to cover it."""
     ends = struct.unpack(f"<{len(acquire.block_ends) // END_BYTES}I", acquire.block_ends)
     ids = []
     for offset in range(BLOCK_BYTES, min(ends[-1], MOST_BLOCKS * BLOCK_BYTES) + 1, BLOCK_BYTES):

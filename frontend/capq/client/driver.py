@@ -46,8 +46,9 @@ class SessionDriver:
         self._routes_version = 0
         self._stream = 0
         self._send: Send = lambda _: None
-        self._stream_scope = anyio.CancelScope()
-        self._stream_ended = anyio.Event()
+        # Ray makes a driver outside any task, where anyio may fail to find the loop.
+        self._stream_scope: anyio.CancelScope | None = None
+        self._stream_ended = asyncio.Event()
         self._leaving = False
         self._reported: set[str] = set()
 
@@ -98,7 +99,7 @@ class SessionDriver:
         retry_s = FIRST_RETRY_S
         while not self._leaving:
             trouble = "it stopped answering"
-            self._stream_ended = anyio.Event()
+            self._stream_ended = asyncio.Event()
             with anyio.CancelScope() as self._stream_scope:
                 try:
                     await self._transport(self._open)
@@ -136,7 +137,7 @@ class SessionDriver:
     def _flush(self) -> None:
         self._flush_is_due = False
         session = self.session
-        if session.stream != self._stream:
+        if session.stream != self._stream and self._stream_scope:
             self._stream_scope.cancel()
         elif session.outbox:
             messages, session.outbox = session.outbox, []

@@ -26,7 +26,7 @@ def too_deep() -> HttpError:
 
 
 def parse(body: bytes) -> dict[str, Any] | None:
-    """The JSON object in a body, or None. Raises RecursionError if it is nested past the interpreter's limit."""
+    """The JSON object in a body, or None. Raises RecursionError past the interpreter's nesting limit."""
     if len(body) > 2 * MOST_JSON_VALUES and body.count(b",") > MOST_JSON_VALUES:
         return None
     try:

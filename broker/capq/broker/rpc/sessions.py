@@ -20,7 +20,7 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 class SessionMethods:
     def __init__(self, runtime: Runtime, *, admits_frontends: bool) -> None:
-        """Without a recovery window, the only frontends are our own workers, which come over a Unix socket."""
+        """Without a recovery window, the only frontends are our own workers, on the Unix socket."""
         self._runtime = runtime
         self._admits_frontends = admits_frontends
 
@@ -35,6 +35,9 @@ class SessionMethods:
                 "this broker serves only its own frontend; start `capq serve` with --broker-host to share it"
             )
             raise RpcError(grpc.StatusCode.FAILED_PRECONDITION, cause)
+        # Else the first write sends it. If that is cancelled, gRPC sends it again and logs a traceback.
+        with suppress(grpc.aio.BaseError):
+            await context.send_initial_metadata(())
         outbox = Outbox(codec.to_frontend)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_write, outbox, context)

@@ -123,7 +123,7 @@ def test_a_retry_is_admitted_before_its_first_try_is_released_and_costs_nothing_
     desk = Desk({"team": {"requests_per_minute": 2, "max_concurrent": 1}}, {A: 1, B: 1})
     first = desk.ask("team", replica=A)
 
-    retry = desk.ask("team", exclude=(A,))
+    retry = desk.ask("team", exclude=(A,), is_retry=True)
     desk.end(first, Outcome.REFUSED)
 
     assert desk.running == [retry]
@@ -177,3 +177,9 @@ def test_unlisted_models_share_one_line_of_usage():
         desk.end(desk.ask("team", model=f"made-up-{number}"))
 
     assert [(each.model, each.requests) for each in desk.status("team").usage] == [("", 20)]
+
+
+def test_avoiding_a_replica_is_no_way_around_a_rate():
+    desk = Desk({"team": {"requests_per_minute": 2}}, {A: 10, B: 10})
+
+    assert desk.admitted(5, "team", exclude=(A,)) == 2

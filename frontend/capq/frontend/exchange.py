@@ -225,7 +225,7 @@ class Exchange:
         self._end_attempt(failure.outcome)
         self.timer.seconds = math.inf
         self.worker.metrics.retry(self.pool.name)
-        self._ask(replace(self._acquire, exclude=tried, waited_s=self.queued_s))
+        self._ask(replace(self._acquire, exclude=tried, waited_s=self.queued_s, is_retry=True))
         return True
 
     def retry_or_fail(self, failure: Failure, error: HttpError) -> None:

@@ -74,6 +74,7 @@ class Acquire(Message):
     priority: int = 0
     prompt_bytes: int = 0
     generates: bool = False
+    is_retry: bool = False
 
 
 class Running(Message):

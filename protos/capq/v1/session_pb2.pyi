@@ -371,6 +371,7 @@ class Acquire(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     PROMPT_BYTES_FIELD_NUMBER: builtins.int
     GENERATES_FIELD_NUMBER: builtins.int
+    IS_RETRY_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -401,6 +402,8 @@ class Acquire(google.protobuf.message.Message):
     prompt_bytes: builtins.int
     """For the tenant's estimate: the length of the prompt's text, and whether the answer is generated."""
     generates: builtins.bool
+    is_retry: builtins.bool
+    """A later attempt of a request that was admitted already, so its tenant's rates do not refuse it."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -431,8 +434,9 @@ class Acquire(google.protobuf.message.Message):
         priority: builtins.int = ...,
         prompt_bytes: builtins.int = ...,
         generates: builtins.bool = ...,
+        is_retry: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "exclude", b"exclude", "generates", b"generates", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "streaming", b"streaming", "tenant", b"tenant", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "exclude", b"exclude", "generates", b"generates", "is_retry", b"is_retry", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "streaming", b"streaming", "tenant", b"tenant", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
 
 global___Acquire = Acquire
 

@@ -5,13 +5,14 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from capq.broker.core.fleet import Fleet
 from capq.broker.core.ledger import Lease, LeaseState, Outgoing, Replica, Session
+from capq.broker.core.pins import Pins
 from capq.broker.core.placement import Placement
 from capq.broker.core.pool import LaneKey, Pool, Replicas
 from capq.broker.core.tenants import OTHER_MODELS, Tenants
@@ -33,7 +34,6 @@ from capq.protocol.messages import (
 
 RECENT_LEASES = 10_000
 KEPT_HASH_BYTES = 256  # by a lease that has ended; dropping so few would cost more than it saves
-PIN_BYTES = 150  # an entry of the table, for the memory budget
 _NO_RELEASE = Release()
 _NONE_EXCLUDED: frozenset[Replica] = frozenset()
 
@@ -47,8 +47,7 @@ class Dispatcher:
         self._fleet = fleet
         self._placement = placement
         self._outgoing = outgoing
-        self._pins: OrderedDict[int, str] = OrderedDict()
-        self._most_pins = max(1, pin_memory // PIN_BYTES)
+        self._pins = Pins(pin_memory)
 
     def acquire(self, session: Session, acquire: Acquire, now: float) -> None:
         if acquire.lease in session.leases:
@@ -130,9 +129,8 @@ class Dispatcher:
         if self.on_finish:
             self.on_finish(lease, release)
         if charge := lease.charge:
-            is_listed = (
-                pool and lease.acquire.model in pool.models
-            )  # else clients could add lines without end
+            # Only listed models get a line of usage, or clients could add lines without end.
+            is_listed = pool and lease.acquire.model in pool.models
             charge.account.settle(charge, lease.acquire.model if is_listed else OTHER_MODELS, release, now)
             if pool:
                 pool.turns.settled(charge)
@@ -146,9 +144,7 @@ class Dispatcher:
 
     def pin(self, pin: Pin) -> None:
         if replica := self._fleet.find(pin.replica):
-            self._pins[pin.key] = replica.url
-            if len(self._pins) > self._most_pins:
-                self._pins.popitem(last=False)
+            self._pins.add(pin.key, replica.url)
 
     def dispatch(self, now: float) -> None:
         """Grants what can be granted after the events since the last call."""
@@ -209,9 +205,7 @@ class Dispatcher:
     def _lane_key(self, acquire: Acquire) -> LaneKey:
         if not (acquire.pin or acquire.replica or acquire.exclude):
             return acquire.model, None, _NONE_EXCLUDED
-        if acquire.pin in self._pins:
-            self._pins.move_to_end(acquire.pin)
-        url = acquire.replica or self._pins.get(acquire.pin)
+        url = acquire.replica or self._pins.find(acquire.pin)
         only = (self._fleet.find(url) or Replica(url)) if url else None
         return acquire.model, only, frozenset(filter(None, map(self._fleet.find, acquire.exclude)))
 
@@ -272,7 +266,7 @@ class Dispatcher:
         cause = f"no replica of pool {pool.name!r} is up{which}"
         if pool.settings.drained:
             cause = f"pool {pool.name!r} is drained"
-        elif acquire.replica or acquire.pin in self._pins:
+        elif acquire.replica or self._pins.find(acquire.pin):
             cause = "the only replica that can serve this request is not up"
         self._refuse(lease, RefusalReason.NO_REPLICA, cause, now)
 

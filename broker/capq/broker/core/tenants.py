@@ -64,7 +64,7 @@ class Account:
     def estimate(self, acquire: Acquire) -> Charge:
         """Clients set `max_tokens` far above what they get, so it only caps the estimate."""
         output = min(self.usual_output_tokens, acquire.max_tokens or math.inf) if acquire.generates else 0
-        return Charge(self, acquire.prompt_bytes / BYTES_PER_TOKEN, output, is_retry=bool(acquire.exclude))
+        return Charge(self, acquire.prompt_bytes / BYTES_PER_TOKEN, output, is_retry=acquire.is_retry)
 
     def refusal(self, lease: int, charge: Charge, now: float) -> Refusal | None:
         if charge.is_retry:

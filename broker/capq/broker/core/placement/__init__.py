@@ -56,6 +56,7 @@ class Placement:
             visit.awaited, plan.awaits = True, visit
         work = prefill_work(match.longest, plan.size)
         estimates.arrived(work, plan.size - match.shared, now - visit.used_at if visit else None)
+        estimates.offered(prefill_work(match.shared, plan.size), now)
         return lease.arrived_at + AGEING * work * estimates.work_s
 
     def left(self, lease: Lease, now: float) -> None:

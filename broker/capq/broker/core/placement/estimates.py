@@ -8,6 +8,7 @@ from capq.protocol.messages import Release
 # Attention makes a token cost more the later it comes. In common transformers the cost has doubled
 # at about 32,000 tokens, whatever the hardware.
 DOUBLING_BYTES = 128_000
+SHORTEST_GAP_S = 1e-9  # only so that a batch does not divide by zero
 STEP_WORK = 8_000  # about what an engine batches into one step: 2,000 tokens
 
 
@@ -33,6 +34,9 @@ class Estimates:
         """From the end of a conversation's turn to its next."""
         self.returning = Ratio()
         """The share of arriving text that continues a cached conversation."""
+        self.cold_work_per_s = Ratio()
+        """The prefill that would arrive if no conversation were cached."""
+        self._arrived_at = 0.0
         self._aways_s = Distribution()
         self._whole_answer = Line()
 
@@ -44,6 +48,12 @@ class Estimates:
         if away_s is not None:
             self.away_s.add(away_s)
             self._aways_s.add(away_s)
+
+    def offered(self, cold_work: float, now: float) -> None:
+        """A gap counts for no more than a request lasts, or a quiet night would hide the morning's load."""
+        gap_s, self._arrived_at = now - self._arrived_at, now
+        if self.running_s.value > 0:
+            self.cold_work_per_s.add(cold_work, min(max(gap_s, SHORTEST_GAP_S), self.running_s.value))
 
     def timed(self, work: float, first_token_s: float) -> None:
         self.first_token.add(work, first_token_s)

@@ -17,6 +17,7 @@ from capq.broker.core.placement.rank import Rank
 
 if TYPE_CHECKING:
     from capq.broker.core.ledger import Lease
+    from capq.broker.core.pool import Pool
 
 PATIENCE = 50.0  # the longest hold, in prefills: the request's own or the pool's mean, whichever is longer
 # A request is sent when this much prefill is left. Any sooner, and it joins the last step of the request
@@ -31,6 +32,9 @@ WARM_SHARE = 0.1
 PROTECTION_PREFILLS = 10.0
 PROTECTION_AWAYS = 4.0
 LOOKS_PER_AWAY = 5
+# A fleet that could recompute every prompt gains nothing from that wait. These are the shares of its time
+# that recomputing would take, between which protection sets in.
+CAN_RECOMPUTE, CANNOT_RECOMPUTE = 0.85, 1.15
 
 
 def hold(lease: Lease, match: Match, rank: Rank, now: float) -> tuple[Hold, float] | None:
@@ -50,7 +54,8 @@ def hold(lease: Lease, match: Match, rank: Rank, now: float) -> tuple[Hold, floa
 
     needed, away_s = match.size - max(cached, match.shared), estimates.away_s.value
     if needed > max(STEP_WORK, COLD_SHARE * match.size):
-        until = lease.arrived_at + min(PROTECTION_PREFILLS * work * work_s, PROTECTION_AWAYS * away_s)
+        longest_s = min(PROTECTION_PREFILLS * work * work_s, PROTECTION_AWAYS * away_s)
+        until = lease.arrived_at + longest_s * _need_of_caches(lease.pool, rank)
         if until > soon and eviction_harm(rank, needed, estimates, now) > WARM_SHARE * needed:
             return Hold.WARM_CACHES, min(until, soon + away_s / LOOKS_PER_AWAY)
     if memory_lacking(match, rank, estimates):
@@ -65,3 +70,10 @@ def slot_deadline(lease: Lease, match: Match, rank: Rank) -> float:
     assert lease.pool
     saved = prefill_work(match.shared, match.cached(rank))
     return lease.arrived_at + RECOMPUTE * saved * lease.pool.estimates.work_s
+
+
+def _need_of_caches(pool: Pool, rank: Rank) -> float:
+    """From 0 to 1."""
+    engines = max(1, len(pool.serving(""))) * rank.replica.facts.ranks
+    load = pool.estimates.cold_work_per_s.value * pool.estimates.work_s / engines
+    return min(1.0, max(0.0, (load - CAN_RECOMPUTE) / (CANNOT_RECOMPUTE - CAN_RECOMPUTE)))

@@ -55,6 +55,16 @@ def test_conversations_that_outgrow_the_caches_do_not_thrash_them(monkeypatch):
     assert protected.mean_finish_s < unprotected.mean_finish_s
 
 
+def test_nobody_waits_for_warm_caches_where_recomputing_is_quick(monkeypatch):
+    workload = chats(40, per_second=0.4, opening_tokens=30_000, turns=20, think_s=5, answer_tokens=100)
+    workload = [turns for turns in workload if turns[-1].prompt < 90_000]
+    fleet = [Hardware(kv_tokens=150_000, prefill_s=5e-6, attention_s=1.6e-10)] * 2
+    as_needed = contest("capq", workload, fleet)
+    monkeypatch.setattr("capq.broker.core.placement.holding._need_of_caches", lambda *_: 1)
+    always = contest("capq", workload, fleet)
+    assert as_needed.mean_first_token_s < 0.8 * always.mean_first_token_s
+
+
 def simulate(*arguments):
     return CliRunner().invoke(command.simulate, list(map(str, arguments)), catch_exceptions=False)
 

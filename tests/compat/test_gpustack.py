@@ -155,6 +155,7 @@ async def test_a_multipart_upload_streams_to_the_worker(stack, workers):
     form.add_field("file", audio(), filename="talk.wav")
     async with aiohttp.ClientSession() as http:
         answer = await http.post(f"{stack.frontend.url}/proxy/upload", data=form, headers=at(0))
+        await answer.read()
 
     (call,) = workers[0].arrivals
     assert answer.status == 200

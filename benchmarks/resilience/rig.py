@@ -9,7 +9,7 @@ from pathlib import Path
 # Processes are started while gRPC's threads run, and only ever exec after the fork.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-from capq.config.schema import SessionTimers
+from capq.config.broker import SessionTimers
 from tests.support.lab import Lab
 
 TIMERS = SessionTimers()

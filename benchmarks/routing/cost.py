@@ -9,7 +9,8 @@ from collections import deque
 from capq.broker.core.broker import Broker
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import Link
-from capq.config.schema import BrokerConfig, PoolConfig
+from capq.config.broker import BrokerConfig
+from capq.config.pools import PoolConfig
 from capq.protocol.messages import HASH_VERSION, Acquire, Grant, Hello, Outcome, Release
 
 REQUESTS, RUNS, BATCH, CHATS = 8000, 3, 8, 1000

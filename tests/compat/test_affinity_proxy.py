@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from capq.cli.affinity_proxy import with_presets
-from capq.config.schema import GIB
+from capq.config.sections import GIB
 from capq.config.sources import Override, Sources
 from tests.support.broker import Broker
 from tests.support.client import statuses

@@ -4,6 +4,7 @@ The calls block, which is harmless: the servers have threads of their own.
 """
 
 import asyncio
+import json
 import os
 import queue
 
@@ -288,3 +289,16 @@ async def test_the_standard_health_check_is_the_default(stack, add_pool, new_app
 
     await stack.broker.until_state(application, "DOWN")
     assert "not serving" in (await stack.broker.replica(application)).detail
+
+
+async def test_the_broker_outlives_a_probe_that_is_cancelled(stack, add_pool, new_application):
+    silent = new_application()
+    await add_pool(protocol="grpc", replicas=[silent])
+    hanging = {"path": "/test.App/Hang", "timeout": "1h", "interval": "0.1s"}
+    await stack.broker.call("SetPool", name="main", settings_json=json.dumps({"health": hanging}))
+    await eventually(lambda: silent.arrivals)
+
+    await stack.broker.call("SetPool", name="main", settings_json='{"replicas": []}')
+
+    await eventually(lambda: silent.arrivals[0].is_over)
+    await add_pool("next", protocol="grpc", replicas=[new_application()])

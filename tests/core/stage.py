@@ -6,7 +6,8 @@ from capq.broker.core.broker import TICK_S, Broker
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import Link
 from capq.client.session import NO_USAGE, Session
-from capq.config.schema import BrokerConfig, PoolConfig, SessionTimers
+from capq.config.broker import BrokerConfig, SessionTimers
+from capq.config.pools import PoolConfig
 from capq.protocol.messages import (
     HASH_VERSION,
     Ack,

@@ -1,7 +1,7 @@
 """What probes and outcomes do to a replica's tokens."""
 
 from capq.broker.core.health import FULLER_FOR_S, Probe
-from capq.config.schema import Health
+from capq.config.pools import Health
 from capq.protocol.messages import Outcome, RefusalReason, ReplicaState
 from tests.core.stage import A, B, BrokerStage
 

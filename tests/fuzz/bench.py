@@ -5,7 +5,7 @@ from unittest.mock import Mock, patch
 
 import h11
 
-from capq.config.schema import FrontendConfig
+from capq.config.frontend import FrontendConfig
 from capq.frontend.http1 import Http1Connection
 from capq.frontend.upstream_http2 import Http2Upstream
 from capq.frontend.worker import Worker

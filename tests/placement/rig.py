@@ -10,7 +10,8 @@ from capq.broker.core.broker import Broker
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import EngineFacts, Link
 from capq.broker.explain import explain
-from capq.config.schema import BrokerConfig, PoolConfig
+from capq.config.broker import BrokerConfig
+from capq.config.pools import PoolConfig
 from capq.protocol.messages import HASH_VERSION, Acquire, Beat, FirstToken, Grant, Hello, Outcome, Release
 
 BYTE_S = 1e-5  # the prefill speed that `learn` teaches

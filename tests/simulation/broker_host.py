@@ -3,7 +3,7 @@
 from capq.broker.core.broker import TICK_S, Broker
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import Link
-from capq.config.schema import BrokerConfig
+from capq.config.broker import BrokerConfig
 from tests.simulation.timeline import TIMERS, Process
 
 SETTINGS = BrokerConfig(session=TIMERS)

@@ -5,7 +5,7 @@ import itertools
 from enum import Enum
 from random import Random
 
-from capq.config.schema import SessionTimers
+from capq.config.broker import SessionTimers
 from capq.protocol.messages import Message
 
 # The defaults, scaled down: a run then spends its time on faults rather than on idle ticks.

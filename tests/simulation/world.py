@@ -6,7 +6,7 @@ import math
 import struct
 from dataclasses import dataclass
 
-from capq.config.schema import Health, PoolConfig
+from capq.config.pools import Health, PoolConfig
 from capq.protocol.messages import Acquire, Outcome
 from tests.simulation import faults
 from tests.simulation.broker_host import BrokerHost

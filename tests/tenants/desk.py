@@ -3,7 +3,7 @@
 import itertools
 
 from capq.broker.status import status
-from capq.config.schema import TenantConfig
+from capq.config.tenants import TenantConfig
 from capq.protocol.messages import PRIORITIES, Grant, Outcome, Refusal, Release
 from tests.core.stage import A, BrokerStage
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from capq.config.schema import TenantConfig
+from capq.config.tenants import TenantConfig
 from capq.protocol.messages import END_BYTES, Acquire
 from capq.sim.broker_router import BrokerRouter
 from capq.sim.replay import Replay

@@ -3,7 +3,7 @@
 import pytest
 
 from capq.broker.access import Role, may_scrape, role_of
-from capq.config.schema import BrokerConfig
+from capq.config.broker import BrokerConfig
 from tests.support.prompts import chat
 from tests.support.replica import replying
 from tests.tenants.rpcs import INSPECTING, everywhere, refusals

@@ -6,7 +6,7 @@ import hmac
 from collections.abc import Iterable
 from enum import IntEnum
 
-from capq.config.schema import BrokerConfig
+from capq.config.broker import BrokerConfig
 from capq.protocol.addresses import is_loopback
 
 

@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 from capq.broker.access import may_scrape
 from capq.broker.core.broker import Broker
 from capq.broker.status import status
-from capq.config.schema import BrokerConfig
+from capq.config.broker import BrokerConfig
 from capq.v1 import broker_pb2, session_pb2
 
 # Fields of the status, and what they mean.

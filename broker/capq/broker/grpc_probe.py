@@ -8,8 +8,9 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from capq.broker.core.health import Probe
-from capq.config.schema import Health
+from capq.config.pools import Health
 from capq.protocol.addresses import DEFAULT_PORTS, join
+from capq.protocol.closing import closing
 from capq.protocol.messages import ReplicaInfo
 from capq.protocol.proxies import proxy_for
 from capq.protocol.tls import replica_files
@@ -21,7 +22,7 @@ _SERVING = HealthCheckResponse(status=HealthCheckResponse.SERVING).SerializeToSt
 async def probe_grpc(access: ReplicaInfo, settings: Health) -> tuple[Probe, str]:
     method = settings.path or STANDARD_CHECK
     try:
-        async with _channel(access) as channel:
+        async with closing(_channel(access)) as channel:
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
             answer = await call(b"", timeout=settings.timeout, metadata=tuple(access.headers.items()))
     except OSError as error:

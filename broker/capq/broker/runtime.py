@@ -13,9 +13,10 @@ import anyio
 
 from capq.broker.core.broker import Broker
 from capq.broker.core.ledger import Link, Replica
+from capq.broker.discovery import Discovery
 from capq.broker.overlay import Overlay
 from capq.broker.probes import Probes
-from capq.config.schema import BrokerConfig
+from capq.config.broker import BrokerConfig
 from capq.protocol.messages import BrokerMessage, FrontendMessage, ReplicaState
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Runtime:
         self.overlay = overlay
         self.core = Broker(secrets.token_hex(8), settings, overlay.pools(), monotonic(), recover=recover)
         self.core.configure_tenants(overlay.tenants, monotonic())
+        self.discovery = Discovery(overlay, self.core.fleet, self.apply_overlay)
         self._loop = asyncio.get_running_loop()
         self._probes = Probes(self.core.fleet, self.flush)
         self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
@@ -40,7 +42,10 @@ class Runtime:
         """Ticks and probes until it is cancelled."""
         self._tick()
         try:
-            await self._probes.run()
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self.discovery.run)
+                await self._probes.run()
+            raise RuntimeError("the broker's tasks ended unasked")  # else it would stop in silence
         finally:
             self._timer_at = 0.0
             if self._timer:
@@ -63,6 +68,7 @@ class Runtime:
             return False
         self.core.configure(pools, monotonic())
         self._probes.follow_fleet()
+        self.discovery.follow_pools()
         self.flush()
         return True
 

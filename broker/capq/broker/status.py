@@ -20,6 +20,7 @@ def status(broker: Broker, now: float) -> broker_pb2.GetStatusResponse:
         recovering=broker.recovering,
         sessions=len(broker.sessions),
         tenants=_tenants(broker),
+        standby=broker.is_standby,
     )
 
 
@@ -56,6 +57,7 @@ def _pool(pool: Pool, now: float) -> broker_pb2.PoolStatus:
         timeouts=pool.timeouts,
         refusals=pool.refusals,
         managed_by=pool.settings.managed_by,
+        discovery_trouble=pool.discovery_trouble,
     )
 
 
@@ -71,4 +73,5 @@ def _replica(replica: Replica) -> broker_pb2.ReplicaStatus:
         models=replica.facts.models,
         prompt_tokens=replica.prompt_tokens,
         cached_tokens=replica.cached_tokens,
+        zone=replica.zone,
     )

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from capq.broker.core.broker import Broker
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import EngineFacts, Link
-from capq.config.schema import BrokerConfig, PoolConfig, ReplicaConfig, Timeouts
+from capq.config.broker import BrokerConfig
+from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
 from capq.protocol.messages import (
     HASH_VERSION,
     MAX_BLOCKS,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from capq.config.schema import DEFAULT_POOL
+from capq.config.pools import DEFAULT_POOL
 from capq.config.sources import Override, Sources
 
 UPSTREAMS = "UPSTREAMS"

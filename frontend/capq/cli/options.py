@@ -75,7 +75,7 @@ def _sources(
     settings: tuple[str, ...],
     urls: tuple[str, ...],
 ) -> Sources:
-    from capq.config.schema import DEFAULT_POOL
+    from capq.config.pools import DEFAULT_POOL
     from capq.config.sources import Override, Sources
 
     variables, overrides = [], []

@@ -23,6 +23,7 @@ _FRONTEND_FLAGS = (
     Flag("--host", ("frontend.host",), "HOST", "The address for HTTP. [default: 127.0.0.1]"),
     Flag("--port", ("frontend.port",), "PORT", "The port for HTTP; 0 picks one. [default: 7770]"),
     Flag("--workers", ("frontend.workers",), "N", "Processes that share the port. [default: 1]"),
+    Flag("--zone", ("frontend.zone",), "NAME", "Prefer the replicas of this zone when that costs little."),
     Flag("--grpc-port", ("frontend.grpc_port",), "PORT", "A second port, to keep gRPC clients apart."),
     Flag("--run-dir", ("frontend.run_dir",), "DIR", "A private folder, for `capq node` and --take-over."),
 )

@@ -22,7 +22,7 @@ from pydantic import TypeAdapter
 
 from capq.cli.process import run_process
 from capq.client.grpc_transport import GrpcTransport
-from capq.config.schema import FrontendConfig
+from capq.config.frontend import FrontendConfig
 from capq.frontend.worker import Adapter, Stop, Worker
 
 POLL_S = 0.05

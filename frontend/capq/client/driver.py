@@ -35,9 +35,11 @@ class BrokerUnavailable(Exception):
 
 
 class SessionDriver:
-    def __init__(self, transport: Transport, on_broker_loss: OnBrokerLoss, *, frontend: bool) -> None:
+    def __init__(
+        self, transport: Transport, on_broker_loss: OnBrokerLoss, *, frontend: bool, zone: str = ""
+    ) -> None:
         name = f"{socket.gethostname()}:{os.getpid()}"
-        self.session = Session(name, on_broker_loss, Random(), frontend=frontend)
+        self.session = Session(name, on_broker_loss, Random(), frontend=frontend, zone=zone)
         self.trouble = ""  # why the broker is away, if it is
         self.on_routes: Callable[[], None] = lambda: None
         self._transport = transport

@@ -13,6 +13,7 @@ import grpc
 from capq.client.driver import BrokerUnavailable, Receive, Send
 from capq.protocol import codec
 from capq.protocol.channels import CLIENT_OPTIONS, SERVICE, connect_failure, token_metadata
+from capq.protocol.closing import closing
 from capq.protocol.messages import FrontendMessage
 from capq.protocol.outbox import Outbox
 from capq.protocol.tls import TlsFiles
@@ -36,7 +37,7 @@ class GrpcTransport:
             channel = _channel(address, self._tls)
         except OSError as error:
             raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
-        try:
+        async with closing(channel):
             if not await _connects(channel):
                 cause = f" with TLS ({await _failure(channel)})" if any(self._tls) else ""
                 raise BrokerUnavailable(f"cannot connect to {address}{cause}")
@@ -49,9 +50,6 @@ class GrpcTransport:
                 tasks.cancel_scope.cancel()
             if await call.code() not in _NO_CAUSE:
                 raise BrokerUnavailable(f"{address} said: {await call.details()}")
-        finally:
-            with anyio.CancelScope(shield=True):
-                await channel.close(None)
 
 
 def _channel(address: str, files: TlsFiles) -> grpc.aio.Channel:

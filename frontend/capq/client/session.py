@@ -57,7 +57,9 @@ _UNTIL_TOLD = Ack(timeout_s=3.0, beat_s=0.5)
 
 
 class Session:
-    def __init__(self, name: str, on_broker_loss: OnBrokerLoss, random: Random, *, frontend: bool) -> None:
+    def __init__(
+        self, name: str, on_broker_loss: OnBrokerLoss, random: Random, *, frontend: bool, zone: str = ""
+    ) -> None:
         self.routes = RouteTable()
         self.waiting: dict[int, Claim] = {}
         self.running: dict[int, Claim] = {}
@@ -77,6 +79,7 @@ class Session:
             frontend=frontend,
             hash_version=HASH_VERSION,
             wants_shares=on_broker_loss == "share",
+            zone=zone,
         )
         self._aborts = on_broker_loss == "abort"
         self._waiting_in: defaultdict[str, int] = defaultdict(int)  # by pool

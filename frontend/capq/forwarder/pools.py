@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from capq.config.schema import (
-    DEFAULT_POOL,
-    BrokerConfig,
-    Config,
-    FrontendConfig,
-    Health,
-    PoolConfig,
-    ReplicaConfig,
-)
+from capq.config.broker import BrokerConfig
+from capq.config.frontend import FrontendConfig
+from capq.config.pools import DEFAULT_POOL, Health, PoolConfig, ReplicaConfig
+from capq.config.schema import Config
 from capq.forwarder.settings import Service, Settings
 from capq.protocol.addresses import replica_key
 

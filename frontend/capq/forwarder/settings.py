@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from capq.config.schema import FrontendConfig, Section, Timeouts
+from capq.config.frontend import FrontendConfig
+from capq.config.pools import Timeouts
+from capq.config.sections import Section
 from capq.config.values import Count, Path, Port, listed
 from capq.forwarder.callbacks import Destination, allowed_host
 from capq.protocol.addresses import join, replica_url

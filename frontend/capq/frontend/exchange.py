@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from capq.client.claims import Claim
 from capq.client.session import NO_USAGE
-from capq.config.schema import Timeouts
+from capq.config.pools import Timeouts
 from capq.frontend import errors, keys, routing
 from capq.frontend.attempt import Attempt
 from capq.frontend.endpoints import Api, endpoint_of

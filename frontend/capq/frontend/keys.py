@@ -6,7 +6,7 @@ from hashlib import sha256
 from ipaddress import IPv6Address, ip_address
 
 from capq.client.routes import RouteTable
-from capq.config.schema import FrontendConfig
+from capq.config.frontend import FrontendConfig
 from capq.frontend.errors import HttpError
 from capq.frontend.http import Request
 from capq.protocol.messages import TenantInfo

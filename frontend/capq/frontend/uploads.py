@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from capq.config.schema import Limits
+from capq.config.frontend import Limits
 from capq.frontend.endpoints import Api, Endpoint
 from capq.frontend.errors import over_limit
 from capq.frontend.http import Request

@@ -18,7 +18,7 @@ from time import monotonic
 import anyio
 
 from capq.client.driver import SessionDriver, Transport
-from capq.config.schema import FrontendConfig
+from capq.config.frontend import FrontendConfig
 from capq.frontend.certificate import Certificate
 from capq.frontend.connection import Connection
 from capq.frontend.drain import Drain
@@ -71,7 +71,7 @@ class Worker:
     ) -> None:
         """`folder` is shared with the other workers on the port, if there can be any."""
         self.settings = settings
-        self.driver = SessionDriver(transport, settings.on_broker_loss, frontend=True)
+        self.driver = SessionDriver(transport, settings.on_broker_loss, frontend=True, zone=settings.zone)
         self.driver.on_routes = self._routes_changed
         self.routes = self.driver.session.routes
         self.active_replicas = self.driver.session.active_replicas

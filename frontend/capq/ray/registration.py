@@ -10,11 +10,11 @@ import asyncio
 import json
 from typing import Any
 
-import anyio
 import grpc
 
 from capq.client.driver import BrokerUnavailable
 from capq.protocol.channels import CLIENT_OPTIONS, token_metadata
+from capq.protocol.closing import closing
 from capq.v1.broker_pb2 import SetPoolRequest
 from capq.v1.broker_pb2_grpc import BrokerServiceStub
 
@@ -42,17 +42,14 @@ class Registration:
     async def send(self, address: str, token: str) -> None:
         async with self._in_order:
             self.is_due.clear()
-            channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
             try:
-                stub = BrokerServiceStub(channel)
-                await stub.SetPool(self._request(), timeout=CALL_S, metadata=token_metadata(token))  # type: ignore[misc]
+                async with closing(grpc.aio.insecure_channel(address, CLIENT_OPTIONS)) as channel:
+                    stub = BrokerServiceStub(channel)
+                    await stub.SetPool(self._request(), timeout=CALL_S, metadata=token_metadata(token))  # type: ignore[misc]
             except grpc.aio.AioRpcError as error:
                 raise BrokerUnavailable(
                     f"{address} did not take pool {self.pool!r}: {error.details()}"
                 ) from None
-            finally:
-                with anyio.CancelScope(shield=True):
-                    await channel.close(None)
 
     def _request(self) -> SetPoolRequest:
         settings = dict(self._settings)

@@ -101,6 +101,7 @@ class Hello(Message):
     running: tuple[Running, ...] = ()
     waiting: tuple[Acquire, ...] = ()
     more: bool = False
+    zone: str = ""
 
 
 class Beat(Message):

@@ -171,10 +171,13 @@ class GetStatusResponse(google.protobuf.message.Message):
     RECOVERING_FIELD_NUMBER: builtins.int
     SESSIONS_FIELD_NUMBER: builtins.int
     TENANTS_FIELD_NUMBER: builtins.int
+    STANDBY_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
     """Frontend workers and clients with a session."""
+    standby: builtins.bool
+    """This broker takes part in an election and does not lead. It grants nothing, and has no sessions."""
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolStatus]: ...
     @property
@@ -186,9 +189,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         recovering: builtins.bool = ...,
         sessions: builtins.int | None = ...,
         tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
+        standby: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_sessions", b"_sessions", "sessions", b"sessions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
@@ -278,6 +282,8 @@ class PoolStatus(google.protobuf.message.Message):
     TIMEOUTS_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
     MANAGED_BY_FIELD_NUMBER: builtins.int
+    WANTED_REPLICAS_FIELD_NUMBER: builtins.int
+    DISCOVERY_TROUBLE_FIELD_NUMBER: builtins.int
     name: builtins.str
     in_flight: builtins.int
     """This pool's requests that hold a token."""
@@ -296,6 +302,10 @@ class PoolStatus(google.protobuf.message.Message):
     refusals: builtins.int
     managed_by: builtins.str
     """The pool's `managed_by` setting."""
+    wanted_replicas: builtins.int
+    """How many replicas its running and waiting requests call for, at the pool's `target_use`."""
+    discovery_trouble: builtins.str
+    """Why its discovery fails or is not believed; empty while all is well."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
     def __init__(
@@ -314,15 +324,19 @@ class PoolStatus(google.protobuf.message.Message):
         timeouts: builtins.int = ...,
         refusals: builtins.int = ...,
         managed_by: builtins.str = ...,
+        wanted_replicas: builtins.int | None = ...,
+        discovery_trouble: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "capacity", b"capacity", "in_flight", b"in_flight", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "capacity", b"capacity", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "timeouts", b"timeouts", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "in_flight", b"in_flight", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "timeouts", b"timeouts", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_in_flight", b"_in_flight"]) -> typing.Literal["in_flight"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_waiting", b"_waiting"]) -> typing.Literal["waiting"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_wanted_replicas", b"_wanted_replicas"]) -> typing.Literal["wanted_replicas"] | None: ...
 
 global___PoolStatus = PoolStatus
 
@@ -340,6 +354,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     MODELS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    ZONE_FIELD_NUMBER: builtins.int
     url: builtins.str
     capacity: builtins.int
     in_flight: builtins.int
@@ -354,6 +369,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     prompt_tokens: builtins.int
     """Totals since the broker started, from the `usage` of answers that had one."""
     cached_tokens: builtins.int
+    zone: builtins.str
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -369,9 +385,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         models: collections.abc.Iterable[builtins.str] | None = ...,
         prompt_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
+        zone: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "detail", b"detail", "engine", b"engine", "in_flight", b"in_flight", "limit", b"limit", "models", b"models", "prompt_tokens", b"prompt_tokens", "state", b"state", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "detail", b"detail", "engine", b"engine", "in_flight", b"in_flight", "limit", b"limit", "models", b"models", "prompt_tokens", b"prompt_tokens", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -576,6 +593,84 @@ class RemoveReplicaResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___RemoveReplicaResponse = RemoveReplicaResponse
+
+@typing.final
+class RegisterReplicaRequest(google.protobuf.message.Message):
+    """Each call replaces the last one for that URL."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    URL_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    ZONE_FIELD_NUMBER: builtins.int
+    TTL_S_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """May be left out where there is one pool."""
+    url: builtins.str
+    capacity: builtins.int
+    """If left out, the pool's."""
+    zone: builtins.str
+    ttl_s: builtins.float
+    """30 if left out; at most 3,600."""
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+        url: builtins.str = ...,
+        capacity: builtins.int | None = ...,
+        zone: builtins.str = ...,
+        ttl_s: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "capacity", b"capacity"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "capacity", b"capacity", "pool", b"pool", "ttl_s", b"ttl_s", "url", b"url", "zone", b"zone"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
+
+global___RegisterReplicaRequest = RegisterReplicaRequest
+
+@typing.final
+class RegisterReplicaResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TTL_S_FIELD_NUMBER: builtins.int
+    ttl_s: builtins.float
+    def __init__(
+        self,
+        *,
+        ttl_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ttl_s", b"ttl_s"]) -> None: ...
+
+global___RegisterReplicaResponse = RegisterReplicaResponse
+
+@typing.final
+class DeregisterReplicaRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    URL_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """May be left out where there is one pool."""
+    url: builtins.str
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+        url: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool", "url", b"url"]) -> None: ...
+
+global___DeregisterReplicaRequest = DeregisterReplicaRequest
+
+@typing.final
+class DeregisterReplicaResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DeregisterReplicaResponse = DeregisterReplicaResponse
 
 @typing.final
 class SetPoolRequest(google.protobuf.message.Message):

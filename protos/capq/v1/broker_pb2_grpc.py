@@ -78,6 +78,16 @@ class BrokerServiceStub(object):
                 request_serializer=capq_dot_v1_dot_broker__pb2.RemoveReplicaRequest.SerializeToString,
                 response_deserializer=capq_dot_v1_dot_broker__pb2.RemoveReplicaResponse.FromString,
                 _registered_method=True)
+        self.RegisterReplica = channel.unary_unary(
+                '/capq.v1.BrokerService/RegisterReplica',
+                request_serializer=capq_dot_v1_dot_broker__pb2.RegisterReplicaRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.RegisterReplicaResponse.FromString,
+                _registered_method=True)
+        self.DeregisterReplica = channel.unary_unary(
+                '/capq.v1.BrokerService/DeregisterReplica',
+                request_serializer=capq_dot_v1_dot_broker__pb2.DeregisterReplicaRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.DeregisterReplicaResponse.FromString,
+                _registered_method=True)
         self.SetPool = channel.unary_unary(
                 '/capq.v1.BrokerService/SetPool',
                 request_serializer=capq_dot_v1_dot_broker__pb2.SetPoolRequest.SerializeToString,
@@ -154,6 +164,20 @@ class BrokerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RegisterReplica(self, request, context):
+        """Lets a replica put itself in a pool. It drains unless the call is repeated within its TTL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeregisterReplica(self, request, context):
+        """Ends a registration before its TTL. Harmless when repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetPool(self, request, context):
         """Adds a pool, or changes one.
         """
@@ -210,6 +234,16 @@ def add_BrokerServiceServicer_to_server(servicer, server):
                     servicer.RemoveReplica,
                     request_deserializer=capq_dot_v1_dot_broker__pb2.RemoveReplicaRequest.FromString,
                     response_serializer=capq_dot_v1_dot_broker__pb2.RemoveReplicaResponse.SerializeToString,
+            ),
+            'RegisterReplica': grpc.unary_unary_rpc_method_handler(
+                    servicer.RegisterReplica,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.RegisterReplicaRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.RegisterReplicaResponse.SerializeToString,
+            ),
+            'DeregisterReplica': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeregisterReplica,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.DeregisterReplicaRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.DeregisterReplicaResponse.SerializeToString,
             ),
             'SetPool': grpc.unary_unary_rpc_method_handler(
                     servicer.SetPool,
@@ -441,6 +475,60 @@ class BrokerService(object):
             '/capq.v1.BrokerService/RemoveReplica',
             capq_dot_v1_dot_broker__pb2.RemoveReplicaRequest.SerializeToString,
             capq_dot_v1_dot_broker__pb2.RemoveReplicaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RegisterReplica(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/RegisterReplica',
+            capq_dot_v1_dot_broker__pb2.RegisterReplicaRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.RegisterReplicaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeregisterReplica(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/DeregisterReplica',
+            capq_dot_v1_dot_broker__pb2.DeregisterReplicaRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.DeregisterReplicaResponse.FromString,
             options,
             channel_credentials,
             insecure,

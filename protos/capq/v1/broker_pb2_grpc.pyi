@@ -76,6 +76,18 @@ class BrokerServiceStub:
     ]
     """Takes a replica out of a pool. Its open requests finish."""
 
+    RegisterReplica: grpc.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.RegisterReplicaRequest,
+        capq.v1.broker_pb2.RegisterReplicaResponse,
+    ]
+    """Lets a replica put itself in a pool. It drains unless the call is repeated within its TTL."""
+
+    DeregisterReplica: grpc.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.DeregisterReplicaRequest,
+        capq.v1.broker_pb2.DeregisterReplicaResponse,
+    ]
+    """Ends a registration before its TTL. Harmless when repeated."""
+
     SetPool: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.SetPoolRequest,
         capq.v1.broker_pb2.SetPoolResponse,
@@ -144,6 +156,18 @@ class BrokerServiceAsyncStub:
         capq.v1.broker_pb2.RemoveReplicaResponse,
     ]
     """Takes a replica out of a pool. Its open requests finish."""
+
+    RegisterReplica: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.RegisterReplicaRequest,
+        capq.v1.broker_pb2.RegisterReplicaResponse,
+    ]
+    """Lets a replica put itself in a pool. It drains unless the call is repeated within its TTL."""
+
+    DeregisterReplica: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.DeregisterReplicaRequest,
+        capq.v1.broker_pb2.DeregisterReplicaResponse,
+    ]
+    """Ends a registration before its TTL. Harmless when repeated."""
 
     SetPool: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.SetPoolRequest,
@@ -229,6 +253,22 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.RemoveReplicaResponse, collections.abc.Awaitable[capq.v1.broker_pb2.RemoveReplicaResponse]]:
         """Takes a replica out of a pool. Its open requests finish."""
+
+    @abc.abstractmethod
+    def RegisterReplica(
+        self,
+        request: capq.v1.broker_pb2.RegisterReplicaRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.broker_pb2.RegisterReplicaResponse, collections.abc.Awaitable[capq.v1.broker_pb2.RegisterReplicaResponse]]:
+        """Lets a replica put itself in a pool. It drains unless the call is repeated within its TTL."""
+
+    @abc.abstractmethod
+    def DeregisterReplica(
+        self,
+        request: capq.v1.broker_pb2.DeregisterReplicaRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.broker_pb2.DeregisterReplicaResponse, collections.abc.Awaitable[capq.v1.broker_pb2.DeregisterReplicaResponse]]:
+        """Ends a registration before its TTL. Harmless when repeated."""
 
     @abc.abstractmethod
     def SetPool(

@@ -283,6 +283,7 @@ class Hello(google.protobuf.message.Message):
     RUNNING_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
+    ZONE_FIELD_NUMBER: builtins.int
     session: builtins.str
     """Chosen at random when the worker starts."""
     generation: builtins.int
@@ -297,6 +298,8 @@ class Hello(google.protobuf.message.Message):
     """Whether the worker uses shares while the broker is away."""
     more: builtins.bool
     """More parts follow, with further leases. The Hello takes effect with the last."""
+    zone: builtins.str
+    """Where the worker stands. Replicas there are preferred when that costs little."""
     @property
     def shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The shares that it holds now, by replica URL."""
@@ -318,8 +321,9 @@ class Hello(google.protobuf.message.Message):
         running: collections.abc.Iterable[global___Running] | None = ...,
         waiting: collections.abc.Iterable[global___Acquire] | None = ...,
         more: builtins.bool = ...,
+        zone: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "hash_version", b"hash_version", "more", b"more", "name", b"name", "running", b"running", "session", b"session", "shares", b"shares", "waiting", b"waiting", "wants_shares", b"wants_shares"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "hash_version", b"hash_version", "more", b"more", "name", b"name", "running", b"running", "session", b"session", "shares", b"shares", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
 
 global___Hello = Hello
 

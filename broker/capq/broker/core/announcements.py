@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from capq.broker.core.ledger import Replica
 from capq.broker.core.pool import Pool
-from capq.config.schema import ReplicaConfig
+from capq.config.pools import ReplicaConfig
 from capq.protocol.addresses import at_address
 from capq.protocol.messages import PoolRoute, ReplicaInfo
 

@@ -17,7 +17,9 @@ from capq.broker.core.fleet import Fleet
 from capq.broker.core.ledger import Link, Outgoing, Replica, Session
 from capq.broker.core.placement import Placement
 from capq.broker.core.shares import Dealer
-from capq.config.schema import BrokerConfig, PoolConfig, TenantConfig
+from capq.config.broker import BrokerConfig
+from capq.config.pools import PoolConfig
+from capq.config.tenants import TenantConfig
 from capq.protocol.messages import (
     HASH_VERSION,
     Ack,
@@ -61,6 +63,7 @@ class Broker:
         self.dispatcher.granting = not recover
         self.sessions: dict[str, Session] = {}
         self.unary: dict[str, Session] = {}
+        self.is_standby = False
         self.changes: list[Replica] = []  # for the shell's log, which clears it
         self.configure(pools, now)
 
@@ -196,6 +199,7 @@ class Broker:
             self._outgoing.close(session.link)
         link.session, session.link = session, link
         session.generation, session.name = hello.generation, hello.name
+        session.zone, session.is_frontend = hello.zone, hello.frontend
         session.same_hashing = hello.hash_version == HASH_VERSION
         self._beat(session, Beat(), now)
         for replica in self.fleet.replicas.values():

@@ -11,7 +11,7 @@ from capq.broker.core.health import Probe
 from capq.broker.core.ledger import EngineFacts, Lease, Replica
 from capq.broker.core.placement import Placement
 from capq.broker.core.pool import Pool
-from capq.config.schema import DEFAULT_CAPACITY, PoolConfig, ReplicaConfig
+from capq.config.pools import DEFAULT_CAPACITY, PoolConfig, ReplicaConfig
 from capq.protocol.addresses import replica_key
 from capq.protocol.messages import Outcome, ReplicaState, Routes
 
@@ -82,6 +82,7 @@ class Fleet:
             own = [entry.capacity for _, entry in entries if entry.capacity]
             pooled = [pool.settings.capacity for pool in replica.pools if pool.settings.capacity]
             replica.configured_capacity = min(own or pooled, default=0)
+            replica.zone = next((entry.zone for _, entry in entries if entry.zone), "")
             replica.health.settings = replica.pools[0].settings.health
             if (access := replica_access(replica.url, entries)) != replica.access:
                 replica.access = access

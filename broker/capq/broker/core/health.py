@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from enum import Enum, auto
 
-from capq.config.schema import Health
+from capq.config.pools import Health
 from capq.protocol.messages import ReplicaState
 
 MOST_BACKOFF = 16

@@ -40,6 +40,7 @@ class Replica:
     pools: list[Pool] = field(default_factory=list)
     access: ReplicaInfo = field(default_factory=ReplicaInfo, repr=False)  # how to call it; may hold keys
     configured_capacity: int = 0
+    zone: str = ""
     drained: bool = True  # until a pool lists it
     leases: set[Lease] = field(default_factory=set)
     prompt_tokens: int = 0
@@ -100,6 +101,8 @@ class Session:
     id: str
     expires_at: float
     name: str = ""
+    zone: str = ""
+    is_frontend: bool = False
     generation: int = 0
     link: Link | None = None
     last_beat: int = 0

@@ -22,7 +22,7 @@ from capq.broker.core.patience import Patience
 from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.plan import Hold
 from capq.broker.core.tenants import Account
-from capq.config.schema import PoolConfig
+from capq.config.pools import PoolConfig
 from capq.protocol.messages import ReplicaState
 
 # How many waiters of a lane placement may pass over in one dispatch. It bounds the work per event.
@@ -66,6 +66,7 @@ class Pool:
         self.running: set[Lease] = set()
         self.waiting: dict[Lease, None] = {}
         self.models: set[str] = set()
+        self.discovery_trouble = ""  # the shell sets it, for the status
         self.grants = self.releases = self.timeouts = self.refusals = self.most_waiting = 0
         self._lanes: dict[tuple[LaneKey, Account | None, int], Lane] = {}
         self._serving: dict[str, Replicas] = {}

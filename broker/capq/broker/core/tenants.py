@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from capq.broker.core.rates import RateBucket
-from capq.config.schema import TenantConfig
+from capq.config.tenants import TenantConfig
 from capq.protocol.keys import key_of
 from capq.protocol.messages import PRIORITIES, Acquire, Outcome, Refusal, RefusalReason, Release, TenantInfo
 

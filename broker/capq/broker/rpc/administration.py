@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from capq.broker.rpc import RpcError
 from capq.broker.rpc.leases import canonical_url
 from capq.broker.runtime import Runtime
-from capq.config.schema import DEFAULT_POOL
+from capq.config.pools import DEFAULT_POOL
 from capq.v1 import broker_pb2 as pb
 
 log = logging.getLogger(__name__)

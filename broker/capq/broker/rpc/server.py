@@ -21,9 +21,10 @@ from capq.broker.rpc import RpcError
 from capq.broker.rpc.administration import AdministrationMethods
 from capq.broker.rpc.inspection import InspectionMethods
 from capq.broker.rpc.leases import LeaseMethods
+from capq.broker.rpc.registration import RegistrationMethods
 from capq.broker.rpc.sessions import SessionMethods
 from capq.broker.runtime import Runtime
-from capq.config.schema import BrokerConfig
+from capq.config.broker import BrokerConfig
 from capq.protocol.addresses import join
 from capq.protocol.channels import SERVER_OPTIONS, SERVICE
 from capq.protocol.tls import TlsFiles
@@ -49,12 +50,13 @@ async def grpc_server(
         LeaseMethods(runtime),
         InspectionMethods(runtime.core),
         AdministrationMethods(runtime),
+        RegistrationMethods(runtime.discovery),
     )
     handlers = {
-        method.name: _handler(
-            method, next(getattr(g, method.name) for g in groups if hasattr(g, method.name)), settings
-        )
+        method.name: _handler(method, getattr(group, method.name), settings)
         for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods
+        for group in groups
+        if hasattr(group, method.name)
     }
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)], options=SERVER_OPTIONS
@@ -85,20 +87,25 @@ async def grpc_server(
 def _handler(
     method: MethodDescriptor, behaviour: Callable[..., Awaitable[Any]], settings: BrokerConfig
 ) -> grpc.RpcMethodHandler[Any, Any]:
-    is_session = method.name == "Session"
+    """A method that streams its answers gets the context too, and writes them there."""
     needed = Role.READER if hasattr(InspectionMethods, method.name) else Role.OPERATOR
 
     async def call(request: Any, context: Context) -> Any:
         try:
             _check_role(context, settings, needed)
-            return await (behaviour(request, context) if is_session else behaviour(request))
+            return await (behaviour(request, context) if method.server_streaming else behaviour(request))
         except RpcError as error:
             await context.abort(error.code, str(error))
 
-    if is_session:
+    if method.client_streaming:
         return grpc.stream_stream_rpc_method_handler(call)  # the codec takes and gives bytes
     request_type, response_type = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-    return grpc.unary_unary_rpc_method_handler(call, request_type.FromString, response_type.SerializeToString)
+    kind = (
+        grpc.unary_stream_rpc_method_handler
+        if method.server_streaming
+        else grpc.unary_unary_rpc_method_handler
+    )
+    return kind(call, request_type.FromString, response_type.SerializeToString)
 
 
 def _check_role(context: Context, settings: BrokerConfig, needed: Role) -> None:

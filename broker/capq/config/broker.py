@@ -1,0 +1,77 @@
+"""The broker's settings."""
+
+from __future__ import annotations
+
+from typing import Annotated, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from capq.config.sections import MIB, Section, ServerTls
+from capq.config.values import (
+    HeaderValue,
+    Port,
+    Size,
+    Timer,
+    listed,
+)
+from capq.protocol.addresses import BROKER_PORT
+
+
+class SessionTimers(Section):
+    """The timers of docs/guarantees.md. Frontends learn them from the broker."""
+
+    beat: Timer = 0.5
+    """Between heartbeats."""
+    timeout: Timer = 3
+    """T: how long a frontend is covered after it sent a beat that was answered."""
+    margin: Timer = 1
+    """How much longer than T the broker waits before it frees a silent frontend's tokens."""
+
+    @model_validator(mode="after")
+    def _beats_fit(self) -> Self:
+        if self.timeout < 2 * self.beat:
+            raise ValueError("`timeout` must be at least twice `beat`")
+        return self
+
+
+class BrokerConfig(Section):
+    """For `capq broker`, and the broker inside `capq serve`."""
+
+    host: str | None = None
+    """The address for gRPC. Default: 127.0.0.1. Under `serve`, setting it lets other frontends join."""
+    port: Port = BROKER_PORT
+    """The port for gRPC."""
+    admin_host: str = "127.0.0.1"
+    """The address for the broker's metrics. Beyond loopback, scrapers must send one of the tokens."""
+    admin_port: Port | None = None
+    """The port for the broker's metrics. Default: 7772 if it is free."""
+    token: HeaderValue | None = Field(default=None, repr=False)
+    """A secret that every caller must send. Frontends and the CLI read it from this key too."""
+    read_token: HeaderValue | None = Field(default=None, repr=False)
+    """A second secret, for callers that may only inspect."""
+    tls: ServerTls = ServerTls()
+    read_only_names: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """Client certificates with one of these names may only inspect."""
+    insecure: bool = False
+    """Listen beyond loopback with neither a token nor client certificates."""
+    index_memory: Size = 256 * MIB
+    """For what the broker remembers of prompts, conversations and stored responses."""
+    record_trace: str | None = None
+    """A file to append a trace to, for `capq simulate`. It holds times, lengths and hashes, never text."""
+    session: SessionTimers = SessionTimers()
+
+    @property
+    def checks_callers(self) -> bool:
+        return bool(self.token or self.tls.ca)
+
+    @model_validator(mode="after")
+    def _readers_are_told_apart(self) -> Self:
+        if self.read_token and (not self.checks_callers or self.read_token == self.token):
+            raise ValueError("`read_token` needs a different `token`, or callers could simply leave it out")
+        if self.read_only_names and not self.tls.ca:
+            raise ValueError("`read_only_names` needs `tls.ca`")
+        return self

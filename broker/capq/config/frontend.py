@@ -1,0 +1,100 @@
+"""A frontend's settings."""
+
+from __future__ import annotations
+
+from ipaddress import ip_network
+from typing import Annotated, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    IPvAnyNetwork,
+)
+
+from capq.config.sections import GIB, KIB, MIB, Section, ServerTls, Tls
+from capq.config.values import (
+    BrokerAddresses,
+    Count,
+    HeaderName,
+    PathPrefix,
+    Port,
+    Seconds,
+    Size,
+    Timer,
+    listed,
+)
+from capq.protocol.addresses import BROKER_PORT, FRONTEND_PORT
+
+
+class Limits(Section):
+    """What one frontend worker accepts."""
+
+    head_size: Size = 64 * KIB
+    """A request's line and headers. Past it: 431."""
+    body_size: Size = GIB
+    """A request's body. Past it: 413."""
+    buffered_body_size: Size = 32 * MIB
+    """A larger body streams through, with no affinity and no retry once it has begun."""
+    waiting_bodies_size: Size = GIB
+    """All bodies held in memory. Past it: 503."""
+    connections: Count = 50_000
+    """Open client connections. Past it: 503."""
+    streams: Count = 1000
+    """Open streams on one HTTP/2 connection. Past it: REFUSED_STREAM."""
+    stream_window: Annotated[Size, Field(ge=64 * KIB, le=GIB)] = MIB
+    """How much of its body an HTTP/2 stream may send ahead."""
+    reset_burst: Count = 5000
+    """Streams that one HTTP/2 connection may reset at once. Past it: GOAWAY."""
+    resets_per_second: Count = 500
+    """How fast that allowance refills."""
+
+
+class ClientTimeouts(Section):
+    """How long a frontend waits for its clients."""
+
+    head: Timer = 30
+    """For a request's line and headers."""
+    body: Timer = 60
+    """Silence in the middle of an upload."""
+    write: Timer = 60
+    """For a client that has stopped reading."""
+    keep_alive: Timer = 620
+    """For the next request on an idle connection. Longer than SDKs and load balancers keep one."""
+
+
+class FrontendConfig(Section):
+    """For `capq frontend` and `capq serve`."""
+
+    host: str = "127.0.0.1"
+    """The address for HTTP."""
+    port: Port = FRONTEND_PORT
+    """The port for HTTP/1.1 and HTTP/2."""
+    grpc_port: Port | None = None
+    """A second port, for setups that keep gRPC apart. Both serve everything."""
+    root_path: PathPrefix = "/"
+    """A prefix before all routes. Routing ignores it, and the path is forwarded whole."""
+    run_dir: str | None = None
+    """A private folder for this frontend. `capq node` and `--take-over` find it there."""
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    """Processes that share the port."""
+    broker: BrokerAddresses = f"127.0.0.1:{BROKER_PORT}"
+    """`HOST:PORT` of the broker. Several, with commas between them, are tried in turn."""
+    zone: str = ""
+    """Where it stands. Replicas in the same zone are preferred when that costs little."""
+    on_broker_loss: Literal["share", "wait", "abort"] = "share"
+    """Without a broker: start requests within this worker's share, queue them, or also cut open streams."""
+    drain_delay: Seconds = 0
+    """The shortest drain: how long to keep serving while readiness fails, so that a balancer notices."""
+    drain_timeout: Seconds = 600
+    """After that, how long open requests may take before they are cut."""
+    tenant_header: HeaderName | None = None
+    """A header in which your own gateway names the tenant, in place of a key."""
+    gateways: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(listed)] = (
+        ip_network("127.0.0.0/8"),
+        ip_network("::1/128"),
+    )
+    """The addresses or networks from which that header is believed."""
+    tls: ServerTls = ServerTls()
+    broker_tls: Tls = Tls()
+    limits: Limits = Limits()
+    timeouts: ClientTimeouts = ClientTimeouts()

@@ -1,0 +1,189 @@
+"""The settings of pools and replicas."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from capq.config.sections import Section, Tls
+from capq.config.values import (
+    Address,
+    Count,
+    HeaderName,
+    HeaderValue,
+    HttpUrl,
+    Path,
+    PathPrefix,
+    PathPrefixes,
+    Proxy,
+    ReplicaUrl,
+    Seconds,
+    Timer,
+    listed,
+)
+from capq.protocol.addresses import http_url
+
+DEFAULT_CAPACITY = 64
+DEFAULT_POOL = "default"
+
+
+class ReplicaConfig(Section):
+    """One server. A bare URL may stand for the whole entry."""
+
+    url: ReplicaUrl
+    """Where it listens. `http://` may be left out, and a final `/v1` is dropped."""
+    capacity: Count | None = None
+    """The most requests that may be open on it. Default: the pool's."""
+    api_key: HeaderValue | None = Field(default=None, repr=False)
+    """Sent as a bearer token in place of the client's key. Default: the pool's."""
+    headers: dict[HeaderName, HeaderValue] = Field(default={}, repr=False)
+    """Set on every request and probe."""
+    drained: bool = False
+    """Send it no new requests."""
+    name: str = ""
+    """What `x-capq-replica` and an outside router may call it, besides its URL."""
+    zone: str = ""
+    """Where it stands. Frontends in the same zone prefer it when that costs little."""
+    advertised_address: Address | None = None
+    """A host, or a host and port, to connect to in place of the URL's, unless it has a proxy's URL."""
+    proxy: Proxy | None = Field(default=None, repr=False)
+    """As for the pool. Default: the pool's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class Timeouts(Section):
+    """The timers of a request. An error names the one that ran out."""
+
+    queue: Timer = 300
+    """Waiting for a capacity token, over all attempts."""
+    connect: Timer = 10
+    """Connecting to a replica, with TLS."""
+    first_byte: Timer = 3600
+    """From the request to the first byte of the answer's body: all of an answer that is not streamed."""
+    gap: Timer = 600
+    """Silence in the middle of an answer."""
+    total: Timer | None = None
+    """From the grant to the end of the answer. Default: no limit."""
+    tunnel: Timer = 3600
+    """Silence in both directions of a WebSocket or a gRPC call. It replaces `first_byte` and `gap` there."""
+
+
+class Health(Section):
+    """How the broker tells that a replica works. A replica in several pools follows the first."""
+
+    path: Path | None = None
+    """What to probe; in a gRPC pool, a method. Default: the engine's cheap probe, else `/health` or gRPC's
+    standard check, where a replica that lacks it passes."""
+    interval: Timer = 2
+    """Between probes."""
+    interval_changing: Timer | None = None
+    """Between probes while the last disagreed with the replica's state. Default: `interval`."""
+    interval_down: Timer | None = None
+    """Between probes of a replica that is down. Default: `interval`."""
+    timeout: Timer = 5
+    """For one probe."""
+    rise: Count = 2
+    """Good probes in a row that bring a replica back. One is enough for a replica that was never up."""
+    fall: Count = 3
+    """Failed probes in a row that take it out."""
+    eject_after: Count = 5
+    """Failed requests in a row that eject it."""
+    eject_for: Timer = 5
+    """Until its trial request. Doubles with each failed trial, up to 16 times."""
+    slow_start: Seconds = 10
+    """A replica that joins or returns to a busy pool ramps up to its capacity over this time."""
+    models_interval: Timer = 10
+    """Between reads of its model list and capacity."""
+
+
+class PoolSettings(Section):
+    """What a pool may set for itself, or take from `defaults`."""
+
+    capacity: Count | None = None
+    """For each replica that has none of its own. Default: what the engine tells, else 64."""
+    api_key: HeaderValue | None = Field(default=None, repr=False)
+    """For each replica that has none of its own."""
+    placement: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"
+    """How replicas are chosen."""
+    max_waiting: Annotated[int, Field(ge=0, le=10_000_000)] = 10_000
+    """The longest that the queue may be."""
+    retries: Annotated[int, Field(ge=0, le=100)] = 3
+    """How many other replicas a request may try."""
+    retry_budget: Annotated[float, Field(ge=0, le=100)] = 0.2
+    """Retries that a worker earns with each request, up to a reserve of 100. A failed connect is free."""
+    retry_on: Annotated[tuple[Literal["unreachable", "refused", "died"], ...], BeforeValidator(listed)] = (
+        "unreachable",
+        "refused",
+        "died",
+    )
+    """A failed connect; a 429, 503 or overload event; a connection that died before the answer."""
+    when_down: Literal["refuse", "wait"] = "refuse"
+    """While no replica is up for a request: answer 503 at once, or queue it."""
+    affinity: Literal["prompt", "client-address"] = "prompt"
+    """What brings a request back to a replica: its prompt and session id, or the client's address."""
+    named_replicas: bool = False
+    """Let a request choose its replica with the header `x-capq-replica`, by URL or by name."""
+    proxy: Proxy | None = Field(default=None, repr=False)
+    """The URL of an HTTP forward proxy, or `environment` for `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`."""
+    free_paths: PathPrefixes = ()
+    """Path prefixes that are forwarded at once, without a token."""
+    allow_paths: PathPrefixes = ()
+    """Where capq checks keys or adds one, the path prefixes that are forwarded besides inference routes."""
+    priority_ageing: Timer = 10
+    """A waiter counts as one class higher for each such time that it has waited."""
+    target_use: Annotated[float, Field(ge=0.01, le=1)] = 0.8
+    """The part of its slots that the pool should use, for the metric of wanted replicas."""
+    tls: Tls = Tls()
+    timeouts: Timeouts = Timeouts()
+    health: Health = Health()
+
+
+class OutsideRouter(Section):
+    """A service that picks each request's replica."""
+
+    url: HttpUrl
+    """It gets `POST /internal/route` with the client's headers."""
+    send_body: bool = False
+    """Send it the request's body too."""
+    timeout: Timer = 5
+    """For its answer."""
+
+
+class PoolConfig(PoolSettings):
+    """Replicas that can serve the same requests, with one queue."""
+
+    protocol: Literal["http", "grpc", "none"] = "http"
+    """How frontends call its replicas. With `none`, only clients take tokens, and nothing is probed."""
+    replicas: Annotated[tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=10_000)] = ()
+    """URLs, or entries with their own settings."""
+    route_prefix: PathPrefix = "/"
+    """The pool serves the paths under this one. The longest prefix wins, and the path is forwarded whole."""
+    aliases: dict[str, str] = {}
+    """Other names for models, as `alias: model`. Only the body's `model` value is rewritten."""
+    drained: bool = False
+    """Send its replicas no new requests."""
+    application: str | None = None
+    """In a gRPC pool, the `application` metadata that chooses it. Default: the pool's name."""
+    fallback: HttpUrl | None = None
+    """A server that takes the pool's requests, without tokens, while no replica is up."""
+    outside_router: OutsideRouter | None = None
+    managed_by: str = ""
+    """A label that `GetStatus` shows, by which a program that adds pools knows its own."""
+
+    @field_validator("replicas")
+    @classmethod
+    def _can_be_called(cls, replicas: tuple[ReplicaConfig, ...], info: ValidationInfo) -> object:
+        for replica in replicas if info.data.get("protocol") != "none" else ():
+            http_url(replica.url)
+        return replicas

@@ -1,0 +1,64 @@
+"""The settings of tenants."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from capq.config.sections import Section
+from capq.config.values import (
+    Count,
+    Key,
+    KeyHash,
+    listed,
+)
+
+Priority = Literal["low", "normal", "high"]
+Rate = Annotated[int, Field(ge=1, le=10**15)]
+
+
+class TenantConfig(Section):
+    """A team or an application. Its limits hold over all frontends."""
+
+    keys: Annotated[tuple[Key, ...], BeforeValidator(listed)] = Field(default=(), repr=False)
+    """Its API keys. List the old and the new one while you rotate."""
+    key_hashes: Annotated[tuple[KeyHash, ...], BeforeValidator(listed)] = ()
+    """The same as SHA-256 in hex, so that the file holds no secret."""
+    pools: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """The pools that it may use. Default: all."""
+    weight: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
+    """Its share of a pool's work while others want more too."""
+    requests_per_minute: Rate | None = None
+    """Default: no limit."""
+    request_burst: Rate | None = None
+    """The size of that bucket. Default: a minute's worth."""
+    tokens_per_minute: Rate | None = None
+    """LLM tokens, of prompts and answers. Default: no limit."""
+    token_burst: Rate | None = None
+    """The size of that bucket. Default: a minute's worth."""
+    max_concurrent: Count | None = None
+    """Requests that it may have waiting or running. Default: no limit."""
+    priority: Priority = "normal"
+    """For a request without `x-capq-priority`."""
+    max_priority: Priority | None = None
+    """The highest that a request may ask for. Default: `priority`."""
+    cache_salt: str | None = Field(default=None, repr=False)
+    """Any text. Placement then matches its prompts only with those of tenants that have the same salt."""
+
+    @property
+    def all_key_hashes(self) -> tuple[str, ...]:
+        return (*(sha256(key.encode()).hexdigest() for key in self.keys), *self.key_hashes)
+
+    @model_validator(mode="after")
+    def _bursts_have_rates(self) -> Self:
+        if (self.request_burst and not self.requests_per_minute) or (
+            self.token_burst and not self.tokens_per_minute
+        ):
+            raise ValueError("a burst needs its rate: `requests_per_minute` or `tokens_per_minute`")
+        return self

@@ -1,0 +1,25 @@
+"""Makes a grpc.aio channel safe to use inside anyio's cancel scopes."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+import anyio.lowlevel
+import grpc
+
+
+@asynccontextmanager
+async def closing(channel: grpc.aio.Channel) -> AsyncIterator[grpc.aio.Channel]:
+    try:
+        yield channel
+    except asyncio.CancelledError:
+        # A cancelled call raises an error of gRPC's own making. The scope would not know it for its own,
+        # and would let it end the whole task group in silence.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        raise
+    finally:
+        with anyio.CancelScope(shield=True):
+            await channel.close(None)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from capq.broker.core.health import ReplicaHealth
 from capq.broker.core.tenants import Charge
+from capq.broker.core.timings import Timings
 from capq.protocol.messages import Acquire, BrokerMessage, Hello, ReplicaInfo, ReplicaState
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Replica:
     leases: set[Lease] = field(default_factory=set)
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    failures: int = 0  # requests that it failed, refused, or could not be reached for
+    first_tokens: Timings = field(default_factory=Timings)  # from the grant
 
     # Derived by Fleet.review.
     state: ReplicaState = ReplicaState.UNSPECIFIED
@@ -79,6 +82,7 @@ class Lease(Struct, eq=False):
     rank: int = 0
     wait_ended_at: float = 0.0
     decoding: bool = False
+    first_token_s: float = 0.0  # from the grant; 0 until one is reported
     refusal: str = ""
     charge: Charge | None = None  # where there are tenants
     plan: Plan | None = None  # belongs to placement

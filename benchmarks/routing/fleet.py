@@ -12,8 +12,9 @@ import uvloop
 import xxhash
 from aiohttp import web
 
+from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
 from capq.sim.engine import Engine, Hardware, Job
-from capq.sim.workload import BLOCK_TOKENS, BYTES_PER_TOKEN
+from capq.sim.workload import BLOCK_TOKENS
 
 MODEL = "model"
 BLOCK_BYTES = BLOCK_TOKENS * BYTES_PER_TOKEN

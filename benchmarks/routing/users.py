@@ -10,8 +10,9 @@ import aiohttp
 import msgspec
 
 from benchmarks.routing.fleet import BLOCK_BYTES, MODEL
+from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
 from capq.sim.score import Request
-from capq.sim.workload import BLOCK_TOKENS, BYTES_PER_TOKEN
+from capq.sim.workload import BLOCK_TOKENS
 
 BLOCKS_PER_MESSAGE = 4
 TIMEOUT_S = 1800

@@ -16,9 +16,9 @@ from xxhash import xxh3_64_intdigest
 
 from capq.broker.core.broker import Broker
 from capq.broker.core.ledger import Lease
+from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
 from capq.protocol.messages import END_BYTES, HASH_BYTES, Acquire, Release
 
-BYTES_PER_TOKEN = 4
 BLOCK_BYTES = 512 * BYTES_PER_TOKEN
 MOST_BLOCKS = 20_000
 

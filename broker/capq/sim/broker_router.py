@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from capq.broker.core.broker import Broker
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import EngineFacts, Link
+from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
 from capq.protocol.messages import (
@@ -25,7 +26,7 @@ from capq.protocol.messages import (
 from capq.sim.engine import Hardware
 from capq.sim.replay import Router
 from capq.sim.score import Request
-from capq.sim.workload import BLOCK_TOKENS, BYTES_PER_TOKEN
+from capq.sim.workload import BLOCK_TOKENS
 
 POOL = "simulated"
 MOST = 10_000_000  # of any count in the settings

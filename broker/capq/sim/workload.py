@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 BLOCK_TOKENS = 512
-BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from capq.broker.core.patience import Patience
 from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.plan import Hold
 from capq.broker.core.tenants import Account
+from capq.broker.core.timings import Timings
 from capq.config.pools import PoolConfig
 from capq.protocol.messages import ReplicaState
 
@@ -68,6 +69,7 @@ class Pool:
         self.models: set[str] = set()
         self.discovery_trouble = ""  # the shell sets it, for the status
         self.grants = self.releases = self.timeouts = self.refusals = self.most_waiting = 0
+        self.queue_waits, self.first_tokens = Timings(), Timings()
         self._lanes: dict[tuple[LaneKey, Account | None, int], Lane] = {}
         self._serving: dict[str, Replicas] = {}
         self._arrivals = itertools.count()

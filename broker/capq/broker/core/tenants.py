@@ -10,12 +10,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
 from capq.broker.core.rates import RateBucket
 from capq.config.tenants import TenantConfig
 from capq.protocol.keys import key_of
 from capq.protocol.messages import PRIORITIES, Acquire, Outcome, Refusal, RefusalReason, Release, TenantInfo
 
-BYTES_PER_TOKEN = 4
 FIRST_OUTPUT_TOKENS = 256.0  # the estimate of an answer, until the tenant has had some
 OUTPUT_LEARNING = 0.1
 MOST_MODELS = 1000  # with their own line of usage, for each tenant

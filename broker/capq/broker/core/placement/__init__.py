@@ -115,6 +115,15 @@ class Placement:
         plan = lease.plan
         return min(1.0, plan.cached / plan.size) if plan and plan.size else 0.0
 
+    def pending_prefill(self, replica: Replica, pool: Pool, now: float) -> tuple[int, float]:
+        """What a replica is thought to have left to prefill: tokens, and seconds once the speed is known."""
+        estimates, work, seconds = pool.estimates, 0.0, 0.0
+        for rank in self.index.get(replica, ()):
+            ahead = rank.ahead(estimates.work_s, now) if estimates.work_s else rank.backlog
+            work += ahead
+            seconds = max(seconds, ahead * estimates.work_s * rank.slowness)  # ranks work side by side
+        return round(work / estimates.bytes_per_token.value), seconds
+
     def first_token(self, lease: Lease, after_s: float, now: float) -> None:
         """Its prefill is done."""
         plan = lease.plan

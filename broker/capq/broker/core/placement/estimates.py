@@ -5,6 +5,7 @@ from __future__ import annotations
 from capq.broker.core.placement.fading import Distribution, Line, Ratio
 from capq.protocol.messages import Release
 
+BYTES_PER_TOKEN = 4  # of prompt text, where no engine has counted them
 # Attention makes a token cost more the later it comes. In common transformers the cost has doubled
 # at about 32,000 tokens, whatever the hardware.
 DOUBLING_BYTES = 128_000
@@ -27,7 +28,7 @@ class Estimates:
         self.work = Ratio()
         self.running_s = Ratio()
         self.output_tokens = Ratio()
-        self.bytes_per_token = Ratio(4.0, weight=100)
+        self.bytes_per_token = Ratio(BYTES_PER_TOKEN, weight=100)
         self.reports_cached = False
         """Whether `usage` has ever counted cached tokens. Many engines always say 0."""
         self.away_s = Ratio()

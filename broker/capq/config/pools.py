@@ -12,12 +12,14 @@ from pydantic import (
     model_validator,
 )
 
+from capq.config.discovery import DiscoveryConfig
 from capq.config.sections import Section, Tls
 from capq.config.values import (
     Address,
     Count,
     HeaderName,
     HeaderValue,
+    HostName,
     HttpUrl,
     Path,
     PathPrefix,
@@ -53,6 +55,8 @@ class ReplicaConfig(Section):
     """Where it stands. Frontends in the same zone prefer it when that costs little."""
     advertised_address: Address | None = None
     """A host, or a host and port, to connect to in place of the URL's, unless it has a proxy's URL."""
+    tls_name: HostName | None = None
+    """The name that its certificate must be for. Default: the host that is connected to."""
     proxy: Proxy | None = Field(default=None, repr=False)
     """As for the pool. Default: the pool's."""
 
@@ -167,6 +171,7 @@ class PoolConfig(PoolSettings):
     """How frontends call its replicas. With `none`, only clients take tokens, and nothing is probed."""
     replicas: Annotated[tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=10_000)] = ()
     """URLs, or entries with their own settings."""
+    discovery: DiscoveryConfig | None = None
     route_prefix: PathPrefix = "/"
     """The pool serves the paths under this one. The longest prefix wins, and the path is forwarded whole."""
     aliases: dict[str, str] = {}
@@ -181,9 +186,21 @@ class PoolConfig(PoolSettings):
     managed_by: str = ""
     """A label that `GetStatus` shows, by which a program that adds pools knows its own."""
 
+    @property
+    def is_discovering(self) -> bool:
+        return False
+
     @field_validator("replicas")
     @classmethod
     def _can_be_called(cls, replicas: tuple[ReplicaConfig, ...], info: ValidationInfo) -> object:
         for replica in replicas if info.data.get("protocol") != "none" else ():
             http_url(replica.url)
         return replicas
+
+
+class DiscoveringPoolConfig(PoolConfig):
+    """A pool whose discovery has yet to answer: requests wait, and frontends keep the replicas they know."""
+
+    @property
+    def is_discovering(self) -> bool:
+        return True

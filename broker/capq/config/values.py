@@ -88,6 +88,12 @@ def _key_hash(text: str) -> str:
     return text
 
 
+def _host_name(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}", name := text.strip().rstrip(".").lower()):
+        raise ValueError(f"expected a host name such as gpu.example.com, not {text[:80]!r}")
+    return name
+
+
 def _file(text: str) -> str:
     return os.path.expanduser(text.strip())  # noqa: PTH111 - a relative path must stay as it was typed
 
@@ -113,6 +119,7 @@ ReplicaUrl = Annotated[str, AfterValidator(replica_url)]
 Key = Annotated[str, AfterValidator(_key)]
 KeyHash = Annotated[str, AfterValidator(_key_hash)]
 File = Annotated[str, AfterValidator(_file)]
+HostName = Annotated[str, AfterValidator(_host_name)]
 HttpUrl = Annotated[str, AfterValidator(http_url)]
 Address = Annotated[str, AfterValidator(lambda text: at_address("http://host", text).removeprefix("http://"))]
 Proxy = Annotated[str, AfterValidator(proxy_setting)]

@@ -1,0 +1,93 @@
+"""A real etcd of one member. It needs no event loop, so a fixture of any scope can own it."""
+
+import json
+import ssl
+import subprocess
+import time
+import urllib.request
+
+from tests.support.process import START_PATIENCE_S
+from tests.support.programs import require
+from tests.support.sockets import ReservedPort
+
+
+class Etcd:
+    """`with Etcd(directory) as etcd:` and then `etcd.url` or `etcd.address`.
+
+    `tls` is a `TlsFiles` for the server; with a `ca` in it, clients need certificates from that authority.
+    """
+
+    def __init__(self, directory, tls=None):
+        self._program = require("etcd")
+        self._directory = directory
+        self._tls = tls
+        self._ports = ReservedPort(), ReservedPort(), ReservedPort()
+        self._popen = None
+        self.address = self._ports[0].address
+        self.url = f"{'https' if tls else 'http'}://{self.address}"
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        for port in self._ports:
+            port.close()
+
+    def start(self):
+        """Returns once it serves. After a `stop` it has its data and its address again."""
+        peer, health = (f"http://{port.address}" for port in self._ports[1:])
+        flags = {
+            "data-dir": self._directory / "etcd",
+            "listen-client-urls": self.url,
+            "advertise-client-urls": self.url,
+            "listen-peer-urls": peer,
+            "initial-advertise-peer-urls": peer,
+            "initial-cluster": f"default={peer}",
+            "listen-metrics-urls": health,
+            "heartbeat-interval": 20,
+            "election-timeout": 100,  # it waits this long before it serves
+            "unsafe-no-fsync": "true",  # a busy disk would make leases lapse
+        }
+        if tls := self._tls:
+            flags |= {"cert-file": tls.cert, "key-file": tls.key or tls.cert}
+            flags |= {"trusted-ca-file": tls.ca, "client-cert-auth": "true"} if tls.ca else {}
+        log = self._directory / "etcd.log"
+        with log.open("ab") as output:
+            command = [self._program, *(f"--{name}={value}" for name, value in flags.items())]
+            self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        deadline = time.monotonic() + START_PATIENCE_S
+        while not _answers(f"{health}/health"):
+            assert self._popen.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
+            time.sleep(0.02)
+
+    def stop(self):
+        if self._popen:
+            self._popen.kill()
+            self._popen.wait()
+
+    def call(self, path, context: ssl.SSLContext | None = None, **fields):
+        """One call of the JSON gateway: `etcd.call("kv/range", key=BASE64)`."""
+        with _opener(context).open(f"{self.url}/v3/{path}", json.dumps(fields).encode(), 30) as answer:
+            return json.load(answer)
+
+
+def _opener(context=None):
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+    return urllib.request.build_opener(*handlers)
+
+
+def _answers(url):
+    try:
+        _opener().open(url, timeout=5).close()
+    except urllib.error.HTTPError as error:
+        error.close()
+        return False
+    except OSError:
+        return False
+    return True

@@ -10,10 +10,12 @@ from pydantic import (
     model_validator,
 )
 
+from capq.config.election import ElectionUrl, EtcdAccess
 from capq.config.sections import MIB, Section, ServerTls
 from capq.config.values import (
     HeaderValue,
     Port,
+    Seconds,
     Size,
     Timer,
     listed,
@@ -46,9 +48,9 @@ class BrokerConfig(Section):
     port: Port = BROKER_PORT
     """The port for gRPC."""
     admin_host: str = "127.0.0.1"
-    """The address for the broker's metrics. Beyond loopback, scrapers must send one of the tokens."""
+    """The address for the dashboard and metrics. Beyond loopback, callers must send one of the tokens."""
     admin_port: Port | None = None
-    """The port for the broker's metrics. Default: 7772 if it is free."""
+    """The port for the dashboard and metrics. Default: 7772 if it is free."""
     token: HeaderValue | None = Field(default=None, repr=False)
     """A secret that every caller must send. Frontends and the CLI read it from this key too."""
     read_token: HeaderValue | None = Field(default=None, repr=False)
@@ -62,6 +64,11 @@ class BrokerConfig(Section):
     """For what the broker remembers of prompts, conversations and stored responses."""
     record_trace: str | None = None
     """A file to append a trace to, for `capq simulate`. It holds times, lengths and hashes, never text."""
+    elect: ElectionUrl | None = None
+    """`etcd://HOST:PORT/NAME` or `kubernetes://NAMESPACE/NAME`. Of the brokers that share it, one leads."""
+    elect_lease: Annotated[Seconds, Field(ge=1, le=3600, multiple_of=1)] = 4
+    """How long a silent leader keeps the others waiting, in whole seconds."""
+    etcd: EtcdAccess = EtcdAccess()
     session: SessionTimers = SessionTimers()
 
     @property

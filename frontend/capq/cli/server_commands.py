@@ -28,9 +28,7 @@ _FRONTEND_FLAGS = (
     Flag("--run-dir", ("frontend.run_dir",), "DIR", "A private folder, for `capq node` and --take-over."),
 )
 _BROKER_FLAGS = (
-    Flag(
-        "--admin-port", ("broker.admin_port",), "PORT", "The port for the broker's metrics. [default: 7772]"
-    ),
+    Flag("--admin-port", ("broker.admin_port",), "PORT", "For the dashboard and metrics. [default: 7772]"),
     Flag("--insecure", ("broker.insecure",), "", "Let the broker listen beyond loopback without CAPQ_TOKEN."),
     Flag(
         "--record-trace",
@@ -71,6 +69,12 @@ def serve(sources: Sources, take_over: bool) -> None:
     *_POOL_FLAGS,
     Flag("--host", ("broker.host",), "HOST", "The address for gRPC. [default: 127.0.0.1]"),
     Flag("--port", ("broker.port",), "PORT", "The port for gRPC; 0 picks one. [default: 7771]"),
+    Flag(
+        "--elect",
+        ("broker.elect",),
+        "URL",
+        "Lead or stand by, as etcd://HOST:PORT/NAME or kubernetes://NAMESPACE/NAME decides.",
+    ),
     *_BROKER_FLAGS,
     takes_urls=True,
 )
@@ -87,7 +91,12 @@ def broker(sources: Sources) -> None:
 
 @click.command(short_help="Run a frontend that takes its tokens from a shared broker.")
 @with_settings(
-    Flag("--broker", ("frontend.broker",), "HOST:PORT", "The broker's address. [default: 127.0.0.1:7771]"),
+    Flag(
+        "--broker",
+        ("frontend.broker",),
+        "HOST:PORT",
+        "The broker's address, or those of all elected brokers with commas. [default: 127.0.0.1:7771]",
+    ),
     *_FRONTEND_FLAGS,
     Flag("--on-broker-loss", ("frontend.on_broker_loss",), "share|wait|abort", "[default: share]"),
     takes_urls=False,

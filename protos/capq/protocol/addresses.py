@@ -58,9 +58,13 @@ def broker_addresses(text: str) -> list[str]:
             continue
         if item.lstrip(":").isdigit():
             item = f"127.0.0.1:{item.lstrip(':')}"
-        _, host, port, _ = _split(item, "grpc", example=f"broker-host:{BROKER_PORT}")
-        addresses.append(join(host, port or BROKER_PORT))
+        addresses.append(host_and_port(item, BROKER_PORT, "broker-host"))
     return addresses
+
+
+def host_and_port(text: str, default_port: int, example_host: str) -> str:
+    _, host, port, _ = _split(text, "tcp", example=f"{example_host}:{default_port}")
+    return join(host, port or default_port)
 
 
 def at_address(url: str, address: str) -> str:

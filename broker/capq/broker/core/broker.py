@@ -2,6 +2,9 @@
 
 The shell calls `receive`, `tick` and the rest as things happen, and then `flush`, which grants what
 can be granted and returns the links that have something to send.
+
+With an election, it also calls `lease_renewed` and `stand_by`. Every way to an acknowledgement or a grant
+looks at the election lease first, so a broker that was stalled past its end says nothing more.
 """
 
 from __future__ import annotations
@@ -42,6 +45,7 @@ TICK_S = 0.1
 RECALLS_PER_BEAT = 2048  # over all sessions, so that a restart's recalls never stall the loop
 MOST_HELLO_PARTS = 10_000
 PINS_SHARE_OF_INDEX = 0.125
+TRUSTED_PART_OF_LEASE = 0.8  # the rest allows for a clock that runs slower than the store's
 
 
 class Broker:
@@ -50,7 +54,9 @@ class Broker:
     ) -> None:
         """`name` differs for each start. Without `recover`, no frontend can have outlived the last broker."""
         pin_memory = int(settings.index_memory * PINS_SHARE_OF_INDEX)
-        self._name = name
+        self._name = self._term_name = name
+        self._terms = 0
+        self._leads_until = math.inf
         self._timers = settings.session
         self._expiry_s = self._timers.timeout + self._timers.margin
         self._recovered_at = now + self._expiry_s if recover else now
@@ -60,21 +66,44 @@ class Broker:
         self.placement = Placement(settings.index_memory - pin_memory)
         self.fleet = Fleet(self.placement)
         self.dispatcher = Dispatcher(self.fleet, self.placement, self._outgoing, pin_memory)
-        self.dispatcher.granting = not recover
+        self.dispatcher.granting = not (recover or settings.elect)
         self.sessions: dict[str, Session] = {}
         self.unary: dict[str, Session] = {}
-        self.is_standby = False
+        self.is_standby = bool(settings.elect)
         self.changes: list[Replica] = []  # for the shell's log, which clears it
         self.configure(pools, now)
 
     @property
     def recovering(self) -> bool:
-        return not self.dispatcher.granting
+        return not (self.dispatcher.granting or self.is_standby)
 
     @property
     def wake_at(self) -> float:
         """When `tick` must be called next."""
         return min(self._ticked_at + TICK_S, self.placement.wake_at)
+
+    def leads(self, now: float) -> bool:
+        """Stands by first, if the election lease has ended. Without an election, a broker always leads."""
+        if now >= self._leads_until:
+            self.stand_by(now)
+        return not self.is_standby
+
+    def lease_renewed(self, sent_at: float, lease_s: float, now: float) -> None:
+        """The store gave or renewed the election lease, at some time after we sent the request."""
+        until = sent_at + TRUSTED_PART_OF_LEASE * lease_s
+        if self.leads(now):
+            self._leads_until = until
+        elif now < until:
+            self._terms += 1
+            self._term_name = f"{self._name}.{self._terms}"  # a new name makes frontends retell their prompts
+            self.is_standby, self._leads_until, self._recovered_at = False, until, now + self._expiry_s
+
+    def stand_by(self, now: float) -> None:
+        """Forgets every session, since another broker may change all that they hold."""
+        self.is_standby, self.dispatcher.granting, self._leads_until = True, False, math.inf
+        for sessions in (self.sessions, self.unary):
+            while sessions:
+                self._end(sessions.popitem()[1], now)
 
     def configure(self, pools: Mapping[str, PoolConfig], now: float) -> None:
         old_routes = self.fleet.routes
@@ -90,6 +119,8 @@ class Broker:
         self._announce_routes(old_routes)
 
     def receive(self, link: Link, messages: Iterable[FrontendMessage], now: float) -> None:
+        if not self.leads(now):
+            self._outgoing.close(link)
         dispatcher = self.dispatcher
         for message in messages:
             session = link.session
@@ -131,6 +162,7 @@ class Broker:
         if now - self._ticked_at > TICK_S + self._timers.margin / 2:
             self._put_off_deadlines(now + self._timers.margin)
         self._ticked_at = now
+        self.leads(now)
         for sessions in (self.sessions, self.unary):
             for session in [each for each in sessions.values() if each.expires_at <= now]:
                 self._end(sessions.pop(session.id), now)
@@ -146,6 +178,7 @@ class Broker:
             self._dealer.deal(replica for replica in self.fleet.replicas.values() if replica.pools)
 
     def flush(self, now: float) -> Iterable[Link]:
+        self.leads(now)
         if self.fleet.to_announce:
             self._announce()
         self.dispatcher.dispatch(now)
@@ -153,10 +186,15 @@ class Broker:
 
     def open_lease(self, link: Link, lease_id: str, acquire: Acquire, now: float) -> None:
         """A unary lease is a session of one. Its TTL starts with the first `renew_lease`."""
+        if not self.leads(now):
+            self._outgoing.close(link)
+            return
         link.session = self.unary[lease_id] = Session(lease_id, math.inf, link=link)
         self.dispatcher.acquire(link.session, acquire, now)
 
     def renew_lease(self, lease_id: str, replica_url: str, ttl_s: float, now: float) -> bool:
+        if not self.leads(now):
+            return False
         session = self.unary.get(lease_id)
         if session is None or not any(lease.replica for lease in session.leases.values()):
             replica = self.fleet.find(replica_url)
@@ -226,7 +264,7 @@ class Broker:
 
     def _acknowledge(self, session: Session) -> None:
         timers, recall = self._timers, RECALLS_PER_BEAT // len(self.sessions) + 1
-        ack = Ack(session.last_beat, self._name, self.recovering, timers.timeout, timers.beat, recall)
+        ack = Ack(session.last_beat, self._term_name, self.recovering, timers.timeout, timers.beat, recall)
         self._outgoing.send(session, ack)
 
     def _end(self, session: Session, now: float) -> None:

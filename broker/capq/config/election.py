@@ -1,0 +1,62 @@
+"""Where brokers hold their election."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from capq.config.sections import Section, Tls
+from capq.protocol.addresses import host_and_port
+
+ETCD_PORT = 2379
+
+_FORMS = "etcd://HOST:PORT/NAME or kubernetes://NAMESPACE/NAME"
+_ETCD_NAME = re.compile(r"[A-Za-z0-9_.-][A-Za-z0-9_./-]{0,199}")
+_KUBERNETES_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
+
+class Venue(NamedTuple):
+    kind: Literal["etcd", "kubernetes"]
+    places: tuple[str, ...]  # etcd's endpoints, or one namespace
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}://{','.join(self.places)}/{self.name}"
+
+
+def venue(text: str) -> Venue:
+    """Raises ValueError with the likely fix."""
+    if "@" in text:
+        raise ValueError("must not hold a password; use `broker.etcd.user` and `broker.etcd.password`")
+    kind, _, rest = text.strip().partition("://")
+    place, _, name = rest.rstrip("/").partition("/")
+    if kind not in ("etcd", "kubernetes") or not place or not name:
+        raise ValueError(f"expected {_FORMS}, not {text[:200]!r}")
+    if kind == "kubernetes":
+        if not (_KUBERNETES_NAME.fullmatch(place) and _KUBERNETES_NAME.fullmatch(name)):
+            raise ValueError("the namespace and the name take up to 63 lower-case letters, digits and `-`")
+        return Venue("kubernetes", (place,), name)
+    if not _ETCD_NAME.fullmatch(name):
+        raise ValueError(f"the name takes up to 200 letters, digits and `_.-/`, as in {_FORMS}")
+    return Venue("etcd", tuple(host_and_port(each, ETCD_PORT, "etcd-1") for each in place.split(",")), name)
+
+
+ElectionUrl = Annotated[str, AfterValidator(lambda text: str(venue(text)))]
+
+
+class EtcdAccess(Section):
+    """For an election in etcd. It is called over TLS if any file is named."""
+
+    user: str | None = None
+    """Where etcd has authentication on."""
+    password: str | None = Field(default=None, repr=False)
+    """That user's."""
+    tls: Tls = Tls()
+
+    @model_validator(mode="after")
+    def _login_is_whole(self) -> Self:
+        if bool(self.user) != bool(self.password):
+            raise ValueError("`user` and `password` go together")
+        return self

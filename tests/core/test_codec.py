@@ -5,9 +5,20 @@ from typing import get_args, get_origin, get_type_hints
 
 import msgspec
 import pytest
+from google.protobuf.message import DecodeError
 
 from capq.protocol import codec, messages
-from capq.protocol.messages import Acquire, Beat, BrokerMessage, FrontendMessage, Message, Outcome, Release
+from capq.protocol.messages import (
+    Acquire,
+    Beat,
+    BrokerMessage,
+    FirstToken,
+    FrontendMessage,
+    Grant,
+    Message,
+    Outcome,
+    Release,
+)
 from capq.v1 import session_pb2
 
 PROTOBUF = session_pb2.DESCRIPTOR
@@ -30,6 +41,10 @@ def unusual(hint, number=1):
     if issubclass(hint, IntEnum):
         return max(hint)
     return {bool: True, int: number, float: number + 0.5, str: f"é{number}", bytes: b"\0%d" % number}[hint]
+
+
+def packed_batch(envelopes):
+    return session_pb2.SessionRequest(packed=msgspec.msgpack.encode(envelopes)).SerializeToString()
 
 
 def test_each_protobuf_message_and_enum_has_a_plain_twin():
@@ -74,6 +89,38 @@ def test_a_message_comes_back_as_it_was_sent(kind):
     (data,) = CODECS[kind].encode(sent)
 
     assert repr(CODECS[kind].decode(data)) == repr(sent)  # so that types count too
+
+
+@pytest.mark.parametrize("kind", [Acquire, FirstToken, Release])
+def test_a_message_means_the_same_packed_or_not(kind):
+    (packed,), (mixed,) = (
+        codec.to_broker.encode([unusual(kind)]),
+        codec.to_broker.encode([unusual(kind), Beat()]),
+    )
+
+    assert [bool(session_pb2.SessionRequest.FromString(each).packed) for each in (packed, mixed)] == [
+        True,
+        False,
+    ]
+    assert codec.to_broker.decode(packed) == codec.to_broker.decode(mixed)[:1]
+
+
+def test_a_frontend_that_knows_only_protobuf_can_read_its_grants():
+    (data,) = codec.to_frontend_unpacked.encode([Grant(7, "http://a")])
+
+    assert session_pb2.SessionResponse.FromString(data).messages[0].grant.lease == 7
+
+
+@pytest.mark.parametrize("release", [{"lease": -1}, {"output_tokens": 1 << 32}, {"lease": "1"}, 5])
+def test_a_packed_batch_holds_nothing_that_protobuf_could_not(release):
+    with pytest.raises(DecodeError):
+        codec.to_broker.decode(packed_batch([{"release": release}]))
+
+
+def test_what_a_newer_peer_adds_to_a_packed_batch_is_skipped():
+    data = packed_batch([{"novelty": {}}, {"release": {"lease": 1, "outcome": 99, "novelty": 1}}])
+
+    assert codec.to_broker.decode(data) == [Release(1, Outcome.UNSPECIFIED)]
 
 
 def test_a_large_batch_is_split_and_keeps_its_order():

@@ -80,6 +80,7 @@ class Session:
             hash_version=HASH_VERSION,
             wants_shares=on_broker_loss == "share",
             zone=zone,
+            takes_packed=True,
         )
         self._aborts = on_broker_loss == "abort"
         self._waiting_in: defaultdict[str, int] = defaultdict(int)  # by pool

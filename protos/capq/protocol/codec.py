@@ -1,7 +1,8 @@
 """Turns batches of session messages into protobuf bytes and back.
 
 Plain messages mirror the protobuf ones field for field, so the conversions are derived from their
-definitions, and run mostly in C.
+definitions, and run mostly in C. Even so, protobuf objects cost an eighth of a request's CPU. So a batch
+of only the messages that each request needs is packed: it travels as MessagePack, in one protobuf field.
 """
 
 from __future__ import annotations
@@ -9,31 +10,51 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
+from itertools import chain
 from operator import attrgetter
 from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
+from google.protobuf.message import DecodeError
+from msgspec.structs import astuple
 
-from capq.protocol.messages import BrokerMessage, FrontendMessage, Message
+from capq.protocol.messages import (
+    Acquire,
+    BrokerMessage,
+    FirstToken,
+    FrontendMessage,
+    Grant,
+    Message,
+    Release,
+)
 from capq.v1 import session_pb2
 
 BATCH_BYTES = 1 << 20
 
 M = TypeVar("M", bound=Message)
 _Convert = Callable[[Any], Any]
+_pack = msgspec.msgpack.Encoder().encode
 
 
 class Codec(Generic[M]):
-    def __init__(self, batch_type: Any, kinds: tuple[type[M], ...]) -> None:
+    def __init__(self, batch_type: Any, kinds: tuple[type[M], ...], packed: tuple[type[M], ...]) -> None:
         self._batch_type = batch_type
         self._fields = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in kinds}
         self._decoders = {field: _message_decoder(kind) for kind, field in self._fields.items()}
+        self._packed = frozenset(packed)
+        fields: list[Any] = [(self._fields[kind], kind | None, None) for kind in packed]
+        envelope: Any = msgspec.defstruct("Envelope", fields, gc=False)
+        self._unpack = msgspec.msgpack.Decoder(list[envelope]).decode
 
     def encode(self, messages: Sequence[M]) -> Iterator[bytes]:
         """Splits by size, since one oversized batch would end the whole stream."""
         fields = self._fields
-        plain = msgspec.to_builtins([{fields[type(each)]: each} for each in messages], builtin_types=(bytes,))
-        data = self._batch_type(messages=plain).SerializeToString()
+        envelopes = [{fields[type(each)]: each} for each in messages]
+        if self._packed.issuperset(map(type, messages)):
+            batch = self._batch_type(packed=_pack(envelopes))
+        else:
+            batch = self._batch_type(messages=msgspec.to_builtins(envelopes, builtin_types=(bytes,)))
+        data = batch.SerializeToString()
         if len(data) <= BATCH_BYTES or len(messages) == 1:
             yield data
             return
@@ -42,10 +63,16 @@ class Codec(Generic[M]):
             yield from self.encode(messages[start : start + step])
 
     def decode(self, data: bytes) -> list[M]:
-        decoders = self._decoders
+        """Raises protobuf's DecodeError."""
+        batch, decoders = self._batch_type.FromString(data), self._decoders
+        if packed := batch.packed:
+            try:
+                return list(filter(None, chain.from_iterable(map(astuple, self._unpack(packed)))))
+            except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+                raise DecodeError(str(error)) from None
         return [
             decoders[field](getattr(envelope, field))
-            for envelope in self._batch_type.FromString(data).messages
+            for envelope in batch.messages
             if (field := envelope.WhichOneof("kind"))
         ]
 
@@ -79,5 +106,8 @@ def _converter(hint: Any) -> _Convert | None:
     return _message_decoder(hint) if issubclass(hint, Message) else None
 
 
-to_broker: Codec[FrontendMessage] = Codec(session_pb2.SessionRequest, get_args(FrontendMessage))
-to_frontend: Codec[BrokerMessage] = Codec(session_pb2.SessionResponse, get_args(BrokerMessage))
+to_broker: Codec[FrontendMessage] = Codec(
+    session_pb2.SessionRequest, get_args(FrontendMessage), (Acquire, FirstToken, Release)
+)
+to_frontend: Codec[BrokerMessage] = Codec(session_pb2.SessionResponse, get_args(BrokerMessage), (Grant,))
+to_frontend_unpacked: Codec[BrokerMessage] = Codec(session_pb2.SessionResponse, get_args(BrokerMessage), ())

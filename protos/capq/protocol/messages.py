@@ -7,14 +7,20 @@ Defaults must equal protobuf's, since the codec leaves them out.
 from __future__ import annotations
 
 from enum import IntEnum
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 HASH_VERSION = 1
 HASH_BYTES = 8
 END_BYTES = 4
 MAX_BLOCKS = 1024
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
+
+# Protobuf's ranges, for the messages that may travel without it.
+Uint32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
+Uint64 = Annotated[int, Meta(ge=0)]
+Int32 = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
 
 
 class Outcome(IntEnum):
@@ -23,6 +29,10 @@ class Outcome(IntEnum):
     FAILED = 2
     REFUSED = 3
     UNREACHABLE = 4
+
+    @classmethod
+    def _missing_(cls, value: object) -> Outcome:
+        return cls.UNSPECIFIED  # from a newer peer
 
 
 class RefusalReason(IntEnum):
@@ -55,24 +65,24 @@ class Preference(Message):
 
 
 class Acquire(Message):
-    lease: int = 0
+    lease: Uint64 = 0
     pool: str = ""
     model: str = ""
     request_id: str = ""
     block_hashes: bytes = b""
     block_ends: bytes = b""
     streaming: bool = False
-    max_tokens: int = 0
-    conversation: int = 0
-    pin: int = 0
+    max_tokens: Uint32 = 0
+    conversation: Uint64 = 0
+    pin: Uint64 = 0
     replica: str = ""
     exclude: tuple[str, ...] = ()
     waited_s: float = 0.0
     tokenless: bool = False
     prefer: tuple[Preference, ...] = ()
     tenant: str = ""
-    priority: int = 0
-    prompt_bytes: int = 0
+    priority: Int32 = 0
+    prompt_bytes: Uint32 = 0
     generates: bool = False
     is_retry: bool = False
 
@@ -102,6 +112,7 @@ class Hello(Message):
     waiting: tuple[Acquire, ...] = ()
     more: bool = False
     zone: str = ""
+    takes_packed: bool = False
 
 
 class Beat(Message):
@@ -110,16 +121,16 @@ class Beat(Message):
 
 
 class FirstToken(Message):
-    lease: int = 0
+    lease: Uint64 = 0
     after_s: float = 0.0
 
 
 class Release(Message):
-    lease: int = 0
+    lease: Uint64 = 0
     outcome: Outcome = Outcome.UNSPECIFIED
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
+    prompt_tokens: Uint32 = 0
+    cached_tokens: Uint32 = 0
+    output_tokens: Uint32 = 0
 
 
 class Pin(Message):
@@ -145,9 +156,9 @@ class Ack(Message):
 
 
 class Grant(Message):
-    lease: int = 0
+    lease: Uint64 = 0
     replica: str = ""
-    rank: int = 0
+    rank: Uint32 = 0
 
 
 class Refusal(Message):

@@ -126,14 +126,20 @@ class SessionRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    PACKED_FIELD_NUMBER: builtins.int
+    packed: builtins.bytes
+    """Optional, in place of `messages`, for a batch of only Acquire, FirstToken and Release: the same list as
+    MessagePack, with fields by name. Python reads and writes that ten times as fast.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FrontendMessage]: ...
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[global___FrontendMessage] | None = ...,
+        packed: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "packed", b"packed"]) -> None: ...
 
 global___SessionRequest = SessionRequest
 
@@ -144,14 +150,18 @@ class SessionResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    PACKED_FIELD_NUMBER: builtins.int
+    packed: builtins.bytes
+    """As in SessionRequest, for a batch of only Grant. Used only if the Hello says `takes_packed`."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BrokerMessage]: ...
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[global___BrokerMessage] | None = ...,
+        packed: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "packed", b"packed"]) -> None: ...
 
 global___SessionResponse = SessionResponse
 
@@ -284,6 +294,7 @@ class Hello(google.protobuf.message.Message):
     WAITING_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     ZONE_FIELD_NUMBER: builtins.int
+    TAKES_PACKED_FIELD_NUMBER: builtins.int
     session: builtins.str
     """Chosen at random when the worker starts."""
     generation: builtins.int
@@ -300,6 +311,8 @@ class Hello(google.protobuf.message.Message):
     """More parts follow, with further leases. The Hello takes effect with the last."""
     zone: builtins.str
     """Where the worker stands. Replicas there are preferred when that costs little."""
+    takes_packed: builtins.bool
+    """The frontend reads `SessionResponse.packed`."""
     @property
     def shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The shares that it holds now, by replica URL."""
@@ -322,8 +335,9 @@ class Hello(google.protobuf.message.Message):
         waiting: collections.abc.Iterable[global___Acquire] | None = ...,
         more: builtins.bool = ...,
         zone: builtins.str = ...,
+        takes_packed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "hash_version", b"hash_version", "more", b"more", "name", b"name", "running", b"running", "session", b"session", "shares", b"shares", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "hash_version", b"hash_version", "more", b"more", "name", b"name", "running", b"running", "session", b"session", "shares", b"shares", "takes_packed", b"takes_packed", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
 
 global___Hello = Hello
 

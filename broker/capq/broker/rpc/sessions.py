@@ -38,13 +38,12 @@ class SessionMethods:
         # Else the first write sends it. If that is cancelled, gRPC sends it again and logs a traceback.
         with suppress(grpc.aio.BaseError):
             await context.send_initial_metadata(())
-        outbox = Outbox(codec.to_frontend)
+        outbox = Outbox(codec.to_frontend if hello.takes_packed else codec.to_frontend_unpacked)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_write, outbox, context)
             with self._runtime.link(outbox.put, tasks.cancel_scope.cancel) as link:
-                while (
-                    messages is not None
-                ):  # a client's cancel looks like a normal end, so that frees nothing
+                # A client's cancel looks like a normal end, so that frees nothing.
+                while messages is not None:
                     self._runtime.receive(link, messages)
                     messages = await _read(context)
             tasks.cancel_scope.cancel()

@@ -9,7 +9,7 @@ from collections import Counter
 from capq.broker.core.broker import Broker
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import EngineFacts, Link
-from capq.broker.explain import explain
+from capq.broker.inspection.explain import explain
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.protocol.messages import HASH_VERSION, Acquire, Beat, FirstToken, Grant, Hello, Outcome, Release

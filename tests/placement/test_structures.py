@@ -75,10 +75,10 @@ def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
             )
         owned = Counter()
         for node in nodes(tree._tops):
-            if owner := node.holders.get(rank):
+            if owner := node.holders.get(rank.key):
                 owned[owner] += node.size
-                assert node.parent is None or rank in node.parent.holders
-        assert all(rank in visit.tip.holders for visit in running)
+                assert node.parent is None or rank.key in node.parent.holders
+        assert all(rank.key in visit.tip.holders for visit in running)
         assert +Counter({visit: visit.size for visit in rank.visits}) == owned
         assert rank.used == owned.total() + PAGE * len(rank.visits)
         assert rank.pinned == sum(visit.size for visit in running)
@@ -134,6 +134,7 @@ def test_nonsense_from_a_client_breaks_nothing_and_leaks_nothing(seed):
     for replica in list(rig.index):
         assert all((rank.running, rank.context, rank.pinned) == (0, 0, 0) for rank in rig.index[replica])
         rig.broker.placement.forget(replica)
+    rig.index.sweep()
     assert rig.index.tree.memory == 0
 
 

@@ -92,7 +92,7 @@ def expiring_late(beat, broker, session, message, now):
 @mutant(Dealer, "deal")
 def raising_a_share_before_the_answer(deal, dealer, replicas):
     for hand in dealer._hands.values():
-        hand.may_hold = {}
+        dealer._hold(hand, {})
     deal(dealer, replicas)
 
 

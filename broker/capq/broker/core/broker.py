@@ -36,6 +36,7 @@ from capq.protocol.messages import (
     Pin,
     Recall,
     Release,
+    ReplicaInfo,
     Routes,
     Running,
     SharesHeld,
@@ -43,6 +44,7 @@ from capq.protocol.messages import (
 
 TICK_S = 0.1
 RECALLS_PER_BEAT = 2048  # over all sessions, so that a restart's recalls never stall the loop
+LEASES_EXPIRED_AT_ONCE = 1000  # or a few more, since a session ends whole
 MOST_HELLO_PARTS = 10_000
 PINS_SHARE_OF_INDEX = 0.125
 TRUSTED_PART_OF_LEASE = 0.8  # the rest allows for a clock that runs slower than the store's
@@ -60,7 +62,8 @@ class Broker:
         self._timers = settings.session
         self._expiry_s = self._timers.timeout + self._timers.margin
         self._recovered_at = now + self._expiry_s if recover else now
-        self._ticked_at = now
+        self._ticked_at, self._chores_at = now, now + TICK_S
+        self._announced: dict[Replica, ReplicaInfo] = {}
         self._outgoing = Outgoing()
         self._dealer = Dealer(self._outgoing)
         self.placement = Placement(settings.index_memory - pin_memory)
@@ -80,7 +83,7 @@ class Broker:
     @property
     def wake_at(self) -> float:
         """When `tick` must be called next."""
-        return min(self._ticked_at + TICK_S, self.placement.wake_at)
+        return min(self._chores_at, self.placement.wake_at)
 
     def leads(self, now: float) -> bool:
         """Stands by first, if the election lease has ended. Without an election, a broker always leads."""
@@ -163,19 +166,10 @@ class Broker:
             self._put_off_deadlines(now + self._timers.margin)
         self._ticked_at = now
         self.leads(now)
-        for sessions in (self.sessions, self.unary):
-            for session in [each for each in sessions.values() if each.expires_at <= now]:
-                self._end(sessions.pop(session.id), now)
-        if self.recovering and now >= self._recovered_at:
-            self.dispatcher.start_granting(now)
-            for session in self.sessions.values():
-                self._acknowledge(session)
-                self._outgoing.send(session, self.fleet.routes)
-        self.fleet.tick(now)
         self.placement.tick(now)
-        self.dispatcher.tick(now)
-        if self._dealer.is_stale and not self.recovering:
-            self._dealer.deal(replica for replica in self.fleet.replicas.values() if replica.pools)
+        self.fleet.to_dispatch.update(dict.fromkeys(self.fleet.pools.values()))
+        if now >= self._chores_at - TICK_S / 2:  # placement may ask for a tick each millisecond
+            self._do_chores(now)
 
     def flush(self, now: float) -> Iterable[Link]:
         self.leads(now)
@@ -213,6 +207,29 @@ class Broker:
             self._end(session, now)
         return session is not None
 
+    def _do_chores(self, now: float) -> None:
+        self._chores_at = now + TICK_S if self._expire_some(now) else now
+        if self.recovering and now >= self._recovered_at:
+            self.dispatcher.start_granting(now)
+            for session in self.sessions.values():
+                self._acknowledge(session)
+                self._outgoing.send(session, self.fleet.routes)
+        self.fleet.tick(now)
+        self.dispatcher.tick(now)
+        if self._dealer.has_work and not self.recovering:
+            self._dealer.deal(replica for replica in self.fleet.replicas.values() if replica.pools)
+
+    def _expire_some(self, now: float) -> bool:
+        """Says whether that was all of them."""
+        ended = 0
+        for sessions in (self.sessions, self.unary):
+            for session in [each for each in sessions.values() if each.expires_at <= now]:
+                if ended >= LEASES_EXPIRED_AT_ONCE:
+                    return False
+                ended += len(session.leases)
+                self._end(sessions.pop(session.id), now)
+        return True
+
     def _put_off_deadlines(self, until: float) -> None:
         """We were stalled, so beats and Hellos may be waiting in our own sockets."""
         self._recovered_at = max(self._recovered_at, until)
@@ -240,8 +257,12 @@ class Broker:
         session.zone, session.is_frontend = hello.zone, hello.frontend
         session.same_hashing = hello.hash_version == HASH_VERSION
         self._beat(session, Beat(), now)
-        for replica in self.fleet.replicas.values():
-            self._outgoing.send(session, replica_info(replica))
+        # Every session gets the same objects, so that each is encoded once.
+        known = self._announced
+        self._announced = {
+            each: known.get(each) or replica_info(each) for each in self.fleet.replicas.values()
+        }
+        link.outbox += self._announced.values()
         self._outgoing.send(session, self.fleet.routes)
         if hello.wants_shares:
             self._dealer.join(session, hello.shares)
@@ -280,9 +301,11 @@ class Broker:
                 self._outgoing.send(session, self.fleet.routes)
 
     def _announce(self) -> None:
-        for replica in self.fleet.to_announce:
-            info = replica_info(replica)
-            for session in self.sessions.values() if replica.pools else ():
+        changed = {replica: replica_info(replica) for replica in self.fleet.to_announce}
+        self._announced.update((each, info) for each, info in changed.items() if each in self._announced)
+        infos = [info for replica, info in changed.items() if replica.pools]
+        for session in self.sessions.values():
+            for info in infos:
                 self._outgoing.send(session, info)
         self.changes += self.fleet.to_announce
         self.fleet.to_announce.clear()

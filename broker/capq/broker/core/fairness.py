@@ -34,11 +34,11 @@ class Turns:
     def of(self, account: Account) -> Turn:
         return self._turns.get(account) or self._turns.setdefault(account, Turn())
 
-    def arrived(self, account: Account, rivals: Iterable[Account]) -> None:
+    def arrived(self, account: Account, rivals: Iterable[Turn]) -> None:
         """`rivals` wait for the same replicas. Tenants of other models may stand anywhere."""
         turn = self.of(account)
         if not turn.waiting:
-            self._rejoin(turn, account.settings.weight, [self.of(rival) for rival in rivals])
+            self._rejoin(turn, account.settings.weight, list(rivals))
         turn.waiting += 1
         self._waiting += 1
 

@@ -60,7 +60,7 @@ class Fleet:
         }
         entries: dict[Replica, list[tuple[Pool, ReplicaConfig]]] = {r: [] for r in self.replicas.values()}
         for name, pool in self.pools.items():
-            pool.settings, pool.replicas, pool.free = settings[name], {}, {}
+            pool.settings, pool.replicas, pool.free, pool.starting = settings[name], {}, {}, set()
             for entry in pool.settings.replicas:
                 replica = self.find_or_add(entry.url)
                 pool.replicas[replica] = None
@@ -139,7 +139,8 @@ class Fleet:
         else:
             self.review(replica, now)
         for pool in replica.pools:
-            self.to_dispatch[pool] = None
+            if pool.waiting:
+                self.to_dispatch[pool] = None
 
     def tick(self, now: float) -> None:
         for replica in list(self._unsteady):
@@ -161,6 +162,11 @@ class Fleet:
             self.to_dispatch.update(dict.fromkeys(replica.pools))
         replica.state, replica.usable, replica.capacity, replica.limit = state, limit > 0, capacity, limit
         replica.restock()
+        for pool in replica.pools:
+            if state is ReplicaState.STARTING:
+                pool.starting.add(replica)
+            else:
+                pool.starting.discard(replica)
         self._unsteady.pop(replica, None)
         if not replica.pools and not replica.leases:
             self._placement.forget(replica)

@@ -1,8 +1,8 @@
 """A pool's queue.
 
-Waiters of one tenant and priority that may use the same replicas share a lane. Dispatch skips a lane whose
-replicas are all full, so a saturated model never blocks an idle one. Among lanes, the higher priority goes
-first, then the tenant whose turn it is, then the waiter that is due first.
+Dispatch skips a line (see lanes.py) whose replicas are all full, so a saturated model never blocks an idle
+one. Among lanes, the higher priority goes first, then the tenant whose turn it is, then the waiter that is
+due first.
 """
 
 from __future__ import annotations
@@ -10,48 +10,30 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from operator import attrgetter
 
-from capq.broker.core.fairness import Turns
+from capq.broker.core.fairness import Turn, Turns
+from capq.broker.core.lanes import FRONT, Lane, LaneKey, Line, Replicas
 from capq.broker.core.ledger import Lease, Replica
 from capq.broker.core.patience import Patience
 from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.plan import Hold
-from capq.broker.core.tenants import Account
 from capq.broker.core.timings import Timings
 from capq.config.pools import PoolConfig
-from capq.protocol.messages import ReplicaState
 
-# How many waiters of a lane placement may pass over in one dispatch. It bounds the work per event.
-LOOKAHEAD = 8
+__all__ = ["Lane", "LaneKey", "Pool", "Replicas"]
 
-Replicas = dict[Replica, None]  # an ordered set
-LaneKey = tuple[str, Replica | None, frozenset[Replica]]  # model, the only replica, excluded replicas
+# How many waiters placement may pass over in one dispatch: of a lane, and of a line. They bound the work
+# for each event.
+LOOKAHEAD, LINE_LOOKAHEAD = 8, 16
+# A whole queue may be granted, or time out, at once. That is done in steps, between which beats are answered.
+GRANTS_AT_ONCE, TIMEOUTS_AT_ONCE = 200, 2000
+SHORTLIST = 8
 
-_order = attrgetter("order")
+Offer = Callable[[Lease, "Pool", Replicas, float], bool]
 
-
-@dataclass(eq=False, slots=True)
-class Lane:
-    key: LaneKey
-    account: Account | None
-    priority: int
-    replicas: Replicas
-    waiters: list[Lease] = field(default_factory=list)
-    parked: dict[Lease, None] = field(default_factory=dict)
-
-    def is_rival_of(self, other: Lane) -> bool:
-        """Whether it is another tenant's, and wants some of the same replicas."""
-        mine, theirs = self.replicas, other.replicas
-        return self.account is not other.account and (mine is theirs or not mine.keys().isdisjoint(theirs))
-
-    def remove(self, lease: Lease) -> None:
-        waiters = self.waiters
-        del waiters[0 if waiters[0] is lease else bisect_left(waiters, lease.order, key=_order)]
+_NO_TURN = Turn()  # of every lane where there are no tenants
 
 
 class Pool:
@@ -60,6 +42,8 @@ class Pool:
         self.settings = settings
         self.replicas: Replicas = {}
         self.free: Replicas = {}  # those with a token to give, least recently touched first
+        self.starting: set[Replica] = set()
+        self.zones: dict[str, Replicas] = {}
         self.rotation: deque[Replica] = deque()  # for round robin
         self.estimates = Estimates()
         self.turns = Turns()
@@ -70,7 +54,10 @@ class Pool:
         self.discovery_trouble = ""  # the shell sets it, for the status
         self.grants = self.releases = self.timeouts = self.refusals = self.most_waiting = 0
         self.queue_waits, self.first_tokens = Timings(), Timings()
-        self._lanes: dict[tuple[LaneKey, Account | None, int], Lane] = {}
+        self._lines: dict[tuple[LaneKey, int], Line] = {}
+        self._has_parked = False
+        self._to_shed: list[Lane] = []
+        self._sheds_left = 0  # until `_to_shed` is made anew
         self._serving: dict[str, Replicas] = {}
         self._arrivals = itertools.count()
         self._none_before = math.inf  # no waiter arrived earlier
@@ -98,6 +85,11 @@ class Pool:
         replicas = self.serving(model)
         return {r: None for r in replicas if r not in excluded} if excluded else replicas
 
+    def open_to(self, key: LaneKey) -> Replicas | None:
+        """The eligible replicas, if one of them has room."""
+        eligible = self.eligible(key)
+        return None if self.free.keys().isdisjoint(eligible.keys()) else eligible
+
     def is_hopeless(self, lane: Lane) -> bool:
         return not lane.replicas and not self._is_starting()
 
@@ -108,21 +100,28 @@ class Pool:
         self._unpark_all()
         if self.replicas.keys() != set(self.rotation):
             self.rotation = deque(self.replicas)
-        for lane in self._lanes.values():
-            lane.replicas = self.eligible(lane.key)
-        return [lease for lane in self._lanes.values() if self.is_hopeless(lane) for lease in lane.waiters]
+        self.zones = {}
+        for replica in self.replicas:
+            if replica.zone:
+                self.zones.setdefault(replica.zone, {})[replica] = None
+        for line in self._lines.values():
+            line.replicas = self.eligible(line.key)
+        return [lease for lane in self._lanes() if self.is_hopeless(lane) for lease in lane.waiters]
 
     def enqueue(self, lease: Lease, key: LaneKey, due: float) -> Lane:
         account, priority = lease.charge.account if lease.charge else None, lease.acquire.priority
-        lane = self._lanes.get((key, account, priority))
+        line = self._lines.get((key, priority))
+        if line is None:
+            line = self._lines[key, priority] = Line(key, priority, self.eligible(key))
+        lane = line.lanes.get(account)
         if lane is None:
-            lane = self._lanes[key, account, priority] = Lane(key, account, priority, self.eligible(key))
+            lane = line.lanes[account] = Lane(line, account, self.turns.of(account) if account else _NO_TURN)
         if account:
             self.turns.arrived(account, self._rivals(lane))
         if priority:
             due -= priority * self.settings.priority_ageing
         lease.lane, lease.order = lane, (due, next(self._arrivals))
-        insort(lane.waiters, lease, key=_order)
+        lane.add(lease)
         self.waiting[lease] = None
         if lease.arrived_at < self._none_before:
             self._none_before = lease.arrived_at
@@ -137,7 +136,10 @@ class Pool:
         else:
             lane.remove(lease)
         if not (lane.waiters or lane.parked):
-            del self._lanes[lane.key, lane.account, lane.priority]
+            line = lane.line
+            del line.lanes[lane.account]
+            if not line.lanes:
+                del self._lines[line.key, line.priority]
         if lane.account:
             self.turns.left(lane.account)
 
@@ -146,11 +148,12 @@ class Pool:
         assert lease.lane
         lease.lane.remove(lease)
         lease.lane.parked[lease] = None
+        self._has_parked = True
 
     def unpark(self, lease: Lease) -> None:
         if (lane := lease.lane) and lease in lane.parked:
             del lane.parked[lease]
-            insort(lane.waiters, lease, key=_order)
+            lane.add(lease)
 
     def place_of(self, lease: Lease) -> int:
         """Among its own tenant's waiters, since other tenants take turns with it."""
@@ -159,20 +162,30 @@ class Pool:
         return 1 + sum(other.order < lease.order for other in own)
 
     def first_to_shed(self, newest: Lease) -> Lease:
-        """Of the lowest priority, and of the tenant with the most waiters for its weight."""
+        """Of the lowest priority, and of the tenant with the most waiters for its weight.
+
+        With many lanes, the choice is from a shortlist that serves for a number of calls.
+        """
+        assert newest.lane
 
         def worth(lane: Lane) -> tuple[int, float, bool]:
-            account = lane.account
-            crowd = self.turns.of(account).waiting / account.settings.weight if account else 0
-            return lane.priority, -crowd, lane is not newest.lane
+            crowd = lane.turn.waiting / lane.account.settings.weight if lane.account else 0
+            return lane.line.priority, -crowd, lane is not newest.lane
 
-        lane = min(self._lanes.values(), key=worth)
+        self._to_shed = [lane for lane in self._to_shed if lane.waiters or lane.parked]
+        if not (self._sheds_left and self._to_shed):
+            lanes = list(self._lanes())
+            self._to_shed = heapq.nsmallest(SHORTLIST, lanes, key=worth)
+            self._sheds_left = len(lanes) // SHORTLIST + 1
+        self._sheds_left -= 1
+        lane = min(*self._to_shed, newest.lane, key=worth)
         if lane is newest.lane:
             return newest
         return lane.waiters[-1] if lane.waiters else next(reversed(lane.parked))
 
     def first_due(self) -> float:
-        return min((lane.waiters[0].order[0] for lane in self._lanes.values() if lane.waiters), default=0.0)
+        lanes = (lane for line in self._lines.values() for lane in line.front())
+        return min((lane.waiters[0].order[0] for lane in lanes), default=0.0)
 
     def longest_wait_s(self, now: float) -> float:
         return now - min((lease.arrived_at for lease in self.waiting), default=now)
@@ -181,51 +194,89 @@ class Pool:
         arrived_by = now - self.settings.timeouts.queue
         if self._none_before > arrived_by:
             return []
-        arrivals = (lease.arrived_at for lease in self.waiting if lease.arrived_at > arrived_by)
-        self._none_before = min(arrivals, default=math.inf)
-        return [lease for lease in self.waiting if lease.arrived_at <= arrived_by]
+        overdue = [lease for lease in self.waiting if lease.arrived_at <= arrived_by]
+        if len(overdue) <= TIMEOUTS_AT_ONCE:
+            arrivals = (lease.arrived_at for lease in self.waiting if lease.arrived_at > arrived_by)
+            self._none_before = min(arrivals, default=math.inf)
+        return overdue[:TIMEOUTS_AT_ONCE]
 
-    def dispatch(self, offer: Callable[[Lease, Pool, Replicas, float], bool], now: float) -> None:
-        """Offers waiters a token in their order. `offer` dequeues one that it grants, and says so."""
+    def dispatch(self, offer: Offer, now: float) -> bool:
+        """Offers waiters a token in their order. `offer` dequeues one that it grants, and says so.
+
+        Returns whether it stopped early, and should be called again soon.
+        """
         if len(self.waiting) > self.settings.max_waiting:
             self._unpark_all()
-        lanes = self._lanes.values()
-        top = max(lane.priority for lane in lanes) if len(lanes) > 1 else None
-        cursors = [(self._standing(lane, 0, top, now), 0, lane) for lane in lanes if lane.waiters]
+        has_more = bool(self.free) and self._offer_in_order(offer, now)
+        self.most_waiting = max(self.most_waiting, len(self.waiting))
+        return has_more
+
+    def _offer_in_order(self, offer: Offer, now: float) -> bool:
+        free, lines = self.free.keys(), self._lines.values()
+        lanes = [lane for line in lines if not free.isdisjoint(line.replicas.keys()) for lane in line.front()]
+        top = max(line.priority for line in lines) if len(lanes) > 1 else None
+        cursors = [(self._standing(lane, 0, top, now), 0, lane) for lane in lanes]
         heapq.heapify(cursors)
+        taken_up, steps_left = set(lanes), GRANTS_AT_ONCE
         short_of_memory: Lane | None = None
-        while cursors and self.free:
+        while cursors and free and steps_left:
             _, passed, lane = heapq.heappop(cursors)
-            if self.free.keys().isdisjoint(lane.replicas.keys()):
+            line = lane.line
+            if free.isdisjoint(line.replicas.keys()):
                 continue
-            if short_of_memory and short_of_memory.is_rival_of(lane):
+            if short_of_memory and _are_rivals(short_of_memory, lane):
                 continue  # or another tenant's small prompts would take each byte as it is freed
             lease = lane.waiters[passed]
             if now < self.patience.until and self.patience.is_doomed(now - lane.waiters[0].arrived_at):
                 lease = lane.waiters[-1 - passed]
-            if not offer(lease, self, lane.replicas, now) and lease not in lane.parked:
+            is_long, lookahead = len(line.in_turn) > FRONT, LINE_LOOKAHEAD // min(FRONT, len(line.in_turn))
+            if (is_granted := offer(lease, self, line.replicas, now)) or lease in lane.parked:
+                steps_left -= 1
+                if is_granted:
+                    line.last_served = lane.account
+                if is_long:  # the lane may have made way for another
+                    taken_up.remove(lane)
+                    for each in line.front():
+                        if each not in taken_up:
+                            taken_up.add(each)
+                            heapq.heappush(cursors, (self._standing(each, 0, top, now), 0, each))
+                    continue
+            else:
                 passed += 1
                 if lane.account and lease.plan and lease.plan.hold is Hold.MEMORY:
                     short_of_memory = short_of_memory or lane
-            if passed < min(LOOKAHEAD, len(lane.waiters)):
+            if passed < min(LOOKAHEAD, lookahead, len(lane.waiters)):
                 heapq.heappush(cursors, (self._standing(lane, passed, top, now), passed, lane))
-        self.most_waiting = max(self.most_waiting, len(self.waiting))
+        return not steps_left
 
     def _standing(self, lane: Lane, index: int, top: int | None, now: float) -> tuple[float, ...]:
         """Ageing lifts a waiter only to the `top` class that waits, so no old flood passes a light tenant."""
         if top is None:
             return ()  # a lone lane has no rival
-        lease = lane.waiters[index]
-        aged = lane.priority + (now - lease.arrived_at) // self.settings.priority_ageing
-        return -min(aged, top), self.turns.of(lane.account).position if lane.account else 0.0, *lease.order
+        lease, aged = lane.waiters[index], float(lane.line.priority)
+        if aged < top:
+            aged = min(top, aged + (now - lease.arrived_at) // self.settings.priority_ageing)
+        return -aged, lane.turn.position, *lease.order
 
-    def _rivals(self, lane: Lane) -> Iterator[Account]:
-        return (other.account for other in self._lanes.values() if other.account and lane.is_rival_of(other))
+    def _lanes(self) -> Iterator[Lane]:
+        return (lane for line in self._lines.values() for lane in line.lanes.values())
+
+    def _rivals(self, lane: Lane) -> Iterator[Turn]:
+        for line in self._lines.values():
+            if line.overlaps(lane.line):
+                for other in line.some_lanes():
+                    if other.account and other.account is not lane.account:
+                        yield other.turn
 
     def _unpark_all(self) -> None:
-        for lane in self._lanes.values():
-            for lease in list(lane.parked):
+        if self._has_parked:
+            self._has_parked = False
+            for lease in [lease for lane in self._lanes() for lease in lane.parked]:
                 self.unpark(lease)
 
     def _is_starting(self) -> bool:
-        return any(replica.state is ReplicaState.STARTING for replica in self.replicas)
+        return self.settings.is_discovering or bool(self.starting)
+
+
+def _are_rivals(one: Lane, other: Lane) -> bool:
+    return one.account is not other.account and one.line.overlaps(other.line)

@@ -10,6 +10,7 @@ costs.py      what each engine would cost a request
 holding.py    when a request should wait at the broker
 parking.py    held requests that dispatch need not look at
 plain.py      least loaded and round robin
+zones.py      when the frontend's own zone is good enough
 plan.py       what is kept for each lease
 """
 
@@ -18,12 +19,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from capq.broker.core.placement import costs, holding
+from capq.broker.core.placement import costs, holding, zones
 from capq.broker.core.placement.estimates import prefill_work
 from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.match import Match
 from capq.broker.core.placement.parking import Parking
-from capq.broker.core.placement.plain import least_loaded, round_robin, sample_free
+from capq.broker.core.placement.plain import is_nearly_as_free, least_loaded, round_robin, sample_free
 from capq.broker.core.placement.plan import Hold, Plan
 from capq.broker.core.placement.rank import Rank
 from capq.protocol.messages import Acquire, Release
@@ -70,19 +71,20 @@ class Placement:
         """An eligible replica with room and its rank, or None to hold the waiter. At least one has room."""
         plan, rule = lease.plan, pool.settings.placement
         assert plan
+        if rule == "cache-aware" and lease.acquire.conversation:
+            plan.home = self.index.home_of(lease.acquire.conversation)
+        if plan.tip and rule == "cache-aware":
+            return self._cheapest(lease, plan, pool, eligible, now)
         if rule == "round-robin":
             replica = round_robin(pool, eligible)
-        elif rule == "least-loaded":
-            replica = least_loaded(pool, eligible)
         else:
-            conversation = lease.acquire.conversation
-            home = plan.home = self.index.home_of(conversation) if conversation else None
-            if plan.tip:
-                rank = self._cheapest(lease, plan, pool, eligible, now)
-                return (rank.replica, rank.number) if rank else None
-            replica = least_loaded(pool, eligible, home.replica if home else None)
-            if home and home.replica is replica:
-                return replica, home.number
+            zone, home = lease.session.zone, plan.home
+            free = sample_free(pool, eligible, zone)
+            replica = least_loaded(free)
+            if home and home.replica in eligible and is_nearly_as_free(home.replica, replica):
+                return home.replica, home.number
+            if zone and replica.zone != zone and (local := zones.local_replica(replica, free, zone)):
+                replica, plan.zone_decided = local, True
         if replica.facts.ranks == 1:
             return replica, 0
         return replica, min(self.index[replica], key=lambda rank: (rank.running, rank.turn)).number
@@ -182,6 +184,7 @@ class Placement:
     def tick(self, now: float) -> None:
         """Called at least ten times a second, before every waiter is offered again."""
         self.wake_at = self._parking.tick(now)
+        self.index.sweep()
 
     def _plan(self, acquire: Acquire, pool: Pool | None) -> Plan:
         plan = Plan()
@@ -191,15 +194,18 @@ class Placement:
             plan.size = tip.end
         return plan
 
-    def _cheapest(self, lease: Lease, plan: Plan, pool: Pool, eligible: Replicas, now: float) -> Rank | None:
+    def _cheapest(
+        self, lease: Lease, plan: Plan, pool: Pool, eligible: Replicas, now: float
+    ) -> tuple[Replica, int] | None:
         assert plan.tip
-        estimates, match = pool.estimates, Match(plan.tip, len(eligible))
+        estimates, match, zone = pool.estimates, Match(plan.tip, len(eligible)), lease.session.zone
         may_hold = estimates.first_token.slope and len(pool.waiting) <= pool.settings.max_waiting
-        free = sample_free(pool, eligible)
+        free = sample_free(pool, eligible, zone)
         ranks: list[Rank] = []
         for replica in free:
             ranks += self.index[replica]
-        home = plan.home = plan.home or match.home
+        session_home = plan.home if lease.acquire.conversation else None
+        home = plan.home = session_home or match.home
         if len(free) < len(eligible):
             for rank in match.holders(home):
                 if rank in ranks or rank.replica not in eligible:
@@ -208,11 +214,21 @@ class Placement:
                     ranks.append(rank)
 
         options = costs.options(match, ranks, home, estimates, now)
+        if zone:
+            best = options[0][2]
+            may_move = best.replica.zone != zone and best is not session_home
+            local = zones.local_option(options, zone) if may_move else None
+            plan.zone_decided = local is not None
+            if local:
+                options.remove(local)
+                options.insert(0, local)
         plan.options, plan.shared = options[:OPTIONS_KEPT], match.shared
         _, _, best, plan.cached, _, _ = options[0]
         if not (may_hold and (hold := holding.hold(lease, match, best, now))):
-            return best
+            return best.replica, best.number
 
+        if not lease.lane:
+            return None  # it is offered again once it is in the queue
         plan.hold, until = hold
         plan.held_for = best
         if plan.hold is Hold.WARM_CACHES:

@@ -6,8 +6,12 @@ that is above its tip, so a node is never older than its children, and evicting 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import OrderedDict
+from typing import Any
+
+from msgspec import Struct
 
 from capq.broker.core.placement.prefixes import Node, PrefixTree
 
@@ -15,25 +19,26 @@ PAGE = 256  # what a prompt's last, partly filled page wastes. It also bounds th
 VISIT_MEMORY = 260
 EVICTIONS_AT_ONCE = 32
 
+_keys = itertools.count()
 
-class Visit:
+
+class Visit(Struct, eq=False, gc=False):
     """One prompt's stay in a cache."""
 
-    __slots__ = ("awaited", "running", "size", "tip", "used_at", "whole")
-
-    def __init__(self, tip: Node) -> None:
-        self.tip = tip
-        self.size = 0  # of the nodes that belong to it
-        self.whole = False  # whether all of its prompt does
-        self.used_at = 0.0
-        self.running = True
-        self.awaited = False  # the next turn of its conversation is in the queue
+    cache: Any
+    tip: Node
+    size: int = 0  # of the nodes that belong to it
+    whole: bool = False  # whether all of its prompt does
+    used_at: float = 0.0
+    running: bool = True
+    awaited: bool = False  # the next turn of its conversation is in the queue
 
 
 class Cache:
     """Sizes are in bytes of prompt text."""
 
     def __init__(self, tree: PrefixTree) -> None:
+        self.key = next(_keys)  # stands for it in nodes, where the collector would follow the cache itself
         self.used = 0
         self.pinned = 0  # the part of `used` that belongs to running visits
         self.overflow = 0.0  # how much of the oldest visit is gone already: engines evict by the page
@@ -46,24 +51,23 @@ class Cache:
 
     def start(self, tip: Node, size: float, now: float) -> Visit:
         """Adds a running prompt, and evicts what no longer fits in `size`."""
-        visit = Visit(tip)
-        self.visits[visit] = None
+        visit, visits = Visit(self, tip), self.visits
+        visits[visit] = None
         self.used += PAGE
         self._tree.memory += VISIT_MEMORY
         self._touch(visit, now)
-        self.overflow = 0.0
-        for _ in range(EVICTIONS_AT_ONCE):
-            if (excess := self.used - size) <= 0:
-                break
-            oldest = next(iter(self.visits))
+        self.overflow, evictions = 0.0, 0
+        while self.used > size and evictions < EVICTIONS_AT_ONCE:
+            evictions += 1
+            oldest = next(iter(visits))
             if oldest.running:
-                if self.used == self.pinned + PAGE * len(self.visits):  # all that it holds is running
+                if self.used == self.pinned + PAGE * len(visits):  # all that it holds is running
                     break
                 self._touch(oldest, now)
-            elif excess >= oldest.size:
+            elif self.used - size >= oldest.size:
                 self._evict(oldest)
             else:
-                self.overflow = excess
+                self.overflow = self.used - size
                 break
         return visit
 
@@ -80,9 +84,10 @@ class Cache:
 
     def held(self, node: Node) -> int:
         """How much is left of the text up to the end of a node that this cache holds."""
-        if (visit := node.holders[self]) is next(iter(self.visits)) and not visit.running:
-            return min(node.end, visit.tip.end - min(visit.size, int(self.overflow)))
-        return node.end
+        visit = node.holders[self.key]
+        if visit.running or visit is not next(iter(self.visits)):
+            return node.end
+        return min(node.end, visit.tip.end - min(visit.size, int(self.overflow)))
 
     def evict_oldest(self, now: float) -> None:
         """A running visit gets another round instead."""
@@ -100,11 +105,12 @@ class Cache:
     def _touch(self, visit: Visit, now: float) -> None:
         """Makes a running visit's whole prompt the most recently used."""
         self.visits.move_to_end(visit)
+        key = self.key
         node: Node | None = visit.tip
         while node:
             holders = node.holders
-            owner = holders.pop(self, None)
-            holders[self] = visit  # at the back, so that the first few holders are the least recently used
+            owner = holders.pop(key, None)
+            holders[key] = visit  # at the back, so that the first few holders are the least recently used
             if owner is None:
                 self.used += node.size
             elif owner is not visit:
@@ -122,8 +128,8 @@ class Cache:
         self._remove(visit)
         self.used -= visit.size
         node: Node | None = visit.tip
-        while node and node.holders.get(self) is visit:
-            del node.holders[self]
+        while node and node.holders.get(self.key) is visit:
+            del node.holders[self.key]
             node = node.parent
         self._tree.prune(visit.tip)
 

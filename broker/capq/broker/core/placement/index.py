@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 HOMES_SHARE = 0.1
 HOME_MEMORY = 150
 EVICTIONS_AT_ONCE = 16
+SWEPT_AT_ONCE = 2000
 
 
 class Index(dict["Replica", list[Rank]]):
@@ -26,6 +27,10 @@ class Index(dict["Replica", list[Rank]]):
         self._most_homes = memory_bytes * HOMES_SHARE / HOME_MEMORY
         self._homes: OrderedDict[int, Rank] = OrderedDict()
         self._to_shrink: deque[Rank] = deque()
+        self._to_sweep: list[Rank] = []
+
+    def __del__(self) -> None:
+        self.tree.clear()
 
     def __missing__(self, replica: Replica) -> list[Rank]:
         numbers = range(max(1, replica.facts.ranks))
@@ -36,9 +41,20 @@ class Index(dict["Replica", list[Rank]]):
     def forget(self, replica: Replica) -> list[Rank]:
         ranks = self.pop(replica, [])
         for rank in ranks:
-            rank.clear()
             self._to_shrink.remove(rank)
+            if replica.pools or replica.leases:
+                rank.clear()
+            else:  # it is never chosen again, and a whole pool may be going with it
+                self._to_sweep.append(rank)
         return ranks
+
+    def sweep(self) -> None:
+        """Frees some of what removed replicas had cached."""
+        swept = 0
+        while self._to_sweep and swept < SWEPT_AT_ONCE:
+            rank = self._to_sweep.pop()
+            swept += len(rank.visits)
+            rank.clear()
 
     def home_of(self, conversation: int) -> Rank | None:
         rank = self._homes.get(conversation)

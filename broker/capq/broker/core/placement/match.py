@@ -45,7 +45,8 @@ class Match:
         self.home: Rank | None = None
         """The only rank with the longest match, if that is more than is shared."""
         if self.longest > shared and len(steps[0].holders) == 1:
-            (self.home,) = steps[0].holders
+            (visit,) = steps[0].holders.values()
+            self.home = visit.cache
 
     @property
     def continued(self) -> Visit | None:
@@ -56,19 +57,19 @@ class Match:
 
     def cached(self, rank: Rank) -> int:
         for node in self._steps:
-            if rank in node.holders:
+            if rank.key in node.holders:
                 return rank.held(node) if rank.overflow else node.end
         return 0
 
     def pinned(self, rank: Rank) -> int:
         """How much of the prompt running requests keep in a rank's memory already."""
         for node in self._steps:
-            if (visit := node.holders.get(rank)) and visit.running:
+            if (visit := node.holders.get(rank.key)) and visit.running:
                 return node.end
         return self.shared
 
     def holders(self, home: Rank | None) -> list[Rank]:
         """`home`, and a few ranks that have more than is shared, the longest match first."""
-        holders = chain.from_iterable(node.holders for node in self._steps if node.end > self.shared)
-        ranks = list(islice(holders, MOST_HOLDERS))
+        visits = chain.from_iterable(node.holders.values() for node in self._steps if node.end > self.shared)
+        ranks = [visit.cache for visit in islice(visits, MOST_HOLDERS)]
         return [home, *ranks] if home else ranks

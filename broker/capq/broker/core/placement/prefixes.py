@@ -2,12 +2,17 @@
 
 A node is a run of blocks. It lives while a cache holds it, a lease uses it, or it has children.
 A split keeps the node as the lower half, so a reference to the end of a prompt stays good.
+
+The garbage collector would stop the broker for most of a second to walk a full tree. So nodes are hidden
+from it, and their dicts hold nothing that it follows. Only `prune` and `clear` can free them.
 """
 
 from __future__ import annotations
 
-from struct import Struct
-from typing import TYPE_CHECKING, Any
+import struct
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from capq.protocol.messages import END_BYTES, HASH_BYTES
 
@@ -17,19 +22,16 @@ if TYPE_CHECKING:
 NODE_MEMORY = 560  # bytes, without its hashes
 GAPS_AVERAGED = 8
 
-_read_end = Struct("<I").unpack_from
+_read_end = struct.Struct("<I").unpack_from
 
 
-class Fork:
+class Fork(Struct, eq=False, gc=False):
     """The traffic through a node at which prompts part."""
 
-    __slots__ = ("gap", "longest", "passed_at", "starts")
-
-    def __init__(self, longest: int, turn: int) -> None:
-        self.starts = 0  # how many conversations seem to have started here
-        self.longest = longest  # of the prompts that parted here
-        self.passed_at = turn
-        self.gap = 0.0  # one request in this many passes here
+    longest: int  # of the prompts that parted here
+    passed_at: int
+    starts: int = 0  # how many conversations seem to have started here
+    gap: float = 0.0  # one request in this many passes here
 
     def passed(self, turn: int) -> None:
         gap, self.passed_at = abs(turn - self.passed_at), turn  # two pools may share a prompt
@@ -43,18 +45,15 @@ class Fork:
             self.starts += 1
 
 
-class Node:
-    __slots__ = ("children", "end", "fork", "hashes", "holders", "parent", "size", "users")
-
-    def __init__(self, parent: Node | None, hashes: bytes, size: int, end: int) -> None:
-        self.parent = parent  # None at the top: a walk up needs no root to compare with
-        self.hashes = hashes
-        self.size = size  # in bytes of prompt text, like `end`
-        self.end = end
-        self.children: dict[bytes, Node] = {}
-        self.holders: dict[Any, Visit] = {}  # by cache. A subset of the parent's
-        self.users = 0
-        self.fork: Fork | None = None
+class Node(Struct, eq=False, gc=False):
+    parent: Node | None  # None at the top: a walk up needs no root to compare with
+    hashes: bytes
+    size: int  # in bytes of prompt text, like `end`
+    end: int
+    children: dict[bytes, Node] = {}
+    holders: dict[int, Visit] = {}  # by the key of the cache. A subset of the parent's
+    users: int = 0
+    fork: Fork | None = None
 
 
 class PrefixTree:
@@ -68,8 +67,8 @@ class PrefixTree:
         `turn` counts the requests of the prompt's pool.
         """
         node: Node | None = None
-        children, at = self._tops, 0
-        while child := children.get(hashes[at : at + HASH_BYTES]):
+        children, at, length = self._tops, 0, len(hashes)
+        while child := children.get(first := hashes[at : at + HASH_BYTES]):
             if not hashes.startswith(child.hashes, at):
                 common = _common_length(child.hashes, hashes, at)
                 child = self._split(child, common, _end_at(ends, at + common))
@@ -78,17 +77,17 @@ class PrefixTree:
             if child.fork:
                 child.fork.passed(turn)
 
-        size = _end_at(ends, len(hashes))
+        size = _read_end(ends, -END_BYTES)[0]
         if node and node.fork:
             node.fork.parted(size)
-        elif node and (children or at == len(hashes)):
+        elif node and (children or at == length):
             node.fork = Fork(size, turn)
-        if node is None or at < len(hashes):
+        if node is None or at < length:
             start = node.end if node else 0
             if size < start:  # the ends are a client's word
                 size = start
-            node = children[hashes[at : at + HASH_BYTES]] = Node(node, hashes[at:], size - start, size)
-            self.memory += NODE_MEMORY + len(hashes) - at
+            node = children[first] = Node(node, hashes[at:], size - start, size)
+            self.memory += NODE_MEMORY + length - at
         node.users += 1
         return node
 
@@ -103,6 +102,13 @@ class PrefixTree:
             del (parent.children if parent else self._tops)[node.hashes[:HASH_BYTES]]
             self.memory -= NODE_MEMORY + len(node.hashes)
             node = parent
+
+    def clear(self) -> None:
+        """For a tree that is dropped whole."""
+        nodes, self._tops = list(self._tops.values()), {}
+        for node in nodes:
+            nodes += node.children.values()
+            node.parent, node.children, node.holders = None, {}, {}
 
     def _split(self, node: Node, at: int, end: int) -> Node:
         parent, start = node.parent, node.end - node.size

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -58,7 +59,9 @@ class Dispatcher:
         self.recent.append(lease)
         if pool is None:
             return self._refuse(lease, RefusalReason.UNKNOWN_POOL, f"there is no pool {acquire.pool!r}", now)
-        if (readable is not acquire and not _has_valid_blocks(acquire)) or not acquire.waited_s >= 0:
+        if (
+            readable is not acquire and not _has_valid_blocks(acquire)
+        ) or not 0 <= acquire.waited_s < math.inf:
             cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
             return self._refuse(lease, RefusalReason.INVALID, cause, now)
         key = self._lane_key(acquire)
@@ -97,6 +100,11 @@ class Dispatcher:
         lease = session.leases.get(message.lease)
         if lease and (replica := lease.replica) and not lease.decoding:
             lease.decoding = True
+            if 0 <= message.after_s < math.inf:
+                lease.first_token_s = message.after_s
+                replica.first_tokens.add(message.after_s)
+                if lease.pool:
+                    lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + message.after_s)
             self._placement.first_token(lease, message.after_s, now)
             replica.health.progress_at = now
             for pool in replica.pools:
@@ -117,7 +125,9 @@ class Dispatcher:
             self._stop_waiting(lease, "cancelled", now)
             return
         del lease.session.leases[lease.acquire.lease]
-        lease.state = "finished"
+        lease.state, lease.release, lease.ended_at = "finished", release, now
+        if release.outcome > Outcome.SERVED:
+            replica.failures += 1
         replica.leases.remove(lease)
         replica.prompt_tokens += release.prompt_tokens
         replica.cached_tokens += release.cached_tokens
@@ -242,6 +252,7 @@ class Dispatcher:
         assert replica.has_room
         pool.dequeue(lease)
         pool.grants += 1
+        pool.queue_waits.add(now - lease.arrived_at)
         self._start(lease, replica, rank, now)
         if lease.charge:
             lease.charge.cached_share = self._placement.cached_share(lease)

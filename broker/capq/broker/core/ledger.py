@@ -10,7 +10,7 @@ from msgspec import Struct
 from capq.broker.core.health import ReplicaHealth
 from capq.broker.core.tenants import Charge
 from capq.broker.core.timings import Timings
-from capq.protocol.messages import Acquire, BrokerMessage, Hello, ReplicaInfo, ReplicaState
+from capq.protocol.messages import Acquire, BrokerMessage, Hello, Release, ReplicaInfo, ReplicaState
 
 if TYPE_CHECKING:
     from capq.broker.core.placement import Plan
@@ -83,6 +83,8 @@ class Lease(Struct, eq=False):
     wait_ended_at: float = 0.0
     decoding: bool = False
     first_token_s: float = 0.0  # from the grant; 0 until one is reported
+    release: Release | None = None  # once it has held a token and ended
+    ended_at: float = 0.0
     refusal: str = ""
     charge: Charge | None = None  # where there are tenants
     plan: Plan | None = None  # belongs to placement

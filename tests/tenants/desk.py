@@ -2,7 +2,7 @@
 
 import itertools
 
-from capq.broker.status import status
+from capq.broker.inspection.observer import Observer
 from capq.config.tenants import TenantConfig
 from capq.protocol.messages import PRIORITIES, Grant, Outcome, Refusal, Release
 from tests.core.stage import A, BrokerStage
@@ -58,7 +58,8 @@ class Desk(BrokerStage):
         return [self.tenant_of[lease] for lease in self.serve(count, **usage)]
 
     def status(self, tenant):
-        return next(each for each in status(self.core, self.now).tenants if each.name == tenant)
+        status = Observer(lambda: self.core, lambda: self.now).status()
+        return next(each for each in status.tenants if each.name == tenant)
 
     def wait(self, seconds):
         super().wait(seconds)

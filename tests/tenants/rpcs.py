@@ -10,7 +10,10 @@ from capq.v1 import broker_pb2, broker_pb2_grpc
 from tests.support.waiting import PATIENCE_S
 
 METHODS = [method.name for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods]
-INSPECTING = ["GetStatus", "Explain"]
+INSPECTING = [
+    *("GetStatus", "WatchStatus", "GetHistory", "Explain"),
+    *("ListWaiters", "ListLeases", "ListRecentRequests", "ListFrontends"),
+]
 _REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNAVAILABLE")
 _HARMLESS = {"Acquire": {"pool": "missing"}, "SetPool": {"name": "missing", "must_exist": True}}
 
@@ -42,6 +45,10 @@ def _call(stub, method, token):
     try:
         if method == "Session":
             list(stub.Session(iter(()), **options))
+        elif method == "WatchStatus":
+            stream = stub.WatchStatus(broker_pb2.WatchStatusRequest(), **options)
+            next(stream)
+            stream.cancel()
         else:
             getattr(stub, method)(
                 getattr(broker_pb2, f"{method}Request")(**_HARMLESS.get(method, {})), **options

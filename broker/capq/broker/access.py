@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hmac
+from base64 import b64decode
 from collections.abc import Iterable
 from enum import IntEnum
+from ipaddress import ip_address
+from urllib.parse import urlsplit
 
 from capq.config.broker import BrokerConfig
 from capq.protocol.addresses import is_loopback
@@ -18,22 +21,48 @@ class Role(IntEnum):
 
 def role_of(settings: BrokerConfig, authorization: str, certificate_names: Iterable[str] = ()) -> Role:
     """The lesser of what the token and the client's certificate allow. TLS has checked the certificate."""
-    if _is_bearer_of(authorization, settings.read_token):
+    given = _bearer_token(authorization)
+    if _matches(given, settings.read_token):
         return Role.READER
-    if settings.token and not _is_bearer_of(authorization, settings.token):
+    if settings.token and not _matches(given, settings.token):
         return Role.NONE
     return Role.OPERATOR if set(settings.read_only_names).isdisjoint(certificate_names) else Role.READER
 
 
 def may_scrape(settings: BrokerConfig, authorization: str) -> bool:
-    """The metrics are plain HTTP, so no certificate can stand in for a token there."""
+    """The dashboard and the metrics are plain HTTP, so no certificate can stand in for a token there."""
     if is_loopback(settings.admin_host) or not settings.checks_callers:
         return True
-    return _is_bearer_of(authorization, settings.token) or _is_bearer_of(authorization, settings.read_token)
+    given = _bearer_token(authorization) or _basic_password(authorization)
+    return _matches(given, settings.token) or _matches(given, settings.read_token)
 
 
-def _is_bearer_of(authorization: str, token: str | None) -> bool:
-    scheme, _, given = authorization.partition(" ")
-    if not token or scheme.lower() != "bearer":
+def may_be_rebound(settings: BrokerConfig, host_header: str) -> bool:
+    """Loopback asks for no token, and any web site can point a name of its own at 127.0.0.1."""
+    if not is_loopback(settings.admin_host):
         return False
-    return hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
+    try:
+        host = urlsplit(f"//{host_header}").hostname or ""
+        if host != "localhost" and not host.endswith(".localhost"):
+            ip_address(host)
+    except ValueError:
+        return True
+    return False
+
+
+def _bearer_token(authorization: str) -> bytes:
+    scheme, _, given = authorization.partition(" ")
+    return given.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+
+
+def _basic_password(authorization: str) -> bytes:
+    """What a browser sends after it has asked for a login. The user's name does not matter."""
+    scheme, _, given = authorization.partition(" ")
+    try:
+        return b64decode(given).partition(b":")[2] if scheme.lower() == "basic" else b""
+    except ValueError:
+        return b""
+
+
+def _matches(given: bytes, token: str | None) -> bool:
+    return bool(token and hmac.compare_digest(given, token.encode()))

@@ -1,64 +1,48 @@
-"""The broker's own HTTP port, which serves its Prometheus metrics."""
+"""The broker's own HTTP port, which serves its dashboard and its Prometheus metrics."""
 
 from __future__ import annotations
 
 import socket
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from time import monotonic
-from typing import Any
 
 import anyio
 from aiohttp import web
-from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from aiohttp.typedefs import Handler
 
-from capq.broker.access import may_scrape
-from capq.broker.core.broker import Broker
-from capq.broker.status import status
+from capq.broker import dashboard
+from capq.broker.access import may_be_rebound, may_scrape
+from capq.broker.inspection.observer import Observer
+from capq.broker.metrics import CONTENT_TYPE, metrics_text
 from capq.config.broker import BrokerConfig
-from capq.v1 import broker_pb2, session_pb2
 
-# Fields of the status, and what they mean.
-_POOL_FIELDS = {
-    "in_flight": (GaugeMetricFamily, "in_flight", "Requests that hold a capacity token."),
-    "waiting": (GaugeMetricFamily, "waiting", "Requests in the queue."),
-    "capacity": (GaugeMetricFamily, "capacity", "Capacity of the replicas that are up."),
-    "longest_wait_s": (GaugeMetricFamily, "longest_wait_seconds", "Age of the oldest waiter."),
-    "grants": (CounterMetricFamily, "grants", "Tokens granted."),
-    "refusals": (CounterMetricFamily, "refusals", "Acquires refused, timeouts included."),
-    "timeouts": (CounterMetricFamily, "timeouts", "Waiters whose queue timer ran out."),
-}
-_REPLICA_FIELDS = {
-    "in_flight": (GaugeMetricFamily, "in_flight", "Requests that hold one of its tokens."),
-    "capacity": (GaugeMetricFamily, "capacity", "Its capacity."),
-    "prompt_tokens": (CounterMetricFamily, "prompt_tokens", "Prompt tokens, by the answers' usage."),
-    "cached_tokens": (CounterMetricFamily, "cached_tokens", "Those that came from its cache."),
-}
-_TENANT_FIELDS = {
-    "in_flight": (GaugeMetricFamily, "in_flight", "Its requests that hold a capacity token."),
-    "waiting": (GaugeMetricFamily, "waiting", "Its requests in a queue."),
-    "rate_limited": (CounterMetricFamily, "rate_limited", "Its requests that were over a rate."),
-}
-_USAGE_FIELDS = {
-    "requests": (CounterMetricFamily, "requests", "Its requests that a replica worked on."),
-    "prompt_tokens": (CounterMetricFamily, "prompt_tokens", "Tokens of its prompts."),
-    "cached_tokens": (CounterMetricFamily, "cached_tokens", "Those that came from a cache."),
-    "output_tokens": (CounterMetricFamily, "output_tokens", "Tokens of its answers."),
+_HEADERS = {
+    # Trusted types make the browser refuse `innerHTML`, so no name can ever become markup.
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "cross-origin-resource-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-store",
 }
 
 
 @asynccontextmanager
-async def admin_server(core: Broker, settings: BrokerConfig, listener: socket.socket) -> AsyncIterator[None]:
-    async def metrics(request: web.Request) -> web.Response:
-        if not may_scrape(settings, request.headers.get("authorization", "")):
-            raise web.HTTPUnauthorized(text="send one of the broker's tokens as `authorization: Bearer`")
-        body = generate_latest(_StatusCollector(status(core, monotonic())))
-        return web.Response(body=body, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})
+async def admin_server(
+    observer: Observer, settings: BrokerConfig, listener: socket.socket
+) -> AsyncIterator[None]:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        _check_caller(request, settings)
+        return await handler(request)
 
-    app = web.Application()
-    app.router.add_get("/metrics", metrics)
+    async def metrics(_: web.Request) -> web.Response:
+        body = metrics_text(observer.core, observer.now())
+        return web.Response(body=body, headers={"content-type": CONTENT_TYPE})
+
+    app = web.Application(middlewares=[guard])
+    app.add_routes([web.get("/metrics", metrics), *dashboard.routes(observer)])
+    app.on_response_prepare.append(_add_headers)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:
@@ -69,34 +53,18 @@ async def admin_server(core: Broker, settings: BrokerConfig, listener: socket.so
             await runner.cleanup()
 
 
-class _StatusCollector(Collector):
-    def __init__(self, snapshot: broker_pb2.GetStatusResponse) -> None:
-        self._status = snapshot
-
-    def collect(self) -> Iterator[Metric]:
-        pools = {pool.name: pool for pool in self._status.pools}
-        replicas = {replica.url: replica for pool in pools.values() for replica in pool.replicas}
-        tenants = self._status.tenants
-        yield from _families(["pool"], _POOL_FIELDS, {(name,): each for name, each in pools.items()})
-        yield from _families(["replica"], _REPLICA_FIELDS, {(url,): each for url, each in replicas.items()})
-        yield from _families(["tenant"], _TENANT_FIELDS, {(each.name,): each for each in tenants})
-        usage = {(tenant.name, each.model): each for tenant in tenants for each in tenant.usage}
-        yield from _families(["tenant", "model"], _USAGE_FIELDS, usage)
-        up = GaugeMetricFamily("capq_replica_up", "1 if it takes requests.", labels=["replica"])
-        for url, replica in replicas.items():
-            up.add_metric([url], replica.state == session_pb2.REPLICA_STATE_UP)
-        yield up
-        yield GaugeMetricFamily("capq_broker_sessions", "Workers and clients.", value=self._status.sessions)
-        yield GaugeMetricFamily(
-            "capq_broker_recovering", "1 in the recovery window.", value=self._status.recovering
+def _check_caller(request: web.Request, settings: BrokerConfig) -> None:
+    headers = request.headers
+    if not may_scrape(settings, headers.get("authorization", "")):
+        raise web.HTTPUnauthorized(
+            text="send one of the broker's tokens as `authorization: Bearer`, or as any user's password",
+            headers={"www-authenticate": 'Basic realm="capq: the password is a token", charset="UTF-8"'},
         )
+    # A scraper may know this host by any name. Browsers tell their language, and no page can stop them.
+    is_scraper = request.path == "/metrics" and "accept-language" not in headers
+    if not is_scraper and may_be_rebound(settings, headers.get("host", "localhost")):
+        raise web.HTTPForbidden(text="on loopback, call this port as localhost or by its IP address")
 
 
-def _families(
-    labels: list[str], fields: Mapping[str, Any], entries: Mapping[Any, object]
-) -> Iterator[Metric]:
-    for field, (kind, name, meaning) in fields.items():
-        family = kind(f"capq_{labels[0]}_{name}", meaning, labels=labels)
-        for values, entry in entries.items():
-            family.add_metric(values, getattr(entry, field))
-        yield family
+async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)

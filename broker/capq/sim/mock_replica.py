@@ -30,15 +30,15 @@ class MockReplica:
         self._prefilling = asyncio.Lock()  # like an engine, it takes prompts in turn
 
     @asynccontextmanager
-    async def serving(self) -> AsyncIterator[str]:
-        """Yields its URL, on a free loopback port."""
+    async def serving(self, port: int = 0) -> AsyncIterator[str]:
+        """Yields its URL, on a loopback port: by default a free one."""
         app = web.Application(client_max_size=16 << 20)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/chat/completions", self._chat)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:
-            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            await web.TCPSite(runner, "127.0.0.1", port).start()
             yield f"http://127.0.0.1:{runner.addresses[0][1]}"
         finally:
             with anyio.CancelScope(shield=True):

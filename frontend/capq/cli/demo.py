@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import logging
+import os
 import shutil
 import signal
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from functools import partial
-from time import monotonic
+from urllib.parse import urlsplit
 
 import anyio
 import click
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from capq.broker.core.broker import Broker
-from capq.broker.status import status
-from capq.cli import banner, views
+from capq.broker.inspection.observer import Observer
+from capq.cli import banner, status_view, views
 from capq.cli.demo_chats import Chats, Turn
 from capq.cli.process import listen, run_process
 from capq.cli.serve import start
@@ -27,23 +27,27 @@ from capq.protocol.addresses import ADMIN_PORT, BROKER_PORT, FRONTEND_PORT
 from capq.protocol.channels import SERVICE
 from capq.sim.mock_replica import MODEL, MockReplica
 
-REPLICAS, CAPACITY, PEOPLE = 3, 3, 14
-TURNS_SHOWN = 4
+REPLICAS, CAPACITY, PEOPLE = 4, 4, 26
+TURNS_SHOWN = 3
 REFRESH_S, PIPED_REFRESH_S = 0.25, 2.0
 _WHAT_IT_SHOWS = f"""\
-{PEOPLE} people chat at once with {REPLICAS} mock replicas of {CAPACITY} slots each, so some wait.
+Up to {PEOPLE} people chat with {REPLICAS} mock replicas of {CAPACITY} slots each, so at times some wait.
 Later turns return to the replica that has their cache. Ctrl-C ends the demo."""
 
 
-def run(port: int | None, broker_port: int | None, duration_s: float | None) -> None:
-    ports = _or_free(port, FRONTEND_PORT), _or_free(broker_port, BROKER_PORT), _or_free(None, ADMIN_PORT)
+def run(port: int | None, broker_port: int | None, admin_port: int | None, duration_s: float | None) -> None:
+    ports = map(_or_free, (port, broker_port, admin_port), (FRONTEND_PORT, BROKER_PORT, ADMIN_PORT))
     run_process(partial(_main, *ports, duration_s), logging.ERROR)
 
 
 async def _main(port: int, broker_port: int, admin_port: int, duration_s: float | None) -> None:
     async with AsyncExitStack() as stack:
-        signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT))
-        urls = [await stack.enter_async_context(MockReplica().serving()) for _ in range(REPLICAS)]
+        signals = stack.enter_context(
+            anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+        )
+        urls = [await stack.enter_async_context(MockReplica().serving()) for _ in range(REPLICAS - 1)]
+        mortal = await stack.enter_async_context(AsyncExitStack())
+        urls.append(await mortal.enter_async_context(MockReplica().serving()))
         settings = {
             "pools": {"demo": {"replicas": urls, "capacity": CAPACITY}},
             "frontend": {"port": port},
@@ -55,13 +59,20 @@ async def _main(port: int, broker_port: int, admin_port: int, duration_s: float 
             _introduce(servers.addresses)
             chats = Chats(servers.addresses["Frontend"])
             servers.tasks.start_soon(chats.run, PEOPLE)
-            servers.tasks.start_soon(_show, servers.broker.runtime.core, chats)
-            await _until_stopped(signals, duration_s)
+            servers.tasks.start_soon(_show, servers.broker.runtime.observer, chats)
+            with anyio.move_on_after(duration_s):
+                await _obey(signals, mortal, urlsplit(urls[-1]).port or 0)
 
 
-async def _until_stopped(signals: AsyncIterator[signal.Signals], duration_s: float | None) -> None:
-    with anyio.move_on_after(duration_s):
-        await anext(signals)
+async def _obey(signals: AsyncIterator[signal.Signals], mortal: AsyncExitStack, port: int) -> None:
+    """SIGUSR1 kills the replica that `mortal` holds, or starts it again with an empty cache."""
+    is_alive = True
+    while await anext(signals) == signal.SIGUSR1:
+        if is_alive:
+            await mortal.aclose()
+        else:
+            await mortal.enter_async_context(MockReplica().serving(port))
+        is_alive = not is_alive
 
 
 def _or_free(given: int | None, usual: int) -> int:
@@ -80,17 +91,19 @@ def _introduce(addresses: dict[str, str]) -> None:
     click.echo(f"  {banner.curl_line(addresses['Frontend'], MODEL)}")
     click.echo(f"  grpcurl -plaintext {addresses['Broker']} {SERVICE}/GetStatus")
     command = "capq" if shutil.which("capq") else "./capq"
-    click.echo(f"  {command} explain REQUEST --broker {addresses['Broker']}\n")
+    click.echo(f"  {command} explain REQUEST --broker {addresses['Broker']}")
+    click.echo(f"  kill -USR1 {os.getpid()}  # kills a replica; again brings it back\n")
 
 
-async def _show(core: Broker, chats: Chats) -> None:
+async def _show(observer: Observer, chats: Chats) -> None:
     console, recent = views.console(), deque[Turn](maxlen=TURNS_SHOWN)
     with Live(console=console, auto_refresh=False) as live:
         while True:
             await anyio.sleep(REFRESH_S if console.is_terminal else PIPED_REFRESH_S)
             recent.extend(chats.turns)
             chats.turns.clear()
-            view = Group(views.status(status(core, monotonic())), "", _turn_table(recent), "", _WHAT_IT_SHOWS)
+            fleet = status_view.full(observer.status(), console.width)
+            view = Group(fleet, "", _turn_table(recent), "", _WHAT_IT_SHOWS)
             if console.is_terminal:
                 live.update(view, refresh=True)
             else:

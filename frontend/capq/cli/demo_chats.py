@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import random
 import secrets
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ import anyio
 from capq.sim.mock_replica import MODEL
 
 TURNS = 6
+WAVE_S = 50.0  # from one rush to the next
+QUIETEST = 0.35  # the share of people who never leave
 
 
 @dataclass(frozen=True)
@@ -33,22 +36,30 @@ class Chats:
         self.turns: list[Turn] = []  # finished since the reader last cleared it
         self._url = f"{url}/v1/chat/completions"
         self._chats = 0
+        self._started_at = monotonic()
 
     async def run(self, people: int) -> None:
         async with aiohttp.ClientSession() as http, anyio.create_task_group() as tasks:
-            for _ in range(people):
-                tasks.start_soon(self._person, http)
+            for person in range(people):
+                tasks.start_soon(self._person, http, person / people)
                 await anyio.sleep(0.1)
 
-    async def _person(self, http: aiohttp.ClientSession) -> None:
+    def _crowd(self) -> float:
+        """The share of people who start a chat now. It comes in waves, so that the charts have a shape."""
+        wave = (1 + math.cos(math.tau * (monotonic() - self._started_at) / WAVE_S)) / 2
+        return QUIETEST + (1 - QUIETEST) * wave
+
+    async def _person(self, http: aiohttp.ClientSession, comes_at_crowd: float) -> None:
         while True:
+            while self._crowd() < comes_at_crowd:
+                await anyio.sleep(random.uniform(0.5, 1.5))
             self._chats += 1
             chat, document = self._chats, secrets.token_hex(random.randint(1000, 2500))
             messages = [{"role": "user", "content": f"{document}\nWhat does this say?"}]
             for number in range(1, random.randint(TURNS // 2, TURNS + 2)):
                 try:
                     reply = await self._ask(http, chat, number, messages)
-                except aiohttp.ClientError:  # the reader may have drained or removed the replicas
+                except aiohttp.ClientError:  # the reader may have drained, removed or killed a replica
                     await anyio.sleep(1)
                     break
                 messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": "Go on."}]
@@ -64,6 +75,8 @@ class Chats:
                 if line.startswith(b"data: {"):
                     first_token_s = first_token_s or monotonic() - sent_at
                     events.append(json.loads(line.removeprefix(b"data: ")))
+        if not events or "usage" not in events[-1]:
+            raise aiohttp.ClientPayloadError("its replica was killed")
         usage, headers = events[-1]["usage"], answer.headers
         self.turns.append(
             Turn(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import click
@@ -13,7 +15,9 @@ from capq.cli.remote import Remote, broker_option
 if TYPE_CHECKING:
     from google.protobuf.message import Message
 
-WATCH_S = 1.0
+    from capq.v1.broker_pb2 import GetStatusResponse
+
+RETRY_S = 1.0
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the broker's answer as JSON.")
 
 
@@ -21,7 +25,7 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print the b
 @broker_option
 @_json_option
 @click.option(
-    "--watch", is_flag=True, help="Refresh every second until Ctrl-C. With --json, a line each time."
+    "--watch", is_flag=True, help="A live view, worst first, until Ctrl-C. With --json, a line a second."
 )
 def status(remote: Remote, as_json: bool, watch: bool) -> None:
     """Show the pools, queues and replicas of a running broker."""
@@ -31,9 +35,10 @@ def status(remote: Remote, as_json: bool, watch: bool) -> None:
     elif as_json:
         click.echo(_json(remote.status(), indent=2))
     else:
-        from capq.cli import views
+        from capq.cli import status_view, views
 
-        views.console().print(views.status(remote.status()))
+        console = views.console()
+        console.print(status_view.full(remote.status(), console.width))
 
 
 @click.command(short_help="Say why a recent request waited, and why it went where it did.")
@@ -53,23 +58,37 @@ def explain(request_id: str, remote: Remote, as_json: bool) -> None:
 
 def _watch(remote: Remote) -> None:
     from rich.live import Live
-    from rich.text import Text
 
-    from capq.cli import views
+    from capq.cli import status_view, views
 
-    with Live(views.status(remote.status()), console=views.console(), auto_refresh=False) as live:
-        while True:
-            time.sleep(WATCH_S)
-            try:
-                live.update(views.status(remote.status()), refresh=True)
-            except click.ClickException as error:
-                live.update(Text(error.message, style="red"), refresh=True)
+    console, updates = views.console(), _updates(remote)
+    first = next(updates)  # an error now belongs on the ordinary screen
+    with Live(console=console, auto_refresh=False, screen=console.is_terminal) as live:
+        for answer, trouble in chain([first], updates):
+            view = status_view.glance(answer, trouble, *console.size)
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")
 
 
 def _watch_json(remote: Remote) -> None:
+    for answer, trouble in _updates(remote):
+        click.echo(trouble or _json(answer, indent=None), err=bool(trouble))
+
+
+def _updates(remote: Remote) -> Iterator[tuple[GetStatusResponse, str]]:
+    """Each status. Once a broker has answered, its absence is only told, beside its last status."""
+    answer = None
     while True:
-        click.echo(_json(remote.status(), indent=None))
-        time.sleep(WATCH_S)
+        try:
+            for answer in remote.watch():
+                yield answer, ""
+        except click.ClickException as error:
+            if answer is None:
+                raise
+            yield answer, error.message.partition("\n")[0]
+        time.sleep(RETRY_S)
 
 
 def _json(message: Message, indent: int | None) -> str:

@@ -1,18 +1,18 @@
-"""The broker's answers, laid out for a terminal."""
+"""The broker's answers, laid out for a terminal. status_view.py has the status."""
 
 from __future__ import annotations
 
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
-from rich.text import Text
+from collections.abc import Iterator
 
-from capq.protocol.messages import ReplicaState
+from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.segment import Segment
+from rich.table import Table
+
 from capq.v1 import broker_pb2 as pb
 
-BAR_WIDTH = 10
 PIPED_WIDTH = 200
 
-_STATE_STYLES = {ReplicaState.UP: "green", ReplicaState.DOWN: "red", ReplicaState.EJECTED: "red"}
+_NO_CONTROLS = dict.fromkeys(code for code in (*range(0x20), *range(0x7F, 0xA0)) if code != ord("\n"))
 
 
 def console() -> Console:
@@ -21,17 +21,15 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def status(answer: pb.GetStatusResponse) -> RenderableType:
-    parts: list[RenderableType] = []
-    if answer.recovering:
-        parts.append(
-            Text("The broker has just started, and grants nothing for a few seconds.", style="yellow")
-        )
-    for pool in answer.pools:
-        parts += [_pool_line(pool), _replica_table(pool)]
-    if answer.tenants:
-        parts += ["", _tenant_table(answer)]
-    return Group(*parts or ["There are no pools. Add a replica with `capq replica add URL`."])
+class Harmless:
+    """Callers and replicas choose some of the text, and an escape sequence in it could drive the terminal."""
+
+    def __init__(self, *parts: RenderableType) -> None:
+        self._inner = Group(*parts)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        for text, style, _ in console.render(self._inner, options):
+            yield Segment(text.translate(_NO_CONTROLS), style)
 
 
 def explanation(answer: pb.ExplainResponse) -> RenderableType:
@@ -46,72 +44,14 @@ def explanation(answer: pb.ExplainResponse) -> RenderableType:
     if answer.replica:
         facts.add_row("Replica", ": ".join(filter(None, [answer.replica, answer.why_there])))
     if not answer.candidates:
-        return facts
+        return Harmless(facts)
     costs = table("Candidate", "Cached tokens", "Wait", "Own prefill", "Decode", "Cost", numbers_from=1)
     has_ranks = any(each.rank for each in answer.candidates)
     for each in answer.candidates:
         name = f"{each.replica} rank {each.rank}" if has_ranks else each.replica
         terms = (each.wait_s, each.prefill_s, each.decode_s, each.cost_s)
         costs.add_row(name, f"{each.cached_tokens:,}", *map(seconds, terms))
-    return Group(facts, "", costs)
-
-
-def _pool_line(pool: pb.PoolStatus) -> Text:
-    line = Text.assemble(
-        (f"Pool {pool.name}", "bold"), f"  {pool.in_flight} of {pool.capacity} slots in use, "
-    )
-    line.append(f"{pool.waiting} waiting", style="yellow" if pool.waiting else "")
-    return line.append(f" (the longest for {seconds(pool.longest_wait_s)})" if pool.waiting else "")
-
-
-def _replica_table(pool: pb.PoolStatus) -> Table:
-    rows = table("Replica", "State", "In flight", "Cache hits", "Models, or trouble", numbers_from=None)
-    for replica in pool.replicas:
-        state = ReplicaState(replica.state)
-        hits = f"{replica.cached_tokens / replica.prompt_tokens:.0%}" if replica.prompt_tokens else "-"
-        style = _STATE_STYLES.get(state, "yellow")
-        rows.add_row(
-            replica.url, Text(state.name.lower(), style=style), _slots(replica), hits, _notes(replica)
-        )
-    return rows
-
-
-def _tenant_table(answer: pb.GetStatusResponse) -> Table:
-    columns = ("Weight", "In flight", "Waiting", "Over rate", "Requests", "Prompt", "Cached", "Output")
-    rows = table("Tenant", "Model", *columns, numbers_from=2)
-    for tenant in answer.tenants:
-        now = [
-            f"{tenant.weight:g}",
-            *(f"{n:,}" for n in (tenant.in_flight, tenant.waiting, tenant.rate_limited)),
-        ]
-        name = tenant.name or "(unnamed)"
-        for usage in tenant.usage or [pb.ModelUsage()]:
-            totals = (usage.requests, usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
-            rows.add_row(name, usage.model or "-", *now, *(f"{count:,}" for count in totals))
-            name, now = "", [""] * len(now)
-    return rows
-
-
-def _slots(replica: pb.ReplicaStatus) -> Text:
-    width = min(BAR_WIDTH, replica.capacity)
-    used = min(width, -(-replica.in_flight * width // max(1, replica.capacity)))
-    return Text.assemble(
-        ("█" * used, "cyan"), ("░" * (width - used), "dim"), f" {replica.in_flight}/{replica.capacity}"
-    )
-
-
-def _notes(replica: pb.ReplicaStatus) -> str:
-    if replica.detail:
-        return replica.detail
-    if 0 < replica.limit < replica.capacity:
-        return f"held to {replica.limit} for now"
-    more = [f"{len(replica.models) - 2} more"] if len(replica.models) > 2 else []
-    return ": ".join(filter(None, [replica.engine, ", ".join([*map(_short, replica.models[:2]), *more])]))
-
-
-def _short(model: str) -> str:
-    """llama.cpp names a model by its file's whole path."""
-    return model.rpartition("/")[2] if model.count("/") > 1 else model
+    return Harmless(facts, "", costs)
 
 
 def table(*columns: str, numbers_from: int | None) -> Table:

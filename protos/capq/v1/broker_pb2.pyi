@@ -8,10 +8,39 @@ import capq.v1.session_pb2
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Suspect:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SuspectEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Suspect.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SUSPECT_UNSPECIFIED: _Suspect.ValueType  # 0
+    SUSPECT_QUEUE: _Suspect.ValueType  # 1
+    SUSPECT_REPLICA: _Suspect.ValueType  # 2
+    SUSPECT_TENANT: _Suspect.ValueType  # 3
+    SUSPECT_CACHE: _Suspect.ValueType  # 4
+
+class Suspect(_Suspect, metaclass=_SuspectEnumTypeWrapper):
+    """Where to look for the cause of slow answers."""
+
+SUSPECT_UNSPECIFIED: Suspect.ValueType  # 0
+SUSPECT_QUEUE: Suspect.ValueType  # 1
+SUSPECT_REPLICA: Suspect.ValueType  # 2
+SUSPECT_TENANT: Suspect.ValueType  # 3
+SUSPECT_CACHE: Suspect.ValueType  # 4
+global___Suspect = Suspect
 
 @typing.final
 class AcquireRequest(google.protobuf.message.Message):
@@ -172,6 +201,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     SESSIONS_FIELD_NUMBER: builtins.int
     TENANTS_FIELD_NUMBER: builtins.int
     STANDBY_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
@@ -182,6 +212,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolStatus]: ...
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStatus]: ...
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
+        """What may be making answers slow, the gravest first; at most 5 for each suspect."""
+
     def __init__(
         self,
         *,
@@ -190,12 +224,131 @@ class GetStatusResponse(google.protobuf.message.Message):
         sessions: builtins.int | None = ...,
         tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
         standby: builtins.bool = ...,
+        findings: collections.abc.Iterable[global___Finding] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_sessions", b"_sessions", "sessions", b"sessions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "findings", b"findings", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class Finding(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUSPECT_FIELD_NUMBER: builtins.int
+    SUBJECT_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    SEVERE_FIELD_NUMBER: builtins.int
+    suspect: global___Suspect.ValueType
+    subject: builtins.str
+    """The pool's name, the replica's URL or the tenant's name. Empty for one that counts those left out."""
+    text: builtins.str
+    """A sentence for people. Its wording may change."""
+    severe: builtins.bool
+    """Requests fail or capacity is lost, rather than answers being slow."""
+    def __init__(
+        self,
+        *,
+        suspect: global___Suspect.ValueType = ...,
+        subject: builtins.str = ...,
+        text: builtins.str = ...,
+        severe: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["severe", b"severe", "subject", b"subject", "suspect", b"suspect", "text", b"text"]) -> None: ...
+
+global___Finding = Finding
+
+@typing.final
+class Activity(google.protobuf.message.Message):
+    """What happened over the last few seconds. A figure is left out if nothing was measured or it does not apply."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPAN_S_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    REFUSALS_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    QUEUE_WAIT_MEAN_S_FIELD_NUMBER: builtins.int
+    QUEUE_WAIT_P95_S_FIELD_NUMBER: builtins.int
+    FIRST_TOKENS_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_MEAN_S_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_P95_S_FIELD_NUMBER: builtins.int
+    CACHE_HITS_FIELD_NUMBER: builtins.int
+    span_s: builtins.float
+    requests: builtins.int
+    """Grants for a pool; for a tenant, requests that ended on a replica."""
+    refusals: builtins.int
+    """Acquires that a pool refused; for a tenant, those over its rates."""
+    failures: builtins.int
+    """Requests that a replica failed, refused, or could not be reached for."""
+    queue_wait_mean_s: builtins.float
+    queue_wait_p95_s: builtins.float
+    """Percentiles are interpolated within the buckets of the pool's histograms."""
+    first_tokens: builtins.int
+    """How many first tokens came. Only streamed answers have one."""
+    first_token_mean_s: builtins.float
+    """From arrival for a pool, so with the queue wait; from the grant for a replica."""
+    first_token_p95_s: builtins.float
+    cache_hits: builtins.float
+    """The share of prompt tokens that came from a cache, from 0 to 1, by the `usage` of answers."""
+    def __init__(
+        self,
+        *,
+        span_s: builtins.float = ...,
+        requests: builtins.int = ...,
+        refusals: builtins.int = ...,
+        failures: builtins.int = ...,
+        queue_wait_mean_s: builtins.float | None = ...,
+        queue_wait_p95_s: builtins.float | None = ...,
+        first_tokens: builtins.int = ...,
+        first_token_mean_s: builtins.float | None = ...,
+        first_token_p95_s: builtins.float | None = ...,
+        cache_hits: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cache_hits", b"_cache_hits", "_first_token_mean_s", b"_first_token_mean_s", "_first_token_p95_s", b"_first_token_p95_s", "_queue_wait_mean_s", b"_queue_wait_mean_s", "_queue_wait_p95_s", b"_queue_wait_p95_s", "cache_hits", b"cache_hits", "first_token_mean_s", b"first_token_mean_s", "first_token_p95_s", b"first_token_p95_s", "queue_wait_mean_s", b"queue_wait_mean_s", "queue_wait_p95_s", b"queue_wait_p95_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cache_hits", b"_cache_hits", "_first_token_mean_s", b"_first_token_mean_s", "_first_token_p95_s", b"_first_token_p95_s", "_queue_wait_mean_s", b"_queue_wait_mean_s", "_queue_wait_p95_s", b"_queue_wait_p95_s", "cache_hits", b"cache_hits", "failures", b"failures", "first_token_mean_s", b"first_token_mean_s", "first_token_p95_s", b"first_token_p95_s", "first_tokens", b"first_tokens", "queue_wait_mean_s", b"queue_wait_mean_s", "queue_wait_p95_s", b"queue_wait_p95_s", "refusals", b"refusals", "requests", b"requests", "span_s", b"span_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_hits", b"_cache_hits"]) -> typing.Literal["cache_hits"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_token_mean_s", b"_first_token_mean_s"]) -> typing.Literal["first_token_mean_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_token_p95_s", b"_first_token_p95_s"]) -> typing.Literal["first_token_p95_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_queue_wait_mean_s", b"_queue_wait_mean_s"]) -> typing.Literal["queue_wait_mean_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_queue_wait_p95_s", b"_queue_wait_p95_s"]) -> typing.Literal["queue_wait_p95_s"] | None: ...
+
+global___Activity = Activity
+
+@typing.final
+class Histogram(google.protobuf.message.Message):
+    """Counts since the broker started. Subtract two readings for rates and quantiles."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BOUNDS_S_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    SUM_S_FIELD_NUMBER: builtins.int
+    sum_s: builtins.float
+    @property
+    def bounds_s(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The upper bound of each bucket."""
+
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """One for each bound, without those of the buckets below it, and a last one for the rest."""
+
+    def __init__(
+        self,
+        *,
+        bounds_s: collections.abc.Iterable[builtins.float] | None = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+        sum_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bounds_s", b"bounds_s", "counts", b"counts", "sum_s", b"sum_s"]) -> None: ...
+
+global___Histogram = Histogram
 
 @typing.final
 class TenantStatus(google.protobuf.message.Message):
@@ -207,6 +360,7 @@ class TenantStatus(google.protobuf.message.Message):
     WAITING_FIELD_NUMBER: builtins.int
     RATE_LIMITED_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    RECENT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Empty for callers of the broker that named none."""
     weight: builtins.float
@@ -216,6 +370,10 @@ class TenantStatus(google.protobuf.message.Message):
     """Requests refused for its rates, since the broker started."""
     @property
     def usage(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelUsage]: ...
+    @property
+    def recent(self) -> global___Activity:
+        """The last 30 seconds."""
+
     def __init__(
         self,
         *,
@@ -225,9 +383,10 @@ class TenantStatus(google.protobuf.message.Message):
         waiting: builtins.int | None = ...,
         rate_limited: builtins.int = ...,
         usage: collections.abc.Iterable[global___ModelUsage] | None = ...,
+        recent: global___Activity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "in_flight", b"in_flight", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "in_flight", b"in_flight", "name", b"name", "rate_limited", b"rate_limited", "usage", b"usage", "waiting", b"waiting", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "in_flight", b"in_flight", "name", b"name", "rate_limited", b"rate_limited", "recent", b"recent", "usage", b"usage", "waiting", b"waiting", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_in_flight", b"_in_flight"]) -> typing.Literal["in_flight"] | None: ...
     @typing.overload
@@ -284,6 +443,9 @@ class PoolStatus(google.protobuf.message.Message):
     MANAGED_BY_FIELD_NUMBER: builtins.int
     WANTED_REPLICAS_FIELD_NUMBER: builtins.int
     DISCOVERY_TROUBLE_FIELD_NUMBER: builtins.int
+    QUEUE_WAIT_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: builtins.int
+    RECENT_FIELD_NUMBER: builtins.int
     name: builtins.str
     in_flight: builtins.int
     """This pool's requests that hold a token."""
@@ -308,6 +470,18 @@ class PoolStatus(google.protobuf.message.Message):
     """Why its discovery fails or is not believed; empty while all is well."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
+    @property
+    def queue_wait(self) -> global___Histogram:
+        """From arrival to the grant."""
+
+    @property
+    def first_token(self) -> global___Histogram:
+        """From arrival to the first token of a streamed answer."""
+
+    @property
+    def recent(self) -> global___Activity:
+        """The last 30 seconds."""
+
     def __init__(
         self,
         *,
@@ -326,9 +500,12 @@ class PoolStatus(google.protobuf.message.Message):
         managed_by: builtins.str = ...,
         wanted_replicas: builtins.int | None = ...,
         discovery_trouble: builtins.str = ...,
+        queue_wait: global___Histogram | None = ...,
+        first_token: global___Histogram | None = ...,
+        recent: global___Activity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "in_flight", b"in_flight", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "timeouts", b"timeouts", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "first_token", b"first_token", "in_flight", b"in_flight", "queue_wait", b"queue_wait", "recent", b"recent", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "timeouts", b"timeouts", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -355,6 +532,12 @@ class ReplicaStatus(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     ZONE_FIELD_NUMBER: builtins.int
+    PENDING_PREFILL_TOKENS_FIELD_NUMBER: builtins.int
+    PENDING_PREFILL_S_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    FIRST_TOKENS_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_SUM_S_FIELD_NUMBER: builtins.int
+    RECENT_FIELD_NUMBER: builtins.int
     url: builtins.str
     capacity: builtins.int
     in_flight: builtins.int
@@ -370,8 +553,21 @@ class ReplicaStatus(google.protobuf.message.Message):
     """Totals since the broker started, from the `usage` of answers that had one."""
     cached_tokens: builtins.int
     zone: builtins.str
+    pending_prefill_tokens: builtins.int
+    """The prompt text that it has been sent and is thought not to have computed yet."""
+    pending_prefill_s: builtins.float
+    """How long that will take; 0 until the pool's speed is learned."""
+    failures: builtins.int
+    """Requests that it failed, refused, or could not be reached for, since the broker started."""
+    first_tokens: builtins.int
+    """First tokens since the broker started, and the sum of the times from their grants."""
+    first_token_sum_s: builtins.float
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def recent(self) -> global___Activity:
+        """The last 30 seconds. For one that is down or ejected, only its failures."""
+
     def __init__(
         self,
         *,
@@ -386,9 +582,15 @@ class ReplicaStatus(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
         zone: builtins.str = ...,
+        pending_prefill_tokens: builtins.int = ...,
+        pending_prefill_s: builtins.float = ...,
+        failures: builtins.int = ...,
+        first_tokens: builtins.int = ...,
+        first_token_sum_s: builtins.float = ...,
+        recent: global___Activity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "detail", b"detail", "engine", b"engine", "in_flight", b"in_flight", "limit", b"limit", "models", b"models", "prompt_tokens", b"prompt_tokens", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "limit", b"limit", "recent", b"recent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "detail", b"detail", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "limit", b"limit", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -397,6 +599,446 @@ class ReplicaStatus(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_limit", b"_limit"]) -> typing.Literal["limit"] | None: ...
 
 global___ReplicaStatus = ReplicaStatus
+
+@typing.final
+class WatchStatusRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___WatchStatusRequest = WatchStatusRequest
+
+@typing.final
+class WatchStatusResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    @property
+    def status(self) -> global___GetStatusResponse: ...
+    def __init__(
+        self,
+        *,
+        status: global___GetStatusResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["status", b"status"]) -> None: ...
+
+global___WatchStatusResponse = WatchStatusResponse
+
+@typing.final
+class GetHistoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """If left out, the whole fleet. Only the first 100 pools have samples of their own."""
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool"]) -> None: ...
+
+global___GetHistoryRequest = GetHistoryRequest
+
+@typing.final
+class GetHistoryResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: builtins.int
+    @property
+    def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
+        """One for every two seconds, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        samples: collections.abc.Iterable[global___Sample] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["samples", b"samples"]) -> None: ...
+
+global___GetHistoryResponse = GetHistoryResponse
+
+@typing.final
+class Sample(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGE_S_FIELD_NUMBER: builtins.int
+    IN_FLIGHT_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    RECENT_FIELD_NUMBER: builtins.int
+    age_s: builtins.float
+    """How long ago it was taken."""
+    in_flight: builtins.int
+    waiting: builtins.int
+    capacity: builtins.int
+    """Of the replicas that were up."""
+    @property
+    def recent(self) -> global___Activity:
+        """The 10 seconds before it."""
+
+    def __init__(
+        self,
+        *,
+        age_s: builtins.float = ...,
+        in_flight: builtins.int | None = ...,
+        waiting: builtins.int | None = ...,
+        capacity: builtins.int | None = ...,
+        recent: global___Activity | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "capacity", b"capacity", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "age_s", b"age_s", "capacity", b"capacity", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_in_flight", b"_in_flight"]) -> typing.Literal["in_flight"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_waiting", b"_waiting"]) -> typing.Literal["waiting"] | None: ...
+
+global___Sample = Sample
+
+@typing.final
+class ListWaitersRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    FILTER_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """100 if left out; at most 1,000."""
+    page_token: builtins.str
+    """The `next_page_token` of the page before. What stays in the list meanwhile is shown exactly once."""
+    @property
+    def filter(self) -> global___RequestFilter: ...
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+        filter: global___RequestFilter | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["filter", b"filter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+
+global___ListWaitersRequest = ListWaitersRequest
+
+@typing.final
+class ListWaitersResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAITERS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    total: builtins.int
+    """Over all pages."""
+    @property
+    def waiters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestSummary]: ...
+    def __init__(
+        self,
+        *,
+        waiters: collections.abc.Iterable[global___RequestSummary] | None = ...,
+        next_page_token: builtins.str = ...,
+        total: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_total", b"_total", "total", b"total"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_total", b"_total", "next_page_token", b"next_page_token", "total", b"total", "waiters", b"waiters"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
+
+global___ListWaitersResponse = ListWaitersResponse
+
+@typing.final
+class ListLeasesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    FILTER_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """100 if left out; at most 1,000."""
+    page_token: builtins.str
+    """The `next_page_token` of the page before. What stays in the list meanwhile is shown exactly once."""
+    @property
+    def filter(self) -> global___RequestFilter: ...
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+        filter: global___RequestFilter | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["filter", b"filter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+
+global___ListLeasesRequest = ListLeasesRequest
+
+@typing.final
+class ListLeasesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEASES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    total: builtins.int
+    """Over all pages."""
+    @property
+    def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestSummary]: ...
+    def __init__(
+        self,
+        *,
+        leases: collections.abc.Iterable[global___RequestSummary] | None = ...,
+        next_page_token: builtins.str = ...,
+        total: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_total", b"_total", "total", b"total"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_total", b"_total", "leases", b"leases", "next_page_token", b"next_page_token", "total", b"total"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
+
+global___ListLeasesResponse = ListLeasesResponse
+
+@typing.final
+class ListRecentRequestsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    FILTER_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """100 if left out; at most 1,000."""
+    page_token: builtins.str
+    """The `next_page_token` of the page before. What stays in the list meanwhile is shown exactly once."""
+    @property
+    def filter(self) -> global___RequestFilter: ...
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+        filter: global___RequestFilter | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["filter", b"filter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+
+global___ListRecentRequestsRequest = ListRecentRequestsRequest
+
+@typing.final
+class ListRecentRequestsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    total: builtins.int
+    """Over all pages."""
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestSummary]: ...
+    def __init__(
+        self,
+        *,
+        requests: collections.abc.Iterable[global___RequestSummary] | None = ...,
+        next_page_token: builtins.str = ...,
+        total: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_total", b"_total", "total", b"total"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_total", b"_total", "next_page_token", b"next_page_token", "requests", b"requests", "total", b"total"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
+
+global___ListRecentRequestsResponse = ListRecentRequestsResponse
+
+@typing.final
+class ListFrontendsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """100 if left out; at most 1,000."""
+    page_token: builtins.str
+    """The `next_page_token` of the page before. What stays in the list meanwhile is shown exactly once."""
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+
+global___ListFrontendsRequest = ListFrontendsRequest
+
+@typing.final
+class ListFrontendsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FRONTENDS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    total: builtins.int
+    """Over all pages."""
+    @property
+    def frontends(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FrontendStatus]: ...
+    def __init__(
+        self,
+        *,
+        frontends: collections.abc.Iterable[global___FrontendStatus] | None = ...,
+        next_page_token: builtins.str = ...,
+        total: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_total", b"_total", "total", b"total"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_total", b"_total", "frontends", b"frontends", "next_page_token", b"next_page_token", "total", b"total"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
+
+global___ListFrontendsResponse = ListFrontendsResponse
+
+@typing.final
+class RequestFilter(google.protobuf.message.Message):
+    """A request must match each field that is set."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    tenant: builtins.str
+    replica: builtins.str
+    """The URL of the replica that it was granted."""
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+        tenant: builtins.str = ...,
+        replica: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool", "replica", b"replica", "tenant", b"tenant"]) -> None: ...
+
+global___RequestFilter = RequestFilter
+
+@typing.final
+class RequestSummary(google.protobuf.message.Message):
+    """One attempt at a request. Explain tells more of it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    FRONTEND_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    WAITED_S_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_S_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """This and other text from callers is cut at 256 characters."""
+    pool: builtins.str
+    model: builtins.str
+    tenant: builtins.str
+    frontend: builtins.str
+    """As in FrontendStatus.name. Empty for a unary lease."""
+    state: builtins.str
+    """As in ExplainResponse."""
+    age_s: builtins.float
+    """Since it arrived."""
+    waited_s: builtins.float
+    replica: builtins.str
+    """Empty unless it was granted."""
+    first_token_s: builtins.float
+    """From the grant, if one was reported."""
+    prompt_tokens: builtins.int
+    """Of a finished request, from its `usage`. Else what placement expects."""
+    cached_tokens: builtins.int
+    outcome: capq.v1.session_pb2.Outcome.ValueType
+    """Of a finished request."""
+    refusal: builtins.str
+    """Why it was refused."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        pool: builtins.str = ...,
+        model: builtins.str = ...,
+        tenant: builtins.str = ...,
+        frontend: builtins.str = ...,
+        state: builtins.str = ...,
+        age_s: builtins.float | None = ...,
+        waited_s: builtins.float | None = ...,
+        replica: builtins.str = ...,
+        first_token_s: builtins.float | None = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        outcome: capq.v1.session_pb2.Outcome.ValueType = ...,
+        refusal: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "first_token_s", b"first_token_s", "waited_s", b"waited_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "first_token_s", b"first_token_s", "frontend", b"frontend", "model", b"model", "outcome", b"outcome", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "state", b"state", "tenant", b"tenant", "waited_s", b"waited_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_age_s", b"_age_s"]) -> typing.Literal["age_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_token_s", b"_first_token_s"]) -> typing.Literal["first_token_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_waited_s", b"_waited_s"]) -> typing.Literal["waited_s"] | None: ...
+
+global___RequestSummary = RequestSummary
+
+@typing.final
+class FrontendStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ZONE_FIELD_NUMBER: builtins.int
+    IS_FRONTEND_FIELD_NUMBER: builtins.int
+    CONNECTED_FIELD_NUMBER: builtins.int
+    EXPIRES_IN_S_FIELD_NUMBER: builtins.int
+    IN_FLIGHT_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """HOST:PID for capq's own frontends and clients."""
+    zone: builtins.str
+    is_frontend: builtins.bool
+    """False for a client, such as the Python one or Ray Serve's router."""
+    connected: builtins.bool
+    """If not, its stream broke. Its tokens are freed after `expires_in_s`, unless it returns."""
+    expires_in_s: builtins.float
+    in_flight: builtins.int
+    waiting: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        zone: builtins.str = ...,
+        is_frontend: builtins.bool | None = ...,
+        connected: builtins.bool | None = ...,
+        expires_in_s: builtins.float = ...,
+        in_flight: builtins.int | None = ...,
+        waiting: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_connected", b"_connected", "_in_flight", b"_in_flight", "_is_frontend", b"_is_frontend", "_waiting", b"_waiting", "connected", b"connected", "in_flight", b"in_flight", "is_frontend", b"is_frontend", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_connected", b"_connected", "_in_flight", b"_in_flight", "_is_frontend", b"_is_frontend", "_waiting", b"_waiting", "connected", b"connected", "expires_in_s", b"expires_in_s", "in_flight", b"in_flight", "is_frontend", b"is_frontend", "name", b"name", "waiting", b"waiting", "zone", b"zone"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_connected", b"_connected"]) -> typing.Literal["connected"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_in_flight", b"_in_flight"]) -> typing.Literal["in_flight"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_is_frontend", b"_is_frontend"]) -> typing.Literal["is_frontend"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_waiting", b"_waiting"]) -> typing.Literal["waiting"] | None: ...
+
+global___FrontendStatus = FrontendStatus
 
 @typing.final
 class ExplainRequest(google.protobuf.message.Message):

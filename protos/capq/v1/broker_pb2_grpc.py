@@ -29,7 +29,7 @@ if _version_not_supported:
 class BrokerServiceStub(object):
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
-    A read-only caller may use only GetStatus and Explain.
+    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
     def __init__(self, channel):
@@ -62,6 +62,36 @@ class BrokerServiceStub(object):
                 '/capq.v1.BrokerService/GetStatus',
                 request_serializer=capq_dot_v1_dot_broker__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=capq_dot_v1_dot_broker__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
+        self.WatchStatus = channel.unary_stream(
+                '/capq.v1.BrokerService/WatchStatus',
+                request_serializer=capq_dot_v1_dot_broker__pb2.WatchStatusRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.WatchStatusResponse.FromString,
+                _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/capq.v1.BrokerService/GetHistory',
+                request_serializer=capq_dot_v1_dot_broker__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.GetHistoryResponse.FromString,
+                _registered_method=True)
+        self.ListWaiters = channel.unary_unary(
+                '/capq.v1.BrokerService/ListWaiters',
+                request_serializer=capq_dot_v1_dot_broker__pb2.ListWaitersRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.ListWaitersResponse.FromString,
+                _registered_method=True)
+        self.ListLeases = channel.unary_unary(
+                '/capq.v1.BrokerService/ListLeases',
+                request_serializer=capq_dot_v1_dot_broker__pb2.ListLeasesRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.ListLeasesResponse.FromString,
+                _registered_method=True)
+        self.ListRecentRequests = channel.unary_unary(
+                '/capq.v1.BrokerService/ListRecentRequests',
+                request_serializer=capq_dot_v1_dot_broker__pb2.ListRecentRequestsRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.ListRecentRequestsResponse.FromString,
+                _registered_method=True)
+        self.ListFrontends = channel.unary_unary(
+                '/capq.v1.BrokerService/ListFrontends',
+                request_serializer=capq_dot_v1_dot_broker__pb2.ListFrontendsRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.ListFrontendsResponse.FromString,
                 _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/capq.v1.BrokerService/Explain',
@@ -103,7 +133,7 @@ class BrokerServiceStub(object):
 class BrokerServiceServicer(object):
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
-    A read-only caller may use only GetStatus and Explain.
+    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
     def Session(self, request_iterator, context):
@@ -137,7 +167,50 @@ class BrokerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
-        """Pools, queues and replicas as they are now. Holds no secret and no prompt.
+        """Pools, queues, replicas and tenants as they are now, and what looks wrong.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchStatus(self, request, context):
+        """The status at once, and then every second. A slow reader skips some. It ends with OK when the broker
+        stops, and fails with RESOURCE_EXHAUSTED if 100 callers watch already.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetHistory(self, request, context):
+        """The last five minutes of a pool, or of the whole fleet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListWaiters(self, request, context):
+        """The requests that wait for a token, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListLeases(self, request, context):
+        """The requests that hold a token, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRecentRequests(self, request, context):
+        """Those of the last 10,000 requests that have ended, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFrontends(self, request, context):
+        """Frontend workers and clients with a session, by name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -220,6 +293,36 @@ def add_BrokerServiceServicer_to_server(servicer, server):
                     request_deserializer=capq_dot_v1_dot_broker__pb2.GetStatusRequest.FromString,
                     response_serializer=capq_dot_v1_dot_broker__pb2.GetStatusResponse.SerializeToString,
             ),
+            'WatchStatus': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchStatus,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.WatchStatusRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.WatchStatusResponse.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.GetHistoryRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.GetHistoryResponse.SerializeToString,
+            ),
+            'ListWaiters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWaiters,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.ListWaitersRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.ListWaitersResponse.SerializeToString,
+            ),
+            'ListLeases': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLeases,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.ListLeasesRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.ListLeasesResponse.SerializeToString,
+            ),
+            'ListRecentRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRecentRequests,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.ListRecentRequestsRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.ListRecentRequestsResponse.SerializeToString,
+            ),
+            'ListFrontends': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFrontends,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.ListFrontendsRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.ListFrontendsResponse.SerializeToString,
+            ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
                     request_deserializer=capq_dot_v1_dot_broker__pb2.ExplainRequest.FromString,
@@ -266,7 +369,7 @@ def add_BrokerServiceServicer_to_server(servicer, server):
 class BrokerService(object):
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
-    A read-only caller may use only GetStatus and Explain.
+    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
     @staticmethod
@@ -394,6 +497,168 @@ class BrokerService(object):
             '/capq.v1.BrokerService/GetStatus',
             capq_dot_v1_dot_broker__pb2.GetStatusRequest.SerializeToString,
             capq_dot_v1_dot_broker__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/capq.v1.BrokerService/WatchStatus',
+            capq_dot_v1_dot_broker__pb2.WatchStatusRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.WatchStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/GetHistory',
+            capq_dot_v1_dot_broker__pb2.GetHistoryRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.GetHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWaiters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/ListWaiters',
+            capq_dot_v1_dot_broker__pb2.ListWaitersRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.ListWaitersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListLeases(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/ListLeases',
+            capq_dot_v1_dot_broker__pb2.ListLeasesRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.ListLeasesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRecentRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/ListRecentRequests',
+            capq_dot_v1_dot_broker__pb2.ListRecentRequestsRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.ListRecentRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFrontends(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/ListFrontends',
+            capq_dot_v1_dot_broker__pb2.ListFrontendsRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.ListFrontendsResponse.FromString,
             options,
             channel_credentials,
             insecure,

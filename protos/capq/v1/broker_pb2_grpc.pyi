@@ -21,7 +21,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class BrokerServiceStub:
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
-    A read-only caller may use only GetStatus and Explain.
+    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -56,7 +56,45 @@ class BrokerServiceStub:
         capq.v1.broker_pb2.GetStatusRequest,
         capq.v1.broker_pb2.GetStatusResponse,
     ]
-    """Pools, queues and replicas as they are now. Holds no secret and no prompt."""
+    """Pools, queues, replicas and tenants as they are now, and what looks wrong."""
+
+    WatchStatus: grpc.UnaryStreamMultiCallable[
+        capq.v1.broker_pb2.WatchStatusRequest,
+        capq.v1.broker_pb2.WatchStatusResponse,
+    ]
+    """The status at once, and then every second. A slow reader skips some. It ends with OK when the broker
+    stops, and fails with RESOURCE_EXHAUSTED if 100 callers watch already.
+    """
+
+    GetHistory: grpc.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.GetHistoryRequest,
+        capq.v1.broker_pb2.GetHistoryResponse,
+    ]
+    """The last five minutes of a pool, or of the whole fleet."""
+
+    ListWaiters: grpc.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.ListWaitersRequest,
+        capq.v1.broker_pb2.ListWaitersResponse,
+    ]
+    """The requests that wait for a token, oldest first."""
+
+    ListLeases: grpc.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.ListLeasesRequest,
+        capq.v1.broker_pb2.ListLeasesResponse,
+    ]
+    """The requests that hold a token, oldest first."""
+
+    ListRecentRequests: grpc.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.ListRecentRequestsRequest,
+        capq.v1.broker_pb2.ListRecentRequestsResponse,
+    ]
+    """Those of the last 10,000 requests that have ended, newest first."""
+
+    ListFrontends: grpc.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.ListFrontendsRequest,
+        capq.v1.broker_pb2.ListFrontendsResponse,
+    ]
+    """Frontend workers and clients with a session, by name."""
 
     Explain: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.ExplainRequest,
@@ -103,7 +141,7 @@ class BrokerServiceStub:
 class BrokerServiceAsyncStub:
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
-    A read-only caller may use only GetStatus and Explain.
+    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
     Session: grpc.aio.StreamStreamMultiCallable[
@@ -137,7 +175,45 @@ class BrokerServiceAsyncStub:
         capq.v1.broker_pb2.GetStatusRequest,
         capq.v1.broker_pb2.GetStatusResponse,
     ]
-    """Pools, queues and replicas as they are now. Holds no secret and no prompt."""
+    """Pools, queues, replicas and tenants as they are now, and what looks wrong."""
+
+    WatchStatus: grpc.aio.UnaryStreamMultiCallable[
+        capq.v1.broker_pb2.WatchStatusRequest,
+        capq.v1.broker_pb2.WatchStatusResponse,
+    ]
+    """The status at once, and then every second. A slow reader skips some. It ends with OK when the broker
+    stops, and fails with RESOURCE_EXHAUSTED if 100 callers watch already.
+    """
+
+    GetHistory: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.GetHistoryRequest,
+        capq.v1.broker_pb2.GetHistoryResponse,
+    ]
+    """The last five minutes of a pool, or of the whole fleet."""
+
+    ListWaiters: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.ListWaitersRequest,
+        capq.v1.broker_pb2.ListWaitersResponse,
+    ]
+    """The requests that wait for a token, oldest first."""
+
+    ListLeases: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.ListLeasesRequest,
+        capq.v1.broker_pb2.ListLeasesResponse,
+    ]
+    """The requests that hold a token, oldest first."""
+
+    ListRecentRequests: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.ListRecentRequestsRequest,
+        capq.v1.broker_pb2.ListRecentRequestsResponse,
+    ]
+    """Those of the last 10,000 requests that have ended, newest first."""
+
+    ListFrontends: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.ListFrontendsRequest,
+        capq.v1.broker_pb2.ListFrontendsResponse,
+    ]
+    """Frontend workers and clients with a session, by name."""
 
     Explain: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.ExplainRequest,
@@ -184,7 +260,7 @@ class BrokerServiceAsyncStub:
 class BrokerServiceServicer(metaclass=abc.ABCMeta):
     """Hands out capacity tokens: the right to have one request open on a replica.
     Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
-    A read-only caller may use only GetStatus and Explain.
+    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
     @abc.abstractmethod
@@ -228,7 +304,57 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         request: capq.v1.broker_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.GetStatusResponse, collections.abc.Awaitable[capq.v1.broker_pb2.GetStatusResponse]]:
-        """Pools, queues and replicas as they are now. Holds no secret and no prompt."""
+        """Pools, queues, replicas and tenants as they are now, and what looks wrong."""
+
+    @abc.abstractmethod
+    def WatchStatus(
+        self,
+        request: capq.v1.broker_pb2.WatchStatusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[capq.v1.broker_pb2.WatchStatusResponse], collections.abc.AsyncIterator[capq.v1.broker_pb2.WatchStatusResponse]]:
+        """The status at once, and then every second. A slow reader skips some. It ends with OK when the broker
+        stops, and fails with RESOURCE_EXHAUSTED if 100 callers watch already.
+        """
+
+    @abc.abstractmethod
+    def GetHistory(
+        self,
+        request: capq.v1.broker_pb2.GetHistoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.broker_pb2.GetHistoryResponse, collections.abc.Awaitable[capq.v1.broker_pb2.GetHistoryResponse]]:
+        """The last five minutes of a pool, or of the whole fleet."""
+
+    @abc.abstractmethod
+    def ListWaiters(
+        self,
+        request: capq.v1.broker_pb2.ListWaitersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.broker_pb2.ListWaitersResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ListWaitersResponse]]:
+        """The requests that wait for a token, oldest first."""
+
+    @abc.abstractmethod
+    def ListLeases(
+        self,
+        request: capq.v1.broker_pb2.ListLeasesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.broker_pb2.ListLeasesResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ListLeasesResponse]]:
+        """The requests that hold a token, oldest first."""
+
+    @abc.abstractmethod
+    def ListRecentRequests(
+        self,
+        request: capq.v1.broker_pb2.ListRecentRequestsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.broker_pb2.ListRecentRequestsResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ListRecentRequestsResponse]]:
+        """Those of the last 10,000 requests that have ended, newest first."""
+
+    @abc.abstractmethod
+    def ListFrontends(
+        self,
+        request: capq.v1.broker_pb2.ListFrontendsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.broker_pb2.ListFrontendsResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ListFrontendsResponse]]:
+        """Frontend workers and clients with a session, by name."""
 
     @abc.abstractmethod
     def Explain(

@@ -34,7 +34,7 @@ def explain(broker: Broker, lease: Lease, now: float) -> broker_pb2.ExplainRespo
         replica=lease.replica.url if lease.replica else "",
         why_there=_why_there(lease, plan),
         candidates=[_candidate(option, estimates) for option in plan.options],
-        prompt_tokens=_tokens(plan.size, estimates),
+        prompt_tokens=tokens_in(plan.size, estimates),
     )
 
 
@@ -60,6 +60,9 @@ def _why_there(lease: Lease, plan: Plan) -> str:
         return "the request named this replica"
     if rule == "round-robin":
         return "it was next in turn"
+    if plan.zone_decided:
+        zone = lease.session.zone
+        return f"it is in the frontend's zone, {zone}, and cost little more than the best elsewhere"
     at_home = plan.home is plan.rank
     if not plan.options:
         return "its conversation was there" if at_home else "it had the least load for its capacity"
@@ -83,7 +86,7 @@ def _candidate(option: Option, estimates: Estimates) -> broker_pb2.Candidate:
     return broker_pb2.Candidate(
         replica=rank.replica.url,
         rank=rank.number,
-        cached_tokens=_tokens(cached, estimates),
+        cached_tokens=tokens_in(cached, estimates),
         cost_s=cost * work_s,
         wait_s=wait * work_s,
         prefill_s=prefill * work_s,
@@ -91,5 +94,5 @@ def _candidate(option: Option, estimates: Estimates) -> broker_pb2.Candidate:
     )
 
 
-def _tokens(size: int, estimates: Estimates) -> int:
+def tokens_in(size: int, estimates: Estimates) -> int:
     return min(round(size / estimates.bytes_per_token.value), 2**32 - 1)

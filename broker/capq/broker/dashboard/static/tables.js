@@ -1,0 +1,161 @@
+// The tables: their columns, their order, and how much of a large fleet they show.
+
+import { NONE, badge, count, element, fillTable, meter, percent, plural, rate, seconds, toned } from "./elements.js";
+
+export const MOST_ROWS = 100;
+
+const REPLICA_TONES = { up: "good", down: "severe", ejected: "severe", drained: "quiet" };
+const REQUEST_TONES = { served: "good", running: "blue", waiting: "warning", cancelled: "quiet", ended: "quiet" };
+
+const stateOf = (replica) => replica.state.replace("REPLICA_STATE_", "").toLowerCase();
+const short = (url) => url.replace(/^http:\/\//, "");
+const nonzero = (tone, value) => (value ? toned(tone, count(value)) : toned("quiet", "0"));
+const optional = (title, key, kind) => ({ title, kind, cell: (row) => row[key], when: (row) => row[key] });
+
+const SLOTS = {
+  title: "Slots",
+  cell: (row) => meter("blue", row.in_flight / row.capacity, `${count(row.in_flight)}/${count(row.capacity)}`),
+};
+const HITS = {
+  title: "Cache hits",
+  hint: "Of prompt tokens, in the last 30 s",
+  cell: ({ recent }) => meter("good", recent.cache_hits, percent(recent.cache_hits)),
+};
+const IN_FLIGHT = { title: "In flight", kind: "number", cell: (row) => count(row.in_flight) };
+const WAITING = { title: "Waiting", kind: "number", cell: (row) => nonzero("warning", row.waiting) };
+const REQUESTS = { title: "Requests/s", kind: "number wide", cell: ({ recent }) => rate(recent.requests, recent) };
+const firstToken = (hint, kind) => ({
+  title: "First token",
+  kind: `number ${kind}`,
+  hint: `The mean of the last 30 s, ${hint}`,
+  cell: ({ recent }) => seconds(recent.first_token_mean_s),
+});
+
+const POOL_COLUMNS = [
+  { title: "Pool", cell: (pool) => pool.name },
+  SLOTS,
+  WAITING,
+  { title: "Longest wait", kind: "number", cell: (pool) => seconds(pool.waiting ? pool.longest_wait_s : null) },
+  firstToken("from arrival", "wide"),
+  REQUESTS,
+  { title: "Refused", kind: "number wide", hint: "In the last 30 s", cell: (p) => nonzero("severe", p.recent.refusals) },
+  { title: "Replicas", kind: "number detail", cell: (pool) => count(pool.replicas.length) },
+  { title: "Wanted", kind: "number detail", hint: "Replicas, for its load", cell: (p) => count(p.wanted_replicas) },
+  { ...HITS, kind: "wide" },
+];
+
+const REPLICA_COLUMNS = [
+  { title: "Replica", kind: "name", cell: (replica) => short(replica.url) },
+  optional("Pool", "poolNames", "detail"),
+  optional("Zone", "zone", "wide"),
+  { title: "State", cell: (replica) => badge(REPLICA_TONES[stateOf(replica)] ?? "warning", stateOf(replica)) },
+  SLOTS,
+  { title: "Pending prefill", kind: "number wide", hint: "Sent, and not yet computed", cell: pendingPrefill },
+  firstToken("from the grant", "wide"),
+  { title: "Failed", kind: "number wide", hint: "In the last 30 s", cell: (r) => nonzero("severe", r.recent.failures) },
+  HITS,
+  { title: "Models, or trouble", kind: "detail", cell: notes },
+];
+
+const TENANT_COLUMNS = [
+  { title: "Tenant", cell: (tenant) => tenant.name || "(unnamed)" },
+  { title: "Weight", kind: "number wide", cell: (tenant) => String(tenant.weight) },
+  IN_FLIGHT,
+  WAITING,
+  REQUESTS,
+  { title: "Over rate", kind: "number", hint: "In the last 30 s", cell: (t) => nonzero("severe", t.recent.refusals) },
+  { ...HITS, kind: "wide" },
+];
+
+const REQUEST_COLUMNS = [
+  { title: "Request", cell: (request) => element("button", { class: "name" }, request.request_id || NONE) },
+  { title: "State", cell: (request) => badge(REQUEST_TONES[fateOf(request)] ?? "severe", fateOf(request)) },
+  { title: "Age", kind: "number wide", cell: (request) => seconds(request.age_s) },
+  { title: "Waited", kind: "number", cell: (request) => seconds(request.waited_s) },
+  { title: "First token", kind: "number wide", hint: "From the grant", cell: (r) => seconds(r.first_token_s) },
+  { title: "Prompt", kind: "number detail", hint: "Tokens", cell: (r) => count(r.prompt_tokens || null) },
+  { title: "Cached", kind: "number wide", cell: (r) => percent(r.prompt_tokens ? r.cached_tokens / r.prompt_tokens : null) },
+  { title: "Replica", kind: "name wide", cell: (request) => short(request.replica), when: (r) => r.replica },
+  optional("Model", "model", "detail"),
+  optional("Tenant", "tenant", "wide"),
+];
+
+const FRONTEND_COLUMNS = [
+  { title: "Name", kind: "name", cell: (frontend) => frontend.name },
+  { title: "Kind", kind: "wide", cell: (frontend) => (frontend.is_frontend ? "frontend" : "client") },
+  optional("Zone", "zone", "wide"),
+  { title: "Link", cell: (frontend) => (frontend.connected ? badge("good", "up") : badge("severe", "broken")) },
+  IN_FLIGHT,
+  WAITING,
+];
+
+function pendingPrefill({ pending_prefill_tokens: tokens, pending_prefill_s: duration }) {
+  if (!tokens) return toned("quiet", "0");
+  return `${count(tokens)} tokens${duration ? `, ${seconds(duration)}` : ""}`;
+}
+
+function notes({ detail, limit, capacity, engine, models }) {
+  if (detail) return detail;
+  if (limit && limit < capacity) return `held to ${limit} for now`;
+  const listed = models.length > 2 ? [...models.slice(0, 2), `${models.length - 2} more`] : models;
+  return [engine, listed.join(", ")].filter(Boolean).join(": ");
+}
+
+function fateOf({ state, outcome }) {
+  if (state !== "finished") return state;
+  return outcome === "OUTCOME_UNSPECIFIED" ? "ended" : outcome.replace("OUTCOME_", "").toLowerCase();
+}
+
+function fill(id, columns, rows, note, rowAttributes) {
+  const section = document.getElementById(id);
+  fillTable(section.querySelector("table"), columns, rows, rowAttributes);
+  section.querySelector(".note").textContent = note;
+  return section;
+}
+
+// Rows in trouble go first. The others keep their places, unless some have to be left out.
+function fillWorstFirst(id, columns, rows, toneOf, load, noteIfAll = "") {
+  const gravity = (row) => ["", "warning", "severe"].indexOf(toneOf(row));
+  const isCut = rows.length > MOST_ROWS;
+  const sorted = [...rows].sort((a, b) => gravity(b) - gravity(a) || (isCut ? load(b) - load(a) : 0));
+  const note = isCut ? `The worst ${MOST_ROWS} of ${count(rows.length)}` : noteIfAll;
+  return fill(id, columns, sorted.slice(0, MOST_ROWS), note, (row) => ({ class: toneOf(row) }));
+}
+
+function toneBy(findings, subject, ...suspects) {
+  const finding = findings.find((each) => each.subject === subject && suspects.includes(each.suspect));
+  return finding?.subject ? (finding.severe ? "severe" : "warning") : "";
+}
+
+export function showPools(pools, findings) {
+  const toneOf = (pool) => toneBy(findings, pool.name, "SUSPECT_QUEUE", "SUSPECT_CACHE");
+  fillWorstFirst("pools", POOL_COLUMNS, pools, toneOf, (pool) => pool.longest_wait_s).hidden = pools.length < 2;
+}
+
+export function showReplicas(replicas, findings, filter) {
+  const toneOf = (replica) =>
+    REPLICA_TONES[stateOf(replica)] === "severe" ? "severe" : toneBy(findings, replica.url, "SUSPECT_REPLICA");
+  const words = (replica) => [replica.url, replica.zone, stateOf(replica), ...replica.models].join(" ").toLowerCase();
+  const rows = replicas.filter((replica) => words(replica).includes(filter.trim().toLowerCase()));
+  const load = (replica) => replica.recent.failures + replica.pending_prefill_s + replica.in_flight / replica.capacity;
+  const ifNone = replicas.length ? "None matches" : "None yet. Add one with: capq replica add URL";
+  fillWorstFirst("replicas", REPLICA_COLUMNS, rows, toneOf, load, rows.length ? "" : ifNone);
+}
+
+export function showTenants(tenants, findings) {
+  const toneOf = (tenant) => toneBy(findings, tenant.name, "SUSPECT_TENANT");
+  const load = (tenant) => tenant.waiting + tenant.in_flight;
+  fillWorstFirst("tenants", TENANT_COLUMNS, tenants, toneOf, load).hidden = tenants.length === 0;
+}
+
+export function showRequests({ requests, waiters, leases, total }, hasManyFrontends) {
+  const rows = requests ?? waiters ?? leases;
+  const columns = [...REQUEST_COLUMNS, ...(hasManyFrontends ? [optional("Frontend", "frontend", "name detail")] : [])];
+  const note = total > rows.length ? `The ${requests ? "newest" : "oldest"} ${rows.length} of ${count(total)}` : "";
+  fill("requests", columns, rows, total ? note : "None", (request) => ({ "data-id": request.request_id }));
+}
+
+export function showFrontends({ frontends, total }) {
+  const note = total > frontends.length ? `The first ${frontends.length} of ${count(total)}` : plural(total, "session");
+  fill("frontends", FRONTEND_COLUMNS, frontends, note);
+}

@@ -1,0 +1,246 @@
+"""The broker's status for a terminal: all of it, or the worst of it on one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import OverflowMethod, RenderableType
+from rich.styled import Styled
+from rich.table import Table
+from rich.text import Text
+
+from capq.cli.views import Harmless, seconds, table
+from capq.protocol.messages import ReplicaState
+from capq.v1 import broker_pb2 as pb
+
+BAR_WIDTH = 10
+WIDE = 120  # from here on, there is room for models and trouble
+POOL_LINES = 4  # a blank one, two about the pool, and its table's header
+
+_Entry = TypeVar("_Entry")
+
+_SUSPECTS = {
+    pb.SUSPECT_QUEUE: "Queue",
+    pb.SUSPECT_REPLICA: "Replicas",
+    pb.SUSPECT_TENANT: "Tenants",
+    pb.SUSPECT_CACHE: "Cache",
+}
+_STATE_STYLES = {ReplicaState.UP: "green", ReplicaState.DOWN: "red", ReplicaState.EJECTED: "red"}
+_NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
+
+
+def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
+    """In the order of the configuration, with nothing cut."""
+    parts: list[RenderableType] = [_verdict(status), *map(_finding, status.findings)]
+    for pool in status.pools:
+        parts += ["", _pool_line(pool), _activity_line(pool)]
+        if width < WIDE and (models := _models([m for each in pool.replicas for m in each.models])):
+            parts.append(Text(f"  Models: {models}", style="dim"))
+        parts.append(_replica_table(pool.replicas, width, cuts=False))
+    if status.tenants:
+        parts += ["", _usage_table(status.tenants)]
+    return Harmless(*parts, *([] if status.pools else [_NO_POOLS]))
+
+
+def glance(status: pb.GetStatusResponse, trouble: str, width: int, height: int) -> RenderableType:
+    """Fits the screen, with no line wrapped. `trouble` says why the status is an old one."""
+    head = [Text(f"The broker is away: {trouble}", style="bold red")] if trouble else []
+    found = list(map(_finding, status.findings))
+    most_found = max(2, height // 5)
+    if len(found) > most_found:
+        found[most_found - 1 :] = [Text("  `capq status` has more findings.", style="dim")]
+    top = [_verdict(status), *found]
+    tenants = sorted(status.tenants, key=lambda each: (-each.waiting, -each.recent.refusals, -each.in_flight))
+    most_tenants = max(2, height // 6)
+    tenant_lines = min(len(tenants), most_tenants) + 2 if tenants else 0
+    parts: list[RenderableType] = [*map(_one_line, top)]
+    parts += _pools(status, width, height - len(head) - len(top) - tenant_lines)
+    if tenants:
+        shown, more = _first(tenants, most_tenants, "tenants")
+        parts += ["", _tenant_table(shown), *more]
+    return Harmless(*map(_one_line, head), *(Styled(part, "dim" if trouble else "") for part in parts))
+
+
+def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[RenderableType]:
+    blamed = {each.subject for each in status.findings}
+
+    def pool_order(pool: pb.PoolStatus) -> tuple[bool, int]:
+        is_blamed = pool.name in blamed or any(each.url in blamed for each in pool.replicas)
+        return not is_blamed, -int(pool.longest_wait_s)
+
+    def replica_order(replica: pb.ReplicaStatus) -> tuple[bool, bool, float, float]:
+        is_up, use = replica.state == ReplicaState.UP, replica.in_flight / max(1, replica.capacity)
+        is_suspect = replica.url in blamed or _STATE_STYLES.get(ReplicaState(replica.state)) == "red"
+        return not is_suspect, is_up, -replica.pending_prefill_s, -use
+
+    if not status.pools:
+        yield _NO_POOLS
+    pools = sorted(status.pools, key=pool_order)
+    least = [POOL_LINES + min(2, len(pool.replicas)) for pool in pools]
+    while len(least) > 1 and sum(least) + (len(least) < len(pools)) > lines:
+        least.pop()
+    spare = max(0, lines - sum(least) - (len(least) < len(pools)))
+    shares = [0] * len(least)
+    by_size = sorted(range(len(least)), key=lambda index: len(pools[index].replicas))
+    for done, index in enumerate(by_size):  # what a small pool does not need goes to the larger ones
+        wanted = POOL_LINES + len(pools[index].replicas) - least[index]
+        shares[index] = min(wanted, spare // (len(by_size) - done))
+        spare -= shares[index]
+    for pool, pool_lines in zip(pools, map(sum, zip(least, shares, strict=True)), strict=False):
+        rows, replicas = pool_lines - POOL_LINES, list(pool.replicas)
+        if len(replicas) > rows:  # else they keep their places, which is easier to follow
+            replicas.sort(key=replica_order)
+        shown, more = _first(replicas, rows, "replicas")
+        yield from ("", _one_line(_pool_line(pool)), _one_line(_activity_line(pool)))
+        yield from (_replica_table(shown, width, cuts=True), *more)
+    if len(least) < len(pools):
+        yield Text(f"and {len(pools) - len(least):,} more pools", style="dim")
+
+
+def _first(entries: list[_Entry], lines: int, noun: str) -> tuple[list[_Entry], list[Text]]:
+    """As many as fit, and a line that counts the rest."""
+    if len(entries) <= lines:
+        return entries, []
+    return entries[: lines - 1], [Text(f"  and {len(entries) - lines + 1:,} more {noun}", style="dim")]
+
+
+def _verdict(status: pb.GetStatusResponse) -> Text:
+    if status.standby:
+        return Text("Only standbys answer; no broker leads.", style="bold yellow")
+    if status.recovering:
+        return Text("The broker has just started, and grants nothing for a few seconds.", style="yellow")
+    line = Text()
+    for suspect, name in _SUSPECTS.items():
+        found = [each for each in status.findings if each.suspect == suspect]
+        style = "green" if not found else "bold red" if found[0].severe else "bold yellow"
+        line.append(f"{name} ", style="bold").append("CHECK" if found else "ok", style=style).append("   ")
+    return line.append(f"{status.sessions:,} session{'s' * (status.sessions != 1)}", style="dim")
+
+
+def _finding(finding: pb.Finding) -> Text:
+    return Text(f"  {finding.text}", style="red" if finding.severe else "yellow")
+
+
+def _pool_line(pool: pb.PoolStatus) -> Text:
+    slots = f"  {pool.in_flight:,} of {pool.capacity:,} slots in use, "
+    line = Text.assemble((f"Pool {pool.name}", "bold"), slots)
+    line.append(f"{pool.waiting:,} waiting", style="yellow" if pool.waiting else "")
+    return line.append(f" (the longest for {seconds(pool.longest_wait_s)})" if pool.waiting else "")
+
+
+def _activity_line(pool: pb.PoolStatus) -> Text:
+    recent = pool.recent
+    terms = [f"{_rate(recent.requests, recent)} requests/s"]
+    if recent.HasField("queue_wait_mean_s"):
+        terms.append(f"mean wait {seconds(recent.queue_wait_mean_s)}")
+    if recent.first_tokens:
+        terms.append(f"first token {seconds(recent.first_token_mean_s)}")
+    if recent.HasField("cache_hits"):
+        terms.append(f"cache hits {_hits(recent)}")
+    return Text(f"  {', '.join(terms)}", style="dim")
+
+
+def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, cuts: bool) -> Table:
+    has_zones, is_wide = any(each.zone for each in replicas), width >= WIDE
+    rows = table(numbers_from=None)
+    overflow: OverflowMethod = "ellipsis" if cuts else "fold"
+    rows.add_column("Replica", overflow=overflow)
+    if has_zones:
+        rows.add_column("Zone", overflow=overflow, max_width=None if is_wide else 10)
+    for name in ("State", "Slots"):
+        rows.add_column(name, no_wrap=True)
+    for name in ("Prefill", "1st token", "Hits"):
+        rows.add_column(name, justify="right", no_wrap=True)
+    if is_wide:
+        rows.add_column("Models, or trouble", overflow=overflow)
+    for replica in replicas:
+        state, recent = ReplicaState(replica.state), replica.recent
+        rows.add_row(
+            Text(replica.url if is_wide else replica.url.removeprefix("http://"), no_wrap=cuts),
+            *([Text(replica.zone, no_wrap=cuts)] if has_zones else []),
+            Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow")),
+            _slots(replica, BAR_WIDTH if is_wide else BAR_WIDTH // 2),
+            _prefill(replica),
+            seconds(recent.first_token_mean_s) if recent.first_tokens else "-",
+            _hits(recent),
+            *([Text(_notes(replica), no_wrap=cuts)] if is_wide else []),
+        )
+    return rows
+
+
+def _tenant_table(tenants: Sequence[pb.TenantStatus]) -> Table:
+    columns = ("Weight", "In flight", "Waiting", "Requests/s", "Over rate/s", "Hits")
+    rows = table("Tenant", *columns, numbers_from=1)
+    for column in rows.columns[1:]:
+        column.no_wrap = True
+    for tenant in tenants:
+        recent = tenant.recent
+        rows.add_row(
+            _one_line(Text(tenant.name or "(unnamed)")),
+            f"{tenant.weight:g}",
+            f"{tenant.in_flight:,}",
+            f"{tenant.waiting:,}",
+            _rate(recent.requests, recent),
+            _rate(recent.refusals, recent),
+            _hits(recent),
+        )
+    return rows
+
+
+def _usage_table(tenants: Sequence[pb.TenantStatus]) -> Table:
+    columns = ("Weight", "In flight", "Waiting", "Over rate", "Requests", "Prompt", "Cached", "Output")
+    rows = table("Tenant", "Model", *columns, numbers_from=2)
+    for tenant in tenants:
+        now = [
+            f"{tenant.weight:g}",
+            *(f"{n:,}" for n in (tenant.in_flight, tenant.waiting, tenant.rate_limited)),
+        ]
+        name = tenant.name or "(unnamed)"
+        for usage in tenant.usage or [pb.ModelUsage()]:
+            totals = (usage.requests, usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
+            rows.add_row(name, usage.model or "-", *now, *(f"{count:,}" for count in totals))
+            name, now = "", [""] * len(now)
+    return rows
+
+
+def _slots(replica: pb.ReplicaStatus, widest: int) -> Text:
+    width = min(widest, replica.capacity)
+    used = min(width, -(-replica.in_flight * width // max(1, replica.capacity)))
+    return Text.assemble(
+        ("█" * used, "cyan"), ("░" * (width - used), "dim"), f" {replica.in_flight}/{replica.capacity}"
+    )
+
+
+def _prefill(replica: pb.ReplicaStatus) -> str:
+    if replica.pending_prefill_s:
+        return seconds(replica.pending_prefill_s)
+    return f"{replica.pending_prefill_tokens:,} tok" if replica.pending_prefill_tokens else "-"
+
+
+def _notes(replica: pb.ReplicaStatus) -> str:
+    if replica.detail:
+        return replica.detail
+    if 0 < replica.limit < replica.capacity:
+        return f"held to {replica.limit} for now"
+    return ": ".join(filter(None, [replica.engine, _models(replica.models)]))
+
+
+def _models(models: Sequence[str]) -> str:
+    # llama.cpp names a model by its file's whole path.
+    names = list(dict.fromkeys(each.rpartition("/")[2] if each.count("/") > 1 else each for each in models))
+    return ", ".join([*names[:2], *([f"{len(names) - 2} more"] if len(names) > 2 else [])])
+
+
+def _hits(recent: pb.Activity) -> str:
+    return f"{recent.cache_hits:.0%}" if recent.HasField("cache_hits") else "-"
+
+
+def _rate(count: int, recent: pb.Activity) -> str:
+    return f"{count / max(1.0, recent.span_s):,.1f}"
+
+
+def _one_line(text: Text) -> Text:
+    text.plain = text.plain.replace("\n", " ")
+    text.no_wrap, text.overflow = True, "ellipsis"
+    return text

@@ -11,9 +11,12 @@ from time import monotonic
 
 import anyio
 
+from capq.broker.autoscaling import follow_demand
 from capq.broker.core.broker import Broker
 from capq.broker.core.ledger import Link, Replica
 from capq.broker.discovery import Discovery
+from capq.broker.election.elector import Elector
+from capq.broker.inspection.observer import Observer
 from capq.broker.overlay import Overlay
 from capq.broker.probes import Probes
 from capq.config.broker import BrokerConfig
@@ -30,6 +33,12 @@ class Runtime:
         self.core = Broker(secrets.token_hex(8), settings, overlay.pools(), monotonic(), recover=recover)
         self.core.configure_tenants(overlay.tenants, monotonic())
         self.discovery = Discovery(overlay, self.core.fleet, self.apply_overlay)
+        self.observer = Observer(lambda: self.core)
+        self.role_changed = asyncio.Event()  # whoever follows it clears it
+        self._elector = (
+            Elector(settings, self.core, overlay, self.apply_overlay, self.flush) if settings.elect else None
+        )
+        self._was_standby = self.core.is_standby
         self._loop = asyncio.get_running_loop()
         self._probes = Probes(self.core.fleet, self.flush)
         self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
@@ -44,6 +53,10 @@ class Runtime:
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self.discovery.run)
+                tasks.start_soon(self.observer.run)
+                tasks.start_soon(follow_demand, self.core)
+                if self._elector:
+                    tasks.start_soon(self._elector.run)
                 await self._probes.run()
             raise RuntimeError("the broker's tasks ended unasked")  # else it would stop in silence
         finally:
@@ -53,6 +66,7 @@ class Runtime:
 
     def close_links(self) -> None:
         self._is_closing = True
+        self.observer.close()
         for _, close in self._peers.values():
             close()
 
@@ -60,6 +74,14 @@ class Runtime:
         self.core.configure_tenants(self.overlay.tenants, monotonic())
         self.apply_overlay()
         self.flush()
+
+    async def change(self, change: Callable[[Overlay], None]) -> bool:
+        """Says whether it changed anything. With an election, raises as `StoredChanges.make` does."""
+        if self._elector:
+            await self._elector.changes.make(change)
+        else:
+            change(self.overlay)
+        return self.apply_overlay()
 
     def apply_overlay(self) -> bool:
         """Says whether that changed anything."""
@@ -107,6 +129,10 @@ class Runtime:
                     peer[1]()
                 else:
                     peer[0](messages)
+        if self._elector and core.is_standby != self._was_standby:
+            self._was_standby = core.is_standby
+            self.role_changed.set()
+            self._elector.log_role()
         if core.changes:
             changes, core.changes = core.changes, []
             for replica in changes:
@@ -124,7 +150,7 @@ class Runtime:
             self.flush()
         finally:
             self._set_timer()
-        if was_recovering and not core.recovering:
+        if was_recovering and core.dispatcher.granting:
             log.info("The recovery window is over; granting tokens")
 
     def _set_timer(self) -> None:

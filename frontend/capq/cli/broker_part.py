@@ -13,11 +13,14 @@ import click
 from anyio.abc import TaskGroup, TaskStatus
 
 from capq.broker.admin_http import admin_server
+from capq.broker.kubernetes import KubernetesError, require_extra
 from capq.broker.overlay import Overlay
 from capq.broker.recorder import recording
 from capq.broker.rpc.server import grpc_server
 from capq.broker.runtime import Runtime
 from capq.cli.process import address_of, listen, reachable
+from capq.config.broker import BrokerConfig
+from capq.config.election import venue
 from capq.config.schema import Config
 from capq.protocol.addresses import ADMIN_PORT, is_loopback, join
 
@@ -45,6 +48,7 @@ class BrokerPart:
             )
         if not (is_loopback(self._settings.admin_host) or self._settings.token or self._settings.insecure):
             raise click.ClickException("metrics beyond loopback need CAPQ_TOKEN, or --insecure")
+        _check_election(self._settings, is_embedded=is_embedded)
 
     def reload(self, config: Config) -> None:
         self._overlay.rebase(config)
@@ -104,5 +108,18 @@ class BrokerPart:
                 raise
             log.warning("Going on without the broker's metrics: %s", error.message)
         else:
+            self.addresses["Dashboard"] = f"http://{address_of(listener)}/"
             self.addresses["Metrics"] = f"http://{address_of(listener)}/metrics"
-            await stack.enter_async_context(admin_server(runtime.core, settings, listener))
+            await stack.enter_async_context(admin_server(runtime.observer, settings, listener))
+
+
+def _check_election(settings: BrokerConfig, *, is_embedded: bool) -> None:
+    if settings.elect and is_embedded:
+        raise click.ClickException(
+            "broker.elect is for `capq broker`: the frontend of `capq serve` knows only its own broker"
+        )
+    if settings.elect and venue(settings.elect).kind == "kubernetes":
+        try:
+            require_extra()
+        except KubernetesError as error:
+            raise click.ClickException(str(error)) from None

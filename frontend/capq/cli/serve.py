@@ -67,6 +67,7 @@ def run(sources: Sources, role: Role, *, take_over: bool = False) -> None:
 def _check_tls_files(config: Config, role: Role) -> None:
     used = {
         "broker.tls": config.broker.tls if role != "frontend" else None,
+        "broker.etcd.tls": config.broker.etcd.tls if role == "broker" else None,
         "frontend.tls": config.frontend.tls if role != "broker" else None,
         "frontend.broker_tls": config.frontend.broker_tls if role == "frontend" else None,
     } | {f"pools.{name}.tls": pool.tls for name, pool in config.pools.items() if role != "frontend"}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -11,36 +10,38 @@ import anyio
 import grpc
 
 from capq.client.driver import BrokerUnavailable, Receive, Send
+from capq.client.leader import find_leader
 from capq.protocol import codec
-from capq.protocol.channels import CLIENT_OPTIONS, SERVICE, connect_failure, token_metadata
+from capq.protocol.channels import SERVICE, Endpoint, connect_failure, token_metadata
 from capq.protocol.closing import closing
 from capq.protocol.messages import FrontendMessage
 from capq.protocol.outbox import Outbox
 from capq.protocol.tls import TlsFiles
 
-CONNECT_S = 3.0
 _NO_CAUSE = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)  # a write that failed
 _NO_TLS = TlsFiles()
 
 
 class GrpcTransport:
-    """Each stream tries the next address, on a new channel: after silence the old socket may be dead."""
+    """Each stream looks for the leader anew, on new channels: after silence the old socket may be dead."""
 
     def __init__(self, addresses: Sequence[str], token: str | None, tls: TlsFiles = _NO_TLS) -> None:
+        self._addresses = addresses
         self._tls = tls
-        self._addresses = itertools.cycle(addresses)
         self._metadata = token_metadata(token)
 
     async def __call__(self, opened: Callable[[Send], Receive]) -> None:
-        address = next(self._addresses)
+        await self.carry(await self.leader(), opened)
+
+    async def leader(self) -> Endpoint:
+        return await find_leader(self._addresses, self._tls)
+
+    async def carry(self, broker: Endpoint, opened: Callable[[Send], Receive]) -> None:
         try:
-            channel = _channel(address, self._tls)
+            channel = broker.channel(grpc.aio, self._tls)
         except OSError as error:
             raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
         async with closing(channel):
-            if not await _connects(channel):
-                cause = f" with TLS ({await _failure(channel)})" if any(self._tls) else ""
-                raise BrokerUnavailable(f"cannot connect to {address}{cause}")
             call: grpc.aio.StreamStreamCall[bytes, bytes]
             call = channel.stream_stream(f"/{SERVICE}/Session")(metadata=self._metadata)
             outbox = Outbox(codec.to_broker)
@@ -49,34 +50,7 @@ class GrpcTransport:
                 await _read(call, opened(outbox.put))
                 tasks.cancel_scope.cancel()
             if await call.code() not in _NO_CAUSE:
-                raise BrokerUnavailable(f"{address} said: {await call.details()}")
-
-
-def _channel(address: str, files: TlsFiles) -> grpc.aio.Channel:
-    """With TLS if any file is named. Raises OSError."""
-    if any(files) and not address.startswith("unix:"):
-        return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*files.pem()), CLIENT_OPTIONS)
-    return grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
-
-
-async def _connects(channel: grpc.aio.Channel) -> bool:
-    states = grpc.ChannelConnectivity
-    with anyio.move_on_after(CONNECT_S):
-        while (state := channel.get_state(try_to_connect=True)) is not states.TRANSIENT_FAILURE:
-            if state is states.READY:
-                return True
-            await anyio.sleep(0.005)  # a cancelled wait_for_state_change would linger in gRPC's poller
-    return False
-
-
-async def _failure(channel: grpc.aio.Channel) -> str:
-    """gRPC tells why it cannot connect only to a call."""
-    call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"/{SERVICE}/GetStatus")
-    try:
-        await call(b"", timeout=0.1)
-    except grpc.aio.AioRpcError as error:
-        return connect_failure(error.details())
-    return "it was slow"
+                raise BrokerUnavailable(f"{broker.name} said: {connect_failure(await call.details())}")
 
 
 async def _read(call: grpc.aio.StreamStreamCall[bytes, bytes], receive: Receive) -> None:

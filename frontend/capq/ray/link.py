@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import copy
-import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import anyio
 from capq.client.claims import Claim
 from capq.client.driver import TICK_S, BrokerUnavailable, Receive, Send, SessionDriver
 from capq.client.grpc_transport import GrpcTransport
+from capq.protocol.channels import Endpoint
 from capq.protocol.messages import Acquire, Outcome
 from capq.ray.registration import Registration
 
@@ -34,8 +34,8 @@ class Link:
         self.registration = registration
         self.away, self.present = asyncio.Event(), asyncio.Event()
         self.present.set()
-        self._addresses = itertools.cycle(addresses)
-        self._address = addresses[0]
+        self._transport = GrpcTransport(addresses, token)
+        self._broker: Endpoint | None = None
         self._token = token
         self._grace_s = grace_s
         self._asked_at = -math.inf
@@ -83,9 +83,9 @@ class Link:
 
     async def _carry(self, opened: Callable[[Send], Receive]) -> None:
         """The pool goes first, since the Hello that opens a stream refers to it."""
-        self._address = next(self._addresses)
-        await self.registration.send(self._address, self._token)
-        await GrpcTransport([self._address], self._token)(opened)
+        self._broker = await self._transport.leader()
+        await self.registration.send(self._broker, self._token)
+        await self._transport.carry(self._broker, opened)
 
     async def _watch_broker(self) -> None:
         seen_at = monotonic()
@@ -108,11 +108,11 @@ class Link:
         while True:
             with anyio.move_on_after(REPAIR_S):
                 await self.registration.is_due.wait()
-            if not self._session.stream:
+            if not (self._session.stream and self._broker):
                 await anyio.sleep(TICK_S)  # the next stream starts with a registration
             elif self.registration.is_due.is_set() or self._needs_repair():
                 try:
-                    await self.registration.send(self._address, self._token)
+                    await self.registration.send(self._broker, self._token)
                 except BrokerUnavailable as error:
                     log.warning("%s", error)
                     await anyio.sleep(REPAIR_S)

@@ -13,8 +13,9 @@ from typing import Any
 import grpc
 
 from capq.client.driver import BrokerUnavailable
-from capq.protocol.channels import CLIENT_OPTIONS, token_metadata
+from capq.protocol.channels import Endpoint, token_metadata
 from capq.protocol.closing import closing
+from capq.protocol.tls import TlsFiles
 from capq.v1.broker_pb2 import SetPoolRequest
 from capq.v1.broker_pb2_grpc import BrokerServiceStub
 
@@ -39,16 +40,16 @@ class Registration:
             self.capacities = capacities
             self.is_due.set()
 
-    async def send(self, address: str, token: str) -> None:
+    async def send(self, broker: Endpoint, token: str) -> None:
         async with self._in_order:
             self.is_due.clear()
             try:
-                async with closing(grpc.aio.insecure_channel(address, CLIENT_OPTIONS)) as channel:
+                async with closing(broker.channel(grpc.aio, TlsFiles())) as channel:
                     stub = BrokerServiceStub(channel)
                     await stub.SetPool(self._request(), timeout=CALL_S, metadata=token_metadata(token))  # type: ignore[misc]
             except grpc.aio.AioRpcError as error:
                 raise BrokerUnavailable(
-                    f"{address} did not take pool {self.pool!r}: {error.details()}"
+                    f"{broker.name} did not take pool {self.pool!r}: {error.details()}"
                 ) from None
 
     def _request(self) -> SetPoolRequest:

@@ -1,10 +1,25 @@
-"""gRPC options for both ends. Sessions have their own heartbeat; pings only clear dead sockets."""
+"""gRPC channels for both ends. Sessions have their own heartbeat; pings only clear dead sockets."""
 
 from __future__ import annotations
 
 import re
+import socket
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from capq.protocol.addresses import join
+from capq.protocol.tls import TlsFiles
 
 SERVICE = "capq.v1.BrokerService"
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+WHETHER_IT_LEADS = HealthCheckRequest(service=SERVICE).SerializeToString()
+SERVING = HealthCheckResponse(status=HealthCheckResponse.SERVING).SerializeToString()
+STANDING_BY = "this broker stands by; only the elected one takes this call"
+MOST_ENDPOINTS_OF_A_NAME = 16
 
 _BOTH = (
     ("grpc.max_receive_message_length", 64 << 20),
@@ -25,8 +40,43 @@ CLIENT_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the old one's back-off
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
 )
+
+
+class Endpoint(NamedTuple):
+    """One broker. A name may stand for several, as that of a headless Kubernetes Service does."""
+
+    name: str  # as it was given; its certificate must match it
+    target: str
+
+    def channel(self, api: ModuleType, tls: TlsFiles) -> Any:
+        """With TLS if any file is named. Raises OSError."""
+        if self.name.startswith("unix:"):
+            return open_channel(api, self.target, None, CLIENT_OPTIONS)
+        options = (*CLIENT_OPTIONS, ("grpc.default_authority", self.name))
+        return open_channel(api, self.target, tls if any(tls) else None, options)
+
+
+def endpoints_of(address: str) -> list[Endpoint]:
+    """It blocks on DNS, and raises OSError."""
+    if address.startswith("unix:"):
+        return [Endpoint(address, address)]
+    host, _, port = address.rpartition(":")
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    targets = dict.fromkeys(
+        f"{'ipv6' if family == socket.AF_INET6 else 'ipv4'}:{join(str(place[0]), int(port))}"
+        for family, *_, place in found
+    )
+    return [Endpoint(address, target) for target in targets][:MOST_ENDPOINTS_OF_A_NAME]
+
+
+def open_channel(
+    api: ModuleType, target: str, tls: TlsFiles | None, options: Sequence[tuple[str, object]]
+) -> Any:
+    """`api` is `grpc` or `grpc.aio`. Raises OSError."""
+    if tls is None:
+        return api.insecure_channel(target, options)
+    return api.secure_channel(target, grpc.ssl_channel_credentials(*tls.pem()), options)
 
 
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import grpc
 
+from capq.protocol.channels import STANDING_BY
+
 
 class RpcError(Exception):
     """Ends a call with a status."""
@@ -11,3 +13,7 @@ class RpcError(Exception):
     def __init__(self, code: grpc.StatusCode, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+def standing_by() -> RpcError:
+    return RpcError(grpc.StatusCode.UNAVAILABLE, STANDING_BY)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -12,6 +11,10 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 from pydantic import ValidationError
 
+from capq.broker.election.changes import TooLarge
+from capq.broker.election.record import Unreadable
+from capq.broker.election.store import StoreError
+from capq.broker.overlay import Overlay
 from capq.broker.rpc import RpcError
 from capq.broker.rpc.leases import canonical_url
 from capq.broker.runtime import Runtime
@@ -24,27 +27,30 @@ log = logging.getLogger(__name__)
 class AdministrationMethods:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._overlay = runtime.overlay
         self._fleet = runtime.core.fleet
 
     async def SetReplica(self, request: pb.SetReplicaRequest) -> pb.SetReplicaResponse:
         url = canonical_url(request.url)
-        pools = self._pools_with(url, request.pool, must_exist=request.must_exist)
-        with self._changing(f"replica {url} was set"):
+
+        def change(overlay: Overlay) -> None:
+            pools = self._pools_with(url, request.pool, must_exist=request.must_exist)
             if not pools and not request.pool and not self._fleet.pools:
-                self._overlay.set_pool(DEFAULT_POOL, {})
+                overlay.set_pool(DEFAULT_POOL, {})
                 pools = [DEFAULT_POOL]
             for pool in pools or [self._existing_pool(request.pool)]:
-                self._overlay.set_replica(
-                    pool, {"url": url} | _given(request, "capacity", "drained", "api_key")
-                )
+                overlay.set_replica(pool, {"url": url} | _given(request, "capacity", "drained", "api_key"))
+
+        await self._make(change, f"replica {url} was set")
         return pb.SetReplicaResponse()
 
     async def RemoveReplica(self, request: pb.RemoveReplicaRequest) -> pb.RemoveReplicaResponse:
         url = canonical_url(request.url)
-        with self._changing(f"replica {url} was removed"):
+
+        def change(overlay: Overlay) -> None:
             for pool in self._pools_with(url, request.pool, must_exist=True):
-                self._overlay.remove_replica(pool, url)
+                overlay.remove_replica(pool, url)
+
+        await self._make(change, f"replica {url} was removed")
         return pb.RemoveReplicaResponse()
 
     async def SetPool(self, request: pb.SetPoolRequest) -> pb.SetPoolResponse:
@@ -53,27 +59,39 @@ class AdministrationMethods:
             settings = msgspec.json.decode(request.settings_json or "{}", type=dict[str, Any])
         except (msgspec.MsgspecError, RecursionError) as error:
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"settings_json: {error}") from None
-        with self._changing(f"pool {name!r} was set"):
-            self._overlay.set_pool(name, settings | _given(request, "capacity", "route_prefix", "drained"))
+        settings |= _given(request, "capacity", "route_prefix", "drained")
+
+        def change(overlay: Overlay) -> None:
+            overlay.set_pool(self._existing_pool(name) if request.must_exist else name, settings)
+
+        await self._make(change, f"pool {name!r} was set")
         return pb.SetPoolResponse()
 
     async def RemovePool(self, request: pb.RemovePoolRequest) -> pb.RemovePoolResponse:
-        if not request.name:
+        if not (name := request.name):
             raise RpcError(StatusCode.INVALID_ARGUMENT, "name the pool to remove")
-        with self._changing(f"pool {request.name!r} was removed"):
-            self._overlay.remove_pool(self._existing_pool(request.name))
+        await self._make(
+            lambda overlay: overlay.remove_pool(self._existing_pool(name)), f"pool {name!r} was removed"
+        )
         return pb.RemovePoolResponse()
 
-    @contextmanager
-    def _changing(self, what: str) -> Iterator[None]:
+    async def _make(self, change: Callable[[Overlay], None], what: str) -> None:
+        """With an election, `change` waits its turn, and is tried on a draft first."""
         try:
-            yield
+            has_changed = await self._runtime.change(change)
         except ValidationError as error:
             first = error.errors()[0]
             key = "name" if first["loc"][-1] == "[key]" else first["loc"][-1]
             cause = first["msg"].removeprefix("Value error, ")
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"{key}: {cause}") from None
-        if self._runtime.apply_overlay():
+        except StoreError as error:
+            raise RpcError(StatusCode.UNAVAILABLE, f"not changed, since it was not stored: {error}") from None
+        except TooLarge as error:
+            raise RpcError(StatusCode.RESOURCE_EXHAUSTED, f"not changed: {error}") from None
+        except Unreadable as error:
+            cause = f"not changed, since that would overwrite the stored changes: {error}"
+            raise RpcError(StatusCode.FAILED_PRECONDITION, cause) from None
+        if has_changed:
             log.info("Changed at run time: %s", what)
 
     def _existing_pool(self, name: str) -> str:

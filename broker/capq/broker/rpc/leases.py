@@ -8,7 +8,7 @@ from time import monotonic
 import anyio
 from grpc import StatusCode
 
-from capq.broker.rpc import RpcError
+from capq.broker.rpc import RpcError, standing_by
 from capq.broker.runtime import Runtime
 from capq.protocol import messages
 from capq.protocol.addresses import replica_url
@@ -43,6 +43,8 @@ class LeaseMethods:
         answer = await self._wait(lease_id, self._acquire(request, lease_id), ttl_s)
         if isinstance(answer, Refusal):
             raise RpcError(_CODES.get(answer.reason, StatusCode.INVALID_ARGUMENT), answer.message)
+        if self._core.is_standby:
+            raise standing_by()
         if not isinstance(answer, Grant):
             raise RpcError(StatusCode.ABORTED, "the lease was released while it waited")
         waited_s = monotonic() - asked_at

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from itertools import chain
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -17,7 +19,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from capq.broker.access import Role, role_of
-from capq.broker.rpc import RpcError
+from capq.broker.core.broker import Broker
+from capq.broker.rpc import RpcError, standing_by
 from capq.broker.rpc.administration import AdministrationMethods
 from capq.broker.rpc.inspection import InspectionMethods
 from capq.broker.rpc.leases import LeaseMethods
@@ -48,12 +51,12 @@ async def grpc_server(
     groups = (
         SessionMethods(runtime, admits_frontends=admits_frontends),
         LeaseMethods(runtime),
-        InspectionMethods(runtime.core),
+        InspectionMethods(runtime.observer),
         AdministrationMethods(runtime),
         RegistrationMethods(runtime.discovery),
     )
     handlers = {
-        method.name: _handler(method, getattr(group, method.name), settings)
+        method.name: _handler(method, getattr(group, method.name), settings, runtime.core)
         for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods
         for group in groups
         if hasattr(group, method.name)
@@ -62,7 +65,6 @@ async def grpc_server(
         handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)], options=SERVER_OPTIONS
     )
     checks = health.aio.HealthServicer()
-    await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
@@ -75,17 +77,28 @@ async def grpc_server(
             server.add_insecure_port(f"unix:{own_socket}")
     except RuntimeError:
         raise OSError("gRPC could not bind the address") from None
-    await server.start()
+    reporting = asyncio.create_task(_report_role(runtime, checks))
     try:
+        await server.start()
         yield port
     finally:
+        reporting.cancel()
         with anyio.CancelScope(shield=True):
             runtime.close_links()  # gRPC would log a traceback for each call that it has to cancel
             await server.stop(STOP_S)
 
 
+async def _report_role(runtime: Runtime, checks: health.aio.HealthServicer) -> None:
+    """Callers find the leader by this. The server as a whole, which has no name, always serves."""
+    states = health_pb2.HealthCheckResponse
+    while True:
+        runtime.role_changed.clear()
+        await checks.set(SERVICE, states.NOT_SERVING if runtime.core.is_standby else states.SERVING)
+        await runtime.role_changed.wait()
+
+
 def _handler(
-    method: MethodDescriptor, behaviour: Callable[..., Awaitable[Any]], settings: BrokerConfig
+    method: MethodDescriptor, behaviour: Callable[..., Awaitable[Any]], settings: BrokerConfig, core: Broker
 ) -> grpc.RpcMethodHandler[Any, Any]:
     """A method that streams its answers gets the context too, and writes them there."""
     needed = Role.READER if hasattr(InspectionMethods, method.name) else Role.OPERATOR
@@ -93,6 +106,12 @@ def _handler(
     async def call(request: Any, context: Context) -> Any:
         try:
             _check_role(context, settings, needed)
+            if needed is Role.OPERATOR and not core.leads(monotonic()):
+                if hasattr(RegistrationMethods, method.name):
+                    # Noted, for when it leads. Still refused, so that the caller goes on to the leader.
+                    with suppress(RpcError):
+                        await behaviour(request)
+                raise standing_by()
             return await (behaviour(request, context) if method.server_streaming else behaviour(request))
         except RpcError as error:
             await context.abort(error.code, str(error))

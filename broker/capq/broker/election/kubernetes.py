@@ -1,0 +1,144 @@
+"""A Kubernetes Lease, used as client-go uses it, and a Secret for the changes, since they may hold keys.
+
+The API server never ends a Lease. A standby takes it once it has seen it unchanged for its duration by
+the standby's own clock, so no two clocks need to agree on the time of day.
+"""
+
+from __future__ import annotations
+
+import secrets
+from base64 import b64decode, b64encode
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import aiohttp
+import anyio
+import msgspec
+
+from capq.broker.election.store import Holder, Stored, StoreError
+from capq.broker.kubernetes import KubernetesError, api_client
+from capq.config.election import Venue
+
+if TYPE_CHECKING:
+    from kubernetes_asyncio.client import ApiClient
+
+Document = dict[str, Any]
+
+CHANGES_KEY = "changes.json"
+WRITE_ANNOTATION = "capq/write"
+
+
+class KubernetesStore:
+    def __init__(self, venue: Venue, identity: str, lease_s: int, timeout_s: float) -> None:
+        (namespace,) = venue.places
+        self._lease_path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{venue.name}"
+        self._secret_path = f"/api/v1/namespaces/{namespace}/secrets/{venue.name}-changes"
+        self._identity = identity
+        self._lease_s = lease_s
+        self._timeout_s = timeout_s
+        self._seen: Document | None = None  # the Lease's spec
+        self._seen_at = 0.0
+        self._client: ApiClient | None = None
+        self._connecting = anyio.Lock()
+        self._connection = AsyncExitStack()
+
+    async def claim(self) -> Holder:
+        lease = await self._get(self._lease_path)
+        spec = lease.get("spec") or {}
+        if spec != self._seen:
+            self._seen, self._seen_at = spec, monotonic()
+        holder, now = spec.get("holderIdentity") or "", datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        renewal = {"holderIdentity": self._identity, "leaseDurationSeconds": self._lease_s, "renewTime": now}
+        if holder != self._identity:
+            if holder and monotonic() < self._seen_at + spec.get("leaseDurationSeconds", self._lease_s):
+                return Holder(holder)
+            renewal |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
+        is_ours = await self._put(self._lease_path, lease | {"spec": spec | renewal})
+        return Holder(self._identity, is_us=True) if is_ours else Holder("")
+
+    async def resign(self) -> None:
+        # A renewal that was cancelled may land between the read and the write.
+        while self._seen is not None and self._is_ours(lease := await self._get(self._lease_path)):
+            del lease["spec"]["holderIdentity"]
+            if await self._put(self._lease_path, lease):
+                return
+
+    async def read(self) -> Stored:
+        secret = await self._get(self._secret_path)
+        return Stored(b64decode(secret.get("data", {}).get(CHANGES_KEY) or ""), _version(secret))
+
+    async def write(self, data: bytes, version: str) -> bool:
+        """No transaction spans two objects. But a new leader writes the Secret before it trusts what it
+        read, so whoever read the Secret and then found the Lease its own is either first, or refused."""
+        secret = await self._get(self._secret_path)
+        if _version(secret) != version or not self._is_ours(await self._get(self._lease_path)):
+            return False
+        # A write that changes nothing would keep its version.
+        secret["metadata"].setdefault("annotations", {})[WRITE_ANNOTATION] = secrets.token_hex(8)
+        secret.setdefault("data", {})[CHANGES_KEY] = b64encode(data).decode()
+        return await self._put(self._secret_path, secret)
+
+    async def close(self) -> None:
+        self._client = None
+        await self._connection.pop_all().aclose()
+
+    def _is_ours(self, lease: Document) -> bool:
+        return bool((lease.get("spec") or {}).get("holderIdentity") == self._identity)
+
+    async def _get(self, path: str) -> Document:
+        """One that does not exist comes back empty, with no version."""
+        return await self._call("GET", path, None, unless=404) or {"metadata": {"name": _split(path)[1]}}
+
+    async def _put(self, path: str, document: Document) -> bool:
+        """False if someone else has written it since it was read."""
+        method, path = ("PUT", path) if _version(document) else ("POST", _split(path)[0])
+        return await self._call(method, path, document, unless=409) is not None
+
+    async def _call(self, method: str, path: str, body: Document | None, unless: int) -> Document | None:
+        try:
+            client = await self._connected()
+            with anyio.fail_after(self._timeout_s):
+                response = await client.call_api(
+                    path,
+                    method,
+                    header_params={"Accept": "application/json", "Content-Type": "application/json"},
+                    body=body,
+                    auth_settings=["BearerToken"],
+                    _preload_content=False,
+                )
+                async with response:
+                    answer = await response.read()
+        except KubernetesError as error:
+            raise StoreError(str(error)) from None
+        except TimeoutError:
+            raise StoreError("the Kubernetes API did not answer in time") from None
+        except (aiohttp.ClientError, OSError) as error:
+            await self.close()  # its authority may have changed
+            raise StoreError(f"the Kubernetes API cannot be reached ({error})") from None
+        if response.status == unless:
+            return None
+        if response.status == 401:
+            await self.close()  # its credentials may have expired
+        try:
+            document = msgspec.json.decode(answer, type=Document)
+        except msgspec.MsgspecError:
+            raise StoreError(f"the Kubernetes API answered {response.status} without JSON") from None
+        if response.status >= 300 or "metadata" not in document:
+            raise StoreError(f"the Kubernetes API said: {document.get('message', response.status)}")
+        return document
+
+    async def _connected(self) -> ApiClient:
+        async with self._connecting:
+            self._client = self._client or await self._connection.enter_async_context(api_client())
+            return self._client
+
+
+def _version(document: Document) -> str:
+    return str(document["metadata"].get("resourceVersion", ""))
+
+
+def _split(path: str) -> tuple[str, str]:
+    collection, _, name = path.rpartition("/")
+    return collection, name

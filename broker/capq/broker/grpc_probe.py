@@ -42,6 +42,8 @@ def _channel(access: ReplicaInfo) -> grpc.aio.Channel:
         ("grpc.use_local_subchannel_pool", 1),  # or it would inherit the last probe's back-off
         ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
     ]
+    if access.tls_name:
+        options.append(("grpc.ssl_target_name_override", access.tls_name))
     tls = replica_files(access) if parts.scheme == "https" else None
     channel: grpc.aio.Channel = open_channel(grpc.aio, target, tls, options)
     return channel

@@ -1,14 +1,18 @@
-"""Run-time changes to pools, laid over the configuration.
+"""What discovery finds, and then run-time changes, laid over the configuration.
 
-They live in memory, so a restart drops them. A reload drops only those whose own entry changed in
-the file: what the operator wrote last wins.
+A reload drops only those changes whose own entry changed in the file: what the operator wrote last wins.
+A change to a discovered replica has no `url`, so it can amend that replica but never bring it back.
 """
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from capq.config.pools import PoolConfig, ReplicaConfig
+from pydantic import ValidationError
+
+from capq.config.pools import DiscoveringPoolConfig, PoolConfig, ReplicaConfig
 from capq.config.schema import Config
 from capq.config.sources import merged
 from capq.config.tenants import TenantConfig
@@ -19,54 +23,89 @@ Fields = dict[str, Any]
 
 class Overlay:
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self.config = config
         self.pool_changes: dict[str, Fields | None] = {}  # None: removed
         self.replica_changes: dict[str, dict[str, Fields | None]] = {}  # by pool, then by replica key
+        self._discovered: dict[str, dict[str, ReplicaConfig]] = {}  # likewise
+        self._settled: set[str] = set()  # the pools whose discovery has answered
 
     @property
     def tenants(self) -> dict[str, TenantConfig]:
-        return self._config.tenants
+        return self.config.tenants
 
     def pools(self) -> dict[str, PoolConfig]:
-        names = dict.fromkeys([*self._config.pools, *self.pool_changes])
+        names = dict.fromkeys([*self.config.pools, *self.pool_changes])
         return {name: self._pool(name) for name in names if self.pool_changes.get(name, {}) is not None}
+
+    def draft(self) -> Overlay:
+        """A copy to try changes on."""
+        draft = copy.copy(self)
+        draft.pool_changes = dict(self.pool_changes)
+        draft.replica_changes = {pool: dict(changes) for pool, changes in self.replica_changes.items()}
+        return draft
+
+    def forget_changes(self) -> None:
+        self.pool_changes, self.replica_changes = {}, {}
+
+    def discovered(self, pool: str) -> dict[str, ReplicaConfig]:
+        return self._discovered.get(pool, {})
+
+    def set_discovered(self, pool: str, found: Mapping[str, ReplicaConfig], *, is_settled: bool) -> bool:
+        """Says whether that is news."""
+        is_news = (self.discovered(pool), pool in self._settled) != (found, is_settled)
+        self._discovered[pool] = dict(found)
+        (self._settled.add if is_settled else self._settled.discard)(pool)
+        return is_news
+
+    def keep_discovered(self, pools: Collection[str]) -> None:
+        self._discovered = {pool: found for pool, found in self._discovered.items() if pool in pools}
+        self._settled.intersection_update(pools)
+
+    def changed_but_absent(self, pool: str) -> list[str]:
+        """The keys of changes that are left from discovered replicas."""
+        changes, found = self.replica_changes.get(pool, {}), self.discovered(pool)
+        keys = [key for key, fields in changes.items() if key not in found and "url" not in (fields or ())]
+        listed = _entries(self._current(pool)) if keys else {}
+        return [key for key in keys if key not in listed]
 
     def set_pool(self, name: str, fields: Fields) -> None:
         """Raises pydantic's ValidationError, and then changes nothing."""
         earlier = self.pool_changes.get(name, {})
         if earlier is None:  # it was removed, so it comes back empty
-            earlier = {"replicas": ()}
+            earlier = {"replicas": (), "discovery": None}
         whole = merged(self._base(name, earlier).model_dump(), fields)
         checked = Config.model_validate({"pools": {name: whole}}).pools[name]
+        _check_file(checked, self.config.pools.get(name))
         self.pool_changes[name] = earlier | {key: getattr(checked, key) for key in fields}
         if "replicas" in fields:  # its own list now says which exist; a drain still holds
             changes, listed = self.replica_changes.get(name, {}), _entries(checked)
             self.replica_changes[name] = {
-                key: each for key, each in changes.items() if each and key in listed
+                key: each
+                for key, each in changes.items()
+                if (each if key in listed else key in self.discovered(name))
             }
 
     def remove_pool(self, name: str) -> None:
         self.replica_changes.pop(name, None)
-        _remove(self.pool_changes, name, name in self._config.pools)
+        _remove(self.pool_changes, name, name in self.config.pools)
 
     def set_replica(self, pool: str, fields: Fields) -> None:
-        protocol = self._base(pool, self.pool_changes.get(pool)).protocol
+        protocol = self._current(pool).protocol
         (entry,) = PoolConfig.model_validate({"protocol": protocol, "replicas": [fields]}).replicas
         fields = entry.model_dump(exclude_unset=True)
         changes, key = self.replica_changes.setdefault(pool, {}), replica_key(fields["url"])
         earlier = changes.get(key, {})
+        if key in self.discovered(pool):
+            del fields["url"]
         changes[key] = (earlier if earlier is not None else {"drained": False}) | fields
 
     def remove_replica(self, pool: str, url: str) -> None:
         key = replica_key(url)
-        _remove(
-            self.replica_changes.setdefault(pool, {}),
-            key,
-            key in _entries(self._base(pool, self.pool_changes.get(pool))),
-        )
+        is_beneath = key in self.discovered(pool) or key in _entries(self._current(pool))
+        _remove(self.replica_changes.setdefault(pool, {}), key, is_beneath)
 
     def rebase(self, config: Config) -> None:
-        old, self._config = self._config, config
+        old, self.config = self.config, config
         for name, fields in list(self.pool_changes.items()):
             was, now = old.pools.get(name), config.pools.get(name)
             if fields and was and now:
@@ -84,28 +123,53 @@ class Overlay:
                 del self.replica_changes[name]
 
     def _base(self, name: str, fields: Fields | None) -> PoolConfig:
-        in_file = self._config.pools.get(name) or PoolConfig(**dict(self._config.defaults))
+        in_file = self.config.pools.get(name) or PoolConfig(**dict(self.config.defaults))
         return in_file.model_copy(update=fields)
 
+    def _current(self, name: str) -> PoolConfig:
+        return self._base(name, self.pool_changes.get(name))
+
+    def _with_discovered(self, name: str) -> PoolConfig:
+        """An entry in the pool's own list wins over a discovered one."""
+        pool = self._current(name)
+        if pool.discovery is None:
+            return pool
+        listed = _entries(pool)
+        found = (entry for key, entry in sorted(self.discovered(name).items()) if key not in listed)
+        kind = PoolConfig if name in self._settled else DiscoveringPoolConfig
+        fields: Fields = dict(pool, replicas=(*pool.replicas, *found))
+        return kind.model_construct(**fields)
+
     def _pool(self, name: str) -> PoolConfig:
-        base = self._base(name, self.pool_changes.get(name))
-        changes = self.replica_changes.get(name, {})
+        base, changes = self._with_discovered(name), self.replica_changes.get(name)
+        if not changes:
+            return base
         kept = [entry for entry in base.replicas if replica_key(entry.url) not in changes]
-        entries = _entries(base) if changes else {}
+        entries = _entries(base)
         changed = [
             entries[key].model_copy(update=fields)
             if key in entries
             else ReplicaConfig.model_construct(**fields)
             for key, fields in changes.items()
-            if fields is not None
+            if fields is not None and (key in entries or "url" in fields)
         ]
         place = {key: index for index, key in enumerate(entries)}
         replicas = sorted(kept + changed, key=lambda entry: place.get(replica_key(entry.url), len(place)))
         return base.model_copy(update={"replicas": tuple(replicas)})
 
 
-def _remove(changes: dict[str, Fields | None], key: str, is_in_file: bool) -> None:
-    if is_in_file:
+def _check_file(pool: PoolConfig, in_file: PoolConfig | None) -> None:
+    """Else a caller could read any file on the broker's host, a line at a time, from the errors."""
+    allowed = in_file and in_file.discovery and in_file.discovery.file
+    if pool.discovery and pool.discovery.file not in (None, allowed):
+        cause = ValueError("only the broker's configuration may name a `file`")
+        raise ValidationError.from_exception_data(
+            "pool", [{"type": "value_error", "loc": ("discovery",), "input": "", "ctx": {"error": cause}}]
+        )
+
+
+def _remove(changes: dict[str, Fields | None], key: str, is_beneath: bool) -> None:
+    if is_beneath:
         changes[key] = None
     else:
         changes.pop(key, None)

@@ -82,7 +82,7 @@ class _Prober:
         self._flush = flush
         self._http = http
         self._facts_due_at = -math.inf
-        self._has_searched = self._has_warned = False
+        self._has_searched = False
 
     async def run(self, delay_s: float) -> None:
         with self.scope:
@@ -137,8 +137,9 @@ class _Prober:
             status, body = await self._get("/v1/models")
             if status == 503:
                 return  # it is still loading
-            if status in (401, 403) and not self._has_warned:
-                self._has_warned = True
+            health = self._replica.health
+            had_refused, health.refuses_key = health.refuses_key, status in (401, 403)
+            if health.refuses_key and not had_refused:
                 log.warning(
                     "Replica %s answered %d for its models; check its api_key", self._replica.url, status
                 )
@@ -162,6 +163,7 @@ class _Prober:
         url = access.advertised_url or access.url
         options: Any = {"headers": access.headers, "proxy": proxy_for(url, access.proxy) or None}
         if url.startswith("https:"):
+            options["server_hostname"] = access.tls_name or None
             try:
                 options["ssl"] = client_context(replica_files(access), "http/1.1")
             except OSError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -43,14 +44,7 @@ class Document:
         return value is not None
 
     def read(self, path: Path) -> None:
-        try:
-            with path.expanduser().open("rb") as file:
-                data = file.read(MOST_FILE_BYTES + 1)
-        except OSError as error:
-            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-        if len(data) > MOST_FILE_BYTES:
-            raise ConfigError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB")
-        tree = self._parse(data, (), f"{path}:{{line}}")
+        tree = self.parse(file_bytes(path), (), f"{path}:{{line}}")
         if not isinstance(tree, dict | None):
             raise ConfigError(f"{path}:1: expected `key: value` lines at the top of the file")
         self.tree = tree or {}
@@ -59,7 +53,7 @@ class Document:
         """A text in brackets or braces is read as YAML."""
         self._origins = {k: o for k, o in self._origins.items() if k[: len(key)] != key}
         if isinstance(value, str) and re.match(r"\[(?![\da-f]*:[\da-f]*:)|\{", value):  # but not IPv6
-            value = self._parse(value.encode(errors="replace"), key, origin)
+            value = self.parse(value.encode(errors="replace"), key, origin)
         parent: Any = self.tree
         for depth, name in enumerate(key, start=1):
             if isinstance(parent, list) and str(name).isdecimal() and int(name) < len(parent):
@@ -72,9 +66,13 @@ class Document:
                 parent[name], self._origins[key] = value, origin
             parent = parent[name]
 
-    def _parse(self, data: bytes, key: Key, place: str) -> Any:
+    def nest(self, name: str) -> None:
+        """Takes all that was parsed to stand under this key."""
+        self._origins = {(name, *key): origin for key, origin in self._origins.items()}
+
+    def parse(self, data: bytes, key: Key, place: str) -> Any:
         try:
-            loader = yaml.SafeLoader(data)
+            loader = yaml.SafeLoader(_untabbed_json(data))
             node = loader.get_single_node()
             return node and self._value(loader, node, key, place)
         except yaml.MarkedYAMLError as error:
@@ -125,8 +123,28 @@ class Document:
         return str(value)
 
 
+def file_bytes(path: Path) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MOST_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MOST_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB")
+    return data
+
+
 def dotted(key: Key) -> str:
     return "".join(f"[{name}]" if isinstance(name, int) else f".{name}" for name in key).removeprefix(".")
+
+
+def _untabbed_json(data: bytes) -> bytes:
+    """JSON may be indented with tabs, which PyYAML refuses. It has none inside its strings."""
+    try:
+        json.loads(data)
+    except ValueError:
+        return data
+    return data.decode(json.detect_encoding(data)).replace("\t", " ").encode(errors="replace")
 
 
 def _at(place: str, line: int) -> str:

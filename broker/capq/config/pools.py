@@ -34,6 +34,7 @@ from capq.protocol.addresses import http_url
 
 DEFAULT_CAPACITY = 64
 DEFAULT_POOL = "default"
+MOST_REPLICAS = 10_000  # in a pool
 
 
 class ReplicaConfig(Section):
@@ -169,7 +170,9 @@ class PoolConfig(PoolSettings):
 
     protocol: Literal["http", "grpc", "none"] = "http"
     """How frontends call its replicas. With `none`, only clients take tokens, and nothing is probed."""
-    replicas: Annotated[tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=10_000)] = ()
+    replicas: Annotated[
+        tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=MOST_REPLICAS)
+    ] = ()
     """URLs, or entries with their own settings."""
     discovery: DiscoveryConfig | None = None
     route_prefix: PathPrefix = "/"

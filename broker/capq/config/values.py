@@ -8,46 +8,19 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from capq.config.quantities import seconds, size
 from capq.protocol.addresses import at_address, broker_addresses, http_url, replica_url
 from capq.protocol.proxies import proxy_setting
 
-LONGEST_QUANTITY = 40
-
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
-}
-_QUANTITY = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
-def _quantity(text: str, units: dict[str, float] | dict[str, int], expected: str) -> float:
-    """Sums the parts of a text such as `1m30s`."""
-    parts = _QUANTITY.findall(text.lower())
-    ambiguous = len(parts) > 1 and not all(unit for _, unit in parts)
-    if (
-        not parts
-        or ambiguous
-        or len(text) > LONGEST_QUANTITY
-        or _QUANTITY.sub("", text.lower())
-        or any(u not in units for _, u in parts)
-    ):
-        raise ValueError(f"expected {expected}, not {text[:LONGEST_QUANTITY]!r}")
-    return sum(float(number) * units[unit] for number, unit in parts)
-
-
 def _seconds(value: object) -> object:
-    if isinstance(value, str):
-        return _quantity(value, _SECONDS, "a duration such as 500ms, 30s or 5m")
-    return value
+    return seconds(value) if isinstance(value, str) else value
 
 
 def _bytes(value: object) -> object:
-    if isinstance(value, str):
-        return int(_quantity(value, _BYTES, "a size such as 64KiB, 32MiB or 1GiB"))
-    return value
+    return size(value) if isinstance(value, str) else value
 
 
 def _path(text: str) -> str:
@@ -100,9 +73,7 @@ def _file(text: str) -> str:
 
 def listed(value: object) -> object:
     """One item, or several with commas between them, may stand for a list."""
-    if isinstance(value, str):
-        return [item for item in re.split(r"[,\s]+", value) if item]
-    return value
+    return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 import click
@@ -15,6 +19,8 @@ if TYPE_CHECKING:
     from capq.v1.broker_pb2 import PoolStatus
 
 POLL_S = 0.2
+RENEW_S = 3.0  # within a new broker's recovery window, whatever the TTL
+RETRY_S = 0.5
 _CAPACITY = click.IntRange(1, 10_000_000)
 _url = click.argument("url", type=replica_url)
 _name = click.argument("name")
@@ -23,7 +29,15 @@ _pool = click.option("--pool", metavar="NAME", help="[default: each pool that ha
 _wait = click.option("--wait", is_flag=True, help="Return only when its last request has ended.")
 
 
-@click.group(short_help="Add, remove, resize or drain a replica while the broker runs.")
+def _ttl_s(text: str) -> float:
+    from capq.config.quantities import seconds
+
+    if not 1 <= (ttl_s := seconds(text)) <= 3600:
+        raise ValueError("expected from 1s to 1h")
+    return ttl_s
+
+
+@click.group(short_help="Add, register, remove, resize or drain a replica while the broker runs.")
 def replica() -> None:
     """Change a replica while the broker runs.
 
@@ -40,6 +54,52 @@ def add_replica(url: str, pool: str | None, capacity: int | None, remote: Remote
     """Add a replica. It gets requests once a probe passes."""
     remote.call("SetReplica", url=url, pool=pool, capacity=capacity)
     click.echo(f"{url} is in the pool, and gets requests while its probes pass")
+
+
+@replica.command("register")
+@_url
+@click.option("--pool", metavar="NAME", help="[default: the only pool that takes registrations]")
+@click.option("--capacity", type=_CAPACITY, metavar="N", help="[default: the pool's]")
+@click.option("--zone", metavar="NAME", help="Where the replica stands.")
+@click.option(
+    "--ttl",
+    "ttl_s",
+    type=_ttl_s,
+    metavar="DURATION",
+    default="30s",
+    show_default=True,
+    help="How long it stays if this command dies.",
+)
+@click.option("--wait", is_flag=True, help="After SIGTERM, exit only when its last request has ended.")
+@broker_option
+def register_replica(
+    url: str,
+    pool: str | None,
+    capacity: int | None,
+    zone: str | None,
+    ttl_s: float,
+    wait: bool,
+    remote: Remote,
+) -> None:
+    """Keep a replica in a pool while this runs beside it. SIGTERM takes it out.
+
+    The pool needs `discovery: {registration: true}`. This command outlives brokers, and may start first.
+    """
+    said = ""
+    with _stop_signals() as is_told_to_stop:
+        pause_s = 0.0
+        while not is_told_to_stop(pause_s):
+            try:
+                remote.call_all(
+                    "RegisterReplica", url=url, pool=pool, capacity=capacity, zone=zone, ttl_s=ttl_s
+                )
+                news, pause_s = f"Registered {url}", min(RENEW_S, ttl_s / 3)
+            except click.ClickException as error:
+                news, pause_s = f"Cannot register {url}, and will go on trying: {error.message}", RETRY_S
+            if news != said:
+                click.echo(said := news, err=True)
+    remote.call_all("DeregisterReplica", url=url, pool=pool)
+    _report_drain(remote, url, partial(_open_on, url), wait)
 
 
 @replica.command("remove")
@@ -69,11 +129,7 @@ def resize_replica(url: str, capacity: int, remote: Remote) -> None:
 def drain_replica(url: str, wait: bool, remote: Remote) -> None:
     """Send a replica no new requests."""
     remote.call("SetReplica", url=url, drained=True, must_exist=True)
-
-    def open_in(pool: PoolStatus) -> int:
-        return sum(each.in_flight for each in pool.replicas if replica_key(each.url) == replica_key(url))
-
-    _report_drain(remote, url, open_in, wait)
+    _report_drain(remote, url, partial(_open_on, url), wait)
 
 
 @replica.command("undrain")
@@ -140,6 +196,27 @@ def undrain_pool(name: str, remote: Remote) -> None:
     """Take a drained pool's requests again."""
     remote.call("SetPool", name=name, drained=False, must_exist=True)
     click.echo(f"Pool {name} takes requests again")
+
+
+@contextmanager
+def _stop_signals() -> Iterator[Callable[[float], bool]]:
+    """Yields a way to wait some seconds for one. After the block, the next one ends the process."""
+    signals: SimpleQueue[bool] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
+
+    def wait(seconds: float) -> bool:
+        try:
+            return signals.get(timeout=seconds)
+        except Empty:
+            return False
+
+    earlier = {n: signal.signal(n, lambda *_: signals.put(True)) for n in (signal.SIGTERM, signal.SIGINT)}
+    yield wait
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+
+
+def _open_on(url: str, pool: PoolStatus) -> int:
+    return sum(each.in_flight for each in pool.replicas if replica_key(each.url) == replica_key(url))
 
 
 def _report_drain(remote: Remote, what: str, open_in: Callable[[PoolStatus], int], wait: bool) -> None:

@@ -38,6 +38,7 @@ def replica_access(url: str, entries: list[tuple[Pool, ReplicaConfig]]) -> Repli
         tls_ca=tls.ca,
         tls_cert=tls.cert,
         tls_key=tls.key,
+        tls_name=_first([each.tls_name for each in own]),
     )
 
 
@@ -70,6 +71,7 @@ def pool_route(pool: Pool) -> PoolRoute:
         outside_router_gets_body=bool(router and router.send_body),
         outside_router_timeout_s=router.timeout if router else 0.0,
         drained=settings.drained,
+        discovering=settings.is_discovering,
     )
 
 

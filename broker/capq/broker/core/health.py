@@ -30,6 +30,7 @@ class ReplicaHealth:
         self._down_for = self._ejected_for = ""
         self.passing: bool | None = None  # None until the first probe ends
         self.was_ever_up = False
+        self.refuses_key = False  # when it was last asked for its models
         self.progress_at = -math.inf
         self.failures = 0
         self.ejections = 0

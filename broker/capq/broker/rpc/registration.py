@@ -2,9 +2,56 @@
 
 from __future__ import annotations
 
+from time import monotonic
+
+from grpc import StatusCode
+
 from capq.broker.discovery import Discovery
+from capq.broker.discovery.registrations import Registrations
+from capq.broker.discovery.source import DiscoveryError
+from capq.broker.rpc import RpcError
+from capq.broker.rpc.leases import DEFAULT_TTL_S, LONGEST_TTL_S, canonical_url
+from capq.config.pools import ReplicaConfig
+from capq.v1 import broker_pb2 as pb
+
+LONGEST_ZONE = 256
 
 
 class RegistrationMethods:
     def __init__(self, discovery: Discovery) -> None:
         self._discovery = discovery
+
+    async def RegisterReplica(self, request: pb.RegisterReplicaRequest) -> pb.RegisterReplicaResponse:
+        registrations, ttl_s = self._registrations(request.pool), request.ttl_s or DEFAULT_TTL_S
+        url, capacity = canonical_url(request.url), request.capacity if request.HasField("capacity") else None
+        if not 0 < ttl_s <= LONGEST_TTL_S:
+            raise RpcError(StatusCode.INVALID_ARGUMENT, f"ttl_s must be between 0 and {LONGEST_TTL_S:g}")
+        if not (registrations.protocol == "none" or url.startswith(("http://", "https://"))):
+            raise RpcError(StatusCode.INVALID_ARGUMENT, f"url: {url!r} must start with http:// or https://")
+        if len(request.zone) > LONGEST_ZONE:
+            raise RpcError(StatusCode.INVALID_ARGUMENT, f"zone: at most {LONGEST_ZONE} characters")
+        try:
+            replica = ReplicaConfig(url=url, capacity=capacity, zone=request.zone)
+            is_news = registrations.add(replica, ttl_s, monotonic())
+        except ValueError:
+            raise RpcError(StatusCode.INVALID_ARGUMENT, "capacity: from 1 to 10,000,000") from None
+        except DiscoveryError as error:
+            raise RpcError(StatusCode.RESOURCE_EXHAUSTED, str(error)) from None
+        if is_news:
+            await self._discovery.until_applied()
+        return pb.RegisterReplicaResponse(ttl_s=ttl_s)
+
+    async def DeregisterReplica(self, request: pb.DeregisterReplicaRequest) -> pb.DeregisterReplicaResponse:
+        self._registrations(request.pool).remove(canonical_url(request.url))
+        await self._discovery.until_applied()
+        return pb.DeregisterReplicaResponse()
+
+    def _registrations(self, pool: str) -> Registrations:
+        pools = self._discovery.registrations()
+        if pool in pools or (not pool and len(pools) == 1):
+            return pools[pool or next(iter(pools))]
+        if not pools:
+            cause = "no pool takes registrations; set `discovery: {registration: true}` on one"
+            raise RpcError(StatusCode.FAILED_PRECONDITION, cause)
+        cause = f"there is no pool {pool[:256]!r} that takes registrations" if pool else "name a pool"
+        raise RpcError(StatusCode.NOT_FOUND, f"{cause}; those that take them are: {', '.join(pools)}")

@@ -1,0 +1,37 @@
+"""What all sources of replicas have in common."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+from capq.config.pools import MOST_REPLICAS, ReplicaConfig
+from capq.protocol.addresses import DEFAULT_PORTS, join, replica_key
+
+Found = dict[str, ReplicaConfig]  # by replica key
+Answers = AsyncGenerator[Found, None]
+"""The whole list, again whenever it may have changed. It ends only by raising DiscoveryError."""
+
+
+class DiscoveryError(Exception):
+    """Its text is for people, and stays the same while the cause does, so that it is logged once."""
+
+
+def by_key(replicas: Iterable[ReplicaConfig]) -> Found:
+    found: Found = {}
+    for replica in replicas:
+        found.setdefault(replica_key(replica.url), replica)
+    if len(found) > MOST_REPLICAS:
+        raise DiscoveryError(f"it names more than {MOST_REPLICAS} replicas")
+    return found
+
+
+def at_ip(scheme: str, ip: str, port: int, path: str, host_name: str, **fields: Any) -> ReplicaConfig:
+    """One of the servers behind a name. Its address tells it apart, but its certificate is for the name."""
+    if scheme == "https":
+        host = host_name if port == DEFAULT_PORTS[scheme] else join(host_name, port)
+        fields |= {"tls_name": host_name, "headers": {"host": host}}
+    try:
+        return ReplicaConfig(url=f"{scheme}://{join(ip, port)}{path}", **fields)
+    except ValueError:
+        raise DiscoveryError(f"{host_name} at {join(ip, port)} is not an address to call") from None

@@ -94,6 +94,10 @@ class FrontendConfig(Section):
         ip_network("::1/128"),
     )
     """The addresses or networks from which that header is believed."""
+    access_log: str | None = None
+    """A file to append a line of JSON to for each request, or `-` for standard output."""
+    traces: bool = False
+    """Send OpenTelemetry traces to where the `OTEL_*` variables say. Needs the extra `otel`."""
     tls: ServerTls = ServerTls()
     broker_tls: Tls = Tls()
     limits: Limits = Limits()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from capq.protocol.addresses import replica_key, replica_url
 from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
@@ -24,7 +26,8 @@ class RouteTable:
 
     def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
         """A broker that has just started may yet be told of the pools that were added at run time."""
-        self.pools = (self.pools if keep_others else {}) | {pool.name: pool for pool in routes.pools}
+        told = {pool.name: self._with_known_replicas(pool) for pool in routes.pools}
+        self.pools = (self.pools if keep_others else {}) | told
         pools = self.pools.values()
         urls = [url for pool in pools for url in pool.replicas]
         self.replicas = {url: self.replicas.get(url) or ReplicaInfo(url) for url in urls}
@@ -60,7 +63,11 @@ class RouteTable:
         """The pool for a model: one that lists it, else a lone pool, else one that lists nothing."""
         if len(pools) == 1:
             return pools[0]
-        able = [pool for pool in pools if pool.replicas or pool.fallback or pool.when_down == "wait"]
+        able = [
+            pool
+            for pool in pools
+            if pool.replicas or pool.discovering or pool.fallback or pool.when_down == "wait"
+        ]
         if len(able) == 1:  # adding an empty pool changes no route
             return able[0]
         fitting = [pool for pool in pools if not model or model in self.models_of(pool)]
@@ -71,7 +78,11 @@ class RouteTable:
     def is_starting(self, pools: Sequence[PoolRoute]) -> bool:
         """Whether their model lists may still be incomplete."""
         states = (self.replicas[url].state for pool in pools for url in pool.replicas)
-        return not self.is_populated or ReplicaState.STARTING in states
+        return (
+            not self.is_populated
+            or any(pool.discovering for pool in pools)
+            or ReplicaState.STARTING in states
+        )
 
     def models_of(self, pool: PoolRoute) -> set[str]:
         if (models := self._models.get(pool.name)) is None:
@@ -98,6 +109,12 @@ class RouteTable:
         return next(
             (u for u in pool.replicas if self.replicas[u].name == name or replica_key(u) == key), None
         )
+
+    def _with_known_replicas(self, pool: PoolRoute) -> PoolRoute:
+        """A new broker has not found them yet, and we may need them until it grants."""
+        if pool.discovering and (old := self.pools.get(pool.name)):
+            return replace(pool, replicas=tuple(dict.fromkeys(pool.replicas + old.replicas)))
+        return pool
 
     def _changed(self) -> None:
         self.version += 1

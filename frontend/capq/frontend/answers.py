@@ -47,8 +47,8 @@ _ENDINGS = {api: re.compile(ending) for api, (_, ending) in _SIGNS.items()}
 
 
 @lru_cache(maxsize=64)
-def _media_type(content_type: bytes) -> bytes:
-    return content_type.partition(b";")[0].strip().lower()
+def _media_type(content_type: bytes | None) -> bytes:
+    return (content_type or b"").partition(b";")[0].strip().lower()
 
 
 class Watcher:
@@ -65,10 +65,10 @@ class Watcher:
     )
 
     def __init__(self, api: Api, fields: dict[bytes, bytes]) -> None:
-        kind = _media_type(fields.get(b"content-type", b""))
+        kind = _media_type(fields.get(b"content-type"))
         self.is_stream = kind in (EVENT_STREAM, JSON_LINES)
         self.has_token = not self.is_stream
-        self.tail = b""
+        self.tail = bytearray()
         self._kind = kind if fields.get(b"content-encoding", b"identity") == b"identity" else b""
         self._api = api
         self._opening = b""
@@ -83,7 +83,9 @@ class Watcher:
             self._events += data.count(b"data:")
             if len(self._opening) < OPENING_BYTES:
                 self._opening += data[:OPENING_BYTES]
-        self.tail = (self.tail + data)[-TAIL_BYTES:] if len(data) < TAIL_BYTES else data[-TAIL_BYTES:]
+        self.tail += data[-TAIL_BYTES:]
+        if len(self.tail) > 2 * TAIL_BYTES:  # cutting it for each event would cost more than all the rest
+            del self.tail[:-TAIL_BYTES]
 
     def finds_first_token(self, data: bytes) -> bool:
         """Call before `feed`, until it is true."""
@@ -129,7 +131,7 @@ class Watcher:
         """Empty unless the stream stands between two events: a frame would corrupt half an event."""
         if self._kind == EVENT_STREAM and (not self.tail or _EVENT_END.search(self.tail[-4:])):
             return error.event()
-        return error.line() if self._kind == JSON_LINES and self.tail[-1:] in (b"", b"\n") else b""
+        return error.line() if self._kind == JSON_LINES and bytes(self.tail[-1:]) in (b"", b"\n") else b""
 
     def usage(self) -> Usage:
         text = self._opening + self.tail if self._api is Api.ANTHROPIC else self.tail

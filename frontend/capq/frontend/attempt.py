@@ -39,6 +39,7 @@ class Attempt:
         self._claim = claim
         self._origin = origin
         self._timer = exchange.timer
+        self._awaits_response_id = exchange.endpoint.api is Api.RESPONSES
         self._upstream: Upstream | None = None
         self._head: Head | None = None  # until the client has it
         self._is_replica_slow = False
@@ -91,6 +92,8 @@ class Attempt:
         extra = [(b"x-request-id", exchange.id)]
         if self._origin.info.ranks > 1:
             extra.append((RANK_HEADER, b"%d" % self._claim.rank))
+        if exchange.record:
+            extra += exchange.record.headers_for_replica()
         self.is_sending = True
         if exchange.is_client_slow:
             upstream.pause_answer(True)
@@ -135,7 +138,7 @@ class Attempt:
         if not _OURS.isdisjoint(fields):
             dropped = hop_by_hop(headers, fields, _OURS)
             headers = [header for header in headers if header[0] not in dropped]
-        queue_ms = b"%d" % int(exchange.queued_s * 1000)
+        queue_ms = b"%d" % (exchange.queued_s * 1000)
         headers += (self._origin.label, (b"x-capq-queue-ms", queue_ms), (b"x-request-id", exchange.id))
         if self.watcher.is_stream or b"x-accel-buffering" in fields:
             headers.append((b"x-accel-buffering", fields.get(b"x-accel-buffering", b"no")))
@@ -150,22 +153,18 @@ class Attempt:
             return
         now = self._timer.started_at = monotonic()
         if not watcher.has_token and watcher.finds_first_token(data) and self.status < 300:
-            exchange.worker.driver.first_token(self._claim, now)
-            exchange.worker.metrics.first_token(exchange.pool.name, now - exchange.started_at)
-        if exchange.endpoint.api is Api.RESPONSES and self.status == 200:
+            exchange.first_token(self._claim, now)
+        if self._awaits_response_id and self.status == 200:
             self._pin_response(watcher.find_response_id(data))
         watcher.feed(data)
         if not end:
             exchange.worker.active_replicas.add(self._claim.replica)
             exchange.client.send(head, data, False)
-        elif watcher.is_cut():
+        elif watcher.is_stream and watcher.is_cut():
             exchange.client.send(head, data, False)
             exchange.fail(self._error("its stream ended before the answer did"), Outcome.FAILED)
         else:
-            exchange.finish(
-                self.status,
-                self._outcome(head.headers if head and not trailers else trailers),
-            )
+            exchange.finish(self.status, self._outcome(head.headers if head and not trailers else trailers))
             exchange.client.send(head, data, True, trailers)
 
     def upstream_lost(self, cause: str) -> None:
@@ -183,18 +182,19 @@ class Attempt:
         exchange = self._exchange
         if not data and not end and exchange.endpoint.generates and not self._is_tunnel:
             return False
-        if self.watcher.opens_with_refusal(data) and exchange.retry(
-            Failure.REFUSED, self._error("it is overloaded")
-        ):
+        is_refusal = self.watcher.is_stream and self.watcher.opens_with_refusal(data)
+        if is_refusal and exchange.retry(Failure.REFUSED, self._error("it is overloaded")):
             return False
         self._head, self.status = None, head.status
-        if not self._is_tunnel:
-            self._timer.set("gap", exchange.pool.gap_timeout_s)
-        exchange.upload.drop()
+        if not end:
+            exchange.upload.drop()
+            if not self._is_tunnel:
+                self._timer.set("gap", exchange.pool.gap_timeout_s)
         return True
 
     def _pin_response(self, response_id: bytes | None) -> None:
         if response_id:
+            self._awaits_response_id = False
             held = self._exchange.client = HeldDownstream(self._exchange.client)
             self._exchange.worker.driver.pin(Pin(key_of(response_id), self._claim.replica), held.let_go)
 
@@ -206,9 +206,7 @@ class Attempt:
             return self.watcher.outcome()
         if status in _FULL:
             return Outcome.REFUSED
-        is_malformed = (
-            exchange.endpoint.generates and not exchange.is_parsed
-        )  # llama.cpp answers that with 500
+        is_malformed = exchange.endpoint.generates and not exchange.is_parsed  # llama.cpp answers with 500
         return Outcome.FAILED if status >= 500 and status != 501 and not is_malformed else Outcome.UNSPECIFIED
 
     def _error(self, cause: str) -> HttpError:

@@ -23,6 +23,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
+        self._writes = worker.writes
         self.refusal: HttpError | None = None  # for its first request, which tells what shape to give it
         self.deadline = math.inf
         self.stalled_since = math.inf  # when the client stopped reading
@@ -51,7 +52,7 @@ class Connection(asyncio.Protocol):
                 self.transport.abort()
 
     def write(self, data: bytes) -> None:
-        self.worker.writes.now(self.transport, data)
+        self._writes.now(self.transport, data)
 
     def close(self) -> None:
         """Sends what is buffered first, unless the client does not read it."""

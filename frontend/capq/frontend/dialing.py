@@ -24,6 +24,7 @@ class Address:
         self.scheme, self.authority, self.base_path = parts.scheme, parts.netloc.encode(), parts.path.encode()
         self.host, self.port = parts.hostname or "", parts.port or DEFAULT_PORTS[parts.scheme]
         self.tls = partial(client_context, replica_files(info), alpn) if parts.scheme == "https" else None
+        self.tls_name = info.tls_name or self.host
         self.proxy = urlsplit(proxy) if (proxy := proxy_for(self.url, info.proxy)) else None
         self.proxy_headers: Headers = []
         if self.proxy and self.proxy.username:
@@ -35,8 +36,9 @@ async def dial(address: Address, protocol: asyncio.Protocol, *, is_opaque: bool)
     """By host and port: cancelling a connect on a ready-made socket can close someone else's descriptor."""
     loop, proxy = asyncio.get_running_loop(), address.proxy
     if proxy is None:
+        tls, name = (address.tls(), address.tls_name) if address.tls else (None, None)
         await loop.create_connection(
-            lambda: protocol, address.host, address.port, ssl=address.tls() if address.tls else None
+            lambda: protocol, address.host, address.port, ssl=tls, server_hostname=name
         )
     elif is_opaque or address.tls:
         await _tunnel(address, proxy.hostname or "", proxy.port or DEFAULT_PORTS["http"], protocol)
@@ -63,7 +65,9 @@ async def _tunnel(address: Address, proxy_host: str, proxy_port: int, protocol: 
         transport.write(b"CONNECT %b HTTP/1.1\r\n%b\r\n" % (target, lines))
         await opening.answered
         if address.tls:
-            secured = await loop.start_tls(transport, opening, address.tls(), server_hostname=address.host)
+            secured = await loop.start_tls(
+                transport, opening, address.tls(), server_hostname=address.tls_name
+            )
             assert secured
             transport = secured
         if transport.is_closing():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
 
@@ -28,6 +28,12 @@ class Endpoint:
     is_free: bool = False  # it needs no token
     response_id: str = ""
     lists_models: bool = False
+    is_plain_route: bool = field(init=False)  # nothing comes before its known ending
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "is_plain_route", bool(self.route) and self.path.removesuffix("/") == self.route
+        )
 
 
 MODELS_PATH = "/v1/models"
@@ -59,8 +65,10 @@ _GRPC = re.compile(rb"application/grpc($|[+;])")
 _LONGEST_ROUTE = 256
 
 
-def endpoint_of(target: bytes, fields: dict[bytes, bytes]) -> Endpoint:
+def endpoint_of(target: bytes, fields: dict[bytes, bytes], root_path: bytes = b"") -> Endpoint:
     path = target.partition(b"?")[0]
+    if root_path and (path + b"/").startswith(root_path + b"/"):
+        path = path[len(root_path) :] or b"/"
     if b"te" in fields and _GRPC.match(fields.get(b"content-type", b"")):
         return Endpoint(path.decode("latin-1"), api=Api.GRPC)
     return _cached_endpoint(path) if len(path) <= _LONGEST_ROUTE else _endpoint(path)

@@ -101,6 +101,8 @@ def replica_failed(url: str, cause: str) -> HttpError:
 
 
 def timed_out(timer: str, seconds: float) -> HttpError:
+    if timer == "routes":
+        return HttpError(503, "no_broker", f"the pools are not known after {seconds:g} s; is the broker up?")
     status = {"queue": 503, "head": 408, "body": 408}.get(timer, 504)
     return HttpError(status, f"{timer}_timeout", f"the {timer} timer ran out after {seconds:g} s")
 

@@ -21,6 +21,7 @@ from capq.frontend.attempt import Attempt
 from capq.frontend.endpoints import Api, endpoint_of
 from capq.frontend.errors import HttpError
 from capq.frontend.http import Downstream, Request
+from capq.frontend.records import Record
 from capq.frontend.retries import Failure
 from capq.frontend.timer import Timer
 from capq.frontend.uploads import Upload
@@ -43,7 +44,7 @@ class Exchange:
         self.worker = worker
         self.client = client
         self.request = request
-        self.endpoint = endpoint_of(worker.without_root(request.target), request.fields)
+        self.endpoint = endpoint_of(request.target, request.fields, worker.root_path)
         self.id = worker.request_id(request)
         self.upload = Upload(worker.bodies, request, self.endpoint)
         self.timer = Timer()
@@ -53,6 +54,7 @@ class Exchange:
         self.is_parsed = self.is_client_slow = False
         self._is_read = self._is_finished = self._has_died = False
         self.deadline_s = math.inf  # the longest that the client will wait for a replica to get it
+        self.record: Record | None = None
         self._tenant = _ANYONE
         self._asking: asyncio.Task[None] | None = None
         self._claim: Claim | None = None
@@ -69,10 +71,14 @@ class Exchange:
             if answer := worker.own_routes.answer(request, self.endpoint):
                 self._is_finished = True
                 return self.client.send(*answer, True)
+            if worker.access_log or worker.tracing:
+                self.record = Record(self)
             worker.admit(self)
-            self.deadline_s = routing.deadline_s(request)
+            if (deadline := request.fields.get(b"x-capq-deadline-ms")) is not None:
+                self.deadline_s = routing.deadline_s(deadline)
             if not end:
-                self._authenticate()  # before a stranger's body takes any memory
+                if worker.routes.tenants:
+                    self._authenticate()  # before a stranger's body takes any memory
                 self.upload.check_length(request.length or 0)
                 if request.fields.get(b"expect", b"").lower() == b"100-continue":
                     self.client.invite_body()
@@ -117,48 +123,42 @@ class Exchange:
     def route(self) -> None:
         """Called again whenever the routes change, for as long as they cannot tell."""
         worker, request, body = self.worker, self.request, self.upload.peek()
+        routes, endpoint = worker.routes, self.endpoint
+        if not routes.is_populated:
+            return self._wait_for_routes()
         try:
-            routed = self._find_pool(body) if worker.routes.is_populated else None
+            if routes.tenants:
+                self._authenticate()
+            if endpoint.lists_models and (
+                answer := worker.own_routes.models(request, endpoint, self._tenant)
+            ):
+                self.finish(200)
+                return self.client.send(*answer, True)
+            routed = routing.route(routes, request, endpoint, body, self._tenant)
+            if routed is None:
+                return self._wait_for_routes()
+            if not endpoint.is_plain_route and (self._tenant.name or worker.origins.adds_keys(routed.pool)):
+                routing.check_allowed(routed.pool, endpoint)
         except HttpError as error:
-            self.fail(error)
-            return
-        if routed is None:
-            if not self._is_finished:
-                self._wait_for_routes()
-            return
+            return self.fail(error)
         if routed.body is not body:
             growth = self.upload.rewrite(routed.body)
             request.length = request.length and request.length + growth
         pool, self._acquire, self.is_parsed = routed.pool, routed.acquire, routed.is_parsed
         self.pool, self._acquire.request_id = pool, self.id.decode()
         self.timer.seconds = math.inf  # the queue's timer is the broker's
-        worker.retries.earn(pool)
+        if worker.retries.debts:
+            worker.retries.earn(pool)
         if routed.is_for_fallback:
-            self._fall_back()
-        elif (
-            pool.outside_router and not self._acquire.replica and worker.routes.up(pool, self._acquire.model)
-        ):
+            return self._fall_back()
+        if pool.outside_router and not self._acquire.replica and routes.up(pool, self._acquire.model):
             self._asking = worker.finish_before_exit(self._ask_outside_router())
-        else:
-            self._ask(self._acquire)
+            return None
+        return self._ask(self._acquire)
 
-    def _find_pool(self, body: bytes) -> routing.Routed | None:
-        worker, tenant = self.worker, self._authenticate()
-        if self.endpoint.lists_models and self.request.method in (b"GET", b"HEAD"):
-            answer = worker.own_routes.models(self.endpoint, tenant)
-            if answer:
-                self.finish(200)
-                self.client.send(*answer, True)
-                return None
-        routed = routing.route(worker.routes, self.request, self.endpoint, body, tenant)
-        if routed and (tenant.name or worker.origins.adds_keys(routed.pool)):
-            routing.check_allowed(routed.pool, self.endpoint)
-        return routed
-
-    def _authenticate(self) -> TenantInfo:
-        if self._tenant is _ANYONE and self.worker.routes.tenants:
+    def _authenticate(self) -> None:
+        if self._tenant is _ANYONE:
             self._tenant = keys.authenticate(self.worker.routes, self.worker.settings, self.request)
-        return self._tenant
 
     def _wait_for_routes(self) -> None:
         if self.timer.name != "routes":
@@ -192,6 +192,8 @@ class Exchange:
             return
         elif origin := self.worker.origins.get(claim.replica, self.pool):
             self.queued_s += claim.granted_at - claim.asked_at
+            if self.record:
+                self.record.granted(claim)
             self._attempt = Attempt(self, claim, origin)
             self._attempt.start()
         else:
@@ -208,6 +210,12 @@ class Exchange:
         else:
             self.fail(self._last_error or errors.refused(refusal))
 
+    def first_token(self, claim: Claim, now: float) -> None:
+        self.worker.driver.first_token(claim, now)
+        self.worker.metrics.first_token(self.pool.name, now - self.started_at)
+        if self.record:
+            self.record.first_token(now)
+
     # Try again, or fail.
 
     def retry(self, failure: Failure, error: HttpError) -> bool:
@@ -222,7 +230,7 @@ class Exchange:
             return False
         self._tried, self._last_error = tried, error
         self._has_died |= failure is Failure.DIED
-        self._end_attempt(failure.outcome)
+        self._end_attempt(failure.outcome, monotonic())
         self.timer.seconds = math.inf
         self.worker.metrics.retry(self.pool.name)
         self._ask(replace(self._acquire, exclude=tried, waited_s=self.queued_s, is_retry=True))
@@ -235,12 +243,7 @@ class Exchange:
     def check_timers(self, now: float) -> None:
         if self._attempt:
             self._attempt.check_timers(now)
-        elif self.fail_if_late(now):
-            return
-        elif self.timer.has_run_out(now) and self.timer.name == "routes":
-            cause = f"the pools are not known after {self.timer.seconds:g} s; is the broker up?"
-            self.fail(HttpError(503, "no_broker", cause))
-        elif self.timer.has_run_out(now):
+        elif not self.fail_if_late(now) and self.timer.has_run_out(now):
             self.fail(errors.timed_out(self.timer.name, self.timer.seconds))
 
     def fail_if_late(self, now: float) -> bool:
@@ -253,6 +256,8 @@ class Exchange:
             return
         attempt = self._attempt
         self.worker.metrics.error(self.pool.name, error.code)
+        if self.record:
+            self.record.summary.error = error.code
         self.finish(error.status, outcome)
         if attempt and attempt.status and self.endpoint.api is Api.GRPC:
             self.client.send(None, b"", True, error.trailers())
@@ -271,18 +276,24 @@ class Exchange:
         worker, now = self.worker, monotonic()
         if self._asking:
             self._asking.cancel()
+        queued_s = None
         if claim := self._claim:
-            worker.metrics.queued(self.pool.name, self.queued_s if claim.replica else claim.waited_s(now))
-        self._end_attempt(outcome)
+            queued_s = self.queued_s if claim.replica else claim.waited_s(now)
+            self._end_attempt(outcome, now)
         self.upload.drop()
         worker.retire(self)
-        worker.metrics.finished(self.pool.name, status, now - self.started_at)
+        worker.metrics.finished(self.pool.name, status, queued_s, now - self.started_at)
+        if self.record:
+            self.record.finished(status, self.pool.name, self._tenant.name, queued_s or 0.0, now)
 
-    def _end_attempt(self, outcome: Outcome) -> None:
-        claim, attempt, driver = self._claim, self._attempt, self.worker.driver
+    def _end_attempt(self, outcome: Outcome, now: float) -> None:
+        claim, attempt = self._claim, self._attempt
+        assert claim
         self._claim = self._attempt = None
         usage = attempt.watcher.usage() if attempt and attempt.status else NO_USAGE
-        if claim and attempt and attempt.stop():
-            driver.release_soon(claim, outcome, usage)  # after the socket has really closed
-        elif claim:
-            driver.release(claim, outcome, usage)
+        if attempt and attempt.stop():
+            self.worker.driver.release_soon(claim, outcome, usage)  # after the socket has really closed
+        else:
+            self.worker.driver.release(claim, outcome, usage)
+        if self.record:
+            self.record.released(claim, outcome, usage, now)

@@ -30,13 +30,14 @@ HOP_BY_HOP = frozenset(
 _ABSOLUTE_FORM = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
 _NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
 _BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_name_and_value = b": ".join
 _FRAMING = (b"content-length", b"content-type")
 
 
 class Request(Struct, gc=False):
     method: bytes
     target: bytes  # path and query, as they came
-    headers: Headers
+    headers: Headers  # replaced, never changed: requests may share them. `length` overrules their own
     fields: dict[bytes, bytes]  # the last value of each header
     length: int | None  # of the body; None if only its end will tell
     peer: str = ""  # the client's address
@@ -112,4 +113,4 @@ def hop_by_hop(headers: Headers, fields: dict[bytes, bytes], always: Set[bytes])
 
 
 def header_lines(headers: Headers) -> bytes:
-    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
+    return b"\r\n".join(map(_name_and_value, headers)) + b"\r\n" if headers else b""

@@ -7,6 +7,7 @@ import math
 import select
 import socket
 import struct
+from functools import cache
 from http import HTTPStatus
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -25,9 +26,7 @@ if TYPE_CHECKING:
 MOST_PIPELINED_BYTES = 1 << 20
 LINGER_S = 10.0
 
-_STATUS_LINES = {
-    status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus
-}
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
 class Http1Connection(Connection):
@@ -45,7 +44,7 @@ class Http1Connection(Connection):
 
     @property
     def is_busy(self) -> bool:
-        has_unsent = self.transport in self.worker.writes.pending or self.transport.get_write_buffer_size()
+        has_unsent = self.transport in self._writes.pending or self.transport.get_write_buffer_size()
         return bool(self._incoming or has_unsent)
 
     def drain(self) -> None:
@@ -119,21 +118,24 @@ class Http1Connection(Connection):
         incoming = self._incoming
         if incoming is None or self._is_closing:
             return
-        lines = b""
         if head:
-            lines = self._head_lines(head, incoming)
-            data = b"" if incoming.request.method == b"HEAD" else data
-        data = lines + (chunk(data, end) if self._is_chunked else data)
+            data = self._with_head(head, b"" if incoming.request.method == b"HEAD" else data, end, incoming)
+        elif self._is_chunked:
+            data = chunk(data, end)
         if not end:
-            self.worker.writes.now(self.transport, data)
+            self._writes.now(self.transport, data)
+            return
+        self._writes.soon(self.transport, data)
+        self._incoming = self._exchange = None
+        if not self._keeps_alive or self._is_drained:
+            self._close_gently(incoming.is_complete and not self._parser.requests)
+            return
+        if self._is_paused:
+            self.resume_upload()
+        if self._parser.requests:
+            self._advance()
         else:
-            self.worker.writes.soon(self.transport, data)
-            self._incoming = self._exchange = None
-            if self._keeps_alive and not self._is_drained:
-                self.resume_upload()
-                (self._advance if self._parser.requests else self._await_request)()
-            else:
-                self._close_gently(incoming.is_complete and not self._parser.requests)
+            self._await_request()
 
     def abort(self) -> None:
         if self._incoming and self._incoming.is_http10 and not self.transport.is_closing():
@@ -223,7 +225,7 @@ class Http1Connection(Connection):
             self._is_timing_head = self._parser.in_head
             self.deadline = monotonic() + (timeouts.head if self._is_timing_head else timeouts.keep_alive)
 
-    def _head_lines(self, head: Head, incoming: Incoming) -> bytes:
+    def _with_head(self, head: Head, data: bytes, end: bool, incoming: Incoming) -> bytes:
         self._is_chunked = not head.sized and not incoming.is_http10
         self._keeps_alive = (
             incoming.keep_alive
@@ -238,7 +240,8 @@ class Http1Connection(Connection):
             ending += b"connection: close\r\n"
         elif incoming.is_http10:
             ending += b"connection: keep-alive\r\n"
-        return b"%b%b%b\r\n" % (_status_line(head.status), header_lines(head.headers), ending)
+        data = chunk(data, end) if self._is_chunked else data
+        return b"".join((_status_line(head.status), header_lines(head.headers), ending, b"\r\n", data))
 
     def _refuse(self, error: HttpError) -> None:
         """For an error before there is an exchange."""
@@ -269,5 +272,6 @@ def _has_hung_up(transport: asyncio.Transport) -> bool:
     return bool(poll.poll(0))
 
 
+@cache
 def _status_line(status: int) -> bytes:
-    return _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+    return b"HTTP/1.1 %d %b\r\n" % (status, _PHRASES.get(status, b""))

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from capq.frontend.errors import HttpError, malformed, over_limit
 from capq.frontend.http import Headers, Request, header_lines, origin_form
+from capq.frontend.http1_repeats import KnownHead, learn
 
 
 class Incoming(Struct, gc=False):
@@ -31,9 +32,46 @@ class RequestParser:
         self._current: Incoming | None = None
         self._head_bytes = 0
         self._unparsed_bytes = 0  # since the last progress; httptools would buffer them without limit
+        self._is_between = True  # httptools holds no part of a request
+        self._known: KnownHead | None = None
+        self._unread_bytes = 0  # of the body of a request that httptools was spared
 
     def feed(self, data: bytes) -> None:
         """Raises HttpError. The requests before the bad one are kept."""
+        if self._unread_bytes:
+            self._read_body(data, 0)
+        elif not self._is_between:
+            self._parse(data)
+        elif self._known and (repeat := self._known.repeat(data)):
+            request, body_at = repeat
+            self._current, self._unread_bytes = Incoming(request, [], True, False), request.length or 0
+            self.requests.append(self._current)
+            self._read_body(data, body_at)
+        else:
+            earlier = len(self.requests)
+            self._parse(data)
+            if (
+                len(self.requests) > earlier
+                and (first := self.requests[earlier]).keep_alive
+                and not first.is_http10
+            ):
+                self._known = learn(data, first.request)
+
+    def close(self) -> None:
+        del self._parser  # it refers to us, and the cycle would wait for the collector
+
+    def _read_body(self, data: bytes, start: int) -> None:
+        assert self._current
+        end = start + self._unread_bytes
+        self._current.chunks.append(data[start:end])
+        if (surplus := len(data) - end) < 0:
+            self._unread_bytes = -surplus
+        else:
+            self._unread_bytes, self._current.is_complete = 0, True
+            if surplus:
+                self._parse(data[end:])
+
+    def _parse(self, data: bytes) -> None:
         while data:
             if self._current and self._current.request.is_websocket:
                 self._current.chunks.append(data)
@@ -55,9 +93,6 @@ class RequestParser:
         if self._unparsed_bytes > self._most_head_bytes:
             raise self._head_too_large()
 
-    def close(self) -> None:
-        del self._parser  # it refers to us, and the cycle would wait for the collector
-
     def _head_without_upgrade(self) -> bytes:
         """httptools skips the body after an offer to upgrade, which Java clients make. So we parse anew."""
         parser = self._parser
@@ -73,6 +108,7 @@ class RequestParser:
 
     def on_message_begin(self) -> None:
         self.in_head, self.target, self._headers, self._head_bytes, self._current = True, b"", [], 0, None
+        self._is_between = False
 
     def on_url(self, piece: bytes) -> None:
         self.target += piece
@@ -116,7 +152,7 @@ class RequestParser:
     def on_message_complete(self) -> None:
         self._unparsed_bytes = 0
         if self._current and not self._current.request.is_websocket:
-            self._current.is_complete = True
+            self._current.is_complete, self._is_between = True, self._current.keep_alive
 
 
 def _check_unusual(version: str, headers: Headers) -> None:

@@ -6,11 +6,14 @@ Labels are pool names, statuses and capq's own error codes, so clients cannot ad
 from __future__ import annotations
 
 import os
+import resource
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 
@@ -19,7 +22,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-BUCKETS_S = (0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+BUCKETS_S = (0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)
 GAUGES_EXPIRE_S = 5.0
 
 _COUNTERS = {
@@ -47,6 +50,7 @@ class Snapshot(msgspec.Struct):
     counters: dict[str, list[tuple[tuple[str | int, ...], int]]]
     histograms: dict[str, dict[str, list[float]]]  # by pool: a count for each bucket, then the sum
     gauges: dict[str, float]
+    cpu_s: float = 0.0
 
 
 def _histogram() -> defaultdict[str, list[float]]:
@@ -62,14 +66,13 @@ class Metrics:
         self._retries: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
         self._queue_wait, self._first_token, self._duration = _histogram(), _histogram(), _histogram()
 
-    def queued(self, pool: str, seconds: float) -> None:
-        _observe(self._queue_wait[pool], seconds)
-
     def first_token(self, pool: str, seconds: float) -> None:
         _observe(self._first_token[pool], seconds)
 
-    def finished(self, pool: str, status: int, seconds: float) -> None:
+    def finished(self, pool: str, status: int, queued_s: float | None, seconds: float) -> None:
         self._requests[pool, status] += 1
+        if queued_s is not None:
+            _observe(self._queue_wait[pool], queued_s)
         _observe(self._duration[pool], seconds)
 
     def error(self, pool: str, code: str) -> None:
@@ -97,13 +100,26 @@ class Metrics:
         return Snapshot(
             dict(zip(_COUNTERS, counters, strict=True)),
             dict(zip(_HISTOGRAMS, histograms, strict=True)),
-            gauges,
+            gauges | {"resident_bytes": _resident_bytes()} if gauges else {},
+            time.process_time(),
         )
 
 
 def _observe(histogram: list[float], seconds: float) -> None:
     histogram[bisect_left(BUCKETS_S, seconds)] += 1
     histogram[-1] += seconds
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    except OSError:  # macOS, which tells only the peak
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+@cache
+def _version() -> str:
+    return version("capq")
 
 
 def snapshots(folder: Path) -> dict[int, Snapshot]:
@@ -131,8 +147,18 @@ class _Sum(Collector):
         yield from map(self._counter, _COUNTERS)
         yield from map(self._histogram, _HISTOGRAMS)
         for name, meaning in _GAUGES.items():
-            total = sum(snapshot.gauges.get(name, 0) for snapshot in self._snapshots)
-            yield GaugeMetricFamily(f"capq_frontend_{name}", meaning, value=total)
+            yield GaugeMetricFamily(f"capq_frontend_{name}", meaning, value=self._gauge(name))
+        cpu_s = sum(snapshot.cpu_s for snapshot in self._snapshots)
+        yield CounterMetricFamily("process_cpu_seconds", "CPU time of all workers.", value=cpu_s)
+        yield GaugeMetricFamily(
+            "process_resident_memory_bytes", "Of all workers.", value=self._gauge("resident_bytes")
+        )
+        build = GaugeMetricFamily("capq_build_info", "Its version.", labels=["version"])
+        build.add_metric([_version()], 1)
+        yield build
+
+    def _gauge(self, name: str) -> float:
+        return sum(snapshot.gauges.get(name, 0) for snapshot in self._snapshots)
 
     def _counter(self, name: str) -> Metric:
         meaning, label_names = _COUNTERS[name]
@@ -150,7 +176,7 @@ class _Sum(Collector):
         for snapshot in self._snapshots:
             for pool, values in snapshot.histograms.get(name, {}).items():
                 totals[pool] = [sum(pair) for pair in zip(totals[pool], values, strict=True)]
-        bounds = [*(str(float(bound)) for bound in BUCKETS_S), "+Inf"]
+        bounds = [*(str(bound) for bound in BUCKETS_S), "+Inf"]
         for pool, (*counts, seconds) in totals.items():
             family.add_metric([pool], list(zip(bounds, accumulate(counts), strict=True)), seconds)
         return family

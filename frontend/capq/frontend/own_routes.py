@@ -39,8 +39,10 @@ class OwnRoutes:
         handler = self._handlers.get(endpoint.path.removesuffix("/"))
         return handler() if handler else None
 
-    def models(self, endpoint: Endpoint, tenant: TenantInfo) -> Answer | None:
+    def models(self, request: Request, endpoint: Endpoint, tenant: TenantInfo) -> Answer | None:
         """Unlike the others, these need a key, and the broker's routes. Raises HttpError."""
+        if request.method not in (b"GET", b"HEAD"):
+            return None
         pools = [
             pool for pool in self._routes.pools.values() if not tenant.pools or pool.name in tenant.pools
         ]

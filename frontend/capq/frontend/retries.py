@@ -27,11 +27,11 @@ class Retries:
 
     def __init__(self, routes: RouteTable) -> None:
         self._routes = routes
-        self._debts: dict[str, float] = {}  # by pool: how far its reserve is drawn down
+        self.debts: dict[str, float] = {}  # by pool: how far its reserve is drawn down
 
     def earn(self, pool: PoolRoute) -> None:
-        if self._debts.get(pool.name):
-            self._debts[pool.name] = max(0.0, self._debts[pool.name] - pool.retry_budget)
+        if (debt := self.debts.pop(pool.name, 0.0) - pool.retry_budget) > 0:
+            self.debts[pool.name] = debt
 
     def allow(self, pool: PoolRoute, acquire: Acquire, tried: tuple[str, ...], failure: Failure) -> bool:
         """Charges the budget if it says yes."""
@@ -46,7 +46,7 @@ class Retries:
         if not has_other and not (pool.fallback and failure is Failure.UNREACHABLE):
             return False
         if failure is not Failure.UNREACHABLE:
-            if (debt := self._debts.get(pool.name, 0.0) + 1) > RESERVE:
+            if (debt := self.debts.get(pool.name, 0.0) + 1) > RESERVE:
                 return False
-            self._debts[pool.name] = debt
+            self.debts[pool.name] = debt
         return True

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Sequence
 from urllib.parse import unquote
 
 from msgspec import Struct
@@ -47,7 +45,10 @@ def route(
 ) -> Routed | None:
     """None while the routes are too incomplete to tell. `body` may be only the start. Raises HttpError."""
     find = _route_grpc if endpoint.api is Api.GRPC else _route_http
-    routed = find(routes, request, endpoint, body, tenant)
+    try:
+        routed = find(routes, request, endpoint, body, tenant)
+    except RecursionError:
+        raise bodies.too_deep() from None
     if routed and (tenant.name or b"x-capq-priority" in request.fields):
         if tenant.pools and routed.pool.name not in tenant.pools:
             raise HttpError(403, "pool_not_allowed", f"tenant {tenant.name!r} may not use this model or path")
@@ -63,21 +64,43 @@ def _route_http(
         if not routes.pools:
             raise HttpError(503, "no_replica", "no pool is configured")
         raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
-    try:
-        routed = _route_by_body(routes, pools, request, endpoint, body, tenant)
-    except RecursionError:
-        raise bodies.too_deep() from None
-    if routed and routed.pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
-        routed.acquire.replica = routes.named(routed.pool, name.decode("latin-1")) or ""
-        if not routed.acquire.replica:
-            raise HttpError(404, "unknown_replica", f"pool {routed.pool.name!r} has no such x-capq-replica")
-    return routed
+    document, model = None, ""
+    if body and (endpoint.route or len(pools) > 1 or routes.models_of(pools[0])):
+        document = bodies.parse(body)
+        model = bodies.guess_model(body) if document is None else prompts.model_of(document)
+    if tenant.pools:  # of pools that fit equally, one of its own
+        pools = sorted(pools, key=lambda each: each.name not in tenant.pools)
+    pool = routes.choose(pools, model)
+    if pool is None:
+        if routes.is_starting(pools):
+            return None
+        raise HttpError(404, "model_not_found", f"no pool has the model {model!r}; GET /v1/models lists them")
+    if model in pool.aliases:
+        model = pool.aliases[model]
+        body = bodies.with_model(body, model)
+    acquire = Acquire(0, pool.name, model)
+    acquire.conversation = _conversation(pool, request, tenant.cache_salt)
+    if endpoint.generates and document is not None:
+        prompts.describe(document, acquire, tenant.cache_salt)
+        if pool.affinity != "prompt":
+            acquire.block_hashes = acquire.block_ends = b""
+        if endpoint.api is Api.OLLAMA:
+            acquire.streaming = document.get("stream") is not False
+    else:
+        acquire.pin = key_of(endpoint.response_id)
+        if tenant.name and endpoint.route and (document is not None or endpoint.generates):
+            acquire.prompt_bytes = min(request.length or len(body), prompts.UINT32_MAX)
+            acquire.generates = endpoint.generates
+    if endpoint.is_free or pool.free_paths:
+        is_free = endpoint.is_free and _is_exactly_its_route(pool, endpoint)
+        acquire.tokenless = is_free or _is_listed(endpoint.path, pool.free_paths)
+    if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
+        acquire.replica = _named_replica(routes, pool, name)
+    return Routed(pool, acquire, body, document is not None)
 
 
-def deadline_s(request: Request) -> float:
+def deadline_s(text: bytes) -> float:
     """How long the client is willing to wait for a token. Raises HttpError."""
-    if (text := request.fields.get(b"x-capq-deadline-ms")) is None:
-        return math.inf
     if not (text.isdigit() and len(text) < 16):
         raise malformed("x-capq-deadline-ms must be a whole number of milliseconds from now")
     return int(text) / 1000
@@ -105,47 +128,6 @@ def _route_grpc(
     return Routed(pool, acquire, body, is_parsed=False)
 
 
-def _route_by_body(
-    routes: RouteTable,
-    pools: Sequence[PoolRoute],
-    request: Request,
-    endpoint: Endpoint,
-    body: bytes,
-    tenant: TenantInfo,
-) -> Routed | None:
-    document, model = None, ""
-    if body and (endpoint.route or len(pools) > 1 or routes.models_of(pools[0])):
-        document = bodies.parse(body)
-        model = bodies.guess_model(body) if document is None else prompts.model_of(document)
-    if tenant.pools:  # of pools that fit equally, one of its own
-        pools = sorted(pools, key=lambda each: each.name not in tenant.pools)
-    pool = routes.choose(pools, model)
-    if pool is None:
-        if routes.is_starting(pools):
-            return None
-        raise HttpError(404, "model_not_found", f"no pool has the model {model!r}; GET /v1/models lists them")
-    if model in pool.aliases:
-        model = pool.aliases[model]
-        body = bodies.with_model(body, model)
-    acquire = Acquire(
-        pool=pool.name, model=model, conversation=_conversation(pool, request, tenant.cache_salt)
-    )
-    if endpoint.generates and document is not None:
-        prompts.describe(document, acquire, tenant.cache_salt)
-        if pool.affinity != "prompt":
-            acquire.block_hashes = acquire.block_ends = b""
-        if endpoint.api is Api.OLLAMA:
-            acquire.streaming = document.get("stream") is not False
-    else:
-        acquire.pin = key_of(endpoint.response_id)
-        if tenant.name and endpoint.route and (document is not None or endpoint.generates):
-            acquire.prompt_bytes = min(request.length or len(body), prompts.UINT32_MAX)
-            acquire.generates = endpoint.generates
-    is_free = endpoint.is_free and _is_exactly_its_route(pool, endpoint)
-    acquire.tokenless = is_free or _is_listed(endpoint.path, pool.free_paths)
-    return Routed(pool, acquire, body, document is not None)
-
-
 def check_allowed(pool: PoolRoute, endpoint: Endpoint) -> None:
     """For where we check keys or add one: engines serve their admin routes on the same port."""
     if endpoint.api is Api.GRPC and not pool.allow_paths:
@@ -163,6 +145,12 @@ def _is_exactly_its_route(pool: PoolRoute, endpoint: Endpoint) -> bool:
     return bool(route) and path in (route, pool.route_prefix.rstrip("/") + route)
 
 
+def _named_replica(routes: RouteTable, pool: PoolRoute, name: bytes) -> str:
+    if url := routes.named(pool, name.decode("latin-1")):
+        return url
+    raise HttpError(404, "unknown_replica", f"pool {pool.name!r} has no such x-capq-replica")
+
+
 def _priority(request: Request, tenant: TenantInfo) -> int:
     if (asked := request.fields.get(b"x-capq-priority")) is None:
         return tenant.priority
@@ -172,8 +160,6 @@ def _priority(request: Request, tenant: TenantInfo) -> int:
 
 
 def _is_listed(path: str, prefixes: tuple[str, ...]) -> bool:
-    if not prefixes:
-        return False
     if "/" in prefixes:
         return True
     return any(is_under(path, prefix) for prefix in prefixes) and not _AMBIGUOUS_PATH.search(unquote(path))

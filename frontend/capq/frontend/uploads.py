@@ -54,20 +54,21 @@ class Upload:
 
     def add(self, data: bytes, end: bool) -> None:
         """Raises HttpError past a limit."""
-        budget = self._budget
-        self._received += len(data)
-        self.check_length(self._received)
-        if data and budget.held_bytes + len(data) > (most := budget.limits.waiting_bodies_size):
+        budget, size = self._budget, len(data)
+        self._received += size
+        if self._received > self._most_bytes:
+            self.check_length(self._received)
+        if size and budget.held_bytes + size > (most := budget.limits.waiting_bodies_size):
             raise over_limit(503, "waiting_bodies_size", "too many request bodies are waiting", most)
-        budget.held_bytes += len(data)
-        self.held_bytes += len(data)
+        budget.held_bytes += size
+        self.held_bytes += size
         self._chunks.append(data)
         self.is_complete = end
 
     def peek(self) -> bytes:
-        data = b"".join(self._chunks)
-        self._chunks = [data]
-        return data
+        if len(self._chunks) != 1:
+            self._chunks = [b"".join(self._chunks)]
+        return self._chunks[0]
 
     def rewrite(self, data: bytes) -> int:
         """Replaces what is held, and returns how many bytes it grew."""

@@ -19,14 +19,15 @@ _NO_BODY = (204, 304)
 class Http1Upstream(Upstream):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # for httptools, with no Python call for each event
         self._parser = httptools.HttpResponseParser(self)
         self._is_head_request = self._is_chunked = self._is_sent = self._is_paused = False
         self._before_switch: list[bytes] | None = None  # a WebSocket's bytes, until the replica agrees to it
         self._has_switched = False
         self._head_bytes = self._status = 0
         self._headers: Headers = []
-        self._new_head: Headers | None = None
-        self._chunks: list[bytes] = []
+        self._is_head_new = False
         self._ends_at_close = self._ended = self._keep_alive = False
 
     def begin(self, outgoing: Outgoing, data: bytes, end: bool) -> None:
@@ -41,14 +42,14 @@ class Http1Upstream(Upstream):
             lines += b"transfer-encoding: chunked\r\n"
         elif length or request.method not in (b"GET", b"HEAD") or b"content-length" in request.fields:
             lines += b"content-length: %d\r\n" % length
-        lines += header_lines(origin.forwarded(request) + outgoing.extra_headers)
-        head = b"%b %b%b HTTP/1.1\r\n%b\r\n" % (request.method, prefix, request.target, lines)
-        self._is_sent = end
         if request.is_websocket:
-            self._before_switch = [data]
-            self._send(head)
-        else:
-            self._send(head + (chunk(data, end) if self._is_chunked else data))
+            self._before_switch, data = [data], b""
+        elif self._is_chunked:
+            data = chunk(data, end)
+        self._is_sent = end
+        theirs = header_lines(origin.forwarded(request) + outgoing.extra_headers)
+        pieces = request.method, b" ", prefix, request.target, b" HTTP/1.1\r\n", lines, theirs, b"\r\n", data
+        origin.writes.soon(self.transport, b"".join(pieces))
 
     def write(self, data: bytes, end: bool) -> None:
         self._is_sent = end
@@ -83,10 +84,10 @@ class Http1Upstream(Upstream):
         if not self._status:
             self._head_bytes += len(data)
             return self._lose("its headers are too large") if self._head_bytes > MOST_HEAD_BYTES else None
-        if self._new_head is not None and not self._deliver_head(listener, self._new_head):
+        if self._is_head_new and not self._deliver_head(listener):
             return None
         chunks, ended = self._chunks, self._ended
-        data = b"".join(chunks)
+        data = b"" if self._is_head_request else b"".join(chunks)
         chunks.clear()
         if ended:
             self._end_request()
@@ -120,22 +121,17 @@ class Http1Upstream(Upstream):
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
-            self._status, self._new_head = status, self._headers
-            self._ended = self._is_head_request
-
-    def on_body(self, data: bytes) -> None:
-        if not self._ended:
-            self._chunks.append(data)
+            self._status, self._is_head_new, self._ended = status, True, self._is_head_request
 
     def on_message_complete(self) -> None:
         if self._status:  # else it was an interim answer
             self._ended, self._keep_alive = True, self._parser.should_keep_alive()
 
-    def _deliver_head(self, listener: Listener, headers: Headers) -> bool:
-        self._new_head, fields = None, dict(headers)
+    def _deliver_head(self, listener: Listener) -> bool:
+        self._is_head_new, fields = False, dict(self._headers)
         sized = b"content-length" in fields or self._is_head_request or self._status in _NO_BODY
         self._ends_at_close = not sized and b"chunked" not in fields.get(b"transfer-encoding", b"").lower()
-        listener.upstream_head(self._status, headers, fields, sized)
+        listener.upstream_head(self._status, self._headers, fields, sized)
         return self.listener is listener
 
     def _switch(self, listener: Listener, from_client: bytes, from_replica: bytes) -> None:

@@ -14,11 +14,13 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import anyio
 
 from capq.client.driver import SessionDriver, Transport
 from capq.config.frontend import FrontendConfig
+from capq.frontend.access_log import AccessLog
 from capq.frontend.certificate import Certificate
 from capq.frontend.connection import Connection
 from capq.frontend.drain import Drain
@@ -33,6 +35,9 @@ from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.retries import Retries
 from capq.frontend.uploads import BodyBudget
 from capq.frontend.writes import Writes
+
+if TYPE_CHECKING:
+    from capq.frontend.tracing import Tracing
 
 SWEEP_S = 0.25
 POLL_S = 0.02
@@ -88,9 +93,12 @@ class Worker:
         self.connections: set[Connection] = set()
         self.unrouted: dict[Exchange, None] = {}  # waiting for the broker's routes
         self._background: set[asyncio.Task[None]] = set()
-        self._root = settings.root_path.rstrip("/").encode()
-        self._id_prefix = secrets.token_hex(6).encode()
-        self._ids = itertools.count()
+        self.root_path = settings.root_path.rstrip("/").encode()
+        self._ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
+        self.access_log = AccessLog(settings.access_log) if settings.access_log else None
+        self.tracing: Tracing | None = (
+            import_module("capq.frontend.tracing").Tracing() if settings.traces else None
+        )
         self.open_exchange: Opener = partial(Exchange, self)
         if adapter:
             self.open_exchange = import_module(adapter.module).opener(self, adapter.settings)
@@ -125,17 +133,9 @@ class Worker:
 
     # For connections and exchanges.
 
-    def without_root(self, target: bytes) -> bytes:
-        root = self._root
-        if root and target.startswith(root) and target[len(root) : len(root) + 1] in (b"", b"/", b"?"):
-            return b"/" + target[len(root) :].removeprefix(b"/")
-        return target
-
     def request_id(self, request: Request) -> bytes:
         given = request.fields.get(b"x-request-id")
-        return (
-            given if given and _USABLE_ID.fullmatch(given) else b"%b-%x" % (self._id_prefix, next(self._ids))
-        )
+        return given if given and _USABLE_ID.fullmatch(given) else next(self._ids)
 
     def admit(self, exchange: Exchange) -> None:
         if self.drain.refuses:
@@ -144,7 +144,8 @@ class Worker:
 
     def retire(self, exchange: Exchange) -> None:
         self._exchanges.discard(exchange)
-        self.unrouted.pop(exchange, None)
+        if self.unrouted:
+            self.unrouted.pop(exchange, None)
 
     def finish_before_exit(self, work: Awaitable[None]) -> asyncio.Task[None]:
         """Runs it in the background. A drain waits for it."""
@@ -244,4 +245,8 @@ class Worker:
         for connection in list(self.connections):
             connection.transport.abort()
         await self.outside_router.close()
+        if self.access_log:
+            await self.access_log.close()
+        if self.tracing:
+            await self.tracing.close()
         self.metrics.share({})

@@ -35,5 +35,7 @@ class Writes:
             transport.write(data)
 
     def _flush(self) -> None:
-        for transport in list(self.pending):
-            self.now(transport, b"")
+        pending = self.pending
+        for transport in list(pending):
+            if (data := pending.pop(transport, None)) and not transport.is_closing():
+                transport.write(data)

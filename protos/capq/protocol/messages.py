@@ -181,6 +181,7 @@ class ReplicaInfo(Message):
     tls_ca: str = ""
     tls_cert: str = ""
     tls_key: str = ""
+    tls_name: str = ""
 
 
 class PoolRoute(Message):
@@ -210,6 +211,7 @@ class PoolRoute(Message):
     outside_router_gets_body: bool = False
     outside_router_timeout_s: float = 0.0
     drained: bool = False
+    discovering: bool = False
 
 
 class TenantInfo(Message):

@@ -789,6 +789,7 @@ class ReplicaInfo(google.protobuf.message.Message):
     TLS_CA_FIELD_NUMBER: builtins.int
     TLS_CERT_FIELD_NUMBER: builtins.int
     TLS_KEY_FIELD_NUMBER: builtins.int
+    TLS_NAME_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -803,6 +804,8 @@ class ReplicaInfo(google.protobuf.message.Message):
     """Paths of PEM files on the frontend's own host."""
     tls_cert: builtins.str
     tls_key: builtins.str
+    tls_name: builtins.str
+    """The name that its certificate must have, where that is not the host in its URL."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -825,8 +828,9 @@ class ReplicaInfo(google.protobuf.message.Message):
         tls_ca: builtins.str = ...,
         tls_cert: builtins.str = ...,
         tls_key: builtins.str = ...,
+        tls_name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "headers", b"headers", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "headers", b"headers", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 
@@ -942,6 +946,7 @@ class PoolRoute(google.protobuf.message.Message):
     OUTSIDE_ROUTER_GETS_BODY_FIELD_NUMBER: builtins.int
     OUTSIDE_ROUTER_TIMEOUT_S_FIELD_NUMBER: builtins.int
     DRAINED_FIELD_NUMBER: builtins.int
+    DISCOVERING_FIELD_NUMBER: builtins.int
     name: builtins.str
     route_prefix: builtins.str
     max_waiting: builtins.int
@@ -964,6 +969,8 @@ class PoolRoute(google.protobuf.message.Message):
     outside_router_gets_body: builtins.bool
     outside_router_timeout_s: builtins.float
     drained: builtins.bool
+    discovering: builtins.bool
+    """Its discovery has not answered this broker yet, so `replicas` may lack some."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1003,8 +1010,9 @@ class PoolRoute(google.protobuf.message.Message):
         outside_router_gets_body: builtins.bool = ...,
         outside_router_timeout_s: builtins.float = ...,
         drained: builtins.bool = ...,
+        discovering: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "total_timeout_s", b"total_timeout_s", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "discovering", b"discovering", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "total_timeout_s", b"total_timeout_s", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
 
 global___PoolRoute = PoolRoute
 

@@ -5,6 +5,7 @@
 
 world.py        one run: a random fleet under load, faults, and then the audit
 faults.py       what can go wrong
+election.py     for every fourth seed: a store, two brokers that claim its lease, and their own faults
 checker.py      the promise; it sees only the wire and the replicas
 broker_host.py  the broker's shell
 worker_host.py  a frontend worker's driver and its requests

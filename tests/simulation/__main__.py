@@ -10,11 +10,11 @@ import time
 import traceback
 
 from tests.simulation.mutants import MUTANTS
-from tests.simulation.world import World
+from tests.simulation.world import world_of
 
 
 def replay(seed):
-    world = World(seed)
+    world = world_of(seed)
     try:
         world.run()
     finally:
@@ -28,7 +28,7 @@ def search(seeds, minutes):
         if time.monotonic() - started_at > 60 * minutes:
             break
         try:
-            World(seed).run()
+            world_of(seed).run()
         except Exception:
             traceback.print_exc(limit=-3)
             sys.exit(f"Seed {seed} failed, after {passed} passed. Replay it with --seed {seed}")

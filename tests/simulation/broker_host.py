@@ -10,13 +10,14 @@ SETTINGS = BrokerConfig(session=TIMERS)
 
 
 class BrokerHost(Process):
-    def __init__(self, world, name, *, recover):
+    def __init__(self, world, name, *, recover, settings=SETTINGS, seat=0):
         super().__init__(world.timeline, name, TICK_S)
-        self.core = Broker(name, SETTINGS, world.pools(), self.clock, recover=recover)
+        self.seat = seat  # its successor takes it
+        self.core = Broker(name, settings, world.pools(), self.clock, recover=recover)
         self._world = world
         self._links = {}
         self._streams = {}
-        world.checker.configured(world.pools())
+        world.checker.configured(self, world.pools())
 
     def accept(self, stream):
         link = self._links[stream] = Link()
@@ -32,7 +33,7 @@ class BrokerHost(Process):
 
     def reload(self):
         self.timeline.note(self, "reloads", str(list(self._world.replicas.values())))
-        self._world.checker.configured(self._world.pools())
+        self._world.checker.configured(self, self._world.pools())
         self.core.configure(self._world.pools(), self.clock)
 
     def kill(self, *, silently):
@@ -49,14 +50,14 @@ class BrokerHost(Process):
                 core.fleet.probed(url, Probe.PASSED if is_up else Probe.FAILED, "", now)
         core.tick(now)
         holders = {lease.session.name for each in core.fleet.replicas.values() for lease in each.leases}
-        self._world.checker.broker_ticked(holders)
+        self._world.checker.broker_ticked(self, holders)
 
     def flush(self):
         for link in self.core.flush(self.clock):
             if stream := self._streams.get(link):
                 messages, link.outbox = link.outbox, []
                 if messages:
-                    self._world.checker.broker_said(messages)
+                    self._world.checker.broker_said(self, messages)
                     stream.to_worker(messages)
                 if link.closed:
                     self.timeline.note(self, "closes", stream)

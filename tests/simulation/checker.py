@@ -6,6 +6,7 @@ It reads no flag of either state machine, so a machine that is wrong about itsel
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 
 from capq.protocol.messages import Ack, Beat, Grant, Hello, Shares, SharesHeld
 from tests.simulation.timeline import EXPIRY_S, MOST_DRIFT, TIMERS
@@ -36,7 +37,9 @@ class Checker:
         self._capacities = [(0.0, {})]  # since when, and by URL
         self._issued_at = {}  # of each Grant and Shares, by identity
         self._heard_at = {}
-        self._ticked_at = self._woke_at = 0.0
+        self._configured = {}  # by seat: the capacities that its broker has
+        self._ticks = {}  # by broker: when it last ticked, and when it last woke
+        self._elected = None
 
     def watch(self, worker, on_broker_loss):
         watch = self.watches[worker] = WorkerWatch(self, worker, on_broker_loss)
@@ -50,15 +53,25 @@ class Checker:
 
     # What the broker does.
 
-    def configured(self, pools):
-        capacities = {replica.url: replica.capacity for pool in pools.values() for replica in pool.replicas}
+    def configured(self, broker, pools):
+        """Until both brokers have reloaded, the higher capacity counts."""
+        self._configured[broker.seat] = [each for pool in pools.values() for each in pool.replicas]
+        entries = sorted(chain(*self._configured.values()), key=lambda replica: replica.capacity)
+        capacities = {replica.url: replica.capacity for replica in entries}
         for name, pool in pools.items():
             urls = {replica.url for replica in pool.replicas}
             self.always_in[name] = self.always_in.get(name, urls) & urls
         self._capacities.append((self.timeline.now, capacities))
 
-    def broker_said(self, messages):
+    def elected(self, broker):
+        if broker is not self._elected:
+            self.timeline.note("the store elects", broker)
+            self._elected = broker
+
+    def broker_said(self, broker, messages):
         for message in messages:
+            if self._elected not in (None, broker) and type(message) in (Grant, Ack, Shares):
+                raise Violation("two leaders", f"{broker} sent {message}, though {self._elected} was elected")
             if type(message) is Grant or type(message) is Shares:
                 self._issued_at[id(message)] = (
                     self.timeline.now,
@@ -69,13 +82,14 @@ class Checker:
         if any(type(message) is Beat or type(message) is Hello for message in messages):
             self._heard_at[stream.worker.name] = self.timeline.now
 
-    def broker_ticked(self, holders):
+    def broker_ticked(self, broker, holders):
         """`holders` are the workers that have a token in its ledger."""
         now = self.timeline.now
-        if now - self._ticked_at > STALL_S:
-            self._woke_at = now
-        self._ticked_at = now
-        if now - self._woke_at > TIMERS.margin / (1 - MOST_DRIFT):
+        ticked_at, woke_at = self._ticks.get(broker, (now, now))
+        if now - ticked_at > STALL_S:
+            woke_at = now
+        self._ticks[broker] = now, woke_at
+        if now - woke_at > TIMERS.margin / (1 - MOST_DRIFT):
             for name in holders:
                 if (silent_s := now - self._heard_at[name]) > EXPIRY_S / (1 - MOST_DRIFT):
                     raise Violation("lost token", f"{name} holds one after {silent_s:.2f} s of silence")

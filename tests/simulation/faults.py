@@ -5,27 +5,27 @@ from tests.simulation.timeline import EXPIRY_S, TIMERS
 LONGEST_S = 2 * EXPIRY_S
 
 
-def _a_while(world):
+def a_while(world):
     """Near each timer's end is where the mistakes are."""
     most_s = world.random.choice((TIMERS.margin, EXPIRY_S, EXPIRY_S, LONGEST_S))
     return world.disturb_for(world.random.random() * most_s)
 
 
-def _some_ways(world, up, down):
+def some_ways(world, up, down):
     return world.random.choice(([up], [down], [up, down]))
 
 
 def cut_link(world, worker):
-    until = world.timeline.now + _a_while(world)
-    for direction in _some_ways(world, worker.up, worker.down):
+    until = world.timeline.now + a_while(world)
+    for direction in some_ways(world, worker.up, worker.down):
         world.timeline.note("cut", "from" if direction is worker.up else "to", worker, "until", until)
         direction.cut_until = max(direction.cut_until, until)
 
 
 def slow_link(world, worker):
     world.timeline.note("the link of", worker, "is slow")
-    for direction in _some_ways(world, worker.up, worker.down):
-        slow_for_s = _a_while(world)
+    for direction in some_ways(world, worker.up, worker.down):
+        slow_for_s = a_while(world)
         direction.slow_until = world.timeline.now + slow_for_s
         direction.slow_by_s = world.random.random() * TIMERS.timeout
         world.disturb_for(slow_for_s + direction.slow_by_s)
@@ -35,13 +35,13 @@ def hold_up_stream(world, worker):
     """Only this connection: a new one gets past it."""
     if stream := worker.stream:
         world.timeline.note("stream", stream, "is held up")
-        for pipe in _some_ways(world, stream.up, stream.down):
-            pipe.held_until = max(pipe.held_until, world.timeline.now + _a_while(world))
+        for pipe in some_ways(world, stream.up, stream.down):
+            pipe.held_until = max(pipe.held_until, world.timeline.now + a_while(world))
 
 
 def break_stream(world, worker):
     if worker.stream:
-        worker.stream.reset(noticed_within_s=_a_while(world))
+        worker.stream.reset(noticed_within_s=a_while(world))
 
 
 def flap(world, worker):
@@ -69,12 +69,12 @@ def strand_stream(world, worker):
 
 
 def stall_worker(world, worker):
-    worker.stall(_a_while(world))
+    worker.stall(a_while(world))
 
 
 def kill_worker(world, worker):
     worker.kill(silently=world.random.random() < 0.5)
-    world.timeline.after(_a_while(world), world.start_worker)
+    world.timeline.after(a_while(world), world.start_worker)
 
 
 def replace_worker(world, worker):
@@ -83,22 +83,22 @@ def replace_worker(world, worker):
 
 
 def stall_broker(world, _):
-    world.broker.stall(_a_while(world))
+    world.broker.stall(a_while(world))
 
 
 def restart_broker(world, _):
-    if world.broker.alive:
-        world.broker.kill(silently=world.random.random() < 0.5)
-        world.timeline.after(world.random.choice((0, _a_while(world))), world.start_broker)
+    if (broker := world.broker).alive:
+        broker.kill(silently=world.random.random() < 0.5)
+        world.timeline.after(world.random.choice((0, a_while(world))), world.replace_broker, broker)
 
 
 def restart_broker_unnoticed(world, worker):
     """One worker runs on under the old broker's timer, and the new broker does not hear of it."""
     world.timeline.note("cut from", worker)
     worker.up.cut_until = max(worker.up.cut_until, world.timeline.now + world.disturb_for(EXPIRY_S))
-    if world.broker.alive:
-        world.broker.kill(silently=False)
-        world.start_broker()
+    if (broker := world.broker).alive:
+        broker.kill(silently=False)
+        world.replace_broker(broker)
 
 
 def resize_replica(world, _):
@@ -114,7 +114,7 @@ def remove_replica(world, _):
         world.reload()
 
     list_it(False)
-    world.timeline.after(_a_while(world), list_it, True)
+    world.timeline.after(a_while(world), list_it, True)
 
 
 def crash_replica(world, _):
@@ -125,7 +125,7 @@ def crash_replica(world, _):
         replica.is_up = is_up
 
     switch(False)
-    world.timeline.after(_a_while(world), switch, True)
+    world.timeline.after(a_while(world), switch, True)
 
 
 FAULTS = (

@@ -99,3 +99,21 @@ def raising_a_share_before_the_answer(deal, dealer, replicas):
 @mutant(OwnShares, "with_room")
 def one_request_on_each_replica(with_room, shares, pool, urls):
     return with_room(shares, pool, urls) or [url for url in urls if not shares.in_use[url]]
+
+
+@mutant(Broker, "leads")
+def ignoring_the_end_of_its_own_lease(_, broker, now):
+    """It leads until the store tells it otherwise."""
+    return not broker.is_standby
+
+
+@mutant(Broker, "lease_renewed")
+def timing_the_lease_from_the_answer(lease_renewed, broker, sent_at, lease_s, now):
+    lease_renewed(broker, now, lease_s, now)
+
+
+@mutant(Broker, "lease_renewed")
+def a_recovery_window_from_start_up(lease_renewed, broker, sent_at, lease_s, now):
+    recovered_at = broker._recovered_at
+    lease_renewed(broker, sent_at, lease_s, now)
+    broker._recovered_at = recovered_at

@@ -6,7 +6,7 @@ import pytest
 
 from tests.simulation.checker import Violation
 from tests.simulation.mutants import MUTANTS
-from tests.simulation.world import World
+from tests.simulation.world import world_of
 
 SEEDS = 300
 MOST_SEEDS_FOR_A_MUTANT = 3000
@@ -23,12 +23,15 @@ BREAKS = {
     "expiring_late": "lost token",
     "raising_a_share_before_the_answer": "shares over capacity",
     "one_request_on_each_replica": "over its share",
+    "ignoring_the_end_of_its_own_lease": "two leaders",
+    "timing_the_lease_from_the_answer": "two leaders",
+    "a_recovery_window_from_start_up": "over capacity",
 }
 
 
 def broken_rule(seed):
     try:
-        World(seed).run()
+        world_of(seed).run()
     except Violation as violation:
         return violation.rule
     return None
@@ -48,7 +51,7 @@ def test_the_checker_catches(name):
 
 def test_a_seed_replays_exactly():
     def trace(seed):
-        world = World(seed)
+        world = world_of(seed)
         world.run()
         return world.timeline.trace()
 

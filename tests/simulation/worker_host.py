@@ -101,7 +101,7 @@ class WorkerHost(Process):
 
     def _connect(self):
         broker = self._world.broker
-        if not broker.alive:
+        if not broker.alive or broker.core.is_standby:
             self._connect_later()
             return
         self.stream = Stream(self.timeline, self, broker, self.session.connect(self.clock))

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from capq.config.pools import Health, PoolConfig
 from capq.protocol.messages import Acquire, Outcome
-from tests.simulation import faults
+from tests.simulation import election, faults
 from tests.simulation.broker_host import BrokerHost
 from tests.simulation.checker import Checker, Violation
-from tests.simulation.timeline import MOST_DRIFT, TIMERS, Timeline
+from tests.simulation.timeline import EXPIRY_S, MOST_DRIFT, TIMERS, Timeline
 from tests.simulation.worker_host import Request, WorkerHost
 
 LOAD_S = 3.0
@@ -42,26 +42,27 @@ class World:
         self._longest_s = random.choice(((0.1, 0.4), (0.1, 0.4, 2.5), (0.4, 2.5), (4,)))  # of requests
         self._numbers = itertools.count(1)
         self._settled_at = 0.0
-        self.broker = None
+        self.brokers = {}  # by seat
 
     def run(self):
         """Raises Violation, or whatever a state machine raises."""
         random, timeline = self.random, self.timeline
         timeline.note("capacities", self.capacities(), "pools", self._members)
-        self.start_broker(recover=random.random() < 0.1)
+        self._start_brokers()
+        began_at = timeline.now
         for _ in range(random.choice((2, 2, 3, 4))):
             self.start_worker()
         for _ in range(random.randint(8, 24)):
             timeline.after(random.random() * LOAD_S, self._arrive)
 
         # Each run has only a few kinds of fault, so that they meet each other often.
-        kinds = random.sample(faults.FAULTS, random.randint(1, 4))
+        kinds = self._kinds_of_fault()
         count = 0 if random.random() < 0.05 else random.randint(2, 8)
         times = [random.uniform(0.3, LOAD_S) for _ in range(count)]
         for time in times:
-            timeline.at(time, self._strike, random.choice(kinds))
+            timeline.after(time, self._strike, random.choice(kinds))
         self.checker.expects_no_faults = not times
-        timeline.run_until(LOAD_S)
+        timeline.run_until(began_at + LOAD_S)
 
         self._hurry()
         while timeline.now < self._settled_at:
@@ -72,8 +73,12 @@ class World:
     def workers(self):
         return list(self.checker.watches)
 
-    def start_broker(self, recover=True):
-        self.broker = BrokerHost(self, f"broker{next(self._numbers)}", recover=recover)
+    @property
+    def broker(self):
+        return self.brokers[0]
+
+    def replace_broker(self, _):
+        self.brokers[0] = BrokerHost(self, f"broker{next(self._numbers)}", recover=True)
 
     def start_worker(self):
         WorkerHost(self, f"worker{next(self._numbers)}", self.random.choice(self._modes))
@@ -88,7 +93,8 @@ class World:
         return self.random.choice(list(self.replicas.values()))
 
     def reload(self):
-        self.broker.step(self.broker.reload)
+        for broker in self.brokers.values():
+            broker.step(broker.reload)
 
     def capacities(self):
         return {url: replica.capacity for url, replica in self.replicas.items()}
@@ -101,6 +107,12 @@ class World:
             )
             for name, urls in self._members.items()
         }
+
+    def _start_brokers(self):
+        self.brokers[0] = BrokerHost(self, f"broker{next(self._numbers)}", recover=self.random.random() < 0.1)
+
+    def _kinds_of_fault(self):
+        return self.random.sample(faults.FAULTS, self.random.randint(1, 4))
 
     def _strike(self, fault):
         """Mostly at a worker that has something to lose."""
@@ -173,6 +185,46 @@ class World:
             if self.timeline.now > deadline:
                 raise Violation(rule, f"long after the last fault, {seen} is not {wanted}")
             self.timeline.run_until(self.timeline.now + 0.1)
+
+
+class ElectedWorld(World):
+    """Two brokers and a store. The load begins as the first recovery window ends."""
+
+    @property
+    def broker(self):
+        """One that would say it leads, if any would."""
+        brokers = list(self.brokers.values())
+        return self.random.choice(
+            [each for each in brokers if each.alive and not each.core.is_standby] or brokers
+        )
+
+    def replace_broker(self, broker):
+        self._start_candidate(broker.seat)
+
+    def disturb_for(self, seconds):
+        """A lease may still lapse after a fault is over."""
+        super().disturb_for(seconds + election.LEASE_S)
+        return seconds
+
+    def _start_candidate(self, seat):
+        self.brokers[seat] = election.Candidate(self, f"broker{next(self._numbers)}", seat)
+
+    def _start_brokers(self):
+        self.store = election.Store(self)
+        for seat in (0, 1):
+            self._start_candidate(seat)
+        self.timeline.run_until(EXPIRY_S)
+
+    def _kinds_of_fault(self):
+        random = self.random
+        own = random.sample(
+            (*election.FAULTS, faults.stall_broker, faults.restart_broker), random.randint(1, 2)
+        )
+        return own + random.sample(faults.FAULTS, random.randint(0, 2))
+
+
+def world_of(seed):
+    return ElectedWorld(seed) if seed % 4 == 3 else World(seed)
 
 
 @functools.cache

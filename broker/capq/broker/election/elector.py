@@ -24,10 +24,10 @@ from capq.config.election import venue
 
 # As parts of the lease. A renewal that gets no answer leaves time for another before the core stands by.
 RENEW_EVERY = 1 / 4
-POLL_EVERY = 1 / 16
 CALL_TIMEOUT = 1 / 3
-SYNC_EVERY = 1 / 2
 
+POLL_S = 0.25
+SYNC_S = 1.0
 RESIGN_S = 2.0
 MOST_CAUSES_LOGGED = 3  # for one absence of the store, each once
 
@@ -67,8 +67,8 @@ class Elector:
                 tasks.start_soon(self._keep_changes_in_step)
                 while True:
                     began_at = monotonic()
-                    part = await self._round()
-                    await anyio.sleep(max(0.0, began_at + part * self._lease_s - monotonic()))
+                    every_s = await self._round()
+                    await anyio.sleep(max(0.0, began_at + every_s - monotonic()))
         finally:
             self._is_resigning = True
             self._core.stand_by(monotonic())
@@ -88,18 +88,18 @@ class Elector:
             log.warning("The election lease is lost; closed all sessions, and standing by")
 
     async def _round(self) -> float:
-        """Returns the part of the lease that the next is due after."""
+        """Returns how long after its start the next is due."""
         try:
             await self._claim()
         except StoreError as error:
             if str(error) not in self._troubles and len(self._troubles) < MOST_CAUSES_LOGGED:
                 self._troubles.add(str(error))
                 log.warning("The election cannot be held: %s", error)
-            return RENEW_EVERY if self._core.is_standby else POLL_EVERY
+            return SYNC_S if self._core.is_standby else POLL_S
         if self._troubles:
             self._troubles.clear()
             log.info("The election's store answers again")
-        return POLL_EVERY if self._core.is_standby else RENEW_EVERY
+        return POLL_S if self._core.is_standby else RENEW_EVERY * self._lease_s
 
     async def _claim(self) -> None:
         core, sent_at = self._core, monotonic()
@@ -129,4 +129,4 @@ class Elector:
         while True:
             with suppress(StoreError, Unreadable):  # both are logged elsewhere
                 await (self.changes.follow() if self._core.is_standby else self.changes.repair())
-            await anyio.sleep(SYNC_EVERY * self._lease_s)
+            await anyio.sleep(SYNC_S)

@@ -39,9 +39,7 @@ def metrics_text(core: Broker, now: float) -> bytes:
 def _broker(core: Broker) -> Iterator[str]:
     family = _families("capq_broker", {"": core})
     yield family("leader", "1 if it leads, 0 if it is a standby.", lambda core: not core.is_standby)
-    yield family(
-        "recovering", "1 in the recovery window.", lambda core: core.recovering and not core.is_standby
-    )
+    yield family("recovering", "1 in the recovery window.", lambda core: core.recovering)
     yield family("sessions", "Workers and clients.", lambda core: len(core.sessions))
     yield _families("capq", {_labels(version=_version()): 1})("build_info", "Its version.", int)
 

@@ -1,0 +1,107 @@
+# Each namespace label stands for one capq. Where there is no such label, all is one.
+groups:
+  - name: capq-brokers
+    rules:
+      - alert: CapqNoLeader
+        expr: max by (namespace) (capq_broker_leader) == 0 or absent(capq_broker_leader)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No broker leads, or none can be scraped. Check the brokers' logs and their election store.
+      - alert: CapqNoStandby
+        expr: |
+          count by (namespace) (capq_broker_leader) == 1
+          and on (namespace) min_over_time(capq_broker_leader[1d]) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Only one of the elected brokers runs.
+      - alert: CapqLeaderFlapping
+        expr: sum by (namespace) (resets(capq_broker_leader[15m])) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: Leaders keep losing their lease. Check the election store's latency and the brokers' CPU.
+      - alert: CapqBrokerBusy
+        expr: rate(process_cpu_seconds_total[5m]) > 0.8 and on (job, instance) capq_broker_leader == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} uses most of the one core that a broker can use."
+      - alert: CapqFrontendOutOfTouch
+        expr: capq_frontend_workers_in_touch < capq_frontend_workers
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} runs without its broker. Its log says why."
+
+  - name: capq-pools
+    rules:
+      - alert: CapqPoolDown
+        # A pool that is scaled to zero and that nobody asks for is not down.
+        expr: capq_pool_capacity == 0 and capq_pool_wanted_replicas > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Pool {{ $labels.pool }} has requests, and no replica is up.
+      - alert: CapqRequestsFailing
+        expr: |
+          sum by (namespace, pool) (rate(capq_requests_total{status=~"5.."}[5m]))
+          / sum by (namespace, pool) (rate(capq_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to pool {{ $labels.pool }} fail."
+      - alert: CapqQueueSlow
+        expr: |
+          histogram_quantile(0.9, sum by (namespace, pool, le) (rate(capq_queue_wait_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A tenth of the requests to pool {{ $labels.pool }} wait over 10 s. It needs more replicas.
+      - alert: CapqDiscoveryFailing
+        expr: capq_pool_discovery_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Discovery fails for pool {{ $labels.pool }}. `capq status` says why.
+      - alert: CapqReplicasDown
+        expr: sum by (namespace, pool) (capq_pool_replicas{state=~"down|ejected"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} has {{ $value }} down or ejected. `capq status` says why.
+      - alert: CapqReplicaSlow
+        expr: |
+          capq:replica_time_to_first_token_seconds:mean5m > 1
+          and capq:replica_time_to_first_token_seconds:mean5m
+            > on (namespace, pool) group_left ()
+              3 * quantile by (namespace, pool) (0.5, capq:replica_time_to_first_token_seconds:mean5m)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} takes over three times as long as its pool's median to a first token."
+      - alert: CapqCacheHitsFell
+        expr: |
+          sum by (namespace) (rate(capq_replica_cached_tokens_total[15m]))
+            / sum by (namespace) (rate(capq_replica_prompt_tokens_total[15m]))
+          < (
+            sum by (namespace) (rate(capq_replica_cached_tokens_total[6h]))
+              / sum by (namespace) (rate(capq_replica_prompt_tokens_total[6h])) > 0.2
+          ) / 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The share of prompts found in a cache is under half that of the last six hours.
+      - alert: CapqTenantRateLimited
+        expr: sum by (namespace, tenant) (rate(capq_tenant_rate_limited_total[5m])) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: Tenant {{ $labels.tenant }} has been over its rate for half an hour.
+      - record: capq:replica_time_to_first_token_seconds:mean5m
+        expr: |
+          max by (namespace, pool, replica) (capq_replica_info)
+          * on (namespace, replica) group_left ()
+            sum by (namespace, replica) (rate(capq_replica_time_to_first_token_seconds_sum[5m]))
+          / on (namespace, replica) group_left ()
+            (sum by (namespace, replica) (rate(capq_replica_time_to_first_token_seconds_count[5m])) > 0)

@@ -1,0 +1,7 @@
+broker:
+  host: 0.0.0.0
+  # For a standby, run a broker on a second host, and give both the same line:
+  # elect: etcd://etcd-1:2379/capq
+pools:
+  chat:
+    replicas: [http://gpu-1:8000, http://gpu-2:8000]

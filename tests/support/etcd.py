@@ -8,7 +8,7 @@ import urllib.request
 
 from tests.support.process import START_PATIENCE_S
 from tests.support.programs import require
-from tests.support.sockets import ReservedPort
+from tests.support.sockets import LOOPBACK, ReservedPort
 
 
 class Etcd:
@@ -17,13 +17,14 @@ class Etcd:
     `tls` is a `TlsFiles` for the server; with a `ca` in it, clients need certificates from that authority.
     """
 
-    def __init__(self, directory, tls=None):
+    def __init__(self, directory, tls=None, host=LOOPBACK):
         self._program = require("etcd")
         self._directory = directory
         self._tls = tls
         self._ports = ReservedPort(), ReservedPort(), ReservedPort()
         self._popen = None
-        self.address = self._ports[0].address
+        self._host = host
+        self.address = f"{host}:{self._ports[0].number}"
         self.url = f"{'https' if tls else 'http'}://{self.address}"
 
     def __enter__(self):
@@ -41,7 +42,7 @@ class Etcd:
 
     def start(self):
         """Returns once it serves. After a `stop` it has its data and its address again."""
-        peer, health = (f"http://{port.address}" for port in self._ports[1:])
+        peer, health = (f"http://{self._host}:{port.number}" for port in self._ports[1:])
         flags = {
             "data-dir": self._directory / "etcd",
             "listen-client-urls": self.url,

@@ -12,7 +12,7 @@ from capq.broker.election.record import Unreadable
 from capq.broker.election.store import Store, StoreError
 from capq.broker.overlay import Overlay
 
-LARGEST_RECORD = 768 << 10  # a Secret holds 1 MiB, and a request to etcd 1.5
+LARGEST_RECORD = 700 << 10  # under 1 MiB in base64, which both stores take
 MOST_TRIES = 3  # a write loses only to one that was under way already
 MOST_NAMED = 10
 _DEPOSED = "the election lease has passed to another broker"

@@ -29,6 +29,7 @@ class _Entry(Struct):
 class _Answer(Struct):
     """The fields that we read, of all calls."""
 
+    header: Any = None
     id: str = field(default="", name="ID")
     ttl: str = field(default="0", name="TTL")
     kvs: list[_Entry] = []
@@ -128,11 +129,13 @@ class EtcdStore:
         try:
             answer = msgspec.json.decode(body, type=_Answer)
         except msgspec.MsgspecError:
-            text = body[:200].decode(errors="replace").strip()
-            raise StoreError(f"answered {response.status} {text!r}, not as its JSON gateway does") from None
-        if answer.error or response.status != 200:
-            raise StoreError(f"said: {answer.message or answer.error or response.status}")
-        return answer
+            answer = _Answer()
+        if answer.header or answer.result:
+            return answer
+        if answer.message or answer.error:
+            raise StoreError(f"said: {answer.message or answer.error}")
+        text = body[:200].decode(errors="replace").strip()
+        raise StoreError(f"answered {response.status} {text!r}, not as its JSON gateway does")
 
 
 def _encoded(data: bytes) -> str:

@@ -1,0 +1,112 @@
+"""Callers find the leader among several addresses, and among the addresses of one name."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import click
+import grpc
+import pytest
+from anyio import to_thread
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from capq.cli import remote
+from capq.client import leader
+from capq.client.driver import BrokerUnavailable
+from capq.protocol.channels import SERVICE, STANDING_BY
+from capq.protocol.tls import TlsFiles
+from capq.v1.broker_pb2 import GetStatusResponse
+from tests.support.waiting import PATIENCE_S
+from tests.tenants.certificates import Authority
+
+pytestmark = pytest.mark.anyio
+
+
+class Double:
+    """Answers as a broker in that role does."""
+
+    def __init__(self, address, *, leads, credentials=None):
+        self.registrations = 0
+        self._leads = leads
+        methods = {"GetStatus": self._status, "RegisterReplica": self._register}
+        handlers = {name: grpc.unary_unary_rpc_method_handler(each) for name, each in methods.items()}
+        self.server = grpc.server(
+            ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler(SERVICE, handlers)]
+        )
+        checks, states = health.HealthServicer(), health_pb2.HealthCheckResponse
+        checks.set(SERVICE, states.SERVING if leads else states.NOT_SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self.server)
+        if credentials:
+            self.server.add_secure_port(address, credentials)
+        else:
+            self.server.add_insecure_port(address)
+        self.address = address
+        self.server.start()
+
+    def _status(self, *_):
+        return GetStatusResponse(standby=not self._leads).SerializeToString()
+
+    def _register(self, _, context):
+        self.registrations += 1
+        return b"" if self._leads else context.abort(grpc.StatusCode.UNAVAILABLE, STANDING_BY)
+
+
+@pytest.fixture
+def double(lab, monkeypatch):
+    monkeypatch.setattr(leader, "SEARCH_S", 10 * PATIENCE_S)  # so that a test would hang, if it waited
+    monkeypatch.setattr(remote, "CALL_S", 10 * PATIENCE_S)
+    monkeypatch.setattr(remote, "STRAGGLERS_S", PATIENCE_S)
+    started = []
+
+    def start(address=None, **options):
+        started.append(Double(address or lab.port().address, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.server.stop(0).wait()
+
+
+async def test_no_dead_silent_or_standby_address_holds_up_the_search(lab, double):
+    standby, leading = double(leads=False), double(leads=True)
+    silent = await lab.relay(standby.address)
+    silent.go_silent()
+    addresses = [lab.port().address, silent.address, standby.address, leading.address]
+
+    assert (await leader.find_leader(addresses, TlsFiles())).name == leading.address
+    assert not (await to_thread.run_sync(remote.Remote(",".join(addresses)).status)).standby
+
+
+async def test_each_address_of_a_name_is_tried_under_that_name(lab, double, monkeypatch, tmp_path):
+    port, authority = lab.port().number, Authority(tmp_path)
+    _, key, cert = TlsFiles(**authority.issue("brokers.test")).pem()  # good for 127.0.0.1, but not for .2
+    for host, leads in (("127.0.0.1", False), ("127.0.0.2", True)):
+        double(f"{host}:{port}", leads=leads, credentials=grpc.ssl_server_credentials([(key, cert)]))
+    found = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (f"127.0.0.{n}", port)) for n in (1, 2)]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    monkeypatch.setenv("CAPQ_BROKER_CA", authority.file)
+
+    endpoint = await leader.find_leader([f"brokers.test:{port}"], TlsFiles(authority.file))
+
+    assert endpoint.target == f"ipv4:127.0.0.2:{port}"
+    assert not remote.Remote(f"brokers.test:{port}").status().standby
+
+
+async def test_with_every_broker_dead_the_search_ends_at_once(lab, double):
+    addresses = sorted(lab.port().address for _ in range(2))
+
+    with pytest.raises(BrokerUnavailable) as raised:
+        await leader.find_leader(addresses, TlsFiles())
+
+    assert str(raised.value) == "; ".join(f"cannot connect to {address}" for address in addresses)
+
+
+async def test_a_registration_goes_to_every_broker_and_needs_the_leader(lab, double):
+    standby, leading = double(leads=False), double(leads=True)
+
+    remote.Remote(f"{leading.address},{standby.address}").call_all("RegisterReplica")
+    assert (leading.registrations, standby.registrations) == (1, 1)
+
+    leaderless = remote.Remote(f"{lab.port().address},{standby.address}")
+    assert leaderless.status().standby
+    with pytest.raises(click.ClickException, match="only standbys answer"):
+        leaderless.call_all("RegisterReplica")

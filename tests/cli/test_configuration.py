@@ -1,8 +1,10 @@
 """Settings as people write them, and what they are told when they get one wrong."""
 
 import codecs
+import json
 
 import pytest
+import yaml
 
 from capq.config.document import ConfigError
 from capq.config.sources import Override, Sources
@@ -44,6 +46,7 @@ def load(tmp_path, monkeypatch):
         FILE.encode("utf-16"),
         "---\n" + FILE.rstrip(),
         FILE + "frontend:\n  # port: 80\n",
+        codecs.BOM_UTF8 + json.dumps(yaml.safe_load(FILE), indent="\t").encode(),
     ],
 )
 def test_a_file_means_the_same_however_it_was_saved(load, saved):
@@ -97,6 +100,9 @@ def test_anchors_and_merges_work(load):
         (b"pools: {}\n# caf\xe9", "capq.yaml:2: this is not plain text; save the file as UTF-8"),
         ("tenants:\n  a:\n    keys: [$KEY]", "capq.yaml:3: tenants.a.keys[0]: a variable needs braces"),
         ("pools: {chat: }\ntenants:\n  a: {pools: [chta]}", "capq.yaml:3: tenants.a.pools: there is no pool"),
+        ("pools:\n  a:\n    capacity:\xa03\n    retries: 1", "capq.yaml:3: this line has a no-break space"),
+        ('// the fleet\n{"pools": {}}', "capq.yaml:1: a comment starts with #"),
+        ("```yaml\npools: {}\n```", "capq.yaml:1: delete this Markdown fence"),
         ("a: &a [*a]", "nested too deeply"),
     ],
 )

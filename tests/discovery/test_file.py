@@ -28,7 +28,7 @@ def parse(text, protocol="http"):
         f"{A} {B}",
         f"---\n# the fleet\n- {A}\n- url: {B}\n",
         f"\ufeffreplicas:\r\n  - {A}\r\n  - {B}\r\n",
-        f'["{A}", {{"url": "{B}"}}]',
+        f'["{A}", {{"url": "{B}", "zone": null}}]',
         f'{{\n\t"replicas": [\n\t\t"{A}",\n\t\t"{B}"\n\t]\n}}',
     ],
 )

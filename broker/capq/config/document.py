@@ -17,6 +17,11 @@ Key = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)")
+_PASTED = {
+    "^[^#]*\xa0": "this line has a no-break space, as text copied from a page does; type a plain space",
+    r"^\s*//": "a comment starts with #, not //",
+    "^```": "delete this Markdown fence",
+}
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -76,8 +81,9 @@ class Document:
             node = loader.get_single_node()
             return node and self._value(loader, node, key, place)
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark
-            raise ConfigError(f"{_at(place, mark.line if mark else 0)}: {_yaml_problem(error)}") from None
+            line = error.problem_mark.line if error.problem_mark else 0
+            line, cause = _pasted_in(data, line) or (line, _yaml_problem(error))
+            raise ConfigError(f"{_at(place, line)}: {cause}") from None
         except yaml.reader.ReaderError as error:
             line = data[: error.position].count(b"\n")
             raise ConfigError(f"{_at(place, line)}: this is not plain text; save the file as UTF-8") from None
@@ -161,6 +167,15 @@ def _check_keys(node: yaml.MappingNode, key: Key, place: str) -> None:
             cause = f"is repeated; the first is on line {lines[name.value] + 1}"
             raise ConfigError(f"{_at(place, line)}: {dotted((*key, name.value))} {cause}")
         lines[name.value] = line
+
+
+def _pasted_in(data: bytes, error_line: int) -> tuple[int, str] | None:
+    """YAML stumbles over these on their own line or the next, and would blame something else."""
+    for line, text in list(enumerate(data.splitlines()))[max(0, error_line - 1) : error_line + 1]:
+        for pattern, cause in _PASTED.items():
+            if re.search(pattern, text.decode(errors="replace")):
+                return line, cause
+    return None
 
 
 def _yaml_problem(error: yaml.MarkedYAMLError) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     ValidationInfo,
@@ -52,7 +53,7 @@ class ReplicaConfig(Section):
     """Send it no new requests."""
     name: str = ""
     """What `x-capq-replica` and an outside router may call it, besides its URL."""
-    zone: str = ""
+    zone: Annotated[str, AfterValidator(str.strip)] = ""
     """Where it stands. Frontends in the same zone prefer it when that costs little."""
     advertised_address: Address | None = None
     """A host, or a host and port, to connect to in place of the URL's, unless it has a proxy's URL."""

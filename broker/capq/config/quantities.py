@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 LONGEST_QUANTITY = 40
 
@@ -13,6 +14,19 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
 _QUANTITY = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
+
+
+def any_case(words: Iterable[str]) -> str:
+    """For JSON Schema, whose patterns have no flag to ignore case."""
+    return "|".join("".join(f"[{c}{c.upper()}]" for c in word) for word in words if word)
+
+
+def _pattern(units: Iterable[str]) -> str:
+    number = r"\s*(\d+(\.\d*)?|\.\d+)\s*"
+    return rf"^({number}|({number}({any_case(units)}))+\s*)$"
+
+
+DURATION_PATTERN, SIZE_PATTERN = _pattern(_SECONDS), _pattern(_BYTES)
 
 
 def seconds(text: str) -> float:

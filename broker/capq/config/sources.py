@@ -65,14 +65,14 @@ def _expanded(key: Key, tree: dict[str, Any]) -> list[Key]:
 
 def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
     pools, defaults, tenants = tree.get("pools"), tree.get("defaults"), tree.get("tenants")
-    tree = dict(_without_nulls(tree))
+    tree = dict(without_nulls(tree))
     if isinstance(pools, dict):
         base = defaults if isinstance(defaults, dict) else {}
         tree["pools"] = {
-            name: merged(_without_nulls(base), _without_nulls(pool or {})) for name, pool in pools.items()
+            name: merged(without_nulls(base), without_nulls(pool or {})) for name, pool in pools.items()
         }
     if isinstance(tenants, dict):  # one with no keys yet still means that keys are needed
-        tree["tenants"] = {name: _without_nulls(tenant or {}) for name, tenant in tenants.items()}
+        tree["tenants"] = {name: without_nulls(tenant or {}) for name, tenant in tenants.items()}
     return tree
 
 
@@ -83,8 +83,10 @@ def merged(base: Any, over: Any) -> Any:
     return base | {name: merged(base.get(name), value) for name, value in over.items()}
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """A key with no value counts as left out, as when all its lines are commented out."""
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
     if not isinstance(value, dict):
         return value
-    return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return {name: without_nulls(item) for name, item in value.items() if item is not None}

@@ -15,11 +15,11 @@ from capq.protocol.proxies import proxy_setting
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
-def _seconds(value: object) -> object:
+def as_seconds(value: object) -> object:
     return seconds(value) if isinstance(value, str) else value
 
 
-def _bytes(value: object) -> object:
+def as_bytes(value: object) -> object:
     return size(value) if isinstance(value, str) else value
 
 
@@ -76,9 +76,9 @@ def listed(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
-Timer = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
-Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
+Seconds = Annotated[float, BeforeValidator(as_seconds), Field(ge=0, allow_inf_nan=False)]
+Timer = Annotated[float, BeforeValidator(as_seconds), Field(gt=0, allow_inf_nan=False)]
+Size = Annotated[int, BeforeValidator(as_bytes), Field(gt=0)]
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Path = Annotated[str, AfterValidator(_path)]

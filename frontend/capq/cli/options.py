@@ -38,6 +38,20 @@ class Flag:
     def variable(self) -> str:
         return f"CAPQ_{self.parameter.upper()}"
 
+    def complete(self, context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
+        """For the shell. The schema, and not click, checks the value."""
+        if self.metavar in ("FILE", "DIR"):
+            return click.Path(file_okay=self.metavar == "FILE").shell_complete(context, parameter, start)
+        return [word for word in self.metavar.split("|") if "|" in self.metavar and word.startswith(start)]
+
+
+CAPACITY = Flag(
+    "--capacity",
+    ("defaults.capacity", "pools.*.capacity"),
+    "N",
+    "The most requests open on each replica. [default: what the engine tells, else 64]",
+)
+
 
 def with_settings(*flags: Flag, takes_urls: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command its flags, --config and --set, and calls it with the sources of its settings."""
@@ -53,11 +67,21 @@ def with_settings(*flags: Flag, takes_urls: bool) -> Callable[[Callable[..., Non
         options = [
             *([click.argument("urls", nargs=-1, metavar="[URL]...")] if takes_urls else []),
             *(
-                click.option(f.name, metavar=f.metavar or None, is_flag=not f.metavar, help=f.help)
+                click.option(
+                    f.name,
+                    metavar=f.metavar or None,
+                    is_flag=not f.metavar,
+                    help=f.help,
+                    shell_complete=f.complete,
+                )
                 for f in flags
             ),
             click.option(
-                "--config", metavar="FILE", envvar="CAPQ_CONFIG", help="A YAML file. SIGHUP reads it again."
+                "--config",
+                type=click.Path(readable=False),
+                metavar="FILE",
+                envvar="CAPQ_CONFIG",
+                help="A YAML file. A server reads it again on SIGHUP.",
             ),
             click.option(
                 "--set", "settings", metavar="KEY=VALUE", multiple=True, help="Set any key of that file."

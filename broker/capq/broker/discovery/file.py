@@ -19,6 +19,7 @@ from capq.broker.discovery.source import Answers, DiscoveryError, Found, by_key
 from capq.config.document import ConfigError, Document, file_bytes
 from capq.config.pools import PoolConfig, ReplicaConfig
 from capq.config.problems import explain
+from capq.config.sources import without_nulls
 from capq.protocol.addresses import http_url, replica_url
 
 STILL_S = 0.2  # a file that changes within this time is still being written
@@ -77,6 +78,6 @@ def _entries(text: str, name: str, protocol: str) -> tuple[ReplicaConfig, ...]:
     elif entries is not None:
         raise ConfigError(f"{name}:1: expected a list of replicas, alone or under the one key `replicas`")
     try:
-        return PoolConfig.model_validate({"protocol": protocol, "replicas": entries or ()}).replicas
+        return PoolConfig.model_validate(without_nulls({"protocol": protocol, "replicas": entries})).replicas
     except ValidationError as error:
         raise ConfigError(explain(error, document, PoolConfig)) from None

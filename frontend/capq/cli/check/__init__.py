@@ -1,0 +1,40 @@
+"""The commands that help to write a configuration."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from capq.cli.options import CAPACITY, with_settings
+
+if TYPE_CHECKING:
+    from capq.config.sources import Sources
+
+
+@click.command(short_help="Check a configuration, probe its replicas, and say what looks wrong.")
+@with_settings(CAPACITY, takes_urls=True)
+@click.option("--offline", is_flag=True, help="Only validate: no discovery, no probes, no TLS files.")
+@click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
+def check(sources: Sources, offline: bool, strict: bool) -> None:
+    """Check a configuration, and ask each replica for its engine, models and capacity.
+
+    It sends no inference request, and needs no running broker. It exits with 1 if it finds an error.
+
+    \b
+    capq check --config capq.yaml
+    capq check http://gpu-1:8000 http://gpu-2:8000
+    """
+    from capq.cli.affinity_proxy import with_presets
+    from capq.cli.check.report import run
+
+    if not run(with_presets(sources), offline=offline, strict=strict):
+        raise SystemExit(1)
+
+
+@click.command(short_help="Print the JSON Schema of the configuration file.")
+def schema() -> None:
+    """Print the JSON Schema of the configuration file, for editors and CI."""
+    from capq.config.json_schema import schema_text
+
+    click.echo(schema_text(), nl=False)

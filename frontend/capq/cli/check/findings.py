@@ -1,0 +1,124 @@
+"""What looks wrong. An error fails requests or the start; a warning may be meant."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from capq.broker.core.ledger import Replica
+from capq.broker.core.pool import Pool
+from capq.cli.check.survey import Socket, Survey
+from capq.cli.preflight import broker_lacks, frontend_obstacles, open_doors
+from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
+from capq.config.schema import Config
+from capq.protocol.addresses import is_loopback, replica_key
+
+MOST_NAMED = 5
+
+_CAPACITY_FLAGS = {"vllm": "at most its --max-num-seqs", "ollama": "its OLLAMA_NUM_PARALLEL"}
+
+
+class Finding(NamedTuple):
+    level: Literal["error", "warning"]
+    text: str
+
+
+def some(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:MOST_NAMED]) + (
+        f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+    )
+
+
+def in_settings(config: Config) -> Iterator[Finding]:
+    broker = config.broker
+    yield from (Finding("error", text) for text in open_doors(config))
+    is_shared = not is_loopback(broker.host or "127.0.0.1")
+    if is_shared and broker.insecure and not broker.checks_callers:
+        yield Finding("warning", f"anyone who can reach the broker on {broker.host} controls the fleet")
+    for name, pool in config.pools.items():
+        for text in _doubts_about_list(pool, is_shared):
+            yield Finding("warning", f"pool {name}: {text}")
+    keyed = [n for n, pool in config.pools.items() if pool.api_key or any(r.api_key for r in pool.replicas)]
+    if keyed and not config.tenants and not is_loopback(config.frontend.host):
+        cause = f"with no `tenants`, anyone who can reach the frontend on {config.frontend.host}"
+        yield Finding("warning", f"{cause} uses the replicas' keys of pool {some(keyed)}")
+    for name, tenant in config.tenants.items():
+        if unknown := [pool for pool in tenant.pools if pool not in config.pools]:
+            yield Finding("warning", f"tenant {name}: there is no pool {some(unknown)}")
+        if not tenant.all_key_hashes and not config.frontend.tenant_header:
+            yield Finding(
+                "warning", f"tenant {name}: it has no key, so only callers of the broker can use it"
+            )
+
+
+def _doubts_about_list(pool: PoolConfig, is_shared: bool) -> Iterator[str]:
+    if not (pool.replicas or pool.discovery or pool.fallback):
+        yield "it has no `replicas` and no `discovery`"
+    counts = Counter(replica_key(replica.url) for replica in pool.replicas)
+    if repeated := [key for key, count in counts.items() if count > 1]:
+        yield f"listed more than once, and counted once: {some(repeated)}"
+    direct = [r.url for r in pool.replicas if not (r.advertised_address or r.proxy or pool.proxy)]
+    if is_shared and (local := [url for url in direct if is_loopback(urlsplit(url).hostname or "")]):
+        yield f"a frontend on another host would look on its own host for {some(local)}"
+
+
+def on_this_host(config: Config) -> Iterator[Finding]:
+    for text in (*broker_lacks(config), *frontend_obstacles(config, is_alone=True)):
+        yield Finding("error", text)
+
+
+def in_fleet(survey: Survey) -> Iterator[Finding]:
+    for name, pool in survey.fleet.pools.items():
+        discovery = pool.settings.discovery
+        if name in survey.discovery_failures:
+            yield Finding("error", f"pool {name}: discovery failed: {survey.discovery_failures[name]}")
+        elif discovery and not discovery.registration and not pool.replicas:
+            yield Finding("warning", f"pool {name}: discovery finds no replica")
+        yield from _about_models(pool)
+    urls: dict[Finding, list[str]] = defaultdict(list)  # a thousand replicas with one fault get one line
+    for replica in survey.fleet.replicas.values():
+        for finding in _about_replica(replica):
+            urls[finding].append(replica.url)
+    yield from (Finding(level, f"{some(each)}: {text}") for (level, text), each in urls.items())
+    yield from _about_aliased_hosts(survey)
+
+
+def _about_replica(replica: Replica) -> Iterator[Finding]:
+    health, facts = replica.health, replica.facts
+    if not health.passing:
+        yield Finding("warning" if replica.drained else "error", health.detail)
+    elif health.refuses_key:
+        if {"authorization", "x-api-key"}.isdisjoint(replica.access.headers):
+            yield Finding("warning", "it wants a key; set `api_key`, or capq cannot read its models")
+        else:
+            yield Finding("error", "it does not accept its `api_key`")
+    elif replica.configured_capacity > facts.capacity > 0:
+        cause = f"capacity {replica.configured_capacity} is above the engine's {facts.capacity} slots"
+        yield Finding("warning", f"{cause}, so the rest would wait inside it")
+    elif not (replica.configured_capacity or facts.capacity):
+        cause = f"it does not tell its capacity, so it gets {DEFAULT_CAPACITY}"
+        fix = f" to {_CAPACITY_FLAGS[facts.engine]}" if facts.engine in _CAPACITY_FLAGS else ""
+        yield Finding("warning", f"{cause}; set `capacity`{fix}")
+
+
+def _about_models(pool: Pool) -> Iterator[Finding]:
+    listing = [replica for replica in pool.replicas if replica.facts.models]
+    counts = Counter(model for replica in listing for model in replica.facts.models)
+    if rare := [f"{model} ({n} of {len(listing)})" for model, n in counts.items() if n < len(listing)]:
+        yield Finding("warning", f"pool {pool.name}: not every replica lists {some(rare)}")
+    for alias, model in pool.settings.aliases.items():
+        if counts and model not in counts:
+            cause = f"the alias {alias} stands for {model}, which no replica lists"
+            yield Finding("error", f"pool {pool.name}: {cause}; they list {some(counts)}")
+
+
+def _about_aliased_hosts(survey: Survey) -> Iterator[Finding]:
+    urls: dict[Socket, list[str]] = defaultdict(list)
+    for replica in survey.fleet.replicas.values():
+        for socket in survey.sockets.get(replica, ()):
+            urls[socket].append(replica.url)
+    for same in dict.fromkeys(some(each) for each in urls.values() if len(each) > 1):
+        yield Finding("warning", f"{same}: they have one address; one server would get the capacity of each")

@@ -1,0 +1,72 @@
+"""Prints what `capq check` found, as plain lines that suit a terminal and a CI log."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import anyio
+import click
+
+from capq.broker.core.ledger import Replica
+from capq.broker.core.pool import Pool
+from capq.cli.check import findings
+from capq.cli.check.survey import survey
+from capq.config.document import ConfigError
+from capq.config.sources import Sources
+
+_HEADS = ("REPLICA", "STATE", "ENGINE", "CAPACITY", "MODELS")
+_COLOURS = {"error": "red", "warning": "yellow"}
+
+
+def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
+    """Says whether the configuration passes."""
+    try:
+        config = sources.load()
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from None
+    if not config.pools and not sources.file:
+        raise click.UsageError("Name a file, as in `capq check --config capq.yaml`, or some replicas' URLs.")
+    found = list(findings.in_settings(config))
+    if not offline:
+        seen = anyio.run(survey, config)
+        for pool in seen.fleet.pools.values():
+            click.echo(_table(pool))
+        found += [*findings.on_this_host(config), *findings.in_fleet(seen)]
+    for level, text in sorted(found, key=lambda finding: finding.level):
+        click.echo(f"{click.style(level, fg=_COLOURS[level])}: {text}")
+    counts: Counter[str] = Counter(finding.level for finding in found)
+    summary = " and ".join(_count(counts[level], level) for level in _COLOURS if counts[level])
+    pools = _count(len(config.pools), "pool")
+    click.echo(f"The settings are valid, with {pools}. Found {summary or 'nothing wrong'}.")
+    return not (found if strict else counts["error"])
+
+
+def _table(pool: Pool) -> str:
+    slots = sum(replica.capacity for replica in pool.replicas if replica.usable)
+    lines = [f"Pool {pool.name}: {_count(len(pool.replicas), 'replica')}, {_count(slots, 'slot')} up"]
+    if pool.settings.discovery and pool.settings.discovery.registration:
+        lines.append("  Only a running broker knows the replicas that have registered: see `capq status`.")
+    if pool.replicas:
+        rows = [_HEADS, *map(_row, pool.replicas)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(lines) + "\n"
+
+
+def _row(replica: Replica) -> tuple[str, ...]:
+    facts = replica.facts
+    source = (
+        "configured" if replica.configured_capacity else "from the engine" if facts.capacity else "default"
+    )
+    is_probed = replica.pools[0].settings.protocol != "none"
+    return (
+        replica.url,
+        replica.state.name.lower() if is_probed else "not probed",
+        facts.engine or "-",
+        f"{replica.capacity} ({source})",
+        findings.some(facts.models) or "-",
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

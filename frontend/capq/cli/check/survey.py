@@ -1,0 +1,83 @@
+"""Looks at the fleet once, with the broker's own discovery and probes."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from urllib.parse import urlsplit
+
+import anyio
+
+from capq.broker import probes
+from capq.broker.core.fleet import Fleet
+from capq.broker.core.ledger import Replica
+from capq.broker.core.placement import Placement
+from capq.broker.discovery import answers
+from capq.broker.discovery.source import DiscoveryError, Found
+from capq.broker.overlay import Overlay
+from capq.config.schema import Config
+from capq.protocol.addresses import DEFAULT_PORTS
+
+DISCOVERY_S = 30
+LOOKUP_S = 5
+POLL_S = 0.02
+
+Socket = tuple[str, int, str]  # an IP address, a port and a base path
+
+
+@dataclass
+class Survey:
+    fleet: Fleet
+    discovery_failures: dict[str, str] = field(default_factory=dict)  # by pool
+    sockets: dict[Replica, set[Socket]] = field(default_factory=dict)
+
+
+async def survey(config: Config) -> Survey:
+    found, overlay = Survey(Fleet(Placement(config.broker.index_memory))), Overlay(config)
+    async with anyio.create_task_group() as tasks:
+        for name in config.pools:
+            tasks.start_soon(_discover, name, overlay, found)
+    found.fleet.configure(overlay.pools(), monotonic())
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(_probe, found.fleet)
+        for replica in found.fleet.replicas.values():
+            tasks.start_soon(_look_up, replica, found)
+    return found
+
+
+async def _discover(name: str, overlay: Overlay, into: Survey) -> None:
+    pool = overlay.config.pools[name]
+    replicas: Found = {}
+    try:
+        if pool.discovery and not pool.discovery.registration:
+            with anyio.fail_after(DISCOVERY_S):
+                async with aclosing(answers(pool.discovery, pool.protocol)) as source:
+                    replicas = await anext(source)
+    except DiscoveryError as error:
+        into.discovery_failures[name] = str(error)
+    except TimeoutError:
+        into.discovery_failures[name] = f"it gave no answer in {DISCOVERY_S} s"
+    overlay.set_discovered(name, replicas, is_settled=True)
+
+
+async def _probe(fleet: Fleet) -> None:
+    """Until each replica has a verdict, which the pool's health timeout bounds."""
+    probes.log.setLevel(logging.ERROR)  # the report says it
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(probes.Probes(fleet, lambda: None).run)
+        while any(replica.health.passing is None for replica in fleet.replicas.values()):
+            await anyio.sleep(POLL_S)
+        tasks.cancel_scope.cancel()
+
+
+async def _look_up(replica: Replica, into: Survey) -> None:
+    access = replica.access
+    if replica.pools[0].settings.protocol == "none" or access.proxy:
+        return
+    url = urlsplit(access.advertised_url or access.url)
+    port = url.port or DEFAULT_PORTS[url.scheme]
+    with suppress(OSError), anyio.move_on_after(LOOKUP_S):
+        found = await anyio.getaddrinfo(url.hostname, port)
+        into.sockets[replica] = {(address[0], port, url.path) for *_, address in found}

@@ -1,0 +1,106 @@
+"""`capq check`, against replicas with all kinds of fault."""
+
+import asyncio
+import re
+from functools import partial
+
+import pytest
+from click.testing import CliRunner
+
+from capq.cli import main
+from tests.support.replica import replying
+
+pytestmark = pytest.mark.anyio
+
+SECRET = "sk-never-shown"
+
+
+async def check(*arguments):
+    """In a thread, since it runs a loop of its own, and the replicas live on this one."""
+    env = {"CAPQ_TOKEN": None, "CAPQ_CONFIG": None}
+    arguments = ["check", *map(str, arguments)]
+    invoke = partial(CliRunner().invoke, main, arguments, env=env, catch_exceptions=False)
+    return await asyncio.get_running_loop().run_in_executor(None, invoke)
+
+
+async def llama(lab, **options):
+    replica = await lab.replica(**options)
+    replica.routes["/props"] = replying(200, {"total_slots": 4})
+    return replica
+
+
+async def test_a_sound_fleet_is_described_and_passes(lab):
+    listed, found = await llama(lab), await llama(lab)
+    (lab.directory / "replicas").write_text(found.url)
+
+    done = await check(
+        listed.url, "--strict", "--set", f"pools.default.discovery.file={lab.directory}/replicas"
+    )
+
+    assert done.exit_code == 0
+    assert "Pool default: 2 replicas, 8 slots up" in done.output
+    for replica in (listed, found):
+        assert re.search(rf"{replica.url} +up +llama\.cpp +4 \(from the engine\) +tiny\n", done.output)
+    assert "nothing wrong" in done.output
+    assert lab.fleet.arrivals == []
+
+
+async def test_each_fault_is_named_and_no_secret_is(lab):
+    big, other, locked = (
+        await llama(lab),
+        await llama(lab, models=["huge"]),
+        await llama(lab, api_key="right"),
+    )
+    plain, dead, missing = await lab.replica(), lab.port().address, str(lab.directory / "missing")
+    lab.configure(
+        pools={
+            "chat": {"replicas": [{"url": big, "capacity": 9}, other, other], "aliases": {"gpt": "gone"}},
+            "locked": {"replicas": [locked, dead], "api_key": SECRET},
+            "twice": {"replicas": [plain, {"url": "gpu.test:1", "advertised_address": plain.url[7:]}]},
+            "found": {"discovery": {"file": missing}, "tls": {"ca": missing}},
+            "empty": {},
+        },
+        broker={"host": "0.0.0.0"},
+        tenants={"search": {"keys": [SECRET], "pools": ["ranker"]}},
+    )
+
+    done = await check("--config", lab.config_file)
+
+    assert done.exit_code == 1
+    expected = [
+        "error: a broker on 0.0.0.0 gives",
+        f"error: pools.found.tls: cannot read {missing}",
+        f"error: pool found: discovery failed: cannot read {missing}",
+        "error: pool chat: the alias gpt stands for gone, which no replica lists; they list tiny, huge",
+        f"error: {locked.url}: it does not accept its `api_key`",
+        f"error: http://{dead}: it refuses connections",
+        f"warning: {big.url}: capacity 9 is above the engine's 4 slots",
+        "warning: pool chat: not every replica lists tiny (1 of 2), huge (1 of 2)",
+        f"warning: pool chat: listed more than once, and counted once: {other.url}",
+        "warning: pool chat: a frontend on another host would look on its own host",
+        f"warning: {plain.url}, http://gpu.test:1: they have one address",
+        f"warning: {plain.url}, http://gpu.test:1: it does not tell its capacity",
+        "warning: pool empty: it has no `replicas`",
+        "warning: tenant search: there is no pool ranker",
+    ]
+    assert [line for line in expected if line not in done.output] == []
+    assert SECRET not in done.output
+
+
+async def test_offline_it_calls_nothing_and_only_strict_fails_for_a_warning(lab):
+    replica = await lab.replica()
+    lab.configure(pools={"chat": {"replicas": [replica, replica], "tls": {"ca": "missing.pem"}}})
+
+    assert (await check("--config", lab.config_file, "--offline")).exit_code == 0
+    assert (await check("--config", lab.config_file, "--offline", "--strict")).exit_code == 1
+    assert replica.connections_made == 0
+
+
+async def test_invalid_settings_name_their_line(lab):
+    lab.config_file.write_text("pools:\n  chat:\n    replica: [gpu-1:8000]\n")
+
+    done = await check("--config", lab.config_file)
+
+    assert done.exit_code == 1
+    assert "capq.yaml:3: pools.chat.replica: unknown key; did you mean `replicas`?" in done.output
+    assert (await check()).exit_code == 2

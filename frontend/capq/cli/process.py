@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import gc
 import logging
@@ -13,10 +14,11 @@ from contextlib import suppress
 import anyio
 import click
 
-from capq.protocol.addresses import join
+from capq.protocol.addresses import BACKLOG, join
 
-BACKLOG = 4096
 MOST_DESCRIPTORS = 1 << 20
+KEPT_FREE_BYTES = 32 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run_process(main: Callable[[], Awaitable[None]], log_level: int = logging.INFO) -> None:
@@ -26,6 +28,7 @@ def run_process(main: Callable[[], Awaitable[None]], log_level: int = logging.IN
         "aiohttp.server"
     ).disabled = True  # it logs a traceback for each request that is not HTTP
     _raise_descriptor_limit()
+    _keep_freed_memory()
     # Requests leave no cycles, so the collector has little to find, and what is imported never dies.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
@@ -79,6 +82,14 @@ def _cause(error: OSError | UnicodeError, flag: str) -> str:
     if error.errno == errno.EACCES:
         return f"permission denied. Choose a port above 1023 with {flag}"
     return str(error.strerror)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a body's memory back to the kernel as it is freed, and faults it in again for the next."""
+    with suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
 
 
 def _raise_descriptor_limit() -> None:

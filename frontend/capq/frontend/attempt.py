@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from capq.frontend.exchange import Exchange
 
 _OURS = HOP_BY_HOP | {b"x-request-id", b"x-capq-replica", b"x-capq-queue-ms", b"x-accel-buffering"}
+COPIED_BYTES = (
+    128 << 10
+)  # a larger body is sent as it is held: joining it to its head costs more than a write
 _FULL = (429, 503)
 _GRPC_UNAVAILABLE = (b"grpc-status", b"14")
 
@@ -88,7 +91,7 @@ class Attempt:
         exchange, upload, upstream = self._exchange, self._exchange.upload, self._upstream
         assert upstream
         if not upstream.is_reused and exchange.fail_if_late(monotonic()):  # connecting took time
-            return
+            return None
         extra = [(b"x-request-id", exchange.id)]
         if self._origin.info.ranks > 1:
             extra.append((RANK_HEADER, b"%d" % self._claim.rank))
@@ -98,11 +101,19 @@ class Attempt:
         if exchange.is_client_slow:
             upstream.pause_answer(True)
         self._time_upload()
-        if upload.is_complete:
-            upstream.begin(Outgoing(exchange.request, extra, upload.held_bytes), upload.peek(), True)
-        else:
+        outgoing = Outgoing(
+            exchange.request, extra, upload.held_bytes if upload.is_complete else upload.length
+        )
+        if upload.is_complete and upload.held_bytes < COPIED_BYTES:
+            return upstream.begin(outgoing, upload.peek(), True)
+        chunks = upload.chunks
+        if not upload.is_complete:
             exchange.client.resume_upload()
-            upstream.begin(Outgoing(exchange.request, extra, exchange.request.length), upload.take(), False)
+            upload.drop()
+        upstream.begin(outgoing, b"", False)
+        for number, chunk in enumerate(chunks, 1):
+            upstream.write(chunk, upload.is_complete and number == len(chunks))
+        return None
 
     def forward_upload(self) -> None:
         assert self._upstream

@@ -21,6 +21,7 @@ from capq.frontend.attempt import Attempt
 from capq.frontend.endpoints import Api, endpoint_of
 from capq.frontend.errors import HttpError
 from capq.frontend.http import Downstream, Request
+from capq.frontend.large_bodies import LARGE_BYTES
 from capq.frontend.records import Record
 from capq.frontend.retries import Failure
 from capq.frontend.timer import Timer
@@ -122,39 +123,61 @@ class Exchange:
 
     def route(self) -> None:
         """Called again whenever the routes change, for as long as they cannot tell."""
-        worker, request, body = self.worker, self.request, self.upload.peek()
-        routes, endpoint = worker.routes, self.endpoint
-        if not routes.is_populated:
-            return self._wait_for_routes()
+        worker, request, endpoint, upload = self.worker, self.request, self.endpoint, self.upload
         try:
-            if routes.tenants:
+            if not worker.routes.is_populated:
+                return self._wait_for_routes()
+            if worker.routes.tenants:
                 self._authenticate()
             if endpoint.lists_models and (
                 answer := worker.own_routes.models(request, endpoint, self._tenant)
             ):
                 self.finish(200)
-                return self.client.send(*answer, True)
-            routed = routing.route(routes, request, endpoint, body, self._tenant)
-            if routed is None:
-                return self._wait_for_routes()
-            if not endpoint.is_plain_route and (self._tenant.name or worker.origins.adds_keys(routed.pool)):
-                routing.check_allowed(routed.pool, endpoint)
+                self.client.send(*answer, True)
+            elif upload.held_bytes < LARGE_BYTES:
+                self._routed(routing.route(worker.routes, request, endpoint, upload.peek(), self._tenant), 1)
+            else:
+                self._asking = worker.finish_before_exit(self._route_large_body())
         except HttpError as error:
-            return self.fail(error)
-        if routed.body is not body:
-            growth = self.upload.rewrite(routed.body)
-            request.length = request.length and request.length + growth
-        pool, self._acquire, self.is_parsed = routed.pool, routed.acquire, routed.is_parsed
-        self.pool, self._acquire.request_id = pool, self.id.decode()
+            self.fail(error)
+        return None
+
+    async def _route_large_body(self) -> None:
+        if self.timer.name != "routes":
+            self.timer.seconds = math.inf
+        routes, chunks = self.worker.routes, self.upload.chunks.copy()
+        version = routes.version
+        try:
+            routed = await self.worker.large_bodies.route(self.request, self.endpoint, chunks, self._tenant)
+            if routed and routed.pool.name in routes.pools:
+                routed.pool = routes.pools[routed.pool.name]
+            elif routes.version != version:
+                return self.route()
+            self._routed(routed, len(chunks))
+        except HttpError as error:
+            self.fail(error)
+        return None
+
+    def _routed(self, routed: routing.Routed | None, chunks_read: int) -> None:
+        """Raises HttpError."""
+        if routed is None:
+            return self._wait_for_routes()
+        worker, pool, acquire = self.worker, routed.pool, routed.acquire
+        if not self.endpoint.is_plain_route and (self._tenant.name or worker.origins.adds_keys(pool)):
+            routing.check_allowed(pool, self.endpoint)
+        if routed.new_body:
+            self.upload.rewrite(chunks_read, routed.new_body)
+        self.pool, self._acquire, self.is_parsed = pool, acquire, routed.is_parsed
+        acquire.request_id = self.id.decode()
         self.timer.seconds = math.inf  # the queue's timer is the broker's
         if worker.retries.debts:
             worker.retries.earn(pool)
         if routed.is_for_fallback:
             return self._fall_back()
-        if pool.outside_router and not self._acquire.replica and routes.up(pool, self._acquire.model):
+        if pool.outside_router and not acquire.replica and worker.routes.up(pool, acquire.model):
             self._asking = worker.finish_before_exit(self._ask_outside_router())
             return None
-        return self._ask(self._acquire)
+        return self._ask(acquire)
 
     def _authenticate(self) -> None:
         if self._tenant is _ANYONE:
@@ -167,7 +190,9 @@ class Exchange:
 
     async def _ask_outside_router(self) -> None:
         try:
-            body = self.upload.peek() if self.upload.is_complete else b""
+            body = (
+                self.upload.peek() if self.upload.is_complete and self.pool.outside_router_gets_body else b""
+            )
             self._acquire.replica = await self.worker.outside_router.choose(self.pool, self.request, body)
         except HttpError as error:
             self.fail(error)

@@ -36,7 +36,6 @@ class OutsideRouter:
     async def choose(self, pool: PoolRoute, request: Request, body: bytes) -> str:
         """The URL of the chosen replica. Sets the headers that the router asks for. Raises HttpError."""
         kept = [header for header in request.headers if not header[0].startswith(OWN_PREFIX)]
-        body = body if pool.outside_router_gets_body else b""
         choice = await self._ask(pool, _question(request, kept, has_body=bool(body)), body)
         added = {
             name.lower().encode(): value.encode() for name, value in (choice.request_headers or {}).items()

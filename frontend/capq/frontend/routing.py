@@ -35,8 +35,8 @@ _AMBIGUOUS_PATH = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
 class Routed(Struct, gc=False):
     pool: PoolRoute
     acquire: Acquire
-    body: bytes  # with an alias resolved
-    is_parsed: bool
+    is_parsed: bool = False
+    new_body: bytes = b""  # if it named an alias
     is_for_fallback: bool = False
 
 
@@ -64,7 +64,7 @@ def _route_http(
         if not routes.pools:
             raise HttpError(503, "no_replica", "no pool is configured")
         raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
-    document, model = None, ""
+    document, model, new_body = None, "", b""
     if body and (endpoint.route or len(pools) > 1 or routes.models_of(pools[0])):
         document = bodies.parse(body)
         model = bodies.guess_model(body) if document is None else prompts.model_of(document)
@@ -77,7 +77,7 @@ def _route_http(
         raise HttpError(404, "model_not_found", f"no pool has the model {model!r}; GET /v1/models lists them")
     if model in pool.aliases:
         model = pool.aliases[model]
-        body = bodies.with_model(body, model)
+        new_body = bodies.with_model(body, model)
     acquire = Acquire(0, pool.name, model)
     acquire.conversation = _conversation(pool, request, tenant.cache_salt)
     if endpoint.generates and document is not None:
@@ -96,7 +96,7 @@ def _route_http(
         acquire.tokenless = is_free or _is_listed(endpoint.path, pool.free_paths)
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
-    return Routed(pool, acquire, body, document is not None)
+    return Routed(pool, acquire, document is not None, new_body)
 
 
 def deadline_s(text: bytes) -> float:
@@ -114,7 +114,7 @@ def _route_grpc(
     if name := request.fields.get(b"application"):
         pool = routes.applications.get(name.decode(errors="replace"))
     elif pool := next((each for each in pools if each.fallback), None):
-        return Routed(pool, Acquire(pool=pool.name), body, is_parsed=False, is_for_fallback=True)
+        return Routed(pool, Acquire(pool=pool.name), is_for_fallback=True)
     else:
         fitting = [each for each in pools if is_under(endpoint.path, each.route_prefix)]
         longest = max((len(each.route_prefix) for each in fitting), default=0)
@@ -125,7 +125,7 @@ def _route_grpc(
         raise HttpError(404, "unknown_application", f"set the `application` metadata to one of: {known}")
     acquire = Acquire(pool=pool.name, tokenless=_is_listed(endpoint.path, pool.free_paths))
     acquire.conversation = _conversation(pool, request, tenant.cache_salt)
-    return Routed(pool, acquire, body, is_parsed=False)
+    return Routed(pool, acquire)
 
 
 def check_allowed(pool: PoolRoute, endpoint: Endpoint) -> None:

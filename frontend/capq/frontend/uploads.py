@@ -22,21 +22,23 @@ class BodyBudget:
 class Upload:
     __slots__ = (
         "_budget",
-        "_chunks",
         "_most_bytes",
         "_received",
         "buffer_bytes",
+        "chunks",
         "held_bytes",
         "is_complete",
         "is_whole",
+        "length",
     )
 
     def __init__(self, budget: BodyBudget, request: Request, endpoint: Endpoint) -> None:
         self.held_bytes = 0
+        self.length = request.length
         self.is_complete = False  # its end has come
         self.is_whole = True  # all that has come is still here, so it can be sent again
         self._budget = budget
-        self._chunks: list[bytes] = []
+        self.chunks: list[bytes] = []
         self._received = 0
         is_duplex = request.is_websocket or endpoint.api is Api.GRPC  # no body, but a conversation
         self._most_bytes = math.inf if is_duplex else budget.limits.body_size
@@ -62,26 +64,27 @@ class Upload:
             raise over_limit(503, "waiting_bodies_size", "too many request bodies are waiting", most)
         budget.held_bytes += size
         self.held_bytes += size
-        self._chunks.append(data)
+        self.chunks.append(data)
         self.is_complete = end
 
     def peek(self) -> bytes:
-        if len(self._chunks) != 1:
-            self._chunks = [b"".join(self._chunks)]
-        return self._chunks[0]
+        if len(self.chunks) != 1:
+            self.chunks = [b"".join(self.chunks)]
+        return self.chunks[0]
 
-    def rewrite(self, data: bytes) -> int:
-        """Replaces what is held, and returns how many bytes it grew."""
-        growth = len(data) - self.held_bytes
+    def rewrite(self, chunk_count: int, data: bytes) -> None:
+        """Replaces the first chunks."""
+        growth = len(data) - sum(map(len, self.chunks[:chunk_count]))
         self._budget.held_bytes += growth
-        self._chunks, self.held_bytes = [data], len(data)
-        return growth
+        self.held_bytes += growth
+        self.chunks[:chunk_count] = [data]
+        self.length = self.length and self.length + growth
 
     def take(self) -> bytes:
-        data = b"".join(self._chunks)
+        data = b"".join(self.chunks)
         self.drop()
         return data
 
     def drop(self) -> None:
         self._budget.held_bytes -= self.held_bytes
-        self._chunks, self.held_bytes, self.is_whole = [], 0, False
+        self.chunks, self.held_bytes, self.is_whole = [], 0, False

@@ -55,7 +55,8 @@ class Http1Upstream(Upstream):
         self._is_sent = end
         if self._before_switch is not None:  # if it does not switch, it would read these as a request
             self._before_switch.append(data)
-            self.pause_writing()
+            if data:
+                self.pause_writing()
         else:
             self._send(chunk(data, end) if self._is_chunked else data)
 

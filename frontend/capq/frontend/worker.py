@@ -28,6 +28,7 @@ from capq.frontend.errors import HttpError
 from capq.frontend.exchange import Exchange
 from capq.frontend.http import Opener, Request
 from capq.frontend.http1 import Http1Connection
+from capq.frontend.large_bodies import LargeBodies
 from capq.frontend.metrics import Metrics
 from capq.frontend.origins import Origins
 from capq.frontend.outside_router import OutsideRouter
@@ -35,13 +36,13 @@ from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.retries import Retries
 from capq.frontend.uploads import BodyBudget
 from capq.frontend.writes import Writes
+from capq.protocol.addresses import BACKLOG
 
 if TYPE_CHECKING:
     from capq.frontend.tracing import Tracing
 
 SWEEP_S = 0.25
 POLL_S = 0.02
-BACKLOG = 4096
 HANDOVER_S = 2.0  # for busy clients to be told to reconnect, before idle connections are closed
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ class Worker:
         self.retries = Retries(self.routes)
         self.outside_router = OutsideRouter(self.routes)
         self.bodies = BodyBudget(settings.limits)
+        self.large_bodies = LargeBodies(self.routes)
         self.metrics = Metrics(folder)
         self.drain = Drain(folder)
         self._certificate = Certificate(settings.tls.files) if settings.tls.cert else None
@@ -244,6 +246,7 @@ class Worker:
         await anyio.sleep(POLL_S)  # for the errors to be written, and the sockets to close
         for connection in list(self.connections):
             connection.transport.abort()
+        self.large_bodies.close()
         await self.outside_router.close()
         if self.access_log:
             await self.access_log.close()

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlsplit
 FRONTEND_PORT = 7770
 BROKER_PORT = 7771
 ADMIN_PORT = 7772
+BACKLOG = 4096
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
 # SDKs want a base URL that ends in /v1, so that is what people paste. Requests bring their own.

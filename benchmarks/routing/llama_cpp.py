@@ -17,7 +17,7 @@ from random import Random
 
 import aiohttp
 
-from benchmarks.routing.routers import NAMES, router
+from benchmarks.routers import NAMES, router
 from tests.real.llama import MODEL, LlamaServer
 from tests.support.sockets import ReservedPort
 

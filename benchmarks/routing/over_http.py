@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from benchmarks.routing.routers import NAMES, free_port, router, started
+from benchmarks.routers import NAMES, free_port, router, started
 from benchmarks.routing.users import replay
 from benchmarks.routing.workloads import AGENTS, CHATS, named
 from capq.sim.engine import Hardware

@@ -9,7 +9,7 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from benchmarks.routing.routers import free_port, router
+from benchmarks.routers import free_port, router
 
 REPLICAS, SLOTS = 4, 4
 

@@ -10,8 +10,15 @@ import tempfile
 import time
 from pathlib import Path
 
-NAMES = ("capq", "capq-split", "capq-least-loaded", "capq-round-robin", "sglang")
-SGLANG = "sglang-router==0.3.2"
+from tests.support.programs import require
+
+# name: what to install from PyPI, the module to run, and its flags
+LLM_ROUTERS = {
+    "sglang": ("sglang-router==0.3.2", "sglang_router.launch_router", ""),
+    "smg": ("smg==1.13.0", "smg.launch_router", "--load-monitor-interval 1"),
+    "vllm": ("vllm-router==0.1.17", "vllm_router.launch_router", ""),
+}
+NAMES = ("capq", "capq-split", "capq-least-loaded", "capq-round-robin", *LLM_ROUTERS, "haproxy")
 PEERS = Path(os.environ.get("CAPQ_PEERS", Path.home() / ".cache" / "capq" / "peers"))
 CAPQ = [sys.executable, "-m", "capq.cli"]
 START_S = 60
@@ -44,23 +51,26 @@ def started(command, port):
 
 
 @contextlib.contextmanager
-def router(name, replicas, capacity, copies=1):
+def router(name, replicas, capacity, copies=1, flags=()):
     """Yields the URLs of `copies` routers side by side. capq's share one broker; a peer's share nothing."""
     ports, broker = [free_port() for _ in range(copies)], free_port()
-    is_split = name == "capq-split" or (name != "sglang" and copies > 1)
+    is_split = name == "capq-split" or (name.startswith("capq") and copies > 1)
     placement = name.removesuffix("-split").partition("-")[2] or "cache-aware"
     pool = [*replicas, "--capacity", capacity, "--admin-port", 0, "--set", f"defaults.placement={placement}"]
     with contextlib.ExitStack() as stack:
         if is_split:
             stack.enter_context(started([*CAPQ, "broker", *pool, "--port", broker], broker))
         for port in ports:
-            if name == "sglang":
-                command = _sglang(replicas)
+            listen = ["--host", "127.0.0.1", "--port", port]
+            if name == "haproxy":
+                command = _haproxy(replicas, capacity, port, stack)
+            elif name in LLM_ROUTERS:
+                command = [*_llm_router(name, replicas), *listen]
             elif is_split:
-                command = [*CAPQ, "frontend", "--broker", f"127.0.0.1:{broker}"]
+                command = [*CAPQ, "frontend", "--broker", f"127.0.0.1:{broker}", *listen]
             else:
-                command = [*CAPQ, "serve", *pool, "--broker-port", broker]
-            stack.enter_context(started([*command, "--host", "127.0.0.1", "--port", port], port))
+                command = [*CAPQ, "serve", *pool, "--broker-port", broker, *listen]
+            stack.enter_context(started([*command, *flags], port))
         time.sleep(SETTLE_S)
         yield [f"http://127.0.0.1:{port}" for port in ports]
 
@@ -70,15 +80,28 @@ def _listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _sglang(replicas):
+def _llm_router(name, replicas):
     """It is installed from PyPI on first use."""
-    home = PEERS / SGLANG
+    requirement, module, own_flags = LLM_ROUTERS[name]
+    home = PEERS / requirement
     python = home / "bin" / "python"
     if not (home / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", SGLANG], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", requirement], check=True)
         (home / "ready").touch()
-    flags = (
-        f"--policy cache_aware --log-level error --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
-    )
-    return [python, "-m", "sglang_router.launch_router", "--worker-urls", *replicas, *flags.split()]
+    metrics = f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
+    flags = f"--policy cache_aware --log-level error {metrics} {own_flags}"
+    return [python, "-m", module, "--worker-urls", *replicas, *flags.split()]
+
+
+def _haproxy(replicas, capacity, port, stack):
+    lines = ["global", "maxconn 9000", "defaults", "mode http", "http-reuse always", "option http-no-delay"]
+    lines += [f"timeout {timer} 1h" for timer in ("connect", "client", "server", "queue")]
+    lines += ["listen front", f"bind 127.0.0.1:{port}", "balance leastconn"]
+    lines += [
+        f"server r{n} {url.removeprefix('http://')} maxconn {capacity} check"
+        for n, url in enumerate(replicas)
+    ]
+    config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "haproxy.cfg")
+    config.write_text("\n".join(lines) + "\n")
+    return [require("haproxy"), "-f", config]

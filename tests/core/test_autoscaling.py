@@ -1,17 +1,23 @@
 """The number of replicas that a pool wants."""
 
+from statistics import median
+
 import pytest
 
 from capq.broker.autoscaling import SAMPLES, sample_demand, wanted_replicas
 from capq.broker.core.health import Probe
 from capq.config.pools import PoolConfig
 from capq.protocol.messages import Acquire
+from capq.sim.broker_router import BrokerRouter
+from capq.sim.engine import Hardware
+from capq.sim.replay import Replay
+from capq.sim.synthetic import chats
 from tests.core.stage import MARGIN, POOL, A, B, BrokerStage, T, running
 
 
 def wanted(stage, *, after_s=SAMPLES, pool=POOL):
     for _ in range(after_s):
-        sample_demand(stage.core)
+        sample_demand(stage.core, stage.now)
     return wanted_replicas(stage.core.fleet.pools[pool])
 
 
@@ -127,8 +133,33 @@ def test_the_queue_of_a_recovery_window_is_not_counted():
     peer = stage.hello("worker", running=(running(0),))
     peer.asks(*range(1, 16))
     for _ in range(SAMPLES):
-        sample_demand(stage.core)
+        sample_demand(stage.core, stage.now)
 
     stage.wait(T + MARGIN + 0.2)
 
     assert wanted(stage, after_s=1) == 2
+
+
+class SamplingRouter(BrokerRouter):
+    """Samples at an arrival in each second. Arrivals come at random, so they see what a timer would."""
+
+    def __init__(self, fleet):
+        super().__init__(fleet)
+        self.wanted = []
+
+    def arrived(self, request, now):
+        while len(self.wanted) < now:
+            sample_demand(self.broker, now)
+            self.wanted += map(wanted_replicas, self.broker.fleet.pools.values())
+        super().arrived(request, now)
+
+
+@pytest.mark.parametrize("replicas", [3, 12])
+def test_long_prompts_want_the_replicas_that_their_prefill_needs_whatever_the_fleet_has(replicas):
+    """They would fit in the slots of one replica, and their prefill takes about two."""
+    fleet = [Hardware()] * replicas
+    router = SamplingRouter(fleet)
+
+    Replay(router, fleet).run(chats(300, per_second=3, turns=1.3, opening_tokens=10_000))
+
+    assert 3 <= median(router.wanted[SAMPLES : 3 * SAMPLES]) <= 5

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from statistics import fmean
+from time import monotonic
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -33,7 +34,7 @@ _demands: WeakKeyDictionary[Pool, _Demand] = WeakKeyDictionary()
 def wanted_replicas(pool: Pool) -> int:
     """It means nothing on a standby or in the recovery window, where the ledger is not whole."""
     demand = _demands.get(pool)
-    load = fmean(demand.loads) if demand else _measure(pool, _Demand())
+    load = fmean(demand.loads) if demand else _measure(pool, _Demand(), prefilling=0)
     return math.ceil(load / pool.settings.target_use - ROUNDING)
 
 
@@ -41,37 +42,40 @@ async def follow_demand(core: Broker) -> None:
     """On a timer of its own: the core's ticks come when holds end, so they would see too long a queue."""
     while True:
         await anyio.sleep(SAMPLE_INTERVAL_S)
-        sample_demand(core)
+        sample_demand(core, monotonic())
 
 
-def sample_demand(core: Broker) -> None:
+def sample_demand(core: Broker, now: float) -> None:
     for pool in core.fleet.pools.values():
         if core.recovering or core.is_standby:
             _demands.pop(pool, None)
         else:
             demand = _demands.get(pool) or _demands.setdefault(pool, _Demand())
-            demand.loads.append(_measure(pool, demand))
+            pending = (
+                core.placement.pending_prefill(each, pool, now) for each in pool.replicas if each.leases
+            )
+            demand.loads.append(_measure(pool, demand, prefilling=sum(seconds > 0 for _, seconds in pending)))
 
 
-def _measure(pool: Pool, demand: _Demand) -> float:
+def _measure(pool: Pool, demand: _Demand, prefilling: int) -> float:
     if up := [replica.capacity for replica in pool.replicas if replica.state is ReplicaState.UP]:
         demand.capacity = fmean(up)
     requests_before, demand.requests = demand.requests, pool.grants + pool.refusals
     was_asked = demand.requests > requests_before and not pool.settings.drained
-    load = _load(pool, demand.capacity or pool.settings.capacity or DEFAULT_CAPACITY)
+    load = _load(pool, demand.capacity or pool.settings.capacity or DEFAULT_CAPACITY, prefilling)
     return max(load, A_TRACE if was_asked else 0.0)
 
 
-def _load(pool: Pool, capacity: float) -> float:
+def _load(pool: Pool, capacity: float, prefilling: int) -> float:
     """How many replicas of that capacity its requests would fill now."""
     # The first counts those on removed replicas, and the second those of pools that share its replicas.
     running = max(len(pool.running), sum(len(replica.leases) for replica in pool.replicas))
     waiting = len(pool.waiting)
     by_slots = (running + waiting) / capacity
     working = sum(1 for replica in pool.replicas if replica.leases)
-    if not (waiting and running and working):
+    if not working:
         return by_slots
-    # Requests also wait beside free slots, for prefill or KV memory. So each waiter shows one replica to be
-    # full with what it runs, whatever its capacity.
-    each_runs, full = running / working, min(working, waiting)
+    # An engine may be full long before its slots are: while it prefills, or when it lacks KV memory.
+    # Requests then wait beside free slots, so each waiter shows one replica to be full with what it runs.
+    each_runs, full = running / working, max(prefilling, min(working, waiting))
     return max(by_slots, full + waiting / each_runs + (working - full) * each_runs / capacity)

@@ -79,6 +79,7 @@ def test_the_compose_file_has_no_default_token():
 def test_systemd_accepts_the_units(tmp_path):
     for unit in UNITS.values():  # it checks that the program exists
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/capq/bin/capq", f'"{CAPQ}"'))
+        (tmp_path / unit.name).chmod(0o644)
 
     command = [require("systemd-analyze"), "verify", *(tmp_path / unit.name for unit in UNITS.values())]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -101,6 +101,15 @@ def test_restricted_pods_are_accepted_and_selected(install, role, service):
     assert pod["spec"]["enableServiceLinks"] is False
 
 
+def test_that_namespace_refuses_a_pod_that_is_not_restricted(install):
+    template = install.get("deployments", "capq-broker")["spec"]["template"]
+    del template["spec"]["securityContext"]
+
+    answer = install.cluster.api.post(install.path("pods"), json=template | {"metadata": {"name": "lax"}})
+
+    assert "violates PodSecurity" in answer.text
+
+
 def test_the_pods_settings_fit_their_manifests(install, tmp_path):
     broker_pod, frontend_pod = install.pod("broker"), install.pod("frontend")
     frontend_pod["metadata"]["labels"][ZONE] = "east"

@@ -31,9 +31,9 @@ class InstantReplica(asyncio.Protocol):
 
     def on_message_complete(self):
         body, self.body = b"".join(self.body), []
-        if b'"stream":true' in body[:200]:
+        if b'"stream":true' in body:
             self.begin(b"text/event-stream", b"transfer-encoding: chunked")
-            self.gap_s = SLOW_GAP_S if b'"slow":true' in body[:200] else EVENT_GAP_S
+            self.gap_s = SLOW_GAP_S if b'"slow":true' in body else EVENT_GAP_S
             self.stream(EVENTS)
         else:
             answer = ANSWER if body else MODELS

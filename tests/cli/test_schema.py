@@ -20,7 +20,7 @@ VALIDATOR = Draft202012Validator(json.loads(PUBLISHED))
 def test_the_published_schema_is_current_and_valid():
     is_current = CliRunner().invoke(main, ["schema"]).output == PUBLISHED
 
-    assert is_current, "run capq schema > docs/config.schema.json"
+    assert is_current, "run scripts/document-settings"
     VALIDATOR.check_schema(VALIDATOR.schema)
 
 

@@ -1,5 +1,6 @@
 """A real DNS server on loopback. It knows the names under `test.`, and refuses all others."""
 
+import itertools
 import signal
 import subprocess
 
@@ -21,6 +22,7 @@ class Dnsmasq:
         self._port = ReservedPort()
         self._popen = None
         self._records = {}
+        self._versions = itertools.count()
         self.address = self._port.address
 
     async def __aenter__(self):
@@ -36,7 +38,7 @@ class Dnsmasq:
     async def set(self, name, *addresses):
         """Replaces a name's A and AAAA records, and returns once they are served."""
         self._records[name] = addresses
-        marker = f"version-{self._hosts.stat().st_mtime_ns}.test"
+        marker = f"version-{next(self._versions)}.test"
         lines = [f"{address} {name}\n" for name, each in self._records.items() for address in each]
         self._hosts.write_text("".join(lines) + f"{LOOPBACK} {marker}\n")
         self._popen.send_signal(signal.SIGHUP)

@@ -184,6 +184,7 @@ async def test_a_sidecar_and_the_frontends_outlast_a_broker(lab):
     call = await replica.next_call()
     await sidecar.until_logged("Registered")
     await broker.until_state(replica, "UP")
+    await broker.until(in_flight=1)
 
     sidecar.signal(signal.SIGTERM)
     await broker.until_state(replica, "DRAINING")

@@ -142,7 +142,7 @@ async def test_a_broker_keeps_its_replicas_while_the_api_is_away(lab, cluster, s
 
     await eventually(seen, equals=({url(1): "zone-1", url(2): "zone-2"}, False))
     relay.drop(and_refuse=True)
-    slices.put("a", pod(2), pod(3))
     await eventually(seen, equals=({url(1): "zone-1", url(2): "zone-2"}, True))
+    slices.put("a", pod(2), pod(3))
     relay.resume()
     await eventually(seen, equals=({url(2): "zone-2", url(3): "zone-3"}, False))

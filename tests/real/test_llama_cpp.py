@@ -99,27 +99,6 @@ async def test_capacity_and_models_are_read_from_the_engines(stack, sdks):
         assert [model.id async for model in sdk.models.list()] == [MODEL]
 
 
-async def test_the_commands_of_getting_started_work(stack, lab):
-    page = (ROOT / "docs/getting-started.md").read_text().partition("## Other engines")[0]
-    for shown, engine in zip(("127.0.0.1:8001", "127.0.0.1:8002"), stack.fleet, strict=True):
-        page = page.replace(f"http://{shown}", engine.url)
-    lines = re.findall(r"^(?:capq|curl) .*", page.replace("\\\n", ""), re.M)
-    check, serve, curl, status, explain = (shlex.split(line, comments=True) for line in lines)
-
-    assert re.search(r"5 slots up.*llama\.cpp.*smol.*nothing wrong", await lab.run(*check[1:]), re.DOTALL)
-    broker, frontend = await lab.serve(*serve[2:])
-    answer = await run(
-        *(word.replace("http://127.0.0.1:7770", frontend.url) for word in curl), "--noproxy", "*"
-    )
-    head, _, body = answer.partition("\r\n\r\n")
-    assert json.loads(body)["choices"][0]["message"]["content"]
-    request_id, replica = (
-        re.search(rf"{name}: (\S+)", head)[1] for name in ("x-request-id", "x-capq-replica")
-    )
-    for command in (status[1:], [word.replace("REQUEST_ID", request_id) for word in explain[1:]]):
-        assert replica.removeprefix("http://") in await lab.run(*command, "--broker", broker.address)
-
-
 async def test_later_turns_reuse_the_cache_through_either_frontend(stack, sdks):
     conversations = [Conversation(subject, sdks) for subject in ("Apples", "Books", "Candles", "Drums")]
 
@@ -157,3 +136,24 @@ async def test_an_abandoned_stream_gives_its_slot_to_the_next_in_the_queue(stack
     await eventually(loads, equals=[(0, 0)] * len(SLOTS))
     for engine in stack.fleet:
         assert await engine.longest_answer() < ENDLESS_TOKENS, "it stopped only because it was done"
+
+
+async def test_the_commands_of_getting_started_work(stack, lab):
+    page = (ROOT / "docs/getting-started.md").read_text().partition("## Other engines")[0]
+    for shown, engine in zip(("127.0.0.1:8001", "127.0.0.1:8002"), stack.fleet, strict=True):
+        page = page.replace(f"http://{shown}", engine.url)
+    lines = re.findall(r"^(?:capq|curl) .*", page.replace("\\\n", ""), re.M)
+    check, serve, curl, status, explain = (shlex.split(line, comments=True) for line in lines)
+
+    assert re.search(r"5 slots up.*llama\.cpp.*smol.*nothing wrong", await lab.run(*check[1:]), re.DOTALL)
+    broker, frontend = await lab.serve(*serve[2:])
+    answer = await run(
+        *(word.replace("http://127.0.0.1:7770", frontend.url) for word in curl), "--noproxy", "*"
+    )
+    head, _, body = answer.partition("\r\n\r\n")
+    assert json.loads(body)["choices"][0]["message"]["content"]
+    request_id, replica = (
+        re.search(rf"{name}: (\S+)", head)[1] for name in ("x-request-id", "x-capq-replica")
+    )
+    for command in (status[1:], [word.replace("REQUEST_ID", request_id) for word in explain[1:]]):
+        assert replica.removeprefix("http://") in await lab.run(*command, "--broker", broker.address)

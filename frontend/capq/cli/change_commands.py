@@ -42,6 +42,7 @@ def replica() -> None:
     """Change a replica while the broker runs.
 
     A change lasts until the broker restarts, or until a reload finds that replica changed in the file.
+    With --elect it outlasts the broker.
     """
 
 
@@ -146,6 +147,7 @@ def pool() -> None:
     """Change a pool while the broker runs.
 
     A change lasts until the broker restarts, or until a reload finds that pool changed in the file.
+    With --elect it outlasts the broker.
     """
 
 

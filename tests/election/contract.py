@@ -34,10 +34,10 @@ async def until_elected(store):
     await eventually(leads)
 
 
-async def take_over(store):
+async def take_over(store, leads=lambda: True):
     """The changes of a broker that is elected, and its overlay."""
     overlay = Overlay(Config())
-    changes = StoredChanges(store, overlay, lambda: None)
+    changes = StoredChanges(store, overlay, leads, lambda: None)
     await until_elected(store)
     await changes.take_over()
     return changes, overlay
@@ -64,11 +64,11 @@ class Contract:
         one, other = open_store("one", lease_s=1), open_store("other")
         await until_elected(one)
         old_overlay = Overlay(Config())
-        old = StoredChanges(one, old_overlay, lambda: None)
+        old = StoredChanges(one, old_overlay, lambda: True, lambda: None)  # so only the store stops it
 
         new, _ = await take_over(other)
         await new.make(adding("kept"))
-        with pytest.raises(StoreError, match="another broker"):
+        with pytest.raises(StoreError, match="lost the election lease"):
             await old.make(adding("refused"))
 
         assert old_overlay.pools() == {}

@@ -93,6 +93,21 @@ async def test_a_write_whose_answer_was_lost_is_not_made_and_is_taken_back(open_
     assert overlay.pools() == (await take_over(store))[1].pools() == {}
 
 
+async def test_a_change_left_from_an_earlier_term_does_not_overwrite_another_leaders(open_store):
+    one, other = open_store("one"), open_store("other")
+    old, overlay = await take_over(one, leads=lambda: False)
+    await one.resign()
+    await (await take_over(other))[0].make(adding("kept"))
+    await other.resign()
+    assert (await one.claim()).is_us
+
+    with pytest.raises(StoreError):
+        await old.make(adding("refused"))
+    await old.take_over()
+
+    assert list(overlay.pools()) == ["kept"]
+
+
 async def test_client_certificates_and_a_login_that_reaches_only_its_own_keys(open_store, name, tmp_path):
     authority = Authority(tmp_path)
     identity = authority.issue("broker.test")

@@ -7,7 +7,7 @@ import click
 import grpc
 import pytest
 
-from capq.cli.broker_part import BrokerPart
+from capq.cli import serve
 from capq.client import Client
 from capq.config.schema import Config
 from tests.election.brokers import capacities, until_one_leads
@@ -113,11 +113,11 @@ async def test_no_request_fails_when_the_leader_loses_etcd_and_then_etcd_stops(l
 
 
 @pytest.mark.parametrize(
-    ("is_embedded", "fix"), [(True, "is for `capq broker`"), (False, r"pip install 'capq\[kubernetes]'")]
+    ("role", "fix"), [("serve", "is for `capq broker`"), ("broker", r"pip install 'capq\[kubernetes]'")]
 )
-def test_an_election_that_cannot_work_stops_the_start(is_embedded, fix, monkeypatch):
+async def test_an_election_that_cannot_work_stops_the_start(role, fix, monkeypatch):
     monkeypatch.setattr("capq.broker.kubernetes.find_spec", lambda _: None)
     config = Config(broker={"elect": "kubernetes://default/capq"})
 
     with pytest.raises(click.ClickException, match=fix):
-        BrokerPart(config, None, None, is_embedded=is_embedded)
+        await serve.start(config, role).__aenter__()

@@ -6,7 +6,7 @@ from capq.broker.core.broker import Broker
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import Link
 from capq.config.broker import BrokerConfig
-from capq.protocol.messages import Ack, Beat, Grant
+from capq.protocol.messages import Ack, Beat, Outcome
 from tests.core.stage import MARGIN, A, BrokerStage, T, acquire, pools, running
 
 LONG_S = 1000
@@ -65,13 +65,16 @@ def test_a_leader_that_wakes_after_its_lease_says_nothing_more(stage, message):
 
 def test_a_unary_lease_is_not_granted_after_the_end_of_the_election_lease(stage):
     lead(stage, 1)
-    link = Link()
-    stage.core.open_lease(link, "unary", acquire(), stage.now)
+    waiting, late = Link(), Link()
+    assert stage.core.renew_lease("running", A, LONG_S, stage.now)
+    stage.core.open_lease(waiting, "waiting", acquire(), stage.now)
 
-    stage.core.flush(stage.now + 1)
+    stage.now += 1
+    stage.core.close_lease("running", Outcome.SERVED, stage.now)
+    stage.core.flush(stage.now)
+    stage.core.open_lease(late, "late", acquire(), stage.now)
 
-    assert link.closed
-    assert not any(isinstance(each, Grant) for each in link.outbox)
+    assert [(link.closed, link.outbox) for link in (waiting, late)] == [(True, [])] * 2
 
 
 def test_an_answer_that_comes_too_late_elects_nobody(stage):

@@ -78,10 +78,10 @@ class Remote:
         """Or a standby, if no leader answers."""
         from capq.protocol.channels import HEALTH_CHECK, SERVING, WHETHER_IT_LEADS
 
-        checks: dict[Any, grpc.Channel] = {
-            channel.unary_unary(HEALTH_CHECK).future(WHETHER_IT_LEADS, timeout=CALL_S): channel
-            for channel in self._channels(stack)
-        }
+        checks: dict[Any, grpc.Channel] = {}
+        for channel in self._channels(stack):
+            ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(HEALTH_CHECK)
+            checks[ask.future(WHETHER_IT_LEADS, timeout=CALL_S)] = channel
         standby, cause = None, ""
         for check in _as_they_end(list(checks)):
             if check.exception():

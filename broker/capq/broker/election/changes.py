@@ -15,7 +15,7 @@ from capq.broker.overlay import Overlay
 LARGEST_RECORD = 700 << 10  # under 1 MiB in base64, which both stores take
 MOST_TRIES = 3  # a write loses only to one that was under way already
 MOST_NAMED = 10
-_DEPOSED = "the election lease has passed to another broker"
+_DEPOSED = "this broker has lost the election lease"
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,12 @@ class TooLarge(Exception):
 
 
 class StoredChanges:
-    def __init__(self, store: Store, overlay: Overlay, on_restored: Callable[[], object]) -> None:
+    def __init__(
+        self, store: Store, overlay: Overlay, leads: Callable[[], bool], on_restored: Callable[[], object]
+    ) -> None:
         self._store = store
         self._overlay = overlay
+        self._leads = leads
         self._on_restored = on_restored
         self._stored: bytes | None = None  # what the store is known to hold, if the overlay has it too
         self._unreadable = b""  # the last that was logged
@@ -68,6 +71,8 @@ class StoredChanges:
         ours, self._stored = self._stored, None
         for _ in range(MOST_TRIES):
             found = await self._store.read()
+            if not self._leads():
+                break  # the lease may be ours again, but we have not taken over what was stored meanwhile
             if found.data != ours:
                 self._check(found.data)
             if await self._store.write(data, found.version):

@@ -52,7 +52,7 @@ class Elector:
         flush: Callable[[], None],
     ) -> None:
         self._store = open_store(settings)
-        self.changes = StoredChanges(self._store, overlay, apply_overlay)
+        self.changes = StoredChanges(self._store, overlay, lambda: core.leads(monotonic()), apply_overlay)
         self._lease_s = settings.elect_lease
         self._core = core
         self._flush = flush

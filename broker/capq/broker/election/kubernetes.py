@@ -114,9 +114,10 @@ class KubernetesStore:
             raise StoreError(str(error)) from None
         except TimeoutError:
             raise StoreError("the Kubernetes API did not answer in time") from None
-        except (aiohttp.ClientError, OSError) as error:
+        except Exception as error:  # the library's hooks that renew credentials raise anything
             await self.close()  # its authority may have changed
-            raise StoreError(f"the Kubernetes API cannot be reached ({error})") from None
+            cause = error if isinstance(error, aiohttp.ClientError | OSError) else type(error).__name__
+            raise StoreError(f"the Kubernetes API cannot be reached ({cause})") from None
         if response.status == unless:
             return None
         if response.status == 401:

@@ -13,16 +13,13 @@ import click
 from anyio.abc import TaskGroup, TaskStatus
 
 from capq.broker.admin_http import admin_server
-from capq.broker.kubernetes import KubernetesError, require_extra
 from capq.broker.overlay import Overlay
 from capq.broker.recorder import recording
 from capq.broker.rpc.server import grpc_server
 from capq.broker.runtime import Runtime
 from capq.cli.process import address_of, listen, reachable
-from capq.config.broker import BrokerConfig
-from capq.config.election import venue
 from capq.config.schema import Config
-from capq.protocol.addresses import ADMIN_PORT, is_loopback, join
+from capq.protocol.addresses import ADMIN_PORT, join
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +38,6 @@ class BrokerPart:
         self._port_flag = "--broker-port" if is_embedded else "--port"
         self._is_shared = not is_embedded or config.broker.host is not None
         self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
-        if not (is_loopback(self._host) or self._settings.checks_callers or self._settings.insecure):
-            raise click.ClickException(
-                f"a broker on {self._host} gives the replicas' keys, and control of the fleet, to anyone "
-                "who can reach it. Set CAPQ_TOKEN here and on each frontend, or pass --insecure"
-            )
-        if not (is_loopback(self._settings.admin_host) or self._settings.token or self._settings.insecure):
-            raise click.ClickException("metrics beyond loopback need CAPQ_TOKEN, or --insecure")
-        _check_election(self._settings, is_embedded=is_embedded)
 
     def reload(self, config: Config) -> None:
         self._overlay.rebase(config)
@@ -111,15 +100,3 @@ class BrokerPart:
             self.addresses["Dashboard"] = f"http://{address_of(listener)}/"
             self.addresses["Metrics"] = f"http://{address_of(listener)}/metrics"
             await stack.enter_async_context(admin_server(runtime.observer, settings, listener))
-
-
-def _check_election(settings: BrokerConfig, *, is_embedded: bool) -> None:
-    if settings.elect and is_embedded:
-        raise click.ClickException(
-            "broker.elect is for `capq broker`: the frontend of `capq serve` knows only its own broker"
-        )
-    if settings.elect and venue(settings.elect).kind == "kubernetes":
-        try:
-            require_extra()
-        except KubernetesError as error:
-            raise click.ClickException(str(error)) from None

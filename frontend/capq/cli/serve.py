@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import signal
-import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,11 +15,11 @@ import click
 from anyio.abc import TaskGroup
 
 from capq.cli import banner
+from capq.cli.preflight import broker_obstacles, frontend_obstacles
 from capq.cli.process import run_process
 from capq.config.document import ConfigError
 from capq.config.schema import Config
 from capq.config.sources import Sources
-from capq.protocol.tls import client_context
 
 if TYPE_CHECKING:
     from capq.cli.broker_part import BrokerPart
@@ -60,26 +59,7 @@ def run(sources: Sources, role: Role, *, take_over: bool = False) -> None:
         )
     if take_over and not config.frontend.run_dir:
         raise click.UsageError("--take-over needs the --run-dir of the frontend that it replaces.")
-    _check_tls_files(config, role)
     run_process(partial(_main, config, sources.load, role, None, take_over))
-
-
-def _check_tls_files(config: Config, role: Role) -> None:
-    used = {
-        "broker.tls": config.broker.tls if role != "frontend" else None,
-        "broker.etcd.tls": config.broker.etcd.tls if role == "broker" else None,
-        "frontend.tls": config.frontend.tls if role != "broker" else None,
-        "frontend.broker_tls": config.frontend.broker_tls if role == "frontend" else None,
-    } | {f"pools.{name}.tls": pool.tls for name, pool in config.pools.items() if role != "frontend"}
-    for key, tls in used.items():
-        try:
-            if tls and any(tls.files):
-                client_context(tls.files, "h2")
-        except ssl.SSLError as error:
-            cause = "expected PEM files, with a key that has no password and matches its certificate"
-            raise click.ClickException(f"{key}: {cause} ({error.reason or 'it cannot be parsed'})") from None
-        except OSError as error:
-            raise click.ClickException(f"{key}: cannot read {error.filename}: {error.strerror}") from None
 
 
 def run_config(config: Config, adapter: Adapter) -> None:
@@ -102,6 +82,8 @@ async def start(
     config: Config, role: Role, adapter: Adapter | None = None, *, take_over: bool = False
 ) -> AsyncIterator[Servers]:
     """Leaving the block stops everything at once. Each part is imported only by the roles that have it."""
+    for obstacle in _obstacles(config, role):
+        raise click.ClickException(obstacle)
     with ExitStack() as stack:
         async with anyio.create_task_group() as tasks:
             servers, frontend = Servers(tasks), None
@@ -122,6 +104,15 @@ async def start(
                 tasks.start_soon(_serve_frontend, frontend, servers)
             yield servers
             tasks.cancel_scope.cancel()
+
+
+def _obstacles(config: Config, role: Role) -> Iterator[str]:
+    if role == "serve" and config.broker.elect:
+        yield "broker.elect is for `capq broker`: the frontend of `capq serve` knows only its own broker"
+    if role != "frontend":
+        yield from broker_obstacles(config)
+    if role != "broker":
+        yield from frontend_obstacles(config, is_alone=role == "frontend")
 
 
 async def _serve_frontend(frontend: FrontendPart, servers: Servers) -> None:

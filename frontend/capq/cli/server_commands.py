@@ -6,25 +6,24 @@ from typing import TYPE_CHECKING
 
 import click
 
-from capq.cli.options import Flag, with_settings
+from capq.cli.options import CAPACITY, Flag, with_settings
 
 if TYPE_CHECKING:
     from capq.config.sources import Sources
 
-_POOL_FLAGS = (
-    Flag(
-        "--capacity",
-        ("defaults.capacity", "pools.*.capacity"),
-        "N",
-        "The most requests open on each replica. [default: what the engine tells, else 64]",
-    ),
-)
 _FRONTEND_FLAGS = (
     Flag("--host", ("frontend.host",), "HOST", "The address for HTTP. [default: 127.0.0.1]"),
     Flag("--port", ("frontend.port",), "PORT", "The port for HTTP; 0 picks one. [default: 7770]"),
     Flag("--workers", ("frontend.workers",), "N", "Processes that share the port. [default: 1]"),
     Flag("--zone", ("frontend.zone",), "NAME", "Prefer the replicas of this zone when that costs little."),
     Flag("--grpc-port", ("frontend.grpc_port",), "PORT", "A second port, to keep gRPC clients apart."),
+    Flag(
+        "--access-log",
+        ("frontend.access_log",),
+        "FILE",
+        "Append a line of JSON for each request; - is stdout.",
+    ),
+    Flag("--traces", ("frontend.traces",), "", "Send OpenTelemetry traces to OTEL_EXPORTER_OTLP_ENDPOINT."),
     Flag("--run-dir", ("frontend.run_dir",), "DIR", "A private folder, for `capq node` and --take-over."),
 )
 _BROKER_FLAGS = (
@@ -44,7 +43,7 @@ _take_over = click.option(
 
 @click.command(short_help="Serve requests from some replicas: a frontend with its own broker.")
 @with_settings(
-    *_POOL_FLAGS,
+    CAPACITY,
     *_FRONTEND_FLAGS,
     Flag("--broker-host", ("broker.host",), "HOST", "Let other frontends join the broker at this address."),
     Flag("--broker-port", ("broker.port",), "PORT", "The port for the broker's gRPC. [default: 7771]"),
@@ -66,7 +65,7 @@ def serve(sources: Sources, take_over: bool) -> None:
 
 @click.command(short_help="Run the broker that frontends on many hosts share.")
 @with_settings(
-    *_POOL_FLAGS,
+    CAPACITY,
     Flag("--host", ("broker.host",), "HOST", "The address for gRPC. [default: 127.0.0.1]"),
     Flag("--port", ("broker.port",), "PORT", "The port for gRPC; 0 picks one. [default: 7771]"),
     Flag(
@@ -120,9 +119,14 @@ def frontend(sources: Sources, take_over: bool) -> None:
 @click.option(
     "--broker-port", type=click.IntRange(0, 65535), help="The port for gRPC. [default: 7771 if it is free]"
 )
+@click.option(
+    "--admin-port",
+    type=click.IntRange(0, 65535),
+    help="The port for the dashboard. [default: 7772 if it is free]",
+)
 @click.option("--duration", type=click.FloatRange(0), metavar="SECONDS", help="[default: until Ctrl-C]")
-def demo(port: int | None, broker_port: int | None, duration: float | None) -> None:
+def demo(port: int | None, broker_port: int | None, admin_port: int | None, duration: float | None) -> None:
     """Run mock replicas with a prefix cache, a broker, a frontend and some chat traffic."""
     from capq.cli.demo import run
 
-    run(port, broker_port, duration)
+    run(port, broker_port, admin_port, duration)

@@ -135,9 +135,10 @@ def replying(status, body=b"", headers=None):
 class Replica:
     """`routes` maps the paths in PROBES to scripts. Those without one get 404."""
 
-    def __init__(self, *, models=(MODEL,), api_key=None, tls=None, host=LOOPBACK):
+    def __init__(self, *, models=(MODEL,), api_key=None, tls=None, host=LOOPBACK, bind=LOOPBACK):
         self._port = ReservedPort()
         self._tls = tls
+        self._bind = bind
         self._server = None
         self._changes = Changes()
         self._tasks = set()
@@ -181,7 +182,7 @@ class Replica:
 
     async def start(self):
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(self), LOOPBACK, self.port, ssl=self._tls, backlog=2048
+            lambda: _Connection(self), self._bind, self.port, ssl=self._tls, backlog=2048
         )
         return self
 

@@ -8,9 +8,9 @@ of only the messages that each request needs is packed: it travels as MessagePac
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
-from itertools import chain
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
@@ -26,10 +26,15 @@ from capq.protocol.messages import (
     Grant,
     Message,
     Release,
+    ReplicaInfo,
+    Routes,
 )
 from capq.v1 import session_pb2
 
 BATCH_BYTES = 1 << 20
+# The broker sends every session the same objects of these kinds, so up to KEPT_BYTES of them stay encoded.
+_FOR_EVERYONE = (ReplicaInfo, Routes)
+KEPT_BYTES = 2 << 20
 
 M = TypeVar("M", bound=Message)
 _Convert = Callable[[Any], Any]
@@ -42,6 +47,8 @@ class Codec(Generic[M]):
         self._fields = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in kinds}
         self._decoders = {field: _message_decoder(kind) for kind, field in self._fields.items()}
         self._packed = frozenset(packed)
+        self._encoded: dict[int, tuple[bytes, M]] = {}
+        self._encoded_bytes = 0
         fields: list[Any] = [(self._fields[kind], kind | None, None) for kind in packed]
         envelope: Any = msgspec.defstruct("Envelope", fields, gc=False)
         self._unpack = msgspec.msgpack.Decoder(list[envelope]).decode
@@ -49,18 +56,37 @@ class Codec(Generic[M]):
     def encode(self, messages: Sequence[M]) -> Iterator[bytes]:
         """Splits by size, since one oversized batch would end the whole stream."""
         fields = self._fields
-        envelopes = [{fields[type(each)]: each} for each in messages]
         if self._packed.issuperset(map(type, messages)):
-            batch = self._batch_type(packed=_pack(envelopes))
-        else:
-            batch = self._batch_type(messages=msgspec.to_builtins(envelopes, builtin_types=(bytes,)))
-        data = batch.SerializeToString()
+            envelopes = [{fields[type(each)]: each} for each in messages]
+            data = self._batch_type(packed=_pack(envelopes)).SerializeToString()
+        else:  # two protobuf batches, one after the other, are one batch
+            runs = groupby(messages, key=type)
+            data = b"".join(
+                b"".join(map(self._encode_once, run)) if kind in _FOR_EVERYONE else self._serialize(run)
+                for kind, run in runs
+            )
         if len(data) <= BATCH_BYTES or len(messages) == 1:
             yield data
             return
         step = max(1, len(messages) * BATCH_BYTES // len(data) // 2)
         for start in range(0, len(messages), step):
             yield from self.encode(messages[start : start + step])
+
+    def _serialize(self, messages: Iterable[M]) -> bytes:
+        envelopes = [{self._fields[type(each)]: each} for each in messages]
+        batch = self._batch_type(messages=msgspec.to_builtins(envelopes, builtin_types=(bytes,)))
+        data: bytes = batch.SerializeToString()
+        return data
+
+    def _encode_once(self, message: M) -> bytes:
+        if known := self._encoded.get(id(message)):
+            return known[0]
+        if self._encoded_bytes > KEPT_BYTES:
+            self._encoded, self._encoded_bytes = {}, 0
+        data = self._serialize([message])
+        self._encoded[id(message)] = data, message  # while it is kept, nothing else can have its id
+        self._encoded_bytes += len(data)
+        return data
 
     def decode(self, data: bytes) -> list[M]:
         """Raises protobuf's DecodeError."""

@@ -53,15 +53,14 @@ class Dispatcher:
     def acquire(self, session: Session, acquire: Acquire, now: float) -> None:
         if acquire.lease in session.leases:
             return None
-        pool = self._pool(acquire.pool)
-        readable = _readable(session, acquire)
+        fleet, is_valid = self._fleet, _has_valid_blocks(acquire)
+        pool = fleet.pools.get(acquire.pool) or self._pool(acquire.pool)
+        readable = acquire if is_valid and session.same_hashing else _readable(session, acquire)
         lease = Lease(session, readable, pool, now - acquire.waited_s)
         self.recent.append(lease)
         if pool is None:
             return self._refuse(lease, RefusalReason.UNKNOWN_POOL, f"there is no pool {acquire.pool!r}", now)
-        if (
-            readable is not acquire and not _has_valid_blocks(acquire)
-        ) or not 0 <= acquire.waited_s < math.inf:
+        if not (is_valid and 0 <= acquire.waited_s < math.inf):
             cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
             return self._refuse(lease, RefusalReason.INVALID, cause, now)
         key = self._lane_key(acquire)
@@ -70,8 +69,18 @@ class Dispatcher:
         if self.tenants.accounts and not self._admit(lease, pool, now):
             return None
         session.leases[acquire.lease] = lease
-        lane = pool.enqueue(lease, key, self._placement.arrived(lease, pool, now))
-        self._fleet.to_dispatch[pool] = None
+        due = self._placement.arrived(lease, pool, now)
+        # The usual case needs no queue: nobody is owed a token first, and frontends know the fleet as it is.
+        is_next = not (pool.waiting or fleet.to_dispatch or fleet.to_regroup or fleet.to_announce)
+        if (
+            is_next
+            and self.granting
+            and (eligible := pool.open_to(key))
+            and self._offer(lease, pool, eligible, now)
+        ):
+            return None
+        lane = pool.enqueue(lease, key, due)
+        fleet.to_dispatch[pool] = None
         if not lane.replicas and pool.is_hopeless(lane) and _refuses_when_down(pool):
             self._refuse_for_no_replica(lease, pool, now)
         elif len(pool.waiting) > pool.settings.max_waiting:
@@ -108,13 +117,17 @@ class Dispatcher:
             self._placement.first_token(lease, message.after_s, now)
             replica.health.progress_at = now
             for pool in replica.pools:
-                self._fleet.to_dispatch[pool] = None
+                if pool.waiting:
+                    self._fleet.to_dispatch[pool] = None
 
     def release(self, session: Session, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
             self.end(lease, now, release)
-            age_s, pool = now - lease.arrived_at, lease.pool
-            if pool and pool.waiting and lease.wait_ended_at - lease.arrived_at > age_s / 2:
+            pool = lease.pool
+            if not (pool and pool.waiting):
+                return
+            age_s = now - lease.arrived_at
+            if lease.wait_ended_at - lease.arrived_at > age_s / 2:
                 client_left = release.outcome is Outcome.UNSPECIFIED
                 pool.patience.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)
 
@@ -126,8 +139,6 @@ class Dispatcher:
             return
         del lease.session.leases[lease.acquire.lease]
         lease.state, lease.release, lease.ended_at = "finished", release, now
-        if release.outcome > Outcome.SERVED:
-            replica.failures += 1
         replica.leases.remove(lease)
         replica.prompt_tokens += release.prompt_tokens
         replica.cached_tokens += release.cached_tokens
@@ -159,6 +170,8 @@ class Dispatcher:
     def dispatch(self, now: float) -> None:
         """Grants what can be granted after the events since the last call."""
         fleet = self._fleet
+        if not (fleet.to_dispatch or fleet.to_regroup):
+            return
         while fleet.to_regroup:
             pool, _ = fleet.to_regroup.popitem()
             fleet.to_dispatch[pool] = None
@@ -171,7 +184,8 @@ class Dispatcher:
             if len(pools) > 1:
                 pools.sort(key=Pool.first_due)  # pools may share a replica
             for pool in pools:
-                pool.dispatch(self._offer, now)
+                if pool.dispatch(self._offer, now):
+                    self._placement.wake_at = now
 
     def tick(self, now: float) -> None:
         for pool in self._fleet.pools.values():
@@ -181,7 +195,6 @@ class Dispatcher:
                     f"the queue timer of pool {pool.name!r} ran out after {pool.settings.timeouts.queue:g} s"
                 )
                 self._refuse(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
-            self._fleet.to_dispatch[pool] = None
 
     def close_pool(self, pool: Pool, now: float) -> None:
         for lease in list(pool.waiting):
@@ -245,12 +258,15 @@ class Dispatcher:
         choice = self._placement.choose(lease, pool, eligible, now)
         if choice is None:
             return False
-        self._grant(lease, pool, *choice, now)
+        self._grant(lease, pool, choice[0], choice[1], now)
         return True
 
     def _grant(self, lease: Lease, pool: Pool, replica: Replica, rank: int, now: float) -> None:
         assert replica.has_room
-        pool.dequeue(lease)
+        if lease.lane:
+            pool.dequeue(lease)
+        elif lease.charge:
+            pool.turns.passed_through(lease.charge.account)
         pool.grants += 1
         pool.queue_waits.add(now - lease.arrived_at)
         self._start(lease, replica, rank, now)
@@ -264,7 +280,8 @@ class Dispatcher:
 
     def _start(self, lease: Lease, replica: Replica, rank: int, now: float) -> None:
         lease.state, lease.replica, lease.wait_ended_at = "running", replica, now
-        lease.rank = rank if rank < replica.facts.ranks else 0
+        if 0 < rank < replica.facts.ranks:
+            lease.rank = rank
         replica.leases.add(lease)
         replica.restock()
         if lease.pool:

@@ -42,6 +42,10 @@ class Turns:
         turn.waiting += 1
         self._waiting += 1
 
+    def passed_through(self, account: Account) -> None:
+        """It is granted on arrival, while nobody waits."""
+        self._rejoin(self.of(account), account.settings.weight, [])
+
     def left(self, account: Account) -> None:
         self.of(account).waiting -= 1
         self._waiting -= 1

@@ -16,6 +16,7 @@ from capq.protocol.addresses import replica_key
 from capq.protocol.messages import Outcome, ReplicaState, Routes
 
 MOST_EXPECTED_POOLS = 10_000
+_SERVED, _UP = Outcome.SERVED, ReplicaState.UP  # an enum's members are slow to look up
 _EXPECTED = PoolConfig(when_down="wait")
 
 
@@ -116,6 +117,20 @@ class Fleet:
     def judge(self, lease: Lease, replica: Replica, outcome: Outcome, now: float) -> None:
         """Learns from a lease that has left the replica."""
         health = replica.health
+        if outcome is _SERVED and replica.state is _UP:  # the usual case: only its count changed
+            health.progress_at, health.failures = now, 0
+            replica.restock()
+        else:
+            self._learn(lease, replica, outcome, now)
+            self.review(replica, now)
+        for pool in replica.pools:
+            if pool.waiting:
+                self.to_dispatch[pool] = None
+
+    def _learn(self, lease: Lease, replica: Replica, outcome: Outcome, now: float) -> None:
+        health = replica.health
+        if outcome > Outcome.SERVED:
+            replica.failures += 1
         if outcome is Outcome.SERVED:
             health.progress_at = now
             if not health.ejections:
@@ -134,13 +149,6 @@ class Fleet:
             health.failed(lease, now, is_last=self._is_last(replica))
         if lease is health.trial:
             health.trial = None
-        if outcome is Outcome.SERVED and replica.state is ReplicaState.UP:
-            replica.restock()  # the usual case: only its count changed
-        else:
-            self.review(replica, now)
-        for pool in replica.pools:
-            if pool.waiting:
-                self.to_dispatch[pool] = None
 
     def tick(self, now: float) -> None:
         for replica in list(self._unsteady):

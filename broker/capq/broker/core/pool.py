@@ -42,6 +42,8 @@ class Pool:
         self.settings = settings
         self.replicas: Replicas = {}
         self.free: Replicas = {}  # those with a token to give, least recently touched first
+        self.opened: Replicas = {}  # of a large pool, those that lately got less to do while requests waited
+        self.all_busy: Replicas | None = None  # in this dispatch, placement found none of these clear
         self.starting: set[Replica] = set()
         self.zones: dict[str, Replicas] = {}
         self.rotation: deque[Replica] = deque()  # for round robin
@@ -87,7 +89,8 @@ class Pool:
 
     def open_to(self, key: LaneKey) -> Replicas | None:
         """The eligible replicas, if one of them has room."""
-        eligible = self.eligible(key)
+        model, only, excluded = key
+        eligible = self.eligible(key) if only or excluded else self.serving(model)
         return None if self.free.keys().isdisjoint(eligible.keys()) else eligible
 
     def is_hopeless(self, lane: Lane) -> bool:
@@ -100,7 +103,7 @@ class Pool:
         self._unpark_all()
         if self.replicas.keys() != set(self.rotation):
             self.rotation = deque(self.replicas)
-        self.zones = {}
+        self.zones, self.opened = {}, {}
         for replica in self.replicas:
             if replica.zone:
                 self.zones.setdefault(replica.zone, {})[replica] = None
@@ -208,6 +211,7 @@ class Pool:
         if len(self.waiting) > self.settings.max_waiting:
             self._unpark_all()
         has_more = bool(self.free) and self._offer_in_order(offer, now)
+        self.all_busy = None
         self.most_waiting = max(self.most_waiting, len(self.waiting))
         return has_more
 
@@ -222,7 +226,7 @@ class Pool:
         while cursors and free and steps_left:
             _, passed, lane = heapq.heappop(cursors)
             line = lane.line
-            if free.isdisjoint(line.replicas.keys()):
+            if line.replicas is self.all_busy or free.isdisjoint(line.replicas.keys()):
                 continue
             if short_of_memory and _are_rivals(short_of_memory, lane):
                 continue  # or another tenant's small prompts would take each byte as it is freed

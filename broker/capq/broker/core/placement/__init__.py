@@ -24,7 +24,7 @@ from capq.broker.core.placement.estimates import prefill_work
 from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.match import Match
 from capq.broker.core.placement.parking import Parking
-from capq.broker.core.placement.plain import is_nearly_as_free, least_loaded, round_robin, sample_free
+from capq.broker.core.placement.plain import SAMPLE, is_nearly_as_free, least_loaded, round_robin, sample_free
 from capq.broker.core.placement.plan import Hold, Plan
 from capq.broker.core.placement.rank import Rank
 from capq.protocol.messages import Acquire, Release
@@ -92,25 +92,26 @@ class Placement:
     def started(self, lease: Lease, now: float) -> None:
         """A lease holds a token: it was granted, or declared without having arrived."""
         assert lease.replica
-        plan = lease.plan = lease.plan or self._plan(lease.acquire, lease.pool)
-        rank = plan.rank = self.index[lease.replica][lease.rank]
-        rank.turn = next(self.index.turns)
+        index, pool, plan = self.index, lease.pool, lease.plan
+        if plan is None:
+            plan = lease.plan = self._plan(lease.acquire, pool)
+        rank = plan.rank = index[lease.replica][lease.rank]
+        rank.turn = next(index.turns)
         rank.running += 1
         rank.context += plan.size
         if lease.acquire.conversation:
-            self.index.set_home(lease.acquire.conversation, rank)
-        if not (plan.tip and lease.pool):
+            index.set_home(lease.acquire.conversation, rank)
+        if not (plan.tip and pool):
             return
-        estimates = lease.pool.estimates
         if plan.awaits:
             plan.stop_awaiting()
         if not plan.options:
             plan.cached = Match(plan.tip, 0).cached(rank)
         if not lease.decoding:
-            plan.mark = rank.send(prefill_work(plan.cached, plan.size), estimates.work_s, now)
+            plan.mark = rank.send(prefill_work(plan.cached, plan.size), pool.estimates.work_s, now)
             if plan.options:  # a declared lease cannot be timed: its start is not known
                 plan.work_to_first_token = rank.backlog
-        plan.visit = self.index.start(plan.tip, rank, estimates.bytes_per_token.value, now)
+        plan.visit = index.start(plan.tip, rank, pool.estimates.bytes_per_token.value, now)
 
     def cached_share(self, lease: Lease) -> float:
         """How much of a started lease's prompt its replica is thought to have."""
@@ -131,7 +132,7 @@ class Placement:
         plan = lease.plan
         assert plan and plan.rank
         plan.rank.answered(plan.mark, now)
-        self._parking.changed(plan.rank)
+        self._eased(plan.rank, lease.pool)
         if lease.pool and plan.work_to_first_token and after_s >= 0:
             estimates, after_s = lease.pool.estimates, min(after_s, now - lease.wait_ended_at)
             estimates.timed(plan.work_to_first_token, after_s)
@@ -141,18 +142,20 @@ class Placement:
         """It gave its token back."""
         plan = lease.plan
         assert plan and plan.rank
-        rank, visit = plan.rank, plan.visit
+        rank, visit, pool = plan.rank, plan.visit, lease.pool
         rank.running -= 1
         rank.context -= plan.size
-        self._parking.changed(rank)
-        if not (visit and lease.pool):
+        if rank.parked or (pool and pool.waiting):
+            self._eased(rank, pool)
+        if not (visit and pool):
             return
         plan.tip = plan.visit = None
         rank.finish(visit, now)
         self.index.tree.release(visit.tip)
+        estimates, untimed_work = pool.estimates, 0.0
         if not lease.decoding:
             rank.reached(plan.mark, now)
-        estimates, untimed_work = lease.pool.estimates, 0.0 if lease.decoding else plan.work_to_first_token
+            untimed_work = plan.work_to_first_token
         estimates.ended(plan.size, untimed_work, release, now - lease.wait_ended_at)
         if estimates.reports_cached and release.prompt_tokens and plan.size:
             rank.checked(plan.cached / plan.size, release.cached_tokens / release.prompt_tokens)
@@ -187,23 +190,32 @@ class Placement:
         self.index.sweep()
 
     def _plan(self, acquire: Acquire, pool: Pool | None) -> Plan:
-        plan = Plan()
-        if acquire.block_hashes and pool and pool.settings.placement == "cache-aware":
-            turn = pool.estimates.prompts = pool.estimates.prompts + 1
-            tip = plan.tip = self.index.tree.acquire(acquire.block_hashes, acquire.block_ends, turn)
-            plan.size = tip.end
-        return plan
+        if not (acquire.block_hashes and pool and pool.settings.placement == "cache-aware"):
+            return Plan()
+        tip = self.index.tree.acquire(acquire.block_hashes, acquire.block_ends, next(pool.estimates.turns))
+        return Plan(tip, tip.end)
 
     def _cheapest(
         self, lease: Lease, plan: Plan, pool: Pool, eligible: Replicas, now: float
     ) -> tuple[Replica, int] | None:
         assert plan.tip
-        estimates, match, zone = pool.estimates, Match(plan.tip, len(eligible)), lease.session.zone
+        estimates, zone = pool.estimates, lease.session.zone
         may_hold = estimates.first_token.slope and len(pool.waiting) <= pool.settings.max_waiting
         free = sample_free(pool, eligible, zone)
+        if pool.opened and (opened := self._opened(pool, eligible, now)) and opened not in free:
+            free.append(opened)
         ranks: list[Rank] = []
         for replica in free:
             ranks += self.index[replica]
+        if may_hold and now < plan.held_until:
+            # A large pool nearly always has a few free replicas that are busy. Each of its many events
+            # would cost the same waiters again, so this one and those behind it wait until one is clear.
+            clear_at = min([holding.clear_at(rank, estimates) for rank in ranks])
+            if clear_at > now + holding.TIMER_S:
+                pool.all_busy, self.wake_at = eligible, min(self.wake_at, clear_at, plan.held_until)
+                return None
+
+        match = Match(plan.tip, len(eligible))
         session_home = plan.home if lease.acquire.conversation else None
         home = plan.home = session_home or match.home
         if len(free) < len(eligible):
@@ -212,28 +224,39 @@ class Placement:
                     continue
                 if rank.replica.has_room or (may_hold and now < holding.slot_deadline(lease, match, rank)):
                     ranks.append(rank)
-
         options = costs.options(match, ranks, home, estimates, now)
         if zone:
-            best = options[0][2]
-            may_move = best.replica.zone != zone and best is not session_home
-            local = zones.local_option(options, zone) if may_move else None
-            plan.zone_decided = local is not None
-            if local:
-                options.remove(local)
-                options.insert(0, local)
+            plan.zone_decided = options[0][2] is not session_home and zones.put_local_first(options, zone)
         plan.options, plan.shared = options[:OPTIONS_KEPT], match.shared
         _, _, best, plan.cached, _, _ = options[0]
         if not (may_hold and (hold := holding.hold(lease, match, best, now))):
             return best.replica, best.number
-
         if not lease.lane:
             return None  # it is offered again once it is in the queue
+
         plan.hold, until = hold
-        plan.held_for = best
+        plan.held_for, plan.held_until = best, -math.inf
         if plan.hold is Hold.WARM_CACHES:
             until = self._parking.park(lease, until, now)
         elif plan.hold is Hold.SLOT or (plan.cached > match.shared and costs.is_unrivalled(options)):
             until = self._parking.park(lease, until, now, best, prefill_work(plan.cached, plan.size))
+        elif plan.hold is Hold.PREFILL and len(eligible) > SAMPLE:
+            plan.held_until = until
         self.wake_at = min(self.wake_at, until)
         return None
+
+    def _opened(self, pool: Pool, eligible: Replicas, now: float) -> Replica | None:
+        """One that could start a prefill now. In a large, busy pool a sample would seldom have it."""
+        while pool.opened:
+            del pool.opened[replica := next(iter(pool.opened))]
+            ranks = self.index[replica] if replica in eligible and replica.has_room else ()
+            if any(holding.clear_at(rank, pool.estimates) <= now + holding.TIMER_S for rank in ranks):
+                pool.opened[replica] = None
+                return replica
+        return None
+
+    def _eased(self, rank: Rank, pool: Pool | None) -> None:
+        """A rank has less to do."""
+        self._parking.changed(rank)
+        if pool and pool.waiting and len(pool.free) > SAMPLE:
+            pool.opened[rank.replica] = None

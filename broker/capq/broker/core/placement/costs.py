@@ -25,24 +25,25 @@ def options(
     match: Match, ranks: list[Rank], home: Rank | None, estimates: Estimates, now: float
 ) -> list[Option]:
     """Cheapest first."""
-    size, shared, work_s = match.size, match.shared, estimates.work_s
+    size, shared = match.size, match.shared
     cold_work = prefill_work(shared, size)  # what is worth copying counts as cached everywhere
     result: list[Option] = []
     for rank in ranks:
-        cached, slowness, turn = match.cached(rank), rank.slowness, rank.turn
+        cached, slowness = match.cached(rank), rank.slowness
         prefill = (prefill_work(cached, size) if cached > shared else cold_work) * (RECOMPUTE - 1 + slowness)
-        if work_s:
+        if estimates.work_s:
             wait = _wait(match, rank, estimates, now)
             if size > STEP_WORK:
                 prefill += EVICTION * eviction_harm(rank, size - max(cached, shared), estimates, now)
         else:
             wait = rank.backlog
         load = wait + (DECODE * rank.context + REQUEST * rank.running) * slowness
-        if rank is home:
-            excused = HOME_LOAD + HOME_LOAD_PER_BYTE * size
-            load, turn = load - excused if load > excused else 0.0, 0
-            wait = wait if wait < load else load
-        result.append((load + prefill, turn, rank, cached, wait, prefill))
+        if rank is not home:
+            result.append((load + prefill, rank.turn, rank, cached, wait, prefill))
+        elif (load := load - (HOME_LOAD + HOME_LOAD_PER_BYTE * size)) > 0:
+            result.append((load + prefill, 0, rank, cached, wait if wait < load else load, prefill))
+        else:
+            result.append((prefill, 0, rank, cached, 0.0, prefill))
     result.sort()
     return result
 
@@ -68,6 +69,8 @@ def eviction_harm(rank: Rank, needed: int, estimates: Estimates, now: float) -> 
     far as conversations return at all.
     """
     excess = min(needed, rank.used + needed - rank.cache_tokens * estimates.bytes_per_token.value)
+    if excess <= 0:
+        return 0.0
     warm, gone = 0.0, rank.overflow
     for visit in islice(rank.visits, MOST_VICTIMS):
         if excess <= 0:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from capq.broker.core.placement.fading import Distribution, Line, Ratio
 from capq.protocol.messages import Release
 
@@ -12,15 +14,18 @@ DOUBLING_BYTES = 128_000
 SHORTEST_GAP_S = 1e-9  # only so that a batch does not divide by zero
 STEP_WORK = 8_000  # about what an engine batches into one step: 2,000 tokens
 
+_ATTENTION = 1 / (2 * DOUBLING_BYTES)
+
 
 def prefill_work(cached: int, size: int) -> float:
     """The work of computing a prompt from `cached` on. Its unit is one byte at the start of a prompt."""
-    return (size - cached) * (1 + (size + cached) / (2 * DOUBLING_BYTES))
+    return (size - cached) * (1 + (size + cached) * _ATTENTION)
 
 
 class Estimates:
     def __init__(self) -> None:
-        self.prompts = 0
+        self.turns = itertools.count(1)
+        """Numbers the pool's prompts."""
         self.work_s = 0.0
         """Seconds for a unit of work. Zero until it is known, and where there is no prefill to speak of."""
         self.first_token = Line()

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from capq.broker.core.placement.costs import RECOMPUTE, eviction_harm, memory_lacking
-from capq.broker.core.placement.estimates import STEP_WORK, prefill_work
+from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
 from capq.broker.core.placement.match import Match
 from capq.broker.core.placement.plan import Hold
 from capq.broker.core.placement.rank import Rank
@@ -60,9 +60,16 @@ def hold(lease: Lease, match: Match, rank: Rank, now: float) -> tuple[Hold, floa
             return Hold.WARM_CACHES, min(until, soon + away_s / LOOKS_PER_AWAY)
     if memory_lacking(match, rank, estimates):
         return Hold.MEMORY, give_up_at
-    # By the clock, not by first tokens, so that a replica which withholds them is not left idle.
-    clear_at = rank.backlog_at + (rank.backlog - LEAD_WORK) * work_s
-    return (Hold.PREFILL, min(clear_at, give_up_at)) if clear_at > soon else None
+    until = clear_at(rank, estimates)
+    return (Hold.PREFILL, min(until, give_up_at)) if until > soon else None
+
+
+def clear_at(rank: Rank, estimates: Estimates) -> float:
+    """When a rank will have too little prefill ahead to hold a request for.
+
+    By the clock, not by first tokens, so that a replica which withholds them is not left idle.
+    """
+    return rank.backlog_at + (rank.backlog - LEAD_WORK) * estimates.work_s * rank.slowness
 
 
 def slot_deadline(lease: Lease, match: Match, rank: Rank) -> float:

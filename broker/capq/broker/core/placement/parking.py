@@ -22,7 +22,6 @@ class Parking:
     def __init__(self) -> None:
         self._timers: list[tuple[float, int, Lease]] = []
         self._parked: dict[Lease, tuple[float, Rank | None]] = {}
-        self._by_rank: dict[Rank, list[Lease]] = {}
 
     def park(
         self, lease: Lease, until: float, now: float, rank: Rank | None = None, work: float = 0
@@ -34,15 +33,14 @@ class Parking:
         self._parked[lease] = until, rank
         heapq.heappush(self._timers, (until, id(lease), lease))
         if rank:
-            self._by_rank.setdefault(rank, []).append(lease)
+            rank.parked.append(lease)
             rank.promised += work
         return until
 
     def changed(self, rank: Rank) -> None:
-        if rank in self._by_rank:
-            rank.promised = 0.0
-            for lease in self._by_rank.pop(rank):
-                self._unpark(lease)
+        leases, rank.parked, rank.promised = rank.parked, [], 0.0
+        for lease in leases:
+            self._unpark(lease)
 
     def tick(self, now: float) -> float:
         """Returns when it is due next."""

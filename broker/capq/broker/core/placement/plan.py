@@ -37,6 +37,7 @@ class Plan(Struct, eq=False):
     offered_at: float = math.inf  # when it first could have had one
     hold: Hold | None = None  # the last one
     held_for: Rank | None = None
+    held_until: float = -math.inf  # if it is held for prefill in a large pool, and not parked
     zone_decided: bool = False  # its replica is not the best, but close to it and in the frontend's zone
 
     rank: Rank | None = None

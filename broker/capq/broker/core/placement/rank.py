@@ -9,7 +9,7 @@ from capq.broker.core.placement.fading import Line
 from capq.broker.core.placement.prefixes import PrefixTree
 
 if TYPE_CHECKING:
-    from capq.broker.core.ledger import Replica
+    from capq.broker.core.ledger import Lease, Replica
 
 # Where the size is not told, guess high: a hit that fails to come costs less than a cache passed over.
 UNTOLD_CACHE_TOKENS = 1_000_000
@@ -31,7 +31,8 @@ class Rank(Cache):
         self.kv_tokens = 0
         self.cache_tokens: float = UNTOLD_CACHE_TOKENS
         self.slowness = 1.0  # against the rest of its pool
-        self.promised = 0.0  # the work of waiters that are parked until it is their turn here
+        self.parked: list[Lease] = []  # until it is their turn here
+        self.promised = 0.0  # their work
         self.backlog = 0.0  # prefill work not yet done at `backlog_at`
         self.backlog_at = 0.0
         self._sent = 0.0  # all the work ever sent

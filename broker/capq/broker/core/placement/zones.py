@@ -22,15 +22,16 @@ def local_replica(best: Replica, free: list[Replica], zone: str) -> Replica | No
     return replica if local and is_nearly_as_free(replica := least_loaded(local), best) else None
 
 
-def local_option(options: list[Option], zone: str) -> Option | None:
-    """One to take in place of the cheapest option, which is in another zone."""
+def put_local_first(options: list[Option], zone: str) -> bool:
+    """Says whether an option in the zone took the place of a cheaper one."""
     least_cost, _, best, _, _, _ = options[0]
-    most_cost = least_cost * (1 + EXTRA_SHARE) + EXTRA_WORK
-    for option in options:
-        if option[0] > most_cost:
+    if best.replica.zone == zone:
+        return False
+    for place, (cost, _, rank, _, _, _) in enumerate(options):
+        if cost > least_cost * (1 + EXTRA_SHARE) + EXTRA_WORK:
             break
         # Short prompts add little to a replica's cost, so cost alone would fill the zone before any other.
-        replica = option[2].replica
-        if replica.zone == zone and is_nearly_as_free(replica, best.replica):
-            return option
-    return None
+        if rank.replica.zone == zone and is_nearly_as_free(rank.replica, best.replica):
+            options.insert(0, options.pop(place))
+            return True
+    return False

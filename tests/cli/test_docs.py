@@ -1,15 +1,19 @@
 """What the manual shows has to be true."""
 
 import re
+import shlex
 import sys
 from functools import reduce
 from pathlib import Path
 
 import anyio
+import click
 import pytest
 
+from capq.cli import main
 from capq.config.schema import Config
 from capq.config.sources import Override, Sources
+from tests.support.deployment import settings_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,9 +25,12 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], file
 
 
 def test_the_configurations_shown_load(tmp_path):
@@ -33,6 +40,28 @@ def test_the_configurations_shown_load(tmp_path):
         (tmp_path / "capq.yaml").write_text(block)
         environment = {name: f"value-of-{name}" for name in re.findall(r"\$\{(\w+)", block)}
         assert Sources(tmp_path / "capq.yaml", environment=environment).load().pools
+
+
+def shown_commands():
+    """The arguments of each `capq` command in a block of shell."""
+    text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
+    lines = re.findall(r"^(?:\w+=\S+ )*(?:\./)?capq ([^&>|\n]*)", text, re.M)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.mark.parametrize("arguments", shown_commands(), ids=" ".join)
+def test_a_command_shown_is_understood(arguments, tmp_path, monkeypatch):
+    """Other tests run each kind of command. These name hosts that do not exist."""
+    monkeypatch.chdir(tmp_path)
+    for name in filter(re.compile(r"[\w-]+\.(yaml|jsonl)").fullmatch, arguments):
+        Path(name).touch()
+    command, rest = main, arguments
+    while isinstance(command, click.Group):
+        command, rest = command.get_command(click.Context(command), rest[0]), rest[1:]
+
+    with command.make_context(arguments[0], rest.copy()):  # raises for an unknown flag or a bad value
+        if arguments[0] in ("serve", "broker", "frontend"):
+            assert settings_of(arguments, {})
 
 
 def test_the_timers_and_limits_shown_are_the_defaults():

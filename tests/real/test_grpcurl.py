@@ -1,12 +1,17 @@
 """An operator with grpcurl and no .proto file: all that it knows comes from server reflection."""
 
 import json
+import re
+import shlex
 
+import anyio
 import pytest
 
-from tests.real.commands import attempt, run
+from capq.broker.rpc.inspection import InspectionMethods
+from tests.real.commands import ROOT, attempt, run
 from tests.support.client import statuses
 from tests.support.programs import require
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -31,6 +36,18 @@ class Grpcurl:
     async def pool(self):
         (pool,) = (await self.call("GetStatus"))["pools"]
         return pool
+
+    async def first_answer_to(self, line):
+        """Runs a line of the manual. A stream is left after its first message."""
+        words = shlex.split(line.replace("127.0.0.1:7771", self._address))
+        async with await anyio.open_process([self._program[0], *words[1:]], stderr=None) as process:
+            output = b""
+            async for output_part in process.stdout:
+                if b"\n}\n" in (output := output + output_part):
+                    break
+            if "WatchStatus" in line:
+                process.terminate()
+        return json.JSONDecoder().raw_decode(output.decode())[0]
 
     def _command(self, service, method, request):
         return [*self._program, "-d", json.dumps(request), self._address, f"{service}/{method}"]
@@ -97,3 +114,34 @@ async def test_http_requests_wait_for_the_tokens_that_it_holds(stack, grpcurl):
     for lease in leases:
         await grpcurl.call("Release", lease_id=lease["lease_id"])
     assert (await answer).status == 200
+
+
+async def test_the_manual_has_a_line_that_works_for_each_inspection_call(stack, grpcurl):
+    lines = re.findall(r"^grpcurl .*", (ROOT / "docs/inspection.md").read_text(), re.MULTILINE)
+    client = stack.client()
+    await client.post(headers={"x-request-id": "my-request"})
+    await stack.broker.until(in_flight=0)
+    stack.replica.hold()
+    held = await client.send_many(CAPACITY + 3)
+    await stack.broker.until(in_flight=CAPACITY, waiting=3)
+
+    async def has_history():
+        return (await stack.broker.call("GetHistory")).samples
+
+    await eventually(has_history)
+    answers = {line.rpartition("/")[2]: await grpcurl.first_answer_to(line) for line in lines}
+
+    assert set(answers) == {name for name in vars(InspectionMethods) if name[0].isupper()}
+    assert answers["GetStatus"]["pools"][0]["waiting"] == 3
+    assert answers["WatchStatus"]["status"]["pools"][0]["waiting"] == 3
+    assert "in_flight" in answers["GetHistory"]["samples"][-1]
+    (frontend,) = answers["ListFrontends"]["frontends"]
+    assert (frontend["is_frontend"], frontend["in_flight"], frontend["waiting"]) == (True, CAPACITY, 3)
+    assert [each["frontend"] for each in answers["ListWaiters"]["waiters"]] == [frontend["name"]] * 3
+    assert [each["replica"] for each in answers["ListLeases"]["leases"]] == [stack.replica.url] * CAPACITY
+    newest = answers["ListRecentRequests"]["requests"][0]
+    assert (newest["request_id"], newest["outcome"]) == ("my-request", "OUTCOME_SERVED")
+    assert answers["Explain"]["replica"] == stack.replica.url
+
+    stack.replica.release()
+    assert await statuses(held) == [200] * len(held)

@@ -58,7 +58,7 @@ class Desk(BrokerStage):
         return [self.tenant_of[lease] for lease in self.serve(count, **usage)]
 
     def status(self, tenant):
-        status = Observer(lambda: self.core, lambda: self.now).status()
+        status = Observer(self.core, lambda: self.now).status()
         return next(each for each in status.tenants if each.name == tenant)
 
     def wait(self, seconds):

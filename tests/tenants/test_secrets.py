@@ -103,6 +103,7 @@ async def test_markers_appear_in_no_log_metric_status_or_error(stack, protocol):
     scraper = lab.client((await stack.broker.process.announced("Metrics")).removesuffix("/metrics"))
     pages = [
         await scraper.get("/metrics"),
+        *[await scraper.get(f"/api/{call}") for call in ("GetStatus", "ListRecentRequests", "ListFrontends")],
         *[await client.get(p) for p in ("/metrics", "/health", "/-/routes")],
     ]
 

@@ -33,7 +33,7 @@ class Runtime:
         self.core = Broker(secrets.token_hex(8), settings, overlay.pools(), monotonic(), recover=recover)
         self.core.configure_tenants(overlay.tenants, monotonic())
         self.discovery = Discovery(overlay, self.core.fleet, self.apply_overlay)
-        self.observer = Observer(lambda: self.core)
+        self.observer = Observer(self.core)
         self.role_changed = asyncio.Event()  # whoever follows it clears it
         self._elector = (
             Elector(settings, self.core, overlay, self.apply_overlay, self.flush) if settings.elect else None

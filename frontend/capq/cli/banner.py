@@ -35,14 +35,18 @@ async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
     if len(replicas) > MOST_LISTED:
         _row("", f"and {len(replicas) - MOST_LISTED} more")
     if not replicas and servers.broker:
-        _row("Replicas", "none yet; add one with `capq replica add URL`")
+        is_sought = any(pool.discovery for pool in config.pools.values())
+        remedy = "discovery is looking for them" if is_sought else "add one with `capq replica add URL`"
+        _row("Replicas", f"none yet; {remedy}")
     if "Frontend" in servers.addresses:
         model = next((model for _, _, models in replicas for model in models if offers_chat), None)
         key = ' -H "authorization: Bearer $KEY"' if config.tenants else ""
         _row("Try", curl_line(servers.addresses["Frontend"], model) + key)
     else:
         _row("Try", f"capq frontend --broker {servers.addresses['Broker']}")
-    if servers.broker and servers.broker.runtime and servers.broker.runtime.core.recovering:
+    if servers.broker and config.broker.elect:
+        _row("", "(It grants only while it leads the election. Its log and `capq status` tell.)")
+    elif servers.broker and servers.broker.runtime and servers.broker.runtime.core.recovering:
         timers = config.broker.session
         _row(
             "",

@@ -8,7 +8,7 @@ import shutil
 import signal
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -31,12 +31,16 @@ REPLICAS, CAPACITY, PEOPLE = 4, 4, 26
 TURNS_SHOWN = 3
 REFRESH_S, PIPED_REFRESH_S = 0.25, 2.0
 _WHAT_IT_SHOWS = f"""\
-Up to {PEOPLE} people chat with {REPLICAS} mock replicas of {CAPACITY} slots each, so at times some wait.
+Up to {PEOPLE} people chat with {REPLICAS} mock replicas of {CAPACITY} slots each, so some wait.
 Later turns return to the replica that has their cache. Ctrl-C ends the demo."""
 
 
 def run(port: int | None, broker_port: int | None, admin_port: int | None, duration_s: float | None) -> None:
-    ports = map(_or_free, (port, broker_port, admin_port), (FRONTEND_PORT, BROKER_PORT, ADMIN_PORT))
+    ports = (
+        _or_free(port, FRONTEND_PORT),
+        _or_free(broker_port, BROKER_PORT),
+        _or_free(admin_port, ADMIN_PORT),
+    )
     run_process(partial(_main, *ports, duration_s), logging.ERROR)
 
 
@@ -59,7 +63,9 @@ async def _main(port: int, broker_port: int, admin_port: int, duration_s: float 
             _introduce(servers.addresses)
             chats = Chats(servers.addresses["Frontend"])
             servers.tasks.start_soon(chats.run, PEOPLE)
-            servers.tasks.start_soon(_show, servers.broker.runtime.observer, chats)
+            servers.tasks.start_soon(
+                _show, servers.broker.runtime.observer, chats, servers.addresses["Dashboard"]
+            )
             with anyio.move_on_after(duration_s):
                 await _obey(signals, mortal, urlsplit(urls[-1]).port or 0)
 
@@ -70,9 +76,11 @@ async def _obey(signals: AsyncIterator[signal.Signals], mortal: AsyncExitStack, 
     while await anext(signals) == signal.SIGUSR1:
         if is_alive:
             await mortal.aclose()
+            is_alive = False
         else:
-            await mortal.enter_async_context(MockReplica().serving(port))
-        is_alive = not is_alive
+            with suppress(OSError):  # something else has its port for now
+                await mortal.enter_async_context(MockReplica().serving(port))
+                is_alive = True
 
 
 def _or_free(given: int | None, usual: int) -> int:
@@ -95,7 +103,8 @@ def _introduce(addresses: dict[str, str]) -> None:
     click.echo(f"  kill -USR1 {os.getpid()}  # kills a replica; again brings it back\n")
 
 
-async def _show(observer: Observer, chats: Chats) -> None:
+async def _show(observer: Observer, chats: Chats, dashboard: str) -> None:
+    footer = f"{_WHAT_IT_SHOWS}\nSee more at {dashboard}"  # the first lines may have scrolled away
     console, recent = views.console(), deque[Turn](maxlen=TURNS_SHOWN)
     with Live(console=console, auto_refresh=False) as live:
         while True:
@@ -103,7 +112,7 @@ async def _show(observer: Observer, chats: Chats) -> None:
             recent.extend(chats.turns)
             chats.turns.clear()
             fleet = status_view.full(observer.status(), console.width)
-            view = Group(fleet, "", _turn_table(recent), "", _WHAT_IT_SHOWS)
+            view = Group(fleet, "", _turn_table(recent), "", footer)
             if console.is_terminal:
                 live.update(view, refresh=True)
             else:

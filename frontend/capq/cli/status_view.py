@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import TypeVar
 
 from rich.console import OverflowMethod, RenderableType
@@ -15,7 +16,7 @@ from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
 BAR_WIDTH = 10
-WIDE = 120  # from here on, there is room for models and trouble
+WIDE = 120  # from here on, there is room for models, trouble and usage
 POOL_LINES = 4  # a blank one, two about the pool, and its table's header
 
 _Entry = TypeVar("_Entry")
@@ -26,12 +27,13 @@ _SUSPECTS = {
     pb.SUSPECT_TENANT: "Tenants",
     pb.SUSPECT_CACHE: "Cache",
 }
-_STATE_STYLES = {ReplicaState.UP: "green", ReplicaState.DOWN: "red", ReplicaState.EJECTED: "red"}
+_LOST = (ReplicaState.DOWN, ReplicaState.EJECTED)
+_STATE_STYLES = {ReplicaState.UP: "green"} | dict.fromkeys(_LOST, "red")
 _NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
 
 
 def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
-    """In the order of the configuration, with nothing cut."""
+    """Every row, in the order of the configuration."""
     parts: list[RenderableType] = [_verdict(status), *map(_finding, status.findings)]
     for pool in status.pools:
         parts += ["", _pool_line(pool), _activity_line(pool)]
@@ -39,18 +41,17 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
             parts.append(Text(f"  Models: {models}", style="dim"))
         parts.append(_replica_table(pool.replicas, width, cuts=False))
     if status.tenants:
-        parts += ["", _usage_table(status.tenants)]
+        parts += ["", (_usage_table if width >= WIDE else _tenant_table)(status.tenants)]
     return Harmless(*parts, *([] if status.pools else [_NO_POOLS]))
 
 
 def glance(status: pb.GetStatusResponse, trouble: str, width: int, height: int) -> RenderableType:
     """Fits the screen, with no line wrapped. `trouble` says why the status is an old one."""
     head = [Text(f"The broker is away: {trouble}", style="bold red")] if trouble else []
-    found = list(map(_finding, status.findings))
-    most_found = max(2, height // 5)
-    if len(found) > most_found:
-        found[most_found - 1 :] = [Text("  `capq status` has more findings.", style="dim")]
-    top = [_verdict(status), *found]
+    by_suspect = ([each for each in status.findings if each.suspect == suspect] for suspect in _SUSPECTS)
+    in_turn = [_finding(each) for turn in zip_longest(*by_suspect) for each in turn if each]
+    found, more_found = _first(in_turn, max(len(_SUSPECTS) + 1, height // 5), "findings")
+    top = [_verdict(status), *found, *more_found]
     tenants = sorted(status.tenants, key=lambda each: (-each.waiting, -each.recent.refusals, -each.in_flight))
     most_tenants = max(2, height // 6)
     tenant_lines = min(len(tenants), most_tenants) + 2 if tenants else 0
@@ -69,33 +70,40 @@ def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[Ren
         is_blamed = pool.name in blamed or any(each.url in blamed for each in pool.replicas)
         return not is_blamed, -int(pool.longest_wait_s)
 
-    def replica_order(replica: pb.ReplicaStatus) -> tuple[bool, bool, float, float]:
-        is_up, use = replica.state == ReplicaState.UP, replica.in_flight / max(1, replica.capacity)
-        is_suspect = replica.url in blamed or _STATE_STYLES.get(ReplicaState(replica.state)) == "red"
-        return not is_suspect, is_up, -replica.pending_prefill_s, -use
+    def replica_order(replica: pb.ReplicaStatus) -> tuple[float, ...]:
+        is_lost, recent = ReplicaState(replica.state) in _LOST, replica.recent
+        slowness_s = recent.first_token_mean_s + replica.pending_prefill_s
+        use = replica.in_flight / max(1, replica.capacity)
+        return not is_lost, replica.url not in blamed, -recent.failures, -slowness_s, -use
 
     if not status.pools:
         yield _NO_POOLS
     pools = sorted(status.pools, key=pool_order)
-    least = [POOL_LINES + min(2, len(pool.replicas)) for pool in pools]
-    while len(least) > 1 and sum(least) + (len(least) < len(pools)) > lines:
-        least.pop()
-    spare = max(0, lines - sum(least) - (len(least) < len(pools)))
-    shares = [0] * len(least)
-    by_size = sorted(range(len(least)), key=lambda index: len(pools[index].replicas))
-    for done, index in enumerate(by_size):  # what a small pool does not need goes to the larger ones
-        wanted = POOL_LINES + len(pools[index].replicas) - least[index]
-        shares[index] = min(wanted, spare // (len(by_size) - done))
-        spare -= shares[index]
-    for pool, pool_lines in zip(pools, map(sum, zip(least, shares, strict=True)), strict=False):
-        rows, replicas = pool_lines - POOL_LINES, list(pool.replicas)
+    rows_of_pools = _share_rows([len(pool.replicas) for pool in pools], lines)
+    for pool, rows in zip(pools, rows_of_pools, strict=False):
+        replicas = list(pool.replicas)
         if len(replicas) > rows:  # else they keep their places, which is easier to follow
             replicas.sort(key=replica_order)
         shown, more = _first(replicas, rows, "replicas")
         yield from ("", _one_line(_pool_line(pool)), _one_line(_activity_line(pool)))
-        yield from (_replica_table(shown, width, cuts=True), *more)
-    if len(least) < len(pools):
-        yield Text(f"and {len(pools) - len(least):,} more pools", style="dim")
+        yield _replica_table(shown, width, cuts=True)
+        yield from more
+    if left_out := len(pools) - len(rows_of_pools):
+        yield Text(f"and {left_out:,} more pool{'s' * (left_out > 1)}", style="dim")
+
+
+def _share_rows(wanted: list[int], lines: int) -> list[int]:
+    """How many rows each of the first pools gets. Those that cannot have two are left out."""
+    rows = [min(2, count) for count in wanted[: max(1, lines // POOL_LINES)]]
+
+    def spare() -> int:
+        return lines - POOL_LINES * len(rows) - sum(rows) - (len(rows) < len(wanted))
+
+    while len(rows) > 1 and spare() < 0:
+        rows.pop()
+    while spare() > 0 and (short := [index for index, count in enumerate(rows) if count < wanted[index]]):
+        rows[min(short, key=rows.__getitem__)] += 1
+    return rows
 
 
 def _first(entries: list[_Entry], lines: int, noun: str) -> tuple[list[_Entry], list[Text]]:
@@ -147,7 +155,7 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, cuts: bo
     overflow: OverflowMethod = "ellipsis" if cuts else "fold"
     rows.add_column("Replica", overflow=overflow)
     if has_zones:
-        rows.add_column("Zone", overflow=overflow, max_width=None if is_wide else 10)
+        rows.add_column("Zone", no_wrap=True)
     for name in ("State", "Slots"):
         rows.add_column(name, no_wrap=True)
     for name in ("Prefill", "1st token", "Hits"):
@@ -158,7 +166,7 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, cuts: bo
         state, recent = ReplicaState(replica.state), replica.recent
         rows.add_row(
             Text(replica.url if is_wide else replica.url.removeprefix("http://"), no_wrap=cuts),
-            *([Text(replica.zone, no_wrap=cuts)] if has_zones else []),
+            *([_zone(replica.zone, 20 if is_wide else 8)] if has_zones else []),
             Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow")),
             _slots(replica, BAR_WIDTH if is_wide else BAR_WIDTH // 2),
             _prefill(replica),
@@ -210,6 +218,11 @@ def _slots(replica: pb.ReplicaStatus, widest: int) -> Text:
     return Text.assemble(
         ("█" * used, "cyan"), ("░" * (width - used), "dim"), f" {replica.in_flight}/{replica.capacity}"
     )
+
+
+def _zone(zone: str, widest: int) -> str:
+    """Zones differ at their end."""
+    return zone if len(zone) <= widest else f"…{zone[1 - widest :]}"
 
 
 def _prefill(replica: pb.ReplicaStatus) -> str:

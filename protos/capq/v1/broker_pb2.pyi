@@ -943,6 +943,7 @@ class RequestSummary(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
+    RAN_S_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """This and other text from callers is cut at 256 characters."""
     pool: builtins.str
@@ -966,6 +967,8 @@ class RequestSummary(google.protobuf.message.Message):
     """Of a finished request."""
     refusal: builtins.str
     """Why it was refused."""
+    ran_s: builtins.float
+    """How long it has held its token, or held it."""
     def __init__(
         self,
         *,
@@ -983,13 +986,16 @@ class RequestSummary(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         outcome: capq.v1.session_pb2.Outcome.ValueType = ...,
         refusal: builtins.str = ...,
+        ran_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "first_token_s", b"first_token_s", "waited_s", b"waited_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "first_token_s", b"first_token_s", "frontend", b"frontend", "model", b"model", "outcome", b"outcome", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "state", b"state", "tenant", b"tenant", "waited_s", b"waited_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "first_token_s", b"first_token_s", "ran_s", b"ran_s", "waited_s", b"waited_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "first_token_s", b"first_token_s", "frontend", b"frontend", "model", b"model", "outcome", b"outcome", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "state", b"state", "tenant", b"tenant", "waited_s", b"waited_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_age_s", b"_age_s"]) -> typing.Literal["age_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_first_token_s", b"_first_token_s"]) -> typing.Literal["first_token_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ran_s", b"_ran_s"]) -> typing.Literal["ran_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_waited_s", b"_waited_s"]) -> typing.Literal["waited_s"] | None: ...
 

@@ -76,7 +76,7 @@ def _request(method: str, query: Mapping[str, str]) -> Message:
 
 
 def plain(message: Message) -> dict[str, Any]:
-    """Every field by its name, null if it is absent. protobuf's MessageToDict takes five times as long."""
+    """Every field by its name, null if it is absent. protobuf's MessageToDict takes four times as long."""
     defaults, converters = _layout(message.DESCRIPTOR)
     fields = defaults.copy()
     for field, value in message.ListFields():

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from statistics import median_low
 
-from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
+from capq.v1 import session_pb2
 
 MOST_FOR_A_SUSPECT = 5
 LONG_WAIT_S = 1.0
@@ -20,6 +20,8 @@ MOST_OF_THE_QUEUE = 2 / 3
 USEFUL_CACHE_HITS = 0.2
 FALLEN_HITS = 0.5  # of the usual share
 ENOUGH_REQUESTS = 10
+
+_LOST = {session_pb2.REPLICA_STATE_DOWN: "down", session_pb2.REPLICA_STATE_EJECTED: "ejected"}
 
 
 def findings(status: pb.GetStatusResponse) -> list[pb.Finding]:
@@ -75,12 +77,13 @@ def _replicas(pool: pb.PoolStatus) -> Iterator[pb.Finding]:
         return pb.Finding(suspect=pb.SUSPECT_REPLICA, subject=subject, text=text, severe=severe)
 
     if pool.discovery_trouble:
-        yield finding(pool.name, f"Discovery for pool {pool.name}: {pool.discovery_trouble}")
+        # Then it may be why replicas are lost, and their findings must not crowd it out.
+        is_short = not pool.capacity or any(replica.state in _LOST for replica in pool.replicas)
+        yield finding(pool.name, f"Discovery for pool {pool.name}: {pool.discovery_trouble}", severe=is_short)
     timed: list[tuple[float, str]] = []
     for replica in pool.replicas:
         url, recent = replica.url, replica.recent
-        if replica.state in (ReplicaState.DOWN, ReplicaState.EJECTED):
-            state = ReplicaState(replica.state).name.lower()
+        if state := _LOST.get(replica.state):
             yield finding(url, f"{url} is {state}: {replica.detail}", severe=True)
         elif recent.failures:
             yield finding(url, f"{url} failed {_lately(recent.failures, recent)}.")

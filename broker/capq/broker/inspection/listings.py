@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import heapq
 import json
+import math
+import operator
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 from capq.broker.core.broker import Broker
@@ -29,9 +30,8 @@ _Entry = TypeVar("_Entry")
 _Key = tuple[Any, ...]
 
 _OPEN = ("waiting", "running")
-_arrival = attrgetter("arrived_at")
-_lease_key = attrgetter("arrived_at", "session.id", "acquire.lease")
-_session_key = attrgetter("name", "id")
+_lease_key = operator.attrgetter("arrived_at", "session.id", "acquire.lease")
+_session_key = operator.attrgetter("name", "id")
 
 
 class PagingError(ValueError):
@@ -54,7 +54,7 @@ class Paging(NamedTuple):
         return key
 
     def cut(self, entries: Sequence[_Entry], key: Callable[[_Entry], _Key]) -> tuple[Sequence[_Entry], str]:
-        """The page, from sorted entries of which there is one more if another page follows, and its token."""
+        """The first page of sorted entries, and a token if any are left."""
         page = entries[: self.size]
         if len(entries) <= self.size:
             return page, ""
@@ -91,17 +91,16 @@ def matching(core: Broker, leases: list[Lease], wanted: pb.RequestFilter) -> lis
 
 
 def page_of_leases(leases: list[Lease], paging: Paging, *, newest_first: bool) -> tuple[Sequence[Lease], str]:
-    """Times alone narrow the list first: whole keys for all leases would take three times as long."""
-    after = paging.after(float, str, int)
-    if after and newest_first:
-        leases = [each for each in leases if each.arrived_at <= after[0] and _lease_key(each) < after]
-    elif after:
-        at = after[0]
-        leases = [e for e in leases if e.arrived_at > at or (e.arrived_at == at and _lease_key(e) > after)]
-    first = heapq.nlargest if newest_first else heapq.nsmallest
-    if times := set(first(paging.size + 1, map(_arrival, leases))):
-        leases = [lease for lease in leases if lease.arrived_at in times]
-    return paging.cut(first(paging.size + 1, leases, key=_lease_key), _lease_key)
+    """Each lease is read once, for its time, and that narrows the list: the cost is in cache misses."""
+    after, sign = paging.after(float, str, int), -1 if newest_first else 1
+    times = [sign * lease.arrived_at for lease in leases]
+    start = sign * after[0] if after else -math.inf
+    end = max(heapq.nsmallest(paging.size + 1, [time for time in times if time > start]), default=start)
+    near = [leases[index] for index, time in enumerate(times) if start <= time <= end]
+    if after:
+        is_past = operator.lt if newest_first else operator.gt
+        near = [lease for lease in near if is_past(_lease_key(lease), after)]
+    return paging.cut(sorted(near, key=_lease_key, reverse=newest_first), _lease_key)
 
 
 def summary(lease: Lease, now: float) -> pb.RequestSummary:
@@ -126,7 +125,8 @@ def summary(lease: Lease, now: float) -> pb.RequestSummary:
         first_token_s=lease.first_token_s or None,
         prompt_tokens=prompt_tokens,
         cached_tokens=cached_tokens,
-        outcome=cast("session_pb2.Outcome.ValueType", release.outcome.value) if release else None,
+        outcome=cast("session_pb2.Outcome.ValueType", release.outcome.value if release else 0),
+        ran_s=(lease.ended_at or now) - lease.wait_ended_at if lease.replica else None,
         refusal=lease.refusal[:LONGEST_TEXT],
     )
 
@@ -138,7 +138,7 @@ def page_of_sessions(core: Broker, paging: Paging) -> tuple[Sequence[Session], s
 
 
 def frontends(core: Broker, sessions: Sequence[Session], now: float) -> Iterator[pb.FrontendStatus]:
-    waiting = Counter(map(attrgetter("session"), waiters(core)))
+    waiting = Counter(map(operator.attrgetter("session"), waiters(core)))
     for session in sessions:
         yield pb.FrontendStatus(
             name=session.name[:LONGEST_TEXT],

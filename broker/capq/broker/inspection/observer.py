@@ -40,18 +40,13 @@ class _Sample(NamedTuple):
 
 
 class Observer:
-    def __init__(self, core: Callable[[], Broker], clock: Callable[[], float] = monotonic) -> None:
-        """`core` gives the present one: a broker starts afresh when it wins or loses an election."""
+    def __init__(self, core: Broker, clock: Callable[[], float] = monotonic) -> None:
+        self.core = core
         self.now = clock
-        self._core = core
-        self._readings = deque([Reading(core(), clock())], maxlen=RECENT_SAMPLES)
+        self._readings = deque([Reading(core, clock())], maxlen=RECENT_SAMPLES)
         self._samples: deque[_Sample] = deque(maxlen=KEPT_SAMPLES)
         self._shared: tuple[float, pb.WatchStatusResponse] | None = None
         self._closed = anyio.Event()
-
-    @property
-    def core(self) -> Broker:
-        return self._core()
 
     async def run(self) -> None:
         """It samples while nobody looks too, so that a chart has a past when it is opened."""

@@ -2,7 +2,7 @@
 
 import { count, element, percent, seconds, update } from "./elements.js";
 
-const SPANS_S = [60, 120, 180, 240, 300]; // the shortest that holds the history is drawn
+const SHORTEST_SPAN_S = 30;
 const MARGIN = { left: 46, right: 2, top: 8, bottom: 18 };
 const SHORTEST_AXIS_S = 0.01;
 
@@ -18,7 +18,7 @@ const CHARTS = [
     title: "Slot use",
     format: percent,
     lines: [{ name: "in use", tone: "blue", value: use }],
-    aside: (sample) => `${count(sample.waiting)} waiting`,
+    aside: (sample) => `${count(sample.in_flight)} of ${count(sample.capacity)}`,
     empty: "No replica is up",
   },
   {
@@ -53,7 +53,7 @@ export class Charts {
   }
 
   get #span() {
-    return SPANS_S.find((span) => span >= (this.#samples[0]?.age_s ?? 0)) ?? SPANS_S.at(-1);
+    return Math.max(SHORTEST_SPAN_S, this.#samples[0]?.age_s ?? 0);
   }
 
   #point(svg, clientX) {
@@ -64,8 +64,7 @@ export class Charts {
   }
 
   #draw() {
-    const span = this.#span;
-    const samples = this.#samples.filter((sample) => sample.age_s <= span);
+    const [span, samples] = [this.#span, this.#samples];
     const distance = (sample) => Math.abs(sample.age_s - (this.#pointedAge ?? 0));
     const shown = [...samples].sort((a, b) => distance(a) - distance(b))[0];
     const pointed = this.#pointedAge === null ? undefined : shown;
@@ -97,7 +96,8 @@ function plot(chart, samples, span, pointed, { width, height }) {
     element("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) }),
     label(left - 6, y(value) + 3.5, "end", value ? chart.format(value) : "0"),
   ]);
-  parts.push(label(left, height - 2, "start", `${span / 60} min ago`), label(right, height - 2, "end", "now"));
+  parts.push(label(left, height - 2, "start", `${seconds(Math.round(span))} ago`));
+  parts.push(label(right, height - 2, "end", "now"));
   if (values.length === 0) {
     parts.push(label((left + right) / 2, y(top / 2) - 12, "middle", samples.length ? chart.empty : "No samples yet"));
   }

@@ -19,11 +19,13 @@ dialog.addEventListener("click", (event) => event.target === dialog && dialog.cl
 
 export function showExplanation(answer) {
   const because = (what, why) => [what, why].filter(Boolean).join(": ");
+  const isRefused = answer.state === "refused";
   const facts = {
     Pool: answer.pool,
     Prompt: answer.prompt_tokens && `about ${count(answer.prompt_tokens)} tokens`,
     State: answer.state + (answer.place_in_queue ? `, number ${count(answer.place_in_queue)} in the queue` : ""),
-    Waited: because(seconds(answer.waited_s), answer.why_waited),
+    Cause: isRefused && answer.why_waited,
+    Waited: because(seconds(answer.waited_s), !isRefused && answer.why_waited),
     Replica: because(answer.replica, answer.why_there),
   };
   open(answer.request_id, facts, answer.candidates);

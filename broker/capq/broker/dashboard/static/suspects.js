@@ -1,6 +1,6 @@
 // The four cards that answer "why is it slow?": a figure each, and the broker's findings.
 
-import { NONE, badge, count, element, percent, plural, rate, seconds, sum, update } from "./elements.js";
+import { badge, count, element, percent, plural, rate, seconds, sum, update } from "./elements.js";
 
 const MOST_FINDINGS = 3;
 
@@ -34,8 +34,9 @@ export function showSuspects(parent, status, pools, replicas, newestSample) {
 function queue(pools) {
   const waiting = sum(pools, (pool) => pool.waiting);
   const requests = pools.length ? rate(sum(pools, (pool) => pool.recent.requests), pools[0].recent) : "0";
-  const longest = waiting ? `The longest for ${seconds(Math.max(...pools.map((pool) => pool.longest_wait_s)))}. ` : "";
-  return { figure: count(waiting), unit: "waiting", remark: `${longest}${requests} grants a second.` };
+  const longest = seconds(Math.max(0, ...pools.map((pool) => pool.longest_wait_s)));
+  const unit = waiting ? `waiting, up to ${longest}` : "waiting";
+  return { figure: count(waiting), unit, remark: `${requests} grants a second.` };
 }
 
 function fleet(replicas) {
@@ -49,7 +50,7 @@ function fleet(replicas) {
 }
 
 function tenants(all) {
-  if (all.length === 0) return { figure: NONE, unit: "", remark: "None are configured: all callers share one queue." };
+  if (all.length === 0) return { figure: "0", unit: "configured", remark: "Callers need no key." };
   const active = all.filter((tenant) => tenant.in_flight || tenant.waiting || tenant.recent.requests);
   return { figure: count(active.length), unit: `of ${count(all.length)} active`, remark: "None is over its limits." };
 }

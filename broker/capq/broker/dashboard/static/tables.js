@@ -2,6 +2,8 @@
 
 import { NONE, badge, count, element, fillTable, meter, percent, plural, rate, seconds, toned } from "./elements.js";
 
+// A column's `kind` holds classes of style.css. A phone leaves out `wide` and `detail`; a tablet, only `detail`.
+
 export const MOST_ROWS = 100;
 
 const REPLICA_TONES = { up: "good", down: "severe", ejected: "severe", drained: "quiet" };
@@ -30,6 +32,12 @@ const firstToken = (hint, kind) => ({
   hint: `The mean of the last 30 s, ${hint}`,
   cell: ({ recent }) => seconds(recent.first_token_mean_s),
 });
+const mishaps = (title, key, kind) => ({
+  title,
+  kind: `number ${kind}`,
+  hint: "Requests, in the last 30 s",
+  cell: ({ recent }) => nonzero("severe", recent[key]),
+});
 
 const POOL_COLUMNS = [
   { title: "Pool", cell: (pool) => pool.name },
@@ -38,7 +46,7 @@ const POOL_COLUMNS = [
   { title: "Longest wait", kind: "number", cell: (pool) => seconds(pool.waiting ? pool.longest_wait_s : null) },
   firstToken("from arrival", "wide"),
   REQUESTS,
-  { title: "Refused", kind: "number wide", hint: "In the last 30 s", cell: (p) => nonzero("severe", p.recent.refusals) },
+  mishaps("Refused", "refusals", "wide"),
   { title: "Replicas", kind: "number detail", cell: (pool) => count(pool.replicas.length) },
   { title: "Wanted", kind: "number detail", hint: "Replicas, for its load", cell: (p) => count(p.wanted_replicas) },
   { ...HITS, kind: "wide" },
@@ -50,11 +58,11 @@ const REPLICA_COLUMNS = [
   optional("Zone", "zone", "wide"),
   { title: "State", cell: (replica) => badge(REPLICA_TONES[stateOf(replica)] ?? "warning", stateOf(replica)) },
   SLOTS,
-  { title: "Pending prefill", kind: "number wide", hint: "Sent, and not yet computed", cell: pendingPrefill },
+  { title: "Pending prefill", kind: "number wide prefill", hint: "Sent, not yet computed", cell: pendingPrefill },
   firstToken("from the grant", "wide"),
-  { title: "Failed", kind: "number wide", hint: "In the last 30 s", cell: (r) => nonzero("severe", r.recent.failures) },
+  mishaps("Failed", "failures", "wide"),
   HITS,
-  { title: "Models, or trouble", kind: "detail", cell: notes },
+  { title: "Models, or trouble", kind: "detail cut", cell: notes },
 ];
 
 const TENANT_COLUMNS = [
@@ -63,7 +71,7 @@ const TENANT_COLUMNS = [
   IN_FLIGHT,
   WAITING,
   REQUESTS,
-  { title: "Over rate", kind: "number", hint: "In the last 30 s", cell: (t) => nonzero("severe", t.recent.refusals) },
+  mishaps("Over rate", "refusals", ""),
   { ...HITS, kind: "wide" },
 ];
 
@@ -73,11 +81,12 @@ const REQUEST_COLUMNS = [
   { title: "Age", kind: "number wide", cell: (request) => seconds(request.age_s) },
   { title: "Waited", kind: "number", cell: (request) => seconds(request.waited_s) },
   { title: "First token", kind: "number wide", hint: "From the grant", cell: (r) => seconds(r.first_token_s) },
+  { title: "Ran", kind: "number detail", hint: "From the grant", cell: (request) => seconds(request.ran_s) },
   { title: "Prompt", kind: "number detail", hint: "Tokens", cell: (r) => count(r.prompt_tokens || null) },
-  { title: "Cached", kind: "number wide", cell: (r) => percent(r.prompt_tokens ? r.cached_tokens / r.prompt_tokens : null) },
-  { title: "Replica", kind: "name wide", cell: (request) => short(request.replica), when: (r) => r.replica },
-  optional("Model", "model", "detail"),
+  { title: "Cached", kind: "number wide", cell: cachedShare },
+  { title: "Replica", kind: "name wide cut", cell: (request) => short(request.replica), when: (r) => r.replica },
   optional("Tenant", "tenant", "wide"),
+  optional("Model", "model", "detail cut"),
 ];
 
 const FRONTEND_COLUMNS = [
@@ -92,6 +101,10 @@ const FRONTEND_COLUMNS = [
 function pendingPrefill({ pending_prefill_tokens: tokens, pending_prefill_s: duration }) {
   if (!tokens) return toned("quiet", "0");
   return `${count(tokens)} tokens${duration ? `, ${seconds(duration)}` : ""}`;
+}
+
+function cachedShare({ prompt_tokens, cached_tokens }) {
+  return percent(prompt_tokens ? cached_tokens / prompt_tokens : null);
 }
 
 function notes({ detail, limit, capacity, engine, models }) {
@@ -137,7 +150,8 @@ export function showReplicas(replicas, findings, filter) {
     REPLICA_TONES[stateOf(replica)] === "severe" ? "severe" : toneBy(findings, replica.url, "SUSPECT_REPLICA");
   const words = (replica) => [replica.url, replica.zone, stateOf(replica), ...replica.models].join(" ").toLowerCase();
   const rows = replicas.filter((replica) => words(replica).includes(filter.trim().toLowerCase()));
-  const load = (replica) => replica.recent.failures + replica.pending_prefill_s + replica.in_flight / replica.capacity;
+  const load = ({ recent, pending_prefill_s, in_flight, capacity }) =>
+    recent.failures + recent.first_token_mean_s + pending_prefill_s + in_flight / capacity;
   const ifNone = replicas.length ? "None matches" : "None yet. Add one with: capq replica add URL";
   fillWorstFirst("replicas", REPLICA_COLUMNS, rows, toneOf, load, rows.length ? "" : ifNone);
 }
@@ -150,7 +164,8 @@ export function showTenants(tenants, findings) {
 
 export function showRequests({ requests, waiters, leases, total }, hasManyFrontends) {
   const rows = requests ?? waiters ?? leases;
-  const columns = [...REQUEST_COLUMNS, ...(hasManyFrontends ? [optional("Frontend", "frontend", "name detail")] : [])];
+  const frontend = optional("Frontend", "frontend", "name detail cut");
+  const columns = hasManyFrontends ? [...REQUEST_COLUMNS, frontend] : REQUEST_COLUMNS;
   const note = total > rows.length ? `The ${requests ? "newest" : "oldest"} ${rows.length} of ${count(total)}` : "";
   fill("requests", columns, rows, total ? note : "None", (request) => ({ "data-id": request.request_id }));
 }

@@ -1,0 +1,88 @@
+"""How long each inspection call holds the loop of a large broker: `python -m benchmarks.inspection`."""
+
+import random
+import statistics
+from functools import partial
+from time import process_time
+
+import anyio
+import msgspec
+
+from capq.broker.core.broker import Broker
+from capq.broker.core.health import Probe
+from capq.broker.core.ledger import Link
+from capq.broker.dashboard.api import plain
+from capq.broker.inspection.observer import KEPT_SAMPLES, Observer
+from capq.broker.rpc.inspection import InspectionMethods
+from capq.config.broker import BrokerConfig
+from capq.config.pools import PoolConfig
+from capq.config.tenants import TenantConfig
+from capq.protocol.messages import HASH_VERSION, Acquire, FirstToken, Hello, Outcome, Release
+from capq.v1 import broker_pb2 as pb
+
+REPLICAS, CAPACITY, FRONTENDS, TENANTS, WAITERS, ENDED = 1000, 32, 100, 20, 10_000, 10_000
+REPEATS = 9
+
+
+def busy_broker():
+    urls = [f"http://gpu-{number}:8000" for number in range(REPLICAS)]
+    pools = {"chat": PoolConfig(replicas=urls, capacity=CAPACITY, max_waiting=2 * WAITERS)}
+    core = Broker("broker", BrokerConfig(), pools, 0.0, recover=False)
+    core.configure_tenants({f"team-{n}": TenantConfig(keys=[f"key-{n}"]) for n in range(TENANTS)}, 0.0)
+    for url in urls:
+        core.fleet.probed(url, Probe.PASSED, "", 0.0)
+    links = [Link() for _ in range(FRONTENDS)]
+    for number, link in enumerate(links):
+        hello = Hello(f"session-{number}", 1, f"web-{number}:1", True, HASH_VERSION)
+        core.receive(link, [hello], 0.0)
+    observer = Observer(core, lambda: 2.0)
+    for number in range(ENDED + REPLICAS * CAPACITY + WAITERS):
+        link, now = random.choice(links), number / 1e5
+        tenant = f"team-{number % TENANTS}"
+        core.receive(link, [Acquire(number, "chat", request_id=f"request-{number}", tenant=tenant)], now)
+        core.flush(now)
+        if number < ENDED:
+            core.receive(link, [FirstToken(number, 0.1), Release(number, Outcome.SERVED, 900, 600, 50)], now)
+        link.outbox.clear()
+    return observer
+
+
+async def report(name, work):
+    times = []
+    for _ in range(REPEATS):
+        started = process_time()
+        await work()
+        times.append(process_time() - started)
+    print(f"{name:42} {statistics.median(times) * 1000:5.1f} ms of CPU")
+
+
+async def main():
+    observer = busy_broker()
+    methods, status = InspectionMethods(observer), observer.status()
+    (pool,) = status.pools
+    print(f"{REPLICAS} replicas, {FRONTENDS} frontends, {pool.in_flight} running, {pool.waiting} waiting")
+
+    async def call(method, **fields):
+        return (await getattr(methods, method)(getattr(pb, f"{method}Request")(**fields))).SerializeToString()
+
+    async def run(function):
+        function()
+
+    await report("GetStatus", partial(call, "GetStatus"))
+    await report("WatchStatus, for each further watcher", partial(run, status.SerializeToString))
+    await report("The status as JSON for pages", partial(run, lambda: msgspec.json.encode(plain(status))))
+    await report("A sample, every two seconds", partial(run, observer.sample))
+    for _ in range(KEPT_SAMPLES):
+        observer.sample()
+    await report("GetHistory", partial(call, "GetHistory"))
+    for method in ("ListWaiters", "ListLeases", "ListFrontends"):
+        await report(method, partial(call, method))
+    token = pb.ListLeasesResponse.FromString(await call("ListLeases")).next_page_token
+    await report(
+        "ListLeases, a later page of 1,000", partial(call, "ListLeases", page_size=1000, page_token=token)
+    )
+    await report("Explain", partial(call, "Explain", request_id=f"request-{ENDED}"))
+
+
+if __name__ == "__main__":
+    anyio.run(main)

@@ -1,0 +1,118 @@
+"""The lists of requests and frontends, and their pages."""
+
+from base64 import urlsafe_b64encode
+from random import Random
+
+import pytest
+from pytest import approx
+
+from capq.broker.inspection.listings import LARGEST_PAGE, LONGEST_TEXT, USUAL_PAGE
+from capq.broker.rpc import RpcError
+from capq.protocol.messages import Outcome
+from tests.core.stage import POOL, A, B
+from tests.inspection.support import Observed
+
+pytestmark = pytest.mark.anyio
+
+LISTS = {"ListWaiters": "waiters", "ListLeases": "leases", "ListRecentRequests": "requests"}
+
+
+async def ids(fleet, method, **fields):
+    answer = await fleet.call(method, **fields)
+    return [each.request_id for each in getattr(answer, LISTS[method])], answer.next_page_token
+
+
+async def test_each_request_is_in_one_list_with_its_age_tenant_and_frontend():
+    fleet = Observed(tenants={"search": {}, "ads": {"pools": ["other"]}})
+    fleet.core.sessions["worker"].name = "web-1:42"
+    first = fleet.ask("search", request_id="first")
+    fleet.ask("search", request_id="second")
+    fleet.wait(1)
+    fleet.ask("ads", request_id="forbidden")
+    fleet.ask("search", request_id="third", model="m" * 1000)
+    fleet.end(first, prompt_tokens=100, cached_tokens=60)
+    fleet.wait(0.5)
+
+    (waiter,) = (await fleet.call("ListWaiters")).waiters
+    (holder,) = (await fleet.call("ListLeases")).leases
+    refused, served = (await fleet.call("ListRecentRequests")).requests
+
+    assert (waiter.request_id, waiter.tenant, waiter.frontend) == ("third", "search", "web-1:42")
+    assert (waiter.age_s, waiter.waited_s, len(waiter.model)) == (approx(0.5), approx(0.5), LONGEST_TEXT)
+    assert (holder.request_id, holder.replica) == ("second", A)
+    assert (holder.age_s, holder.waited_s, holder.ran_s) == approx((1.5, 1, 0.5))
+    assert (served.outcome, served.cached_tokens, served.ran_s) == (Outcome.SERVED, 60, approx(1))
+    assert (refused.state, "may not use pool" in refused.refusal) == ("refused", True)
+
+
+async def test_filters_must_all_match():
+    fleet = Observed({A: 2, B: 2}, tenants={"x": {}, "y": {}})
+    for tenant in "xy":
+        for url in (A, B):
+            fleet.ask(tenant, request_id=f"{tenant} on {url}", replica=url)
+
+    assert await ids(fleet, "ListLeases", filter={"tenant": "y", "replica": A, "pool": POOL}) == (
+        [f"y on {A}"],
+        "",
+    )
+    assert (await fleet.call("ListLeases", filter={"tenant": "x"}, page_size=1)).total == 2
+    assert (await fleet.call("ListLeases", filter={"pool": "other"})).total == 0
+
+
+@pytest.mark.parametrize("method", LISTS)
+async def test_what_stays_in_a_list_is_shown_once_however_the_rest_changes(method):
+    fleet, random, open_leases = Observed({A: 60}), Random(0), []
+
+    def churn(arrivals, departures):
+        for _ in range(arrivals):
+            fleet.now += random.choice([0, 0, 0.001])  # a batch arrives at one time
+            open_leases.append(fleet.ask("", request_id=str(len(fleet.tenant_of))))
+        for _ in range(departures):
+            fleet.end(open_leases.pop(random.randrange(len(open_leases))))
+
+    churn(180, 60)
+    at_first, _ = await ids(fleet, method, page_size=1000)
+    seen, token = await ids(fleet, method, page_size=7)
+    while token:
+        churn(3, 3)
+        page, token = await ids(fleet, method, page_size=7, page_token=token)
+        seen += page
+    at_last, _ = await ids(fleet, method, page_size=1000)
+
+    stayed = [each for each in at_first if each in at_last]
+    assert len(stayed) > 20
+    assert [each for each in seen if each in stayed] == stayed
+    assert seen == sorted(set(seen), key=int, reverse=method == "ListRecentRequests")
+
+
+async def test_a_page_has_a_usual_and_a_largest_size():
+    fleet = Observed(max_waiting=2000)
+    fleet.peer.asks(*range(1, 1200))
+
+    sizes = [len((await fleet.call("ListWaiters", page_size=size)).waiters) for size in (0, 2**32 - 1)]
+
+    assert sizes == [USUAL_PAGE, LARGEST_PAGE]
+
+
+@pytest.mark.parametrize("method", ["ListWaiters", "ListFrontends"])
+@pytest.mark.parametrize("content", [None, b"7", b"[1, 2, 3]", b"\xff", b"[" * 100_000], ids=range(5))
+async def test_a_bad_page_token_is_named(method, content):
+    token = urlsafe_b64encode(content).decode() if content else "é!"
+
+    with pytest.raises(RpcError, match="page_token must be"):
+        await Observed().call(method, page_token=token)
+
+
+async def test_frontends_are_paged_by_name_and_a_broken_link_shows():
+    fleet = Observed()
+    web = fleet.hello("2", name="web", frontend=True, zone="east")
+    fleet.hello("1", name="script").breaks()
+    web.asks(1, 2, 3)
+
+    first = await fleet.call("ListFrontends", page_size=2)
+    rest = await fleet.call("ListFrontends", page_size=2, page_token=first.next_page_token)
+
+    (_, script), (frontend,) = first.frontends, rest.frontends
+    assert (first.total, rest.next_page_token) == (3, "")
+    assert (script.name, script.is_frontend, script.connected) == ("script", False, False)
+    assert (frontend.zone, frontend.connected, frontend.in_flight, frontend.waiting) == ("east", True, 1, 2)

@@ -113,7 +113,7 @@ async def test_no_request_fails_when_the_leader_loses_etcd_and_then_etcd_stops(l
 
 
 @pytest.mark.parametrize(
-    ("role", "fix"), [("serve", "is for `capq broker`"), ("broker", r"pip install 'capq\[kubernetes]'")]
+    ("role", "fix"), [("serve", "is for `capq broker`"), ("broker", r"pip install '.\[kubernetes]'")]
 )
 async def test_an_election_that_cannot_work_stops_the_start(role, fix, monkeypatch):
     monkeypatch.setattr("capq.broker.kubernetes.find_spec", lambda _: None)

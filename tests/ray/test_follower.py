@@ -85,4 +85,4 @@ def test_ray_is_imported_only_to_run_and_its_absence_is_explained():
         return subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
 
     assert "RAY_SERVE_ENABLE_DIRECT_INGRESS" in without_ray("ray", "follow", "--help").stdout
-    assert "pip install 'capq[ray]'" in without_ray("ray", "follow").stderr
+    assert "pip install '.[ray]'" in without_ray("ray", "follow").stderr

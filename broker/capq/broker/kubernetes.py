@@ -25,7 +25,7 @@ class KubernetesError(Exception):
 def require_extra() -> None:
     """Raises KubernetesError. It imports nothing, so start-up can ask at no cost."""
     if find_spec("kubernetes_asyncio") is None:
-        raise KubernetesError("Kubernetes needs an extra: pip install 'capq[kubernetes]'")
+        raise KubernetesError("Kubernetes needs an extra. In capq's clone: pip install '.[kubernetes]'")
 
 
 def own_namespace() -> str:

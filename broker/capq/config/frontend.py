@@ -78,7 +78,7 @@ class FrontendConfig(Section):
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     """Processes that share the port."""
     broker: BrokerAddresses = f"127.0.0.1:{BROKER_PORT}"
-    """`HOST:PORT` of the broker. Several, with commas between them, are tried in turn."""
+    """`HOST:PORT` of the broker. Of several, with commas between them, the leader is used."""
     zone: str = ""
     """Where it stands. Replicas in the same zone are preferred when that costs little."""
     on_broker_loss: Literal["share", "wait", "abort"] = "share"

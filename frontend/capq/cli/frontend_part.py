@@ -155,7 +155,9 @@ def _check_records(settings: FrontendConfig) -> None:
             f"cannot write the access log {error.filename}: {error.strerror}"
         ) from None
     except ImportError:
-        raise click.ClickException("--traces needs the extra `otel`: pip install '.[otel]'") from None
+        raise click.ClickException(
+            "--traces needs an extra. In capq's clone: pip install '.[otel]'"
+        ) from None
     except ValueError as error:
         raise click.ClickException(str(error)) from None
 

@@ -113,7 +113,7 @@ def _join_cluster(address: str) -> None:
     try:
         from ray import init, serve  # noqa: F401
     except ImportError:
-        raise click.ClickException("this needs Ray Serve: pip install 'capq[ray]'") from None
+        raise click.ClickException("this needs Ray Serve. In capq's clone: pip install '.[ray]'") from None
     if address == "local":  # Ray would start a new, empty cluster
         raise click.BadParameter("name a cluster that is running", param_hint="--address")
     try:

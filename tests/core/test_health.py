@@ -134,3 +134,20 @@ def test_a_removed_replica_keeps_its_count_until_its_requests_end():
     assert (broker.state(A), broker.in_flight(A)) == (ReplicaState.DRAINING, 1)
     ann.releases(1)
     assert broker.core.fleet.find(A) is None
+
+
+def test_answers_stand_in_for_probes_only_while_they_are_recent_and_nothing_failed():
+    broker = BrokerStage({A: 1})
+    peer, health = broker.hello("worker"), broker.core.fleet.find(A).health
+    assert not health.is_answering(broker.now)
+
+    peer.asks(1)
+    peer.releases(1, Outcome.SERVED)
+    assert health.is_answering(broker.now)
+    assert not health.is_answering(broker.now + HEALTH.interval)
+    broker.probe(A, Probe.FAILED)
+    assert not health.is_answering(broker.now)
+    broker.probe(A, Probe.PASSED)
+    peer.asks(2)
+    peer.releases(2, Outcome.FAILED)
+    assert not health.is_answering(broker.now)

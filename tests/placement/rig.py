@@ -26,9 +26,11 @@ def prompt(*parts):
 
 
 class Rig:
-    def __init__(self, capacities, *, facts=None, memory=1 << 28, **settings):
+    def __init__(self, capacities, *, facts=None, memory=1 << 28, zones=(), own_zone="", **settings):
         self.urls = [f"http://replica-{n}" for n in range(len(capacities))]
         replicas = [{"url": url, "capacity": each} for url, each in zip(self.urls, capacities, strict=True)]
+        for replica, zone in zip(replicas, zones, strict=False):
+            replica["zone"] = zone
         pools = {"p": PoolConfig(replicas=replicas, **settings)}
         self.now = 0.0
         self.broker = Broker("b", BrokerConfig(index_memory=memory), pools, 0.0, recover=False)
@@ -41,7 +43,7 @@ class Rig:
         self._link = Link()
         self._leases = itertools.count(1)
         self._timers = []
-        self.send(Hello(session="s", hash_version=HASH_VERSION))
+        self.send(Hello(session="s", hash_version=HASH_VERSION, zone=own_zone))
 
     def send(self, *messages):
         self.broker.receive(self._link, messages, self.now)

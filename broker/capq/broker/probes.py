@@ -21,6 +21,7 @@ from capq.broker.core.fleet import Fleet
 from capq.broker.core.health import Probe
 from capq.broker.core.ledger import Replica
 from capq.broker.grpc_probe import probe_grpc
+from capq.broker.turnstile import Turnstile
 from capq.protocol.proxies import proxy_for
 from capq.protocol.tls import client_context, replica_files
 
@@ -28,6 +29,9 @@ MOST_ANSWER_BYTES = 16 << 20
 SHORTEST_PAUSE_S = 0.1
 UNTIL_FIRST_UP_S = 0.5
 START_GAP_S = 0.002  # between the first probes of replicas, so that a large fleet does not stall the loop
+STARTS_AT_ONCE = 8
+# A probe costs as much CPU as several grants. So replicas that are busy answering share this rate among them.
+BUSY_PROBES_PER_S = 100
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,7 @@ class Probes:
         self._flush = flush
         self._probers: dict[Replica, _Prober] = {}
         self._running: tuple[TaskGroup, aiohttp.ClientSession] | None = None
+        self._starts = Turnstile(STARTS_AT_ONCE)
 
     async def run(self) -> None:
         # A new connection each time: it tests more, and has no keep-alive race.
@@ -60,7 +65,7 @@ class Probes:
         for replica in self._probers.keys() - wanted.keys():
             self._probers.pop(replica).scope.cancel()
         for index, replica in enumerate([each for each in wanted if each not in self._probers]):
-            prober = self._probers[replica] = _Prober(replica, self._fleet, self._flush, http)
+            prober = self._probers[replica] = _Prober(replica, self._fleet, self._flush, http, self._starts)
             tasks.start_soon(prober.run, index * START_GAP_S)
 
     def hurry(self) -> None:
@@ -73,7 +78,12 @@ class Probes:
 
 class _Prober:
     def __init__(
-        self, replica: Replica, fleet: Fleet, flush: Callable[[], None], http: aiohttp.ClientSession
+        self,
+        replica: Replica,
+        fleet: Fleet,
+        flush: Callable[[], None],
+        http: aiohttp.ClientSession,
+        starts: Turnstile,
     ) -> None:
         self.scope = anyio.CancelScope()
         self.hurried = asyncio.Event()
@@ -81,24 +91,34 @@ class _Prober:
         self._fleet = fleet
         self._flush = flush
         self._http = http
-        self._facts_due_at = -math.inf
+        self._starts = starts
+        self._facts_due_at = self._probed_at = -math.inf
         self._has_searched = False
 
     async def run(self, delay_s: float) -> None:
         with self.scope:
             await anyio.sleep(delay_s)
+            await self._starts.wait()
             await self._read_facts()  # first, since the engine decides which path is cheap to probe
             while True:
-                await self._round()
+                if self.hurried.is_set() or not self._can_skip():
+                    self.hurried.clear()
+                    await self._starts.wait()
+                    await self._round()
                 health = self._replica.health
                 interval = health.probe_interval_s
                 await anyio.sleep(min(interval, SHORTEST_PAUSE_S))
                 pause_s = interval if health.was_ever_up else min(interval, UNTIL_FIRST_UP_S)
                 with anyio.move_on_after(pause_s * random.uniform(0.9, 1) - SHORTEST_PAUSE_S):
                     await self.hurried.wait()
-                self.hurried.clear()
+
+    def _can_skip(self) -> bool:
+        now = monotonic()
+        is_recent = now - self._probed_at < len(self._fleet.replicas) / BUSY_PROBES_PER_S
+        return is_recent and self._replica.health.is_answering(now)
 
     async def _round(self) -> None:
+        self._probed_at = monotonic()
         probe, detail = await self._probe()
         if probe is Probe.FAILED:
             self._facts_due_at, self._has_searched = -math.inf, False  # it may come back as something else

@@ -21,6 +21,7 @@ from capq.broker.overlay import Overlay
 from capq.broker.probes import Probes
 from capq.config.broker import BrokerConfig
 from capq.protocol.messages import BrokerMessage, FrontendMessage, ReplicaState
+from capq.protocol.wakeups import keep_up_with_grpc
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Runtime:
         )
         self._was_standby = self.core.is_standby
         self._loop = asyncio.get_running_loop()
+        keep_up_with_grpc(self._loop)
         self._probes = Probes(self.core.fleet, self.flush)
         self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
         self._logged: dict[str, tuple[ReplicaState, int]] = {}

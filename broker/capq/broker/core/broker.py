@@ -113,7 +113,7 @@ class Broker:
         for pool in self.fleet.configure(pools, now):
             self.dispatcher.close_pool(pool, now)
         self._announce()
-        self._dealer.is_stale = True
+        self._dealer.fleet_changed = True
         self._announce_routes(old_routes)
 
     def configure_tenants(self, tenants: Mapping[str, TenantConfig], now: float) -> None:
@@ -167,7 +167,7 @@ class Broker:
         self._ticked_at = now
         self.leads(now)
         self.placement.tick(now)
-        self.fleet.to_dispatch.update(dict.fromkeys(self.fleet.pools.values()))
+        self.dispatcher.wake()
         if now >= self._chores_at - TICK_S / 2:  # placement may ask for a tick each millisecond
             self._do_chores(now)
 
@@ -274,7 +274,7 @@ class Broker:
             self.dispatcher.declare(session, each, now)
         for part in parts:
             for acquire in part.waiting:
-                self.dispatcher.acquire(session, acquire, now)
+                self.dispatcher.acquire(session, acquire, now, is_new=False)
 
     def _beat(self, session: Session, beat: Beat, now: float) -> None:
         session.expires_at, session.last_beat = now + self._expiry_s, beat.number
@@ -309,4 +309,4 @@ class Broker:
                 self._outgoing.send(session, info)
         self.changes += self.fleet.to_announce
         self.fleet.to_announce.clear()
-        self._dealer.is_stale = True
+        self._dealer.fleet_changed = True

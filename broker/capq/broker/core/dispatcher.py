@@ -49,8 +49,10 @@ class Dispatcher:
         self._placement = placement
         self._outgoing = outgoing
         self._pins = Pins(pin_memory)
+        self._paused: set[Pool] = set()  # until the next tick, having granted many at once
 
-    def acquire(self, session: Session, acquire: Acquire, now: float) -> None:
+    def acquire(self, session: Session, acquire: Acquire, now: float, *, is_new: bool = True) -> None:
+        """Waiters that a Hello brings back are not new: they all join the queue, which orders them."""
         if acquire.lease in session.leases:
             return None
         fleet, is_valid = self._fleet, _has_valid_blocks(acquire)
@@ -71,7 +73,7 @@ class Dispatcher:
         session.leases[acquire.lease] = lease
         due = self._placement.arrived(lease, pool, now)
         # The usual case needs no queue: nobody is owed a token first, and frontends know the fleet as it is.
-        is_next = not (pool.waiting or fleet.to_dispatch or fleet.to_regroup or fleet.to_announce)
+        is_next = is_new and not (pool.waiting or fleet.to_dispatch or fleet.to_regroup or fleet.to_announce)
         if (
             is_next
             and self.granting
@@ -178,14 +180,20 @@ class Dispatcher:
             hopeless = pool.replicas_changed()
             for lease in hopeless if _refuses_when_down(pool) else ():
                 self._refuse_for_no_replica(lease, pool, now)
-        pools = [pool for pool in fleet.to_dispatch if pool.waiting]
+        pools = [pool for pool in fleet.to_dispatch if pool.waiting and pool not in self._paused]
         fleet.to_dispatch.clear()
         if self.granting:
             if len(pools) > 1:
                 pools.sort(key=Pool.first_due)  # pools may share a replica
             for pool in pools:
                 if pool.dispatch(self._offer, now):
+                    self._paused.add(pool)
                     self._placement.wake_at = now
+
+    def wake(self) -> None:
+        """Time has passed, so every pool's waiters are offered again."""
+        self._paused.clear()
+        self._fleet.to_dispatch.update(dict.fromkeys(self._fleet.pools.values()))
 
     def tick(self, now: float) -> None:
         for pool in self._fleet.pools.values():

@@ -71,6 +71,11 @@ class ReplicaHealth:
             capacity = max(1, math.ceil(capacity * ramped_s / self.settings.slow_start))
         return min(capacity, self._ceiling) if now < self._ceiling_until else capacity
 
+    def is_answering(self, now: float) -> bool:
+        """Whether requests have lately shown that it works, and nothing speaks against that."""
+        is_doubted = self._contrary_probes or self.failures or self.state is not ReplicaState.UP
+        return not is_doubted and now - self.progress_at < self.settings.interval
+
     def is_steady(self, now: float) -> bool:
         """False while its limit will change by time alone."""
         changes_until = max(self._ceiling_until, self._ramp_started_at + self.settings.slow_start)

@@ -15,7 +15,7 @@ from itertools import islice
 from capq.broker.core.ledger import Outgoing, Replica, Session
 from capq.protocol.messages import ReplicaState, Shares
 
-SHARES_AT_ONCE = 10_000  # replicas times workers. A larger deal goes on at the next ticks
+SHARES_AT_ONCE = 5000  # replicas times workers. A larger deal goes on at the next ticks
 
 
 @dataclass(slots=True)
@@ -26,7 +26,8 @@ class _Hand:
 
 class Dealer:
     def __init__(self, outgoing: Outgoing) -> None:
-        self.is_stale = False
+        self.fleet_changed = self._hands_changed = False
+        self._capacities: dict[str, int] = {}
         self._outgoing = outgoing
         self._hands: dict[Session, _Hand] = {}
         self._claimed: Counter[str] = Counter()  # the sum of all that may be held
@@ -35,43 +36,44 @@ class Dealer:
 
     @property
     def has_work(self) -> bool:
-        return self.is_stale or bool(self._to_deal)
+        return self.fleet_changed or self._hands_changed or bool(self._to_deal)
 
     def join(self, session: Session, held: dict[str, int]) -> None:
         hand = self._hands.setdefault(session, _Hand())
         hand.dealt = None
         self._hold(hand, held)
-        self.is_stale = True
+        self._hands_changed = True
 
     def leave(self, session: Session) -> None:
         if hand := self._hands.pop(session, None):
             self._hold(hand, {})
             self._to_deal.pop(session, None)
-            self.is_stale = True
+            self._hands_changed = True
 
     def answered(self, session: Session, version: int) -> None:
         hand = self._hands.get(session)
         if hand and hand.dealt and hand.dealt.version == version and hand.may_hold != hand.dealt.tokens:
             self._hold(hand, hand.dealt.tokens)
-            self.is_stale = True
+            self._hands_changed = True
 
     def deal(self, replicas: Iterable[Replica]) -> None:
-        if self.is_stale:
-            self.is_stale = False
-            self._to_deal |= dict.fromkeys(self._hands)  # those that are owed a turn keep their places
-        self._version += 1
         capacities = {replica.url: _capacity_to_share(replica) for replica in replicas}
+        if self._hands_changed or capacities != self._capacities:
+            self._to_deal |= dict.fromkeys(self._hands)  # those that are owed a turn keep their places
+        self.fleet_changed = self._hands_changed = False
+        self._capacities = capacities
+        self._version += 1
         seats = {session: seat for seat, session in enumerate(self._hands)}
         for session in list(islice(self._to_deal, SHARES_AT_ONCE // (len(capacities) + 1) + 1)):
             del self._to_deal[session]
             if session.link:
-                self._deal_to(session, _fair_shares(capacities, seats[session], len(seats)), capacities)
+                self._deal_to(session, _fair_shares(capacities, seats[session], len(seats)))
 
-    def _deal_to(self, session: Session, fair_shares: dict[str, int], capacities: dict[str, int]) -> None:
+    def _deal_to(self, session: Session, fair_shares: dict[str, int]) -> None:
         hand, tokens = self._hands[session], {}
         for url, fair in fair_shares.items():
             held_by_others = self._claimed[url] - hand.may_hold.get(url, 0)
-            if (share := min(fair, capacities[url] - held_by_others)) > 0:
+            if (share := min(fair, self._capacities[url] - held_by_others)) > 0:
                 tokens[url] = share
         if hand.dealt is None or hand.dealt.tokens != tokens:
             raised = {url: share for url, share in tokens.items() if share > hand.may_hold.get(url, 0)}

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from capq.broker.rpc import RpcError
 from capq.broker.runtime import Runtime
+from capq.broker.turnstile import Turnstile
 from capq.protocol import codec
 from capq.protocol.messages import BrokerMessage, FrontendMessage, Hello
 from capq.protocol.outbox import Outbox
@@ -23,9 +24,10 @@ class SessionMethods:
         """Without a recovery window, the only frontends are our own workers, on the Unix socket."""
         self._runtime = runtime
         self._admits_frontends = admits_frontends
+        self._hellos = Turnstile(1)  # each may declare hundreds of leases, and all frontends may come at once
 
     async def Session(self, _: object, context: Context) -> None:
-        messages = await _read(context)
+        messages = await _read(context, self._hellos)
         if not messages:
             return
         if not isinstance(hello := messages[0], Hello):
@@ -49,9 +51,11 @@ class SessionMethods:
             tasks.cancel_scope.cancel()
 
 
-async def _read(context: Context) -> list[FrontendMessage] | None:
+async def _read(context: Context, turnstile: Turnstile | None = None) -> list[FrontendMessage] | None:
     """None at the end of the stream."""
     data: Any = await context.read()
+    if turnstile:
+        await turnstile.wait()
     try:
         return codec.to_broker.decode(data) if isinstance(data, bytes) else None
     except DecodeError:

@@ -24,7 +24,9 @@ def sample_free(pool: Pool, eligible: Replicas, zone: str) -> list[Replica]:
     if zone not in pool.zones:
         return _in_turn(free, filter(eligible.__contains__, free), SAMPLE)
     local = pool.zones[zone]
-    sample = _in_turn(local, filter(eligible.__contains__, filter(free.__contains__, local)), SAMPLE // 2)
+    sample = list(islice(filter(eligible.__contains__, filter(free.__contains__, local)), SAMPLE // 2))
+    if sample:
+        local[sample[0]] = local.pop(sample[0])  # so that ties rotate
     others = filterfalse(sample.__contains__, filter(eligible.__contains__, free))
     return sample + _in_turn(free, others, SAMPLE - len(sample))
 

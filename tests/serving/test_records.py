@@ -185,7 +185,22 @@ async def test_workers_deliver_their_last_records_as_they_stop(lab, collector):
     assert await stack.frontend.process.exit_code() == 0
     assert len(collector.spans(trace_id)) == 3
     assert "door" in [attributes(each.resource)["service.name"] for each in collector.resources]
-    assert trace_id in stack.frontend.process.output
+    assert [json.loads(line)["trace_id"] for line in stack.frontend.process.output.splitlines()] == [trace_id]
+
+
+async def test_a_collector_that_refuses_spans_is_named_once(stack, collector):
+    process, collector.status = stack.frontend.process, 401
+    for _ in range(3):
+        trace_id, headers = new_trace()
+        await stack.client().post(headers=headers)
+        await collector.trace(trace_id)
+    await process.until_logged("Spans are being lost")
+
+    collector.status = 200
+    await stack.client().post()
+
+    await process.until_logged("takes spans again")
+    assert len(re.findall("WARNING|ERROR", process.unread_log())) == 1
 
 
 async def test_a_mistake_ends_the_command_and_is_named(lab):

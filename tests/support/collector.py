@@ -13,6 +13,7 @@ from tests.support.waiting import eventually
 class Collector:
     def __init__(self):
         self.exports = []
+        self.status = 200
         self.urls = {}  # by the value of OTEL_EXPORTER_OTLP_PROTOCOL
 
     async def Export(self, request, context):
@@ -21,7 +22,7 @@ class Collector:
 
     async def post(self, request):
         self.exports.append(otlp.ExportTraceServiceRequest.FromString(await request.read()))
-        return web.Response(content_type="application/x-protobuf")
+        return web.Response(status=self.status, content_type="application/x-protobuf")
 
     @property
     def resources(self):

@@ -66,7 +66,7 @@ class Process:
 
         def address():
             assert self.running, f"{self!r} exited with {self._popen.returncode}:\n{self.log}"
-            return re.search(rf"{label}\s+(\S+:\d+\S*)\s", self.output)
+            return re.search(rf"^{label}\s+(\S+:\d+\S*)\s", self.output + self.log, re.MULTILINE)
 
         return (await eventually(address, timeout=START_PATIENCE_S))[1]
 

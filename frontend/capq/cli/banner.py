@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import shlex
+import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
 import anyio
@@ -22,6 +24,12 @@ MOST_LISTED = 12
 
 
 async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
+    is_taken = config.frontend.access_log == "-"  # standard output is then for JSON alone
+    with redirect_stdout(sys.stderr if is_taken else sys.stdout):
+        await _show(servers, config, offers_chat)
+
+
+async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
     show_addresses(servers.addresses)
     if not servers.broker:
         _row("Broker", config.frontend.broker)

@@ -149,7 +149,7 @@ def _check_records(settings: FrontendConfig) -> None:
         if settings.access_log:
             os.close(open_for_appending(settings.access_log))
         if settings.traces:
-            import_module(import_module("capq.frontend.tracing").exporter_module())
+            import_module("capq.frontend.span_export").exporter_class()
     except OSError as error:
         raise click.ClickException(
             f"cannot write the access log {error.filename}: {error.strerror}"

@@ -34,6 +34,10 @@ class BrokerUnavailable(Exception):
     """Raised by a transport, with the cause in words."""
 
 
+class TurnedAway(BrokerUnavailable):
+    """A broker answered, and will not have us: waiting does not help."""
+
+
 class SessionDriver:
     def __init__(
         self, transport: Transport, on_broker_loss: OnBrokerLoss, *, frontend: bool, zone: str = ""
@@ -41,6 +45,7 @@ class SessionDriver:
         name = f"{socket.gethostname()}:{os.getpid()}"
         self.session = Session(name, on_broker_loss, Random(), frontend=frontend, zone=zone)
         self.trouble = ""  # why the broker is away, if it is
+        self.is_turned_away = False
         self.on_routes: Callable[[], None] = lambda: None
         self._transport = transport
         self._loop = asyncio.get_running_loop()
@@ -100,14 +105,15 @@ class SessionDriver:
     async def _keep_connected(self) -> None:
         retry_s = FIRST_RETRY_S
         while not self._leaving:
-            trouble = "it stopped answering"
+            trouble, is_turned_away = "it stopped answering", False
             self._stream_ended = asyncio.Event()
             with anyio.CancelScope() as self._stream_scope:
                 try:
                     await self._transport(self._open)
                     trouble = "it ended the session"
                 except BrokerUnavailable as error:
-                    trouble = str(error)
+                    trouble, is_turned_away = str(error), isinstance(error, TurnedAway)
+            self.is_turned_away = is_turned_away
             was_covered = self._stream and self.session.covered_until > monotonic()
             retry_s = FIRST_RETRY_S if was_covered else min(2 * retry_s, LONGEST_RETRY_S)
             self._stream_ended.set()
@@ -159,7 +165,7 @@ class SessionDriver:
         while session.due:
             session.due.pop(0)()
         if self.trouble and session.in_touch:
-            self.trouble = ""
+            self.trouble, self.is_turned_away = "", False
             self._reported.clear()
             log.info("In touch with the broker")
 
@@ -167,6 +173,7 @@ class SessionDriver:
         if trouble not in self._reported and not self._leaving and len(self._reported) < MOST_CAUSES_LOGGED:
             self._reported.add(trouble)
             sharing = self.session.shares.tokens is not None
-            meanwhile = "New requests start within this worker's share" if sharing else "No tokens are given"
-            log.warning("The broker is away: %s. %s until it is back", trouble, meanwhile)
+            meanwhile = "New requests start within this worker's share" if sharing else "No request starts"
+            state = "refuses us" if self.is_turned_away else "is away"
+            log.warning("The broker %s: %s. %s meanwhile", state, trouble, meanwhile)
         self.trouble = trouble

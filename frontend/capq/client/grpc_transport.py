@@ -9,7 +9,7 @@ from contextlib import suppress
 import anyio
 import grpc
 
-from capq.client.driver import BrokerUnavailable, Receive, Send
+from capq.client.driver import BrokerUnavailable, Receive, Send, TurnedAway
 from capq.client.leader import find_leader
 from capq.protocol import codec
 from capq.protocol.channels import SERVICE, Endpoint, connect_failure, token_metadata
@@ -19,6 +19,11 @@ from capq.protocol.outbox import Outbox
 from capq.protocol.tls import TlsFiles
 
 _NO_CAUSE = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)  # a write that failed
+_REFUSALS = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+)
 _NO_TLS = TlsFiles()
 
 
@@ -50,7 +55,8 @@ class GrpcTransport:
                 await _read(call, opened(outbox.put))
                 tasks.cancel_scope.cancel()
             if await call.code() not in _NO_CAUSE:
-                raise BrokerUnavailable(f"{broker.name} said: {connect_failure(await call.details())}")
+                kind = TurnedAway if await call.code() in _REFUSALS else BrokerUnavailable
+                raise kind(f"{broker.name} said: {connect_failure(await call.details())}")
 
 
 async def _read(call: grpc.aio.StreamStreamCall[bytes, bytes], receive: Receive) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import select
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -70,7 +69,7 @@ class AccessLog:
 def open_for_appending(path: str) -> int:
     """Returns a descriptor of its own. Raises OSError."""
     if path == STANDARD_OUTPUT:
-        return os.dup(sys.stdout.fileno())
+        return os.dup(1)
     return os.open(Path(path).expanduser(), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
 
 

@@ -5,10 +5,8 @@ Only a frontend with `traces` on imports this. The standard OTEL_* variables say
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
-from importlib import import_module
 from importlib.metadata import version
 from time import monotonic, time_ns
 
@@ -16,19 +14,19 @@ import anyio
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from capq.client.claims import Claim
 from capq.frontend.endpoints import Endpoint
 from capq.frontend.http import Headers, Request
+from capq.frontend.span_export import QuietExporter
 from capq.frontend.summary import Summary
 from capq.protocol.messages import Outcome
 
 LAST_EXPORT_S = 3.0
 
-_EXPORTERS = {"http/protobuf": "http", "grpc": "grpc"}
 _METHODS = frozenset([b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS"])
 _W3C = TraceContextTextMapPropagator()
 _W3C_HEADERS = (b"traceparent", b"tracestate")
@@ -51,22 +49,13 @@ _ATTRIBUTES = {
 }
 
 
-def exporter_module() -> str:
-    """Raises ValueError."""
-    variables = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
-    protocol = next(filter(None, map(os.environ.get, variables)), "http/protobuf").strip()
-    if protocol not in _EXPORTERS:
-        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be {' or '.join(_EXPORTERS)}, not {protocol!r}")
-    return f"opentelemetry.exporter.otlp.proto.{_EXPORTERS[protocol]}.trace_exporter"
-
-
 class Tracing:
     def __init__(self) -> None:
         ours = Resource.create({"service.name": "capq", "service.version": version("capq")})
-        exporter: SpanExporter = import_module(exporter_module()).OTLPSpanExporter()
+        self._exporter = QuietExporter()
         resource = ours.merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._provider.add_span_processor(BatchSpanProcessor(self._exporter))
         self._tracer = self._provider.get_tracer("capq")
 
     def begin(self, request: Request, endpoint: Endpoint, now: float) -> Trace:
@@ -87,7 +76,8 @@ class Tracing:
 
     async def close(self) -> None:
         """A collector that is down must not hold up our exit."""
-        await anyio.to_thread.run_sync(_within, LAST_EXPORT_S, self._provider.shutdown)
+        if not self._exporter.is_failing:
+            await anyio.to_thread.run_sync(_within, LAST_EXPORT_S, self._provider.shutdown)
 
 
 class Trace:

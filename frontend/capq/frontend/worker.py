@@ -201,6 +201,11 @@ class Worker:
                     each.check_timers(now)
                 except Exception:  # a fault in one request must not end every other stream
                     log.exception("Checking a request's timers failed")
+            if self.driver.is_turned_away:
+                for exchange in list(self.unrouted):
+                    exchange.fail(
+                        HttpError(503, "no_broker", "the broker refuses this frontend, whose log says why")
+                    )
             if self.drain.check_marker(self.settings.drain_delay + self.settings.drain_timeout):
                 self._cut_requests()
             if self._certificate:

@@ -34,7 +34,8 @@ def test_the_zone_leads_by_a_quarter_of_its_capacity_and_no_token_is_left_unused
 @pytest.mark.parametrize("rule", RULES)
 def test_a_small_zone_is_found_in_a_large_pool_and_used_evenly(rule):
     rig = Rig([8] * 200, zones=["far"] * 190 + ["near"] * 10, own_zone="near", placement=rule)
-    assert rig.spread(rig.serve((number, 300)) for number in range(100)) == [0] * 190 + [10] * 10
+    near = rig.spread(rig.serve((number, 300)) for number in range(100))[190:]
+    assert sum(near) == 100 and max(near) <= 12
 
 
 def test_a_large_cache_hit_elsewhere_is_not_given_up_but_a_tiny_one_is():

@@ -29,7 +29,7 @@ MOST_ANSWER_BYTES = 16 << 20
 SHORTEST_PAUSE_S = 0.1
 UNTIL_FIRST_UP_S = 0.5
 START_GAP_S = 0.002  # between the first probes of replicas, so that a large fleet does not stall the loop
-STARTS_AT_ONCE = 8
+STARTS_AT_ONCE = 4
 # A probe costs as much CPU as several grants. So replicas that are busy answering share this rate among them.
 BUSY_PROBES_PER_S = 100
 
@@ -101,8 +101,9 @@ class _Prober:
             await self._starts.wait()
             await self._read_facts()  # first, since the engine decides which path is cheap to probe
             while True:
-                if self.hurried.is_set() or not self._can_skip():
-                    self.hurried.clear()
+                if self.hurried.is_set():
+                    await self._round()
+                elif not self._can_skip():
                     await self._starts.wait()
                     await self._round()
                 health = self._replica.health
@@ -118,6 +119,7 @@ class _Prober:
         return is_recent and self._replica.health.is_answering(now)
 
     async def _round(self) -> None:
+        self.hurried.clear()
         self._probed_at = monotonic()
         probe, detail = await self._probe()
         if probe is Probe.FAILED:

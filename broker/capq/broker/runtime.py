@@ -12,7 +12,7 @@ from time import monotonic
 import anyio
 
 from capq.broker.autoscaling import follow_demand
-from capq.broker.core.broker import Broker
+from capq.broker.core.broker import TICK_S, Broker
 from capq.broker.core.ledger import Link, Replica
 from capq.broker.discovery import Discovery
 from capq.broker.election.elector import Elector
@@ -42,12 +42,12 @@ class Runtime:
         self._was_standby = self.core.is_standby
         self._loop = asyncio.get_running_loop()
         keep_up_with_grpc(self._loop)
-        self._probes = Probes(self.core.fleet, self.flush)
+        self._probes = Probes(self.core.fleet, self._flush_soon)
         self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
         self._logged: dict[str, tuple[ReplicaState, int]] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = 0.0
-        self._is_closing = False
+        self._timer_at = self._no_tick_before = 0.0
+        self._is_closing = self._will_flush = False
 
     async def run(self) -> None:
         """Ticks and probes until it is cancelled."""
@@ -107,11 +107,11 @@ class Runtime:
         finally:
             del self._peers[link]
             self.core.disconnect(link, monotonic())
-            self.flush()
+            self._flush_soon()
 
     def receive(self, link: Link, messages: list[FrontendMessage]) -> None:
         self.core.receive(link, messages, monotonic())
-        self.flush()
+        self._flush_soon()
 
     async def carry_in_memory(
         self, opened: Callable[[Callable[[list[FrontendMessage]], None]], Send]
@@ -122,8 +122,17 @@ class Runtime:
             deliver = opened(lambda messages: self.receive(link, messages))
             await closed.wait()
 
+    def _flush_soon(self) -> None:
+        """A queue is dispatched once for all that arrives together, so a busier broker does less for each."""
+        fleet = self.core.fleet
+        if not (fleet.to_dispatch or fleet.to_regroup):
+            self.flush()
+        elif not self._will_flush:
+            self._will_flush = True
+            self._loop.call_soon(self.flush)
+
     def flush(self) -> None:
-        core = self.core
+        core, self._will_flush = self.core, False
         for link in core.flush(monotonic()):
             messages, link.outbox = link.outbox, []
             if peer := self._peers.get(link):
@@ -146,11 +155,15 @@ class Runtime:
 
     def _tick(self) -> None:
         core = self.core
-        was_recovering = core.recovering
+        was_recovering, started_at = core.recovering, monotonic()
         try:
-            core.tick(monotonic())
+            core.tick(started_at)
             self.flush()
         finally:
+            # A session is read only once in a few turns of the loop. If each turn had a long tick, as when
+            # a queue is granted in steps, its beats would fall further and further behind.
+            now = monotonic()
+            self._no_tick_before = now + min(now - started_at, TICK_S)
             self._set_timer()
         if was_recovering and core.dispatcher.granting:
             log.info("The recovery window is over; granting tokens")
@@ -159,7 +172,8 @@ class Runtime:
         if self._timer:
             self._timer.cancel()
         self._timer_at = self.core.wake_at
-        self._timer = self._loop.call_later(max(0.001, self._timer_at - monotonic()), self._tick)
+        due_at = max(self._timer_at, self._no_tick_before)
+        self._timer = self._loop.call_later(max(0.001, due_at - monotonic()), self._tick)
 
     def _log_change(self, replica: Replica) -> None:
         state, url, facts = replica.state, replica.url, replica.facts

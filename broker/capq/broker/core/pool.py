@@ -28,7 +28,7 @@ __all__ = ["Lane", "LaneKey", "Pool", "Replicas"]
 # for each event.
 LOOKAHEAD, LINE_LOOKAHEAD = 8, 16
 # A whole queue may be granted, or time out, at once. That is done in steps, between which beats are answered.
-GRANTS_AT_ONCE, TIMEOUTS_AT_ONCE = 100, 2000
+GRANTS_AT_ONCE, TIMEOUTS_AT_ONCE = 50, 2000
 SHORTLIST = 8
 
 Offer = Callable[[Lease, "Pool", Replicas, float], bool]

@@ -24,7 +24,7 @@ class SessionMethods:
         """Without a recovery window, the only frontends are our own workers, on the Unix socket."""
         self._runtime = runtime
         self._admits_frontends = admits_frontends
-        self._hellos = Turnstile(1)  # each may declare hundreds of leases, and all frontends may come at once
+        self._hellos = Turnstile(3)  # each may declare hundreds of leases, and all frontends may come at once
 
     async def Session(self, _: object, context: Context) -> None:
         messages = await _read(context, self._hellos)

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = ["Placement", "Plan"]
 
 AGEING = 10.0  # a request lets cheaper ones pass for this many times its own prefill
+LARGE_POOL = 32  # replicas. Beyond that, events are too many to cost the held waiters again at each
 OPTIONS_KEPT = 4  # for Explain
 
 
@@ -208,14 +209,16 @@ class Placement:
         for replica in free:
             ranks += self.index[replica]
         if may_hold and now < plan.held_until:
-            # A large pool nearly always has a few free replicas that are busy. Each of its many events
-            # would cost the same waiters again, so this one and those behind it wait until one is clear.
+            # A large pool nearly always has a few free replicas that are busy. This waiter and those
+            # behind it wait until one is clear.
             clear_at = min([holding.clear_at(rank, estimates) for rank in ranks])
             if clear_at > now + holding.TIMER_S:
                 pool.all_busy, self.wake_at = eligible, min(self.wake_at, clear_at, plan.held_until)
                 return None
 
         match = Match(plan.tip, len(eligible))
+        if may_hold and now < plan.offered_at:
+            plan.offered_at = now
         session_home = plan.home if lease.acquire.conversation else None
         home = plan.home = session_home or match.home
         if len(free) < len(eligible):
@@ -236,11 +239,13 @@ class Placement:
 
         plan.hold, until = hold
         plan.held_for, plan.held_until = best, -math.inf
+        is_large = len(eligible) > LARGE_POOL
+        waits_for_best = plan.cached > match.shared and (is_large or costs.is_unrivalled(options))
         if plan.hold is Hold.WARM_CACHES:
             until = self._parking.park(lease, until, now)
-        elif plan.hold is Hold.SLOT or (plan.cached > match.shared and costs.is_unrivalled(options)):
+        elif plan.hold is Hold.SLOT or waits_for_best:
             until = self._parking.park(lease, until, now, best, prefill_work(plan.cached, plan.size))
-        elif plan.hold is Hold.PREFILL and len(eligible) > SAMPLE:
+        elif plan.hold is Hold.PREFILL and is_large:
             plan.held_until = until
         self.wake_at = min(self.wake_at, until)
         return None
@@ -258,5 +263,5 @@ class Placement:
     def _eased(self, rank: Rank, pool: Pool | None) -> None:
         """A rank has less to do."""
         self._parking.changed(rank)
-        if pool and pool.waiting and len(pool.free) > SAMPLE:
+        if pool and pool.waiting and len(pool.replicas) > LARGE_POOL and len(pool.free) > SAMPLE:
             pool.opened[rank.replica] = None

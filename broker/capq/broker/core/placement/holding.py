@@ -45,8 +45,7 @@ def hold(lease: Lease, match: Match, rank: Rank, now: float) -> tuple[Hold, floa
     estimates, cached = lease.pool.estimates, match.cached(rank)
     work, work_s = prefill_work(cached, match.size), estimates.work_s * rank.slowness
     # A tenant's flood must stay here, where others can pass it, so its wait for a turn uses no patience.
-    offered_at = lease.plan.offered_at = min(lease.plan.offered_at, now)
-    since = offered_at if lease.charge else lease.arrived_at
+    since = lease.plan.offered_at if lease.charge else lease.arrived_at
     give_up_at = since + PATIENCE * max(work, estimates.work.value) * work_s
     soon = now + TIMER_S
     if give_up_at <= soon or not lease.pool.running:
@@ -73,10 +72,13 @@ def clear_at(rank: Rank, estimates: Estimates) -> float:
 
 
 def slot_deadline(lease: Lease, match: Match, rank: Rank) -> float:
-    """A request waits for a full replica that has its prompt no longer than recomputing would cost."""
-    assert lease.pool
+    """A request waits for a full replica that has its prompt no longer than recomputing would cost.
+
+    That counts from its first offer. From its arrival, a long queue would use it all and scatter every chat.
+    """
+    assert lease.pool and lease.plan
     saved = prefill_work(match.shared, match.cached(rank))
-    return lease.arrived_at + RECOMPUTE * saved * lease.pool.estimates.work_s
+    return lease.plan.offered_at + RECOMPUTE * saved * lease.pool.estimates.work_s
 
 
 def _need_of_caches(pool: Pool, rank: Rank) -> float:

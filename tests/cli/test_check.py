@@ -8,7 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from capq.cli import main
+from capq.cli.check import survey
 from tests.support.replica import replying
+from tests.support.waiting import PATIENCE_S
 
 pytestmark = pytest.mark.anyio
 
@@ -45,6 +47,24 @@ async def test_a_sound_fleet_is_described_and_passes(lab):
     assert lab.fleet.arrivals == []
 
 
+async def test_it_waits_a_while_for_a_replica_that_loads_its_model(lab, monkeypatch):
+    replica = await llama(lab)
+    ready = dict(replica.routes)
+    replica.routes.update(dict.fromkeys(ready, replying(503)))
+
+    monkeypatch.setattr(survey, "LOADING_S", 0)
+    assert "answered 503; it may still be loading its model" in (await check(replica.url)).output
+
+    monkeypatch.setattr(survey, "LOADING_S", PATIENCE_S)
+    checking = asyncio.create_task(check(replica.url))
+    await replica.until_probed(2)
+    replica.routes.update(ready)
+    done = await checking
+
+    assert done.exit_code == 0
+    assert all(each in done.output for each in ("Waiting up to", "4 (from the engine)"))
+
+
 async def test_each_fault_is_named_and_no_secret_is(lab):
     big, other, locked = (
         await llama(lab),
@@ -60,7 +80,7 @@ async def test_each_fault_is_named_and_no_secret_is(lab):
             "found": {"discovery": {"file": missing}, "tls": {"ca": missing}},
             "empty": {},
         },
-        broker={"host": "0.0.0.0"},
+        broker={"host": "0.0.0.0", "elect": f"etcd://{dead}/capq"},
         tenants={"search": {"keys": [SECRET], "pools": ["ranker"]}},
     )
 
@@ -68,6 +88,7 @@ async def test_each_fault_is_named_and_no_secret_is(lab):
 
     assert done.exit_code == 1
     expected = [
+        f"error: the election cannot be held: etcd at {dead} cannot be reached",
         "error: a broker on 0.0.0.0 gives",
         f"error: pools.found.tls: cannot read {missing}",
         f"error: pool found: discovery failed: cannot read {missing}",

@@ -5,7 +5,9 @@ import json
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
+from capq.cli import main, options, server_commands
 from capq.config.document import ConfigError
 from capq.config.sources import Override, Sources
 from capq.protocol.addresses import broker_addresses, http_url, replica_key
@@ -103,6 +105,8 @@ def test_anchors_and_merges_work(load):
         ("pools:\n  a:\n    capacity:\xa03\n    retries: 1", "capq.yaml:3: this line has a no-break space"),
         ('// the fleet\n{"pools": {}}', "capq.yaml:1: a comment starts with #"),
         ("```yaml\npools: {}\n```", "capq.yaml:1: delete this Markdown fence"),
+        (r'file: "C:\Users\me\r.txt"', "capq.yaml:1: in double quotes a backslash starts an escape"),
+        (r'file: "C:\temp\r.txt"', "capq.yaml:1: file: in double quotes a backslash starts an escape"),
         ("a: &a [*a]", "nested too deeply"),
     ],
 )
@@ -154,3 +158,16 @@ def test_localhost_is_the_loopback_address():
 
 def test_a_brokers_address_may_leave_out_its_host_or_its_port():
     assert broker_addresses("a, :1,2 http://b:3/") == ["a:7771", "127.0.0.1:1", "127.0.0.1:2", "b:3"]
+
+
+def test_only_a_near_miss_of_a_variable_gets_a_warning():
+    commands = (server_commands.serve, server_commands.broker, server_commands.frontend)
+    flags = {each.name for command in commands for each in command.params} - {"urls", "settings", "take_over"}
+    assert {name.upper() for name in flags} <= set(options._ALL_VARIABLES)
+    others = ("SERVICE_HOST", "BROKER_SERVICE_PORT", "PORT_7770_TCP", "READ_TOKEN", "BROKER")
+    env = {f"CAPQ_{name}": "1" for name in ("ELECTT", *others)} | {"CAPQ_BROKERS_PORT": "tcp://127.0.0.1:1"}
+
+    done = CliRunner().invoke(main, ["check", "--offline", "gpu-1:8000"], env=env)
+
+    warnings = [line for line in done.output.splitlines() if "variable" in line]
+    assert warnings == ["warning: capq has no variable CAPQ_ELECTT; did you mean CAPQ_ELECT?"]

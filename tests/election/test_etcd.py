@@ -149,9 +149,15 @@ async def test_a_server_that_is_not_etcd_is_named(open_store, lab):
         ("etcd://host:port/name", "no valid host and port"),
         ("etcd://me:secret@host/name", "broker.etcd.password"),
         ("etcd://host/name?tls=1", "the name takes"),
+        ("etcd://a/capq,etcd://b/other", "share one name"),
         ("kubernetes://prod/My_Name", "lower-case"),
     ],
 )
 def test_a_bad_url_gets_its_fix(url, cause):
     with pytest.raises(ValueError, match=cause):
         BrokerConfig(elect=url)
+
+
+@pytest.mark.parametrize("url", ["etcd://a,etcd://b/capq", "etcd://a:2379/capq, etcd://b/capq/"])
+def test_each_endpoint_may_be_a_url(url):
+    assert BrokerConfig(elect=url).elect == "etcd://a:2379,b:2379/capq"

@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from capq.cli import serve
+from capq.cli.remote import Remote
 from capq.client import Client
 from capq.config.schema import Config
 from tests.election.brokers import capacities, until_one_leads
@@ -42,6 +43,12 @@ async def test_a_standby_is_warm_and_takes_over_with_the_changes_when_the_leader
     (standby,) = set(brokers) - {leader}
     addresses = f"{standby.address},{leader.address}"
 
+    async def told(field):
+        return getattr(await standby.status(), field)
+
+    assert await eventually(lambda: told("leader")) == leader.address
+    with pytest.raises(click.ClickException, match=f"only standbys answer .*; {leader.address} leads"):
+        await asyncio.to_thread(Remote(standby.address).call, "Explain", request_id="any")
     for method, fields in {
         "Acquire": {},
         "Renew": {"lease_id": "one", "replica": first.url},
@@ -50,6 +57,7 @@ async def test_a_standby_is_warm_and_takes_over_with_the_changes_when_the_leader
     }.items():
         code, details = await refusal(standby, method, **fields)
         assert (code, "stands by" in details) == (grpc.StatusCode.UNAVAILABLE, True)
+        assert details.endswith(f"; {leader.address} leads")
     await lab.run("replica", "add", added.url, "--capacity", 2, "--broker", addresses)
     await standby.until_state(added, "UP")
 
@@ -90,6 +98,9 @@ async def test_no_request_fails_when_the_leader_loses_etcd_and_then_etcd_stops(l
 
         await eventually(is_standby)
 
+    async def election_trouble(broker):
+        return (await broker.status()).election_trouble
+
     async def until_exact(candidates):
         await (await until_one_leads(candidates)).until(sessions=2, recovering=False)
         await until_in_touch(stack)
@@ -105,9 +116,11 @@ async def test_no_request_fails_when_the_leader_loses_etcd_and_then_etcd_stops(l
 
         etcd.stop()
         await until_standby(standby)
+        assert "etcd at" in await eventually(lambda: election_trouble(standby))
         await load.until_turned_over()
         await asyncio.to_thread(etcd.start)
         await until_exact([standby])
+        assert not await election_trouble(standby)
 
     assert load.failures == []
 

@@ -1,5 +1,6 @@
 """Callers find the leader among several addresses, and among the addresses of one name."""
 
+import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,9 +8,10 @@ import click
 import grpc
 import pytest
 from anyio import to_thread
+from click.testing import CliRunner
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from capq.cli import remote
+from capq.cli import main, remote
 from capq.client import leader
 from capq.client.driver import BrokerUnavailable
 from capq.protocol.channels import SERVICE, STANDING_BY
@@ -100,7 +102,7 @@ async def test_with_every_broker_dead_the_search_ends_at_once(lab, double):
     assert str(raised.value) == "; ".join(f"cannot connect to {address}" for address in addresses)
 
 
-async def test_a_registration_goes_to_every_broker_and_needs_the_leader(lab, double):
+async def test_a_registration_goes_to_every_broker_and_needs_the_leader(lab, double, monkeypatch):
     standby, leading = double(leads=False), double(leads=True)
 
     remote.Remote(f"{leading.address},{standby.address}").call_all("RegisterReplica")
@@ -110,3 +112,25 @@ async def test_a_registration_goes_to_every_broker_and_needs_the_leader(lab, dou
     assert leaderless.status().standby
     with pytest.raises(click.ClickException, match="only standbys answer"):
         leaderless.call_all("RegisterReplica")
+
+    monkeypatch.setenv("CAPQ_TOKEN", "sécret")
+    with pytest.raises(click.ClickException, match="CAPQ_TOKEN may hold only printable ASCII"):
+        leaderless.status()
+
+
+async def test_two_leaders_are_told_of_but_not_two_addresses_of_one(lab, monkeypatch, caplog):
+    for module in (leader, remote):
+        monkeypatch.setattr(module, "RIVALS_S", PATIENCE_S)
+    replica = await lab.replica()
+    one, other = await asyncio.gather(lab.broker(replica.url), lab.broker(replica.url))
+    alias = await lab.relay(one.address)
+
+    for second, are_rivals in ((alias, False), (other, True)):
+        addresses = [one.address, second.address]
+        arguments = ["status", "--broker", ",".join(addresses)]
+        done = await to_thread.run_sync(CliRunner().invoke, main, arguments)
+        await leader.find_leader(addresses, TlsFiles())
+        await asyncio.gather(*leader._looks_for_rivals)
+
+        warning = f"2 brokers lead at once, {' and '.join(sorted(addresses))}"
+        assert (done.exit_code, warning in done.output, warning in caplog.text) == (are_rivals,) * 3

@@ -1,5 +1,6 @@
 """The lists of requests and frontends, and their pages."""
 
+import re
 from base64 import urlsafe_b64encode
 from random import Random
 
@@ -8,9 +9,11 @@ from pytest import approx
 
 from capq.broker.inspection.listings import LARGEST_PAGE, LONGEST_TEXT, USUAL_PAGE
 from capq.broker.rpc import RpcError
+from capq.cli import views
 from capq.protocol.messages import Outcome
 from tests.core.stage import POOL, A, B
 from tests.inspection.support import Observed
+from tests.inspection.test_terminal import lines_of
 
 pytestmark = pytest.mark.anyio
 
@@ -116,3 +119,28 @@ async def test_frontends_are_paged_by_name_and_a_broken_link_shows():
     assert (first.total, rest.next_page_token) == (3, "")
     assert (script.name, script.is_frontend, script.connected) == ("script", False, False)
     assert (frontend.zone, frontend.connected, frontend.in_flight, frontend.waiting) == ("east", True, 1, 2)
+
+
+async def test_a_retried_request_is_explained_with_its_outcome_and_its_own_attempts():
+    fleet = Observed({A: 1, B: 1})
+    for replica, outcome, is_retry in [
+        (A, Outcome.FAILED, False),  # another request, whose caller chose the same id
+        (A, Outcome.UNREACHABLE, False),
+        (B, Outcome.FAILED, True),
+    ]:
+        fleet.end(fleet.ask("", request_id="same", replica=replica, is_retry=is_retry), outcome)
+        fleet.wait(0.1)
+
+    answer = await fleet.call("Explain", request_id="same")
+
+    assert (answer.state, answer.outcome, answer.replica) == ("finished", Outcome.FAILED.value, B)
+    assert [(each.replica, each.outcome) for each in answer.earlier_attempts] == [
+        (A, Outcome.UNREACHABLE.value)
+    ]
+    assert [each.retried for each in (await fleet.call("ListRecentRequests")).requests] == [
+        False,
+        True,
+        False,
+    ]
+    text = "\n".join(lines_of(views.explanation(answer), 200))
+    assert re.search(rf"Attempt 1 +{A} unreachable.*State +finished.*Outcome +failed", text, re.DOTALL)

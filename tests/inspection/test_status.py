@@ -100,6 +100,13 @@ async def test_a_long_queue_is_blamed_and_so_is_the_tenant_that_fills_it():
         "Pool main has 9 waiting, for up to 2.0 s. Every slot is in use.",
         "Tenant batch sent 8 of the 9 that wait.",
     ]
+    for pool in (POOL, observer.WHOLE_FLEET):
+        assert fleet.observer.history(pool).samples[-1].longest_wait_s == approx(2)
+
+    fleet.wait(1)
+    fleet.serve(10)
+    assert fleet.pool().recent.queue_wait_p95_s > 3  # which none waited
+    assert "had waits of over 2.5 s (p95)" in fleet.observer.status().findings[0].text
 
 
 async def test_a_refusal_is_the_tenants_if_it_is_over_its_rate_and_else_the_queues():
@@ -122,7 +129,7 @@ async def test_the_cache_is_blamed_when_its_hits_fall():
     assert finding.text == "Cache hits in pool main fell to 0%, from a usual 60%."
 
 
-async def test_many_findings_are_counted_and_a_standby_has_none():
+async def test_many_findings_are_counted_and_a_standby_has_them_too():
     urls = [f"http://gpu-{number}" for number in range(20)]
     fleet = Observed(dict.fromkeys(urls, 1))
     for url in urls:
@@ -132,8 +139,9 @@ async def test_many_findings_are_counted_and_a_standby_has_none():
     first, _, _, _, last = (each.text for each in fleet.observer.status().findings)
     assert (first, last) == ("Discovery for pool main: no such name", "17 more replica findings.")
 
+    as_leader = findings(fleet)
     fleet.core.stand_by(fleet.now)
-    assert findings(fleet) == []
+    assert findings(fleet) == as_leader
 
 
 async def test_the_history_is_bounded_and_has_gaps_where_nothing_was_measured():

@@ -51,6 +51,7 @@ def test_the_live_view_fits_the_screen_and_keeps_the_worst(size, pools, replicas
     )
 
     assert len(lines) <= height
+    assert "Queue ok   Replicas TROUBLE" in lines[1]
     (down,) = (line for line in lines if " down " in line)
     assert f"gpu-{replicas - 1}." in down
     assert all(figure in down for figure in ("128/256", "250 ms", "12.5 s", "100%"))
@@ -58,12 +59,12 @@ def test_the_live_view_fits_the_screen_and_keeps_the_worst(size, pools, replicas
 
 
 def test_names_are_neither_markup_nor_escape_sequences():
-    status = pb.GetStatusResponse(standby=True)
+    status = pb.GetStatusResponse(standby=True, leader="[b]roker:7771")
     status.pools.add(name="[red]chat").replicas.add(url="http://a", models=["\x1b[2Jmodel"])
 
     for view in (status_view.full(status, 200), status_view.glance(status, "", 200, 50)):
         text = "\n".join(lines_of(view, 200))
-        assert all(each in text for each in ("no broker leads", "[red]chat", "[2Jmodel"))
+        assert all(each in text for each in ("a standby; [b]roker:7771 leads", "[red]chat", "[2Jmodel"))
         assert "\x1b" not in text
 
 

@@ -68,4 +68,5 @@ async def test_the_standby_takes_over_with_the_changes_when_the_leader_is_killed
 
     await until_one_leads([standby])
     assert await capacities(standby) == {replica.url: 7}
-    assert f":{standby.process.pid}:" in cluster.api.get(f"{leases}/capq").json()["spec"]["holderIdentity"]
+    holder = cluster.api.get(f"{leases}/capq").json()["spec"]["holderIdentity"]
+    assert holder.startswith(f"{standby.address}/")

@@ -37,7 +37,9 @@ class Runtime:
         self.observer = Observer(self.core)
         self.role_changed = asyncio.Event()  # whoever follows it clears it
         self._elector = (
-            Elector(settings, self.core, overlay, self.apply_overlay, self.flush) if settings.elect else None
+            Elector(settings, self.core, overlay, self.apply_overlay, self.flush, self.observer.standing)
+            if settings.elect
+            else None
         )
         self._was_standby = self.core.is_standby
         self._loop = asyncio.get_running_loop()

@@ -22,6 +22,8 @@ _PASTED = {
     r"^\s*//": "a comment starts with #, not //",
     "^```": "delete this Markdown fence",
 }
+_BACKSLASH = "in double quotes a backslash starts an escape; put a Windows path in single quotes"
+_MANGLED_PATH = re.compile(r"[A-Za-z]:(?=[\\\x00-\x1f]).*?[\x00-\x1f]")  # "C:\temp" is valid, and holds a tab
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -99,6 +101,8 @@ class Document:
             return [self._value(loader, item, (*key, index), place) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(loader, node, key, place)
+        if getattr(node, "style", "") == '"' and _MANGLED_PATH.match(node.value):
+            raise ConfigError(f"{self.origin(key)}: {dotted(key)}: {_BACKSLASH}")
         if _BARE_VARIABLE.fullmatch(node.value):  # as a key, that text itself would be easy to guess
             raise ConfigError(
                 f'{self.origin(key)}: {dotted(key)}: a variable needs braces, as in "${{NAME}}"'
@@ -181,6 +185,8 @@ def _pasted_in(data: bytes, error_line: int) -> tuple[int, str] | None:
 def _yaml_problem(error: yaml.MarkedYAMLError) -> str:
     """Without YAML's excerpt of the line, which may hold a key."""
     problem = error.problem or "it cannot be read"
+    if "escape" in problem:
+        return _BACKSLASH
     if "'\\t'" in problem:
         return "YAML does not allow a tab here; use spaces"
     if "but got '{'" in problem:

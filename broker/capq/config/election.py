@@ -31,7 +31,12 @@ def venue(text: str) -> Venue:
     if "@" in text:
         raise ValueError("must not hold a password; use `broker.etcd.user` and `broker.etcd.password`")
     kind, _, rest = text.strip().partition("://")
-    place, _, name = rest.rstrip("/").partition("/")
+    *others, last = re.split(r"/?,\s*etcd://", rest.rstrip("/"))  # each endpoint may be a URL of its own
+    place, _, name = last.partition("/")
+    others = [each.removesuffix(f"/{name}") for each in others]
+    if name and any("/" in each for each in others):
+        raise ValueError("all endpoints share one name, as in etcd://etcd-1,etcd-2/NAME")
+    place = place and ",".join([*others, place])
     if kind not in ("etcd", "kubernetes") or not place or not name:
         raise ValueError(f"expected {_FORMS}, not {text[:200]!r}")
     if kind == "kubernetes":

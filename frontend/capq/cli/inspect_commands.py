@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from capq.v1.broker_pb2 import GetStatusResponse
 
 RETRY_S = 1.0
+RIVALS_EVERY = 5  # statuses of a watch
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the broker's answer as JSON.")
 
 
@@ -32,13 +33,16 @@ def status(remote: Remote, as_json: bool, watch: bool) -> None:
     if watch:
         with suppress(KeyboardInterrupt):
             (_watch_json if as_json else _watch)(remote)
-    elif as_json:
+        return
+    if as_json:
         click.echo(_json(remote.status(), indent=2))
     else:
         from capq.cli import status_view, views
 
         console = views.console()
         console.print(status_view.full(remote.status(), console.width))
+    if rivalry := remote.rivalry():
+        raise click.ClickException(click.style(rivalry, fg="red", bold=True))
 
 
 @click.command(short_help="Say why a recent request waited, and why it went where it did.")
@@ -82,12 +86,15 @@ def _updates(remote: Remote) -> Iterator[tuple[GetStatusResponse, str]]:
     answer = None
     while True:
         try:
-            for answer in remote.watch():
-                yield answer, ""
+            rivalry = ""
+            for number, answer in enumerate(remote.watch()):
+                if number % RIVALS_EVERY == 0:
+                    rivalry = remote.rivalry()
+                yield answer, rivalry
         except click.ClickException as error:
             if answer is None:
                 raise
-            yield answer, error.message.partition("\n")[0]
+            yield answer, "The broker is away: " + error.message.partition("\n")[0]
         time.sleep(RETRY_S)
 
 

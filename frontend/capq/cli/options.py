@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,15 @@ _VARIABLES = {
     "CAPQ_BROKER_CERT": "frontend.broker_tls.cert",
     "CAPQ_BROKER_KEY": "frontend.broker_tls.key",
 }
+
+# Of all commands, since one environment may serve several.
+_ALL_VARIABLES = (
+    *("ACCESS_LOG", "ADMIN_PORT", "BROKER", "BROKER_HOST", "BROKER_PORT", "CAPACITY", "CONFIG", "ELECT"),
+    *("GRPC_PORT", "HOST", "INSECURE", "ON_BROKER_LOSS", "PORT", "RECORD_TRACE", "RUN_DIR", "TRACES"),
+    *("WORKERS", "ZONE", *(name.removeprefix("CAPQ_") for name in _VARIABLES)),
+)
+_NEAR_MISS = 0.75  # of difflib's likeness; two swapped letters in PORT have that
+_SERVICE_LINK = re.compile(r"[^=]*_SERVICE_(HOST|PORT)|[^=]*_PORT(_\d|=(tcp|udp|sctp)://)")  # from Kubernetes
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,18 @@ def with_settings(*flags: Flag, takes_urls: bool) -> Callable[[Callable[..., Non
     return decorate
 
 
+def warn_of_misspelt_variables() -> None:
+    """Other unknown names may well be the user's own. The schema checks those with `__`."""
+    for name, value in sorted(os.environ.items()):
+        if not name.upper().startswith("CAPQ_") or "__" in name or _SERVICE_LINK.match(f"{name}={value}"):
+            continue
+        if name.removeprefix("CAPQ_") not in _ALL_VARIABLES:
+            from difflib import get_close_matches
+
+            for meant in get_close_matches(name.upper().removeprefix("CAPQ_"), _ALL_VARIABLES, 1, _NEAR_MISS):
+                click.echo(f"warning: capq has no variable {name}; did you mean CAPQ_{meant}?", err=True)
+
+
 def _sources(
     flags: tuple[Flag, ...],
     given: dict[str, Any],
@@ -102,6 +124,7 @@ def _sources(
     from capq.config.pools import DEFAULT_POOL
     from capq.config.sources import Override, Sources
 
+    warn_of_misspelt_variables()
     variables, overrides = [], []
     if urls:  # first, so that settings for every pool reach this one
         replicas = [url for text in urls for url in text.replace(",", " ").split()]

@@ -12,15 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from capq.cli.options import warn_of_misspelt_variables
 from capq.protocol.addresses import BROKER_PORT, broker_addresses
+from capq.protocol.leadership import broker_id, rivalry
 
 if TYPE_CHECKING:
     import grpc
 
+    from capq.protocol.channels import Endpoint
     from capq.v1.broker_pb2 import GetStatusResponse
 
 CALL_S = 5.0
 STRAGGLERS_S = 0.5
+RIVALS_S = 1.0
 
 
 class Remote:
@@ -51,6 +55,25 @@ class Remote:
             yield status
             time.sleep(1)
 
+    def rivalry(self) -> str:
+        """A warning, if several brokers lead. They are asked twice, since a handover may look like that."""
+        from capq.protocol.channels import SERVING
+
+        with ExitStack() as stack:
+            channels = self._channels(stack)
+
+            def ask() -> str:
+                checks = {each.target: _check(channel, RIVALS_S) for each, channel in channels.items()}
+                return rivalry(
+                    {
+                        broker_id(check.trailing_metadata()): target
+                        for target, check in checks.items()
+                        if not check.exception() and check.result() == SERVING
+                    }
+                )
+
+            return ask() and ask() if len(channels) > 1 else ""
+
     def call(self, method: str, **fields: Any) -> Any:
         with ExitStack() as stack:
             call = _start(self._leader(stack), method, fields, CALL_S)
@@ -60,28 +83,23 @@ class Remote:
 
     def call_all(self, method: str, **fields: Any) -> Any:
         """For what standbys should hear too. Returns the leader's answer."""
-        from capq.protocol.channels import STANDING_BY
-
         with ExitStack() as stack:
-            calls = [_start(channel, method, fields, CALL_S) for channel in self._channels(stack)]
+            calls = [_start(channel, method, fields, CALL_S) for channel in self._channels(stack).values()]
             for call in _as_they_end(calls):
                 if not call.exception():
                     with suppress(queue.Empty):
                         list(_as_they_end(calls, STRAGGLERS_S))
                     return call.result()
-            refusals = [call for call in calls if not _is_silent(call) or call.details() == STANDING_BY]
+            refusals = [call for call in calls if not _is_silent(call) or _stands_by(call)]
             if not refusals:
                 raise self._no_broker(_cause(calls[-1]))
-            raise self._refusal(min(refusals, key=lambda call: call.details() == STANDING_BY))
+            raise self._refusal(min(refusals, key=_stands_by))
 
     def _leader(self, stack: ExitStack) -> grpc.Channel:
         """Or a standby, if no leader answers."""
-        from capq.protocol.channels import HEALTH_CHECK, SERVING, WHETHER_IT_LEADS
+        from capq.protocol.channels import SERVING
 
-        checks: dict[Any, grpc.Channel] = {}
-        for channel in self._channels(stack):
-            ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(HEALTH_CHECK)
-            checks[ask.future(WHETHER_IT_LEADS, timeout=CALL_S)] = channel
+        checks = {_check(channel, CALL_S): channel for channel in self._channels(stack).values()}
         standby, cause = None, ""
         for check in _as_they_end(list(checks)):
             if check.exception():
@@ -94,7 +112,7 @@ class Remote:
             raise self._no_broker(cause)
         return standby
 
-    def _channels(self, stack: ExitStack) -> list[grpc.Channel]:
+    def _channels(self, stack: ExitStack) -> dict[Endpoint, grpc.Channel]:
         import grpc
 
         from capq.protocol.channels import endpoints_of
@@ -109,15 +127,16 @@ class Remote:
         if not endpoints:
             raise self._no_broker(cause)
         try:
-            return [stack.enter_context(endpoint.channel(grpc, tls)) for endpoint in endpoints]
+            return {endpoint: stack.enter_context(endpoint.channel(grpc, tls)) for endpoint in endpoints}
         except OSError as error:
             raise click.ClickException(f"cannot read {error.filename}: {error.strerror}") from None
 
     def _refusal(self, call: Any) -> click.ClickException:
         from capq.protocol.channels import STANDING_BY
 
-        if call.details() == STANDING_BY:
-            return click.ClickException(f"only standbys answer at {', '.join(self._addresses)}; none leads")
+        if _stands_by(call):
+            who_leads = call.details().removeprefix(STANDING_BY)
+            return click.ClickException(f"only standbys answer at {', '.join(self._addresses)}{who_leads}")
         return click.ClickException(str(call.details()))
 
     def _no_broker(self, cause: str) -> click.ClickException:
@@ -134,9 +153,19 @@ def _start(channel: grpc.Channel, method: str, fields: dict[str, Any], timeout_s
     from capq.v1 import broker_pb2, broker_pb2_grpc
 
     request = getattr(broker_pb2, f"{method}Request")(**fields)
-    metadata = token_metadata(os.environ.get("CAPQ_TOKEN", "").strip())
+    token = os.environ.get("CAPQ_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise click.ClickException("CAPQ_TOKEN may hold only printable ASCII: no accents or line breaks")
     stub = getattr(broker_pb2_grpc.BrokerServiceStub(channel), method)
-    return getattr(stub, "future", stub)(request, timeout=timeout_s, metadata=metadata)
+    return getattr(stub, "future", stub)(request, timeout=timeout_s, metadata=token_metadata(token))
+
+
+def _check(channel: grpc.Channel, timeout_s: float) -> Any:
+    """Asks whether it leads, and returns a future."""
+    from capq.protocol.channels import HEALTH_CHECK, WHETHER_IT_LEADS
+
+    ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(HEALTH_CHECK)
+    return ask.future(WHETHER_IT_LEADS, timeout=timeout_s)
 
 
 def _as_they_end(calls: list[Any], timeout_s: float | None = None) -> Iterator[Any]:
@@ -160,6 +189,12 @@ def _is_silent(call: Any) -> bool:
     return call.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "UNKNOWN")
 
 
+def _stands_by(call: Any) -> bool:
+    from capq.protocol.channels import STANDING_BY
+
+    return str(call.details()).startswith(STANDING_BY)
+
+
 def _cause(call: Any) -> str:
     from capq.protocol.channels import connect_failure
 
@@ -168,10 +203,15 @@ def _cause(call: Any) -> str:
 
 
 def broker_option(command: Callable[..., None]) -> Callable[..., None]:
+    def checked(_: click.Context, __: click.Parameter, remote: Remote) -> Remote:
+        warn_of_misspelt_variables()
+        return remote
+
     return click.option(
         "--broker",
         "remote",
         type=Remote,
+        callback=checked,
         metavar="HOST:PORT",
         default=f"127.0.0.1:{BROKER_PORT}",
         envvar="CAPQ_BROKER",

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from capq.cli.views import Harmless, seconds, table
+from capq.protocol.leadership import who_leads
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
@@ -27,6 +28,7 @@ _SUSPECTS = {
     pb.SUSPECT_TENANT: "Tenants",
     pb.SUSPECT_CACHE: "Cache",
 }
+_OK, _CHECK, _TROUBLE = ("ok", "green"), ("CHECK", "bold yellow"), ("TROUBLE", "bold red")
 _LOST = (ReplicaState.DOWN, ReplicaState.EJECTED)
 _STATE_STYLES = {ReplicaState.UP: "green"} | dict.fromkeys(_LOST, "red")
 _NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
@@ -46,8 +48,8 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
 
 
 def glance(status: pb.GetStatusResponse, trouble: str, width: int, height: int) -> RenderableType:
-    """Fits the screen, with no line wrapped. `trouble` says why the status is an old one."""
-    head = [Text(f"The broker is away: {trouble}", style="bold red")] if trouble else []
+    """Fits the screen, with no line wrapped. `trouble` says why the status cannot be trusted."""
+    head = [Text(trouble, style="bold red")] if trouble else []
     by_suspect = ([each for each in status.findings if each.suspect == suspect] for suspect in _SUSPECTS)
     in_turn = [_finding(each) for turn in zip_longest(*by_suspect) for each in turn if each]
     found, more_found = _first(in_turn, max(len(_SUSPECTS) + 1, height // 5), "findings")
@@ -115,14 +117,16 @@ def _first(entries: list[_Entry], lines: int, noun: str) -> tuple[list[_Entry], 
 
 def _verdict(status: pb.GetStatusResponse) -> Text:
     if status.standby:
-        return Text("Only standbys answer; no broker leads.", style="bold yellow")
+        text = f"This is a standby; {who_leads(status.leader, status.election_trouble)}"
+        advice = ". Add it to --broker." if status.leader else "."
+        return Text(text + advice, style="bold red" if status.election_trouble else "bold yellow")
     if status.recovering:
         return Text("The broker has just started, and grants nothing for a few seconds.", style="yellow")
     line = Text()
     for suspect, name in _SUSPECTS.items():
         found = [each for each in status.findings if each.suspect == suspect]
-        style = "green" if not found else "bold red" if found[0].severe else "bold yellow"
-        line.append(f"{name} ", style="bold").append("CHECK" if found else "ok", style=style).append("   ")
+        verdict = _OK if not found else _TROUBLE if found[0].severe else _CHECK
+        line.append(f"{name} ", style="bold").append(*verdict).append("   ")
     return line.append(f"{status.sessions:,} session{'s' * (status.sessions != 1)}", style="dim")
 
 

@@ -8,11 +8,19 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.segment import Segment
 from rich.table import Table
 
+from capq.protocol.messages import Outcome
 from capq.v1 import broker_pb2 as pb
 
 PIPED_WIDTH = 200
 
 _NO_CONTROLS = dict.fromkeys(code for code in (*range(0x20), *range(0x7F, 0xA0)) if code != ord("\n"))
+_OUTCOMES = {
+    Outcome.UNSPECIFIED: "ended: the client left, or made a mistake",
+    Outcome.SERVED: "served",
+    Outcome.FAILED: "failed: a server error, a cut answer or a timer",
+    Outcome.REFUSED: "refused: the replica said that it is full",
+    Outcome.UNREACHABLE: "unreachable: the frontend could not connect",
+}
 
 
 def console() -> Console:
@@ -38,8 +46,14 @@ def explanation(answer: pb.ExplainResponse) -> RenderableType:
     facts.add_column(overflow="fold")
     prompt = f", with a prompt of about {answer.prompt_tokens:,} tokens" if answer.prompt_tokens else ""
     facts.add_row("Request", f"{answer.request_id} in pool {answer.pool}{prompt}")
+    for number, attempt in enumerate(answer.earlier_attempts, start=1):
+        facts.add_row(
+            f"Attempt {number}", f"{attempt.replica} {_OUTCOMES[Outcome(attempt.outcome)]}; retried"
+        )
     place = f", number {answer.place_in_queue} in the queue" if answer.place_in_queue else ""
     facts.add_row("State", answer.state + place)
+    if answer.state == "finished":
+        facts.add_row("Outcome", _OUTCOMES[Outcome(answer.outcome)])
     facts.add_row("Waited", ": ".join(filter(None, [seconds(answer.waited_s), answer.why_waited])))
     if answer.replica:
         facts.add_row("Replica", ": ".join(filter(None, [answer.replica, answer.why_there])))

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 import anyio
 import anyio.to_thread
@@ -19,10 +23,16 @@ from capq.protocol.channels import (
     endpoints_of,
 )
 from capq.protocol.closing import closing
+from capq.protocol.leadership import broker_id, rivalry
 from capq.protocol.tls import TlsFiles
 
 SEARCH_S = 3.0
 ASK_EVERY_S = 0.1
+RIVALS_S = 1.0
+
+log = logging.getLogger(__name__)
+
+_looks_for_rivals: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 
 async def find_leader(addresses: Sequence[str], tls: TlsFiles) -> Endpoint:
@@ -31,8 +41,47 @@ async def find_leader(addresses: Sequence[str], tls: TlsFiles) -> Endpoint:
         async with anyio.create_task_group() as tasks:
             search = _Search(addresses, tls, tasks)
     if search.leader:
+        if len(search.asked) > 1:
+            look = asyncio.create_task(_look_for_rivals(addresses, tls))  # the session must not wait for it
+            _looks_for_rivals.add(look)
+            look.add_done_callback(_looks_for_rivals.discard)
         return search.leader
     raise BrokerUnavailable("; ".join(search.causes()))
+
+
+async def _look_for_rivals(addresses: Sequence[str], tls: TlsFiles) -> None:
+    """They are asked twice, since a handover may look like two leaders."""
+    if rivalry(await _leaders(addresses, tls)) and (warning := rivalry(await _leaders(addresses, tls))):
+        _warn_once(warning)
+
+
+@lru_cache(maxsize=1)
+def _warn_once(warning: str) -> None:
+    log.warning("%s", warning)
+
+
+async def _leaders(addresses: Sequence[str], tls: TlsFiles) -> dict[str, str]:
+    """Their targets, by their ids."""
+    leaders = {}
+
+    async def resolve(address: str) -> None:
+        with suppress(OSError):
+            for endpoint in await anyio.to_thread.run_sync(endpoints_of, address, abandon_on_cancel=True):
+                tasks.start_soon(ask, endpoint)
+
+    async def ask(endpoint: Endpoint) -> None:
+        with suppress(OSError, grpc.aio.AioRpcError):
+            channel = endpoint.channel(grpc.aio, tls)
+            async with closing(channel):
+                check = channel.unary_unary(HEALTH_CHECK)(WHETHER_IT_LEADS)
+                if await check == SERVING:
+                    leaders[broker_id(await check.trailing_metadata())] = endpoint.target
+
+    with anyio.move_on_after(RIVALS_S):
+        async with anyio.create_task_group() as tasks:
+            for address in addresses:
+                tasks.start_soon(resolve, address)
+    return leaders
 
 
 class _Search:
@@ -42,8 +91,8 @@ class _Search:
         self._tasks = tasks
         self._failures: dict[Endpoint, str] = {}
         self._standbys: set[Endpoint] = set()
-        self._asked = {Endpoint(address, "") for address in addresses}  # a name stands in until it resolves
-        for name in self._asked:
+        self.asked = {Endpoint(address, "") for address in addresses}  # a name stands in until it resolves
+        for name in self.asked:
             tasks.start_soon(self._resolve, name)
 
     def causes(self) -> list[str]:
@@ -52,14 +101,14 @@ class _Search:
                 return f"{endpoint.name} stands by"
             return self._failures.get(endpoint, f"{endpoint.name} does not answer")
 
-        return sorted(set(map(cause, self._asked)))
+        return sorted(set(map(cause, self.asked)))
 
     async def _resolve(self, name: Endpoint) -> None:
         try:
             found = await anyio.to_thread.run_sync(endpoints_of, name.name, abandon_on_cancel=True)
         except OSError as error:
             return self._failed(name, f"cannot connect to {name.name} ({error.strerror})")
-        self._asked = self._asked - {name} | set(found)
+        self.asked = self.asked - {name} | set(found)
         for endpoint in found:
             self._tasks.start_soon(self._keep_asking, endpoint)
         return None
@@ -96,5 +145,5 @@ class _Search:
     def _failed(self, endpoint: Endpoint, cause: str) -> None:
         self._standbys.discard(endpoint)
         self._failures[endpoint] = cause
-        if self._failures.keys() >= self._asked:
+        if self._failures.keys() >= self.asked:
             self._tasks.cancel_scope.cancel()

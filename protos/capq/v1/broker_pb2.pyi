@@ -202,12 +202,18 @@ class GetStatusResponse(google.protobuf.message.Message):
     TENANTS_FIELD_NUMBER: builtins.int
     STANDBY_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
+    LEADER_FIELD_NUMBER: builtins.int
+    ELECTION_TROUBLE_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
     """Frontend workers and clients with a session."""
     standby: builtins.bool
     """This broker takes part in an election and does not lead. It grants nothing, and has no sessions."""
+    leader: builtins.str
+    """From a standby: the HOST:PORT of the broker that leads, as that one names itself. Empty if none is known to."""
+    election_trouble: builtins.str
+    """Why this broker cannot use the election's store; empty while all is well."""
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolStatus]: ...
     @property
@@ -225,9 +231,11 @@ class GetStatusResponse(google.protobuf.message.Message):
         tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
         standby: builtins.bool = ...,
         findings: collections.abc.Iterable[global___Finding] | None = ...,
+        leader: builtins.str = ...,
+        election_trouble: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_sessions", b"_sessions", "sessions", b"sessions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "findings", b"findings", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "leader", b"leader", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
@@ -670,12 +678,15 @@ class Sample(google.protobuf.message.Message):
     WAITING_FIELD_NUMBER: builtins.int
     CAPACITY_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
+    LONGEST_WAIT_S_FIELD_NUMBER: builtins.int
     age_s: builtins.float
     """How long ago it was taken."""
     in_flight: builtins.int
     waiting: builtins.int
     capacity: builtins.int
     """Of the replicas that were up."""
+    longest_wait_s: builtins.float
+    """How long the oldest waiter had waited."""
     @property
     def recent(self) -> global___Activity:
         """The 10 seconds before it."""
@@ -688,9 +699,10 @@ class Sample(google.protobuf.message.Message):
         waiting: builtins.int | None = ...,
         capacity: builtins.int | None = ...,
         recent: global___Activity | None = ...,
+        longest_wait_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "capacity", b"capacity", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "age_s", b"age_s", "capacity", b"capacity", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "age_s", b"age_s", "capacity", b"capacity", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "recent", b"recent", "waiting", b"waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -944,6 +956,7 @@ class RequestSummary(google.protobuf.message.Message):
     OUTCOME_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
     RAN_S_FIELD_NUMBER: builtins.int
+    RETRIED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """This and other text from callers is cut at 256 characters."""
     pool: builtins.str
@@ -969,6 +982,8 @@ class RequestSummary(google.protobuf.message.Message):
     """Why it was refused."""
     ran_s: builtins.float
     """How long it has held its token, or held it."""
+    retried: builtins.bool
+    """Its frontend made another attempt after this one."""
     def __init__(
         self,
         *,
@@ -987,9 +1002,10 @@ class RequestSummary(google.protobuf.message.Message):
         outcome: capq.v1.session_pb2.Outcome.ValueType = ...,
         refusal: builtins.str = ...,
         ran_s: builtins.float | None = ...,
+        retried: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "first_token_s", b"first_token_s", "ran_s", b"ran_s", "waited_s", b"waited_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "first_token_s", b"first_token_s", "frontend", b"frontend", "model", b"model", "outcome", b"outcome", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "state", b"state", "tenant", b"tenant", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "first_token_s", b"first_token_s", "frontend", b"frontend", "model", b"model", "outcome", b"outcome", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "retried", b"retried", "state", b"state", "tenant", b"tenant", "waited_s", b"waited_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_age_s", b"_age_s"]) -> typing.Literal["age_s"] | None: ...
     @typing.overload
@@ -1076,6 +1092,8 @@ class ExplainResponse(google.protobuf.message.Message):
     WHY_THERE_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    EARLIER_ATTEMPTS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     pool: builtins.str
     state: builtins.str
@@ -1090,9 +1108,15 @@ class ExplainResponse(google.protobuf.message.Message):
     why_there: builtins.str
     prompt_tokens: builtins.int
     """Estimated from the length of the text."""
+    outcome: capq.v1.session_pb2.Outcome.ValueType
+    """Of a finished request."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
         """The chosen replica first, then the runners-up."""
+
+    @property
+    def earlier_attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestSummary]:
+        """Of a retried request, oldest first. The other fields are about its last attempt."""
 
     def __init__(
         self,
@@ -1107,8 +1131,10 @@ class ExplainResponse(google.protobuf.message.Message):
         why_there: builtins.str = ...,
         candidates: collections.abc.Iterable[global___Candidate] | None = ...,
         prompt_tokens: builtins.int = ...,
+        outcome: capq.v1.session_pb2.Outcome.ValueType = ...,
+        earlier_attempts: collections.abc.Iterable[global___RequestSummary] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "place_in_queue", b"place_in_queue", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "request_id", b"request_id", "state", b"state", "waited_s", b"waited_s", "why_there", b"why_there", "why_waited", b"why_waited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "earlier_attempts", b"earlier_attempts", "outcome", b"outcome", "place_in_queue", b"place_in_queue", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "request_id", b"request_id", "state", b"state", "waited_s", b"waited_s", "why_there", b"why_there", "why_waited", b"why_waited"]) -> None: ...
 
 global___ExplainResponse = ExplainResponse
 

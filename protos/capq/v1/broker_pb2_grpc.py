@@ -217,7 +217,8 @@ class BrokerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Explain(self, request, context):
-        """Why a recent request waited, and why it went where it did.
+        """Why a recent request waited, and why it went where it did. For an id that it does not know, a leader
+        answers NOT_FOUND, and a standby UNAVAILABLE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -100,7 +100,9 @@ class BrokerServiceStub:
         capq.v1.broker_pb2.ExplainRequest,
         capq.v1.broker_pb2.ExplainResponse,
     ]
-    """Why a recent request waited, and why it went where it did."""
+    """Why a recent request waited, and why it went where it did. For an id that it does not know, a leader
+    answers NOT_FOUND, and a standby UNAVAILABLE.
+    """
 
     SetReplica: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.SetReplicaRequest,
@@ -219,7 +221,9 @@ class BrokerServiceAsyncStub:
         capq.v1.broker_pb2.ExplainRequest,
         capq.v1.broker_pb2.ExplainResponse,
     ]
-    """Why a recent request waited, and why it went where it did."""
+    """Why a recent request waited, and why it went where it did. For an id that it does not know, a leader
+    answers NOT_FOUND, and a standby UNAVAILABLE.
+    """
 
     SetReplica: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.SetReplicaRequest,
@@ -362,7 +366,9 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         request: capq.v1.broker_pb2.ExplainRequest,
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.ExplainResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ExplainResponse]]:
-        """Why a recent request waited, and why it went where it did."""
+        """Why a recent request waited, and why it went where it did. For an id that it does not know, a leader
+        answers NOT_FOUND, and a standby UNAVAILABLE.
+        """
 
     @abc.abstractmethod
     def SetReplica(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import secrets
 import socket
 from collections.abc import Callable
@@ -17,10 +16,12 @@ from capq.broker.election.changes import StoredChanges
 from capq.broker.election.etcd import EtcdStore
 from capq.broker.election.kubernetes import KubernetesStore
 from capq.broker.election.record import Unreadable
+from capq.broker.election.standing import Standing
 from capq.broker.election.store import Store, StoreError
 from capq.broker.overlay import Overlay
 from capq.config.broker import BrokerConfig
 from capq.config.election import venue
+from capq.protocol.addresses import join
 
 # As parts of the lease. A renewal that gets no answer leaves time for another before the core stands by.
 RENEW_EVERY = 1 / 4
@@ -36,10 +37,15 @@ log = logging.getLogger(__name__)
 
 def open_store(settings: BrokerConfig) -> Store:
     where, lease_s = venue(settings.elect or ""), int(settings.elect_lease)
-    identity = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
+    identity = f"{_own_address(settings)}/{secrets.token_hex(6)}"
     if where.kind == "etcd":
         return EtcdStore(where, settings.etcd, identity, lease_s, CALL_TIMEOUT * lease_s)
     return KubernetesStore(where, identity, lease_s, CALL_TIMEOUT * lease_s)
+
+
+def _own_address(settings: BrokerConfig) -> str:
+    host = settings.host or "127.0.0.1"
+    return join(socket.gethostname() if host in ("0.0.0.0", "::") else host, settings.port)
 
 
 class Elector:
@@ -50,12 +56,14 @@ class Elector:
         overlay: Overlay,
         apply_overlay: Callable[[], object],
         flush: Callable[[], None],
+        standing: Standing,
     ) -> None:
         self._store = open_store(settings)
         self.changes = StoredChanges(self._store, overlay, lambda: core.leads(monotonic()), apply_overlay)
         self._lease_s = settings.elect_lease
         self._core = core
         self._flush = flush
+        self._standing = standing
         self._is_resigning = False
         self._other_leader = ""
         self._troubles: set[str] = set()
@@ -92,10 +100,12 @@ class Elector:
         try:
             await self._claim()
         except StoreError as error:
+            self._standing.leader, self._standing.trouble = "", str(error)
             if str(error) not in self._troubles and len(self._troubles) < MOST_CAUSES_LOGGED:
                 self._troubles.add(str(error))
                 log.warning("The election cannot be held: %s", error)
             return SYNC_S if self._core.is_standby else POLL_S
+        self._standing.trouble = ""
         if self._troubles:
             self._troubles.clear()
             log.info("The election's store answers again")
@@ -104,6 +114,7 @@ class Elector:
     async def _claim(self) -> None:
         core, sent_at = self._core, monotonic()
         holder = await self._store.claim()
+        self._standing.leader = "" if holder.is_us else holder.name[:300].partition("/")[0]
         if holder.is_us:
             if not core.leads(monotonic()):
                 await self._take_over()

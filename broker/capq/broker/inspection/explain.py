@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from capq.broker.core.broker import Broker
 from capq.broker.core.ledger import Lease
 from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.plan import Hold, Option, Plan
-from capq.v1 import broker_pb2
+from capq.v1 import broker_pb2, session_pb2
 
 NOTICEABLE_WAIT_S = 0.001
 NOMINAL_WORK_S = 1e-5  # costs are shown at this speed until one is learned; their order does not depend on it
@@ -35,7 +37,12 @@ def explain(broker: Broker, lease: Lease, now: float) -> broker_pb2.ExplainRespo
         why_there=_why_there(lease, plan),
         candidates=[_candidate(option, estimates) for option in plan.options],
         prompt_tokens=tokens_in(plan.size, estimates),
+        outcome=outcome_of(lease),
     )
+
+
+def outcome_of(lease: Lease) -> session_pb2.Outcome.ValueType:
+    return cast("session_pb2.Outcome.ValueType", lease.release.outcome.value if lease.release else 0)
 
 
 def _why_waited(broker: Broker, lease: Lease, plan: Plan, waited_s: float) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from statistics import median_low
 
+from capq.broker.core.timings import BOUNDS_S
 from capq.v1 import broker_pb2 as pb
 from capq.v1 import session_pb2
 
@@ -25,9 +26,9 @@ _LOST = {session_pb2.REPLICA_STATE_DOWN: "down", session_pb2.REPLICA_STATE_EJECT
 
 
 def findings(status: pb.GetStatusResponse) -> list[pb.Finding]:
-    if status.standby:
-        return []  # it sees no requests
     pools = status.pools
+    if status.standby:  # it probes and discovers, but sees no requests
+        return _gravest(each for pool in pools for each in _replicas(pool))
     rate_limited = sum(tenant.recent.refusals for tenant in status.tenants)
     found = [
         *_gravest(each for pool in pools for each in _replicas(pool)),
@@ -61,7 +62,9 @@ def _queue(pool: pb.PoolStatus, rate_limited: int, recovering: bool) -> Iterator
         why = "The broker has just started." if recovering else _why_they_wait(pool)
         yield finding(f" has {pool.waiting:,} waiting, for up to {pool.longest_wait_s:.1f} s. {why}")
     elif recent.queue_wait_p95_s > LONG_WAIT_S:
-        yield finding(f" had waits of {recent.queue_wait_p95_s:.1f} s (p95) {_span(recent)}.")
+        # The estimate may be longer than any request waited. The start of its bucket is certain.
+        at_least_s = max(bound for bound in BOUNDS_S if bound < recent.queue_wait_p95_s)
+        yield finding(f" had waits of over {at_least_s:g} s (p95) {_span(recent)}.")
 
 
 def _why_they_wait(pool: pb.PoolStatus) -> str:

@@ -14,13 +14,13 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from capq.broker.core.broker import Broker
 from capq.broker.core.ledger import Lease, Session
-from capq.broker.inspection.explain import tokens_in
+from capq.broker.inspection.explain import outcome_of, tokens_in
+from capq.protocol.messages import Outcome
 from capq.v1 import broker_pb2 as pb
-from capq.v1 import session_pb2
 
 USUAL_PAGE = 100
 LARGEST_PAGE = 1000
@@ -78,6 +78,20 @@ def ended(core: Broker) -> list[Lease]:
     return [lease for lease in reversed(core.dispatcher.recent) if lease.state not in _OPEN]
 
 
+def attempts_before(core: Broker) -> dict[Lease, Lease]:
+    """For each recent retry, the attempt before it. Callers may reuse an id, so that alone does not tell."""
+    before: dict[Lease, Lease] = {}
+    unmatched: dict[tuple[Session, str], Lease] = {}
+    for lease in reversed(core.dispatcher.recent):
+        if unmatched or lease.acquire.is_retry:
+            key = lease.session, lease.acquire.request_id
+            if key in unmatched and lease.release and lease.release.outcome is not Outcome.SERVED:
+                before[unmatched.pop(key)] = lease
+            if lease.acquire.is_retry:
+                unmatched[key] = lease
+    return before
+
+
 def matching(core: Broker, leases: list[Lease], wanted: pb.RequestFilter) -> list[Lease]:
     if url := wanted.replica:
         replica = core.fleet.find(url)
@@ -103,7 +117,7 @@ def page_of_leases(leases: list[Lease], paging: Paging, *, newest_first: bool) -
     return paging.cut(sorted(near, key=_lease_key, reverse=newest_first), _lease_key)
 
 
-def summary(lease: Lease, now: float) -> pb.RequestSummary:
+def summary(lease: Lease, now: float, *, retried: bool) -> pb.RequestSummary:
     acquire, plan, release = lease.acquire, lease.plan, lease.release
     if release and release.prompt_tokens:
         prompt_tokens, cached_tokens = release.prompt_tokens, release.cached_tokens
@@ -125,7 +139,8 @@ def summary(lease: Lease, now: float) -> pb.RequestSummary:
         first_token_s=lease.first_token_s or None,
         prompt_tokens=prompt_tokens,
         cached_tokens=cached_tokens,
-        outcome=cast("session_pb2.Outcome.ValueType", release.outcome.value if release else 0),
+        outcome=outcome_of(lease),
+        retried=retried,
         ran_s=(lease.ended_at or now) - lease.wait_ended_at if lease.replica else None,
         refusal=lease.refusal[:LONGEST_TEXT],
     )

@@ -12,6 +12,7 @@ import anyio
 
 from capq.broker.core.broker import Broker
 from capq.broker.core.pool import Pool
+from capq.broker.election.standing import Standing
 from capq.broker.inspection.activity import Reading, Tally, of_fleet
 from capq.broker.inspection.findings import findings
 from capq.broker.inspection.status import capacity_up, status
@@ -30,6 +31,7 @@ class _Point(NamedTuple):
     in_flight: int
     waiting: int
     capacity: int
+    longest_wait_s: float
     change: Tally
 
 
@@ -43,6 +45,7 @@ class Observer:
     def __init__(self, core: Broker, clock: Callable[[], float] = monotonic) -> None:
         self.core = core
         self.now = clock
+        self.standing = Standing()
         self._readings = deque([Reading(core, clock())], maxlen=RECENT_SAMPLES)
         self._samples: deque[_Sample] = deque(maxlen=KEPT_SAMPLES)
         self._shared: tuple[float, pb.WatchStatusResponse] | None = None
@@ -62,12 +65,15 @@ class Observer:
         core, readings = self.core, self._readings
         reading, old = Reading(core, self.now()), readings[-min(SMOOTHING_SAMPLES, len(readings))]
         changes, pools = reading.since(old), core.fleet.pools.values()
+        waits = {pool: pool.longest_wait_s(reading.at) for pool in pools}
         points = {
-            pool.name: _Point(*_load([pool]), capacity_up(pool.replicas), changes[pool])
+            pool.name: _Point(*_load([pool]), capacity_up(pool.replicas), waits[pool], changes[pool])
             for pool in islice(pools, MOST_POOLS_SAMPLED)
         }
         capacity = capacity_up(core.fleet.replicas.values())
-        points[WHOLE_FLEET] = _Point(*_load(pools), capacity, of_fleet(changes))
+        points[WHOLE_FLEET] = _Point(
+            *_load(pools), capacity, max(waits.values(), default=0.0), of_fleet(changes)
+        )
         readings.append(reading)
         self._samples.append(_Sample(reading.at, reading.at - old.at, points))
 
@@ -78,12 +84,14 @@ class Observer:
                 sample = answer.samples.add(
                     age_s=now - at, in_flight=point.in_flight, waiting=point.waiting, capacity=point.capacity
                 )
+                sample.longest_wait_s = point.longest_wait_s
                 point.change.describe(sample.recent, span_s)
         return answer
 
     def status(self) -> pb.GetStatusResponse:
         core, now, old = self.core, self.now(), self._readings[0]
         answer = status(core, Reading(core, now).since(old), now - old.at, now)
+        answer.leader, answer.election_trouble = self.standing.leader, self.standing.trouble
         answer.findings.extend(findings(answer))
         return answer
 

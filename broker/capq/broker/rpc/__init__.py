@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import grpc
 
+from capq.broker.election.standing import Standing
 from capq.protocol.channels import STANDING_BY
+from capq.protocol.leadership import who_leads
 
 
 class RpcError(Exception):
@@ -15,5 +17,7 @@ class RpcError(Exception):
         self.code = code
 
 
-def standing_by() -> RpcError:
-    return RpcError(grpc.StatusCode.UNAVAILABLE, STANDING_BY)
+def standing_by(standing: Standing) -> RpcError:
+    return RpcError(
+        grpc.StatusCode.UNAVAILABLE, f"{STANDING_BY}; {who_leads(standing.leader, standing.trouble)}"
+    )

@@ -15,7 +15,7 @@ from capq.broker.core.ledger import Lease
 from capq.broker.inspection import listings
 from capq.broker.inspection.explain import explain
 from capq.broker.inspection.observer import WHOLE_FLEET, Observer
-from capq.broker.rpc import RpcError
+from capq.broker.rpc import RpcError, standing_by
 from capq.v1 import broker_pb2 as pb
 
 MOST_WATCHERS = 100
@@ -76,9 +76,19 @@ class InspectionMethods:
         last_attempt_first = reversed(core.dispatcher.recent)
         for lease in chain(listings.waiters(core), listings.holders(core), last_attempt_first):
             if wanted and lease.acquire.request_id == wanted:
-                return explain(core, lease, self._observer.now())
+                return self._explain(lease)
+        if core.is_standby:
+            raise standing_by(self._observer.standing)
         cause = f"no open request, and none of the last {RECENT_LEASES:,}, has the id {wanted[:200]!r}"
         raise RpcError(StatusCode.NOT_FOUND, f"{cause}; it is the `x-request-id` header of the answer")
+
+    def _explain(self, lease: Lease) -> pb.ExplainResponse:
+        core, now = self._observer.core, self._observer.now()
+        answer, before = explain(core, lease, now), listings.attempts_before(core)
+        while lease in before:
+            lease = before[lease]
+            answer.earlier_attempts.insert(0, listings.summary(lease, now, retried=True))
+        return answer
 
     def _list(
         self, leases: list[Lease], request: _ListRequest, *, newest_first: bool = False
@@ -86,7 +96,9 @@ class InspectionMethods:
         leases, now = listings.matching(self._observer.core, leases, request.filter), self._observer.now()
         with _paging(request) as paging:
             page, token = listings.page_of_leases(leases, paging, newest_first=newest_first)
-        return [listings.summary(lease, now) for lease in page], token, len(leases)
+        has_ended = any(lease.release for lease in page)
+        retried = set(listings.attempts_before(self._observer.core).values() if has_ended else ())
+        return [listings.summary(lease, now, retried=lease in retried) for lease in page], token, len(leases)
 
 
 @contextmanager

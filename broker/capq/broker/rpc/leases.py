@@ -44,7 +44,7 @@ class LeaseMethods:
         if isinstance(answer, Refusal):
             raise RpcError(_CODES.get(answer.reason, StatusCode.INVALID_ARGUMENT), answer.message)
         if self._core.is_standby:
-            raise standing_by()
+            raise standing_by(self._runtime.observer.standing)
         if not isinstance(answer, Grant):
             raise RpcError(StatusCode.ABORTED, "the lease was released while it waited")
         waited_s = monotonic() - asked_at

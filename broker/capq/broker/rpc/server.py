@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -19,7 +20,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from capq.broker.access import Role, role_of
-from capq.broker.core.broker import Broker
 from capq.broker.rpc import RpcError, standing_by
 from capq.broker.rpc.administration import AdministrationMethods
 from capq.broker.rpc.inspection import InspectionMethods
@@ -30,12 +30,23 @@ from capq.broker.runtime import Runtime
 from capq.config.broker import BrokerConfig
 from capq.protocol.addresses import join
 from capq.protocol.channels import SERVER_OPTIONS, SERVICE
+from capq.protocol.leadership import BROKER_ID
 from capq.protocol.tls import TlsFiles
 from capq.v1 import broker_pb2
 
 STOP_S = 0.5
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class _Health(health.aio.HealthServicer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._trailers = ((BROKER_ID, secrets.token_hex(8)),)
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        context.set_trailing_metadata(self._trailers)
+        return await super().Check(request, context)
 
 
 @asynccontextmanager
@@ -56,7 +67,7 @@ async def grpc_server(
         RegistrationMethods(runtime.discovery),
     )
     handlers = {
-        method.name: _handler(method, getattr(group, method.name), settings, runtime.core)
+        method.name: _handler(method, getattr(group, method.name), settings, runtime)
         for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods
         for group in groups
         if hasattr(group, method.name)
@@ -64,7 +75,7 @@ async def grpc_server(
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)], options=SERVER_OPTIONS
     )
-    checks = health.aio.HealthServicer()
+    checks = _Health()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
@@ -98,7 +109,10 @@ async def _report_role(runtime: Runtime, checks: health.aio.HealthServicer) -> N
 
 
 def _handler(
-    method: MethodDescriptor, behaviour: Callable[..., Awaitable[Any]], settings: BrokerConfig, core: Broker
+    method: MethodDescriptor,
+    behaviour: Callable[..., Awaitable[Any]],
+    settings: BrokerConfig,
+    runtime: Runtime,
 ) -> grpc.RpcMethodHandler[Any, Any]:
     """A method that streams its answers gets the context too, and writes them there."""
     needed = Role.READER if hasattr(InspectionMethods, method.name) else Role.OPERATOR
@@ -106,12 +120,12 @@ def _handler(
     async def call(request: Any, context: Context) -> Any:
         try:
             _check_role(context, settings, needed)
-            if needed is Role.OPERATOR and not core.leads(monotonic()):
+            if needed is Role.OPERATOR and not runtime.core.leads(monotonic()):
                 if hasattr(RegistrationMethods, method.name):
                     # Noted, for when it leads. Still refused, so that the caller goes on to the leader.
                     with suppress(RpcError):
                         await behaviour(request)
-                raise standing_by()
+                raise standing_by(runtime.observer.standing)
             return await (behaviour(request, context) if method.server_streaming else behaviour(request))
         except RpcError as error:
             await context.abort(error.code, str(error))

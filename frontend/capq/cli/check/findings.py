@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from capq.broker.core.ledger import Replica
 from capq.broker.core.pool import Pool
-from capq.cli.check.survey import Socket, Survey
+from capq.cli.check.survey import Socket, Survey, is_loading
 from capq.cli.preflight import broker_lacks, frontend_obstacles, open_doors
 from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
@@ -71,6 +71,8 @@ def on_this_host(config: Config) -> Iterator[Finding]:
 
 
 def in_fleet(survey: Survey) -> Iterator[Finding]:
+    if survey.election_failure:
+        yield Finding("error", f"the election cannot be held: {survey.election_failure}")
     for name, pool in survey.fleet.pools.items():
         discovery = pool.settings.discovery
         if name in survey.discovery_failures:
@@ -89,7 +91,8 @@ def in_fleet(survey: Survey) -> Iterator[Finding]:
 def _about_replica(replica: Replica) -> Iterator[Finding]:
     health, facts = replica.health, replica.facts
     if not health.passing:
-        yield Finding("warning" if replica.drained else "error", health.detail)
+        hint = "; it may still be loading its model" if is_loading(replica) else ""
+        yield Finding("warning" if replica.drained else "error", health.detail + hint)
     elif health.refuses_key:
         if {"authorization", "x-api-key"}.isdisjoint(replica.access.headers):
             yield Finding("warning", "it wants a key; set `api_key`, or capq cannot read its models")

@@ -10,7 +10,7 @@ import click
 from capq.broker.core.ledger import Replica
 from capq.broker.core.pool import Pool
 from capq.cli.check import findings
-from capq.cli.check.survey import survey
+from capq.cli.check.survey import LOADING_S, survey
 from capq.config.document import ConfigError
 from capq.config.sources import Sources
 
@@ -28,7 +28,7 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
         raise click.UsageError("Name a file, as in `capq check --config capq.yaml`, or some replicas' URLs.")
     found = list(findings.in_settings(config))
     if not offline:
-        seen = anyio.run(survey, config)
+        seen = anyio.run(survey, config, _say_loading)
         for pool in seen.fleet.pools.values():
             click.echo(_table(pool))
         found += [*findings.on_this_host(config), *findings.in_fleet(seen)]
@@ -39,6 +39,11 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
     pools = _count(len(config.pools), "pool")
     click.echo(f"The settings are valid, with {pools}. Found {summary or 'nothing wrong'}.")
     return not (found if strict else counts["error"])
+
+
+def _say_loading(replicas: list[Replica]) -> None:
+    names = findings.some(replica.url for replica in replicas)
+    click.echo(f"Waiting up to {LOADING_S} s for {names}: a 503 may mean that a model is loading.", err=True)
 
 
 def _table(pool: Pool) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -16,11 +17,15 @@ from capq.broker.core.ledger import Replica
 from capq.broker.core.placement import Placement
 from capq.broker.discovery import answers
 from capq.broker.discovery.source import DiscoveryError, Found
+from capq.broker.election.elector import open_store
+from capq.broker.election.store import StoreError
 from capq.broker.overlay import Overlay
 from capq.config.schema import Config
 from capq.protocol.addresses import DEFAULT_PORTS
 
 DISCOVERY_S = 30
+ELECTION_S = 30
+LOADING_S = 30
 LOOKUP_S = 5
 POLL_S = 0.02
 
@@ -31,20 +36,42 @@ Socket = tuple[str, int, str]  # an IP address, a port and a base path
 class Survey:
     fleet: Fleet
     discovery_failures: dict[str, str] = field(default_factory=dict)  # by pool
+    election_failure: str = ""
     sockets: dict[Replica, set[Socket]] = field(default_factory=dict)
 
 
-async def survey(config: Config) -> Survey:
+async def survey(config: Config, on_loading: Callable[[list[Replica]], None]) -> Survey:
     found, overlay = Survey(Fleet(Placement(config.broker.index_memory))), Overlay(config)
     async with anyio.create_task_group() as tasks:
+        if config.broker.elect:
+            tasks.start_soon(_read_store, config, found)
         for name in config.pools:
             tasks.start_soon(_discover, name, overlay, found)
     found.fleet.configure(overlay.pools(), monotonic())
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(_probe, found.fleet)
+        tasks.start_soon(_probe, found.fleet, on_loading)
         for replica in found.fleet.replicas.values():
             tasks.start_soon(_look_up, replica, found)
     return found
+
+
+def is_loading(replica: Replica) -> bool:
+    """llama.cpp and SGLang answer so until their model is ready."""
+    return not replica.health.passing and replica.health.detail.endswith("answered 503")
+
+
+async def _read_store(config: Config, into: Survey) -> None:
+    """It claims nothing, and writes nothing."""
+    store = open_store(config.broker)
+    try:
+        with anyio.fail_after(ELECTION_S):
+            await store.read()
+    except StoreError as error:
+        into.election_failure = str(error)
+    except TimeoutError:
+        into.election_failure = f"its store gave no answer in {ELECTION_S} s"
+    finally:
+        await store.close()
 
 
 async def _discover(name: str, overlay: Overlay, into: Survey) -> None:
@@ -62,13 +89,18 @@ async def _discover(name: str, overlay: Overlay, into: Survey) -> None:
     overlay.set_discovered(name, replicas, is_settled=True)
 
 
-async def _probe(fleet: Fleet) -> None:
-    """Until each replica has a verdict, which the pool's health timeout bounds."""
+async def _probe(fleet: Fleet, on_loading: Callable[[list[Replica]], None]) -> None:
+    """Until each replica has a verdict, which the pool's health timeout bounds, and then while any loads."""
     probes.log.setLevel(logging.ERROR)  # the report says it
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(probes.Probes(fleet, lambda: None).run)
         while any(replica.health.passing is None for replica in fleet.replicas.values()):
             await anyio.sleep(POLL_S)
+        if loading := list(filter(is_loading, fleet.replicas.values())):
+            on_loading(loading)
+            with anyio.move_on_after(LOADING_S):
+                while any(map(is_loading, loading)):
+                    await anyio.sleep(POLL_S)
         tasks.cancel_scope.cancel()
 
 

@@ -9,10 +9,12 @@ const SHORTEST_AXIS_S = 0.01;
 const use = (sample) => (sample.capacity ? sample.in_flight / sample.capacity : null);
 const timings = (name) => [
   { name: "mean", tone: "blue", value: (sample) => sample.recent[`${name}_mean_s`] },
-  { name: "p95", tone: "violet", value: (sample) => sample.recent[`${name}_p95_s`] },
+  { name: "~p95", tone: "violet", value: (sample) => sample.recent[`${name}_p95_s`] },
 ];
+// The others count a wait only once it ends in a grant.
+const OLDEST = { name: "oldest", tone: "warning", value: (sample) => (sample.waiting ? sample.longest_wait_s : null) };
 const CHARTS = [
-  { title: "Queue wait", format: seconds, lines: timings("queue_wait"), empty: "No grants" },
+  { title: "Queue wait", format: seconds, lines: [...timings("queue_wait"), OLDEST], empty: "No grants" },
   { title: "Time to first token", format: seconds, lines: timings("first_token"), empty: "No streamed answers" },
   {
     title: "Slot use",

@@ -1,6 +1,7 @@
 // The dialog that says why a request waited, and why it went where it did.
 
 import { count, element, fillTable, seconds } from "./elements.js";
+import { fateOf } from "./tables.js";
 
 const term = (title, key, hint) => ({ title, hint, kind: "number", cell: (candidate) => seconds(candidate[key]) });
 const CANDIDATE_COLUMNS = [
@@ -24,6 +25,8 @@ export function showExplanation(answer) {
     Pool: answer.pool,
     Prompt: answer.prompt_tokens && `about ${count(answer.prompt_tokens)} tokens`,
     State: answer.state + (answer.place_in_queue ? `, number ${count(answer.place_in_queue)} in the queue` : ""),
+    Outcome: answer.state === "finished" && fateOf(answer),
+    "Retried after": answer.earlier_attempts.map((each) => because(each.replica, fateOf(each))).join("; "),
     Cause: isRefused && answer.why_waited,
     Waited: because(seconds(answer.waited_s), !isRefused && answer.why_waited),
     Replica: because(answer.replica, answer.why_there),

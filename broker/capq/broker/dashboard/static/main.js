@@ -52,8 +52,11 @@ async function ask() {
 
 function show({ status, pool, samples, requests, frontends }) {
   answeredAt = new Date();
-  if (status.standby) {
-    showLink("warning", "Standby", "This broker is a standby and sees no requests. Open the leader's dashboard.");
+  if (status.standby && status.election_trouble) {
+    showLink("severe", "No election", `This broker is a standby; the election cannot be held: ${status.election_trouble}`);
+  } else if (status.standby) {
+    const who = status.leader ? `${status.leader} leads: open that broker's dashboard` : "No broker leads yet";
+    showLink("warning", "Standby", `This broker is a standby and sees no requests. ${who}.`);
   } else if (status.recovering) {
     showLink("warning", "Starting", "The broker has just started, and grants nothing for a few seconds.");
   } else {
@@ -110,7 +113,7 @@ function showLink(tone, word, notice) {
   update(byId("link"), [word]);
   Object.assign(byId("notice"), { className: tone, hidden: !notice });
   update(byId("notice"), [notice]);
-  document.querySelector("main").classList.toggle("stale", tone === "severe");
+  document.querySelector("main").classList.toggle("stale", word === "Away");
   document.title = notice ? `capq: ${word.toLowerCase()}` : "capq";
 }
 

@@ -77,7 +77,7 @@ const TENANT_COLUMNS = [
 
 const REQUEST_COLUMNS = [
   { title: "Request", cell: (request) => element("button", { class: "name" }, request.request_id || NONE) },
-  { title: "State", cell: (request) => badge(REQUEST_TONES[fateOf(request)] ?? "severe", fateOf(request)) },
+  { title: "State", cell: fateBadge },
   { title: "Age", kind: "number wide", cell: (request) => seconds(request.age_s) },
   { title: "Waited", kind: "number", cell: (request) => seconds(request.waited_s) },
   { title: "First token", kind: "number wide", hint: "From the grant", cell: (r) => seconds(r.first_token_s) },
@@ -114,7 +114,12 @@ function notes({ detail, limit, capacity, engine, models }) {
   return [engine, listed.join(", ")].filter(Boolean).join(": ");
 }
 
-function fateOf({ state, outcome }) {
+function fateBadge(request) {
+  const fate = fateOf(request);
+  return request.retried ? badge("warning", `${fate}, retried`) : badge(REQUEST_TONES[fate] ?? "severe", fate);
+}
+
+export function fateOf({ state, outcome }) {
   if (state !== "finished") return state;
   return outcome === "OUTCOME_UNSPECIFIED" ? "ended" : outcome.replace("OUTCOME_", "").toLowerCase();
 }

@@ -12,15 +12,15 @@ from capq.broker.core.ledger import EngineFacts, Link
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
-from capq.protocol.messages import HASH_BYTES, Grant, Recall, Shares, SharesHeld
+from capq.protocol.messages import HASH_BYTES, Grant, Shares, SharesHeld
 
 SMALL, LARGE = Size(8, 1, 100), Size(1000, 100, 10_000)
 CASES = {
     "default": (SMALL, LARGE),
-    "10 and 1,000 tenants": (replace(SMALL, tenants=10), replace(LARGE, tenants=1000)),
-    "3 zones": (replace(SMALL, zones=3), replace(LARGE, zones=3)),
+    "tenants and zones": (replace(SMALL, tenants=10, zones=3), replace(LARGE, tenants=1000, zones=3)),
 }
-TIMED_GRANTS = 8000
+HALF_FULL = Size(60, 6, -30 * CAPACITY, zones=3)
+TIMED_GRANTS = 4000
 TIMER_S, BEAT_S = 0.001, 0.5
 FACTS = EngineFacts(kv_tokens=450_000, models={MODEL: "{}"})
 
@@ -80,8 +80,8 @@ class Run:
 
 
 def timed(size):
-    """Returns the run, its CPU for each grant, and a description. It first replaces what it started with."""
-    run = Run(size).serve(max(2000, size.open_requests))
+    """Returns the run, its CPU for each grant, and a description. The first queue is served untimed."""
+    run = Run(size).serve(max(1000, size.waiters + size.replicas * CAPACITY // 2))
     traffic, pool = run.traffic, run.broker.fleet.pools[POOL]
     run.cpu_s = run.local_grants = traffic.grants = traffic.prompt_bytes = traffic.cached_bytes = 0
     run.serve(TIMED_GRANTS)
@@ -93,12 +93,12 @@ def timed(size):
 
 def full_collection_s(run):
     """With the index at its budget, and the fleet and the queue full."""
-    tree, urls = run.broker.placement.index.tree, list(run.zones)
-    before = -1
+    placement, replicas = run.broker.placement, list(run.broker.fleet.replicas.values())
+    tree, before = placement.index.tree, -1
     while tree.memory > before * 1.001:
         before = tree.memory
-        for url in urls * 5:
-            run.tell(0, Recall(run.traffic.acquire(run.traffic.new_chat()), url))
+        for replica in replicas * 5:
+            placement.recall(run.traffic.acquire(run.traffic.new_chat()), replica, 0, run.now)
     run.traffic = None  # its objects are not the broker's
     gc.collect()
     start = time.process_time()
@@ -109,7 +109,7 @@ def full_collection_s(run):
 def bytes_per_block():
     """What emptying every cache frees, over the blocks that went."""
     tracemalloc.start()
-    run = Run(SMALL).serve(2000)
+    run = Run(SMALL).serve(1000)
     index = run.broker.placement.index
     blocks, traced, counted = _blocks(index.tree._tops), tracemalloc.get_traced_memory()[0], index.tree.memory
     for replica in list(index):
@@ -132,9 +132,9 @@ def main():
         for size in sizes:
             run, cpu_s, notes = timed(size)
             cpus_s.append(cpu_s)
-            print(f"  {name:21}{size.replicas:6,} replicas {cpu_s * 1e6:5.0f} µs  {notes}", flush=True)
+            figures = f"{cpu_s * 1e6:5.0f} µs {1 / cpu_s:6,.0f} a second"
+            print(f"  {name:21}{size.replicas:6,} replicas {figures} {notes}", flush=True)
         print(f"  {name:21} large over small {cpus_s[1] / cpus_s[0]:.2f}", flush=True)
     print(f"A full garbage collection, with a full index: {full_collection_s(run) * 1e3:.0f} ms", flush=True)
-    print(
-        "Bytes for each cached block: {:.0f} allocated, {:.0f} counted".format(*bytes_per_block()), flush=True
-    )
+    print("Bytes for each cached block: {:.0f} allocated, {:.0f} counted".format(*bytes_per_block()))
+    print(f"60 replicas in 3 zones, half full: {timed(HALF_FULL)[2].strip()}", flush=True)

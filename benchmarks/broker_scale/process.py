@@ -26,9 +26,10 @@ from capq.protocol.messages import Ack, Beat, Grant, Hello, Refusal, Shares, Sha
 from capq.protocol.outbox import Outbox
 from capq.protocol.wakeups import keep_up_with_grpc
 
-SLOWDOWN = 8  # of the engines, so that two cores can run the broker and all its frontends
+SLOWDOWN = 3  # of the engines, so that two cores can run the broker and all its frontends
+FLAT_OUT = 0.2  # the same, for 8,000 requests a second
 REPLACED = 100  # replicas, by the reload
-SETTINGS = DEFAULT_TIMERS | {"broker.index_memory": "24MiB"}  # so that it evicts from the start
+SETTINGS = DEFAULT_TIMERS | {"broker.index_memory": "16MiB"}  # so that it evicts from the start
 WATCH_BEAT_S, PATIENCE_S = 0.01, 60
 MODELS = json.dumps({"data": [{"id": MODEL, "owned_by": "vllm"}]}).encode()
 METRICS = b'vllm:cache_config_info{num_gpu_blocks="28125",block_size="16"} 1\n'
@@ -194,17 +195,20 @@ class Trial:
         async with self.phase("start, to a full fleet"):
             await self.connect_all()
             await until(lambda: traffic.grants >= LARGE.replicas * CAPACITY)
-        async with self.phase("the first turns end"):
-            await asyncio.sleep(8)
         async with self.phase("steady traffic, probes and eviction"):
-            await asyncio.sleep(8)
+            await asyncio.sleep(10)
         async with self.phase("status, listings and metrics"):
             await self.inspect()
         async with self.phase(f"a reload replaces {REPLACED} replicas"):
             self.configure(self.urls[REPLACED:])
             self.broker.process.signal(signal.SIGHUP)
-            await self.broker.process.until_logged(f"{self.urls[-1]} is up")
+            await until(lambda: f"{self.urls[-1]} is up" in self.broker.process.log)
             await asyncio.sleep(1)
+        traffic.slowdown = FLAT_OUT
+        await asyncio.sleep(8)  # until most of the slow answers have ended
+        await self.worst_beat()
+        async with self.phase("more traffic than it can grant"):
+            await asyncio.sleep(5)
         answering.cancel()
         async with self.phase("all frontends reconnect"):
             start = time.monotonic()
@@ -223,7 +227,7 @@ class Trial:
 async def until(condition):
     async with asyncio.timeout(PATIENCE_S):
         while not condition():
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.05)
 
 
 def spawn(function, *arguments):

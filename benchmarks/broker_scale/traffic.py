@@ -24,7 +24,7 @@ from capq.protocol.messages import (
 )
 
 POOL, MODEL = "chat", "model"
-CAPACITY = 16
+CAPACITY = 8
 BLOCK_BYTES = 2048
 SYSTEM_PROMPTS, SYSTEM_BYTES = 20, 8000
 OPENING_BYTES, MESSAGE_BYTES, ANSWER_TOKENS, TURNS = 8000, 1600, 250, 4  # means
@@ -52,6 +52,7 @@ class Chat:
     tenant: str
     hashes: bytes = b""
     ends: tuple[int, ...] = ()
+    frontend: int = 0
     replica: str = ""  # which has `cached` bytes of it
     cached: int = SYSTEM_BYTES
 
@@ -111,10 +112,13 @@ class Traffic:
         )
 
     def ask(self):
-        """Returns a frontend and its message. A chat's turns go through any frontend."""
+        """Returns a frontend and its message. A chat's turns go through any frontend of one zone."""
         is_back = len(self._thinking) > self.size.replicas * CAPACITY // 4
         chat = self._thinking.popleft() if is_back else self.new_chat()
-        acquire, frontend = self.acquire(chat), self._random.randrange(self.size.frontends)
+        step = self.size.zones or 1
+        first = chat.frontend % step if is_back else 0
+        chat.frontend = self._random.randrange(first, self.size.frontends, step if is_back else 1)
+        acquire, frontend = self.acquire(chat), chat.frontend
         self.waiting[frontend][acquire.lease] = acquire, chat
         return frontend, acquire
 

@@ -151,3 +151,16 @@ def test_answers_stand_in_for_probes_only_while_they_are_recent_and_nothing_fail
     peer.asks(2)
     peer.releases(2, Outcome.FAILED)
     assert not health.is_answering(broker.now)
+
+
+def test_a_request_that_comes_right_behind_a_good_probe_is_granted():
+    broker = BrokerStage({A: 1})
+    peer = broker.hello("worker")
+    broker.probe(A, Probe.FAILED, HEALTH.fall)
+    peer.asks(1)
+    broker.probe(A, Probe.PASSED, HEALTH.rise - 1)
+
+    broker.core.fleet.probed(A, Probe.PASSED, "", broker.now)  # the shell flushes only at the end of its turn
+    peer.asks(2)
+
+    assert (peer.refusals(), peer.grants()) == ({1: RefusalReason.NO_REPLICA}, {2: A})

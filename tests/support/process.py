@@ -25,6 +25,7 @@ class Process:
         self._log_read = 0
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("CAPQ_")}
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # else each start compiles every library anew
+        inherited["SSL_CERT_FILE"] = os.devnull  # no test needs public authorities, and they are slow to load
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             self._popen = subprocess.Popen(
                 [CAPQ, *self.arguments],

@@ -56,6 +56,8 @@ class Dispatcher:
         if acquire.lease in session.leases:
             return None
         fleet, is_valid = self._fleet, _has_valid_blocks(acquire)
+        if fleet.to_regroup:
+            self._regroup(now)
         pool = fleet.pools.get(acquire.pool) or self._pool(acquire.pool)
         readable = acquire if is_valid and session.same_hashing else _readable(session, acquire)
         lease = Lease(session, readable, pool, now - acquire.waited_s)
@@ -73,7 +75,7 @@ class Dispatcher:
         session.leases[acquire.lease] = lease
         due = self._placement.arrived(lease, pool, now)
         # The usual case needs no queue: nobody is owed a token first, and frontends know the fleet as it is.
-        is_next = is_new and not (pool.waiting or fleet.to_dispatch or fleet.to_regroup or fleet.to_announce)
+        is_next = is_new and not (pool.waiting or fleet.to_dispatch or fleet.to_announce)
         if (
             is_next
             and self.granting
@@ -174,12 +176,7 @@ class Dispatcher:
         fleet = self._fleet
         if not (fleet.to_dispatch or fleet.to_regroup):
             return
-        while fleet.to_regroup:
-            pool, _ = fleet.to_regroup.popitem()
-            fleet.to_dispatch[pool] = None
-            hopeless = pool.replicas_changed()
-            for lease in hopeless if _refuses_when_down(pool) else ():
-                self._refuse_for_no_replica(lease, pool, now)
+        self._regroup(now)
         pools = [pool for pool in fleet.to_dispatch if pool.waiting and pool not in self._paused]
         fleet.to_dispatch.clear()
         if self.granting:
@@ -212,6 +209,16 @@ class Dispatcher:
         self.granting = True
         while self._fleet.expected:
             self.close_pool(self._fleet.expected.popitem()[1], now)
+
+    def _regroup(self, now: float) -> None:
+        """Until then, a pool's idea of who serves which model is stale."""
+        fleet = self._fleet
+        while fleet.to_regroup:
+            pool, _ = fleet.to_regroup.popitem()
+            fleet.to_dispatch[pool] = None
+            hopeless = pool.replicas_changed()
+            for lease in hopeless if _refuses_when_down(pool) else ():
+                self._refuse_for_no_replica(lease, pool, now)
 
     def _pool(self, name: str) -> Pool | None:
         """Whoever added a pool at run time gets the recovery window to add it again."""

@@ -46,7 +46,8 @@ class Probes:
         self._flush = flush
         self._probers: dict[Replica, _Prober] = {}
         self._running: tuple[TaskGroup, aiohttp.ClientSession] | None = None
-        self._starts = Turnstile(STARTS_AT_ONCE)
+        # By whether a replica is answering requests, so that no new or doubtful one waits behind those.
+        self._starts = {is_answering: Turnstile(STARTS_AT_ONCE) for is_answering in (False, True)}
 
     async def run(self) -> None:
         # A new connection each time: it tests more, and has no keep-alive race.
@@ -83,7 +84,7 @@ class _Prober:
         fleet: Fleet,
         flush: Callable[[], None],
         http: aiohttp.ClientSession,
-        starts: Turnstile,
+        starts: dict[bool, Turnstile],
     ) -> None:
         self.scope = anyio.CancelScope()
         self.hurried = asyncio.Event()
@@ -98,13 +99,13 @@ class _Prober:
     async def run(self, delay_s: float) -> None:
         with self.scope:
             await anyio.sleep(delay_s)
-            await self._starts.wait()
+            await self._starts[False].wait()
             await self._read_facts()  # first, since the engine decides which path is cheap to probe
             while True:
                 if self.hurried.is_set():
                     await self._round()
                 elif not self._can_skip():
-                    await self._starts.wait()
+                    await self._starts[self._replica.health.is_answering(monotonic())].wait()
                     await self._round()
                 health = self._replica.health
                 interval = health.probe_interval_s

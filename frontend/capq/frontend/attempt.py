@@ -23,9 +23,7 @@ if TYPE_CHECKING:
     from capq.frontend.exchange import Exchange
 
 _OURS = HOP_BY_HOP | {b"x-request-id", b"x-capq-replica", b"x-capq-queue-ms", b"x-accel-buffering"}
-COPIED_BYTES = (
-    128 << 10
-)  # a larger body is sent as it is held: joining it to its head costs more than a write
+COPIED_BYTES = 128 << 10  # a larger body is sent in the pieces that it came in, and not copied again
 _FULL = (429, 503)
 _GRPC_UNAVAILABLE = (b"grpc-status", b"14")
 

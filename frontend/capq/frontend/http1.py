@@ -123,7 +123,7 @@ class Http1Connection(Connection):
         elif self._is_chunked:
             data = chunk(data, end)
         if not end:
-            self._writes.now(self.transport, data)
+            (self._writes.now if head else self._writes.shortly)(self.transport, data)
             return
         self._writes.soon(self.transport, data)
         self._incoming = self._exchange = None

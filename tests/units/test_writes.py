@@ -1,0 +1,37 @@
+"""Writes that wait for others still all arrive, in order."""
+
+import asyncio
+from random import Random
+
+import pytest
+
+from capq.frontend.writes import BUSY_REQUESTS, CROWDED_REQUESTS, LARGEST_BYTES, Writes
+from tests.support.waiting import eventually
+
+
+class Socket:
+    def __init__(self):
+        self.written = b""
+
+    def write(self, data):
+        self.written += data
+
+    def is_closing(self):
+        return False
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("open_requests", [1, BUSY_REQUESTS, CROWDED_REQUESTS])
+async def test_every_mix_of_writes_arrives_in_order(open_requests):
+    random, writes = Random(open_requests), Writes(range(open_requests))
+    sent = {Socket(): b"" for _ in range(5)}
+
+    for _ in range(40):
+        for socket in random.choices(list(sent), k=random.randint(1, 4)):
+            data = random.randbytes(random.choice([4, 4, 4, LARGEST_BYTES + 1]))
+            random.choice([writes.now, writes.soon, writes.shortly])(socket, data)
+            sent[socket] += data
+        if random.random() < 0.5:
+            await asyncio.sleep(0)
+        else:
+            await eventually(lambda: all(socket.written == data for socket, data in sent.items()))

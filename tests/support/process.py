@@ -10,9 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.forked import Forked
 from tests.support.waiting import eventually
 
-CAPQ = Path(sys.executable).with_name("capq")
+CAPQ = _OUR_CAPQ = Path(sys.executable).with_name("capq")
 START_PATIENCE_S = 60
 
 
@@ -27,13 +28,8 @@ class Process:
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # else each start compiles every library anew
         inherited["SSL_CERT_FILE"] = os.devnull  # no test needs public authorities, and they are slow to load
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
-            self._popen = subprocess.Popen(
-                [CAPQ, *self.arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                env=inherited | {"COLUMNS": "200"} | (env or {}),
-                start_new_session=True,
+            self._popen = _start(
+                [CAPQ, *self.arguments], stdout, stderr, inherited | {"COLUMNS": "200"} | (env or {})
             )
         self.pid = self._popen.pid
 
@@ -86,4 +82,14 @@ class Process:
         if self._popen.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
+            self._popen.send_signal(signal.SIGKILL)  # it may not lead its group yet
         self._popen.wait()
+
+
+def _start(command, stdout, stderr, env):
+    """Benchmarks get no fork, since they measure memory."""
+    is_usual = command[0] == _OUR_CAPQ and env.get("PYTHONPATH") == os.environ.get("PYTHONPATH")
+    if is_usual and "PYTEST_CURRENT_TEST" in env:
+        return Forked(command, stdout, stderr, env)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
+    return subprocess.Popen(command, env=env, start_new_session=True, **streams)

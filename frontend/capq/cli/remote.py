@@ -153,11 +153,12 @@ def _start(channel: grpc.Channel, method: str, fields: dict[str, Any], timeout_s
     from capq.v1 import broker_pb2, broker_pb2_grpc
 
     request = getattr(broker_pb2, f"{method}Request")(**fields)
-    token = os.environ.get("CAPQ_TOKEN", "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise click.ClickException("CAPQ_TOKEN may hold only printable ASCII: no accents or line breaks")
+    try:
+        metadata = token_metadata(os.environ.get("CAPQ_TOKEN"))
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
     stub = getattr(broker_pb2_grpc.BrokerServiceStub(channel), method)
-    return getattr(stub, "future", stub)(request, timeout=timeout_s, metadata=token_metadata(token))
+    return getattr(stub, "future", stub)(request, timeout=timeout_s, metadata=metadata)
 
 
 def _check(channel: grpc.Channel, timeout_s: float) -> Any:

@@ -17,7 +17,7 @@ from capq.client.driver import SessionDriver
 from capq.client.grpc_transport import GrpcTransport
 from capq.protocol.addresses import BROKER_PORT, broker_addresses, replica_url
 from capq.protocol.keys import key_of
-from capq.protocol.messages import Acquire, Outcome, PoolRoute, RefusalReason
+from capq.protocol.messages import LONGEST_NAME, Acquire, Outcome, PoolRoute, RefusalReason
 from capq.protocol.tls import TlsFiles
 
 
@@ -133,7 +133,7 @@ class Client:
         acquire = Acquire(
             pool=route.name,
             model=route.aliases.get(model, model),
-            request_id=request_id[: prompts.LONGEST_NAME].encode(errors="replace").decode(),
+            request_id=request_id[:LONGEST_NAME].encode(errors="replace").decode(),
             conversation=key_of(conversation or ""),
             exclude=tuple(map(replica_url, exclude)),
         )

@@ -17,9 +17,8 @@ import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from capq.protocol.keys import key_of
-from capq.protocol.messages import END_BYTES, MAX_BLOCKS, Acquire
+from capq.protocol.messages import END_BYTES, LONGEST_NAME, MAX_BLOCKS, Acquire
 
-LONGEST_NAME = 1024
 UINT32_MAX = (1 << 32) - 1
 MEDIA_BYTES = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
 

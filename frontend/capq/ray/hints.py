@@ -12,7 +12,7 @@ from ray.serve.request_router import PendingRequest, RunningReplica
 
 from capq.client import prompts
 from capq.protocol.keys import key_of
-from capq.protocol.messages import Acquire, Preference
+from capq.protocol.messages import LONGEST_NAME, Acquire, Preference
 
 PROMPT_FIELDS: dict[str, type | tuple[type, ...]] = {"messages": list, "prompt": (str, list), "input": str}
 
@@ -25,7 +25,7 @@ def describe(request: PendingRequest, pool: str) -> Acquire:
     metadata = request.metadata
     acquire = Acquire(
         pool=pool,
-        request_id=metadata.request_id[: prompts.LONGEST_NAME].encode(errors="replace").decode(),
+        request_id=metadata.request_id[:LONGEST_NAME].encode(errors="replace").decode(),
         conversation=key_of(metadata.session_id),
     )
     if body := _body(request):

@@ -80,7 +80,12 @@ def open_channel(
 
 
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {token}"),) if token else ()
+    """Raises ValueError for a token that gRPC would refuse without saying why."""
+    if not (token := (token or "").strip()):
+        return ()
+    if not (token.isascii() and token.isprintable()):
+        raise ValueError("CAPQ_TOKEN may hold only printable ASCII: no accents or line breaks")
+    return (("authorization", f"Bearer {token}"),)
 
 
 def connect_failure(details: str | None) -> str:

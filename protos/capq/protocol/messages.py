@@ -15,6 +15,7 @@ HASH_VERSION = 1
 HASH_BYTES = 8
 END_BYTES = 4
 MAX_BLOCKS = 1024
+LONGEST_NAME = 1024  # of a model, a tenant or a lease
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 # Protobuf's ranges, for the messages that may travel without it.

@@ -13,12 +13,11 @@ from capq.broker.runtime import Runtime
 from capq.protocol import messages
 from capq.protocol.addresses import replica_url
 from capq.protocol.keys import key_of
-from capq.protocol.messages import BrokerMessage, Grant, Outcome, Refusal, RefusalReason
+from capq.protocol.messages import LONGEST_NAME, BrokerMessage, Grant, Outcome, Refusal, RefusalReason
 from capq.v1 import broker_pb2 as pb
 
 DEFAULT_TTL_S = 30.0
 LONGEST_TTL_S = 3600.0
-LONGEST_NAME = 1024
 
 _CODES = {
     RefusalReason.UNKNOWN_POOL: StatusCode.NOT_FOUND,

@@ -7,10 +7,19 @@ from typing import Any
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.settings import SettingCodes, Settings
+from hpack import Encoder
 from hyperframe.frame import GoAwayFrame
 
 MOST_ANSWER_HEAD_BYTES = 256 << 10
 _NO_LIMIT = (1 << 31) - 1
+_NOT_INDEXED = frozenset([b"x-request-id", b"content-length", b"date", b"traceparent", b"authorization"])
+
+
+class _QuickEncoder(Encoder):
+    """hpack is plain Python, so Huffman codes are slow, as is searching a table full of one-off values."""
+
+    def encode(self, headers: Any, huffman: bool = False) -> bytes:
+        return super().encode([(name, value, name in _NOT_INDEXED) for name, value in headers], huffman)
 
 
 class Machine(H2Connection):
@@ -31,6 +40,7 @@ class Machine(H2Connection):
             normalize_outbound_headers=False,
         )
         super().__init__(config)
+        self.encoder = _QuickEncoder()
         self.is_going_away = False  # the peer has said a graceful GOAWAY
         told = {
             SettingCodes.ENABLE_PUSH: 0,
@@ -46,13 +56,15 @@ class Machine(H2Connection):
         self.local_settings = Settings(client=client_side, initial_values=lenient)
         self.decoder.max_header_list_size = 4 * head_size
 
-    def send_within_window(self, stream_id: int, unsent: bytearray) -> None:
-        """Takes what it sends off the front of `unsent`."""
+    def send_within_window(self, stream_id: int, unsent: bytearray, *, end: bool) -> None:
+        """Takes what it sends off the front of `unsent`. With `end`, the last of it ends the stream."""
+        if end and not unsent:
+            self.end_stream(stream_id)
         while unsent:
             size = min(len(unsent), self.local_flow_control_window(stream_id), self.max_outbound_frame_size)
             if size <= 0:
                 return
-            self.send_data(stream_id, bytes(unsent[:size]))
+            self.send_data(stream_id, bytes(unsent[:size]), end_stream=end and size == len(unsent))
             del unsent[:size]
 
     def graceful_goaway(self) -> bytes:

@@ -75,12 +75,11 @@ class Http2Stream:
         machine, unsent = self._machine, self._unsent
         was_stalled, before = self.stalled_since < math.inf, len(unsent)
         try:
-            if self._connection.stalled_since == math.inf:
-                machine.send_within_window(self._id, unsent)
+            if not unsent or self._connection.stalled_since == math.inf:
+                is_last = self._ending is ErrorCodes.NO_ERROR and not self._trailers
+                machine.send_within_window(self._id, unsent, end=is_last)
             if not unsent and self._trailers:
                 machine.send_headers(self._id, self._trailers, end_stream=True)
-            elif not unsent and self._ending is ErrorCodes.NO_ERROR:
-                machine.end_stream(self._id)
         except H2Error:
             self.drop()
             return

@@ -132,10 +132,9 @@ class Http2Upstream(Upstream):
                 machine.acknowledge_received_data(self._unacknowledged_bytes, self._stream)
                 self._unacknowledged_bytes = 0
             if self.listener and not self._is_socket_full:
-                machine.send_within_window(self._stream, self._unsent)
+                machine.send_within_window(self._stream, self._unsent, end=self._must_end)
                 if self._must_end and not self._unsent:
                     self._must_end, self._is_sent = False, True
-                    machine.end_stream(self._stream)
         except H2Error:
             return self.transport.abort()
         self._send(machine.data_to_send())

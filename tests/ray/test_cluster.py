@@ -196,6 +196,9 @@ async def test_a_frontend_follows_the_applications(shared_lab, cluster, handle, 
         answer = await client.get("/-/routes")
         return answer.status == 200 and answer.json
 
+    async def pool_names():
+        return {pool.name for pool in (await broker.status()).pools}
+
     def grpc_calls():
         with grpc.insecure_channel(client.authority, [("grpc.enable_http_proxy", 0)]) as channel:
             answer = serve_pb2_grpc.UserDefinedServiceStub(channel).Method1(
@@ -239,7 +242,7 @@ async def test_a_frontend_follows_the_applications(shared_lab, cluster, handle, 
 
     await asyncio.to_thread(serve.delete, "asleep", _blocking=False)
     await eventually(routes, equals={"/model": "model"}, timeout=STARTS_S)
-    assert {pool.name for pool in (await broker.status()).pools} == {"model", "model/grpc", POOL}
+    await eventually(pool_names, equals={"model", "model/grpc", POOL})  # They are removed one by one.
 
     follower.signal(signal.SIGTERM)
     assert await follower.exit_code() == 0

@@ -108,6 +108,23 @@ async def test_each_fault_is_named_and_no_secret_is(lab):
     assert SECRET not in done.output
 
 
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("access.log", None), ("no/access.log", "there is no folder"), (".", "it is a folder")],
+)
+async def test_an_access_log_is_checked_and_not_created(lab, path, cause):
+    path = lab.directory / path
+    lab.configure(pools={"chat": {"replicas": [await llama(lab)]}}, frontend={"access_log": str(path)})
+
+    result = await check("--config", lab.config_file)
+
+    assert result.exit_code == bool(cause)
+    assert (
+        f"error: cannot write the access log {path}: {cause}" if cause else "nothing wrong"
+    ) in result.output
+    assert not path.is_file()
+
+
 async def test_offline_it_calls_nothing_and_only_strict_fails_for_a_warning(lab):
     replica = await lab.replica()
     lab.configure(pools={"chat": {"replicas": [replica, replica], "tls": {"ca": "missing.pem"}}})

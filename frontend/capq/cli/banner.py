@@ -14,6 +14,7 @@ import click
 
 from capq.cli.affinity_proxy import EVERY_ADDRESS, UPSTREAMS
 from capq.config.schema import Config
+from capq.frontend.access_log import STANDARD_OUTPUT
 from capq.protocol.messages import ReplicaState
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ MOST_LISTED = 12
 
 
 async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
-    is_taken = config.frontend.access_log == "-"  # standard output is then for JSON alone
+    is_taken = config.frontend.access_log == STANDARD_OUTPUT  # which is then for JSON alone
     with redirect_stdout(sys.stderr if is_taken else sys.stdout):
         await _show(servers, config, offers_chat)
 

@@ -8,7 +8,6 @@ import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,9 +20,7 @@ from capq.cli.supervisor import Orders, Supervisor
 from capq.client.driver import Receive, Send
 from capq.client.grpc_transport import GrpcTransport
 from capq.client.routes import RouteTable
-from capq.config.frontend import FrontendConfig
 from capq.config.schema import Config
-from capq.frontend.access_log import open_for_appending
 from capq.frontend.metrics import snapshots
 from capq.frontend.worker import POLL_S, Adapter, Stop, Worker
 
@@ -39,7 +36,6 @@ class FrontendPart:
     def __init__(self, config: Config, adapter: Adapter | None, stack: ExitStack, *, take_over: bool) -> None:
         """Listens at once, so that a port in use is the first thing said."""
         settings = self._settings = config.frontend
-        _check_records(settings)
         self.stop = Stop()
         self.routes: RouteTable | None = None
         self._token = config.broker.token
@@ -141,25 +137,6 @@ class FrontendPart:
         published = snapshots(folder.path)
         in_touch = [pid for pid in pids if pid in published and published[pid].gauges.get("workers_in_touch")]
         return len(in_touch) == self._settings.workers
-
-
-def _check_records(settings: FrontendConfig) -> None:
-    """Here, and not in a worker, so that a mistake ends the command."""
-    try:
-        if settings.access_log:
-            os.close(open_for_appending(settings.access_log))
-        if settings.traces:
-            import_module("capq.frontend.span_export").exporter_class()
-    except OSError as error:
-        raise click.ClickException(
-            f"cannot write the access log {error.filename}: {error.strerror}"
-        ) from None
-    except ImportError:
-        raise click.ClickException(
-            "--traces needs an extra. In capq's clone: pip install '.[otel]'"
-        ) from None
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
 
 
 async def _resume(broker: BrokerPart, ejected: list[str]) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import Iterator
+from importlib import import_module
 
 from capq.broker.kubernetes import KubernetesError, require_extra
 from capq.config.election import venue
 from capq.config.schema import Config
 from capq.config.sections import Tls
+from capq.frontend.access_log import why_unwritable
 from capq.protocol.addresses import is_loopback
 from capq.protocol.tls import client_context
 
@@ -49,6 +51,19 @@ def frontend_obstacles(config: Config, *, is_alone: bool) -> Iterator[str]:
     yield from _tls_obstacles("frontend.tls", config.frontend.tls)
     if is_alone:
         yield from _tls_obstacles("frontend.broker_tls", config.frontend.broker_tls)
+    if (path := config.frontend.access_log) and (cause := why_unwritable(path)):
+        yield f"cannot write the access log {path}: {cause}"
+    if config.frontend.traces:
+        yield from _tracing_obstacles()
+
+
+def _tracing_obstacles() -> Iterator[str]:
+    try:
+        import_module("capq.frontend.span_export").exporter_class()
+    except ImportError:
+        yield "--traces needs an extra. In capq's clone: pip install '.[otel]'"
+    except ValueError as error:
+        yield str(error)
 
 
 def _tls_obstacles(key: str, tls: Tls) -> Iterator[str]:

@@ -52,7 +52,7 @@ class AccessLog:
             lines = [msgspec.json.encode(self._waiting.popleft()) + b"\n" for _ in range(count)]
             try:
                 # Opened anew each time, so that logrotate needs no signal.
-                with open(open_for_appending(self._path), "wb") as file:
+                with open(_open_for_appending(self._path), "wb") as file:
                     for piece in _pieces(lines):
                         file.write(piece)
                         file.flush()
@@ -66,7 +66,22 @@ class AccessLog:
             log.warning("Lines of the access log %s are being lost: %s", self._path, cause)
 
 
-def open_for_appending(path: str) -> int:
+def why_unwritable(path: str) -> str:
+    """Empty if it can be written. It creates no file, since `capq check` asks too."""
+    if path == STANDARD_OUTPUT:
+        return ""
+    file = Path(path).expanduser()
+    try:
+        if file.is_dir():
+            return "it is a folder"
+        if not file.parent.is_dir():
+            return f"there is no folder {file.parent}"
+        return "" if os.access(file if file.exists() else file.parent, os.W_OK) else "permission is denied"
+    except OSError as error:
+        return str(error.strerror)
+
+
+def _open_for_appending(path: str) -> int:
     """Returns a descriptor of its own. Raises OSError."""
     if path == STANDARD_OUTPUT:
         return os.dup(1)

@@ -2,12 +2,9 @@
 
 import json
 import ssl
-import subprocess
-import time
 import urllib.request
 
-from tests.support.process import START_PATIENCE_S
-from tests.support.programs import require
+from tests.support.programs import require, start_server
 from tests.support.sockets import LOOPBACK, ReservedPort
 
 
@@ -59,13 +56,7 @@ class Etcd:
             flags |= {"cert-file": tls.cert, "key-file": tls.key or tls.cert}
             flags |= {"trusted-ca-file": tls.ca, "client-cert-auth": "true"} if tls.ca else {}
         log = self._directory / "etcd.log"
-        with log.open("ab") as output:
-            command = [self._program, *(f"--{name}={value}" for name, value in flags.items())]
-            self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        deadline = time.monotonic() + START_PATIENCE_S
-        while not _answers(f"{health}/health"):
-            assert self._popen.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
-            time.sleep(0.02)
+        self._popen = start_server(self._program, flags, log, lambda: _answers(f"{health}/health"))
 
     def stop(self):
         if self._popen:

@@ -14,7 +14,7 @@ import yaml
 
 from tests.support.etcd import Etcd
 from tests.support.process import START_PATIENCE_S
-from tests.support.programs import require
+from tests.support.programs import require, start_server
 from tests.support.sockets import LOOPBACK, ReservedPort
 
 PERMISSION_PATIENCE_S = 30
@@ -78,13 +78,7 @@ class Cluster:
             "profiling": "false",
         }
         log = self._directory / "kube-apiserver.log"
-        with log.open("wb") as output:
-            command = [self._programs["kube-apiserver"], *(f"--{name}={v}" for name, v in flags.items())]
-            self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        deadline = time.monotonic() + 1.5 * START_PATIENCE_S
-        while not self._is_ready():
-            assert self._popen.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
-            time.sleep(0.05)
+        self._popen = start_server(self._programs["kube-apiserver"], flags, log, self._is_ready)
 
     def close(self):
         if self._popen:

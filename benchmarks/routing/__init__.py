@@ -1,9 +1,9 @@
-"""How well, and how cheaply, requests are placed. Run each from the top of the clone:
+"""How well requests are placed. Run each from the top of the clone:
 
 python -m benchmarks.routing.over_http TRACE WORKLOAD capq sglang   real routers in front of engine models
 python -m benchmarks.routing.simulated CHAT_TRACE AGENTS_TRACE      many fleets and workloads, in virtual time
 python -m benchmarks.routing.slot_use                               how busy plain services are kept
-python -m benchmarks.routing.cost                                   the broker core's CPU for each request
+python -m benchmarks.routing.llama_cpp capq sglang                  real routers in front of llama.cpp
 
 The chat workloads are made for the conversation trace of kvcache-ai/Mooncake, and the agent workloads
 for the sessions of callanjfox/kv-cache-tester, in the formats of docs/placement.md. The engines' costs

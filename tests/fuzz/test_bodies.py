@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capq.client import prompts
+from capq.client.body import body_of, model_name
 from capq.frontend import bodies
 from capq.protocol import codec
 from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire
@@ -43,9 +44,9 @@ any_body = mutated(documents.map(lambda document: json.dumps(document).encode())
 turns = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant"]), "content": values})
 
 
-def described(document):
-    acquire = Acquire(model=prompts.model_of(document))
-    prompts.describe(document, acquire)
+def described(body):
+    acquire = Acquire(model=model_name(body.model))
+    prompts.describe(body, acquire)
     return acquire
 
 
@@ -67,16 +68,16 @@ def test_any_body_gives_an_acquire_that_the_broker_takes(body):
     assert ends == sorted(set(ends))
 
 
-@given(documents, st.booleans())
+@given(documents | st.fixed_dictionaries({"messages": st.lists(turns, max_size=3)}), st.booleans())
 def test_parsing_agrees_with_the_standard_library(document, with_mark):
     body = json.dumps(document).encode("utf-8-sig" if with_mark else "utf-8")
 
-    assert json.dumps(bodies.parse(body)) == json.dumps(document)
+    assert described(bodies.parse(body)) == described(body_of(document))
 
 
 @given(st.lists(turns, min_size=1, max_size=3), turns)
 def test_a_further_turn_only_extends_the_hashes(earlier, turn):
-    before, after = described({"messages": earlier}), described({"messages": [*earlier, turn]})
+    before, after = (described(body_of({"messages": each})) for each in (earlier, [*earlier, turn]))
 
     assert after.block_hashes.startswith(before.block_hashes)
     assert len(after.block_hashes) > len(before.block_hashes)
@@ -98,7 +99,9 @@ def test_an_alias_is_rewritten_wherever_it_was_read(body):
     rewritten = bodies.with_model(body, "new")
 
     if document is not None:
-        wanted = document | {"model": "new"} if "model" in document else document
-        assert json.dumps(bodies.parse(rewritten)) == json.dumps(wanted)
+        before, after = (
+            json.loads(each.decode("utf-8-sig", "replace"), strict=False) for each in (body, rewritten)
+        )
+        assert json.dumps(after) == json.dumps(before | {"model": "new"} if "model" in before else before)
     else:
         assert rewritten == body or b"new" in rewritten

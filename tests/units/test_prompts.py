@@ -3,14 +3,15 @@
 import pytest
 
 from capq.client import prompts
+from capq.client.body import body_of
 from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire
 
 TEXT = "All work and no play. " * 200
 
 
 def hashes(**body):
-    acquire = Acquire(model=prompts.model_of(body))
-    prompts.describe(body, acquire)
+    acquire = Acquire(model=body.get("model", ""))
+    prompts.describe(body_of(body), acquire)
     return acquire.block_hashes
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import anyio
 
 from capq.client import prompts
+from capq.client.body import body_of, model_name
 from capq.client.claims import Claim
 from capq.client.driver import SessionDriver
 from capq.client.grpc_transport import GrpcTransport
@@ -127,8 +128,8 @@ class Client:
         """
         if (driver := self._driver) is None:
             raise RuntimeError("use the client inside `async with Client(...) as client`")
-        document = dict(body or {})
-        model = prompts.model_of({"model": model} if model else document)
+        document = body_of(body or {})
+        model = model_name(model or document.model)
         route = await self._find_pool(driver, pool, model)
         acquire = Acquire(
             pool=route.name,

@@ -9,20 +9,20 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from capq.client.body import Body, turns_of
 from capq.protocol.keys import key_of
-from capq.protocol.messages import END_BYTES, LONGEST_NAME, MAX_BLOCKS, Acquire
+from capq.protocol.messages import MAX_BLOCKS, Acquire
 
 UINT32_MAX = (1 << 32) - 1
 MEDIA_BYTES = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
 
-_CONVERSATION_KEYS = frozenset(["session_id", "prompt_cache_key", "conversation", "metadata"])
 _CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
 _MEDIA = ("image", "audio", "video", "file", "document")
@@ -30,33 +30,22 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-def model_of(body: dict[str, Any]) -> str:
-    model = body.get("model")
-    if type(model) is not str:
-        return ""
-    return model[:LONGEST_NAME] if model.isascii() else model[:LONGEST_NAME].encode(errors="replace").decode()
-
-
-def describe(body: dict[str, Any], acquire: Acquire, salt: int = 0) -> None:
-    """Fills in what a generation request says of itself. Takes any JSON object."""
-    acquire.streaming = body.get("stream") is True
-    limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
-    if type(limit) is int and limit > 0:
+def describe(body: Body, acquire: Acquire, salt: int = 0) -> None:
+    """Fills in what a generation request says of itself."""
+    acquire.streaming = body.stream is True
+    limit = body.max_completion_tokens or body.max_tokens or body.max_output_tokens
+    if limit and type(limit) is int and limit > 0:
         acquire.max_tokens = min(limit, UINT32_MAX)
-    if type(previous := body.get("previous_response_id")) is str:
-        acquire.pin = key_of(previous)
-    if not acquire.conversation and not _CONVERSATION_KEYS.isdisjoint(body) and (name := _conversation(body)):
+    if body.previous_response_id and type(body.previous_response_id) is str:
+        acquire.pin = key_of(body.previous_response_id)
+    name = body.session_id or body.prompt_cache_key or body.conversation
+    if (name or body.metadata) and not acquire.conversation and (name := _conversation(name, body.metadata)):
         acquire.conversation = key_of(name) ^ salt
-    seed = key_of(f"{acquire.model}\0{body.get('cache_salt') or ''}")
-    acquire.block_hashes, acquire.block_ends = _chain(_pieces(body), seed ^ salt)
-    if acquire.block_ends:
-        acquire.generates, acquire.prompt_bytes = (
-            True,
-            int.from_bytes(acquire.block_ends[-END_BYTES:], "little"),
-        )
+    seed = xxh3_64_intdigest(f"{acquire.model}\0{body.cache_salt or ''}".encode("utf-8", "surrogatepass"))
+    _chain(_pieces(body), seed ^ salt, acquire)
 
 
-def _chain(pieces: Iterator[bytes], seed: int) -> tuple[bytes, bytes]:
+def _chain(pieces: list[bytes], seed: int, into: Acquire) -> None:
     """A block ends with its piece, or after a step. Both depend only on what came before."""
     hashes: list[int] = []
     ends: list[int] = []
@@ -65,18 +54,15 @@ def _chain(pieces: Iterator[bytes], seed: int) -> tuple[bytes, bytes]:
         start, size = 0, len(piece)
         while start < size:
             step = 512 if offset < 2048 else 2048 if offset < 131072 else offset >> 6
-            block = piece[start : start + step]
-            seed = xxh3_64_intdigest(block, seed)
-            start += step
-            offset += len(block)
-            hashes.append(seed)
-            ends.append(offset)
+            block = piece[start : (start := start + step)]
+            hashes.append(seed := xxh3_64_intdigest(block, seed))
+            ends.append(offset := offset + len(block))
     if len(hashes) > MAX_BLOCKS:
         del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
-    if offset > UINT32_MAX:
-        return b"", b""
-    pack_hashes, pack_ends = _packers(len(hashes))
-    return pack_hashes(*hashes), pack_ends(*ends)
+    if 0 < offset <= UINT32_MAX:
+        pack_hashes, pack_ends = _packers(len(hashes))
+        into.block_hashes, into.block_ends = pack_hashes(*hashes), pack_ends(*ends)
+        into.generates, into.prompt_bytes = True, offset
 
 
 @cache
@@ -84,28 +70,20 @@ def _packers(count: int) -> tuple[Callable[..., bytes], Callable[..., bytes]]:
     return struct.Struct(f"<{count}Q").pack, struct.Struct(f"<{count}I").pack
 
 
-def _pieces(body: dict[str, Any]) -> Iterator[bytes]:
-    if tools := body.get("tools"):
-        yield _canonical([_unmarked(tool) for tool in tools] if type(tools) is list else tools)
-    if system := body.get("system") or body.get("instructions"):
-        yield f"system:{_text(system)}".encode("utf-8", "surrogatepass")
-    messages = body.get("messages") or body.get("input")
-    if messages is None:
-        yield _plain_prompt(
-            body.get("prompt") or body.get("text") or body.get("inputs") or body.get("input_ids")
-        )
-        return
-    for message in messages if type(messages) is list else [messages]:
-        if type(message) is not dict:
-            text = f"user:{_text(message)}"
-        elif "role" in message:
-            content = message.get("content")
-            text = f"{message['role']}:{content if type(content) is str else _text(content)}"
-            if calls := message.get("tool_calls"):
-                text += _text(calls)
-        else:
-            text = _text(message)
-        yield text.encode("utf-8", "surrogatepass")
+def _pieces(body: Body) -> list[bytes]:
+    pieces = []
+    if tools := body.tools:
+        pieces.append(_canonical([_unmarked(tool) for tool in tools] if type(tools) is list else tools))
+    if system := body.system or body.instructions:
+        pieces.append(f"system:{_text(system)}".encode("utf-8", "surrogatepass"))
+    if not (body.messages or body.input):
+        return [*pieces, _plain_prompt(body.prompt or body.text or body.inputs or body.input_ids)]
+    for turn in body.messages or turns_of(body.input):
+        text = f"{turn.role}:{turn.content if type(turn.content) is str else _text(turn.content)}"
+        if turn.tool_calls:
+            text += _text(turn.tool_calls)
+        pieces.append(text.encode("utf-8", "surrogatepass"))
+    return pieces
 
 
 def _plain_prompt(prompt: Any) -> bytes:
@@ -157,10 +135,9 @@ def _canonical(value: Any) -> bytes:
         return json.dumps(value, sort_keys=True).encode()
 
 
-def _conversation(body: dict[str, Any]) -> str:
+def _conversation(name: Any, metadata: Any) -> str:
     """`user` names a person, not a conversation, so it does not count."""
-    name = body.get("session_id") or body.get("prompt_cache_key") or body.get("conversation")
-    if name is None and type(metadata := body.get("metadata")) is dict:
+    if not name and type(metadata) is dict:
         name = metadata.get("user_id")
         return name if type(name) is str and "session" in name else ""
     if type(name) is dict:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
 
 import msgspec
 
+from capq.client.body import Body, body_of
 from capq.frontend.errors import HttpError
 
 # Parsing costs time and memory by the value, not by the byte. Past this it would stall other streams.
 MOST_JSON_VALUES = 1 << 20
 
-_decode = msgspec.json.Decoder().decode
+_BYTES_OF_MOST_VALUES = 2 * MOST_JSON_VALUES
+_decode = msgspec.json.Decoder(Body).decode
 _lenient = json.JSONDecoder(strict=False)
 _FORM_MODEL = re.compile(rb'; ?name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n')
 _JSON_MODEL = re.compile(rb'"model"\s{0,16}:\s{0,16}"([^"\\]{1,1024})"')
@@ -25,23 +26,22 @@ def too_deep() -> HttpError:
     return HttpError(400, "json_too_deep", "the body's JSON is nested too deeply")
 
 
-def parse(body: bytes) -> dict[str, Any] | None:
-    """The JSON object in a body, or None. Raises RecursionError past the interpreter's nesting limit."""
-    if len(body) > 2 * MOST_JSON_VALUES and body.count(b",") > MOST_JSON_VALUES:
+def parse(data: bytes) -> Body | None:
+    """None unless it is a JSON object. Raises RecursionError past the interpreter's nesting limit."""
+    if len(data) > _BYTES_OF_MOST_VALUES and data.count(b",") > MOST_JSON_VALUES:
         return None
     try:
-        document = _decode(body)
+        return _decode(data)
     except (msgspec.MsgspecError, UnicodeDecodeError):
-        document = _parse_leniently(body)
-    return document if type(document) is dict else None
+        return _parse_leniently(data)
 
 
-def _parse_leniently(body: bytes) -> object:
+def _parse_leniently(data: bytes) -> Body | None:
     """Engines take what the standard library takes: half an emoji, NaN, a byte-order mark."""
-    if b"{" not in body[:256]:
+    if not _OPENING.match(data[:256].decode("latin-1")):
         return None
     try:
-        return _lenient.decode(body.decode("utf-8-sig", "replace"))
+        return body_of(_lenient.decode(data.decode("utf-8-sig", "replace")))
     except ValueError:
         return None
 

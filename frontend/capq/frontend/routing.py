@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from msgspec import Struct
 
 from capq.client import prompts
+from capq.client.body import model_name
 from capq.client.routes import RouteTable, is_under
 from capq.frontend import bodies
 from capq.frontend.endpoints import Api, Endpoint
@@ -67,7 +68,7 @@ def _route_http(
     document, model, new_body = None, "", b""
     if body and (endpoint.route or len(pools) > 1 or routes.models_of(pools[0])):
         document = bodies.parse(body)
-        model = bodies.guess_model(body) if document is None else prompts.model_of(document)
+        model = bodies.guess_model(body) if document is None else model_name(document.model)
     if tenant.pools:  # of pools that fit equally, one of its own
         pools = sorted(pools, key=lambda each: each.name not in tenant.pools)
     pool = routes.choose(pools, model)
@@ -85,7 +86,7 @@ def _route_http(
         if pool.affinity != "prompt":
             acquire.block_hashes = acquire.block_ends = b""
         if endpoint.api is Api.OLLAMA:
-            acquire.streaming = document.get("stream") is not False
+            acquire.streaming = document.stream is not False
     else:
         acquire.pin = key_of(endpoint.response_id)
         if tenant.name and endpoint.route and (document is not None or endpoint.generates):

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ray.serve.request_router import PendingRequest, RunningReplica
 
 from capq.client import prompts
+from capq.client.body import body_of, model_name
 from capq.protocol.keys import key_of
 from capq.protocol.messages import LONGEST_NAME, Acquire, Preference
 
@@ -29,9 +30,9 @@ def describe(request: PendingRequest, pool: str) -> Acquire:
         conversation=key_of(metadata.session_id),
     )
     if body := _body(request):
-        acquire.model = prompts.model_of({"model": metadata.multiplexed_model_id or body.get("model")})
+        acquire.model = model_name(metadata.multiplexed_model_id or body.get("model"))
         with suppress(TypeError, ValueError, RecursionError):  # arguments need not be JSON
-            prompts.describe(body, acquire)
+            prompts.describe(body_of(body), acquire)
         # A router never sees the answer, so it can report no first token and no response id.
         acquire.streaming, acquire.pin = False, 0
     return acquire

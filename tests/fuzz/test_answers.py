@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capq.client.prompts import UINT32_MAX
-from capq.frontend.answers import EVENT_STREAM, JSON_LINES, Watcher
+from capq.frontend.answers import EVENT_STREAM, JSON_LINES, Watcher, opens_with_refusal
 from capq.frontend.endpoints import Api
 from capq.frontend.errors import HttpError
 from capq.protocol.messages import Outcome
@@ -34,13 +34,14 @@ whole_streams = model_output.map(
 
 def watched(pieces, api=Api.OPENAI, kind=EVENT_STREAM):
     """Calls it as the exchange does."""
-    watcher = Watcher(api, {b"content-type": kind})
+    watcher, has_token = Watcher(), False
+    watcher.begin(api, {b"content-type": kind})
     for piece in pieces:
-        watcher.opens_with_refusal(piece)
-        if not watcher.has_token:
-            watcher.finds_first_token(piece)
-        watcher.find_response_id(piece)
+        opens_with_refusal(piece)
+        has_token = has_token or watcher.has_first_token(piece)
+        watcher.response_id(piece)
         watcher.feed(piece)
+    assert has_token or not b"".join(pieces).startswith(b"data:")
     return watcher
 
 
@@ -48,8 +49,15 @@ def watched(pieces, api=Api.OPENAI, kind=EVENT_STREAM):
 def test_neither_the_models_words_nor_the_splits_change_what_is_read(stream, cuts):
     watcher = watched(split(stream, cuts))
 
-    assert (watcher.has_token, watcher.is_finished(), watcher.is_cut()) == (True, True, False)
+    assert (watcher.is_finished(), watcher.is_cut()) == (True, False)
     assert (watcher.outcome(), watcher.usage()) == (Outcome.SERVED, (70, 64, 5))
+
+
+@given(st.integers(0, 300), cuts)
+def test_a_stream_without_usage_counts_each_event_once(count, cuts):
+    stream = b"".join(chat_event("x" * (number % 7)) for number in range(count))
+
+    assert watched(split(stream, cuts)).usage() == (0, 0, count)
 
 
 @given(model_output, cuts)

@@ -144,10 +144,11 @@ def test_a_repeated_head_is_read_as_httptools_would_read_it(requests, cuts):
 def test_a_repeated_head_is_not_parsed_again():
     parser, longer = RequestParser(1000), CHAT.replace(b": 2", b": 10") + b"        "
 
-    for piece in (CHAT, longer[:-3], longer[-3:] + CHAT):
-        parser.feed(piece)
+    parser.feed(CHAT)
+    second = parser.repeat(longer[:-3])
+    parser.feed(longer[-3:] + CHAT)
 
-    first, second, third = parser.requests
+    first, third = parser.requests
     assert second.request.headers is first.request.headers
     assert (second.request.length, b"".join(second.chunks), second.is_complete) == (10, longer[-10:], True)
     assert (third.chunks, third.is_complete) == ([b"{}"], True)

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from capq.protocol.messages import Acquire, Refusal
+from capq.protocol.structs import often_assigned
 
 
+@often_assigned
 class Claim(Struct, eq=False):
     """One lease as its owner sees it. `listener` is called when it is granted, refused or aborted."""
 

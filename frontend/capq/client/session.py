@@ -53,6 +53,7 @@ Usage = tuple[int, int, int]  # prompt, cached and output tokens
 
 NO_USAGE = (0, 0, 0)
 LEASES_PER_HELLO_PART = 128
+_SERVED, _UNREACHABLE = Outcome.SERVED, Outcome.UNREACHABLE  # an enum's members are slow to look up
 _UNTIL_TOLD = Ack(timeout_s=3.0, beat_s=0.5)
 
 
@@ -100,19 +101,14 @@ class Session:
         acquire.lease = next(self._leases)
         if acquire.pin and not acquire.replica:
             acquire.replica = self._history.pins.get(acquire.pin, "")
-        pool = self.routes.pools.get(acquire.pool)
-        if self._unreachable.pauses and pool and not (acquire.pin or acquire.replica):
-            acquire.exclude += self._unreachable.to_avoid(self._candidates(acquire, pool), now)
+        if self._unreachable.pauses and not (acquire.pin or acquire.replica):
+            self._avoid_unreachable(acquire, now)
         claim = self.waiting[acquire.lease] = Claim(acquire, listener, now)
         self._waiting_in[acquire.pool] += 1
-        if pool and (acquire.tokenless or not self.in_touch):
-            self._try_alone(claim, pool, now)
-        if acquire.lease not in self.waiting:
-            return claim
-        if self.in_touch or (self.stream and not _needs_pin(acquire)):
+        if self.in_touch and not acquire.tokenless:
             self.outbox.append(acquire)
-        elif pool and self._waiting_in[pool.name] > pool.max_waiting:
-            self._refuse_alone(claim, RefusalReason.QUEUE_FULL, f"the queue of pool {pool.name!r} is full")
+        else:
+            self._acquire_alone(claim, now)
         return claim
 
     def declare(self, acquire: Acquire, replica: str, now: float) -> Claim:
@@ -135,16 +131,17 @@ class Session:
         acquire = claim.acquire
         if self.running.pop(acquire.lease, None):
             self.shares.in_use[claim.replica] -= 1
-            if acquire.block_hashes and (claim.decoding or outcome is Outcome.SERVED):
+            if acquire.block_hashes and (claim.decoding or outcome is _SERVED):
                 self._history.add_prompt(acquire, claim.replica, claim.rank)
         elif not self._stop_waiting(acquire.lease):
             return
-        if outcome is Outcome.UNREACHABLE:
+        if outcome is _UNREACHABLE:
             self._unreachable.add(claim.replica, now)
-        elif self._unreachable.pauses and outcome is Outcome.SERVED:
+        elif self._unreachable.pauses and outcome is _SERVED:
             self._unreachable.remove(claim.replica)
         if self.stream:
-            self.outbox.append(Release(acquire.lease, outcome, *usage))
+            prompt_tokens, cached_tokens, output_tokens = usage
+            self.outbox.append(Release(acquire.lease, outcome, prompt_tokens, cached_tokens, output_tokens))
         if not self.in_touch and claim.replica:
             self._serve_alone(now, only_one=True)  # a long queue is not worth a pass for each release
 
@@ -268,9 +265,11 @@ class Session:
 
     def _start(self, claim: Claim, replica: str, rank: int, now: float) -> None:
         claim.replica, claim.rank, claim.granted_at = replica, rank, now
-        self._stop_waiting(claim.acquire.lease)
-        if not claim.acquire.tokenless:
-            self.running[claim.acquire.lease] = claim
+        acquire = claim.acquire
+        del self.waiting[acquire.lease]
+        self._waiting_in[acquire.pool] -= 1
+        if not acquire.tokenless:
+            self.running[acquire.lease] = claim
             self.shares.in_use[replica] += 1
         self.changed.append(claim)
 
@@ -280,6 +279,15 @@ class Session:
         return claim
 
     # Without the broker.
+
+    def _acquire_alone(self, claim: Claim, now: float) -> None:
+        acquire, pool = claim.acquire, self.routes.pools.get(claim.acquire.pool)
+        if pool and self._try_alone(claim, pool, now):
+            return
+        if self.in_touch or (self.stream and not _needs_pin(acquire)):
+            self.outbox.append(acquire)
+        elif pool and self._waiting_in[pool.name] > pool.max_waiting:
+            self._refuse_alone(claim, RefusalReason.QUEUE_FULL, f"the queue of pool {pool.name!r} is full")
 
     def _serve_alone(self, now: float, *, only_one: bool = False) -> None:
         full: set[tuple[object, ...]] = set()
@@ -321,6 +329,10 @@ class Session:
         if self.stream and not acquire.tokenless:
             self.outbox.append(_declaration(claim))
         return True
+
+    def _avoid_unreachable(self, acquire: Acquire, now: float) -> None:
+        if pool := self.routes.pools.get(acquire.pool):
+            acquire.exclude += self._unreachable.to_avoid(self._candidates(acquire, pool), now)
 
     def _candidates(self, acquire: Acquire, pool: PoolRoute) -> list[str]:
         urls = self.routes.up(pool, acquire.model)

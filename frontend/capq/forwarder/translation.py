@@ -16,7 +16,7 @@ from capq.forwarder.events import EventReader
 from capq.forwarder.hooks import Callback, Hooks
 from capq.forwarder.service import ServiceExchange
 from capq.forwarder.settings import Service, SyncService
-from capq.frontend.endpoints import Api, Endpoint
+from capq.frontend.endpoints import Api
 from capq.frontend.errors import HttpError, over_limit, timed_out, whole_answer
 from capq.frontend.http import Downstream, Head, Headers, Request
 from capq.frontend.uploads import Upload
@@ -225,4 +225,4 @@ class Translation:
             self._body_timer = None
 
     def _new_body(self) -> Upload:
-        return Upload(self._worker.bodies, self._request, Endpoint(self._route.path))
+        return Upload(self._worker.bodies, self._request.length)

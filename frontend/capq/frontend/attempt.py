@@ -6,49 +6,59 @@ import math
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from msgspec import Struct, field
+
 from capq.client.claims import Claim
 from capq.frontend import errors
-from capq.frontend.answers import Watcher
+from capq.frontend.answers import Watcher, opens_with_refusal
 from capq.frontend.endpoints import Api
 from capq.frontend.errors import HttpError
 from capq.frontend.held import HeldDownstream
-from capq.frontend.http import HOP_BY_HOP, Head, Headers, hop_by_hop
+from capq.frontend.http import HOP_BY_HOP, Head, Headers, end_to_end
 from capq.frontend.origins import RANK_HEADER, Origin
 from capq.frontend.retries import Failure
-from capq.frontend.upstream import Outgoing, Upstream
+from capq.frontend.timer import Timer
+from capq.frontend.upstream import Upstream
 from capq.protocol.keys import key_of
 from capq.protocol.messages import Outcome, Pin
+from capq.protocol.structs import often_assigned
 
 if TYPE_CHECKING:
     from capq.frontend.exchange import Exchange
 
 _OURS = HOP_BY_HOP | {b"x-request-id", b"x-capq-replica", b"x-capq-queue-ms", b"x-accel-buffering"}
 COPIED_BYTES = 128 << 10  # a larger body is sent in the pieces that it came in, and not copied again
+_SERVED = Outcome.SERVED  # an enum's members are slow to look up
 _FULL = (429, 503)
 _GRPC_UNAVAILABLE = (b"grpc-status", b"14")
 
 
-class Attempt:
+@often_assigned
+class Attempt(Struct, eq=False):
     """An upstream connection calls the `upstream_*` methods."""
 
-    watcher: Watcher  # once the answer's head has come
-
-    def __init__(self, exchange: Exchange, claim: Claim, origin: Origin) -> None:
-        self.status = 0  # once the client has it. From then on the request stays with this replica
-        self.is_sending = False
-        self._exchange = exchange
-        self._claim = claim
-        self._origin = origin
-        self._timer = exchange.timer
-        self._awaits_response_id = exchange.endpoint.api is Api.RESPONSES
-        self._upstream: Upstream | None = None
-        self._head: Head | None = None  # until the client has it
-        self._is_replica_slow = False
-        self._is_tunnel = exchange.request.is_websocket or origin.speaks_http2
+    _exchange: Exchange
+    _claim: Claim
+    _origin: Origin
+    _timer: Timer
+    _is_tunnel: bool
+    is_sending: bool = False
+    status: int = 0  # once the client has it. From then on the request stays with this replica
+    watcher: Watcher = field(default_factory=Watcher)
+    _upstream: Upstream | None = None
+    _head: Head | None = None  # until the client has it
+    _heard_at: float = 0.0
+    _is_replica_slow: bool = False
+    _seeks_token: bool = False
+    _seeks_id: bool = False
 
     def start(self) -> None:
         # A body that streams through cannot be sent again, so it takes no chance on an old socket.
-        self._connect(self._origin.take_idle() if self._exchange.upload.is_complete else None)
+        if self._exchange.upload.is_complete and (idle := self._origin.take_idle()):
+            self._upstream, idle.listener = idle, self
+            self._send(idle)
+        else:
+            self._connect()
 
     def stop(self) -> bool:
         """Says whether there was a connection to close."""
@@ -63,6 +73,9 @@ class Attempt:
 
     def check_timers(self, now: float) -> None:
         exchange, timer, total_s = self._exchange, self._timer, self._exchange.pool.total_timeout_s
+        if self._heard_at > timer.started_at:
+            timer.started_at = self._heard_at
+            exchange.worker.active_replicas.add(self._claim.replica)
         if now - self._claim.granted_at >= (total_s or math.inf):
             exchange.fail(errors.timed_out("total", total_s))
         elif timer.has_run_out(now) and not exchange.is_client_slow:
@@ -76,41 +89,38 @@ class Attempt:
 
     # Connect and send.
 
-    def _connect(self, idle: Upstream | None) -> None:
-        upstream = self._upstream = idle or self._origin.new_upstream()
+    def _connect(self) -> None:
+        upstream = self._upstream = self._origin.new_upstream()
         upstream.listener, self.is_sending = self, False
-        if idle:
-            self.upstream_ready()
-        else:
-            self._timer.set("connect", self._exchange.pool.connect_timeout_s)
-            upstream.connect(is_opaque=self._is_tunnel)
+        self._timer.set("connect", self._exchange.pool.connect_timeout_s)
+        upstream.connect(is_opaque=self._is_tunnel)
 
     def upstream_ready(self) -> None:
-        exchange, upload, upstream = self._exchange, self._exchange.upload, self._upstream
-        assert upstream
-        if not upstream.is_reused and exchange.fail_if_late(monotonic()):  # connecting took time
-            return None
-        extra = [(b"x-request-id", exchange.id)]
-        if self._origin.info.ranks > 1:
-            extra.append((RANK_HEADER, b"%d" % self._claim.rank))
+        assert self._upstream
+        if not self._exchange.fail_if_late(monotonic()):
+            self._send(self._upstream)
+
+    def _send(self, upstream: Upstream) -> None:
+        exchange, origin = self._exchange, self._origin
+        request, upload = exchange.request, exchange.upload
+        headers = [*origin.forwarded(request), (b"x-request-id", exchange.id)]
+        if origin.info.ranks > 1:
+            headers.append((RANK_HEADER, b"%d" % self._claim.rank))
         if exchange.record:
-            extra += exchange.record.headers_for_replica()
+            headers += exchange.record.headers_for_replica()
         self.is_sending = True
         if exchange.is_client_slow:
             upstream.pause_answer(True)
         self._time_upload()
-        outgoing = Outgoing(
-            exchange.request, extra, upload.held_bytes if upload.is_complete else upload.length
-        )
-        if upload.is_complete and upload.held_bytes < COPIED_BYTES:
-            return upstream.begin(outgoing, upload.peek(), True)
-        chunks = upload.chunks
-        if not upload.is_complete:
+        chunks, is_complete, length = upload.chunks, upload.is_complete, upload.held_bytes
+        if is_complete and length < COPIED_BYTES:
+            return upstream.begin(request, headers, length, b"".join(chunks), True)
+        if not is_complete:
             exchange.client.resume_upload()
             upload.drop()
-        upstream.begin(outgoing, b"", False)
+        upstream.begin(request, headers, length if is_complete else upload.length, b"", False)
         for number, chunk in enumerate(chunks, 1):
-            upstream.write(chunk, upload.is_complete and number == len(chunks))
+            upstream.write(chunk, is_complete and number == len(chunks))
         return None
 
     def forward_upload(self) -> None:
@@ -140,36 +150,42 @@ class Attempt:
     # Relay.
 
     def upstream_head(self, status: int, headers: Headers, fields: dict[bytes, bytes], sized: bool) -> None:
-        exchange = self._exchange
-        if status in _FULL and exchange.retry(Failure.REFUSED, self._error(f"it answered {status}")):
+        exchange, watcher = self._exchange, self.watcher
+        if status < 300:
+            watcher.begin(exchange.endpoint.api, fields)
+            self._seeks_token, self._seeks_id = watcher.is_stream, exchange.endpoint.stores and status == 200
+        elif status in _FULL and exchange.retry(Failure.REFUSED, self._error(f"it answered {status}")):
             return
-        self.watcher = Watcher(exchange.endpoint.api if status < 300 else Api.OTHER, fields)
+        else:
+            watcher.begin(Api.OTHER, fields)
         if not _OURS.isdisjoint(fields):
-            dropped = hop_by_hop(headers, fields, _OURS)
-            headers = [header for header in headers if header[0] not in dropped]
+            headers = end_to_end(headers, fields, _OURS)
         queue_ms = b"%d" % (exchange.queued_s * 1000)
         headers += (self._origin.label, (b"x-capq-queue-ms", queue_ms), (b"x-request-id", exchange.id))
-        if self.watcher.is_stream or b"x-accel-buffering" in fields:
+        if watcher.is_stream or b"x-accel-buffering" in fields:
             headers.append((b"x-accel-buffering", fields.get(b"x-accel-buffering", b"no")))
         self._head = Head(status, headers, sized)
 
-    def upstream_data(self, data: bytes, end: bool, trailers: Headers | None = None) -> None:
+    def upstream_data(self, data: bytes) -> None:
         """The hot path: once for each streamed event."""
-        exchange, watcher, head = self._exchange, self.watcher, self._head
-        if end:
-            self._upstream = None
-        if head and not self._commit(head, data, end):
+        if (head := self._head) and not self._commit(head, data):
             return
-        now = self._timer.started_at = monotonic()
-        if not watcher.has_token and watcher.finds_first_token(data) and self.status < 300:
-            exchange.first_token(self._claim, now)
-        if self._awaits_response_id and self.status == 200:
-            self._pin_response(watcher.find_response_id(data))
+        if self._seeks_token or self._seeks_id:
+            self._search(data)
+        self._heard_at = monotonic()
+        self.watcher.feed(data)
+        self._exchange.client.send(head, data, False)
+
+    def upstream_end(self, data: bytes, trailers: Headers | None = None) -> None:
+        exchange, watcher, head, self._upstream = self._exchange, self.watcher, self._head, None
+        if head:
+            if watcher.is_stream and self._moves_on(data):
+                return
+            self.status = head.status
+        if self._seeks_token or self._seeks_id:
+            self._search(data)
         watcher.feed(data)
-        if not end:
-            exchange.worker.active_replicas.add(self._claim.replica)
-            exchange.client.send(head, data, False)
-        elif watcher.is_stream and watcher.is_cut():
+        if watcher.is_stream and watcher.is_cut():
             exchange.client.send(head, data, False)
             exchange.fail(self._error("its stream ended before the answer did"), Outcome.FAILED)
         else:
@@ -182,37 +198,45 @@ class Attempt:
         if not upstream.is_connected:
             self._exchange.retry_or_fail(Failure.UNREACHABLE, self._error(cause))
         elif upstream.is_reused and not upstream.has_answered:
-            self._connect(None)  # it closed an idle connection just as we used it
+            self._connect()  # it closed an idle connection just as we used it
         else:
             self._exchange.retry_or_fail(Failure.DIED, self._error(cause))
 
-    def _commit(self, head: Head, data: bytes, end: bool) -> bool:
+    def _commit(self, head: Head, data: bytes) -> bool:
         """Says whether the head goes to the client now. An engine's 200 may come before it admits."""
         exchange = self._exchange
-        if not data and not end and exchange.endpoint.generates and not self._is_tunnel:
+        if not data and exchange.endpoint.generates and not self._is_tunnel:
             return False
-        is_refusal = self.watcher.is_stream and self.watcher.opens_with_refusal(data)
-        if is_refusal and exchange.retry(Failure.REFUSED, self._error("it is overloaded")):
+        if self.watcher.is_stream and self._moves_on(data):
             return False
         self._head, self.status = None, head.status
-        if not end:
-            exchange.upload.drop()
-            if not self._is_tunnel:
-                self._timer.set("gap", exchange.pool.gap_timeout_s)
+        exchange.upload.drop()
+        if not self._is_tunnel:
+            self._timer.set("gap", exchange.pool.gap_timeout_s)
         return True
 
-    def _pin_response(self, response_id: bytes | None) -> None:
-        if response_id:
-            self._awaits_response_id = False
-            held = self._exchange.client = HeldDownstream(self._exchange.client)
-            self._exchange.worker.driver.pin(Pin(key_of(response_id), self._claim.replica), held.let_go)
+    def _moves_on(self, opening: bytes) -> bool:
+        """To another replica, since this stream opens with a refusal."""
+        is_refusal = opens_with_refusal(opening)
+        return is_refusal and self._exchange.retry(Failure.REFUSED, self._error("it is overloaded"))
+
+    def _search(self, data: bytes) -> None:
+        exchange = self._exchange
+        if self._seeks_token and self.watcher.has_first_token(data):
+            self._seeks_token = False
+            exchange.first_token(self._claim, monotonic())
+        if self._seeks_id and (response_id := self.watcher.response_id(data)) is not None:
+            self._seeks_id = False
+            if response_id:
+                held = exchange.client = HeldDownstream(exchange.client)
+                exchange.worker.driver.pin(Pin(key_of(response_id), self._claim.replica), held.let_go)
 
     def _outcome(self, last_headers: Headers | None) -> Outcome:
         status, exchange = self.status, self._exchange
         if self._is_tunnel and last_headers and _GRPC_UNAVAILABLE in last_headers:
             return Outcome.REFUSED
         if status < 400:
-            return self.watcher.outcome()
+            return self.watcher.outcome() if self.watcher.is_stream else _SERVED
         if status in _FULL:
             return Outcome.REFUSED
         is_malformed = exchange.endpoint.generates and not exchange.is_parsed  # llama.cpp answers with 500

@@ -8,7 +8,7 @@ from base64 import b64encode
 from functools import partial
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from capq.frontend.http import Headers, header_lines
+from capq.frontend.http import Headers, message
 from capq.protocol.addresses import DEFAULT_PORTS, join
 from capq.protocol.messages import ReplicaInfo
 from capq.protocol.proxies import proxy_for
@@ -61,8 +61,7 @@ async def _tunnel(address: Address, proxy_host: str, proxy_port: int, protocol: 
     transport, opening = await loop.create_connection(_TunnelOpening, proxy_host, proxy_port)
     try:
         target = join(address.host, address.port).encode()
-        lines = header_lines([(b"host", target), *address.proxy_headers])
-        transport.write(b"CONNECT %b HTTP/1.1\r\n%b\r\n" % (target, lines))
+        transport.write(message(b"CONNECT %b HTTP/1.1" % target, [(b"host", target), *address.proxy_headers]))
         await opening.answered
         if address.tls:
             secured = await loop.start_tls(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from capq.client.routes import is_under
 
@@ -28,12 +28,10 @@ class Endpoint:
     is_free: bool = False  # it needs no token
     response_id: str = ""
     lists_models: bool = False
-    is_plain_route: bool = field(init=False)  # nothing comes before its known ending
-
-    def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "is_plain_route", bool(self.route) and self.path.removesuffix("/") == self.route
-        )
+    is_plain_route: bool = False  # nothing comes before its known ending
+    # These repeat `api`, since in Python 3.11 an enum's members are slow to look up.
+    is_grpc: bool = False
+    stores: bool = False  # its answer has an id by which a later request may name it
 
 
 MODELS_PATH = "/v1/models"
@@ -70,7 +68,7 @@ def endpoint_of(target: bytes, fields: dict[bytes, bytes], root_path: bytes = b"
     if root_path and (path + b"/").startswith(root_path + b"/"):
         path = path[len(root_path) :] or b"/"
     if b"te" in fields and _GRPC.match(fields.get(b"content-type", b"")):
-        return Endpoint(path.decode("latin-1"), api=Api.GRPC)
+        return Endpoint(path.decode("latin-1"), api=Api.GRPC, is_grpc=True)
     return _cached_endpoint(path) if len(path) <= _LONGEST_ROUTE else _endpoint(path)
 
 
@@ -80,12 +78,13 @@ def _endpoint(raw_path: bytes) -> Endpoint:
     if match is None:
         return Endpoint(path, lists_models=is_under(path, MODELS_PATH))
     route = match["route"]
+    known = partial(Endpoint, path, route, is_plain_route=path.removesuffix("/") == route)
     if match["generating"]:
-        return Endpoint(path, route, _GENERATING[route], generates=True)
-    api = Api.ANTHROPIC if route.startswith("/v1/messages") else Api.OTHER
+        return known(_GENERATING[route], generates=True, stores=_GENERATING[route] is Api.RESPONSES)
     if route == "/v1/responses/compact":  # a generation, though it is spelled like an id
-        return Endpoint(path, route)
-    return Endpoint(path, route, api, is_free=bool(match["free"]), response_id=match["response_id"] or "")
+        return known()
+    api = Api.ANTHROPIC if route.startswith("/v1/messages") else Api.OTHER
+    return known(api, is_free=bool(match["free"]), response_id=match["response_id"] or "")
 
 
 _cached_endpoint = lru_cache(maxsize=1024)(_endpoint)

@@ -18,7 +18,7 @@ from capq.client.session import NO_USAGE
 from capq.config.pools import Timeouts
 from capq.frontend import errors, keys, routing
 from capq.frontend.attempt import Attempt
-from capq.frontend.endpoints import Api, endpoint_of
+from capq.frontend.endpoints import endpoint_of
 from capq.frontend.errors import HttpError
 from capq.frontend.http import Downstream, Request
 from capq.frontend.large_bodies import LARGE_BYTES
@@ -45,9 +45,9 @@ class Exchange:
         self.worker = worker
         self.client = client
         self.request = request
-        self.endpoint = endpoint_of(request.target, request.fields, worker.root_path)
+        self.endpoint = endpoint = endpoint_of(request.target, request.fields, worker.root_path)
         self.id = worker.request_id(request)
-        self.upload = Upload(worker.bodies, request, self.endpoint)
+        self.upload = Upload(worker.bodies, request.length, request.is_websocket or endpoint.is_grpc)
         self.timer = Timer()
         self.pool = _UNROUTED
         self.started_at = monotonic()
@@ -69,7 +69,7 @@ class Exchange:
         """With as much of the body as came with the head."""
         request, worker = self.request, self.worker
         try:
-            if answer := worker.own_routes.answer(request, self.endpoint):
+            if not self.endpoint.route and (answer := worker.own_routes.answer(request, self.endpoint)):
                 self._is_finished = True
                 return self.client.send(*answer, True)
             if worker.access_log or worker.tracing:
@@ -77,15 +77,20 @@ class Exchange:
             worker.admit(self)
             if (deadline := request.fields.get(b"x-capq-deadline-ms")) is not None:
                 self.deadline_s = routing.deadline_s(deadline)
-            if not end:
-                if worker.routes.tenants:
-                    self._authenticate()  # before a stranger's body takes any memory
-                self.upload.check_length(request.length or 0)
-                if request.fields.get(b"expect", b"").lower() == b"100-continue":
-                    self.client.invite_body()
+            if end:
+                self.upload.add(data, True)
+            else:
+                self._await_body()
         except HttpError as error:
             return self.fail(error)
-        return self.client_data(data, end)
+        return self.route() if end else self.client_data(data, False)
+
+    def _await_body(self) -> None:
+        if self.worker.routes.tenants:
+            self._authenticate()  # before a stranger's body takes any memory
+        self.upload.check_length(self.request.length or 0)
+        if self.request.fields.get(b"expect", b"").lower() == b"100-continue":
+            self.client.invite_body()
 
     def client_data(self, data: bytes, end: bool) -> None:
         if self._is_finished:
@@ -98,7 +103,7 @@ class Exchange:
             return
         if self._attempt and self._attempt.is_sending:
             self._attempt.forward_upload()
-        elif not end and upload.held_bytes < upload.buffer_bytes:
+        elif not (end or upload.has_enough_to_route(self.request, self.endpoint)):
             self.timer.set("body", self.worker.settings.timeouts.body)
         else:
             if not end and upload.held_bytes:
@@ -123,24 +128,30 @@ class Exchange:
 
     def route(self) -> None:
         """Called again whenever the routes change, for as long as they cannot tell."""
-        worker, request, endpoint, upload = self.worker, self.request, self.endpoint, self.upload
+        routes, endpoint = self.worker.routes, self.endpoint
         try:
-            if not worker.routes.is_populated:
+            if not routes.is_populated:
                 return self._wait_for_routes()
-            if worker.routes.tenants:
+            if routes.tenants:
                 self._authenticate()
-            if endpoint.lists_models and (
-                answer := worker.own_routes.models(request, endpoint, self._tenant)
-            ):
-                self.finish(200)
-                self.client.send(*answer, True)
-            elif upload.held_bytes < LARGE_BYTES:
-                self._routed(routing.route(worker.routes, request, endpoint, upload.peek(), self._tenant), 1)
+            if endpoint.lists_models and self._lists_models():
+                return None
+            if self.upload.held_bytes < LARGE_BYTES:
+                self._routed(
+                    routing.route(routes, self.request, endpoint, self.upload.peek(), self._tenant), 1
+                )
             else:
-                self._asking = worker.finish_before_exit(self._route_large_body())
+                self._asking = self.worker.finish_before_exit(self._route_large_body())
         except HttpError as error:
             self.fail(error)
         return None
+
+    def _lists_models(self) -> bool:
+        """Says whether we could. If not, a replica is asked."""
+        if answer := self.worker.own_routes.models(self.request, self.endpoint, self._tenant):
+            self.finish(200)
+            self.client.send(*answer, True)
+        return answer is not None
 
     async def _route_large_body(self) -> None:
         if self.timer.name != "routes":
@@ -219,7 +230,8 @@ class Exchange:
             self.queued_s += claim.granted_at - claim.asked_at
             if self.record:
                 self.record.granted(claim)
-            self._attempt = Attempt(self, claim, origin)
+            is_tunnel = self.request.is_websocket or origin.speaks_http2
+            self._attempt = Attempt(self, claim, origin, self.timer, is_tunnel)
             self._attempt.start()
         else:
             self.retry_or_fail(Failure.UNREACHABLE, errors.replica_failed(claim.replica, "it was removed"))
@@ -237,7 +249,7 @@ class Exchange:
 
     def first_token(self, claim: Claim, now: float) -> None:
         self.worker.driver.first_token(claim, now)
-        self.worker.metrics.first_token(self.pool.name, now - self.started_at)
+        self.worker.metrics.samples[self.pool.name].first_tokens_s.append(now - self.started_at)
         if self.record:
             self.record.first_token(now)
 
@@ -284,7 +296,7 @@ class Exchange:
         if self.record:
             self.record.summary.error = error.code
         self.finish(error.status, outcome)
-        if attempt and attempt.status and self.endpoint.api is Api.GRPC:
+        if attempt and attempt.status and self.endpoint.is_grpc:
             self.client.send(None, b"", True, error.trailers())
         elif attempt and attempt.status:
             self.client.send(None, attempt.watcher.error_frame(error), False)
@@ -301,15 +313,18 @@ class Exchange:
         worker, now = self.worker, monotonic()
         if self._asking:
             self._asking.cancel()
-        queued_s = None
+        samples = worker.metrics.samples[self.pool.name]
+        samples.statuses.append(status)
+        samples.durations_s.append(now - self.started_at)
         if claim := self._claim:
-            queued_s = self.queued_s if claim.replica else claim.waited_s(now)
+            if not claim.replica:
+                self.queued_s = claim.waited_s(now)
+            samples.queue_waits_s.append(self.queued_s)
             self._end_attempt(outcome, now)
         self.upload.drop()
         worker.retire(self)
-        worker.metrics.finished(self.pool.name, status, queued_s, now - self.started_at)
         if self.record:
-            self.record.finished(status, self.pool.name, self._tenant.name, queued_s or 0.0, now)
+            self.record.finished(status, self.pool.name, self._tenant.name, self.queued_s, now)
 
     def _end_attempt(self, outcome: Outcome, now: float) -> None:
         claim, attempt = self._claim, self._attempt

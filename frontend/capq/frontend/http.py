@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable, Container, Set
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
@@ -27,6 +27,9 @@ HOP_BY_HOP = frozenset(
         b"upgrade",
     ]
 )
+FOR_US = HOP_BY_HOP | {b"host", b"content-length", b"expect"}  # of a request's headers
+CHUNKED = (b"transfer-encoding", b"chunked")
+UPGRADE = (b"connection", b"upgrade"), (b"upgrade", b"websocket")
 _ABSOLUTE_FORM = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
 _NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
 _BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -37,8 +40,8 @@ _FRAMING = (b"content-length", b"content-type")
 class Request(Struct, gc=False):
     method: bytes
     target: bytes  # path and query, as they came
-    headers: Headers  # replaced, never changed: requests may share them. `length` overrules their own
-    fields: dict[bytes, bytes]  # the last value of each header
+    headers: Headers  # those to pass on. Replaced, never changed: requests may share them
+    fields: dict[bytes, bytes]  # the last value of every header. `length` overrules their own
     length: int | None  # of the body; None if only its end will tell
     peer: str = ""  # the client's address
     is_websocket: bool = False  # then its body is all that the client sends after the head
@@ -102,15 +105,19 @@ def origin_form(target: bytes) -> bytes:
     return b"/" + target[match.end() :] if match else target
 
 
-def hop_by_hop(headers: Headers, fields: dict[bytes, bytes], always: Set[bytes]) -> Set[bytes]:
-    """`always`, and the headers that `Connection` names."""
-    if b"connection" not in fields:
-        return always
-    named = b",".join([value for name, value in headers if name == b"connection"]).lower()
-    if named == b"keep-alive":
-        return always
-    return always | {name for each in named.split(b",") if (name := each.strip()) not in _FRAMING}
+def end_to_end(headers: Headers, fields: dict[bytes, bytes], dropped: Set[bytes]) -> Headers:
+    """Without `dropped`, and without the headers that `Connection` names."""
+    if b"connection" in fields:
+        named = b",".join([value for name, value in headers if name == b"connection"]).lower()
+        if named != b"keep-alive":
+            dropped = dropped | {name for each in named.split(b",") if (name := each.strip()) not in _FRAMING}
+    return without(headers, dropped)
 
 
-def header_lines(headers: Headers) -> bytes:
-    return b"\r\n".join(map(_name_and_value, headers)) + b"\r\n" if headers else b""
+def without(headers: Headers, names: Container[bytes]) -> Headers:
+    return [header for header in headers if header[0] not in names]
+
+
+def message(first_line: bytes, headers: Headers, body: bytes = b"") -> bytes:
+    """In HTTP/1.1."""
+    return b"\r\n".join([first_line, *map(_name_and_value, headers), b"", body])

@@ -16,7 +16,7 @@ from capq.frontend import errors
 from capq.frontend.connection import Connection
 from capq.frontend.endpoints import endpoint_of
 from capq.frontend.errors import HttpError
-from capq.frontend.http import ClientSide, Head, Headers, chunk, header_lines
+from capq.frontend.http import CHUNKED, UPGRADE, ClientSide, Head, Headers, chunk, message
 from capq.frontend.http1_parser import Incoming, RequestParser
 from capq.frontend.http2 import PREFACE, Http2Connection
 
@@ -27,6 +27,7 @@ MOST_PIPELINED_BYTES = 1 << 20
 LINGER_S = 10.0
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_CLOSE, _KEEP_ALIVE = (b"connection", b"close"), (b"connection", b"keep-alive")
 
 
 class Http1Connection(Connection):
@@ -55,8 +56,10 @@ class Http1Connection(Connection):
     def check_timers(self, now: float) -> None:
         if self._is_paused and not self.transport.is_closing() and _has_hung_up(self.transport):
             self.transport.abort()
-        else:
+        elif self._incoming or self._is_closing or self.deadline < math.inf or self.stalled_since < math.inf:
             super().check_timers(now)
+        else:
+            self.deadline = now + self.worker.settings.timeouts.keep_alive
 
     def deadline_passed(self) -> None:
         if self._parser.in_head and not self._is_closing:
@@ -73,6 +76,10 @@ class Http1Connection(Connection):
     def data_received(self, data: bytes) -> None:
         """We read on while a request is open: a paused transport would not notice that the client left."""
         if self._is_closing:
+            return
+        is_idle = not (self._incoming or self._error) and self.stalled_since == math.inf
+        if is_idle and (incoming := self._parser.repeat(data)):
+            self._start(incoming)
             return
         if self._opening is not None:
             data, self._opening = self._opening + data, None
@@ -132,10 +139,8 @@ class Http1Connection(Connection):
             return
         if self._is_paused:
             self.resume_upload()
-        if self._parser.requests:
+        if self._parser.requests or self._parser.in_head or self._error:
             self._advance()
-        else:
-            self._await_request()
 
     def abort(self) -> None:
         if self._incoming and self._incoming.is_http10 and not self.transport.is_closing():
@@ -218,38 +223,34 @@ class Http1Connection(Connection):
             exchange.client_data(data, incoming.is_complete)
 
     def _await_request(self) -> None:
-        timeouts = self.worker.settings.timeouts
+        """Until a head begins, `check_timers` starts the keep-alive timer."""
         if self._error:
             self._refuse(self._error)
-        elif not self._is_timing_head and not self.refusal:
-            self._is_timing_head = self._parser.in_head
-            self.deadline = monotonic() + (timeouts.head if self._is_timing_head else timeouts.keep_alive)
+        elif self._parser.in_head and not self._is_timing_head and not self.refusal:
+            self._is_timing_head, self.deadline = True, monotonic() + self.worker.settings.timeouts.head
 
     def _with_head(self, head: Head, data: bytes, end: bool, incoming: Incoming) -> bytes:
-        self._is_chunked = not head.sized and not incoming.is_http10
+        headers = head.headers
+        self._is_chunked = not (head.sized or incoming.is_http10)
         self._keeps_alive = (
             incoming.keep_alive
             and incoming.is_complete
             and (head.sized or self._is_chunked)
             and not self.worker.drain.closes_connections
         )
-        ending = b"transfer-encoding: chunked\r\n" if self._is_chunked else b""
-        if head.status == 101:
-            ending = b"connection: upgrade\r\nupgrade: websocket\r\n"
-        elif not self._keeps_alive:
-            ending += b"connection: close\r\n"
+        if self._is_chunked:
+            headers, data = [*headers, CHUNKED], chunk(data, end)
+        if not self._keeps_alive:
+            headers = [*headers, *UPGRADE] if head.status == 101 else [*headers, _CLOSE]
         elif incoming.is_http10:
-            ending += b"connection: keep-alive\r\n"
-        data = chunk(data, end) if self._is_chunked else data
-        return b"".join((_status_line(head.status), header_lines(head.headers), ending, b"\r\n", data))
+            headers = [*headers, _KEEP_ALIVE]
+        return message(_status_line(head.status), headers, data)
 
     def _refuse(self, error: HttpError) -> None:
         """For an error before there is an exchange."""
         self.worker.metrics.error("", error.code)
         head, body = error.answer(endpoint_of(self._parser.target, {}).api)
-        self.write(
-            _status_line(head.status) + header_lines(head.headers) + b"connection: close\r\n\r\n" + body
-        )
+        self.write(message(_status_line(head.status), [*head.headers, _CLOSE], body))
         self._close_gently(False)
 
     def _close_gently(self, has_read_all: bool) -> None:
@@ -274,4 +275,4 @@ def _has_hung_up(transport: asyncio.Transport) -> bool:
 
 @cache
 def _status_line(status: int) -> bytes:
-    return b"HTTP/1.1 %d %b\r\n" % (status, _PHRASES.get(status, b""))
+    return b"HTTP/1.1 %d %b" % (status, _PHRASES.get(status, b""))

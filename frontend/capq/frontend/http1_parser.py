@@ -8,7 +8,7 @@ import httptools
 from msgspec import Struct
 
 from capq.frontend.errors import HttpError, malformed, over_limit
-from capq.frontend.http import Headers, Request, header_lines, origin_form
+from capq.frontend.http import FOR_US, Headers, Request, end_to_end, message, origin_form, without
 from capq.frontend.http1_repeats import KnownHead, learn
 
 
@@ -32,44 +32,40 @@ class RequestParser:
         self._current: Incoming | None = None
         self._head_bytes = 0
         self._unparsed_bytes = 0  # since the last progress; httptools would buffer them without limit
-        self._is_between = True  # httptools holds no part of a request
-        self._known: KnownHead | None = None
+        self._known: KnownHead | None = None  # the last head
         self._unread_bytes = 0  # of the body of a request that httptools was spared
+
+    def repeat(self, data: bytes) -> Incoming | None:
+        """Call it in place of `feed` while no request is open. None means that `feed` is needed."""
+        if self._known and (repeat := self._known.repeat(data)):
+            request, body, self._unread_bytes = repeat
+            self._current = Incoming(request, [body], True, False, not self._unread_bytes)
+            return self._current
+        return None
 
     def feed(self, data: bytes) -> None:
         """Raises HttpError. The requests before the bad one are kept."""
         if self._unread_bytes:
-            self._read_body(data, 0)
-        elif not self._is_between:
-            self._parse(data)
-        elif self._known and (repeat := self._known.repeat(data)):
-            request, body_at = repeat
-            self._current, self._unread_bytes = Incoming(request, [], True, False), request.length or 0
-            self.requests.append(self._current)
-            self._read_body(data, body_at)
-        else:
-            earlier = len(self.requests)
-            self._parse(data)
-            if (
-                len(self.requests) > earlier
-                and (first := self.requests[earlier]).keep_alive
-                and not first.is_http10
-            ):
-                self._known = learn(data, first.request)
+            data = self._read_body(data)
+        is_between = not self.in_head and (self._current is None or self._current.is_complete)
+        earlier = len(self.requests)
+        self._parse(data)
+        if is_between and len(self.requests) == earlier + 1:
+            only = self.requests[-1]
+            if only is self._current and only.keep_alive and not only.is_http10:
+                self._known = learn(data, only.request, len(self._headers))
 
     def close(self) -> None:
         del self._parser  # it refers to us, and the cycle would wait for the collector
 
-    def _read_body(self, data: bytes, start: int) -> None:
+    def _read_body(self, data: bytes) -> bytes:
+        """Returns what follows it."""
         assert self._current
-        end = start + self._unread_bytes
-        self._current.chunks.append(data[start:end])
-        if (surplus := len(data) - end) < 0:
-            self._unread_bytes = -surplus
-        else:
-            self._unread_bytes, self._current.is_complete = 0, True
-            if surplus:
-                self._parse(data[end:])
+        body = data[: self._unread_bytes]
+        self._unread_bytes -= len(body)
+        self._current.chunks.append(body)
+        self._current.is_complete = not self._unread_bytes
+        return data[len(body) :]
 
     def _parse(self, data: bytes) -> None:
         while data:
@@ -96,8 +92,8 @@ class RequestParser:
     def _head_without_upgrade(self) -> bytes:
         """httptools skips the body after an offer to upgrade, which Java clients make. So we parse anew."""
         parser = self._parser
-        line = b"%b %b HTTP/%b\r\n" % (parser.get_method(), self.target, parser.get_http_version().encode())
-        return line + header_lines([header for header in self._headers if header[0] != b"upgrade"]) + b"\r\n"
+        line = b"%b %b HTTP/%b" % (parser.get_method(), self.target, parser.get_http_version().encode())
+        return message(line, without(self._headers, [b"upgrade"]))
 
     def _head_too_large(self) -> HttpError:
         return over_limit(
@@ -108,7 +104,7 @@ class RequestParser:
 
     def on_message_begin(self) -> None:
         self.in_head, self.target, self._headers, self._head_bytes, self._current = True, b"", [], 0, None
-        self._is_between = False
+        self._known = None
 
     def on_url(self, piece: bytes) -> None:
         self.target += piece
@@ -138,9 +134,8 @@ class RequestParser:
                 raise malformed("the only Transfer-Encoding taken is `chunked`, in HTTP/1.1")
         if is_websocket and length != 0:
             raise malformed("a WebSocket request cannot have a body")
-        request = Request(
-            method, target, headers, fields, None if is_websocket else length, self.peer, is_websocket
-        )
+        headers, length = end_to_end(headers, fields, FOR_US), None if is_websocket else length
+        request = Request(method, target, headers, fields, length, self.peer, is_websocket)
         self._current = Incoming(request, [], parser.should_keep_alive(), version == "1.0")
         self.requests.append(self._current)
 
@@ -152,7 +147,7 @@ class RequestParser:
     def on_message_complete(self) -> None:
         self._unparsed_bytes = 0
         if self._current and not self._current.request.is_websocket:
-            self._current.is_complete, self._is_between = True, self._current.keep_alive
+            self._current.is_complete = True
 
 
 def _check_unusual(version: str, headers: Headers) -> None:

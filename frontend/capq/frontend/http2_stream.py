@@ -12,7 +12,16 @@ from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 
 from capq.frontend.errors import HttpError, malformed, over_limit
-from capq.frontend.http import ClientSide, Head, Headers, Request, is_valid_header, origin_form
+from capq.frontend.http import (
+    FOR_US,
+    ClientSide,
+    Head,
+    Headers,
+    Request,
+    end_to_end,
+    is_valid_header,
+    origin_form,
+)
 
 if TYPE_CHECKING:
     from capq.frontend.http2 import Http2Connection
@@ -178,7 +187,7 @@ def _request(block: Headers, most_head_bytes: int) -> tuple[Request, HttpError |
     elif method == b"CONNECT":
         error = HttpError(501, "bad_target", "CONNECT is not supported")
     length = int(lengths.pop()) if lengths and not error else None
-    return Request(method, target, headers, fields, length), error
+    return Request(method, target, end_to_end(headers, fields, FOR_US), fields, length), error
 
 
 def _is_length(value: bytes) -> bool:

@@ -8,7 +8,7 @@ from ipaddress import IPv6Address, ip_address
 from capq.client.routes import RouteTable
 from capq.config.frontend import FrontendConfig
 from capq.frontend.errors import HttpError
-from capq.frontend.http import Request
+from capq.frontend.http import Request, without
 from capq.protocol.messages import TenantInfo
 
 
@@ -16,8 +16,7 @@ def authenticate(routes: RouteTable, settings: FrontendConfig, request: Request)
     """Takes the credentials out of the request, so that no replica sees them. Raises HttpError."""
     header = (settings.tenant_header or "").encode()
     tenant = _by_gateway(routes, settings, request, header) or _by_key(routes, request.fields)
-    secret = (b"authorization", b"x-api-key", header)
-    request.headers = [each for each in request.headers if each[0] not in secret]
+    request.headers = without(request.headers, (b"authorization", b"x-api-key", header))
     return tenant
 
 
@@ -28,7 +27,7 @@ def _by_gateway(
         return None
     # A gateway that appends its header would leave the client's own beside it.
     names = [value.decode(errors="replace") for name, value in request.headers if name == header]
-    if len(names) > 1 or names[0] not in routes.tenants:
+    if len(names) != 1 or names[0] not in routes.tenants:
         raise HttpError(
             401, "unknown_tenant", f"the {settings.tenant_header} header must name one known tenant"
         )

@@ -8,13 +8,14 @@ from __future__ import annotations
 import os
 import resource
 import time
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from operator import add
 from pathlib import Path
 
 import msgspec
@@ -57,23 +58,24 @@ def _histogram() -> defaultdict[str, list[float]]:
     return defaultdict(lambda: [0.0] * (len(BUCKETS_S) + 2))
 
 
+class Samples(msgspec.Struct, gc=False):
+    """Of one pool, since they were last counted. Sorting many at once costs far less than counting each."""
+
+    statuses: list[int] = []
+    queue_waits_s: list[float] = []
+    first_tokens_s: list[float] = []
+    durations_s: list[float] = []
+
+
 class Metrics:
     def __init__(self, shared_folder: Path | None) -> None:
         """Workers on one port leave snapshots in a shared folder, so that any of them can give the sum."""
+        self.samples: defaultdict[str, Samples] = defaultdict(Samples)  # by pool; `share` counts them
         self._folder = shared_folder
-        self._requests: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
-        self._errors: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
-        self._retries: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
+        self._requests: Counter[tuple[str | int, ...]] = Counter()
+        self._errors: Counter[tuple[str | int, ...]] = Counter()
+        self._retries: Counter[tuple[str | int, ...]] = Counter()
         self._queue_wait, self._first_token, self._duration = _histogram(), _histogram(), _histogram()
-
-    def first_token(self, pool: str, seconds: float) -> None:
-        _observe(self._first_token[pool], seconds)
-
-    def finished(self, pool: str, status: int, queued_s: float | None, seconds: float) -> None:
-        self._requests[pool, status] += 1
-        if queued_s is not None:
-            _observe(self._queue_wait[pool], queued_s)
-        _observe(self._duration[pool], seconds)
 
     def error(self, pool: str, code: str) -> None:
         self._errors[pool, code] += 1
@@ -82,6 +84,7 @@ class Metrics:
         self._retries[pool,] += 1
 
     def share(self, gauges: dict[str, float]) -> None:
+        self._count_samples()
         if self._folder:
             with suppress(OSError):  # the sum goes stale, and requests go on
                 draft = self._folder / f"{os.getpid()}.draft"
@@ -94,6 +97,14 @@ class Metrics:
         shared = list(snapshots(self._folder).values()) if self._folder else []
         return generate_latest(_Sum(shared or [self._snapshot(gauges)]))
 
+    def _count_samples(self) -> None:
+        while self.samples:
+            pool, samples = self.samples.popitem()
+            self._requests.update({(pool, status): n for status, n in Counter(samples.statuses).items()})
+            _observe(self._queue_wait, pool, samples.queue_waits_s)
+            _observe(self._first_token, pool, samples.first_tokens_s)
+            _observe(self._duration, pool, samples.durations_s)
+
     def _snapshot(self, gauges: dict[str, float]) -> Snapshot:
         counters = [list(each.items()) for each in (self._requests, self._errors, self._retries)]
         histograms = [dict(each) for each in (self._queue_wait, self._first_token, self._duration)]
@@ -105,9 +116,12 @@ class Metrics:
         )
 
 
-def _observe(histogram: list[float], seconds: float) -> None:
-    histogram[bisect_left(BUCKETS_S, seconds)] += 1
-    histogram[-1] += seconds
+def _observe(histograms: dict[str, list[float]], pool: str, seconds: list[float]) -> None:
+    if seconds:
+        seconds.sort()
+        ends = [0, *(bisect_right(seconds, bound) for bound in BUCKETS_S), len(seconds)]
+        added = [*(end - start for start, end in pairwise(ends)), sum(seconds)]
+        histograms[pool] = list(map(add, histograms[pool], added))
 
 
 def _resident_bytes() -> int:
@@ -175,7 +189,7 @@ class _Sum(Collector):
         totals = _histogram()
         for snapshot in self._snapshots:
             for pool, values in snapshot.histograms.get(name, {}).items():
-                totals[pool] = [sum(pair) for pair in zip(totals[pool], values, strict=True)]
+                totals[pool] = list(map(add, totals[pool], values))
         bounds = [*(str(bound) for bound in BUCKETS_S), "+Inf"]
         for pool, (*counts, seconds) in totals.items():
             family.add_metric([pool], list(zip(bounds, accumulate(counts), strict=True)), seconds)

@@ -7,7 +7,7 @@ from time import monotonic
 
 from capq.client.routes import RouteTable
 from capq.frontend.dialing import Address
-from capq.frontend.http import HOP_BY_HOP, Headers, Request, header_lines, hop_by_hop
+from capq.frontend.http import FOR_US, Headers, Request, message, without
 from capq.frontend.upstream import Upstream
 from capq.frontend.upstream_http1 import Http1Upstream
 from capq.frontend.upstream_http2 import Http2Upstream
@@ -17,7 +17,7 @@ from capq.protocol.messages import PoolRoute, ReplicaInfo
 IDLE_S = 4.0  # engines close idle connections after 5 s
 RANK_HEADER = b"x-data-parallel-rank"
 
-_REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"x-request-id", b"x-capq-replica"}
+_REWRITTEN = frozenset([b"x-request-id", b"x-capq-replica"])
 _CREDENTIAL = re.compile("auth|key|token|secret|cookie|password")
 
 
@@ -30,12 +30,13 @@ class Origin:
         self.label = (b"x-capq-replica", info.url.encode())
         ours = {name.encode(): value.encode() for name, value in info.headers.items()}
         address.authority = ours.get(b"host", address.authority)
-        self.own_headers = [header for header in ours.items() if header[0] not in _REWRITTEN]
+        self.own_headers = without(list(ours.items()), FOR_US | _REWRITTEN)
         is_read_by_proxy = address.proxy and not address.tls
         self.target_prefix = address.url.encode() if is_read_by_proxy else address.base_path
         proxy_headers = address.proxy_headers if is_read_by_proxy else []
-        self.own_lines = header_lines([(b"host", address.authority), *self.own_headers, *proxy_headers])
-        self._dropped = _REWRITTEN | ours.keys()
+        headers = [(b"host", address.authority), *self.own_headers, *proxy_headers]
+        self.after_target = message(b" HTTP/1.1", headers).removesuffix(b"\r\n\r\n")
+        self._dropped = _REWRITTEN | {name for name, _ in self.own_headers}
         if b"authorization" in ours:
             self._dropped |= {b"x-api-key"}
         if info.ranks > 1:
@@ -45,8 +46,8 @@ class Origin:
 
     def forwarded(self, request: Request) -> Headers:
         """The client's headers that the replica gets."""
-        dropped = hop_by_hop(request.headers, request.fields, self._dropped)
-        return [header for header in request.headers if header[0] not in dropped]
+        dropped = self._dropped
+        return request.headers if dropped.isdisjoint(request.fields) else without(request.headers, dropped)
 
     def new_upstream(self) -> Upstream:
         return Http2Upstream(self) if self.speaks_http2 else Http1Upstream(self)

@@ -9,7 +9,7 @@ import msgspec
 
 from capq.client.routes import RouteTable
 from capq.frontend.errors import HttpError
-from capq.frontend.http import HOP_BY_HOP, Headers, Request, hop_by_hop, is_valid_header
+from capq.frontend.http import FOR_US, Headers, Request, is_valid_header, without
 from capq.protocol.addresses import join
 from capq.protocol.messages import PoolRoute
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 MOST_ANSWER_BYTES = 1 << 20
 OWN_PREFIX = b"x-serve-router-"  # replicas trust these headers, so no client may set one
-_NOT_PASSED = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 
 
 class _Choice(msgspec.Struct):
@@ -40,10 +39,10 @@ class OutsideRouter:
         added = {
             name.lower().encode(): value.encode() for name, value in (choice.request_headers or {}).items()
         }
-        if not all(is_valid_header(*header) and header[0] not in _NOT_PASSED for header in added.items()):
+        if not all(is_valid_header(*header) and header[0] not in FOR_US for header in added.items()):
             raise _failed("asked for a header that is not valid")
-        request.headers = [header for header in kept if header[0] not in added] + list(added.items())
-        request.fields = dict(request.headers)
+        request.headers = without(kept, added) + list(added.items())
+        request.fields = request.fields | added
         pool = self._routes.pools.get(pool.name, PoolRoute())
         for name in filter(None, (choice.replica_id, join(choice.host, choice.port))):
             if url := self._routes.named(pool, name):
@@ -76,8 +75,7 @@ class OutsideRouter:
 
 
 def _question(request: Request, headers: Headers, *, has_body: bool) -> list[tuple[str, str]]:
-    ours = _NOT_PASSED | {b"accept-encoding"} | (set() if has_body else {b"content-encoding"})
-    dropped = hop_by_hop(request.headers, request.fields, ours)
+    dropped = {b"accept-encoding"} if has_body else {b"accept-encoding", b"content-encoding"}
     headers = [*headers, (OWN_PREFIX + b"request-path", request.target.partition(b"?")[0])]
     return [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
 

@@ -45,7 +45,7 @@ def route(
     routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes, tenant: TenantInfo
 ) -> Routed | None:
     """None while the routes are too incomplete to tell. `body` may be only the start. Raises HttpError."""
-    find = _route_grpc if endpoint.api is Api.GRPC else _route_http
+    find = _route_grpc if endpoint.is_grpc else _route_http
     try:
         routed = find(routes, request, endpoint, body, tenant)
     except RecursionError:
@@ -131,7 +131,7 @@ def _route_grpc(
 
 def check_allowed(pool: PoolRoute, endpoint: Endpoint) -> None:
     """For where we check keys or add one: engines serve their admin routes on the same port."""
-    if endpoint.api is Api.GRPC and not pool.allow_paths:
+    if endpoint.is_grpc and not pool.allow_paths:
         return  # capq knows no gRPC method as inference, so only a list can narrow them
     if not _is_exactly_its_route(pool, endpoint) and not _is_listed(
         endpoint.path, pool.allow_paths + pool.free_paths

@@ -7,7 +7,10 @@ from time import monotonic
 
 from msgspec import Struct
 
+from capq.protocol.structs import often_assigned
 
+
+@often_assigned
 class Timer(Struct, gc=False):
     name: str = ""
     seconds: float = math.inf

@@ -20,7 +20,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from capq.client.claims import Claim
 from capq.frontend.endpoints import Endpoint
-from capq.frontend.http import Headers, Request
+from capq.frontend.http import Headers, Request, without
 from capq.frontend.span_export import QuietExporter
 from capq.frontend.summary import Summary
 from capq.protocol.messages import Outcome
@@ -66,7 +66,7 @@ class Tracing:
             if name in request.fields
         }
         if given:
-            request.headers = [header for header in request.headers if header[0] not in _W3C_HEADERS]
+            request.headers = without(request.headers, _W3C_HEADERS)
         # Backends index names, so a client must not be able to invent them.
         method = request.method.decode() if request.method in _METHODS else "HTTP"
         route = (

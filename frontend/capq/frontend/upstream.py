@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, Protocol, cast
 
-from msgspec import Struct
-
 from capq.frontend.dialing import dial, dial_failure
 from capq.frontend.http import Headers, Request
 
@@ -14,20 +12,17 @@ if TYPE_CHECKING:
     from capq.frontend.origins import Origin
 
 
-class Outgoing(Struct, gc=False):
-    request: Request
-    extra_headers: Headers
-    length: int | None  # of the body; None if only its end will tell
-
-
 class Listener(Protocol):
     def upstream_ready(self) -> None: ...
 
     def upstream_head(self, status: int, headers: Headers, fields: dict[bytes, bytes], sized: bool) -> None:
-        """Always followed by `upstream_data`, unless the listener has closed the connection."""
+        """One of the next two follows at once, unless the listener has closed the connection."""
 
-    def upstream_data(self, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        """All that came in one read. With `end`, the connection is no longer the listener's."""
+    def upstream_data(self, data: bytes) -> None:
+        """All that came in one read."""
+
+    def upstream_end(self, data: bytes, trailers: Headers | None = None) -> None:
+        """The same for the last read. The connection is no longer the listener's."""
 
     def upstream_lost(self, cause: str) -> None: ...
 
@@ -47,7 +42,8 @@ class Upstream(asyncio.Protocol):
         self.idle_since = 0.0
         self._connecting: asyncio.Task[None] | None = None
 
-    def begin(self, outgoing: Outgoing, data: bytes, end: bool) -> None:
+    def begin(self, request: Request, headers: Headers, length: int | None, data: bytes, end: bool) -> None:
+        """`length` is that of the body, or None if only its end will tell."""
         raise NotImplementedError
 
     def write(self, data: bytes, end: bool) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import httptools
 
-from capq.frontend.http import Headers, chunk, header_lines
-from capq.frontend.upstream import Listener, Outgoing, Upstream
+from capq.frontend.http import CHUNKED, UPGRADE, Headers, Request, chunk, message
+from capq.frontend.upstream import Listener, Upstream
 
 if TYPE_CHECKING:
     from capq.frontend.origins import Origin
@@ -27,29 +27,20 @@ class Http1Upstream(Upstream):
         self._has_switched = False
         self._head_bytes = self._status = 0
         self._headers: Headers = []
-        self._is_head_new = False
+        self._has_told_head = False
         self._ends_at_close = self._ended = self._keep_alive = False
 
-    def begin(self, outgoing: Outgoing, data: bytes, end: bool) -> None:
-        request, length, origin = outgoing.request, outgoing.length, self.origin
-        self._is_head_request = request.method == b"HEAD"
-        self._is_chunked = length is None and not request.is_websocket
-        prefix, lines = origin.target_prefix, origin.own_lines
+    def begin(self, request: Request, headers: Headers, length: int | None, data: bytes, end: bool) -> None:
+        method, origin = request.method, self.origin
+        self._is_head_request, self._is_chunked, self._is_sent = method == b"HEAD", length is None, end
         if request.is_websocket:
-            prefix, lines = origin.address.base_path, header_lines(origin.own_headers)  # a proxy only tunnels
-            lines += b"host: %b\r\nconnection: upgrade\r\nupgrade: websocket\r\n" % origin.address.authority
-        elif length is None:
-            lines += b"transfer-encoding: chunked\r\n"
-        elif length or request.method not in (b"GET", b"HEAD") or b"content-length" in request.fields:
-            lines += b"content-length: %d\r\n" % length
-        if request.is_websocket:
-            self._before_switch, data = [data], b""
-        elif self._is_chunked:
-            data = chunk(data, end)
-        self._is_sent = end
-        theirs = header_lines(origin.forwarded(request) + outgoing.extra_headers)
-        pieces = request.method, b" ", prefix, request.target, b" HTTP/1.1\r\n", lines, theirs, b"\r\n", data
-        origin.writes.soon(self.transport, b"".join(pieces))
+            return self._ask_to_switch(request, headers, data)
+        if length is None:
+            headers, data = [*headers, CHUNKED], chunk(data, end)
+        elif length or method not in (b"GET", b"HEAD") or b"content-length" in request.fields:
+            headers = [*headers, (b"content-length", b"%d" % length)]
+        line = b"".join((method, b" ", origin.target_prefix, request.target, origin.after_target))
+        return origin.writes.soon(self.transport, message(line, headers, data))
 
     def write(self, data: bytes, end: bool) -> None:
         self._is_sent = end
@@ -72,32 +63,28 @@ class Http1Upstream(Upstream):
         if listener is None:
             return self.close()  # an idle connection has nothing to say
         if self._has_switched:
-            return listener.upstream_data(data, False)
-        self.has_answered = True
+            return listener.upstream_data(data)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._keep_alive = False
+            self.has_answered, self._keep_alive = True, False
             if isinstance(error, httptools.HttpParserUpgrade) and self._before_switch is not None:
                 return self._switch(listener, b"".join(self._before_switch), data[error.args[0] :])
             if not self._ended:
                 return self._lose("it sent an answer that is not valid HTTP")
-        if not self._status:
-            self._head_bytes += len(data)
-            return self._lose("its headers are too large") if self._head_bytes > MOST_HEAD_BYTES else None
-        if self._is_head_new and not self._deliver_head(listener):
+        if not (self._has_told_head or self._tell_head(listener, data)):
             return None
-        chunks, ended = self._chunks, self._ended
-        data = b"" if self._is_head_request else b"".join(chunks)
-        chunks.clear()
-        if ended:
-            self._end_request()
-        return listener.upstream_data(data, ended)
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        if not self._ended:
+            return listener.upstream_data(data)
+        self._end_request()
+        return listener.upstream_end(b"" if self._is_head_request else data)
 
     def connection_lost(self, error: Exception | None) -> None:
         if (listener := self.listener) and self._ends_at_close and error is None:
             self.listener = None
-            listener.upstream_data(b"", True)
+            listener.upstream_end(b"")
         super().connection_lost(error)
         del self._parser  # it refers to us, and the cycle would wait for the collector
 
@@ -122,23 +109,38 @@ class Http1Upstream(Upstream):
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
-            self._status, self._is_head_new, self._ended = status, True, self._is_head_request
+            self._status, self._ended = status, self._is_head_request
 
     def on_message_complete(self) -> None:
         if self._status:  # else it was an interim answer
             self._ended, self._keep_alive = True, self._parser.should_keep_alive()
 
-    def _deliver_head(self, listener: Listener) -> bool:
-        self._is_head_new, fields = False, dict(self._headers)
-        sized = b"content-length" in fields or self._is_head_request or self._status in _NO_BODY
+    def _tell_head(self, listener: Listener, data: bytes) -> bool:
+        """Says whether the head has come, and the listener wants the rest."""
+        self.has_answered = True
+        if not (status := self._status):
+            self._head_bytes += len(data)
+            if self._head_bytes > MOST_HEAD_BYTES:
+                self._lose("its headers are too large")
+            return False
+        self._has_told_head, fields = True, dict(self._headers)
+        sized = b"content-length" in fields or self._is_head_request or status in _NO_BODY
         self._ends_at_close = not sized and b"chunked" not in fields.get(b"transfer-encoding", b"").lower()
-        listener.upstream_head(self._status, self._headers, fields, sized)
+        listener.upstream_head(status, self._headers, fields, sized)
         return self.listener is listener
+
+    def _ask_to_switch(self, request: Request, headers: Headers, data: bytes) -> None:
+        """A proxy only tunnels this request."""
+        address, self._before_switch, self._is_chunked = self.origin.address, [data], False
+        line = b"%b %b%b HTTP/1.1" % (request.method, address.base_path, request.target)
+        self._send(
+            message(line, [(b"host", address.authority), *self.origin.own_headers, *UPGRADE, *headers])
+        )
 
     def _switch(self, listener: Listener, from_client: bytes, from_replica: bytes) -> None:
         self._before_switch, self._has_switched, self._ends_at_close = None, True, True
         listener.upstream_head(101, self._headers, dict(self._headers), True)
-        listener.upstream_data(from_replica, False)
+        listener.upstream_data(from_replica)
         self.resume_writing()
         self._send(from_client)
 
@@ -147,6 +149,6 @@ class Http1Upstream(Upstream):
             return self.close()
         if self._is_paused:
             self.pause_answer(False)
-        self._ended = self._keep_alive = False
+        self._ended = self._keep_alive = self._has_told_head = False
         self._status = self._head_bytes = 0
         return self._put_back()

@@ -12,9 +12,9 @@ from h2 import events
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 
-from capq.frontend.http import Headers
+from capq.frontend.http import Headers, Request
 from capq.frontend.http2_machine import Machine
-from capq.frontend.upstream import Listener, Outgoing, Upstream
+from capq.frontend.upstream import Listener, Upstream
 
 if TYPE_CHECKING:
     from capq.frontend.origins import Origin
@@ -32,17 +32,16 @@ class Http2Upstream(Upstream):
         self._is_paused = self._is_socket_full = self._is_busy = False
         self._unacknowledged_bytes = 0
 
-    def begin(self, outgoing: Outgoing, data: bytes, end: bool) -> None:
-        request, origin, address = outgoing.request, self.origin, self.origin.address
+    def begin(self, request: Request, headers: Headers, length: int | None, data: bytes, end: bool) -> None:
+        address = self.origin.address
         headers = [
             (b":method", request.method),
             (b":scheme", address.scheme.encode()),
             (b":authority", address.authority),
             (b":path", address.base_path + request.target),
             (b"te", b"trailers"),
-            *origin.own_headers,
-            *origin.forwarded(request),
-            *outgoing.extra_headers,
+            *self.origin.own_headers,
+            *headers,
         ]
         try:
             self._stream = self._machine.get_next_available_stream_id()
@@ -110,9 +109,11 @@ class Http2Upstream(Upstream):
             is_clean = self._is_sent and not broken and not self._machine.is_going_away
             self._is_paused = self._is_busy = False
             (self._put_back if is_clean else self.close)()
-        if ended or has_head or chunks:
-            listener.upstream_data(b"".join(chunks), ended, trailers)
-        if broken and not ended:
+            listener.upstream_end(b"".join(chunks), trailers)
+            return
+        if has_head or chunks:
+            listener.upstream_data(b"".join(chunks))
+        if broken:
             self._lose("it reset the stream")
 
     def _deliver_head(self, listener: Listener, block: Headers) -> bool:

@@ -107,7 +107,8 @@ class Worker:
 
     def reconfigure(self, settings: FrontendConfig) -> None:
         """Limits and timers take effect at once."""
-        self.settings, self.bodies.limits = settings, settings.limits
+        self.settings = settings
+        self.bodies.set_limits(settings.limits)
 
     async def serve(
         self, sockets: Sequence[socket.socket], stop: Stop, *, is_successor: bool = False

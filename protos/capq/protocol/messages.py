@@ -11,6 +11,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from capq.protocol.structs import often_assigned
+
 HASH_VERSION = 1
 HASH_BYTES = 8
 END_BYTES = 4
@@ -65,6 +67,7 @@ class Preference(Message):
     replicas: tuple[str, ...] = ()
 
 
+@often_assigned
 class Acquire(Message):
     lease: Uint64 = 0
     pool: str = ""

@@ -11,6 +11,7 @@ from capq.broker.core.health import ReplicaHealth
 from capq.broker.core.tenants import Charge
 from capq.broker.core.timings import Timings
 from capq.protocol.messages import Acquire, BrokerMessage, Hello, Release, ReplicaInfo, ReplicaState
+from capq.protocol.structs import often_assigned
 
 if TYPE_CHECKING:
     from capq.broker.core.placement import Plan
@@ -68,6 +69,7 @@ class Replica:
                 pool.free[self] = None
 
 
+@often_assigned
 class Lease(Struct, eq=False):
     """A request's claim: first a place in a queue, then a token."""
 

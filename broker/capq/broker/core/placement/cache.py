@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct
 
 from capq.broker.core.placement.prefixes import Node, PrefixTree
+from capq.protocol.structs import often_assigned
 
 PAGE = 256  # what a prompt's last, partly filled page wastes. It also bounds the number of visits
 VISIT_MEMORY = 260
@@ -22,6 +23,7 @@ EVICTIONS_AT_ONCE = 32
 _keys = itertools.count()
 
 
+@often_assigned
 class Visit(Struct, eq=False, gc=False):
     """One prompt's stay in a cache."""
 

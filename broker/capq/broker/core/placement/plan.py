@@ -11,6 +11,7 @@ from msgspec import Struct
 from capq.broker.core.placement.cache import Visit
 from capq.broker.core.placement.prefixes import Node
 from capq.broker.core.placement.rank import Rank
+from capq.protocol.structs import often_assigned
 
 # Cost, the rank's turn, the rank, its cached bytes, and the cost's terms for waiting and for prefill.
 # The rest of the cost is for decoding. A plain tuple, since each grant makes several and compares them.
@@ -26,6 +27,7 @@ class Hold(Enum):
     WARM_CACHES = auto()
 
 
+@often_assigned
 class Plan(Struct, eq=False):
     tip: Node | None = None
     size: int = 0  # of the prompt, in bytes

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from capq.protocol.messages import END_BYTES, HASH_BYTES
+from capq.protocol.structs import often_assigned
 
 if TYPE_CHECKING:
     from capq.broker.core.placement.cache import Visit
@@ -25,6 +26,7 @@ GAPS_AVERAGED = 8
 _read_end = struct.Struct("<I").unpack_from
 
 
+@often_assigned
 class Fork(Struct, eq=False, gc=False):
     """The traffic through a node at which prompts part."""
 
@@ -45,6 +47,7 @@ class Fork(Struct, eq=False, gc=False):
             self.starts += 1
 
 
+@often_assigned
 class Node(Struct, eq=False, gc=False):
     parent: Node | None  # None at the top: a walk up needs no root to compare with
     hashes: bytes

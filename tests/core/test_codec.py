@@ -43,8 +43,8 @@ def unusual(hint, number=1):
     return {bool: True, int: number, float: number + 0.5, str: f"é{number}", bytes: b"\0%d" % number}[hint]
 
 
-def packed_batch(envelopes):
-    return session_pb2.SessionRequest(packed=msgspec.msgpack.encode(envelopes)).SerializeToString()
+def packed_batch(runs):
+    return session_pb2.SessionRequest(packed=msgspec.msgpack.encode(runs)).SerializeToString()
 
 
 def test_each_protobuf_message_and_enum_has_a_plain_twin():
@@ -114,11 +114,11 @@ def test_a_frontend_that_knows_only_protobuf_can_read_its_grants():
 @pytest.mark.parametrize("release", [{"lease": -1}, {"output_tokens": 1 << 32}, {"lease": "1"}, 5])
 def test_a_packed_batch_holds_nothing_that_protobuf_could_not(release):
     with pytest.raises(DecodeError):
-        codec.to_broker.decode(packed_batch([{"release": release}]))
+        codec.to_broker.decode(packed_batch([{"release": [release]}]))
 
 
 def test_what_a_newer_peer_adds_to_a_packed_batch_is_skipped():
-    data = packed_batch([{"novelty": {}}, {"release": {"lease": 1, "outcome": 99, "novelty": 1}}])
+    data = packed_batch([{"novelty": {}}, {"release": [{"lease": 1, "outcome": 99, "novelty": 1}]}])
 
     assert codec.to_broker.decode(data) == [Release(1, Outcome.UNSPECIFIED)]
 

@@ -10,6 +10,10 @@ from msgspec.structs import replace
 from capq.protocol.addresses import replica_key, replica_url
 from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
+MOST_CHOSEN, LONGEST_CHOSEN_PATH = 1024, 256
+
+Question = tuple[str, str, tuple[str, ...]]  # a path, a model, and the pools of the tenant
+
 
 class RouteTable:
     def __init__(self) -> None:
@@ -18,6 +22,7 @@ class RouteTable:
         self.applications: dict[str, PoolRoute] = {}  # the gRPC pools
         self.tenants: dict[str, TenantInfo] = {}
         self.tenants_by_key: dict[str, TenantInfo] = {}  # by the key's SHA-256
+        self.chosen: dict[Question, PoolRoute] = {}  # since the last change
         self.version = 0
         self.is_populated = False
         self.has_seen_replica = False
@@ -75,6 +80,12 @@ class RouteTable:
             fitting = [pool for pool in able if not self.models_of(pool)]
         return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
 
+    def remember(self, question: Question, pool: PoolRoute) -> None:
+        if len(self.chosen) >= MOST_CHOSEN:
+            self.chosen.clear()
+        if len(question[0]) <= LONGEST_CHOSEN_PATH:
+            self.chosen[question] = pool
+
     def is_starting(self, pools: Sequence[PoolRoute]) -> bool:
         """Whether their model lists may still be incomplete."""
         states = (self.replicas[url].state for pool in pools for url in pool.replicas)
@@ -119,6 +130,7 @@ class RouteTable:
     def _changed(self) -> None:
         self.version += 1
         self._models.clear()
+        self.chosen.clear()
 
 
 def is_under(path: str, prefix: str) -> bool:

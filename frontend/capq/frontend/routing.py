@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from capq.client import prompts
 from capq.client.body import model_name
-from capq.client.routes import RouteTable, is_under
+from capq.client.routes import Question, RouteTable, is_under
 from capq.frontend import bodies
 from capq.frontend.endpoints import Api, Endpoint
 from capq.frontend.errors import HttpError, malformed
@@ -28,6 +28,7 @@ _CONVERSATION_HEADERS = (
     b"session_id",
 )
 _ANY_CONVERSATION_HEADER = frozenset(_CONVERSATION_HEADERS)
+_OLLAMA = Api.OLLAMA  # an enum's members are slow to look up
 
 # What some server might read as another path than we do.
 _AMBIGUOUS_PATH = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
@@ -60,32 +61,25 @@ def route(
 def _route_http(
     routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes, tenant: TenantInfo
 ) -> Routed | None:
-    pools = routes.under(endpoint.path)
-    if not pools:
-        if not routes.pools:
-            raise HttpError(503, "no_replica", "no pool is configured")
-        raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
-    document, model, new_body = None, "", b""
-    if body and (endpoint.route or len(pools) > 1 or routes.models_of(pools[0])):
+    document, model = None, ""
+    if body and (endpoint.route or _goes_by_model(routes, endpoint.path)):
         document = bodies.parse(body)
         model = bodies.guess_model(body) if document is None else model_name(document.model)
-    if tenant.pools:  # of pools that fit equally, one of its own
-        pools = sorted(pools, key=lambda each: each.name not in tenant.pools)
-    pool = routes.choose(pools, model)
-    if pool is None:
-        if routes.is_starting(pools):
-            return None
-        raise HttpError(404, "model_not_found", f"no pool has the model {model!r}; GET /v1/models lists them")
+    question = endpoint.path, model, tenant.pools
+    if not (pool := routes.chosen.get(question) or _choose(routes, question)):
+        return None
+    new_body = b""
     if model in pool.aliases:
         model = pool.aliases[model]
         new_body = bodies.with_model(body, model)
     acquire = Acquire(0, pool.name, model)
-    acquire.conversation = _conversation(pool, request, tenant.cache_salt)
+    if pool.affinity == "client-address" or not _ANY_CONVERSATION_HEADER.isdisjoint(request.fields):
+        acquire.conversation = _conversation(pool, request, tenant.cache_salt)
     if endpoint.generates and document is not None:
         prompts.describe(document, acquire, tenant.cache_salt)
         if pool.affinity != "prompt":
             acquire.block_hashes = acquire.block_ends = b""
-        if endpoint.api is Api.OLLAMA:
+        if endpoint.api is _OLLAMA:
             acquire.streaming = document.stream is not False
     else:
         acquire.pin = key_of(endpoint.response_id)
@@ -98,6 +92,26 @@ def _route_http(
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
     return Routed(pool, acquire, document is not None, new_body)
+
+
+def _goes_by_model(routes: RouteTable, path: str) -> bool:
+    pools = routes.under(path)
+    return len(pools) > 1 or any(map(routes.models_of, pools))
+
+
+def _choose(routes: RouteTable, question: Question) -> PoolRoute | None:
+    """The answer is kept, since among several pools finding it takes a look at every replica."""
+    path, model, own_pools = question
+    pools = sorted(routes.under(path), key=lambda each: each.name not in own_pools)  # its own, if others tie
+    if not routes.pools:
+        raise HttpError(503, "no_replica", "no pool is configured")
+    if not pools:
+        raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
+    if pool := routes.choose(pools, model):
+        routes.remember(question, pool)
+    elif not routes.is_starting(pools):
+        raise HttpError(404, "model_not_found", f"no pool has the model {model!r}; GET /v1/models lists them")
+    return pool
 
 
 def deadline_s(text: bytes) -> float:
@@ -170,7 +184,6 @@ def _conversation(pool: PoolRoute, request: Request, salt: int) -> int:
     fields = request.fields
     if pool.affinity == "client-address":
         return key_of(request.peer) ^ salt
-    if _ANY_CONVERSATION_HEADER.isdisjoint(fields):
+    if (name := next(filter(None, map(fields.get, _CONVERSATION_HEADERS)), None)) is None:
         return 0
-    name = next(fields[header] for header in _CONVERSATION_HEADERS if header in fields)
     return key_of(name + fields.get(b"x-claude-code-agent-id", b"")) ^ salt  # a subagent has its own prompt

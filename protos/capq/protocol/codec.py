@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from itertools import chain, groupby
 from operator import attrgetter
+from types import GenericAlias
 from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -49,18 +50,17 @@ class Codec(Generic[M]):
         self._packed = frozenset(packed)
         self._encoded: dict[int, tuple[bytes, M]] = {}
         self._encoded_bytes = 0
-        fields: list[Any] = [(self._fields[kind], kind | None, None) for kind in packed]
-        envelope: Any = msgspec.defstruct("Envelope", fields, gc=False)
-        self._unpack = msgspec.msgpack.Decoder(list[envelope]).decode
+        fields: list[Any] = [(self._fields[kind], GenericAlias(tuple, (kind, ...)), ()) for kind in packed]
+        run: Any = msgspec.defstruct("Run", fields, gc=False)
+        self._unpack = msgspec.msgpack.Decoder(list[run]).decode
 
     def encode(self, messages: Sequence[M]) -> Iterator[bytes]:
         """Splits by size, since one oversized batch would end the whole stream."""
-        fields = self._fields
+        runs = groupby(messages, type)
         if self._packed.issuperset(map(type, messages)):
-            envelopes = [{fields[type(each)]: each} for each in messages]
-            data = self._batch_type(packed=_pack(envelopes)).SerializeToString()
+            packed = _pack([{self._fields[kind]: list(run)} for kind, run in runs])
+            data = self._batch_type(packed=packed).SerializeToString()
         else:  # two protobuf batches, one after the other, are one batch
-            runs = groupby(messages, key=type)
             data = b"".join(
                 b"".join(map(self._encode_once, run)) if kind in _FOR_EVERYONE else self._serialize(run)
                 for kind, run in runs
@@ -93,7 +93,7 @@ class Codec(Generic[M]):
         batch, decoders = self._batch_type.FromString(data), self._decoders
         if packed := batch.packed:
             try:
-                return list(filter(None, chain.from_iterable(map(astuple, self._unpack(packed)))))
+                return list(chain.from_iterable(chain.from_iterable(map(astuple, self._unpack(packed)))))
             except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
                 raise DecodeError(str(error)) from None
         return [

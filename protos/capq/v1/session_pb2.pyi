@@ -128,8 +128,9 @@ class SessionRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
-    """Optional, in place of `messages`, for a batch of only Acquire, FirstToken and Release: the same list as
-    MessagePack, with fields by name. Python reads and writes that ten times as fast.
+    """Optional, in place of `messages`, for a batch of only Acquire, FirstToken and Release: MessagePack, which
+    Python reads and writes ten times as fast. It lists runs of one kind, with fields by name:
+    [{"release": [{"lease": 1}, {"lease": 2}]}, {"acquire": [{"lease": 3, "pool": "chat"}]}]
     """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FrontendMessage]: ...

@@ -35,6 +35,7 @@ from capq.protocol.messages import (
 
 RECENT_LEASES = 10_000
 KEPT_HASH_BYTES = 256  # by a lease that has ended; dropping so few would cost more than it saves
+_END_BYTES_FOR = {count * HASH_BYTES: count * END_BYTES for count in range(MAX_BLOCKS + 1)}  # hash bytes
 _NO_RELEASE = Release()
 _NONE_EXCLUDED: frozenset[Replica] = frozenset()
 
@@ -67,7 +68,8 @@ class Dispatcher:
         if not (is_valid and 0 <= acquire.waited_s < math.inf):
             cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
             return self._refuse(lease, RefusalReason.INVALID, cause, now)
-        key = self._lane_key(acquire)
+        is_narrowed = acquire.pin or acquire.replica or acquire.exclude
+        key = self._narrow_key(acquire) if is_narrowed else (acquire.model, None, _NONE_EXCLUDED)
         if acquire.tokenless:
             return self._locate(lease, pool, key, now)
         if self.tenants.accounts and not self._admit(lease, pool, now):
@@ -240,9 +242,7 @@ class Dispatcher:
         account.reserve(charge, now)
         return True
 
-    def _lane_key(self, acquire: Acquire) -> LaneKey:
-        if not (acquire.pin or acquire.replica or acquire.exclude):
-            return acquire.model, None, _NONE_EXCLUDED
+    def _narrow_key(self, acquire: Acquire) -> LaneKey:
         url = acquire.replica or self._pins.find(acquire.pin)
         only = (self._fleet.find(url) or Replica(url)) if url else None
         return acquire.model, only, frozenset(filter(None, map(self._fleet.find, acquire.exclude)))
@@ -347,8 +347,7 @@ def _refuses_when_down(pool: Pool) -> bool:
 
 
 def _has_valid_blocks(acquire: Acquire) -> bool:
-    blocks, rest = divmod(len(acquire.block_hashes), HASH_BYTES)
-    return not rest and blocks <= MAX_BLOCKS and len(acquire.block_ends) == blocks * END_BYTES
+    return _END_BYTES_FOR.get(len(acquire.block_hashes)) == len(acquire.block_ends)
 
 
 def _readable(session: Session, acquire: Acquire) -> Acquire:

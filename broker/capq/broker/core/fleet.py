@@ -119,7 +119,8 @@ class Fleet:
         health = replica.health
         if outcome is _SERVED and replica.state is _UP:  # the usual case: only its count changed
             health.progress_at, health.failures = now, 0
-            replica.restock()
+            if len(replica.leases) + 1 >= replica.limit:
+                replica.restock()
         else:
             self._learn(lease, replica, outcome, now)
             self.review(replica, now)

@@ -14,6 +14,7 @@ from tests.support.broker import Broker
 from tests.support.lab import Lab
 from tests.support.prompts import Conversation, prose
 from tests.support.waiting import PATIENCE_S, eventually
+from tests.tenants.certificates import Authority
 
 require_ray()
 
@@ -98,6 +99,22 @@ async def test_routers_share_one_queue_and_one_cap(rig):
     await end_all(*tasks)
     await rig.until(in_flight=0, waiting=0, grants=9, releases=9, timeouts=0, most_waiting=5)
     assert [replica.rejections for replica in replicas] == [0, 0]
+
+
+async def test_a_router_takes_its_tls_files_from_the_environment(rig, tmp_path, monkeypatch):
+    lab = Lab(tmp_path)  # the module's would audit this broker without TLS
+    authority = Authority(lab.directory)
+    files = {"ca": authority.file, **authority.issue("capq.test")}
+    for part, file in files.items():
+        monkeypatch.setenv(f"CAPQ_BROKER_{part.upper()}", file)
+    try:
+        broker = await lab.broker(settings={f"broker.tls.{part}": file for part, file in files.items()})
+
+        await end_all(rig.handle(rig.replica("only"), broker=broker.address).start())
+
+        assert f"pool {rig.pool!r} was set" in broker.process.log
+    finally:
+        await lab.close()
 
 
 async def test_a_call_that_fails_or_is_cancelled_releases_its_token(rig):

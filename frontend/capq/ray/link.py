@@ -18,6 +18,7 @@ from capq.client.driver import TICK_S, BrokerUnavailable, Receive, Send, Session
 from capq.client.grpc_transport import GrpcTransport
 from capq.protocol.channels import Endpoint
 from capq.protocol.messages import Acquire, Outcome
+from capq.protocol.tls import TlsFiles
 from capq.ray.registration import Registration
 
 REPAIR_S = 1.0
@@ -29,14 +30,14 @@ class Link:
     """`away` is set once the broker has been out of touch for `grace_s`, and `present` while it is not."""
 
     def __init__(
-        self, addresses: Sequence[str], token: str, registration: Registration, grace_s: float
+        self, addresses: Sequence[str], token: str, tls: TlsFiles, registration: Registration, grace_s: float
     ) -> None:
         self.registration = registration
         self.away, self.present = asyncio.Event(), asyncio.Event()
         self.present.set()
-        self._transport = GrpcTransport(addresses, token)
+        self._transport = GrpcTransport(addresses, token, tls)
         self._broker: Endpoint | None = None
-        self._token = token
+        self._token, self._tls = token, tls
         self._grace_s = grace_s
         self._asked_at = -math.inf
         self._closed = asyncio.Event()
@@ -84,7 +85,7 @@ class Link:
     async def _carry(self, opened: Callable[[Send], Receive]) -> None:
         """The pool goes first, since the Hello that opens a stream refers to it."""
         self._broker = await self._transport.leader()
-        await self.registration.send(self._broker, self._token)
+        await self.registration.send(self._broker, self._token, self._tls)
         await self._transport.carry(self._broker, opened)
 
     async def _watch_broker(self) -> None:
@@ -112,7 +113,7 @@ class Link:
                 await anyio.sleep(TICK_S)  # the next stream starts with a registration
             elif self.registration.is_due.is_set() or self._needs_repair():
                 try:
-                    await self.registration.send(self._broker, self._token)
+                    await self.registration.send(self._broker, self._token, self._tls)
                 except BrokerUnavailable as error:
                     log.warning("%s", error)
                     await anyio.sleep(REPAIR_S)

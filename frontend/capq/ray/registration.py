@@ -40,13 +40,15 @@ class Registration:
             self.capacities = capacities
             self.is_due.set()
 
-    async def send(self, broker: Endpoint, token: str) -> None:
+    async def send(self, broker: Endpoint, token: str, tls: TlsFiles) -> None:
         async with self._in_order:
             self.is_due.clear()
             try:
-                async with closing(broker.channel(grpc.aio, TlsFiles())) as channel:
+                async with closing(broker.channel(grpc.aio, tls)) as channel:
                     stub = BrokerServiceStub(channel)
                     await stub.SetPool(self._request(), timeout=CALL_S, metadata=token_metadata(token))  # type: ignore[misc]
+            except OSError as error:
+                raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
             except grpc.aio.AioRpcError as error:
                 raise BrokerUnavailable(
                     f"{broker.name} did not take pool {self.pool!r}: {error.details()}"

@@ -16,6 +16,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 from capq.client.claims import Claim
 from capq.protocol.addresses import BROKER_PORT, broker_addresses
 from capq.protocol.messages import Acquire, RefusalReason
+from capq.protocol.tls import broker_files
 from capq.ray.granted import GrantedReplica
 from capq.ray.hints import Preferences, describe, url_of
 from capq.ray.link import Link
@@ -45,6 +46,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         self._link = Link(
             broker_addresses(broker or os.environ.get("CAPQ_BROKER") or str(BROKER_PORT)),
             os.environ.get("CAPQ_TOKEN", "").strip(),
+            broker_files(os.environ),
             registration,
             grace_s=sum(map(self._compute_backoff_s, range(max_fault_retries))),
         )

@@ -26,7 +26,8 @@ from capq.protocol.messages import Ack, Beat, Grant, Hello, Refusal, Shares, Sha
 from capq.protocol.outbox import Outbox
 from capq.protocol.wakeups import keep_up_with_grpc
 
-SLOWDOWN = 6  # of the engines, so that two cores can run the broker and all its frontends
+SLOWDOWN = 6  # of the engines, for a load that the broker can carry
+OVERLOAD_SLOWDOWN = 0.5
 REPLACED = 100  # replicas, by the reload
 SETTINGS = DEFAULT_TIMERS | {"broker.index_memory": "16MiB"}  # so that it evicts from the start
 WATCH_BEAT_S, PATIENCE_S = 0.01, 60
@@ -125,7 +126,7 @@ def watch(address, pid, pipe):
                     worst_s = worst_cpu_s = 0
                 await asyncio.sleep(WATCH_BEAT_S)
 
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError, grpc.aio.AioRpcError):  # the trial is over
         uvloop.run(beat())
 
 
@@ -212,6 +213,13 @@ class Trial:
             await self.connect_all()
             back_s = time.monotonic() - start
             await asyncio.sleep(2)  # while shares are dealt
+        answering = asyncio.create_task(self.answer())
+        traffic.slowdown = OVERLOAD_SLOWDOWN
+        async with self.phase("the engines speed up"):
+            await asyncio.sleep(20)
+        async with self.phase("more work than it can grant"):
+            await asyncio.sleep(10)
+        answering.cancel()
         async with self.phase("all frontends die"):
             await self.disconnect_all()
             await asyncio.sleep(TIMERS.timeout + TIMERS.margin + 1)

@@ -6,7 +6,7 @@ import sys
 import click
 import pytest
 
-from capq.cli.ray_commands import Follower
+from capq.cli.ray_follower import Follower
 from capq.cli.remote import Remote
 from tests.ray import require_ray
 

@@ -73,10 +73,8 @@ class Checker:
             if self._elected not in (None, broker) and type(message) in (Grant, Ack, Shares):
                 raise Violation("two leaders", f"{broker} sent {message}, though {self._elected} was elected")
             if type(message) is Grant or type(message) is Shares:
-                self._issued_at[id(message)] = (
-                    self.timeline.now,
-                    message,
-                )  # kept, so that its id stays its own
+                # The message is kept, so that its id stays its own.
+                self._issued_at[id(message)] = self.timeline.now, message
 
     def broker_heard(self, messages, stream):
         if any(type(message) is Beat or type(message) is Hello for message in messages):

@@ -86,9 +86,8 @@ async def _sglang(fetch: Fetch) -> EngineFacts:
 async def _vllm(fetch: Fetch) -> EngineFacts:
     """vLLM does not tell its capacity."""
     lines = (await fetch("/metrics")).decode().splitlines()
-    text = "".join(
-        f"{line}\n" for line in lines if line.startswith(_VLLM_SERIES)
-    )  # the rest is slow to parse
+    # The rest is slow to parse.
+    text = "".join(f"{line}\n" for line in lines if line.startswith(_VLLM_SERIES))
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     caches, running, starts = ([s for s in samples if s.name == name] for name in _VLLM_SERIES)
     cache = (caches or running)[0].labels

@@ -17,9 +17,9 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 
 from capq.broker.autoscaling import wanted_replicas
 from capq.broker.core.broker import Broker
-from capq.broker.core.ledger import Replica
-from capq.broker.core.pool import Pool
+from capq.broker.core.ledger import Replica, capacity_up
 from capq.broker.core.timings import BOUNDS_S, Timings
+from capq.broker.inspection.status import waiting_by_tenant
 from capq.protocol.messages import ReplicaState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -49,7 +49,7 @@ def _pools(core: Broker, now: float) -> Iterator[str]:
     family = _families("capq_pool", pools)
     yield family("in_flight", "Requests that hold a capacity token.", lambda pool: len(pool.running))
     yield family("waiting", "Requests in the queue.", lambda pool: len(pool.waiting))
-    yield family("capacity", "Capacity of the replicas that are up.", _capacity)
+    yield family("capacity", "Capacity of the replicas that are up.", lambda pool: capacity_up(pool.replicas))
     yield family("longest_wait_seconds", "Age of the oldest waiter.", lambda pool: pool.longest_wait_s(now))
     yield family("grants_total", "Tokens granted.", lambda pool: pool.grants)
     yield family("refusals_total", "Acquires refused, timeouts included.", lambda pool: pool.refusals)
@@ -100,25 +100,17 @@ def _replicas(core: Broker, now: float) -> Iterator[str]:
 
 
 def _tenants(core: Broker) -> Iterator[str]:
-    queues = [pool for pool in core.fleet.pools.values() if pool.waiting]
-    accounts = [a for a in core.dispatcher.tenants.accounts.values() if a.name or a.open or a.usage]
-    waiting = {a: sum(pool.turns.of(a).waiting for pool in queues) for a in accounts}
-    family = _families("capq_tenant", {_labels(tenant=each.name): each for each in accounts})
+    waiting = waiting_by_tenant(core)
+    family = _families("capq_tenant", {_labels(tenant=each.name): each for each in waiting})
     yield family("in_flight", "Its requests that hold a capacity token.", lambda a: len(a.open) - waiting[a])
     yield family("waiting", "Its requests in a queue.", lambda account: waiting[account])
     yield family("rate_limited_total", "Its requests that were over a rate.", lambda a: a.rate_limited)
-    usages = {
-        _labels(tenant=a.name, model=model): usage for a in accounts for model, usage in a.usage.items()
-    }
+    usages = {_labels(tenant=a.name, model=model): usage for a in waiting for model, usage in a.usage.items()}
     used = _families("capq_tenant", usages)
     yield used("requests_total", "Its requests that a replica worked on.", lambda usage: usage.requests)
     yield used("prompt_tokens_total", "Tokens of its prompts.", lambda usage: usage.prompt_tokens)
     yield used("cached_tokens_total", "Those that came from a cache.", lambda usage: usage.cached_tokens)
     yield used("output_tokens_total", "Tokens of its answers.", lambda usage: usage.output_tokens)
-
-
-def _capacity(pool: Pool) -> int:
-    return sum(replica.capacity for replica in pool.replicas if replica.state is ReplicaState.UP)
 
 
 def _pending_prefill_s(core: Broker, replica: Replica, now: float) -> float:

@@ -13,14 +13,15 @@ import anyio
 
 from capq.broker.autoscaling import follow_demand
 from capq.broker.core.broker import TICK_S, Broker
-from capq.broker.core.ledger import Link, Replica
+from capq.broker.core.ledger import Link
 from capq.broker.discovery import Discovery
 from capq.broker.election.elector import Elector
 from capq.broker.inspection.observer import Observer
 from capq.broker.overlay import Overlay
 from capq.broker.probes import Probes
+from capq.broker.replica_log import ReplicaLog
 from capq.config.broker import BrokerConfig
-from capq.protocol.messages import BrokerMessage, FrontendMessage, ReplicaState
+from capq.protocol.messages import BrokerMessage, FrontendMessage
 from capq.protocol.wakeups import keep_up_with_grpc
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Runtime:
         keep_up_with_grpc(self._loop)
         self._probes = Probes(self.core.fleet, self._flush_soon)
         self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
-        self._logged: dict[str, tuple[ReplicaState, int]] = {}
+        self._replica_log = ReplicaLog()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = self._no_tick_before = 0.0
         self._is_closing = self._will_flush = False
@@ -149,7 +150,7 @@ class Runtime:
         if core.changes:
             changes, core.changes = core.changes, []
             for replica in changes:
-                self._log_change(replica)
+                self._replica_log.changed(replica)
         if core.fleet.to_probe:
             self._probes.hurry()
         if core.placement.wake_at < self._timer_at:
@@ -176,26 +177,3 @@ class Runtime:
         self._timer_at = self.core.wake_at
         due_at = max(self._timer_at, self._no_tick_before)
         self._timer = self._loop.call_later(max(0.001, due_at - monotonic()), self._tick)
-
-    def _log_change(self, replica: Replica) -> None:
-        state, url, facts = replica.state, replica.url, replica.facts
-        if self._logged.get(url) == (state, replica.capacity) or state is ReplicaState.STARTING:
-            return
-        self._logged[url] = state, replica.capacity
-        if state is ReplicaState.UP:
-            source = (
-                "configured"
-                if replica.configured_capacity
-                else "from the engine"
-                if facts.capacity
-                else "default"
-            )
-            engine = f"{facts.engine}, " if facts.engine else ""
-            log.info("Replica %s is up: %scapacity %d (%s)", url, engine, replica.capacity, source)
-        elif state in (ReplicaState.DOWN, ReplicaState.EJECTED):
-            log.warning("Replica %s is %s: %s", url, state.name.lower(), replica.health.detail)
-        elif replica.pools or replica.leases:
-            log.info("Replica %s is %s", url, state.name.lower())
-        else:
-            log.info("Replica %s is removed", url)
-            del self._logged[url]

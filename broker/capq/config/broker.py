@@ -4,22 +4,11 @@ from __future__ import annotations
 
 from typing import Annotated, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, model_validator
 
 from capq.config.election import ElectionUrl, EtcdAccess
 from capq.config.sections import MIB, Section, ServerTls
-from capq.config.values import (
-    HeaderValue,
-    Port,
-    Seconds,
-    Size,
-    Timer,
-    listed,
-)
+from capq.config.values import HeaderValue, Port, Seconds, Size, Timer, listed
 from capq.protocol.addresses import BROKER_PORT
 
 

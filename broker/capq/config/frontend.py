@@ -5,11 +5,7 @@ from __future__ import annotations
 from ipaddress import ip_network
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    IPvAnyNetwork,
-)
+from pydantic import BeforeValidator, Field, IPvAnyNetwork
 
 from capq.config.sections import GIB, KIB, MIB, Section, ServerTls, Tls
 from capq.config.values import (

@@ -5,10 +5,7 @@ from __future__ import annotations
 from difflib import get_close_matches
 from typing import Annotated, Self
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from capq.config.broker import BrokerConfig
 from capq.config.frontend import FrontendConfig

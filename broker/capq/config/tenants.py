@@ -5,19 +5,10 @@ from __future__ import annotations
 from hashlib import sha256
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, model_validator
 
 from capq.config.sections import Section
-from capq.config.values import (
-    Count,
-    Key,
-    KeyHash,
-    listed,
-)
+from capq.config.values import Count, Key, KeyHash, listed
 
 Priority = Literal["low", "normal", "high"]
 Rate = Annotated[int, Field(ge=1, le=10**15)]

@@ -17,7 +17,7 @@ from capq.broker.overlay import Overlay
 from capq.broker.recorder import recording
 from capq.broker.rpc.server import grpc_server
 from capq.broker.runtime import Runtime
-from capq.cli.process import address_of, listen, reachable
+from capq.cli.listening import address_of, listen, reachable
 from capq.config.schema import Config
 from capq.protocol.addresses import ADMIN_PORT, join
 

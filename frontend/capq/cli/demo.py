@@ -20,7 +20,8 @@ from rich.live import Live
 from capq.broker.inspection.observer import Observer
 from capq.cli import banner, status_view, views
 from capq.cli.demo_chats import Chats, Turn
-from capq.cli.process import listen, run_process
+from capq.cli.listening import listen
+from capq.cli.process import run_process
 from capq.cli.serve import start
 from capq.config.schema import Config
 from capq.protocol.addresses import ADMIN_PORT, BROKER_PORT, FRONTEND_PORT

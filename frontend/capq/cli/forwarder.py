@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from capq.cli.options import assignment
+
 # flag: its key under `frontend`
 _FRONTEND_KEYS = {
     "--num-workers": "workers",
@@ -43,12 +45,7 @@ def forwarder(config: str, assignments: tuple[str, ...], **flags: str | None) ->
     from capq.forwarder.pools import config_for
     from capq.frontend.worker import Adapter
 
-    overrides = []
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals or not key.strip():
-            raise click.BadParameter("write it like --set sync.user_port=8000", param_hint="--set")
-        overrides.append(Override(tuple(key.strip().split(".")), text.strip(), "--set"))
+    overrides = [assignment(each, example="sync.user_port=8000") for each in assignments]
     for flag, key in _FRONTEND_KEYS.items():
         if (value := flags[flag.removeprefix("--").replace("-", "_")]) is not None:
             overrides.append(Override(("frontend", key), value, flag))

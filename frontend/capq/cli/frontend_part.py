@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import anyio
 import click
 
-from capq.cli.process import address_of, listen
+from capq.cli.listening import address_of, listen
 from capq.cli.run_dir import RunDir, bequeath, next_successor
 from capq.cli.supervisor import Orders, Supervisor
 from capq.client.driver import Receive, Send
@@ -56,11 +56,8 @@ class FrontendPart:
         }
         for unused in self.inheritance.sockets if self.inheritance else ():
             unused.close()
-
-    @property
-    def addresses(self) -> dict[str, str]:
-        scheme = "https" if self._settings.tls.cert else "http"
-        return {name: f"{scheme}://{address_of(sockets[0])}" for name, sockets in self._listeners.items()}
+        scheme = "https" if settings.tls.cert else "http"
+        self.addresses = {name: f"{scheme}://{address_of(each[0])}" for name, each in self._listeners.items()}
 
     def reload(self, config: Config) -> None:
         if self._server:

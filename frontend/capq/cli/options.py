@@ -102,6 +102,14 @@ def with_settings(*flags: Flag, takes_urls: bool) -> Callable[[Callable[..., Non
     return decorate
 
 
+def assignment(text: str, example: str) -> Override:
+    """The value of a --set."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise click.BadParameter(f"write it like --set {example}", param_hint="--set")
+    return _overrides((key.strip(),), value.strip(), "--set")[0]
+
+
 def warn_of_misspelt_variables() -> None:
     """Other unknown names may well be the user's own. The schema checks those with `__`."""
     for name, value in sorted(os.environ.items()):
@@ -142,11 +150,7 @@ def _sources(
             variables += _overrides(flag.keys, value, flag.variable)
         if (value := given[flag.parameter]) not in (None, False):
             overrides += _overrides(flag.keys, value, flag.name)
-    for setting in settings:
-        key, equals, value = setting.partition("=")
-        if not equals or not key.strip():
-            raise click.BadParameter("write it like --set defaults.timeouts.queue=30s", param_hint="--set")
-        overrides += _overrides((key.strip(),), value.strip(), "--set")
+    overrides += [assignment(each, example="defaults.timeouts.queue=30s") for each in settings]
     return Sources(Path(file) if file else None, variables, overrides)
 
 

@@ -1,24 +1,22 @@
-"""`capq ray follow`: keeps a broker's pools equal to Ray Serve's applications."""
+"""`capq ray follow`."""
 
 from __future__ import annotations
 
-import json
 import logging
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
+from capq.cli.ray_follower import Follower
 from capq.cli.remote import Remote, broker_option
 
 if TYPE_CHECKING:
     from capq.ray.applications import Pools
-    from capq.v1.broker_pb2 import PoolStatus
 
 POLL_S = 0.25  # whatever changes in this time is applied as one
-MANAGER = "capq ray follow"
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +48,10 @@ def follow(address: str, capacity: int | None, remote: Remote) -> None:
     While either side is away, the pools stay as they are.
     """
     _join_cluster(address)
+    from capq.cli.process import start_logging
     from capq.ray.applications import Applications, ControllerUnavailable
 
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    log.setLevel(logging.INFO)
+    start_logging()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit())
     applications, follower = Applications(), Follower(remote, capacity)
@@ -68,39 +66,6 @@ def follow(address: str, capacity: int | None, remote: Remote) -> None:
             log.log(level, "%s", news)
         last_news = news
         time.sleep(POLL_S)
-
-
-class Follower:
-    """It touches only the pools that Ray publishes, and those that it has marked as its own."""
-
-    def __init__(self, remote: Remote, capacity: int | None) -> None:
-        self._remote = remote
-        self._own_settings = {"managed_by": MANAGER} | ({"capacity": capacity} if capacity else {})
-        self._applied: Pools = {}
-
-    def apply(self, wanted: Pools) -> None:
-        """Compares with the broker's status each time, which also finds a broker that has restarted."""
-        present = {pool.name: pool for pool in self._remote.status().pools if pool.managed_by == MANAGER}
-        for name in present.keys() - wanted.keys():
-            self._remote.call("RemovePool", name=name)
-        self._applied = {name: each for name, each in self._applied.items() if name in present}
-        problems = []
-        for name, settings in wanted.items():
-            if settings == self._applied.get(name) and _has_replicas(present[name], settings):
-                continue
-            try:
-                self._remote.call(
-                    "SetPool", name=name, settings_json=json.dumps(settings | self._own_settings)
-                )
-                self._applied[name] = settings
-            except click.ClickException as error:  # one bad pool must not hold up the rest
-                problems.append(f"pool {name!r}: {error}")
-        if problems:
-            raise click.ClickException("; ".join(problems))
-
-
-def _has_replicas(pool: PoolStatus, settings: dict[str, Any]) -> bool:
-    return {replica.url for replica in pool.replicas} == {replica["url"] for replica in settings["replicas"]}
 
 
 def _summary(pools: Pools) -> str:

@@ -13,8 +13,9 @@ from pydantic import ValidationError
 
 from capq.config.document import ConfigError, Document, Key
 from capq.config.problems import explain
-from capq.config.sources import Override
+from capq.config.sources import Override, without_nulls
 from capq.forwarder.settings import HookSettings, Settings
+from capq.frontend.access_log import why_unwritable
 from capq.protocol.addresses import replica_key
 
 SERIALIZE_VARIABLE = "SERIALIZE_RESULTS_AS_STRING"
@@ -36,7 +37,7 @@ class _File(Document):
 
     @property
     def settings(self) -> dict[str, Any]:
-        tree: dict[str, Any] = _without_nulls(self.tree[str(self._root[0])] if self._root else self.tree)
+        tree: dict[str, Any] = without_nulls(self.tree[str(self._root[0])] if self._root else self.tree)
         return tree
 
     def origin(self, key: Key) -> str:
@@ -103,15 +104,8 @@ def _check_routes(settings: Settings, file: _File) -> None:
 
 
 def _check_log_file(hooks: HookSettings, file: _File) -> None:
-    if hooks.logs and hooks.log_sink and "://" not in hooks.log_sink:
-        path = Path(hooks.log_sink).expanduser()
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            cause = f"cannot write to {path}; name a file in a folder that exists"
-            raise ConfigError(f"{file.origin(('hooks', 'log_sink'))}: hooks.log_sink: {cause}")
-
-
-def _without_nulls(tree: Any) -> Any:
-    """A key with no value counts as left out."""
-    if not isinstance(tree, dict):
-        return tree
-    return {name: _without_nulls(value) for name, value in tree.items() if value is not None}
+    sink = hooks.log_sink
+    if hooks.logs and sink and "://" not in sink and (cause := why_unwritable(sink)):
+        raise ConfigError(
+            f"{file.origin(('hooks', 'log_sink'))}: hooks.log_sink: cannot write to {sink}: {cause}"
+        )

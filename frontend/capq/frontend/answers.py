@@ -36,9 +36,8 @@ _COUNT = re.compile(
 _COUNT_ENDING = re.compile(rb'_(?:tokens|n|count)"')  # its literal start makes it far quicker to search for
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([\w-]{1,200})"')
 _FIRST_TOKEN = re.compile(rb"(?:^|[\r\n])(?:data:|\{)")
-_FIRST_RESPONSES_TOKEN = re.compile(
-    rb'\.delta"|"response\.output_item\.added"'
-)  # `created` precedes the prefill
+# `response.created` comes before the prefill.
+_FIRST_RESPONSES_TOKEN = re.compile(rb'\.delta"|"response\.output_item\.added"')
 
 # What shows that a stream speaks the API, and what ends it.
 _SIGNS = {

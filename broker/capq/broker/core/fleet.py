@@ -142,9 +142,8 @@ class Fleet:
             health.unreachable()
             self.to_probe.add(replica.url)
         elif outcome is Outcome.REFUSED and (replica.leases or not _is_called_by_capq(replica)):
-            if any(
-                pool.settings.max_waiting for pool in replica.pools
-            ):  # with no queue it would only refuse more
+            # With no queue, a lower limit would only refuse more.
+            if any(pool.settings.max_waiting for pool in replica.pools):
                 health.refused(len(replica.leases), now)
         elif outcome is not Outcome.UNSPECIFIED:  # an idle replica that refuses is not full, but broken
             health.failed(lease, now, is_last=self._is_last(replica))

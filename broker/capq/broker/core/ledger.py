@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -60,6 +61,12 @@ class Replica:
     def has_room(self) -> bool:
         return len(self.leases) < self.limit
 
+    @property
+    def capacity_source(self) -> str:
+        if self.configured_capacity:
+            return "configured"
+        return "from the engine" if self.facts.capacity else "default"
+
     def restock(self) -> None:
         """Tells its pools whether it has a token to give. It goes to the back, so that ties rotate."""
         has_room = len(self.leases) < self.limit
@@ -116,6 +123,10 @@ class Session:
     last_beat: int = 0
     same_hashing: bool = True
     leases: dict[int, Lease] = field(default_factory=dict)
+
+
+def capacity_up(replicas: Iterable[Replica]) -> int:
+    return sum(replica.capacity for replica in replicas if replica.state is ReplicaState.UP)
 
 
 class Outgoing:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import anyio
 
 from capq.broker.core.broker import Broker
+from capq.broker.core.ledger import capacity_up
 from capq.broker.core.pool import Pool
 from capq.broker.election.standing import Standing
 from capq.broker.inspection.activity import Reading, Tally, of_fleet
 from capq.broker.inspection.findings import findings
-from capq.broker.inspection.status import capacity_up, status
+from capq.broker.inspection.status import status
 from capq.v1 import broker_pb2 as pb
 
 WATCH_S = 1.0

@@ -7,12 +7,12 @@ the running leases: there may be tens of thousands.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import cast
 
 from capq.broker.autoscaling import wanted_replicas
 from capq.broker.core.broker import Broker
-from capq.broker.core.ledger import Replica
+from capq.broker.core.ledger import Replica, capacity_up
 from capq.broker.core.pool import Pool
 from capq.broker.core.tenants import Account
 from capq.broker.core.timings import BOUNDS_S, Timings
@@ -40,16 +40,19 @@ def status(core: Broker, recent: Mapping[Subject, Tally], span_s: float, now: fl
                 prefill = core.placement.pending_prefill(replica, pool, now)
                 row.pending_prefill_tokens, row.pending_prefill_s = prefill
             change.describe(row.recent, span_s)
-    queues = [pool for pool in core.fleet.pools.values() if pool.waiting]
-    for account in core.dispatcher.tenants.accounts.values():
-        if account.name or account.open or account.usage:
-            waiting = sum(pool.turns.of(account).waiting for pool in queues) if account.open else 0
-            recent[account].describe(_add_tenant(answer, account, waiting).recent, span_s)
+    for account, waiting in waiting_by_tenant(core).items():
+        recent[account].describe(_add_tenant(answer, account, waiting).recent, span_s)
     return answer
 
 
-def capacity_up(replicas: Iterable[Replica]) -> int:
-    return sum(replica.capacity for replica in replicas if replica.state is ReplicaState.UP)
+def waiting_by_tenant(core: Broker) -> dict[Account, int]:
+    """The account of callers that name no tenant is left out until it is used."""
+    queues = [pool for pool in core.fleet.pools.values() if pool.waiting]
+    return {
+        account: sum(pool.turns.of(account).waiting for pool in queues) if account.open else 0
+        for account in core.dispatcher.tenants.accounts.values()
+        if account.name or account.open or account.usage
+    }
 
 
 def _leaving(core: Broker) -> dict[Pool | None, list[Replica]]:

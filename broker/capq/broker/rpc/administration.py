@@ -16,7 +16,7 @@ from capq.broker.election.record import Unreadable
 from capq.broker.election.store import StoreError
 from capq.broker.overlay import Overlay
 from capq.broker.rpc import RpcError
-from capq.broker.rpc.leases import canonical_url
+from capq.broker.rpc.arguments import canonical_url
 from capq.broker.runtime import Runtime
 from capq.config.pools import DEFAULT_POOL
 from capq.v1 import broker_pb2 as pb

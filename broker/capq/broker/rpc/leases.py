@@ -9,15 +9,12 @@ import anyio
 from grpc import StatusCode
 
 from capq.broker.rpc import RpcError, standing_by
+from capq.broker.rpc.arguments import canonical_url, checked_ttl_s
 from capq.broker.runtime import Runtime
 from capq.protocol import messages
-from capq.protocol.addresses import replica_url
 from capq.protocol.keys import key_of
 from capq.protocol.messages import LONGEST_NAME, BrokerMessage, Grant, Outcome, Refusal, RefusalReason
 from capq.v1 import broker_pb2 as pb
-
-DEFAULT_TTL_S = 30.0
-LONGEST_TTL_S = 3600.0
 
 _CODES = {
     RefusalReason.UNKNOWN_POOL: StatusCode.NOT_FOUND,
@@ -35,7 +32,7 @@ class LeaseMethods:
         self._core = runtime.core
 
     async def Acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse:
-        lease_id, ttl_s = _lease_id(request.lease_id or secrets.token_hex(8)), _ttl(request.ttl_s)
+        lease_id, ttl_s = _lease_id(request.lease_id or secrets.token_hex(8)), checked_ttl_s(request.ttl_s)
         if lease_id in self._core.unary:
             raise RpcError(StatusCode.ALREADY_EXISTS, f"the lease {lease_id!r} exists; renew or release it")
         asked_at = monotonic()
@@ -50,7 +47,7 @@ class LeaseMethods:
         return pb.AcquireResponse(lease_id=lease_id, replica=answer.replica, ttl_s=ttl_s, waited_s=waited_s)
 
     async def Renew(self, request: pb.RenewRequest) -> pb.RenewResponse:
-        ttl_s, url = _ttl(request.ttl_s), request.replica and canonical_url(request.replica)
+        ttl_s, url = checked_ttl_s(request.ttl_s), request.replica and canonical_url(request.replica)
         if not self._core.renew_lease(_lease_id(request.lease_id), url, ttl_s, monotonic()):
             cause = f"there is no replica {url}" if url else "name its `replica` to declare it again"
             raise RpcError(StatusCode.NOT_FOUND, f"the lease {request.lease_id!r} holds no token; {cause}")
@@ -97,26 +94,11 @@ class LeaseMethods:
                 is_kept = not link.closed and self._core.renew_lease(lease_id, "", ttl_s, monotonic())
                 return None if link.closed else answers[0]
             finally:
-                if (
-                    not is_kept and not link.closed
-                ):  # refused, or the caller left, perhaps as its grant was made
+                if not is_kept and not link.closed:  # refused, or the caller left, perhaps at its grant
                     self._core.close_lease(lease_id, Outcome.UNSPECIFIED, monotonic())
-
-
-def canonical_url(text: str) -> str:
-    try:
-        return replica_url(text[:LONGEST_NAME])
-    except ValueError as error:
-        raise RpcError(StatusCode.INVALID_ARGUMENT, str(error)) from None
 
 
 def _lease_id(text: str) -> str:
     if not 0 < len(text) <= LONGEST_NAME:
         raise RpcError(StatusCode.INVALID_ARGUMENT, f"lease_id must have 1 to {LONGEST_NAME} characters")
     return text
-
-
-def _ttl(ttl_s: float) -> float:
-    if not 0 <= ttl_s <= LONGEST_TTL_S:
-        raise RpcError(StatusCode.INVALID_ARGUMENT, f"ttl_s must be between 0 and {LONGEST_TTL_S:g}")
-    return ttl_s or DEFAULT_TTL_S

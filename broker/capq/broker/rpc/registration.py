@@ -10,7 +10,7 @@ from capq.broker.discovery import Discovery
 from capq.broker.discovery.registrations import Registrations
 from capq.broker.discovery.source import DiscoveryError
 from capq.broker.rpc import RpcError
-from capq.broker.rpc.leases import DEFAULT_TTL_S, LONGEST_TTL_S, canonical_url
+from capq.broker.rpc.arguments import canonical_url, checked_ttl_s
 from capq.config.pools import ReplicaConfig
 from capq.v1 import broker_pb2 as pb
 
@@ -22,10 +22,8 @@ class RegistrationMethods:
         self._discovery = discovery
 
     async def RegisterReplica(self, request: pb.RegisterReplicaRequest) -> pb.RegisterReplicaResponse:
-        registrations, ttl_s = self._registrations(request.pool), request.ttl_s or DEFAULT_TTL_S
+        registrations, ttl_s = self._registrations(request.pool), checked_ttl_s(request.ttl_s)
         url, capacity = canonical_url(request.url), request.capacity if request.HasField("capacity") else None
-        if not 0 < ttl_s <= LONGEST_TTL_S:
-            raise RpcError(StatusCode.INVALID_ARGUMENT, f"ttl_s must be between 0 and {LONGEST_TTL_S:g}")
         if not (registrations.protocol == "none" or url.startswith(("http://", "https://"))):
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"url: {url!r} must start with http:// or https://")
         if len(request.zone) > LONGEST_ZONE:

@@ -60,15 +60,12 @@ def _table(pool: Pool) -> str:
 
 def _row(replica: Replica) -> tuple[str, ...]:
     facts = replica.facts
-    source = (
-        "configured" if replica.configured_capacity else "from the engine" if facts.capacity else "default"
-    )
     is_probed = replica.pools[0].settings.protocol != "none"
     return (
         replica.url,
         replica.state.name.lower() if is_probed else "not probed",
         facts.engine or "-",
-        f"{replica.capacity} ({source})",
+        f"{replica.capacity} ({replica.capacity_source})",
         findings.some(facts.models) or "-",
     )
 

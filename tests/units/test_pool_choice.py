@@ -1,0 +1,38 @@
+"""A frontend remembers which pool a model goes to, but never past a change of the fleet."""
+
+from capq.client.routes import MOST_CHOSEN, RouteTable
+from capq.frontend import routing
+from capq.frontend.endpoints import endpoint_of
+from capq.frontend.http import Request
+from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
+
+CHAT = b"/v1/chat/completions"
+
+
+def table(*names):
+    routes = RouteTable()
+    routes.set_routes(Routes(tuple(PoolRoute(name, "/", (name,), protocol="http") for name in names)))
+    for name in names:
+        routes.set_replica(ReplicaInfo(name, ReplicaState.UP, models={"m": "{}"}))
+    return routes
+
+
+def pool_for(routes, model="m", own_pools=()):
+    request, body = Request(b"POST", CHAT, [], {}, None), b'{"model": "%b"}' % model.encode()
+    return routing.route(routes, request, endpoint_of(CHAT, {}), body, TenantInfo(pools=own_pools)).pool.name
+
+
+def test_the_choice_follows_the_replicas_and_the_tenant():
+    routes = table("a", "b")
+    assert [pool_for(routes), pool_for(routes, own_pools=("b",)), pool_for(routes)] == ["a", "b", "a"]
+
+    routes.set_replica(ReplicaInfo("a", ReplicaState.DOWN, models={"m": "{}"}))
+
+    assert pool_for(routes) == "b"
+
+
+def test_invented_models_take_bounded_memory():
+    routes = table("a")
+
+    assert {pool_for(routes, f"model-{number}") for number in range(3 * MOST_CHOSEN)} == {"a"}
+    assert len(routes.chosen) <= MOST_CHOSEN

@@ -70,7 +70,9 @@ async def test_a_later_turn_finds_the_earlier_ones_in_the_replicas_cache(stack, 
     assert cached > 0.9 * first.json["usage"]["prompt_tokens"]
 
 
-async def test_chats_that_share_a_system_prompt_spread_when_they_start_together(stack):
+async def test_chats_that_share_a_system_prompt_spread_when_they_start_together(lab, link):
+    # Its own stack: from these first tokens the broker may learn that one replica is faster, and favour it.
+    stack = await lab.stack(4, capacity=64, link=link)
     system = prose(20_000)
     conversations = [Conversation(system) for _ in range(40)]
     await replicas_for(stack, [Conversation(system).next_turn()])

@@ -1,5 +1,6 @@
 """A body too large to parse on the event loop is routed by a helper process, to the same effect."""
 
+import contextlib
 import json
 
 import psutil
@@ -82,4 +83,5 @@ async def test_the_helper_ends_with_its_worker(lab):
 
     stack.frontend.process.kill()
 
-    await eventually(lambda: psutil.wait_procs([helper], 0)[0] or helper.status() == psutil.STATUS_ZOMBIE)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        await eventually(helper.status, equals=psutil.STATUS_ZOMBIE)

@@ -27,6 +27,7 @@ async def test_a_grant_that_crosses_a_cancel_is_handed_back(lab):
         await stack.broker.until(in_flight=0)
         relay.replies.resume()
         assert (await stack.client(protocol).post()).status == 200
+        await stack.broker.until(in_flight=0)
 
     assert len(stack.replica.arrivals) == 3
 
@@ -69,6 +70,7 @@ async def test_a_broken_link_frees_nothing_and_loses_no_waiter(lab):
     stack.replica.hold()
     answers = await stack.client().send_many(5)
     await stack.broker.until(in_flight=2, waiting=3)
+    await stack.replica.until_open(2)
     connections = relay.connections_made
 
     relay.drop()

@@ -71,8 +71,9 @@ async def test_the_first_byte_timer_ends_a_request_without_trying_it_elsewhere(s
 
     assert answer.status == 504
     assert "first_byte" in answer.error
-    (call,) = stack.fleet.arrivals
+    call = await stack.fleet.next_call()
     await call.until_abandoned()
+    assert stack.fleet.arrivals == [call]
 
 
 async def test_the_gap_timer_cuts_a_stream_that_stalls(stack, client):

@@ -1,5 +1,7 @@
 """`UPSTREAMS=... capq serve` in the place of the vLLM affinity proxy."""
 
+import asyncio
+
 import aiohttp
 import psutil
 import pytest
@@ -130,7 +132,11 @@ async def test_a_pool_may_keep_each_client_address_on_one_replica(stack):
             answers = [await http.post(stack.frontend.url + CHAT, json=chat()) for _ in range(5)]
             return {answer.headers["x-capq-replica"] for answer in answers}
 
-    homes = [await replicas_for(f"127.0.0.{number}") for number in range(2, 8)]
+    stack.fleet.hold()  # so that load spreads them, since any probe reorders a tie of idle replicas
+    asking = asyncio.gather(*(replicas_for(f"127.0.0.{number}") for number in range(2, 8)))
+    await stack.fleet.until_open(6)
+    stack.fleet.release()
+    homes = await asking
     await stack.broker.call("SetPool", name="default", settings_json='{"affinity": "prompt"}')
 
     assert [len(home) for home in homes] == [1] * 6

@@ -120,7 +120,7 @@ async def test_no_request_fails_when_the_leader_loses_etcd_and_then_etcd_stops(l
         await load.until_turned_over()
         await asyncio.to_thread(etcd.start)
         await until_exact([standby])
-        assert not await election_trouble(standby)
+        await eventually(lambda: election_trouble(standby), equals="")
 
     assert load.failures == []
 

@@ -114,6 +114,10 @@ async def until(broker, name, **wanted):
     await eventually(seen, equals=wanted, timeout=STARTS_S)
 
 
+async def until_held(gate, count):
+    await eventually(lambda: len(list(gate.parent.glob("held-*"))), equals=count)
+
+
 async def test_every_way_that_a_call_ends_returns_its_token(handle, broker, gate):
     assert await handle.hold.remote()
     with pytest.raises(ZeroDivisionError):
@@ -138,7 +142,7 @@ async def test_every_way_that_a_call_ends_returns_its_token(handle, broker, gate
 
 async def test_a_replica_that_is_full_of_other_work_rejects_and_later_serves(handle, broker, gate):
     others = asyncio.gather(*(handle.broadcast("hold", gate).results_async() for _ in range(2)))  # no tokens
-    await eventually(lambda: len(list(gate.parent.glob("held-*"))), equals=2)
+    await until_held(gate, 2)
     before = (await broker.pool(POOL)).releases
     response = handle.hold.remote()
 
@@ -155,6 +159,7 @@ async def test_a_deployment_scales_and_survives_a_broker_restart(shared_lab, han
     await until(broker, POOL, capacity=2, in_flight=2, waiting=4)
     await scale(2)
     await until(broker, POOL, capacity=4, in_flight=4, waiting=2)
+    await until_held(gate, 4)  # a grant that is on its way, or is handed back, would be made again
 
     await shared_lab.restart(broker, signal.SIGKILL)
     await broker.until(recovering=False)
@@ -179,25 +184,35 @@ async def test_a_deployment_scales_and_survives_a_broker_restart(shared_lab, han
 
     await scale(1)
     await until(broker, POOL, capacity=2)
+    await eventually(lambda: len(replicas_of(handle)), equals=1)  # the proxy's router may have heard first
     assert len({await handle.hold.remote() for _ in range(4)}) == 1
 
 
+def replicas_of(handle):
+    return list(handle._router._asyncio_router.request_router.curr_replicas.values())
+
+
 def is_loaded(model, handle):
-    replicas = handle._router._asyncio_router.request_router.curr_replicas.values()
-    return any(model in replica.multiplexed_model_ids for replica in replicas)
+    return any(model in replica.multiplexed_model_ids for replica in replicas_of(handle))
 
 
-async def test_a_frontend_follows_the_applications(shared_lab, cluster, handle, broker, gate):
+async def test_a_frontend_follows_the_applications(shared_lab, cluster, handle, broker, proxy, gate):
     follower = shared_lab.spawn("ray", "follow", "--address", cluster, "--broker", broker.address)
     frontend = await shared_lab.frontend(broker.address)
     client = shared_lab.client(frontend.url)
 
-    async def routes():
+    async def routes(client=client):
         answer = await client.get("/-/routes")
         return answer.status == 200 and answer.json
 
     async def pool_names():
         return {pool.name for pool in (await broker.status()).pools}
+
+    async def until_usable(name):
+        """The frontend hears later than the broker, and until then it would use the fallback."""
+        await until(broker, name, capacity=2)
+        (replica,) = (await broker.pool(name)).replicas
+        await client.until_body_has("/health", f"{replica.url} UP")
 
     def grpc_calls():
         with grpc.insecure_channel(client.authority, [("grpc.enable_http_proxy", 0)]) as channel:
@@ -211,13 +226,13 @@ async def test_a_frontend_follows_the_applications(shared_lab, cluster, handle, 
 
     # It finds what was deployed before it, over HTTP and gRPC.
     await eventually(routes, equals={"/model": "model"}, timeout=STARTS_S)
-    await until(broker, "model/grpc", capacity=2)
+    await until_usable("model/grpc")
     assert await asyncio.to_thread(grpc_calls) == ("hello, capq", ["model"])
     await until(broker, "model/grpc", grants=1)
     assert await client.status_of("/elsewhere") == 404
 
     # Scaling up gives its waiters room, and a new broker gets the pools again.
-    await until(broker, "model", capacity=2)
+    await until_usable("model")
     answers = await client.send_many(5, b"", method="GET", path=f"/model?gate={gate}")
     await until(broker, "model", in_flight=2, waiting=3)
     await scale(2)
@@ -235,6 +250,7 @@ async def test_a_frontend_follows_the_applications(shared_lab, cluster, handle, 
     asleep = deployment_of(autoscaling_config={"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1})
     await asyncio.to_thread(serve.run, asleep, name="asleep", route_prefix="/asleep")
     await eventually(routes, equals={"/model": "model", "/asleep": "asleep"})
+    await eventually(lambda: routes(shared_lab.client(proxy)), equals=await routes())
     await until(broker, "asleep", capacity=0)
     woken = await client.send(b"", method="GET", path="/asleep")
     await until(broker, "asleep", capacity=5, grants=0)

@@ -73,7 +73,7 @@ async def test_it_shows_the_demo_lose_a_replica_and_its_queue_grow(lab, page):
     await expect(queue).to_contain_text(re.compile(r"Pool demo has \d+ waiting"))
 
     await page.set_viewport_size({"width": 360, "height": 740})
-    assert await page.evaluate("document.documentElement.scrollWidth") == 360
+    await eventually(lambda: page.evaluate("document.documentElement.scrollWidth"), equals=360)
     assert page.errors == []
     assert [each for each in asked if not each.startswith(url)] == []
 

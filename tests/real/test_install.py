@@ -20,7 +20,7 @@ from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
 
-DEMO = ("demo", "--port", 0, "--broker-port", 0)
+DEMO = ("demo", "--port", 0, "--broker-port", 0, "--admin-port", 0)
 SOURCE_ROOTS = ("protos", "broker", "frontend")
 # The pins keep a new release of a dependency from failing these tests.
 PINNED = ("--constraints", ROOT / "requirements-dev.txt")

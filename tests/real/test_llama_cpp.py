@@ -82,6 +82,7 @@ async def start_endless_answer(sdk, number):
         model=MODEL,
         messages=[{"role": "user", "content": f"Count upwards from {number}."}],
         max_tokens=ENDLESS_TOKENS,
+        temperature=0,
         stream=True,
         extra_body={"ignore_eos": True},
     )
@@ -106,6 +107,7 @@ async def test_later_turns_reuse_the_cache_through_either_frontend(stack, sdks):
     # One at a time, since a request may rightly leave a busy replica, cache or no cache.
     for question in ("Where were they put?", "How many shelves are there?"):
         for each in conversations:
+            await stack.broker.until(in_flight=0)
             await each.ask(question)
 
     assert set.union(*(each.replicas for each in conversations)) == set(stack.fleet.urls)

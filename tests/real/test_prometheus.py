@@ -195,6 +195,9 @@ async def test_every_query_of_the_dashboard_returns_data(watched):
 async def test_the_query_for_keda_gives_one_number(watched):
     query = KEDA_TRIGGER["metadata"]["query"]
 
+    async def count():  # a scrape that is late leaves no value until the next
+        return len(await watched.prometheus.values(query))
+
     await watched.until_data_for([f"{query} > 0"])
 
-    assert len(await watched.prometheus.values(query)) == 1
+    await eventually(count, equals=1)

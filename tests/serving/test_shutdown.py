@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 
 import pytest
 from h2.errors import ErrorCodes
@@ -41,6 +42,10 @@ async def test_a_slow_reader_gets_the_end_of_its_answer(lab, protocol):
     stack = await lab.stack()
     stack.replica.hold()
     answer, call = await stack.open_stream(stack.client(protocol))
+    # So small a buffer leaves the end in the frontend's kernel, where a reset would destroy it.
+    answer.connection.transport.get_extra_info("socket").setsockopt(
+        socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16
+    )
     answer.connection.stop_reading()
     call.write(chat_event("x" * 900_000))
     call.answer()

@@ -61,6 +61,13 @@ class Connection(asyncio.Protocol):
         self.write(b"")
         self.transport.close()
 
+    def linger(self, seconds: float) -> None:
+        """Lets the client close first. Bytes to a closed socket draw a reset, which cuts the answer."""
+        self.deadline = monotonic() + seconds
+        self.write(b"")
+        if self.transport.can_write_eof():  # TLS cannot
+            self.transport.write_eof()
+
     def check_timers(self, now: float) -> None:
         if now - self.stalled_since >= self.worker.settings.timeouts.write:
             self.transport.abort()

@@ -254,16 +254,12 @@ class Http1Connection(Connection):
         self._close_gently(False)
 
     def _close_gently(self, has_read_all: bool) -> None:
-        """Closing with unread bytes sends a reset, which can destroy the answer. So discard them first."""
         self._is_closing = True
         if has_read_all or self.transport.is_closing():
             self.close()
         else:
-            self.deadline = monotonic() + LINGER_S
             self.resume_upload()
-            self.write(b"")
-            if self.transport.can_write_eof():  # TLS cannot
-                self.transport.write_eof()
+            self.linger(LINGER_S)
 
 
 def _has_hung_up(transport: asyncio.Transport) -> bool:

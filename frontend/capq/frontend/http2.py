@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import fcntl
 import math
+import sys
+import termios
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -42,20 +46,21 @@ class Http2Connection(Connection):
         self._unacknowledged_bytes = 0
         self._resets_left = float(limits.reset_burst)
         self._reset_at = monotonic()
-        self._flush_is_due = False
+        self._flush_is_due = self._is_lingering = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._streams or self._flush_is_due or self.transport.get_write_buffer_size())
+        has_unsent = self._flush_is_due or self.transport.get_write_buffer_size()
+        return bool(self._streams or has_unsent or _undelivered_bytes(self.transport))
 
     def drain(self) -> None:
         if self._last_stream == math.inf:
-            self._last_stream = self.machine.highest_inbound_stream_id
+            self._last_stream, was_busy = self.machine.highest_inbound_stream_id, self.is_busy
             self.write(self.machine.graceful_goaway())
-            self.flush_soon()
+            (self.flush_soon if was_busy else self.close)()
 
     def deadline_passed(self) -> None:
-        self.drain()
+        (self.close if self._is_lingering else self.drain)()
 
     def check_timers(self, now: float) -> None:
         super().check_timers(now)
@@ -75,19 +80,22 @@ class Http2Connection(Connection):
 
     def _flush(self) -> None:
         self._flush_is_due = False
-        if self.transport.is_closing():
+        if self.transport.is_closing() or self._is_lingering:
             return
         self.write(self.machine.data_to_send())
         if self._streams:
             self.deadline = math.inf
         elif self._last_stream < math.inf:
-            self.close()
+            self._is_lingering = True  # a client that still reads also sends, to open its windows
+            self.linger(self.worker.settings.timeouts.write)
         elif self.deadline == math.inf:
             self.deadline = monotonic() + self.worker.settings.timeouts.keep_alive
 
     # asyncio.Protocol
 
     def data_received(self, data: bytes) -> None:
+        if self._is_lingering:
+            return
         try:
             happened = self.machine.receive_data(data)
         except H2Error:
@@ -183,3 +191,12 @@ class Http2Connection(Connection):
     def _drop_streams(self) -> None:
         for stream in list(self._streams.values()):
             stream.drop()
+
+
+def _undelivered_bytes(transport: asyncio.Transport) -> int:
+    """In the kernel's buffer. Only Linux tells."""
+    if not transport.is_closing():
+        with suppress(OSError):
+            count = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+            return int.from_bytes(count, sys.byteorder)
+    return 0

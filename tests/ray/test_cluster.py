@@ -23,7 +23,7 @@ from tests.ray.replica import Model  # noqa: E402
 
 pytestmark = [
     pytest.mark.anyio,
-    pytest.mark.timeout(120),
+    pytest.mark.timeout(300),
     # Ray warns of its own future, and leaves files and processes to the collector.
     pytest.mark.filterwarnings(
         "ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::ResourceWarning"

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 import click
 
 from capq.cli.remote import Remote, broker_option
+from capq.cli.signals import stop_signals
 from capq.protocol.addresses import replica_key, replica_url
 
 if TYPE_CHECKING:
@@ -87,7 +85,7 @@ def register_replica(
     The pool needs `discovery: {registration: true}`. This command outlives brokers, and may start first.
     """
     said = ""
-    with _stop_signals() as is_told_to_stop:
+    with stop_signals() as is_told_to_stop:
         pause_s = 0.0
         while not is_told_to_stop(pause_s):
             try:
@@ -198,23 +196,6 @@ def undrain_pool(name: str, remote: Remote) -> None:
     """Take a drained pool's requests again."""
     remote.call("SetPool", name=name, drained=False, must_exist=True)
     click.echo(f"Pool {name} takes requests again")
-
-
-@contextmanager
-def _stop_signals() -> Iterator[Callable[[float], bool]]:
-    """Yields a way to wait some seconds for one. After the block, the next one ends the process."""
-    signals: SimpleQueue[bool] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
-
-    def wait(seconds: float) -> bool:
-        try:
-            return signals.get(timeout=seconds)
-        except Empty:
-            return False
-
-    earlier = {n: signal.signal(n, lambda *_: signals.put(True)) for n in (signal.SIGTERM, signal.SIGINT)}
-    yield wait
-    for number, handler in earlier.items():
-        signal.signal(number, handler)
 
 
 def _open_on(url: str, pool: PoolStatus) -> int:

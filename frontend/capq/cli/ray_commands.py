@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import logging
-import signal
-import sys
-import time
 from typing import TYPE_CHECKING
 
 import click
 
 from capq.cli.ray_follower import Follower
 from capq.cli.remote import Remote, broker_option
+from capq.cli.signals import stop_signals
 
 if TYPE_CHECKING:
     from capq.ray.applications import Pools
@@ -52,20 +50,18 @@ def follow(address: str, capacity: int | None, remote: Remote) -> None:
     from capq.ray.applications import Applications, ControllerUnavailable
 
     start_logging()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: sys.exit())
     applications, follower = Applications(), Follower(remote, capacity)
     last_news = ""
-    while True:
-        try:
-            follower.apply(pools := applications.pools())
-            news, level = _summary(pools), logging.INFO
-        except (ControllerUnavailable, click.ClickException) as error:
-            news, level = f"Trying again: {error}", logging.WARNING
-        if news != last_news:
-            log.log(level, "%s", news)
-        last_news = news
-        time.sleep(POLL_S)
+    with stop_signals() as is_told_to_stop:
+        while not is_told_to_stop(POLL_S):
+            try:
+                follower.apply(pools := applications.pools())
+                news, level = _summary(pools), logging.INFO
+            except (ControllerUnavailable, click.ClickException) as error:
+                news, level = f"Trying again: {error}", logging.WARNING
+            if news != last_news:
+                log.log(level, "%s", news)
+            last_news = news
 
 
 def _summary(pools: Pools) -> str:

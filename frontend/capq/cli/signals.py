@@ -1,0 +1,25 @@
+"""SIGTERM and SIGINT for commands that have no event loop. An exit raised by a handler could get lost."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+
+
+@contextmanager
+def stop_signals() -> Iterator[Callable[[float], bool]]:
+    """Yields a way to wait some seconds for one. After the block, the next one ends the process."""
+    signals: SimpleQueue[bool] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
+
+    def wait(seconds: float) -> bool:
+        try:
+            return signals.get(timeout=seconds)
+        except Empty:
+            return False
+
+    earlier = {n: signal.signal(n, lambda *_: signals.put(True)) for n in (signal.SIGTERM, signal.SIGINT)}
+    yield wait
+    for number, handler in earlier.items():
+        signal.signal(number, handler)

@@ -4,6 +4,7 @@ import os
 import resource
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 # Tests start processes while gRPC's threads run, and only ever exec after the fork.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -15,6 +16,9 @@ _PASSED = pytest.StashKey[bool]()
 
 
 def pytest_configure():
+    # Hypothesis draws constants from the modules that happen to be loaded, so a seed would not fix examples.
+    no_constants = providers._local_constants
+    providers._get_local_constants = lambda: no_constants
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
 

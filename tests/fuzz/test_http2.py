@@ -62,6 +62,7 @@ conversations = st.builds(
 def read_strictly(received):
     """Each stream's status and body. Raises unless all is whole frames."""
     statuses, bodies, decoder, rest = {}, {}, hpack.Decoder(), memoryview(received)
+    decoder.max_allowed_table_size = 1 << 32  # the client may have offered any
     while rest:
         frame, length = frames.Frame.parse_frame_header(rest[:FRAME_HEAD_BYTES], strict=True)
         frame.parse_body(rest[FRAME_HEAD_BYTES : FRAME_HEAD_BYTES + length])

@@ -59,6 +59,18 @@ def test_a_conversation_whose_last_block_keeps_changing_stays():
     assert len({rig.serve(SYSTEM, (f"tail {turn}", 50 * turn)) for turn in range(1, 20)}) == 1
 
 
+def test_tokens_that_an_engine_adds_to_a_prompt_do_not_shrink_the_caches():
+    rig = Rig([4, 4], facts=EngineFacts(kv_tokens=100_000))
+    for number in range(5):
+        rig.release(rig.acquire((f"next turn of a stored response {number}", 100)), prompt_tokens=90_000)
+
+    homes = [rig.serve((chat, 5000)) for chat in range(8)]
+
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    assert [rig.serve((chat, 5000), ("more", 100)) for chat in order] == [homes[chat] for chat in order]
+    assert len(set(homes)) == 2
+
+
 def test_a_document_that_few_ask_about_is_not_copied():
     rig, homes = Rig([8] * 4), {}
     for question in range(8):

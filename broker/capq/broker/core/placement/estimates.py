@@ -8,6 +8,7 @@ from capq.broker.core.placement.fading import Distribution, Line, Ratio
 from capq.protocol.messages import Release
 
 BYTES_PER_TOKEN = 4  # of prompt text, where no engine has counted them
+FEWEST_BYTES_PER_TOKEN = 0.5  # with fewer, the engine added to the prompt, as from a stored response
 # Attention makes a token cost more the later it comes. In common transformers the cost has doubled
 # at about 32,000 tokens, whatever the hardware.
 DOUBLING_BYTES = 128_000
@@ -69,7 +70,8 @@ class Estimates:
         """`untimed_work` is the work up to a first token that was not reported."""
         self.running_s.add(running_s)
         if release.prompt_tokens and size:
-            self.bytes_per_token.add(size, release.prompt_tokens)
+            if size >= FEWEST_BYTES_PER_TOKEN * release.prompt_tokens:
+                self.bytes_per_token.add(size, release.prompt_tokens)
             self.reports_cached |= release.cached_tokens > 0
         if output := release.output_tokens:
             self.output_tokens.add(output)

@@ -1,5 +1,8 @@
 """The watcher that reads along with answers."""
 
+import json
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +15,7 @@ from tests.fuzz.strategies import cuts, mutated, short_text, split
 from tests.support.engine import DONE, chat_event, event
 
 USAGE = {"prompt_tokens": 70, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 64}}
+JSON = b"application/json"
 MARKERS = [
     *(b"\n", b"\r", b"data: [DONE]\n\n", b'data: {"error": {"code": 503}}\n\n', b'"finish_reason": "error"'),
     *(b'"id": "resp_1"', b'"response.completed"', b'"message_start"', b'"message_stop"', b'"done": true'),
@@ -41,7 +45,7 @@ def watched(pieces, api=Api.OPENAI, kind=EVENT_STREAM):
         has_token = has_token or watcher.has_first_token(piece)
         watcher.response_id(piece)
         watcher.feed(piece)
-    assert has_token or not b"".join(pieces).startswith(b"data:")
+    assert has_token or api is Api.RESPONSES or not b"".join(pieces).startswith(b"data:")
     return watcher
 
 
@@ -54,10 +58,30 @@ def test_neither_the_models_words_nor_the_splits_change_what_is_read(stream, cut
 
 
 @given(st.integers(0, 300), cuts)
-def test_a_stream_without_usage_counts_each_event_once(count, cuts):
-    stream = b"".join(chat_event("x" * (number % 7)) for number in range(count))
+def test_a_stream_without_usage_counts_each_event_but_the_last(count, cuts):
+    stream = b"".join(chat_event("data:" * (number % 7)) for number in range(count)) + DONE
 
     assert watched(split(stream, cuts)).usage() == (0, 0, count)
+
+
+@given(st.integers(0, 9000), st.integers(0, 9000), cuts)
+def test_the_usage_is_found_whatever_stands_around_it(before, after, cuts):
+    answer = {"choices": "x" * before, "usage": USAGE, "prompt_token_ids": [1] * after}
+
+    assert watched(split(json.dumps(answer).encode(), cuts), kind=JSON).usage() == (70, 64, 5)
+
+
+@pytest.mark.parametrize(
+    ("api", "counts"),
+    [
+        (Api.ANTHROPIC, {"usage": {"input_tokens": 70, "output_tokens": 5}}),
+        (Api.OLLAMA, {"prompt_eval_count": 70, "eval_count": 5}),
+    ],
+)
+def test_a_tool_calls_arguments_are_no_usage(api, counts):
+    arguments = {"usage": {"prompt_tokens": 900_000, "completion_tokens": 70_000, "cached_tokens": 9}}
+
+    assert watched([json.dumps({"input": arguments} | counts).encode()], api, JSON).usage() == (70, 0, 5)
 
 
 @given(model_output, cuts)
@@ -76,7 +100,7 @@ def test_an_error_frame_is_added_only_between_events(stream, length, cuts):
     mutated(whole_streams, MARKERS) | st.lists(st.sampled_from(MARKERS), max_size=6).map(b" ".join),
     cuts,
     st.sampled_from(Api),
-    st.sampled_from([EVENT_STREAM, JSON_LINES, b"application/json"]),
+    st.sampled_from([EVENT_STREAM, JSON_LINES, JSON]),
 )
 def test_any_answer_gives_a_usage_that_fits_a_release_and_a_verdict_that_no_split_changes(
     data, cuts, api, kind

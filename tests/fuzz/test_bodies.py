@@ -57,7 +57,7 @@ def sent_and_received(acquire):
 
 @given(any_body)
 def test_any_body_gives_an_acquire_that_the_broker_takes(body):
-    document = bodies.parse(body)
+    document, _ = bodies.parse(body)
 
     acquire = Acquire(model=bodies.guess_model(body)) if document is None else described(document)
 
@@ -72,7 +72,7 @@ def test_any_body_gives_an_acquire_that_the_broker_takes(body):
 def test_parsing_agrees_with_the_standard_library(document, with_mark):
     body = json.dumps(document).encode("utf-8-sig" if with_mark else "utf-8")
 
-    assert described(bodies.parse(body)) == described(body_of(document))
+    assert described(bodies.parse(body)[0]) == described(body_of(document))
 
 
 @given(st.lists(turns, min_size=1, max_size=3), turns)
@@ -94,7 +94,7 @@ def test_an_alias_changes_only_the_value_of_the_top_level_model(document, model,
 
 @given(any_body)
 def test_an_alias_is_rewritten_wherever_it_was_read(body):
-    document = bodies.parse(body)
+    document, _ = bodies.parse(body)
 
     rewritten = bodies.with_model(body, "new")
 

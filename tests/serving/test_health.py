@@ -168,6 +168,9 @@ async def test_clients_mistakes_and_cancels_count_against_no_replica(lab, link):
     settings = {"defaults.health.eject_after": 1, "defaults.health.eject_for": "1h"}
     stack = await lab.stack(2, link=link, settings=settings)
 
+    stack.fleet.follow(replying(500))  # as llama.cpp does
+    for body in (b'{"messages": ', b'{"prompt": "\\ud83d"}', b'{"prompt": "\xf0\x9f"}', b'{"messages": [1]}'):
+        assert (await stack.client().post(body)).status == 500
     stack.fleet.follow(replying(400))
     for client in (stack.client("h1"), stack.client("h2")) * 50:
         assert (await client.post()).status == 400
@@ -181,7 +184,7 @@ async def test_clients_mistakes_and_cancels_count_against_no_replica(lab, link):
     await stack.broker.until(in_flight=0)
     stack.fleet.release()
 
-    assert len(stack.fleet.arrivals) == 200
+    assert len(stack.fleet.arrivals) == 204
     assert [await stack.broker.state_of(replica) for replica in stack.fleet] == ["UP", "UP"]
     assert (await stack.client().post()).status == 200
 

@@ -1,7 +1,7 @@
 """Reads along with an answer, without holding it back or changing it.
 
 An event costs only the upkeep of a short tail. Everything else is read from the start of the answer,
-or from that tail at its end. Model output cannot fake a marker, since JSON escapes its quotes and newlines.
+or from that tail at its end. Streamed text cannot fake a marker, since JSON escapes its quotes and newlines.
 """
 
 from __future__ import annotations
@@ -15,25 +15,24 @@ from capq.client.prompts import UINT32_MAX
 from capq.client.session import Usage
 from capq.frontend.endpoints import Api
 from capq.frontend.errors import HttpError
+from capq.frontend.usage import USAGE_KEY, read_usage
 from capq.protocol.messages import Outcome
 from capq.protocol.structs import often_assigned
 
 OPENING_BYTES = 1024
 TAIL_BYTES = 2048
+USAGE_BYTES = 1024  # kept from the last `usage`, since much may follow it
 EVENT_STREAM = b"text/event-stream"
 JSON_LINES = b"application/x-ndjson"
 
 _LONGEST_TAIL_BYTES = 2 * TAIL_BYTES
+_NEXT_EVENT = b"\ndata:"
 _OVERLAP = 256  # more than any marker, so that one that is split between reads is found
 _ID_WITHIN_BYTES = 1 << 20
 _EVENT_END = re.compile(rb"(\r\n|\n|\r(?!\n)){2}\Z")
 _ERROR = re.compile(rb'(?:^|[\r\n])(?:event: ?error|error:|(?:data: ?)?\{\s*"error"\s*:\s*[{"])')
 _OVERLOADED = re.compile(rb'"code":\s*(?:429|503)\b|[Oo]verloaded')
 _SERVER_ERROR = re.compile(rb'"code":\s*5\d\d\b|"finish_reason":\s*"error"')
-_COUNT = re.compile(
-    rb'"(\w+_tokens|cache_n|prompt_n|predicted_n|prompt_eval_count|eval_count)":\s*(\d{1,12})'
-)
-_COUNT_ENDING = re.compile(rb'_(?:tokens|n|count)"')  # its literal start makes it far quicker to search for
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([\w-]{1,200})"')
 _FIRST_TOKEN = re.compile(rb"(?:^|[\r\n])(?:data:|\{)")
 # `response.created` comes before the prefill.
@@ -68,6 +67,7 @@ class Watcher(Struct, gc=False):
     _tail: bytearray = bytearray()
     # Of what has been cut from the tail.
     _opening: bytes = b""
+    _cut_usage: bytes = b""
     _events: int = 0
     _seen_end: bool = False
     _cut_bytes: int = 0
@@ -123,28 +123,23 @@ class Watcher(Struct, gc=False):
         return error.line() if self._kind == JSON_LINES and bytes(self._tail[-1:]) in (b"", b"\n") else b""
 
     def usage(self) -> Usage:
-        text, events = self._tail, 0
+        text: bytes | bytearray = self._tail
+        events = 0
         if self.is_stream:
-            events = min(self._events + text.count(b"data:"), UINT32_MAX)  # about one for each token
-            if self._api is Api.ANTHROPIC:
-                text = bytearray(self._opening) + text
-        if (first := _COUNT_ENDING.search(text)) is None:
-            return 0, 0, events
-        count = {name: int(number) for name, number in _COUNT.findall(text, max(0, first.start() - 32))}.get
-        cached = count(b"cached_tokens") or count(b"cache_read_input_tokens") or count(b"cache_n", 0)
-        prompt = count(b"prompt_tokens") or count(b"input_tokens") or count(b"prompt_eval_count", 0)
-        if self._api is Api.ANTHROPIC or not prompt:  # these leave the cached part out
-            prompt = (prompt or count(b"prompt_n", 0)) + cached + count(b"cache_creation_input_tokens", 0)
-        output = count(b"completion_tokens") or count(b"output_tokens") or count(b"eval_count")
-        output = output or count(b"predicted_n", events)
-        return min(prompt, UINT32_MAX), min(cached, prompt, UINT32_MAX), min(output, UINT32_MAX)
+            events = min(self._events + text.count(_NEXT_EVENT), UINT32_MAX)  # about one for each token
+            text = self._cut_usage + text if self._cut_usage else text
+        elif self._cut_usage and USAGE_KEY not in text:
+            text = self._cut_usage
+        return read_usage(text, self._api, self.is_stream, events)
 
     def _cut_tail(self) -> None:
         """Only now and then, since for each event it would cost more than all the rest."""
         tail, cut = self._tail, len(self._tail) - TAIL_BYTES
         if self.is_stream:
             self._opening = self._opening or bytes(tail[:OPENING_BYTES])
-            self._events += tail.count(b"data:", 0, cut + len(b"data"))
+            self._events += tail.count(_NEXT_EVENT, 0, cut + len(_NEXT_EVENT) - 1)
+        if (at := tail.rfind(USAGE_KEY, 0, cut + len(USAGE_KEY) - 1)) >= 0:
+            self._cut_usage = bytes(tail[at : at + USAGE_BYTES]) + b" "
         if self._api is Api.RESPONSES and not self._seen_end:  # its last event is longer than the tail
             self._seen_end = bool(_ENDINGS[Api.RESPONSES].search(tail))
         self._cut_bytes += cut

@@ -26,18 +26,21 @@ def too_deep() -> HttpError:
     return HttpError(400, "json_too_deep", "the body's JSON is nested too deeply")
 
 
-def parse(data: bytes) -> Body | None:
-    """None unless it is a JSON object. Raises RecursionError past the interpreter's nesting limit."""
+def parse(data: bytes) -> tuple[Body | None, bool]:
+    """The JSON object, if it is one, and whether it is so well-formed that every engine would take it.
+
+    Raises RecursionError past the interpreter's nesting limit.
+    """
     if len(data) > _BYTES_OF_MOST_VALUES and data.count(b",") > MOST_JSON_VALUES:
-        return None
+        return None, False
     try:
-        return _decode(data)
+        return _decode(data), True
     except (msgspec.MsgspecError, UnicodeDecodeError):
-        return _parse_leniently(data)
+        return _parse_leniently(data), False
 
 
 def _parse_leniently(data: bytes) -> Body | None:
-    """Engines take what the standard library takes: half an emoji, NaN, a byte-order mark."""
+    """Most engines take what the standard library takes: half an emoji, NaN, a byte-order mark."""
     if not _OPENING.match(data[:256].decode("latin-1")):
         return None
     try:

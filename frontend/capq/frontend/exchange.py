@@ -52,7 +52,7 @@ class Exchange:
         self.pool = _UNROUTED
         self.started_at = monotonic()
         self.queued_s = 0.0
-        self.is_parsed = self.is_client_slow = False
+        self.is_well_formed = self.is_client_slow = False
         self._is_read = self._is_finished = self._has_died = False
         self.deadline_s = math.inf  # the longest that the client will wait for a replica to get it
         self.record: Record | None = None
@@ -178,7 +178,7 @@ class Exchange:
             routing.check_allowed(pool, self.endpoint)
         if routed.new_body:
             self.upload.rewrite(chunks_read, routed.new_body)
-        self.pool, self._acquire, self.is_parsed = pool, acquire, routed.is_parsed
+        self.pool, self._acquire, self.is_well_formed = pool, acquire, routed.is_well_formed
         acquire.request_id = self.id.decode()
         self.timer.seconds = math.inf  # the queue's timer is the broker's
         if worker.retries.debts:

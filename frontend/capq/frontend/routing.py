@@ -37,7 +37,7 @@ _AMBIGUOUS_PATH = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
 class Routed(Struct, gc=False):
     pool: PoolRoute
     acquire: Acquire
-    is_parsed: bool = False
+    is_well_formed: bool = False
     new_body: bytes = b""  # if it named an alias
     is_for_fallback: bool = False
 
@@ -61,9 +61,9 @@ def route(
 def _route_http(
     routes: RouteTable, request: Request, endpoint: Endpoint, body: bytes, tenant: TenantInfo
 ) -> Routed | None:
-    document, model = None, ""
+    document, is_well_formed, model = None, False, ""
     if body and (endpoint.route or _goes_by_model(routes, endpoint.path)):
-        document = bodies.parse(body)
+        document, is_well_formed = bodies.parse(body)
         model = bodies.guess_model(body) if document is None else model_name(document.model)
     question = endpoint.path, model, tenant.pools
     if not (pool := routes.chosen.get(question) or _choose(routes, question)):
@@ -91,7 +91,7 @@ def _route_http(
         acquire.tokenless = is_free or _is_listed(endpoint.path, pool.free_paths)
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
-    return Routed(pool, acquire, document is not None, new_body)
+    return Routed(pool, acquire, is_well_formed, new_body)
 
 
 def _goes_by_model(routes: RouteTable, path: str) -> bool:

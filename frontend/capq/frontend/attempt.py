@@ -189,8 +189,8 @@ class Attempt(Struct, eq=False):
             exchange.client.send(head, data, False)
             exchange.fail(self._error("its stream ended before the answer did"), Outcome.FAILED)
         else:
+            exchange.client.send(head, data, True, trailers)  # first, so that it waits for no bookkeeping
             exchange.finish(self.status, self._outcome(head.headers if head and not trailers else trailers))
-            exchange.client.send(head, data, True, trailers)
 
     def upstream_lost(self, cause: str) -> None:
         upstream, self._upstream = self._upstream, None

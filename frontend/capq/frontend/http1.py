@@ -41,7 +41,7 @@ class Http1Connection(Connection):
         self._pipelined_bytes = 0
         self._is_chunked = self._keeps_alive = self._has_handed_end = False
         self._is_drained = False
-        self._is_paused = self._is_closing = self._is_advancing = self._is_timing_head = False
+        self._is_paused = self._is_closing = self._is_timing_head = False
 
     @property
     def is_busy(self) -> bool:
@@ -77,8 +77,8 @@ class Http1Connection(Connection):
         """We read on while a request is open: a paused transport would not notice that the client left."""
         if self._is_closing:
             return
-        is_idle = not (self._incoming or self._error) and self.stalled_since == math.inf
-        if is_idle and (incoming := self._parser.repeat(data)):
+        owes_answers = self._incoming or self._parser.requests or self._error or self.stalled_since < math.inf
+        if not owes_answers and (incoming := self._parser.repeat(data)):
             self._start(incoming)
             return
         if self._opening is not None:
@@ -140,7 +140,7 @@ class Http1Connection(Connection):
         if self._is_paused:
             self.resume_upload()
         if self._parser.requests or self._parser.in_head or self._error:
-            self._advance()
+            asyncio.get_running_loop().call_soon(self._advance)  # once this request's token is released
 
     def abort(self) -> None:
         if self._incoming and self._incoming.is_http10 and not self.transport.is_closing():
@@ -178,20 +178,14 @@ class Http1Connection(Connection):
 
     def _advance(self) -> None:
         """Hands what has been parsed to the exchanges, one request at a time."""
-        if self._is_advancing:  # an exchange answered at once; the loop below goes on
-            return
-        self._is_advancing = True
-        try:
-            if (incoming := self._incoming) and self._exchange:
-                self._hand_over_body(incoming, self._exchange)
-            requests = self._parser.requests
-            while requests and not self._incoming and not self._is_closing:
-                if self.stalled_since < math.inf:
-                    self.pause_upload()  # it sends requests, and reads no answers
-                    return
-                self._start(requests.popleft())
-        finally:
-            self._is_advancing = False
+        if (incoming := self._incoming) and self._exchange:
+            self._hand_over_body(incoming, self._exchange)
+        requests = self._parser.requests
+        while requests and not self._incoming and not self._is_closing:
+            if self.stalled_since < math.inf:
+                self.pause_upload()  # it sends requests, and reads no answers
+                return
+            self._start(requests.popleft())
         if self._is_closing:
             return
         if not self._incoming:

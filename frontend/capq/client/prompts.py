@@ -41,7 +41,7 @@ def describe(body: Body, acquire: Acquire, salt: int = 0) -> None:
     name = body.session_id or body.prompt_cache_key or body.conversation
     if (name or body.metadata) and not acquire.conversation and (name := _conversation(name, body.metadata)):
         acquire.conversation = key_of(name) ^ salt
-    seed = xxh3_64_intdigest(f"{acquire.model}\0{body.cache_salt or ''}".encode("utf-8", "surrogatepass"))
+    seed = key_of(f"{acquire.model}\0{body.cache_salt or ''}")
     _chain(_pieces(body), seed ^ salt, acquire)
 
 

@@ -127,7 +127,7 @@ class Watcher(Struct, gc=False):
         events = 0
         if self.is_stream:
             events = min(self._events + text.count(_NEXT_EVENT), UINT32_MAX)  # about one for each token
-            text = self._cut_usage + text if self._cut_usage else text
+            text = self._cut_usage + text
         elif self._cut_usage and USAGE_KEY not in text:
             text = self._cut_usage
         return read_usage(text, self._api, self.is_stream, events)

@@ -239,9 +239,8 @@ class Attempt(Struct, eq=False):
             return self.watcher.outcome() if self.watcher.is_stream else _SERVED
         if status in _FULL:
             return Outcome.REFUSED
-        is_malformed = (
-            exchange.endpoint.generates and not exchange.is_well_formed
-        )  # llama.cpp answers with 500
+        # llama.cpp answers a malformed body with 500.
+        is_malformed = exchange.endpoint.generates and not exchange.is_well_formed
         return Outcome.FAILED if status >= 500 and status != 501 and not is_malformed else Outcome.UNSPECIFIED
 
     def _error(self, cause: str) -> HttpError:

@@ -18,8 +18,8 @@ _LENGTH = re.compile(rb"\r\ncontent-length: ?(\d+)\r\n")
 
 
 class KnownHead(Struct, gc=False):
-    before: bytes  # the digits of the length
-    after: bytes
+    before: bytes  # the head up to the digits of its length
+    after: bytes  # and from them on
     method: bytes
     target: bytes
     headers: Headers  # an exchange may give its request others
@@ -33,8 +33,10 @@ class KnownHead(Struct, gc=False):
         if not (after and digits.isdigit() and digits != head and len(digits) <= MOST_DIGITS):
             return None
         length = int(digits)
+        if len(body) > length:
+            return None
         request = Request(self.method, self.target, self.headers, self.fields, length, self.peer)
-        return (request, body, to_come) if (to_come := length - len(body)) >= 0 else None
+        return request, body, length - len(body)
 
 
 def learn(data: bytes, request: Request, header_count: int) -> KnownHead | None:

@@ -69,6 +69,33 @@ async def test_a_bad_file_changes_nothing_and_says_why(lab):
     assert (await stack.client().post()).status == 200
 
 
+async def test_tenants_that_a_reload_added_are_not_lost_by_the_next(lab):
+    pools = chat_pool(await lab.replica())
+    stack = await lab.stack(pools=pools)
+    lab.configure(pools=pools, tenants={"search": {"keys": ["secret"]}})
+    await reload(stack)
+
+    lab.configure(pools=pools)
+    await reload(stack, expecting="Reload failed")
+
+    assert (await stack.client().post()).status == 401
+
+
+async def test_pools_that_a_reload_added_are_not_lost_by_the_next(lab):
+    replica = await lab.replica()
+    lab.configure(pools={})
+    broker = await lab.broker("--config", lab.config_file)
+    lab.configure(pools=chat_pool(replica))
+    broker.process.signal(signal.SIGHUP)
+    await broker.process.until_logged("Reloaded")
+
+    lab.configure(pools={})
+    broker.process.signal(signal.SIGHUP)
+    await broker.process.until_logged("Reload failed")
+
+    assert list(await broker.replicas()) == [replica.url]
+
+
 async def test_a_new_key_reaches_the_frontend(lab):
     replica = await lab.replica()
     stack = await lab.stack(pools=chat_pool(replica, api_key="old"), link="remote")

@@ -1,12 +1,17 @@
 """A request moves to another replica only when that is safe, and never after the client has seen a byte."""
 
 import asyncio
+import signal
+import time
 
 import pytest
 
+from capq.frontend.upstream import ROUND_TRIP_SLACK_S
+from tests.support.client import statuses
 from tests.support.engine import DONE, event
-from tests.support.prompts import Conversation, chat
+from tests.support.prompts import CHAT, Conversation, chat
 from tests.support.replica import Call, replying
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -19,12 +24,30 @@ async def shared_stack(lab_for_link, link):
     return await lab_for_link.stack(3, link=link, settings=NEVER_EJECT)
 
 
+@pytest.fixture(params=["fresh", "pooled"])
+def connections(request):
+    return request.param
+
+
 @pytest.fixture
-async def stack(stack):
-    """No connection is pooled, since the death of a pooled one earns a retry of its own."""
+async def stack(stack, connections):
+    await prepare(stack, connections)
+    return stack
+
+
+async def prepare(stack, connections):
+    """Leaves the frontend with no idle connection to any replica, or with one to each."""
     for replica in stack.fleet:
         await replica.hang_up()
-    return stack
+    if connections == "pooled":
+        stack.fleet.hold()
+        answers = await stack.client().send_many(len(stack.fleet), b"", path="/warm")
+        await eventually(lambda: [len(replica.open) for replica in stack.fleet], equals=[1] * len(answers))
+        await eventually(lambda: all(call.uploaded for call in stack.fleet.open))
+        stack.fleet.release()
+        await statuses(answers)
+        for replica in stack.fleet:
+            replica.reset()
 
 
 @pytest.mark.parametrize("status", [429, 503])
@@ -98,13 +121,48 @@ async def test_a_prompt_that_kills_replicas_gets_only_one_more_try(stack, client
     assert len(stack.fleet.arrivals) == 2
 
 
-async def test_a_request_that_may_have_side_effects_is_not_sent_twice(stack, client):
+@pytest.mark.parametrize("path", ["/orders", "/invoices/42/generate", "/games/7/score"])
+async def test_a_request_that_may_have_side_effects_is_not_sent_twice(stack, client, path):
     stack.fleet.follow(Call.die)
 
-    answer = await client.post(path="/orders")
+    answer = await client.post(path=path)
 
     assert answer.status == 502
     assert len(stack.fleet.arrivals) == 1
+
+
+@pytest.mark.parametrize("after_s", [0, 0.2], ids=["at once", "later"])
+@pytest.mark.parametrize(
+    ("path", "retry_on", "runs"),
+    [("/orders", "unreachable,died", 1), (CHAT, "unreachable,died", 2), (CHAT, "unreachable", 1)],
+)
+async def test_a_request_that_crashes_its_replica_spares_the_fleet(
+    lab, connections, after_s, path, retry_on, runs
+):
+    stack = await lab.stack(5, settings={"defaults.retry_on": retry_on})
+    await prepare(stack, connections)
+    stack.fleet.hold()
+    answer = await stack.client().send(path=path)
+
+    for _ in range(runs):
+        call = await stack.fleet.next_call()
+        await asyncio.sleep(after_s)
+        await call.replica.stop()
+
+    assert (await answer).status == 502
+    assert len(stack.fleet.arrivals) == runs
+
+
+async def test_a_late_reset_is_no_keep_alive_race(stack, client):
+    stack.fleet.hold()
+    answer = await client.send(path="/orders")
+    call = await stack.fleet.next_call()
+
+    await asyncio.sleep(1)
+    call.die(rst=True)
+
+    assert (await answer).status == 502
+    assert stack.fleet.arrivals == [call]
 
 
 async def test_nothing_is_retried_once_the_client_has_a_byte(stack, client):
@@ -118,15 +176,37 @@ async def test_nothing_is_retried_once_the_client_has_a_byte(stack, client):
     assert stack.fleet.arrivals == [call]
 
 
-async def test_a_pooled_connection_that_dies_costs_neither_the_request_nor_the_replica(lab):
-    stack = await lab.stack(2, settings={"defaults.health.eject_after": 1})
+async def test_a_pooled_connection_that_is_reset_at_once_costs_neither_the_request_nor_the_replica(lab):
+    stack = await lab.stack(2, settings=NEVER_EJECT)
     stack.fleet.follow(lambda call: call.die(rst=True) if call.reused_connection else call.answer())
+    races = lost = 0
 
-    answers = [await stack.client().post(path="/orders") for _ in range(20)]
+    while races < 10:
+        started_at, earlier = time.monotonic(), len(stack.fleet.arrivals)
+        answer = await stack.client().post(path="/orders")
+        lost += answer.status != 200
+        if time.monotonic() - started_at < ROUND_TRIP_SLACK_S:  # A busy machine makes a reset a late one.
+            assert answer.status == 200
+            races += stack.fleet.arrivals[earlier].reused_connection
 
-    assert [answer.status for answer in answers] == [200] * 20
-    assert any(call.reused_connection for call in stack.fleet.arrivals)
-    assert [await stack.broker.state_of(replica) for replica in stack.fleet] == ["UP", "UP"]
+    await stack.broker.until(in_flight=0)
+    assert sum(each.failures for each in (await stack.broker.replicas()).values()) == lost
+
+
+async def test_a_request_that_a_closed_connection_never_delivered_is_served(lab):
+    stack = await lab.stack()
+    client = stack.client()
+    connection = await client.connect()
+    await client.post(over=connection)
+
+    # When it wakes, the frontend finds the request and the close in one turn of its loop.
+    stack.frontend.process.signal(signal.SIGSTOP)
+    answer = await client.send(path="/orders", over=connection)
+    await stack.replica.hang_up()
+    stack.frontend.process.signal(signal.SIGCONT)
+
+    assert (await answer).status == 200
+    assert [call.path for call in stack.replica.arrivals].count("/orders") == 1
 
 
 async def test_a_connection_is_not_reused_once_an_engine_would_have_closed_it(lab):

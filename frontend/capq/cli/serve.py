@@ -35,6 +35,7 @@ _LIVE_FRONTEND_KEYS = {"limits", "timeouts", "drain_delay", "drain_timeout", "te
 @dataclass
 class Servers:
     tasks: TaskGroup
+    config: Config  # the one in force
     frontend: FrontendPart | None = None
     broker: BrokerPart | None = None
     stopped: anyio.Event = field(default_factory=anyio.Event)
@@ -86,7 +87,7 @@ async def start(
         raise click.ClickException(obstacle)
     with ExitStack() as stack:
         async with anyio.create_task_group() as tasks:
-            servers, frontend = Servers(tasks), None
+            servers, frontend = Servers(tasks, config), None
             if role != "broker":
                 from capq.cli.frontend_part import FrontendPart
             if role != "frontend":
@@ -133,13 +134,14 @@ async def _obey(signals: AsyncIterator[signal.Signals], servers: Servers, reload
 def _reload(load: Callable[[], Config], started_with: Config, servers: Servers) -> None:
     try:
         config = load()
-        if started_with.pools and not config.pools and servers.broker:
+        if servers.config.pools and not config.pools and servers.broker:
             raise ConfigError("the file has no pools; is it only half written?")
-        if started_with.tenants and not config.tenants and servers.broker:
+        if servers.config.tenants and not config.tenants and servers.broker:
             raise ConfigError("the file has no tenants, which would let anyone in; restart if you mean that")
     except ConfigError as error:
         log.error("Reload failed, so nothing changed: %s", error)
         return
+    servers.config = config
     for part in servers.parts:
         part.reload(config)
     log.info("Reloaded the configuration")

@@ -51,6 +51,7 @@ class Attempt(Struct, eq=False):
     _is_replica_slow: bool = False
     _seeks_token: bool = False
     _seeks_id: bool = False
+    _may_have_run: bool = False  # on a pooled connection, before it was sent again
 
     def start(self) -> None:
         # A body that streams through cannot be sent again, so it takes no chance on an old socket.
@@ -81,13 +82,17 @@ class Attempt(Struct, eq=False):
         elif timer.has_run_out(now) and not exchange.is_client_slow:
             error = errors.timed_out(timer.name, timer.seconds)
             if timer.name == "connect":
-                exchange.retry_or_fail(Failure.UNREACHABLE, error)
+                exchange.retry_or_fail(self._connect_failure, error)
             else:
                 exchange.fail(
                     error, Outcome.FAILED if timer.name in ("first_byte", "gap") else Outcome.UNSPECIFIED
                 )
 
     # Connect and send.
+
+    @property
+    def _connect_failure(self) -> Failure:
+        return Failure.DIED if self._may_have_run else Failure.UNREACHABLE
 
     def _connect(self) -> None:
         upstream = self._upstream = self._origin.new_upstream()
@@ -196,9 +201,10 @@ class Attempt(Struct, eq=False):
         upstream, self._upstream = self._upstream, None
         assert upstream
         if not upstream.is_connected:
-            self._exchange.retry_or_fail(Failure.UNREACHABLE, self._error(cause))
-        elif upstream.is_reused and not upstream.has_answered:
-            self._connect()  # it closed an idle connection just as we used it
+            self._exchange.retry_or_fail(self._connect_failure, self._error(cause))
+        elif upstream.is_reused and not upstream.has_answered and _is_stale(upstream):
+            self._may_have_run = not upstream.is_undelivered
+            self._connect()
         else:
             self._exchange.retry_or_fail(Failure.DIED, self._error(cause))
 
@@ -245,3 +251,8 @@ class Attempt(Struct, eq=False):
 
     def _error(self, cause: str) -> HttpError:
         return errors.replica_failed(self._claim.replica, cause)
+
+
+def _is_stale(upstream: Upstream) -> bool:
+    """Says whether the replica closed an idle connection just as it was reused."""
+    return upstream.is_undelivered or upstream.was_reset_at_once

@@ -260,7 +260,8 @@ class Exchange:
         assert self._claim
         tried = (*self._tried, self._claim.replica)
         # Only inference is safe to repeat, and only once: the request itself may be what kills replicas.
-        is_unsafe = failure is Failure.DIED and (self._has_died or not self.endpoint.route)
+        is_inference = routing.is_exactly_its_route(self.pool, self.endpoint)
+        is_unsafe = failure is Failure.DIED and (self._has_died or not is_inference)
         if is_unsafe or not self.upload.is_whole:
             return False
         if not self.worker.retries.allow(self.pool, self._acquire, tried, failure):

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import fcntl
 import math
-import sys
-import termios
-from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -18,6 +14,7 @@ from h2.exceptions import H2Error
 from capq.frontend.connection import Connection
 from capq.frontend.http2_machine import Machine
 from capq.frontend.http2_stream import Http2Stream
+from capq.frontend.writes import undelivered_bytes
 
 if TYPE_CHECKING:
     from capq.frontend.worker import Worker
@@ -50,8 +47,7 @@ class Http2Connection(Connection):
 
     @property
     def is_busy(self) -> bool:
-        has_unsent = self._flush_is_due or self.transport.get_write_buffer_size()
-        return bool(self._streams or has_unsent or _undelivered_bytes(self.transport))
+        return bool(self._streams or self._flush_is_due or undelivered_bytes(self.transport))
 
     def drain(self) -> None:
         if self._last_stream == math.inf:
@@ -191,12 +187,3 @@ class Http2Connection(Connection):
     def _drop_streams(self) -> None:
         for stream in list(self._streams.values()):
             stream.drop()
-
-
-def _undelivered_bytes(transport: asyncio.Transport) -> int:
-    """In the kernel's buffer. Only Linux tells."""
-    if not transport.is_closing():
-        with suppress(OSError):
-            count = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
-            return int.from_bytes(count, sys.byteorder)
-    return 0

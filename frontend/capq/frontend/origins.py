@@ -54,7 +54,10 @@ class Origin:
 
     def take_idle(self) -> Upstream | None:
         """The most recently used, so that a surplus ages and is closed."""
-        return self._idle.popitem()[0] if self._idle else None
+        while self._idle:
+            if not (upstream := self._idle.popitem()[0]).transport.is_closing():
+                return upstream
+        return None
 
     def put_back(self, upstream: Upstream) -> None:
         if self._is_retired:

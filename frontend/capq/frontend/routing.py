@@ -87,7 +87,7 @@ def _route_http(
             acquire.prompt_bytes = min(request.length or len(body), prompts.UINT32_MAX)
             acquire.generates = endpoint.generates
     if endpoint.is_free or pool.free_paths:
-        is_free = endpoint.is_free and _is_exactly_its_route(pool, endpoint)
+        is_free = endpoint.is_free and is_exactly_its_route(pool, endpoint)
         acquire.tokenless = is_free or _is_listed(endpoint.path, pool.free_paths)
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
@@ -147,14 +147,14 @@ def check_allowed(pool: PoolRoute, endpoint: Endpoint) -> None:
     """For where we check keys or add one: engines serve their admin routes on the same port."""
     if endpoint.is_grpc and not pool.allow_paths:
         return  # capq knows no gRPC method as inference, so only a list can narrow them
-    if not _is_exactly_its_route(pool, endpoint) and not _is_listed(
+    if not is_exactly_its_route(pool, endpoint) and not _is_listed(
         endpoint.path, pool.allow_paths + pool.free_paths
     ):
         cause = f"this path is not an inference route, and is not in the allow_paths of pool {pool.name!r}"
         raise HttpError(403, "path_not_allowed", cause)
 
 
-def _is_exactly_its_route(pool: PoolRoute, endpoint: Endpoint) -> bool:
+def is_exactly_its_route(pool: PoolRoute, endpoint: Endpoint) -> bool:
     """What comes before a known ending could make a server read the path as any other."""
     route, path = endpoint.route, endpoint.path.removesuffix("/")
     return bool(route) and path in (route, pool.route_prefix.rstrip("/") + route)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+from time import monotonic
 from typing import TYPE_CHECKING, Protocol, cast
 
 from capq.frontend.dialing import dial, dial_failure
 from capq.frontend.http import Headers, Request
+from capq.frontend.writes import undelivered_bytes
 
 if TYPE_CHECKING:
     from capq.frontend.origins import Origin
+
+ROUND_TRIP_SLACK_S = 0.05  # for the two event loops to get to the socket
 
 
 class Listener(Protocol):
@@ -40,6 +44,9 @@ class Upstream(asyncio.Protocol):
         self.is_reused = False
         self.has_answered = False  # any byte of this request's answer has come
         self.idle_since = 0.0
+        self.is_undelivered = False  # it was closed before all of the request had arrived
+        self.was_reset_at_once = False  # within about a round trip of the request
+        self._round_trip_s = self._dialed_at = self._sent_at = 0.0
         self._connecting: asyncio.Task[None] | None = None
 
     def begin(self, request: Request, headers: Headers, length: int | None, data: bytes, end: bool) -> None:
@@ -54,6 +61,7 @@ class Upstream(asyncio.Protocol):
 
     def connect(self, *, is_opaque: bool) -> None:
         """`is_opaque`: a forward proxy must tunnel the connection, since it could not read it."""
+        self._dialed_at = monotonic()
         self._connecting = asyncio.create_task(dial(self.origin.address, self, is_opaque=is_opaque))
         self._connecting.add_done_callback(self._connect_ended)
 
@@ -67,12 +75,19 @@ class Upstream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.is_connected = cast(asyncio.Transport, transport), True
+        self._round_trip_s = monotonic() - self._dialed_at
         if self.listener:
             self.listener.upstream_ready()
         else:
             self.close()
 
+    def eof_received(self) -> None:
+        is_unwritten = self.transport in self.origin.writes.pending
+        self.is_undelivered = is_unwritten or undelivered_bytes(self.transport) > 0
+
     def connection_lost(self, error: Exception | None) -> None:
+        is_prompt = monotonic() - self._sent_at < 2 * self._round_trip_s + ROUND_TRIP_SLACK_S
+        self.was_reset_at_once = is_prompt and isinstance(error, ConnectionError)
         self.origin.discard(self)
         self._lose("it closed the connection")
 

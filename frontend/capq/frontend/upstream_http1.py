@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from time import monotonic
 from typing import TYPE_CHECKING
 
 import httptools
@@ -31,7 +32,7 @@ class Http1Upstream(Upstream):
         self._ends_at_close = self._ended = self._keep_alive = False
 
     def begin(self, request: Request, headers: Headers, length: int | None, data: bytes, end: bool) -> None:
-        method, origin = request.method, self.origin
+        method, origin, self._sent_at = request.method, self.origin, monotonic()
         self._is_head_request, self._is_chunked, self._is_sent = method == b"HEAD", length is None, end
         if request.is_websocket:
             return self._ask_to_switch(request, headers, data)

@@ -6,6 +6,7 @@ server's stream limit, and closing the socket cancels exactly one.
 
 from __future__ import annotations
 
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from h2 import events
@@ -33,7 +34,7 @@ class Http2Upstream(Upstream):
         self._unacknowledged_bytes = 0
 
     def begin(self, request: Request, headers: Headers, length: int | None, data: bytes, end: bool) -> None:
-        address = self.origin.address
+        address, self._sent_at = self.origin.address, monotonic()
         headers = [
             (b":method", request.method),
             (b":scheme", address.scheme.encode()),
@@ -101,10 +102,10 @@ class Http2Upstream(Upstream):
                     ended = True
                 case events.StreamReset() if event.stream_id == self._stream:
                     broken = True
-                    # It may have run the call, so this must not pass for a stale connection and be resent.
-                    self.has_answered |= event.error_code != ErrorCodes.REFUSED_STREAM
+                    self.is_undelivered = event.error_code == ErrorCodes.REFUSED_STREAM
                 case events.ConnectionTerminated():
                     broken = True
+                    self.is_undelivered = (event.last_stream_id or 0) < self._stream
         if ended:
             is_clean = self._is_sent and not broken and not self._machine.is_going_away
             self._is_paused = self._is_busy = False

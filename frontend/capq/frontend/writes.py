@@ -8,7 +8,11 @@ moment instead, which saved a tenth of their cost. An answer's head and first ev
 from __future__ import annotations
 
 import asyncio
+import fcntl
+import sys
+import termios
 from collections.abc import Sized
+from contextlib import suppress
 
 LARGEST_BYTES = 16 << 10  # more goes out at once, so that backpressure is not late
 BUSY_REQUESTS = 8  # with fewer open, another turn would cost more than it saves
@@ -52,3 +56,13 @@ class Writes:
         for transport in list(pending):
             if (data := pending.pop(transport, None)) and not transport.is_closing():
                 transport.write(data)
+
+
+def undelivered_bytes(transport: asyncio.Transport) -> int:
+    """Counts the written bytes that the peer has not acknowledged. Only Linux tells the kernel's part."""
+    unsent = transport.get_write_buffer_size()
+    if not transport.is_closing():
+        with suppress(OSError):
+            count = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+            return unsent + int.from_bytes(count, sys.byteorder)
+    return unsent

@@ -8,12 +8,10 @@ from time import process_time
 import anyio
 import msgspec
 
-from capq.broker.core.broker import Broker
-from capq.broker.core.health import Probe
-from capq.broker.core.ledger import Link
-from capq.broker.dashboard.api import plain
-from capq.broker.inspection.observer import KEPT_SAMPLES, Observer
-from capq.broker.rpc.inspection import InspectionMethods
+from capq.broker.core import Broker, Link, Probe
+from capq.broker.observe.dashboard.api import plain
+from capq.broker.observe.methods import InspectionMethods
+from capq.broker.observe.observer import KEPT_SAMPLES, Observer
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
@@ -30,7 +28,7 @@ def busy_broker():
     core = Broker("broker", BrokerConfig(), pools, 0.0, recover=False)
     core.configure_tenants({f"team-{n}": TenantConfig(keys=[f"key-{n}"]) for n in range(TENANTS)}, 0.0)
     for url in urls:
-        core.fleet.probed(url, Probe.PASSED, "", 0.0)
+        core.probed(url, Probe.PASSED, "", 0.0)
     links = [Link() for _ in range(FRONTENDS)]
     for number, link in enumerate(links):
         hello = Hello(f"session-{number}", 1, f"web-{number}:1", True, HASH_VERSION)

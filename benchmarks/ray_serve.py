@@ -18,8 +18,8 @@ from random import Random
 
 import psutil
 
-from tests.ray.cluster import local_cluster
-from tests.support.lab import Lab
+from testbed.lab import Lab
+from testbed.outside.ray_cluster import local_cluster
 
 SLOTS = 2
 WARM_UP_S = 3

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.programs import require
+from testbed.outside.programs import require
 
 # name: what to install from PyPI, the module to run, and its flags
 LLM_ROUTERS = {

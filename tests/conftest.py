@@ -8,9 +8,9 @@ from hypothesis.internal.conjecture import providers
 
 # Tests start processes while gRPC's threads run, and only ever exec after the fork.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("testbed")
 
-from tests.support.lab import Lab  # noqa: E402
+from testbed.lab import Lab  # noqa: E402
 
 _PASSED = pytest.StashKey[bool]()
 

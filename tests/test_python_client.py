@@ -6,10 +6,10 @@ import signal
 import pytest
 
 from capq.client import Client, Refused
-from tests.support.lab import Stack
-from tests.support.prompts import Conversation
-from tests.support.replica import MODEL
-from tests.support.waiting import eventually
+from testbed.lab import Stack
+from testbed.prompts import Conversation
+from testbed.replica import MODEL
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

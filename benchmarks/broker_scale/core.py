@@ -5,87 +5,27 @@ import time
 import tracemalloc
 from dataclasses import replace
 
-from benchmarks.broker_scale.traffic import CAPACITY, MODEL, POOL, Size, Traffic
-from capq.broker.core.broker import Broker
-from capq.broker.core.health import Probe
-from capq.broker.core.ledger import EngineFacts, Link
-from capq.config.broker import BrokerConfig
-from capq.config.pools import PoolConfig
-from capq.config.tenants import TenantConfig
-from capq.protocol.messages import HASH_BYTES, Grant, Shares, SharesHeld
+from capq.protocol.messages import HASH_BYTES
+from testbed.large_fleet import SMALL, Run
+from testbed.traffic import CAPACITY, Size
 
-SMALL, LARGE = Size(8, 1, 100), Size(1000, 100, 10_000)
+LARGE = Size(1000, 100, 10_000)
 CASES = {
     "default": (SMALL, LARGE),
     "tenants and zones": (replace(SMALL, tenants=10, zones=3), replace(LARGE, tenants=1000, zones=3)),
 }
 HALF_FULL = Size(60, 6, -30 * CAPACITY, zones=3)
 TIMED_GRANTS = 4000
-TIMER_S, BEAT_S = 0.001, 0.5
-FACTS = EngineFacts(kv_tokens=450_000, models={MODEL: "{}"})
-
-
-class Run:
-    def __init__(self, size, settings=None):
-        self.size, self.traffic, self.now, self.cpu_s, self.local_grants = size, Traffic(size), 0.0, 0.0, 0
-        self.zones = {f"http://replica-{number}": size.zone(number) for number in range(size.replicas)}
-        replicas = [{"url": url, "zone": zone} for url, zone in self.zones.items()]
-        pool = PoolConfig(replicas=replicas, capacity=CAPACITY, max_waiting=size.open_requests)
-        self.broker = Broker("broker", settings or BrokerConfig(), {POOL: pool}, 0.0, recover=False)
-        self.broker.configure_tenants({f"tenant-{n}": TenantConfig() for n in range(size.tenants)}, 0.0)
-        for url in self.zones:
-            self.broker.fleet.described(url, FACTS, 0.0)
-            self.broker.fleet.probed(url, Probe.PASSED, "", 0.0)
-        self._links = [Link() for _ in range(size.frontends)]
-        self._frontends = {link: number for number, link in enumerate(self._links)}
-        self._beat_at = self._ticked_at = 0.0
-        for frontend in range(size.frontends):
-            self.tell(frontend, self.traffic.hello(frontend))
-        for _ in range(size.open_requests):
-            self.tell(*self.traffic.ask())
-
-    def tell(self, frontend, message):
-        self._call(self.broker.receive, self._links[frontend], [message], self.now)
-
-    def serve(self, grants):
-        """Goes on for so many more grants."""
-        until = self.traffic.grants + grants
-        while self.traffic.grants < until:
-            tick_at = max(self.broker.wake_at, self._ticked_at + TIMER_S, self.now)
-            self.now = min(tick_at, self.traffic.next_at, self._beat_at)
-            if self.now == tick_at:
-                self._ticked_at = self.now
-                self._call(self.broker.tick, self.now)
-            if self.now == self._beat_at:
-                self._beat_at += BEAT_S
-                for frontend in range(self.size.frontends):
-                    self.tell(frontend, self.traffic.beat(frontend))
-            for event in self.traffic.due(self.now):
-                self.tell(*event)
-        return self
-
-    def _call(self, method, *arguments):
-        start = time.process_time()
-        method(*arguments)
-        links = self.broker.flush(self.now)
-        self.cpu_s += time.process_time() - start
-        for link in links:
-            frontend, messages, link.outbox = self._frontends[link], link.outbox, []
-            for message in messages:
-                if type(message) is Grant:
-                    self.traffic.granted(frontend, message, self.now)
-                    self.local_grants += self.zones[message.replica] == self.size.zone(frontend)
-                elif type(message) is Shares:
-                    self.tell(frontend, SharesHeld(message.version))
 
 
 def timed(size):
     """Returns the run, its CPU for each grant, and a description. The first queue is served untimed."""
     run = Run(size).serve(max(1000, size.waiters + size.replicas * CAPACITY // 2))
-    traffic, pool = run.traffic, run.broker.fleet.pools[POOL]
+    traffic = run.traffic
     run.cpu_s = run.local_grants = traffic.grants = traffic.prompt_bytes = traffic.cached_bytes = 0
     run.serve(TIMED_GRANTS)
-    notes = f"{len(pool.waiting):6,} waiting, {traffic.cached_bytes / traffic.prompt_bytes:.0%} cached"
+    (pool,) = run.broker.views.fleet(run.now).pools
+    notes = f"{pool.waiting:6,} waiting, {traffic.cached_bytes / traffic.prompt_bytes:.0%} cached"
     if size.zones:
         notes += f", {run.local_grants / traffic.grants:.0%} in the zone"
     return run, run.cpu_s / traffic.grants, notes
@@ -93,7 +33,7 @@ def timed(size):
 
 def full_collection_s(run):
     """With the index at its budget, and the fleet and the queue full."""
-    placement, replicas = run.broker.placement, list(run.broker.fleet.replicas.values())
+    placement, replicas = run.broker._placement, list(run.broker._fleet.replicas.values())
     tree, before = placement.index.tree, -1
     while tree.memory > before * 1.001:
         before = tree.memory
@@ -110,10 +50,10 @@ def bytes_per_block():
     """What emptying every cache frees, over the blocks that went."""
     tracemalloc.start()
     run = Run(SMALL).serve(1000)
-    index = run.broker.placement.index
+    index = run.broker._placement.index
     blocks, traced, counted = _blocks(index.tree._tops), tracemalloc.get_traced_memory()[0], index.tree.memory
     for replica in list(index):
-        run.broker.placement.forget(replica)
+        run.broker._placement.forget(replica)
     blocks, traced = blocks - _blocks(index.tree._tops), traced - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     return traced / blocks, (counted - index.tree.memory) / blocks

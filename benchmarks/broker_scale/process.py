@@ -18,13 +18,13 @@ import psutil
 import uvloop
 
 from benchmarks.broker_scale.core import LARGE
-from benchmarks.broker_scale.traffic import CAPACITY, MODEL, POOL, Traffic
 from benchmarks.resilience.rig import DEFAULT_TIMERS, TIMERS, audited_lab
+from capq.net.channels import CLIENT_OPTIONS, SERVICE
+from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol import codec
-from capq.protocol.channels import CLIENT_OPTIONS, SERVICE
 from capq.protocol.messages import Ack, Beat, Grant, Hello, Refusal, Shares, SharesHeld
 from capq.protocol.outbox import Outbox
-from capq.protocol.wakeups import keep_up_with_grpc
+from testbed.traffic import CAPACITY, MODEL, POOL, Traffic
 
 SLOWDOWN = 6  # of the engines, for a load that the broker can carry
 OVERLOAD_SLOWDOWN = 0.5

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.cost.rig import instant_replicas, rig
 from benchmarks.routers import LLM_ROUTERS
-from tests.tenants.certificates import Authority
+from testbed.certificates import Authority
 
 BODY = json.dumps({"model": "m", "messages": [{"role": "user", "content": "lorem ipsum " * 80}]})
 KEY = "a-key-for-the-benchmark"

@@ -9,7 +9,7 @@ import tempfile
 import psutil
 
 from benchmarks.routers import free_port, router, started
-from tests.support.programs import require
+from testbed.outside.programs import require
 
 # Each request opens with one of 1,000 texts and ends with a new one, like a chat's next turn.
 SCRIPT = """

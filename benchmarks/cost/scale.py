@@ -19,8 +19,8 @@ from itertools import pairwise
 import uvloop
 
 from benchmarks.cost.rig import chats, instant_replicas, rig
-from tests.support.client import Client
-from tests.support.programs import require
+from testbed.client import Client
+from testbed.outside.programs import require
 
 STREAMS, AT_ONCE, SPARE_DESCRIPTORS = 10_000, 250, 200
 LARGE_BYTES = 20 << 20

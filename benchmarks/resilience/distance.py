@@ -14,10 +14,10 @@ import time
 import grpc
 
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
-from capq.protocol.channels import CLIENT_OPTIONS, HEALTH_CHECK
-from tests.faults.load import Load, until_in_touch
-from tests.support.lab import Stack
-from tests.support.sockets import LOOPBACK
+from capq.net.channels import CLIENT_OPTIONS, HEALTH_CHECK
+from testbed.lab import Stack
+from testbed.load import Load, until_in_touch
+from testbed.sockets import LOOPBACK
 
 ROUND_TRIPS_MS = (0, 1, 20)
 REPLICAS, CAPACITY = 4, 4

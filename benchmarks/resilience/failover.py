@@ -16,13 +16,13 @@ import grpc
 
 from benchmarks.resilience.hosts import Network
 from benchmarks.resilience.rig import audited_lab
-from tests.election.brokers import until_one_leads
-from tests.faults.load import Load, until_in_touch
-from tests.support.broker import Broker
-from tests.support.etcd import Etcd
-from tests.support.lab import Frontend, Stack
-from tests.support.replica import Replica
-from tests.support.waiting import eventually
+from testbed.broker import Broker
+from testbed.election import until_one_leads
+from testbed.lab import Frontend, Stack
+from testbed.load import Load, until_in_touch
+from testbed.outside.etcd import Etcd
+from testbed.replica import Replica
+from testbed.waiting import eventually
 
 FRONTENDS, REPLICAS, CAPACITY = 3, 4, 6
 SHARE = CAPACITY // FRONTENDS
@@ -178,7 +178,7 @@ async def strike(site, load, fault):
     """Prints a row, and returns whether all was well."""
     leader = await until_one_leads(list(site.brokers))
     (standby,) = set(site.brokers) - {leader}
-    await eventually(lambda: "Standing by" in standby.process.log)
+    await eventually(lambda: "ElectionState by" in standby.process.log)
     began_at, failed_before = time.monotonic(), len(load.failures)
     exact_s = await fault(site, leader, standby)
     during, pause_s = max(site.lab.fleet.peaks), load.longest_pause_s(began_at)

@@ -7,7 +7,7 @@ import secrets
 import subprocess
 from pathlib import Path
 
-from tests.support.programs import require
+from testbed.outside.programs import require
 
 NOWHERE = "02:00:00:00:00:ff"  # a hardware address that nobody has
 

@@ -6,8 +6,8 @@ import signal
 import time
 
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
-from tests.faults.load import Load, until_in_touch
-from tests.support.client import statuses
+from testbed.client import statuses
+from testbed.load import Load, until_in_touch
 
 OUTAGE_S = 5
 TAKES_S = 0.1

@@ -8,11 +8,11 @@ import time
 from random import Random
 
 from benchmarks.resilience.rig import audited_lab
-from tests.faults.load import taking
-from tests.support.client import Client
+from testbed.client import Client
+from testbed.load import taking
 
 REPLICAS, CAPACITY, TAKES_S = 2, 4, 0.4
-MOST_PER_S = REPLICAS * CAPACITY / TAKES_S
+MAX_PER_S = REPLICAS * CAPACITY / TAKES_S
 LOADS = (1, 2, 10)
 WARM_UP_S = 4
 
@@ -51,12 +51,12 @@ async def goodput(stack, per_s, patience_s, seconds):
 
 
 async def main(seconds):
-    print(f"{REPLICAS} x {CAPACITY} slots and {TAKES_S} s a request can serve {MOST_PER_S:g} a second")
+    print(f"{REPLICAS} x {CAPACITY} slots and {TAKES_S} s a request can serve {MAX_PER_S:g} a second")
     for case, (patience_s, settings) in CASES.items():
         async with audited_lab() as lab:
             stack = await lab.stack(REPLICAS, capacity=CAPACITY, settings=settings)
             stack.fleet.follow(taking(TAKES_S))
-            rates = [await goodput(stack, load * MOST_PER_S, patience_s, seconds) for load in LOADS]
+            rates = [await goodput(stack, load * MAX_PER_S, patience_s, seconds) for load in LOADS]
             cells = [f"{load}x: {rate:4.1f}/s" for load, rate in zip(LOADS, rates, strict=True)]
             last = f"{rates[-1] / max(rates):4.0%} of the peak; most open: {max(stack.fleet.peaks)}"
             print(f"{case:42}", *cells, last, sep="   ", flush=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from capq.config.broker import SessionTimers
-from tests.support.lab import Lab
+from testbed.lab import Lab
 
 TIMERS = SessionTimers()
 DEFAULT_TIMERS = {f"broker.session.{name}": seconds for name, seconds in TIMERS}

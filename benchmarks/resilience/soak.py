@@ -15,12 +15,12 @@ from random import Random
 import psutil
 
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
-from tests.support.client import Client
-from tests.support.prompts import chat, prose
+from testbed.client import Client
+from testbed.prompts import chat, prose
 
 USERS = 16
-MOST_GROWTH = 0.05  # of memory, over the last quarter of the run
-MOST_MORE_DESCRIPTORS = 2 * USERS  # a connection to each side for every user
+MAX_GROWTH = 0.05  # of memory, over the last quarter of the run
+MAX_MORE_DESCRIPTORS = 2 * USERS  # a connection to each side for every user
 
 
 class Soak:
@@ -122,7 +122,7 @@ class Soak:
         return [
             name
             for name, (mib, fds) in after.items()
-            if mib > before[name][0] * (1 + MOST_GROWTH) or fds > before[name][1] + MOST_MORE_DESCRIPTORS
+            if mib > before[name][0] * (1 + MAX_GROWTH) or fds > before[name][1] + MAX_MORE_DESCRIPTORS
         ]
 
 

@@ -18,8 +18,8 @@ from random import Random
 import aiohttp
 
 from benchmarks.routers import NAMES, router
-from tests.real.llama import MODEL, LlamaServer
-from tests.support.sockets import ReservedPort
+from testbed.outside.llama import MODEL, LlamaServer
+from testbed.sockets import ReservedPort
 
 SLOTS = 2
 WORDS = ["river", "stone", "market", "winter", "engine", "letter", "garden", "silver", "doctor", "window"]

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 from capq.cli import main
 from capq.cli.check import survey
-from tests.support.replica import replying
-from tests.support.waiting import PATIENCE_S
+from testbed.replica import replying
+from testbed.waiting import PATIENCE_S
 
 pytestmark = pytest.mark.anyio
 

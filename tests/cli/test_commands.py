@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -12,9 +12,9 @@ import yaml
 from click.testing import CliRunner
 
 from capq.cli import main
-from tests.support.deployment import CONFIG_FOLDER, DEPLOY, longest_drain_s, settings_of, with_config_in
-from tests.support.process import CAPQ
-from tests.support.programs import require
+from testbed.outside.deployment import CONFIG_FOLDER, DEPLOY, longest_drain_s, settings_of, with_config_in
+from testbed.outside.programs import require
+from testbed.process import CAPQ
 
 ROOT = DEPLOY.parent
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()

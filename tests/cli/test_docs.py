@@ -13,7 +13,7 @@ import pytest
 from capq.cli import main
 from capq.config.schema import Config
 from capq.config.sources import Override, Sources
-from tests.support.deployment import settings_of
+from testbed.outside.deployment import settings_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from capq.cli import main
-from tests.support.process import CAPQ
-from tests.support.programs import require
-from tests.support.sockets import ReservedPort
+from testbed.outside.programs import require
+from testbed.process import CAPQ
+from testbed.sockets import ReservedPort
 
 PAGE = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
 SERVER_LIBRARIES = {

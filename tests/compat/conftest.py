@@ -5,9 +5,9 @@ import tempfile
 
 import pytest
 
+from testbed.lab import Stack
+from testbed.waiting import eventually
 from tests.compat.node import Node
-from tests.support.lab import Stack
-from tests.support.waiting import eventually
 
 QUICK_PROBES = {"defaults.health.interval": "100ms", "defaults.health.slow_start": 0}
 

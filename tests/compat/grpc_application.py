@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
-from tests.support.sockets import ReservedPort
+from testbed.sockets import ReservedPort
 
 RAY_HEALTHZ = "/ray.serve.RayServeAPIService/Healthz"
 LIST_APPLICATIONS = "/ray.serve.RayServeAPIService/ListApplications"

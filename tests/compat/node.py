@@ -1,7 +1,7 @@
 """A frontend with a --run-dir, and its successors."""
 
-from tests.support.broker import Broker
-from tests.support.lab import QUICK_SESSIONS, Frontend, Stack
+from testbed.broker import Broker
+from testbed.lab import QUICK_SESSIONS, Frontend, Stack
 
 CAPACITY = 6
 

@@ -6,13 +6,13 @@ import aiohttp
 import psutil
 import pytest
 
-from capq.cli.affinity_proxy import with_presets
 from capq.config.sections import GIB
 from capq.config.sources import Override, Sources
-from tests.support.broker import Broker
-from tests.support.client import statuses
-from tests.support.lab import Frontend, Stack
-from tests.support.prompts import CHAT, Conversation, chat
+from capq.process.affinity_proxy import with_presets
+from testbed.broker import Broker
+from testbed.client import statuses
+from testbed.lab import Frontend, Stack
+from testbed.prompts import CHAT, Conversation, chat
 
 pytestmark = pytest.mark.anyio
 

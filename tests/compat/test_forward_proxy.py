@@ -8,11 +8,11 @@ import grpc
 import pytest
 import trustme
 
+from testbed.prompts import chat
+from testbed.waiting import PATIENCE_S
 from tests.compat.grpc_application import OPTIONS, Application
 from tests.compat.tinyproxy import LOGIN, Tinyproxy
 from tests.compat.websocket_application import websocket_application
-from tests.support.prompts import chat
-from tests.support.waiting import PATIENCE_S
 
 pytestmark = pytest.mark.anyio
 

@@ -5,9 +5,9 @@ import os
 import aiohttp
 import pytest
 
-from tests.support.prompts import chat
-from tests.support.replica import Call, replying
-from tests.support.waiting import eventually
+from testbed.prompts import chat
+from testbed.replica import Call, replying
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

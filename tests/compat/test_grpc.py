@@ -13,8 +13,8 @@ import pytest
 from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
+from testbed.waiting import PATIENCE_S, eventually
 from tests.compat.grpc_application import LIST_APPLICATIONS, OPTIONS, PIECE, RAY_HEALTHZ, Application
-from tests.support.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.anyio
 

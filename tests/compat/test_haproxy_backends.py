@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.replica import Call, replying
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.replica import Call, replying
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

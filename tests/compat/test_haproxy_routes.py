@@ -6,9 +6,9 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.client import statuses
-from tests.support.lab import Stack
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.lab import Stack
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

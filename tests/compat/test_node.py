@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.support.replica import replying
-from tests.support.waiting import eventually
+from testbed.replica import replying
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

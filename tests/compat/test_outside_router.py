@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.prompts import CHAT, chat
-from tests.support.replica import Call, replying, stay_silent
+from testbed.client import statuses
+from testbed.prompts import CHAT, chat
+from testbed.replica import Call, replying, stay_silent
 
 pytestmark = pytest.mark.anyio
 

@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 from aiohttp import WSCloseCode, WSMsgType
 
+from testbed.waiting import PATIENCE_S, eventually
 from tests.compat.websocket_application import GOODBYE, websocket_application
-from tests.support.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -3,9 +3,9 @@
 import socket
 import subprocess
 
-from tests.support.programs import require
-from tests.support.sockets import LOOPBACK
-from tests.support.waiting import eventually
+from testbed.outside.programs import require
+from testbed.sockets import LOOPBACK
+from testbed.waiting import eventually
 
 LOGIN = "capq:sesame"
 

@@ -5,7 +5,7 @@ import contextlib
 
 from aiohttp import WSMsgType, web
 
-from tests.support.sockets import LOOPBACK, ReservedPort, close_server
+from testbed.sockets import LOOPBACK, ReservedPort, close_server
 
 GOODBYE = 4001
 

@@ -5,8 +5,8 @@ import re
 import signal
 import subprocess
 
-from tests.support.programs import require
-from tests.support.waiting import eventually
+from testbed.outside.programs import require
+from testbed.waiting import eventually
 
 
 class Wrk:

@@ -1,15 +1,14 @@
 """Each state machine alone, with the test speaking for the other side and moving the clock."""
 
+from collections import defaultdict
 from random import Random
 
-from capq.broker.core.broker import TICK_S, Broker
-from capq.broker.core.health import Probe
-from capq.broker.core.ledger import Link
-from capq.client.session import NO_USAGE, Session
+from capq.broker.core import TICK_S, Broker, Link, Probe
 from capq.config.broker import BrokerConfig, SessionTimers
 from capq.config.pools import PoolConfig
 from capq.protocol.messages import (
     HASH_VERSION,
+    NO_USAGE,
     Ack,
     Acquire,
     Beat,
@@ -25,6 +24,7 @@ from capq.protocol.messages import (
     Running,
     Shares,
 )
+from capq.session.machine import Session
 
 A, B = "http://a", "http://b"
 POOL = "main"
@@ -49,8 +49,15 @@ class BrokerStage:
         self.now = 0.0
         self.core = Broker("broker", BrokerConfig(), pools(capacities, **settings), self.now, recover=recover)
         self.peers = []
+        self.inboxes = defaultdict(list)
         for url in capacities:
             self.probe(url, Probe.PASSED)
+
+    def flush(self):
+        ready = self.core.flush(self.now)
+        self.wake_at = ready.wake_at
+        for link, messages in ready.messages.items():
+            self.inboxes[link] += messages
 
     def hello(self, session, generation=1, **fields):
         self.peers.append(Peer(self))
@@ -59,12 +66,12 @@ class BrokerStage:
 
     def probe(self, url, result, times=1):
         for _ in range(times):
-            self.core.fleet.probed(url, result, "", self.now)
-            self.core.flush(self.now)
+            self.core.probed(url, result, "", self.now)
+            self.flush()
 
     def configure(self, capacities):
         self.core.configure(pools(capacities), self.now)
-        self.core.flush(self.now)
+        self.flush()
 
     def wait(self, seconds, *, silent=()):
         """All peers beat meanwhile, but for the silent ones."""
@@ -74,19 +81,19 @@ class BrokerStage:
                 if peer not in silent:
                     peer.says(Beat())
             self.core.tick(self.now)
-            self.core.flush(self.now)
+            self.flush()
 
     def stall(self, seconds):
         """It wakes to its timer, before it reads a socket."""
         self.now += seconds
         self.core.tick(self.now)
-        self.core.flush(self.now)
+        self.flush()
 
     def in_flight(self, url=A):
-        return len(self.core.fleet.find(url).leases)
+        return self.core.views.replica(url, self.now).in_flight
 
     def state(self, url=A):
-        return self.core.fleet.find(url).state
+        return self.core.views.replica(url, self.now).state
 
 
 class Peer:
@@ -94,11 +101,12 @@ class Peer:
 
     def __init__(self, stage):
         self.link = Link()
+        self.inbox = stage.inboxes[self.link]
         self._stage = stage
 
     def says(self, *messages):
         self._stage.core.receive(self.link, messages, self._stage.now)
-        self._stage.core.flush(self._stage.now)
+        self._stage.flush()
 
     def asks(self, *leases, **fields):
         self.says(*(acquire(lease, **fields) for lease in leases))
@@ -108,11 +116,11 @@ class Peer:
 
     def breaks(self):
         self._stage.core.disconnect(self.link, self._stage.now)
-        self._stage.core.flush(self._stage.now)
+        self._stage.flush()
 
     def hears(self, kind):
         """The messages of that kind since the last call."""
-        return _take(self.link.outbox, kind)
+        return _take(self.inbox, kind)
 
     def grants(self):
         return {grant.lease: grant.replica for grant in self.hears(Grant)}

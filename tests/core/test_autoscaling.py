@@ -4,8 +4,8 @@ from statistics import median
 
 import pytest
 
-from capq.broker.autoscaling import SAMPLES, sample_demand, wanted_replicas
-from capq.broker.core.health import Probe
+from capq.broker.core import Probe
+from capq.broker.observe.autoscaling import SAMPLES, sample_demand, wanted_replicas
 from capq.config.pools import PoolConfig
 from capq.protocol.messages import Acquire
 from capq.sim.broker_router import BrokerRouter
@@ -18,7 +18,7 @@ from tests.core.stage import MARGIN, POOL, A, B, BrokerStage, T, running
 def wanted(stage, *, after_s=SAMPLES, pool=POOL):
     for _ in range(after_s):
         sample_demand(stage.core, stage.now)
-    return wanted_replicas(stage.core.fleet.pools[pool])
+    return wanted_replicas(stage.core._fleet.pools[pool])
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_waiters_beside_free_slots_show_that_the_engines_are_full():
     stage = BrokerStage({A: 64, B: 64}, target_use=1)
     peer = stage.hello("worker")
     peer.asks(*range(8))
-    stage.core.placement.choose = lambda *_: None  # as when no engine has KV memory left
+    stage.core._placement.choose = lambda *_: None  # as when no engine has KV memory left
 
     peer.asks(*range(8, 24))
 
@@ -71,7 +71,7 @@ def test_one_held_request_shows_only_one_engine_to_be_full():
     stage = BrokerStage({f"http://r{number}": 64 for number in range(10)}, target_use=1)
     peer = stage.hello("worker")
     peer.asks(*range(40))
-    stage.core.placement.choose = lambda *_: None
+    stage.core._placement.choose = lambda *_: None
 
     peer.asks(40)
 
@@ -150,7 +150,7 @@ class SamplingRouter(BrokerRouter):
     def arrived(self, request, now):
         while len(self.wanted) < now:
             sample_demand(self.broker, now)
-            self.wanted += map(wanted_replicas, self.broker.fleet.pools.values())
+            self.wanted += map(wanted_replicas, self.broker._fleet.pools.values())
         super().arrived(request, now)
 
 

@@ -1,6 +1,6 @@
 """What probes and outcomes do to a replica's tokens."""
 
-from capq.broker.core.health import FULLER_FOR_S, Probe
+from capq.broker.core.fleet.health import FULLER_FOR_S, Probe
 from capq.config.pools import Health
 from capq.protocol.messages import Outcome, RefusalReason, ReplicaState
 from tests.core.stage import A, B, BrokerStage
@@ -133,12 +133,12 @@ def test_a_removed_replica_keeps_its_count_until_its_requests_end():
     broker.configure({B: 1})
     assert (broker.state(A), broker.in_flight(A)) == (ReplicaState.DRAINING, 1)
     ann.releases(1)
-    assert broker.core.fleet.find(A) is None
+    assert broker.core._fleet.find(A) is None
 
 
 def test_answers_stand_in_for_probes_only_while_they_are_recent_and_nothing_failed():
     broker = BrokerStage({A: 1})
-    peer, health = broker.hello("worker"), broker.core.fleet.find(A).health
+    peer, health = broker.hello("worker"), broker.core._fleet.find(A).health
     assert not health.is_answering(broker.now)
 
     peer.asks(1)
@@ -160,7 +160,7 @@ def test_a_request_that_comes_right_behind_a_good_probe_is_granted():
     peer.asks(1)
     broker.probe(A, Probe.PASSED, HEALTH.rise - 1)
 
-    broker.core.fleet.probed(A, Probe.PASSED, "", broker.now)  # the shell flushes only at the end of its turn
+    broker.core.probed(A, Probe.PASSED, "", broker.now)  # the shell flushes only at the end of its turn
     peer.asks(2)
 
     assert (peer.refusals(), peer.grants()) == ({1: RefusalReason.NO_REPLICA}, {2: A})

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from capq.broker.core.ledger import Link
+from capq.broker.core import Link
 from capq.protocol.messages import Goodbye, Grant, Outcome, Refusal
 from tests.core.stage import MARGIN, POOL, A, B, BrokerStage, T, acquire, running
 
@@ -118,7 +118,7 @@ class Ledger(RuleBasedStateMachine):
                 self.model[name, grant.lease] = grant.replica
                 assert Counter(self.model.values())[grant.replica] <= self.capacities[grant.replica]
 
-        fleet = self.broker.core.fleet
+        fleet = self.broker.core._fleet
         ledger = [(lease, url) for url, replica in fleet.replicas.items() for lease in replica.leases]
         assert {lease for lease, _ in ledger} == fleet.pools[POOL].running
         ledger += [(lease, WAITING) for lease in fleet.pools[POOL].waiting]

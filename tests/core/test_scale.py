@@ -7,11 +7,12 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.broker_scale.core import SMALL, Run
-from benchmarks.broker_scale.traffic import Size
-from capq.broker.core import broker, pool, shares
+from capq.broker.core import broker, shares
 from capq.broker.core.placement import index
+from capq.broker.core.queue import queue as pool
 from capq.protocol import codec
 from capq.protocol.messages import Ack, Grant, Refusal, ReplicaInfo, Routes, Shares, SharesHeld
+from testbed.traffic import Size
 from tests.core.stage import MARGIN, POOL, A, BrokerStage, T, acquire, running
 from tests.placement.rig import Rig
 from tests.tenants.desk import Desk
@@ -106,7 +107,7 @@ def test_many_sessions_expire_in_steps_with_no_pause_between(monkeypatch):
     now, left = stage.now + 0.2, []
     while stage.core.wake_at <= now:
         stage.core.tick(now)
-        left.append(len(stage.core.fleet.pools[POOL].running))
+        left.append(len(stage.core._fleet.pools[POOL].running))
     assert left == [40, 20, 0]
 
 

@@ -8,9 +8,9 @@ import dns.exception
 import dns.message
 import dns.query
 
-from tests.support.programs import require
-from tests.support.sockets import LOOPBACK, ReservedPort
-from tests.support.waiting import eventually
+from testbed.outside.programs import require
+from testbed.sockets import LOOPBACK, ReservedPort
+from testbed.waiting import eventually
 
 
 class Dnsmasq:

@@ -9,9 +9,9 @@ import grpc
 import pytest
 import trustme
 
+from testbed.prompts import chat
+from testbed.waiting import eventually
 from tests.discovery.dnsmasq import Dnsmasq
-from tests.support.prompts import chat
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -4,12 +4,12 @@ import contextlib
 
 import pytest
 
-from capq.broker.election.changes import LARGEST_RECORD, StoredChanges, TooLarge
-from capq.broker.election.record import Unreadable
+from capq.broker.change_record import Unreadable
+from capq.broker.election.changes import MAX_RECORD_BYTES, StoredChanges, TooLarge
 from capq.broker.election.store import Holder, StoreError
 from capq.broker.overlay import Overlay
 from capq.config.schema import Config
-from tests.support.waiting import eventually
+from testbed.waiting import eventually
 
 LONG_LEASE_S = 600
 
@@ -88,7 +88,7 @@ class Contract:
         store = open_store("one")
         changes, overlay = await take_over(store)
 
-        await changes.make(adding("large", managed_by="x" * (LARGEST_RECORD - 200)))
+        await changes.make(adding("large", managed_by="x" * (MAX_RECORD_BYTES - 200)))
         with pytest.raises(TooLarge):
             await changes.make(adding("more", managed_by="x" * 200))
 

@@ -8,12 +8,12 @@ import pytest
 from capq.broker.election.etcd import EtcdStore
 from capq.broker.election.store import StoreError
 from capq.config.broker import BrokerConfig
-from capq.config.election import EtcdAccess, venue
-from capq.protocol.tls import TlsFiles
+from capq.config.election import EtcdAccess, election_target
+from capq.net.tls import TlsFiles
+from testbed.certificates import Authority
+from testbed.outside.etcd import Etcd
+from testbed.waiting import PATIENCE_S
 from tests.election.contract import LONG_LEASE_S, Contract, adding, closing_all, take_over
-from tests.support.etcd import Etcd
-from tests.support.waiting import PATIENCE_S
-from tests.tenants.certificates import Authority
 
 pytestmark = pytest.mark.anyio
 
@@ -32,7 +32,9 @@ def name():
 @pytest.fixture
 async def open_store(etcd, name):
     def make(identity, lease_s=LONG_LEASE_S, at=etcd.address, **access):
-        return EtcdStore(venue(f"etcd://{at}/{name}"), EtcdAccess(**access), identity, lease_s, PATIENCE_S)
+        return EtcdStore(
+            election_target(f"etcd://{at}/{name}"), EtcdAccess(**access), identity, lease_s, PATIENCE_S
+        )
 
     async with closing_all(make) as open_store:
         yield open_store

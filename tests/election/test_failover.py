@@ -7,16 +7,16 @@ import click
 import grpc
 import pytest
 
-from capq.cli import serve
 from capq.cli.remote import Remote
 from capq.client import Client
 from capq.config.schema import Config
-from tests.election.brokers import capacities, until_one_leads
-from tests.faults.load import Load, until_in_touch
+from capq.process import serve
+from testbed.election import capacities, until_one_leads
+from testbed.lab import Stack
+from testbed.load import Load, until_in_touch
+from testbed.outside.etcd import Etcd
+from testbed.waiting import PATIENCE_S, eventually
 from tests.faults.test_broker_loss import until_dealt
-from tests.support.etcd import Etcd
-from tests.support.lab import Stack
-from tests.support.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -69,7 +69,7 @@ async def test_a_standby_is_warm_and_takes_over_with_the_changes_when_the_leader
 
     assert await leader.process.exit_code() == 0
     assert await capacities(standby) == {first.url: 1, added.url: 2, registered.url: 3}
-    assert [standby.process.log.count(news) for news in ("Standing by", "Elected")] == [1, 1]
+    assert [standby.process.log.count(news) for news in ("ElectionState by", "Elected")] == [1, 1]
     assert [leader.process.log.count(news) for news in ("Elected", "Resigning", "is lost")] == [1, 1, 0]
 
     etcd.stop()

@@ -12,13 +12,13 @@ from click.testing import CliRunner
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from capq.cli import main, remote
-from capq.client import leader
-from capq.client.driver import BrokerUnavailable
-from capq.protocol.channels import SERVICE, STANDING_BY
-from capq.protocol.tls import TlsFiles
+from capq.net import leader
+from capq.net.channels import SERVICE, STANDING_BY
+from capq.net.tls import TlsFiles
+from capq.session.driver import BrokerUnavailable
 from capq.v1.broker_pb2 import GetStatusResponse
-from tests.support.waiting import PATIENCE_S
-from tests.tenants.certificates import Authority
+from testbed.certificates import Authority
+from testbed.waiting import PATIENCE_S
 
 pytestmark = pytest.mark.anyio
 

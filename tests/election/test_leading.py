@@ -2,9 +2,7 @@
 
 import pytest
 
-from capq.broker.core.broker import Broker
-from capq.broker.core.health import Probe
-from capq.broker.core.ledger import Link
+from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.protocol.messages import Ack, Beat, Outcome
 from tests.core.stage import MARGIN, A, BrokerStage, T, acquire, pools, running
@@ -21,7 +19,7 @@ def stage():
 
 
 def renew(stage, lease_s, sent_ago_s=0):
-    stage.core.lease_renewed(stage.now - sent_ago_s, lease_s, stage.now)
+    stage.core.election_renewed(stage.now - sent_ago_s, lease_s, stage.now)
 
 
 def lead(stage, lease_s):

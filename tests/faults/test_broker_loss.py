@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from tests.faults.load import Load, until_in_touch
-from tests.support.client import statuses
-from tests.support.prompts import RESPONSES, Conversation, prose
-from tests.support.replica import MODEL
+from testbed.client import statuses
+from testbed.load import Load, until_in_touch
+from testbed.prompts import RESPONSES, Conversation, prose
+from testbed.replica import MODEL
 
 pytestmark = pytest.mark.anyio
 

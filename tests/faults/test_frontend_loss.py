@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from tests.faults.load import Load, until_in_touch
-from tests.support.client import statuses
-from tests.support.lab import Stack
+from testbed.client import statuses
+from testbed.lab import Stack
+from testbed.load import Load, until_in_touch
 
 pytestmark = pytest.mark.anyio
 

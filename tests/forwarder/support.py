@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from tests.support.lab import Frontend, Stack
-from tests.support.replica import Fleet
+from testbed.lab import Frontend, Stack
+from testbed.replica import Fleet
 
 SAMPLE = Path(__file__).with_name("forwarder.yaml")
 LOOPBACK = ("--host", "127.0.0.1")

@@ -1,9 +1,9 @@
 """The event reader and the allow-list, without a socket."""
 
 import pytest
+from capq.forwarder.events import EventReader
 
 from capq.forwarder.callbacks import AllowList, Destination
-from capq.forwarder.events import EventReader
 
 STREAM = (
     b"\xef\xbb\xbfdata: a\r\n\r\n: comment\n\nevent: x\nid: 1\ndata:b\r\ndata:  c\r\rdata\n\n"

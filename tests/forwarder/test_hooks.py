@@ -11,10 +11,10 @@ import pytest
 from capq.forwarder import hooks
 from capq.forwarder.envelopes import Envelope
 from capq.forwarder.settings import HookSettings
-from capq.frontend.metrics import Metrics
+from capq.frontend.telemetry.metrics import Metrics
+from testbed.replica import replying
+from testbed.waiting import eventually
 from tests.forwarder.support import predict, start_forwarder, streaming
-from tests.support.replica import replying
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -149,7 +149,7 @@ async def test_a_drain_waits_for_the_hooks(lab):
     assert await stack.frontend.process.exit_code() == 0
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_PENDING", 2), ("MOST_PENDING_BYTES", 150)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_PENDING", 2), ("MAX_PENDING_BYTES", 150)])
 async def test_pending_deliveries_are_bounded(receivers, monkeypatch, caplog, limit, value):
     monkeypatch.setattr(hooks, limit, value)
     pending = []

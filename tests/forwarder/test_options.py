@@ -5,6 +5,9 @@ import signal
 import psutil
 import pytest
 
+from testbed.client import statuses
+from testbed.replica import replying
+from testbed.waiting import eventually
 from tests.forwarder.support import (
     LOOPBACK,
     SAMPLE,
@@ -14,9 +17,6 @@ from tests.forwarder.support import (
     start_forwarder,
     streaming,
 )
-from tests.support.client import statuses
-from tests.support.replica import replying
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

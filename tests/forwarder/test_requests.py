@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from testbed.replica import Call, replying
 from tests.forwarder.support import events_of, open_stream, predict, start_forwarder, streaming
-from tests.support.replica import Call, replying
 
 pytestmark = pytest.mark.anyio
 

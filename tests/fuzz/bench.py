@@ -6,8 +6,8 @@ from unittest.mock import Mock, patch
 import h11
 
 from capq.config.frontend import FrontendConfig
-from capq.frontend.http1 import Http1Connection
-from capq.frontend.upstream_http2 import Http2Upstream
+from capq.frontend.downstream.http1 import Http1Connection
+from capq.frontend.upstream.http2 import Http2Upstream
 from capq.frontend.worker import Worker
 from tests.core.stage import A, BrokerStage, Peer
 
@@ -108,7 +108,7 @@ class Bench:
 
     def play(self, pieces):
         """Sends them from a client that then leaves, and checks that nothing is left. Returns what it got."""
-        with patch("capq.frontend.upstream.dial", self._dial):
+        with patch("capq.frontend.upstream.connection.dial", self._dial):
             asyncio.run(self._play(pieces))
         return self.received
 

@@ -3,16 +3,16 @@
 import json
 
 import pytest
+from capq.frontend.answers import EVENT_STREAM, JSON_LINES, Watcher, opens_with_refusal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capq.client.prompts import UINT32_MAX
-from capq.frontend.answers import EVENT_STREAM, JSON_LINES, Watcher, opens_with_refusal
-from capq.frontend.endpoints import Api
-from capq.frontend.errors import HttpError
+from capq.apis.endpoints import Api
+from capq.apis.errors import HttpError
+from capq.apis.prompts import UINT32_MAX
 from capq.protocol.messages import Outcome
+from testbed.engine import DONE, chat_event, event
 from tests.fuzz.strategies import cuts, mutated, short_text, split
-from tests.support.engine import DONE, chat_event, event
 
 USAGE = {"prompt_tokens": 70, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 64}}
 JSON = b"application/json"

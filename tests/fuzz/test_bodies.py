@@ -6,9 +6,9 @@ import struct
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capq.client import prompts
-from capq.client.body import body_of, model_name
-from capq.frontend import bodies
+from capq.apis import parsing as bodies
+from capq.apis import prompts
+from capq.apis.body import body_of, model_name
 from capq.protocol import codec
 from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire
 from tests.fuzz.strategies import json_values, mutated, short_text

@@ -7,7 +7,7 @@ import h11
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capq.frontend.http1_parser import RequestParser
+from capq.frontend.downstream.http1_parser import RequestParser
 from tests.fuzz.bench import Bench
 from tests.fuzz.strategies import cuts, mutated, split
 
@@ -135,7 +135,7 @@ def test_a_repeated_head_is_read_as_httptools_would_read_it(requests, cuts):
     pieces = [*requests[:-1], *split(requests[-1], cuts)]
     recognised, parsed = Bench(), Bench()
 
-    with patch("capq.frontend.http1_parser.learn", return_value=None):
+    with patch("capq.frontend.downstream.http1_parser.learn", return_value=None):
         expected = statuses(parsed.play(pieces))
 
     assert (statuses(recognised.play(pieces)), recognised.forwarded) == (expected, parsed.forwarded)

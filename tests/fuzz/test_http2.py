@@ -5,7 +5,7 @@ from hyperframe import frame as frames
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capq.frontend.http2 import PREFACE
+from capq.frontend.downstream.http2 import PREFACE
 from tests.fuzz.bench import Bench
 from tests.fuzz.strategies import cuts, mutated, split
 

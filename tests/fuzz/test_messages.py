@@ -96,7 +96,7 @@ def test_the_broker_outlives_any_session_with_all_its_tokens(batches):
         over_the_wire(codec.to_frontend, peer.link.outbox)
     broker.wait(T + MARGIN + 0.1, silent=broker.peers)
 
-    assert {url: len(each.leases) for url, each in broker.core.fleet.replicas.items()} == {A: 0, B: 0}
+    assert {url: len(each.leases) for url, each in broker.core._fleet.replicas.items()} == {A: 0, B: 0}
     bob = broker.hello("bob", waiting=tuple(acquire(lease) for lease in range(3)))
     assert sorted(grant.replica for grant in bob.hears(Grant)) == [A, B]
 

@@ -12,7 +12,7 @@ from capq.config.document import ConfigError
 from capq.config.schema import Config
 from capq.config.sources import Override, Sources
 from capq.config.values import Seconds, Size
-from capq.protocol.addresses import broker_addresses, replica_url
+from capq.net.addresses import broker_addresses, replica_url
 from tests.fuzz.strategies import mutated, short_text
 
 FILE = b"""

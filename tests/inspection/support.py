@@ -3,9 +3,9 @@
 import socket
 from contextlib import asynccontextmanager
 
-from capq.broker.admin_http import admin_server
-from capq.broker.inspection.observer import SAMPLE_S, Observer
-from capq.broker.rpc.inspection import InspectionMethods
+from capq.broker.observe.admin_http import admin_server
+from capq.broker.observe.methods import InspectionMethods
+from capq.broker.observe.observer import SAMPLE_S, Observer
 from capq.config.broker import BrokerConfig
 from capq.protocol.messages import FirstToken
 from capq.v1 import broker_pb2 as pb

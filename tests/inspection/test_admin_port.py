@@ -5,7 +5,7 @@ from base64 import b64encode
 import aiohttp
 import pytest
 
-from capq.broker.dashboard.api import SHARED_FOR_S
+from capq.broker.observe.dashboard.api import SHARED_FOR_S
 from tests.core.stage import POOL
 from tests.inspection.support import Observed
 

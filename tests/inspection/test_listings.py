@@ -5,10 +5,10 @@ from base64 import urlsafe_b64encode
 from random import Random
 
 import pytest
+from capq.broker.observe.listings import MAX_PAGE_SIZE, MAX_TEXT_LENGTH, USUAL_PAGE
 from pytest import approx
 
-from capq.broker.inspection.listings import LARGEST_PAGE, LONGEST_TEXT, USUAL_PAGE
-from capq.broker.rpc import RpcError
+from capq.broker.errors import RpcError
 from capq.cli import views
 from capq.protocol.messages import Outcome
 from tests.core.stage import POOL, A, B
@@ -41,7 +41,7 @@ async def test_each_request_is_in_one_list_with_its_age_tenant_and_frontend():
     refused, served = (await fleet.call("ListRecentRequests")).requests
 
     assert (waiter.request_id, waiter.tenant, waiter.frontend) == ("third", "search", "web-1:42")
-    assert (waiter.age_s, waiter.waited_s, len(waiter.model)) == (approx(0.5), approx(0.5), LONGEST_TEXT)
+    assert (waiter.age_s, waiter.waited_s, len(waiter.model)) == (approx(0.5), approx(0.5), MAX_TEXT_LENGTH)
     assert (holder.request_id, holder.replica) == ("second", A)
     assert (holder.age_s, holder.waited_s, holder.ran_s) == approx((1.5, 1, 0.5))
     assert (served.outcome, served.cached_tokens, served.ran_s) == (Outcome.SERVED, 60, approx(1))
@@ -94,7 +94,7 @@ async def test_a_page_has_a_usual_and_a_largest_size():
 
     sizes = [len((await fleet.call("ListWaiters", page_size=size)).waiters) for size in (0, 2**32 - 1)]
 
-    assert sizes == [USUAL_PAGE, LARGEST_PAGE]
+    assert sizes == [USUAL_PAGE, MAX_PAGE_SIZE]
 
 
 @pytest.mark.parametrize("method", ["ListWaiters", "ListFrontends"])

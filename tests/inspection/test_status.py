@@ -4,17 +4,16 @@ import anyio
 import pytest
 from pytest import approx
 
-from capq.broker.core.health import Probe
-from capq.broker.core.timings import Timings
-from capq.broker.inspection import observer
-from capq.broker.inspection.activity import quantile
-from capq.broker.rpc import RpcError
-from capq.broker.rpc.inspection import MOST_WATCHERS
+from capq.broker.core import Histogram, Probe
+from capq.broker.errors import RpcError
+from capq.broker.observe import observer
+from capq.broker.observe.activity import quantile
+from capq.broker.observe.methods import MAX_WATCHERS
 from capq.protocol.messages import Outcome
 from capq.v1 import broker_pb2 as pb
+from testbed.waiting import eventually
 from tests.core.stage import POOL, A, B
 from tests.inspection.support import Observed
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -42,7 +41,7 @@ async def test_recent_figures_fade_but_histograms_do_not():
 
 @pytest.mark.parametrize(("seconds", "median"), [([0.6, 0.9], 0.75), ([0, 0], 0.0005), ([1e6], 300)])
 def test_a_quantile_is_interpolated_in_its_bucket(seconds, median):
-    timings = Timings()
+    timings = Histogram()
     for each in seconds:
         timings.add(each)
 
@@ -134,7 +133,7 @@ async def test_many_findings_are_counted_and_a_standby_has_them_too():
     fleet = Observed(dict.fromkeys(urls, 1))
     for url in urls:
         fleet.probe(url, Probe.FAILED, times=5)
-    fleet.core.fleet.pools[POOL].discovery_trouble = "no such name"
+    fleet.core._fleet.pools[POOL].discovery_trouble = "no such name"
 
     first, _, _, _, last = (each.text for each in fleet.observer.status().findings)
     assert (first, last) == ("Discovery for pool main: no such name", "17 more replica findings.")
@@ -176,9 +175,9 @@ async def test_watchers_share_one_status_are_limited_and_end_with_the_broker():
             written.append(answer)
 
     async with anyio.create_task_group() as tasks:
-        for _ in range(MOST_WATCHERS):
+        for _ in range(MAX_WATCHERS):
             tasks.start_soon(fleet.methods.WatchStatus, pb.WatchStatusRequest(), Context())
-        await eventually(lambda: len(written), equals=MOST_WATCHERS)
+        await eventually(lambda: len(written), equals=MAX_WATCHERS)
         with pytest.raises(RpcError, match="watch already"):
             await fleet.methods.WatchStatus(pb.WatchStatusRequest(), Context())
         fleet.observer.close()

@@ -8,11 +8,11 @@ import pytest
 from rich.console import Console
 
 from capq.cli import status_view
-from capq.protocol.channels import CLIENT_OPTIONS
+from capq.net.channels import CLIENT_OPTIONS
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 from capq.v1 import broker_pb2_grpc
-from tests.support.waiting import eventually
+from testbed.waiting import eventually
 
 
 def lines_of(view, width):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.kubernetes import running_cluster
+from testbed.outside.kubernetes import running_cluster
 
 
 @pytest.fixture(scope="session")

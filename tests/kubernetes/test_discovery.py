@@ -7,7 +7,7 @@ import pytest
 from capq.broker.discovery import endpoint_slices
 from capq.broker.discovery.source import DiscoveryError
 from capq.config.discovery import KubernetesService
-from tests.support.waiting import eventually
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

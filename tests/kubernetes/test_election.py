@@ -8,10 +8,10 @@ import pytest
 
 from capq.broker.election.kubernetes import KubernetesStore
 from capq.broker.election.store import StoreError
-from capq.config.election import venue
-from tests.election.brokers import capacities, until_one_leads
+from capq.config.election import election_target
+from testbed.election import capacities, until_one_leads
+from testbed.waiting import PATIENCE_S, eventually
 from tests.election.contract import LONG_LEASE_S, Contract, closing_all
-from tests.support.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -27,7 +27,9 @@ async def open_store(cluster, namespace, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig()))
 
     def make(identity, lease_s=LONG_LEASE_S):
-        return KubernetesStore(venue(f"kubernetes://{namespace}/capq"), identity, lease_s, PATIENCE_S)
+        return KubernetesStore(
+            election_target(f"kubernetes://{namespace}/capq"), identity, lease_s, PATIENCE_S
+        )
 
     async with closing_all(make) as open_store:
         yield open_store

@@ -10,8 +10,8 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.deployment import CONFIG_FOLDER, DEPLOY, longest_drain_s, settings_of, with_config_in
-from tests.support.waiting import PATIENCE_S, eventually
+from testbed.outside.deployment import CONFIG_FOLDER, DEPLOY, longest_drain_s, settings_of, with_config_in
+from testbed.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -6,13 +6,12 @@ import itertools
 import struct
 from collections import Counter
 
-from capq.broker.core.broker import Broker
-from capq.broker.core.health import Probe
-from capq.broker.core.ledger import EngineFacts, Link
-from capq.broker.inspection.explain import explain
+from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
+from capq.engines.engine import EngineFacts
 from capq.protocol.messages import HASH_VERSION, Acquire, Beat, FirstToken, Grant, Hello, Outcome, Release
+from capq.v1.broker_pb2 import ExplainResponse
 
 BYTE_S = 1e-5  # the prefill speed that `learn` teaches
 
@@ -34,10 +33,10 @@ class Rig:
         pools = {"p": PoolConfig(replicas=replicas, **settings)}
         self.now = 0.0
         self.broker = Broker("b", BrokerConfig(index_memory=memory), pools, 0.0, recover=False)
-        self.pool, self.index = self.broker.fleet.pools["p"], self.broker.placement.index
+        self.pool, self.index = self.broker._fleet.pools["p"], self.broker._placement.index
         for url in self.urls:
-            self.broker.fleet.described(url, facts or EngineFacts(), 0.0)
-            self.broker.fleet.probed(url, Probe.PASSED, "", 0.0)
+            self.broker.described(url, facts or EngineFacts(), 0.0)
+            self.broker.probed(url, Probe.PASSED, "", 0.0)
         self.grants = {}
         self.on_grant = lambda lease: None
         self._link = Link()
@@ -47,16 +46,16 @@ class Rig:
 
     def send(self, *messages):
         self.broker.receive(self._link, messages, self.now)
-        self.broker.flush(self.now)
-        sent, self._link.outbox = self._link.outbox, []
-        for grant in sent:
+        ready = self.broker.flush(self.now)
+        self._wake_at = ready.wake_at
+        for grant in ready.messages.get(self._link, ()):
             if type(grant) is Grant:
                 self.grants[grant.lease] = grant
                 self.on_grant(grant.lease)
 
     def acquire(self, *parts, **fields):
         lease = next(self._leases)
-        self.send(Acquire(lease, "p", streaming=True, **(prompt(*parts) | fields)))
+        self.send(Acquire(lease, "p", request_id=str(lease), streaming=True, **(prompt(*parts) | fields)))
         return lease
 
     def release(self, lease, **usage):
@@ -72,22 +71,21 @@ class Rig:
         return self.urls.index(self.grants[lease].replica) if lease in self.grants else None
 
     def open_counts(self):
-        return [len(self.broker.fleet.replicas[key].leases) for key in self.broker.fleet.replicas]
+        return [replica.in_flight for replica in self.broker.views.replicas(self.now)]
 
     def spread(self, numbers):
         counts = Counter(numbers)
         return [counts[number] for number in range(len(self.urls))]
 
     def explain(self, lease):
-        found = next(each for each in self.broker.dispatcher.recent if each.acquire.lease == lease)
-        return explain(self.broker, found, self.now)
+        return ExplainResponse(**self.broker.requests.explain(str(lease), self.now))
 
     def later(self, seconds, *messages):
         heapq.heappush(self._timers, (self.now + seconds, next(self._leases), messages))
 
     def wait(self, seconds):
         end = self.now + seconds
-        while (at := min(self.broker.wake_at, self._timers[0][0] if self._timers else end)) < end:
+        while (at := min(self._wake_at, self._timers[0][0] if self._timers else end)) < end:
             self.now = at
             if self._timers and self._timers[0][0] <= at:
                 self.send(*heapq.heappop(self._timers)[2])

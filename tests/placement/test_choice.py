@@ -2,7 +2,7 @@
 
 import pytest
 
-from capq.broker.core.ledger import EngineFacts
+from capq.engines.engine import EngineFacts
 from capq.protocol.messages import Acquire, Recall
 from tests.placement.rig import Rig, prompt
 
@@ -103,7 +103,7 @@ def test_a_recalled_prompt_is_found_in_a_large_pool_until_its_replica_restarts()
     rig = Rig([8] * 200, facts=EngineFacts(started="first"))
     rig.send(Recall(Acquire(**prompt(SYSTEM)), rig.urls[150]))
     assert rig.serve(SYSTEM, ("more", 100)) == 150
-    rig.broker.fleet.described(rig.urls[150], EngineFacts(started="second"), rig.now)
+    rig.broker.described(rig.urls[150], EngineFacts(started="second"), rig.now)
     assert rig.serve(SYSTEM, ("more", 100)) != 150
 
 

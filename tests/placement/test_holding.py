@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from capq.broker.core.health import Probe
-from capq.broker.core.ledger import EngineFacts
-from capq.broker.core.placement import costs
+from capq.broker.core import Probe
+from capq.broker.core.placement.cache_aware import costs
+from capq.engines.engine import EngineFacts
 from capq.protocol.messages import FirstToken, Outcome, Release
 from tests.placement.rig import Rig
 
@@ -83,7 +83,7 @@ def test_a_request_does_not_wait_for_a_replica_that_went_down():
     home = rig.where(rig.acquire(LONG))
     second = rig.acquire(LONG, ("more", 100))
     for _ in range(3):
-        rig.broker.fleet.probed(rig.urls[home], Probe.FAILED, "", rig.now)
+        rig.broker.probed(rig.urls[home], Probe.FAILED, "", rig.now)
     rig.send()
     assert rig.where(second) == 1 - home
 

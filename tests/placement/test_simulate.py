@@ -49,7 +49,7 @@ def test_conversations_that_outgrow_the_caches_do_not_thrash_them(monkeypatch):
     workload = [turns for turns in workload if turns[-1].prompt < 90_000]
     fleet = [Hardware(kv_tokens=150_000)] * 2
     protected = contest("capq", workload, fleet)
-    monkeypatch.setattr("capq.broker.core.placement.holding.PROTECTION_PREFILLS", 0)
+    monkeypatch.setattr("capq.broker.core.placement.cache_aware.holding.PROTECTION_PREFILLS", 0)
     unprotected = contest("capq", workload, fleet)
     assert protected.cached > unprotected.cached + 0.03
     assert protected.mean_finish_s < unprotected.mean_finish_s
@@ -60,7 +60,7 @@ def test_nobody_waits_for_warm_caches_where_recomputing_is_quick(monkeypatch):
     workload = [turns for turns in workload if turns[-1].prompt < 90_000]
     fleet = [Hardware(kv_tokens=150_000, prefill_s=5e-6, attention_s=1.6e-10)] * 2
     as_needed = contest("capq", workload, fleet)
-    monkeypatch.setattr("capq.broker.core.placement.holding._need_of_caches", lambda *_: 1)
+    monkeypatch.setattr("capq.broker.core.placement.cache_aware.holding._need_of_caches", lambda *_: 1)
     always = contest("capq", workload, fleet)
     assert as_needed.mean_first_token_s < 0.8 * always.mean_first_token_s
 

@@ -7,12 +7,12 @@ from collections import Counter, OrderedDict
 
 import pytest
 
-from capq.broker.core.ledger import EngineFacts, Replica
-from capq.broker.core.placement.cache import PAGE
-from capq.broker.core.placement.fading import SAMPLES, Distribution, Line
-from capq.broker.core.placement.match import Match
-from capq.broker.core.placement.prefixes import PrefixTree
+from capq.broker.core.placement.cache.match import Match
+from capq.broker.core.placement.cache.model import PAGE
+from capq.broker.core.placement.cache.tree import PrefixTree
+from capq.broker.core.placement.ewma import SAMPLES, Distribution, Regression
 from capq.broker.core.placement.rank import Rank
+from capq.engines.engine import EngineFacts, Replica
 from capq.protocol.messages import Acquire, FirstToken, Recall, Release, Running
 from tests.placement.rig import Rig, prompt
 
@@ -66,9 +66,9 @@ def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
     rank, running = Rank(tree, Replica("r"), 0, 0), []
     for turn in range(300):
         if rng.random() < 0.5 and running:
-            visit = running.pop(rng.randrange(len(running)))
-            rank.finish(visit, turn)
-            tree.release(visit.tip)
+            entry = running.pop(rng.randrange(len(running)))
+            rank.finish(entry, turn)
+            tree.release(entry.tip)
         elif len(running) < 6:
             running.append(
                 rank.start(tree.acquire(*blocks(random_names(rng)).values(), turn), 20 * BLOCK, turn)
@@ -78,14 +78,14 @@ def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
             if owner := node.holders.get(rank.key):
                 owned[owner] += node.size
                 assert node.parent is None or rank.key in node.parent.holders
-        assert all(rank.key in visit.tip.holders for visit in running)
-        assert +Counter({visit: visit.size for visit in rank.visits}) == owned
-        assert rank.used == owned.total() + PAGE * len(rank.visits)
-        assert rank.pinned == sum(visit.size for visit in running)
+        assert all(rank.key in entry.tip.holders for entry in running)
+        assert +Counter({entry: entry.size for entry in rank.entries}) == owned
+        assert rank.used == owned.total() + PAGE * len(rank.entries)
+        assert rank.pinned == sum(entry.size for entry in running)
     rank.clear()
-    for visit in running:
-        rank.finish(visit, 0)
-        tree.release(visit.tip)
+    for entry in running:
+        rank.finish(entry, 0)
+        tree.release(entry.tip)
     assert (tree.memory, rank.used, rank.pinned, tree._tops) == (0, 0, 0, {})
 
 
@@ -121,7 +121,7 @@ def test_nonsense_from_a_client_breaks_nothing_and_leaks_nothing(seed):
                 rig.send(Recall(Acquire(**fields), url, rng.randrange(3)))
             case 2:
                 facts = EngineFacts(kv_tokens=rng.choice(odd), ranks=rng.randint(1, 2), started=str(number))
-                rig.broker.fleet.described(url, facts, rig.now)
+                rig.broker.described(url, facts, rig.now)
             case 3 | 4 if leases:
                 rig.send(FirstToken(rng.choice(leases), rng.choice([0.1, -1, float("nan"), float("inf")])))
             case 5 | 6 | 7 | 8 if leases:
@@ -133,7 +133,7 @@ def test_nonsense_from_a_client_breaks_nothing_and_leaks_nothing(seed):
     rig.send(*map(Release, leases))
     for replica in list(rig.index):
         assert all((rank.running, rank.context, rank.pinned) == (0, 0, 0) for rank in rig.index[replica])
-        rig.broker.placement.forget(replica)
+        rig.broker._placement.forget(replica)
     rig.index.sweep()
     assert rig.index.tree.memory == 0
 
@@ -148,7 +148,7 @@ def test_the_index_keeps_to_its_budget_and_keeps_what_is_recent():
 
 
 def test_a_line_agrees_with_least_squares_and_ignores_noise():
-    rng, line, flat = random.Random(1), Line(), Line()
+    rng, line, flat = random.Random(1), Regression(), Regression()
     xs = [rng.uniform(0, 100) for _ in range(30)]
     ys = [5 + 0.3 * x + rng.gauss(0, 1) for x in xs]
     for x, y in zip(xs, ys, strict=True):

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from tests.ray.cluster import ENVIRONMENT
+from testbed.outside.ray_cluster import ENVIRONMENT
 
 
 def require_ray():

@@ -7,9 +7,9 @@ import uuid
 import grpc
 import pytest
 
+from testbed.outside.ray_cluster import local_cluster
+from testbed.waiting import eventually
 from tests.ray import require_ray
-from tests.ray.cluster import local_cluster
-from tests.support.waiting import eventually
 
 require_ray()
 

@@ -9,12 +9,12 @@ import signal
 import pytest
 from pydantic import BaseModel
 
+from testbed.broker import Broker
+from testbed.certificates import Authority
+from testbed.lab import Lab
+from testbed.prompts import Conversation, prose
+from testbed.waiting import PATIENCE_S, eventually
 from tests.ray import require_ray
-from tests.support.broker import Broker
-from tests.support.lab import Lab
-from tests.support.prompts import Conversation, prose
-from tests.support.waiting import PATIENCE_S, eventually
-from tests.tenants.certificates import Authority
 
 require_ray()
 

@@ -6,15 +6,15 @@ import signal
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from capq.broker.core.ledger import EngineFacts
 from capq.cli.demo import CAPACITY, PEOPLE, REPLICAS
 from capq.config.pools import PoolConfig
+from capq.engines.engine import EngineFacts
 from capq.protocol.messages import Acquire
+from testbed.outside.programs import require
+from testbed.prompts import chat
+from testbed.waiting import PATIENCE_S, eventually
 from tests.core.stage import A
 from tests.inspection.support import Observed
-from tests.support.programs import require
-from tests.support.prompts import chat
-from tests.support.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -84,7 +84,7 @@ async def test_after_a_login_names_stay_text_and_it_tells_of_a_standby_and_of_no
     fleet = Observed(tenants={names["tenant"]: {}})
     pool = PoolConfig(replicas=[{"url": A, "zone": names["zone"]}])
     fleet.core.configure({names["pool"]: pool, "other": PoolConfig()}, fleet.now)
-    fleet.core.fleet.described(A, EngineFacts(models={names["model"]: "{}"}), fleet.now)
+    fleet.core.described(A, EngineFacts(models={names["model"]: "{}"}), fleet.now)
     acquire = Acquire(1, names["pool"], names["model"], names["request"], tenant=names["tenant"])
     fleet.hello("session", name=names["frontend"]).says(acquire)
 

@@ -7,11 +7,11 @@ import shlex
 import anyio
 import pytest
 
-from capq.broker.rpc.inspection import InspectionMethods
+from capq.broker.observe.methods import InspectionMethods
+from testbed.client import statuses
+from testbed.outside.programs import require
+from testbed.waiting import eventually
 from tests.real.commands import ROOT, attempt, run
-from tests.support.client import statuses
-from tests.support.programs import require
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

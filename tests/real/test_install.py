@@ -12,11 +12,11 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from testbed.engine import TEXT
+from testbed.outside.programs import require
+from testbed.prompts import chat
+from testbed.waiting import eventually
 from tests.real.commands import ROOT, attempt, run
-from tests.support.engine import TEXT
-from tests.support.programs import require
-from tests.support.prompts import chat
-from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
 
@@ -52,7 +52,7 @@ def use(monkeypatch, tmp_path):
     """Makes the lab start another `capq` program, from outside the checkout."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    return lambda program: monkeypatch.setattr("tests.support.process.CAPQ", program)
+    return lambda program: monkeypatch.setattr("testbed.process.CAPQ", program)
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import shlex
 import openai
 import pytest
 
+from testbed.outside.llama import CONTEXT_TOKENS_PER_SLOT, MODEL, LlamaServer
+from testbed.waiting import eventually
 from tests.real.commands import ROOT, run
-from tests.real.llama import CONTEXT_TOKENS_PER_SLOT, MODEL, LlamaServer
-from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
 

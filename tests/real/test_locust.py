@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
+from testbed.engine import chat_event
+from testbed.outside.programs import require
+from testbed.waiting import eventually
 from tests.real.commands import ROOT
-from tests.support.engine import chat_event
-from tests.support.programs import require
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

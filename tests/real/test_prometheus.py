@@ -11,13 +11,13 @@ import httpx
 import pytest
 import yaml
 
+from testbed.lab import QUICK_SESSIONS, Lab
+from testbed.outside.programs import require
+from testbed.process import START_PATIENCE_S
+from testbed.prompts import Conversation
+from testbed.replica import Call
+from testbed.waiting import eventually
 from tests.real.commands import ROOT, run
-from tests.support.lab import QUICK_SESSIONS, Lab
-from tests.support.process import START_PATIENCE_S
-from tests.support.programs import require
-from tests.support.prompts import Conversation
-from tests.support.replica import Call
-from tests.support.waiting import eventually
 from tests.tenants.support import bearer, signed, with_keys
 
 pytestmark = pytest.mark.anyio

@@ -6,10 +6,10 @@ import uuid
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.engine import TEXT
-from tests.support.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Conversation, chat, prose
-from tests.support.replica import MODEL
+from testbed.client import statuses
+from testbed.engine import TEXT
+from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Conversation, chat, prose
+from testbed.replica import MODEL
 
 pytestmark = pytest.mark.anyio
 

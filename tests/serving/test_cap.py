@@ -6,8 +6,8 @@ import resource
 import psutil
 import pytest
 
-from tests.support.client import statuses
-from tests.support.prompts import Conversation, chat
+from testbed.client import statuses
+from testbed.prompts import Conversation, chat
 
 pytestmark = pytest.mark.anyio
 

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.engine import chat_event
-from tests.support.prompts import Conversation, chat
-from tests.support.replica import Call, replying, stay_silent
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.engine import chat_event
+from testbed.prompts import Conversation, chat
+from testbed.replica import Call, replying, stay_silent
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.prompts import Conversation, chat
-from tests.support.replica import replying
+from testbed.client import statuses
+from testbed.prompts import Conversation, chat
+from testbed.replica import replying
 
 pytestmark = pytest.mark.anyio
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.prompts import CHAT, MESSAGES, Conversation, chat, prose
-from tests.support.replica import Call
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.prompts import CHAT, MESSAGES, Conversation, chat, prose
+from testbed.replica import Call
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from capq.frontend.summary import Summary
-from tests.support.collector import attributes, collecting
-from tests.support.prompts import CHAT, MODEL, chat
-from tests.support.waiting import eventually
+from capq.frontend.telemetry.summary import Summary
+from testbed.outside.collector import attributes, collecting
+from testbed.prompts import CHAT, MODEL, chat
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

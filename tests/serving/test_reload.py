@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.client import statuses
+from testbed.client import statuses
 
 pytestmark = pytest.mark.anyio
 

@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from capq.frontend.upstream import ROUND_TRIP_SLACK_S
-from tests.support.client import statuses
-from tests.support.engine import DONE, event
-from tests.support.prompts import CHAT, Conversation, chat
-from tests.support.replica import Call, replying
-from tests.support.waiting import eventually
+from capq.frontend.upstream.connection import ROUND_TRIP_SLACK_S
+from testbed.client import statuses
+from testbed.engine import DONE, event
+from testbed.prompts import CHAT, Conversation, chat
+from testbed.replica import Call, replying
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.prompts import MESSAGES, chat
-from tests.support.replica import stay_silent
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.prompts import MESSAGES, chat
+from testbed.replica import stay_silent
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -3,8 +3,8 @@
 import grpc
 import pytest
 
-from tests.support.client import statuses
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

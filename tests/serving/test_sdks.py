@@ -6,8 +6,8 @@ They take seconds to import, so only the process that runs these tests does it.
 import httpx2
 import pytest
 
-from tests.support.engine import TEXT
-from tests.support.replica import MODEL
+from testbed.engine import TEXT
+from testbed.replica import MODEL
 
 pytestmark = pytest.mark.anyio
 

@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.lab import QUICK_SESSIONS
-from tests.support.prompts import Conversation
-from tests.support.replica import replying
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.lab import QUICK_SESSIONS
+from testbed.prompts import Conversation
+from testbed.replica import replying
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -7,9 +7,9 @@ import socket
 import pytest
 from h2.errors import ErrorCodes
 
-from tests.support.client import statuses
-from tests.support.engine import chat_event
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.engine import chat_event
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

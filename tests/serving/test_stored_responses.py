@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.prompts import RESPONSES
-from tests.support.replica import MODEL, replying
+from testbed.client import statuses
+from testbed.prompts import RESPONSES
+from testbed.replica import MODEL, replying
 
 pytestmark = pytest.mark.anyio
 

@@ -5,9 +5,9 @@ import signal
 import psutil
 import pytest
 
-from tests.support.client import statuses
-from tests.support.lab import QUICK_SESSIONS
-from tests.support.waiting import eventually
+from testbed.client import statuses
+from testbed.lab import QUICK_SESSIONS
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.support.lab import Stack
-from tests.support.prompts import chat
+from testbed.lab import Stack
+from testbed.prompts import chat
 
 pytestmark = pytest.mark.anyio
 

@@ -1,8 +1,6 @@
 """One life of a broker process: the real core, in a shell that has simulated streams and probes."""
 
-from capq.broker.core.broker import TICK_S, Broker
-from capq.broker.core.health import Probe
-from capq.broker.core.ledger import Link
+from capq.broker.core import TICK_S, Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from tests.simulation.timeline import TIMERS, Process
 
@@ -45,20 +43,20 @@ class BrokerHost(Process):
 
     def tick(self):
         core, now = self.core, self.clock
-        for url, replica in list(core.fleet.replicas.items()):
+        for url, replica in list(core._fleet.replicas.items()):
             if replica.health.passing != (is_up := self._world.replicas[url].is_up):
-                core.fleet.probed(url, Probe.PASSED if is_up else Probe.FAILED, "", now)
+                core.probed(url, Probe.PASSED if is_up else Probe.FAILED, "", now)
         core.tick(now)
-        holders = {lease.session.name for each in core.fleet.replicas.values() for lease in each.leases}
+        holders = {lease.session.name for each in core._fleet.replicas.values() for lease in each.leases}
         self._world.checker.broker_ticked(self, holders)
 
     def flush(self):
-        for link in self.core.flush(self.clock):
+        ready = self.core.flush(self.clock)
+        for link, messages in ready.messages.items():
             if stream := self._streams.get(link):
-                messages, link.outbox = link.outbox, []
-                if messages:
-                    self._world.checker.broker_said(self, messages)
-                    stream.to_worker(messages)
-                if link.closed:
-                    self.timeline.note(self, "closes", stream)
-                    self._streams.pop(link).close_at_broker()
+                self._world.checker.broker_said(self, messages)
+                stream.to_worker(messages)
+        for link in ready.closed:
+            if stream := self._streams.pop(link, None):
+                self.timeline.note(self, "closes", stream)
+                stream.close_at_broker()

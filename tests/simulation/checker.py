@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from capq.protocol.messages import Ack, Beat, Grant, Hello, Shares, SharesHeld
-from tests.simulation.timeline import EXPIRY_S, MOST_DRIFT, TIMERS
+from tests.simulation.timeline import EXPIRY_S, MAX_DRIFT, TIMERS
 
 STALL_S = 0.2  # between a broker's ticks
 
@@ -87,9 +87,9 @@ class Checker:
         if now - ticked_at > STALL_S:
             woke_at = now
         self._ticks[broker] = now, woke_at
-        if now - woke_at > TIMERS.margin / (1 - MOST_DRIFT):
+        if now - woke_at > TIMERS.margin / (1 - MAX_DRIFT):
             for name in holders:
-                if (silent_s := now - self._heard_at[name]) > EXPIRY_S / (1 - MOST_DRIFT):
+                if (silent_s := now - self._heard_at[name]) > EXPIRY_S / (1 - MAX_DRIFT):
                     raise Violation("lost token", f"{name} holds one after {silent_s:.2f} s of silence")
 
     # The limits on a replica.

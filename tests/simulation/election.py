@@ -48,7 +48,7 @@ class Candidate(BrokerHost):
     def answered(self, call, is_ours):
         if call is self._call:
             if is_ours:
-                self.core.lease_renewed(call["sent_at"], LEASE_S, self.clock)
+                self.core.election_renewed(call["sent_at"], LEASE_S, self.clock)
             else:
                 self.core.stand_by(self.clock)
             self._end_call(call)

@@ -2,12 +2,12 @@
 
 from tests.simulation.timeline import EXPIRY_S, TIMERS
 
-LONGEST_S = 2 * EXPIRY_S
+MAX_S = 2 * EXPIRY_S
 
 
 def a_while(world):
     """Near each timer's end is where the mistakes are."""
-    most_s = world.random.choice((TIMERS.margin, EXPIRY_S, EXPIRY_S, LONGEST_S))
+    most_s = world.random.choice((TIMERS.margin, EXPIRY_S, EXPIRY_S, MAX_S))
     return world.disturb_for(world.random.random() * most_s)
 
 

@@ -4,12 +4,13 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from capq.broker.core.broker import Broker
+from capq.broker.core import Broker
 from capq.broker.core.dispatcher import Dispatcher
-from capq.broker.core.shares import Dealer
-from capq.client.session import Session
-from capq.client.shares import OwnShares
+from capq.broker.core.sessions import Sessions
+from capq.broker.core.shares import ShareAllocator
 from capq.protocol.messages import Grant, Running
+from capq.session.machine import Session
+from capq.session.shares import OwnShares
 
 MUTANTS = {}
 
@@ -47,22 +48,22 @@ def timing_from_the_acknowledgement(acknowledged, session, ack, now):
     session.covered_until = now + ack.timeout_s
 
 
-@mutant(Broker, "_hello")
-def no_generation_check(hello, broker, link, parts, now):
-    if known := broker.sessions.get(parts[0].session):
+@mutant(Sessions, "hello")
+def no_generation_check(hello, sessions, link, parts, now):
+    if known := sessions.streaming.get(parts[0].session):
         known.generation = -1
-    hello(broker, link, parts, now)
+    hello(sessions, link, parts, now)
 
 
-@mutant(Broker, "_hello")
-def a_hello_that_merges(hello, broker, link, parts, now):
-    known = broker.sessions.get(parts[0].session)
+@mutant(Sessions, "hello")
+def a_hello_that_merges(hello, sessions, link, parts, now):
+    known = sessions.streaming.get(parts[0].session)
     kept = (
         [Running(each.acquire, each.replica.url) for each in known.leases.values() if each.replica]
         if known
         else []
     )
-    hello(broker, link, [replace(parts[0], running=tuple(kept)), *parts[1:]], now)
+    hello(sessions, link, [replace(parts[0], running=tuple(kept)), *parts[1:]], now)
 
 
 @mutant(Dispatcher, "release")
@@ -79,21 +80,21 @@ def a_release_that_only_dequeues(release, dispatcher, session, message, now):
 @mutant(Broker, "disconnect")
 def a_broken_stream_frees_tokens(disconnect, broker, link, now):
     for lease in list(link.session.leases.values()) if link.session else ():
-        broker.dispatcher.end(lease, now)
+        broker._dispatcher.end(lease, now)
     disconnect(broker, link, now)
 
 
-@mutant(Broker, "_beat")
-def expiring_late(beat, broker, session, message, now):
-    beat(broker, session, message, now)
+@mutant(Sessions, "beat")
+def expiring_late(beat, sessions, session, message, now):
+    beat(sessions, session, message, now)
     session.expires_at += 1
 
 
-@mutant(Dealer, "deal")
-def raising_a_share_before_the_answer(deal, dealer, replicas):
-    for hand in dealer._hands.values():
-        dealer._hold(hand, {})
-    deal(dealer, replicas)
+@mutant(ShareAllocator, "allot")
+def raising_a_share_before_the_answer(allot, allocator, replicas):
+    for holding in allocator._holdings.values():
+        allocator._hold(holding, {})
+    allot(allocator, replicas)
 
 
 @mutant(OwnShares, "with_room")
@@ -107,13 +108,13 @@ def ignoring_the_end_of_its_own_lease(_, broker, now):
     return not broker.is_standby
 
 
-@mutant(Broker, "lease_renewed")
-def timing_the_lease_from_the_answer(lease_renewed, broker, sent_at, lease_s, now):
-    lease_renewed(broker, now, lease_s, now)
+@mutant(Broker, "election_renewed")
+def timing_the_lease_from_the_answer(election_renewed, broker, sent_at, lease_s, now):
+    election_renewed(broker, now, lease_s, now)
 
 
-@mutant(Broker, "lease_renewed")
-def a_recovery_window_from_start_up(lease_renewed, broker, sent_at, lease_s, now):
+@mutant(Broker, "election_renewed")
+def a_recovery_window_from_start_up(election_renewed, broker, sent_at, lease_s, now):
     recovered_at = broker._recovered_at
-    lease_renewed(broker, sent_at, lease_s, now)
+    election_renewed(broker, sent_at, lease_s, now)
     broker._recovered_at = recovered_at

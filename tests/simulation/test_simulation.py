@@ -9,7 +9,7 @@ from tests.simulation.mutants import MUTANTS
 from tests.simulation.world import world_of
 
 SEEDS = 300
-MOST_SEEDS_FOR_A_MUTANT = 3000
+MAX_SEEDS_FOR_A_MUTANT = 3000
 
 # The rule that each shortcut must be seen to break. It may break others first.
 BREAKS = {
@@ -46,7 +46,7 @@ def test_the_promise_holds():
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_checker_catches(name):
     with MUTANTS[name]():
-        assert BREAKS[name] in map(broken_rule, range(MOST_SEEDS_FOR_A_MUTANT))
+        assert BREAKS[name] in map(broken_rule, range(MAX_SEEDS_FOR_A_MUTANT))
 
 
 def test_a_seed_replays_exactly():

@@ -11,7 +11,7 @@ from capq.protocol.messages import Message
 # The defaults, scaled down: a run then spends its time on faults rather than on idle ticks.
 TIMERS = SessionTimers(beat=0.3, timeout=0.9, margin=0.3)
 EXPIRY_S = TIMERS.timeout + TIMERS.margin
-MOST_DRIFT = 0.1  # the margin allows for 14%
+MAX_DRIFT = 0.1  # the margin allows for 14%
 
 _DULL = {"block_hashes", "block_ends", "pools", "session", "hash_version", "timeout_s", "beat_s", "recall"}
 
@@ -66,7 +66,7 @@ class Process:
         self.timeline = timeline
         self.name = name
         self.alive = True
-        self.clock_rate = 1 + timeline.random.uniform(-MOST_DRIFT, MOST_DRIFT)
+        self.clock_rate = 1 + timeline.random.uniform(-MAX_DRIFT, MAX_DRIFT)
         self._clock_offset = timeline.random.uniform(-1e5, 1e5)
         self._tick_s = tick_s
         self._backlog = None

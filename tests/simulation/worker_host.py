@@ -6,9 +6,9 @@ from random import Random
 
 from msgspec.structs import replace
 
-from capq.client.claims import Claim
-from capq.client.session import NO_USAGE, Session
-from capq.protocol.messages import Acquire, Outcome
+from capq.protocol.messages import NO_USAGE, Acquire, Outcome
+from capq.session.leases import Lease
+from capq.session.machine import Session
 from tests.simulation.network import Direction, Stream
 from tests.simulation.timeline import TIMERS, Process
 
@@ -24,7 +24,7 @@ class Request:
     acquire: Acquire
     takes_s: float  # infinite: until it is cancelled
     outcome: Outcome = Outcome.SERVED  # of its next attempt
-    claim: Claim | None = None
+    claim: Lease | None = None
     is_open: bool = False
 
 

@@ -11,7 +11,7 @@ from capq.protocol.messages import Acquire, Outcome
 from tests.simulation import election, faults
 from tests.simulation.broker_host import BrokerHost
 from tests.simulation.checker import Checker, Violation
-from tests.simulation.timeline import EXPIRY_S, MOST_DRIFT, TIMERS, Timeline
+from tests.simulation.timeline import EXPIRY_S, MAX_DRIFT, TIMERS, Timeline
 from tests.simulation.worker_host import Request, WorkerHost
 
 LOAD_S = 3.0
@@ -85,7 +85,7 @@ class World:
 
     def disturb_for(self, seconds):
         """Returns `seconds`. The audit waits that long, and then for any timer that may still lapse."""
-        settled_at = self.timeline.now + seconds + TIMERS.timeout / (1 - MOST_DRIFT)
+        settled_at = self.timeline.now + seconds + TIMERS.timeout / (1 - MAX_DRIFT)
         self._settled_at = max(self._settled_at, settled_at)
         return seconds
 
@@ -171,7 +171,7 @@ class World:
         return [(str(worker), request.claim) for worker in self.workers for request in worker.requests]
 
     def _counts(self):
-        fleet = self.broker.core.fleet
+        fleet = self.broker.core._fleet
         counts = {url: len(replica.leases) for url, replica in fleet.replicas.items()}
         counts |= {name: len(pool.waiting) + len(pool.running) for name, pool in fleet.pools.items()}
         counts |= {

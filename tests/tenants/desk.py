@@ -2,7 +2,7 @@
 
 import itertools
 
-from capq.broker.inspection.observer import Observer
+from capq.broker.observe.observer import Observer
 from capq.config.tenants import TenantConfig
 from capq.protocol.messages import PRIORITIES, Grant, Outcome, Refusal, Release
 from tests.core.stage import A, BrokerStage
@@ -66,7 +66,7 @@ class Desk(BrokerStage):
         self.listen()
 
     def listen(self):
-        outbox = self.peer.link.outbox
+        outbox = self.peer.inbox
         granted = [message.lease for message in outbox if isinstance(message, Grant)]
         self.granted += granted
         self.running += granted

@@ -4,10 +4,10 @@ import asyncio
 
 import grpc
 
-from capq.protocol.channels import CLIENT_OPTIONS, token_metadata
-from capq.protocol.tls import TlsFiles
+from capq.net.channels import CLIENT_OPTIONS, token_metadata
+from capq.net.tls import TlsFiles
 from capq.v1 import broker_pb2, broker_pb2_grpc
-from tests.support.waiting import PATIENCE_S
+from testbed.waiting import PATIENCE_S
 
 METHODS = [method.name for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods]
 INSPECTING = [

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 
-from tests.support.lab import Stack
+from testbed.lab import Stack
 
 
 def key(tenant):

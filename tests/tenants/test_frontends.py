@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from tests.faults.load import until_in_touch
-from tests.support.client import statuses
-from tests.support.prompts import chat
+from testbed.client import statuses
+from testbed.load import until_in_touch
+from testbed.prompts import chat
 from tests.tenants.support import bearer, signed, start, with_keys
 
 pytestmark = pytest.mark.anyio

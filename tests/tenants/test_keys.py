@@ -4,8 +4,8 @@ import hashlib
 
 import pytest
 
-from tests.support.prompts import CHAT, MESSAGES, chat
-from tests.support.waiting import eventually
+from testbed.prompts import CHAT, MESSAGES, chat
+from testbed.waiting import eventually
 from tests.tenants.support import bearer, key, reload, signed, start, status_of, with_keys
 
 pytestmark = pytest.mark.anyio

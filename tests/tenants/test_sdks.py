@@ -5,8 +5,8 @@ import importlib
 import httpx2
 import pytest
 
-from tests.support.engine import TEXT
-from tests.support.replica import MODEL
+from testbed.engine import TEXT
+from testbed.replica import MODEL
 from tests.tenants.support import key, start, status_of, with_keys
 
 pytestmark = pytest.mark.anyio

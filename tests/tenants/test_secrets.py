@@ -4,8 +4,8 @@ import pytest
 
 from capq.broker.access import Role, may_scrape, role_of
 from capq.config.broker import BrokerConfig
-from tests.support.prompts import chat
-from tests.support.replica import replying
+from testbed.prompts import chat
+from testbed.replica import replying
 from tests.tenants.rpcs import INSPECTING, everywhere, refusals
 from tests.tenants.support import bearer, key, reload, signed, start, with_keys
 

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from tests.support.client import statuses
-from tests.support.engine import DONE, WORDS, chat_event
-from tests.support.prompts import chat, prose
-from tests.support.replica import MODEL, Call
+from testbed.client import statuses
+from testbed.engine import DONE, WORDS, chat_event
+from testbed.prompts import chat, prose
+from testbed.replica import MODEL, Call
 from tests.tenants.support import signed, start, status_of, with_keys
 
 pytestmark = pytest.mark.anyio

@@ -8,11 +8,11 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from capq.frontend.certificate import Certificate
-from capq.protocol.tls import TlsFiles
-from tests.support.prompts import CHAT, chat
-from tests.support.waiting import PATIENCE_S, eventually
-from tests.tenants.certificates import Authority
+from capq.frontend.downstream.certificate import Certificate
+from capq.net.tls import TlsFiles
+from testbed.certificates import Authority
+from testbed.prompts import CHAT, chat
+from testbed.waiting import PATIENCE_S, eventually
 from tests.tenants.rpcs import INSPECTING, everywhere, refusals
 
 pytestmark = pytest.mark.anyio

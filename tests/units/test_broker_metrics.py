@@ -2,8 +2,8 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from capq.broker.core.health import Probe
-from capq.broker.metrics import metrics_text
+from capq.broker.core import Probe
+from capq.broker.observe.metrics import metrics_text
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.protocol.messages import FirstToken, Outcome, Release

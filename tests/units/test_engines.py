@@ -3,9 +3,9 @@
 import json
 
 import pytest
-
-from capq.broker.core.ledger import EngineFacts
 from capq.broker.engines import read_engine
+
+from capq.engines.engine import EngineFacts
 
 VLLM_METRICS = """\
 # TYPE vllm:num_requests_running gauge

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from capq.frontend.metrics import BUCKETS_S, Metrics
+from capq.frontend.telemetry.metrics import BUCKETS_S, Metrics
 
 
 def test_every_sample_is_counted_once_in_its_bucket():

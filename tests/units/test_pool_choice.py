@@ -1,10 +1,10 @@
 """A frontend remembers which pool a model goes to, but never past a change of the fleet."""
 
-from capq.client.routes import MOST_CHOSEN, RouteTable
-from capq.frontend import routing
-from capq.frontend.endpoints import endpoint_of
-from capq.frontend.http import Request
+from capq.admission import routing
+from capq.apis.endpoints import endpoint_of
+from capq.apis.http import Request
 from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
+from capq.session.routes import MAX_CHOSEN, RouteTable
 
 CHAT = b"/v1/chat/completions"
 
@@ -34,5 +34,5 @@ def test_the_choice_follows_the_replicas_and_the_tenant():
 def test_invented_models_take_bounded_memory():
     routes = table("a")
 
-    assert {pool_for(routes, f"model-{number}") for number in range(3 * MOST_CHOSEN)} == {"a"}
-    assert len(routes.chosen) <= MOST_CHOSEN
+    assert {pool_for(routes, f"model-{number}") for number in range(3 * MAX_CHOSEN)} == {"a"}
+    assert len(routes.chosen) <= MAX_CHOSEN

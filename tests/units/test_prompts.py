@@ -2,8 +2,8 @@
 
 import pytest
 
-from capq.client import prompts
-from capq.client.body import body_of
+from capq.apis import prompts
+from capq.apis.body import body_of
 from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire
 
 TEXT = "All work and no play. " * 200

@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from capq.broker.turnstile import Turnstile
-from capq.protocol import wakeups
+from capq.broker.pacer import Pacer
+from capq.net import wakeups
 
 # In a process of its own, since gRPC's poller is shared by all the loops of one.
 COUNT_SKIPS = """
 import asyncio, grpc, uvloop
-from capq.protocol import wakeups
+from capq.net import wakeups
 
 async def main():
     skip, calls = wakeups._skip_to_last_byte, []
@@ -48,10 +48,10 @@ def test_all_wake_ups_but_the_last_are_skipped():
 
 @pytest.mark.anyio
 async def test_a_turnstile_lets_a_few_through_in_each_turn_in_their_order():
-    turnstile, passed = Turnstile(2), []
+    pacer, passed = Pacer(2), []
 
     async def enter(number):
-        await turnstile.wait()
+        await pacer.wait()
         passed.append(number)
 
     tasks = [asyncio.create_task(enter(number)) for number in range(7)]

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from capq.frontend.writes import BUSY_REQUESTS, CROWDED_REQUESTS, LARGEST_BYTES, Writes
-from tests.support.waiting import eventually
+from testbed.waiting import eventually
 
 
 class Socket:

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from capq.config.broker import BrokerConfig
-from capq.protocol.addresses import is_loopback
+from capq.net.addresses import is_loopback
 
 
 class Role(IntEnum):

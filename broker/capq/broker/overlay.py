@@ -16,7 +16,7 @@ from capq.config.pools import DiscoveringPoolConfig, PoolConfig, ReplicaConfig
 from capq.config.schema import Config
 from capq.config.sources import merged
 from capq.config.tenants import TenantConfig
-from capq.protocol.addresses import replica_key
+from capq.net.addresses import replica_key
 
 Fields = dict[str, Any]
 
@@ -103,24 +103,6 @@ class Overlay:
         key = replica_key(url)
         is_beneath = key in self.discovered(pool) or key in _entries(self._current(pool))
         _remove(self.replica_changes.setdefault(pool, {}), key, is_beneath)
-
-    def rebase(self, config: Config) -> None:
-        old, self.config = self.config, config
-        for name, fields in list(self.pool_changes.items()):
-            was, now = old.pools.get(name), config.pools.get(name)
-            if fields and was and now:
-                self.pool_changes[name] = {
-                    k: v for k, v in fields.items() if getattr(was, k) == getattr(now, k)
-                }
-            elif was != now:
-                del self.pool_changes[name]
-        for name, changes in list(self.replica_changes.items()):
-            before, after = _entries(old.pools.get(name)), _entries(config.pools.get(name))
-            self.replica_changes[name] = {
-                key: each for key, each in changes.items() if before.get(key) == after.get(key)
-            }
-            if name not in config.pools and name not in self.pool_changes:
-                del self.replica_changes[name]
 
     def _base(self, name: str, fields: Fields | None) -> PoolConfig:
         in_file = self.config.pools.get(name) or PoolConfig(**dict(self.config.defaults))

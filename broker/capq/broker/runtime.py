@@ -1,55 +1,64 @@
-"""Runs the core on the event loop: gives it the time, and delivers what it has to send."""
+"""Runs the core on the event loop: gives it the time, and does what each `Ready` says."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
+from typing import NamedTuple
 
 import anyio
 
-from capq.broker.autoscaling import follow_demand
-from capq.broker.core.broker import TICK_S, Broker
-from capq.broker.core.ledger import Link
+from capq.broker.core import TICK_S, Broker, FinishedLease, Link
 from capq.broker.discovery import Discovery
 from capq.broker.election.elector import Elector
-from capq.broker.inspection.observer import Observer
+from capq.broker.observe.observer import Observer
+from capq.broker.observe.replica_log import ReplicaLog
 from capq.broker.overlay import Overlay
-from capq.broker.probes import Probes
-from capq.broker.replica_log import ReplicaLog
+from capq.broker.probes.scheduler import Probes
 from capq.config.broker import BrokerConfig
+from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol.messages import BrokerMessage, FrontendMessage
-from capq.protocol.wakeups import keep_up_with_grpc
 
 log = logging.getLogger(__name__)
 
 Send = Callable[[list[BrokerMessage]], None]
 
 
+class _Peer(NamedTuple):
+    send: Send
+    close: Callable[[], None]
+
+
 class Runtime:
+    """The shell around the core: its links, its timer, and the tasks that feed it."""
+
     def __init__(self, settings: BrokerConfig, overlay: Overlay, *, recover: bool) -> None:
         self.overlay = overlay
         self.core = Broker(secrets.token_hex(8), settings, overlay.pools(), monotonic(), recover=recover)
         self.core.configure_tenants(overlay.tenants, monotonic())
-        self.discovery = Discovery(overlay, self.core.fleet, self.apply_overlay)
-        self.observer = Observer(self.core)
-        self.role_changed = asyncio.Event()  # whoever follows it clears it
+        self.discovery = Discovery(overlay, self.core.views, self.apply_overlay)
+        self.observer = Observer(self.core, discovery_troubles=self.discovery.troubles)
+        self.role_changed = asyncio.Event()  # Whoever follows it clears it.
+        self.on_finished: Callable[[FinishedLease], None] = lambda _: None
         self._elector = (
-            Elector(settings, self.core, overlay, self.apply_overlay, self.flush, self.observer.standing)
+            Elector(settings, self.core, overlay, self.apply_overlay, self.flush, self.observer.election)
             if settings.elect
             else None
         )
         self._was_standby = self.core.is_standby
         self._loop = asyncio.get_running_loop()
         keep_up_with_grpc(self._loop)
-        self._probes = Probes(self.core.fleet, self._flush_soon)
-        self._peers: dict[Link, tuple[Send, Callable[[], None]]] = {}
+        self._probes = Probes(self.core, self._flush_soon)
+        self._peers: dict[Link, _Peer] = {}
         self._replica_log = ReplicaLog()
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = self._no_tick_before = 0.0
+        self._timer_at = -math.inf  # It is so while the runtime does not run, so that no timer is set.
+        self._no_tick_before = 0.0
         self._is_closing = self._will_flush = False
 
     async def run(self) -> None:
@@ -59,21 +68,20 @@ class Runtime:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self.discovery.run)
                 tasks.start_soon(self.observer.run)
-                tasks.start_soon(follow_demand, self.core)
                 if self._elector:
                     tasks.start_soon(self._elector.run)
                 await self._probes.run()
-            raise RuntimeError("the broker's tasks ended unasked")  # else it would stop in silence
+            raise RuntimeError("the broker's tasks ended unasked")  # Else it would stop in silence.
         finally:
-            self._timer_at = 0.0
+            self._timer_at = -math.inf
             if self._timer:
                 self._timer.cancel()
 
     def close_links(self) -> None:
         self._is_closing = True
         self.observer.close()
-        for _, close in self._peers.values():
-            close()
+        for peer in self._peers.values():
+            peer.close()
 
     def reload(self) -> None:
         self.core.configure_tenants(self.overlay.tenants, monotonic())
@@ -81,7 +89,7 @@ class Runtime:
         self.flush()
 
     async def change(self, change: Callable[[Overlay], None]) -> bool:
-        """Says whether it changed anything. With an election, raises as `StoredChanges.make` does."""
+        """Makes a run-time change, and says whether it changed anything. Raises as `StoredChanges.make` does."""
         if self._elector:
             await self._elector.changes.make(change)
         else:
@@ -89,9 +97,9 @@ class Runtime:
         return self.apply_overlay()
 
     def apply_overlay(self) -> bool:
-        """Says whether that changed anything."""
+        """Gives the core the pools as they are now, and says whether that changed anything."""
         pools = self.overlay.pools()
-        if list(pools.items()) == [(name, pool.settings) for name, pool in self.core.fleet.pools.items()]:
+        if list(pools.items()) == list(self.core.views.pool_settings().items()):
             return False
         self.core.configure(pools, monotonic())
         self._probes.follow_fleet()
@@ -102,7 +110,7 @@ class Runtime:
     @contextmanager
     def link(self, send: Send, on_close: Callable[[], None]) -> Iterator[Link]:
         link = Link()
-        self._peers[link] = send, on_close
+        self._peers[link] = _Peer(send, on_close)
         if self._is_closing:
             on_close()
         try:
@@ -119,61 +127,62 @@ class Runtime:
     async def carry_in_memory(
         self, opened: Callable[[Callable[[list[FrontendMessage]], None]], Send]
     ) -> None:
-        """The transport of a frontend in this process."""
+        """Serves as the transport of a frontend in this process."""
         closed = anyio.Event()
         with self.link(lambda messages: deliver(messages), closed.set) as link:
             deliver = opened(lambda messages: self.receive(link, messages))
             await closed.wait()
 
     def _flush_soon(self) -> None:
-        """A queue is dispatched once for all that arrives together, so a busier broker does less for each."""
-        fleet = self.core.fleet
-        if not (fleet.to_dispatch or fleet.to_regroup):
+        """Flushes, but goes through a queue only once for all that arrives together."""
+        if not self.core.has_queue_work:
             self.flush()
         elif not self._will_flush:
             self._will_flush = True
             self._loop.call_soon(self.flush)
 
     def flush(self) -> None:
-        core, self._will_flush = self.core, False
-        for link in core.flush(monotonic()):
-            messages, link.outbox = link.outbox, []
+        self._will_flush = False
+        ready = self.core.flush(monotonic())
+        if ready.wake_at < self._timer_at:
+            self._set_timer(ready.wake_at)
+        for link, messages in ready.messages.items():
             if peer := self._peers.get(link):
-                if link.closed:
-                    peer[1]()
-                else:
-                    peer[0](messages)
-        if self._elector and core.is_standby != self._was_standby:
-            self._was_standby = core.is_standby
+                peer.send(messages)
+        for link in ready.closed:
+            if peer := self._peers.get(link):
+                peer.close()
+        for replica in ready.changed_replicas:
+            self._replica_log.changed(replica)
+        for url in ready.to_probe:
+            self._probes.hurry(url)
+        for lease in ready.finished:
+            self.on_finished(lease)
+        if self._elector and self.core.is_standby != self._was_standby:
+            self._was_standby = self.core.is_standby
             self.role_changed.set()
             self._elector.log_role()
-        if core.changes:
-            changes, core.changes = core.changes, []
-            for replica in changes:
-                self._replica_log.changed(replica)
-        if core.fleet.to_probe:
-            self._probes.hurry()
-        if core.placement.wake_at < self._timer_at:
-            self._set_timer()
 
     def _tick(self) -> None:
         core = self.core
         was_recovering, started_at = core.recovering, monotonic()
+        self._timer_at = math.inf
         try:
             core.tick(started_at)
             self.flush()
         finally:
-            # A session is read only once in a few turns of the loop. If each turn had a long tick, as when
-            # a queue is granted in steps, its beats would fall further and further behind.
+            # A session is read only once in a few iterations of the loop. If each had a long tick, as when a
+            # queue is granted in steps, its beats would fall further and further behind.
             now = monotonic()
             self._no_tick_before = now + min(now - started_at, TICK_S)
-            self._set_timer()
-        if was_recovering and core.dispatcher.granting:
+            self._set_timer(min(self._timer_at, now + TICK_S))
+        if was_recovering and not (core.recovering or core.is_standby):
             log.info("The recovery window is over; granting tokens")
 
-    def _set_timer(self) -> None:
+    def _set_timer(self, at: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer_at = self.core.wake_at
-        due_at = max(self._timer_at, self._no_tick_before)
-        self._timer = self._loop.call_later(max(0.001, due_at - monotonic()), self._tick)
+        self._timer_at = at
+        self._timer = self._loop.call_later(
+            max(0.001, max(at, self._no_tick_before) - monotonic()), self._tick
+        )

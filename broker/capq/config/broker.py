@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from capq.config.election import ElectionUrl, EtcdAccess
 from capq.config.sections import MIB, Section, ServerTls
 from capq.config.values import HeaderValue, Port, Seconds, Size, Timer, listed
-from capq.protocol.addresses import BROKER_PORT
+from capq.net.addresses import BROKER_PORT
 
 
 class SessionTimers(Section):

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from capq.config.sections import Section
 from capq.config.values import File, HttpUrl, Seconds, Timer, listed
-from capq.protocol.addresses import join
+from capq.net.addresses import join
 
 DNS_PORT = 53
 _SOURCES = ("file", "dns", "srv", "kubernetes", "registration")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,29 +9,31 @@ from typing import Any
 
 import yaml
 
-MOST_FILE_BYTES = 16 << 20
-MOST_VALUES = 500_000  # YAML aliases can multiply a small file without end
+MAX_FILE_BYTES = 16 << 20
+MAX_VALUES = 500_000  # YAML aliases can multiply a small file without end
 
 Key = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)")
-_PASTED = {
-    "^[^#]*\xa0": "this line has a no-break space, as text copied from a page does; type a plain space",
-    r"^\s*//": "a comment starts with #, not //",
-    "^```": "delete this Markdown fence",
-}
-_BACKSLASH = "in double quotes a backslash starts an escape; put a Windows path in single quotes"
-_MANGLED_PATH = re.compile(r"[A-Za-z]:(?=[\\\x00-\x1f]).*?[\x00-\x1f]")  # "C:\temp" is valid, and holds a tab
+_YAML_RULES = "indent with spaces, and put single quotes around a value that has { } : or \\"
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
 class ConfigError(Exception):
-    """Its text is for people: the place, the key and the likely fix."""
+    """Settings cannot be used. The text is for people: the place, the key and the likely fix."""
+
+
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
+    """Parses with libyaml, which is quick and takes all JSON. Nodes are built in Python, which limits their depth."""
+
+    def __init__(self, data: bytes) -> None:
+        yaml.CSafeLoader.__init__(self, data)
+        yaml.composer.Composer.__init__(self)
 
 
 class Document:
-    """Scalars stay text, so that the schema and not YAML decides what `no` or `0123` means."""
+    """Holds the tree. Scalars stay text, so that the schema and not YAML decides what `no` or `0123` means."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.tree: dict[str, Any] = {}
@@ -41,7 +42,7 @@ class Document:
         self._values = 0
 
     def origin(self, key: Key) -> str:
-        """Where a value, or else its nearest parent, was set."""
+        """Says where a value, or else its nearest parent, was set."""
         return next((self._origins[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self._origins), "")
 
     def has(self, key: Key) -> bool:
@@ -57,7 +58,7 @@ class Document:
         self.tree = tree or {}
 
     def set(self, key: Key, value: Any, origin: str) -> None:
-        """A text in brackets or braces is read as YAML."""
+        """Overrides a value. A text in brackets or braces is read as YAML."""
         self._origins = {k: o for k, o in self._origins.items() if k[: len(key)] != key}
         if isinstance(value, str) and re.match(r"\[(?![\da-f]*:[\da-f]*:)|\{", value):  # but not IPv6
             value = self.parse(value.encode(errors="replace"), key, origin)
@@ -79,30 +80,30 @@ class Document:
 
     def parse(self, data: bytes, key: Key, place: str) -> Any:
         try:
-            loader = yaml.SafeLoader(_untabbed_json(data))
+            loader = _Loader(data)
             node = loader.get_single_node()
             return node and self._value(loader, node, key, place)
-        except yaml.MarkedYAMLError as error:
+        except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
             line = error.problem_mark.line if error.problem_mark else 0
-            line, cause = _pasted_in(data, line) or (line, _yaml_problem(error))
-            raise ConfigError(f"{_at(place, line)}: {cause}") from None
+            start = f", in what starts on line {error.context_mark.line + 1}" if error.context_mark else ""
+            raise ConfigError(
+                f"{_at(place, line)}: not valid YAML ({error.problem}{start}); {_YAML_RULES}"
+            ) from None
         except yaml.reader.ReaderError as error:
             line = data[: error.position].count(b"\n")
             raise ConfigError(f"{_at(place, line)}: this is not plain text; save the file as UTF-8") from None
         except RecursionError:
             raise ConfigError(f"{_at(place, 0)}: the settings are nested too deeply") from None
 
-    def _value(self, loader: yaml.SafeLoader, node: yaml.Node, key: Key, place: str) -> Any:
+    def _value(self, loader: _Loader, node: yaml.Node, key: Key, place: str) -> Any:
         self._values += 1
-        if self._values > MOST_VALUES:
-            raise ConfigError(f"{_at(place, node.start_mark.line)}: there are more than {MOST_VALUES} values")
+        if self._values > MAX_VALUES:
+            raise ConfigError(f"{_at(place, node.start_mark.line)}: there are more than {MAX_VALUES} values")
         self._origins.setdefault(key, _at(place, node.start_mark.line))
         if isinstance(node, yaml.SequenceNode):
             return [self._value(loader, item, (*key, index), place) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(loader, node, key, place)
-        if getattr(node, "style", "") == '"' and _MANGLED_PATH.match(node.value):
-            raise ConfigError(f"{self.origin(key)}: {dotted(key)}: {_BACKSLASH}")
         if _BARE_VARIABLE.fullmatch(node.value):  # as a key, that text itself would be easy to guess
             raise ConfigError(
                 f'{self.origin(key)}: {dotted(key)}: a variable needs braces, as in "${{NAME}}"'
@@ -111,9 +112,7 @@ class Document:
             None if node.tag == _NULL else _VARIABLE.sub(lambda match: self._expand(match, key), node.value)
         )
 
-    def _mapping(
-        self, loader: yaml.SafeLoader, node: yaml.MappingNode, key: Key, place: str
-    ) -> dict[str, Any]:
+    def _mapping(self, loader: _Loader, node: yaml.MappingNode, key: Key, place: str) -> dict[str, Any]:
         _check_keys(node, key, place)
         merged = yaml.MappingNode(node.tag, list(node.value))
         loader.flatten_mapping(merged)
@@ -136,25 +135,16 @@ class Document:
 def file_bytes(path: Path) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
-            data = file.read(MOST_FILE_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MOST_FILE_BYTES:
-        raise ConfigError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB")
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
     return data
 
 
 def dotted(key: Key) -> str:
     return "".join(f"[{name}]" if isinstance(name, int) else f".{name}" for name in key).removeprefix(".")
-
-
-def _untabbed_json(data: bytes) -> bytes:
-    """JSON may be indented with tabs, which PyYAML refuses. It has none inside its strings."""
-    try:
-        json.loads(data)
-    except ValueError:
-        return data
-    return data.decode(json.detect_encoding(data)).replace("\t", " ").encode(errors="replace")
 
 
 def _at(place: str, line: int) -> str:
@@ -171,33 +161,3 @@ def _check_keys(node: yaml.MappingNode, key: Key, place: str) -> None:
             cause = f"is repeated; the first is on line {lines[name.value] + 1}"
             raise ConfigError(f"{_at(place, line)}: {dotted((*key, name.value))} {cause}")
         lines[name.value] = line
-
-
-def _pasted_in(data: bytes, error_line: int) -> tuple[int, str] | None:
-    """YAML stumbles over these on their own line or the next, and would blame something else."""
-    for line, text in list(enumerate(data.splitlines()))[max(0, error_line - 1) : error_line + 1]:
-        for pattern, cause in _PASTED.items():
-            if re.search(pattern, text.decode(errors="replace")):
-                return line, cause
-    return None
-
-
-def _yaml_problem(error: yaml.MarkedYAMLError) -> str:
-    """Without YAML's excerpt of the line, which may hold a key."""
-    problem = error.problem or "it cannot be read"
-    if "escape" in problem:
-        return _BACKSLASH
-    if "'\\t'" in problem:
-        return "YAML does not allow a tab here; use spaces"
-    if "but got '{'" in problem:
-        return 'inside brackets or braces a variable needs quotes, as in "${KEY}"'
-    if "mapping values" in problem:
-        return (
-            "a `key: value` cannot stand here; check the indentation. A replica with settings starts `- url:`"
-        )
-    if "block end" in problem or "expected ':'" in problem:
-        return (
-            f"not valid YAML ({problem}); check the indentation, and the `: ` on this line and the one before"
-        )
-    start = f", in what starts on line {error.context_mark.line + 1}" if error.context_mark else ""
-    return f"not valid YAML ({problem}{start})"

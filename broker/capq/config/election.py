@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from capq.config.sections import Section, Tls
-from capq.protocol.addresses import host_and_port
+from capq.net.addresses import host_and_port
 
 ETCD_PORT = 2379
 
@@ -17,7 +17,7 @@ _ETCD_NAME = re.compile(r"[A-Za-z0-9_.-][A-Za-z0-9_./-]{0,199}")
 _KUBERNETES_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
-class Venue(NamedTuple):
+class ElectionTarget(NamedTuple):
     kind: Literal["etcd", "kubernetes"]
     places: tuple[str, ...]  # etcd's endpoints, or one namespace
     name: str
@@ -26,7 +26,7 @@ class Venue(NamedTuple):
         return f"{self.kind}://{','.join(self.places)}/{self.name}"
 
 
-def venue(text: str) -> Venue:
+def election_target(text: str) -> ElectionTarget:
     """Raises ValueError with the likely fix."""
     if "@" in text:
         raise ValueError("must not hold a password; use `broker.etcd.user` and `broker.etcd.password`")
@@ -42,13 +42,15 @@ def venue(text: str) -> Venue:
     if kind == "kubernetes":
         if not (_KUBERNETES_NAME.fullmatch(place) and _KUBERNETES_NAME.fullmatch(name)):
             raise ValueError("the namespace and the name take up to 63 lower-case letters, digits and `-`")
-        return Venue("kubernetes", (place,), name)
+        return ElectionTarget("kubernetes", (place,), name)
     if not _ETCD_NAME.fullmatch(name):
         raise ValueError(f"the name takes up to 200 letters, digits and `_.-/`, as in {_FORMS}")
-    return Venue("etcd", tuple(host_and_port(each, ETCD_PORT, "etcd-1") for each in place.split(",")), name)
+    return ElectionTarget(
+        "etcd", tuple(host_and_port(each, ETCD_PORT, "etcd-1") for each in place.split(",")), name
+    )
 
 
-ElectionUrl = Annotated[str, AfterValidator(lambda text: str(venue(text)))]
+ElectionUrl = Annotated[str, AfterValidator(lambda text: str(election_target(text)))]
 
 
 class EtcdAccess(Section):

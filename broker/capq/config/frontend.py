@@ -19,7 +19,7 @@ from capq.config.values import (
     Timer,
     listed,
 )
-from capq.protocol.addresses import BROKER_PORT, FRONTEND_PORT
+from capq.net.addresses import BROKER_PORT, FRONTEND_PORT
 
 
 class Limits(Section):

@@ -24,11 +24,11 @@ from capq.config.values import (
     Timer,
     listed,
 )
-from capq.protocol.addresses import http_url
+from capq.net.addresses import http_url
 
 DEFAULT_CAPACITY = 64
 DEFAULT_POOL = "default"
-MOST_REPLICAS = 10_000  # in a pool
+MAX_REPLICAS = 10_000  # in a pool
 
 
 class ReplicaConfig(Section):
@@ -148,7 +148,7 @@ class PoolSettings(Section):
     health: Health = Health()
 
 
-class OutsideRouter(Section):
+class OutsideRouterConfig(Section):
     """A service that picks each request's replica."""
 
     url: HttpUrl
@@ -165,7 +165,7 @@ class PoolConfig(PoolSettings):
     protocol: Literal["http", "grpc", "none"] = "http"
     """How frontends call its replicas. With `none`, only clients take tokens, and nothing is probed."""
     replicas: Annotated[
-        tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=MOST_REPLICAS)
+        tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=MAX_REPLICAS)
     ] = ()
     """URLs, or entries with their own settings."""
     discovery: DiscoveryConfig | None = None
@@ -179,7 +179,7 @@ class PoolConfig(PoolSettings):
     """In a gRPC pool, the `application` metadata that chooses it. Default: the pool's name."""
     fallback: HttpUrl | None = None
     """A server that takes the pool's requests, without tokens, while no replica is up."""
-    outside_router: OutsideRouter | None = None
+    outside_router: OutsideRouterConfig | None = None
     managed_by: str = ""
     """A label that `GetStatus` shows, by which a program that adds pools knows its own."""
 

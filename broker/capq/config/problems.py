@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from capq.config.document import Document, Key, dotted
 from capq.config.schema import Config
 
-MOST_PROBLEMS = 5
+MAX_PROBLEMS = 5
 
 _SECRETS = {
     "api_key",
@@ -50,8 +50,8 @@ def explain(error: ValidationError, document: Document, schema: type[BaseModel] 
             continue
         problems[dotted(key), document.origin(key)] = _cause(detail, key, schema)
     lines = [": ".join(filter(None, (origin, key, cause))) for (key, origin), cause in problems.items()]
-    more = [f"and {len(lines) - MOST_PROBLEMS} more"] if len(lines) > MOST_PROBLEMS else []
-    return "\n".join(lines[:MOST_PROBLEMS] + more)
+    more = [f"and {len(lines) - MAX_PROBLEMS} more"] if len(lines) > MAX_PROBLEMS else []
+    return "\n".join(lines[:MAX_PROBLEMS] + more)
 
 
 def _cause(detail: ErrorDetails, key: Key, schema: type[BaseModel]) -> str:

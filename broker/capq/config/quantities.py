@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-LONGEST_QUANTITY = 40
+MAX_QUANTITY_LENGTH = 40
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
@@ -44,9 +44,9 @@ def _quantity(text: str, units: dict[str, float] | dict[str, int], expected: str
     if (
         not parts
         or ambiguous
-        or len(text) > LONGEST_QUANTITY
+        or len(text) > MAX_QUANTITY_LENGTH
         or _QUANTITY.sub("", text.lower())
         or any(u not in units for _, u in parts)
     ):
-        raise ValueError(f"expected {expected}, not {text[:LONGEST_QUANTITY]!r}")
+        raise ValueError(f"expected {expected}, not {text[:MAX_QUANTITY_LENGTH]!r}")
     return sum(float(number) * units[unit] for number, unit in parts)

@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from capq.config.values import File
-from capq.protocol.tls import TlsFiles
+from capq.net.tls import TlsFiles
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 

@@ -9,8 +9,8 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from capq.config.quantities import seconds, size
-from capq.protocol.addresses import at_address, broker_addresses, http_url, replica_url
-from capq.protocol.proxies import proxy_setting
+from capq.net.addresses import at_address, broker_addresses, http_url, replica_url
+from capq.net.proxies import proxy_setting
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 

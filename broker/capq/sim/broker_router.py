@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 
-from capq.broker.core.broker import Broker
-from capq.broker.core.health import Probe
-from capq.broker.core.ledger import EngineFacts, Link
-from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
+from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
+from capq.engines.engine import EngineFacts
+from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import (
     HASH_VERSION,
     MAX_BLOCKS,
@@ -25,11 +25,11 @@ from capq.protocol.messages import (
 )
 from capq.sim.engine import Hardware
 from capq.sim.replay import Router
-from capq.sim.score import Request
+from capq.sim.score import SimulatedRequest
 from capq.sim.workload import BLOCK_TOKENS
 
 POOL = "simulated"
-MOST = 10_000_000  # of any count in the settings
+MAX_COUNT = 10_000_000  # of any count in the settings
 
 
 class BrokerRouter(Router):
@@ -39,26 +39,27 @@ class BrokerRouter(Router):
         super().__init__(fleet)
         self._numbers = {f"http://replica-{number}": number for number in range(len(fleet))}
         replicas = [
-            ReplicaConfig(url=url, capacity=min(fleet[n].max_seqs, MOST)) for url, n in self._numbers.items()
+            ReplicaConfig(url=url, capacity=min(fleet[n].max_seqs, MAX_COUNT))
+            for url, n in self._numbers.items()
         ]
-        pool = PoolConfig(replicas=tuple(replicas), max_waiting=MOST, timeouts=Timeouts(queue=1e15))
+        pool = PoolConfig(replicas=tuple(replicas), max_waiting=MAX_COUNT, timeouts=Timeouts(queue=1e15))
         self.broker = Broker(POOL, BrokerConfig(), {POOL: pool}, 0.0, recover=False)
         for url, number in self._numbers.items():
-            self.broker.fleet.described(url, EngineFacts(kv_tokens=fleet[number].kv_tokens), 0.0)
-            self.broker.fleet.probed(url, Probe.PASSED, "", 0.0)
+            self.broker.described(url, EngineFacts(kv_tokens=fleet[number].kv_tokens), 0.0)
+            self.broker.probed(url, Probe.PASSED, "", 0.0)
         self._link = Link()
-        self._waiting: dict[int, Request] = {}
-        self._granted_at: dict[Request, float] = {}
+        self._waiting: dict[int, SimulatedRequest] = {}
+        self._granted_at: dict[SimulatedRequest, float] = {}
         self._tell(Hello(session=POOL, hash_version=HASH_VERSION), 0.0)
 
-    def arrived(self, request: Request, now: float) -> None:
+    def arrived(self, request: SimulatedRequest, now: float) -> None:
         self._waiting[request.number] = request
         self._tell(_acquire(request), now)
 
-    def first_token(self, request: Request, now: float) -> None:
+    def first_token(self, request: SimulatedRequest, now: float) -> None:
         self._tell(FirstToken(request.number, now - self._granted_at[request]), now)
 
-    def done(self, request: Request, now: float) -> None:
+    def done(self, request: SimulatedRequest, now: float) -> None:
         del self._granted_at[request]
         turn = request.turn
         self._tell(Release(request.number, Outcome.SERVED, turn.prompt, request.cached, turn.output), now)
@@ -73,17 +74,16 @@ class BrokerRouter(Router):
         self._collect(now)
 
     def _collect(self, now: float) -> None:
-        self.broker.flush(now)
-        for grant in self._link.outbox:
+        ready = self.broker.flush(now)
+        for grant in ready.messages.get(self._link, ()):
             if type(grant) is Grant:
                 request = self._waiting.pop(grant.lease)
                 request.replica, self._granted_at[request] = self._numbers[grant.replica], now
                 self.placed.append(request)
-        self._link.outbox.clear()
-        self.wake_at = self.broker.placement.wake_at
+        self.wake_at = max(now, ready.wake_at) if self._waiting else math.inf
 
 
-def _acquire(request: Request) -> Acquire:
+def _acquire(request: SimulatedRequest) -> Acquire:
     """Whole blocks have the trace's ids. The rest of a prompt matches nothing, as in the engine model."""
     turn, block_bytes = request.turn, BLOCK_TOKENS * BYTES_PER_TOKEN
     hashes = turn.blocks[: MAX_BLOCKS - 1]

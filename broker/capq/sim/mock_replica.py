@@ -19,7 +19,7 @@ BLOCK_TOKENS = 16
 CACHE_BLOCKS = 2048
 PREFILL_S = 0.0005  # for each token that is not cached
 DECODE_S = 0.03
-MOST_OUTPUT_TOKENS = 2000
+MAX_OUTPUT_TOKENS = 2000
 
 _WORDS = "a mock replica has no model so it only strings these few words together one by one".split()  # noqa: SIM905
 
@@ -52,7 +52,7 @@ class MockReplica:
         try:
             body = await request.json()
             prompt = "".join(f"{message['role']}: {message['content']}\n" for message in body["messages"])
-            count = max(1, min(int(body.get("max_tokens") or 20), MOST_OUTPUT_TOKENS))
+            count = max(1, min(int(body.get("max_tokens") or 20), MAX_OUTPUT_TOKENS))
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
             error = {"message": "expected JSON with a list of `messages`", "type": "invalid_request_error"}
             return web.json_response({"error": error}, status=400)

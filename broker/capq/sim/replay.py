@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from capq.sim.engine import Engine, Hardware, Job
-from capq.sim.score import Request
+from capq.sim.score import SimulatedRequest
 from capq.sim.workload import Turn, Workload
 
 HOP_S = 0.001  # between the router and an engine, each way
@@ -19,16 +19,16 @@ class Router:
     """Hears of each request's life. It sends one on by setting its `replica` and adding it to `placed`."""
 
     def __init__(self, fleet: Sequence[Hardware]) -> None:
-        self.placed: list[Request] = []
+        self.placed: list[SimulatedRequest] = []
         self.wake_at = math.inf
 
-    def arrived(self, request: Request, now: float) -> None:
+    def arrived(self, request: SimulatedRequest, now: float) -> None:
         raise NotImplementedError
 
-    def first_token(self, request: Request, now: float) -> None:
+    def first_token(self, request: SimulatedRequest, now: float) -> None:
         """Only for streams."""
 
-    def done(self, request: Request, now: float) -> None:
+    def done(self, request: SimulatedRequest, now: float) -> None:
         """The answer has ended."""
 
     def wake(self, now: float) -> None:
@@ -44,10 +44,10 @@ class Replay:
         self._on_done = on_done
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._order = itertools.count()
-        self._requests: list[Request] = []
-        self._users: dict[Request, Iterator[Turn]] = {}
+        self._requests: list[SimulatedRequest] = []
+        self._users: dict[SimulatedRequest, Iterator[Turn]] = {}
 
-    def run(self, workload: Workload) -> list[Request]:
+    def run(self, workload: Workload) -> list[SimulatedRequest]:
         router, events = self._router, self._events
         for turns in workload:
             self._next_turn(iter(turns), 0.0)
@@ -70,12 +70,12 @@ class Replay:
             self._at(now + turn.delay_s, partial(self._send, turn, user))
 
     def _send(self, turn: Turn, user: Iterator[Turn], now: float) -> None:
-        request = Request(turn, len(self._requests), now)
+        request = SimulatedRequest(turn, len(self._requests), now)
         self._requests.append(request)
         self._users[request] = user
         self._router.arrived(request, now)
 
-    def _submit(self, request: Request, now: float) -> None:
+    def _submit(self, request: SimulatedRequest, now: float) -> None:
         turn, engine = request.turn, self._engines[request.replica]
         job: Job = Job(
             turn.blocks,
@@ -96,12 +96,12 @@ class Replay:
             engine.advance(now)
             self._watch(engine)
 
-    def _first_token(self, request: Request, now: float) -> None:
+    def _first_token(self, request: SimulatedRequest, now: float) -> None:
         request.first_token_at = now
         if request.turn.streaming:
             self._router.first_token(request, now)
 
-    def _done(self, request: Request, job: Job, now: float) -> None:
+    def _done(self, request: SimulatedRequest, job: Job, now: float) -> None:
         request.done_at, request.cached = now, job.cached
         self._router.done(request, now)
         self._next_turn(self._users.pop(request), now)

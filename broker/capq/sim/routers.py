@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from capq.sim.engine import Hardware
 from capq.sim.replay import Router
-from capq.sim.score import Request
+from capq.sim.score import SimulatedRequest
 from capq.sim.workload import BLOCK_TOKENS, Turn
 
 
@@ -24,7 +24,9 @@ class View:
     number: int
     hardware: Hardware
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
-    prefilling: dict[Request, int] = field(default_factory=dict)  # uncached tokens, until the first token
+    prefilling: dict[SimulatedRequest, int] = field(
+        default_factory=dict
+    )  # uncached tokens, until the first token
     running: int = 0
     context: int = 0
 
@@ -49,7 +51,7 @@ class Rule(Router):
     def choose(self, turn: Turn, views: list[View]) -> View:
         raise NotImplementedError
 
-    def arrived(self, request: Request, now: float) -> None:
+    def arrived(self, request: SimulatedRequest, now: float) -> None:
         turn, first = request.turn, request.number % len(self._views)
         view = self.choose(turn, self._views[first:] + self._views[:first])  # so that ties rotate
         view.prefilling[request] = view.uncached(turn)
@@ -63,10 +65,10 @@ class Rule(Router):
         request.replica = view.number
         self.placed.append(request)
 
-    def first_token(self, request: Request, now: float) -> None:
+    def first_token(self, request: SimulatedRequest, now: float) -> None:
         del self._views[request.replica].prefilling[request]
 
-    def done(self, request: Request, now: float) -> None:
+    def done(self, request: SimulatedRequest, now: float) -> None:
         view = self._views[request.replica]
         view.prefilling.pop(request, None)
         view.running -= 1

@@ -9,11 +9,11 @@ from statistics import fmean
 
 from capq.sim.workload import Turn
 
-SHORTEST_ANSWER_S = 1.0  # a few tokens may take this long and still be on target
+MIN_ANSWER_S = 1.0  # a few tokens may take this long and still be on target
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class SimulatedRequest:
     turn: Turn
     number: int
     sent_at: float
@@ -28,8 +28,8 @@ class Target:
     first_token_s: float = 2.0
     next_token_s: float = 0.1
 
-    def is_met(self, request: Request) -> bool:
-        answer_s = max(self.next_token_s * request.turn.output, SHORTEST_ANSWER_S)
+    def is_met(self, request: SimulatedRequest) -> bool:
+        answer_s = max(self.next_token_s * request.turn.output, MIN_ANSWER_S)
         return (
             request.first_token_at - request.sent_at <= self.first_token_s
             and request.done_at - request.first_token_at <= answer_s
@@ -64,7 +64,7 @@ class Score:
         return {name: round(value, 4) for name, value in figures.items()}
 
 
-def score(requests: Sequence[Request], target: Target) -> Score:
+def score(requests: Sequence[SimulatedRequest], target: Target) -> Score:
     served = [request for request in requests if request.done_at < math.inf]
     return Score(
         failed=len(requests) - len(served),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from capq.sim.score import Score
 
-MOST_REPLICAS = 1024
+MAX_REPLICAS = 1024
 SETTLED = 0.97  # twice the replicas gained less than 3%, so nothing queues any more
 
 
@@ -23,9 +23,9 @@ def fewest_replicas(run: Callable[[int], Score], share: float, guess: int) -> Si
     tried = {guess: run(guess)}
     while tried[enough].on_target < share:
         settled = too_few and tried[enough].mean_finish_s > SETTLED * tried[too_few].mean_finish_s
-        if settled or enough >= MOST_REPLICAS:
+        if settled or enough >= MAX_REPLICAS:
             return Sizing(None, tried)
-        too_few, enough = enough, min(2 * enough, MOST_REPLICAS)
+        too_few, enough = enough, min(2 * enough, MAX_REPLICAS)
         tried[enough] = run(enough)
     while enough - too_few > 1:
         middle = (too_few + enough + 1) // 2

@@ -15,7 +15,7 @@ import msgspec
 from capq.sim.workload import BLOCK_TOKENS, Turn, Workload, chain
 
 # Recorded sessions have lunch breaks and a few huge answers, which would leave the fleet idle.
-LONGEST_THINK_S = 30.0
+MAX_THINK_S = 30.0
 LONGEST_ANSWER = 4000
 RAMP_S = 60.0
 
@@ -28,7 +28,7 @@ class TraceError(Exception):
     """The trace cannot be read. The message says where and why."""
 
 
-class Request(msgspec.Struct):
+class SimulatedRequest(msgspec.Struct):
     """A row of a Mooncake trace."""
 
     timestamp: _Time  # in milliseconds
@@ -51,16 +51,16 @@ class Session(msgspec.Struct):
     turns: Annotated[list[SessionTurn], msgspec.Meta(min_length=1)]
 
 
-def read_trace(path: Path) -> tuple[list[Request], list[Session]]:
+def read_trace(path: Path) -> tuple[list[SimulatedRequest], list[Session]]:
     """The first row says which kind a trace has, so one of the lists is empty."""
-    requests: list[Request] = []
+    requests: list[SimulatedRequest] = []
     sessions: list[Session] = []
     for number, line in _lines(path):
         try:
             if sessions or (not requests and b'"turns"' in line):
                 sessions.append(msgspec.json.decode(line, type=Session))
             else:
-                requests.append(msgspec.json.decode(line, type=Request))
+                requests.append(msgspec.json.decode(line, type=SimulatedRequest))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise TraceError(f"{path}, line {number}: {error}") from None
     if not (requests or sessions):
@@ -68,7 +68,7 @@ def read_trace(path: Path) -> tuple[list[Request], list[Session]]:
     return sorted(requests, key=lambda row: row.timestamp), sessions
 
 
-def open_loop(requests: list[Request], rate: float = 1.0) -> Workload:
+def open_loop(requests: list[SimulatedRequest], rate: float = 1.0) -> Workload:
     """Each request is a user of its own. They arrive `rate` times as fast as they were recorded."""
     start = requests[0].timestamp
     return [
@@ -96,7 +96,7 @@ def _turns_of(user: int, users: int, sessions: list[Session]) -> Iterator[Turn]:
         for row in sessions[index % len(sessions)].turns:
             blocks = blocks[: row.keep]
             blocks += chain(row.add, blocks[-1] if blocks else index)
-            delay_s = min(row.think_s, LONGEST_THINK_S) if first_delay_s is None else first_delay_s
+            delay_s = min(row.think_s, MAX_THINK_S) if first_delay_s is None else first_delay_s
             first_delay_s = None
             yield _turn(delay_s, blocks, row.input_length, min(row.output_length, LONGEST_ANSWER), index + 1)
 

@@ -11,7 +11,7 @@ import click
 
 from capq.cli.remote import Remote, broker_option
 from capq.cli.signals import stop_signals
-from capq.protocol.addresses import replica_key, replica_url
+from capq.net.addresses import replica_key, replica_url
 
 if TYPE_CHECKING:
     from capq.v1.broker_pb2 import PoolStatus

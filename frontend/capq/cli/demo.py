@@ -17,15 +17,16 @@ import click
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from capq.broker.inspection.observer import Observer
-from capq.cli import banner, status_view, views
+from capq.broker.observe.observer import Observer
+from capq.cli import status_view, views
 from capq.cli.demo_chats import Chats, Turn
-from capq.cli.listening import listen
-from capq.cli.process import run_process
-from capq.cli.serve import start
 from capq.config.schema import Config
-from capq.protocol.addresses import ADMIN_PORT, BROKER_PORT, FRONTEND_PORT
-from capq.protocol.channels import SERVICE
+from capq.net.addresses import ADMIN_PORT, BROKER_PORT, FRONTEND_PORT
+from capq.net.channels import SERVICE
+from capq.process import banner
+from capq.process.listening import listen
+from capq.process.serve import start
+from capq.process.setup import run_process
 from capq.sim.mock_replica import MODEL, MockReplica
 
 REPLICAS, CAPACITY, PEOPLE = 4, 4, 26

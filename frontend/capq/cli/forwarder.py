@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -38,12 +39,12 @@ def forwarder(config: str, assignments: tuple[str, ...], **flags: str | None) ->
     \b
     capq forwarder --config service--http_forwarder.yaml --set sync.user_port=8000 --set stream.user_port=8000
     """
-    from capq.cli.serve import run_config
     from capq.config.document import ConfigError
     from capq.config.sources import Override
+    from capq.forwarder.application import Forwarder
     from capq.forwarder.loading import load
     from capq.forwarder.pools import config_for
-    from capq.frontend.worker import Adapter
+    from capq.process.serve import run_config
 
     overrides = [assignment(each, example="sync.user_port=8000") for each in assignments]
     for flag, key in _FRONTEND_KEYS.items():
@@ -53,5 +54,4 @@ def forwarder(config: str, assignments: tuple[str, ...], **flags: str | None) ->
         settings = load(Path(config), overrides)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
-    adapter = Adapter(module="capq.forwarder", settings=settings.model_dump_json())
-    run_config(config_for(settings), adapter=adapter)
+    run_config(config_for(settings), partial(Forwarder, settings))

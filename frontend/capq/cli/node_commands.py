@@ -34,7 +34,7 @@ def node() -> None:
 def drain(run_dir: Path, wait: bool, at_least: float) -> None:
     """Make readiness fail. Requests are still served, until frontend.drain_timeout cuts them."""
     from capq.frontend.drain import marked_s
-    from capq.frontend.metrics import snapshots
+    from capq.frontend.telemetry.metrics import snapshots
 
     marker = _marker(run_dir)
     if not marker.exists():
@@ -42,7 +42,7 @@ def drain(run_dir: Path, wait: bool, at_least: float) -> None:
     while True:
         if (age_s := marked_s(marker)) is None:
             raise click.ClickException("the frontend was undrained meanwhile")
-        count = int(sum(each.gauges.get("requests_open", 0) for each in snapshots(marker.parent).values()))
+        count = int(sum(each.status.requests_open for each in snapshots(marker.parent).values()))
         is_drained = not count and age_s >= at_least
         if age_s >= NOTICED_S and (is_drained or not wait):
             click.echo("Drained" if is_drained else f"Draining: {count} requests are open")
@@ -60,8 +60,8 @@ def undrain(run_dir: Path) -> None:
 
 
 def _marker(path: Path) -> Path:
-    from capq.cli.run_dir import RunDir
     from capq.frontend.drain import MARKER
+    from capq.process.run_dir import RunDir
 
     folder = RunDir(path)
     if (line := folder.connect()) is None:

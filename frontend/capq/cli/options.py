@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +29,6 @@ _ALL_VARIABLES = (
     *("WORKERS", "ZONE", *(name.removeprefix("CAPQ_") for name in _VARIABLES)),
 )
 _NEAR_MISS = 0.75  # of difflib's likeness; two swapped letters in PORT have that
-_SERVICE_LINK = re.compile(r"[^=]*_SERVICE_(HOST|PORT)|[^=]*_PORT(_\d|=(tcp|udp|sctp)://)")  # from Kubernetes
 
 
 @dataclass(frozen=True)
@@ -111,9 +109,9 @@ def assignment(text: str, example: str) -> Override:
 
 
 def warn_of_misspelt_variables() -> None:
-    """Other unknown names may well be the user's own. The schema checks those with `__`."""
-    for name, value in sorted(os.environ.items()):
-        if not name.upper().startswith("CAPQ_") or "__" in name or _SERVICE_LINK.match(f"{name}={value}"):
+    """Warns of near misses. Other unknown names may be the user's own, and the schema checks those with `__`."""
+    for name, value in sorted(os.environ.items()):  # Kubernetes sets those with tcp:// for its Services.
+        if not name.upper().startswith("CAPQ_") or "__" in name or value.startswith("tcp://"):
             continue
         if name.removeprefix("CAPQ_") not in _ALL_VARIABLES:
             from difflib import get_close_matches

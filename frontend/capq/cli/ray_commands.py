@@ -46,7 +46,7 @@ def follow(address: str, capacity: int | None, remote: Remote) -> None:
     While either side is away, the pools stay as they are.
     """
     _join_cluster(address)
-    from capq.cli.process import start_logging
+    from capq.process.setup import start_logging
     from capq.ray.applications import Applications, ControllerUnavailable
 
     start_logging()

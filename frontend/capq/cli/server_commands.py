@@ -57,8 +57,8 @@ def serve(sources: Sources, take_over: bool) -> None:
     \b
     capq serve http://gpu-1:8000 http://gpu-2:8000 --capacity 32
     """
-    from capq.cli.affinity_proxy import with_presets
-    from capq.cli.serve import run
+    from capq.process.affinity_proxy import with_presets
+    from capq.process.serve import run
 
     run(with_presets(sources), "serve", take_over=take_over)
 
@@ -83,7 +83,7 @@ def broker(sources: Sources) -> None:
     \b
     CAPQ_TOKEN=... capq broker http://gpu-1:8000 http://gpu-2:8000 --host 0.0.0.0
     """
-    from capq.cli.serve import run
+    from capq.process.serve import run
 
     run(sources, "broker")
 
@@ -107,7 +107,7 @@ def frontend(sources: Sources, take_over: bool) -> None:
     \b
     CAPQ_TOKEN=... capq frontend --broker broker-host:7771
     """
-    from capq.cli.serve import run
+    from capq.process.serve import run
 
     run(sources, "frontend", take_over=take_over)
 

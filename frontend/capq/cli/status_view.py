@@ -11,8 +11,8 @@ from rich.styled import Styled
 from rich.table import Table
 from rich.text import Text
 
+from capq.broker.election.state import ElectionState
 from capq.cli.views import Harmless, seconds, table
-from capq.protocol.leadership import who_leads
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
@@ -117,7 +117,7 @@ def _first(entries: list[_Entry], lines: int, noun: str) -> tuple[list[_Entry], 
 
 def _verdict(status: pb.GetStatusResponse) -> Text:
     if status.standby:
-        text = f"This is a standby; {who_leads(status.leader, status.election_trouble)}"
+        text = f"This is a standby; {ElectionState(status.leader, status.election_trouble).who_leads()}"
         advice = ". Add it to --broker." if status.leader else "."
         return Text(text + advice, style="bold red" if status.election_trouble else "bold yellow")
     if status.recovering:

@@ -11,15 +11,16 @@ from typing import Any, Literal, Self
 
 import anyio
 
-from capq.client import prompts
-from capq.client.body import body_of, model_name
-from capq.client.claims import Claim
-from capq.client.driver import SessionDriver
-from capq.client.grpc_transport import GrpcTransport
-from capq.protocol.addresses import BROKER_PORT, broker_addresses, replica_url
+from capq.apis import prompts
+from capq.apis.body import body_of, model_name
+from capq.net.addresses import BROKER_PORT, broker_addresses, replica_url
+from capq.net.tls import TlsFiles
+from capq.protocol.acquires import build_acquire
 from capq.protocol.keys import key_of
-from capq.protocol.messages import LONGEST_NAME, Acquire, Outcome, PoolRoute, RefusalReason
-from capq.protocol.tls import TlsFiles
+from capq.protocol.messages import Outcome, PoolRoute, RefusalReason, TenantInfo
+from capq.session import leases
+from capq.session.driver import SessionDriver
+from capq.session.grpc_transport import GrpcTransport
 
 
 class Refused(Exception):
@@ -33,22 +34,22 @@ class Refused(Exception):
 class Lease:
     """The right to have one request open on the replica at `url`."""
 
-    def __init__(self, driver: SessionDriver, claim: Claim) -> None:
-        info = driver.session.routes.replicas.get(claim.replica)
-        self.url: str = claim.replica
+    def __init__(self, driver: SessionDriver, held: leases.Lease) -> None:
+        info = driver.session.routes.replicas.get(held.replica)
+        self.url: str = held.replica
         self.headers: dict[str, str] = dict(info.headers) if info else {}
         """Send these with the request. They may hold the replica's key."""
         if info and info.ranks > 1:
-            self.headers["x-data-parallel-rank"] = str(claim.rank)
-        self.waited_s: float = claim.waited_s(claim.granted_at)
+            self.headers["x-data-parallel-rank"] = str(held.rank)
+        self.waited_s: float = held.waited_s(held.granted_at)
         self._driver = driver
-        self._claim = claim
+        self._held = held
         self._outcome: Outcome | None = None
 
     def first_token(self) -> None:
         """Tells the broker that the prefill is done, which helps it place other requests."""
-        if not self._claim.decoding and not self._claim.released:
-            self._driver.first_token(self._claim, monotonic())
+        if not self._held.decoding and not self._held.released:
+            self._driver.first_token(self._held, monotonic())
 
     def report(self, outcome: Literal["failed", "refused", "unreachable"]) -> None:
         """Blames the replica. An exception alone does not, since it may be the caller's own."""
@@ -100,9 +101,9 @@ class Client:
         driver, self._driver = self._driver, None
         if driver is None:
             return
-        for claim in list(driver.session.waiting.values()):
-            driver.release(claim)
-            claim.listener(claim)
+        for held in list(driver.session.waiting.values()):
+            driver.release(held)
+            held.listener(held)
         if not driver.session.running:  # else their tokens return when the session expires
             await driver.leave()
         self._task.cancel()
@@ -131,29 +132,23 @@ class Client:
         document = body_of(body or {})
         model = model_name(model or document.model)
         route = await self._find_pool(driver, pool, model)
-        acquire = Acquire(
-            pool=route.name,
-            model=route.aliases.get(model, model),
-            request_id=request_id[:LONGEST_NAME].encode(errors="replace").decode(),
-            conversation=key_of(conversation or ""),
-            exclude=tuple(map(replica_url, exclude)),
-        )
-        known = driver.session.routes.tenants.get(tenant)
-        prompts.describe(document, acquire, known.cache_salt if known else 0)
-        acquire.tenant, acquire.priority = tenant, known.priority if known else 0
+        account = driver.session.routes.tenants.get(tenant) or TenantInfo(tenant)
+        prompt = prompts.describe(document, route.aliases.get(model, model), account.cache_salt)
+        acquire = build_acquire(route, account, model, request_id, prompt, key_of(conversation or ""))
+        acquire.exclude = tuple(map(replica_url, exclude))
         answered = asyncio.Event()
-        claim = driver.acquire(acquire, lambda _: answered.set(), monotonic())
+        held = driver.acquire(acquire, lambda _: answered.set(), monotonic())
         lease, outcome = None, Outcome.UNSPECIFIED
         try:
             await answered.wait()
-            if claim.refusal:
-                raise Refused(claim.refusal.reason.name.lower(), claim.refusal.message)
-            if claim.released:
+            if held.refusal:
+                raise Refused(held.refusal.reason.name.lower(), held.refusal.message)
+            if held.released:
                 raise RuntimeError("the client was closed while this call waited")
-            yield (lease := Lease(driver, claim))
+            yield (lease := Lease(driver, held))
             outcome = Outcome.SERVED
         finally:
-            driver.release(claim, (lease and lease._outcome) or outcome)
+            driver.release(held, (lease and lease._outcome) or outcome)
 
     async def _find_pool(self, driver: SessionDriver, name: str | None, model: str) -> PoolRoute:
         routes = driver.session.routes

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from capq.protocol.addresses import DEFAULT_PORTS, bracketed, join
+from capq.net.addresses import DEFAULT_PORTS, bracketed, join
 
 Host = tuple[str, int | None]
 

@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from capq.apis.errors import HttpError
 from capq.forwarder.settings import Service, SyncService
-from capq.frontend.errors import HttpError
 
 _SERIALIZE = "serialize_results_as_string"
 _compact = json.JSONEncoder(separators=(",", ":")).encode

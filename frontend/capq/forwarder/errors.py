@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from capq.frontend.endpoints import Api
-from capq.frontend.errors import HttpError
+import msgspec
+
+from capq.apis.dialect import Dialect
+from capq.apis.errors import HttpError
 
 
-class DetailError(HttpError):
-    def _document(self, api: Api) -> dict[str, object]:
-        return {"detail": str(self)}
+class _LlmEngine(Dialect):
+    def error_document(self, error: HttpError) -> dict[str, object]:
+        return {"detail": str(error)}
+
+    def error_event(self, error: HttpError) -> bytes:
+        return b"event: error\ndata: " + self.error_line(error) + b"\n"
+
+    def error_line(self, error: HttpError) -> bytes:
+        return msgspec.json.encode(self.error_document(error)) + b"\n"
 
 
-def translated(error: HttpError) -> DetailError:
-    if error.code == "queue_full":  # the queue has no room at all, so this is `max_concurrency`
-        return DetailError(429, "max_concurrency", "Too many requests")
-    return DetailError(error.status, error.code, str(error))
+LLM_ENGINE = _LlmEngine()
+
+
+def shape_error(error: HttpError) -> tuple[HttpError, Dialect]:
+    if error.code == "queue_full":  # The queue has no room at all, so this is `max_concurrency`.
+        error = HttpError(429, "max_concurrency", "Too many requests")
+    return error, LLM_ENGINE

@@ -12,24 +12,23 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import aiohttp
 import anyio
 
+from capq.admission.admission import StartTask
+from capq.apis.errors import HttpError
 from capq.forwarder.callbacks import AllowList, Destination, basic_auth
 from capq.forwarder.envelopes import Envelope, encode
 from capq.forwarder.settings import HookSettings
-from capq.frontend.errors import HttpError
-
-if TYPE_CHECKING:
-    from capq.frontend.worker import Worker
+from capq.frontend.telemetry.metrics import Metrics
 
 PAUSES_S = (0, 1, 2)  # before each try
 TRY_TIMEOUT_S = 10
 # For each hook in each worker, so that a receiver that hangs costs neither the other hook nor the memory.
-MOST_PENDING = 1000
-MOST_PENDING_BYTES = 256 << 20
+MAX_PENDING = 1000
+MAX_PENDING_BYTES = 256 << 20
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +43,14 @@ class Callback:
 
 
 class Hooks:
-    def __init__(self, worker: Worker, settings: HookSettings) -> None:
+    def __init__(self, settings: HookSettings, start_task: StartTask, metrics: Metrics) -> None:
         self._settings = settings
         self._default = Destination.parse(url) if (url := settings.default_callback_url) else None
         hosts = settings.allowed_callback_hosts
         self._allowed = AllowList((*hosts, self._default.address) if self._default else hosts)
         self._sink = _sink(settings.log_sink) if settings.logs and settings.log_sink else None
-        self._callbacks, self._records = _Backlog(worker, "callback"), _Backlog(worker, "logging")
+        self._callbacks = _Backlog("callback", start_task, metrics)
+        self._records = _Backlog("logging", start_task, metrics)
 
     def callback_for(self, envelope: Envelope) -> Callback | None:
         """Raises HttpError, so that a client learns before the work is done that no callback would come."""
@@ -106,18 +106,19 @@ class Hooks:
 class _Backlog:
     """One hook's deliveries that have not ended."""
 
-    def __init__(self, worker: Worker, hook: str) -> None:
-        self._worker = worker
+    def __init__(self, hook: str, start_task: StartTask, metrics: Metrics) -> None:
+        self._start_task = start_task
+        self._metrics = metrics
         self._hook = hook
         self._count = self._bytes = 0
 
     def add(self, request_id: bytes, deliver: Delivery, body: bytes) -> None:
-        if self._count >= MOST_PENDING or self._bytes >= MOST_PENDING_BYTES:
+        if self._count >= MAX_PENDING or self._bytes >= MAX_PENDING_BYTES:
             self._failed(request_id, f"{self._count} earlier deliveries have not ended")
         else:
             self._count += 1
             self._bytes += len(body)
-            self._worker.finish_before_exit(self._deliver(request_id, deliver, body))
+            self._start_task(self._deliver(request_id, deliver, body))
 
     async def _deliver(self, request_id: bytes, deliver: Delivery, body: bytes) -> None:
         try:
@@ -131,7 +132,7 @@ class _Backlog:
             self._bytes -= len(body)
 
     def _failed(self, request_id: bytes, cause: str) -> None:
-        self._worker.metrics.error("", f"{self._hook}_hook")
+        self._metrics.error("", f"{self._hook}_hook")
         log.warning("The %s hook failed for request %s: %s", self._hook, request_id.decode(), cause)
 
 

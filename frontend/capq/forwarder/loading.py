@@ -15,8 +15,8 @@ from capq.config.document import ConfigError, Document, Key
 from capq.config.problems import explain
 from capq.config.sources import Override, without_nulls
 from capq.forwarder.settings import HookSettings, Settings
-from capq.frontend.access_log import why_unwritable
-from capq.protocol.addresses import replica_key
+from capq.frontend.telemetry.access_log import why_unwritable
+from capq.net.addresses import replica_key
 
 SERIALIZE_VARIABLE = "SERIALIZE_RESULTS_AS_STRING"
 

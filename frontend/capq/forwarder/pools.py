@@ -7,7 +7,7 @@ from capq.config.frontend import FrontendConfig
 from capq.config.pools import DEFAULT_POOL, Health, PoolConfig, ReplicaConfig
 from capq.config.schema import Config
 from capq.forwarder.settings import Service, Settings
-from capq.protocol.addresses import replica_key
+from capq.net.addresses import replica_key
 
 
 def config_for(settings: Settings) -> Config:

@@ -12,7 +12,7 @@ from capq.config.pools import Timeouts
 from capq.config.sections import Section
 from capq.config.values import Count, Path, Port, listed
 from capq.forwarder.callbacks import Destination, allowed_host
-from capq.protocol.addresses import join, replica_url
+from capq.net.addresses import join, replica_url
 
 Paths = Annotated[tuple[Path, ...], BeforeValidator(listed)]
 Hook = Annotated[Literal["callback", "logging"], BeforeValidator(lambda name: str(name).lower())]

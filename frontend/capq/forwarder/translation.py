@@ -7,22 +7,19 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from capq.admission.bodies import RequestBody
+from capq.apis.dialect import Dialect
+from capq.apis.errors import HttpError, over_limit, timed_out
+from capq.apis.events import SseSplitter
+from capq.apis.http import Head, Headers, Request, whole_answer
 from capq.forwarder import envelopes
 from capq.forwarder.envelopes import Envelope
-from capq.forwarder.errors import translated
-from capq.forwarder.events import EventReader
+from capq.forwarder.errors import shape_error
 from capq.forwarder.hooks import Callback, Hooks
-from capq.forwarder.service import ServiceExchange
 from capq.forwarder.settings import Service, SyncService
-from capq.frontend.endpoints import Api
-from capq.frontend.errors import HttpError, over_limit, timed_out, whole_answer
-from capq.frontend.http import Downstream, Head, Headers, Request
-from capq.frontend.uploads import Upload
-
-if TYPE_CHECKING:
-    from capq.frontend.worker import Worker
+from capq.frontend.downstream.interface import Downstream
+from capq.frontend.exchange import Exchange, Services
 
 _JSON = b"application/json"
 _NO_BODY = (204, 304)
@@ -59,35 +56,31 @@ class Translation:
     _head: Head
 
     def __init__(
-        self, worker: Worker, client: Downstream, request: Request, route: Route, hooks: Hooks
+        self, services: Services, client: Downstream, request: Request, route: Route, hooks: Hooks
     ) -> None:
         self.invite_body = client.invite_body
         self.pause_upload = client.pause_upload
         self.resume_upload = client.resume_upload
-        self._worker = worker
+        self._services = services
         self._client = client
         self._request = request
         self._route = route
         self._hooks = hooks
-        self._id = worker.request_id(request)
+        self._id = services.telemetry.request_id(request)
         self._body = self._new_body()  # the envelope, and later the answer
         self._body_timer: asyncio.TimerHandle | None = None
         self._callback: Callback | None = None
-        self._exchange: ServiceExchange | None = None
-        self._events: EventReader | None = None
+        self._exchange: Exchange | None = None
+        self._error: HttpError | None = None  # Set if the exchange ends in an error of capq's own.
+        self._events: SseSplitter | None = None
         self._has_sent_head = self._is_finished = False
 
     # From the client.
 
     def start(self, data: bytes, end: bool) -> None:
-        if not end:
-            try:
-                self._body.check_length(self._request.length or 0)
-            except HttpError as error:
-                return self.fail(error)
-            if self._request.fields.get(b"expect", b"").lower() == b"100-continue":
-                self._client.invite_body()
-        return self.client_data(data, end)
+        self.client_data(data, end)
+        if not (end or self._is_finished) and self._request.expects_continue:
+            self._client.invite_body()
 
     def client_data(self, data: bytes, end: bool) -> None:
         if self._is_finished:
@@ -98,7 +91,7 @@ class Translation:
             if end:
                 self._forward(Envelope.parse(self._body.take()))
             else:
-                seconds = self._worker.settings.timeouts.body
+                seconds = self._services.admission.settings.timeouts.body
                 loop = asyncio.get_running_loop()
                 self._body_timer = loop.call_later(seconds, self.fail, timed_out("body", seconds))
         except HttpError as error:
@@ -125,7 +118,7 @@ class Translation:
             b"POST", self._route.path.encode(), headers, dict(headers), len(payload), self._request.peer
         )
         self._body = self._new_body()
-        self._exchange = ServiceExchange(self._worker, self, request)
+        self._exchange = Exchange(self._services, self, request, self._note_error)
         self._exchange.start(payload, True)
 
     # From the exchange.
@@ -133,13 +126,13 @@ class Translation:
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         if not self._exchange:
             return
-        if self._exchange.error:
-            self.fail(self._exchange.error)
+        if self._error:
+            self.fail(self._error)
             return
         if head:
             self._head = Head(head.status, [header for header in head.headers if header[0] in _TO_CLIENT])
             if head.status == 200 and not isinstance(self._service, SyncService):
-                self._events = EventReader()
+                self._events = SseSplitter()
         try:
             if self._events:
                 self._relay_events(self._events, data, end)
@@ -149,13 +142,17 @@ class Translation:
             self.fail(error)
 
     def abort(self) -> None:
-        if self._exchange and self._exchange.error:
-            self.fail(self._exchange.error)
+        if self._error:
+            self.fail(self._error)
 
-    def _relay_events(self, reader: EventReader, data: bytes, end: bool) -> None:
+    def _note_error(self, error: HttpError) -> tuple[HttpError, Dialect]:
+        self._error = error
+        return shape_error(error)
+
+    def _relay_events(self, splitter: SseSplitter, data: bytes, end: bool) -> None:
         as_string = self._envelope.wants_string(self._service)
-        frames = b"".join([envelopes.wrap_event(as_string, event) for event in reader.feed(data, end)])
-        if reader.held_bytes > (most := self._worker.settings.limits.buffered_body_size):
+        frames = b"".join([envelopes.wrap_event(as_string, event) for _, event in splitter.feed(data, end)])
+        if len(splitter.unfinished) > (most := self._services.bodies.limits.buffered_body_size):
             raise over_limit(502, "buffered_body_size", "an event from the service is too large", most)
         head = None
         if not self._has_sent_head:  # the status waits for the first event
@@ -172,7 +169,7 @@ class Translation:
         try:
             self._body.add(data, end)
         except HttpError as error:
-            most = getattr(self._worker.settings.limits, error.code)
+            most = getattr(self._services.bodies.limits, error.code)
             raise over_limit(502, error.code, "the service's answer is too large to hold", most) from None
         if not end:
             return
@@ -202,17 +199,17 @@ class Translation:
     def fail(self, error: HttpError) -> None:
         if self._is_finished:
             return
-        exchange, error = self._exchange, translated(error)
+        exchange, (error, dialect) = self._exchange, shape_error(error)
         self._finish()
         if exchange:
             exchange.fail(error)  # harmless if the error is its own
         else:
-            self._worker.metrics.error("", error.code)
+            self._services.telemetry.metrics.error("", error.code)
         if self._has_sent_head:
-            self._client.send(None, error.event(), False)
+            self._client.send(None, dialect.error_event(error), False)
             self._client.abort()
         else:
-            self._client.send(*error.answer(Api.OTHER, self._id), True)
+            self._client.send(*dialect.error_answer(error, self._id), True)
 
     def _finish(self) -> None:
         self._is_finished, self._exchange = True, None
@@ -224,5 +221,5 @@ class Translation:
             self._body_timer.cancel()
             self._body_timer = None
 
-    def _new_body(self) -> Upload:
-        return Upload(self._worker.bodies, self._request.length)
+    def _new_body(self) -> RequestBody:
+        return RequestBody(self._services.bodies, self._request.length)

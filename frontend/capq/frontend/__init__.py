@@ -1,13 +1,13 @@
-"""The HTTP frontend. A request passes through:
+"""The HTTP frontend. docs/ARCHITECTURE.md follows a request through it.
 
-    http1.py, http2.py   turn a client's bytes into a Request and its body
-    exchange.py          the life of the request: read, route, acquire, finish
-    routing.py           which pool it is for, and what to tell the broker
-    attempt.py           one try on one replica: connect, send, relay
-    upstream*.py         connections to replicas, which origins.py pools
-    answers.py           reads along: first token, usage, and whether a stream really ended
-    records.py           follows it for the access log and the trace, if they are on
+    downstream/   turns a client's bytes into a request, in HTTP/1.1 or HTTP/2
+    exchange.py   the life of that request, as a state machine; `capq.admission` gets it a token
+    leg.py        sends it to one replica, and relays the answer
+    retry.py      decides whether a leg that failed is followed by another
+    upstream/     connections to replicas
+    telemetry/    metrics, the access log and traces
+    worker.py     wires these together, runs their timers, and drains them
 
-All of it runs in callbacks, with no task for a request: in prototypes a task, a cancel scope and a
-timer for each request cost more than everything else together. Timers are deadlines that one sweep checks.
+All of it runs in callbacks, since a task, a cancel scope and a timer for each request would cost more than
+everything else together. Timers are deadlines that one sweep checks.
 """

@@ -19,7 +19,6 @@ MARKER = "drained"
 class Drain:
     def __init__(self, folder: Path | None) -> None:
         self.is_stopping = False
-        self.closes_connections = False
         self.refuses = False
         self._marker = folder / MARKER if folder else None
         self._marked_s: float | None = None
@@ -29,7 +28,7 @@ class Drain:
         return self.is_stopping or self._marked_s is not None
 
     def check_marker(self, hard_stop_s: float) -> bool:
-        """Says whether the marker is past its hard stop. As a file, old and new workers all see it."""
+        """Says whether the marker is past its hard stop. It is a file, so that old and new workers all see it."""
         self._marked_s = marked_s(self._marker) if self._marker else None
         is_over = self._marked_s is not None and self._marked_s >= hard_stop_s
         if not self.is_stopping:

@@ -1,340 +1,330 @@
-"""The life of one request: read it, route it, acquire a token, and make attempts until one is answered.
+"""The life of one request, as a state machine. Every change of state is in this file.
 
-A client connection calls `start` and the `client_*` methods. Every path ends in `finish`, which is
-harmless when repeated and gives the token back.
+    READING ──▶ ROUTING ──▶ WAITING ──▶ SENDING ──▶ RELAYING ──▶ DONE
+                               ▲           │
+                               └───────────┘  the leg failed, and the request moves
+
+READING    The body comes, until there is enough of it to route by.
+ROUTING    Its ticket finds the tenant and the pool, for which it may have to wait for the broker's routes.
+WAITING    Its ticket holds a place in the pool's queue.
+SENDING    It holds a token. A leg connects, sends it, and holds the answer's opening. The client has nothing.
+RELAYING   The client has a byte of the answer, so the request is committed to this leg.
+DONE       Any state can end here, through `_finish`, which gives back the token and all else that it holds.
 """
 
 from __future__ import annotations
 
-import asyncio
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum, auto
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from capq.client.claims import Claim
-from capq.client.session import NO_USAGE
-from capq.config.pools import Timeouts
-from capq.frontend import errors, keys, routing
-from capq.frontend.attempt import Attempt
-from capq.frontend.endpoints import endpoint_of
-from capq.frontend.errors import HttpError
-from capq.frontend.http import Downstream, Request
-from capq.frontend.large_bodies import LARGE_BYTES
-from capq.frontend.records import Record
-from capq.frontend.retries import Failure
+from capq.admission import catalog
+from capq.admission.admission import Admission
+from capq.admission.bodies import BodyBudget, RequestBody
+from capq.admission.ticket import Ticket
+from capq.apis import errors, grpc
+from capq.apis.dialect import Dialect
+from capq.apis.endpoints import endpoint_of
+from capq.apis.errors import HttpError
+from capq.apis.http import Head, Request
+from capq.config.pools import Timeouts as PoolTimeouts
+from capq.frontend import retry
+from capq.frontend.downstream.held import HoldableDownstream
+from capq.frontend.downstream.interface import Downstream
+from capq.frontend.drain import Drain
+from capq.frontend.leg import Leg, Outgoing, Result, Timeouts
+from capq.frontend.own_routes import OwnRoutes
+from capq.frontend.retry import Decision, Failure, RetryBudget, Situation
+from capq.frontend.telemetry.records import Telemetry
 from capq.frontend.timer import Timer
-from capq.frontend.uploads import Upload
-from capq.protocol.messages import PRIORITIES, Acquire, Outcome, PoolRoute, Refusal, RefusalReason, TenantInfo
+from capq.frontend.upstream.replicas import ReplicaClients
+from capq.protocol.keys import key_of
+from capq.protocol.messages import NO_USAGE, Outcome, Pin
+from capq.session.leases import Lease
 
-if TYPE_CHECKING:
-    from capq.frontend.worker import Worker
+CLIENT_LEFT = 499  # Only the records show this status.
+ROUTES_TIMEOUT_S = PoolTimeouts().queue
+CATALOG_TIMEOUT_S = 3.0  # Whoever lists models is usually a person, and will not wait long.
 
-CLIENT_LEFT = 499  # for metrics only
-MODELS_TIMEOUT_S = 3.0  # for the broker's first answer; whoever lists models is usually a person
-_ROUTES_TIMEOUT_S = Timeouts().queue
-_UNROUTED = PoolRoute()
-_ANYONE = TenantInfo(max_priority=PRIORITIES["high"])  # where no key is needed
+
+class State(IntEnum):
+    READING = auto()
+    ROUTING = auto()
+    WAITING = auto()
+    SENDING = auto()
+    RELAYING = auto()
+    DONE = auto()
+
+
+_NEXT_STATES = {
+    State.READING: (State.ROUTING, State.DONE),
+    State.ROUTING: (State.WAITING, State.DONE),
+    State.WAITING: (State.SENDING, State.DONE),
+    State.SENDING: (State.RELAYING, State.WAITING, State.DONE),
+    State.RELAYING: (State.DONE,),
+}
+
+
+@dataclass
+class Services:
+    """What the exchanges of one worker share."""
+
+    admission: Admission
+    bodies: BodyBudget
+    replicas: ReplicaClients
+    retry_budget: RetryBudget
+    own_routes: OwnRoutes
+    drain: Drain
+    telemetry: Telemetry
+    root_path: bytes
+    exchanges: set[Exchange]  # Those that are open.
+
+
+ErrorShaper = Callable[[HttpError], tuple[HttpError, Dialect]]
+"""Changes each of capq's own errors, and chooses its dialect."""
 
 
 class Exchange:
-    _acquire: Acquire  # once it is routed
+    """It is the `RequestHandler` of its client connection, and the listener of its ticket and of its legs."""
 
-    def __init__(self, worker: Worker, client: Downstream, request: Request) -> None:
-        self.worker = worker
-        self.client = client
-        self.request = request
-        self.endpoint = endpoint = endpoint_of(request.target, request.fields, worker.root_path)
-        self.id = worker.request_id(request)
-        self.upload = Upload(worker.bodies, request.length, request.is_websocket or endpoint.is_grpc)
-        self.timer = Timer()
-        self.pool = _UNROUTED
-        self.started_at = monotonic()
-        self.queued_s = 0.0
-        self.is_well_formed = self.is_client_slow = False
-        self._is_read = self._is_finished = self._has_died = False
-        self.deadline_s = math.inf  # the longest that the client will wait for a replica to get it
-        self.record: Record | None = None
-        self._tenant = _ANYONE
-        self._asking: asyncio.Task[None] | None = None
-        self._claim: Claim | None = None
-        self._attempt: Attempt | None = None
-        self._tried: tuple[str, ...] = ()
-        self._last_error: HttpError | None = None
+    def __init__(
+        self, services: Services, client: Downstream, request: Request, shape_error: ErrorShaper | None = None
+    ) -> None:
+        self.state = State.READING
+        self._services = services
+        self._request = request
+        self._endpoint = endpoint = endpoint_of(request.target, request.fields, services.root_path)
+        self._client = HoldableDownstream(client) if endpoint.dialect.stores_answers else client
+        self._shape_error = shape_error
+        self._record = services.telemetry.record(request, endpoint)
+        is_duplex = request.is_websocket or endpoint.dialect is grpc.GRPC
+        self._body = RequestBody(services.bodies, request.length, is_duplex=is_duplex)
+        self._ticket = Ticket(
+            services.admission, request, endpoint, self._body, self._record.request_id.decode()
+        )
+        self._timer = (
+            Timer()
+        )  # For READING and ROUTING. The queue's timer is the broker's, and a leg has its own.
+        self._deadline_s = math.inf  # The longest that the client will wait for a replica to get the request.
+        self._leg: Leg | None = None
+        self._runs = 0
+        self._is_client_slow = False
 
-    # Read.
+    def _enter(self, state: State) -> None:
+        assert state in _NEXT_STATES[self.state], (self.state, state)
+        self.state = state
+
+    # The client connection calls these.
 
     def start(self, data: bytes, end: bool) -> None:
-        """With as much of the body as came with the head."""
-        request, worker = self.request, self.worker
+        services, request = self._services, self._request
+        if not self._endpoint.kind and (answer := services.own_routes.answer(request, self._endpoint.path)):
+            self._enter(State.DONE)  # Probes and scrapes leave no record.
+            return self._client.send(*answer, True)
+        self._record.begin()
         try:
-            if not self.endpoint.route and (answer := worker.own_routes.answer(request, self.endpoint)):
-                self._is_finished = True
-                return self.client.send(*answer, True)
-            if worker.access_log or worker.tracing:
-                self.record = Record(self)
-            worker.admit(self)
-            if (deadline := request.fields.get(b"x-capq-deadline-ms")) is not None:
-                self.deadline_s = routing.deadline_s(deadline)
-            if end:
-                self.upload.add(data, True)
-            else:
-                self._await_body()
+            if services.drain.refuses:
+                raise HttpError(503, "draining", "this frontend is being drained")
+            services.exchanges.add(self)
+            if (deadline_ms := request.fields.get(b"x-capq-deadline-ms")) is not None:
+                self._deadline_s = _deadline_s(deadline_ms)
+            if not end:
+                self._ticket.authenticate()  # A stranger's body must take no memory.
         except HttpError as error:
             return self.fail(error)
-        return self.route() if end else self.client_data(data, False)
-
-    def _await_body(self) -> None:
-        if self.worker.routes.tenants:
-            self._authenticate()  # before a stranger's body takes any memory
-        self.upload.check_length(self.request.length or 0)
-        if self.request.fields.get(b"expect", b"").lower() == b"100-continue":
-            self.client.invite_body()
+        self.client_data(data, end)
+        if not (end or self.state is State.DONE) and request.expects_continue:
+            self._client.invite_body()
+        return None
 
     def client_data(self, data: bytes, end: bool) -> None:
-        if self._is_finished:
-            return
-        upload = self.upload
+        if self.state is State.DONE:
+            return None
         try:
-            upload.add(data, end)
+            self._body.add(data, end)
         except HttpError as error:
-            self.fail(error)
-            return
-        if self._attempt and self._attempt.is_sending:
-            self._attempt.forward_upload()
-        elif not (end or upload.has_enough_to_route(self.request, self.endpoint)):
-            self.timer.set("body", self.worker.settings.timeouts.body)
-        else:
-            if not end and upload.held_bytes:
-                self.client.pause_upload()
-            if not self._is_read:
-                self._is_read = True
-                self.route()
+            return self.fail(error)
+        if self._leg and self._leg.forward_body():
+            return None
+        if self.state is State.READING and not self._body.has_enough_to_route(self._request, self._endpoint):
+            return self._timer.set("body", self._services.admission.settings.timeouts.body)
+        if not end and self._body.held_bytes:
+            self._client.pause_upload()
+        if self.state is State.READING:
+            self._enter(State.ROUTING)
+            self._timer.set(
+                "routes", CATALOG_TIMEOUT_S if catalog.lists_models(self._endpoint) else ROUTES_TIMEOUT_S
+            )
+            self._ticket.submit(self)
+        return None
 
     def client_gone(self) -> None:
-        attempt = self._attempt
-        if attempt and attempt.status and attempt.watcher.is_finished():  # SDKs hang up on the last event
-            self.finish(attempt.status, attempt.watcher.outcome())
+        leg = self._leg
+        if leg and (result := leg.result_so_far()):  # SDKs hang up on the last event.
+            self.leg_ended(result)
         else:
-            self.finish(101 if attempt and attempt.status == 101 else CLIENT_LEFT)
+            self._finish(101 if leg and leg.status == 101 else CLIENT_LEFT)
 
     def client_slow(self, slow: bool) -> None:
-        self.is_client_slow, self.timer.started_at = slow, monotonic()
-        if self._attempt:
-            self._attempt.pause_answer(slow)
-
-    # Route and acquire.
-
-    def route(self) -> None:
-        """Called again whenever the routes change, for as long as they cannot tell."""
-        routes, endpoint = self.worker.routes, self.endpoint
-        try:
-            if not routes.is_populated:
-                return self._wait_for_routes()
-            if routes.tenants:
-                self._authenticate()
-            if endpoint.lists_models and self._lists_models():
-                return None
-            if self.upload.held_bytes < LARGE_BYTES:
-                self._routed(
-                    routing.route(routes, self.request, endpoint, self.upload.peek(), self._tenant), 1
-                )
-            else:
-                self._asking = self.worker.finish_before_exit(self._route_large_body())
-        except HttpError as error:
-            self.fail(error)
-        return None
-
-    def _lists_models(self) -> bool:
-        """Says whether we could. If not, a replica is asked."""
-        if answer := self.worker.own_routes.models(self.request, self.endpoint, self._tenant):
-            self.finish(200)
-            self.client.send(*answer, True)
-        return answer is not None
-
-    async def _route_large_body(self) -> None:
-        if self.timer.name != "routes":
-            self.timer.seconds = math.inf
-        routes, chunks = self.worker.routes, self.upload.chunks.copy()
-        version = routes.version
-        try:
-            routed = await self.worker.large_bodies.route(self.request, self.endpoint, chunks, self._tenant)
-            if routed and routed.pool.name in routes.pools:
-                routed.pool = routes.pools[routed.pool.name]
-            elif routes.version != version:
-                return self.route()
-            self._routed(routed, len(chunks))
-        except HttpError as error:
-            self.fail(error)
-        return None
-
-    def _routed(self, routed: routing.Routed | None, chunks_read: int) -> None:
-        """Raises HttpError."""
-        if routed is None:
-            return self._wait_for_routes()
-        worker, pool, acquire = self.worker, routed.pool, routed.acquire
-        if not self.endpoint.is_plain_route and (self._tenant.name or worker.origins.adds_keys(pool)):
-            routing.check_allowed(pool, self.endpoint)
-        if routed.new_body:
-            self.upload.rewrite(chunks_read, routed.new_body)
-        self.pool, self._acquire, self.is_well_formed = pool, acquire, routed.is_well_formed
-        acquire.request_id = self.id.decode()
-        self.timer.seconds = math.inf  # the queue's timer is the broker's
-        if worker.retries.debts:
-            worker.retries.earn(pool)
-        if routed.is_for_fallback:
-            return self._fall_back()
-        if pool.outside_router and not acquire.replica and worker.routes.up(pool, acquire.model):
-            self._asking = worker.finish_before_exit(self._ask_outside_router())
-            return None
-        return self._ask(acquire)
-
-    def _authenticate(self) -> None:
-        if self._tenant is _ANYONE:
-            self._tenant = keys.authenticate(self.worker.routes, self.worker.settings, self.request)
-
-    def _wait_for_routes(self) -> None:
-        if self.timer.name != "routes":
-            self.timer.set("routes", MODELS_TIMEOUT_S if self.endpoint.lists_models else _ROUTES_TIMEOUT_S)
-        self.worker.unrouted[self] = None
-
-    async def _ask_outside_router(self) -> None:
-        try:
-            body = (
-                self.upload.peek() if self.upload.is_complete and self.pool.outside_router_gets_body else b""
-            )
-            self._acquire.replica = await self.worker.outside_router.choose(self.pool, self.request, body)
-        except HttpError as error:
-            self.fail(error)
-        else:
-            self._ask(self._acquire)
-
-    def _ask(self, acquire: Acquire) -> None:
-        self._claim = self.worker.driver.acquire(acquire, self._claim_changed, monotonic())
-
-    def _fall_back(self) -> None:
-        """A claim that the session never hears of, so that releasing it frees nothing."""
-        now = monotonic()
-        self._claim = Claim(Acquire(), self._claim_changed, now, replica=self.pool.fallback, granted_at=now)
-        self._claim_changed(self._claim)
-
-    def _claim_changed(self, claim: Claim) -> None:
-        if claim.refusal:
-            self._refused(claim.refusal)
-        elif claim.aborted:
-            self.fail(HttpError(503, "broker_lost", "the broker is away, and on_broker_loss is abort"))
-        elif self.deadline_s < math.inf and self.fail_if_late(monotonic()):
-            return
-        elif origin := self.worker.origins.get(claim.replica, self.pool):
-            self.queued_s += claim.granted_at - claim.asked_at
-            if self.record:
-                self.record.granted(claim)
-            is_tunnel = self.request.is_websocket or origin.speaks_http2
-            self._attempt = Attempt(self, claim, origin, self.timer, is_tunnel)
-            self._attempt.start()
-        else:
-            self.retry_or_fail(Failure.UNREACHABLE, errors.replica_failed(claim.replica, "it was removed"))
-
-    def _refused(self, refusal: Refusal) -> None:
-        if refusal.reason is not RefusalReason.NO_REPLICA:
-            self.fail(errors.refused(refusal))
-        elif self.pool.fallback and not (self._acquire.replica or self._acquire.pin):
-            self._fall_back()
-        elif self._acquire.tokenless and self.pool.when_down == "wait" and not self._tried:
-            self._acquire = replace(self._acquire, tokenless=False)  # waiting is done in the queue
-            self._ask(self._acquire)
-        else:
-            self.fail(self._last_error or errors.refused(refusal))
-
-    def first_token(self, claim: Claim, now: float) -> None:
-        self.worker.driver.first_token(claim, now)
-        self.worker.metrics.samples[self.pool.name].first_tokens_s.append(now - self.started_at)
-        if self.record:
-            self.record.first_token(now)
-
-    # Try again, or fail.
-
-    def retry(self, failure: Failure, error: HttpError) -> bool:
-        """Moves the request to another replica if that is safe, and says whether it did."""
-        assert self._claim
-        tried = (*self._tried, self._claim.replica)
-        # Only inference is safe to repeat, and only once: the request itself may be what kills replicas.
-        is_inference = routing.is_exactly_its_route(self.pool, self.endpoint)
-        is_unsafe = failure is Failure.DIED and (self._has_died or not is_inference)
-        if is_unsafe or not self.upload.is_whole:
-            return False
-        if not self.worker.retries.allow(self.pool, self._acquire, tried, failure):
-            return False
-        self._tried, self._last_error = tried, error
-        self._has_died |= failure is Failure.DIED
-        self._end_attempt(failure.outcome, monotonic())
-        self.timer.seconds = math.inf
-        self.worker.metrics.retry(self.pool.name)
-        self._ask(replace(self._acquire, exclude=tried, waited_s=self.queued_s, is_retry=True))
-        return True
-
-    def retry_or_fail(self, failure: Failure, error: HttpError) -> None:
-        if not self.retry(failure, error):
-            self.fail(error, failure.outcome)
-
-    def check_timers(self, now: float) -> None:
-        if self._attempt:
-            self._attempt.check_timers(now)
-        elif not self.fail_if_late(now) and self.timer.has_run_out(now):
-            self.fail(errors.timed_out(self.timer.name, self.timer.seconds))
-
-    def fail_if_late(self, now: float) -> bool:
-        if is_late := now - self.started_at >= self.deadline_s:
-            self.fail(errors.timed_out("deadline", self.deadline_s))
-        return is_late
+        self._is_client_slow = slow
+        if self._leg:
+            self._leg.client_slow(slow)
 
     def fail(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
-        if self._is_finished:
+        """Ends the request with one of capq's own errors, in whatever way the client can still be told."""
+        if self.state is State.DONE:
             return
-        attempt = self._attempt
-        self.worker.metrics.error(self.pool.name, error.code)
-        if self.record:
-            self.record.summary.error = error.code
-        self.finish(error.status, outcome)
-        if attempt and attempt.status and self.endpoint.is_grpc:
-            self.client.send(None, b"", True, error.trailers())
-        elif attempt and attempt.status:
-            self.client.send(None, attempt.watcher.error_frame(error), False)
-            self.client.abort()
+        error, dialect = self._shape_error(error) if self._shape_error else (error, self._endpoint.dialect)
+        relaying = self._leg if self.state is State.RELAYING else None
+        self._finish(error.status, outcome, error.code)
+        if not relaying:
+            self._client.send(*dialect.error_answer(error, self._record.request_id), True)
+        elif dialect is grpc.GRPC:
+            self._client.send(None, b"", True, grpc.error_trailers(error))
         else:
-            self.client.send(*error.answer(self.endpoint.api, self.id), True)
+            self._client.send(None, relaying.error_frame(error, dialect), False)
+            self._client.abort()
 
-    # Finish.
+    # The worker's sweep calls this.
 
-    def finish(self, status: int, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
-        if self._is_finished:
+    def check_timers(self, now: float) -> None:
+        admission, lease = self._services.admission, self._ticket.lease
+        if self._leg and lease:
+            if self._leg.has_heard:
+                admission.driver.session.active_replicas.add(lease.replica)
+            self._leg.check_timers(now)
+        elif now - self._record.started_at >= self._deadline_s:
+            self.fail(errors.timed_out("deadline", self._deadline_s))
+        elif self._ticket.awaits_routes and admission.driver.is_turned_away:
+            self.fail(HttpError(503, "no_broker", "the broker refuses this frontend, whose log says why"))
+        elif (self.state is State.READING or self._ticket.awaits_routes) and self._timer.has_run_out(now):
+            self.fail(errors.timed_out(self._timer.name, self._timer.seconds))
+
+    # The ticket calls these.
+
+    def routed(self) -> None:
+        self._enter(State.WAITING)
+        self._services.retry_budget.earn(self._ticket.pool)
+
+    def answered(self, head: Head, body: bytes) -> None:
+        self._finish(head.status)
+        self._client.send(head, body, True)
+
+    def granted(self, lease: Lease) -> None:
+        self._enter(State.SENDING)
+        self._record.granted(lease)
+        self._start_leg(may_reuse=True)
+
+    def _start_leg(self, *, may_reuse: bool) -> None:
+        services, ticket, record, lease = self._services, self._ticket, self._record, self._ticket.lease
+        assert lease
+        if not (replica := services.replicas.get(lease.replica, ticket.pool)):
+            error = errors.replica_failed(lease.replica, "it was removed")
+            return self.leg_ended(Result(error.status, Outcome.UNREACHABLE, error, Failure.UNREACHABLE))
+        outgoing = Outgoing(
+            self._request,
+            replica.headers_for(self._request, record.request_id, lease.rank) + record.headers_for_replica(),
+            self._body,
+            self._endpoint.dialect,
+            is_inference=self._endpoint.is_route_under(ticket.pool.route_prefix),
+            is_malformed=self._endpoint.generates and not ticket.summary.is_well_formed,
+        )
+        body_s, send_by = services.admission.settings.timeouts.body, record.started_at + self._deadline_s
+        timeouts = Timeouts(ticket.pool, body_s, lease.granted_at, send_by, self._deadline_s)
+        self._leg = Leg(replica, outgoing, timeouts, self._client, self)
+        return self._leg.start(may_reuse=may_reuse, is_client_slow=self._is_client_slow)
+
+    # The leg calls these.
+
+    def leg_opening(self, head: Head, failure: Failure | None) -> bool:
+        lease = self._ticket.lease
+        assert lease
+        if failure:
+            cause = "it is overloaded" if failure is Failure.REFUSED else "it aborted the request"
+            if self._try_again(failure, errors.replica_failed(lease.replica, cause)):
+                return False
+        self._enter(State.RELAYING)
+        self._body.drop()
+        head.headers += (
+            (b"x-capq-replica", lease.replica.encode()),
+            (b"x-capq-queue-ms", b"%d" % (self._ticket.queued_s * 1000)),
+            (b"x-request-id", self._record.request_id),
+        )
+        return True
+
+    def leg_first_token(self) -> None:
+        assert self._ticket.lease
+        now = monotonic()
+        self._services.admission.driver.first_token(self._ticket.lease, now)
+        self._record.first_token(self._ticket.pool.name, now)
+
+    def leg_stores(self, answer_id: str) -> None:
+        """Holds the answer until the broker knows where it is stored, as any frontend may be asked next."""
+        assert self._ticket.lease and isinstance(self._client, HoldableDownstream)
+        self._client.hold()
+        pin = Pin(key_of(answer_id), self._ticket.lease.replica)
+        self._services.admission.driver.pin(pin, self._client.let_go)
+
+    def leg_ended(self, result: Result) -> None:
+        if not result.error:
+            self._finish(result.status, result.outcome, result.error_code)
+        elif not (result.failure and self._try_again(result.failure, result.error)):
+            self.fail(result.error, result.outcome)
+
+    def _try_again(self, failure: Failure, error: HttpError) -> bool:
+        """Follows the leg with another if `retry.decide` allows that, and says whether it did."""
+        ticket, budget, pool = self._ticket, self._services.retry_budget, self._ticket.pool
+        assert ticket.lease
+        self._runs += failure.may_have_run
+        situation = Situation(
+            runs=self._runs,
+            replicas_tried=len(ticket.tried) + 1,
+            is_committed=self.state is State.RELAYING,
+            is_inference=self._endpoint.is_route_under(pool.route_prefix),
+            has_whole_body=self._body.is_whole,
+            names_replica=bool(ticket.acquire.replica),
+            is_pinned=bool(ticket.acquire.pin),
+            has_other_replica=ticket.has_other_replica,
+            is_on_fallback=ticket.lease.replica == pool.fallback,
+            has_budget=budget.has_room(pool),
+        )
+        decision = retry.decide(failure, situation, pool)
+        if decision is Decision.RESEND:
+            self._start_leg(may_reuse=False)
+        elif decision is Decision.MOVE:
+            if retry.costs_budget(failure, self._runs):
+                budget.spend(pool)
+            self._enter(State.WAITING)
+            self._release(failure.outcome)
+            self._record.retried(pool.name)
+            ticket.move(error)
+        return decision is not Decision.GIVE_UP
+
+    def _finish(self, status: int, outcome: Outcome = Outcome.UNSPECIFIED, error_code: str = "") -> None:
+        if self.state is State.DONE:
             return
-        self._is_finished = True
-        worker, now = self.worker, monotonic()
-        if self._asking:
-            self._asking.cancel()
-        samples = worker.metrics.samples[self.pool.name]
-        samples.statuses.append(status)
-        samples.durations_s.append(now - self.started_at)
-        if claim := self._claim:
-            if not claim.replica:
-                self.queued_s = claim.waited_s(now)
-            samples.queue_waits_s.append(self.queued_s)
-            self._end_attempt(outcome, now)
-        self.upload.drop()
-        worker.retire(self)
-        if self.record:
-            self.record.finished(status, self.pool.name, self._tenant.name, self.queued_s, now)
+        self._enter(State.DONE)
+        ticket, had_lease = self._ticket, self._ticket.lease is not None
+        ticket.close()
+        if had_lease:
+            self._release(outcome)
+        self._body.drop()
+        self._services.exchanges.discard(self)
+        queued_s = ticket.queued_s if had_lease else None
+        self._record.finished(status, error_code, ticket.pool.name, ticket.tenant.name, queued_s)
 
-    def _end_attempt(self, outcome: Outcome, now: float) -> None:
-        claim, attempt = self._claim, self._attempt
-        assert claim
-        self._claim = self._attempt = None
-        usage = attempt.watcher.usage() if attempt and attempt.status else NO_USAGE
-        if attempt and attempt.stop():
-            self.worker.driver.release_soon(claim, outcome, usage)  # after the socket has really closed
-        else:
-            self.worker.driver.release(claim, outcome, usage)
-        if self.record:
-            self.record.released(claim, outcome, usage, now)
+    def _release(self, outcome: Outcome) -> None:
+        """Stops the leg, if there is one, and gives up the lease."""
+        lease, leg, self._leg = self._ticket.lease, self._leg, None
+        assert lease
+        usage = leg.usage() if leg else NO_USAGE
+        self._ticket.release(outcome, usage, after_close=bool(leg and leg.stop()))
+        self._record.released(lease, outcome, usage)
+
+
+def _deadline_s(milliseconds: bytes) -> float:
+    if not (milliseconds.isdigit() and len(milliseconds) < 16):
+        raise errors.malformed("x-capq-deadline-ms must be a whole number of milliseconds from now")
+    return int(milliseconds) / 1000

@@ -1,7 +1,8 @@
-"""h2's state machine, set up for a proxy."""
+"""h2's state machine, set up for a proxy. It overrides a private method, so pyproject.toml bounds h2."""
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 from h2.config import H2Configuration
@@ -10,13 +11,13 @@ from h2.settings import SettingCodes, Settings
 from hpack import Encoder
 from hyperframe.frame import GoAwayFrame
 
-MOST_ANSWER_HEAD_BYTES = 256 << 10
+MAX_ANSWER_HEAD_BYTES = 256 << 10
 _NO_LIMIT = (1 << 31) - 1
 _NOT_INDEXED = frozenset([b"x-request-id", b"content-length", b"date", b"traceparent", b"authorization"])
 
 
 class _QuickEncoder(Encoder):
-    """hpack is plain Python, so Huffman codes are slow, as is searching a table full of one-off values."""
+    """Skips Huffman codes, and keeps one-off values out of the table. Both are slow in plain Python."""
 
     def encode(self, headers: Any, huffman: bool = False) -> bytes:
         return super().encode([(name, value, name in _NOT_INDEXED) for name, value in headers], huffman)
@@ -30,7 +31,7 @@ class Machine(H2Connection):
         stream_window: int,
         connection_window: int,
         streams: int = _NO_LIMIT,
-        head_size: int = MOST_ANSWER_HEAD_BYTES,
+        head_size: int = MAX_ANSWER_HEAD_BYTES,
     ) -> None:
         config = H2Configuration(
             client_side=client_side,
@@ -57,7 +58,7 @@ class Machine(H2Connection):
         self.decoder.max_header_list_size = 4 * head_size
 
     def send_within_window(self, stream_id: int, unsent: bytearray, *, end: bool) -> None:
-        """Takes what it sends off the front of `unsent`. With `end`, the last of it ends the stream."""
+        """Sends what the window allows, and takes that off `unsent`. With `end`, the last of it ends the stream."""
         if end and not unsent:
             self.end_stream(stream_id)
         while unsent:
@@ -68,7 +69,7 @@ class Machine(H2Connection):
             del unsent[:size]
 
     def graceful_goaway(self) -> bytes:
-        """h2 refuses to send anything after a GOAWAY in either direction, so a graceful one bypasses it."""
+        """Gives a GOAWAY that h2 does not know of, since it would refuse to send anything after one."""
         return self.data_to_send() + GoAwayFrame(0, last_stream_id=self.highest_inbound_stream_id).serialize()
 
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
@@ -76,3 +77,10 @@ class Machine(H2Connection):
             return super()._receive_goaway_frame(frame)
         self.is_going_away = True
         return [], []
+
+
+def warn_unless_attached() -> None:
+    if not hasattr(H2Connection, "_receive_goaway_frame"):
+        logging.getLogger(__name__).warning(
+            "With this version of h2, a peer's graceful GOAWAY cuts its streams"
+        )

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 import anyio
 import msgspec
 
-from capq.client.routes import RouteTable
-from capq.frontend.errors import HttpError
-from capq.frontend.http import FOR_US, Headers, Request, is_valid_header, without
-from capq.protocol.addresses import join
+from capq.admission.routing import OUTSIDE_ROUTER_PREFIX
+from capq.apis.errors import HttpError
+from capq.apis.http import NOT_FORWARDED, Request, is_valid_header, without
+from capq.net.addresses import join
 from capq.protocol.messages import PoolRoute
+from capq.session.routes import RouteTable
 
 if TYPE_CHECKING:
     import aiohttp
 
-MOST_ANSWER_BYTES = 1 << 20
-OWN_PREFIX = b"x-serve-router-"  # replicas trust these headers, so no client may set one
+MAX_ANSWER_BYTES = 1 << 20
 
 
 class _Choice(msgspec.Struct):
@@ -33,15 +33,14 @@ class OutsideRouter:
         self._http: aiohttp.ClientSession | None = None
 
     async def choose(self, pool: PoolRoute, request: Request, body: bytes) -> str:
-        """The URL of the chosen replica. Sets the headers that the router asks for. Raises HttpError."""
-        kept = [header for header in request.headers if not header[0].startswith(OWN_PREFIX)]
-        choice = await self._ask(pool, _question(request, kept, has_body=bool(body)), body)
+        """Returns the chosen replica's URL, and sets the headers that the router asks for. Raises HttpError."""
+        choice = await self._ask(pool, _question(request, has_body=bool(body)), body)
         added = {
             name.lower().encode(): value.encode() for name, value in (choice.request_headers or {}).items()
         }
-        if not all(is_valid_header(*header) and header[0] not in FOR_US for header in added.items()):
+        if not all(is_valid_header(*header) and header[0] not in NOT_FORWARDED for header in added.items()):
             raise _failed("asked for a header that is not valid")
-        request.headers = without(kept, added) + list(added.items())
+        request.headers = without(request.headers, added) + list(added.items())
         request.fields = request.fields | added
         pool = self._routes.pools.get(pool.name, PoolRoute())
         for name in filter(None, (choice.replica_id, join(choice.host, choice.port))):
@@ -74,9 +73,9 @@ class OutsideRouter:
             raise _failed("gave an answer without a valid host, port and replica_id") from None
 
 
-def _question(request: Request, headers: Headers, *, has_body: bool) -> list[tuple[str, str]]:
+def _question(request: Request, *, has_body: bool) -> list[tuple[str, str]]:
     dropped = {b"accept-encoding"} if has_body else {b"accept-encoding", b"content-encoding"}
-    headers = [*headers, (OWN_PREFIX + b"request-path", request.target.partition(b"?")[0])]
+    headers = [*request.headers, (OUTSIDE_ROUTER_PREFIX + b"request-path", request.target.partition(b"?")[0])]
     return [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
 
 
@@ -84,7 +83,7 @@ async def _read(answer: aiohttp.ClientResponse) -> bytearray:
     body = bytearray()
     async for data in answer.content.iter_any():
         body += data
-        if len(body) > MOST_ANSWER_BYTES:
+        if len(body) > MAX_ANSWER_BYTES:
             raise _failed("gave an answer that is too large")
     return body
 

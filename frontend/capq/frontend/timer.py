@@ -1,17 +1,14 @@
-"""An exchange runs one named timer at a time. The worker's sweep checks it, so it is cheap to set."""
+"""A named deadline. The worker's sweep checks it, so it is cheap to set."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from time import monotonic
 
-from msgspec import Struct
 
-from capq.protocol.structs import often_assigned
-
-
-@often_assigned
-class Timer(Struct, gc=False):
+@dataclass(slots=True)
+class Timer:
     name: str = ""
     seconds: float = math.inf
     started_at: float = 0.0

@@ -1,8 +1,7 @@
-"""Gathers the small writes of one turn of the loop, and makes them together at its end.
+"""Gathers small writes, and makes them together.
 
-Back to back, only the first has to wake the process at the other end. Under load that saved a third of the
-time spent in the kernel. Streamed events rarely share a turn, so a crowded worker gathers those for a
-moment instead, which saved a tenth of their cost. An answer's head and first event never wait.
+Of writes that come back to back, only the first has to wake the process at the other end, which saves about
+a third of the time in the kernel. An answer's head and its first event never wait.
 """
 
 from __future__ import annotations
@@ -14,42 +13,48 @@ import termios
 from collections.abc import Sized
 from contextlib import suppress
 
-LARGEST_BYTES = 16 << 10  # more goes out at once, so that backpressure is not late
-BUSY_REQUESTS = 8  # with fewer open, another turn would cost more than it saves
+MAX_PENDING_BYTES = 16 << 10  # More goes out at once, so that backpressure is not late.
+BUSY_REQUESTS = 8  # With fewer open, waiting would cost more than it saves.
 CROWDED_REQUESTS, CROWDED_WAIT_S = 128, 0.002
 
 
-class Writes:
+class WriteCoalescer:
     def __init__(self, open_requests: Sized) -> None:
         self.pending: dict[asyncio.Transport, bytes] = {}
         self._open_requests = open_requests
         self._loop = asyncio.get_running_loop()
         self._flushes_soon = False
 
-    def soon(self, transport: asyncio.Transport, data: bytes) -> None:
+    def write_now(self, transport: asyncio.Transport, data: bytes) -> None:
+        if transport in self.pending:
+            data = self.pending.pop(transport) + data
+        if data and not transport.is_closing():  # uvloop raises after the other side has gone.
+            transport.write(data)
+
+    def write(self, transport: asyncio.Transport, data: bytes) -> None:
+        """Writes by the end of this iteration of the event loop."""
         pending = self.pending
-        if len(data) > LARGEST_BYTES or len(self._open_requests) < BUSY_REQUESTS or transport in pending:
-            self.now(transport, data)
+        if len(data) > MAX_PENDING_BYTES or len(self._open_requests) < BUSY_REQUESTS or transport in pending:
+            self.write_now(transport, data)
             return
         if not self._flushes_soon:
             self._flushes_soon = True
             self._loop.call_soon(self._flush)
         pending[transport] = data
 
-    def shortly(self, transport: asyncio.Transport, data: bytes) -> None:
+    def write_event(self, transport: asyncio.Transport, data: bytes) -> None:
+        """Writes within `CROWDED_WAIT_S`, since streamed events rarely share an iteration of the loop."""
         pending = self.pending
-        if len(self._open_requests) < CROWDED_REQUESTS or len(data) > LARGEST_BYTES or transport in pending:
-            self.now(transport, data)
+        if (
+            len(self._open_requests) < CROWDED_REQUESTS
+            or len(data) > MAX_PENDING_BYTES
+            or transport in pending
+        ):
+            self.write_now(transport, data)
             return
         if not pending:
             self._loop.call_later(CROWDED_WAIT_S, self._flush)
         pending[transport] = data
-
-    def now(self, transport: asyncio.Transport, data: bytes) -> None:
-        if transport in self.pending:
-            data = self.pending.pop(transport) + data
-        if data and not transport.is_closing():  # uvloop raises after the other side has gone
-            transport.write(data)
 
     def _flush(self) -> None:
         pending, self._flushes_soon = self.pending, False

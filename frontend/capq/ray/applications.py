@@ -12,7 +12,7 @@ from ray.serve._private.common import DeploymentID, RequestProtocol
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.schema import Target, TargetGroup
 
-from capq.protocol.addresses import http_url, join
+from capq.net.addresses import http_url, join
 
 Pools = dict[str, dict[str, Any]]  # by name, as in the configuration file
 

@@ -1,5 +1,7 @@
 """Ties a token to the one call that uses it.
 
+This uses private parts of Ray, so pyproject.toml has an upper bound on it. If one moves, the import fails.
+
 Ray's `on_request_completed` names a call by its replica and request id. Calls that fan out from one request
 share that id, as do a rejected attempt and its retry, so a release by it could free another call's token.
 It is also never called for a reservation that goes unused.
@@ -14,17 +16,17 @@ from ray.serve._private.common import ReplicaQueueLengthInfo, RequestMetadata
 from ray.serve._private.replica_result import ReplicaResult
 from ray.serve.request_router import PendingRequest, RunningReplica
 
-from capq.client.claims import Claim
 from capq.protocol.messages import Outcome
-from capq.ray.link import Link
+from capq.ray.link import BrokerSession
+from capq.session.leases import Lease
 
 
 class GrantedReplica:
     """Stands in for a `RunningReplica` during one attempt, and releases the token however that ends."""
 
-    def __init__(self, replica: RunningReplica, claim: Claim, link: Link) -> None:
+    def __init__(self, replica: RunningReplica, lease: Lease, link: BrokerSession) -> None:
         self._replica = replica
-        self._claim = claim
+        self._lease = lease
         self._link = link
         self._loop = asyncio.get_running_loop()
 
@@ -83,4 +85,4 @@ class GrantedReplica:
         self._loop.call_soon_threadsafe(self._release, outcome)
 
     def _release(self, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
-        self._link.release(self._claim, outcome)
+        self._link.release(self._lease, outcome)

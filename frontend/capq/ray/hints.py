@@ -10,10 +10,11 @@ from typing import Any
 from pydantic import BaseModel
 from ray.serve.request_router import PendingRequest, RunningReplica
 
-from capq.client import prompts
-from capq.client.body import body_of, model_name
+from capq.apis import prompts
+from capq.apis.body import body_of, model_name
+from capq.protocol.acquires import NO_PROMPT, build_acquire
 from capq.protocol.keys import key_of
-from capq.protocol.messages import LONGEST_NAME, Acquire, Preference
+from capq.protocol.messages import Acquire, PoolRoute, Preference, TenantInfo
 
 PROMPT_FIELDS: dict[str, type | tuple[type, ...]] = {"messages": list, "prompt": (str, list), "input": str}
 
@@ -23,19 +24,15 @@ def url_of(replica: RunningReplica) -> str:
 
 
 def describe(request: PendingRequest, pool: str) -> Acquire:
-    metadata = request.metadata
-    acquire = Acquire(
-        pool=pool,
-        request_id=metadata.request_id[:LONGEST_NAME].encode(errors="replace").decode(),
-        conversation=key_of(metadata.session_id),
-    )
+    metadata, model, prompt = request.metadata, "", NO_PROMPT
     if body := _body(request):
-        acquire.model = model_name(metadata.multiplexed_model_id or body.get("model"))
-        with suppress(TypeError, ValueError, RecursionError):  # arguments need not be JSON
-            prompts.describe(body_of(body), acquire)
-        # A router never sees the answer, so it can report no first token and no response id.
-        acquire.streaming, acquire.pin = False, 0
-    return acquire
+        model = model_name(metadata.multiplexed_model_id or body.get("model"))
+        with suppress(TypeError, ValueError, RecursionError):  # Arguments need not be JSON.
+            prompt = prompts.describe(body_of(body), model)
+            # A router never sees the answer, so it can report no first token and no response id.
+            prompt.streaming, prompt.pin = False, 0
+    conversation = key_of(metadata.session_id)
+    return build_acquire(PoolRoute(pool), TenantInfo(), model, metadata.request_id, prompt, conversation)
 
 
 def _body(request: PendingRequest) -> dict[str, Any] | None:

@@ -13,20 +13,20 @@ from time import monotonic
 
 import anyio
 
-from capq.client.claims import Claim
-from capq.client.driver import TICK_S, BrokerUnavailable, Receive, Send, SessionDriver
-from capq.client.grpc_transport import GrpcTransport
-from capq.protocol.channels import Endpoint
+from capq.net.channels import BrokerAddress
+from capq.net.tls import TlsFiles
 from capq.protocol.messages import Acquire, Outcome
-from capq.protocol.tls import TlsFiles
 from capq.ray.registration import Registration
+from capq.session.driver import TICK_S, BrokerUnavailable, Receive, Send, SessionDriver
+from capq.session.grpc_transport import GrpcTransport
+from capq.session.leases import Lease
 
 REPAIR_S = 1.0
 
 log = logging.getLogger(__name__)
 
 
-class Link:
+class BrokerSession:
     """`away` is set once the broker has been out of touch for `grace_s`, and `present` while it is not."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Link:
         self.away, self.present = asyncio.Event(), asyncio.Event()
         self.present.set()
         self._transport = GrpcTransport(addresses, token, tls)
-        self._broker: Endpoint | None = None
+        self._broker: BrokerAddress | None = None
         self._token, self._tls = token, tls
         self._grace_s = grace_s
         self._asked_at = -math.inf
@@ -46,26 +46,26 @@ class Link:
         self._session = self._driver.session
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
 
-    async def acquire(self, acquire: Acquire, timeout_s: float | None) -> Claim:
-        """Waits for an answer, the timeout or the broker's absence. The caller must release the claim."""
+    async def acquire(self, acquire: Acquire, timeout_s: float | None) -> Lease:
+        """Waits for an answer, the timeout or the broker's absence. The caller must release the lease."""
         answered = asyncio.Event()
         self._asked_at = monotonic()
-        claim = self._driver.acquire(copy.copy(acquire), lambda _: answered.set(), self._asked_at)
+        lease = self._driver.acquire(copy.copy(acquire), lambda _: answered.set(), self._asked_at)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout_s):
                     await answered.wait()
         except BaseException:
-            self.release(claim)  # also if the grant is here already, or on its way
+            self.release(lease)  # also if the grant is here already, or on its way
             raise
-        return claim
+        return lease
 
-    def declare(self, acquire: Acquire, url: str) -> Claim:
+    def declare(self, acquire: Acquire, url: str) -> Lease:
         """Counts a request that started without the broker, which hears of it as soon as it is back."""
         return self._driver.declare(copy.copy(acquire), url)
 
-    def release(self, claim: Claim, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
-        self._driver.release(claim, outcome)
+    def release(self, lease: Lease, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
+        self._driver.release(lease, outcome)
 
     def close(self) -> None:
         """May be called from any thread."""
@@ -101,8 +101,8 @@ class Link:
                 )
                 self.present.clear()
                 self.away.set()
-                for claim in self._session.waiting.values():
-                    claim.listener(claim)
+                for lease in self._session.waiting.values():
+                    lease.listener(lease)
             await anyio.sleep(TICK_S)
 
     async def _keep_registered(self) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 
 import grpc
 
-from capq.client.driver import BrokerUnavailable
-from capq.protocol.channels import Endpoint, token_metadata
-from capq.protocol.closing import closing
-from capq.protocol.tls import TlsFiles
+from capq.net.channels import BrokerAddress, token_metadata
+from capq.net.closing import closing
+from capq.net.tls import TlsFiles
+from capq.session.driver import BrokerUnavailable
 from capq.v1.broker_pb2 import SetPoolRequest
 from capq.v1.broker_pb2_grpc import BrokerServiceStub
 
@@ -40,7 +40,7 @@ class Registration:
             self.capacities = capacities
             self.is_due.set()
 
-    async def send(self, broker: Endpoint, token: str, tls: TlsFiles) -> None:
+    async def send(self, broker: BrokerAddress, token: str, tls: TlsFiles) -> None:
         async with self._in_order:
             self.is_due.clear()
             try:

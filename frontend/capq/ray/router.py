@@ -13,14 +13,14 @@ from typing import Any, cast
 from ray.serve._private.request_router.pow_2_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
-from capq.client.claims import Claim
-from capq.protocol.addresses import BROKER_PORT, broker_addresses
+from capq.net.addresses import BROKER_PORT, broker_addresses
+from capq.net.tls import broker_files
 from capq.protocol.messages import Acquire, RefusalReason
-from capq.protocol.tls import broker_files
 from capq.ray.granted import GrantedReplica
 from capq.ray.hints import Preferences, describe, url_of
-from capq.ray.link import Link
+from capq.ray.link import BrokerSession
 from capq.ray.registration import Registration
+from capq.session.leases import Lease
 
 AVOID_S = 0.5  # how long a request waits for other replicas before it considers an avoided one again
 
@@ -43,7 +43,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         registration = Registration(
             pool or f"{self._deployment_id.app_name}/{self._deployment_id.name}", pool_settings or {}
         )
-        self._link = Link(
+        self._link = BrokerSession(
             broker_addresses(broker or os.environ.get("CAPQ_BROKER") or str(BROKER_PORT)),
             os.environ.get("CAPQ_TOKEN", "").strip(),
             broker_files(os.environ),
@@ -85,38 +85,38 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
             await self._backoff(len(tried) - len(self._by_url))
         acquire = describe(pending_request, self._link.registration.pool)
         avoid = tuple(tried[-1:]) if len(self._by_url) > 1 else ()
-        claim = None
-        while claim is None:
+        lease = None
+        while lease is None:
             if self._link.away.is_set():
-                claim = await self._choose_alone(pending_request, acquire)
+                lease = await self._choose_alone(pending_request, acquire)
             else:
-                claim = await self._ask_broker(pending_request, acquire, avoid)
-        tried.append(claim.replica)
-        return cast(RunningReplica, GrantedReplica(self._by_url[claim.replica], claim, self._link))
+                lease = await self._ask_broker(pending_request, acquire, avoid)
+        tried.append(lease.replica)
+        return cast(RunningReplica, GrantedReplica(self._by_url[lease.replica], lease, self._link))
 
     async def _ask_broker(
         self, request: PendingRequest, acquire: Acquire, avoid: tuple[str, ...]
-    ) -> Claim | None:
+    ) -> Lease | None:
         """A token for a replica that this router knows. None if the broker goes away first."""
         since = request.created_at
         refusals = itertools.count()
         while not self._link.away.is_set():
             acquire.prefer = self._preferences.for_model(request.metadata.multiplexed_model_id)
             acquire.exclude, acquire.waited_s = avoid, max(0.0, time.time() - since)
-            claim = await self._link.acquire(acquire, AVOID_S if avoid else None)
-            if claim.replica in self._by_url:
+            lease = await self._link.acquire(acquire, AVOID_S if avoid else None)
+            if lease.replica in self._by_url:
                 self._record_queue_wait_time(request)
-                return claim
-            self._link.release(claim)
+                return lease
+            self._link.release(lease)
             # Another router may have heard of a new replica before this one.
-            avoid = (*avoid, claim.replica) if claim.replica else ()
-            if claim.refusal:  # a full queue is no fault, and deadlines are the caller's to set
-                if claim.refusal.reason is RefusalReason.QUEUE_TIMEOUT:
+            avoid = (*avoid, lease.replica) if lease.replica else ()
+            if lease.refusal:  # a full queue is no fault, and deadlines are the caller's to set
+                if lease.refusal.reason is RefusalReason.QUEUE_TIMEOUT:
                     since = time.time()
                 await self._backoff(next(refusals))
         return None
 
-    async def _choose_alone(self, request: PendingRequest, acquire: Acquire) -> Claim | None:
+    async def _choose_alone(self, request: PendingRequest, acquire: Acquire) -> Lease | None:
         """Ray's power of two choices. None if the broker returns first.
 
         Its waiters poll for room, so they would starve beside a broker that hands on each freed slot.

@@ -7,23 +7,33 @@ Defaults must equal protobuf's, since the codec leaves them out.
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
-
-from capq.protocol.structs import often_assigned
 
 HASH_VERSION = 1
 HASH_BYTES = 8
 END_BYTES = 4
 MAX_BLOCKS = 1024
-LONGEST_NAME = 1024  # of a model, a tenant or a lease
+UINT32_MAX = (1 << 32) - 1
+MAX_NAME_LENGTH = 1024  # of a model, a tenant or a lease
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 # Protobuf's ranges, for the messages that may travel without it.
 Uint32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Uint64 = Annotated[int, Meta(ge=0)]
 Int32 = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
+
+
+class Usage(NamedTuple):
+    """The LLM tokens of one request, as a `Release` reports them."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+NO_USAGE = Usage(0, 0, 0)
 
 
 class Outcome(IntEnum):
@@ -60,14 +70,13 @@ class ReplicaState(IntEnum):
 
 
 class Message(Struct, omit_defaults=True, gc=False):
-    """Never changed once sent: an embedded broker gets the sender's own object."""
+    """A message must not change once it is sent, since an embedded broker gets the sender's own object."""
 
 
 class Preference(Message):
     replicas: tuple[str, ...] = ()
 
 
-@often_assigned
 class Acquire(Message):
     lease: Uint64 = 0
     pool: str = ""
@@ -186,6 +195,7 @@ class ReplicaInfo(Message):
     tls_cert: str = ""
     tls_key: str = ""
     tls_name: str = ""
+    engine: str = ""
 
 
 class PoolRoute(Message):

@@ -8,11 +8,6 @@ from typing import Generic
 
 from capq.protocol.codec import Codec, M
 
-# A write costs both processes as much as several requests do. At thousands of requests a second, a pause
-# after each saved a tenth of all CPU. At the rates of real engines batches are small, and nothing waits.
-BUSY_MESSAGES = 12
-BUSY_PAUSE_S = 0.001
-
 
 class Outbox(Generic[M]):
     """What is put during a write goes out as the next batch.
@@ -36,5 +31,3 @@ class Outbox(Generic[M]):
             messages, self._messages = self._messages, []
             for batch in self._codec.encode(messages):
                 await write(batch)
-            if len(messages) >= BUSY_MESSAGES:
-                await asyncio.sleep(BUSY_PAUSE_S)

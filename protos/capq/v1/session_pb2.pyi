@@ -791,6 +791,7 @@ class ReplicaInfo(google.protobuf.message.Message):
     TLS_CERT_FIELD_NUMBER: builtins.int
     TLS_KEY_FIELD_NUMBER: builtins.int
     TLS_NAME_FIELD_NUMBER: builtins.int
+    ENGINE_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -807,6 +808,8 @@ class ReplicaInfo(google.protobuf.message.Message):
     tls_key: builtins.str
     tls_name: builtins.str
     """The name that its certificate must have, where that is not the host in its URL."""
+    engine: builtins.str
+    """Such as "vllm". Empty for a plain service."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -830,8 +833,9 @@ class ReplicaInfo(google.protobuf.message.Message):
         tls_cert: builtins.str = ...,
         tls_key: builtins.str = ...,
         tls_name: builtins.str = ...,
+        engine: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "headers", b"headers", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "engine", b"engine", "headers", b"headers", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 

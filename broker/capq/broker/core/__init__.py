@@ -1,12 +1,44 @@
-"""The broker as a state machine: it takes messages and the time, and says what to send.
+"""The broker as a state machine: it takes messages and the time, and says what to do. It has no I/O.
 
-broker.py         sessions: who may speak, and when their leases end
-shares.py         the tokens that each worker may use without the broker
-dispatcher.py     the life of a lease: wait, grant, release
-pool.py           a pool's queue, which is made of lanes.py; patience.py keeps it useful in overload
-placement/        who goes next, and where; pins.py knows where stored responses are
-tenants.py        limits and usage, with the buckets of rates.py; fairness.py says whose turn it is
-fleet.py          which pools and replicas exist; health.py says how many requests each should get
-announcements.py  what frontends are told of them
-ledger.py         the records that all of these share, and timings.py their histograms
+Everything goes in through a `Broker`, and comes out in the `Ready` of its `flush`. Whoever only looks reads
+its `views`. The names below are all that the rest of capq may import from here.
+
+Each of these uses only those below it:
+
+    broker.py       the door
+    views/          read-only copies of what is inside
+    sessions.py     who may speak, and when their leases end; shares.py is for when they cannot
+    dispatcher.py   the life of a lease: wait, grant, release
+    queue/          who is offered a token next
+    ledger.py       the records of sessions and leases
+    placement/      where a request goes, and whether it should wait for a better place
+    tenants/        limits and usage
+    fleet/          pools and replicas, their health, and how many requests each may run
 """
+
+from capq.broker.core.broker import TICK_S, Broker, Ready
+from capq.broker.core.dispatcher import RECENT_LEASES, FinishedLease
+from capq.broker.core.fleet.health import Probe
+from capq.broker.core.histogram import BOUNDS_S, Histogram
+from capq.broker.core.ledger import Link
+from capq.broker.core.views.fleet import FleetView, FleetViews, PoolView, ReplicaView, TenantView
+from capq.broker.core.views.requests import Listing, RequestQuery
+
+__all__ = [
+    "BOUNDS_S",
+    "RECENT_LEASES",
+    "TICK_S",
+    "Broker",
+    "FinishedLease",
+    "FleetView",
+    "FleetViews",
+    "Histogram",
+    "Link",
+    "Listing",
+    "PoolView",
+    "Probe",
+    "Ready",
+    "ReplicaView",
+    "RequestQuery",
+    "TenantView",
+]

@@ -7,16 +7,21 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from capq.broker.core.fleet import Fleet
-from capq.broker.core.ledger import Lease, LeaseState, Outgoing, Replica, Session
+from capq.broker.core.fleet.members import Needs, Pool, Replica, Replicas
+from capq.broker.core.fleet.registry import Fleet, FleetChanges
+from capq.broker.core.ledger import Lease, LeaseState, Outgoing, Session
 from capq.broker.core.pins import Pins
-from capq.broker.core.placement import Placement
-from capq.broker.core.pool import LaneKey, Pool, Replicas
-from capq.broker.core.tenants import OTHER_MODELS, Tenants
+from capq.broker.core.placement.plan import Hold, Place
+from capq.broker.core.placement.policy import Placement
+from capq.broker.core.placement.rank import Rank
+from capq.broker.core.queue.parking import Parking
+from capq.broker.core.queue.queue import Queue
+from capq.broker.core.queue.round import Round
+from capq.broker.core.tenants.accounts import OTHER_MODELS, Tenants
 from capq.protocol.messages import (
     END_BYTES,
     HASH_BYTES,
@@ -34,135 +39,103 @@ from capq.protocol.messages import (
 )
 
 RECENT_LEASES = 10_000
-KEPT_HASH_BYTES = 256  # by a lease that has ended; dropping so few would cost more than it saves
-_END_BYTES_FOR = {count * HASH_BYTES: count * END_BYTES for count in range(MAX_BLOCKS + 1)}  # hash bytes
+KEPT_HASH_BYTES = 256  # An ended lease keeps so many, since dropping them would cost more than it saves.
+
 _NO_RELEASE = Release()
-_NONE_EXCLUDED: frozenset[Replica] = frozenset()
+
+
+class FinishedLease(NamedTuple):
+    acquire: Acquire
+    release: Release
+    arrived_at: float
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, placement: Placement, outgoing: Outgoing, pin_memory: int) -> None:
+    """Moves leases between the queues, placement and the replicas' tokens."""
+
+    def __init__(
+        self, fleet: Fleet, placement: Placement, tenants: Tenants, outgoing: Outgoing, pins: Pins
+    ) -> None:
         self.granting = False
+        self.wake_at = math.inf  # When a waiter should be offered again, if nothing happens before.
+        self.queues: dict[Pool, Queue] = {}
         self.recent: deque[Lease] = deque(maxlen=RECENT_LEASES)
-        self.on_finish: Callable[[Lease, Release], None] | None = None
-        self.tenants = Tenants()
+        self.finished: list[FinishedLease] | None = None  # They are collected only if this is a list.
         self._fleet = fleet
         self._placement = placement
+        self._tenants = tenants
         self._outgoing = outgoing
-        self._pins = Pins(pin_memory)
-        self._paused: set[Pool] = set()  # until the next tick, having granted many at once
+        self._pins = pins
+        self._parking = Parking()
+        self._due: dict[Queue, None] = {}  # Something has happened that may let their waiters go.
+        self._paused: set[Queue] = set()  # They have granted many at once, and rest until the next tick.
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._due)
+
+    # What frontends say.
 
     def acquire(self, session: Session, acquire: Acquire, now: float, *, is_new: bool = True) -> None:
-        """Waiters that a Hello brings back are not new: they all join the queue, which orders them."""
+        """Grants, queues or refuses a lease. Those that a Hello brings back all join the queue, in order."""
         if acquire.lease in session.leases:
             return None
-        fleet, is_valid = self._fleet, _has_valid_blocks(acquire)
-        if fleet.to_regroup:
-            self._regroup(now)
-        pool = fleet.pools.get(acquire.pool) or self._pool(acquire.pool)
-        readable = acquire if is_valid and session.same_hashing else _readable(session, acquire)
-        lease = Lease(session, readable, pool, now - acquire.waited_s)
+        pool = self._pool(acquire.pool)
+        lease = Lease(session, _readable(session, acquire), pool, now - acquire.waited_s)
         self.recent.append(lease)
         if pool is None:
             return self._refuse(lease, RefusalReason.UNKNOWN_POOL, f"there is no pool {acquire.pool!r}", now)
-        if not (is_valid and 0 <= acquire.waited_s < math.inf):
+        if not (_has_valid_blocks(acquire) and 0 <= acquire.waited_s < math.inf):
             cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
             return self._refuse(lease, RefusalReason.INVALID, cause, now)
-        is_narrowed = acquire.pin or acquire.replica or acquire.exclude
-        key = self._narrow_key(acquire) if is_narrowed else (acquire.model, None, _NONE_EXCLUDED)
+        needs = self._needs(acquire)
         if acquire.tokenless:
-            return self._locate(lease, pool, key, now)
-        if self.tenants.accounts and not self._admit(lease, pool, now):
-            return None
+            return self._locate(lease, pool, needs, now)
+        if refusal := self._charge(lease, pool, now):
+            return self._send_refusal(lease, refusal, now)
+
         session.leases[acquire.lease] = lease
-        due = self._placement.arrived(lease, pool, now)
-        # The usual case needs no queue: nobody is owed a token first, and frontends know the fleet as it is.
-        is_next = is_new and not (pool.waiting or fleet.to_dispatch or fleet.to_announce)
-        if (
-            is_next
-            and self.granting
-            and (eligible := pool.open_to(key))
-            and self._offer(lease, pool, eligible, now)
-        ):
-            return None
-        lane = pool.enqueue(lease, key, due)
-        fleet.to_dispatch[pool] = None
-        if not lane.replicas and pool.is_hopeless(lane) and _refuses_when_down(pool):
-            self._refuse_for_no_replica(lease, pool, now)
-        elif len(pool.waiting) > pool.settings.max_waiting:
-            self._shed(lease, pool, now)
-        return None
+        queue = self.queues.get(pool) or self.queues.setdefault(pool, Queue(pool))
+        plan = lease.plan = self._placement.plan(lease.acquire, pool, lease.arrived_at)
+        plan.zone, plan.shares_queue = session.zone, lease.charge is not None
+        due = self._placement.arrived(plan, now)
+        # The usual case needs no queue, since nobody is owed a token first.
+        if is_new and self.granting and not (queue.waiting or self._due):
+            eligible = pool.eligible(needs)
+            if pool.has_room_among(eligible) and type(place := self._choose(lease, eligible, now)) is Place:
+                return self._grant(lease, queue, place, now)
+        return self._enqueue(lease, queue, needs, due, now)
 
     def declare(self, session: Session, running: Running, now: float) -> None:
         """Records a request that is open already. The frontend owns that truth, so it is never refused."""
         acquire = running.acquire
         if known := session.leases.get(acquire.lease):
             if known.replica and known.replica is self._fleet.find(running.replica):
+                if running.decoding:  # Its first token may have come while there was no stream.
+                    self._first_token(known, None, now)
                 return
             self.end(known, now)
-        replica = self._fleet.find_or_add(running.replica)
-        lease = Lease(session, _readable(session, acquire), self._pool(acquire.pool), now)
-        lease.decoding = running.decoding
-        session.leases[acquire.lease] = lease
-        if account := self.tenants.accounts.get(acquire.tenant):
+        replica, pool = self._fleet.find_or_add(running.replica), self._pool(acquire.pool)
+        lease = session.leases[acquire.lease] = Lease(session, _readable(session, acquire), pool, now)
+        lease.plan = self._placement.plan(lease.acquire, pool, now)
+        lease.plan.decoding = running.decoding
+        if account := self._tenants.accounts.get(acquire.tenant):
             lease.charge = account.estimate(acquire)
             account.reserve(lease.charge, now)
-        self._start(lease, replica, running.rank, now)
-        if not replica.pools:
-            self._fleet.review(replica, now)
+        rank = running.rank if 0 < running.rank < replica.facts.ranks else 0
+        self._start(lease, Place(replica, rank), now, is_granted=False)
 
     def first_token(self, session: Session, message: FirstToken, now: float) -> None:
-        lease = session.leases.get(message.lease)
-        if lease and (replica := lease.replica) and not lease.decoding:
-            lease.decoding = True
-            if 0 <= message.after_s < math.inf:
-                lease.first_token_s = message.after_s
-                replica.first_tokens.add(message.after_s)
-                if lease.pool:
-                    lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + message.after_s)
-            self._placement.first_token(lease, message.after_s, now)
-            replica.health.progress_at = now
-            for pool in replica.pools:
-                if pool.waiting:
-                    self._fleet.to_dispatch[pool] = None
+        if lease := session.leases.get(message.lease):
+            self._first_token(lease, message.after_s if 0 <= message.after_s < math.inf else None, now)
 
     def release(self, session: Session, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
             self.end(lease, now, release)
-            pool = lease.pool
-            if not (pool and pool.waiting):
-                return
-            age_s = now - lease.arrived_at
-            if lease.wait_ended_at - lease.arrived_at > age_s / 2:
+            queue, age_s = self._queue_of(lease), now - lease.arrived_at
+            if queue and queue.waiting and lease.wait_ended_at - lease.arrived_at > age_s / 2:
                 client_left = release.outcome is Outcome.UNSPECIFIED
-                pool.patience.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)
-
-    def end(self, lease: Lease, now: float, release: Release = _NO_RELEASE) -> None:
-        """Frees a lease's token or its place in the queue, whichever it has."""
-        replica = lease.replica
-        if replica is None:
-            self._stop_waiting(lease, "cancelled", now)
-            return
-        del lease.session.leases[lease.acquire.lease]
-        lease.state, lease.release, lease.ended_at = "finished", release, now
-        replica.leases.remove(lease)
-        replica.prompt_tokens += release.prompt_tokens
-        replica.cached_tokens += release.cached_tokens
-        if pool := lease.pool:
-            pool.running.remove(lease)
-            pool.releases += 1
-        self._placement.ended(lease, release, now)
-        self._fleet.judge(lease, replica, release.outcome, now)
-        if self.on_finish:
-            self.on_finish(lease, release)
-        if charge := lease.charge:
-            # Only listed models get a line of usage, or clients could add lines without end.
-            is_listed = pool and lease.acquire.model in pool.models
-            charge.account.settle(charge, lease.acquire.model if is_listed else OTHER_MODELS, release, now)
-            if pool:
-                pool.turns.settled(charge)
-        if len(lease.acquire.block_hashes) > KEPT_HASH_BYTES:
-            _drop_hashes(lease)
+                queue.lifo.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)
 
     def recall(self, session: Session, recall: Recall, now: float) -> None:
         replica = self._fleet.find(recall.replica)
@@ -173,135 +146,210 @@ class Dispatcher:
         if replica := self._fleet.find(pin.replica):
             self._pins.add(pin.key, replica.url)
 
+    def end(self, lease: Lease, now: float, release: Release = _NO_RELEASE) -> None:
+        """Frees a lease's token or its place in the queue, whichever it has."""
+        replica, pool = lease.replica, lease.pool
+        if replica is None:
+            self._stop_waiting(lease, "cancelled", now)
+            return
+        assert lease.plan
+        del lease.session.leases[lease.acquire.lease]
+        lease.state, lease.release, lease.ended_at = "finished", release, now
+        replica.prompt_tokens += release.prompt_tokens
+        replica.cached_tokens += release.cached_tokens
+        if pool:
+            pool.leases.remove(lease)
+            pool.releases += 1
+        self._fleet.return_token(replica, lease, release.outcome, now)
+        self._eased(self._placement.ended(lease.plan, release, now))
+        if self.finished is not None:
+            self.finished.append(FinishedLease(lease.acquire, release, lease.arrived_at))
+        if charge := lease.charge:
+            # Only listed models get a line of usage, or clients could add lines without end.
+            is_listed = pool and lease.acquire.model in pool.models
+            charge.account.settle(charge, lease.acquire.model if is_listed else OTHER_MODELS, release, now)
+            if queue := self._queue_of(lease):
+                queue.fairness.settled(charge)
+        _drop_hashes(lease)
+
+    # What the fleet and the clock do.
+
+    def fleet_changed(self, changes: FleetChanges, now: float) -> None:
+        for replica in changes.described:
+            self._placement.described(replica)
+        for replica in changes.emptied:
+            for rank in self._placement.forget(replica):
+                self._eased(rank)
+        for pool in changes.regrouped:
+            self._placement.regrouped(pool)
+            unserved = queue.regroup() if (queue := self.queues.get(pool)) else []
+            for lease in unserved if pool.refuses_when_down and not pool.is_starting else ():
+                self._refuse_for_no_replica(lease, pool, now)
+        for pool in (*changes.regrouped, *changes.roomier):
+            self._make_due(pool)
+        for pool in changes.removed:
+            for lease in list(queue.waiting) if (queue := self.queues.get(pool)) else ():
+                self._refuse(lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} was removed", now)
+            self.queues.pop(pool, None)
+            self._placement.pool_removed(pool)
+
     def dispatch(self, now: float) -> None:
         """Grants what can be granted after the events since the last call."""
-        fleet = self._fleet
-        if not (fleet.to_dispatch or fleet.to_regroup):
-            return
-        self._regroup(now)
-        pools = [pool for pool in fleet.to_dispatch if pool.waiting and pool not in self._paused]
-        fleet.to_dispatch.clear()
-        if self.granting:
-            if len(pools) > 1:
-                pools.sort(key=Pool.first_due)  # pools may share a replica
-            for pool in pools:
-                if pool.dispatch(self._offer, now):
-                    self._paused.add(pool)
-                    self._placement.wake_at = now
+        queues = [queue for queue in self._due if queue.waiting and queue not in self._paused]
+        self._due.clear()
+        if len(queues) > 1:
+            queues.sort(key=Queue.first_due)  # Pools may share a replica.
+        for queue in queues:
+            self._serve(queue, now)
 
-    def wake(self) -> None:
-        """Time has passed, so every pool's waiters are offered again."""
+    def wake(self, now: float) -> None:
+        """Has every waiter offered again, since time has passed."""
+        for rank in self._parking.wake_due(now):
+            self._eased(rank)
+        self.wake_at = self._parking.wake_at
         self._paused.clear()
-        self._fleet.to_dispatch.update(dict.fromkeys(self._fleet.pools.values()))
+        self._due.update((queue, None) for queue in self.queues.values() if queue.waiting)
 
-    def tick(self, now: float) -> None:
-        for pool in self._fleet.pools.values():
-            for lease in pool.overdue(now):
+    def time_out_waiters(self, now: float) -> None:
+        for pool, queue in self.queues.items():
+            for lease in queue.overdue(now):
                 pool.timeouts += 1
                 cause = (
                     f"the queue timer of pool {pool.name!r} ran out after {pool.settings.timeouts.queue:g} s"
                 )
                 self._refuse(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
 
-    def close_pool(self, pool: Pool, now: float) -> None:
-        for lease in list(pool.waiting):
-            self._refuse(lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} was removed", now)
-
-    def start_granting(self, now: float) -> None:
-        self.granting = True
-        while self._fleet.expected:
-            self.close_pool(self._fleet.expected.popitem()[1], now)
-
-    def _regroup(self, now: float) -> None:
-        """Until then, a pool's idea of who serves which model is stale."""
-        fleet = self._fleet
-        while fleet.to_regroup:
-            pool, _ = fleet.to_regroup.popitem()
-            fleet.to_dispatch[pool] = None
-            hopeless = pool.replicas_changed()
-            for lease in hopeless if _refuses_when_down(pool) else ():
-                self._refuse_for_no_replica(lease, pool, now)
+    # Arriving.
 
     def _pool(self, name: str) -> Pool | None:
-        """Whoever added a pool at run time gets the recovery window to add it again."""
+        """Finds a pool. Whoever added one at run time gets the recovery window to add it again."""
         return self._fleet.pools.get(name) or (None if self.granting else self._fleet.expect(name))
 
-    def _admit(self, lease: Lease, pool: Pool, now: float) -> bool:
-        """Reserves the lease's estimate from its tenant's buckets, or refuses it."""
-        acquire = lease.acquire
-        account = self.tenants.accounts.get(acquire.tenant)
-        if account is None or (account.settings.pools and pool.name not in account.settings.pools):
-            cause = f"tenant {acquire.tenant!r} is not known, or may not use pool {pool.name!r}"
-            self._refuse(lease, RefusalReason.FORBIDDEN, cause, now)
-            return False
-        charge = account.estimate(acquire)
-        if refusal := account.refusal(acquire.lease, charge, now):
-            self._send_refusal(lease, refusal, now)
-            return False
-        lease.charge = charge
-        account.reserve(charge, now)
-        return True
+    def _queue_of(self, lease: Lease) -> Queue | None:
+        return self.queues.get(lease.pool) if lease.pool else None
 
-    def _narrow_key(self, acquire: Acquire) -> LaneKey:
+    def _needs(self, acquire: Acquire) -> Needs:
+        if not (acquire.pin or acquire.replica or acquire.exclude):
+            return Needs(acquire.model)
         url = acquire.replica or self._pins.find(acquire.pin)
         only = (self._fleet.find(url) or Replica(url)) if url else None
-        return acquire.model, only, frozenset(filter(None, map(self._fleet.find, acquire.exclude)))
+        return Needs(acquire.model, only, frozenset(filter(None, map(self._fleet.find, acquire.exclude))))
 
-    def _locate(self, lease: Lease, pool: Pool, key: LaneKey, now: float) -> None:
-        """A draining replica still answers for what it holds."""
-        only = key[1]
-        replicas = [only] if only and only.health.passing else pool.eligible(key)
+    def _charge(self, lease: Lease, pool: Pool, now: float) -> Refusal | None:
+        """Reserves the lease's estimate from its tenant's buckets, or says why it cannot."""
+        if not self._tenants.accounts:
+            return None
+        acquire, account = lease.acquire, self._tenants.accounts.get(lease.acquire.tenant)
+        if account is None or (account.settings.pools and pool.name not in account.settings.pools):
+            cause = f"tenant {acquire.tenant!r} is not known, or may not use pool {pool.name!r}"
+            return Refusal(acquire.lease, RefusalReason.FORBIDDEN, cause)
+        charge = account.estimate(acquire)
+        if not (refusal := account.refusal(acquire.lease, charge, now)):
+            lease.charge = charge
+            account.reserve(charge, now)
+        return refusal
+
+    def _locate(self, lease: Lease, pool: Pool, needs: Needs, now: float) -> None:
+        """Names a replica for a request that needs no token. A draining one still answers for what it stores."""
+        replicas = [needs.only] if needs.only and needs.only.health.passing else pool.eligible(needs)
         if replica := min(replicas, key=lambda each: len(each.leases), default=None):
             lease.state, lease.wait_ended_at = "finished", now
             self._outgoing.send(lease.session, Grant(lease.acquire.lease, replica.url))
         else:
             self._refuse_for_no_replica(lease, pool, now)
 
-    def _shed(self, lease: Lease, pool: Pool, now: float) -> None:
-        if self.granting:
-            pool.dispatch(self._offer, now)  # tokens freed earlier in this batch may make room
-        if lease.lane and len(pool.waiting) > pool.settings.max_waiting:
-            cause = f"the queue of pool {pool.name!r} is full ({pool.settings.max_waiting} waiting)"
-            self._refuse(pool.first_to_shed(lease), RefusalReason.QUEUE_FULL, cause, now)
+    def _enqueue(self, lease: Lease, queue: Queue, needs: Needs, due: float, now: float) -> None:
+        pool, waiter = queue.pool, queue.add(lease, needs, due)
+        self._due[queue] = None
+        if not waiter.lane.group.replicas and pool.refuses_when_down and not pool.is_starting:
+            self._refuse_for_no_replica(lease, pool, now)
+        elif queue.is_overfull:
+            self._serve(queue, now)  # Tokens that were freed earlier in this batch may make room.
+            if lease in queue.waiting and queue.is_overfull:
+                cause = f"the queue of pool {pool.name!r} is full ({pool.settings.max_waiting} waiting)"
+                self._refuse(queue.first_to_shed(lease), RefusalReason.QUEUE_FULL, cause, now)
 
-    def _offer(self, lease: Lease, pool: Pool, eligible: Replicas, now: float) -> bool:
+    # Granting.
+
+    def _serve(self, queue: Queue, now: float) -> None:
+        """Offers a queue's waiters a token in their order, and grants or holds each as placement decides."""
+        if not self.granting:
+            return
+        if queue.is_overfull:
+            queue.unpark_all()
+        offers = Round(queue, now) if queue.pool.free else None
+        while offers and (waiter := offers.next()):
+            lease, plan = waiter.lease, waiter.lease.plan
+            assert plan
+            decision = self._choose(lease, waiter.lane.group.replicas, now)
+            if isinstance(decision, Place):
+                self._grant(lease, queue, decision, now)
+                offers.granted()
+                continue
+            self._placement.held(plan, decision)
+            if decision.parks:
+                queue.park(waiter)
+                self._parking.add(waiter, decision, now)
+            self.wake_at = min(self.wake_at, decision.until, self._parking.wake_at)
+            offers.held(decision)
+        if offers and not offers.steps_left:
+            self._paused.add(queue)
+            self.wake_at = now
+        queue.most_waiting = max(queue.most_waiting, len(queue.waiting))
+
+    def _choose(self, lease: Lease, eligible: Replicas, now: float) -> Place | Hold:
+        assert lease.plan
         for preference in lease.acquire.prefer:
             named = map(self._fleet.find, preference.replicas)
             if preferred := {each: None for each in named if each in eligible and each.has_room}:
-                eligible = preferred
-                break
-        choice = self._placement.choose(lease, pool, eligible, now)
-        if choice is None:
-            return False
-        self._grant(lease, pool, choice[0], choice[1], now)
-        return True
+                return self._placement.choose(lease.plan, preferred, now)
+        return self._placement.choose(lease.plan, eligible, now)
 
-    def _grant(self, lease: Lease, pool: Pool, replica: Replica, rank: int, now: float) -> None:
-        assert replica.has_room
-        if lease.lane:
-            pool.dequeue(lease)
+    def _grant(self, lease: Lease, queue: Queue, place: Place, now: float) -> None:
+        assert place.replica.has_room and lease.plan
+        if lease in queue.waiting:
+            queue.remove(lease)
         elif lease.charge:
-            pool.turns.passed_through(lease.charge.account)
-        pool.grants += 1
-        pool.queue_waits.add(now - lease.arrived_at)
-        self._start(lease, replica, rank, now)
+            queue.fairness.passed_through(lease.charge.account)
+        queue.pool.grants += 1
+        queue.pool.queue_waits.add(now - lease.arrived_at)
+        self._start(lease, place, now, is_granted=True)
         if lease.charge:
-            lease.charge.cached_share = self._placement.cached_share(lease)
-            pool.turns.granted(lease.charge)
-        if replica.health.ejections:
-            replica.health.trial = lease
-            self._fleet.review(replica, now)
-        self._outgoing.send(lease.session, Grant(lease.acquire.lease, replica.url, rank))
+            lease.charge.cached_share = min(1.0, lease.plan.cached / (lease.plan.size or 1))
+            queue.fairness.granted(lease.charge)
+        self._outgoing.send(lease.session, Grant(lease.acquire.lease, place.replica.url, place.rank))
 
-    def _start(self, lease: Lease, replica: Replica, rank: int, now: float) -> None:
-        lease.state, lease.replica, lease.wait_ended_at = "running", replica, now
-        if 0 < rank < replica.facts.ranks:
-            lease.rank = rank
-        replica.leases.add(lease)
-        replica.restock()
+    def _start(self, lease: Lease, place: Place, now: float, *, is_granted: bool) -> None:
+        assert lease.plan
+        lease.state, lease.replica, lease.wait_ended_at = "running", place.replica, now
+        self._fleet.take_token(place.replica, lease, now, is_granted=is_granted)
         if lease.pool:
-            lease.pool.running.add(lease)
-        self._placement.started(lease, now)
+            lease.pool.leases.add(lease)
+        self._placement.started(lease.plan, place, now)
+
+    def _first_token(self, lease: Lease, after_s: float | None, now: float) -> None:
+        if not (lease.replica and lease.plan) or lease.plan.decoding:
+            return
+        if after_s is not None:
+            lease.first_token_s = after_s
+            lease.replica.first_tokens.add(after_s)
+            if lease.pool:
+                lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + after_s)
+        lease.replica.health.progress_at = now
+        self._eased(self._placement.first_token(lease.plan, after_s, now))
+
+    def _eased(self, rank: Rank) -> None:
+        """Has the waiters that a rank could serve offered again, now that it has less to do."""
+        self._parking.wake(rank)
+        self._placement.woken(rank)
+        for pool in rank.replica.pools:
+            self._make_due(pool)
+
+    def _make_due(self, pool: Pool) -> None:
+        if (queue := self.queues.get(pool)) and queue.waiting:
+            self._due[queue] = None
+
+    # Refusing.
 
     def _refuse_for_no_replica(self, lease: Lease, pool: Pool, now: float) -> None:
         acquire = lease.acquire
@@ -325,33 +373,31 @@ class Dispatcher:
 
     def _stop_waiting(self, lease: Lease, state: LeaseState, now: float) -> None:
         lease.state, lease.wait_ended_at = state, now
-        if lease.pool and lease.lane:
+        if lease.plan and (queue := self._queue_of(lease)):
             del lease.session.leases[lease.acquire.lease]
-            lease.pool.dequeue(lease)
-            self._placement.left(lease, now)
-            self._fleet.to_dispatch[lease.pool] = None
+            queue.remove(lease)
+            self._placement.left(lease.plan)
+            self._make_due(queue.pool)
         if lease.charge:
             lease.charge.account.refund(lease.charge, now)
-        if len(lease.acquire.block_hashes) > KEPT_HASH_BYTES:
-            _drop_hashes(lease)
+        _drop_hashes(lease)
 
 
 def _drop_hashes(lease: Lease) -> None:
-    """Ended leases are kept for Explain, which needs only the last end: the prompt's size."""
-    lease.acquire = replace(lease.acquire, block_hashes=b"", block_ends=lease.acquire.block_ends[-END_BYTES:])
-
-
-def _refuses_when_down(pool: Pool) -> bool:
-    settings = pool.settings
-    return settings.when_down == "refuse" or settings.drained or settings.fallback is not None
+    """Frees the hashes of an ended lease, which is kept for Explain."""
+    if len(lease.acquire.block_hashes) > KEPT_HASH_BYTES:
+        lease.acquire = replace(lease.acquire, block_hashes=b"", block_ends=b"")
+        if lease.plan:
+            lease.plan.acquire = lease.acquire
 
 
 def _has_valid_blocks(acquire: Acquire) -> bool:
-    return _END_BYTES_FOR.get(len(acquire.block_hashes)) == len(acquire.block_ends)
+    blocks, rest = divmod(len(acquire.block_hashes), HASH_BYTES)
+    return not rest and blocks <= MAX_BLOCKS and len(acquire.block_ends) == blocks * END_BYTES
 
 
 def _readable(session: Session, acquire: Acquire) -> Acquire:
-    """Placement never sees hashes that it could misread."""
+    """Drops hashes that placement could misread."""
     if session.same_hashing and _has_valid_blocks(acquire):
         return acquire
     return replace(acquire, block_hashes=b"", block_ends=b"")

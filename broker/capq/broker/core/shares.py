@@ -1,8 +1,8 @@
-"""Deals each replica's capacity among the workers, for use while they cannot reach the broker.
+"""Allots each replica's capacity among the workers, for use while they cannot reach the broker.
 
-A worker is taken to hold the larger of its old and new share until it has answered. It is dealt only
+A worker is taken to hold the larger of its old and its new share until it has answered. It is allotted only
 what nobody else may still hold, so the shares in use never sum to more than the capacity. That goes for
-keeping a share too: one that a worker brings back after it expired may have been dealt to another.
+keeping a share too: one that a worker brings back after it expired may have been allotted to another.
 """
 
 from __future__ import annotations
@@ -12,98 +12,108 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from capq.broker.core.ledger import Outgoing, Replica, Session
+from capq.broker.core.fleet.members import Replica
+from capq.broker.core.ledger import Outgoing, Session
 from capq.protocol.messages import ReplicaState, Shares
 
-SHARES_AT_ONCE = 5000  # replicas times workers. A larger deal goes on at the next ticks
+SHARES_AT_ONCE = 5000  # Replicas times workers. A larger allotment goes on at the next ticks.
 
 
 @dataclass(slots=True)
-class _Hand:
-    may_hold: dict[str, int] = field(default_factory=dict)
-    dealt: Shares | None = None
+class _Holding:
+    may_hold: dict[str, int] = field(default_factory=dict)  # By replica URL.
+    last_sent: Shares | None = None
 
 
-class Dealer:
+class ShareAllocator:
+    """Knows what each worker may hold, and sends it new shares when the fleet or the workers change."""
+
     def __init__(self, outgoing: Outgoing) -> None:
-        self.fleet_changed = self._hands_changed = False
+        self.fleet_changed = self._holdings_changed = False
         self._capacities: dict[str, int] = {}
         self._outgoing = outgoing
-        self._hands: dict[Session, _Hand] = {}
-        self._claimed: Counter[str] = Counter()  # the sum of all that may be held
-        self._to_deal: dict[Session, None] = {}
+        self._holdings: dict[Session, _Holding] = {}
+        self._held: Counter[str] = Counter()  # The sum of all that may be held.
+        self._pending: dict[Session, None] = {}
         self._version = 0
 
     @property
     def has_work(self) -> bool:
-        return self.fleet_changed or self._hands_changed or bool(self._to_deal)
+        return self.fleet_changed or self._holdings_changed or bool(self._pending)
 
     def join(self, session: Session, held: dict[str, int]) -> None:
-        hand = self._hands.setdefault(session, _Hand())
-        hand.dealt = None
-        self._hold(hand, held)
-        self._hands_changed = True
+        holding = self._holdings.setdefault(session, _Holding())
+        holding.last_sent = None
+        self._hold(holding, held)
+        self._holdings_changed = True
 
     def leave(self, session: Session) -> None:
-        if hand := self._hands.pop(session, None):
-            self._hold(hand, {})
-            self._to_deal.pop(session, None)
-            self._hands_changed = True
+        if holding := self._holdings.pop(session, None):
+            self._hold(holding, {})
+            self._pending.pop(session, None)
+            self._holdings_changed = True
 
     def answered(self, session: Session, version: int) -> None:
-        hand = self._hands.get(session)
-        if hand and hand.dealt and hand.dealt.version == version and hand.may_hold != hand.dealt.tokens:
-            self._hold(hand, hand.dealt.tokens)
-            self._hands_changed = True
+        holding = self._holdings.get(session)
+        if (
+            holding
+            and (sent := holding.last_sent)
+            and sent.version == version
+            and holding.may_hold != sent.tokens
+        ):
+            self._hold(holding, sent.tokens)
+            self._holdings_changed = True
 
-    def deal(self, replicas: Iterable[Replica]) -> None:
+    def allot(self, replicas: Iterable[Replica]) -> None:
         capacities = {replica.url: _capacity_to_share(replica) for replica in replicas}
-        if self._hands_changed or capacities != self._capacities:
-            self._to_deal |= dict.fromkeys(self._hands)  # those that are owed a turn keep their places
-        self.fleet_changed = self._hands_changed = False
+        if self._holdings_changed or capacities != self._capacities:
+            self._pending |= dict.fromkeys(
+                self._holdings
+            )  # Those that are pending already keep their places.
+        self.fleet_changed = self._holdings_changed = False
         self._capacities = capacities
         self._version += 1
-        seats = {session: seat for seat, session in enumerate(self._hands)}
-        for session in list(islice(self._to_deal, SHARES_AT_ONCE // (len(capacities) + 1) + 1)):
-            del self._to_deal[session]
+        numbers = {session: number for number, session in enumerate(self._holdings)}
+        for session in list(islice(self._pending, SHARES_AT_ONCE // (len(capacities) + 1) + 1)):
+            del self._pending[session]
             if session.link:
-                self._deal_to(session, _fair_shares(capacities, seats[session], len(seats)))
+                self._allot_to(session, _fair_shares(capacities, numbers[session], len(numbers)))
 
-    def _deal_to(self, session: Session, fair_shares: dict[str, int]) -> None:
-        hand, tokens = self._hands[session], {}
+    def _allot_to(self, session: Session, fair_shares: dict[str, int]) -> None:
+        holding, shares = self._holdings[session], {}
         for url, fair in fair_shares.items():
-            held_by_others = self._claimed[url] - hand.may_hold.get(url, 0)
+            held_by_others = self._held[url] - holding.may_hold.get(url, 0)
             if (share := min(fair, self._capacities[url] - held_by_others)) > 0:
-                tokens[url] = share
-        if hand.dealt is None or hand.dealt.tokens != tokens:
-            raised = {url: share for url, share in tokens.items() if share > hand.may_hold.get(url, 0)}
-            self._hold(hand, hand.may_hold | raised)
-            hand.dealt = Shares(self._version, tokens)
-            self._outgoing.send(session, hand.dealt)
+                shares[url] = share
+        if holding.last_sent is None or holding.last_sent.tokens != shares:
+            raised = {url: share for url, share in shares.items() if share > holding.may_hold.get(url, 0)}
+            self._hold(holding, holding.may_hold | raised)
+            holding.last_sent = Shares(self._version, shares)
+            self._outgoing.send(session, holding.last_sent)
 
-    def _hold(self, hand: _Hand, tokens: dict[str, int]) -> None:
-        claimed = self._claimed
-        if tokens != hand.may_hold:
-            claimed.update(tokens)
-            for url, share in hand.may_hold.items():
-                claimed[url] -= share
-                if not claimed[url]:
-                    del claimed[url]
-        hand.may_hold = tokens
+    def _hold(self, holding: _Holding, shares: dict[str, int]) -> None:
+        held = self._held
+        if shares != holding.may_hold:
+            held.update(shares)
+            for url, share in holding.may_hold.items():
+                held[url] -= share
+                if not held[url]:
+                    del held[url]
+        holding.may_hold = shares
 
 
 def _capacity_to_share(replica: Replica) -> int:
-    """Before its first answer, a replica's capacity may be a mere default."""
-    is_known = replica.configured_capacity or replica.health.was_ever_up
+    """Gives a replica's capacity once that is known. Before its first answer it may be a mere default."""
+    is_known = replica.limiter.configured or replica.health.was_ever_up
     return replica.capacity if is_known and replica.state is not ReplicaState.DRAINED else 0
 
 
-def _fair_shares(capacities: dict[str, int], seat: int, seats: int) -> dict[str, int]:
-    """Like dealing cards: each replica's remainder starts at the seat where the last one ended."""
-    shares, dealt = {}, 0
+def _fair_shares(capacities: dict[str, int], worker: int, workers: int) -> dict[str, int]:
+    """Divides each capacity evenly. Each remainder starts at the worker where the last one ended."""
+    shares, given = {}, 0
     for url, capacity in capacities.items():
-        each, remainder = divmod(capacity, seats)
-        if share := each + ((seat - dealt) % seats < remainder):
+        each, remainder = divmod(capacity, workers)
+        if share := each + ((worker - given) % workers < remainder):
             shares[url] = share
-        dealt += remainder
+        given += remainder
     return shares

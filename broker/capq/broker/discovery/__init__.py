@@ -17,7 +17,7 @@ from time import monotonic
 import anyio
 from anyio.abc import TaskGroup
 
-from capq.broker.core.fleet import Fleet
+from capq.broker.core import FleetViews
 from capq.broker.discovery.membership import Membership
 from capq.broker.discovery.registrations import Registrations
 from capq.broker.discovery.source import Answers, DiscoveryError
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def answers(settings: DiscoveryConfig, protocol: str) -> Answers:
-    """Of any source but registration. Each is imported only where it is used."""
+    """Follows any source but registration. Each is imported only where it is used."""
     if settings.file:
         from capq.broker.discovery.file import follow_file
 
@@ -55,7 +55,10 @@ class _Followed:
 
 
 class Discovery:
-    def __init__(self, overlay: Overlay, fleet: Fleet, apply_overlay: Callable[[], object]) -> None:
+    """Follows the source of each pool that has one."""
+
+    def __init__(self, overlay: Overlay, fleet: FleetViews, apply_overlay: Callable[[], object]) -> None:
+        self.troubles: dict[str, str] = {}  # Why each pool's source fails, if it does.
         self._overlay = overlay
         self._fleet = fleet
         self._apply_overlay = apply_overlay
@@ -72,23 +75,23 @@ class Discovery:
                 await anyio.sleep(REVIEW_S)
 
     def follow_pools(self) -> None:
-        """Called when the pools' settings have changed."""
+        """Starts and stops following sources, after the pools' settings have changed."""
         old, self._followed = self._followed, {}
-        for name, pool in self._fleet.pools.items():
-            settings, protocol, was = pool.settings.discovery, pool.settings.protocol, old.get(name)
+        for name, pool in self._fleet.pool_settings().items():
+            settings, protocol, was = pool.discovery, pool.protocol, old.get(name)
             if settings and was and (was.settings, was.protocol) == (settings, protocol):
                 self._followed[name] = old.pop(name)
             elif settings:
                 self._followed[name] = self._start(name, settings, protocol, was)
-            else:
-                pool.discovery_trouble = ""
+        for name in self.troubles.keys() - self._followed.keys():
+            del self.troubles[name]
         for each in old.values():
             if each.scope:
                 each.scope.cancel()
         self._overlay.keep_discovered(self._followed.keys())
 
     def registrations(self) -> dict[str, Registrations]:
-        """By the name of each pool that takes them."""
+        """Gives the registrations of each pool that takes them."""
         members = {name: each.members for name, each in self._followed.items()}
         return {name: each for name, each in members.items() if isinstance(each, Registrations)}
 
@@ -96,7 +99,7 @@ class Discovery:
         await self._reviewed.wait()
 
     def _start(self, name: str, settings: DiscoveryConfig, protocol: str, was: _Followed | None) -> _Followed:
-        """What was found under earlier settings stays until the source says otherwise."""
+        """Starts to follow a source. What was found under earlier settings stays until that says otherwise."""
         members: Membership | Registrations
         if not settings.registration:
             members = Membership(self._overlay.discovered(name), settings.grace, monotonic())
@@ -124,11 +127,11 @@ class Discovery:
             self._apply_overlay()
 
     def _is_passing(self, key: str) -> bool | None:
-        replica = self._fleet.replicas.get(key)
-        return replica.health.passing if replica else False
+        replica = self._fleet.replica(key, monotonic())
+        return replica.is_passing if replica else False
 
     def _forget_changes(self, name: str, followed: _Followed, now: float) -> bool:
-        """A drain outlasts a blink of the source, but is not left for the next pod to get that address."""
+        """Drops the changes to replicas that have been gone for a while, or a new pod could inherit a drain."""
         absent = self._overlay.changed_but_absent(name) if not followed.members.trouble else []
         followed.absent_since = {key: followed.absent_since.get(key, now) for key in absent}
         gone = [key for key, since in followed.absent_since.items() if now - since >= followed.settings.grace]
@@ -137,15 +140,15 @@ class Discovery:
         return bool(gone)
 
     def _report(self, name: str, followed: _Followed) -> None:
-        pool, members = self._fleet.pools[name], followed.members
+        old_trouble, members = self.troubles.get(name), followed.members
         is_empty = members.is_settled and not members.replicas and not members.trouble
-        if members.trouble and members.trouble != pool.discovery_trouble:
+        if members.trouble and members.trouble != old_trouble:
             log.warning("Discovery for pool %r: %s", name, members.trouble)
         elif is_empty and not followed.was_empty:
             log.warning("Discovery for pool %r finds no replica", name)
-        elif pool.discovery_trouble and not members.trouble:
+        elif old_trouble and not members.trouble:
             log.info("Discovery for pool %r works again", name)
-        pool.discovery_trouble, followed.was_empty = members.trouble, is_empty
+        self.troubles[name], followed.was_empty = members.trouble, is_empty
 
 
 async def _listen(followed: _Followed, membership: Membership, scope: anyio.CancelScope) -> None:

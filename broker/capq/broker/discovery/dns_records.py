@@ -16,7 +16,7 @@ from dns.rdatatype import RdataType
 from capq.broker.discovery.source import Answers, DiscoveryError, Found, at_ip, by_key
 from capq.config.discovery import DiscoveryConfig
 from capq.config.pools import ReplicaConfig
-from capq.protocol.addresses import DEFAULT_PORTS
+from capq.net.addresses import DEFAULT_PORTS
 
 QUERY_S = 5.0
 UDP_BYTES = 1232  # a longer answer is fetched over TCP

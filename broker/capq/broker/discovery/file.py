@@ -5,7 +5,6 @@ It is polled by its path, since file events miss network file systems and a Conf
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -20,12 +19,10 @@ from capq.config.document import ConfigError, Document, file_bytes
 from capq.config.pools import PoolConfig, ReplicaConfig
 from capq.config.problems import explain
 from capq.config.sources import without_nulls
-from capq.protocol.addresses import http_url, replica_url
+from capq.net.addresses import http_url, replica_url
 
 STILL_S = 0.2  # a file that changes within this time is still being written
 
-# An item, a list or object that is not an IPv6 address, or a key, at the start of a line.
-_YAML = re.compile(r"""^\s*(-(\s|$)|---|\[(?![\da-fA-F:.]+\]:)|\{|["']?\w+["']?:(\s|$))""", re.MULTILINE)
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 _in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
@@ -48,20 +45,27 @@ async def follow_file(path: Path, protocol: str, interval_s: float) -> Answers:
 
 
 def parse_replicas(data: bytes, name: str, protocol: str) -> Found:
-    """Raises ConfigError. One bad entry fails the whole file, which may have been cut short there."""
+    """Reads plain URLs if the file starts with one, and else YAML.
+
+    One bad entry raises ConfigError for the whole file, which may have been cut short there.
+    """
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise ConfigError(f"{name}:{line}: this is not plain text; save the file as UTF-8") from None
-    return by_key(_entries(text, name, protocol) if _YAML.search(text) else _lines(text, name, protocol))
+    try:
+        next(_lines(text, name, protocol), None)
+    except ConfigError:
+        return by_key(_entries(text, name, protocol))
+    return by_key(_lines(text, name, protocol))
 
 
 def _lines(text: str, name: str, protocol: str) -> Iterator[ReplicaConfig]:
     for number, line in enumerate(text.splitlines(), start=1):
         for word in _COMMENT.sub("", line).replace(",", " ").split():
             try:
-                if ":" not in word:  # else a title or a remark would pass for a host
+                if ":" not in word.rstrip(":"):  # Else a title or a remark would pass for a host.
                     raise ValueError("expected only URLs such as http://gpu-1:8000; a comment starts with #")
                 yield ReplicaConfig(url=(replica_url if protocol == "none" else http_url)(word.strip("\"'")))
             except ValueError as error:
@@ -76,7 +80,9 @@ def _entries(text: str, name: str, protocol: str) -> tuple[ReplicaConfig, ...]:
     elif isinstance(entries, list):
         document.nest("replicas")
     elif entries is not None:
-        raise ConfigError(f"{name}:1: expected a list of replicas, alone or under the one key `replicas`")
+        raise ConfigError(
+            f"{name}:1: expected only URLs, or a list of replicas, alone or under the one key `replicas`"
+        )
     try:
         return PoolConfig.model_validate(without_nulls({"protocol": protocol, "replicas": entries})).replicas
     except ValidationError as error:

@@ -6,8 +6,8 @@ A TTL is its own grace time, and a deregistration is deliberate, so neither is d
 from __future__ import annotations
 
 from capq.broker.discovery.source import DiscoveryError, Found
-from capq.config.pools import MOST_REPLICAS, ReplicaConfig
-from capq.protocol.addresses import replica_key
+from capq.config.pools import MAX_REPLICAS, ReplicaConfig
+from capq.net.addresses import replica_key
 
 STALL_S = 1.0
 GATHER_S = 4.0  # `capq replica register` calls every 3 s, so by then each has reached a new broker
@@ -26,8 +26,8 @@ class Registrations:
     def add(self, replica: ReplicaConfig, ttl_s: float, now: float) -> bool:
         """Says whether that is news. Raises DiscoveryError."""
         key = replica_key(replica.url)
-        if key not in self.replicas and len(self.replicas) >= MOST_REPLICAS:
-            raise DiscoveryError(f"a pool holds at most {MOST_REPLICAS} replicas")
+        if key not in self.replicas and len(self.replicas) >= MAX_REPLICAS:
+            raise DiscoveryError(f"a pool holds at most {MAX_REPLICAS} replicas")
         is_news = self.replicas.get(key) != replica
         self.replicas[key], self._expires_at[key] = replica, now + ttl_s
         return is_news

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
-from capq.config.pools import MOST_REPLICAS, ReplicaConfig
-from capq.protocol.addresses import DEFAULT_PORTS, join, replica_key
+from capq.config.pools import MAX_REPLICAS, ReplicaConfig
+from capq.net.addresses import DEFAULT_PORTS, join, replica_key
 
 Found = dict[str, ReplicaConfig]  # by replica key
 Answers = AsyncGenerator[Found, None]
@@ -21,8 +21,8 @@ def by_key(replicas: Iterable[ReplicaConfig]) -> Found:
     found: Found = {}
     for replica in replicas:
         found.setdefault(replica_key(replica.url), replica)
-    if len(found) > MOST_REPLICAS:
-        raise DiscoveryError(f"it names more than {MOST_REPLICAS} replicas")
+    if len(found) > MAX_REPLICAS:
+        raise DiscoveryError(f"it names more than {MAX_REPLICAS} replicas")
     return found
 
 

@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import anyio
 
-from capq.broker.election import record
-from capq.broker.election.record import Unreadable
+from capq.broker import change_record
+from capq.broker.change_record import Unreadable
 from capq.broker.election.store import Store, StoreError
 from capq.broker.overlay import Overlay
 
-LARGEST_RECORD = 700 << 10  # under 1 MiB in base64, which both stores take
-MOST_TRIES = 3  # a write loses only to one that was under way already
-MOST_NAMED = 10
+MAX_RECORD_BYTES = 700 << 10  # under 1 MiB in base64, which both stores take
+MAX_TRIES = 3  # a write loses only to one that was under way already
+MAX_NAMED = 10
 _DEPOSED = "this broker has lost the election lease"
 
 log = logging.getLogger(__name__)
@@ -40,15 +40,15 @@ class StoredChanges:
         """Raises StoreError, Unreadable, TooLarge or what `change` raises, and then changes nothing."""
         async with self._in_turn:
             change(draft := self._overlay.draft())
-            if len(data := record.encode(draft)) > LARGEST_RECORD:
-                raise TooLarge(f"all run-time changes together may take {LARGEST_RECORD >> 10} KiB")
+            if len(data := change_record.encode(draft)) > MAX_RECORD_BYTES:
+                raise TooLarge(f"all run-time changes together may take {MAX_RECORD_BYTES >> 10} KiB")
             await self._save(data)
             change(self._overlay)
 
     async def take_over(self) -> None:
         """For a broker that was just elected. Its write voids any that the last leader has under way."""
         async with self._in_turn:
-            for _ in range(MOST_TRIES):
+            for _ in range(MAX_TRIES):
                 stored = await self._store.read()
                 if not self._restore(stored.data) or await self._store.write(*stored):
                     return
@@ -63,13 +63,13 @@ class StoredChanges:
     async def repair(self) -> None:
         """For the leader. A reload or discovery may drop changes, and a write that failed may have landed."""
         async with self._in_turn:
-            await self._save(record.encode(self._overlay))
+            await self._save(change_record.encode(self._overlay))
 
     async def _save(self, data: bytes) -> None:
         if data == self._stored:
             return
         ours, self._stored = self._stored, None
-        for _ in range(MOST_TRIES):
+        for _ in range(MAX_TRIES):
             found = await self._store.read()
             if not self._leads():
                 break  # the lease may be ours again, but we have not taken over what was stored meanwhile
@@ -87,10 +87,10 @@ class StoredChanges:
         except Unreadable:
             self._stored = None
             return False
-        left_out = record.restore(data, self._overlay)
+        left_out = change_record.restore(data, self._overlay)
         if left_out and data != self._stored:
-            more = f" and {len(left_out) - MOST_NAMED} more" if len(left_out) > MOST_NAMED else ""
-            names = ", ".join(left_out[:MOST_NAMED]) + more
+            more = f" and {len(left_out) - MAX_NAMED} more" if len(left_out) > MAX_NAMED else ""
+            names = ", ".join(left_out[:MAX_NAMED]) + more
             log.warning("The configuration has changed, and wins over run-time changes to %s", names)
         self._stored = data
         self._on_restored()
@@ -98,7 +98,7 @@ class StoredChanges:
 
     def _check(self, data: bytes) -> None:
         try:
-            record.restore(data, self._overlay.draft())
+            change_record.restore(data, self._overlay.draft())
         except Unreadable as error:
             if data != self._unreadable:
                 log.error("The stored run-time changes are left alone, and not applied: %s", error)

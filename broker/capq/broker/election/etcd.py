@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct, field
 
 from capq.broker.election.store import Holder, Stored, StoreError
-from capq.config.election import EtcdAccess, Venue
-from capq.protocol.tls import client_context
+from capq.config.election import ElectionTarget, EtcdAccess
+from capq.net.tls import client_context
 
 
 class _Entry(Struct):
@@ -42,15 +42,20 @@ class _Answer(Struct):
 
 class EtcdStore:
     def __init__(
-        self, venue: Venue, access: EtcdAccess, identity: str, lease_s: int, timeout_s: float
+        self,
+        election_target: ElectionTarget,
+        access: EtcdAccess,
+        identity: str,
+        lease_s: int,
+        timeout_s: float,
     ) -> None:
-        self._endpoints = venue.places
+        self._endpoints = election_target.places
         self._endpoint = 0  # the one to try first
         self._access = access
         self._identity = identity
         self._lease_s = lease_s
-        self._leader_key = _encoded(f"{venue.name}/leader".encode())
-        self._changes_key = _encoded(f"{venue.name}/changes".encode())
+        self._leader_key = _encoded(f"{election_target.name}/leader".encode())
+        self._changes_key = _encoded(f"{election_target.name}/changes".encode())
         self._lease = self._token = ""
         self._http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=timeout_s))
 

@@ -19,7 +19,7 @@ import msgspec
 
 from capq.broker.election.store import Holder, Stored, StoreError
 from capq.broker.kubernetes import KubernetesError, api_client
-from capq.config.election import Venue
+from capq.config.election import ElectionTarget
 
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import ApiClient
@@ -31,10 +31,14 @@ WRITE_ANNOTATION = "capq/write"
 
 
 class KubernetesStore:
-    def __init__(self, venue: Venue, identity: str, lease_s: int, timeout_s: float) -> None:
-        (namespace,) = venue.places
-        self._lease_path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{venue.name}"
-        self._secret_path = f"/api/v1/namespaces/{namespace}/secrets/{venue.name}-changes"
+    def __init__(
+        self, election_target: ElectionTarget, identity: str, lease_s: int, timeout_s: float
+    ) -> None:
+        (namespace,) = election_target.places
+        self._lease_path = (
+            f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{election_target.name}"
+        )
+        self._secret_path = f"/api/v1/namespaces/{namespace}/secrets/{election_target.name}-changes"
         self._identity = identity
         self._lease_s = lease_s
         self._timeout_s = timeout_s

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -11,11 +12,11 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 from pydantic import ValidationError
 
+from capq.broker.change_record import Unreadable
 from capq.broker.election.changes import TooLarge
-from capq.broker.election.record import Unreadable
 from capq.broker.election.store import StoreError
+from capq.broker.errors import RpcError
 from capq.broker.overlay import Overlay
-from capq.broker.rpc import RpcError
 from capq.broker.rpc.arguments import canonical_url
 from capq.broker.runtime import Runtime
 from capq.config.pools import DEFAULT_POOL
@@ -27,14 +28,14 @@ log = logging.getLogger(__name__)
 class AdministrationMethods:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._fleet = runtime.core.fleet
+        self._views = runtime.core.views
 
     async def SetReplica(self, request: pb.SetReplicaRequest) -> pb.SetReplicaResponse:
         url = canonical_url(request.url)
 
         def change(overlay: Overlay) -> None:
             pools = self._pools_with(url, request.pool, must_exist=request.must_exist)
-            if not pools and not request.pool and not self._fleet.pools:
+            if not pools and not request.pool and not self._views.pool_settings():
                 overlay.set_pool(DEFAULT_POOL, {})
                 pools = [DEFAULT_POOL]
             for pool in pools or [self._existing_pool(request.pool)]:
@@ -76,7 +77,7 @@ class AdministrationMethods:
         return pb.RemovePoolResponse()
 
     async def _make(self, change: Callable[[Overlay], None], what: str) -> None:
-        """With an election, `change` waits its turn, and is tried on a draft first."""
+        """Makes a change. With an election it waits for earlier ones, and is tried on a draft first."""
         try:
             has_changed = await self._runtime.change(change)
         except ValidationError as error:
@@ -95,15 +96,15 @@ class AdministrationMethods:
             log.info("Changed at run time: %s", what)
 
     def _existing_pool(self, name: str) -> str:
-        pools = self._fleet.pools
+        pools = self._views.pool_settings()
         if name in pools or (not name and len(pools) == 1):
             return name or next(iter(pools))
         cause = f"there is no pool {name[:256]!r}" if name else "name a pool"
         raise RpcError(StatusCode.NOT_FOUND, f"{cause}; the pools are: {', '.join(pools) or 'none'}")
 
     def _pools_with(self, url: str, only: str, *, must_exist: bool) -> list[str]:
-        replica = self._fleet.find(url)
-        pools = [pool.name for pool in replica.pools if only in ("", pool.name)] if replica else []
+        replica = self._views.replica(url, monotonic())
+        pools = [name for name in replica.pools if only in ("", name)] if replica else []
         if must_exist and not pools:
             where = f"pool {self._existing_pool(only)!r} has no" if only else "no pool has the"
             raise RpcError(StatusCode.NOT_FOUND, f"{where} replica {url}")

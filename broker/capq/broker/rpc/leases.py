@@ -8,12 +8,13 @@ from time import monotonic
 import anyio
 from grpc import StatusCode
 
-from capq.broker.rpc import RpcError, standing_by
+from capq.broker.errors import RpcError, standing_by
 from capq.broker.rpc.arguments import canonical_url, checked_ttl_s
 from capq.broker.runtime import Runtime
 from capq.protocol import messages
+from capq.protocol.acquires import NO_PROMPT, build_acquire
 from capq.protocol.keys import key_of
-from capq.protocol.messages import LONGEST_NAME, BrokerMessage, Grant, Outcome, Refusal, RefusalReason
+from capq.protocol.messages import MAX_NAME_LENGTH, BrokerMessage, Grant, Outcome, Refusal, RefusalReason
 from capq.v1 import broker_pb2 as pb
 
 _CODES = {
@@ -33,14 +34,14 @@ class LeaseMethods:
 
     async def Acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse:
         lease_id, ttl_s = _lease_id(request.lease_id or secrets.token_hex(8)), checked_ttl_s(request.ttl_s)
-        if lease_id in self._core.unary:
+        if self._core.requests.has_unary_lease(lease_id):
             raise RpcError(StatusCode.ALREADY_EXISTS, f"the lease {lease_id!r} exists; renew or release it")
         asked_at = monotonic()
         answer = await self._wait(lease_id, self._acquire(request, lease_id), ttl_s)
         if isinstance(answer, Refusal):
             raise RpcError(_CODES.get(answer.reason, StatusCode.INVALID_ARGUMENT), answer.message)
         if self._core.is_standby:
-            raise standing_by(self._runtime.observer.standing)
+            raise standing_by(self._runtime.observer.election)
         if not isinstance(answer, Grant):
             raise RpcError(StatusCode.ABORTED, "the lease was released while it waited")
         waited_s = monotonic() - asked_at
@@ -61,21 +62,19 @@ class LeaseMethods:
         return pb.ReleaseResponse(released=released)
 
     def _acquire(self, request: pb.AcquireRequest, lease_id: str) -> messages.Acquire:
-        fleet, model = self._core.fleet, request.model[:LONGEST_NAME]
-        pool = fleet.pools.get(request.pool) if request.pool else fleet.pool_for(model)
+        views, model = self._core.views, request.model[:MAX_NAME_LENGTH]
+        pool = views.route(request.pool, model)
         if pool is None:
-            cause = f"there is no pool {request.pool[:LONGEST_NAME]!r}" if request.pool else "name a `pool`"
-            raise RpcError(
-                StatusCode.NOT_FOUND, f"{cause}; the pools are: {', '.join(fleet.pools) or 'none'}"
+            cause = (
+                f"there is no pool {request.pool[:MAX_NAME_LENGTH]!r}" if request.pool else "name a `pool`"
             )
-        return messages.Acquire(
-            pool=pool.name,
-            model=pool.settings.aliases.get(model, model),
-            request_id=lease_id,
-            tenant=request.tenant[:LONGEST_NAME],
-            conversation=key_of(request.conversation),
-            exclude=tuple(map(canonical_url, request.exclude)),
-        )
+            raise RpcError(
+                StatusCode.NOT_FOUND, f"{cause}; the pools are: {', '.join(views.pool_settings()) or 'none'}"
+            )
+        tenant = views.tenant(request.tenant[:MAX_NAME_LENGTH])
+        acquire = build_acquire(pool, tenant, model, lease_id, NO_PROMPT, key_of(request.conversation))
+        acquire.exclude = tuple(map(canonical_url, request.exclude))
+        return acquire
 
     async def _wait(self, lease_id: str, acquire: messages.Acquire, ttl_s: float) -> BrokerMessage | None:
         answers: list[BrokerMessage] = []
@@ -99,6 +98,6 @@ class LeaseMethods:
 
 
 def _lease_id(text: str) -> str:
-    if not 0 < len(text) <= LONGEST_NAME:
-        raise RpcError(StatusCode.INVALID_ARGUMENT, f"lease_id must have 1 to {LONGEST_NAME} characters")
+    if not 0 < len(text) <= MAX_NAME_LENGTH:
+        raise RpcError(StatusCode.INVALID_ARGUMENT, f"lease_id must have 1 to {MAX_NAME_LENGTH} characters")
     return text

@@ -9,12 +9,12 @@ from grpc import StatusCode
 from capq.broker.discovery import Discovery
 from capq.broker.discovery.registrations import Registrations
 from capq.broker.discovery.source import DiscoveryError
-from capq.broker.rpc import RpcError
+from capq.broker.errors import RpcError
 from capq.broker.rpc.arguments import canonical_url, checked_ttl_s
 from capq.config.pools import ReplicaConfig
 from capq.v1 import broker_pb2 as pb
 
-LONGEST_ZONE = 256
+MAX_ZONE_LENGTH = 256
 
 
 class RegistrationMethods:
@@ -26,8 +26,8 @@ class RegistrationMethods:
         url, capacity = canonical_url(request.url), request.capacity if request.HasField("capacity") else None
         if not (registrations.protocol == "none" or url.startswith(("http://", "https://"))):
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"url: {url!r} must start with http:// or https://")
-        if len(request.zone) > LONGEST_ZONE:
-            raise RpcError(StatusCode.INVALID_ARGUMENT, f"zone: at most {LONGEST_ZONE} characters")
+        if len(request.zone) > MAX_ZONE_LENGTH:
+            raise RpcError(StatusCode.INVALID_ARGUMENT, f"zone: at most {MAX_ZONE_LENGTH} characters")
         try:
             replica = ReplicaConfig(url=url, capacity=capacity, zone=request.zone)
             is_news = registrations.add(replica, ttl_s, monotonic())

@@ -20,18 +20,18 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from capq.broker.access import Role, role_of
-from capq.broker.rpc import RpcError, standing_by
+from capq.broker.errors import RpcError, standing_by
+from capq.broker.observe.methods import InspectionMethods
 from capq.broker.rpc.administration import AdministrationMethods
-from capq.broker.rpc.inspection import InspectionMethods
 from capq.broker.rpc.leases import LeaseMethods
 from capq.broker.rpc.registration import RegistrationMethods
 from capq.broker.rpc.sessions import SessionMethods
 from capq.broker.runtime import Runtime
 from capq.config.broker import BrokerConfig
-from capq.protocol.addresses import join
-from capq.protocol.channels import SERVER_OPTIONS, SERVICE
-from capq.protocol.leadership import BROKER_ID
-from capq.protocol.tls import TlsFiles
+from capq.net.addresses import join
+from capq.net.channels import BROKER_ID, SERVER_OPTIONS, SERVICE
+from capq.net.tls import Reloading, TlsFiles
+from capq.net.wakeups import warn_unless_attached
 from capq.v1 import broker_pb2
 
 STOP_S = 0.5
@@ -58,7 +58,7 @@ async def grpc_server(
     admits_frontends: bool,
     own_socket: Path | None,
 ) -> AsyncIterator[int]:
-    """Yields the port. Raises OSError if it cannot listen."""
+    """Serves within the block, and yields the port. Raises OSError if it cannot listen."""
     groups = (
         SessionMethods(runtime, admits_frontends=admits_frontends),
         LeaseMethods(runtime),
@@ -91,6 +91,7 @@ async def grpc_server(
     reporting = asyncio.create_task(_report_role(runtime, checks))
     try:
         await server.start()
+        warn_unless_attached(asyncio.get_running_loop())
         yield port
     finally:
         reporting.cancel()
@@ -100,7 +101,7 @@ async def grpc_server(
 
 
 async def _report_role(runtime: Runtime, checks: health.aio.HealthServicer) -> None:
-    """Callers find the leader by this. The server as a whole, which has no name, always serves."""
+    """Keeps the service's health in step with its role, by which callers find the leader."""
     states = health_pb2.HealthCheckResponse
     while True:
         runtime.role_changed.clear()
@@ -114,7 +115,7 @@ def _handler(
     settings: BrokerConfig,
     runtime: Runtime,
 ) -> grpc.RpcMethodHandler[Any, Any]:
-    """A method that streams its answers gets the context too, and writes them there."""
+    """Wraps a method with the checks of role and leadership. One that streams gets the context to write to."""
     needed = Role.READER if hasattr(InspectionMethods, method.name) else Role.OPERATOR
 
     async def call(request: Any, context: Context) -> Any:
@@ -125,7 +126,7 @@ def _handler(
                     # Noted, for when it leads. Still refused, so that the caller goes on to the leader.
                     with suppress(RpcError):
                         await behaviour(request)
-                raise standing_by(runtime.observer.standing)
+                raise standing_by(runtime.observer.election)
             return await (behaviour(request, context) if method.server_streaming else behaviour(request))
         except RpcError as error:
             await context.abort(error.code, str(error))
@@ -158,21 +159,14 @@ def _check_role(context: Context, settings: BrokerConfig, needed: Role) -> None:
 
 
 def _credentials(files: TlsFiles) -> grpc.ServerCredentials:
-    """Read again for each new connection, so that a renewed certificate needs no restart."""
-    versions = files.versions()
-
-    def read() -> grpc.ServerCertificateConfiguration:
-        files.load_identity(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))  # gRPC would not say what is wrong
+    def load() -> grpc.ServerCertificateConfiguration:
+        files.load_identity(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))  # gRPC would not say what is wrong.
         ca, key, cert = files.pem()
         return grpc.ssl_server_certificate_configuration([(key or b"", cert or b"")], ca)
 
-    def read_if_changed() -> grpc.ServerCertificateConfiguration | None:
-        nonlocal versions
-        with suppress(OSError):
-            if (current := files.versions()) != versions:
-                versions = current
-                return read()
-        return None
+    latest = Reloading(files, load)
 
-    fetcher: Any = read_if_changed  # the stubs do not know that None keeps the old one
-    return grpc.dynamic_ssl_server_credentials(read(), fetcher, bool(files.ca))
+    def for_new_connection() -> Any:
+        return latest.current if latest.refresh() else None  # None keeps the one in use.
+
+    return grpc.dynamic_ssl_server_credentials(latest.current, for_new_connection, bool(files.ca))

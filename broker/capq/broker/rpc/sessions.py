@@ -9,9 +9,9 @@ import anyio
 import grpc
 from google.protobuf.message import DecodeError
 
-from capq.broker.rpc import RpcError
+from capq.broker.errors import RpcError
+from capq.broker.pacer import Pacer
 from capq.broker.runtime import Runtime
-from capq.broker.turnstile import Turnstile
 from capq.protocol import codec
 from capq.protocol.messages import BrokerMessage, FrontendMessage, Hello
 from capq.protocol.outbox import Outbox
@@ -24,7 +24,7 @@ class SessionMethods:
         """Without a recovery window, the only frontends are our own workers, on the Unix socket."""
         self._runtime = runtime
         self._admits_frontends = admits_frontends
-        self._hellos = Turnstile(3)  # each may declare hundreds of leases, and all frontends may come at once
+        self._hellos = Pacer(3)  # each may declare hundreds of leases, and all frontends may come at once
 
     async def Session(self, _: object, context: Context) -> None:
         messages = await _read(context, self._hellos)
@@ -51,11 +51,11 @@ class SessionMethods:
             tasks.cancel_scope.cancel()
 
 
-async def _read(context: Context, turnstile: Turnstile | None = None) -> list[FrontendMessage] | None:
-    """None at the end of the stream."""
+async def _read(context: Context, pacer: Pacer | None = None) -> list[FrontendMessage] | None:
+    """Reads the next batch. Returns None at the end of the stream."""
     data: Any = await context.read()
-    if turnstile:
-        await turnstile.wait()
+    if pacer:
+        await pacer.wait()
     try:
         return codec.to_broker.decode(data) if isinstance(data, bytes) else None
     except DecodeError:

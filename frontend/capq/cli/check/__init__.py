@@ -25,8 +25,8 @@ def check(sources: Sources, offline: bool, strict: bool) -> None:
     capq check --config capq.yaml
     capq check http://gpu-1:8000 http://gpu-2:8000
     """
-    from capq.cli.affinity_proxy import with_presets
     from capq.cli.check.report import run
+    from capq.process.affinity_proxy import with_presets
 
     if not run(with_presets(sources), offline=offline, strict=strict):
         raise SystemExit(1)

@@ -7,17 +7,15 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from capq.broker.core.ledger import Replica
-from capq.broker.core.pool import Pool
-from capq.cli.check.survey import Socket, Survey, is_loading
-from capq.cli.preflight import broker_lacks, frontend_obstacles, open_doors
+from capq.broker.core import PoolView, ReplicaView
+from capq.cli.check.survey import Socket, Survey
 from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
-from capq.protocol.addresses import is_loopback, replica_key
+from capq.engines import engine_named
+from capq.net.addresses import is_loopback, replica_key
+from capq.process.preflight import broker_lacks, frontend_obstacles, unguarded_ports
 
-MOST_NAMED = 5
-
-_CAPACITY_FLAGS = {"vllm": "at most its --max-num-seqs", "ollama": "its OLLAMA_NUM_PARALLEL"}
+MAX_NAMED = 5
 
 
 class Finding(NamedTuple):
@@ -27,14 +25,12 @@ class Finding(NamedTuple):
 
 def some(names: Iterable[str]) -> str:
     names = list(names)
-    return ", ".join(names[:MOST_NAMED]) + (
-        f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
-    )
+    return ", ".join(names[:MAX_NAMED]) + (f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED))
 
 
 def in_settings(config: Config) -> Iterator[Finding]:
     broker = config.broker
-    yield from (Finding("error", text) for text in open_doors(config))
+    yield from (Finding("error", text) for text in unguarded_ports(config))
     is_shared = not is_loopback(broker.host or "127.0.0.1")
     if is_shared and broker.insecure and not broker.checks_callers:
         yield Finding("warning", f"anyone who can reach the broker on {broker.host} controls the fleet")
@@ -73,27 +69,27 @@ def on_this_host(config: Config) -> Iterator[Finding]:
 def in_fleet(survey: Survey) -> Iterator[Finding]:
     if survey.election_failure:
         yield Finding("error", f"the election cannot be held: {survey.election_failure}")
-    for name, pool in survey.fleet.pools.items():
-        discovery = pool.settings.discovery
+    for pool in survey.fleet.pools:
+        name, discovery = pool.name, pool.settings.discovery
         if name in survey.discovery_failures:
             yield Finding("error", f"pool {name}: discovery failed: {survey.discovery_failures[name]}")
         elif discovery and not discovery.registration and not pool.replicas:
             yield Finding("warning", f"pool {name}: discovery finds no replica")
         yield from _about_models(pool)
     urls: dict[Finding, list[str]] = defaultdict(list)  # a thousand replicas with one fault get one line
-    for replica in survey.fleet.replicas.values():
+    for replica in survey.fleet.replicas:
         for finding in _about_replica(replica):
             urls[finding].append(replica.url)
     yield from (Finding(level, f"{some(each)}: {text}") for (level, text), each in urls.items())
     yield from _about_aliased_hosts(survey)
 
 
-def _about_replica(replica: Replica) -> Iterator[Finding]:
-    health, facts = replica.health, replica.facts
-    if not health.passing:
-        hint = "; it may still be loading its model" if is_loading(replica) else ""
-        yield Finding("warning" if replica.drained else "error", health.detail + hint)
-    elif health.refuses_key:
+def _about_replica(replica: ReplicaView) -> Iterator[Finding]:
+    facts = replica.facts
+    if not replica.is_passing:
+        hint = "; it may still be loading its model" if replica.is_loading else ""
+        yield Finding("warning" if replica.drained else "error", replica.detail + hint)
+    elif facts.refuses_key:
         if {"authorization", "x-api-key"}.isdisjoint(replica.access.headers):
             yield Finding("warning", "it wants a key; set `api_key`, or capq cannot read its models")
         else:
@@ -103,11 +99,12 @@ def _about_replica(replica: Replica) -> Iterator[Finding]:
         yield Finding("warning", f"{cause}, so the rest would wait inside it")
     elif not (replica.configured_capacity or facts.capacity):
         cause = f"it does not tell its capacity, so it gets {DEFAULT_CAPACITY}"
-        fix = f" to {_CAPACITY_FLAGS[facts.engine]}" if facts.engine in _CAPACITY_FLAGS else ""
+        setting = engine_named(facts.engine).capacity_setting
+        fix = f" to at most its {setting}" if setting else ""
         yield Finding("warning", f"{cause}; set `capacity`{fix}")
 
 
-def _about_models(pool: Pool) -> Iterator[Finding]:
+def _about_models(pool: PoolView) -> Iterator[Finding]:
     listing = [replica for replica in pool.replicas if replica.facts.models]
     counts = Counter(model for replica in listing for model in replica.facts.models)
     if rare := [f"{model} ({n} of {len(listing)})" for model, n in counts.items() if n < len(listing)]:
@@ -120,8 +117,8 @@ def _about_models(pool: Pool) -> Iterator[Finding]:
 
 def _about_aliased_hosts(survey: Survey) -> Iterator[Finding]:
     urls: dict[Socket, list[str]] = defaultdict(list)
-    for replica in survey.fleet.replicas.values():
-        for socket in survey.sockets.get(replica, ()):
+    for replica in survey.fleet.replicas:
+        for socket in survey.sockets.get(replica.url, ()):
             urls[socket].append(replica.url)
     for same in dict.fromkeys(some(each) for each in urls.values() if len(each) > 1):
         yield Finding("warning", f"{same}: they have one address; one server would get the capacity of each")

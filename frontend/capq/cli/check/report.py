@@ -7,8 +7,7 @@ from collections import Counter
 import anyio
 import click
 
-from capq.broker.core.ledger import Replica
-from capq.broker.core.pool import Pool
+from capq.broker.core import PoolView, ReplicaView
 from capq.cli.check import findings
 from capq.cli.check.survey import LOADING_S, survey
 from capq.config.document import ConfigError
@@ -29,7 +28,7 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
     found = list(findings.in_settings(config))
     if not offline:
         seen = anyio.run(survey, config, _say_loading)
-        for pool in seen.fleet.pools.values():
+        for pool in seen.fleet.pools:
             click.echo(_table(pool))
         found += [*findings.on_this_host(config), *findings.in_fleet(seen)]
     for level, text in sorted(found, key=lambda finding: finding.level):
@@ -41,13 +40,13 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
     return not (found if strict else counts["error"])
 
 
-def _say_loading(replicas: list[Replica]) -> None:
+def _say_loading(replicas: list[ReplicaView]) -> None:
     names = findings.some(replica.url for replica in replicas)
     click.echo(f"Waiting up to {LOADING_S} s for {names}: a 503 may mean that a model is loading.", err=True)
 
 
-def _table(pool: Pool) -> str:
-    slots = sum(replica.capacity for replica in pool.replicas if replica.usable)
+def _table(pool: PoolView) -> str:
+    slots = sum(replica.capacity for replica in pool.replicas if replica.limit)
     lines = [f"Pool {pool.name}: {_count(len(pool.replicas), 'replica')}, {_count(slots, 'slot')} up"]
     if pool.settings.discovery and pool.settings.discovery.registration:
         lines.append("  Only a running broker knows the replicas that have registered: see `capq status`.")
@@ -58,9 +57,9 @@ def _table(pool: Pool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _row(replica: Replica) -> tuple[str, ...]:
+def _row(replica: ReplicaView) -> tuple[str, ...]:
     facts = replica.facts
-    is_probed = replica.pools[0].settings.protocol != "none"
+    is_probed = replica.settings.protocol != "none"
     return (
         replica.url,
         replica.state.name.lower() if is_probed else "not probed",

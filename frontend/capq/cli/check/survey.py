@@ -11,57 +11,51 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from capq.broker import probes
-from capq.broker.core.fleet import Fleet
-from capq.broker.core.ledger import Replica
-from capq.broker.core.placement import Placement
+from capq.broker.core import Broker, FleetView, ReplicaView
 from capq.broker.discovery import answers
 from capq.broker.discovery.source import DiscoveryError, Found
 from capq.broker.election.elector import open_store
 from capq.broker.election.store import StoreError
 from capq.broker.overlay import Overlay
+from capq.broker.probes import scheduler
 from capq.config.schema import Config
-from capq.protocol.addresses import DEFAULT_PORTS
+from capq.net.addresses import DEFAULT_PORTS
 
 DISCOVERY_S = 30
 ELECTION_S = 30
 LOADING_S = 30
 LOOKUP_S = 5
-POLL_S = 0.02
+POLL_S = 0.05
 
 Socket = tuple[str, int, str]  # an IP address, a port and a base path
 
 
 @dataclass
 class Survey:
-    fleet: Fleet
-    discovery_failures: dict[str, str] = field(default_factory=dict)  # by pool
+    fleet: FleetView = field(init=False)
+    discovery_failures: dict[str, str] = field(default_factory=dict)  # By pool.
     election_failure: str = ""
-    sockets: dict[Replica, set[Socket]] = field(default_factory=dict)
+    sockets: dict[str, set[Socket]] = field(default_factory=dict)  # By the replica's URL.
 
 
-async def survey(config: Config, on_loading: Callable[[list[Replica]], None]) -> Survey:
-    found, overlay = Survey(Fleet(Placement(config.broker.index_memory))), Overlay(config)
+async def survey(config: Config, on_loading: Callable[[list[ReplicaView]], None]) -> Survey:
+    found, overlay = Survey(), Overlay(config)
     async with anyio.create_task_group() as tasks:
         if config.broker.elect:
             tasks.start_soon(_read_store, config, found)
         for name in config.pools:
             tasks.start_soon(_discover, name, overlay, found)
-    found.fleet.configure(overlay.pools(), monotonic())
+    core = Broker("check", config.broker, overlay.pools(), monotonic(), recover=False)
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(_probe, found.fleet, on_loading)
-        for replica in found.fleet.replicas.values():
+        tasks.start_soon(_probe, core, on_loading)
+        for replica in core.views.replicas(monotonic()):
             tasks.start_soon(_look_up, replica, found)
+    found.fleet = core.views.fleet(monotonic())
     return found
 
 
-def is_loading(replica: Replica) -> bool:
-    """llama.cpp and SGLang answer so until their model is ready."""
-    return not replica.health.passing and replica.health.detail.endswith("answered 503")
-
-
 async def _read_store(config: Config, into: Survey) -> None:
-    """It claims nothing, and writes nothing."""
+    """Reads the election's store. It claims nothing, and writes nothing."""
     store = open_store(config.broker)
     try:
         with anyio.fail_after(ELECTION_S):
@@ -89,27 +83,31 @@ async def _discover(name: str, overlay: Overlay, into: Survey) -> None:
     overlay.set_discovered(name, replicas, is_settled=True)
 
 
-async def _probe(fleet: Fleet, on_loading: Callable[[list[Replica]], None]) -> None:
-    """Until each replica has a verdict, which the pool's health timeout bounds, and then while any loads."""
-    probes.log.setLevel(logging.ERROR)  # the report says it
+async def _probe(core: Broker, on_loading: Callable[[list[ReplicaView]], None]) -> None:
+    """Probes until each replica has a verdict, which the pool's health timeout bounds, and while any loads."""
+
+    def loading() -> list[ReplicaView]:
+        return [each for each in core.views.replicas(monotonic()) if each.is_loading and not each.is_passing]
+
+    scheduler.log.setLevel(logging.ERROR)  # The report says it.
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(probes.Probes(fleet, lambda: None).run)
-        while any(replica.health.passing is None for replica in fleet.replicas.values()):
+        tasks.start_soon(scheduler.Probes(core, lambda: None).run)
+        while any(replica.is_passing is None for replica in core.views.replicas(monotonic())):
             await anyio.sleep(POLL_S)
-        if loading := list(filter(is_loading, fleet.replicas.values())):
-            on_loading(loading)
+        if loading():
+            on_loading(loading())
             with anyio.move_on_after(LOADING_S):
-                while any(map(is_loading, loading)):
+                while loading():
                     await anyio.sleep(POLL_S)
         tasks.cancel_scope.cancel()
 
 
-async def _look_up(replica: Replica, into: Survey) -> None:
+async def _look_up(replica: ReplicaView, into: Survey) -> None:
     access = replica.access
-    if replica.pools[0].settings.protocol == "none" or access.proxy:
+    if replica.settings.protocol == "none" or access.proxy:
         return
     url = urlsplit(access.advertised_url or access.url)
     port = url.port or DEFAULT_PORTS[url.scheme]
     with suppress(OSError), anyio.move_on_after(LOOKUP_S):
         found = await anyio.getaddrinfo(url.hostname, port)
-        into.sockets[replica] = {(address[0], port, url.path) for *_, address in found}
+        into.sockets[replica.url] = {(address[0], port, url.path) for *_, address in found}

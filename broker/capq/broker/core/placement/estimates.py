@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import itertools
 
-from capq.broker.core.placement.fading import Distribution, Line, Ratio
+from capq.broker.core.placement.ewma import Distribution, Ratio, Regression
+from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import Release
 
-BYTES_PER_TOKEN = 4  # of prompt text, where no engine has counted them
-FEWEST_BYTES_PER_TOKEN = 0.5  # with fewer, the engine added to the prompt, as from a stored response
+MIN_BYTES_PER_TOKEN = 0.5  # with fewer, the engine added to the prompt, as from a stored response
 # Attention makes a token cost more the later it comes. In common transformers the cost has doubled
 # at about 32,000 tokens, whatever the hardware.
 DOUBLING_BYTES = 128_000
-SHORTEST_GAP_S = 1e-9  # only so that a batch does not divide by zero
+MIN_GAP_S = 1e-9  # only so that a batch does not divide by zero
 STEP_WORK = 8_000  # about what an engine batches into one step: 2,000 tokens
 
 _ATTENTION = 1 / (2 * DOUBLING_BYTES)
 
 
 def prefill_work(cached: int, size: int) -> float:
-    """The work of computing a prompt from `cached` on. Its unit is one byte at the start of a prompt."""
+    """Gives the work of computing a prompt from `cached` on. Its unit is one byte at a prompt's start."""
     return (size - cached) * (1 + (size + cached) * _ATTENTION)
 
 
 class Estimates:
     def __init__(self) -> None:
-        self.turns = itertools.count(1)
-        """Numbers the pool's prompts."""
+        self.prompt_numbers = itertools.count(1)
         self.work_s = 0.0
         """Seconds for a unit of work. Zero until it is known, and where there is no prefill to speak of."""
-        self.first_token = Line()
+        self.first_token = Regression()
         """Seconds to the first token, by the work up to it."""
         self.work = Ratio()
         self.running_s = Ratio()
@@ -45,10 +44,10 @@ class Estimates:
         """The prefill that would arrive if no conversation were cached."""
         self._arrived_at = 0.0
         self._aways_s = Distribution()
-        self._whole_answer = Line()
+        self._whole_answer = Regression()
 
     def arrived(self, work: float, own_bytes: int, away_s: float | None) -> None:
-        """`away_s` is None unless the prompt continues a cached conversation."""
+        """Learns from a new prompt. `away_s` is None unless that continues a cached conversation."""
         self.work.add(work)
         if own_bytes:
             self.returning.add(0 if away_s is None else own_bytes, own_bytes)
@@ -57,20 +56,20 @@ class Estimates:
             self._aways_s.add(away_s)
 
     def offered(self, cold_work: float, now: float) -> None:
-        """A gap counts for no more than a request lasts, or a quiet night would hide the morning's load."""
+        """Learns the rate of work. Gaps are capped, or a quiet night would hide the morning's load."""
         gap_s, self._arrived_at = now - self._arrived_at, now
         if self.running_s.value > 0:
-            self.cold_work_per_s.add(cold_work, min(max(gap_s, SHORTEST_GAP_S), self.running_s.value))
+            self.cold_work_per_s.add(cold_work, min(max(gap_s, MIN_GAP_S), self.running_s.value))
 
     def timed(self, work: float, first_token_s: float) -> None:
         self.first_token.add(work, first_token_s)
         self.work_s = self.first_token.slope or self._whole_answer.slope
 
     def ended(self, size: int, untimed_work: float, release: Release, running_s: float) -> None:
-        """`untimed_work` is the work up to a first token that was not reported."""
+        """Learns from a release. `untimed_work` is the work up to a first token that was not reported."""
         self.running_s.add(running_s)
         if release.prompt_tokens and size:
-            if size >= FEWEST_BYTES_PER_TOKEN * release.prompt_tokens:
+            if size >= MIN_BYTES_PER_TOKEN * release.prompt_tokens:
                 self.bytes_per_token.add(size, release.prompt_tokens)
             self.reports_cached |= release.cached_tokens > 0
         if output := release.output_tokens:
@@ -82,7 +81,7 @@ class Estimates:
                 self.work_s = self.first_token.slope or self._whole_answer.slope
 
     def chance_of_return(self, idle_s: float) -> float:
-        """That a conversation has another turn, given that it has been idle for so long."""
+        """Gives the chance that a conversation has another turn, when it has been idle for so long."""
         returning = self.returning.value
         still_away = returning * self._aways_s.share_over(idle_s)
         return still_away and still_away / (still_away + 1 - returning)

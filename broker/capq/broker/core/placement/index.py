@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict, deque
-from typing import TYPE_CHECKING
 
-from capq.broker.core.placement.cache import Visit
-from capq.broker.core.placement.prefixes import Node, PrefixTree
+from capq.broker.core.fleet.members import Replica
+from capq.broker.core.placement.cache.tree import CacheEntry, Node, PrefixTree
 from capq.broker.core.placement.rank import Rank
-
-if TYPE_CHECKING:
-    from capq.broker.core.ledger import Replica
 
 HOMES_SHARE = 0.1
 HOME_MEMORY = 150
@@ -19,10 +15,12 @@ EVICTIONS_AT_ONCE = 16
 SWEPT_AT_ONCE = 2000
 
 
-class Index(dict["Replica", list[Rank]]):
+class Index(dict[Replica, list[Rank]]):
+    """Maps each replica to its ranks, which are made when they are first asked for."""
+
     def __init__(self, memory_bytes: int) -> None:
         self.tree = PrefixTree()
-        self.turns = itertools.count(1)
+        self.choices = itertools.count(1)
         self._tree_memory = memory_bytes * (1 - HOMES_SHARE)
         self._most_homes = memory_bytes * HOMES_SHARE / HOME_MEMORY
         self._homes: OrderedDict[int, Rank] = OrderedDict()
@@ -34,7 +32,7 @@ class Index(dict["Replica", list[Rank]]):
 
     def __missing__(self, replica: Replica) -> list[Rank]:
         numbers = range(max(1, replica.facts.ranks))
-        ranks = self[replica] = [Rank(self.tree, replica, number, next(self.turns)) for number in numbers]
+        ranks = self[replica] = [Rank(self.tree, replica, number, next(self.choices)) for number in numbers]
         self._to_shrink += ranks
         return ranks
 
@@ -43,7 +41,7 @@ class Index(dict["Replica", list[Rank]]):
         for rank in ranks:
             self._to_shrink.remove(rank)
             if replica.pools or replica.leases:
-                rank.clear()
+                rank.cache.clear()
             else:  # it is never chosen again, and a whole pool may be going with it
                 self._to_sweep.append(rank)
         return ranks
@@ -53,8 +51,8 @@ class Index(dict["Replica", list[Rank]]):
         swept = 0
         while self._to_sweep and swept < SWEPT_AT_ONCE:
             rank = self._to_sweep.pop()
-            swept += len(rank.visits)
-            rank.clear()
+            swept += len(rank.cache.entries)
+            rank.cache.clear()
 
     def home_of(self, conversation: int) -> Rank | None:
         rank = self._homes.get(conversation)
@@ -66,17 +64,17 @@ class Index(dict["Replica", list[Rank]]):
         if len(self._homes) > self._most_homes:
             self._homes.popitem(last=False)
 
-    def start(self, tip: Node, rank: Rank, bytes_per_token: float, now: float) -> Visit:
-        """Puts a prompt in a rank's cache, pinned until the rank's `finish`."""
-        visit = rank.start(tip, rank.cache_tokens * bytes_per_token, now)
+    def start(self, tip: Node, rank: Rank, bytes_per_token: float, now: float) -> CacheEntry:
+        """Puts a prompt in a rank's cache, pinned until that cache's `finish`."""
+        entry = rank.cache.start(tip, rank.cache_tokens * bytes_per_token, now)
         if self.tree.memory > self._tree_memory:
             self._shrink(rank, now)
-        return visit
+        return entry
 
     def _shrink(self, grown: Rank, now: float) -> None:
-        """Evicting from the staler of two caches comes close to one LRU over the fleet."""
+        """Evicts from the staler of two caches each time, which comes close to one LRU over the fleet."""
         for _ in range(EVICTIONS_AT_ONCE):
             self._to_shrink.rotate()
-            min(grown, self._to_shrink[0], key=lambda rank: rank.oldest_at).evict_oldest(now)
+            min(grown.cache, self._to_shrink[0].cache, key=lambda cache: cache.oldest_at).evict_oldest(now)
             if self.tree.memory <= self._tree_memory:
                 return

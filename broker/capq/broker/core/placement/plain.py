@@ -1,56 +1,58 @@
-"""The rules that need no prompt. Each is called while an eligible replica has room."""
+"""The rules that need no prompt, and the sample of free replicas that every rule chooses from."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import filterfalse, islice
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from capq.broker.core.ledger import Replica
-    from capq.broker.core.pool import Pool, Replicas
+from capq.broker.core.fleet.members import Replica, Replicas
+from capq.broker.core.placement import zones
+from capq.broker.core.placement.index import Index
+from capq.broker.core.placement.plan import Place, Plan, PoolState
 
 SAMPLE = 8
-LEAD = 0.25  # how much fuller, as a share of its capacity, a preferred replica may be
 
 
-def sample_free(pool: Pool, eligible: Replicas, zone: str) -> list[Replica]:
-    """The eligible replicas with room. In a large pool a few of them in turn, up to half from the zone."""
-    free = pool.free
+def least_loaded(plan: Plan, eligible: Replicas, index: Index, now: float) -> Place:
+    """Chooses the emptiest replica, unless the conversation's or the zone's is nearly as free."""
+    free, home = sample_free(plan.state, eligible, plan.zone), plan.home
+    replica = min(free, key=zones.load)
+    if home and home.replica in eligible and zones.is_nearly_as_free(home.replica, replica):
+        return Place(home.replica, home.number)
+    if plan.zone and replica.zone != plan.zone and (local := zones.local_replica(replica, free, plan.zone)):
+        replica, plan.zone_decided = local, True
+    return _on_emptiest_rank(replica, index)
+
+
+def round_robin(plan: Plan, eligible: Replicas, index: Index, now: float) -> Place:
+    free, rotation = plan.state.pool.free, plan.state.rotation
+    if len(free) > 1:  # In a saturated pool the search would be at its longest, and has one answer.
+        for _ in range(len(rotation)):
+            rotation.rotate(-1)
+            if (replica := rotation[-1]) in free and replica in eligible:
+                return _on_emptiest_rank(replica, index)
+    return _on_emptiest_rank(min(sample_free(plan.state, eligible, ""), key=zones.load), index)
+
+
+def sample_free(state: PoolState, eligible: Replicas, zone: str) -> list[Replica]:
+    """Lists the eligible replicas with room. In a large pool it takes a few in turn, up to half from the zone."""
+    free = state.pool.free
     if len(free) <= SAMPLE:
         return list(filter(eligible.__contains__, free))
     if len(eligible) == 1:
         return list(eligible)
-    if zone not in pool.zones:
-        return _in_turn(free, filter(eligible.__contains__, free), SAMPLE)
-    local = pool.zones[zone]
+    if zone not in state.zones:
+        return _in_rotation(free, filter(eligible.__contains__, free), SAMPLE)
+    local = state.zones[zone]
     sample = list(islice(filter(eligible.__contains__, filter(free.__contains__, local)), SAMPLE // 2))
     if sample:
-        local[sample[0]] = local.pop(sample[0])  # so that ties rotate
+        local[sample[0]] = local.pop(sample[0])  # This makes ties rotate.
     others = filterfalse(sample.__contains__, filter(eligible.__contains__, free))
-    return sample + _in_turn(free, others, SAMPLE - len(sample))
+    return sample + _in_rotation(free, others, SAMPLE - len(sample))
 
 
-def least_loaded(free: list[Replica]) -> Replica:
-    return min(free, key=_load)
-
-
-def is_nearly_as_free(replica: Replica, best: Replica) -> bool:
-    return replica.has_room and _load(replica) <= _load(best) + LEAD
-
-
-def round_robin(pool: Pool, eligible: Replicas) -> Replica:
-    free, rotation = pool.free, pool.rotation
-    if len(free) > 1:  # in a saturated pool the search would be at its longest, and has one answer
-        for _ in range(len(rotation)):
-            rotation.rotate(-1)
-            if (replica := rotation[-1]) in free and replica in eligible:
-                return replica
-    return least_loaded(sample_free(pool, eligible, ""))
-
-
-def _in_turn(order: Replicas, wanted: Iterator[Replica], count: int) -> list[Replica]:
-    """The first few that are wanted. They go to the back, so that the next call finds others."""
+def _in_rotation(order: Replicas, wanted: Iterator[Replica], count: int) -> list[Replica]:
+    """Takes the first few that are wanted. They go to the back, so that the next call finds others."""
     sample = list(islice(wanted, count))
     if len(sample) == count:
         for replica in sample:
@@ -58,5 +60,7 @@ def _in_turn(order: Replicas, wanted: Iterator[Replica], count: int) -> list[Rep
     return sample
 
 
-def _load(replica: Replica) -> float:
-    return len(replica.leases) / replica.capacity
+def _on_emptiest_rank(replica: Replica, index: Index) -> Place:
+    if replica.facts.ranks == 1:
+        return Place(replica)
+    return Place(replica, min(index[replica], key=lambda rank: (rank.running, rank.last_chosen)).number)

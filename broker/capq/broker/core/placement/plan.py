@@ -1,52 +1,99 @@
-"""What placement keeps for one lease. A finished plan refers to no node, so it can be kept for Explain."""
+"""What placement keeps for each request and each pool, and the decisions that it gives."""
 
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from msgspec import Struct
 
-from capq.broker.core.placement.cache import Visit
-from capq.broker.core.placement.prefixes import Node
+from capq.broker.core.fleet.members import Pool, Replica, Replicas
+from capq.broker.core.placement.cache.tree import CacheEntry, Node
+from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.rank import Rank
-from capq.protocol.structs import often_assigned
-
-# Cost, the rank's turn, the rank, its cached bytes, and the cost's terms for waiting and for prefill.
-# The rest of the cost is for decoding. A plain tuple, since each grant makes several and compares them.
-Option = tuple[float, int, Rank, int, float, float]
+from capq.protocol.messages import Acquire
 
 
-class Hold(Enum):
-    """Why a waiter was passed over while a token was free."""
+class Place(Struct, gc=False):
+    """The request goes to this replica, which has room, now."""
 
-    PREFILL = auto()
-    SLOT = auto()
-    MEMORY = auto()
-    WARM_CACHES = auto()
+    replica: Replica
+    rank: int = 0
 
 
-@often_assigned
-class Plan(Struct, eq=False):
+class HoldReason(Enum):
+    PREFILL = auto()  # Its best engine is busy with other prompts.
+    SLOT = auto()  # The engine that has its prompt is full.
+    MEMORY = auto()  # Its best engine has no room in its KV memory.
+    WARM_CACHES = auto()  # It would evict conversations that are about to return.
+    ALL_BUSY = auto()  # No engine could start its prefill now, nor that of any waiter behind it.
+
+
+class Hold(Struct, gc=False):
+    """The request waits though a token is free. It is offered again at `until`, if not before."""
+
+    reason: HoldReason
+    until: float
+    rank: Rank | None = None  # Its best engine.
+    parks: bool = False  # Other events cannot help it, so the queue need not offer it again before `until`.
+    awaits_rank: bool = False  # If it is parked, it is woken too when its best engine has less to do.
+
+
+class Option(Struct, gc=False):
+    """What one engine would cost a request, in units of prefill work. The rest of the cost is for decoding."""
+
+    rank: Rank
+    cost: float
+    tie_break: int
+    cached: int  # In bytes.
+    wait: float
+    prefill: float
+
+
+@dataclass(eq=False, slots=True)
+class PoolState:
+    """What placement knows of one pool."""
+
+    pool: Pool
+    estimates: Estimates = field(default_factory=Estimates)
+    waiting: int = 0
+    zones: dict[str, Replicas] = field(default_factory=dict)
+    rotation: deque[Replica] = field(default_factory=deque)  # For round robin.
+    eased: Replicas = field(default_factory=dict)  # In a large pool, those that lately got less to do.
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    """Placement's record of one request. Once that has ended it refers to no node, so Explain can keep it."""
+
+    state: PoolState
+    acquire: Acquire
+    arrived_at: float
+    zone: str = ""  # Its frontend's.
+    shares_queue: bool = False  # Tenants take turns in its queue.
+    is_waiting: bool = False
     tip: Node | None = None
-    size: int = 0  # of the prompt, in bytes
-    shared: int = 0  # how much of it many conversations start with
-    cached: int = 0  # on its best rank
-    home: Rank | None = None  # where its conversation is
-    awaits: Visit | None = None  # its conversation's last turn
-    options: Sequence[Option] = ()  # the cheapest few, when it was last offered a token
-    offered_at: float = math.inf  # when it first could have had one
-    hold: Hold | None = None  # the last one
-    held_for: Rank | None = None
-    held_until: float = -math.inf  # if it is held for prefill in a large pool, and not parked
-    zone_decided: bool = False  # its replica is not the best, but close to it and in the frontend's zone
-
+    size: int = 0  # Of the prompt, in bytes.
+    shared: int = 0  # How much of it many conversations start with.
+    cached: int = 0  # How much of it its best rank has.
+    home: Rank | None = None  # Where its conversation is.
+    awaits: CacheEntry | None = None  # Its conversation's last turn.
+    options: Sequence[Option] = ()  # The cheapest few, when it was last offered a token.
+    offered_at: float = math.inf  # When it first could have had one.
+    hold: Hold | None = None  # The last one.
+    zone_decided: bool = False  # Its replica is not the best, but close to it and in the frontend's zone.
     rank: Rank | None = None
-    visit: Visit | None = None
-    mark: float = 0.0  # its place in the rank's prefill
+    started_at: float = 0.0
+    entry: CacheEntry | None = None
+    decoding: bool = False
+    mark: float = 0.0  # Its place in the rank's prefill.
     work_to_first_token: float = 0.0
 
-    def stop_awaiting(self) -> None:
+    def stop_waiting(self) -> None:
+        self.state.waiting -= self.is_waiting
+        self.is_waiting = False
         if self.awaits:
             self.awaits.awaited, self.awaits = False, None

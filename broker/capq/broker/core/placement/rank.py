@@ -2,69 +2,64 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from capq.broker.core.placement.cache import Cache
-from capq.broker.core.placement.fading import Line
-from capq.broker.core.placement.prefixes import PrefixTree
-
-if TYPE_CHECKING:
-    from capq.broker.core.ledger import Lease, Replica
+from capq.broker.core.fleet.members import Replica
+from capq.broker.core.placement.cache.model import CacheModel
+from capq.broker.core.placement.cache.tree import PrefixTree
+from capq.broker.core.placement.ewma import Regression
+from capq.engines import engine_named
 
 # Where the size is not told, guess high: a hit that fails to come costs less than a cache passed over.
 UNTOLD_CACHE_TOKENS = 1_000_000
-FEWEST_CACHE_TOKENS = 16_000
-MOST_CACHE_GROWTH = 8  # engines may spill their cache to main memory
+MIN_CACHE_TOKENS = 16_000
+MAX_CACHE_GROWTH = 8  # engines may spill their cache to main memory
 SAME_SPEED = 0.15
 
 
-class Rank(Cache):
+class Rank:
     """A prefix cache, and the load in front of it. Prefill is taken to be first come, first served."""
 
-    def __init__(self, tree: PrefixTree, replica: Replica, number: int, turn: int) -> None:
-        super().__init__(tree)
+    def __init__(self, tree: PrefixTree, replica: Replica, number: int, last_chosen: int) -> None:
+        self.cache = CacheModel(tree, self)
         self.replica = replica
         self.number = number
-        self.turn = turn  # when it was last chosen, counted in grants, so that ties rotate
+        self.last_chosen = last_chosen  # It is counted in grants, and makes ties rotate.
         self.running = 0
         self.context = 0  # the bytes of its running prompts
         self.kv_tokens = 0
         self.cache_tokens: float = UNTOLD_CACHE_TOKENS
         self.slowness = 1.0  # against the rest of its pool
-        self.parked: list[Lease] = []  # until it is their turn here
-        self.promised = 0.0  # their work
+        self.promised = 0.0  # The work of the waiters that are parked for it.
         self.backlog = 0.0  # prefill work not yet done at `backlog_at`
         self.backlog_at = 0.0
         self._sent = 0.0  # all the work ever sent
         self._answered = 0.0  # the furthest mark that a first token has come for
-        self._first_token = Line()
+        self._first_token = Regression()
         self.describe()
 
     def describe(self) -> None:
         facts = self.replica.facts
-        # llama.cpp's slots are its KV memory, and it keeps many more prompts in RAM.
-        kv_tokens = 0 if facts.engine == "llama.cpp" else facts.kv_tokens
+        kv_tokens = 0 if engine_named(facts.engine).caches_outside_kv else facts.kv_tokens
         if kv_tokens != self.kv_tokens:
             self.kv_tokens, self.cache_tokens = kv_tokens, kv_tokens or UNTOLD_CACHE_TOKENS
 
     def ahead(self, work_s: float, now: float) -> float:
-        """The prefill work that a request sent now would wait for."""
+        """Gives the prefill work that a request sent now would wait for."""
         return max(0.0, self.backlog - (now - self.backlog_at) / (work_s * self.slowness))
 
     def send(self, work: float, work_s: float, now: float) -> float:
-        """Returns a mark for `reached`."""
+        """Adds a prefill to the backlog, and returns its mark for `reached`."""
         self.backlog, self.backlog_at = work + (self.ahead(work_s, now) if work_s else self.backlog), now
         self._sent += work
         return self._sent
 
     def reached(self, mark: float, now: float) -> None:
-        """The work up to a mark is done."""
+        """Notes that the work up to a mark is done."""
         left = self._sent - mark
         if left < self.backlog:
             self.backlog, self.backlog_at = left, now
 
     def answered(self, mark: float, now: float) -> None:
-        """A first token tells what is left. The clock alone would drift, and mislead the timings in turn."""
+        """Corrects the backlog by a first token. The clock alone would drift, and so spoil the timings."""
         if mark > self._answered:
             self._answered, self.backlog, self.backlog_at = mark, self._sent - mark, now
         else:
@@ -80,9 +75,9 @@ class Rank(Cache):
     def checked(self, expected: float, cached: float) -> None:
         """Corrects the cache's size by the share of a prompt that the engine found cached."""
         if cached < expected - 0.5:
-            self.cache_tokens = max(self.cache_tokens * 0.9, self.kv_tokens or FEWEST_CACHE_TOKENS)
+            self.cache_tokens = max(self.cache_tokens * 0.9, self.kv_tokens or MIN_CACHE_TOKENS)
         elif cached > expected + 0.5:
-            most = MOST_CACHE_GROWTH * (self.kv_tokens or UNTOLD_CACHE_TOKENS)
+            most = MAX_CACHE_GROWTH * (self.kv_tokens or UNTOLD_CACHE_TOKENS)
             self.cache_tokens = min(self.cache_tokens * 1.1, most)
         elif expected > 0.5 and not self.kv_tokens and self.cache_tokens < UNTOLD_CACHE_TOKENS:
             self.cache_tokens *= 1.005  # a guess that is too low would never be shown wrong

@@ -1,0 +1,112 @@
+"""Whether a replica should get requests.
+
+Probes and real outcomes are separate verdicts. Probes take a replica down and bring it up.
+Failed requests eject it, and only a trial request readmits it, since a server can pass its
+probe and still fail all real work.
+"""
+
+from __future__ import annotations
+
+import math
+from enum import Enum, auto
+
+from capq.config.pools import Health
+from capq.protocol.messages import ReplicaState
+
+MAX_BACKOFF = 16
+_DEFAULTS = Health()
+
+
+class Probe(Enum):
+    PASSED = auto()
+    FAILED = auto()
+    LOADING = auto()  # It failed with 503, as llama.cpp and SGLang do until their model is ready.
+    TIMED_OUT = auto()
+
+
+class ReplicaHealth:
+    """Keeps the verdicts of one replica's probes and requests."""
+
+    def __init__(self) -> None:
+        self.settings = _DEFAULTS
+        self._down_for = self._ejected_for = ""
+        self.passing: bool | None = None  # None until the first probe ends
+        self.was_ever_up = False
+        self.is_loading = False
+        self.progress_at = -math.inf
+        self.failures = 0
+        self.ejections = 0
+        self.trial: object | None = None  # the lease that is on trial
+        self._contrary_probes = 0
+        self._suspect = False
+        self._trial_at = 0.0
+
+    @property
+    def state(self) -> ReplicaState:
+        if self.passing is None:
+            return ReplicaState.STARTING
+        if not self.passing:
+            return ReplicaState.DOWN
+        return ReplicaState.EJECTED if self.ejections else ReplicaState.UP
+
+    @property
+    def detail(self) -> str:
+        return self._down_for if not self.passing else self._ejected_for if self.ejections else ""
+
+    @property
+    def probe_interval_s(self) -> float:
+        settings = self.settings
+        if self._contrary_probes:
+            return settings.interval_changing or settings.interval
+        return settings.interval if self.passing else settings.interval_down or settings.interval
+
+    def allowed(self, limit: int, in_flight: int, now: float) -> int:
+        """Lowers a limit to what the replica's health allows. An ejected one gets a single trial request."""
+        if not self.passing:
+            return 0
+        if self.ejections:
+            return min(limit, in_flight + 1) if now >= self._trial_at and not self.trial else 0
+        return limit
+
+    def is_answering(self, now: float) -> bool:
+        """Says whether requests have lately shown that it works, and nothing speaks against that."""
+        is_doubted = self._contrary_probes or self.failures or self.state is not ReplicaState.UP
+        return not is_doubted and now - self.progress_at < self.settings.interval
+
+    def probed(self, probe: Probe, detail: str, now: float, *, is_last: bool) -> None:
+        settings, self.is_loading = self.settings, probe is Probe.LOADING
+        passed, suspect, self._suspect = probe is Probe.PASSED, self._suspect, False
+        if probe is Probe.TIMED_OUT:  # a busy engine may starve its own probe
+            recently_s = settings.timeout + settings.fall * settings.interval
+            passed = now - self.progress_at < recently_s or bool(is_last and self.passing)
+        if passed == self.passing:
+            self._contrary_probes = 0
+            return
+        self._contrary_probes += 1
+        confirmed = suspect and probe in (Probe.FAILED, Probe.LOADING)
+        needed = 1 if confirmed or not self.was_ever_up else settings.rise if passed else settings.fall
+        if self._contrary_probes >= needed:
+            if self.passing is False:
+                self._trial_at = now  # it may have been restarted, so its trial need not wait
+            self.passing, self._down_for, self._contrary_probes = passed, detail, 0
+            self.was_ever_up |= passed
+
+    def unreachable(self) -> None:
+        """Notes that a frontend could not connect. That alone is not enough, but with it one failed probe is."""
+        self._suspect = True
+
+    def failed(self, lease: object, now: float, *, is_last: bool) -> None:
+        if self.ejections and lease is not self.trial:
+            return
+        self.failures += 1
+        if self.ejections or (self.failures >= self.settings.eject_after and not is_last):
+            self.eject(f"{self.failures} requests in a row failed", now)
+
+    def eject(self, cause: str, now: float) -> None:
+        self._trial_at = now + self.settings.eject_for * min(2**self.ejections, MAX_BACKOFF)
+        self.ejections = min(self.ejections + 1, MAX_BACKOFF)
+        self._ejected_for = cause
+
+    def readmit(self) -> None:
+        self.failures = self.ejections = 0
+        self.trial = None

@@ -1,0 +1,74 @@
+"""Who has how much of a prompt. A node's holders hold its parent too, so one walk up answers for all."""
+
+from __future__ import annotations
+
+from itertools import chain, islice
+from typing import Any
+
+from capq.broker.core.placement.cache.model import CacheModel
+from capq.broker.core.placement.cache.tree import CacheEntry, Node
+
+SHARED_STARTS = 2
+# A prefix is worth copying until its share of the replicas is this many times its share of the requests.
+# Copying every prefix that several conversations use would fill each cache with the same documents.
+COPIES = 2.0
+MAX_HOLDERS = 8
+
+
+class Match:
+    """Finds a prompt in every cache at once. Lengths are in bytes of prompt text."""
+
+    __slots__ = ("_steps", "home", "longest", "shared", "size")
+
+    def __init__(self, tip: Node, replicas: int) -> None:
+        steps: list[Node] = []  # from the tip up, the nodes that have more holders than the last
+        holders = shared = 0
+        node: Node | None = tip
+        while node:
+            if len(node.holders) > holders:
+                holders = len(node.holders)
+                steps.append(node)
+            fork = node.fork
+            if (
+                fork
+                and not shared
+                and fork.starts >= SHARED_STARTS
+                and fork.gap * holders < COPIES * replicas
+            ):
+                shared = node.end
+            node = node.parent
+        self._steps = steps
+        self.size = tip.end
+        self.longest = steps[0].end if steps else 0
+        self.shared = shared
+        """The start that so many conversations have in common that it is worth copying."""
+        self.home: Any = None
+        """The owner of the only cache with the longest match, if that is more than is shared."""
+        if self.longest > shared and len(steps[0].holders) == 1:
+            (entry,) = steps[0].holders.values()
+            self.home = entry.owner
+
+    @property
+    def continued(self) -> CacheEntry | None:
+        """The conversation's last turn: a cached prompt that has most of what this one does not share."""
+        if 2 * self.longest > self.size + self.shared:
+            return next(reversed(self._steps[0].holders.values()))
+        return None
+
+    def cached(self, cache: CacheModel) -> int:
+        for node in self._steps:
+            if cache.key in node.holders:
+                return cache.held(node) if cache.overflow else node.end
+        return 0
+
+    def pinned(self, cache: CacheModel) -> int:
+        """Says how much of the prompt running requests keep in a cache already."""
+        for node in self._steps:
+            if (entry := node.holders.get(cache.key)) and entry.running:
+                return node.end
+        return self.shared
+
+    def holders(self) -> list[Any]:
+        """Lists the owners of a few caches that have more than is shared, the longest match first."""
+        entries = chain.from_iterable(node.holders.values() for node in self._steps if node.end > self.shared)
+        return [entry.owner for entry in islice(entries, MAX_HOLDERS)]

@@ -1,0 +1,145 @@
+"""Every prompt that the broker remembers, as one radix tree over block hashes.
+
+A node is a run of blocks. It lives while a cache holds it, a lease uses it, or it has children.
+A split keeps the node as the lower half, so a reference to the end of a prompt stays good.
+
+The garbage collector would stop the broker for most of a second to walk a full tree. So nodes are hidden
+from it, and their dicts hold nothing that it follows. Only `prune` and `clear` can free them.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+from msgspec import Struct
+
+from capq.protocol.messages import END_BYTES, HASH_BYTES
+
+NODE_MEMORY = 560  # bytes, without its hashes
+GAPS_AVERAGED = 8
+
+_read_end = struct.Struct("<I").unpack_from
+
+
+class Fork(Struct, eq=False, gc=False):
+    """The traffic through a node at which prompts part."""
+
+    longest: int  # of the prompts that parted here
+    passed_at: int
+    starts: int = 0  # how many conversations seem to have started here
+    gap: float = 0.0  # one request in this many passes here
+
+    def passed(self, number: int) -> None:
+        gap, self.passed_at = abs(number - self.passed_at), number  # two pools may share a prompt
+        self.gap += (gap - self.gap) / GAPS_AVERAGED if self.gap else gap
+
+    def parted(self, size: int) -> None:
+        """Counts a prompt that parts here. One that is the longest yet is the same conversation, grown."""
+        if size > self.longest:
+            self.longest = size
+        else:
+            self.starts += 1
+
+
+class CacheEntry(Struct, eq=False, gc=False):
+    """One prompt's stay in one cache."""
+
+    owner: Any  # The rank whose cache it is in.
+    tip: Node
+    size: int = 0  # Of the nodes that belong to it.
+    whole: bool = False  # All of its prompt belongs to it.
+    used_at: float = 0.0
+    running: bool = True
+    awaited: bool = False  # The next number of its conversation is in the queue.
+
+
+class Node(Struct, eq=False, gc=False):
+    parent: Node | None  # None at the top: a walk up needs no root to compare with
+    hashes: bytes
+    size: int  # in bytes of prompt text, like `end`
+    end: int
+    children: dict[bytes, Node] = {}
+    holders: dict[int, CacheEntry] = {}  # by the key of the cache. A subset of the parent's
+    users: int = 0
+    fork: Fork | None = None
+
+
+class PrefixTree:
+    """Holds the nodes, and counts their memory."""
+
+    def __init__(self) -> None:
+        self.memory = 0
+        self._tops: dict[bytes, Node] = {}
+
+    def acquire(self, hashes: bytes, ends: bytes, number: int) -> Node:
+        """Finds or makes the node where a prompt of at least one block ends. It stays until `release`.
+
+        `number` counts the requests of the prompt's pool.
+        """
+        node: Node | None = None
+        children, at, length = self._tops, 0, len(hashes)
+        while child := children.get(first := hashes[at : at + HASH_BYTES]):
+            if not hashes.startswith(child.hashes, at):
+                common = _common_length(child.hashes, hashes, at)
+                child = self._split(child, common, _end_at(ends, at + common))
+            node, children = child, child.children
+            at += len(child.hashes)
+            if child.fork:
+                child.fork.passed(number)
+
+        size = _read_end(ends, -END_BYTES)[0]
+        if node and node.fork:
+            node.fork.parted(size)
+        elif node and (children or at == length):
+            node.fork = Fork(size, number)
+        if node is None or at < length:
+            start = node.end if node else 0
+            if size < start:  # the ends are a client's word
+                size = start
+            node = children[first] = Node(node, hashes[at:], size - start, size)
+            self.memory += NODE_MEMORY + length - at
+        node.users += 1
+        return node
+
+    def release(self, node: Node) -> None:
+        node.users -= 1
+        if not node.holders:
+            self.prune(node)
+
+    def prune(self, node: Node | None) -> None:
+        while node and not (node.holders or node.children or node.users):
+            parent = node.parent
+            del (parent.children if parent else self._tops)[node.hashes[:HASH_BYTES]]
+            self.memory -= NODE_MEMORY + len(node.hashes)
+            node = parent
+
+    def clear(self) -> None:
+        """Frees every node, for a tree that is dropped whole."""
+        nodes, self._tops = list(self._tops.values()), {}
+        for node in nodes:
+            nodes += node.children.values()
+            node.parent, node.children, node.holders = None, {}, {}
+
+    def _split(self, node: Node, at: int, end: int) -> Node:
+        parent, start = node.parent, node.end - node.size
+        end = min(max(start, end), node.end)
+        upper = Node(parent, node.hashes[:at], end - start, end)
+        upper.holders = node.holders.copy()
+        node.parent, node.hashes, node.size = upper, node.hashes[at:], node.end - end
+        upper.children[node.hashes[:HASH_BYTES]] = node
+        (parent.children if parent else self._tops)[upper.hashes[:HASH_BYTES]] = upper
+        self.memory += NODE_MEMORY
+        return upper
+
+
+def _end_at(ends: bytes, hashes_length: int) -> int:
+    end: int = _read_end(ends, (hashes_length // HASH_BYTES - 1) * END_BYTES)[0]
+    return end
+
+
+def _common_length(run: bytes, hashes: bytes, at: int) -> int:
+    """Measures the whole hashes that `run` shares with `hashes[at:]`. The first is known to match."""
+    length = min(len(run), len(hashes) - at)
+    difference = int.from_bytes(run[:length]) ^ int.from_bytes(hashes[at : at + length])
+    return (length * 8 - difference.bit_length()) // (8 * HASH_BYTES) * HASH_BYTES

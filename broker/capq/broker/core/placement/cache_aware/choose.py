@@ -1,0 +1,90 @@
+"""Chooses the engine that costs a request least, and decides whether the request should wait for it."""
+
+from __future__ import annotations
+
+from capq.broker.core.fleet.members import Replica, Replicas
+from capq.broker.core.placement import plain, zones
+from capq.broker.core.placement.cache.match import Match
+from capq.broker.core.placement.cache_aware import costs, holding
+from capq.broker.core.placement.index import Index
+from capq.broker.core.placement.plan import Hold, HoldReason, Option, Place, Plan, PoolState
+from capq.broker.core.placement.rank import Rank
+
+LARGE_POOL = 32  # With more replicas, events are too many to cost the held waiters again at each.
+OPTIONS_KEPT = 4  # For Explain.
+
+
+def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Place | Hold:
+    state, estimates = plan.state, plan.state.estimates
+    if plan.acquire.conversation:
+        plan.home = index.home_of(plan.acquire.conversation)
+    if not plan.tip:
+        return plain.least_loaded(plan, eligible, index, now)
+
+    may_hold = bool(estimates.first_token.slope) and state.waiting <= state.pool.settings.max_waiting
+    free = _free_replicas(plan, eligible, index, now)
+    ranks = [rank for replica in free for rank in index[replica]]
+    if may_hold and len(eligible) > LARGE_POOL and (hold := _hold_while_all_are_busy(plan, ranks, now)):
+        return hold
+    if may_hold:
+        plan.offered_at = min(plan.offered_at, now)
+
+    match = Match(plan.tip, len(eligible))
+    named_home = plan.home if plan.acquire.conversation else None
+    plan.home = named_home or match.home
+    if len(free) < len(eligible):
+        _add_holders(ranks, plan, match, eligible, now if may_hold else None)
+    options = costs.options(match, ranks, plan.home, estimates, now)
+    if plan.zone:
+        plan.zone_decided = options[0].rank is not named_home and zones.put_local_first(options, plan.zone)
+    best = options[0]
+    plan.options, plan.shared, plan.cached = options[:OPTIONS_KEPT], match.shared, best.cached
+    if may_hold and (hold := holding.hold(plan, match, best.rank, now)):
+        return _with_parking(hold, options, match, is_large=len(eligible) > LARGE_POOL)
+    return Place(best.rank.replica, best.rank.number)
+
+
+def _free_replicas(plan: Plan, eligible: Replicas, index: Index, now: float) -> list[Replica]:
+    free = plain.sample_free(plan.state, eligible, plan.zone)
+    if plan.state.eased and (clear := _clear_replica(plan.state, eligible, index, now)) and clear not in free:
+        free.append(clear)
+    return free
+
+
+def _clear_replica(state: PoolState, eligible: Replicas, index: Index, now: float) -> Replica | None:
+    """Finds one that could start a prefill now. In a large, busy pool a sample would seldom have it."""
+    while state.eased:
+        del state.eased[replica := next(iter(state.eased))]
+        ranks = index[replica] if replica in eligible and replica.has_room else ()
+        if any(holding.clear_at(rank, state.estimates) <= now + holding.TIMER_S for rank in ranks):
+            state.eased[replica] = None
+            return replica
+    return None
+
+
+def _hold_while_all_are_busy(plan: Plan, ranks: list[Rank], now: float) -> Hold | None:
+    """Keeps a waiter held, without costing it again, while every free replica is busy with other prompts."""
+    last = plan.hold
+    if not (last and last.reason is HoldReason.PREFILL and not last.parks and now < last.until):
+        return None
+    clear_at = min(holding.clear_at(rank, plan.state.estimates) for rank in ranks)
+    return Hold(HoldReason.ALL_BUSY, min(clear_at, last.until)) if clear_at > now + holding.TIMER_S else None
+
+
+def _add_holders(ranks: list[Rank], plan: Plan, match: Match, eligible: Replicas, now: float | None) -> None:
+    """Adds the ranks that have the prompt. With `now`, a full one counts too while it is worth waiting for."""
+    for rank in [plan.home, *match.holders()] if plan.home else match.holders():
+        if rank in ranks or rank.replica not in eligible:
+            continue
+        if rank.replica.has_room or (now is not None and now < holding.slot_deadline(plan, match, rank)):
+            ranks.append(rank)
+
+
+def _with_parking(hold: Hold, options: list[Option], match: Match, *, is_large: bool) -> Hold:
+    """Has the waiter parked if only time, or a change at its best engine, can end the hold."""
+    waits_for_best = options[0].cached > match.shared and (is_large or costs.is_unrivalled(options))
+    if hold.reason is HoldReason.WARM_CACHES:
+        hold.parks = True
+    elif hold.reason is HoldReason.SLOT or waits_for_best:
+        hold.parks = hold.awaits_rank = True
+    return hold

@@ -1,0 +1,192 @@
+"""The rest of the core tells `Placement` what happens to each request, and asks it where a waiter should go."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+
+from capq.broker.core.fleet.members import Pool, Replica, Replicas
+from capq.broker.core.placement import plain
+from capq.broker.core.placement.cache.match import Match
+from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
+from capq.broker.core.placement.estimates import prefill_work
+from capq.broker.core.placement.index import Index
+from capq.broker.core.placement.plan import Hold, HoldReason, Place, Plan, PoolState
+from capq.broker.core.placement.rank import Rank
+from capq.config.pools import PoolConfig
+from capq.protocol.messages import Acquire, Release
+
+AGEING = 10.0  # A request lets cheaper ones pass for this many times its own prefill.
+
+Rule = Callable[[Plan, Replicas, Index, float], Place | Hold]
+"""Decides for a waiter among its eligible replicas, of which at least one has room."""
+
+RULES: dict[str, Rule] = {
+    "cache-aware": cache_aware,
+    "least-loaded": plain.least_loaded,
+    "round-robin": plain.round_robin,
+}
+
+
+class Placement:
+    """Owns all that is believed about engines' caches and loads, and all that pools have learned."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self.index = Index(memory_bytes)
+        self._pools: dict[Pool, PoolState] = {}
+        self._no_pool = PoolState(Pool("", PoolConfig(placement="least-loaded")))
+
+    # A request's life.
+
+    def plan(self, acquire: Acquire, pool: Pool | None, arrived_at: float) -> Plan:
+        """Starts the record of a request. `pool` is None if it was declared for one that does not exist."""
+        state = self._state(pool) if pool else self._no_pool
+        plan = Plan(state, acquire, arrived_at)
+        if acquire.block_hashes and state.pool.settings.placement == "cache-aware":
+            number = next(state.estimates.prompt_numbers)
+            plan.tip = self.index.tree.acquire(acquire.block_hashes, acquire.block_ends, number)
+            plan.size = plan.tip.end
+        return plan
+
+    def arrived(self, plan: Plan, now: float) -> float:
+        """Notes a new waiter, and returns when it is due. The queue is in that order."""
+        state, estimates = plan.state, plan.state.estimates
+        plan.is_waiting = True
+        state.waiting += 1
+        if not (plan.tip and estimates.work_s):
+            return plan.arrived_at
+        match = Match(plan.tip, len(state.pool.replicas))
+        if entry := match.continued:
+            entry.awaited, plan.awaits = True, entry
+        work = prefill_work(match.longest, plan.size)
+        estimates.arrived(work, plan.size - match.shared, now - entry.used_at if entry else None)
+        estimates.offered(prefill_work(match.shared, plan.size), now)
+        return plan.arrived_at + AGEING * work * estimates.work_s
+
+    def choose(self, plan: Plan, eligible: Replicas, now: float) -> Place | Hold:
+        return RULES[plan.state.pool.settings.placement](plan, eligible, self.index, now)
+
+    def held(self, plan: Plan, hold: Hold) -> None:
+        """Notes that the queue has kept a waiter back as `choose` said."""
+        if hold.reason is not HoldReason.ALL_BUSY:  # That only prolongs the last hold.
+            plan.hold = hold
+        if hold.awaits_rank and hold.rank:
+            hold.rank.promised += prefill_work(plan.cached, plan.size)
+
+    def woken(self, rank: Rank) -> None:
+        """Notes that the waiters that were parked for a rank are back in the queue."""
+        rank.promised = 0.0
+
+    def left(self, plan: Plan) -> None:
+        """Notes that a waiter left without a token."""
+        plan.stop_waiting()
+        if plan.tip:
+            self.index.tree.release(plan.tip)
+            plan.tip = None
+
+    def started(self, plan: Plan, place: Place, now: float) -> None:
+        """Notes that a request holds a token: it was granted, or declared without having arrived."""
+        index, estimates = self.index, plan.state.estimates
+        plan.stop_waiting()
+        rank = plan.rank = index[place.replica][place.rank]
+        plan.started_at, rank.last_chosen = now, next(index.choices)
+        rank.running += 1
+        rank.context += plan.size
+        if plan.acquire.conversation:
+            index.set_home(plan.acquire.conversation, rank)
+        if not plan.tip:
+            return
+        if not plan.options:
+            plan.cached = Match(plan.tip, 0).cached(rank.cache)
+        if not plan.decoding:
+            plan.mark = rank.send(prefill_work(plan.cached, plan.size), estimates.work_s, now)
+            if plan.options:  # A declared request cannot be timed, since its start is not known.
+                plan.work_to_first_token = rank.backlog
+        plan.entry = index.start(plan.tip, rank, estimates.bytes_per_token.value, now)
+
+    def first_token(self, plan: Plan, after_s: float | None, now: float) -> Rank:
+        """Notes that a request's prefill is done, `after_s` from its grant. Returns its rank."""
+        rank, estimates, plan.decoding = plan.rank, plan.state.estimates, True
+        assert rank
+        rank.answered(plan.mark, now)
+        self._eased(plan.state, rank)
+        if plan.work_to_first_token and after_s is not None:
+            after_s = min(after_s, now - plan.started_at)
+            estimates.timed(plan.work_to_first_token, after_s)
+            rank.timed(plan.work_to_first_token, after_s, estimates.first_token.slope)
+        return rank
+
+    def ended(self, plan: Plan, release: Release, now: float) -> Rank:
+        """Notes that a request has given its token back. Returns its rank."""
+        rank, entry, estimates = plan.rank, plan.entry, plan.state.estimates
+        assert rank
+        rank.running -= 1
+        rank.context -= plan.size
+        self._eased(plan.state, rank)
+        if not entry:
+            return rank
+        plan.tip = plan.entry = None
+        rank.cache.finish(entry, now)
+        self.index.tree.release(entry.tip)
+        if not plan.decoding:
+            rank.reached(plan.mark, now)
+        untimed_work = 0.0 if plan.decoding else plan.work_to_first_token
+        estimates.ended(plan.size, untimed_work, release, now - plan.started_at)
+        if estimates.reports_cached and release.prompt_tokens and plan.size:
+            rank.checked(plan.cached / plan.size, release.cached_tokens / release.prompt_tokens)
+        return rank
+
+    def recall(self, acquire: Acquire, replica: Replica, rank_number: int, now: float) -> None:
+        """Notes that a prompt ran on a replica before this broker started."""
+        index = self.index
+        if rank_number >= len(index[replica]):
+            return
+        rank, plan = index[replica][rank_number], self.plan(acquire, replica.pools[0], now)
+        if acquire.conversation:
+            index.set_home(acquire.conversation, rank)
+        if plan.tip:
+            rank.cache.finish(
+                index.start(plan.tip, rank, plan.state.estimates.bytes_per_token.value, now), now
+            )
+            index.tree.release(plan.tip)
+
+    # The fleet.
+
+    def regrouped(self, pool: Pool) -> None:
+        state = self._state(pool)
+        if pool.replicas.keys() != set(state.rotation):
+            state.rotation = deque(pool.replicas)
+        state.zones, state.eased = {}, {}
+        for replica in pool.replicas:
+            if replica.zone:
+                state.zones.setdefault(replica.zone, {})[replica] = None
+
+    def pool_removed(self, pool: Pool) -> None:
+        self._pools.pop(pool, None)
+
+    def described(self, replica: Replica) -> None:
+        for rank in self.index[replica]:
+            rank.describe()
+
+    def forget(self, replica: Replica) -> list[Rank]:
+        """Empties a replica's caches, and returns the ranks that it had. Requests may still be open on it."""
+        return self.index.forget(replica)
+
+    def tick(self) -> None:
+        self.index.sweep()
+
+    def pending_prefill(self, replica: Replica, pool: Pool, now: float) -> tuple[int, float]:
+        """Estimates what a replica has left to prefill: in tokens, and in seconds once the speed is known."""
+        estimates, work, seconds = self._pools.get(pool, self._no_pool).estimates, 0.0, 0.0
+        for rank in self.index.get(replica, ()):
+            ahead = rank.ahead(estimates.work_s, now) if estimates.work_s else rank.backlog
+            work += ahead
+            seconds = max(seconds, ahead * estimates.work_s * rank.slowness)  # Ranks work side by side.
+        return round(work / estimates.bytes_per_token.value), seconds
+
+    def _state(self, pool: Pool) -> PoolState:
+        return self._pools.get(pool) or self._pools.setdefault(pool, PoolState(pool))
+
+    def _eased(self, state: PoolState, rank: Rank) -> None:
+        if state.waiting and len(state.pool.replicas) > LARGE_POOL and len(state.pool.free) > plain.SAMPLE:
+            state.eased[rank.replica] = None

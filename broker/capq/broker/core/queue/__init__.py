@@ -1,0 +1,8 @@
+"""Who is offered a token next.
+
+queue.py      a pool's waiters, in the lanes of lanes.py
+round.py      one pass over them, in the order in which they are to be served
+fairness.py   whose turn it is among tenants
+overload.py   when the newest waiter should go first
+parking.py    held waiters that a pass need not look at
+"""

@@ -1,0 +1,100 @@
+"""The parts of a queue. A group has the waiters of one priority and the same needs, in a lane for each tenant."""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from capq.broker.core.fleet.members import Needs, Replicas
+from capq.broker.core.ledger import Lease
+from capq.broker.core.queue.fairness import Standing
+from capq.broker.core.tenants.accounts import Account
+
+FRONT = 8  # A round looks at only so many lanes of a group, so that its work does not grow with the tenants.
+
+_order, _place = attrgetter("order"), attrgetter("place")
+_entries = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    lease: Lease
+    lane: Lane
+    order: tuple[float, int]  # When it is due, and its number among the arrivals.
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """One tenant's waiters in a group, in the order in which they are due."""
+
+    group: LaneGroup
+    account: Account | None
+    standing: Standing
+    waiters: list[Waiter] = field(default_factory=list)
+    parked: dict[Waiter, None] = field(default_factory=dict)  # These are not in `waiters`.
+    place: tuple[float, int] = (0.0, 0)  # In its group's `in_turn`.
+
+    def add(self, waiter: Waiter) -> None:
+        if not self.waiters:
+            self.group.enter(self)
+        insort(self.waiters, waiter, key=_order)
+
+    def remove(self, waiter: Waiter) -> None:
+        waiters = self.waiters
+        if waiter in self.parked:
+            del self.parked[waiter]
+            return
+        del waiters[0 if waiters[0] is waiter else bisect_left(waiters, waiter.order, key=_order)]
+        if not waiters:
+            self.group.leave(self)
+
+    def park(self, waiter: Waiter) -> None:
+        self.remove(waiter)
+        self.parked[waiter] = None
+
+    def unpark(self, waiter: Waiter) -> None:
+        if waiter in self.parked:
+            del self.parked[waiter]
+            self.add(waiter)
+
+
+@dataclass(eq=False, slots=True)
+class LaneGroup:
+    needs: Needs
+    priority: int
+    replicas: Replicas  # Those that meet the needs.
+    lanes: dict[Account | None, Lane] = field(default_factory=dict)
+    in_turn: list[Lane] = field(default_factory=list)  # Those with a waiter that is not parked.
+    last_served: Account | None = None
+
+    def enter(self, lane: Lane) -> None:
+        lane.place = lane.standing.position, next(_entries)
+        insort(self.in_turn, lane, key=_place)
+
+    def leave(self, lane: Lane) -> None:
+        lanes = self.in_turn
+        del lanes[0 if lanes[0] is lane else bisect_left(lanes, lane.place, key=_place)]
+
+    def front(self) -> list[Lane]:
+        """Lists the lanes whose turn is next. A tenant only moves back, so its lane is moved when it is met."""
+        lanes, settled = self.in_turn, 0
+        while settled < FRONT < len(lanes):
+            if lanes[settled].place[0] < lanes[settled].standing.position:
+                self.enter(lanes.pop(settled))
+            else:
+                settled += 1
+        return lanes[:FRONT]
+
+    def sample(self) -> Iterator[Lane]:
+        """Yields all its lanes, or if they are many, a few that include the next and the last to be served."""
+        yield from itertools.islice(self.lanes.values(), FRONT)
+        if len(self.lanes) > FRONT:
+            yield from self.front()
+            if last := self.lanes.get(self.last_served):
+                yield last
+
+    def overlaps(self, other: LaneGroup) -> bool:
+        return self.replicas is other.replicas or not self.replicas.keys().isdisjoint(other.replicas.keys())

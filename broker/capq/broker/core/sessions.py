@@ -1,0 +1,175 @@
+"""The broker's side of sessions. docs/guarantees.md has their rules, and the promise that those keep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from capq.broker.core.dispatcher import Dispatcher
+from capq.broker.core.fleet.announcements import replica_info
+from capq.broker.core.fleet.members import Replica
+from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.ledger import Link, Outgoing, Session
+from capq.broker.core.shares import ShareAllocator
+from capq.config.broker import SessionTimers
+from capq.protocol.messages import (
+    HASH_VERSION,
+    Ack,
+    Acquire,
+    Beat,
+    Hello,
+    Outcome,
+    Release,
+    ReplicaInfo,
+    Routes,
+    Running,
+)
+
+RECALLS_PER_BEAT = 2048  # Over all sessions, so that a restart's recalls never stall the loop.
+LEASES_EXPIRED_AT_ONCE = 1000  # Or a few more, since a session ends whole.
+MAX_HELLO_PARTS = 10_000
+
+
+class Sessions:
+    """Opens, renews and ends sessions, and tells them of the fleet. A unary lease is a session of one."""
+
+    def __init__(
+        self, name: str, timers: SessionTimers, fleet: Fleet, dispatcher: Dispatcher, outgoing: Outgoing
+    ) -> None:
+        self.broker_name = name  # Frontends retell their prompts to a broker with a new name.
+        self.streaming: dict[str, Session] = {}
+        self.unary: dict[str, Session] = {}
+        self.shares = ShareAllocator(outgoing)
+        self._timers = timers
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._outgoing = outgoing
+        self._routes = Routes()
+        self._infos: dict[
+            Replica, ReplicaInfo
+        ] = {}  # Every session gets the same objects, to be encoded once.
+
+    def all(self) -> list[Session]:
+        return [*self.streaming.values(), *self.unary.values()]
+
+    def hello_part(self, link: Link, part: Hello, now: float) -> None:
+        link.hello_parts.append(part)
+        if len(link.hello_parts) > MAX_HELLO_PARTS:
+            self._outgoing.close(link)
+        elif not part.more:
+            parts, link.hello_parts = link.hello_parts, []
+            self.hello(link, parts, now)
+
+    def hello(self, link: Link, parts: list[Hello], now: float) -> None:
+        """Opens a stream, and replaces all that is known of its session with what the parts declare."""
+        hello = parts[0]
+        session = self.streaming.setdefault(hello.session, Session(hello.session, now, generation=-1))
+        if hello.generation <= session.generation:
+            self._outgoing.close(link)
+            return
+        if session.link:
+            self._outgoing.close(session.link)
+        link.session, session.link = session, link
+        session.generation, session.name = hello.generation, hello.name
+        session.zone, session.is_frontend = hello.zone, hello.frontend
+        session.same_hashing = hello.hash_version == HASH_VERSION
+
+        self.beat(session, Beat(), now)
+        self._infos = {
+            each: self._infos.get(each) or replica_info(each) for each in self._fleet.replicas.values()
+        }
+        self._outgoing.send(session, *self._infos.values(), self._routes)
+        if hello.wants_shares:
+            self.shares.join(session, hello.shares)
+
+        running = {each.acquire.lease: each for part in parts for each in part.running}
+        for lease in [lease for number, lease in session.leases.items() if number not in running]:
+            self._dispatcher.end(lease, now)
+        for each in running.values():
+            self._dispatcher.declare(session, each, now)
+        for part in parts:
+            for acquire in part.waiting:
+                self._dispatcher.acquire(session, acquire, now, is_new=False)
+
+    def beat(self, session: Session, beat: Beat, now: float) -> None:
+        session.expires_at, session.last_beat = now + self._timers.timeout + self._timers.margin, beat.number
+        for url in beat.active_replicas:
+            if replica := self._fleet.find(url):
+                replica.health.progress_at = now
+        self._acknowledge(session)
+
+    def disconnect(self, link: Link, now: float) -> None:
+        """Drops the waiters of a broken stream. It frees no token, since the requests may still be running."""
+        if session := link.session:
+            for lease in [lease for lease in session.leases.values() if not lease.replica]:
+                self._dispatcher.end(lease, now)
+        self._outgoing.close(link)
+
+    def end(self, session: Session, now: float) -> None:
+        (self.unary if self.unary.get(session.id) is session else self.streaming).pop(session.id)
+        if session.link:
+            self._outgoing.close(session.link)
+        for lease in list(session.leases.values()):
+            self._dispatcher.end(lease, now)
+        self.shares.leave(session)
+
+    def expire_some(self, now: float) -> bool:
+        """Ends sessions whose time is up, and says whether that was all of them."""
+        ended = 0
+        for session in [each for each in self.all() if each.expires_at <= now]:
+            if ended >= LEASES_EXPIRED_AT_ONCE:
+                return False
+            ended += len(session.leases)
+            self.end(session, now)
+        return True
+
+    # What all sessions are told.
+
+    def announce_replicas(self, replicas: Iterable[Replica]) -> None:
+        changed = {replica: replica_info(replica) for replica in replicas}
+        self._infos.update((each, info) for each, info in changed.items() if each in self._infos)
+        if infos := [info for replica, info in changed.items() if replica.pools]:
+            for session in self.streaming.values():
+                self._outgoing.send(session, *infos)
+        self.shares.fleet_changed |= bool(changed)
+
+    def announce_routes(self, routes: Routes) -> None:
+        self.shares.fleet_changed = True
+        if routes != self._routes:
+            self._routes = routes
+            for session in self.streaming.values():
+                self._outgoing.send(session, routes)
+
+    def announce_recovery(self) -> None:
+        for session in self.streaming.values():
+            self._acknowledge(session)
+            self._outgoing.send(session, self._routes)  # Now it replaces the pools that the session knew.
+
+    def _acknowledge(self, session: Session) -> None:
+        timers, recall = self._timers, RECALLS_PER_BEAT // len(self.streaming) + 1
+        recovering = not self._dispatcher.granting
+        ack = Ack(session.last_beat, self.broker_name, recovering, timers.timeout, timers.beat, recall)
+        self._outgoing.send(session, ack)
+
+    # Unary leases.
+
+    def open_lease(self, link: Link, lease_id: str, acquire: Acquire, now: float) -> None:
+        link.session = self.unary[lease_id] = Session(lease_id, math.inf, link=link)
+        self._dispatcher.acquire(link.session, acquire, now)
+
+    def renew_lease(self, lease_id: str, replica_url: str, ttl_s: float, now: float) -> bool:
+        session = self.unary.get(lease_id)
+        if session is None or not any(lease.replica for lease in session.leases.values()):
+            if (replica := self._fleet.find(replica_url)) is None:
+                return False
+            session = self.unary.setdefault(lease_id, Session(lease_id, now))
+            acquire = Acquire(pool=replica.pools[0].name if replica.pools else "", request_id=lease_id)
+            self._dispatcher.declare(session, Running(acquire, replica.url, decoding=True), now)
+        session.expires_at = now + ttl_s
+        return True
+
+    def close_lease(self, lease_id: str, outcome: Outcome, now: float) -> bool:
+        if session := self.unary.get(lease_id):
+            self._dispatcher.release(session, Release(outcome=outcome), now)
+            self.end(session, now)
+        return session is not None

@@ -1,0 +1,1 @@
+"""Each tenant's limits and usage, over all frontends: accounts.py, with the buckets of rates.py."""

@@ -1,0 +1,173 @@
+"""Each tenant's limits and usage, over all frontends.
+
+A lease reserves its estimate when it arrives, so that a queue cannot be filled beyond the rate. It is
+settled when it ends, and refunded if no replica worked on it. So a retry or a new Hello costs nothing twice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from capq.broker.core.tenants.rates import RateBucket
+from capq.config.tenants import TenantConfig
+from capq.protocol.acquires import BYTES_PER_TOKEN
+from capq.protocol.keys import key_of
+from capq.protocol.messages import PRIORITIES, Acquire, Outcome, Refusal, RefusalReason, Release, TenantInfo
+
+FIRST_OUTPUT_TOKENS = 256.0  # the estimate of an answer, until the tenant has had some
+OUTPUT_LEARNING = 0.1
+MAX_MODELS = 1000  # with their own line of usage, for each tenant
+OTHER_MODELS = ""
+
+_NO_WORK_DONE = (Outcome.UNREACHABLE, Outcome.REFUSED)
+
+
+@dataclass(slots=True)
+class UsageTotals:
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Charge:
+    """What one lease costs its tenant. It is an estimate until the lease has ended."""
+
+    account: Account
+    prompt_tokens: float
+    output_tokens: float
+    is_retry: bool = False
+    cached_share: float = 0.0  # of its prompt, as placement expects
+    work_counted: float = 0.0  # towards its tenant's turn
+    had_rivals: bool = False  # another tenant waited when it was granted
+
+
+@dataclass(eq=False)
+class Account:
+    """One tenant's buckets, open charges and usage."""
+
+    name: str
+    settings: TenantConfig
+    requests: RateBucket | None = None
+    tokens: RateBucket | None = None
+    open: set[Charge] = field(default_factory=set)
+    usage: dict[str, UsageTotals] = field(default_factory=dict)  # by model
+    rate_limited: int = 0
+    usual_output_tokens: float = FIRST_OUTPUT_TOKENS
+
+    def configure(self, settings: TenantConfig, now: float) -> None:
+        self.settings = settings
+        self.requests = _resized(self.requests, settings.requests_per_minute, settings.request_burst, now)
+        self.tokens = _resized(self.tokens, settings.tokens_per_minute, settings.token_burst, now)
+
+    def estimate(self, acquire: Acquire) -> Charge:
+        """Estimates a request's cost. Clients set `max_tokens` far above what they get, so it is only a cap."""
+        output = min(self.usual_output_tokens, acquire.max_tokens or math.inf) if acquire.generates else 0
+        return Charge(self, acquire.prompt_bytes / BYTES_PER_TOKEN, output, is_retry=acquire.is_retry)
+
+    def refusal(self, lease: int, charge: Charge, now: float) -> Refusal | None:
+        if charge.is_retry:
+            return None  # it was admitted once, and the refund of its last try may still be on its way
+        most = self.settings.max_concurrent
+        if most and len(self.open) >= most:
+            return self._rate_limited(lease, f"has {most} requests open, which is its limit", 0.0, now)
+        waits = [
+            (bucket.wait_s(amount, now), f"is over its rate of {bucket.per_minute} {unit} a minute")
+            for bucket, amount, unit in (
+                (self.requests, 1, "requests"),
+                (self.tokens, charge.prompt_tokens + charge.output_tokens, "tokens"),
+            )
+            if bucket
+        ]
+        wait_s, cause = max(waits, default=(0.0, ""))
+        return self._rate_limited(lease, cause, wait_s, now) if wait_s > 0 else None
+
+    def reserve(self, charge: Charge, now: float) -> None:
+        self.open.add(charge)
+        self._take(1, charge.prompt_tokens + charge.output_tokens, now)
+
+    def refund(self, charge: Charge, now: float) -> None:
+        self.open.remove(charge)
+        self._take(-1, -charge.prompt_tokens - charge.output_tokens, now)
+        charge.prompt_tokens = charge.output_tokens = 0
+
+    def settle(self, charge: Charge, model: str, release: Release, now: float) -> None:
+        """Corrects the charge from the engine's usage or what was streamed. Else the estimate stands."""
+        if release.outcome in _NO_WORK_DONE:
+            self.refund(charge, now)
+            return
+        self.open.remove(charge)
+        reserved = charge.prompt_tokens + charge.output_tokens
+        charge.prompt_tokens = release.prompt_tokens or charge.prompt_tokens
+        if release.cached_tokens:
+            charge.cached_share = min(1.0, release.cached_tokens / max(1.0, charge.prompt_tokens))
+        if release.prompt_tokens or release.output_tokens or release.outcome is not Outcome.SERVED:
+            charge.output_tokens = release.output_tokens
+        if release.output_tokens and release.outcome is Outcome.SERVED:
+            self.usual_output_tokens += OUTPUT_LEARNING * (release.output_tokens - self.usual_output_tokens)
+        self._take(0, charge.prompt_tokens + charge.output_tokens - reserved, now)
+
+        has_line = model in self.usage or len(self.usage) < MAX_MODELS
+        usage = self.usage.setdefault(model if has_line else OTHER_MODELS, UsageTotals())
+        usage.requests += 1
+        usage.prompt_tokens += round(charge.prompt_tokens)
+        usage.cached_tokens += release.cached_tokens
+        usage.output_tokens += round(charge.output_tokens)
+
+    def _take(self, requests: int, tokens: float, now: float) -> None:
+        if self.requests:
+            self.requests.take(requests, now)
+        if self.tokens:
+            self.tokens.take(tokens, now)
+
+    def _rate_limited(self, lease: int, cause: str, wait_s: float, now: float) -> Refusal:
+        self.rate_limited += 1
+        rates = {}
+        for unit, bucket in (("requests", self.requests), ("tokens", self.tokens)):
+            if bucket:
+                rates[f"limit-{unit}"] = str(bucket.per_minute)
+                rates[f"remaining-{unit}"] = str(bucket.remaining(now))
+                rates[f"reset-{unit}"] = f"{bucket.wait_s(bucket.size, now):.3f}s"
+        return Refusal(lease, RefusalReason.RATE_LIMITED, f"tenant {self.name!r} {cause}", wait_s, rates)
+
+
+class Tenants:
+    def __init__(self) -> None:
+        self.accounts: dict[str, Account] = {}  # It is empty if no key is needed.
+        self.infos: dict[str, TenantInfo] = {}  # What frontends need to know.
+
+    def configure(self, settings: Mapping[str, TenantConfig], now: float) -> None:
+        """Applies the settings. Tenants that stay keep their buckets."""
+        # Callers that hold the broker's own token may name no tenant. They take turns as one.
+        everyone = {**settings, "": TenantConfig()} if settings else {}
+        self.accounts = {
+            name: self.accounts.get(name) or Account(name, each) for name, each in everyone.items()
+        }
+        for name, account in self.accounts.items():
+            account.configure(everyone[name], now)
+        self.infos = {name: _info(name, each) for name, each in settings.items()}
+
+
+def _resized(
+    bucket: RateBucket | None, per_minute: int | None, burst: int | None, now: float
+) -> RateBucket | None:
+    if per_minute is None:
+        return None
+    if bucket is None:
+        return RateBucket(per_minute, burst or per_minute, now)
+    bucket.resize(per_minute, burst or per_minute, now)
+    return bucket
+
+
+def _info(name: str, settings: TenantConfig) -> TenantInfo:
+    return TenantInfo(
+        name=name,
+        key_hashes=settings.all_key_hashes,
+        pools=settings.pools,
+        priority=PRIORITIES[settings.priority],
+        max_priority=PRIORITIES[settings.max_priority or settings.priority],
+        cache_salt=key_of(settings.cache_salt or ""),
+    )

@@ -1,0 +1,101 @@
+"""Puts into words why a request waited, and why it went where it did."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from capq.broker.core.ledger import Lease
+from capq.broker.core.placement.plan import HoldReason, Option, Plan
+from capq.broker.core.queue.queue import Queue
+from capq.protocol.messages import UINT32_MAX
+
+NOTICEABLE_WAIT_S = 0.001
+NOMINAL_WORK_S = (
+    1e-5  # Costs are shown at this speed until one is learned. Their order does not depend on it.
+)
+
+Fields = dict[str, Any]
+"""The fields of a message of broker.proto, by name."""
+
+_HOLDS = {
+    HoldReason.PREFILL: "its best replica, {}, was busy with other prompts; cheaper prompts go first",
+    HoldReason.SLOT: "{} had its prompt cached but no free slot, and waiting cost less than recomputing",
+    HoldReason.MEMORY: "its best replica, {}, had no room in its KV memory",
+    HoldReason.WARM_CACHES: "it would have evicted conversations that were about to return to {}",
+}
+
+
+def explanation(lease: Lease, queue: Queue | None, now: float, *, recovering: bool) -> Fields:
+    plan, queue = lease.plan, queue if queue and lease in queue.waiting else None
+    return {
+        "request_id": lease.acquire.request_id,
+        "pool": lease.acquire.pool,
+        "state": lease.state,
+        "waited_s": lease.waited_s(now),
+        "place_in_queue": queue.place_of(lease) if queue else 0,
+        "why_waited": lease.refusal or _why_waited(lease, queue, now, recovering),
+        "replica": lease.replica.url if lease.replica else "",
+        "why_there": _why_there(plan) if plan and lease.replica and lease.pool else "",
+        "candidates": [_candidate(option, plan) for option in plan.options] if plan else [],
+        "prompt_tokens": tokens_in(plan.size, plan) if plan else 0,
+        "outcome": lease.release.outcome.value if lease.release else 0,
+    }
+
+
+def tokens_in(size: int, plan: Plan) -> int:
+    return min(round(size / plan.state.estimates.bytes_per_token.value), UINT32_MAX)
+
+
+def _why_waited(lease: Lease, queue: Queue | None, now: float, recovering: bool) -> str:
+    if lease.plan and (hold := lease.plan.hold) and hold.rank:
+        return _HOLDS[hold.reason].format(hold.rank.replica.url)
+    if not queue:
+        return (
+            "no replica that could serve it had a free slot"
+            if lease.waited_s(now) >= NOTICEABLE_WAIT_S
+            else ""
+        )
+    if recovering:
+        return "the broker has just started, and waits for frontends to declare what they run"
+    if not (replicas := queue.waiting[lease].lane.group.replicas):
+        return "no replica that can serve it is up yet"
+    if queue.pool.has_room_among(replicas):
+        return "other requests are ahead of it"
+    return "every replica that can serve it is at its capacity"
+
+
+def _why_there(plan: Plan) -> str:
+    if plan.acquire.replica:
+        return "the request named this replica"
+    if plan.state.pool.settings.placement == "round-robin":
+        return "it was next in turn"
+    if plan.zone_decided:
+        return f"it is in the frontend's zone, {plan.zone}, and cost little more than the best elsewhere"
+    at_home = plan.home is plan.rank
+    if not plan.options:
+        return "its conversation was there" if at_home else "it had the least load for its capacity"
+    if len(plan.options) == 1:
+        return "it was the only replica with a free slot that could serve the request"
+    if plan.cached > plan.shared:
+        return f"it had the lowest cost, with {plan.cached / plan.size:.0%} of the prompt cached"
+    if at_home:
+        return "it had the lowest cost, and its conversation was there"
+    if any(option.cached > plan.shared for option in plan.options):
+        return (
+            "it had the lowest cost: recomputing there was cheaper than the load where the prompt was cached"
+        )
+    beyond = " beyond a prefix that many conversations share" if plan.shared else ""
+    return f"it had the lowest cost, and no replica had the prompt cached{beyond}"
+
+
+def _candidate(option: Option, plan: Plan) -> Fields:
+    work_s = plan.state.estimates.first_token.slope or NOMINAL_WORK_S
+    return {
+        "replica": option.rank.replica.url,
+        "rank": option.rank.number,
+        "cached_tokens": tokens_in(option.cached, plan),
+        "cost_s": option.cost * work_s,
+        "wait_s": option.wait * work_s,
+        "prefill_s": option.prefill * work_s,
+        "decode_s": (option.cost - option.wait - option.prefill) * work_s,
+    }

@@ -1,0 +1,207 @@
+"""Copies of the pools, replicas and tenants. None walks the running leases, which may be tens of thousands."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from msgspec import Struct
+
+from capq.broker.core.dispatcher import Dispatcher
+from capq.broker.core.fleet.members import Pool, Replica
+from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.histogram import Histogram
+from capq.broker.core.ledger import Lease
+from capq.broker.core.placement.policy import Placement
+from capq.broker.core.sessions import Sessions
+from capq.broker.core.tenants.accounts import Tenants, UsageTotals
+from capq.config.pools import PoolConfig
+from capq.engines.engine import EngineFacts
+from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, TenantInfo
+
+
+class View(Struct, frozen=True, eq=False, gc=False):
+    identity: Hashable  # It differs if the thing was removed and added again, so that its counters restarted.
+
+
+class ReplicaView(View, frozen=True, eq=False, gc=False):
+    url: str
+    pools: tuple[str, ...]  # It is empty once the replica is removed.
+    settings: PoolConfig
+    access: ReplicaInfo  # It may hold keys.
+    facts: EngineFacts
+    zone: str
+    drained: bool
+    state: ReplicaState
+    detail: str
+    is_passing: bool | None  # None until its first probe has ended.
+    is_loading: bool
+    is_ejected: bool
+    is_answering: bool
+    was_ever_up: bool
+    probe_interval_s: float
+    capacity: int
+    capacity_source: str
+    configured_capacity: int
+    limit: int
+    in_flight: int
+    pending_prefill_tokens: int
+    pending_prefill_s: float
+    prompt_tokens: int
+    cached_tokens: int
+    failures: int
+    first_tokens: int
+    first_token_sum_s: float
+
+
+class PoolView(View, frozen=True, eq=False, gc=False):
+    name: str
+    settings: PoolConfig
+    replicas: list[ReplicaView]
+    leaving: list[ReplicaView]  # Removed replicas that still run its requests.
+    capacity: int  # Of the replicas that are up.
+    in_flight: int
+    waiting: int
+    most_waiting: int
+    longest_wait_s: float
+    grants: int
+    releases: int
+    timeouts: int
+    refusals: int
+    queue_waits: Histogram
+    first_tokens: Histogram
+
+
+class TenantView(View, frozen=True, eq=False, gc=False):
+    name: str
+    weight: float
+    in_flight: int
+    waiting: int
+    rate_limited: int
+    usage: dict[str, UsageTotals]  # By model.
+
+
+class FleetView(Struct, frozen=True, gc=False):
+    """Everything at one moment."""
+
+    at: float
+    pools: list[PoolView]
+    replicas: list[ReplicaView]
+    tenants: list[TenantView]
+    sessions: int
+
+
+class FleetViews:
+    """Makes the views above, and answers the shell's questions about the fleet."""
+
+    def __init__(
+        self, fleet: Fleet, placement: Placement, tenants: Tenants, dispatcher: Dispatcher, sessions: Sessions
+    ) -> None:
+        self._fleet = fleet
+        self._placement = placement
+        self._tenants = tenants
+        self._dispatcher = dispatcher
+        self._sessions = sessions
+
+    def pool_settings(self) -> dict[str, PoolConfig]:
+        return {name: pool.settings for name, pool in self._fleet.pools.items()}
+
+    def route(self, pool: str, model: str) -> PoolRoute | None:
+        """Finds a pool by its name. Without one, takes the only pool, or else the first that has the model."""
+        pools = self._fleet.pools
+        if not pool:
+            pool = next((name for name in pools if len(pools) == 1 or model in pools[name].models), "")
+        return self._fleet.routes.get(pool)
+
+    def tenant(self, name: str) -> TenantInfo:
+        return self._tenants.infos.get(name) or TenantInfo(name)
+
+    def replica(self, url: str, now: float) -> ReplicaView | None:
+        replica = self._fleet.find(url)
+        return self.of_replica(replica, now) if replica else None
+
+    def replicas(self, now: float) -> list[ReplicaView]:
+        return [self.of_replica(replica, now) for replica in self._fleet.replicas.values()]
+
+    def fleet(self, now: float) -> FleetView:
+        replicas = {replica: self.of_replica(replica, now) for replica in self._fleet.replicas.values()}
+        leaving: dict[Pool | None, list[ReplicaView]] = {}
+        for replica in (each for each in replicas if not each.pools):
+            for pool in {lease.pool for lease in replica.leases if isinstance(lease, Lease)}:
+                leaving.setdefault(pool, []).append(replicas[replica])
+        pools = [
+            self._of_pool(pool, [replicas[each] for each in pool.replicas], leaving.get(pool, []), now)
+            for pool in self._fleet.pools.values()
+        ]
+        return FleetView(
+            now, pools, list(replicas.values()), self._of_tenants(), len(self._sessions.streaming)
+        )
+
+    def of_replica(self, replica: Replica, now: float) -> ReplicaView:
+        health, pools = replica.health, replica.pools
+        prefills = (self._placement.pending_prefill(replica, pool, now) for pool in pools if replica.leases)
+        prefill_tokens, prefill_s = max(prefills, default=(0, 0.0))
+        return ReplicaView(
+            identity=replica,
+            url=replica.url,
+            pools=tuple(pool.name for pool in pools),
+            settings=replica.settings,
+            access=replica.access,
+            facts=replica.facts,
+            zone=replica.zone,
+            drained=replica.drained,
+            state=replica.state,
+            detail=health.detail if pools else "removed",
+            is_passing=health.passing,
+            is_loading=health.is_loading,
+            is_ejected=health.ejections > 0,
+            is_answering=health.is_answering(now),
+            was_ever_up=health.was_ever_up,
+            probe_interval_s=health.probe_interval_s,
+            capacity=replica.capacity,
+            capacity_source=replica.limiter.source,
+            configured_capacity=replica.limiter.configured,
+            limit=replica.limit,
+            in_flight=len(replica.leases),
+            pending_prefill_tokens=prefill_tokens,
+            pending_prefill_s=prefill_s,
+            prompt_tokens=replica.prompt_tokens,
+            cached_tokens=replica.cached_tokens,
+            failures=replica.failures,
+            first_tokens=sum(replica.first_tokens.counts),
+            first_token_sum_s=replica.first_tokens.sum_s,
+        )
+
+    def _of_pool(
+        self, pool: Pool, replicas: list[ReplicaView], leaving: list[ReplicaView], now: float
+    ) -> PoolView:
+        queue = self._dispatcher.queues.get(pool)
+        return PoolView(
+            identity=pool,
+            name=pool.name,
+            settings=pool.settings,
+            replicas=replicas,
+            leaving=leaving,
+            capacity=sum(each.capacity for each in replicas if each.state is ReplicaState.UP),
+            in_flight=len(pool.leases),
+            waiting=len(queue.waiting) if queue else 0,
+            most_waiting=queue.most_waiting if queue else 0,
+            longest_wait_s=queue.longest_wait_s(now) if queue else 0.0,
+            grants=pool.grants,
+            releases=pool.releases,
+            timeouts=pool.timeouts,
+            refusals=pool.refusals,
+            queue_waits=pool.queue_waits.copy(),
+            first_tokens=pool.first_tokens.copy(),
+        )
+
+    def _of_tenants(self) -> list[TenantView]:
+        """Leaves out the account of callers that name no tenant, until it is used."""
+        queues, views = [queue for queue in self._dispatcher.queues.values() if queue.waiting], []
+        for account in self._tenants.accounts.values():
+            if account.name or account.open or account.usage:
+                waiting = sum(queue.fairness.of(account).waiting for queue in queues) if account.open else 0
+                usage = {model: replace(totals) for model, totals in account.usage.items()}
+                figures = account.settings.weight, len(account.open) - waiting, waiting, account.rate_limited
+                views.append(TenantView(account, account.name, *figures, usage))
+        return views

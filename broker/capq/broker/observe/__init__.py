@@ -1,0 +1,11 @@
+"""What the broker tells about itself. It reads only the core's views, and changes nothing.
+
+observer.py      samples the core on a timer, and shares one status among all watchers
+methods.py       the calls that only read
+status.py        pools, replicas and tenants as the messages of GetStatus
+activity.py      what happened between two views
+findings.py      whether slowness is the queue, a replica, a tenant or the cache
+autoscaling.py   how many replicas each pool wants
+admin_http.py    the port of the dashboard/ and of metrics.py
+replica_log.py, recorder.py   the log of replicas' states, and the trace for `capq simulate`
+"""

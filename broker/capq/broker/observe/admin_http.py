@@ -1,0 +1,74 @@
+"""The broker's own HTTP port, which serves its dashboard and its Prometheus metrics."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from anyio.lowlevel import checkpoint
+
+from capq.broker.access import may_be_rebound, may_scrape
+from capq.broker.observe import dashboard
+from capq.broker.observe.metrics import CONTENT_TYPE, metrics_text
+from capq.broker.observe.observer import Observer
+from capq.config.broker import BrokerConfig
+
+_HEADERS = {
+    # Trusted types make the browser refuse `innerHTML`, so no name can ever become markup.
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "cross-origin-resource-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-store",
+}
+
+
+@asynccontextmanager
+async def admin_server(
+    observer: Observer, settings: BrokerConfig, listener: socket.socket
+) -> AsyncIterator[None]:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        _check_caller(request, settings)
+        return await handler(request)
+
+    async def metrics(_: web.Request) -> web.Response:
+        body = bytearray()
+        for piece in metrics_text(observer):
+            body += piece
+            await checkpoint()
+        return web.Response(body=body, headers={"content-type": CONTENT_TYPE})
+
+    app = web.Application(middlewares=[guard])
+    app.add_routes([web.get("/metrics", metrics), *dashboard.routes(observer)])
+    app.on_response_prepare.append(_add_headers)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        yield
+    finally:
+        with anyio.CancelScope(shield=True):
+            await runner.cleanup()
+
+
+def _check_caller(request: web.Request, settings: BrokerConfig) -> None:
+    headers = request.headers
+    if not may_scrape(settings, headers.get("authorization", "")):
+        raise web.HTTPUnauthorized(
+            text="send one of the broker's tokens as `authorization: Bearer`, or as any user's password",
+            headers={"www-authenticate": 'Basic realm="capq: the password is a token", charset="UTF-8"'},
+        )
+    # A scraper may know this host by any name. Browsers tell their language, and no page can stop them.
+    is_scraper = request.path == "/metrics" and "accept-language" not in headers
+    if not is_scraper and may_be_rebound(settings, headers.get("host", "localhost")):
+        raise web.HTTPForbidden(text="on loopback, call this port as localhost or by its IP address")
+
+
+async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)

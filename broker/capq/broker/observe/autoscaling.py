@@ -1,0 +1,65 @@
+"""How many replicas a pool wants: its mean load of late, in replicas, over its `target_use`."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Hashable
+from statistics import fmean
+
+from capq.broker.core import PoolView
+from capq.config.pools import DEFAULT_CAPACITY
+from capq.protocol.messages import ReplicaState
+
+SAMPLES = 30
+MIN_LOAD = 0.001  # That of a second whose requests all ended, or were refused, before its sample.
+ROUNDING = 1e-9
+
+
+class Demand:
+    """Keeps each pool's latest loads. It means nothing while the ledger is not whole, as in recovery."""
+
+    def __init__(self) -> None:
+        self._pools: dict[Hashable, _PoolDemand] = {}
+
+    def sample(self, pools: list[PoolView]) -> None:
+        """Notes the load of these pools, and forgets all others."""
+        self._pools = {pool.identity: self._pools.get(pool.identity) or _PoolDemand() for pool in pools}
+        for pool in pools:
+            demand = self._pools[pool.identity]
+            demand.loads.append(demand.measure(pool))
+
+    def wanted_replicas(self, pool: PoolView) -> int:
+        demand = self._pools.get(pool.identity)
+        load = fmean(demand.loads) if demand else _PoolDemand().measure(pool)
+        return math.ceil(load / pool.settings.target_use - ROUNDING)
+
+
+class _PoolDemand:
+    def __init__(self) -> None:
+        self.loads: deque[float] = deque(maxlen=SAMPLES)
+        self._capacity = 0.0  # The mean of its replicas, when it last had one up.
+        self._requests = 0
+
+    def measure(self, pool: PoolView) -> float:
+        if up := [replica.capacity for replica in pool.replicas if replica.state is ReplicaState.UP]:
+            self._capacity = fmean(up)
+        requests_before, self._requests = self._requests, pool.grants + pool.refusals
+        was_asked = self._requests > requests_before and not pool.settings.drained
+        load = _load(pool, self._capacity or pool.settings.capacity or DEFAULT_CAPACITY)
+        return max(load, MIN_LOAD if was_asked else 0.0)
+
+
+def _load(pool: PoolView, capacity: float) -> float:
+    """Says how many replicas of that capacity the pool's requests would fill now."""
+    # The first counts those on removed replicas, and the second those of pools that share its replicas.
+    running = max(pool.in_flight, sum(replica.in_flight for replica in pool.replicas))
+    by_slots = (running + pool.waiting) / capacity
+    working = sum(1 for replica in pool.replicas if replica.in_flight)
+    if not working:
+        return by_slots
+    # An engine may be full long before its slots are: while it prefills, or when it lacks KV memory.
+    # Requests then wait beside free slots, so each waiter shows one replica to be full with what it runs.
+    prefilling = sum(replica.pending_prefill_s > 0 for replica in pool.replicas)
+    each_runs, full = running / working, max(prefilling, min(working, pool.waiting))
+    return max(by_slots, full + pool.waiting / each_runs + (working - full) * each_runs / capacity)

@@ -1,0 +1,111 @@
+"""Calls that only read. None returns a secret or a prompt."""
+
+from __future__ import annotations
+
+import json
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from contextlib import aclosing, suppress
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from capq.broker.core import RECENT_LEASES, Listing, RequestQuery
+from capq.broker.errors import RpcError, standing_by
+from capq.broker.observe.observer import WHOLE_FLEET, Observer
+from capq.v1 import broker_pb2 as pb
+
+MAX_WATCHERS = 100
+USUAL_PAGE_SIZE = 100
+MAX_PAGE_SIZE = 1000
+
+_ListRequest = pb.ListWaitersRequest | pb.ListLeasesRequest | pb.ListRecentRequestsRequest
+
+
+class InspectionMethods:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._watchers = 0
+
+    async def GetStatus(self, _: pb.GetStatusRequest) -> pb.GetStatusResponse:
+        return self._observer.status()
+
+    async def WatchStatus(
+        self, _: pb.WatchStatusRequest, context: grpc.aio.ServicerContext[Any, pb.WatchStatusResponse]
+    ) -> None:
+        if self._watchers >= MAX_WATCHERS:
+            raise RpcError(StatusCode.RESOURCE_EXHAUSTED, f"{MAX_WATCHERS} callers watch already")
+        self._watchers += 1
+        try:
+            with suppress(grpc.aio.BaseError):  # the caller left in the middle of a write
+                async with aclosing(self._observer.watch()) as answers:
+                    async for answer in answers:
+                        await context.write(answer)
+        finally:
+            self._watchers -= 1
+
+    async def GetHistory(self, request: pb.GetHistoryRequest) -> pb.GetHistoryResponse:
+        if request.pool != WHOLE_FLEET and request.pool not in self._observer.core.views.pool_settings():
+            raise RpcError(StatusCode.NOT_FOUND, f"there is no pool {request.pool[:200]!r}")
+        return self._observer.history(request.pool)
+
+    async def ListWaiters(self, request: pb.ListWaitersRequest) -> pb.ListWaitersResponse:
+        page, token, total = self._list(Listing.WAITING, request)
+        return pb.ListWaitersResponse(waiters=page, next_page_token=token, total=total)
+
+    async def ListLeases(self, request: pb.ListLeasesRequest) -> pb.ListLeasesResponse:
+        page, token, total = self._list(Listing.RUNNING, request)
+        return pb.ListLeasesResponse(leases=page, next_page_token=token, total=total)
+
+    async def ListRecentRequests(
+        self, request: pb.ListRecentRequestsRequest
+    ) -> pb.ListRecentRequestsResponse:
+        page, token, total = self._list(Listing.ENDED, request)
+        return pb.ListRecentRequestsResponse(requests=page, next_page_token=token, total=total)
+
+    async def ListFrontends(self, request: pb.ListFrontendsRequest) -> pb.ListFrontendsResponse:
+        after = _sort_key(request.page_token, str, str)
+        page = self._observer.core.requests.sessions(
+            _page_size(request.page_size), after, self._observer.now()
+        )
+        frontends = [pb.FrontendStatus(**fields) for fields in page.entries]
+        return pb.ListFrontendsResponse(
+            frontends=frontends, next_page_token=_token(page.last_key), total=page.total
+        )
+
+    async def Explain(self, request: pb.ExplainRequest) -> pb.ExplainResponse:
+        core, wanted = self._observer.core, request.request_id.strip()
+        if wanted and (fields := core.requests.explain(wanted, self._observer.now())):
+            return pb.ExplainResponse(**fields)
+        if core.is_standby:
+            raise standing_by(self._observer.election)
+        cause = f"no open request, and none of the last {RECENT_LEASES:,}, has the id {wanted[:200]!r}"
+        raise RpcError(StatusCode.NOT_FOUND, f"{cause}; it is the `x-request-id` header of the answer")
+
+    def _list(self, listing: Listing, request: _ListRequest) -> tuple[list[pb.RequestSummary], str, int]:
+        after, wanted = _sort_key(request.page_token, float, str, int), request.filter
+        query = RequestQuery(
+            listing, _page_size(request.page_size), after, wanted.pool, wanted.tenant, wanted.replica
+        )
+        page = self._observer.core.requests.page(query, self._observer.now())
+        return [pb.RequestSummary(**fields) for fields in page.entries], _token(page.last_key), page.total
+
+
+def _page_size(wanted: int) -> int:
+    return min(wanted or USUAL_PAGE_SIZE, MAX_PAGE_SIZE)
+
+
+def _token(key: tuple[Any, ...] | None) -> str:
+    return urlsafe_b64encode(json.dumps(key).encode()).decode() if key else ""
+
+
+def _sort_key(token: str, *kinds: type) -> tuple[Any, ...] | None:
+    """Reads a page token, whose parts must be of these types."""
+    if not token:
+        return None
+    with suppress(ValueError, TypeError, RecursionError):
+        if tuple(map(type, key := tuple(json.loads(urlsafe_b64decode(token))))) == kinds:
+            return key
+    raise RpcError(
+        StatusCode.INVALID_ARGUMENT, "page_token must be the next_page_token of an answer to the same call"
+    )

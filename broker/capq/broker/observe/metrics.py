@@ -1,0 +1,169 @@
+"""The broker's Prometheus metrics. docs/monitoring.md lists them.
+
+Labels hold only what the configuration, discovery and the replicas name, so clients cannot add series.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from importlib.metadata import version
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
+from prometheus_client.registry import Collector
+
+from capq.broker.core import BOUNDS_S, FleetView, Histogram
+from capq.broker.observe.observer import Observer
+from capq.protocol.messages import ReplicaState
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SUBJECTS_AT_ONCE = 200
+
+_STATES = [state for state in ReplicaState if state is not ReplicaState.UNSPECIFIED]
+_BOUNDS = [*map(str, BOUNDS_S), "+Inf"]
+
+
+class _Family(NamedTuple):
+    name: str
+    meaning: str
+    labels: Sequence[str]
+    subjects: Sequence[tuple[Sequence[str], Any]]  # The values of its labels, and what is measured.
+    value: Callable[[Any], Any]
+    kind: Any = None  # By default a counter if its name says so, and else a gauge.
+
+
+def metrics_text(observer: Observer) -> Iterator[bytes]:
+    """Yields the page in small pieces, so that the caller can let the broker work between them.
+
+    A standby tells only of itself, so that a sum over all brokers counts nothing twice.
+    """
+    fleet = observer.fleet()
+    families = list(_broker(observer, fleet))
+    if not observer.core.is_standby:
+        families += (*_pools(observer, fleet), *_replicas(fleet), *_tenants(fleet))
+    for family in families:
+        for start in range(0, len(family.subjects) or 1, SUBJECTS_AT_ONCE):
+            text = generate_latest(_Piece(family, start))
+            yield text.split(b"\n", 2)[2] if start else text  # Only the first piece keeps HELP and TYPE.
+    yield generate_latest(PROCESS_COLLECTOR)
+
+
+def _broker(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
+    family = _families("capq_broker", [], [([], observer.core)])
+    yield family("leader", "1 if it leads, 0 if it is a standby.", lambda core: not core.is_standby)
+    yield family("recovering", "1 in the recovery window.", lambda core: core.recovering)
+    yield family("sessions", "Workers and clients.", lambda _: fleet.sessions)
+    yield _Family("capq_build_info", "Its version.", ["version"], [([_version()], 1)], int)
+
+
+def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
+    family = _families("capq_pool", ["pool"], [([pool.name], pool) for pool in fleet.pools])
+    troubles = observer.discovery_troubles
+    yield family("in_flight", "Requests that hold a capacity token.", lambda pool: pool.in_flight)
+    yield family("waiting", "Requests in the queue.", lambda pool: pool.waiting)
+    yield family("capacity", "Capacity of the replicas that are up.", lambda pool: pool.capacity)
+    yield family("longest_wait_seconds", "Age of the oldest waiter.", lambda pool: pool.longest_wait_s)
+    yield family("grants_total", "Tokens granted.", lambda pool: pool.grants)
+    yield family("refusals_total", "Acquires refused, timeouts included.", lambda pool: pool.refusals)
+    yield family("timeouts_total", "Waiters whose queue timer ran out.", lambda pool: pool.timeouts)
+    yield family("discovery_failing", "1 while discovery fails.", lambda pool: bool(troubles.get(pool.name)))
+    meaning = "From a request's arrival to its grant."
+    yield family(
+        "queue_wait_seconds", meaning, lambda pool: _buckets(pool.queue_waits), HistogramMetricFamily
+    )
+    meaning = "From a streamed request's arrival to its first token."
+    yield family(
+        "time_to_first_token_seconds",
+        meaning,
+        lambda pool: _buckets(pool.first_tokens),
+        HistogramMetricFamily,
+    )
+    if not observer.core.recovering:
+        meaning = "Replicas that its load needs at `target_use`."
+        yield family("wanted_replicas", meaning, lambda pool: observer.wanted_replicas(pool) or 0)
+    states = {pool.name: Counter(each.state for each in pool.replicas) for pool in fleet.pools}
+    counts = [([name, state.name.lower()], states[name][state]) for name in states for state in _STATES]
+    yield _Family("capq_pool_replicas", "Its replicas, by state.", ["pool", "state"], counts, int)
+
+
+def _replicas(fleet: FleetView) -> Iterator[_Family]:
+    family = _families("capq_replica", ["replica"], [([each.url], each) for each in fleet.replicas])
+    yield family("up", "1 if it takes requests.", lambda each: each.state is ReplicaState.UP)
+    yield family("in_flight", "Requests that hold one of its tokens.", lambda each: each.in_flight)
+    yield family("capacity", "Its capacity.", lambda each: each.capacity)
+    meaning = "The estimated time of the prefill that it has yet to do."
+    yield family("pending_prefill_seconds", meaning, lambda each: each.pending_prefill_s)
+    yield family(
+        "prompt_tokens_total", "Prompt tokens, by the answers' usage.", lambda each: each.prompt_tokens
+    )
+    yield family("cached_tokens_total", "Those that came from its cache.", lambda each: each.cached_tokens)
+    yield family(
+        "failures_total", "Requests that it failed, refused or never got.", lambda each: each.failures
+    )
+    # This has only a sum and a count, since buckets would more than double the series of a large fleet.
+    meaning = "From a streamed request's grant to its first token."
+    yield family(
+        "time_to_first_token_seconds",
+        meaning,
+        lambda each: (each.first_tokens, each.first_token_sum_s),
+        SummaryMetricFamily,
+    )
+    members = [
+        ([each.url, pool, each.facts.engine, each.zone], 1) for each in fleet.replicas for pool in each.pools
+    ]
+    yield _Family(
+        "capq_replica_info", "1 for each of its pools.", ["replica", "pool", "engine", "zone"], members, int
+    )
+
+
+def _tenants(fleet: FleetView) -> Iterator[_Family]:
+    family = _families("capq_tenant", ["tenant"], [([each.name], each) for each in fleet.tenants])
+    yield family("in_flight", "Its requests that hold a capacity token.", lambda each: each.in_flight)
+    yield family("waiting", "Its requests in a queue.", lambda each: each.waiting)
+    yield family("rate_limited_total", "Its requests that were over a rate.", lambda each: each.rate_limited)
+    usages = [([each.name, model], usage) for each in fleet.tenants for model, usage in each.usage.items()]
+    family = _families("capq_tenant", ["tenant", "model"], usages)
+    yield family("requests_total", "Its requests that a replica worked on.", lambda usage: usage.requests)
+    yield family("prompt_tokens_total", "Tokens of its prompts.", lambda usage: usage.prompt_tokens)
+    yield family("cached_tokens_total", "Those that came from a cache.", lambda usage: usage.cached_tokens)
+    yield family("output_tokens_total", "Tokens of its answers.", lambda usage: usage.output_tokens)
+
+
+def _families(
+    prefix: str, labels: list[str], subjects: Sequence[tuple[Sequence[str], Any]]
+) -> Callable[..., _Family]:
+    """Returns a maker of families that have the same subjects."""
+    return lambda suffix, meaning, *rest: _Family(f"{prefix}_{suffix}", meaning, labels, subjects, *rest)
+
+
+class _Piece(Collector):
+    def __init__(self, family: _Family, start: int) -> None:
+        self._family, self._start = family, start
+
+    def collect(self) -> Iterable[Metric]:
+        name, meaning, labels, subjects, value, kind = self._family
+        metric = (kind or (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily))(
+            name, meaning, labels=labels
+        )
+        for values, subject in subjects[self._start : self._start + SUBJECTS_AT_ONCE]:
+            metric.add_metric(values, *(value(subject) if kind else [value(subject)]))
+        return [metric]
+
+
+def _buckets(histogram: Histogram) -> tuple[list[tuple[str, int]], float]:
+    return list(zip(_BOUNDS, accumulate(histogram.counts), strict=True)), histogram.sum_s
+
+
+@cache
+def _version() -> str:
+    return version("capq")

@@ -1,0 +1,152 @@
+"""Samples the core on a timer, and shares one status among all watchers."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Mapping
+from itertools import count
+from time import monotonic
+from typing import NamedTuple
+
+import anyio
+
+from capq.broker.core import Broker, FleetView, PoolView
+from capq.broker.election.state import ElectionState
+from capq.broker.observe.activity import Reading, Tally, changes_since, of_fleet
+from capq.broker.observe.autoscaling import Demand
+from capq.broker.observe.findings import findings
+from capq.broker.observe.status import add_pool, add_replica, add_tenant
+from capq.protocol.messages import ReplicaState
+from capq.v1 import broker_pb2 as pb
+
+DEMAND_SAMPLE_S = 1.0
+WATCH_S = 1.0
+SAMPLE_S = 2.0
+RECENT_SAMPLES = 15  # the span of `recent` in the status
+SMOOTHING_SAMPLES = 5  # the span of `recent` in the history
+KEPT_SAMPLES = 150
+MAX_POOLS_SAMPLED = 100
+WHOLE_FLEET = ""
+
+
+class _Point(NamedTuple):
+    in_flight: int
+    waiting: int
+    capacity: int
+    longest_wait_s: float
+    change: Tally
+
+
+class _Sample(NamedTuple):
+    at: float
+    span_s: float
+    points: dict[str, _Point]  # by pool
+
+
+class Observer:
+    """Joins the core's views with their past, and with what the shell knows of elections and discovery."""
+
+    def __init__(
+        self,
+        core: Broker,
+        clock: Callable[[], float] = monotonic,
+        discovery_troubles: Mapping[str, str] | None = None,
+    ) -> None:
+        self.core = core
+        self.now = clock
+        self.election = ElectionState()
+        self.discovery_troubles = {} if discovery_troubles is None else discovery_troubles
+        self._demand = Demand()
+        self._readings = deque([Reading(self.fleet())], maxlen=RECENT_SAMPLES)
+        self._samples: deque[_Sample] = deque(maxlen=KEPT_SAMPLES)
+        self._shared: tuple[float, pb.WatchStatusResponse] | None = None
+        self._closed = anyio.Event()
+
+    async def run(self) -> None:
+        """Samples while nobody looks too, so that a chart has a past when it is opened.
+
+        It has a timer of its own. The core's ticks come when holds end, so they would see too long a queue.
+        """
+        for number in count(1):
+            await anyio.sleep(DEMAND_SAMPLE_S)
+            self.sample_demand()
+            if number % round(SAMPLE_S / DEMAND_SAMPLE_S) == 0:
+                self.sample()
+
+    def close(self) -> None:
+        """Ends every `watch`."""
+        self._closed.set()
+
+    def fleet(self) -> FleetView:
+        return self.core.views.fleet(self.now())
+
+    def wanted_replicas(self, pool: PoolView) -> int | None:
+        """Gives None on a standby and in the recovery window, where the ledger is not whole."""
+        return None if self.core.recovering or self.core.is_standby else self._demand.wanted_replicas(pool)
+
+    def sample_demand(self) -> None:
+        self._demand.sample([] if self.core.recovering or self.core.is_standby else self.fleet().pools)
+
+    def sample(self) -> None:
+        fleet, readings = self.fleet(), self._readings
+        reading, old = Reading(fleet), readings[-min(SMOOTHING_SAMPLES, len(readings))]
+        changes, pools = changes_since(old, reading, fleet), fleet.pools
+        points = {
+            pool.name: _Point(
+                pool.in_flight, pool.waiting, pool.capacity, pool.longest_wait_s, changes[pool.identity]
+            )
+            for pool in pools[:MAX_POOLS_SAMPLED]
+        }
+        points[WHOLE_FLEET] = _Point(
+            sum(pool.in_flight for pool in pools),
+            sum(pool.waiting for pool in pools),
+            sum(replica.capacity for replica in fleet.replicas if replica.state is ReplicaState.UP),
+            max((pool.longest_wait_s for pool in pools), default=0.0),
+            of_fleet(changes, fleet),
+        )
+        readings.append(reading)
+        self._samples.append(_Sample(reading.at, reading.at - old.at, points))
+
+    def history(self, pool: str) -> pb.GetHistoryResponse:
+        answer, now = pb.GetHistoryResponse(), self.now()
+        for at, span_s, points in self._samples:
+            if point := points.get(pool):
+                sample = answer.samples.add(
+                    age_s=now - at, in_flight=point.in_flight, waiting=point.waiting, capacity=point.capacity
+                )
+                sample.longest_wait_s = point.longest_wait_s
+                point.change.describe(sample.recent, span_s)
+        return answer
+
+    def status(self) -> pb.GetStatusResponse:
+        fleet, old = self.fleet(), self._readings[0]
+        recent, span_s = changes_since(old, Reading(fleet), fleet), fleet.at - old.at
+        answer = pb.GetStatusResponse(
+            recovering=self.core.recovering,
+            sessions=fleet.sessions,
+            standby=self.core.is_standby,
+            leader=self.election.leader,
+            election_trouble=self.election.trouble,
+        )
+        for pool in fleet.pools:
+            row = add_pool(
+                answer, pool, self.wanted_replicas(pool), self.discovery_troubles.get(pool.name, "")
+            )
+            recent[pool.identity].describe(row.recent, span_s)
+            for replica in (*pool.replicas, *pool.leaving):
+                add_replica(row, replica, recent[replica.identity], span_s)
+        for tenant in fleet.tenants:
+            recent[tenant.identity].describe(add_tenant(answer, tenant).recent, span_s)
+        answer.findings.extend(findings(answer))
+        return answer
+
+    async def watch(self) -> AsyncGenerator[pb.WatchStatusResponse, None]:
+        """Yields the status again and again. However many watch, it is made once in `WATCH_S`."""
+        while not self._closed.is_set():
+            if self._shared is None or self.now() >= self._shared[0]:
+                self._shared = self.now() + WATCH_S, pb.WatchStatusResponse(status=self.status())
+            stale_at, answer = self._shared
+            yield answer
+            while (left_s := stale_at - self.now()) > 0 and not self._closed.is_set():  # timers may be early
+                with anyio.move_on_after(left_s):
+                    await self._closed.wait()

@@ -1,0 +1,64 @@
+"""Records a trace for `capq simulate`, in the Mooncake format: times, lengths and hashes, never text."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import struct
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from capq.broker.core import FinishedLease
+from capq.protocol.acquires import BYTES_PER_TOKEN
+from capq.protocol.messages import END_BYTES, HASH_BYTES, Acquire
+
+BLOCK_BYTES = 512 * BYTES_PER_TOKEN
+MAX_BLOCKS = 20_000
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def recording(path: Path) -> Iterator[Callable[[FinishedLease], None]]:
+    """Yields a function that appends a row for a request, if that had a prompt."""
+    salt = secrets.randbits(63)  # It is never stored, so the ids cannot be checked against a guessed prompt.
+    epoch = time.time() - time.monotonic()
+    file = path.open("ab", buffering=0)
+
+    def record(lease: FinishedLease) -> None:
+        if file.closed or not lease.acquire.block_ends:
+            return
+        size, ids = _blocks(lease.acquire, salt)
+        row = {
+            "timestamp": round((epoch + lease.arrived_at) * 1000),
+            "input_length": max(1, size // BYTES_PER_TOKEN),
+            "output_length": max(1, lease.release.output_tokens),
+            "hash_ids": ids,
+        }
+        try:
+            file.write(msgspec.json.encode(row) + b"\n")
+        except OSError as error:
+            file.close()
+            log.error("Stopped recording to %s: %s", path, error.strerror)
+
+    try:
+        yield record
+    finally:
+        with suppress(OSError):
+            file.close()
+
+
+def _blocks(acquire: Acquire, salt: int) -> tuple[int, list[int]]:
+    """Maps the prompt to the trace's even blocks. Each gets the id of the first hash that covers it."""
+    ends = struct.unpack(f"<{len(acquire.block_ends) // END_BYTES}I", acquire.block_ends)
+    ids = []
+    for offset in range(BLOCK_BYTES, min(ends[-1], MAX_BLOCKS * BLOCK_BYTES) + 1, BLOCK_BYTES):
+        start = bisect_left(ends, offset) * HASH_BYTES
+        ids.append(xxh3_64_intdigest(acquire.block_hashes[start : start + HASH_BYTES], salt + offset) >> 1)
+    return ends[-1], ids

@@ -1,0 +1,86 @@
+"""Pools, replicas and tenants as the messages of GetStatus. Each is filled in place, as protobuf would copy it."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from capq.broker.core import BOUNDS_S, Histogram, PoolView, ReplicaView, TenantView
+from capq.broker.observe.activity import Tally
+from capq.protocol.messages import ReplicaState
+from capq.v1 import broker_pb2 as pb
+from capq.v1 import session_pb2
+
+_NOT_SERVING = (ReplicaState.DOWN, ReplicaState.EJECTED)
+
+
+def add_pool(
+    answer: pb.GetStatusResponse, pool: PoolView, wanted_replicas: int | None, trouble: str
+) -> pb.PoolStatus:
+    return answer.pools.add(
+        name=pool.name,
+        in_flight=pool.in_flight,
+        waiting=pool.waiting,
+        capacity=pool.capacity,
+        route_prefix=pool.settings.route_prefix,
+        longest_wait_s=pool.longest_wait_s,
+        most_waiting=pool.most_waiting,
+        grants=pool.grants,
+        releases=pool.releases,
+        timeouts=pool.timeouts,
+        refusals=pool.refusals,
+        managed_by=pool.settings.managed_by,
+        wanted_replicas=wanted_replicas,
+        discovery_trouble=trouble,
+        queue_wait=_histogram(pool.queue_waits),
+        first_token=_histogram(pool.first_tokens),
+    )
+
+
+def add_replica(pool: pb.PoolStatus, replica: ReplicaView, recent: Tally, span_s: float) -> None:
+    row = pool.replicas.add(
+        url=replica.url,
+        capacity=replica.capacity,
+        in_flight=replica.in_flight,
+        state=cast("session_pb2.ReplicaState.ValueType", replica.state.value),
+        detail=replica.detail,
+        limit=replica.limit,
+        engine=replica.facts.engine,
+        models=replica.facts.models,
+        prompt_tokens=replica.prompt_tokens,
+        cached_tokens=replica.cached_tokens,
+        zone=replica.zone,
+        failures=replica.failures,
+        first_tokens=replica.first_tokens,
+        first_token_sum_s=replica.first_token_sum_s,
+    )
+    if replica.state in _NOT_SERVING:  # Its cache and its speed may be gone with it.
+        recent = Tally(failures=recent.failures)
+    else:
+        row.pending_prefill_tokens, row.pending_prefill_s = (
+            replica.pending_prefill_tokens,
+            replica.pending_prefill_s,
+        )
+    recent.describe(row.recent, span_s)
+
+
+def add_tenant(answer: pb.GetStatusResponse, tenant: TenantView) -> pb.TenantStatus:
+    row = answer.tenants.add(
+        name=tenant.name,
+        weight=tenant.weight,
+        in_flight=tenant.in_flight,
+        waiting=tenant.waiting,
+        rate_limited=tenant.rate_limited,
+    )
+    for model, usage in tenant.usage.items():
+        row.usage.add(
+            model=model,
+            requests=usage.requests,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            output_tokens=usage.output_tokens,
+        )
+    return row
+
+
+def _histogram(histogram: Histogram) -> pb.Histogram:
+    return pb.Histogram(bounds_s=BOUNDS_S, counts=histogram.counts, sum_s=histogram.sum_s)

@@ -1,0 +1,130 @@
+"""Runs one task for each replica, which probes it and reads its facts. A replica's probes never overlap."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import random
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from time import monotonic
+
+import aiohttp
+import anyio
+from anyio.abc import TaskGroup
+
+from capq.broker.core import Broker, Probe, ReplicaView
+from capq.broker.pacer import Pacer
+from capq.broker.probes.grpc_probe import probe_grpc
+from capq.broker.probes.http_probe import new_http_session, probe_http, read_facts
+
+MIN_PAUSE_S = 0.1
+UNTIL_FIRST_UP_S = 0.5
+START_GAP_S = 0.002  # Between the first probes of replicas, so that a large fleet does not stall the loop.
+STARTS_AT_ONCE = 4
+# A probe costs as much CPU as several grants. So replicas that are busy answering share this rate among them.
+BUSY_PROBES_PER_S = 100
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Watch:
+    """The schedule of one replica."""
+
+    replica: ReplicaView  # As it was when it was last looked at.
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    hurried: asyncio.Event = field(default_factory=asyncio.Event)
+    probed_at: float = -math.inf
+    facts_due_at: float = -math.inf
+    has_searched: bool = False  # It has been asked every engine's questions.
+
+
+class Probes:
+    """Tells the core what it finds, and calls `flush` after each probe."""
+
+    def __init__(self, core: Broker, flush: Callable[[], object]) -> None:
+        self._core = core
+        self._flush = flush
+        self._watches: dict[Hashable, _Watch] = {}
+        self._running: tuple[TaskGroup, aiohttp.ClientSession] | None = None
+        # By whether a replica is answering requests, so that no new or doubtful one waits behind those.
+        self._pacers = {is_answering: Pacer(STARTS_AT_ONCE) for is_answering in (False, True)}
+
+    async def run(self) -> None:
+        async with new_http_session() as http, anyio.create_task_group() as tasks:
+            self._running = tasks, http
+            self.follow_fleet()
+            await anyio.sleep_forever()
+
+    def follow_fleet(self) -> None:
+        """Starts and stops tasks, after replicas were added or removed."""
+        if self._running is None:
+            return
+        tasks, http = self._running
+        replicas = self._core.views.replicas(monotonic())
+        wanted = {each.identity: each for each in replicas if each.pools and each.settings.protocol != "none"}
+        for identity in self._watches.keys() - wanted.keys():
+            self._watches.pop(identity).scope.cancel()
+        for index, replica in enumerate(
+            [each for each in wanted.values() if each.identity not in self._watches]
+        ):
+            watch = self._watches[replica.identity] = _Watch(replica)
+            tasks.start_soon(self._keep_probing, watch, http, index * START_GAP_S)
+
+    def hurry(self, url: str) -> None:
+        """Has a replica probed now."""
+        if (replica := self._core.views.replica(url, monotonic())) and replica.identity in self._watches:
+            self._watches[replica.identity].hurried.set()
+
+    async def _keep_probing(self, watch: _Watch, http: aiohttp.ClientSession, delay_s: float) -> None:
+        with watch.scope:
+            await anyio.sleep(delay_s)
+            await self._pacers[False].wait()
+            await self._read_facts(watch, http)  # This goes first, since the engine decides what to probe.
+            while True:
+                replica = self._look(watch)
+                is_recent = monotonic() - watch.probed_at < len(self._watches) / BUSY_PROBES_PER_S
+                if watch.hurried.is_set():
+                    await self._probe(watch, http)
+                elif not (is_recent and replica.is_answering):
+                    await self._pacers[replica.is_answering].wait()
+                    await self._probe(watch, http)
+                replica = self._look(watch)
+                interval_s = replica.probe_interval_s
+                await anyio.sleep(min(interval_s, MIN_PAUSE_S))
+                pause_s = interval_s if replica.was_ever_up else min(interval_s, UNTIL_FIRST_UP_S)
+                with anyio.move_on_after(pause_s * random.uniform(0.9, 1) - MIN_PAUSE_S):
+                    await watch.hurried.wait()
+
+    async def _probe(self, watch: _Watch, http: aiohttp.ClientSession) -> None:
+        watch.hurried.clear()
+        watch.probed_at, replica = monotonic(), watch.replica
+        if replica.settings.protocol == "grpc":
+            probe, detail = await probe_grpc(replica.access, replica.settings.health)
+        else:
+            probe, detail = await probe_http(http, replica)
+        if probe in (Probe.FAILED, Probe.LOADING):
+            watch.facts_due_at, watch.has_searched = -math.inf, False  # It may come back as something else.
+        elif probe is Probe.PASSED and monotonic() >= watch.facts_due_at:
+            await self._read_facts(watch, http)  # It must never be admitted on a wrong capacity.
+        self._core.probed(replica.url, probe, detail, monotonic())
+        self._flush()
+
+    async def _read_facts(self, watch: _Watch, http: aiohttp.ClientSession) -> None:
+        if (replica := self._look(watch)).settings.protocol == "grpc":
+            return
+        facts, is_whole = await read_facts(http, replica, search=not watch.has_searched)
+        if facts.refuses_key and not replica.facts.refuses_key:
+            log.warning("Replica %s refused to list its models; check its api_key", replica.url)
+        if is_whole:
+            watch.has_searched, watch.facts_due_at = (
+                True,
+                monotonic() + replica.settings.health.models_interval,
+            )
+        self._core.described(replica.url, facts, monotonic())
+
+    def _look(self, watch: _Watch) -> ReplicaView:
+        watch.replica = self._core.views.replica(watch.replica.url, monotonic()) or watch.replica
+        return watch.replica

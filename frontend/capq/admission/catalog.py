@@ -1,0 +1,55 @@
+"""Lists the fleet's models from the route table. That takes no token, so it works when the fleet is full."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from capq.apis.endpoints import Endpoint
+from capq.apis.errors import HttpError
+from capq.apis.http import Head, Request, is_under, json_answer
+from capq.protocol.messages import PoolRoute, TenantInfo
+from capq.session.routes import RouteTable
+
+MODELS_PATH = "/v1/models"
+
+_LENGTHS = ("max_model_len", "context_length", "context_window")
+
+
+def lists_models(endpoint: Endpoint) -> bool:
+    return not endpoint.kind and is_under(endpoint.path, MODELS_PATH)
+
+
+def answer(
+    routes: RouteTable, request: Request, endpoint: Endpoint, tenant: TenantInfo
+) -> tuple[Head, bytes] | None:
+    """Gives the list of models, or one of them. None leaves the answer to a replica. Raises HttpError."""
+    if request.method not in (b"GET", b"HEAD"):
+        return None
+    pools = [pool for pool in routes.pools.values() if not tenant.pools or pool.name in tenant.pools]
+    cards = _model_cards(routes, [pool for pool in pools if pool.protocol == "http"])
+    if not (name := unquote(endpoint.path[len(MODELS_PATH) + 1 :])):
+        return json_answer({"object": "list", "data": list(cards.values())})
+    if cards and name not in cards:
+        raise HttpError(404, "model_not_found", f"no replica lists the model {name!r}")
+    return json_answer(cards[name]) if cards else None
+
+
+def _model_cards(routes: RouteTable, pools: list[PoolRoute]) -> dict[str, dict[str, Any]]:
+    """Joins the replicas' lists. A length is the smallest, since a request may go to any of them."""
+    cards: dict[str, dict[str, Any]] = {}
+    for name, text in dict.fromkeys(
+        entry for pool in pools for url in pool.replicas for entry in routes.replicas[url].models.items()
+    ):
+        card, known = msgspec.json.decode(text), cards.get(name, {})
+        cards[name] = card | known
+        for key in _LENGTHS:
+            if type(card.get(key)) is int:
+                cards[name][key] = min(card[key], known[key]) if type(known.get(key)) is int else card[key]
+    for pool in pools:
+        cards |= {
+            alias: cards[model] | {"id": alias} for alias, model in pool.aliases.items() if model in cards
+        }
+    return cards

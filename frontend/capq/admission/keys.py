@@ -1,0 +1,57 @@
+"""Which tenant a request is from. It needs only the route table, so it goes on while the broker is away."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+from ipaddress import IPv6Address, ip_address
+
+from capq.apis.errors import HttpError
+from capq.apis.http import Request, without
+from capq.config.frontend import FrontendConfig
+from capq.protocol.messages import PRIORITIES, TenantInfo
+from capq.session.routes import RouteTable
+
+ANYONE = TenantInfo(max_priority=PRIORITIES["high"])
+"""The tenant of every request where no key is needed."""
+
+
+def authenticate(routes: RouteTable, settings: FrontendConfig, request: Request) -> TenantInfo:
+    """Finds the tenant, and removes its credentials so that no replica sees them. Raises HttpError."""
+    header = (settings.tenant_header or "").encode()
+    tenant = _by_gateway(routes, settings, request, header) or _by_key(routes, request.fields)
+    request.headers = without(request.headers, (b"authorization", b"x-api-key", header))
+    return tenant
+
+
+def _by_gateway(
+    routes: RouteTable, settings: FrontendConfig, request: Request, header: bytes
+) -> TenantInfo | None:
+    if header not in request.fields or not _is_gateway(settings, request.peer):
+        return None
+    # A gateway that appends its header would leave the client's own beside it.
+    names = [value.decode(errors="replace") for name, value in request.headers if name == header]
+    if len(names) != 1 or names[0] not in routes.tenants:
+        raise HttpError(
+            401, "unknown_tenant", f"the {settings.tenant_header} header must name one known tenant"
+        )
+    return routes.tenants[names[0]]
+
+
+def _is_gateway(settings: FrontendConfig, peer: str) -> bool:
+    if not peer:
+        return False
+    address = ip_address(peer)
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        address = address.ipv4_mapped
+    return any(address in network for network in settings.gateways)
+
+
+def _by_key(routes: RouteTable, fields: dict[bytes, bytes]) -> TenantInfo:
+    """Looks up the key's hash, which takes no time that depends on how much of the key is right."""
+    scheme, _, bearer = fields.get(b"authorization", b"").partition(b" ")
+    keys = [key for key in (bearer.strip() * (scheme.lower() == b"bearer"), fields.get(b"x-api-key")) if key]
+    for key in keys:
+        if tenant := routes.tenants_by_key.get(sha256(key).hexdigest()):
+            return tenant
+    cause = "the API key is not known" if keys else "an API key is needed, as a bearer token or in x-api-key"
+    raise HttpError(401, "invalid_api_key", cause)

@@ -1,0 +1,9 @@
+"""What requests and answers look like in each API. Nothing here does I/O.
+
+dialect.py     the interface of an API, and what plain JSON services have in common
+openai.py, responses.py, anthropic.py, ollama.py, grpc.py   one dialect each
+endpoints.py   finds the dialect and the kind of a request's path
+body.py, parsing.py, prompts.py   read a request's body, and hash its prompt
+readers.py, events.py   read along with an answer
+http.py, errors.py   requests, heads and capq's own errors
+"""

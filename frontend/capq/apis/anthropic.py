@@ -1,0 +1,55 @@
+"""Anthropic's Messages API."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from capq.apis.dialect import Answer, Counts, Dialect, Event, typed_error
+from capq.apis.errors import HttpError
+from capq.engines.engine import RouteKind
+
+_WITHOUT_CONTENT = (
+    "message_start",
+    "content_block_start",
+    "content_block_stop",
+    "message_delta",
+    "message_stop",
+    "ping",
+)
+
+
+class _MessageEvent(Event, gc=False):
+    type: str = ""
+    message: Event | None = None
+
+
+class Anthropic(Dialect):
+    routes: ClassVar[Mapping[str, RouteKind]] = {
+        "/v1/messages": RouteKind.GENERATION,
+        "/v1/messages/count_tokens": RouteKind.FREE,
+    }
+    event_type = _MessageEvent
+
+    def has_content(self, event: _MessageEvent, answer: Answer) -> bool:
+        if event.type == "message_start":
+            answer.promises_end = True
+            if event.message and event.message.usage:
+                self.count(event.message.usage, answer)
+        elif event.type == "message_stop":
+            answer.has_ended = True
+        return event.type not in _WITHOUT_CONTENT
+
+    def count(self, counts: Counts, answer: Answer) -> None:
+        """Adds the cached part of the prompt, which this API's `input_tokens` leave out."""
+        cached = counts.cache_read_input_tokens or answer.usage.cached_tokens
+        uncached = (counts.input_tokens or 0) + (counts.cache_creation_input_tokens or 0)
+        answer.count(
+            uncached + cached if counts.input_tokens is not None else 0, cached, counts.output_tokens
+        )
+
+    def error_document(self, error: HttpError) -> dict[str, object]:
+        return typed_error(error)
+
+
+ANTHROPIC = Anthropic()

@@ -1,0 +1,71 @@
+"""The parts of a request's JSON that say where it should go. Decoding skips the rest unread."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from capq.protocol.acquires import usable_name
+
+
+class ChatMessage(Struct, gc=False):
+    role: Any
+    content: Any = None
+    tool_calls: Any = None
+
+
+class Body(Struct, gc=False):
+    """A request of any API. Clients may send any value for any field."""
+
+    model: Any = None
+    stream: Any = None
+    max_completion_tokens: Any = None
+    max_tokens: Any = None
+    max_output_tokens: Any = None
+    cache_salt: Any = None
+
+    # The conversation.
+    previous_response_id: Any = None
+    session_id: Any = None
+    prompt_cache_key: Any = None
+    conversation: Any = None
+    metadata: Any = None
+
+    # The prompt.
+    tools: Any = None
+    system: Any = None
+    instructions: Any = None
+    messages: list[ChatMessage] | None = None
+    input: Any = None
+    prompt: Any = None
+    text: Any = None
+    inputs: Any = None
+    input_ids: Any = None
+
+
+def body_of(document: Mapping[str, Any]) -> Body:
+    """Makes a body of any JSON object."""
+    body = Body(*map(document.get, Body.__struct_fields__))
+    body.messages = messages_of(body.messages) if body.messages else None
+    return body
+
+
+def messages_of(items: Any) -> list[ChatMessage]:
+    """Makes messages of a chat's messages, the items of the Responses API, or one text."""
+    return [_message(item) for item in (items if type(items) is list else [items])]
+
+
+def model_name(model: Any) -> str:
+    return usable_name(model) if type(model) is str else ""
+
+
+def _message(item: Any) -> ChatMessage:
+    if type(item) is not dict:
+        return ChatMessage("user", item)
+    return (
+        ChatMessage(item["role"], item.get("content"), item.get("tool_calls"))
+        if "role" in item
+        else ChatMessage("", item)
+    )

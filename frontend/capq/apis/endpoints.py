@@ -1,0 +1,75 @@
+"""Finds what a request's path asks for. Routes are known by how the path ends, so any prefix may come first."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from capq.apis.anthropic import ANTHROPIC
+from capq.apis.dialect import PLAIN, Dialect
+from capq.apis.grpc import GRPC
+from capq.apis.ollama import OLLAMA
+from capq.apis.openai import OPENAI
+from capq.apis.responses import RESPONSES
+from capq.engines import ENGINES
+from capq.engines.engine import RouteKind
+
+DIALECTS = (PLAIN, OPENAI, RESPONSES, ANTHROPIC, OLLAMA)
+MAX_ROUTE_LENGTH = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    path: str
+    dialect: Dialect = PLAIN
+    route: str = ""  # The known route that the path ends in, such as `/v1/responses/{id}`.
+    kind: RouteKind | None = None
+    prefix: str = ""  # What the path has before that route.
+    stored_id: str = ""  # What it has in place of `{id}`.
+
+    @property
+    def generates(self) -> bool:
+        return self.kind is RouteKind.GENERATION
+
+    def is_route_under(self, route_prefix: str) -> bool:
+        """Says whether it is a known route with nothing before it, or nothing but a pool's own prefix.
+
+        Any other path, such as /invoices/42/generate, only ends like one. It may mean anything to its server.
+        """
+        return self.kind is not None and self.prefix in ("", route_prefix.rstrip("/"))
+
+
+_ROUTES = {
+    **{route: (PLAIN, kind) for engine in ENGINES for route, kind in engine.routes.items()},
+    **{route: (dialect, kind) for dialect in DIALECTS for route, kind in dialect.routes.items()},
+}
+# The first that fits wins, so a route that is spelled out goes before one that takes any id.
+_IN_ORDER = sorted(_ROUTES, key=lambda route: "{id}" in route)
+_ENDING = re.compile(
+    "(?:{})/?$".format("|".join(f"({route.replace('{id}', '[A-Za-z0-9_-]+')})" for route in _IN_ORDER))
+)
+_GRPC_TYPE = re.compile(rb"application/grpc($|[+;])")
+
+
+def endpoint_of(target: bytes, fields: dict[bytes, bytes], root_path: bytes = b"") -> Endpoint:
+    path = target.partition(b"?")[0]
+    if root_path and (path + b"/").startswith(root_path + b"/"):
+        path = path[len(root_path) :] or b"/"
+    if b"te" in fields and _GRPC_TYPE.match(fields.get(b"content-type", b"")):
+        return Endpoint(path.decode("latin-1"), GRPC)
+    return _cached_endpoint(path) if len(path) <= MAX_ROUTE_LENGTH else _endpoint(path)
+
+
+def _endpoint(raw_path: bytes) -> Endpoint:
+    path = raw_path.decode("latin-1")
+    match = _ENDING.search(path, len(path) - MAX_ROUTE_LENGTH)
+    if not (match and match.lastindex):
+        return Endpoint(path)
+    route, segments = _IN_ORDER[match.lastindex - 1], match[0].split("/")
+    dialect, kind = _ROUTES[route]
+    stored_id = segments[route.split("/").index("{id}")] if "{id}" in route else ""
+    return Endpoint(path, dialect, route, kind, path[: match.start()], stored_id)
+
+
+_cached_endpoint = lru_cache(maxsize=1024)(_endpoint)

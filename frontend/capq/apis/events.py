@@ -1,0 +1,69 @@
+"""Splits a stream into events. The bytes may be cut anywhere."""
+
+from __future__ import annotations
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+RawEvent = tuple[bytes, bytes]
+"""An event's name, which is empty if it has none, and its data."""
+
+
+class LineSplitter:
+    """Splits a stream that has one event on each line."""
+
+    separator = b"\n"
+
+    def __init__(self) -> None:
+        self.unfinished = bytearray()
+        """The start of an event whose end has not come."""
+
+    def feed(self, data: bytes, end: bool = False) -> list[RawEvent]:
+        """Returns the events that `data` completes. The end of the stream completes one too."""
+        return [(b"", line) for line in self._split(data, end) if line.strip()]
+
+    def _split(self, data: bytes, end: bool) -> list[bytes]:
+        separator, unfinished = self.separator, self.unfinished
+        if end:
+            data += separator
+        if unfinished:
+            searched = len(unfinished) - 1
+            unfinished += data
+            if unfinished.find(separator, searched) < 0:  # A huge event must not be copied for each read.
+                return []
+            data = bytes(unfinished)
+        *whole, rest = data.split(separator)
+        unfinished[:] = rest.lstrip(b"\n")
+        return whole
+
+
+class SseSplitter(LineSplitter):
+    """Splits server-sent events as the HTML standard does."""
+
+    separator = b"\n\n"
+    _ended_in_cr = False
+
+    def feed(self, data: bytes, end: bool = False) -> list[RawEvent]:
+        if data and (self._ended_in_cr or b"\r" in data):
+            is_rest_of_crlf = self._ended_in_cr and data.startswith(b"\n")
+            self._ended_in_cr = data.endswith(b"\r")
+            data = data[is_rest_of_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        events = []
+        for block in self._split(data, end):
+            if block.startswith(b"data: ") and b"\n" not in block:  # Nearly every event is like this.
+                events.append((b"", block[6:]))
+            elif event := _parse(block):
+                events.append(event)
+        return events
+
+
+def _parse(block: bytes) -> RawEvent | None:
+    name, lines = b"", []
+    for line in block.removeprefix(_BYTE_ORDER_MARK).split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field == b"event":
+            name = value.strip()
+        elif field == b"data":
+            lines.append(value.removeprefix(b" "))
+        elif field == b"error":  # Older builds of llama.cpp send their errors so.
+            name, lines = field, [value.strip()]
+    return (name, b"\n".join(lines)) if lines else None

@@ -1,0 +1,106 @@
+"""Requests and heads, whichever version of HTTP carries them. Header names are lower case."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Set
+
+import msgspec
+from msgspec import Struct
+
+Headers = list[tuple[bytes, bytes]]
+
+HOP_BY_HOP = frozenset(
+    [
+        b"connection",
+        b"http2-settings",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    ]
+)
+NOT_FORWARDED = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+CHUNKED = (b"transfer-encoding", b"chunked")
+UPGRADE = (b"connection", b"upgrade"), (b"upgrade", b"websocket")
+_ABSOLUTE_FORM = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
+_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
+_BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_name_and_value = b": ".join
+_FRAMING = (b"content-length", b"content-type")
+
+
+class Request(Struct, gc=False):
+    """A request's head."""
+
+    method: bytes
+    target: bytes  # The path and the query, as they came.
+    headers: Headers  # Those to pass on to the replica.
+    fields: dict[bytes, bytes]  # The last value of every header that came.
+    length: int | None  # The body's. None if only its end will tell.
+    peer: str = ""  # The client's address.
+    is_websocket: bool = False  # Its body is then all that the client sends after the head.
+
+    @property
+    def expects_continue(self) -> bool:
+        return self.fields.get(b"expect", b"").lower() == b"100-continue"
+
+
+class Head(Struct, gc=False):
+    """An answer's status and end-to-end headers."""
+
+    status: int
+    headers: Headers
+    sized: bool = True  # It has a content-length, or no body.
+
+
+def whole_answer(status: int, content_type: bytes, body: bytes) -> tuple[Head, bytes]:
+    return Head(status, [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]), body
+
+
+def json_answer(document: object, status: int = 200) -> tuple[Head, bytes]:
+    return whole_answer(status, b"application/json", msgspec.json.encode(document))
+
+
+def is_under(path: str, prefix: str) -> bool:
+    """Says whether the path starts with the prefix, in whole segments."""
+    prefix = prefix.rstrip("/")
+    return path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/")
+
+
+def is_valid_header(name: bytes, value: bytes) -> bool:
+    """Says whether a header can be written into an HTTP/1.1 head without ending a line."""
+    return bool(_NAME.fullmatch(name)) and not _BAD_VALUE.search(value)
+
+
+def chunk(data: bytes, end: bool) -> bytes:
+    framed = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+    return framed + b"0\r\n\r\n" if end else framed
+
+
+def origin_form(target: bytes) -> bytes:
+    """Drops the scheme and host, which clients send if they take capq for a forward proxy."""
+    match = _ABSOLUTE_FORM.match(target)
+    return b"/" + target[match.end() :] if match else target
+
+
+def end_to_end(headers: Headers, fields: dict[bytes, bytes], dropped: Set[bytes]) -> Headers:
+    """Removes `dropped`, and the headers that `Connection` names."""
+    if b"connection" in fields:
+        named = b",".join([value for name, value in headers if name == b"connection"]).lower()
+        if named != b"keep-alive":
+            dropped = dropped | {name for each in named.split(b",") if (name := each.strip()) not in _FRAMING}
+    return without(headers, dropped)
+
+
+def without(headers: Headers, names: Container[bytes]) -> Headers:
+    return [header for header in headers if header[0] not in names]
+
+
+def message(first_line: bytes, headers: Headers, body: bytes = b"") -> bytes:
+    """Writes a request or an answer in HTTP/1.1."""
+    return b"\r\n".join([first_line, *map(_name_and_value, headers), b"", body])

@@ -1,0 +1,39 @@
+"""Ollama's native API, whose streams are lines of JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from capq.apis.dialect import Answer, Dialect, Event
+from capq.apis.errors import HttpError
+from capq.engines.engine import RouteKind
+
+
+class _Line(Event, gc=False):
+    done: bool | None = None
+    prompt_eval_count: int | None = None
+    prompt_eval_cached_count: int | None = None
+    eval_count: int | None = None
+
+
+class Ollama(Dialect):
+    routes: ClassVar[Mapping[str, RouteKind]] = {
+        **dict.fromkeys(["/api/chat", "/api/generate"], RouteKind.GENERATION),
+        **dict.fromkeys(["/api/embed", "/api/embeddings"], RouteKind.INFERENCE),
+    }
+    event_type = _Line
+    count_keys = ("prompt_eval_count", "prompt_eval_cached_count", "eval_count")
+
+    def has_content(self, event: _Line, answer: Answer) -> bool:
+        answer.promises_end |= event.done is not None
+        if event.done is not False:
+            answer.count(event.prompt_eval_count, event.prompt_eval_cached_count, event.eval_count)
+        answer.has_ended |= bool(event.done)
+        return not event.done
+
+    def error_document(self, error: HttpError) -> dict[str, object]:
+        return {"error": f"capq: {error}"}
+
+
+OLLAMA = Ollama()

@@ -1,0 +1,64 @@
+"""OpenAI's chat and completions APIs, and those of its other routes that engines serve."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from capq.apis.dialect import ABORTED, Answer, Dialect, Event
+from capq.engines.engine import RouteKind
+
+_FAILED_FINISHES = {"abort": ABORTED, "error": 500}
+
+
+class _Choice(Struct, gc=False):
+    delta: dict[str, Any] | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(Event, gc=False):
+    choices: list[_Choice] | None = None
+
+
+class OpenAI(Dialect):
+    routes: ClassVar[Mapping[str, RouteKind]] = {
+        **dict.fromkeys(
+            ["/v1/chat/completions", "/chat/completions", "/v1/completions"], RouteKind.GENERATION
+        ),
+        **dict.fromkeys(
+            [
+                "/v1/moderations",
+                *(f"/v1/audio/{name}" for name in ("transcriptions", "translations", "speech")),
+                *(f"/v1/images/{name}" for name in ("generations", "edits")),
+            ],
+            RouteKind.INFERENCE,
+        ),
+    }
+    event_type = _Chunk
+
+    def has_content(self, event: _Chunk, answer: Answer) -> bool:
+        if event.choices is None:
+            return True
+        answer.promises_end, has_content = True, False
+        for choice in event.choices:
+            if reason := choice.finish_reason:
+                answer.has_ended = True
+                answer.error_status = _FAILED_FINISHES.get(reason, answer.error_status)
+            if delta := choice.delta:
+                # Besides text, a delta may carry reasoning, tool calls or audio. A role alone is no content.
+                has_content |= bool(delta.get("content") or any(delta[key] for key in delta if key != "role"))
+            elif choice.text:
+                has_content = True
+        return has_content
+
+    def read_foreign(self, data: bytes, answer: Answer) -> None:
+        if data == b"[DONE]":
+            answer.has_ended = True
+        else:
+            super().read_foreign(data, answer)
+
+
+OPENAI = OpenAI()

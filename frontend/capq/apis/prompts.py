@@ -1,0 +1,144 @@
+"""Describes a request body to the broker: chained hashes of its prompt, and never its text.
+
+The chain follows what the engine will see, not how the client spelled it. So it leaves out what
+changes between the turns of one conversation: key order, string against list of parts, cache marks,
+reasoning and billing nonces. Changing any of this needs a new HASH_VERSION.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from capq.apis.body import Body, messages_of
+from capq.protocol.acquires import Prompt
+from capq.protocol.keys import key_of
+from capq.protocol.messages import MAX_BLOCKS, UINT32_MAX
+
+MEDIA_BYTES = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
+
+_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
+_REASONING = ("thinking", "redacted_thinking", "reasoning")
+_MEDIA = ("image", "audio", "video", "file", "document")
+_BILLING_LINE = "x-anthropic-billing-header:"
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+def describe(body: Body, model: str, salt: int = 0) -> Prompt:
+    """Describes a generation request. Prompts match only if their model and their salt are the same."""
+    prompt = _chain(_pieces(body), key_of(f"{model}\0{body.cache_salt or ''}") ^ salt)
+    prompt.streaming = body.stream is True
+    limit = body.max_completion_tokens or body.max_tokens or body.max_output_tokens
+    if limit and type(limit) is int and limit > 0:
+        prompt.max_tokens = min(limit, UINT32_MAX)
+    if type(body.previous_response_id) is str:
+        prompt.pin = key_of(body.previous_response_id)
+    if name := _conversation(body.session_id or body.prompt_cache_key or body.conversation, body.metadata):
+        prompt.conversation = key_of(name) ^ salt
+    return prompt
+
+
+def _chain(pieces: list[bytes], seed: int) -> Prompt:
+    """Hashes blocks in a chain. A block ends with its piece or after a step, whatever comes later."""
+    hashes: list[int] = []
+    ends: list[int] = []
+    offset = 0
+    for piece in pieces:
+        start, size = 0, len(piece)
+        while start < size:
+            step = 512 if offset < 2048 else 2048 if offset < 131072 else offset >> 6
+            block = piece[start : (start := start + step)]
+            hashes.append(seed := xxh3_64_intdigest(block, seed))
+            ends.append(offset := offset + len(block))
+    if len(hashes) > MAX_BLOCKS:
+        del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
+    if not 0 < offset <= UINT32_MAX:
+        return Prompt()
+    pack_hashes, pack_ends = _packers(len(hashes))
+    return Prompt(pack_hashes(*hashes), pack_ends(*ends), size=offset, generates=True)
+
+
+@cache
+def _packers(count: int) -> tuple[Callable[..., bytes], Callable[..., bytes]]:
+    return struct.Struct(f"<{count}Q").pack, struct.Struct(f"<{count}I").pack
+
+
+def _pieces(body: Body) -> list[bytes]:
+    pieces = []
+    if tools := body.tools:
+        pieces.append(_canonical([_unmarked(tool) for tool in tools] if type(tools) is list else tools))
+    if system := body.system or body.instructions:
+        pieces.append(f"system:{_text(system)}".encode("utf-8", "surrogatepass"))
+    if not (body.messages or body.input):
+        return [*pieces, _plain_prompt(body.prompt or body.text or body.inputs or body.input_ids)]
+    for message in body.messages or messages_of(body.input):
+        text = f"{message.role}:{message.content if type(message.content) is str else _text(message.content)}"
+        if message.tool_calls:
+            text += _text(message.tool_calls)
+        pieces.append(text.encode("utf-8", "surrogatepass"))
+    return pieces
+
+
+def _plain_prompt(prompt: Any) -> bytes:
+    """Encodes text, token ids, or a batch of either."""
+    if type(prompt) is list and prompt:
+        if type(prompt[0]) is not int:
+            return b"".join(map(_plain_prompt, prompt))
+        try:
+            return struct.pack(f"<{len(prompt)}I", *prompt)  # four bytes a token, about as in text
+        except struct.error:
+            return _canonical(prompt)
+    return _text(prompt).encode("utf-8", "surrogatepass")
+
+
+def _text(content: Any) -> str:
+    """Extracts the text of a string, a content part, a tool call, or a list of them."""
+    if type(content) is str:
+        return content.partition("\n")[2] if content.startswith(_BILLING_LINE) else content
+    if type(content) is list:
+        return "".join(map(_text, content))
+    if type(content) is not dict:
+        return "" if content is None else str(content)
+    kind = str(content.get("type"))
+    if kind in _REASONING:
+        return ""
+    if "text" in content:
+        return _text(content["text"])
+    if any(word in kind for word in _MEDIA):
+        return xxh3_64_hexdigest(_canonical(_unmarked(content))).ljust(MEDIA_BYTES)
+    call = content["function"] if type(content.get("function")) is dict else content
+    if "name" in call:
+        arguments = call.get("arguments") or call.get("input")
+        return f"{call['name']}({arguments if type(arguments) is str else _canonical(arguments).decode()})"
+    if "content" in content or "output" in content:
+        return _text(content.get("content") or content.get("output"))
+    return _canonical(_unmarked(content)).decode()
+
+
+def _unmarked(value: Any) -> Any:
+    if type(value) is not dict:
+        return value
+    return {key: item for key, item in value.items() if key not in _CACHE_MARKS and item is not None}
+
+
+def _canonical(value: Any) -> bytes:
+    try:
+        return _sorted_json(value)
+    except (UnicodeEncodeError, OverflowError):  # half a surrogate pair
+        return json.dumps(value, sort_keys=True).encode()
+
+
+def _conversation(name: Any, metadata: Any) -> str:
+    """Finds the name of the conversation. `user` names a person, so it does not count."""
+    if not name and type(metadata) is dict:
+        name = metadata.get("user_id")
+        return name if type(name) is str and "session" in name else ""
+    if type(name) is dict:
+        name = name.get("id")
+    return name if type(name) is str else ""

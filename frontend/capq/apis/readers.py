@@ -1,0 +1,145 @@
+"""Readers follow an answer's body, and note in an `Answer` what its dialect finds there. They change nothing."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+
+import msgspec
+
+from capq.apis.dialect import UNDECODABLE, Answer, Dialect, error_status
+from capq.apis.errors import HttpError
+from capq.apis.events import LineSplitter, SseSplitter
+
+MAX_EVENT_BYTES = 16 << 20
+MAX_DOCUMENT_BYTES = 1 << 20
+MAX_COUNTS_BYTES = 2048
+
+_SPLITTERS = {b"text/event-stream": SseSplitter, b"application/x-ndjson": LineSplitter}
+_FIRST_ID = re.compile(rb'"id"\s*:\s*"([\w-]{1,200})"')
+_decode_start = json.JSONDecoder().raw_decode
+
+
+class Reader:
+    """Reads a body that capq does not look into, such as audio. Any byte of it is content."""
+
+    def __init__(self, dialect: Dialect, *, is_stream: bool = False) -> None:
+        self.answer = Answer()
+        self.is_stream = is_stream
+        self.has_content = False
+        self._dialect = dialect
+
+    @property
+    def is_mid_event(self) -> bool:
+        """Whether it has bytes that it cannot judge until more come."""
+        return False
+
+    def feed(self, data: bytes, end: bool) -> None:
+        self.has_content |= bool(data)
+
+    def error_frame(self, error: HttpError, dialect: Dialect) -> bytes:
+        """Gives an error as the stream's next event. It is empty where no event can follow."""
+        return b""
+
+
+class EventReader(Reader):
+    """Decodes each event of a stream."""
+
+    def __init__(self, dialect: Dialect, splitter: LineSplitter) -> None:
+        super().__init__(dialect, is_stream=True)
+        self._splitter = splitter
+
+    @property
+    def is_mid_event(self) -> bool:
+        return bool(self._splitter.unfinished)
+
+    def feed(self, data: bytes, end: bool) -> None:
+        answer, decode, read = self.answer, self._dialect.decode, self._dialect.read
+        for name, payload in self._splitter.feed(data, end):
+            if name == b"error":
+                answer.error_status = _status_of_error_event(payload)
+                continue
+            try:
+                event = decode(payload)
+            except UNDECODABLE:
+                self._dialect.read_foreign(payload, answer)
+            else:
+                read(event, answer)
+        self.has_content = answer.content_events > 0
+        if len(self._splitter.unfinished) > MAX_EVENT_BYTES:
+            del self._splitter.unfinished[1:-1]  # What is left of it will not decode.
+            answer.promises_end = False  # It may have been the last event.
+
+    def error_frame(self, error: HttpError, dialect: Dialect) -> bytes:
+        if self.is_mid_event:
+            return b""
+        is_sse = isinstance(self._splitter, SseSplitter)
+        return dialect.error_event(error) if is_sse else dialect.error_line(error)
+
+
+class DocumentReader(Reader):
+    """Decodes a whole JSON answer at its end. Of one that is too large or not valid, it decodes the counts."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(dialect)
+        self._text = b""
+        self._counts: dict[str, object] = {}
+
+    @property
+    def is_mid_event(self) -> bool:
+        return bool(self._text)
+
+    def feed(self, data: bytes, end: bool) -> None:
+        self._text += data
+        if self._dialect.stores_answers and not (end or self.answer.id or self.has_content):
+            self._find_id()
+        if end:
+            self._read_whole()
+        elif len(self._text) > MAX_DOCUMENT_BYTES:
+            self._find_counts()
+            self._text, self.has_content = self._text[-MAX_COUNTS_BYTES:], True
+
+    def _read_whole(self) -> None:
+        dialect = self._dialect
+        try:
+            document = dialect.decode(self._text)
+        except UNDECODABLE:
+            self._find_id()
+            self._find_counts()
+            with suppress(*UNDECODABLE):
+                dialect.read(dialect.decode(json.dumps(self._counts)), self.answer)
+        else:
+            dialect.read(document, self.answer)
+        self._text, self.answer.content_events, self.answer.promises_end = b"", 0, False
+
+    def _find_id(self) -> None:
+        if not self.answer.id and (match := _FIRST_ID.search(self._text)):
+            self.answer.id = match[1].decode()
+
+    def _find_counts(self) -> None:
+        """Takes the last value of each key, since a tool call's arguments come before the real counts."""
+        for key in self._dialect.count_keys:
+            if (at := self._text.rfind(b'"%b"' % key.encode())) >= 0:
+                value = self._text[at : at + MAX_COUNTS_BYTES].partition(b":")[2]
+                with suppress(ValueError, RecursionError):
+                    self._counts[key] = _decode_start(value.decode("latin-1").lstrip())[0]
+
+
+def reader_for(dialect: Dialect, fields: dict[bytes, bytes]) -> Reader:
+    """Chooses a reader by an answer's headers."""
+    media_type = fields.get(b"content-type", b"").partition(b";")[0].strip().lower()
+    splitter = _SPLITTERS.get(media_type)
+    if fields.get(b"content-encoding", b"identity") != b"identity":
+        return Reader(dialect, is_stream=splitter is not None)
+    if splitter:
+        return EventReader(dialect, splitter())
+    return DocumentReader(dialect) if media_type.endswith(b"json") else Reader(dialect)
+
+
+def _status_of_error_event(payload: bytes) -> int:
+    try:
+        document = msgspec.json.decode(payload, type=dict[str, object])
+    except UNDECODABLE:
+        return error_status(payload.decode(errors="replace"))
+    return error_status(document.get("error", document))

@@ -1,0 +1,58 @@
+"""OpenAI's Responses API."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from capq.apis.dialect import ABORTED, Answer, Dialect, Event, error_status
+from capq.engines.engine import RouteKind
+
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+# These come before the prefill has ended.
+_OPENINGS = ("response.created", "response.queued", "response.in_progress")
+
+
+class _Response(Event, gc=False):
+    id: str = ""
+    status: str | None = None
+
+
+class _ResponseEvent(_Response, gc=False):
+    """An event of a stream. A whole answer is a response itself."""
+
+    type: str = ""
+    response: _Response | None = None
+    code: str | int | None = None
+
+
+class Responses(Dialect):
+    routes: ClassVar[Mapping[str, RouteKind]] = {
+        "/v1/responses": RouteKind.GENERATION,
+        "/v1/responses/compact": RouteKind.INFERENCE,
+        "/v1/responses/input_tokens": RouteKind.FREE,
+        **{f"/v1/responses/{{id}}{action}": RouteKind.FREE for action in ("", "/cancel", "/input_items")},
+    }
+    event_type = _ResponseEvent
+    stores_answers = True
+
+    def has_content(self, event: _ResponseEvent, answer: Answer) -> bool:
+        kind, response = event.type, event.response or event
+        answer.id = answer.id or response.id
+        answer.promises_end |= kind.startswith("response.")
+        if kind == "error":
+            answer.error_status = error_status({"code": event.code})
+        elif kind in _ENDINGS:
+            answer.has_ended = True
+            if response.usage:
+                self.count(response.usage, answer)
+            if kind == "response.failed":
+                answer.error_status = error_status(response.error)
+            elif response.status == "cancelled":
+                answer.error_status = ABORTED
+        else:
+            return kind not in _OPENINGS and not kind.endswith((".added", ".done"))
+        return False
+
+
+RESPONSES = Responses()

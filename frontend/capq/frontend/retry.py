@@ -1,0 +1,116 @@
+"""Decides whether a request is sent again after a leg has failed. `decide` is the only place that does.
+
+1. Once the client has a byte of the answer, never.
+2. A request that a replica may have worked on is repeated only if it is inference, which has no side effects.
+   That happens once, since the request itself may be what kills replicas.
+3. A replica may close an idle connection just as it is reused. That is no failure of the replica, so the
+   request is sent again on a new connection.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from capq.protocol.messages import Outcome, PoolRoute
+
+MAX_RUNS = 2
+BUDGET_RESERVE = 100.0
+
+
+class Failure(Enum):
+    """How a leg failed, and so what its replica may have done."""
+
+    UNREACHABLE = auto()  # No connection was made.
+    REFUSED = auto()  # The replica said that it did no work.
+    DIED = auto()  # The connection or the answer broke off.
+    # The rest are of a pooled connection on which no answer came.
+    STALE = auto()  # It was closed before the request had arrived.
+    RESET_AT_ONCE = auto()  # It was reset within a round trip, as when it is closed with the request unread.
+    CLOSED_AT_ONCE = auto()  # It was closed within a round trip, but the request had arrived.
+
+    @property
+    def may_have_run(self) -> bool:
+        return self in (Failure.DIED, Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE)
+
+    @property
+    def setting(self) -> str:
+        """Its name in a pool's `retry_on`."""
+        return {Failure.UNREACHABLE: "unreachable", Failure.REFUSED: "refused"}.get(self, "died")
+
+    @property
+    def outcome(self) -> Outcome:
+        return {Failure.UNREACHABLE: Outcome.UNREACHABLE, Failure.REFUSED: Outcome.REFUSED}.get(
+            self, Outcome.FAILED
+        )
+
+
+class Decision(Enum):
+    GIVE_UP = auto()
+    RESEND = auto()  # To the same replica, on a new connection and under the same lease.
+    MOVE = auto()  # To another replica.
+
+
+class Situation(NamedTuple):
+    """All that the decision depends on, besides the failure and the pool's settings."""
+
+    # The request's progress, which only rises. The leg that has just failed is counted.
+    runs: int  # Legs that a replica may have worked on.
+    replicas_tried: int
+    is_committed: bool  # The client has a byte of the answer.
+    # The request.
+    is_inference: bool
+    has_whole_body: bool
+    names_replica: bool  # No other replica may take it.
+    is_pinned: bool  # It names something that one replica stores.
+    # The fleet.
+    has_other_replica: bool
+    is_on_fallback: bool
+    has_budget: bool
+
+
+def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
+    if situation.is_committed or not situation.has_whole_body or situation.runs >= MAX_RUNS:
+        return Decision.GIVE_UP
+    if failure in (Failure.STALE, Failure.RESET_AT_ONCE):
+        return Decision.RESEND
+    if situation.runs and not (situation.is_inference and "died" in pool.retry_on):
+        return Decision.GIVE_UP
+    if _may_move(failure, situation, pool):
+        return Decision.MOVE
+    return Decision.RESEND if failure is Failure.CLOSED_AT_ONCE else Decision.GIVE_UP
+
+
+def costs_budget(failure: Failure, runs: int) -> bool:
+    """Says whether moving adds to the fleet's load. It does not if no replica has seen the request."""
+    return failure is not Failure.UNREACHABLE or runs > 0
+
+
+def _may_move(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
+    if failure.setting not in pool.retry_on or situation.replicas_tried > pool.retries:
+        return False
+    if situation.names_replica or situation.is_on_fallback:
+        return False
+    if costs_budget(failure, situation.runs) and not situation.has_budget:
+        return False
+    if failure is Failure.UNREACHABLE:
+        return situation.has_other_replica or bool(pool.fallback)
+    # Only the replica that stores what a pinned request names can answer it, so its refusal is passed on.
+    return situation.has_other_replica and not situation.is_pinned
+
+
+class RetryBudget:
+    """Keeps retries from multiplying the load on a fleet that is in trouble."""
+
+    def __init__(self) -> None:
+        self._debts: dict[str, float] = {}  # How far each pool's reserve is drawn down.
+
+    def earn(self, pool: PoolRoute) -> None:
+        if self._debts and (debt := self._debts.pop(pool.name, 0.0) - pool.retry_budget) > 0:
+            self._debts[pool.name] = debt
+
+    def has_room(self, pool: PoolRoute) -> bool:
+        return self._debts.get(pool.name, 0.0) + 1 <= BUDGET_RESERVE
+
+    def spend(self, pool: PoolRoute) -> None:
+        self._debts[pool.name] = self._debts.get(pool.name, 0.0) + 1

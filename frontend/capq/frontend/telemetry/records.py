@@ -1,0 +1,146 @@
+"""Follows each request for the metrics, and for the access log and the traces where those are on."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import secrets
+from datetime import UTC, datetime, timedelta
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from capq.apis.endpoints import Endpoint
+from capq.apis.http import Headers, Request
+from capq.config.frontend import FrontendConfig
+from capq.frontend.telemetry.access_log import AccessLog
+from capq.frontend.telemetry.metrics import Metrics
+from capq.frontend.telemetry.summary import Summary
+from capq.protocol.messages import NO_USAGE, Outcome, Usage
+from capq.session.leases import Lease
+
+if TYPE_CHECKING:
+    from capq.frontend.telemetry.tracing import Trace, Tracing
+
+MAX_PATH_LENGTH = 1024
+
+_USABLE_ID = re.compile(rb"[!-~]{1,200}")
+
+
+class Telemetry:
+    """The places where a worker tells of its requests."""
+
+    def __init__(self, settings: FrontendConfig, metrics: Metrics) -> None:
+        self.metrics = metrics
+        self._log = AccessLog(settings.access_log) if settings.access_log else None
+        self._tracing: Tracing | None = None
+        if settings.traces:
+            from capq.frontend.telemetry import tracing  # It needs an extra.
+
+            self._tracing = tracing.Tracing()
+        self._ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
+
+    def request_id(self, request: Request) -> bytes:
+        given = request.fields.get(b"x-request-id")
+        return given if given and _USABLE_ID.fullmatch(given) else next(self._ids)
+
+    def record(self, request: Request, endpoint: Endpoint) -> Record:
+        return Record(request, endpoint, self.request_id(request), self.metrics, self._log, self._tracing)
+
+    async def close(self) -> None:
+        for each in (self._log, self._tracing):
+            if each:
+                await each.close()
+
+
+class Record:
+    """What has happened to one request so far."""
+
+    def __init__(
+        self,
+        request: Request,
+        endpoint: Endpoint,
+        request_id: bytes,
+        metrics: Metrics,
+        log: AccessLog | None,
+        tracing: Tracing | None,
+    ) -> None:
+        self.request_id = request_id
+        self.started_at = monotonic()
+        self._request = request
+        self._endpoint = endpoint
+        self._metrics = metrics
+        self._log = log
+        self._tracing = tracing
+        self._trace: Trace | None = None
+        self._first_token_s: float | None = None
+        self._retries = 0
+        self._last_lease: Lease | None = None
+        self._usage = NO_USAGE
+
+    def begin(self) -> None:
+        if self._tracing:
+            self._trace = self._tracing.begin(self._request, self._endpoint, self.started_at)
+
+    def granted(self, lease: Lease) -> None:
+        if self._trace:
+            self._trace.granted(lease)
+
+    def headers_for_replica(self) -> Headers:
+        return self._trace.headers_for_replica() if self._trace else []
+
+    def first_token(self, pool: str, now: float) -> None:
+        self._first_token_s = now - self.started_at
+        self._metrics.samples[pool].first_tokens_s.append(self._first_token_s)
+        if self._trace:
+            self._trace.first_token(now)
+
+    def retried(self, pool: str) -> None:
+        self._retries += 1
+        self._metrics.retry(pool)
+
+    def released(self, lease: Lease, outcome: Outcome, usage: Usage) -> None:
+        self._last_lease, self._usage = lease, usage
+        if self._trace:
+            self._trace.released(lease, outcome, monotonic())
+
+    def finished(self, status: int, error_code: str, pool: str, tenant: str, queued_s: float | None) -> None:
+        """Tells of the request's end. `queued_s` is None if it never asked for a token."""
+        now, samples = monotonic(), self._metrics.samples[pool]
+        samples.statuses.append(status)
+        samples.durations_s.append(now - self.started_at)
+        if queued_s is not None:
+            samples.queue_waits_s.append(queued_s)
+        if error_code:
+            self._metrics.error(pool, error_code)
+        if self._log or self._trace:
+            summary = self._summary(status, now - self.started_at, queued_s or 0.0)
+            summary.error, summary.pool, summary.tenant = error_code, pool, tenant
+            if self._trace:
+                self._trace.end(summary, now)
+            if self._log:
+                self._log.add(summary)
+        self._last_lease = None  # Its listener leads back here, and the cycle would wait for the collector.
+
+    def _summary(self, status: int, duration_s: float, queued_s: float) -> Summary:
+        request, lease = self._request, self._last_lease
+        started = datetime.now(UTC) - timedelta(seconds=duration_s)
+        return Summary(
+            time=started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            request_id=self.request_id.decode(),
+            client=request.peer,
+            method=request.method[:MAX_PATH_LENGTH].decode("latin-1"),
+            path=request.target.partition(b"?")[0][:MAX_PATH_LENGTH].decode(errors="replace"),
+            status=status,
+            model=lease.acquire.model if lease else "",
+            replica=lease.replica if lease else "",
+            retries=self._retries,
+            queue_ms=_ms(queued_s),
+            first_token_ms=None if self._first_token_s is None else _ms(self._first_token_s),
+            duration_ms=_ms(duration_s),
+            trace_id=self._trace.id if self._trace else "",
+            **self._usage._asdict(),
+        )
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 1)

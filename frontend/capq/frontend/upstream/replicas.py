@@ -1,0 +1,72 @@
+"""How to call each replica: its address, its headers, and its idle connections."""
+
+from __future__ import annotations
+
+from capq.apis.http import Headers, Request, without
+from capq.engines import engine_named
+from capq.frontend.upstream.connection import IdleConnections, Upstream
+from capq.frontend.upstream.dialing import SET_BY_CAPQ, Address
+from capq.frontend.upstream.http1 import Http1Upstream
+from capq.frontend.upstream.http2 import Http2Upstream
+from capq.frontend.writes import WriteCoalescer
+from capq.protocol.messages import PoolRoute, ReplicaInfo
+from capq.session.routes import RouteTable
+
+IDLE_S = 4.0  # Engines close idle connections after 5 s.
+RANK_HEADER = b"x-data-parallel-rank"
+
+
+class ReplicaClient:
+    """Opens and pools the connections to one replica."""
+
+    def __init__(self, info: ReplicaInfo, writes: WriteCoalescer, *, speaks_http2: bool) -> None:
+        self.info = info
+        self.engine = engine_named(info.engine)
+        self.speaks_http2 = speaks_http2
+        self.idle = IdleConnections()
+        self._writes = writes
+        self._address = Address(info, "h2" if speaks_http2 else "http/1.1")
+        self._dropped = SET_BY_CAPQ | {name for name, _ in self._address.own_headers}
+        if "authorization" in info.headers:
+            self._dropped |= {b"x-api-key"}
+        if info.ranks > 1:
+            self._dropped |= {RANK_HEADER}
+
+    def headers_for(self, request: Request, request_id: bytes, rank: int) -> Headers:
+        """Lists what a request carries besides the headers that are configured for the replica."""
+        dropped = self._dropped
+        headers = request.headers if dropped.isdisjoint(request.fields) else without(request.headers, dropped)
+        headers = [*headers, (b"x-request-id", request_id)]
+        if self.info.ranks > 1:
+            headers.append((RANK_HEADER, b"%d" % rank))
+        return headers
+
+    def new_upstream(self) -> Upstream:
+        return (Http2Upstream if self.speaks_http2 else Http1Upstream)(self._address, self._writes, self.idle)
+
+
+class ReplicaClients:
+    """Keeps a `ReplicaClient` for each replica in use, for as long as its `ReplicaInfo` stays the same."""
+
+    def __init__(self, routes: RouteTable, writes: WriteCoalescer) -> None:
+        self._writes = writes
+        self._routes = routes
+        self._clients: dict[tuple[str, str], ReplicaClient] = {}
+
+    def get(self, url: str, pool: PoolRoute) -> ReplicaClient | None:
+        """Returns None if the replica has been removed since it was granted."""
+        if (client := self._clients.get((url, pool.protocol))) is None:
+            info = self._routes.replicas.get(url) or (ReplicaInfo(url) if url == pool.fallback else None)
+            if info:
+                client = ReplicaClient(info, self._writes, speaks_http2=pool.protocol == "grpc")
+                self._clients[url, pool.protocol] = client
+        return client
+
+    def routes_changed(self) -> None:
+        for key, client in list(self._clients.items()):
+            if self._routes.replicas.get(client.info.url) is not client.info:
+                self._clients.pop(key).idle.retire()
+
+    def sweep(self, now: float) -> None:
+        for client in self._clients.values():
+            client.idle.close_idle_by(now - IDLE_S)

@@ -1,0 +1,94 @@
+"""What a server prints when it starts: where it listens, its replicas, and something to try."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+from contextlib import redirect_stdout
+from time import monotonic
+
+import anyio
+import click
+
+from capq.config.schema import Config
+from capq.frontend.telemetry.access_log import STANDARD_OUTPUT
+from capq.process.affinity_proxy import EVERY_ADDRESS, UPSTREAMS
+from capq.process.servers import Servers
+from capq.protocol.messages import ReplicaState
+
+FIRST_PROBES_S = 1.0
+MAX_LISTED = 12
+
+
+async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
+    is_taken = config.frontend.access_log == STANDARD_OUTPUT  # which is then for JSON alone
+    with redirect_stdout(sys.stderr if is_taken else sys.stdout):
+        await _show(servers, config, offers_chat)
+
+
+async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
+    show_addresses(servers.addresses)
+    if not servers.broker:
+        _row("Broker", config.frontend.broker)
+    if servers.frontend and config.frontend.host == EVERY_ADDRESS:
+        why = f", as {UPSTREAMS} implies; --host narrows it" if os.environ.get(UPSTREAMS) else ""
+        _row("", f"HTTP listens on every address of this host ({EVERY_ADDRESS}){why}.")
+    await first_probes(servers)  # so that the curl line can name a real model
+    replicas = _replicas(servers)
+    for index, (url, state, models) in enumerate(replicas[:MAX_LISTED]):
+        _row("" if index else "Replicas", f"{url}  {state.name.lower()}  {', '.join(models[:3])}".rstrip())
+    if len(replicas) > MAX_LISTED:
+        _row("", f"and {len(replicas) - MAX_LISTED} more")
+    if not replicas and servers.broker:
+        is_sought = any(pool.discovery for pool in config.pools.values())
+        remedy = "discovery is looking for them" if is_sought else "add one with `capq replica add URL`"
+        _row("Replicas", f"none yet; {remedy}")
+    if "Frontend" in servers.addresses:
+        model = next((model for _, _, models in replicas for model in models if offers_chat), None)
+        key = ' -H "authorization: Bearer $KEY"' if config.tenants else ""
+        _row("Try", curl_line(servers.addresses["Frontend"], model) + key)
+    else:
+        _row("Try", f"capq frontend --broker {servers.addresses['Broker']}")
+    if servers.broker and config.broker.elect:
+        _row("", "(It grants only while it leads the election. Its log and `capq status` tell.)")
+    elif servers.broker and servers.broker.runtime and servers.broker.runtime.core.recovering:
+        timers = config.broker.session
+        _row(
+            "",
+            f"(The broker grants its first token {timers.timeout + timers.margin:g} s after it starts.)",
+        )
+
+
+async def first_probes(servers: Servers) -> None:
+    with anyio.move_on_after(FIRST_PROBES_S):
+        while not (replicas := _replicas(servers)) or any(s is ReplicaState.STARTING for _, s, _ in replicas):
+            await anyio.sleep(0.02)
+
+
+def show_addresses(addresses: dict[str, str]) -> None:
+    click.echo("\n".join(_format(name, address) for name, address in addresses.items()))
+
+
+def curl_line(url: str, model: str | None) -> str:
+    if model is None:
+        return f"curl {url}/health"
+    body = {"model": model, "stream": True, "messages": [{"role": "user", "content": "Hello"}]}
+    options = ["-H", "content-type: application/json", "-d", json.dumps(body)]
+    return shlex.join(["curl", "-N", f"{url}/v1/chat/completions", *options])
+
+
+def _replicas(servers: Servers) -> list[tuple[str, ReplicaState, list[str]]]:
+    if servers.broker and (runtime := servers.broker.runtime):
+        return [(r.url, r.state, list(r.facts.models)) for r in runtime.core.views.replicas(monotonic())]
+    infos = servers.frontend.routes.replicas.values() if servers.frontend and servers.frontend.routes else ()
+    return [(info.url, info.state, list(info.models)) for info in infos]
+
+
+def _row(name: str, text: str) -> None:
+    click.echo(_format(name, text))
+
+
+def _format(name: str, text: str) -> str:
+    return f"{click.style(name.ljust(9), bold=True)} {text}"

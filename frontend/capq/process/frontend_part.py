@@ -1,0 +1,150 @@
+"""The frontend of a process: its sockets, and one worker in this process or several under a supervisor."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+import click
+
+from capq.config.schema import Config
+from capq.frontend.telemetry.metrics import snapshots
+from capq.frontend.worker import POLL_S, Application, Stop, Worker, proxy
+from capq.process.listening import address_of, listen
+from capq.process.run_dir import RunDir, hand_over, next_successor
+from capq.process.supervisor import Orders, Supervisor
+from capq.session.driver import Receive, Send
+from capq.session.grpc_transport import GrpcTransport
+from capq.session.routes import RouteTable
+
+if TYPE_CHECKING:
+    from capq.process.broker_part import BrokerPart
+
+REBIND_S = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class FrontendPart:
+    def __init__(
+        self, config: Config, application: Application | None, stack: ExitStack, *, take_over: bool
+    ) -> None:
+        """Listens at once, so that a port in use is the first thing said."""
+        settings = self._settings = config.frontend
+        self.stop = Stop()
+        self.routes: RouteTable | None = None
+        self._token = config.broker.token
+        self._application = application
+        self._server: Worker | Supervisor | None = None
+        self.run_dir: RunDir | None = None
+        if settings.run_dir or settings.workers > 1:
+            self.run_dir = RunDir(
+                Path(settings.run_dir or stack.enter_context(tempfile.TemporaryDirectory("-capq")))
+            )
+            self.run_dir.create()
+        self.handover = self.run_dir.take_handover(take_over=take_over) if self.run_dir else None
+        ports = {"Frontend": (settings.port, "--port"), "gRPC": (settings.grpc_port, "--grpc-port")}
+        self._listeners = {
+            name: [stack.enter_context(each) for each in self._listen(port, flag)]
+            for name, (port, flag) in ports.items()
+            if port is not None
+        }
+        for unused in self.handover.sockets if self.handover else ():
+            unused.close()
+        scheme = "https" if settings.tls.cert else "http"
+        self.addresses = {name: f"{scheme}://{address_of(each[0])}" for name, each in self._listeners.items()}
+
+    def reload(self, config: Config) -> None:
+        if self._server:
+            self._server.reconfigure(config.frontend)
+
+    async def serve(self, broker: BrokerPart | None) -> None:
+        """Returns when it has drained."""
+        settings, folder = self._settings, self.run_dir
+        address = f"unix:{folder.broker_socket}" if broker and folder else settings.broker
+        remote = GrpcTransport(address.split(","), self._token, settings.broker_tls.files)
+
+        async def transport(opened: Callable[[Send], Receive]) -> None:
+            """Our own broker is in memory, until a successor's takes its place."""
+            await (broker.runtime.carry_in_memory(opened) if broker and broker.runtime else remote(opened))
+
+        async with anyio.create_task_group() as tasks:
+            if folder and settings.run_dir:
+                tasks.start_soon(self._succeed_and_be_succeeded, folder, broker)
+            is_successor = self.handover is not None
+            if folder and settings.workers > 1:
+                orders = Orders(settings, address, self._token, folder.path, self._application, is_successor)
+                self._server = Supervisor(orders)
+                await self._server.serve(self._sockets_by_worker(), self.stop)
+            else:
+                self._server = Worker(
+                    settings, transport, folder.path if folder else None, self._application or proxy
+                )
+                self.routes = self._server.routes
+                await self._server.serve(self._sockets_by_worker()[0], self.stop, is_successor=is_successor)
+            tasks.cancel_scope.cancel()
+
+    def _listen(self, port: int, flag: str) -> list[socket.socket]:
+        """Takes the predecessor's sockets on that port, if it had any."""
+        spare = self.handover.sockets if self.handover else []
+        port = port or (spare[0].getsockname()[1] if spare else 0)
+        inherited = [each for each in spare if each.getsockname()[1] == port]
+        spare[:] = [each for each in spare if each not in inherited]
+        return inherited or listen(self._settings.host, port, flag, self._settings.workers)
+
+    def _sockets_by_worker(self) -> list[list[socket.socket]]:
+        """A predecessor may have had more workers or fewer. Each socket and each worker is used."""
+        count = self._settings.workers
+        return [
+            [
+                each
+                for group in self._listeners.values()
+                for each in group[n::count] or [group[n % len(group)]]
+            ]
+            for n in range(count)
+        ]
+
+    async def _succeed_and_be_succeeded(self, folder: RunDir, broker: BrokerPart | None) -> None:
+        if self.handover:
+            while not self._is_in_touch(folder):
+                await anyio.sleep(POLL_S)
+            if isinstance(self._server, Supervisor):
+                self._server.has_taken_over()
+            log.info("Took over from the frontend that ran in %s", folder.path)
+        sockets = [each for group in self._listeners.values() for each in group]
+        with folder.listen(self.handover) as control:
+            while True:
+                async with next_successor(control) as line:
+                    if self.stop.asked.is_set():
+                        continue
+                    ejected = await broker.suspend() if broker else []
+                    if await hand_over(line, sockets, ejected):
+                        break
+                log.warning("The successor did not start, so this frontend goes on")
+                if broker:
+                    await _resume(broker, ejected)
+        log.info("A successor has taken over; finishing the open requests")
+        self.stop.hand_over()
+
+    def _is_in_touch(self, folder: RunDir) -> bool:
+        pids = self._server.pids if isinstance(self._server, Supervisor) else [os.getpid()]
+        published = snapshots(folder.path)
+        in_touch = [pid for pid in pids if pid in published and published[pid].status.workers_in_touch]
+        return len(in_touch) == self._settings.workers
+
+
+async def _resume(broker: BrokerPart, ejected: list[str]) -> None:
+    """A dying successor may hold the broker's ports a moment longer. That must not end this frontend."""
+    while True:
+        try:
+            return await broker.resume(ejected, recover=True)
+        except click.ClickException as error:
+            log.warning("Serving without a broker for now: %s", error.message)
+            await anyio.sleep(REBIND_S)

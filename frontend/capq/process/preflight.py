@@ -1,0 +1,77 @@
+"""What would stop a server from starting, though its settings are valid. `capq check` asks too."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Iterator
+from importlib import import_module
+
+from capq.broker.kubernetes import KubernetesError, require_extra
+from capq.config.election import election_target
+from capq.config.schema import Config
+from capq.config.sections import Tls
+from capq.frontend.telemetry.access_log import why_unwritable
+from capq.net.addresses import is_loopback
+from capq.net.tls import client_context
+
+
+def broker_obstacles(config: Config) -> Iterator[str]:
+    yield from unguarded_ports(config)
+    yield from broker_lacks(config)
+
+
+def unguarded_ports(config: Config) -> Iterator[str]:
+    broker = config.broker
+    if not (is_loopback(broker.host or "127.0.0.1") or broker.checks_callers or broker.insecure):
+        yield (
+            f"a broker on {broker.host} gives the replicas' keys, and control of the fleet, to anyone "
+            "who can reach it. Set CAPQ_TOKEN here and on each frontend, or pass --insecure"
+        )
+    if not (is_loopback(broker.admin_host) or broker.token or broker.insecure):
+        yield "the dashboard and metrics beyond loopback need CAPQ_TOKEN, or --insecure"
+
+
+def broker_lacks(config: Config) -> Iterator[str]:
+    """What is missing on this host."""
+    broker = config.broker
+    if (broker.elect and election_target(broker.elect).kind == "kubernetes") or any(
+        pool.discovery and pool.discovery.kubernetes for pool in config.pools.values()
+    ):
+        try:
+            require_extra()
+        except KubernetesError as error:
+            yield str(error)
+    yield from _tls_obstacles("broker.tls", broker.tls)
+    yield from _tls_obstacles("broker.etcd.tls", broker.etcd.tls)
+    for name, pool in config.pools.items():
+        yield from _tls_obstacles(f"pools.{name}.tls", pool.tls)
+
+
+def frontend_obstacles(config: Config, *, is_alone: bool) -> Iterator[str]:
+    yield from _tls_obstacles("frontend.tls", config.frontend.tls)
+    if is_alone:
+        yield from _tls_obstacles("frontend.broker_tls", config.frontend.broker_tls)
+    if (path := config.frontend.access_log) and (cause := why_unwritable(path)):
+        yield f"cannot write the access log {path}: {cause}"
+    if config.frontend.traces:
+        yield from _tracing_obstacles()
+
+
+def _tracing_obstacles() -> Iterator[str]:
+    try:
+        import_module("capq.frontend.telemetry.span_export").exporter_class()
+    except ImportError:
+        yield "--traces needs an extra. In capq's clone: pip install '.[otel]'"
+    except ValueError as error:
+        yield str(error)
+
+
+def _tls_obstacles(key: str, tls: Tls) -> Iterator[str]:
+    try:
+        if any(tls.files):
+            client_context(tls.files, "h2")
+    except ssl.SSLError as error:
+        cause = "expected PEM files, with a key that has no password and matches its certificate"
+        yield f"{key}: {cause} ({error.reason or 'it cannot be parsed'})"
+    except OSError as error:
+        yield f"{key}: cannot read {error.filename}: {error.strerror}"

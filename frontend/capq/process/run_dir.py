@@ -1,0 +1,117 @@
+"""A frontend's private folder, and the handover of its sockets to a successor.
+
+    successor                         predecessor
+    connects to `control`     -->     stops its own broker, if it has one, and serves on by its shares
+                              <--     sends the listening sockets, and which replicas are ejected
+    starts; its workers accept
+    once they can grant
+    takes over `control`      -->     stops accepting, finishes its requests, and exits
+
+The sockets never close, so no connection is refused. If the successor dies first, the predecessor goes on.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+import click
+
+MAX_SOCKETS = 250  # about what one message can carry
+MAX_MESSAGE_BYTES = 1 << 20
+ANSWER_S = 10.0
+
+_ASK, _DONE = b"take", b"done"
+
+
+@dataclass
+class Handover:
+    sockets: list[socket.socket]
+    ejected: list[str]
+    line: socket.socket  # to the predecessor
+
+
+class RunDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.broker_socket = self.path / "broker"
+        self._control = str(self.path / "control")
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self.path.stat().st_mode & 0o022:
+                raise OSError(0, "others can write to it; name a folder of its own")
+            if len(self._control.encode()) > 100:
+                raise OSError(0, "its path is too long for a Unix socket; keep it under 90 characters")
+        except OSError as error:
+            raise click.ClickException(f"cannot use {self.path} as --run-dir: {error.strerror}") from None
+
+    def connect(self) -> socket.socket | None:
+        """None if no frontend runs here."""
+        line = socket.socket(socket.AF_UNIX)
+        line.settimeout(ANSWER_S)
+        try:
+            line.connect(self._control)
+        except OSError:
+            line.close()
+            return None
+        return line
+
+    def take_handover(self, *, take_over: bool) -> Handover | None:
+        if (line := self.connect()) is None:
+            for stale in self.path.glob("*.metrics"):
+                stale.unlink()
+            return None
+        try:
+            if not take_over:
+                raise click.ClickException(f"a frontend runs in {self.path}; --take-over replaces it")
+            line.sendall(_ASK)
+            text, descriptors, _, _ = socket.recv_fds(line, MAX_MESSAGE_BYTES, MAX_SOCKETS)
+            while not text.endswith(b"\n") and (more := line.recv(MAX_MESSAGE_BYTES)):
+                text += more
+            return Handover([socket.socket(fileno=each) for each in descriptors], json.loads(text), line)
+        except (OSError, ValueError):
+            raise click.ClickException(f"the frontend in {self.path} did not hand over its sockets") from None
+
+    def listen(self, handover: Handover | None) -> socket.socket:
+        """From now on this process is the one that runs here."""
+        Path(self._control).unlink(missing_ok=True)
+        control = socket.create_server(self._control, family=socket.AF_UNIX)
+        Path(self._control).chmod(0o600)
+        if handover:
+            with handover.line, suppress(OSError):
+                handover.line.sendall(_DONE)
+        return control
+
+
+@asynccontextmanager
+async def next_successor(control: socket.socket) -> AsyncIterator[socket.socket]:
+    while True:
+        await anyio.wait_readable(control)
+        with control.accept()[0] as line:
+            if await _read(line) == _ASK:
+                yield line
+                return
+
+
+async def hand_over(line: socket.socket, sockets: list[socket.socket], ejected: list[str]) -> bool:
+    """Says whether the successor has taken over, or has died."""
+    try:
+        socket.send_fds(line, [b" "], [each.fileno() for each in sockets])
+        line.sendall(json.dumps(ejected).encode() + b"\n")
+    except OSError:
+        return False
+    return await _read(line) == _DONE
+
+
+async def _read(line: socket.socket) -> bytes:
+    await anyio.wait_readable(line)
+    with suppress(OSError):
+        return line.recv(len(_ASK))
+    return b""

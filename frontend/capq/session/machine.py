@@ -1,0 +1,367 @@
+"""The frontend's side of a session, as a state machine. docs/guarantees.md has the rules.
+
+    no stream  --connect-->  stream  --Ack from a broker that has recovered-->  in touch
+        ^------------------ the stream breaks, or the timer lapses ------------------'
+
+After each call its driver sends `outbox` on the stream, calls the listeners of `changed` and the
+callbacks in `due`, and closes the stream if `stream` no longer names it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from random import Random
+from typing import Literal
+
+from msgspec.structs import replace
+
+from capq.protocol.messages import (
+    HASH_VERSION,
+    Ack,
+    Acquire,
+    Beat,
+    BrokerMessage,
+    FirstToken,
+    FrontendMessage,
+    Goodbye,
+    Grant,
+    Hello,
+    Outcome,
+    Pin,
+    PoolRoute,
+    Refusal,
+    RefusalReason,
+    Release,
+    ReplicaInfo,
+    ReplicaState,
+    Routes,
+    Running,
+    Shares,
+    SharesHeld,
+    Usage,
+)
+from capq.session.history import History
+from capq.session.leases import Lease
+from capq.session.routes import RouteTable
+from capq.session.shares import OwnShares
+from capq.session.unreachable import Unreachable
+
+OnBrokerLoss = Literal["share", "wait", "abort"]
+
+LEASES_PER_HELLO_PART = 128
+_UNTIL_TOLD = Ack(timeout_s=3.0, beat_s=0.5)
+
+
+class Session:
+    """Holds one process's leases, tells the broker of them, and serves them by itself while it is away."""
+
+    def __init__(
+        self, name: str, on_broker_loss: OnBrokerLoss, random: Random, *, frontend: bool, zone: str = ""
+    ) -> None:
+        self.routes = RouteTable()
+        self.waiting: dict[int, Lease] = {}
+        self.running: dict[int, Lease] = {}
+        self.shares = OwnShares(random)
+        self.active_replicas: set[str] = set()  # owners add a replica that sent bytes
+        self.stream = 0  # the generation of the open stream; 0 if there is none
+        self.in_touch = False
+        self.covered_until = -math.inf
+
+        self.outbox: list[FrontendMessage] = []
+        self.changed: list[Lease] = []
+        self.due: list[Callable[[], None]] = []
+
+        self._hello = Hello(
+            session=f"{random.getrandbits(128):032x}",
+            name=name,
+            frontend=frontend,
+            hash_version=HASH_VERSION,
+            wants_shares=on_broker_loss == "share",
+            zone=zone,
+            takes_packed=True,
+        )
+        self._aborts = on_broker_loss == "abort"
+        self._waiting_in: defaultdict[str, int] = defaultdict(int)  # by pool
+        self._history = History()
+        self._unreachable = Unreachable()
+        self._leases = itertools.count(1)
+        self._generations = itertools.count(1)
+        self._last_ack = _UNTIL_TOLD
+        self._opened_at = self._beat_at = -math.inf
+        self._beats_sent = 0
+        self._unanswered: deque[tuple[int, float, Callable[[], None] | None]] = deque()
+
+    # What owners of leases call.
+
+    def acquire(self, acquire: Acquire, listener: Callable[[Lease], None], now: float) -> Lease:
+        """Takes over `acquire`, and names its lease."""
+        acquire.lease = next(self._leases)
+        if acquire.pin and not acquire.replica:
+            acquire.replica = self._history.pins.get(acquire.pin, "")
+        if self._unreachable.pauses and not (acquire.pin or acquire.replica):
+            self._avoid_unreachable(acquire, now)
+        lease = self.waiting[acquire.lease] = Lease(acquire, listener, now)
+        self._waiting_in[acquire.pool] += 1
+        if self.in_touch and not acquire.tokenless:
+            self.outbox.append(acquire)
+        else:
+            self._acquire_alone(lease, now)
+        return lease
+
+    def declare(self, acquire: Acquire, replica: str, now: float) -> Lease:
+        """Counts a request that its owner has started without a grant."""
+        acquire.lease = next(self._leases)
+        lease = self.running[acquire.lease] = Lease(acquire, lambda _: None, now, replica, granted_at=now)
+        self.shares.in_use[replica] += 1
+        if self.stream:
+            self.outbox.append(_declaration(lease))
+        return lease
+
+    def first_token(self, lease: Lease, now: float) -> None:
+        lease.decoding = True
+        if self.stream:
+            self.outbox.append(FirstToken(lease.acquire.lease, now - lease.granted_at))
+
+    def release(self, lease: Lease, outcome: Outcome, usage: Usage, now: float) -> None:
+        """Ends a lease in any state. Harmless when repeated."""
+        lease.released = True
+        acquire = lease.acquire
+        if self.running.pop(acquire.lease, None):
+            self.shares.ended(lease.replica)
+            if acquire.block_hashes and (lease.decoding or outcome is Outcome.SERVED):
+                self._history.add_prompt(acquire, lease.replica, lease.rank)
+        elif not self._stop_waiting(acquire.lease):
+            return
+        if outcome is Outcome.UNREACHABLE and lease.replica in self.routes.replicas:
+            self._unreachable.add(lease.replica, now)
+        elif self._unreachable.pauses and outcome is Outcome.SERVED:
+            self._unreachable.remove(lease.replica)
+        if self.stream:
+            self.outbox.append(Release(acquire.lease, outcome, *usage))
+        if not self.in_touch and lease.replica:
+            self._serve_alone(now, only_one=True)  # a long queue is not worth a pass for each release
+
+    def pin(self, pin: Pin, then: Callable[[], None], now: float) -> None:
+        """Calls `then` once the broker has the pin, or is found to be away."""
+        self._history.add_pin(pin)
+        if self.stream:
+            self.outbox.append(pin)
+            self._beat(now, then)
+        else:
+            self.due.append(then)
+
+    # What the driver calls.
+
+    def connect(self, now: float) -> int:
+        """Opens a new stream with a Hello, and returns its generation."""
+        self.stream, self.in_touch = next(self._generations), False
+        self._opened_at = self._beat_at = now
+        self._beats_sent = 0
+        self._answer_beats(math.inf)
+        self._unanswered.append((0, now, None))
+        self._history.retell_pins()  # the last stream may have lost some
+        hello = replace(self._hello, generation=self.stream, shares=self.shares.by_replica or {}, more=True)
+        running = tuple(_declaration(lease) for lease in self.running.values())
+        waiting = tuple(_aged(lease, now) for lease in self.waiting.values() if not _needs_pin(lease.acquire))
+        size = LEASES_PER_HELLO_PART
+        self.outbox = [hello]
+        self.outbox += [Hello(running=running[i : i + size], more=True) for i in range(0, len(running), size)]
+        self.outbox += [Hello(waiting=waiting[i : i + size], more=True) for i in range(0, len(waiting), size)]
+        self.outbox.append(Hello())
+        return self.stream
+
+    def receive(self, stream: int, messages: Iterable[BrokerMessage], now: float) -> None:
+        self._check_timer(now)  # after a stall, what waited in the socket may be void
+        for message in messages:
+            if stream != self.stream:  # also in mid-batch, if an Ack came too late
+                return
+            if type(message) is not Grant:
+                self._receive_rare(message, now)
+            elif lease := self.waiting.get(message.lease):  # else we have told the broker
+                self._start(lease, message.replica, message.rank, now)
+        if not self.in_touch:
+            self._serve_alone(now)
+
+    def disconnected(self, stream: int, now: float) -> None:
+        if stream and stream == self.stream:
+            self.stream, self.in_touch, self.outbox = 0, False, []
+            self._answer_beats(math.inf)
+            self._serve_alone(now)
+
+    def tick(self, now: float) -> None:
+        self._check_timer(now)
+        if self.stream and now - self._beat_at >= self._last_ack.beat_s:
+            self._beat(now, None)
+        if not self.in_touch:
+            self._time_out_waiters(now)
+            self._serve_alone(now)
+
+    def goodbye(self) -> None:
+        """Ends the session. The broker frees everything at once, so no request may be open."""
+        if self.stream:
+            self.outbox.append(Goodbye())
+
+    # The timer.
+
+    def _check_timer(self, now: float) -> None:
+        if now < self.covered_until:
+            return
+        if self.covered_until > -math.inf:
+            self.covered_until = -math.inf
+            for lease in self.running.values() if self._aborts else ():
+                lease.aborted = True
+                self.changed.append(lease)
+        if now >= self._opened_at + self._last_ack.timeout_s:
+            self.disconnected(self.stream, now)
+
+    def _beat(self, now: float, then: Callable[[], None] | None) -> None:
+        self._beats_sent += 1
+        self._beat_at = now
+        self._unanswered.append((self._beats_sent, now, then))
+        self.outbox.append(Beat(self._beats_sent, tuple(self.active_replicas)))
+        self.active_replicas.clear()
+
+    def _answer_beats(self, number: float) -> float:
+        """Marks the beats up to `number` as answered, and returns when the last of them was sent."""
+        sent_at = -math.inf
+        while self._unanswered and self._unanswered[0][0] <= number:
+            _, sent_at, then = self._unanswered.popleft()
+            if then:
+                self.due.append(then)
+        return sent_at
+
+    def _acknowledged(self, ack: Ack, now: float) -> None:
+        if ack.broker != self._last_ack.broker:
+            self._history.retell_prompts()
+        self._last_ack = ack
+        if (sent_at := self._answer_beats(ack.beat)) > -math.inf:  # else it only ends the recovery window
+            self.covered_until = sent_at + ack.timeout_s
+        self.outbox += self._history.tell(ack.recall)
+        if not (self.in_touch or ack.recovering):
+            self.in_touch = True
+            self.outbox += [_aged(lease, now) for lease in self.waiting.values() if _needs_pin(lease.acquire)]
+        self._check_timer(now)  # this broker's T may be shorter than we assumed
+
+    def _receive_rare(self, message: BrokerMessage, now: float) -> None:
+        match message:
+            case Ack():
+                self._acknowledged(message, now)
+            case Refusal() if lease := self._stop_waiting(message.lease):
+                lease.refusal = message
+                self.changed.append(lease)
+            case ReplicaInfo():
+                self.routes.set_replica(message)
+                if message.state is not ReplicaState.UP:
+                    self._unreachable.remove(message.url)  # the broker knows; start afresh when it is back
+            case Routes():
+                self.routes.set_routes(message, keep_others=self._last_ack.recovering)
+                self._unreachable.keep_only(self.routes.replicas)
+            case Shares():
+                self.shares.by_replica = message.tokens
+                self.outbox.append(SharesHeld(message.version))
+
+    def _start(self, lease: Lease, replica: str, rank: int, now: float) -> None:
+        lease.replica, lease.rank, lease.granted_at = replica, rank, now
+        acquire = lease.acquire
+        del self.waiting[acquire.lease]
+        self._waiting_in[acquire.pool] -= 1
+        if not acquire.tokenless:
+            self.running[acquire.lease] = lease
+            self.shares.in_use[replica] += 1
+        self.changed.append(lease)
+
+    def _stop_waiting(self, number: int) -> Lease | None:
+        if lease := self.waiting.pop(number, None):
+            self._waiting_in[lease.acquire.pool] -= 1
+        return lease
+
+    # Without the broker.
+
+    def _acquire_alone(self, lease: Lease, now: float) -> None:
+        acquire, pool = lease.acquire, self.routes.pools.get(lease.acquire.pool)
+        if pool and self._try_alone(lease, pool, now):
+            return
+        if self.in_touch or (self.stream and not _needs_pin(acquire)):
+            self.outbox.append(acquire)
+        elif pool and self._waiting_in[pool.name] > pool.max_waiting:
+            self._refuse_alone(lease, RefusalReason.QUEUE_FULL, f"the queue of pool {pool.name!r} is full")
+
+    def _serve_alone(self, now: float, *, only_one: bool = False) -> None:
+        full: set[tuple[object, ...]] = set()
+        for lease in list(self.waiting.values()):
+            acquire = lease.acquire
+            lane = (
+                acquire.pool,
+                acquire.model,
+                acquire.pin,
+                acquire.replica,
+                acquire.exclude,
+                acquire.tokenless,
+            )
+            pool = self.routes.pools.get(acquire.pool)
+            if not pool or lane in full:
+                continue
+            if not self._try_alone(lease, pool, now):
+                full.add(lane)
+            elif only_one:
+                return
+
+    def _try_alone(self, lease: Lease, pool: PoolRoute, now: float) -> bool:
+        """Starts or refuses a waiter if that needs no broker, and says whether it did."""
+        acquire = lease.acquire
+        if _needs_pin(acquire):
+            return False
+        if not acquire.tokenless and self.shares.by_replica is None:
+            return False
+        urls = self._candidates(acquire, pool)
+        if not urls and not self.stream and (pool.when_down != "wait" or pool.fallback):
+            self._refuse_alone(lease, RefusalReason.NO_REPLICA, f"no replica of pool {pool.name!r} is up")
+            return True
+        if not acquire.tokenless:
+            urls = self.shares.with_room(pool, urls)
+        if not urls:
+            return False
+        home = self._history.home_of(acquire) if acquire.block_hashes else None
+        self._start(lease, self.shares.choose(urls, home), 0, now)
+        if self.stream and not acquire.tokenless:
+            self.outbox.append(_declaration(lease))
+        return True
+
+    def _avoid_unreachable(self, acquire: Acquire, now: float) -> None:
+        if pool := self.routes.pools.get(acquire.pool):
+            acquire.exclude += self._unreachable.to_avoid(self._candidates(acquire, pool), now)
+
+    def _candidates(self, acquire: Acquire, pool: PoolRoute) -> list[str]:
+        urls = self.routes.up(pool, acquire.model)
+        return [url for url in urls if url not in acquire.exclude and acquire.replica in ("", url)]
+
+    def _time_out_waiters(self, now: float) -> None:
+        for lease in list(self.waiting.values()):
+            pool = self.routes.pools.get(lease.acquire.pool)
+            if pool and lease.waited_s(now) >= pool.queue_timeout_s:
+                cause = f"the queue timer of pool {pool.name!r} ran out after {pool.queue_timeout_s:g} s"
+                self._refuse_alone(lease, RefusalReason.QUEUE_TIMEOUT, cause)
+
+    def _refuse_alone(self, lease: Lease, reason: RefusalReason, cause: str) -> None:
+        number = lease.acquire.lease
+        self._stop_waiting(number)
+        lease.refusal = Refusal(number, reason, f"{cause}, and the broker is away")
+        self.changed.append(lease)
+        if self.stream:
+            self.outbox.append(Release(number))
+
+
+def _needs_pin(acquire: Acquire) -> bool:
+    """Says whether only the broker knows the replica. It knows once other workers have told it their pins."""
+    return bool(acquire.pin and not acquire.replica)
+
+
+def _aged(lease: Lease, now: float) -> Acquire:
+    return replace(lease.acquire, waited_s=lease.waited_s(now))
+
+
+def _declaration(lease: Lease) -> Running:
+    return Running(lease.acquire, lease.replica, lease.rank, lease.decoding)

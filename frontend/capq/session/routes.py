@@ -1,0 +1,151 @@
+"""A frontend's copy of the pools and replicas. It outlives the broker that sent it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from capq.apis.http import is_under
+from capq.net.addresses import replica_key, replica_url
+from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
+
+MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
+
+Question = tuple[str, str, tuple[str, ...]]  # a path, a model, and the pools of the tenant
+
+_CREDENTIAL = re.compile("auth|key|token|secret|cookie|password")
+
+
+class RouteTable:
+    """Says which pool serves a path and a model, and which of its replicas are up."""
+
+    def __init__(self) -> None:
+        self.pools: dict[str, PoolRoute] = {}
+        self.replicas: dict[str, ReplicaInfo] = {}
+        self.applications: dict[str, PoolRoute] = {}  # the gRPC pools
+        self.tenants: dict[str, TenantInfo] = {}
+        self.tenants_by_key: dict[str, TenantInfo] = {}  # by the key's SHA-256
+        self.chosen: dict[Question, PoolRoute] = {}  # since the last change
+        self.version = 0
+        self.is_populated = False
+        self.has_seen_replica = False
+        self._by_prefix: dict[str, list[PoolRoute]] = {}
+        self._models: dict[str, set[str]] = {}
+        self._adds_keys: dict[str, bool] = {}
+
+    def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
+        """Replaces the pools and tenants.
+
+        `keep_others` is for a broker that has just started, and may yet be told of pools added at run time.
+        """
+        told = {pool.name: self._with_known_replicas(pool) for pool in routes.pools}
+        self.pools = (self.pools if keep_others else {}) | told
+        pools = self.pools.values()
+        urls = [url for pool in pools for url in pool.replicas]
+        self.replicas = {url: self.replicas.get(url) or ReplicaInfo(url) for url in urls}
+        self.applications = {pool.application: pool for pool in pools if pool.protocol == "grpc"}
+        self.has_seen_replica |= any(pool.fallback for pool in pools)
+        self._by_prefix = {}
+        for pool in pools:
+            if pool.protocol == "http":
+                self._by_prefix.setdefault(pool.route_prefix.rstrip("/"), []).append(pool)
+        self.tenants = {tenant.name: tenant for tenant in routes.tenants}
+        self.tenants_by_key = {key: tenant for tenant in routes.tenants for key in tenant.key_hashes}
+        self.is_populated = True
+        self._changed()
+
+    def set_replica(self, info: ReplicaInfo) -> None:
+        known = self.replicas.get(info.url)
+        if known and known.state is ReplicaState.UP and info.state is ReplicaState.STARTING:
+            return  # a new broker knows less than we do
+        self.replicas[info.url] = info
+        self.has_seen_replica |= info.state is ReplicaState.UP
+        self._changed()
+
+    def under(self, path: str) -> Sequence[PoolRoute]:
+        """Finds the HTTP pools with the longest prefix of the path, on whole segments."""
+        prefixes = self._by_prefix
+        if len(prefixes) == 1 and "" in prefixes:
+            return prefixes[""]
+        matches = (prefix for prefix in prefixes if is_under(path, prefix))
+        longest = max(matches, key=len, default=None)
+        return () if longest is None else prefixes[longest]
+
+    def choose(self, pools: Sequence[PoolRoute], model: str) -> PoolRoute | None:
+        """Chooses the pool for a model: one that lists it, else a lone pool, else one that lists nothing."""
+        if len(pools) == 1:
+            return pools[0]
+        able = [
+            pool
+            for pool in pools
+            if pool.replicas or pool.discovering or pool.fallback or pool.when_down == "wait"
+        ]
+        if len(able) == 1:  # adding an empty pool changes no route
+            return able[0]
+        fitting = [pool for pool in pools if not model or model in self.models_of(pool)]
+        if not fitting and not self.is_starting(pools):
+            fitting = [pool for pool in able if not self.models_of(pool)]
+        return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
+
+    def remember(self, question: Question, pool: PoolRoute) -> None:
+        if len(self.chosen) >= MAX_CHOSEN:
+            self.chosen.clear()
+        if len(question[0]) <= MAX_CHOSEN_PATH_LENGTH:
+            self.chosen[question] = pool
+
+    def is_starting(self, pools: Sequence[PoolRoute]) -> bool:
+        """Says whether the pools' lists of models may still be incomplete."""
+        states = (self.replicas[url].state for pool in pools for url in pool.replicas)
+        return (
+            not self.is_populated
+            or any(pool.discovering for pool in pools)
+            or ReplicaState.STARTING in states
+        )
+
+    def models_of(self, pool: PoolRoute) -> set[str]:
+        if (models := self._models.get(pool.name)) is None:
+            listed = (model for url in pool.replicas for model in self.replicas[url].models)
+            models = self._models[pool.name] = {*listed, *pool.aliases}
+        return models
+
+    def adds_keys(self, pool: PoolRoute) -> bool:
+        """Says whether capq sends any of the pool's replicas a header that looks like a credential."""
+        if (adds := self._adds_keys.get(pool.name)) is None:
+            names = (name for url in pool.replicas for name in self.replicas[url].headers)
+            adds = self._adds_keys[pool.name] = any(map(_CREDENTIAL.search, names))
+        return adds
+
+    def up(self, pool: PoolRoute, model: str) -> list[str]:
+        """Lists the URLs of the pool's replicas that are up and can serve the model."""
+        model = pool.aliases.get(model, model)
+        anyone = model not in self.models_of(pool)
+        return [
+            url
+            for url in (() if pool.drained else pool.replicas)
+            if (info := self.replicas[url]).state is ReplicaState.UP
+            and (anyone or model in info.models or not info.models)
+        ]
+
+    def named(self, pool: PoolRoute, name: str) -> str | None:
+        """Finds the URL of the pool's replica that has this name or URL."""
+        key = None
+        with suppress(ValueError):
+            key = replica_key(replica_url(name))
+        return next(
+            (u for u in pool.replicas if self.replicas[u].name == name or replica_key(u) == key), None
+        )
+
+    def _with_known_replicas(self, pool: PoolRoute) -> PoolRoute:
+        """Keeps the replicas that a new broker has not discovered yet. They may be needed until it grants."""
+        if pool.discovering and (old := self.pools.get(pool.name)):
+            return replace(pool, replicas=tuple(dict.fromkeys(pool.replicas + old.replicas)))
+        return pool
+
+    def _changed(self) -> None:
+        self.version += 1
+        self._models.clear()
+        self._adds_keys.clear()
+        self.chosen.clear()

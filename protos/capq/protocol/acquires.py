@@ -1,0 +1,53 @@
+"""Builds an `Acquire`. The frontend, the Python client, Ray's router and the unary call all do so here."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, PoolRoute, TenantInfo
+
+BYTES_PER_TOKEN = 4  # Of a prompt's text, where no engine has counted its tokens.
+
+
+class Prompt(Struct, gc=False):
+    """What a request's body says of its work. `Acquire` in session.proto explains the fields."""
+
+    block_hashes: bytes = b""
+    block_ends: bytes = b""
+    size: int = 0
+    generates: bool = False
+    streaming: bool = False
+    max_tokens: int = 0
+    conversation: int = 0
+    pin: int = 0
+
+
+NO_PROMPT = Prompt()
+
+
+def build_acquire(
+    pool: PoolRoute, tenant: TenantInfo, model: str, request_id: str, prompt: Prompt, conversation: int = 0
+) -> Acquire:
+    """Applies the pool's and the tenant's settings. A `conversation` wins over the one in the prompt."""
+    follows_prompt = pool.affinity != "client-address"
+    return Acquire(
+        pool=pool.name,
+        model=pool.aliases.get(model, model),
+        request_id=usable_name(request_id),
+        block_hashes=prompt.block_hashes if follows_prompt else b"",
+        block_ends=prompt.block_ends if follows_prompt else b"",
+        streaming=prompt.streaming,
+        max_tokens=prompt.max_tokens,
+        conversation=conversation ^ tenant.cache_salt if conversation else prompt.conversation,
+        pin=prompt.pin,
+        tenant=tenant.name,
+        priority=tenant.priority,
+        prompt_bytes=prompt.size,
+        generates=prompt.generates,
+    )
+
+
+def usable_name(name: str) -> str:
+    """Cuts a name to the protocol's limit, and replaces what UTF-8 cannot encode."""
+    name = name[:MAX_NAME_LENGTH]
+    return name if name.isascii() else name.encode(errors="replace").decode()

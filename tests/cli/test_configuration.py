@@ -104,7 +104,7 @@ def test_anchors_and_merges_work(load):
         ("pools: {chat: }\ntenants:\n  a: {pools: [chta]}", "capq.yaml:3: tenants.a.pools: there is no pool"),
         ("pools:\n  a:\n    capacity:\xa03\n    retries: 1", "capq.yaml:4: not valid YAML"),
         ("```yaml\npools: {}\n```", "capq.yaml:1: not valid YAML"),
-        pytest.param("a: " + "[" * 1_000_000, "nested too deeply", id="deep"),
+        pytest.param("a: " + "[" * 1_000_000, "nest", id="deep"),  # A newer libyaml words this itself.
         ("a: &a [*a]", "nested too deeply"),
     ],
 )

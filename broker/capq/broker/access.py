@@ -20,7 +20,7 @@ class Role(IntEnum):
 
 
 def role_of(settings: BrokerConfig, authorization: str, certificate_names: Iterable[str] = ()) -> Role:
-    """The lesser of what the token and the client's certificate allow. TLS has checked the certificate."""
+    """Returns the lesser of the roles of the token and of the client's certificate, which TLS has checked."""
     given = _bearer_token(authorization)
     if _matches(given, settings.read_token):
         return Role.READER
@@ -30,7 +30,7 @@ def role_of(settings: BrokerConfig, authorization: str, certificate_names: Itera
 
 
 def may_scrape(settings: BrokerConfig, authorization: str) -> bool:
-    """The dashboard and the metrics are plain HTTP, so no certificate can stand in for a token there."""
+    """Says whether a caller may read the dashboard and metrics. They are plain HTTP, so only tokens count."""
     if is_loopback(settings.admin_host) or not settings.checks_callers:
         return True
     given = _bearer_token(authorization) or _basic_password(authorization)
@@ -38,7 +38,7 @@ def may_scrape(settings: BrokerConfig, authorization: str) -> bool:
 
 
 def may_be_rebound(settings: BrokerConfig, host_header: str) -> bool:
-    """Loopback asks for no token, and any web site can point a name of its own at 127.0.0.1."""
+    """Detects DNS rebinding. Loopback needs no token, and any web site can point its name at 127.0.0.1."""
     if not is_loopback(settings.admin_host):
         return False
     try:
@@ -56,7 +56,7 @@ def _bearer_token(authorization: str) -> bytes:
 
 
 def _basic_password(authorization: str) -> bytes:
-    """What a browser sends after it has asked for a login. The user's name does not matter."""
+    """Returns the password of HTTP Basic authentication, which browsers use. The user name is ignored."""
     scheme, _, given = authorization.partition(" ")
     try:
         return b64decode(given).partition(b":")[2] if scheme.lower() == "basic" else b""

@@ -1,4 +1,4 @@
-"""Run-time changes as a store keeps them. Version 1 is frozen: a change of meaning needs a new version.
+"""The stored format of run-time changes. Version 1 is frozen: a change of meaning needs a new version.
 
 Each change has a digest of the configuration's entry that it was laid over. A reload, or a broker whose entry
 differs, leaves the change out: what the operator wrote last wins.
@@ -24,7 +24,7 @@ VERSION = 1
 
 
 class Unreadable(Exception):
-    """A record cannot be read. The text holds nothing of it but a version, since the rest may be keys."""
+    """A record cannot be read. The message quotes only its version, since the rest may hold keys."""
 
 
 class _PoolChange(Struct, forbid_unknown_fields=True):
@@ -53,7 +53,7 @@ class _AnyVersion(Struct):
 def encode(overlay: Overlay) -> bytes:
     config, record = overlay.config, _Record(VERSION, [], [])
     for name, fields in overlay.pool_changes.items():
-        settings = None if fields is None else _pool_settings(config, name, fields)
+        settings = None if fields is None else _pool_settings(overlay.configured(name), fields)
         record.pools.append(_PoolChange(name, settings, _pool_digests(config, name, fields)))
     for pool, changes in overlay.replica_changes.items():
         digests = _replica_digests(config, pool, changes)
@@ -63,7 +63,7 @@ def encode(overlay: Overlay) -> bytes:
 
 def restore(data: bytes, overlay: Overlay) -> list[str]:
     """Replaces the overlay's changes, and names those left out. Raises Unreadable, perhaps half way."""
-    overlay.forget_changes()
+    overlay.pool_changes, overlay.replica_changes = {}, {}
     if not data:
         return []
     try:
@@ -82,14 +82,10 @@ def rebase(overlay: Overlay, config: Config) -> None:
     try:
         restore(data, draft)
     except Unreadable:
-        raise ConfigError(
-            "a change that was made at run time does not fit the new settings of its pool"
-        ) from None
-    overlay.config, overlay.pool_changes, overlay.replica_changes = (
-        config,
-        draft.pool_changes,
-        draft.replica_changes,
-    )
+        cause = "a change that was made at run time does not fit the new settings of its pool"
+        raise ConfigError(cause) from None
+    overlay.config = config
+    overlay.pool_changes, overlay.replica_changes = draft.pool_changes, draft.replica_changes
 
 
 def _restore_pools(record: _Record, overlay: Overlay) -> list[str]:
@@ -125,12 +121,11 @@ def _restore_replicas(record: _Record, overlay: Overlay) -> list[str]:
     return left_out
 
 
-def _pool_settings(config: Config, name: str, fields: Fields) -> Fields:
+def _pool_settings(base: PoolConfig, fields: Fields) -> Fields:
     """Gives only what was changed, also inside a section.
 
-    Else each new setting of a later capq would be in every record, and an earlier one could read none.
+    Otherwise every record would hold each setting that a newer capq adds, and an older capq could read none.
     """
-    base = config.pools.get(name) or PoolConfig(**dict(config.defaults))
     return {key: _difference(getattr(base, key), value) for key, value in fields.items()}
 
 
@@ -145,7 +140,7 @@ def _difference(old: Any, new: Any) -> Any:
 
 
 def _pool_digests(config: Config, name: str, fields: Fields | None) -> dict[str, str] | None:
-    """Digests those settings, or all. Only what the operator wrote counts, so an upgrade changes none."""
+    """Digests the named settings, or all. Defaults are left out, so that an upgrade changes no digest."""
     if (pool := config.pools.get(name)) is None:
         return None
     written = pool.model_dump(mode="json", exclude_unset=True, include=set(fields) if fields else None)

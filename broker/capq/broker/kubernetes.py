@@ -19,11 +19,11 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class KubernetesError(Exception):
-    """Its text is for people, and holds no credential."""
+    """The Kubernetes client cannot be set up. The message holds no credential."""
 
 
 def require_extra() -> None:
-    """Raises KubernetesError. It imports nothing, so start-up can ask at no cost."""
+    """Raises KubernetesError if the client library is missing. It avoids the library's slow import."""
     if find_spec("kubernetes_asyncio") is None:
         raise KubernetesError("Kubernetes needs an extra. In capq's clone: pip install '.[kubernetes]'")
 
@@ -37,12 +37,12 @@ def own_namespace() -> str:
 
 @asynccontextmanager
 async def api_client() -> AsyncIterator[ApiClient]:
-    """As KUBECONFIG says, else as the pod's service account, else as ~/.kube/config says.
+    """Opens a client from KUBECONFIG, or else the pod's service account, or else ~/.kube/config.
 
     Raises KubernetesError. Enter it anew after a failure: that renews a kubeconfig's expired credentials.
     """
     require_extra()
-    await anyio.to_thread.run_sync(import_module, "kubernetes_asyncio")  # it takes over a second
+    await anyio.to_thread.run_sync(import_module, "kubernetes_asyncio")  # This takes over a second.
     client = await _configured_client()
     try:
         yield client
@@ -63,7 +63,7 @@ async def _configured_client() -> ApiClient:
         else:
             await config.load_kube_config(file, client_configuration=settings, persist_config=False)
         return client.ApiClient(settings)
-    except Exception as error:  # a malformed kubeconfig raises anything, and YAML's errors quote the file
+    except Exception as error:  # A malformed kubeconfig may raise anything, and YAML's errors quote secrets.
         cause = str(error) if isinstance(error, config.ConfigException | OSError) else "it is malformed"
         source = "the pod's service account" if is_in_pod else f"the kubeconfig {file}"
         raise KubernetesError(f"cannot use {source}: {cause}") from None

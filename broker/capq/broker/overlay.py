@@ -1,6 +1,5 @@
-"""What discovery finds, and then run-time changes, laid over the configuration.
+"""The pools in effect: the configuration, then discovered replicas, then run-time changes on top.
 
-A reload drops only those changes whose own entry changed in the file: what the operator wrote last wins.
 A change to a discovered replica has no `url`, so it can amend that replica but never bring it back.
 """
 
@@ -15,7 +14,6 @@ from pydantic import ValidationError
 from capq.config.pools import DiscoveringPoolConfig, PoolConfig, ReplicaConfig
 from capq.config.schema import Config
 from capq.config.sources import merged
-from capq.config.tenants import TenantConfig
 from capq.net.addresses import replica_key
 
 Fields = dict[str, Any]
@@ -29,55 +27,52 @@ class Overlay:
         self._discovered: dict[str, dict[str, ReplicaConfig]] = {}  # likewise
         self._settled: set[str] = set()  # the pools whose discovery has answered
 
-    @property
-    def tenants(self) -> dict[str, TenantConfig]:
-        return self.config.tenants
+    def configured(self, name: str) -> PoolConfig:
+        """Returns a pool as the configuration has it, or the defaults if it has no such pool."""
+        return self.config.pools.get(name) or PoolConfig(**dict(self.config.defaults))
 
     def pools(self) -> dict[str, PoolConfig]:
         names = dict.fromkeys([*self.config.pools, *self.pool_changes])
         return {name: self._pool(name) for name in names if self.pool_changes.get(name, {}) is not None}
 
     def draft(self) -> Overlay:
-        """A copy to try changes on."""
+        """Returns a copy to try changes on."""
         draft = copy.copy(self)
         draft.pool_changes = dict(self.pool_changes)
         draft.replica_changes = {pool: dict(changes) for pool, changes in self.replica_changes.items()}
         return draft
 
-    def forget_changes(self) -> None:
-        self.pool_changes, self.replica_changes = {}, {}
-
     def discovered(self, pool: str) -> dict[str, ReplicaConfig]:
         return self._discovered.get(pool, {})
 
     def set_discovered(self, pool: str, found: Mapping[str, ReplicaConfig], *, is_settled: bool) -> bool:
-        """Says whether that is news."""
-        is_news = (self.discovered(pool), pool in self._settled) != (found, is_settled)
+        """Replaces a pool's discovered replicas, and says whether anything changed."""
+        has_changed = (self.discovered(pool), pool in self._settled) != (found, is_settled)
         self._discovered[pool] = dict(found)
         (self._settled.add if is_settled else self._settled.discard)(pool)
-        return is_news
+        return has_changed
 
     def keep_discovered(self, pools: Collection[str]) -> None:
         self._discovered = {pool: found for pool, found in self._discovered.items() if pool in pools}
         self._settled.intersection_update(pools)
 
     def changed_but_absent(self, pool: str) -> list[str]:
-        """The keys of changes that are left from discovered replicas."""
+        """Returns the keys of replicas that have run-time changes, but that discovery no longer lists."""
         changes, found = self.replica_changes.get(pool, {}), self.discovered(pool)
         keys = [key for key, fields in changes.items() if key not in found and "url" not in (fields or ())]
         listed = _entries(self._current(pool)) if keys else {}
         return [key for key in keys if key not in listed]
 
     def set_pool(self, name: str, fields: Fields) -> None:
-        """Raises pydantic's ValidationError, and then changes nothing."""
+        """Adds or changes a pool. Raises pydantic's ValidationError, and then changes nothing."""
         earlier = self.pool_changes.get(name, {})
-        if earlier is None:  # it was removed, so it comes back empty
+        if earlier is None:  # The pool was removed, so it comes back empty.
             earlier = {"replicas": (), "discovery": None}
-        whole = merged(self._base(name, earlier).model_dump(), fields)
+        whole = merged(self.configured(name).model_copy(update=earlier).model_dump(), fields)
         checked = Config.model_validate({"pools": {name: whole}}).pools[name]
         _check_file(checked, self.config.pools.get(name))
         self.pool_changes[name] = earlier | {key: getattr(checked, key) for key in fields}
-        if "replicas" in fields:  # its own list now says which exist; a drain still holds
+        if "replicas" in fields:  # The new list undoes additions and removals, but a drain still holds.
             changes, listed = self.replica_changes.get(name, {}), _entries(checked)
             self.replica_changes[name] = {
                 key: each
@@ -104,15 +99,11 @@ class Overlay:
         is_beneath = key in self.discovered(pool) or key in _entries(self._current(pool))
         _remove(self.replica_changes.setdefault(pool, {}), key, is_beneath)
 
-    def _base(self, name: str, fields: Fields | None) -> PoolConfig:
-        in_file = self.config.pools.get(name) or PoolConfig(**dict(self.config.defaults))
-        return in_file.model_copy(update=fields)
-
     def _current(self, name: str) -> PoolConfig:
-        return self._base(name, self.pool_changes.get(name))
+        return self.configured(name).model_copy(update=self.pool_changes.get(name))
 
     def _with_discovered(self, name: str) -> PoolConfig:
-        """An entry in the pool's own list wins over a discovered one."""
+        """Adds the discovered replicas to a pool. An entry in its own list wins over a discovered one."""
         pool = self._current(name)
         if pool.discovery is None:
             return pool
@@ -141,7 +132,7 @@ class Overlay:
 
 
 def _check_file(pool: PoolConfig, in_file: PoolConfig | None) -> None:
-    """Else a caller could read any file on the broker's host, a line at a time, from the errors."""
+    """Refuses a discovery file set at run time. Its parse errors would let a caller read any local file."""
     allowed = in_file and in_file.discovery and in_file.discovery.file
     if pool.discovery and pool.discovery.file not in (None, allowed):
         cause = ValueError("only the broker's configuration may name a `file`")
@@ -151,11 +142,12 @@ def _check_file(pool: PoolConfig, in_file: PoolConfig | None) -> None:
 
 
 def _remove(changes: dict[str, Fields | None], key: str, is_beneath: bool) -> None:
+    """Masks an entry that a lower layer has, and forgets one that only a run-time change added."""
     if is_beneath:
         changes[key] = None
     else:
         changes.pop(key, None)
 
 
-def _entries(pool: PoolConfig | None) -> dict[str, ReplicaConfig]:
-    return {replica_key(entry.url): entry for entry in pool.replicas} if pool else {}
+def _entries(pool: PoolConfig) -> dict[str, ReplicaConfig]:
+    return {replica_key(entry.url): entry for entry in pool.replicas}

@@ -1,4 +1,4 @@
-"""Spreads work that falls due at once over iterations of the event loop, so that beats are answered between."""
+"""Spreads a burst of work over iterations of the event loop, so that heartbeats are still answered."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import asyncio
 
 class Pacer:
     def __init__(self, at_once: int) -> None:
-        self._places = asyncio.Semaphore(at_once)
+        self._slots = asyncio.Semaphore(at_once)
 
     async def wait(self) -> None:
-        async with self._places:
+        async with self._slots:
             await asyncio.sleep(0)

@@ -40,10 +40,10 @@ class Runtime:
     def __init__(self, settings: BrokerConfig, overlay: Overlay, *, recover: bool) -> None:
         self.overlay = overlay
         self.core = Broker(secrets.token_hex(8), settings, overlay.pools(), monotonic(), recover=recover)
-        self.core.configure_tenants(overlay.tenants, monotonic())
+        self.core.configure_tenants(overlay.config.tenants, monotonic())
         self.discovery = Discovery(overlay, self.core.views, self.apply_overlay)
         self.observer = Observer(self.core, discovery_troubles=self.discovery.troubles)
-        self.role_changed = asyncio.Event()  # Whoever follows it clears it.
+        self.role_changed = asyncio.Event()  # The task that waits for it clears it.
         self.on_finished: Callable[[FinishedLease], None] = lambda _: None
         self._elector = (
             Elector(settings, self.core, overlay, self.apply_overlay, self.flush, self.observer.election)
@@ -57,7 +57,7 @@ class Runtime:
         self._peers: dict[Link, _Peer] = {}
         self._replica_log = ReplicaLog()
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = -math.inf  # It is so while the runtime does not run, so that no timer is set.
+        self._timer_at = -math.inf  # Outside `run`, this value keeps `flush` from setting a timer.
         self._no_tick_before = 0.0
         self._is_closing = self._will_flush = False
 
@@ -71,7 +71,7 @@ class Runtime:
                 if self._elector:
                     tasks.start_soon(self._elector.run)
                 await self._probes.run()
-            raise RuntimeError("the broker's tasks ended unasked")  # Else it would stop in silence.
+            raise RuntimeError("the broker's tasks ended unasked")  # It must not stop silently.
         finally:
             self._timer_at = -math.inf
             if self._timer:
@@ -84,12 +84,12 @@ class Runtime:
             peer.close()
 
     def reload(self) -> None:
-        self.core.configure_tenants(self.overlay.tenants, monotonic())
+        self.core.configure_tenants(self.overlay.config.tenants, monotonic())
         self.apply_overlay()
         self.flush()
 
     async def change(self, change: Callable[[Overlay], None]) -> bool:
-        """Makes a run-time change, and says whether it changed anything. Raises as `StoredChanges.make` does."""
+        """Makes a run-time change, and says whether it had any effect. Raises as `StoredChanges.make`."""
         if self._elector:
             await self._elector.changes.make(change)
         else:
@@ -134,7 +134,7 @@ class Runtime:
             await closed.wait()
 
     def _flush_soon(self) -> None:
-        """Flushes, but goes through a queue only once for all that arrives together."""
+        """Flushes now, unless a queue needs a pass. Inputs that arrive together then share one flush."""
         if not self.core.has_queue_work:
             self.flush()
         elif not self._will_flush:

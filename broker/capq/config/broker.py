@@ -16,9 +16,9 @@ class SessionTimers(Section):
     """The timers of docs/guarantees.md. Frontends learn them from the broker."""
 
     beat: Timer = 0.5
-    """Between heartbeats."""
+    """The time between heartbeats."""
     timeout: Timer = 3
-    """T: how long a frontend is covered after it sent a beat that was answered."""
+    """T: how long a frontend may rely on its tokens after it sent a heartbeat that was answered."""
     margin: Timer = 1
     """How much longer than T the broker waits before it frees a silent frontend's tokens."""
 
@@ -30,7 +30,7 @@ class SessionTimers(Section):
 
 
 class BrokerConfig(Section):
-    """For `capq broker`, and the broker inside `capq serve`."""
+    """The settings of `capq broker`, and of the broker inside `capq serve`."""
 
     host: str | None = None
     """The address for gRPC. Default: 127.0.0.1. Under `serve`, setting it lets other frontends join."""
@@ -50,7 +50,7 @@ class BrokerConfig(Section):
     insecure: bool = False
     """Listen beyond loopback with neither a token nor client certificates."""
     index_memory: Size = 256 * MIB
-    """For what the broker remembers of prompts, conversations and stored responses."""
+    """The memory for the broker's index of prompts, conversations and stored responses."""
     record_trace: str | None = None
     """A file to append a trace to, for `capq simulate`. It holds times, lengths and hashes, never text."""
     elect: ElectionUrl | None = None
@@ -65,7 +65,7 @@ class BrokerConfig(Section):
         return bool(self.token or self.tls.ca)
 
     @model_validator(mode="after")
-    def _readers_are_told_apart(self) -> Self:
+    def _readers_need_authentication(self) -> Self:
         if self.read_token and (not self.checks_callers or self.read_token == self.token):
             raise ValueError("`read_token` needs a different `token`, or callers could simply leave it out")
         if self.read_only_names and not self.tls.ca:

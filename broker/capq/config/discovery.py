@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import ipaddress
-import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from capq.config.sections import Section
-from capq.config.values import File, HttpUrl, Seconds, Timer, listed
+from capq.config.values import DNS_LABEL, File, HttpUrl, Seconds, Timer, listed
 from capq.net.addresses import join
 
 DNS_PORT = 53
 _SOURCES = ("file", "dns", "srv", "kubernetes", "registration")
-_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 
 def _nameserver(text: str) -> str:
@@ -42,7 +40,7 @@ def _service_url(url: str) -> str:
 
 
 def _label(text: str) -> str:
-    if not re.fullmatch(_LABEL, text := text.strip()):
+    if not DNS_LABEL.fullmatch(text := text.strip()):
         raise ValueError(f"expected one name of small letters, digits and `-`, not {text[:80]!r}")
     return text
 
@@ -81,9 +79,9 @@ class DiscoveryConfig(Section):
     registration: bool = False
     """Replicas put themselves in the pool, with `capq replica register` or `RegisterReplica`."""
     interval: Timer = 2
-    """Between reads of the file or of DNS, and before a source that failed is asked again."""
+    """The time between reads of the file or of DNS, and before a source that failed is asked again."""
     grace: Seconds = 30
-    """How long an empty answer is doubted, and how long requests wait for a new broker's first answer."""
+    """How long old replicas outlast an empty answer, and requests wait for a new broker's first answer."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 MAX_FILE_BYTES = 16 << 20
-MAX_VALUES = 500_000  # YAML aliases can multiply a small file without end
+MAX_VALUES = 500_000  # YAML aliases can expand a small file into billions of values.
 
 Key = tuple[str | int, ...]
 
@@ -21,11 +21,14 @@ _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
 class ConfigError(Exception):
-    """Settings cannot be used. The text is for people: the place, the key and the likely fix."""
+    """The settings cannot be used. The message gives the place, the key and the likely fix."""
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
-    """Parses with libyaml, which is quick and takes all JSON. Nodes are built in Python, which limits their depth."""
+    """Parses with libyaml, which is fast and takes all JSON, but builds the nodes in Python.
+
+    An older libyaml has no limit on nesting, so the C composer would overflow the stack on a deep file.
+    """
 
     def __init__(self, data: bytes) -> None:
         yaml.CSafeLoader.__init__(self, data)
@@ -33,7 +36,7 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
 
 
 class Document:
-    """Holds the tree. Scalars stay text, so that the schema and not YAML decides what `no` or `0123` means."""
+    """A tree of settings. Scalars stay text, so the schema and not YAML decides what `no` or `0123` means."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.tree: dict[str, Any] = {}
@@ -60,7 +63,7 @@ class Document:
     def set(self, key: Key, value: Any, origin: str) -> None:
         """Overrides a value. A text in brackets or braces is read as YAML."""
         self._origins = {k: o for k, o in self._origins.items() if k[: len(key)] != key}
-        if isinstance(value, str) and re.match(r"\[(?![\da-f]*:[\da-f]*:)|\{", value):  # but not IPv6
+        if isinstance(value, str) and re.match(r"\[(?![\da-f]*:[\da-f]*:)|\{", value):  # [::1] is not YAML.
             value = self.parse(value.encode(errors="replace"), key, origin)
         parent: Any = self.tree
         for depth, name in enumerate(key, start=1):
@@ -75,10 +78,11 @@ class Document:
             parent = parent[name]
 
     def nest(self, name: str) -> None:
-        """Takes all that was parsed to stand under this key."""
+        """Moves the origins of all parsed values under this key."""
         self._origins = {(name, *key): origin for key, origin in self._origins.items()}
 
     def parse(self, data: bytes, key: Key, place: str) -> Any:
+        """Parses YAML as the value of `key`. `place` names its source, with `{line}` for the line number."""
         try:
             loader = _Loader(data)
             node = loader.get_single_node()
@@ -86,9 +90,8 @@ class Document:
         except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
             line = error.problem_mark.line if error.problem_mark else 0
             start = f", in what starts on line {error.context_mark.line + 1}" if error.context_mark else ""
-            raise ConfigError(
-                f"{_at(place, line)}: not valid YAML ({error.problem}{start}); {_YAML_RULES}"
-            ) from None
+            cause = f"not valid YAML ({error.problem}{start}); {_YAML_RULES}"
+            raise ConfigError(f"{_at(place, line)}: {cause}") from None
         except yaml.reader.ReaderError as error:
             line = data[: error.position].count(b"\n")
             raise ConfigError(f"{_at(place, line)}: this is not plain text; save the file as UTF-8") from None
@@ -104,13 +107,12 @@ class Document:
             return [self._value(loader, item, (*key, index), place) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(loader, node, key, place)
-        if _BARE_VARIABLE.fullmatch(node.value):  # as a key, that text itself would be easy to guess
-            raise ConfigError(
-                f'{self.origin(key)}: {dotted(key)}: a variable needs braces, as in "${{NAME}}"'
-            )
-        return (
-            None if node.tag == _NULL else _VARIABLE.sub(lambda match: self._expand(match, key), node.value)
-        )
+        if node.tag == _NULL:
+            return None
+        if _BARE_VARIABLE.fullmatch(node.value):  # Taken literally, `$KEY` would be a guessable API key.
+            cause = 'a variable needs braces, as in "${NAME}"'
+            raise ConfigError(f"{self.origin(key)}: {dotted(key)}: {cause}")
+        return _VARIABLE.sub(lambda match: self._expand(match, key), node.value)
 
     def _mapping(self, loader: _Loader, node: yaml.MappingNode, key: Key, place: str) -> dict[str, Any]:
         _check_keys(node, key, place)

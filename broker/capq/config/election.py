@@ -8,13 +8,13 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from capq.config.sections import Section, Tls
+from capq.config.values import DNS_LABEL
 from capq.net.addresses import host_and_port
 
 ETCD_PORT = 2379
 
 _FORMS = "etcd://HOST:PORT/NAME or kubernetes://NAMESPACE/NAME"
 _ETCD_NAME = re.compile(r"[A-Za-z0-9_.-][A-Za-z0-9_./-]{0,199}")
-_KUBERNETES_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
 class ElectionTarget(NamedTuple):
@@ -27,11 +27,11 @@ class ElectionTarget(NamedTuple):
 
 
 def election_target(text: str) -> ElectionTarget:
-    """Raises ValueError with the likely fix."""
+    """Parses the URL of `broker.elect`. Raises ValueError with the likely fix."""
     if "@" in text:
         raise ValueError("must not hold a password; use `broker.etcd.user` and `broker.etcd.password`")
     kind, _, rest = text.strip().partition("://")
-    *others, last = re.split(r"/?,\s*etcd://", rest.rstrip("/"))  # each endpoint may be a URL of its own
+    *others, last = re.split(r"/?,\s*etcd://", rest.rstrip("/"))  # Each endpoint may be a whole URL.
     place, _, name = last.partition("/")
     others = [each.removesuffix(f"/{name}") for each in others]
     if name and any("/" in each for each in others):
@@ -40,26 +40,25 @@ def election_target(text: str) -> ElectionTarget:
     if kind not in ("etcd", "kubernetes") or not place or not name:
         raise ValueError(f"expected {_FORMS}, not {text[:200]!r}")
     if kind == "kubernetes":
-        if not (_KUBERNETES_NAME.fullmatch(place) and _KUBERNETES_NAME.fullmatch(name)):
+        if not (DNS_LABEL.fullmatch(place) and DNS_LABEL.fullmatch(name)):
             raise ValueError("the namespace and the name take up to 63 lower-case letters, digits and `-`")
         return ElectionTarget("kubernetes", (place,), name)
     if not _ETCD_NAME.fullmatch(name):
         raise ValueError(f"the name takes up to 200 letters, digits and `_.-/`, as in {_FORMS}")
-    return ElectionTarget(
-        "etcd", tuple(host_and_port(each, ETCD_PORT, "etcd-1") for each in place.split(",")), name
-    )
+    endpoints = tuple(host_and_port(each, ETCD_PORT, "etcd-1") for each in place.split(","))
+    return ElectionTarget("etcd", endpoints, name)
 
 
 ElectionUrl = Annotated[str, AfterValidator(lambda text: str(election_target(text)))]
 
 
 class EtcdAccess(Section):
-    """For an election in etcd. It is called over TLS if any file is named."""
+    """The credentials for an election in etcd. etcd is called over TLS if `tls` names any file."""
 
     user: str | None = None
-    """Where etcd has authentication on."""
+    """The user to log in as, if etcd has authentication on."""
     password: str | None = Field(default=None, repr=False)
-    """That user's."""
+    """That user's password."""
     tls: Tls = Tls()
 
     @model_validator(mode="after")

@@ -59,7 +59,7 @@ class ClientTimeouts(Section):
 
 
 class FrontendConfig(Section):
-    """For `capq frontend` and `capq serve`."""
+    """The settings of `capq frontend`, and of the frontend inside `capq serve`."""
 
     host: str = "127.0.0.1"
     """The address for HTTP."""
@@ -76,7 +76,7 @@ class FrontendConfig(Section):
     broker: BrokerAddresses = f"127.0.0.1:{BROKER_PORT}"
     """`HOST:PORT` of the broker. Of several, with commas between them, the leader is used."""
     zone: str = ""
-    """Where it stands. Replicas in the same zone are preferred when that costs little."""
+    """The frontend's zone. Replicas in the same zone are preferred when that costs little."""
     on_broker_loss: Literal["share", "wait", "abort"] = "share"
     """Without a broker: start requests within this worker's share, queue them, or also cut open streams."""
     drain_delay: Seconds = 0
@@ -89,7 +89,7 @@ class FrontendConfig(Section):
         ip_network("127.0.0.0/8"),
         ip_network("::1/128"),
     )
-    """The addresses or networks from which that header is believed."""
+    """The addresses or networks from which that header is trusted."""
     access_log: str | None = None
     """A file to append a line of JSON to for each request, or `-` for standard output."""
     traces: bool = False

@@ -21,7 +21,7 @@ _VARIABLE = r"\$\{\w+(:-[^}]*)?\}"
 _INTEGER = r"^\s*\+?\d[\d_]*(\.0+)?\s*$"
 _NUMBER = r"^\s*\+?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
 _BOOLEAN = f"^([01]|{any_case(['true', 'false', 'yes', 'no', 'on', 'off', 't', 'f', 'y', 'n'])})$"
-# pydantic leaves its own names on the bounds of a value that a function reads first.
+# pydantic does not translate the bounds of a value that has a BeforeValidator into JSON Schema's names.
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "le": "maximum", "multiple_of": "multipleOf"}
 
 
@@ -45,6 +45,8 @@ def _or_null(schema: JsonSchemaValue) -> JsonSchemaValue:
 
 
 class _AsWritten(GenerateJsonSchema):
+    """Widens each of pydantic's types to the spellings that the loader accepts."""
+
     def str_schema(self, schema: Any) -> JsonSchemaValue:
         return super().str_schema(schema) | {"type": _SCALARS}
 
@@ -68,7 +70,7 @@ class _AsWritten(GenerateJsonSchema):
         if "items" in described and "maxLength" in described:
             described["maxItems"] = described.pop("maxLength")
         if described.get("default") is None or isinstance(described["default"], dict):
-            described.pop("default", None)  # a section's keys give their own
+            described.pop("default", None)  # A section's keys show their own defaults.
         return _or_null(described)
 
     def dict_schema(self, schema: Any) -> JsonSchemaValue:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -47,13 +47,13 @@ class ReplicaConfig(Section):
     name: str = ""
     """What `x-capq-replica` and an outside router may call it, besides its URL."""
     zone: Annotated[str, AfterValidator(str.strip)] = ""
-    """Where it stands. Frontends in the same zone prefer it when that costs little."""
+    """The replica's zone. Frontends in the same zone prefer it when that costs little."""
     advertised_address: Address | None = None
     """A host, or a host and port, to connect to in place of the URL's, unless it has a proxy's URL."""
     tls_name: HostName | None = None
     """The name that its certificate must be for. Default: the host that is connected to."""
     proxy: Proxy | None = Field(default=None, repr=False)
-    """As for the pool. Default: the pool's."""
+    """A forward proxy, written as the pool's `proxy` is. Default: the pool's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -85,13 +85,13 @@ class Health(Section):
     """What to probe; in a gRPC pool, a method. Default: the engine's cheap probe, else `/health` or gRPC's
     standard check, where a replica that lacks it passes."""
     interval: Timer = 2
-    """Between probes."""
+    """The time between probes."""
     interval_changing: Timer | None = None
-    """Between probes while the last disagreed with the replica's state. Default: `interval`."""
+    """The time between probes while the last one disagreed with the replica's state. Default: `interval`."""
     interval_down: Timer | None = None
-    """Between probes of a replica that is down. Default: `interval`."""
+    """The time between probes of a replica that is down. Default: `interval`."""
     timeout: Timer = 5
-    """For one probe."""
+    """How long one probe may take."""
     rise: Count = 2
     """Good probes in a row that bring a replica back. One is enough for a replica that was never up."""
     fall: Count = 3
@@ -99,24 +99,24 @@ class Health(Section):
     eject_after: Count = 5
     """Failed requests in a row that eject it."""
     eject_for: Timer = 5
-    """Until its trial request. Doubles with each failed trial, up to 16 times."""
+    """The time from its ejection to a trial request. Doubles with each failed trial, up to 16 times."""
     slow_start: Seconds = 10
     """A replica that joins or returns to a busy pool ramps up to its capacity over this time."""
     models_interval: Timer = 10
-    """Between reads of its model list and capacity."""
+    """The time between reads of a replica's model list and capacity."""
 
 
 class PoolSettings(Section):
     """What a pool may set for itself, or take from `defaults`."""
 
     capacity: Count | None = None
-    """For each replica that has none of its own. Default: what the engine tells, else 64."""
+    """The capacity of each replica that has none of its own. Default: what the engine tells, else 64."""
     api_key: HeaderValue | None = Field(default=None, repr=False)
-    """For each replica that has none of its own."""
+    """The key for each replica that has none of its own."""
     placement: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"
     """How replicas are chosen."""
     max_waiting: Annotated[int, Field(ge=0, le=10_000_000)] = 10_000
-    """The longest that the queue may be."""
+    """The most requests that may wait in the queue."""
     retries: Annotated[int, Field(ge=0, le=100)] = 3
     """How many other replicas a request may try."""
     retry_budget: Annotated[float, Field(ge=0, le=100)] = 0.2
@@ -126,7 +126,7 @@ class PoolSettings(Section):
         "refused",
         "died",
     )
-    """A failed connect; a 429, 503 or overload event; a connection that died before the answer."""
+    """What is retried: a failed connect; a 429, 503 or overload event; a connection lost before an answer."""
     when_down: Literal["refuse", "wait"] = "refuse"
     """While no replica is up for a request: answer 503 at once, or queue it."""
     affinity: Literal["prompt", "client-address"] = "prompt"
@@ -140,7 +140,7 @@ class PoolSettings(Section):
     allow_paths: PathPrefixes = ()
     """Where capq checks keys or adds one, the path prefixes that are forwarded besides inference routes."""
     priority_ageing: Timer = 10
-    """A waiter counts as one class higher for each such time that it has waited."""
+    """A waiting request counts as one class higher for each such time that it has waited."""
     target_use: Annotated[float, Field(ge=0.01, le=1)] = 0.8
     """The part of its slots that the pool should use, for the metric of wanted replicas."""
     tls: Tls = Tls()
@@ -156,7 +156,7 @@ class OutsideRouterConfig(Section):
     send_body: bool = False
     """Send it the request's body too."""
     timeout: Timer = 5
-    """For its answer."""
+    """How long to wait for its answer."""
 
 
 class PoolConfig(PoolSettings):
@@ -183,13 +183,11 @@ class PoolConfig(PoolSettings):
     managed_by: str = ""
     """A label that `GetStatus` shows, by which a program that adds pools knows its own."""
 
-    @property
-    def is_discovering(self) -> bool:
-        return False
+    is_discovering: ClassVar[bool] = False
 
     @field_validator("replicas")
     @classmethod
-    def _can_be_called(cls, replicas: tuple[ReplicaConfig, ...], info: ValidationInfo) -> object:
+    def _urls_are_http(cls, replicas: tuple[ReplicaConfig, ...], info: ValidationInfo) -> object:
         for replica in replicas if info.data.get("protocol") != "none" else ():
             http_url(replica.url)
         return replicas
@@ -198,6 +196,4 @@ class PoolConfig(PoolSettings):
 class DiscoveringPoolConfig(PoolConfig):
     """A pool whose discovery has yet to answer: requests wait, and frontends keep the replicas they know."""
 
-    @property
-    def is_discovering(self) -> bool:
-        return True
+    is_discovering: ClassVar[bool] = True

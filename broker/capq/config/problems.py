@@ -1,4 +1,4 @@
-"""Says what is wrong with settings in a line each: the place, the key and the likely fix."""
+"""Turns pydantic's errors into one line for each problem: the place, the key and the likely fix."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from capq.config.document import Document, Key, dotted
+from capq.config.pools import PoolConfig
 from capq.config.schema import Config
 
 MAX_PROBLEMS = 5
@@ -42,12 +43,12 @@ _EXPECTED = {
 
 
 def explain(error: ValidationError, document: Document, schema: type[BaseModel] = Config) -> str:
-    problems: dict[tuple[str, str], str] = {}  # a fault in `defaults` shows again in every pool
+    problems: dict[tuple[str, str], str] = {}  # The cause, by key and origin.
     for detail in sorted(error.errors(), key=lambda each: each["loc"][:1] != ("defaults",)):
         key = tuple(name for name in detail["loc"] if name != "[key]")
-        key = getattr(detail.get("ctx", {}).get("error"), "key", key)  # a check of the whole names its place
+        key = getattr(detail.get("ctx", {}).get("error"), "key", key)  # See `schema._ProblemAt`.
         if key[:1] == ("pools",) and any(seen == dotted(("defaults", *key[2:])) for seen, _ in problems):
-            continue
+            continue  # Every pool inherits a mistake in `defaults`, which is reported only once.
         problems[dotted(key), document.origin(key)] = _cause(detail, key, schema)
     lines = [": ".join(filter(None, (origin, key, cause))) for (key, origin), cause in problems.items()]
     more = [f"and {len(lines) - MAX_PROBLEMS} more"] if len(lines) > MAX_PROBLEMS else []
@@ -64,14 +65,12 @@ def _cause(detail: ErrorDetails, key: Key, schema: type[BaseModel]) -> str:
         return detail["msg"].removeprefix("Value error, ")
     expected = _EXPECTED.get(kind) or detail["msg"].removeprefix("Input should be ")
     if kind == "model_type" and (section := _section_at(key, schema)):
-        expected += (
-            f" such as `{'replicas' if len(key) == 2 and key[0] == 'pools' else _first_key(section)}:`"
-        )
+        example = "replicas" if section is PoolConfig else next(iter(section.model_fields))
+        expected += f" such as `{example}:`"
     is_safe = isinstance(value, str) and _SECRETS.isdisjoint(key) and kind not in ("dict_type", "model_type")
     shown = f", not {value[:60]!r}" if is_safe else ""
-    return (
-        f"expected {expected}{shown}" if expected[:1].islower() or expected[:1] == "'" else expected + shown
-    )
+    is_sentence = not expected[:1].islower() and not expected.startswith("'")
+    return expected + shown if is_sentence else f"expected {expected}{shown}"
 
 
 def _suggestion(key: Key, schema: type[BaseModel]) -> str:
@@ -86,10 +85,6 @@ def _suggestion(key: Key, schema: type[BaseModel]) -> str:
     return f"the keys here are {', '.join(siblings)}"
 
 
-def _first_key(section: type[BaseModel]) -> str:
-    return next(iter(section.model_fields))
-
-
 def _section_at(key: Key, schema: type[BaseModel]) -> type[BaseModel] | None:
     section: type[BaseModel] | None = schema
     names = iter(key)
@@ -99,7 +94,7 @@ def _section_at(key: Key, schema: type[BaseModel]) -> type[BaseModel] | None:
         annotation = section.model_fields[str(name)].annotation
         section = section_in(annotation)
         if get_origin(annotation) in (dict, tuple):
-            next(names, None)  # a pool's name or a list's index
+            next(names, None)  # This skips a pool's name or a list's index.
     return section
 
 
@@ -112,6 +107,5 @@ def _all_keys(section: type[BaseModel], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
         if inner := section_in(field.annotation):
-            yield from _all_keys(
-                inner, f"{prefix}{name}." + ("*." if get_origin(field.annotation) in (dict, tuple) else "")
-            )
+            wildcard = "*." if get_origin(field.annotation) in (dict, tuple) else ""
+            yield from _all_keys(inner, f"{prefix}{name}.{wildcard}")

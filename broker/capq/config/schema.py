@@ -17,6 +17,8 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class _ProblemAt(ValueError):
+    """An error from a check of the whole file. It names the key at fault, which pydantic cannot know."""
+
     def __init__(self, key: tuple[str, ...], cause: str) -> None:
         super().__init__(cause)
         self.key = key
@@ -35,8 +37,8 @@ class Config(Section):
     frontend: FrontendConfig = FrontendConfig()
 
     @model_validator(mode="after")
-    def _tenants_name_pools_rightly(self) -> Self:
-        """A pool may be added at run time, so only a near miss is taken for a mistake."""
+    def _tenant_pools_are_not_misspelt(self) -> Self:
+        """Refuses only a near miss of a pool's name, since an unknown pool may be added at run time."""
         for name, tenant in self.tenants.items():
             for pool in set(tenant.pools) - self.pools.keys():
                 if close := get_close_matches(pool, self.pools, n=1, cutoff=0.7):

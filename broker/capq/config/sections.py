@@ -1,4 +1,4 @@
-"""What all sections of the configuration are made of. Their docstrings become docs/configuration.md."""
+"""The base class of all sections, and the TLS sections. Fields' docstrings become docs/configuration.md."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ class Override(NamedTuple):
 
 @dataclass(frozen=True)
 class Sources:
-    """Kept for the life of the process, so that a reload reads them again."""
+    """The places that settings come from. A process keeps them, so that a reload can read them again."""
 
     file: Path | None = None
     variables: Sequence[Override] = ()
@@ -34,7 +34,7 @@ class Sources:
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
 
     def load(self) -> Config:
-        """Raises ConfigError."""
+        """Reads all sources and checks the result. Raises ConfigError."""
         document = Document(self.environment)
         if self.file:
             document.read(self.file)
@@ -50,7 +50,7 @@ class Sources:
             raise ConfigError(explain(error, document)) from None
 
     def _dotted_variables(self) -> Iterator[Override]:
-        """CAPQ_FRONTEND__LIMITS__BODY_SIZE sets frontend.limits.body_size."""
+        """Yields the variables that spell out a key, such as CAPQ_FRONTEND__LIMITS__BODY_SIZE."""
         for name, value in sorted(self.environment.items()):
             if name.startswith("CAPQ_") and "__" in name:
                 yield Override(tuple(name.removeprefix("CAPQ_").lower().split("__")), value, name)
@@ -71,7 +71,7 @@ def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
         tree["pools"] = {
             name: merged(without_nulls(base), without_nulls(pool or {})) for name, pool in pools.items()
         }
-    if isinstance(tenants, dict):  # one with no keys yet still means that keys are needed
+    if isinstance(tenants, dict):  # An empty tenant is kept, since any tenant makes keys required.
         tree["tenants"] = {name: without_nulls(tenant or {}) for name, tenant in tenants.items()}
     return tree
 
@@ -84,7 +84,7 @@ def merged(base: Any, over: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """A key with no value counts as left out, as when all its lines are commented out."""
+    """Drops the keys that have no value, such as a section whose lines are all commented out."""
     if isinstance(value, list):
         return [without_nulls(item) for item in value]
     if not isinstance(value, dict):

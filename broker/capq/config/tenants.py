@@ -26,19 +26,19 @@ class TenantConfig(Section):
     weight: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
     """Its share of a pool's work while others want more too."""
     requests_per_minute: Rate | None = None
-    """Default: no limit."""
+    """Its limit on the rate of requests. Default: no limit."""
     request_burst: Rate | None = None
-    """The size of that bucket. Default: a minute's worth."""
+    """The most requests that it may send at once under that rate. Default: a minute's worth."""
     tokens_per_minute: Rate | None = None
     """LLM tokens, of prompts and answers. Default: no limit."""
     token_burst: Rate | None = None
-    """The size of that bucket. Default: a minute's worth."""
+    """The most LLM tokens that it may use at once under that rate. Default: a minute's worth."""
     max_concurrent: Count | None = None
     """Requests that it may have waiting or running. Default: no limit."""
     priority: Priority = "normal"
-    """For a request without `x-capq-priority`."""
+    """The priority of a request without `x-capq-priority`."""
     max_priority: Priority | None = None
-    """The highest that a request may ask for. Default: `priority`."""
+    """The highest priority that a request may ask for. Default: `priority`."""
     cache_salt: str | None = Field(default=None, repr=False)
     """Any text. Placement then matches its prompts only with those of tenants that have the same salt."""
 
@@ -48,8 +48,7 @@ class TenantConfig(Section):
 
     @model_validator(mode="after")
     def _bursts_have_rates(self) -> Self:
-        if (self.request_burst and not self.requests_per_minute) or (
-            self.token_burst and not self.tokens_per_minute
-        ):
+        buckets = (self.request_burst, self.requests_per_minute), (self.token_burst, self.tokens_per_minute)
+        if any(burst and not rate for burst, rate in buckets):
             raise ValueError("a burst needs its rate: `requests_per_minute` or `tokens_per_minute`")
         return self

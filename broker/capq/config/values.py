@@ -1,4 +1,4 @@
-"""Kinds of value, read the way people type them."""
+"""The types of setting values. Each takes the spellings that people type, and gives one canonical form."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from capq.config.quantities import seconds, size
 from capq.net.addresses import at_address, broker_addresses, http_url, replica_url
 from capq.net.proxies import proxy_setting
 
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")  # Kubernetes names its objects so.
+_HTTP_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 def as_seconds(value: object) -> object:
@@ -35,16 +36,15 @@ def _prefix(text: str) -> str:
 
 
 def _header_name(text: str) -> str:
-    if not _TOKEN.fullmatch(text):
+    if not _HTTP_TOKEN.fullmatch(text):
         raise ValueError(f"{text!r} is not a header name")
     return text.lower()
 
 
 def _header_value(text: str) -> str:
-    """The message leaves the value out, since it may be a key."""
     text = text.strip()
     if re.search(r"[^ -~\t]", text):
-        raise ValueError("must be printable ASCII on one line")
+        raise ValueError("must be printable ASCII on one line")  # The value may be a key, so it is not shown.
     return text
 
 
@@ -72,7 +72,7 @@ def _file(text: str) -> str:
 
 
 def listed(value: object) -> object:
-    """One item, or several with commas between them, may stand for a list."""
+    """Splits a text at commas and spaces, so that it can stand for a list."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 

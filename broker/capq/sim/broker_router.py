@@ -29,11 +29,11 @@ from capq.sim.score import SimulatedRequest
 from capq.sim.workload import BLOCK_TOKENS
 
 POOL = "simulated"
-MAX_COUNT = 10_000_000  # of any count in the settings
+MAX_COUNT = 10_000_000  # The settings allow no larger count.
 
 
 class BrokerRouter(Router):
-    """The queue has no limit and no timer here, so that every router is scored on the same requests."""
+    """Drives the broker's core. Its queue refuses nothing, so all routers are scored on the same requests."""
 
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         super().__init__(fleet)
@@ -50,30 +50,30 @@ class BrokerRouter(Router):
         self._link = Link()
         self._waiting: dict[int, SimulatedRequest] = {}
         self._granted_at: dict[SimulatedRequest, float] = {}
-        self._tell(Hello(session=POOL, hash_version=HASH_VERSION), 0.0)
+        self._send(Hello(session=POOL, hash_version=HASH_VERSION), 0.0)
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         self._waiting[request.number] = request
-        self._tell(_acquire(request), now)
+        self._send(_acquire(request), now)
 
     def first_token(self, request: SimulatedRequest, now: float) -> None:
-        self._tell(FirstToken(request.number, now - self._granted_at[request]), now)
+        self._send(FirstToken(request.number, now - self._granted_at[request]), now)
 
     def done(self, request: SimulatedRequest, now: float) -> None:
         del self._granted_at[request]
         turn = request.turn
-        self._tell(Release(request.number, Outcome.SERVED, turn.prompt, request.cached, turn.output), now)
+        self._send(Release(request.number, Outcome.SERVED, turn.prompt, request.cached, turn.output), now)
 
     def wake(self, now: float) -> None:
         self.broker.receive(self._link, [Beat()], now)
         self.broker.tick(now)
-        self._collect(now)
+        self._flush(now)
 
-    def _tell(self, message: FrontendMessage, now: float) -> None:
+    def _send(self, message: FrontendMessage, now: float) -> None:
         self.broker.receive(self._link, [message], now)
-        self._collect(now)
+        self._flush(now)
 
-    def _collect(self, now: float) -> None:
+    def _flush(self, now: float) -> None:
         ready = self.broker.flush(now)
         for grant in ready.messages.get(self._link, ()):
             if type(grant) is Grant:
@@ -84,7 +84,7 @@ class BrokerRouter(Router):
 
 
 def _acquire(request: SimulatedRequest) -> Acquire:
-    """Whole blocks have the trace's ids. The rest of a prompt matches nothing, as in the engine model."""
+    """Builds an Acquire from the trace's block ids. A partial last block matches nothing, as in `Engine`."""
     turn, block_bytes = request.turn, BLOCK_TOKENS * BYTES_PER_TOKEN
     hashes = turn.blocks[: MAX_BLOCKS - 1]
     ends = [*range(block_bytes, block_bytes * len(hashes) + 1, block_bytes), turn.prompt * BYTES_PER_TOKEN]
@@ -93,7 +93,6 @@ def _acquire(request: SimulatedRequest) -> Acquire:
         pool=POOL,
         block_hashes=struct.pack(f"<{len(ends)}q", *hashes, request.number),
         block_ends=struct.pack(f"<{len(ends)}I", *ends),
-        streaming=turn.streaming,
         max_tokens=turn.output,
         conversation=turn.session,
     )

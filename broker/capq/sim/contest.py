@@ -1,4 +1,4 @@
-"""One workload through one router, by name."""
+"""The simulator's entry point, and the routers that it knows by name."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from capq.sim.score import Score, Target, score
 from capq.sim.workload import Workload
 
 ROUTERS: dict[str, type[Router]] = {"capq": BrokerRouter, **BASELINES}
-_USUAL_TARGET = Target()
+_DEFAULT_TARGET = Target()
 
 
 def contest(
     router: str,
     workload: Workload,
     fleet: Sequence[Hardware],
-    target: Target = _USUAL_TARGET,
+    target: Target = _DEFAULT_TARGET,
     on_done: Callable[[], object] = lambda: None,
 ) -> Score:
-    """`on_done` is called after each request."""
+    """Replays a workload through one router, and scores it. `on_done` is called after each request."""
     return score(Replay(ROUTERS[router](fleet), fleet, on_done).run(workload), target)

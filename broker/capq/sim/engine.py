@@ -17,7 +17,7 @@ from capq.sim.workload import BLOCK_TOKENS
 
 @dataclass(frozen=True)
 class Hardware:
-    """The defaults are estimates from the arithmetic of an 8B model in bf16 on one H100, not measurements."""
+    """An engine's size and speed. The defaults are computed, not measured: an 8B model in bf16 on an H100."""
 
     kv_tokens: int = 450_000
     max_seqs: int = 128
@@ -65,8 +65,7 @@ class Engine:
         self.size = hardware.kv_tokens // BLOCK_TOKENS
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
-        self.run: Run | None = None
-        """Call `advance` at its end."""
+        self.run: Run | None = None  # The caller must call `advance` when this run ends.
         self._pinned: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._private = 0

@@ -27,11 +27,11 @@ _WORDS = "a mock replica has no model so it only strings these few words togethe
 class MockReplica:
     def __init__(self) -> None:
         self._cache: OrderedDict[int, None] = OrderedDict()
-        self._prefilling = asyncio.Lock()  # like an engine, it takes prompts in turn
+        self._prefilling = asyncio.Lock()  # Prompts are prefilled one at a time, as in an engine.
 
     @asynccontextmanager
     async def serving(self, port: int = 0) -> AsyncIterator[str]:
-        """Yields its URL, on a loopback port: by default a free one."""
+        """Serves on a loopback port, by default a free one, and yields the URL."""
         app = web.Application(client_max_size=16 << 20)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/chat/completions", self._chat)
@@ -61,16 +61,14 @@ class MockReplica:
         if not body.get("stream"):
             await asyncio.sleep(count * DECODE_S)
             message = {"role": "assistant", "content": "".join(words)}
-            return web.json_response(
-                _answer("chat.completion", "message", message, "length") | {"usage": usage}
-            )
+            answer = _answer("chat.completion", "message", message, "length")
+            return web.json_response(answer | {"usage": usage})
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         with suppress(ConnectionError):
             await response.prepare(request)
             for word in words:
-                await response.write(
-                    _event(_answer("chat.completion.chunk", "delta", {"content": word}, None))
-                )
+                chunk = _answer("chat.completion.chunk", "delta", {"content": word}, None)
+                await response.write(_event(chunk))
                 await asyncio.sleep(DECODE_S)
             last = _answer("chat.completion.chunk", "delta", {}, "length") | {"usage": usage}
             await response.write_eof(_event(last) + b"data: [DONE]\n\n")
@@ -84,7 +82,7 @@ class MockReplica:
         async with self._prefilling:
             cached = BLOCK_TOKENS * sum(block in self._cache for block in blocks[1:])
             await asyncio.sleep((tokens - cached) * PREFILL_S)
-            for block in reversed(blocks[1:]):  # so that a prompt's tail is evicted first
+            for block in reversed(blocks[1:]):  # This order evicts a prompt's tail first.
                 self._cache[block] = None
                 self._cache.move_to_end(block)
             while len(self._cache) > CACHE_BLOCKS:

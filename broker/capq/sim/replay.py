@@ -16,7 +16,7 @@ HOP_S = 0.001  # between the router and an engine, each way
 
 
 class Router:
-    """Hears of each request's life. It sends one on by setting its `replica` and adding it to `placed`."""
+    """The base class of routers. One places a request by setting its `replica` and adding it to `placed`."""
 
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         self.placed: list[SimulatedRequest] = []
@@ -26,10 +26,10 @@ class Router:
         raise NotImplementedError
 
     def first_token(self, request: SimulatedRequest, now: float) -> None:
-        """Only for streams."""
+        """Called when a streamed answer begins."""
 
     def done(self, request: SimulatedRequest, now: float) -> None:
-        """The answer has ended."""
+        """Called when an answer has ended."""
 
     def wake(self, now: float) -> None:
         """Called at `wake_at`."""
@@ -92,7 +92,7 @@ class Replay:
             self._at(engine.run.end, partial(self._advance, engine))
 
     def _advance(self, engine: Engine, now: float) -> None:
-        if engine.run and engine.run.end <= now:  # otherwise that run was cut short, and is over
+        if engine.run and engine.run.end <= now:  # Otherwise this event is for a run that was cut short.
             engine.advance(now)
             self._watch(engine)
 

@@ -24,9 +24,7 @@ class View:
     number: int
     hardware: Hardware
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
-    prefilling: dict[SimulatedRequest, int] = field(
-        default_factory=dict
-    )  # uncached tokens, until the first token
+    prefilling: dict[SimulatedRequest, int] = field(default_factory=dict)  # The uncached tokens of each.
     running: int = 0
     context: int = 0
 
@@ -42,7 +40,9 @@ class View:
 
 
 class Rule(Router):
-    remembers_all = False
+    """A router that keeps a `View` of each replica, and never queues. A subclass supplies `choose`."""
+
+    evicts_blocks = True
 
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         super().__init__(fleet)
@@ -53,14 +53,14 @@ class Rule(Router):
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         turn, first = request.turn, request.number % len(self._views)
-        view = self.choose(turn, self._views[first:] + self._views[:first])  # so that ties rotate
+        view = self.choose(turn, self._views[first:] + self._views[:first])  # Rotating the list spreads ties.
         view.prefilling[request] = view.uncached(turn)
         view.running += 1
         view.context += turn.prompt
         for block in reversed(turn.blocks):
             view.blocks[block] = None
             view.blocks.move_to_end(block)
-        while not self.remembers_all and len(view.blocks) * BLOCK_TOKENS > view.hardware.kv_tokens:
+        while self.evicts_blocks and len(view.blocks) * BLOCK_TOKENS > view.hardware.kv_tokens:
             view.blocks.popitem(last=False)
         request.replica = view.number
         self.placed.append(request)
@@ -86,9 +86,9 @@ class LeastLoaded(Rule):
 
 
 class SGLang(Rule):
-    """The longest match if it is over 30% of the prompt, unless loads differ by 64 and 1.5 times."""
+    """Picks the longest match if it is over 30% of the prompt, unless loads differ by 64 and 1.5 times."""
 
-    remembers_all = True
+    evicts_blocks = False
 
     def choose(self, turn: Turn, views: list[View]) -> View:
         idlest = min(views, key=lambda view: view.running)
@@ -100,21 +100,21 @@ class SGLang(Rule):
 
 
 class Dynamo(Rule):
-    """The least of pending prefill, this request's uncached part, and the context being decoded."""
+    """Picks the smallest sum of pending prefill, this request's uncached part and the running context."""
 
     def choose(self, turn: Turn, views: list[View]) -> View:
         return min(views, key=lambda view: view.pending + view.uncached(turn) + view.context)
 
 
 class LMetric(Rule):
-    """The least of prefill tokens, pending and own, times running requests (arXiv 2603.15202)."""
+    """Picks the smallest product of prefill tokens and running requests (arXiv 2603.15202)."""
 
     def choose(self, turn: Turn, views: list[View]) -> View:
         return min(views, key=lambda view: (view.pending + view.uncached(turn)) * (view.running + 1))
 
 
 class LlmD(Rule):
-    """A match of 80% or more, unless its wait is 18 s worse; else the fewest uncached tokens in flight."""
+    """Picks an 80% match unless it waits 18 s longer, and otherwise the fewest uncached tokens in flight."""
 
     def choose(self, turn: Turn, views: list[View]) -> View:
         idlest = min(views, key=lambda view: view.pending + view.uncached(turn))

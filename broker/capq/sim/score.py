@@ -1,4 +1,4 @@
-"""What the requests of a replay met."""
+"""Scores a replay: latencies, cache hits, and the share of requests that met the latency target."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from statistics import fmean
 
 from capq.sim.workload import Turn
 
-MIN_ANSWER_S = 1.0  # a few tokens may take this long and still be on target
+MIN_ANSWER_S = 1.0  # Even a very short answer may take this long and be on target.
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +39,7 @@ class Target:
 @dataclass(frozen=True)
 class Score:
     failed: int
-    on_target: float  # a share of all requests. The other figures are of those that were served
+    on_target: float  # This is a share of all requests. The other figures count only the served ones.
     cached: float
     first_tokens_s: list[float]  # sorted
     mean_finish_s: float

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from capq.sim.score import Score
 
 MAX_REPLICAS = 1024
-SETTLED = 0.97  # twice the replicas gained less than 3%, so nothing queues any more
+PLATEAU = 0.97  # If twice the replicas gain less than 3%, nothing queues and more will not help.
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,12 @@ class Sizing:
 
 
 def fewest_replicas(run: Callable[[int], Score], share: float, guess: int) -> Sizing:
-    """Doubles from a guess, then bisects. It takes more replicas to be no worse than fewer."""
+    """Searches by doubling a guess and then bisecting. It assumes that more replicas are never worse."""
     too_few, enough = 0, guess
     tried = {guess: run(guess)}
     while tried[enough].on_target < share:
-        settled = too_few and tried[enough].mean_finish_s > SETTLED * tried[too_few].mean_finish_s
-        if settled or enough >= MAX_REPLICAS:
+        is_flat = too_few and tried[enough].mean_finish_s > PLATEAU * tried[too_few].mean_finish_s
+        if is_flat or enough >= MAX_REPLICAS:
             return Sizing(None, tried)
         too_few, enough = enough, min(2 * enough, MAX_REPLICAS)
         tried[enough] = run(enough)

@@ -1,4 +1,4 @@
-"""Workloads from a seed."""
+"""Generates workloads from a random seed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def chats(
     streaming: bool = True,
     seed: int = 0,
 ) -> Workload:
-    """Conversations that start at random, from one of a few system prompts. Sizes and times are means.
+    """Generates conversations that start at random and share a few system prompts. Sizes and times are means.
 
     An opening message may bring a document with it, so its size has a long tail.
     """

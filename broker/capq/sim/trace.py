@@ -16,7 +16,7 @@ from capq.sim.workload import BLOCK_TOKENS, Turn, Workload, chain
 
 # Recorded sessions have lunch breaks and a few huge answers, which would leave the fleet idle.
 MAX_THINK_S = 30.0
-LONGEST_ANSWER = 4000
+MAX_ANSWER_TOKENS = 4000
 RAMP_S = 60.0
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -28,7 +28,7 @@ class TraceError(Exception):
     """The trace cannot be read. The message says where and why."""
 
 
-class SimulatedRequest(msgspec.Struct):
+class RequestRow(msgspec.Struct):
     """A row of a Mooncake trace."""
 
     timestamp: _Time  # in milliseconds
@@ -51,16 +51,16 @@ class Session(msgspec.Struct):
     turns: Annotated[list[SessionTurn], msgspec.Meta(min_length=1)]
 
 
-def read_trace(path: Path) -> tuple[list[SimulatedRequest], list[Session]]:
-    """The first row says which kind a trace has, so one of the lists is empty."""
-    requests: list[SimulatedRequest] = []
+def read_trace(path: Path) -> tuple[list[RequestRow], list[Session]]:
+    """Reads a trace's requests or its sessions. The first row decides which, so one list is empty."""
+    requests: list[RequestRow] = []
     sessions: list[Session] = []
     for number, line in _lines(path):
         try:
             if sessions or (not requests and b'"turns"' in line):
                 sessions.append(msgspec.json.decode(line, type=Session))
             else:
-                requests.append(msgspec.json.decode(line, type=SimulatedRequest))
+                requests.append(msgspec.json.decode(line, type=RequestRow))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise TraceError(f"{path}, line {number}: {error}") from None
     if not (requests or sessions):
@@ -68,24 +68,17 @@ def read_trace(path: Path) -> tuple[list[SimulatedRequest], list[Session]]:
     return sorted(requests, key=lambda row: row.timestamp), sessions
 
 
-def open_loop(requests: list[SimulatedRequest], rate: float = 1.0) -> Workload:
-    """Each request is a user of its own. They arrive `rate` times as fast as they were recorded."""
-    start = requests[0].timestamp
-    return [
-        [
-            _turn(
-                (row.timestamp - start) / 1000 / rate,
-                chain(row.hash_ids),
-                row.input_length,
-                row.output_length,
-            )
-        ]
-        for row in requests
-    ]
+def open_loop(requests: list[RequestRow], rate: float = 1.0) -> Workload:
+    """Makes each request a user of its own. They arrive `rate` times as fast as they were recorded."""
+    workload = []
+    for row in requests:
+        delay_s = (row.timestamp - requests[0].timestamp) / 1000 / rate
+        workload.append([_turn(delay_s, chain(row.hash_ids), row.input_length, row.output_length)])
+    return workload
 
 
 def closed_loop(sessions: list[Session], users: int, turns_each: int) -> Workload:
-    """Each user works through recorded sessions until it has sent its turns."""
+    """Makes users who each work through recorded sessions until they have sent `turns_each` turns."""
     return [list(itertools.islice(_turns_of(user, users, sessions), turns_each)) for user in range(users)]
 
 
@@ -98,7 +91,8 @@ def _turns_of(user: int, users: int, sessions: list[Session]) -> Iterator[Turn]:
             blocks += chain(row.add, blocks[-1] if blocks else index)
             delay_s = min(row.think_s, MAX_THINK_S) if first_delay_s is None else first_delay_s
             first_delay_s = None
-            yield _turn(delay_s, blocks, row.input_length, min(row.output_length, LONGEST_ANSWER), index + 1)
+            output = min(row.output_length, MAX_ANSWER_TOKENS)
+            yield _turn(delay_s, blocks, row.input_length, output, index + 1)
 
 
 def _turn(delay_s: float, blocks: list[int], prompt: int, output: int, session: int = 0) -> Turn:

@@ -23,7 +23,7 @@ Workload = list[list[Turn]]
 
 
 def first_requests(workload: Workload, count: int | None) -> Workload:
-    """The first users, with at most so many turns in all."""
+    """Cuts a workload down to its first users, with at most `count` turns in all."""
     if count is None:
         return workload
     sent = accumulate(map(len, workload), initial=0)
@@ -31,5 +31,5 @@ def first_requests(workload: Workload, count: int | None) -> Workload:
 
 
 def chain(ids: Iterable[int], previous: int = 0) -> list[int]:
-    """Makes each id stand for all that comes before it too. They fit in a signed 64-bit integer."""
+    """Hashes each id with all before it, so that equal results mean equal prefixes. Each fits in an int64."""
     return [previous := hash((previous, each)) for each in ids]

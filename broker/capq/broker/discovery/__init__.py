@@ -1,6 +1,6 @@
 """Finds the replicas of pools, and lays them over the configuration.
 
-Sources only note what they learn. One loop applies it ten times a second, so a burst of changes costs
+Sources only record their answers. One loop applies those ten times a second, so a burst of changes costs
 one rebuild of the fleet.
 """
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def answers(settings: DiscoveryConfig, protocol: str) -> Answers:
-    """Follows any source but registration. Each is imported only where it is used."""
+    """Follows a file, DNS or Kubernetes. The imports are lazy, so that an unused source costs nothing."""
     if settings.file:
         from capq.broker.discovery.file import follow_file
 
@@ -50,7 +50,7 @@ class _Followed:
     protocol: str
     members: Membership | Registrations
     scope: anyio.CancelScope | None = None
-    absent_since: dict[str, float] = field(default_factory=dict)  # of replicas with run-time changes
+    absent_since: dict[str, float] = field(default_factory=dict)  # For replicas with run-time changes.
     was_empty: bool = False
 
 
@@ -99,7 +99,7 @@ class Discovery:
         await self._reviewed.wait()
 
     def _start(self, name: str, settings: DiscoveryConfig, protocol: str, was: _Followed | None) -> _Followed:
-        """Starts to follow a source. What was found under earlier settings stays until that says otherwise."""
+        """Sets up a pool's source. Replicas found under earlier settings stay until the new one answers."""
         members: Membership | Registrations
         if not settings.registration:
             members = Membership(self._overlay.discovered(name), settings.grace, monotonic())
@@ -131,7 +131,7 @@ class Discovery:
         return replica.is_passing if replica else False
 
     def _forget_changes(self, name: str, followed: _Followed, now: float) -> bool:
-        """Drops the changes to replicas that have been gone for a while, or a new pod could inherit a drain."""
+        """Drops the changes to replicas that are long gone, so that a new pod does not inherit a drain."""
         absent = self._overlay.changed_but_absent(name) if not followed.members.trouble else []
         followed.absent_since = {key: followed.absent_since.get(key, now) for key in absent}
         gone = [key for key, since in followed.absent_since.items() if now - since >= followed.settings.grace]
@@ -160,7 +160,7 @@ async def _listen(followed: _Followed, membership: Membership, scope: anyio.Canc
                         membership.answered(found)
             except DiscoveryError as error:
                 membership.failed(str(error))
-            except Exception as error:  # no fault in a source or its library may stop the broker
+            except Exception as error:  # A fault in a source or its library must not stop the broker.
                 if membership.trouble != (cause := f"it failed with {type(error).__name__}"):
                     log.exception("Discovery failed unexpectedly")
                 membership.failed(cause)

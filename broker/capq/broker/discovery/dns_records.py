@@ -19,20 +19,18 @@ from capq.config.pools import ReplicaConfig
 from capq.net.addresses import DEFAULT_PORTS
 
 QUERY_S = 5.0
-UDP_BYTES = 1232  # a longer answer is fetched over TCP
-
-_FAMILIES = (RdataType.A, RdataType.AAAA)
+UDP_BYTES = 1232  # A longer answer is fetched over TCP.
 
 
 async def follow_dns(settings: DiscoveryConfig) -> Answers:
     while True:
-        # In a thread, since parsing a thousand records would stall the loop.
+        # The lookup runs in a thread, since parsing a thousand records would stall the loop.
         yield await anyio.to_thread.run_sync(look_up, settings, abandon_on_cancel=True)
         await anyio.sleep(settings.interval)
 
 
 def look_up(settings: DiscoveryConfig) -> Found:
-    """A name that does not exist is an empty answer: that is how a headless Service scales to zero."""
+    """Resolves the name once. An unknown name gives no replicas, as a headless Service at zero pods does."""
     url = urlsplit(settings.dns or settings.srv or "")
     name = url.hostname or ""
     try:
@@ -50,7 +48,7 @@ def look_up(settings: DiscoveryConfig) -> Found:
 
 
 def _resolver(settings: DiscoveryConfig) -> dns.resolver.Resolver:
-    """A new one each time, so that a changed /etc/resolv.conf is followed."""
+    """Builds a resolver. Each lookup gets a new one, so that a changed /etc/resolv.conf takes effect."""
     resolver = dns.resolver.Resolver(configure=not settings.nameservers)
     if servers := [urlsplit(f"//{address}") for address in settings.nameservers]:
         resolver.nameservers = [dns.nameserver.Do53Nameserver(s.hostname or "", s.port or 0) for s in servers]
@@ -61,7 +59,7 @@ def _resolver(settings: DiscoveryConfig) -> dns.resolver.Resolver:
 
 
 def _records(resolver: dns.resolver.Resolver, name: str, kind: RdataType) -> tuple[list[Any], list[Any]]:
-    """The records, and the sets of other records that came with them."""
+    """Returns the records of one type, and the answer's additional section."""
     try:
         answer = resolver.resolve(name, kind, search=True)
     except (dns.resolver.NXDOMAIN, dns.resolver.NoAnswer):
@@ -70,17 +68,17 @@ def _records(resolver: dns.resolver.Resolver, name: str, kind: RdataType) -> tup
 
 
 def _addresses(resolver: dns.resolver.Resolver, name: str) -> list[str]:
-    """Of one family: a server that has both would count twice, and get twice its capacity."""
-    for family in _FAMILIES:
+    """Returns the IPv4 addresses, or else the IPv6 ones. With both, a server would get twice its capacity."""
+    for family in (RdataType.A, RdataType.AAAA):
         if records := _records(resolver, name, family)[0]:
             return [record.address for record in records]
     return []
 
 
 def _services(resolver: dns.resolver.Resolver, name: str, scheme: str, path: str) -> Iterator[ReplicaConfig]:
-    """Targets become addresses here, since frontends may not have this nameserver."""
+    """Yields the SRV targets of the best priority as addresses, since frontends may lack this nameserver."""
     records, extras = _records(resolver, name, RdataType.SRV)
-    records = [record for record in records if record.target != dns.name.root]  # `.` says there is none
+    records = [record for record in records if record.target != dns.name.root]  # `.` means no service.
     first = min((record.priority for record in records), default=0)
     known = {each.name: [record.address for record in each] for each in extras if each.rdtype == RdataType.A}
     for record in records:

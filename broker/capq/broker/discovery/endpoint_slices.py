@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -21,8 +21,8 @@ from capq.config.discovery import KubernetesService
 from capq.config.pools import ReplicaConfig
 
 CALL_S = 10
-WATCH_S = (30, 45)  # the server ends each watch then, so a connection that died in silence is soon noticed
-PAUSE_S = 0.1  # lets the events of a burst gather, and keeps a server that ends each watch from a busy loop
+WATCH_S = (30, 45)  # The server ends each watch within this range, so a dead connection is soon noticed.
+PAUSE_S = 0.1  # This batches a burst of events, and avoids a busy loop if every watch ends at once.
 
 
 class _Object(msgspec.Struct, rename="camel"):
@@ -35,7 +35,7 @@ class _Metadata(_Object):
 
 
 class _Conditions(_Object):
-    ready: bool | None = None  # Kubernetes says to take unknown for true
+    ready: bool | None = None  # Kubernetes says to treat an unknown state as ready.
     serving: bool | None = None
     terminating: bool | None = None
 
@@ -86,14 +86,13 @@ async def follow_service(settings: KubernetesService) -> Answers:
             while True:
                 await watch.list()
                 yield watch.replicas()
-                try:
+                with suppress(_Expired):
                     while True:
                         async with aclosing(watch.changes()) as changes:
                             async for found in changes:
                                 yield found
                         await anyio.sleep(PAUSE_S)
-                except _Expired:
-                    await anyio.sleep(PAUSE_S)
+                await anyio.sleep(PAUSE_S)
     except KubernetesError as error:
         raise DiscoveryError(str(error)) from None
     except aiohttp.ClientSSLError:
@@ -119,21 +118,20 @@ class _Watch:
 
     async def list(self) -> None:
         async with await self._ask(CALL_S) as answer:
-            self._check(answer.status)
+            if answer.status != HTTPStatus.OK:
+                raise self._refusal(answer.status)
             listing = msgspec.json.decode(await answer.read(), type=_List)
         self._slices = {each.metadata.name: each for each in listing.items or ()}
         self._version = listing.metadata.resource_version
 
     async def changes(self) -> Answers:
-        """Until the server ends the watch. Raises _Expired."""
+        """Yields the replicas after each change, until the server ends the watch. Raises _Expired."""
         seconds = random.randint(*WATCH_S)
         options = {"resource_version": self._version, "timeout_seconds": seconds}
-        async with await self._ask(
-            seconds + CALL_S, watch=True, allow_watch_bookmarks=True, **options
-        ) as answer:
-            if answer.status == HTTPStatus.GONE:
-                raise _Expired
-            self._check(answer.status)
+        request = self._ask(seconds + CALL_S, watch=True, allow_watch_bookmarks=True, **options)
+        async with await request as answer:
+            if answer.status != HTTPStatus.OK:
+                raise _Expired if answer.status == HTTPStatus.GONE else self._refusal(answer.status)
             rest = b""
             async for data in answer.content.iter_any():
                 *lines, rest = (rest + data).split(b"\n")
@@ -142,7 +140,7 @@ class _Watch:
                     await anyio.sleep(PAUSE_S)
 
     def _apply(self, event: _Event) -> bool:
-        """Says whether a slice changed."""
+        """Applies one watch event, and says whether a slice changed."""
         if event.type == "ERROR":
             code = msgspec.json.decode(event.object, type=_Status).code
             raise _Expired if code == HTTPStatus.GONE else self._refusal(code)
@@ -164,10 +162,6 @@ class _Watch:
         )
         return answer
 
-    def _check(self, status: int) -> None:
-        if status != HTTPStatus.OK:
-            raise self._refusal(status)
-
     def _refusal(self, status: int) -> DiscoveryError:
         if status == HTTPStatus.FORBIDDEN:
             needed = f"`list` and `watch` on endpointslices.discovery.k8s.io in namespace {self._namespace}"
@@ -178,7 +172,7 @@ class _Watch:
 
 
 def replicas_in(slices: Iterable[Slice], settings: KubernetesService, namespace: str) -> Found:
-    """The ready pods, or if there are none, those that still serve while they end, as kube-proxy chooses."""
+    """Picks the ready pods, or else the terminating ones that still serve, as kube-proxy does."""
     filled = sorted((each for each in slices if each.endpoints), key=lambda each: each.address_type != "IPv4")
     served = [(each, port) for each in filled if (port := _port(each, settings))]
     if filled and not served:
@@ -189,7 +183,9 @@ def replicas_in(slices: Iterable[Slice], settings: KubernetesService, namespace:
     host_name = f"{settings.service}.{namespace}.svc"
     ready: list[ReplicaConfig] = []
     ending: list[ReplicaConfig] = []
-    families: dict[str, str] = {}  # a dual-stack pod is in two slices; endpoints that name no pod go as one
+    # A dual-stack pod is in two slices, so only its first address family counts. Endpoints that name no pod
+    # share one entry.
+    families: dict[str, str] = {}
     for each, port in served:
         for endpoint in each.endpoints or ():
             pod, conditions = endpoint.target_ref.name if endpoint.target_ref else "", endpoint.conditions
@@ -209,6 +205,6 @@ def _port(of: Slice, settings: KubernetesService) -> int | None:
     ports = [port for port in of.ports or () if port.port and port.protocol == "TCP"]
     if wanted is None:
         return ports[0].port if len(ports) == 1 else None
-    if not ports and wanted.isdecimal():  # a headless Service need not list its ports
+    if not ports and wanted.isdecimal():  # A headless Service need not list its ports.
         return int(wanted)
     return next((port.port for port in ports if wanted in (port.name, str(port.port))), None)

@@ -21,7 +21,7 @@ from capq.config.problems import explain
 from capq.config.sources import without_nulls
 from capq.net.addresses import http_url, replica_url
 
-STILL_S = 0.2  # a file that changes within this time is still being written
+STILL_S = 0.2  # A file that changes within this time is still being written.
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 
@@ -65,7 +65,7 @@ def _lines(text: str, name: str, protocol: str) -> Iterator[ReplicaConfig]:
     for number, line in enumerate(text.splitlines(), start=1):
         for word in _COMMENT.sub("", line).replace(",", " ").split():
             try:
-                if ":" not in word.rstrip(":"):  # Else a title or a remark would pass for a host.
+                if ":" not in word.rstrip(":"):  # Without a port or scheme, any word would be a host.
                     raise ValueError("expected only URLs such as http://gpu-1:8000; a comment starts with #")
                 yield ReplicaConfig(url=(replica_url if protocol == "none" else http_url)(word.strip("\"'")))
             except ValueError as error:
@@ -80,9 +80,8 @@ def _entries(text: str, name: str, protocol: str) -> tuple[ReplicaConfig, ...]:
     elif isinstance(entries, list):
         document.nest("replicas")
     elif entries is not None:
-        raise ConfigError(
-            f"{name}:1: expected only URLs, or a list of replicas, alone or under the one key `replicas`"
-        )
+        expected = "only URLs, or a list of replicas, alone or under the one key `replicas`"
+        raise ConfigError(f"{name}:1: expected {expected}")
     try:
         return PoolConfig.model_validate(without_nulls({"protocol": protocol, "replicas": entries})).replicas
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""How much of what a source says is believed. There is no I/O here.
+"""Decides a pool's replicas from the answers of its source. There is no I/O here.
 
 A failure changes nothing: the last list stays, and probes take its dead replicas out of use.
 New replicas always join at once, and others leave at once while the answer names one that is up.
@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from capq.broker.discovery.source import Found
 
-FIRST_PROBES_S = 2.0  # a wholly new list is no trouble while its replicas may be about to pass
+FIRST_PROBES_S = 2.0  # A wholly new list gets this long to pass its probes before it is reported.
 
 IsPassing = Callable[[str], bool | None]  # by replica key; None before the first probe has ended
 
@@ -20,7 +20,7 @@ IsPassing = Callable[[str], bool | None]  # by replica key; None before the firs
 class Membership:
     def __init__(self, known: Found, grace_s: float, now: float) -> None:
         self.replicas = known
-        self.is_settled = bool(known)  # if not, an empty pool may only be one that we know nothing of yet
+        self.is_settled = bool(known)  # Until it is true, an empty pool may only mean no answer yet.
         self.trouble = ""
         self._grace_s = grace_s
         self._started_at = now

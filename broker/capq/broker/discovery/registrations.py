@@ -1,6 +1,6 @@
 """The replicas that have put themselves in a pool. There is no I/O here.
 
-A TTL is its own grace time, and a deregistration is deliberate, so neither is doubted.
+A replica leaves with no grace time, since its TTL already gave it one and a deregistration is deliberate.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from capq.config.pools import MAX_REPLICAS, ReplicaConfig
 from capq.net.addresses import replica_key
 
 STALL_S = 1.0
-GATHER_S = 4.0  # `capq replica register` calls every 3 s, so by then each has reached a new broker
+GATHER_S = 4.0  # `capq replica register` calls every 3 s, so every replica reaches a new broker in this time.
 
 
 class Registrations:
@@ -24,20 +24,20 @@ class Registrations:
         self._expires_at: dict[str, float] = {}
 
     def add(self, replica: ReplicaConfig, ttl_s: float, now: float) -> bool:
-        """Says whether that is news. Raises DiscoveryError."""
+        """Registers or renews a replica, and says whether the list changed. Raises DiscoveryError."""
         key = replica_key(replica.url)
         if key not in self.replicas and len(self.replicas) >= MAX_REPLICAS:
             raise DiscoveryError(f"a pool holds at most {MAX_REPLICAS} replicas")
-        is_news = self.replicas.get(key) != replica
+        has_changed = self.replicas.get(key) != replica
         self.replicas[key], self._expires_at[key] = replica, now + ttl_s
-        return is_news
+        return has_changed
 
     def remove(self, url: str) -> None:
         self.replicas.pop(replica_key(url), None)
         self._expires_at.pop(replica_key(url), None)
 
     def review(self, now: float) -> None:
-        if now - self._reviewed_at > STALL_S:  # renewals may be waiting in our own sockets
+        if now - self._reviewed_at > STALL_S:  # The broker stalled, so renewals may still be unread.
             self._expires_at = {key: max(at, now + STALL_S) for key, at in self._expires_at.items()}
         self._reviewed_at = now
         for key in [key for key, at in self._expires_at.items() if at <= now]:

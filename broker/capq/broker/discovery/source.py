@@ -10,11 +10,11 @@ from capq.net.addresses import DEFAULT_PORTS, join, replica_key
 
 Found = dict[str, ReplicaConfig]  # by replica key
 Answers = AsyncGenerator[Found, None]
-"""The whole list, again whenever it may have changed. It ends only by raising DiscoveryError."""
+"""A source yields the whole list whenever it may have changed, and ends only by raising DiscoveryError."""
 
 
 class DiscoveryError(Exception):
-    """Its text is for people, and stays the same while the cause does, so that it is logged once."""
+    """A source failed. The message stays the same while the cause does, so that it is logged only once."""
 
 
 def by_key(replicas: Iterable[ReplicaConfig]) -> Found:
@@ -27,7 +27,7 @@ def by_key(replicas: Iterable[ReplicaConfig]) -> Found:
 
 
 def at_ip(scheme: str, ip: str, port: int, path: str, host_name: str, **fields: Any) -> ReplicaConfig:
-    """One of the servers behind a name. Its address tells it apart, but its certificate is for the name."""
+    """Describes one server behind a host name. Its URL has the address, but its certificate has the name."""
     if scheme == "https":
         host = host_name if port == DEFAULT_PORTS[scheme] else join(host_name, port)
         fields |= {"tls_name": host_name, "headers": {"host": host}}

@@ -12,8 +12,8 @@ from capq.broker.change_record import Unreadable
 from capq.broker.election.store import Store, StoreError
 from capq.broker.overlay import Overlay
 
-MAX_RECORD_BYTES = 700 << 10  # under 1 MiB in base64, which both stores take
-MAX_TRIES = 3  # a write loses only to one that was under way already
+MAX_RECORD_BYTES = 700 << 10  # In base64 this is under 1 MiB, which both stores accept.
+MAX_TRIES = 3  # A write can only conflict with one that was already under way, so few tries are needed.
 MAX_NAMED = 10
 _DEPOSED = "this broker has lost the election lease"
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class TooLarge(Exception):
-    pass
+    """The run-time changes would not fit in the store."""
 
 
 class StoredChanges:
@@ -32,13 +32,13 @@ class StoredChanges:
         self._overlay = overlay
         self._leads = leads
         self._on_restored = on_restored
-        self._stored: bytes | None = None  # what the store is known to hold, if the overlay has it too
-        self._unreadable = b""  # the last that was logged
-        self._in_turn = anyio.Lock()
+        self._stored: bytes | None = None  # The record, while the store and the overlay are known to agree.
+        self._unreadable = b""  # The last unreadable record, kept so that it is logged only once.
+        self._lock = anyio.Lock()
 
     async def make(self, change: Callable[[Overlay], None]) -> None:
-        """Raises StoreError, Unreadable, TooLarge or what `change` raises, and then changes nothing."""
-        async with self._in_turn:
+        """Stores a change, then applies it. Raises StoreError, Unreadable, TooLarge or `change`'s error."""
+        async with self._lock:
             change(draft := self._overlay.draft())
             if len(data := change_record.encode(draft)) > MAX_RECORD_BYTES:
                 raise TooLarge(f"all run-time changes together may take {MAX_RECORD_BYTES >> 10} KiB")
@@ -46,8 +46,8 @@ class StoredChanges:
             change(self._overlay)
 
     async def take_over(self) -> None:
-        """For a broker that was just elected. Its write voids any that the last leader has under way."""
-        async with self._in_turn:
+        """Loads the changes after an election. Writing them back voids any late write by the last leader."""
+        async with self._lock:
             for _ in range(MAX_TRIES):
                 stored = await self._store.read()
                 if not self._restore(stored.data) or await self._store.write(*stored):
@@ -55,14 +55,14 @@ class StoredChanges:
             raise StoreError(_DEPOSED)
 
     async def follow(self) -> None:
-        """For a standby, so that it probes the replicas that were added too."""
-        async with self._in_turn:
+        """Loads the changes on a standby, so that it also probes the replicas that were added."""
+        async with self._lock:
             if (data := (await self._store.read()).data) != self._stored:
                 self._restore(data)
 
     async def repair(self) -> None:
-        """For the leader. A reload or discovery may drop changes, and a write that failed may have landed."""
-        async with self._in_turn:
+        """Stores the leader's changes again. Reloads and discovery drop some, and a failed write may land."""
+        async with self._lock:
             await self._save(change_record.encode(self._overlay))
 
     async def _save(self, data: bytes) -> None:
@@ -72,7 +72,7 @@ class StoredChanges:
         for _ in range(MAX_TRIES):
             found = await self._store.read()
             if not self._leads():
-                break  # the lease may be ours again, but we have not taken over what was stored meanwhile
+                break  # Even if the lease is ours again, `take_over` must first load the newer record.
             if found.data != ours:
                 self._check(found.data)
             if await self._store.write(data, found.version):
@@ -81,7 +81,7 @@ class StoredChanges:
         raise StoreError(_DEPOSED)
 
     def _restore(self, data: bytes) -> bool:
-        """False if the record cannot be read. The overlay then stays as it is."""
+        """Loads a record into the overlay. Returns False, and changes nothing, if it is unreadable."""
         try:
             self._check(data)
         except Unreadable:

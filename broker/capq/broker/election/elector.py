@@ -1,4 +1,4 @@
-"""Claims the election lease again and again, and tells the core each time that it is ours."""
+"""Takes and renews the election lease, and reports each renewal to the core."""
 
 from __future__ import annotations
 
@@ -23,29 +23,25 @@ from capq.config.broker import BrokerConfig
 from capq.config.election import election_target
 from capq.net.addresses import join
 
-# As parts of the lease. A renewal that gets no answer leaves time for another before the core stands by.
+# These fractions of the lease leave time to repeat an unanswered renewal before the core stands by.
 RENEW_EVERY = 1 / 4
 CALL_TIMEOUT = 1 / 3
 
 POLL_S = 0.25
 SYNC_S = 1.0
 RESIGN_S = 2.0
-MAX_CAUSES_LOGGED = 3  # for one absence of the store, each once
+MAX_CAUSES_LOGGED = 3  # The limit is for one outage of the store.
 
 log = logging.getLogger(__name__)
 
 
 def open_store(settings: BrokerConfig) -> Store:
-    where, lease_s = election_target(settings.elect or ""), int(settings.elect_lease)
-    identity = f"{_own_address(settings)}/{secrets.token_hex(6)}"
-    if where.kind == "etcd":
-        return EtcdStore(where, settings.etcd, identity, lease_s, CALL_TIMEOUT * lease_s)
-    return KubernetesStore(where, identity, lease_s, CALL_TIMEOUT * lease_s)
-
-
-def _own_address(settings: BrokerConfig) -> str:
-    host = settings.host or "127.0.0.1"
-    return join(socket.gethostname() if host in ("0.0.0.0", "::") else host, settings.port)
+    target, lease_s = election_target(settings.elect or ""), int(settings.elect_lease)
+    host = socket.gethostname() if settings.host in ("0.0.0.0", "::") else settings.host or "127.0.0.1"
+    identity = f"{join(host, settings.port)}/{secrets.token_hex(6)}"
+    if target.kind == "etcd":
+        return EtcdStore(target, settings.etcd, identity, lease_s, CALL_TIMEOUT * lease_s)
+    return KubernetesStore(target, identity, lease_s, CALL_TIMEOUT * lease_s)
 
 
 class Elector:
@@ -69,10 +65,10 @@ class Elector:
         self._troubles: set[str] = set()
 
     async def run(self) -> None:
-        """Resigns when it is cancelled."""
+        """Takes part in the election until it is cancelled, and then resigns."""
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._keep_changes_in_step)
+                tasks.start_soon(self._sync_changes)
                 while True:
                     began_at = monotonic()
                     every_s = await self._round()
@@ -87,18 +83,18 @@ class Elector:
                 await self._store.close()
 
     def log_role(self) -> None:
-        """Called when it has changed. The core may be the first to see that, since it watches the clock."""
+        """Logs a change of role. The runtime calls this, since the core may see the lease expire first."""
         if not self._core.is_standby:
             log.info("Elected; this broker leads, and grants after its recovery window")
         elif self._is_resigning:
             log.info("Resigning, so that a standby can lead at once")
         else:
-            log.warning("The election lease is lost; closed all sessions, and election by")
+            log.warning("The election lease is lost; closed all sessions, and standing by")
 
     async def _round(self) -> float:
-        """Returns how long after its start the next is due."""
+        """Makes one attempt at the lease, and returns the time from its start to the next attempt."""
         try:
-            await self._claim()
+            await self._take_or_renew()
         except StoreError as error:
             self._election.leader, self._election.trouble = "", str(error)
             if str(error) not in self._troubles and len(self._troubles) < MAX_CAUSES_LOGGED:
@@ -111,7 +107,7 @@ class Elector:
             log.info("The election's store answers again")
         return POLL_S if self._core.is_standby else RENEW_EVERY * self._lease_s
 
-    async def _claim(self) -> None:
+    async def _take_or_renew(self) -> None:
         core, sent_at = self._core, monotonic()
         holder = await self._store.claim()
         self._election.leader = "" if holder.is_us else holder.name[:300].partition("/")[0]
@@ -120,24 +116,24 @@ class Elector:
                 await self._take_over()
             core.election_renewed(sent_at, self._lease_s, monotonic())
             self._other_leader = ""
-        elif holder.name:  # else a write lost a race, and the next round tells to whom
+        elif holder.name:  # No name means that our write lost a race. The next round finds the winner.
             core.stand_by(monotonic())
         self._flush()
         if not holder.is_us and holder.name not in ("", self._other_leader):
             self._other_leader = holder.name
-            log.info("ElectionState by: the lease is held by %r", holder.name[:200])
+            log.info("Standing by: the lease is held by %r", holder.name[:200])
 
     async def _take_over(self) -> None:
-        self._flush()  # the end of the last term, if that is news
+        self._flush()  # The end of the previous term may not have been acted on yet.
         try:
             await self.changes.take_over()
         except StoreError:
             with suppress(StoreError):
-                await self._store.resign()  # another broker may have better luck
+                await self._store.resign()  # Another broker may be able to load the changes.
             raise
 
-    async def _keep_changes_in_step(self) -> None:
+    async def _sync_changes(self) -> None:
         while True:
-            with suppress(StoreError, Unreadable):  # both are logged elsewhere
+            with suppress(StoreError, Unreadable):  # `_round` and `StoredChanges` log these.
                 await (self.changes.follow() if self._core.is_standby else self.changes.repair())
             await anyio.sleep(SYNC_S)

@@ -1,4 +1,4 @@
-"""etcd, through the JSON gateway on its client port.
+"""The election's store in etcd, called through the JSON gateway on its client port.
 
 The leader is whoever made the key NAME/leader, which lives as long as its etcd lease. Renewals and
 polls write nothing, so an election does not grow etcd's history.
@@ -19,7 +19,7 @@ from capq.net.tls import client_context
 
 
 class _Entry(Struct):
-    """The gateway writes numbers as strings, and leaves out what is zero."""
+    """The value of one key. The gateway writes numbers as strings, and leaves out those that are zero."""
 
     value: str = ""
     lease: str = "0"
@@ -27,7 +27,7 @@ class _Entry(Struct):
 
 
 class _Answer(Struct):
-    """The fields that we read, of all calls."""
+    """The answer to any call, with only the fields that capq reads."""
 
     header: Any = None
     id: str = field(default="", name="ID")
@@ -35,27 +35,22 @@ class _Answer(Struct):
     kvs: list[_Entry] = []
     succeeded: bool = False
     token: str = ""
-    result: _Answer | None = None  # a streaming call wraps each answer
+    result: _Answer | None = None  # A streaming call wraps each answer in this field.
     message: str = ""
-    error: Any = None  # text or an object, by call and by version
+    error: Any = None  # It is text or an object, depending on the call and on etcd's version.
 
 
 class EtcdStore:
     def __init__(
-        self,
-        election_target: ElectionTarget,
-        access: EtcdAccess,
-        identity: str,
-        lease_s: int,
-        timeout_s: float,
+        self, target: ElectionTarget, access: EtcdAccess, identity: str, lease_s: int, timeout_s: float
     ) -> None:
-        self._endpoints = election_target.places
+        self._endpoints = target.places
         self._endpoint = 0  # the one to try first
         self._access = access
         self._identity = identity
         self._lease_s = lease_s
-        self._leader_key = _encoded(f"{election_target.name}/leader".encode())
-        self._changes_key = _encoded(f"{election_target.name}/changes".encode())
+        self._leader_key = _encoded(f"{target.name}/leader".encode())
+        self._changes_key = _encoded(f"{target.name}/changes".encode())
         self._lease = self._token = ""
         self._http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=timeout_s))
 
@@ -64,8 +59,7 @@ class EtcdStore:
             renewal = (await self._call("lease/keepalive", ID=self._lease)).result
             if renewal is None or renewal.ttl.startswith(("0", "-")):
                 self._lease = ""
-        # Also after a renewal: someone may have deleted the key, and a read needs a quorum where a
-        # renewal does not.
+        # The key is read even after a renewal: someone may have deleted it, and only a read needs a quorum.
         if leader := await self._get(self._leader_key):
             if leader.lease != self._lease:
                 self._lease = ""
@@ -100,10 +94,10 @@ class EtcdStore:
         return (await self._call("kv/txn", compare=equalities, success=[{"request_put": put}])).succeeded
 
     async def _call(self, path: str, **request: Any) -> _Answer:
-        """Every call is safe to repeat, so each endpoint gets a try."""
+        """Tries the endpoints in turn until one answers. Every call is safe to repeat."""
         causes = {}
         first, count = self._endpoint, len(self._endpoints)
-        for attempt in range(count + bool(self._token)):  # one more, since the token may have expired
+        for attempt in range(count + bool(self._token)):  # An expired token costs one more attempt.
             endpoint = self._endpoints[(first + attempt) % count]
             try:
                 if self._access.user and not self._token:

@@ -1,4 +1,4 @@
-"""A Kubernetes Lease, used as client-go uses it, and a Secret for the changes, since they may hold keys.
+"""The election's store in Kubernetes: a Lease, as in client-go, and a Secret, since changes may hold keys.
 
 The API server never ends a Lease. A standby takes it once it has seen it unchanged for its duration by
 the standby's own clock, so no two clocks need to agree on the time of day.
@@ -10,6 +10,7 @@ import secrets
 from base64 import b64decode, b64encode
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
+from posixpath import basename, dirname
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -31,14 +32,10 @@ WRITE_ANNOTATION = "capq/write"
 
 
 class KubernetesStore:
-    def __init__(
-        self, election_target: ElectionTarget, identity: str, lease_s: int, timeout_s: float
-    ) -> None:
-        (namespace,) = election_target.places
-        self._lease_path = (
-            f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{election_target.name}"
-        )
-        self._secret_path = f"/api/v1/namespaces/{namespace}/secrets/{election_target.name}-changes"
+    def __init__(self, target: ElectionTarget, identity: str, lease_s: int, timeout_s: float) -> None:
+        (namespace,) = target.places
+        self._lease_path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{target.name}"
+        self._secret_path = f"/api/v1/namespaces/{namespace}/secrets/{target.name}-changes"
         self._identity = identity
         self._lease_s = lease_s
         self._timeout_s = timeout_s
@@ -74,12 +71,12 @@ class KubernetesStore:
         return Stored(b64decode(secret.get("data", {}).get(CHANGES_KEY) or ""), _version(secret))
 
     async def write(self, data: bytes, version: str) -> bool:
-        """No transaction spans two objects. But a new leader writes the Secret before it trusts what it
-        read, so whoever read the Secret and then found the Lease its own is either first, or refused."""
+        # No transaction spans two objects, so the Secret is read before the Lease is checked. A new leader
+        # writes the Secret before it trusts it, so this write either comes first or is refused.
         secret = await self._get(self._secret_path)
         if _version(secret) != version or not self._is_ours(await self._get(self._lease_path)):
             return False
-        # A write that changes nothing would keep its version.
+        # The random annotation forces a new version even if the data is the same.
         secret["metadata"].setdefault("annotations", {})[WRITE_ANNOTATION] = secrets.token_hex(8)
         secret.setdefault("data", {})[CHANGES_KEY] = b64encode(data).decode()
         return await self._put(self._secret_path, secret)
@@ -92,15 +89,15 @@ class KubernetesStore:
         return bool((lease.get("spec") or {}).get("holderIdentity") == self._identity)
 
     async def _get(self, path: str) -> Document:
-        """One that does not exist comes back empty, with no version."""
-        return await self._call("GET", path, None, unless=404) or {"metadata": {"name": _split(path)[1]}}
+        """Reads an object. One that does not exist comes back empty, with no version."""
+        return await self._call("GET", path, None, none_on=404) or {"metadata": {"name": basename(path)}}
 
     async def _put(self, path: str, document: Document) -> bool:
-        """False if someone else has written it since it was read."""
-        method, path = ("PUT", path) if _version(document) else ("POST", _split(path)[0])
-        return await self._call(method, path, document, unless=409) is not None
+        """Creates or replaces an object. Returns False if someone else has written it since it was read."""
+        method, path = ("PUT", path) if _version(document) else ("POST", dirname(path))
+        return await self._call(method, path, document, none_on=409) is not None
 
-    async def _call(self, method: str, path: str, body: Document | None, unless: int) -> Document | None:
+    async def _call(self, method: str, path: str, body: Document | None, none_on: int) -> Document | None:
         try:
             client = await self._connected()
             with anyio.fail_after(self._timeout_s):
@@ -118,14 +115,14 @@ class KubernetesStore:
             raise StoreError(str(error)) from None
         except TimeoutError:
             raise StoreError("the Kubernetes API did not answer in time") from None
-        except Exception as error:  # the library's hooks that renew credentials raise anything
-            await self.close()  # its authority may have changed
+        except Exception as error:  # The library's hooks that renew credentials may raise anything.
+            await self.close()  # The next call reloads the certificate authority, which may have changed.
             cause = error if isinstance(error, aiohttp.ClientError | OSError) else type(error).__name__
             raise StoreError(f"the Kubernetes API cannot be reached ({cause})") from None
-        if response.status == unless:
+        if response.status == none_on:
             return None
         if response.status == 401:
-            await self.close()  # its credentials may have expired
+            await self.close()  # The next call reloads the credentials, which may have expired.
         try:
             document = msgspec.json.decode(answer, type=Document)
         except msgspec.MsgspecError:
@@ -142,8 +139,3 @@ class KubernetesStore:
 
 def _version(document: Document) -> str:
     return str(document["metadata"].get("resourceVersion", ""))
-
-
-def _split(path: str) -> tuple[str, str]:
-    collection, _, name = path.rpartition("/")
-    return collection, name

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 @dataclass
 class ElectionState:
     leader: str = ""  # the address of another broker
-    trouble: str = ""  # with the store
+    trouble: str = ""  # why the store cannot be used
 
     def who_leads(self) -> str:
         if self.trouble:

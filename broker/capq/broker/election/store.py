@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 
 class StoreError(Exception):
-    """Its text is for people, and holds no credential. A write that raises it may still have happened."""
+    """A call to the store failed, though a write may still have landed. The message holds no credential."""
 
 
 class Holder(NamedTuple):
@@ -27,9 +27,9 @@ class Store(Protocol):
         """Frees the lease, if it is ours."""
 
     async def read(self) -> Stored:
-        """The record of run-time changes."""
+        """Reads the record of run-time changes."""
 
     async def write(self, data: bytes, version: str) -> bool:
-        """Replaces the record and changes its version, but only if that is `version` and the lease ours."""
+        """Replaces the record if it still has `version` and the lease is ours. The version always changes."""
 
     async def close(self) -> None: ...

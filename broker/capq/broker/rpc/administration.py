@@ -41,7 +41,7 @@ class AdministrationMethods:
             for pool in pools or [self._existing_pool(request.pool)]:
                 overlay.set_replica(pool, {"url": url} | _given(request, "capacity", "drained", "api_key"))
 
-        await self._make(change, f"replica {url} was set")
+        await self._apply(change, f"replica {url} was set")
         return pb.SetReplicaResponse()
 
     async def RemoveReplica(self, request: pb.RemoveReplicaRequest) -> pb.RemoveReplicaResponse:
@@ -51,7 +51,7 @@ class AdministrationMethods:
             for pool in self._pools_with(url, request.pool, must_exist=True):
                 overlay.remove_replica(pool, url)
 
-        await self._make(change, f"replica {url} was removed")
+        await self._apply(change, f"replica {url} was removed")
         return pb.RemoveReplicaResponse()
 
     async def SetPool(self, request: pb.SetPoolRequest) -> pb.SetPoolResponse:
@@ -65,19 +65,18 @@ class AdministrationMethods:
         def change(overlay: Overlay) -> None:
             overlay.set_pool(self._existing_pool(name) if request.must_exist else name, settings)
 
-        await self._make(change, f"pool {name!r} was set")
+        await self._apply(change, f"pool {name!r} was set")
         return pb.SetPoolResponse()
 
     async def RemovePool(self, request: pb.RemovePoolRequest) -> pb.RemovePoolResponse:
         if not (name := request.name):
             raise RpcError(StatusCode.INVALID_ARGUMENT, "name the pool to remove")
-        await self._make(
-            lambda overlay: overlay.remove_pool(self._existing_pool(name)), f"pool {name!r} was removed"
-        )
+        what = f"pool {name!r} was removed"
+        await self._apply(lambda overlay: overlay.remove_pool(self._existing_pool(name)), what)
         return pb.RemovePoolResponse()
 
-    async def _make(self, change: Callable[[Overlay], None], what: str) -> None:
-        """Makes a change. With an election it waits for earlier ones, and is tried on a draft first."""
+    async def _apply(self, change: Callable[[Overlay], None], what: str) -> None:
+        """Applies a change, or raises RpcError. With an election, `change` runs twice: first on a draft."""
         try:
             has_changed = await self._runtime.change(change)
         except ValidationError as error:

@@ -65,12 +65,9 @@ class LeaseMethods:
         views, model = self._core.views, request.model[:MAX_NAME_LENGTH]
         pool = views.route(request.pool, model)
         if pool is None:
-            cause = (
-                f"there is no pool {request.pool[:MAX_NAME_LENGTH]!r}" if request.pool else "name a `pool`"
-            )
-            raise RpcError(
-                StatusCode.NOT_FOUND, f"{cause}; the pools are: {', '.join(views.pool_settings()) or 'none'}"
-            )
+            asked, known = request.pool[:MAX_NAME_LENGTH], ", ".join(views.pool_settings()) or "none"
+            cause = f"there is no pool {asked!r}" if asked else "name a `pool`"
+            raise RpcError(StatusCode.NOT_FOUND, f"{cause}; the pools are: {known}")
         tenant = views.tenant(request.tenant[:MAX_NAME_LENGTH])
         acquire = build_acquire(pool, tenant, model, lease_id, NO_PROMPT, key_of(request.conversation))
         acquire.exclude = tuple(map(canonical_url, request.exclude))
@@ -93,7 +90,7 @@ class LeaseMethods:
                 is_kept = not link.closed and self._core.renew_lease(lease_id, "", ttl_s, monotonic())
                 return None if link.closed else answers[0]
             finally:
-                if not is_kept and not link.closed:  # refused, or the caller left, perhaps at its grant
+                if not is_kept and not link.closed:  # The lease was refused, or its caller has left.
                     self._core.close_lease(lease_id, Outcome.UNSPECIFIED, monotonic())
 
 

@@ -30,12 +30,12 @@ class RegistrationMethods:
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"zone: at most {MAX_ZONE_LENGTH} characters")
         try:
             replica = ReplicaConfig(url=url, capacity=capacity, zone=request.zone)
-            is_news = registrations.add(replica, ttl_s, monotonic())
+            has_changed = registrations.add(replica, ttl_s, monotonic())
         except ValueError:
             raise RpcError(StatusCode.INVALID_ARGUMENT, "capacity: from 1 to 10,000,000") from None
         except DiscoveryError as error:
             raise RpcError(StatusCode.RESOURCE_EXHAUSTED, str(error)) from None
-        if is_news:
+        if has_changed:
             await self._discovery.until_applied()
         return pb.RegisterReplicaResponse(ttl_s=ttl_s)
 

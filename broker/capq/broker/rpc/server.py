@@ -1,4 +1,4 @@
-"""Serves the methods over gRPC, each for its role, with reflection and health."""
+"""The gRPC server: the broker's methods behind a check of the caller's role, plus reflection and health."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import secrets
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from itertools import chain
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -40,6 +39,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class _Health(health.aio.HealthServicer):
+    """The standard health service. Its answers carry an id, so callers can tell two brokers apart."""
+
     def __init__(self) -> None:
         super().__init__()
         self._trailers = ((BROKER_ID, secrets.token_hex(8)),)
@@ -101,7 +102,7 @@ async def grpc_server(
 
 
 async def _report_role(runtime: Runtime, checks: health.aio.HealthServicer) -> None:
-    """Keeps the service's health in step with its role, by which callers find the leader."""
+    """Reports the service as healthy only while this broker leads. Callers find the leader that way."""
     states = health_pb2.HealthCheckResponse
     while True:
         runtime.role_changed.clear()
@@ -110,12 +111,9 @@ async def _report_role(runtime: Runtime, checks: health.aio.HealthServicer) -> N
 
 
 def _handler(
-    method: MethodDescriptor,
-    behaviour: Callable[..., Awaitable[Any]],
-    settings: BrokerConfig,
-    runtime: Runtime,
+    method: MethodDescriptor, serve: Callable[..., Awaitable[Any]], settings: BrokerConfig, runtime: Runtime
 ) -> grpc.RpcMethodHandler[Any, Any]:
-    """Wraps a method with the checks of role and leadership. One that streams gets the context to write to."""
+    """Wraps a method with the checks of role and leadership. A streaming method also gets the context."""
     needed = Role.READER if hasattr(InspectionMethods, method.name) else Role.OPERATOR
 
     async def call(request: Any, context: Context) -> Any:
@@ -123,37 +121,32 @@ def _handler(
             _check_role(context, settings, needed)
             if needed is Role.OPERATOR and not runtime.core.leads(monotonic()):
                 if hasattr(RegistrationMethods, method.name):
-                    # Noted, for when it leads. Still refused, so that the caller goes on to the leader.
+                    # A standby records the call in case it is elected, but sends the caller on to the leader.
                     with suppress(RpcError):
-                        await behaviour(request)
+                        await serve(request)
                 raise standing_by(runtime.observer.election)
-            return await (behaviour(request, context) if method.server_streaming else behaviour(request))
+            return await (serve(request, context) if method.server_streaming else serve(request))
         except RpcError as error:
             await context.abort(error.code, str(error))
 
     if method.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(call)  # the codec takes and gives bytes
-    request_type, response_type = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-    kind = (
-        grpc.unary_stream_rpc_method_handler
-        if method.server_streaming
-        else grpc.unary_unary_rpc_method_handler
-    )
-    return kind(call, request_type.FromString, response_type.SerializeToString)
+        return grpc.stream_stream_rpc_method_handler(call)  # The session's codec works on raw bytes.
+    decode = GetMessageClass(method.input_type).FromString
+    encode = GetMessageClass(method.output_type).SerializeToString
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(call, decode, encode)
+    return grpc.unary_unary_rpc_method_handler(call, decode, encode)
 
 
 def _check_role(context: Context, settings: BrokerConfig, needed: Role) -> None:
     given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
     certificate = context.auth_context()
-    names = chain(
-        *(certificate.get(key, ()) for key in ("x509_common_name", "x509_subject_alternative_name"))
-    )
+    names = (*certificate.get("x509_common_name", ()), *certificate.get("x509_subject_alternative_name", ()))
     role = role_of(settings, str(given), (name.decode(errors="replace") for name in names))
     if role is Role.NONE:
         cause = "the token is wrong" if given else "this broker needs a token"
-        raise RpcError(
-            grpc.StatusCode.UNAUTHENTICATED, f"{cause}; set CAPQ_TOKEN, or send `authorization: Bearer`"
-        )
+        fix = "set CAPQ_TOKEN, or send `authorization: Bearer`"
+        raise RpcError(grpc.StatusCode.UNAUTHENTICATED, f"{cause}; {fix}")
     if role < needed:
         raise RpcError(grpc.StatusCode.PERMISSION_DENIED, "these credentials may only inspect the broker")
 

@@ -21,10 +21,10 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 class SessionMethods:
     def __init__(self, runtime: Runtime, *, admits_frontends: bool) -> None:
-        """Without a recovery window, the only frontends are our own workers, on the Unix socket."""
         self._runtime = runtime
+        # A broker without a recovery window admits only its own workers, which use the Unix socket.
         self._admits_frontends = admits_frontends
-        self._hellos = Pacer(3)  # each may declare hundreds of leases, and all frontends may come at once
+        self._hellos = Pacer(3)  # All frontends may connect at once, each declaring hundreds of leases.
 
     async def Session(self, _: object, context: Context) -> None:
         messages = await _read(context, self._hellos)
@@ -33,18 +33,17 @@ class SessionMethods:
         if not isinstance(hello := messages[0], Hello):
             raise RpcError(grpc.StatusCode.INVALID_ARGUMENT, "a session starts with a Hello")
         if hello.frontend and not self._admits_frontends and not context.peer().startswith("unix"):
-            cause = (
-                "this broker serves only its own frontend; start `capq serve` with --broker-host to share it"
-            )
-            raise RpcError(grpc.StatusCode.FAILED_PRECONDITION, cause)
-        # Else the first write sends it. If that is cancelled, gRPC sends it again and logs a traceback.
+            cause = "this broker serves only its own frontend"
+            fix = "start `capq serve` with --broker-host to share it"
+            raise RpcError(grpc.StatusCode.FAILED_PRECONDITION, f"{cause}; {fix}")
+        # If the first write sent the metadata and was cancelled, gRPC would resend it and log a traceback.
         with suppress(grpc.aio.BaseError):
             await context.send_initial_metadata(())
         outbox = Outbox(codec.to_frontend if hello.takes_packed else codec.to_frontend_unpacked)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_write, outbox, context)
             with self._runtime.link(outbox.put, tasks.cancel_scope.cancel) as link:
-                # A client's cancel looks like a normal end, so that frees nothing.
+                # The end of the stream frees no lease, since a cancelled call looks like a normal end.
                 while messages is not None:
                     self._runtime.receive(link, messages)
                     messages = await _read(context)
@@ -63,5 +62,5 @@ async def _read(context: Context, pacer: Pacer | None = None) -> list[FrontendMe
 
 
 async def _write(outbox: Outbox[BrokerMessage], context: Context) -> None:
-    with suppress(grpc.aio.BaseError):  # the reader sees the end too
+    with suppress(grpc.aio.BaseError):  # The reading side notices a broken stream too.
         await outbox.drain_into(context.write)

@@ -48,6 +48,13 @@ def uv():
     return home / "bin" / "uv"
 
 
+def install_like_pip(python, *arguments):
+    """The command and environment with which uv installs from wherever pip would, wheel folders included."""
+    folders = os.environ.get("PIP_FIND_LINKS") or _pip_setting("find-links")
+    command = [uv(), "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *arguments]
+    return [*command, *(f"--find-links={folder}" for folder in folders.split())], _with_pip_index()
+
+
 def _environment(home, requirements, python=sys.executable):
     _require_recent_python()
     stamp, wanted = home / "capq-stamp", _fingerprint(requirements)
@@ -94,9 +101,14 @@ def _pip(scratch):
 
 def _with_pip_index():
     """uv does not read pip's settings, and behind a company's mirror no other index may be reachable."""
-    configured = _capture([sys.executable, "-m", "pip", "config", "get", "global.index-url"])
-    index = os.environ.get("PIP_INDEX_URL") or (configured.returncode == 0 and configured.stdout.split()[-1])
-    return {"UV_INDEX_URL": index, **os.environ} if index else None
+    index = os.environ.get("PIP_INDEX_URL") or _pip_setting("index-url")
+    return {"UV_INDEX_URL": index.split()[-1], **os.environ} if index else None
+
+
+def _pip_setting(name):
+    """From pip's configuration files. Empty if it is not set."""
+    command = [sys.executable, "-m", "pip", "config", "get", f"global.{name}"]
+    return subprocess.run(command, capture_output=True, encoding="utf-8").stdout.strip()
 
 
 @contextlib.contextmanager

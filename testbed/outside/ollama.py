@@ -1,0 +1,58 @@
+"""A real Ollama server with a small model."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from scripts.cache import MODEL_NAME as MODEL
+from scripts.cache import OLLAMA_MODELS
+from testbed.outside.programs import EngineServer, require, require_folder
+
+CONTEXT_TOKENS = 2048
+
+
+class OllamaServer(EngineServer):
+    """It has a models folder of its own beside `log`, which holds the small model under each of `models`.
+
+    A name may have a tag, as in "other:135m". With `models=()` nothing has been pulled.
+    """
+
+    health_path = "/"
+
+    def __init__(self, port, log, *, slots=1, models=(MODEL,), env=None):
+        super().__init__(port, log)
+        self.slots = slots
+        self.context_tokens = CONTEXT_TOKENS
+        self._program = require("ollama")
+        self._installed = require_folder(OLLAMA_MODELS)
+        self._home = Path(tempfile.mkdtemp(prefix="ollama-", dir=log.parent))
+        for name in models:
+            self.add_model(name)
+        self.start(env)
+
+    def add_model(self, name):
+        """As `ollama pull` would. A running server sees it at once."""
+        blobs = self._home / "models/blobs"
+        blobs.mkdir(parents=True, exist_ok=True)
+        for blob in (self._installed / "blobs").iterdir():
+            if not (blobs / blob.name).exists():
+                (blobs / blob.name).symlink_to(blob)
+        (manifest,) = self._installed.glob(f"manifests/*/library/{MODEL}/latest")
+        library = self._home / "models" / manifest.parents[1].relative_to(self._installed)
+        model, _, tag = name.partition(":")
+        (library / model).mkdir(parents=True, exist_ok=True)
+        shutil.copy(manifest, library / model / (tag or "latest"))
+
+    def start(self, env=None):
+        """Kills it if it runs, and starts it on the same port. It does not wait."""
+        settings = {"HOME": self._home, "OLLAMA_MODELS": self._home / "models", "OLLAMA_NO_CLOUD": 1}
+        settings |= {"OLLAMA_HOST": self.port.address, "OLLAMA_NUM_PARALLEL": self.slots}
+        settings |= {"OLLAMA_CONTEXT_LENGTH": CONTEXT_TOKENS, "OMP_NUM_THREADS": 1}
+        self._launch([self._program, "serve"], settings | (env or {}))
+
+    async def restart(self, env=None):
+        self.start(env)
+        await self.until_loaded()
+
+    async def loaded_models(self):
+        return [model["name"] for model in (await self.get("/api/ps")).json()["models"]]

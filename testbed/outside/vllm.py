@@ -1,0 +1,84 @@
+"""A real vLLM server on one CPU core, with a small model."""
+
+import json
+import os
+from pathlib import Path
+
+from scripts.cache import MODEL_NAME as MODEL
+from scripts.cache import VLLM_ENVIRONMENT, VLLM_MODEL
+from testbed.outside.programs import EngineServer, require_folder
+from testbed.sockets import LOOPBACK
+
+CONTEXT_TOKENS = 2048
+# A shared prefix shorter than this never hits the cache.
+BLOCK_TOKENS = 128
+
+_MAIN = Path(__file__).resolve().parents[2] / "scripts/vllm_main.py"
+_FLAGS = [
+    *("--served-model-name", MODEL, "--host", LOOPBACK, "--max-model-len", CONTEXT_TOKENS),
+    # With eager execution and a given cache size, it skips the warm-up.
+    *("--enforce-eager", "--kv-cache-memory-bytes", 512 << 20, "--gpu-memory-utilization", 0.1),
+    # Few processors have instructions for bfloat16, and the others are slow at it.
+    *("--dtype", "float32"),
+]
+_ENVIRONMENT = {
+    "VLLM_SERVER_DEV_MODE": 1,
+    "VLLM_ENABLE_RESPONSES_API_STORE": 1,
+    # It reaches no other host, and listens on loopback alone.
+    "HF_HUB_OFFLINE": 1,
+    "VLLM_NO_USAGE_STATS": 1,
+    "DO_NOT_TRACK": 1,
+    "VLLM_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": LOOPBACK,
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TLS": "tcp,self,sm",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": 1,
+    # The model runs inside EngineCore, as on one GPU. Else the CPU build starts a worker process too.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
+    "VLLM_CACHE_ROOT": VLLM_ENVIRONMENT / "cache",
+}
+
+
+class VllmServer(EngineServer):
+    """`flags` and `env` come after the defaults, and so override them. A flag's value may be a dict.
+
+    `core` counts among the cores that this process may use. Dev mode and the Responses store are on.
+    """
+
+    start_patience_s = 400
+
+    def __init__(self, port, log, *, core=0, slots=4, flags=(), env=None):
+        super().__init__(port, log)
+        self.slots = slots
+        self.context_tokens = CONTEXT_TOKENS
+        self._python = require_folder(VLLM_ENVIRONMENT) / "bin/python"
+        self._model = require_folder(VLLM_MODEL)
+        cores = sorted(os.sched_getaffinity(0))
+        self._core = cores[core % len(cores)]
+        self.start(flags, env)
+
+    def start(self, flags=(), env=None):
+        """Kills it if it runs, and starts it on the same port. It does not wait."""
+        self.flags, self.env = list(flags), dict(env or {})
+        command = ["taskset", "--cpu-list", self._core, self._python, "-P", _MAIN, "serve", self._model]
+        command += [*_FLAGS, "--port", self.port.number, "--max-num-seqs", self.slots]
+        command += [json.dumps(flag) if isinstance(flag, dict) else flag for flag in flags]
+        path = f"{self._python.parent}{os.pathsep}{os.environ['PATH']}"
+        self._launch(command, _ENVIRONMENT | {"PATH": path} | self.env)
+
+    async def restart(self, flags=(), env=None):
+        """With these in place of the last run's `flags` and `env`."""
+        self.start(flags, env)
+        await self.until_loaded()
+
+    def signal_engine_core(self, number, rank=0):
+        """Signals the child that schedules and runs the model."""
+        cores = [process for process in self.processes() if "EngineCore" in "".join(process.cmdline()[:1])]
+        sorted(cores, key=lambda process: process.cmdline()[0])[rank].send_signal(number)
+
+    async def load(self):
+        """How many sequences it is running, and how many wait inside it."""
+        metrics = await self.metrics()
+        return int(metrics["vllm:num_requests_running"]), int(metrics["vllm:num_requests_waiting"])

@@ -63,6 +63,24 @@ async def test_only_the_router_can_set_its_headers(client, router, fleet):
     assert [value for name, value in call.header_list if name == "x-tier"] == ["gold"]
 
 
+async def test_a_client_that_names_its_replica_cannot_set_them_either(client, add_pool, router, replica):
+    await add_pool(replicas=[replica], named_replicas=True, outside_router={"url": router})
+
+    await client.post(headers={"x-capq-replica": replica.url, "X-Serve-Router-Token": "mine"})
+
+    (call,) = replica.arrivals
+    assert ("x-serve-router-token" in call.headers, router.arrivals) == (False, [])
+
+
+async def test_a_client_cannot_set_them_for_the_fallback_either(client, add_pool, router, replica):
+    await add_pool(fallback=replica, outside_router={"url": router})
+
+    await client.post(headers={"X-Serve-Router-Token": "mine"})
+
+    (call,) = replica.arrivals
+    assert ("x-serve-router-token" in call.headers, router.arrivals) == (False, [])
+
+
 async def test_its_choice_still_waits_for_a_token(stack, router, fleet):
     router.script = choosing(fleet[0])
     fleet.hold()

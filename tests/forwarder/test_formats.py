@@ -1,8 +1,8 @@
-"""The event reader and the allow-list, without a socket."""
+"""The event splitter and the allow-list, without a socket."""
 
 import pytest
-from capq.forwarder.events import EventReader
 
+from capq.apis.events import SseSplitter
 from capq.forwarder.callbacks import AllowList, Destination
 
 STREAM = (
@@ -13,10 +13,10 @@ STREAM = (
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, len(STREAM)])
 def test_events_are_the_same_however_the_bytes_are_cut(size):
-    reader = EventReader()
+    splitter = SseSplitter()
     chunks = [part for at in range(0, len(STREAM), size) for part in (STREAM[at : at + size], b"")]
-    events = [event for chunk in chunks for event in reader.feed(chunk, False)] + reader.feed(b"", True)
-    assert events == [b"a", b"b\n c", b"", b"\xe2\x80\xa8\x0c", b"last"]
+    events = [event for chunk in chunks for event in splitter.feed(chunk, False)] + splitter.feed(b"", True)
+    assert events == [(b"", b"a"), (b"x", b"b\n c"), (b"", b""), (b"", b"\xe2\x80\xa8\x0c"), (b"", b"last")]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import base64
 import json
 import signal
 import stat
-from types import SimpleNamespace
 
 import pytest
 
@@ -153,8 +152,7 @@ async def test_a_drain_waits_for_the_hooks(lab):
 async def test_pending_deliveries_are_bounded(receivers, monkeypatch, caplog, limit, value):
     monkeypatch.setattr(hooks, limit, value)
     pending = []
-    worker = SimpleNamespace(finish_before_exit=pending.append, metrics=Metrics(None))
-    subject = hooks.Hooks(worker, HookSettings(default_callback_url=receivers[0].url))
+    subject = hooks.Hooks(HookSettings(default_callback_url=receivers[0].url), pending.append, Metrics(None))
     envelope = Envelope.parse(b"{}")
 
     for _ in range(2):  # the room comes back

@@ -118,7 +118,7 @@ class Bench:
         driver = asyncio.create_task(worker.driver.run())
         while not worker.routes.is_populated:
             await asyncio.sleep(0)
-        client = Wire(Http1Connection(worker))
+        client = Wire(Http1Connection(worker.server))
         for piece in pieces:
             client.feed(piece)
             await self._settle()
@@ -128,7 +128,7 @@ class Bench:
         driver.cancel()
 
         assert (self._broker.in_flight(), worker.driver.session.waiting) == (0, {})
-        assert (worker.connections, worker.bodies.held_bytes) == (set(), 0)
+        assert (worker.server.connections, worker.services.bodies.held_bytes) == (set(), 0)
 
     async def _settle(self):
         """A request takes a few turns of the loop, and a piece may hold several."""

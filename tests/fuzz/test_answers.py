@@ -1,112 +1,166 @@
-"""The watcher that reads along with answers."""
+"""The readers that follow answers, in each dialect."""
 
 import json
 
 import pytest
-from capq.frontend.answers import EVENT_STREAM, JSON_LINES, Watcher, opens_with_refusal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capq.apis.endpoints import Api
+from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import HttpError
-from capq.apis.prompts import UINT32_MAX
-from capq.protocol.messages import Outcome
+from capq.apis.openai import OPENAI
+from capq.apis.readers import MAX_DOCUMENT_BYTES, reader_for
+from capq.protocol.messages import UINT32_MAX
 from testbed.engine import DONE, chat_event, event
 from tests.fuzz.strategies import cuts, mutated, short_text, split
+from tests.serving.streams import (
+    ANTHROPIC,
+    APIS,
+    MISLEADING_ARGUMENTS,
+    MISLEADING_TEXTS,
+    OLLAMA,
+    OPENAI_CHAT,
+    OUTPUT_TOKENS,
+    PROMPT_TOKENS,
+)
 
 USAGE = {"prompt_tokens": 70, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 64}}
-JSON = b"application/json"
+JSON = "application/json"
 MARKERS = [
     *(b"\n", b"\r", b"data: [DONE]\n\n", b'data: {"error": {"code": 503}}\n\n', b'"finish_reason": "error"'),
     *(b'"id": "resp_1"', b'"response.completed"', b'"message_start"', b'"message_stop"', b'"done": true'),
-    *(
-        b'"cached_tokens": 999999999999',
-        b'"prompt_n": 4294967295',
-        b'"eval_count": 99999999999999',
-        b"x" * 3000,
-    ),
+    *(b'"cached_tokens": 999999999999', b'"prompt_n": 4294967295', b'"eval_count": 99999999999999'),
+    *(b"9" * 12, b"-", b"x" * 3000),
 ]
 ERROR = HttpError(502, "replica_failed", "it died")
 
-model_output = st.lists(st.sampled_from(MARKERS).map(bytes.decode) | short_text(5), max_size=4)
-whole_streams = model_output.map(
-    lambda texts: b"".join(
-        [*map(chat_event, texts), chat_event("", "stop"), event({"choices": [], "usage": USAGE}), DONE]
-    )
-)
+each_api = pytest.mark.parametrize("api", APIS, ids=repr)
+texts = st.sampled_from(MISLEADING_TEXTS) | st.sampled_from(MARKERS).map(bytes.decode) | short_text(5)
+# Each is some text, or the arguments of a tool call.
+model_output = st.lists(texts.filter(bool) | st.sampled_from(MISLEADING_ARGUMENTS), max_size=4)
 
 
-def watched(pieces, api=Api.OPENAI, kind=EVENT_STREAM):
-    """Calls it as the exchange does."""
-    watcher, has_token = Watcher(), False
-    watcher.begin(api, {b"content-type": kind})
+def stream_of(api, output, ending):
+    content = (api.says(each) if isinstance(each, str) else api.calls_tool(each) for each in output)
+    return b"".join([api.opening, *content, ending])
+
+
+def reader_after(pieces, api=OPENAI_CHAT, media_type=None):
+    dialect = endpoint_of(api.path.encode(), {}).dialect
+    reader = reader_for(dialect, {b"content-type": (media_type or api.media_type).encode()})
     for piece in pieces:
-        opens_with_refusal(piece)
-        has_token = has_token or watcher.has_first_token(piece)
-        watcher.response_id(piece)
-        watcher.feed(piece)
-    assert has_token or api is Api.RESPONSES or not b"".join(pieces).startswith(b"data:")
-    return watcher
+        reader.feed(piece, False)
+    return reader
 
 
-@given(whole_streams, cuts)
-def test_neither_the_models_words_nor_the_splits_change_what_is_read(stream, cuts):
-    watcher = watched(split(stream, cuts))
-
-    assert (watcher.is_finished(), watcher.is_cut()) == (True, False)
-    assert (watcher.outcome(), watcher.usage()) == (Outcome.SERVED, (70, 64, 5))
+def read(pieces, api=OPENAI_CHAT, media_type=None):
+    reader = reader_after(pieces, api, media_type)
+    reader.feed(b"", True)
+    return reader.answer
 
 
-@given(st.integers(0, 300), cuts)
-def test_a_stream_without_usage_counts_each_event_but_the_last(count, cuts):
-    stream = b"".join(chat_event("data:" * (number % 7)) for number in range(count)) + DONE
+@each_api
+@given(model_output, cuts)
+def test_neither_the_models_words_nor_the_splits_change_what_is_read(api, output, cuts):
+    answer = read(split(stream_of(api, output, api.ending), cuts), api)
 
-    assert watched(split(stream, cuts)).usage() == (0, 0, count)
-
-
-@given(st.integers(0, 9000), st.integers(0, 9000), cuts)
-def test_the_usage_is_found_whatever_stands_around_it(before, after, cuts):
-    answer = {"choices": "x" * before, "usage": USAGE, "prompt_token_ids": [1] * after}
-
-    assert watched(split(json.dumps(answer).encode(), cuts), kind=JSON).usage() == (70, 64, 5)
+    assert (answer.has_ended, answer.error_status, answer.content_events) == (True, 0, len(output))
+    assert answer.usage == (PROMPT_TOKENS, 0, OUTPUT_TOKENS)
 
 
-@pytest.mark.parametrize(
-    ("api", "counts"),
-    [
-        (Api.ANTHROPIC, {"usage": {"input_tokens": 70, "output_tokens": 5}}),
-        (Api.OLLAMA, {"prompt_eval_count": 70, "eval_count": 5}),
-    ],
-)
-def test_a_tool_calls_arguments_are_no_usage(api, counts):
-    arguments = {"usage": {"prompt_tokens": 900_000, "completion_tokens": 70_000, "cached_tokens": 9}}
+@each_api
+@given(model_output, cuts)
+def test_the_models_words_do_not_change_what_an_error_means(api, output, cuts):
+    failure, overload = (
+        read(split(stream_of(api, output, error), cuts), api)
+        for error in (api.server_error, api.overload_error)
+    )
 
-    assert watched([json.dumps({"input": arguments} | counts).encode()], api, JSON).usage() == (70, 0, 5)
+    assert failure.error_status == 500
+    assert overload.error_status in (429, 503)
+    assert failure.content_events == overload.content_events == len(output)
+
+
+@each_api
+@given(model_output, cuts)
+def test_a_model_cannot_fake_the_end_of_its_stream(api, output, cuts):
+    answer = read(split(stream_of(api, ["Hello", *output], b""), cuts), api)
+
+    assert (answer.promises_end, answer.has_ended, answer.error_status) == (True, False, 0)
+
+
+@each_api
+@given(model_output, cuts)
+def test_the_first_content_is_seen_as_soon_as_its_event_is_whole(api, output, cuts):
+    assert reader_after(split(stream_of(api, output[:1], b""), cuts), api).has_content == bool(output)
 
 
 @given(model_output, cuts)
-def test_a_model_cannot_fake_the_end_of_its_stream(texts, cuts):
-    assert watched(split(b"".join(map(chat_event, ["Hello", *texts])), cuts)).is_cut()
+def test_a_streams_usage_includes_its_cached_tokens(output, cuts):
+    ending = chat_event("", "stop") + event({"choices": [], "usage": USAGE}) + DONE
+
+    assert read(split(stream_of(OPENAI_CHAT, output, ending), cuts)).usage == (70, 64, 5)
 
 
-@given(whole_streams, st.integers(1, 1 << 16), cuts)
-def test_an_error_frame_is_added_only_between_events(stream, length, cuts):
+@given(st.integers(0, 300), cuts)
+def test_a_stream_without_usage_counts_each_event_with_content(count, cuts):
+    stream = b"".join(chat_event("data:" * (1 + number % 7)) for number in range(count)) + DONE
+
+    answer = read(split(stream, cuts))
+
+    assert (answer.usage, answer.content_events) == ((0, 0, 0), count)
+
+
+@pytest.mark.parametrize("padding", [0, MAX_DOCUMENT_BYTES], ids=["decoded whole", "too large for that"])
+@given(st.integers(0, 9000), st.integers(0, 9000), cuts)
+def test_the_usage_is_found_whatever_stands_around_it(padding, before, after, cuts):
+    answer = {"choices": [{"text": "x" * (padding + before)}], "usage": USAGE, "token_ids": [1] * after}
+
+    assert read(split(json.dumps(answer).encode(), cuts), media_type=JSON).usage == (70, 64, 5)
+
+
+@pytest.mark.parametrize("padding", [0, MAX_DOCUMENT_BYTES], ids=["decoded whole", "too large for that"])
+@pytest.mark.parametrize(
+    ("api", "counts"),
+    [
+        (ANTHROPIC, {"usage": {"input_tokens": 70, "output_tokens": 5}}),
+        (OLLAMA, {"prompt_eval_count": 70, "eval_count": 5}),
+    ],
+)
+def test_a_tool_calls_arguments_are_no_usage(api, counts, padding):
+    arguments = {"usage": {"prompt_tokens": 900_000, "completion_tokens": 70_000, "cached_tokens": 9}}
+    document = {"text": "x" * padding, "input": arguments} | counts
+
+    assert read([json.dumps(document).encode()], api, JSON).usage == (70, 0, 5)
+
+
+@each_api
+@given(model_output, st.integers(1, 1 << 16), cuts)
+def test_an_error_frame_is_added_only_between_events(api, output, length, cuts):
+    stream = stream_of(api, output, api.ending)
     stream = stream[: length % len(stream) + 1]
 
-    assert bool(watched(split(stream, cuts)).error_frame(ERROR)) == stream.endswith(b"\n\n")
+    frame = reader_after(split(stream, cuts), api).error_frame(ERROR, OPENAI)
+
+    assert bool(frame) == stream.endswith(b"\n" if api is OLLAMA else b"\n\n")
 
 
+whole_streams = st.builds(
+    lambda api, output: stream_of(api, output, api.ending), st.sampled_from(APIS), model_output
+)
+
+
+@each_api
 @given(
     mutated(whole_streams, MARKERS) | st.lists(st.sampled_from(MARKERS), max_size=6).map(b" ".join),
     cuts,
-    st.sampled_from(Api),
-    st.sampled_from([EVENT_STREAM, JSON_LINES, JSON]),
+    st.sampled_from([OPENAI_CHAT.media_type, OLLAMA.media_type, JSON]),
 )
 def test_any_answer_gives_a_usage_that_fits_a_release_and_a_verdict_that_no_split_changes(
-    data, cuts, api, kind
+    api, data, cuts, media_type
 ):
-    in_pieces, at_once = watched(split(data, cuts), api, kind), watched([data], api, kind)
+    in_pieces, at_once = read(split(data, cuts), api, media_type), read([data], api, media_type)
 
-    prompt, cached, output = in_pieces.usage()
+    prompt, cached, output = in_pieces.usage
     assert 0 <= cached <= prompt <= UINT32_MAX and 0 <= output <= UINT32_MAX
-    assert (in_pieces.outcome(), in_pieces.is_finished()) == (at_once.outcome(), at_once.is_finished())
+    assert in_pieces == at_once

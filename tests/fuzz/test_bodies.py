@@ -10,7 +10,8 @@ from capq.apis import parsing as bodies
 from capq.apis import prompts
 from capq.apis.body import body_of, model_name
 from capq.protocol import codec
-from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire
+from capq.protocol.acquires import build_acquire
+from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire, PoolRoute, TenantInfo
 from tests.fuzz.strategies import json_values, mutated, short_text
 
 TOP_KEYS = [
@@ -45,9 +46,8 @@ turns = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant"]), "
 
 
 def described(body):
-    acquire = Acquire(model=model_name(body.model))
-    prompts.describe(body, acquire)
-    return acquire
+    model = model_name(body.model)
+    return build_acquire(PoolRoute(), TenantInfo(), model, "", prompts.describe(body, model))
 
 
 def sent_and_received(acquire):

@@ -1,13 +1,11 @@
 """HTTP/1.1 from clients and from replicas, through the whole exchange."""
 
 import re
-from unittest.mock import patch
 
 import h11
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capq.frontend.downstream.http1_parser import RequestParser
 from tests.fuzz.bench import Bench
 from tests.fuzz.strategies import cuts, mutated, split
 
@@ -117,41 +115,6 @@ def test_no_bytes_from_a_client_can_be_read_in_two_ways(data, cuts):
 
     assert statuses(in_pieces.play(split(data, cuts))) == statuses(at_once.play([data]))
     assert in_pieces.forwarded == at_once.forwarded
-
-
-@st.composite
-def repeats(draw):
-    """The bytes of requests whose heads differ only in their length, some of them damaged."""
-    lines = st.lists(st.sampled_from(REQUEST_HEADERS + FRAMING_HEADERS), max_size=1).map(b"".join)
-    parts = b"POST /a HTTP/1.1\r\nhost: a\r\n" + draw(lines), draw(lines)
-    whole = payloads.map(
-        lambda body: b"%bcontent-length: %d\r\n%b\r\n%b" % (parts[0], len(body), parts[1], body)
-    )
-    return [draw(whole), *draw(st.lists(whole | mutated(whole, SYNTAX), min_size=1, max_size=3))]
-
-
-@given(repeats(), cuts)
-def test_a_repeated_head_is_read_as_httptools_would_read_it(requests, cuts):
-    pieces = [*requests[:-1], *split(requests[-1], cuts)]
-    recognised, parsed = Bench(), Bench()
-
-    with patch("capq.frontend.downstream.http1_parser.learn", return_value=None):
-        expected = statuses(parsed.play(pieces))
-
-    assert (statuses(recognised.play(pieces)), recognised.forwarded) == (expected, parsed.forwarded)
-
-
-def test_a_repeated_head_is_not_parsed_again():
-    parser, longer = RequestParser(1000), CHAT.replace(b": 2", b": 10") + b"        "
-
-    parser.feed(CHAT)
-    second = parser.repeat(longer[:-3])
-    parser.feed(longer[-3:] + CHAT)
-
-    first, third = parser.requests
-    assert second.request.headers is first.request.headers
-    assert (second.request.length, b"".join(second.chunks), second.is_complete) == (10, longer[-10:], True)
-    assert (third.chunks, third.is_complete) == ([b"{}"], True)
 
 
 @given(answers(ORDINARY_HEADERS), cuts)

@@ -149,6 +149,21 @@ async def test_a_line_tells_how_a_request_went_and_neither_record_holds_a_secret
     assert "hush" not in log_file.read_text() + str(await collector.trace(line["trace_id"]))
 
 
+async def test_a_request_that_the_fallback_serves_is_recorded_with_its_model(stack, collector, line_of):
+    (trace_id, headers), fallback = new_trace(), await stack.lab.replica()
+    settings = json.dumps({"route_prefix": "/spare", "fallback": fallback.url})
+    await stack.broker.call("SetPool", name="spare", settings_json=settings)
+    await stack.client().until_body_has("/-/routes", "/spare")
+
+    answer = await stack.client().post(path=f"/spare{CHAT}", headers=headers)
+
+    await stack.broker.call("RemovePool", name="spare")
+    line = await line_of(answer.headers["x-request-id"])
+    assert (line["model"], line["pool"], line["replica"]) == (MODEL, "spare", fallback.url)
+    request, *_ = await collector.trace(trace_id)
+    assert attributes(request)["gen_ai.request.model"] == MODEL
+
+
 async def test_a_clients_text_stays_text(stack, line_of):
     model = 'a"}\n{"status": 1, "\x1b[31m'
 

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from capq.frontend.telemetry.metrics import BUCKETS_S, Metrics
+from capq.frontend.telemetry.metrics import BUCKETS_S, Metrics, WorkerStatus
 
 
 def test_every_sample_is_counted_once_in_its_bucket():
@@ -15,9 +15,9 @@ def test_every_sample_is_counted_once_in_its_bucket():
         metrics.samples["chat"].durations_s += batch
         metrics.samples["chat"].statuses += [200, 200, 503]
         durations_s += batch
-        metrics.share({})
+        metrics.share(WorkerStatus())
 
-    families = text_string_to_metric_families(metrics.render({}).decode())
+    families = text_string_to_metric_families(metrics.render(WorkerStatus()).decode())
     values = {(each.name, *sorted(each.labels.values())): each.value for f in families for each in f.samples}
 
     name = "capq_request_duration_seconds"

@@ -18,8 +18,8 @@ def table(*names):
 
 
 def pool_for(routes, model="m", own_pools=()):
-    request, body = Request(b"POST", CHAT, [], {}, None), b'{"model": "%b"}' % model.encode()
-    return routing.route(routes, request, endpoint_of(CHAT, {}), body, TenantInfo(pools=own_pools)).pool.name
+    request = Request(b"POST", CHAT, [], {}, None)
+    return routing.find_pool(routes, request, endpoint_of(CHAT, {}), model, TenantInfo(pools=own_pools)).name
 
 
 def test_the_choice_follows_the_replicas_and_the_tenant():

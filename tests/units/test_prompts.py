@@ -4,15 +4,13 @@ import pytest
 
 from capq.apis import prompts
 from capq.apis.body import body_of
-from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire
+from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS
 
 TEXT = "All work and no play. " * 200
 
 
 def hashes(**body):
-    acquire = Acquire(model=body.get("model", ""))
-    prompts.describe(body_of(body), acquire)
-    return acquire.block_hashes
+    return prompts.describe(body_of(body), body.get("model", "")).block_hashes
 
 
 def user(content):

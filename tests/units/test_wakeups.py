@@ -47,7 +47,7 @@ def test_all_wake_ups_but_the_last_are_skipped():
 
 
 @pytest.mark.anyio
-async def test_a_turnstile_lets_a_few_through_in_each_turn_in_their_order():
+async def test_a_pacer_lets_a_few_through_in_each_turn_in_their_order():
     pacer, passed = Pacer(2), []
 
     async def enter(number):

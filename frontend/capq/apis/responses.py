@@ -42,6 +42,8 @@ class Responses(Dialect):
         answer.promises_end |= kind.startswith("response.")
         if kind == "error":
             answer.error_status = error_status({"code": event.code})
+        elif not kind and event.status == "failed":  # A whole answer that gives no cause.
+            answer.error_status = error_status(None)
         elif kind in _ENDINGS:
             answer.has_ended = True
             if response.usage:

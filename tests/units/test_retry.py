@@ -1,0 +1,83 @@
+"""Whether a request is sent again, for each way in which a leg can fail."""
+
+import itertools
+
+import pytest
+
+from capq.frontend.retry import Decision, Failure, Situation, decide
+from capq.protocol.messages import PoolRoute
+
+GIVE_UP, RESEND, MOVE = Decision.GIVE_UP, Decision.RESEND, Decision.MOVE
+
+POOL = {"retries": 3, "retry_on": ("unreachable", "refused", "died"), "fallback": ""}
+FIRST_TRY = Situation(
+    runs=0,
+    replicas_tried=1,
+    is_committed=False,
+    is_inference=True,
+    has_whole_body=True,
+    names_replica=False,
+    is_pinned=False,
+    has_other_replica=True,
+    is_on_fallback=False,
+    has_budget=True,
+)
+COLUMNS = [
+    Failure.UNREACHABLE,
+    Failure.REFUSED,
+    Failure.DIED,
+    Failure.STALE,
+    Failure.RESET_AT_ONCE,
+    Failure.CLOSED_AT_ONCE,
+]
+# What differs from a first try, and the decision for each column. `runs` leaves out the leg that failed.
+TABLE = [
+    ({}, [MOVE, MOVE, MOVE, RESEND, RESEND, MOVE]),
+    ({"is_committed": True}, [GIVE_UP] * 6),
+    ({"has_whole_body": False}, [GIVE_UP] * 6),
+    ({"is_inference": False}, [MOVE, MOVE, GIVE_UP, RESEND, RESEND, GIVE_UP]),
+    ({"runs": 1}, [MOVE, MOVE, GIVE_UP, RESEND, GIVE_UP, GIVE_UP]),
+    ({"runs": 1, "is_inference": False}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, GIVE_UP, GIVE_UP]),
+    ({"runs": 1, "retry_on": ("unreachable",)}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, GIVE_UP, GIVE_UP]),
+    ({"runs": 1, "has_budget": False}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, GIVE_UP, GIVE_UP]),
+    ({"has_budget": False}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"replicas_tried": 3}, [MOVE, MOVE, MOVE, RESEND, RESEND, MOVE]),
+    ({"replicas_tried": 4}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"retries": 0}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"retry_on": ()}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, GIVE_UP]),
+    ({"retry_on": ("unreachable",)}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, GIVE_UP]),
+    ({"retry_on": ("refused",)}, [GIVE_UP, MOVE, GIVE_UP, RESEND, RESEND, GIVE_UP]),
+    ({"retry_on": ("died",)}, [GIVE_UP, GIVE_UP, MOVE, RESEND, RESEND, MOVE]),
+    ({"names_replica": True}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"is_on_fallback": True}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"is_pinned": True}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"has_other_replica": False}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"has_other_replica": False, "fallback": "http://f"}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+]
+
+
+def decision(failure, changes):
+    situation = FIRST_TRY._replace(**{key: value for key, value in changes.items() if key not in POOL})
+    pool = PoolRoute(**{key: changes.get(key, value) for key, value in POOL.items()})
+    return decide(failure, situation._replace(runs=situation.runs + failure.may_have_run), pool)
+
+
+def test_the_table_has_every_failure():
+    assert set(COLUMNS) == set(Failure)
+
+
+@pytest.mark.parametrize(("changes", "decisions"), TABLE, ids=[str(changes) for changes, _ in TABLE])
+def test_each_failure_is_decided_as_the_table_says(changes, decisions):
+    assert [decision(failure, changes) for failure in COLUMNS] == decisions
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_no_series_of_failures_runs_a_request_more_than_twice(is_inference):
+    for failures in itertools.product(Failure, repeat=4):
+        runs = 0
+        for failure in failures:
+            changes = {"runs": runs, "is_inference": is_inference, "retries": 100}
+            runs += failure.may_have_run
+            if decision(failure, changes) is GIVE_UP:
+                break
+            assert runs < 2, failures

@@ -14,9 +14,9 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this makes the node's address 127.0.0.1. Ray would find one by a route to a public host.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a stray call starts a cluster without these precautions
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # A stray call would start a cluster without these precautions.
     "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(),  # or Ray makes one, and leaves it in the user's home
+    "RAY_AUTH_TOKEN": secrets.token_hex(),  # Ray would make one, and leave it in the home folder.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # a busy machine is no reason to kill a replica
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0.5",
@@ -46,7 +46,7 @@ def local_cluster(**environment):
                 address="local",
                 num_cpus=1,  # Ray starts a worker for each in advance, and no replica here asks for one
                 num_gpus=0,
-                resources={"TPU": 0},  # or Ray may ask Google's metadata address
+                resources={"TPU": 0},  # Without this, Ray may ask Google's metadata address.
                 object_store_memory=100 << 20,
                 include_dashboard=False,
                 log_to_driver=False,

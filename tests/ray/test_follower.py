@@ -1,12 +1,13 @@
 """`capq ray follow` against a real broker, without a cluster."""
 
+import asyncio
 import subprocess
 import sys
 
 import click
 import pytest
 
-from capq.cli.ray_follower import Follower
+from capq.cli.ray_commands import Follower
 from capq.cli.remote import Remote
 from tests.ray import require_ray
 
@@ -67,15 +68,15 @@ async def test_it_changes_only_its_own_pools_and_only_when_they_differ(lab):
         }
 
     burst = as_pools([group("a", *ports[1:]), group("b", ports[0])], [], {"a": 2, "b": 3})
-    follower.apply(burst)
-    follower.apply(burst)
+    await asyncio.to_thread(follower.apply, burst)
+    await asyncio.to_thread(follower.apply, burst)
     assert remote.changes == 2
     assert await pools() == {"default": [64], "a": [2] * 19, "b": [3]}
 
     # A new follower finds what was deleted meanwhile, and a pool that the broker refuses stops no other.
     later = as_pools([group("x" * 300), group("a", ports[1])], [], {"a": 2})
     with pytest.raises(click.ClickException, match="at most 256"):
-        Follower(remote, capacity=7).apply(later)
+        await asyncio.to_thread(Follower(remote, capacity=7).apply, later)
     assert await pools() == {"default": [64], "a": [7]}
 
 

@@ -1,4 +1,4 @@
-"""The `capq` command: the only code that wires the broker and the frontend together.
+"""The `capq` command.
 
 Commands import what they need when they run, so that `capq --help` and `capq status` start fast.
 """
@@ -6,15 +6,16 @@ Commands import what they need when they run, so that `capq --help` and `capq st
 from __future__ import annotations
 
 import os
+from difflib import get_close_matches
 from importlib import import_module
 
 import click
 
 # gRPC reads these when it is imported.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we say what went wrong ourselves
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # workers start by exec
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # capq words its own errors.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Workers start by exec.
 
-# name: module
+# The module that defines each command.
 _COMMANDS = {
     "demo": "server_commands",
     "serve": "server_commands",
@@ -43,7 +44,7 @@ class _LazyGroup(click.Group):
             return command
         if ctx.resilient_parsing:
             return None
-        close = import_module("difflib").get_close_matches(name, _COMMANDS, n=1)
+        close = get_close_matches(name, _COMMANDS, n=1)
         hint = "serve URL" if "://" in name else close[0] if close else "--help"
         raise click.UsageError(f"No such command {name!r}. Did you mean `capq {hint}`?")
 

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from capq.cli.remote import Remote, broker_option
+from capq.cli.options import broker_option
 from capq.cli.signals import stop_signals
 from capq.net.addresses import replica_key, replica_url
 
 if TYPE_CHECKING:
+    from capq.cli.remote import Remote
     from capq.v1.broker_pb2 import PoolStatus
 
 POLL_S = 0.2
-RENEW_S = 3.0  # within a new broker's recovery window, whatever the TTL
+RENEW_S = 3.0  # Whatever the TTL, a new broker must hear of the replica within its recovery window.
 RETRY_S = 0.5
 _CAPACITY = click.IntRange(1, 10_000_000)
 _url = click.argument("url", type=replica_url)
@@ -84,19 +85,19 @@ def register_replica(
 
     The pool needs `discovery: {registration: true}`. This command outlives brokers, and may start first.
     """
-    said = ""
-    with stop_signals() as is_told_to_stop:
+    last_message = ""
+    with stop_signals() as wait_for_stop:
         pause_s = 0.0
-        while not is_told_to_stop(pause_s):
+        while not wait_for_stop(pause_s):
             try:
                 remote.call_all(
                     "RegisterReplica", url=url, pool=pool, capacity=capacity, zone=zone, ttl_s=ttl_s
                 )
-                news, pause_s = f"Registered {url}", min(RENEW_S, ttl_s / 3)
+                message, pause_s = f"Registered {url}", min(RENEW_S, ttl_s / 3)
             except click.ClickException as error:
-                news, pause_s = f"Cannot register {url}, and will go on trying: {error.message}", RETRY_S
-            if news != said:
-                click.echo(said := news, err=True)
+                message, pause_s = f"Cannot register {url}, and will go on trying: {error.message}", RETRY_S
+            if message != last_message:
+                click.echo(last_message := message, err=True)
     remote.call_all("DeregisterReplica", url=url, pool=pool)
     _report_drain(remote, url, partial(_open_on, url), wait)
 

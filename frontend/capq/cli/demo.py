@@ -38,12 +38,10 @@ Later turns return to the replica that has their cache. Ctrl-C ends the demo."""
 
 
 def run(port: int | None, broker_port: int | None, admin_port: int | None, duration_s: float | None) -> None:
-    ports = (
-        _or_free(port, FRONTEND_PORT),
-        _or_free(broker_port, BROKER_PORT),
-        _or_free(admin_port, ADMIN_PORT),
-    )
-    run_process(partial(_main, *ports, duration_s), logging.ERROR)
+    port = _port_or_free(port, FRONTEND_PORT)
+    broker_port = _port_or_free(broker_port, BROKER_PORT)
+    admin_port = _port_or_free(admin_port, ADMIN_PORT)
+    run_process(partial(_main, port, broker_port, admin_port, duration_s), logging.ERROR)
 
 
 async def _main(port: int, broker_port: int, admin_port: int, duration_s: float | None) -> None:
@@ -52,8 +50,8 @@ async def _main(port: int, broker_port: int, admin_port: int, duration_s: float 
             anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
         )
         urls = [await stack.enter_async_context(MockReplica().serving()) for _ in range(REPLICAS - 1)]
-        mortal = await stack.enter_async_context(AsyncExitStack())
-        urls.append(await mortal.enter_async_context(MockReplica().serving()))
+        killable = await stack.enter_async_context(AsyncExitStack())
+        urls.append(await killable.enter_async_context(MockReplica().serving()))
         settings = {
             "pools": {"demo": {"replicas": urls, "capacity": CAPACITY}},
             "frontend": {"port": port},
@@ -62,30 +60,32 @@ async def _main(port: int, broker_port: int, admin_port: int, duration_s: float 
         async with start(Config.model_validate(settings), "serve") as servers:
             assert servers.broker and servers.broker.runtime
             await banner.first_probes(servers)
-            _introduce(servers.addresses)
+            _print_hints(servers.addresses)
             chats = Chats(servers.addresses["Frontend"])
             servers.tasks.start_soon(chats.run, PEOPLE)
             servers.tasks.start_soon(
                 _show, servers.broker.runtime.observer, chats, servers.addresses["Dashboard"]
             )
             with anyio.move_on_after(duration_s):
-                await _obey(signals, mortal, urlsplit(urls[-1]).port or 0)
+                await _handle_signals(signals, killable, urlsplit(urls[-1]).port or 0)
 
 
-async def _obey(signals: AsyncIterator[signal.Signals], mortal: AsyncExitStack, port: int) -> None:
-    """SIGUSR1 kills the replica that `mortal` holds, or starts it again with an empty cache."""
+async def _handle_signals(
+    signals: AsyncIterator[signal.Signals], killable: AsyncExitStack, port: int
+) -> None:
+    """Returns at a stop signal. SIGUSR1 kills the last replica, or restarts it with an empty cache."""
     is_alive = True
     while await anext(signals) == signal.SIGUSR1:
         if is_alive:
-            await mortal.aclose()
+            await killable.aclose()
             is_alive = False
         else:
-            with suppress(OSError):  # something else has its port for now
-                await mortal.enter_async_context(MockReplica().serving(port))
+            with suppress(OSError):  # Another process may have taken the port.
+                await killable.enter_async_context(MockReplica().serving(port))
                 is_alive = True
 
 
-def _or_free(given: int | None, usual: int) -> int:
+def _port_or_free(given: int | None, usual: int) -> int:
     if given is not None:
         return given
     try:
@@ -95,7 +95,7 @@ def _or_free(given: int | None, usual: int) -> int:
     return usual
 
 
-def _introduce(addresses: dict[str, str]) -> None:
+def _print_hints(addresses: dict[str, str]) -> None:
     banner.show_addresses(addresses)
     click.echo("\nTry these in another terminal:")
     click.echo(f"  {banner.curl_line(addresses['Frontend'], MODEL)}")
@@ -106,7 +106,7 @@ def _introduce(addresses: dict[str, str]) -> None:
 
 
 async def _show(observer: Observer, chats: Chats, dashboard: str) -> None:
-    footer = f"{_WHAT_IT_SHOWS}\nSee more at {dashboard}"  # the first lines may have scrolled away
+    footer = f"{_WHAT_IT_SHOWS}\nSee more at {dashboard}"  # The first lines may have scrolled away.
     console, recent = views.console(), deque[Turn](maxlen=TURNS_SHOWN)
     with Live(console=console, auto_refresh=False) as live:
         while True:

@@ -15,8 +15,8 @@ import anyio
 from capq.sim.mock_replica import MODEL
 
 TURNS = 6
-WAVE_S = 50.0  # from one rush to the next
-QUIETEST = 0.35  # the share of people who never leave
+WAVE_PERIOD_S = 50.0
+MIN_ACTIVE_SHARE = 0.35
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class Chats:
                 tasks.start_soon(self._person, http, person / people)
                 await anyio.sleep(0.1)
 
-    def _crowd(self) -> float:
-        """The share of people who start a chat now. It comes in waves, so that the charts have a shape."""
-        wave = (1 + math.cos(math.tau * (monotonic() - self._started_at) / WAVE_S)) / 2
-        return QUIETEST + (1 - QUIETEST) * wave
+    def _active_share(self) -> float:
+        """Returns the share of people who are chatting. It comes in waves, so that the charts move."""
+        wave = (1 + math.cos(math.tau * (monotonic() - self._started_at) / WAVE_PERIOD_S)) / 2
+        return MIN_ACTIVE_SHARE + (1 - MIN_ACTIVE_SHARE) * wave
 
-    async def _person(self, http: aiohttp.ClientSession, comes_at_crowd: float) -> None:
+    async def _person(self, http: aiohttp.ClientSession, threshold: float) -> None:
         while True:
-            while self._crowd() < comes_at_crowd:
+            while self._active_share() < threshold:
                 await anyio.sleep(random.uniform(0.5, 1.5))
             self._chats += 1
             chat, document = self._chats, secrets.token_hex(random.randint(1000, 2500))
@@ -59,7 +59,7 @@ class Chats:
             for number in range(1, random.randint(TURNS // 2, TURNS + 2)):
                 try:
                     reply = await self._ask(http, chat, number, messages)
-                except aiohttp.ClientError:  # the reader may have drained, removed or killed a replica
+                except aiohttp.ClientError:  # The user may have drained, removed or killed a replica.
                     await anyio.sleep(1)
                     break
                 messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": "Go on."}]

@@ -1,4 +1,4 @@
-"""`capq forwarder`, with the flags of llm-engine's."""
+"""`capq forwarder`, which takes the flags of llm-engine's forwarder."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import click
 
 from capq.cli.options import assignment
 
-# flag: its key under `frontend`
+# The key under `frontend` that each flag sets.
 _FRONTEND_KEYS = {
     "--num-workers": "workers",
     "--host": "host",

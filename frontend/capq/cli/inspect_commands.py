@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from capq.cli.remote import Remote, broker_option
+from capq.cli.options import broker_option
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
 
+    from capq.cli.remote import Remote
     from capq.v1.broker_pb2 import GetStatusResponse
 
 RETRY_S = 1.0
-RIVALS_EVERY = 5  # statuses of a watch
+RIVALS_EVERY = 5  # A watch looks for rival leaders once in this many statuses.
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the broker's answer as JSON.")
 
 
@@ -66,10 +67,10 @@ def _watch(remote: Remote) -> None:
     from capq.cli import status_view, views
 
     console, updates = views.console(), _updates(remote)
-    first = next(updates)  # an error now belongs on the ordinary screen
+    first = next(updates)  # An error at the start belongs on the ordinary screen.
     with Live(console=console, auto_refresh=False, screen=console.is_terminal) as live:
-        for answer, trouble in chain([first], updates):
-            view = status_view.glance(answer, trouble, *console.size)
+        for answer, warning in chain([first], updates):
+            view = status_view.glance(answer, warning, *console.size)
             if console.is_terminal:
                 live.update(view, refresh=True)
             else:
@@ -77,12 +78,12 @@ def _watch(remote: Remote) -> None:
 
 
 def _watch_json(remote: Remote) -> None:
-    for answer, trouble in _updates(remote):
-        click.echo(trouble or _json(answer, indent=None), err=bool(trouble))
+    for answer, warning in _updates(remote):
+        click.echo(warning or _json(answer, indent=None), err=bool(warning))
 
 
 def _updates(remote: Remote) -> Iterator[tuple[GetStatusResponse, str]]:
-    """Each status. Once a broker has answered, its absence is only told, beside its last status."""
+    """Yields each status with a warning, if any. While the broker is away, its last status is repeated."""
     answer = None
     while True:
         try:

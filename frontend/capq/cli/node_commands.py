@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 POLL_S = 0.1
-NOTICED_S = 0.6  # workers look for the marker, and publish their counts, four times a second
+NOTICED_S = 0.6  # Workers look for the marker, and publish their counts, four times a second.
 
 _run_dir = click.option(
     "--run-dir",
@@ -64,7 +64,7 @@ def _marker(path: Path) -> Path:
     from capq.process.run_dir import RunDir
 
     folder = RunDir(path)
-    if (line := folder.connect()) is None:
+    if (connection := folder.connect()) is None:
         raise click.ClickException(f"no frontend runs in {folder.path}; start it with the same --run-dir")
-    line.close()
+    connection.close()
     return folder.path / MARKER

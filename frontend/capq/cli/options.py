@@ -6,15 +6,19 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from capq.net.addresses import BROKER_PORT
+
 if TYPE_CHECKING:
+    from capq.cli.remote import Remote
     from capq.config.sources import Override, Sources
 
-# These have no flag, and the commands that only call a broker read them too.
+# These variables have no flag, and the commands that only call a broker read them too.
 _VARIABLES = {
     "CAPQ_TOKEN": "broker.token",
     "CAPQ_BROKER_CA": "frontend.broker_tls.ca",
@@ -22,13 +26,13 @@ _VARIABLES = {
     "CAPQ_BROKER_KEY": "frontend.broker_tls.key",
 }
 
-# Of all commands, since one environment may serve several.
+# The variables of every command are listed, since several commands may share one environment.
 _ALL_VARIABLES = (
     *("ACCESS_LOG", "ADMIN_PORT", "BROKER", "BROKER_HOST", "BROKER_PORT", "CAPACITY", "CONFIG", "ELECT"),
     *("GRPC_PORT", "HOST", "INSECURE", "ON_BROKER_LOSS", "PORT", "RECORD_TRACE", "RUN_DIR", "TRACES"),
     *("WORKERS", "ZONE", *(name.removeprefix("CAPQ_") for name in _VARIABLES)),
 )
-_NEAR_MISS = 0.75  # of difflib's likeness; two swapped letters in PORT have that
+_MIN_SIMILARITY = 0.75  # difflib gives this ratio to PORT with two letters swapped.
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Flag:
         return f"CAPQ_{self.parameter.upper()}"
 
     def complete(self, context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
-        """For the shell. The schema, and not click, checks the value."""
+        """Offers completions to the shell. Click cannot derive them, since only the schema knows the type."""
         if self.metavar in ("FILE", "DIR"):
             return click.Path(file_okay=self.metavar == "FILE").shell_complete(context, parameter, start)
         return [word for word in self.metavar.split("|") if "|" in self.metavar and word.startswith(start)]
@@ -101,23 +105,42 @@ def with_settings(*flags: Flag, takes_urls: bool) -> Callable[[Callable[..., Non
 
 
 def assignment(text: str, example: str) -> Override:
-    """The value of a --set."""
+    """Parses the KEY=VALUE of a --set."""
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise click.BadParameter(f"write it like --set {example}", param_hint="--set")
     return _overrides((key.strip(),), value.strip(), "--set")[0]
 
 
-def warn_of_misspelt_variables() -> None:
-    """Warns of near misses. Other unknown names may be the user's own, and the schema checks those with `__`."""
-    for name, value in sorted(os.environ.items()):  # Kubernetes sets those with tcp:// for its Services.
+def _warn_of_misspelt_variables() -> None:
+    """Warns of variables that nearly match one of capq's. Other unknown names may be the user's own."""
+    for name, value in sorted(os.environ.items()):
+        # The schema checks the names with `__`, and Kubernetes sets those with tcp:// for its Services.
         if not name.upper().startswith("CAPQ_") or "__" in name or value.startswith("tcp://"):
             continue
         if name.removeprefix("CAPQ_") not in _ALL_VARIABLES:
-            from difflib import get_close_matches
-
-            for meant in get_close_matches(name.upper().removeprefix("CAPQ_"), _ALL_VARIABLES, 1, _NEAR_MISS):
+            suffix = name.upper().removeprefix("CAPQ_")
+            for meant in get_close_matches(suffix, _ALL_VARIABLES, 1, _MIN_SIMILARITY):
                 click.echo(f"warning: capq has no variable {name}; did you mean CAPQ_{meant}?", err=True)
+
+
+def _remote(addresses: str) -> Remote:
+    from capq.cli.remote import Remote
+
+    _warn_of_misspelt_variables()
+    return Remote(addresses)
+
+
+broker_option = click.option(
+    "--broker",
+    "remote",
+    type=_remote,
+    metavar="HOST:PORT",
+    default=f"127.0.0.1:{BROKER_PORT}",
+    envvar="CAPQ_BROKER",
+    show_default=True,
+    help="The broker's address. Its token, if it has one, comes from CAPQ_TOKEN.",
+)
 
 
 def _sources(
@@ -130,14 +153,13 @@ def _sources(
     from capq.config.pools import DEFAULT_POOL
     from capq.config.sources import Override, Sources
 
-    warn_of_misspelt_variables()
+    _warn_of_misspelt_variables()
     variables, overrides = [], []
-    if urls:  # first, so that settings for every pool reach this one
+    if urls:  # The URLs go first, so that settings for every pool reach their pool too.
         replicas = [url for text in urls for url in text.replace(",", " ").split()]
-        if files := [
-            url for url in replicas if url.endswith((".yaml", ".yml", ".json")) and "://" not in url
-        ]:
-            raise click.UsageError(f"{files[0]} looks like a file. Did you mean `--config {files[0]}`?")
+        for url in replicas:
+            if url.endswith((".yaml", ".yml", ".json")) and "://" not in url:
+                raise click.UsageError(f"{url} looks like a file. Did you mean `--config {url}`?")
         variables.append(Override(("pools", DEFAULT_POOL, "replicas"), replicas, "URL"))
     for name, key in _VARIABLES.items():
         if value := os.environ.get(name):

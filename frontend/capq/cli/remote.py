@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import anyio
 import click
+import grpc
 
-from capq.cli.options import warn_of_misspelt_variables
 from capq.net.addresses import BROKER_PORT, broker_addresses
-
-if TYPE_CHECKING:
-    import grpc
-
-    from capq.net.channels import BrokerAddress
-    from capq.net.leader import Poll
-    from capq.v1.broker_pb2 import GetStatusResponse
+from capq.net.channels import BrokerAddress, token_metadata
+from capq.net.leader import Poll, poll_brokers, rivalry
+from capq.net.tls import broker_files
+from capq.v1 import broker_pb2, broker_pb2_grpc
+from capq.v1.broker_pb2 import GetStatusResponse
 
 CALL_S = 5.0
 STRAGGLERS_S = 0.5
 
 
 class Remote:
-    """Makes blocking calls. gRPC is imported only by them, so that `--help` is quick."""
+    """Makes blocking calls to the brokers at some addresses. A failure raises ClickException."""
 
     def __init__(self, addresses: str) -> None:
         self._addresses = broker_addresses(addresses)
+        self._tls = broker_files(os.environ)
 
     def status(self) -> GetStatusResponse:
         """Gets the leader's status, or a standby's if no leader answers."""
@@ -39,12 +37,10 @@ class Remote:
         return answer
 
     def watch(self) -> Iterator[GetStatusResponse]:
-        """Yields each status, and looks for the leader again whenever a standby answers. It ends only by raising."""
-        import grpc
-
+        """Yields statuses until a call fails. Whenever a standby answers, it looks for the leader again."""
         while True:
             poll = self._poll()
-            with _channel(poll.leader or min(poll.standbys)) as channel:
+            with (poll.leader or min(poll.standbys)).channel(grpc, self._tls) as channel:
                 call = _start(channel, "WatchStatus", {}, timeout_s=None)
                 try:
                     while not (status := _next_within(call, CALL_S).status).standby:
@@ -58,10 +54,7 @@ class Remote:
 
     def rivalry(self) -> str:
         """Gives a warning if several brokers lead."""
-        from capq.net.leader import rivalry
-        from capq.net.tls import broker_files
-
-        return anyio.run(rivalry, self._addresses, broker_files(os.environ))
+        return asyncio.run(rivalry(self._addresses, self._tls))
 
     def call(self, method: str, **fields: Any) -> Any:
         """Calls the leader, or a standby if no leader answers. Fields that are None are left out."""
@@ -78,13 +71,8 @@ class Remote:
         return self._call(poll, last, method, fields)
 
     def _poll(self, linger_s: float = 0.0) -> Poll:
-        """Returns a poll that has a leader or a standby."""
-        from capq.net.leader import poll_brokers
-        from capq.net.tls import broker_files
-
-        poll = anyio.run(
-            partial(poll_brokers, self._addresses, broker_files(os.environ), CALL_S, linger_s=linger_s)
-        )
+        """Polls the brokers. Raises unless a leader or a standby answers."""
+        poll = asyncio.run(poll_brokers(self._addresses, self._tls, CALL_S, linger_s=linger_s))
         if poll.leader or poll.standbys:
             return poll
         raise click.ClickException(
@@ -94,7 +82,7 @@ class Remote:
         )
 
     def _call(self, poll: Poll, broker: BrokerAddress, method: str, fields: dict[str, Any]) -> Any:
-        with _channel(broker) as channel:
+        with broker.channel(grpc, self._tls) as channel:
             call = _start(channel, method, fields, CALL_S)
             if not call.exception():
                 return call.result()
@@ -105,20 +93,8 @@ class Remote:
         raise click.ClickException(str(call.details()))
 
 
-def _channel(broker: BrokerAddress) -> grpc.Channel:
-    import grpc
-
-    from capq.net.tls import broker_files
-
-    channel: grpc.Channel = broker.channel(grpc, broker_files(os.environ))
-    return channel
-
-
 def _start(channel: grpc.Channel, method: str, fields: dict[str, Any], timeout_s: float | None) -> Any:
     """Starts a call. Returns a future, or for a method that streams, its answers."""
-    from capq.net.channels import token_metadata
-    from capq.v1 import broker_pb2, broker_pb2_grpc
-
     request = getattr(broker_pb2, f"{method}Request")(**fields)
     try:
         metadata = token_metadata(os.environ.get("CAPQ_TOKEN"))
@@ -135,21 +111,3 @@ def _next_within(answers: Any, timeout_s: float) -> Any:
         return next(answers)
     finally:
         timer.cancel()
-
-
-def broker_option(command: Callable[..., None]) -> Callable[..., None]:
-    def checked(_: click.Context, __: click.Parameter, remote: Remote) -> Remote:
-        warn_of_misspelt_variables()
-        return remote
-
-    return click.option(
-        "--broker",
-        "remote",
-        type=Remote,
-        callback=checked,
-        metavar="HOST:PORT",
-        default=f"127.0.0.1:{BROKER_PORT}",
-        envvar="CAPQ_BROKER",
-        show_default=True,
-        help="The broker's address. Its token, if it has one, comes from CAPQ_TOKEN.",
-    )(command)

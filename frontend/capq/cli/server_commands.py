@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -36,6 +37,7 @@ _BROKER_FLAGS = (
         "Append a trace for `capq simulate`; it holds no text.",
     ),
 )
+_port = partial(click.option, type=click.IntRange(0, 65535))
 _take_over = click.option(
     "--take-over", is_flag=True, help="Replace the frontend that runs in --run-dir, refusing no connection."
 )
@@ -113,17 +115,9 @@ def frontend(sources: Sources, take_over: bool) -> None:
 
 
 @click.command(short_help="See it work: mock replicas, a broker, a frontend and some chats.")
-@click.option(
-    "--port", type=click.IntRange(0, 65535), help="The port for HTTP. [default: 7770 if it is free]"
-)
-@click.option(
-    "--broker-port", type=click.IntRange(0, 65535), help="The port for gRPC. [default: 7771 if it is free]"
-)
-@click.option(
-    "--admin-port",
-    type=click.IntRange(0, 65535),
-    help="The port for the dashboard. [default: 7772 if it is free]",
-)
+@_port("--port", help="The port for HTTP. [default: 7770 if it is free]")
+@_port("--broker-port", help="The port for gRPC. [default: 7771 if it is free]")
+@_port("--admin-port", help="The port for the dashboard. [default: 7772 if it is free]")
 @click.option("--duration", type=click.FloatRange(0), metavar="SECONDS", help="[default: until Ctrl-C]")
 def demo(port: int | None, broker_port: int | None, admin_port: int | None, duration: float | None) -> None:
     """Run mock replicas with a prefix cache, a broker, a frontend and some chat traffic."""

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT for commands that have no event loop. An exit raised by a handler could get lost."""
+"""Catches SIGTERM and SIGINT for commands that have no event loop."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from queue import Empty, SimpleQueue
 
 @contextmanager
 def stop_signals() -> Iterator[Callable[[float], bool]]:
-    """Yields a way to wait some seconds for one. After the block, the next one ends the process."""
-    signals: SimpleQueue[bool] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
+    """Yields a function that waits some seconds for a stop signal, and says whether one came.
+
+    The handler only queues the signal, because an exception raised in a handler can get lost.
+    """
+    signals: SimpleQueue[bool] = SimpleQueue()  # Unlike an Event, it is safe in a signal handler.
 
     def wait(seconds: float) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""`capq simulate`."""
+"""`capq simulate`, which compares routers on a trace in virtual time."""
 
 from __future__ import annotations
 

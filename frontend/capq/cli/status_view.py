@@ -12,13 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from capq.broker.election.state import ElectionState
-from capq.cli.views import Harmless, seconds, table
+from capq.cli.views import Sanitized, seconds, table
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
 BAR_WIDTH = 10
-WIDE = 120  # from here on, there is room for models, trouble and usage
-POOL_LINES = 4  # a blank one, two about the pool, and its table's header
+WIDE = 120  # From this width on, there is room for models, trouble and usage.
+POOL_LINES = 4  # A pool takes a blank line, two summary lines and its table's header.
 
 _Entry = TypeVar("_Entry")
 
@@ -35,34 +35,34 @@ _NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
 
 
 def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
-    """Every row, in the order of the configuration."""
+    """Renders the whole status, in the order of the configuration."""
     parts: list[RenderableType] = [_verdict(status), *map(_finding, status.findings)]
     for pool in status.pools:
         parts += ["", _pool_line(pool), _activity_line(pool)]
         if width < WIDE and (models := _models([m for each in pool.replicas for m in each.models])):
             parts.append(Text(f"  Models: {models}", style="dim"))
-        parts.append(_replica_table(pool.replicas, width, cuts=False))
+        parts.append(_replica_table(pool.replicas, width, truncate=False))
     if status.tenants:
         parts += ["", (_usage_table if width >= WIDE else _tenant_table)(status.tenants)]
-    return Harmless(*parts, *([] if status.pools else [_NO_POOLS]))
+    return Sanitized(*parts, *([] if status.pools else [_NO_POOLS]))
 
 
 def glance(status: pb.GetStatusResponse, trouble: str, width: int, height: int) -> RenderableType:
-    """Fits the screen, with no line wrapped. `trouble` says why the status cannot be trusted."""
+    """Renders the worst of the status on one screen. `trouble` says why the status cannot be trusted."""
     head = [Text(trouble, style="bold red")] if trouble else []
     by_suspect = ([each for each in status.findings if each.suspect == suspect] for suspect in _SUSPECTS)
-    in_turn = [_finding(each) for turn in zip_longest(*by_suspect) for each in turn if each]
-    found, more_found = _first(in_turn, max(len(_SUSPECTS) + 1, height // 5), "findings")
+    interleaved = [_finding(each) for group in zip_longest(*by_suspect) for each in group if each]
+    found, more_found = _fit(interleaved, max(len(_SUSPECTS) + 1, height // 5), "findings")
     top = [_verdict(status), *found, *more_found]
     tenants = sorted(status.tenants, key=lambda each: (-each.waiting, -each.recent.refusals, -each.in_flight))
-    most_tenants = max(2, height // 6)
-    tenant_lines = min(len(tenants), most_tenants) + 2 if tenants else 0
+    max_tenants = max(2, height // 6)
+    tenant_lines = min(len(tenants), max_tenants) + 2 if tenants else 0
     parts: list[RenderableType] = [*map(_one_line, top)]
     parts += _pools(status, width, height - len(head) - len(top) - tenant_lines)
     if tenants:
-        shown, more = _first(tenants, most_tenants, "tenants")
+        shown, more = _fit(tenants, max_tenants, "tenants")
         parts += ["", _tenant_table(shown), *more]
-    return Harmless(*map(_one_line, head), *(Styled(part, "dim" if trouble else "") for part in parts))
+    return Sanitized(*map(_one_line, head), *(Styled(part, "dim" if trouble else "") for part in parts))
 
 
 def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[RenderableType]:
@@ -84,18 +84,18 @@ def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[Ren
     rows_of_pools = _share_rows([len(pool.replicas) for pool in pools], lines)
     for pool, rows in zip(pools, rows_of_pools, strict=False):
         replicas = list(pool.replicas)
-        if len(replicas) > rows:  # else they keep their places, which is easier to follow
+        if len(replicas) > rows:  # When all fit, a stable order is easier to follow.
             replicas.sort(key=replica_order)
-        shown, more = _first(replicas, rows, "replicas")
+        shown, more = _fit(replicas, rows, "replicas")
         yield from ("", _one_line(_pool_line(pool)), _one_line(_activity_line(pool)))
-        yield _replica_table(shown, width, cuts=True)
+        yield _replica_table(shown, width, truncate=True)
         yield from more
     if left_out := len(pools) - len(rows_of_pools):
         yield Text(f"and {left_out:,} more pool{'s' * (left_out > 1)}", style="dim")
 
 
 def _share_rows(wanted: list[int], lines: int) -> list[int]:
-    """How many rows each of the first pools gets. Those that cannot have two are left out."""
+    """Divides the lines among the first pools, as rows of replicas. A pool that cannot have two is cut."""
     rows = [min(2, count) for count in wanted[: max(1, lines // POOL_LINES)]]
 
     def spare() -> int:
@@ -108,8 +108,8 @@ def _share_rows(wanted: list[int], lines: int) -> list[int]:
     return rows
 
 
-def _first(entries: list[_Entry], lines: int, noun: str) -> tuple[list[_Entry], list[Text]]:
-    """As many as fit, and a line that counts the rest."""
+def _fit(entries: list[_Entry], lines: int, noun: str) -> tuple[list[_Entry], list[Text]]:
+    """Returns the entries that fit in `lines`, and a line that counts the rest."""
     if len(entries) <= lines:
         return entries, []
     return entries[: lines - 1], [Text(f"  and {len(entries) - lines + 1:,} more {noun}", style="dim")]
@@ -153,10 +153,10 @@ def _activity_line(pool: pb.PoolStatus) -> Text:
     return Text(f"  {', '.join(terms)}", style="dim")
 
 
-def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, cuts: bool) -> Table:
+def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate: bool) -> Table:
     has_zones, is_wide = any(each.zone for each in replicas), width >= WIDE
     rows = table(numbers_from=None)
-    overflow: OverflowMethod = "ellipsis" if cuts else "fold"
+    overflow: OverflowMethod = "ellipsis" if truncate else "fold"
     rows.add_column("Replica", overflow=overflow)
     if has_zones:
         rows.add_column("Zone", no_wrap=True)
@@ -169,14 +169,14 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, cuts: bo
     for replica in replicas:
         state, recent = ReplicaState(replica.state), replica.recent
         rows.add_row(
-            Text(replica.url if is_wide else replica.url.removeprefix("http://"), no_wrap=cuts),
+            Text(replica.url if is_wide else replica.url.removeprefix("http://"), no_wrap=truncate),
             *([_zone(replica.zone, 20 if is_wide else 8)] if has_zones else []),
             Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow")),
             _slots(replica, BAR_WIDTH if is_wide else BAR_WIDTH // 2),
             _prefill(replica),
             seconds(recent.first_token_mean_s) if recent.first_tokens else "-",
             _hits(recent),
-            *([Text(_notes(replica), no_wrap=cuts)] if is_wide else []),
+            *([Text(_notes(replica), no_wrap=truncate)] if is_wide else []),
         )
     return rows
 
@@ -216,17 +216,17 @@ def _usage_table(tenants: Sequence[pb.TenantStatus]) -> Table:
     return rows
 
 
-def _slots(replica: pb.ReplicaStatus, widest: int) -> Text:
-    width = min(widest, replica.capacity)
+def _slots(replica: pb.ReplicaStatus, max_width: int) -> Text:
+    width = min(max_width, replica.capacity)
     used = min(width, -(-replica.in_flight * width // max(1, replica.capacity)))
     return Text.assemble(
         ("█" * used, "cyan"), ("░" * (width - used), "dim"), f" {replica.in_flight}/{replica.capacity}"
     )
 
 
-def _zone(zone: str, widest: int) -> str:
-    """Zones differ at their end."""
-    return zone if len(zone) <= widest else f"…{zone[1 - widest :]}"
+def _zone(zone: str, max_width: int) -> str:
+    """Shortens a zone's name from the left, since zones differ at the end."""
+    return zone if len(zone) <= max_width else f"…{zone[1 - max_width :]}"
 
 
 def _prefill(replica: pb.ReplicaStatus) -> str:

@@ -24,13 +24,13 @@ _OUTCOMES = {
 
 
 def console() -> Console:
-    """Names are the users' text, so nothing in them counts as markup."""
+    """Makes a console that reads no markup, since the names that it prints come from users."""
     width = None if Console().is_terminal else PIPED_WIDTH
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-class Harmless:
-    """Callers and replicas choose some of the text, and an escape sequence in it could drive the terminal."""
+class Sanitized:
+    """Strips control characters, with which text from callers or replicas could drive the terminal."""
 
     def __init__(self, *parts: RenderableType) -> None:
         self._inner = Group(*parts)
@@ -58,17 +58,18 @@ def explanation(answer: pb.ExplainResponse) -> RenderableType:
     if answer.replica:
         facts.add_row("Replica", ": ".join(filter(None, [answer.replica, answer.why_there])))
     if not answer.candidates:
-        return Harmless(facts)
+        return Sanitized(facts)
     costs = table("Candidate", "Cached tokens", "Wait", "Own prefill", "Decode", "Cost", numbers_from=1)
     has_ranks = any(each.rank for each in answer.candidates)
     for each in answer.candidates:
         name = f"{each.replica} rank {each.rank}" if has_ranks else each.replica
         terms = (each.wait_s, each.prefill_s, each.decode_s, each.cost_s)
         costs.add_row(name, f"{each.cached_tokens:,}", *map(seconds, terms))
-    return Harmless(facts, "", costs)
+    return Sanitized(facts, "", costs)
 
 
 def table(*columns: str, numbers_from: int | None) -> Table:
+    """Makes a borderless table whose columns from index `numbers_from` on are right-aligned."""
     rows = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
     for index, column in enumerate(columns):
         is_number = numbers_from is not None and index >= numbers_from

@@ -24,7 +24,7 @@ from capq.session.grpc_transport import GrpcTransport
 
 
 class Refused(Exception):
-    """No token will come. `reason` is the protocol's RefusalReason in lower case, such as queue_full."""
+    """The broker's refusal of a request. `reason` is a RefusalReason in lower case, such as queue_full."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -52,7 +52,7 @@ class Lease:
             self._driver.first_token(self._held, monotonic())
 
     def report(self, outcome: Literal["failed", "refused", "unreachable"]) -> None:
-        """Blames the replica. An exception alone does not, since it may be the caller's own."""
+        """Reports that the replica was at fault. An exception alone does not, as it may be the caller's."""
         self._outcome = Outcome[outcome.upper()]
 
 
@@ -82,11 +82,11 @@ class Client:
         self._driver: SessionDriver | None = None
 
     async def __aenter__(self) -> Self:
-        """Raises ConnectionError if no broker answers in time."""
+        """Opens the session. Raises ConnectionError if no broker answers in time."""
         driver = self._driver = SessionDriver(self._transport, self._on_broker_loss, frontend=False)
         self._routes_changed = asyncio.Event()
         driver.on_routes = self._routes_changed.set
-        self._task = asyncio.create_task(driver.run())  # a task group would wrap the caller's exceptions
+        self._task = asyncio.create_task(driver.run())  # A task group would wrap the caller's exceptions.
         try:
             with anyio.move_on_after(self._connect_timeout_s):
                 while not driver.session.routes.is_populated:
@@ -104,7 +104,7 @@ class Client:
         for held in list(driver.session.waiting.values()):
             driver.release(held)
             held.listener(held)
-        if not driver.session.running:  # else their tokens return when the session expires
+        if not driver.session.running:  # Open requests keep their tokens until the session expires.
             await driver.leave()
         self._task.cancel()
         with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):

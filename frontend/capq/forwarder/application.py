@@ -1,8 +1,10 @@
-"""What each path does."""
+"""Routes each of the forwarder's requests by its path."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 
 from capq.apis.errors import HttpError
 from capq.apis.http import Request, json_answer
@@ -11,15 +13,12 @@ from capq.forwarder.hooks import Hooks
 from capq.forwarder.settings import Settings
 from capq.forwarder.translation import Route, Translation
 from capq.frontend.downstream.interface import Downstream, RequestHandler
-from capq.frontend.drain import Drain
 from capq.frontend.exchange import Exchange, Services
 from capq.protocol.messages import ReplicaState
-from capq.session.routes import RouteTable
 
 POLL_S = 0.02
 
 _CAPQ_PATHS = ("/metrics", "/health")
-_PROBE_PATHS = ("/healthz", "/readyz")
 
 
 class Forwarder:
@@ -39,20 +38,28 @@ class Forwarder:
     def __call__(self, client: Downstream, request: Request) -> RequestHandler:
         services, path = self._services, request.target.partition(b"?")[0].decode("latin-1").removesuffix("/")
         is_get = request.method in (b"GET", b"HEAD")
-        if is_get and path in _PROBE_PATHS:
-            return _Probe(
-                services.admission.driver.session.routes,
-                services.drain,
-                client,
-                needs_service=path == "/readyz",
-            )
+        if is_get and path == "/healthz":
+            return _LocalAnswer(client, lambda: True)
+        if is_get and path == "/readyz":
+            return _LocalAnswer(client, self._is_ready)
         if path in self._passed_through or (is_get and path in _CAPQ_PATHS):
             return Exchange(services, client, request, shape_error)
         if route := self._enveloped.get(path):
             if request.method == b"POST":
                 return Translation(services, client, request, route, self._hooks)
-            return _Refusal(client, HttpError(405, "bad_method", "Method Not Allowed"))
-        return _Refusal(client, HttpError(404, "unknown_path", "Not Found"))
+            return _LocalAnswer(client, partial(HttpError, 405, "bad_method", "Method Not Allowed"))
+        return _LocalAnswer(client, partial(HttpError, 404, "unknown_path", "Not Found"))
+
+    def _is_ready(self) -> HttpError | bool:
+        """Decides /readyz. llm-engine listens only once its service is up, but capq listens at once."""
+        states = [info.state for info in self._services.admission.driver.session.routes.replicas.values()]
+        if self._services.drain.is_on:
+            return HttpError(503, "draining", "the forwarder is shutting down")
+        if ReplicaState.UP in states:
+            return True
+        if not states or ReplicaState.STARTING in states:
+            return False
+        return HttpError(503, "no_replica", "the service does not pass its healthcheck_route")
 
 
 def _enveloped_routes(settings: Settings) -> dict[str, Route]:
@@ -74,12 +81,27 @@ def _enveloped_routes(settings: Settings) -> dict[str, Route]:
     return routes
 
 
-class _Local:
-    """A request that the service never sees. Its body is ignored."""
+class _LocalAnswer:
+    """Answers a request that the service never sees, and ignores its body.
 
-    def __init__(self, client: Downstream) -> None:
+    `decide` returns an error to send, True to send "OK", or False to be asked again shortly.
+    """
+
+    def __init__(self, client: Downstream, decide: Callable[[], HttpError | bool]) -> None:
         self._client = client
+        self._decide = decide
         self._is_finished = False
+
+    def start(self, data: bytes, end: bool) -> None:
+        if self._is_finished:
+            return
+        if isinstance(result := self._decide(), HttpError):
+            self.fail(result)
+        elif result:
+            self._is_finished = True
+            self._client.send(*json_answer("OK"), True)
+        else:
+            asyncio.get_running_loop().call_later(POLL_S, self.start, b"", end)
 
     def client_data(self, data: bytes, end: bool) -> None:
         pass
@@ -97,39 +119,3 @@ class _Local:
             if error.status == 405:
                 head.headers.append((b"allow", b"POST"))
             self._client.send(head, body, True)
-
-
-class _Refusal(_Local):
-    def __init__(self, client: Downstream, error: HttpError) -> None:
-        super().__init__(client)
-        self._error = error
-
-    def start(self, data: bytes, end: bool) -> None:
-        self.fail(self._error)
-
-
-class _Probe(_Local):
-    """llm-engine listens only once its service is up. capq listens at once, so /readyz has to tell."""
-
-    def __init__(self, routes: RouteTable, drain: Drain, client: Downstream, needs_service: bool) -> None:
-        super().__init__(client)
-        self._routes = routes
-        self._drain = drain
-        self._needs_service = needs_service
-
-    def start(self, data: bytes, end: bool) -> None:
-        self._answer()
-
-    def _answer(self) -> None:
-        states = [info.state for info in self._routes.replicas.values()]
-        if self._is_finished:
-            return
-        if self._needs_service and self._drain.is_on:
-            self.fail(HttpError(503, "draining", "the forwarder is shutting down"))
-        elif not self._needs_service or ReplicaState.UP in states:
-            self._is_finished = True
-            self._client.send(*json_answer("OK"), True)
-        elif not states or ReplicaState.STARTING in states:
-            asyncio.get_running_loop().call_later(POLL_S, self._answer)
-        else:
-            self.fail(HttpError(503, "no_replica", "the service does not pass its healthcheck_route"))

@@ -1,4 +1,4 @@
-"""Where a callback may go.
+"""Parses the URLs of callbacks, and checks them against the allowed hosts.
 
 Parsers disagree about odd URLs, and a check with one and a request with another is how allow-lists are
 fooled. So only the plainest spelling is accepted, and the URL to call is rebuilt from what was checked.
@@ -28,11 +28,11 @@ class Destination:
     scheme: str
     host: str
     port: int
-    rest: str = field(repr=False)  # a webhook's path is often its secret
+    rest: str = field(repr=False)  # A webhook's path is often its secret.
 
     @classmethod
     def parse(cls, text: str) -> Destination:
-        """Raises ValueError, which does not repeat the text."""
+        """Parses a URL. The ValueError omits the text, which may hold a secret."""
         if not (match := _URL.fullmatch(text.strip())):
             raise ValueError("expected a URL such as https://hooks.example.com/done, with no password in it")
         scheme, (host, port) = match["scheme"].lower(), _host_and_port(match)
@@ -52,7 +52,7 @@ class Destination:
 
 
 class AllowList:
-    """An entry without a port allows every port of its host."""
+    """The hosts that callbacks may go to. An entry without a port allows every port of its host."""
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._hosts = set(map(allowed_host, entries))
@@ -62,7 +62,7 @@ class AllowList:
 
 
 def allowed_host(text: str) -> Host:
-    """Raises ValueError with the likely fix."""
+    """Parses `HOST` or `HOST:PORT`. Raises ValueError with the likely fix."""
     if not (match := _HOST.fullmatch(bracketed(text) if text.count(":") > 1 and "[" not in text else text)):
         raise ValueError("expected an ASCII host such as example.com, with no scheme, path or wildcard")
     return _host_and_port(match)

@@ -39,7 +39,7 @@ class Envelope:
 
     @classmethod
     def parse(cls, body: bytes) -> Envelope:
-        """Raises HttpError."""
+        """Parses a request's body. Raises HttpError."""
         try:
             document = json.loads(body)
             fields = msgspec.convert(document, _Fields)
@@ -55,7 +55,7 @@ class Envelope:
         )
 
     def payload(self, service: Service) -> bytes:
-        """What the service gets."""
+        """Returns the body to send to the service."""
         return encode(
             self.document.get("args", self.document) if service.model_engine_unwrap else self.document
         )
@@ -65,7 +65,7 @@ class Envelope:
 
 
 def wrap_answer(service: SyncService, as_string: bool, status: int, body: bytes) -> Any:
-    """Raises ValueError or RecursionError if the body is not JSON."""
+    """Wraps the service's answer. Raises ValueError or RecursionError if the body is not JSON."""
     body = body.strip() or b"null"
     if not service.wrap_response:
         return _parse(body)
@@ -86,7 +86,7 @@ def encode(document: object) -> bytes:
 
 
 def _with_key(key: str, data: bytes, as_string: bool) -> bytes:
-    """The value is JSON where it parses, else text."""
+    """Encodes `{key: data}`, with the data as JSON if it parses and as text otherwise."""
     text = data.decode(errors="replace")
     try:
         return encode({key: text if as_string else _parse(text)})
@@ -95,7 +95,7 @@ def _with_key(key: str, data: bytes, as_string: bool) -> bytes:
 
 
 def _parse(text: str | bytes) -> Any:
-    return json.loads(text, parse_constant=lambda _: None)  # NaN would make the whole answer invalid JSON
+    return json.loads(text, parse_constant=lambda _: None)  # NaN would make the whole answer invalid JSON.
 
 
 def _invalid(cause: str) -> HttpError:

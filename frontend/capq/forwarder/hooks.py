@@ -1,6 +1,6 @@
-"""What follows an answer that is not streamed: the callback and the log record.
+"""Runs the hooks that follow an answer that is not streamed: the callback and the log record.
 
-They run in the background and hold no token. The log names the request and the host, never a body or a path.
+Hooks run in the background and hold no token. Warnings name the request and the host, never a body or a path.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ from capq.frontend.telemetry.metrics import Metrics
 
 PAUSES_S = (0, 1, 2)  # before each try
 TRY_TIMEOUT_S = 10
-# For each hook in each worker, so that a receiver that hangs costs neither the other hook nor the memory.
+# These limits are per hook and worker, so a hung receiver neither fills memory nor stops the other hook.
 MAX_PENDING = 1000
 MAX_PENDING_BYTES = 256 << 20
 
 log = logging.getLogger(__name__)
 
 Delivery = Callable[[bytes], Awaitable[str | None]]
-"""Gives the cause if it failed."""
+"""Delivers a body once. Returns the cause of a failure, or None."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Hooks:
         self._records = _Backlog("logging", start_task, metrics)
 
     def callback_for(self, envelope: Envelope) -> Callback | None:
-        """Raises HttpError, so that a client learns before the work is done that no callback would come."""
+        """Finds a request's callback. Raises HttpError for a forbidden one, before any work is done."""
         if not self._settings.calls_back:
             return None
         destination = self._checked(envelope.callback_url) if envelope.callback_url else self._default
@@ -63,7 +63,7 @@ class Hooks:
         if not callback and not self._sink:
             return
         if isinstance(answer, dict):
-            answer = answer | {"task_id": None}  # receivers expect the key; only llm-engine's queue fills it
+            answer = answer | {"task_id": None}  # Receivers expect this key of llm-engine's queue.
         if callback:
             headers = {"authorization": callback.authorization}
             self._callbacks.add(request_id, partial(_post, callback.destination, headers), encode(answer))
@@ -104,7 +104,7 @@ class Hooks:
 
 
 class _Backlog:
-    """One hook's deliveries that have not ended."""
+    """Runs one hook's deliveries with retries, and bounds how many are pending."""
 
     def __init__(self, hook: str, start_task: StartTask, metrics: Metrics) -> None:
         self._start_task = start_task
@@ -145,20 +145,20 @@ def _sink(text: str) -> Delivery:
 async def _post(destination: Destination, headers: dict[str, str], body: bytes) -> str | None:
     headers = headers | {"content-type": "application/json"}
     try:
-        # A session each time: no cookie or connection passes from one client's callback to another's.
+        # Each post has its own session, so that no cookie or connection passes between clients' callbacks.
         async with (
             asyncio.timeout(TRY_TIMEOUT_S),
             aiohttp.ClientSession() as http,
             http.post(destination.url, data=body, headers=headers, allow_redirects=False) as answer,
         ):
             return None if 200 <= answer.status < 300 else f"{destination.address} answered {answer.status}"
-    except (aiohttp.ClientError, OSError, ValueError) as error:  # their texts repeat the URL
+    except (aiohttp.ClientError, OSError, ValueError) as error:  # Their messages would reveal the URL.
         return f"{destination.address} gave no answer ({type(error).__name__})"
 
 
 async def _append(path: Path, record: bytes) -> str | None:
     def write() -> None:
-        """In one call, so that workers do not mix their records. Opened each time, so it can be rotated."""
+        # One write keeps workers' records from mixing, and reopening lets the file be rotated.
         with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
             file.write(record)
 

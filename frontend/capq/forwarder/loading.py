@@ -22,7 +22,7 @@ SERIALIZE_VARIABLE = "SERIALIZE_RESULTS_AS_STRING"
 
 
 class _File(Document):
-    """llm-engine's settings stand at the top of a file, or under its only key, whatever that is called."""
+    """llm-engine's file, whose settings are at the top or under its only key, whatever that is called."""
 
     def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
         super().__init__(environment)
@@ -52,7 +52,7 @@ class _File(Document):
 
 
 def load(path: Path, flags: Sequence[Override], environment: Mapping[str, str] = os.environ) -> Settings:
-    """Raises ConfigError."""
+    """Merges and validates the settings. Raises ConfigError."""
     file = _File(path, environment)
     own_hooks = file.settings.get("hooks", {})
     for override in _endpoint_config(environment):
@@ -60,7 +60,7 @@ def load(path: Path, flags: Sequence[Override], environment: Mapping[str, str] =
             file.apply(override)
     for override in flags:
         file.apply(override)
-    if value := environment.get(SERIALIZE_VARIABLE, "").strip():  # in llm-engine it beats even --set
+    if value := environment.get(SERIALIZE_VARIABLE, "").strip():  # In llm-engine it beats even --set.
         for section in {"sync", "stream"} & file.settings.keys():
             file.apply(Override((section, "serialize_results_as_string"), value, SERIALIZE_VARIABLE))
     try:
@@ -75,7 +75,7 @@ def load(path: Path, flags: Sequence[Override], environment: Mapping[str, str] =
 
 
 def _endpoint_config(environment: Mapping[str, str]) -> Iterator[Override]:
-    """llm-engine mounts the hooks' settings in the pod, as JSON in base64."""
+    """Reads the hooks' settings, which llm-engine mounts in the pod as JSON in base64."""
     location = environment.get("ENDPOINT_CONFIG_LOCATION")
     path = Path(location or f"{environment.get('BASE_PATH')}/endpoint_config")
     if not location and not ("BASE_PATH" in environment and path.is_file()):
@@ -92,7 +92,7 @@ def _endpoint_config(environment: Mapping[str, str]) -> Iterator[Override]:
 
 
 def _check_routes(settings: Settings, file: _File) -> None:
-    """The path alone chooses between two services."""
+    """Refuses a path that two different services share, since only the path chooses between them."""
     sync, stream = settings.sync, settings.stream
     if not sync or not stream or replica_key(sync.url) == replica_key(stream.url):
         return

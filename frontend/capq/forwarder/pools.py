@@ -14,13 +14,13 @@ def config_for(settings: Settings) -> Config:
     services = settings.services
     if len({replica_key(service.url) for service in services}) == 1:
         pools = {DEFAULT_POOL: _pool(settings, services[0], "/")}
-    else:  # a replica that is in several pools still has one capacity
+    else:  # A replica that is in several pools still has one capacity.
         pools = {
             route: _pool(settings, service, route) for service in services for route in service.all_routes
         }
     return Config(
         pools=pools,
-        broker=BrokerConfig(port=0, admin_port=0),  # a pod may have several forwarders
+        broker=BrokerConfig(port=0, admin_port=0),  # A pod may have several forwarders.
         frontend=FrontendConfig(**dict(settings.frontend)),
     )
 

@@ -1,6 +1,6 @@
 """One request in an envelope: read it whole, run an exchange with the service, and wrap what comes back.
 
-To the connection this stands where an exchange would, and to the exchange it is the client.
+A `Translation` sits between the two: it is the connection's request handler, and the exchange's client.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Route:
     follows_args: bool = False  # `args.stream` chooses between the two
 
     def service_for(self, envelope: Envelope) -> Service:
-        """Raises HttpError."""
+        """Chooses the sync or the stream service. Raises HttpError if the route lacks the one asked for."""
         is_stream = envelope.asks_for_stream if self.follows_args else self.sync is None
         if service := self.stream if is_stream else self.sync:
             return service
@@ -152,10 +152,10 @@ class Translation:
     def _relay_events(self, splitter: SseSplitter, data: bytes, end: bool) -> None:
         as_string = self._envelope.wants_string(self._service)
         frames = b"".join([envelopes.wrap_event(as_string, event) for _, event in splitter.feed(data, end)])
-        if len(splitter.unfinished) > (most := self._services.bodies.limits.buffered_body_size):
-            raise over_limit(502, "buffered_body_size", "an event from the service is too large", most)
+        if len(splitter.unfinished) > (limit := self._services.bodies.limits.buffered_body_size):
+            raise over_limit(502, "buffered_body_size", "an event from the service is too large", limit)
         head = None
-        if not self._has_sent_head:  # the status waits for the first event
+        if not self._has_sent_head:  # The head waits for the first event, so that an error can replace it.
             if not frames and end:
                 raise HttpError(502, "bad_answer", "the service's answer had no server-sent event")
             if not frames:
@@ -169,8 +169,8 @@ class Translation:
         try:
             self._body.add(data, end)
         except HttpError as error:
-            most = getattr(self._services.bodies.limits, error.code)
-            raise over_limit(502, error.code, "the service's answer is too large to hold", most) from None
+            limit = getattr(self._services.bodies.limits, error.code)
+            raise over_limit(502, error.code, "the service's answer is too large to hold", limit) from None
         if not end:
             return
         service, status, body = self._service, self._head.status, self._body.take()
@@ -202,7 +202,7 @@ class Translation:
         exchange, (error, dialect) = self._exchange, shape_error(error)
         self._finish()
         if exchange:
-            exchange.fail(error)  # harmless if the error is its own
+            exchange.fail(error)  # This does nothing if the error came from the exchange.
         else:
             self._services.telemetry.metrics.error("", error.code)
         if self._has_sent_head:

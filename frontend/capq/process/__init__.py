@@ -1,10 +1,10 @@
 """Runs capq's servers as processes. This is the only place that wires a broker and a frontend together.
 
 serve.py          start-up, signals and reloads, for a broker_part.py, a frontend_part.py or both
-preflight.py      what would stop them from starting
-listening.py      their sockets
+preflight.py      what would stop a server from starting
+listening.py      listening sockets
 supervisor.py     several workers on one port
-run_dir.py        the handover of those sockets to a successor
+run_dir.py        the handover of the sockets to a successor
 setup.py          the event loop, the log and the limits of each process
 banner.py         what start-up prints
 """

@@ -19,12 +19,12 @@ _VARIABLES = {
 _BEHAVIOUR = {
     ("frontend", "host"): EVERY_ADDRESS,
     ("defaults", "timeouts", "gap"): "1h",
-    ("defaults", "retries"): "100",  # it tries every replica
+    ("defaults", "retries"): "100",  # The proxy tries every replica.
 }
 
 
 def with_presets(sources: Sources) -> Sources:
-    """Any of capq's own settings wins over these."""
+    """Adds the proxy's settings if UPSTREAMS is set. Any of capq's own settings overrides them."""
     if not os.environ.get(UPSTREAMS, "").strip():
         return sources
     presets = [

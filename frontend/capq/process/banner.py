@@ -23,8 +23,8 @@ MAX_LISTED = 12
 
 
 async def show(servers: Servers, config: Config, *, offers_chat: bool) -> None:
-    is_taken = config.frontend.access_log == STANDARD_OUTPUT  # which is then for JSON alone
-    with redirect_stdout(sys.stderr if is_taken else sys.stdout):
+    # An access log on standard output must hold nothing but JSON.
+    with redirect_stdout(sys.stderr if config.frontend.access_log == STANDARD_OUTPUT else sys.stdout):
         await _show(servers, config, offers_chat)
 
 
@@ -35,7 +35,7 @@ async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
     if servers.frontend and config.frontend.host == EVERY_ADDRESS:
         why = f", as {UPSTREAMS} implies; --host narrows it" if os.environ.get(UPSTREAMS) else ""
         _row("", f"HTTP listens on every address of this host ({EVERY_ADDRESS}){why}.")
-    await first_probes(servers)  # so that the curl line can name a real model
+    await first_probes(servers)  # The curl line should name a real model.
     replicas = _replicas(servers)
     for index, (url, state, models) in enumerate(replicas[:MAX_LISTED]):
         _row("" if index else "Replicas", f"{url}  {state.name.lower()}  {', '.join(models[:3])}".rstrip())
@@ -54,11 +54,8 @@ async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
     if servers.broker and config.broker.elect:
         _row("", "(It grants only while it leads the election. Its log and `capq status` tell.)")
     elif servers.broker and servers.broker.runtime and servers.broker.runtime.core.recovering:
-        timers = config.broker.session
-        _row(
-            "",
-            f"(The broker grants its first token {timers.timeout + timers.margin:g} s after it starts.)",
-        )
+        recovery_s = config.broker.session.timeout + config.broker.session.margin
+        _row("", f"(The broker grants its first token {recovery_s:g} s after it starts.)")
 
 
 async def first_probes(servers: Servers) -> None:

@@ -46,12 +46,12 @@ class BrokerPart:
             self.runtime.reload()
 
     async def resume(self, ejected: Sequence[str], *, recover: bool) -> None:
-        """Starts a new broker. With `recover`, frontends have outlived the last one."""
+        """Starts a new broker. `recover` makes it wait for the frontends of an earlier one to report."""
         self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
         await self._tasks.start(self._run, ejected, recover or self._is_shared)
 
     async def suspend(self) -> list[str]:
-        """Frees its ports for a successor. Returns the ejected replicas, which probes would not find."""
+        """Stops the broker for a successor. Returns the ejected replicas, which probes would pass."""
         runtime, self.runtime = self.runtime, None
         assert runtime
         self._scope.cancel()
@@ -73,16 +73,12 @@ class BrokerPart:
 
     async def _serve_grpc(self, runtime: Runtime, stack: AsyncExitStack) -> None:
         settings, host = self._settings, self._host
-        listen(host, settings.port, self._port_flag)[0].close()  # gRPC would not say why it cannot bind
+        listen(host, settings.port, self._port_flag)[0].close()  # gRPC would not say why it cannot bind.
         try:
             if settings.record_trace:
                 runtime.on_finished = stack.enter_context(recording(Path(settings.record_trace).expanduser()))
             server = grpc_server(
-                runtime,
-                settings,
-                host,
-                admits_frontends=self._is_shared,
-                own_socket=self._own_socket,
+                runtime, settings, host, admits_frontends=self._is_shared, own_socket=self._own_socket
             )
             self.addresses["Broker"] = join(reachable(host), await stack.enter_async_context(server))
         except OSError as error:

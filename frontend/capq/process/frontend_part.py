@@ -19,7 +19,7 @@ from capq.frontend.telemetry.metrics import snapshots
 from capq.frontend.worker import POLL_S, Application, Stop, Worker, proxy
 from capq.process.listening import address_of, listen
 from capq.process.run_dir import RunDir, hand_over, next_successor
-from capq.process.supervisor import Orders, Supervisor
+from capq.process.supervisor import Supervisor, WorkerConfig
 from capq.session.driver import Receive, Send
 from capq.session.grpc_transport import GrpcTransport
 from capq.session.routes import RouteTable
@@ -36,7 +36,7 @@ class FrontendPart:
     def __init__(
         self, config: Config, application: Application | None, stack: ExitStack, *, take_over: bool
     ) -> None:
-        """Listens at once, so that a port in use is the first thing said."""
+        """Binds the sockets at once, so that a port in use is the first error reported."""
         settings = self._settings = config.frontend
         self.stop = Stop()
         self.routes: RouteTable | None = None
@@ -66,22 +66,24 @@ class FrontendPart:
             self._server.reconfigure(config.frontend)
 
     async def serve(self, broker: BrokerPart | None) -> None:
-        """Returns when it has drained."""
+        """Serves requests until the frontend has drained."""
         settings, folder = self._settings, self.run_dir
         address = f"unix:{folder.broker_socket}" if broker and folder else settings.broker
         remote = GrpcTransport(address.split(","), self._token, settings.broker_tls.files)
 
         async def transport(opened: Callable[[Send], Receive]) -> None:
-            """Our own broker is in memory, until a successor's takes its place."""
+            """Uses this process's broker in memory, until a successor's broker takes its place."""
             await (broker.runtime.carry_in_memory(opened) if broker and broker.runtime else remote(opened))
 
         async with anyio.create_task_group() as tasks:
             if folder and settings.run_dir:
-                tasks.start_soon(self._succeed_and_be_succeeded, folder, broker)
+                tasks.start_soon(self._run_handovers, folder, broker)
             is_successor = self.handover is not None
             if folder and settings.workers > 1:
-                orders = Orders(settings, address, self._token, folder.path, self._application, is_successor)
-                self._server = Supervisor(orders)
+                config = WorkerConfig(
+                    settings, address, self._token, folder.path, self._application, is_successor
+                )
+                self._server = Supervisor(config)
                 await self._server.serve(self._sockets_by_worker(), self.stop)
             else:
                 self._server = Worker(
@@ -92,7 +94,7 @@ class FrontendPart:
             tasks.cancel_scope.cancel()
 
     def _listen(self, port: int, flag: str) -> list[socket.socket]:
-        """Takes the predecessor's sockets on that port, if it had any."""
+        """Takes the predecessor's sockets on the port, or binds new ones."""
         spare = self.handover.sockets if self.handover else []
         port = port or (spare[0].getsockname()[1] if spare else 0)
         inherited = [each for each in spare if each.getsockname()[1] == port]
@@ -100,20 +102,18 @@ class FrontendPart:
         return inherited or listen(self._settings.host, port, flag, self._settings.workers)
 
     def _sockets_by_worker(self) -> list[list[socket.socket]]:
-        """A predecessor may have had more workers or fewer. Each socket and each worker is used."""
+        """Deals out the sockets so that none is unused. A predecessor may have had more workers or fewer."""
         count = self._settings.workers
+        groups = self._listeners.values()
         return [
-            [
-                each
-                for group in self._listeners.values()
-                for each in group[n::count] or [group[n % len(group)]]
-            ]
+            [each for group in groups for each in group[n::count] or [group[n % len(group)]]]
             for n in range(count)
         ]
 
-    async def _succeed_and_be_succeeded(self, folder: RunDir, broker: BrokerPart | None) -> None:
+    async def _run_handovers(self, folder: RunDir, broker: BrokerPart | None) -> None:
+        """Completes the take-over from a predecessor, if any, and then waits for a successor."""
         if self.handover:
-            while not self._is_in_touch(folder):
+            while not self._are_workers_in_touch(folder):
                 await anyio.sleep(POLL_S)
             if isinstance(self._server, Supervisor):
                 self._server.has_taken_over()
@@ -121,11 +121,11 @@ class FrontendPart:
         sockets = [each for group in self._listeners.values() for each in group]
         with folder.listen(self.handover) as control:
             while True:
-                async with next_successor(control) as line:
+                async with next_successor(control) as successor:
                     if self.stop.asked.is_set():
                         continue
                     ejected = await broker.suspend() if broker else []
-                    if await hand_over(line, sockets, ejected):
+                    if await hand_over(successor, sockets, ejected):
                         break
                 log.warning("The successor did not start, so this frontend goes on")
                 if broker:
@@ -133,7 +133,7 @@ class FrontendPart:
         log.info("A successor has taken over; finishing the open requests")
         self.stop.hand_over()
 
-    def _is_in_touch(self, folder: RunDir) -> bool:
+    def _are_workers_in_touch(self, folder: RunDir) -> bool:
         pids = self._server.pids if isinstance(self._server, Supervisor) else [os.getpid()]
         published = snapshots(folder.path)
         in_touch = [pid for pid in pids if pid in published and published[pid].status.workers_in_touch]
@@ -141,7 +141,7 @@ class FrontendPart:
 
 
 async def _resume(broker: BrokerPart, ejected: list[str]) -> None:
-    """A dying successor may hold the broker's ports a moment longer. That must not end this frontend."""
+    """Restarts the broker. It keeps trying, since a dying successor may still hold the ports."""
     while True:
         try:
             return await broker.resume(ejected, recover=True)

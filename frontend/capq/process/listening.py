@@ -11,9 +11,9 @@ from capq.net.addresses import BACKLOG, join
 
 
 def listen(host: str, port: int, flag: str, copies: int = 1) -> list[socket.socket]:
-    """Copies share one port, and the kernel spreads connections over them."""
+    """Binds `copies` sockets to one port. The kernel spreads connections over them."""
     try:
-        # Without SO_REUSEPORT first, or a second capq would quietly share the port with the first.
+        # The first bind has no SO_REUSEPORT, so that it fails if another capq has the port.
         first = _bind(host, port, shared=False)
         if copies == 1:
             return [first]
@@ -25,7 +25,7 @@ def listen(host: str, port: int, flag: str, copies: int = 1) -> list[socket.sock
 
 
 def address_of(listener: socket.socket) -> str:
-    """As a client on this host would call it."""
+    """Returns the address at which a client on this host reaches the socket."""
     host, port = listener.getsockname()[:2]
     return join(reachable(host), port)
 

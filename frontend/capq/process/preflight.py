@@ -1,4 +1,4 @@
-"""What would stop a server from starting, though its settings are valid. `capq check` asks too."""
+"""Finds what would stop a server with valid settings from starting. `capq check` uses it too."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from capq.net.tls import client_context
 
 def broker_obstacles(config: Config) -> Iterator[str]:
     yield from unguarded_ports(config)
-    yield from broker_lacks(config)
+    yield from broker_host_obstacles(config)
 
 
 def unguarded_ports(config: Config) -> Iterator[str]:
@@ -31,8 +31,8 @@ def unguarded_ports(config: Config) -> Iterator[str]:
         yield "the dashboard and metrics beyond loopback need CAPQ_TOKEN, or --insecure"
 
 
-def broker_lacks(config: Config) -> Iterator[str]:
-    """What is missing on this host."""
+def broker_host_obstacles(config: Config) -> Iterator[str]:
+    """Yields the packages and files that the broker needs and this host lacks."""
     broker = config.broker
     if (broker.elect and election_target(broker.elect).kind == "kubernetes") or any(
         pool.discovery and pool.discovery.kubernetes for pool in config.pools.values()

@@ -26,14 +26,14 @@ MAX_SOCKETS = 250  # about what one message can carry
 MAX_MESSAGE_BYTES = 1 << 20
 ANSWER_S = 10.0
 
-_ASK, _DONE = b"take", b"done"
+_TAKE, _DONE = b"take", b"done"
 
 
 @dataclass
 class Handover:
     sockets: list[socket.socket]
     ejected: list[str]
-    line: socket.socket  # to the predecessor
+    predecessor: socket.socket
 
 
 class RunDir:
@@ -53,40 +53,41 @@ class RunDir:
             raise click.ClickException(f"cannot use {self.path} as --run-dir: {error.strerror}") from None
 
     def connect(self) -> socket.socket | None:
-        """None if no frontend runs here."""
-        line = socket.socket(socket.AF_UNIX)
-        line.settimeout(ANSWER_S)
+        """Connects to the frontend that runs here. Returns None if there is none."""
+        peer = socket.socket(socket.AF_UNIX)
+        peer.settimeout(ANSWER_S)
         try:
-            line.connect(self._control)
+            peer.connect(self._control)
         except OSError:
-            line.close()
+            peer.close()
             return None
-        return line
+        return peer
 
     def take_handover(self, *, take_over: bool) -> Handover | None:
-        if (line := self.connect()) is None:
+        """Takes the sockets of the frontend that runs here. Returns None if there is none."""
+        if (peer := self.connect()) is None:
             for stale in self.path.glob("*.metrics"):
                 stale.unlink()
             return None
         try:
             if not take_over:
                 raise click.ClickException(f"a frontend runs in {self.path}; --take-over replaces it")
-            line.sendall(_ASK)
-            text, descriptors, _, _ = socket.recv_fds(line, MAX_MESSAGE_BYTES, MAX_SOCKETS)
-            while not text.endswith(b"\n") and (more := line.recv(MAX_MESSAGE_BYTES)):
+            peer.sendall(_TAKE)
+            text, descriptors, _, _ = socket.recv_fds(peer, MAX_MESSAGE_BYTES, MAX_SOCKETS)
+            while not text.endswith(b"\n") and (more := peer.recv(MAX_MESSAGE_BYTES)):
                 text += more
-            return Handover([socket.socket(fileno=each) for each in descriptors], json.loads(text), line)
+            return Handover([socket.socket(fileno=each) for each in descriptors], json.loads(text), peer)
         except (OSError, ValueError):
             raise click.ClickException(f"the frontend in {self.path} did not hand over its sockets") from None
 
     def listen(self, handover: Handover | None) -> socket.socket:
-        """From now on this process is the one that runs here."""
+        """Takes over the control socket, and tells the predecessor, if any, to stop accepting."""
         Path(self._control).unlink(missing_ok=True)
         control = socket.create_server(self._control, family=socket.AF_UNIX)
         Path(self._control).chmod(0o600)
         if handover:
-            with handover.line, suppress(OSError):
-                handover.line.sendall(_DONE)
+            with handover.predecessor, suppress(OSError):
+                handover.predecessor.sendall(_DONE)
         return control
 
 
@@ -94,24 +95,24 @@ class RunDir:
 async def next_successor(control: socket.socket) -> AsyncIterator[socket.socket]:
     while True:
         await anyio.wait_readable(control)
-        with control.accept()[0] as line:
-            if await _read(line) == _ASK:
-                yield line
+        with control.accept()[0] as peer:
+            if await _read(peer) == _TAKE:
+                yield peer
                 return
 
 
-async def hand_over(line: socket.socket, sockets: list[socket.socket], ejected: list[str]) -> bool:
-    """Says whether the successor has taken over, or has died."""
+async def hand_over(peer: socket.socket, sockets: list[socket.socket], ejected: list[str]) -> bool:
+    """Sends the sockets to a successor. Returns True once it has taken over, and False if it dies first."""
     try:
-        socket.send_fds(line, [b" "], [each.fileno() for each in sockets])
-        line.sendall(json.dumps(ejected).encode() + b"\n")
+        socket.send_fds(peer, [b" "], [each.fileno() for each in sockets])
+        peer.sendall(json.dumps(ejected).encode() + b"\n")
     except OSError:
         return False
-    return await _read(line) == _DONE
+    return await _read(peer) == _DONE
 
 
-async def _read(line: socket.socket) -> bytes:
-    await anyio.wait_readable(line)
+async def _read(peer: socket.socket) -> bytes:
+    await anyio.wait_readable(peer)
     with suppress(OSError):
-        return line.recv(len(_ASK))
+        return peer.recv(len(_TAKE))
     return b""

@@ -45,7 +45,7 @@ def run(sources: Sources, role: Role, *, take_over: bool = False) -> None:
 
 
 def run_config(config: Config, application: Application) -> None:
-    """`serve` for a command that makes its own configuration."""
+    """Runs like `capq serve`, for a command that builds its own configuration."""
     run_process(partial(_main, config, lambda: config, "serve", application, False))
 
 
@@ -55,7 +55,9 @@ async def _main(
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with start(config, role, application, take_over=take_over) as servers:
             servers.tasks.start_soon(partial(banner.show, servers, config, offers_chat=application is None))
-            servers.tasks.start_soon(_obey, signals, servers, partial(_reload, load, config, servers))
+            servers.tasks.start_soon(
+                _handle_signals, signals, servers, partial(_reload, load, config, servers)
+            )
             await servers.stopped.wait()
 
 
@@ -63,12 +65,13 @@ async def _main(
 async def start(
     config: Config, role: Role, application: Application | None = None, *, take_over: bool = False
 ) -> AsyncIterator[Servers]:
-    """Leaving the block stops everything at once. Each part is imported only by the roles that have it."""
+    """Starts the servers of a role, and stops them without a drain when the block ends."""
     for obstacle in _obstacles(config, role):
         raise click.ClickException(obstacle)
     with ExitStack() as stack:
         async with anyio.create_task_group() as tasks:
             servers, frontend = Servers(tasks, config), None
+            # Only the parts that run are imported, and both before a take-over stops the old broker.
             if role != "broker":
                 from capq.process.frontend_part import FrontendPart
             if role != "frontend":
@@ -100,7 +103,9 @@ async def _serve_frontend(frontend: FrontendPart, servers: Servers) -> None:
     servers.stopped.set()
 
 
-async def _obey(signals: AsyncIterator[signal.Signals], servers: Servers, reload: Callable[[], None]) -> None:
+async def _handle_signals(
+    signals: AsyncIterator[signal.Signals], servers: Servers, reload: Callable[[], None]
+) -> None:
     async for number in signals:
         if number == signal.SIGHUP:
             reload()
@@ -117,7 +122,7 @@ def _reload(load: Callable[[], Config], started_with: Config, servers: Servers) 
             raise ConfigError("the file has no pools; is it only half written?")
         if servers.config.tenants and not config.tenants and servers.broker:
             raise ConfigError("the file has no tenants, which would let anyone in; restart if you mean that")
-        for part in reversed(servers.parts):  # Only the broker's can fail, so it goes first.
+        for part in reversed(servers.parts):  # Only the broker's reload can fail, so it goes first.
             part.reload(config)
     except ConfigError as error:
         log.error("Reload failed, so nothing changed: %s", error)

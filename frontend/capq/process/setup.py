@@ -17,7 +17,7 @@ MAX_DESCRIPTORS = 1 << 20
 def run_process(main: Callable[[], Awaitable[None]], log_level: int = logging.INFO) -> None:
     start_logging(log_level)
     _raise_descriptor_limit()
-    # Requests leave no cycles, so the collector has little to find, and what is imported never dies.
+    # The collector can run seldom: requests leave no cycles, and imported objects live for ever.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     try:
@@ -32,13 +32,13 @@ def run_process(main: Callable[[], Awaitable[None]], log_level: int = logging.IN
 def start_logging(level: int = logging.INFO) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("capq").setLevel(level)
-    logging.getLogger("aiohttp.server").disabled = True  # it logs a traceback for whatever is not HTTP
+    logging.getLogger("aiohttp.server").disabled = True  # It logs a traceback for whatever is not HTTP.
 
 
 def _raise_descriptor_limit() -> None:
-    """The usual 1,024 would be a hidden cap of about 500 requests."""
+    """Raises the limit on open files. The usual 1,024 would cap a worker at about 500 requests."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard, MAX_DESCRIPTORS, 10_240):  # macOS refuses its own hard limit
+    for wanted in (hard, MAX_DESCRIPTORS, 10_240):  # macOS refuses its own hard limit.
         if wanted >= soft:
             with suppress(ValueError, OSError):
                 return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

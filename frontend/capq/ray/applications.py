@@ -17,7 +17,7 @@ from capq.net.addresses import http_url, join
 Pools = dict[str, dict[str, Any]]  # by name, as in the configuration file
 
 CALL_S = 10.0
-CAPACITIES_S = 5.0  # they can change while the replicas stay, so they are read again this often
+CAPACITIES_S = 5.0  # Capacities can change while the replicas do not, so they are reread this often.
 HEALTH_PATHS = {
     RequestProtocol.HTTP: "/-/healthz",
     RequestProtocol.GRPC: "/ray.serve.RayServeAPIService/Healthz",
@@ -25,11 +25,11 @@ HEALTH_PATHS = {
 
 
 class ControllerUnavailable(Exception):
-    """With the cause in words."""
+    """Ray Serve's controller cannot be reached. The message says why."""
 
 
 class Applications:
-    """It polls, since the controller pushes target groups only when it also runs HAProxy."""
+    """Polls Ray Serve's controller, which pushes target groups only when it also runs HAProxy."""
 
     def __init__(self) -> None:
         self._published: tuple[list[TargetGroup], list[TargetGroup]] | None = None
@@ -62,11 +62,11 @@ class Applications:
 def as_pools(
     groups: Sequence[TargetGroup], proxies: Sequence[TargetGroup], capacities: Mapping[str, int]
 ) -> Pools:
-    """Ray's proxy is each pool's fallback: a request that waits in it makes Ray start a replica."""
+    """Turns target groups into pools. Each falls back on Ray's proxy, where a request starts a replica."""
     proxy_urls = {group.protocol: sorted(map(_url, group.targets)) for group in proxies}
     pools: Pools = {}
     for group in groups:
-        if not group.app_name:  # it lists only Ray's proxies
+        if not group.app_name:  # Such a group lists only Ray's proxies.
             continue
         fallbacks = proxy_urls.get(group.protocol, [])
         replicas = [{"url": _url(target), "name": target.name} for target in group.targets]
@@ -77,7 +77,7 @@ def as_pools(
             "when_down": "wait",
             "health": {"path": HEALTH_PATHS[group.protocol], "slow_start": 0},
         }
-        if group.is_router_application:  # it answers with routing decisions, which only Ray's proxy acts on
+        if group.is_router_application:  # Only Ray's proxy can act on its answers, which are routes.
             settings["replicas"] = []
         if group.protocol is RequestProtocol.GRPC:
             pools[f"{group.app_name}/grpc"] = settings | {"protocol": "grpc", "application": group.app_name}
@@ -92,7 +92,7 @@ def as_pools(
 
 
 def _capacities(controller: Any, groups: Sequence[TargetGroup]) -> dict[str, int]:
-    """The `max_ongoing_requests` of each application's ingress deployment."""
+    """Reads the `max_ongoing_requests` of each application's ingress deployment."""
     ingresses = {
         group.app_name: DeploymentID(group.ingress_deployment_name, group.app_name) for group in groups
     }

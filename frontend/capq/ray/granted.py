@@ -40,7 +40,7 @@ class GrantedReplica:
             self._release()
             raise
         if with_rejection:
-            self._overhear_verdict(result)
+            self._intercept_verdict(result)
         else:
             result.add_done_callback(self._ended)
         return result
@@ -61,10 +61,10 @@ class GrantedReplica:
         finally:
             self._release()
 
-    def _overhear_verdict(self, result: ReplicaResult) -> None:
-        """The replica's verdict can be read only once, and Ray reads it next.
+    def _intercept_verdict(self, result: ReplicaResult) -> None:
+        """Hooks Ray's read of whether the replica accepted the call, since that can be read only once.
 
-        A rejected call ends too, and may do so first, so its end counts only after the verdict.
+        A rejected call ends too, perhaps before the verdict arrives, so the end is watched only afterwards.
         """
 
         async def read_verdict() -> ReplicaQueueLengthInfo | None:
@@ -80,7 +80,7 @@ class GrantedReplica:
         result.get_rejection_response = read_verdict  # type: ignore[method-assign]
 
     def _ended(self, value: object) -> None:
-        """Called on one of Ray's threads. An error may be the caller's own, so the replica gets no blame."""
+        """Releases the token, from one of Ray's threads. An error may be the caller's, so none is blamed."""
         outcome = Outcome.UNSPECIFIED if isinstance(value, BaseException) else Outcome.SERVED
         self._loop.call_soon_threadsafe(self._release, outcome)
 

@@ -36,7 +36,7 @@ def describe(request: PendingRequest, pool: str) -> Acquire:
 
 
 def _body(request: PendingRequest) -> dict[str, Any] | None:
-    """The first argument that looks like an LLM request. The keyword arguments may be one together."""
+    """Finds the first argument that looks like an LLM request, or else the keyword arguments as one."""
     for argument in (*request.args, *request.kwargs.values(), request.kwargs):
         if isinstance(argument, dict):
             if _has_prompt(argument):
@@ -47,12 +47,16 @@ def _body(request: PendingRequest) -> dict[str, Any] | None:
 
 
 def _has_prompt(fields: dict[str, Any]) -> bool:
-    """`input` is a common name for tensors too, which are no prompt and are slow to hash."""
+    """Says whether a field holds a prompt. Types are checked, since `input` often names a large tensor."""
     return any(isinstance(fields.get(name), kind) for name, kind in PROMPT_FIELDS.items())
 
 
 class Preferences:
-    """Ray's own order. For a model: who has it, then who has the fewest. Else: this node, then this zone."""
+    """Ranks replicas as Ray does.
+
+    With a multiplexed model, those that hold it come first, then those that hold the fewest models.
+    Without one, those on this node come first, then those in this zone.
+    """
 
     def __init__(self, replicas: Sequence[RunningReplica], *, node: str | None, zone: str | None) -> None:
         self._count = len(replicas)
@@ -74,6 +78,6 @@ class Preferences:
         return () if len(holders) == self._count else (*self._group(holders), *self._emptiest)
 
     def _group(self, replicas: Iterable[RunningReplica]) -> tuple[Preference, ...]:
-        """To prefer all replicas, or none, says nothing."""
+        """Makes a preference for the replicas, unless they are all or none, which would change nothing."""
         urls = tuple(map(url_of, replicas))
         return (Preference(urls),) if 0 < len(urls) < self._count else ()

@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class BrokerSession:
-    """`away` is set once the broker has been out of touch for `grace_s`, and `present` while it is not."""
+    """Keeps a router's session open and its pool registered.
+
+    `away` is set once the broker has been out of touch for `grace_s`, and `present` at all other times.
+    """
 
     def __init__(
         self, addresses: Sequence[str], token: str, tls: TlsFiles, registration: Registration, grace_s: float
@@ -56,7 +59,7 @@ class BrokerSession:
                 async with asyncio.timeout(timeout_s):
                     await answered.wait()
         except BaseException:
-            self.release(lease)  # also if the grant is here already, or on its way
+            self.release(lease)  # The grant may be here already, or on its way.
             raise
         return lease
 
@@ -68,8 +71,8 @@ class BrokerSession:
         self._driver.release(lease, outcome)
 
     def close(self) -> None:
-        """May be called from any thread."""
-        with suppress(RuntimeError):  # its loop has ended already
+        """Ends the session once its requests have ended. Any thread may call this."""
+        with suppress(RuntimeError):  # The loop may have ended already.
             self._task.get_loop().call_soon_threadsafe(self._closed.set)
 
     async def _run(self) -> None:
@@ -83,7 +86,7 @@ class BrokerSession:
             tasks.cancel_scope.cancel()
 
     async def _carry(self, opened: Callable[[Send], Receive]) -> None:
-        """The pool goes first, since the Hello that opens a stream refers to it."""
+        """Registers the pool and then runs a stream, whose Hello refers to that pool."""
         self._broker = await self._transport.leader()
         await self.registration.send(self._broker, self._token, self._tls)
         await self._transport.carry(self._broker, opened)
@@ -110,7 +113,7 @@ class BrokerSession:
             with anyio.move_on_after(REPAIR_S):
                 await self.registration.is_due.wait()
             if not (self._session.stream and self._broker):
-                await anyio.sleep(TICK_S)  # the next stream starts with a registration
+                await anyio.sleep(TICK_S)  # The next stream starts with a registration.
             elif self.registration.is_due.is_set() or self._needs_repair():
                 try:
                     await self.registration.send(self._broker, self._token, self._tls)
@@ -120,7 +123,7 @@ class BrokerSession:
                     self.registration.is_due.set()
 
     def _needs_repair(self) -> bool:
-        """Whether someone has overwritten the pool. An idle router lets that be: it may be the stale one."""
+        """Says whether the pool was overwritten. An idle router says no, since its own view may be stale."""
         if not self._session.waiting and monotonic() - self._asked_at > REPAIR_S:
             return False
         pool = self._session.routes.pools.get(self.registration.pool)

@@ -1,7 +1,7 @@
 """Keeps a deployment's pool at the broker equal to the replicas that this router knows.
 
-Every router of a deployment does so, and the last to write wins. They follow one controller, so they agree
-but for moments.
+Every router of a deployment does so, and the last to write wins. All routers follow one controller, so they
+disagree only briefly.
 """
 
 from __future__ import annotations
@@ -23,17 +23,17 @@ CALL_S = 3.0
 SETTINGS = {
     "protocol": "none",
     "when_down": "wait",
-    "health": {"slow_start": 0},  # Ray publishes a replica only once it is ready
+    "health": {"slow_start": 0},  # Ray publishes a replica only once it is ready.
 }
 
 
 class Registration:
     def __init__(self, pool: str, settings: dict[str, Any]) -> None:
         self.pool = pool
-        self.capacities: dict[str, int] | None = None  # by URL; None until the controller has told
+        self.capacities: dict[str, int] | None = None  # by URL; None until the controller's first update
         self.is_due = asyncio.Event()
         self._settings = SETTINGS | settings
-        self._in_order = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     def set(self, capacities: dict[str, int]) -> None:
         if capacities != self.capacities:
@@ -41,7 +41,7 @@ class Registration:
             self.is_due.set()
 
     async def send(self, broker: BrokerAddress, token: str, tls: TlsFiles) -> None:
-        async with self._in_order:
+        async with self._lock:
             self.is_due.clear()
             try:
                 async with closing(broker.channel(grpc.aio, tls)) as channel:

@@ -39,7 +39,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         pool_settings: dict[str, Any] | None = None,
         max_fault_retries: int = 3,
     ) -> None:
-        """Takes `request_router_kwargs`. The token comes from CAPQ_TOKEN, since Ray displays these."""
+        """Takes `request_router_kwargs`. Ray displays those, so the token comes from CAPQ_TOKEN instead."""
         registration = Registration(
             pool or f"{self._deployment_id.app_name}/{self._deployment_id.name}", pool_settings or {}
         )
@@ -52,9 +52,9 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         )
         self._by_url: dict[str, RunningReplica] = {}
         self._preferences = self._preferences_now()
-        # The replicas that a request was sent to. Its future stands for it, since ids are not unique.
+        # The replicas that each request was sent to. The key is the request's future, as ids are not unique.
         self._tried: weakref.WeakKeyDictionary[object, list[str]] = weakref.WeakKeyDictionary()
-        weakref.finalize(self, self._link.close).atexit = False  # Ray never tells a router to stop
+        weakref.finalize(self, self._link.close).atexit = False  # Ray never tells a router to stop.
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
@@ -79,9 +79,9 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
     async def _choose_replica_for_request(
         self, pending_request: PendingRequest, *, is_retry: bool = False
     ) -> RunningReplica:
-        """Ray calls this again when the replica that it returned rejects the request or is dead."""
+        """Chooses a replica. Ray calls this again if that replica rejects the request or is dead."""
         tried = self._tried.setdefault(pending_request.future, [])
-        if len(tried) >= max(1, len(self._by_url)):  # the broker sees room that is not there
+        if len(tried) >= max(1, len(self._by_url)):  # The broker sees room that the replicas do not have.
             await self._backoff(len(tried) - len(self._by_url))
         acquire = describe(pending_request, self._link.registration.pool)
         avoid = tuple(tried[-1:]) if len(self._by_url) > 1 else ()
@@ -97,7 +97,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
     async def _ask_broker(
         self, request: PendingRequest, acquire: Acquire, avoid: tuple[str, ...]
     ) -> Lease | None:
-        """A token for a replica that this router knows. None if the broker goes away first."""
+        """Gets a lease on a replica that this router knows. Returns None if the broker goes away first."""
         since = request.created_at
         refusals = itertools.count()
         while not self._link.away.is_set():
@@ -110,16 +110,16 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
             self._link.release(lease)
             # Another router may have heard of a new replica before this one.
             avoid = (*avoid, lease.replica) if lease.replica else ()
-            if lease.refusal:  # a full queue is no fault, and deadlines are the caller's to set
+            if lease.refusal:  # A refusal is retried, since only Ray's caller sets deadlines.
                 if lease.refusal.reason is RefusalReason.QUEUE_TIMEOUT:
                     since = time.time()
                 await self._backoff(next(refusals))
         return None
 
     async def _choose_alone(self, request: PendingRequest, acquire: Acquire) -> Lease | None:
-        """Ray's power of two choices. None if the broker returns first.
+        """Chooses by Ray's power of two choices. Returns None if the broker comes back first.
 
-        Its waiters poll for room, so they would starve beside a broker that hands on each freed slot.
+        Ray's waiters poll for room, so they would starve once a broker hands out each slot as it frees.
         """
         attempt = dataclasses.replace(request, future=asyncio.Future())
         choice = asyncio.create_task(super()._choose_replica_for_request(attempt))

@@ -26,9 +26,9 @@ def http_url(text: str) -> str:
 
 
 def replica_url(text: str) -> str:
-    """The canonical form of a replica's URL. Raises ValueError with the likely fix.
+    """Returns the canonical form of a replica's URL. Raises ValueError with the likely fix.
 
-    With a scheme other than HTTP's it is only a name, for a replica that capq itself never calls.
+    A URL whose scheme is not HTTP's only names a replica that capq itself never calls.
     """
     text = text.strip()
     if "@" in text.partition("://")[2].partition("/")[0] or "@" in text.partition("/")[0]:
@@ -46,12 +46,12 @@ def replica_url(text: str) -> str:
 
 
 def replica_key(url: str) -> str:
-    """Equal for canonical URLs that surely name one server."""
+    """Returns a key that is equal for canonical URLs that certainly name the same server."""
     return re.sub(r"://(localhost|0\.0\.0\.0)(?=[:/]|$)", "://127.0.0.1", url)
 
 
 def broker_addresses(text: str) -> list[str]:
-    """`HOST:PORT` for each address in a comma-separated list. Raises ValueError with the likely fix."""
+    """Parses a comma-separated list into `HOST:PORT` addresses. Raises ValueError with the likely fix."""
     addresses = []
     for item in text.replace(",", " ").split() or [""]:
         if item.startswith("unix:"):
@@ -69,7 +69,7 @@ def host_and_port(text: str, default_port: int, example_host: str) -> str:
 
 
 def at_address(url: str, address: str) -> str:
-    """The URL on another host, and on another port if the address has one."""
+    """Replaces the URL's host by that of `address`, and its port too if `address` has one."""
     parts = urlsplit(url)
     address = bracketed(address) if address.count(":") > 1 and "[" not in address else address
     _, host, port, _ = _split(address, "http", example="gpu-1.example.com")

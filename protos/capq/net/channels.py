@@ -1,4 +1,4 @@
-"""gRPC channels for both ends. Sessions have their own heartbeat; pings only clear dead sockets."""
+"""gRPC channels and their options. Sessions have their own heartbeat, so pings only clear dead sockets."""
 
 from __future__ import annotations
 
@@ -9,35 +9,35 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from capq.net.addresses import join
 from capq.net.tls import TlsFiles
 
 SERVICE = "capq.v1.BrokerService"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
-WHETHER_IT_LEADS = HealthCheckRequest(service=SERVICE).SerializeToString()
 SERVING = HealthCheckResponse(status=HealthCheckResponse.SERVING).SerializeToString()
-BROKER_ID = "capq-broker-id"  # It trails each health check, and tells two brokers from two addresses of one.
-MAX_ADDRESSES_OF_A_NAME = 16
+# This trailer of each health check tells two brokers apart from two addresses of one broker.
+BROKER_ID = "capq-broker-id"
+MAX_ADDRESSES_PER_NAME = 16
 
-_BOTH = (
+_COMMON_OPTIONS = (
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.ping_timeout_ms", 20_000),  # this, and not keepalive_timeout_ms, detects a dead peer
+    ("grpc.http2.ping_timeout_ms", 20_000),  # This, and not keepalive_timeout_ms, detects a dead peer.
     ("grpc.http2.max_pings_without_data", 0),
 )
 SERVER_OPTIONS = (
-    *_BOTH,
-    ("grpc.so_reuseport", 0),  # or a second broker would share the port, and grant the same tokens
+    *_COMMON_OPTIONS,
+    ("grpc.so_reuseport", 0),  # A second broker on the same port would grant the same capacity again.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 )
 CLIENT_OPTIONS = (
-    *_BOTH,
+    *_COMMON_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the old one's back-off
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit the old one's back-off.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 )
@@ -46,7 +46,7 @@ CLIENT_OPTIONS = (
 class BrokerAddress(NamedTuple):
     """One broker. A name may stand for several, as that of a headless Kubernetes Service does."""
 
-    name: str  # as it was given; its certificate must match it
+    name: str  # This is the address as given, which the broker's certificate must match.
     target: str
 
     def channel(self, api: ModuleType, tls: TlsFiles) -> Any:
@@ -64,10 +64,10 @@ def resolve(address: str) -> list[BrokerAddress]:
     host, _, port = address.rpartition(":")
     found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     targets = dict.fromkeys(
-        f"{'ipv6' if family == socket.AF_INET6 else 'ipv4'}:{join(str(place[0]), int(port))}"
-        for family, *_, place in found
+        f"{'ipv6' if family == socket.AF_INET6 else 'ipv4'}:{join(str(sockaddr[0]), int(port))}"
+        for family, *_, sockaddr in found
     )
-    return [BrokerAddress(address, target) for target in targets][:MAX_ADDRESSES_OF_A_NAME]
+    return [BrokerAddress(address, target) for target in targets][:MAX_ADDRESSES_PER_NAME]
 
 
 def open_channel(
@@ -80,7 +80,7 @@ def open_channel(
 
 
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
-    """Makes the metadata of a call. Raises ValueError for a token that gRPC would refuse without saying why."""
+    """Makes a call's metadata. Raises ValueError for a token that gRPC would refuse without a reason."""
     if not (token := (token or "").strip()):
         return ()
     if not (token.isascii() and token.isprintable()):

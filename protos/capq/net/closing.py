@@ -16,8 +16,8 @@ async def closing(channel: grpc.aio.Channel) -> AsyncIterator[grpc.aio.Channel]:
     try:
         yield channel
     except asyncio.CancelledError:
-        # A cancelled call raises an error of gRPC's own making. The scope would not know it for its own,
-        # and would let it end the whole task group in silence.
+        # A cancelled call raises gRPC's own CancelledError, which an anyio scope does not recognise and
+        # which would silently end the whole task group. The checkpoint raises the scope's error instead.
         await anyio.lowlevel.checkpoint_if_cancelled()
         raise
     finally:

@@ -1,40 +1,42 @@
-"""Finds the broker that leads, by asking all at once: a silent one must not hold up the others."""
+"""Finds the broker that leads. All are asked at once, so that a silent one does not hold up the others.
+
+This module uses plain asyncio, because importing anyio would slow the start of `capq status`.
+"""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from threading import Thread
 
-import anyio
-import anyio.to_thread
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest
 
 from capq.net.channels import (
     BROKER_ID,
     HEALTH_CHECK,
+    SERVICE,
     SERVING,
-    WHETHER_IT_LEADS,
     BrokerAddress,
     connect_failure,
     resolve,
 )
-from capq.net.closing import closing
 from capq.net.tls import TlsFiles
 
 ASK_EVERY_S = 0.1
 RIVALS_S = 1.0
+
+_LEADER_CHECK = HealthCheckRequest(service=SERVICE).SerializeToString()
 
 
 @dataclass
 class Poll:
     """What the brokers at some addresses said."""
 
-    asked: set[BrokerAddress] = field(
-        default_factory=set
-    )  # A name stands in for its addresses until it resolves.
-    leaders: dict[str, BrokerAddress] = field(
-        default_factory=dict
-    )  # By broker id. There should be one at most.
+    asked: set[BrokerAddress]  # A name stands in for its addresses until it resolves.
+    leaders: dict[str, BrokerAddress] = field(default_factory=dict)  # by broker id
     standbys: set[BrokerAddress] = field(default_factory=set)
     failures: dict[BrokerAddress, str] = field(default_factory=dict)
 
@@ -60,26 +62,27 @@ async def poll_brokers(
     linger_s: float = 0.0,
     awaits_election: bool = False,
 ) -> Poll:
-    """Asks each broker whether it leads, until `linger_s` after one does, or until all have answered or failed.
+    """Asks each broker whether it leads, until all have answered or `linger_s` after the first leader has.
 
-    With `awaits_election`, they are asked again and again for as long as any of them stands by.
+    With `awaits_election`, the brokers are asked again for as long as any of them stands by.
     """
     poll = Poll({BrokerAddress(address, "") for address in addresses})
+    loop, tasks = asyncio.get_running_loop(), asyncio.TaskGroup()
 
     def note_failure(broker: BrokerAddress, cause: str) -> None:
         poll.standbys.discard(broker)
         poll.failures[broker] = cause
         if poll.failures.keys() >= poll.asked:
-            scope.cancel()
+            search.cancel()
 
     async def look_up(name: BrokerAddress) -> None:
         try:
-            found = await anyio.to_thread.run_sync(resolve, name.name, abandon_on_cancel=True)
+            found = await _resolve_in_thread(name.name)
         except OSError as error:
             return note_failure(name, f"cannot connect to {name.name} ({error.strerror})")
         poll.asked = poll.asked - {name} | set(found)
         for broker in found:
-            tasks.start_soon(keep_asking, broker)
+            tasks.create_task(keep_asking(broker))
         return None
 
     async def keep_asking(broker: BrokerAddress) -> None:
@@ -87,14 +90,14 @@ async def poll_brokers(
             channel = broker.channel(grpc.aio, tls)
         except OSError as error:
             return note_failure(broker, f"cannot read {error.filename}: {error.strerror}")
-        async with closing(channel):
+        async with channel:
             while not await leads(broker, channel) and awaits_election:
-                await anyio.sleep(ASK_EVERY_S)
+                await asyncio.sleep(ASK_EVERY_S)
         return None
 
     async def leads(broker: BrokerAddress, channel: grpc.aio.Channel) -> bool:
         ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(HEALTH_CHECK)
-        check = ask(WHETHER_IT_LEADS)
+        check = ask(_LEADER_CHECK)
         try:
             is_leader = await check == SERVING
         except grpc.aio.AioRpcError as error:
@@ -103,20 +106,30 @@ async def poll_brokers(
         poll.failures.pop(broker, None)
         if is_leader:
             poll.leaders.setdefault(str((await check.trailing_metadata()).get(BROKER_ID)), broker)
-            scope.deadline = min(scope.deadline, anyio.current_time() + linger_s)
+            loop.call_later(linger_s, search.cancel)
         else:
             poll.standbys.add(broker)
         return is_leader
 
-    with anyio.move_on_after(timeout_s) as scope:
-        async with anyio.create_task_group() as tasks:
+    async def ask_all() -> None:
+        async with tasks:
             for name in poll.asked:
-                tasks.start_soon(look_up, name)
+                tasks.create_task(look_up(name))
+
+    # The search is a task of its own, so that its cancellation never reaches a caller's anyio cancel scope.
+    search = asyncio.create_task(ask_all())
+    loop.call_later(timeout_s, search.cancel)
+    try:
+        await asyncio.wait([search])
+    finally:
+        search.cancel()
+    if not search.cancelled():
+        search.result()
     return poll
 
 
 async def rivalry(addresses: Sequence[str], tls: TlsFiles) -> str:
-    """Gives a warning if several brokers lead. They are asked twice, since a handover may look like that."""
+    """Returns a warning if several brokers lead. It polls twice, since a failover can briefly show two."""
     for _ in range(2):
         leaders = (await poll_brokers(addresses, tls, RIVALS_S, linger_s=RIVALS_S)).leaders.values()
         if len(leaders) < 2:
@@ -125,12 +138,25 @@ async def rivalry(addresses: Sequence[str], tls: TlsFiles) -> str:
     return f"The cap does not hold: {len(leaders)} brokers lead at once, {names}. Give all the same --elect."
 
 
+def _resolve_in_thread(name: str) -> asyncio.Future[list[BrokerAddress]]:
+    """Resolves a name in a daemon thread. With the loop's executor, a hung lookup would delay the exit."""
+    found: Future[list[BrokerAddress]] = Future()
+
+    def run() -> None:
+        try:
+            found.set_result(resolve(name))
+        except Exception as error:
+            found.set_exception(error)
+
+    found.set_running_or_notify_cancel()
+    Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(found)
+
+
 def _failure(broker: BrokerAddress, error: grpc.aio.AioRpcError, *, has_tls: bool) -> str:
-    if error.code() is not grpc.StatusCode.UNAVAILABLE:
-        is_frontend = "x-request-id" in (error.trailing_metadata() or ())
-        return (
-            f"{broker.name} is a frontend's port"
-            if is_frontend
-            else f"{broker.name} is no capq broker, and said: {error.details()}"
-        )
-    return f"cannot connect to {broker.name}" + f" with TLS ({connect_failure(error.details())})" * has_tls
+    if error.code() is grpc.StatusCode.UNAVAILABLE:
+        tls_cause = f" with TLS ({connect_failure(error.details())})" if has_tls else ""
+        return f"cannot connect to {broker.name}{tls_cause}"
+    if "x-request-id" in (error.trailing_metadata() or ()):
+        return f"{broker.name}: that is a frontend's port"
+    return f"{broker.name} is no capq broker, and said: {error.details()}"

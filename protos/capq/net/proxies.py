@@ -9,7 +9,7 @@ FROM_ENVIRONMENT = "environment"
 
 
 def proxy_setting(text: str) -> str:
-    """Raises ValueError, without the text, which may hold a password."""
+    """Normalises a `proxy` setting. The ValueError omits the text, which may hold a password."""
     text = text.strip()
     if text == FROM_ENVIRONMENT:
         return text
@@ -23,7 +23,7 @@ def proxy_setting(text: str) -> str:
 
 
 def proxy_for(url: str, setting: str) -> str:
-    """The proxy's URL; empty for a direct connection."""
+    """Returns the URL of the proxy to use for `url`, or an empty string for a direct connection."""
     if setting != FROM_ENVIRONMENT:
         return setting
     parts, proxies = urlsplit(url), getproxies_environment()

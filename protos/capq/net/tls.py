@@ -29,7 +29,7 @@ class TlsFiles(NamedTuple):
         return tuple((stat.st_mtime_ns, stat.st_ino, stat.st_size) for stat in stats)
 
     def pem(self) -> tuple[bytes | None, bytes | None, bytes | None]:
-        """Reads the authority, the key and the certificate, in the order that gRPC takes them. Raises OSError."""
+        """Reads the authority, the key and the certificate, in gRPC's order. Raises OSError."""
         ca, key, cert = (
             Path(p).read_bytes() if p else None for p in (self.ca, self.key or self.cert, self.cert)
         )
@@ -41,16 +41,16 @@ class TlsFiles(NamedTuple):
 
 
 class Reloading(Generic[_Loaded]):
-    """Keeps what is made from some files up to date, so that a renewed certificate needs no restart."""
+    """Rebuilds an object when its TLS files change, so that a renewed certificate needs no restart."""
 
     def __init__(self, files: TlsFiles, load: Callable[[], _Loaded]) -> None:
-        """Raises OSError."""
+        """Loads the files for the first time. Raises OSError."""
         self._files, self._load = files, load
         self._versions = files.versions()
         self.current = load()
 
     def refresh(self) -> bool:
-        """Loads the files if they have changed, and says whether it did. Unusable ones change nothing."""
+        """Reloads the files if they have changed and are usable, and says whether it did."""
         try:
             versions = self._files.versions()
         except OSError:

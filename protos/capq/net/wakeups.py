@@ -2,7 +2,7 @@
 
 gRPC's poller thread writes a byte to a socket for each event, and the loop reads one byte in each iteration.
 With more events than iterations, the socket fills after a few hundred and the poller blocks. From then on an
-iteration gets about one event, and a broker with a hundred sessions takes seconds to answer a beat.
+iteration gets about one event, and a broker with a hundred sessions takes seconds to answer a heartbeat.
 
 This hooks a private callback of grpcio, so pyproject.toml has an upper bound on it.
 """
@@ -41,7 +41,7 @@ def keep_up_with_grpc(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def warn_unless_attached(loop: asyncio.AbstractEventLoop) -> None:
-    """Says so in the log if the hook has not found gRPC. Call it after the loop's first use of gRPC."""
+    """Logs a warning if the hook has not found gRPC. Call it after the loop's first use of gRPC."""
     if loop not in _attached:
         log.warning(
             "This version of grpcio wakes the event loop in a new way; many busy frontends may stall it"
@@ -49,7 +49,7 @@ def warn_unless_attached(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def _skip_to_last_byte(wakeups: socket.socket, read_one_byte: Callable[[], object]) -> None:
-    with suppress(BlockingIOError):  # a loop in another thread may have read them
+    with suppress(BlockingIOError):  # A loop in another thread may have read the bytes.
         if extra := len(wakeups.recv(MAX_BYTES, socket.MSG_PEEK)[1:]):
             wakeups.recv(extra)
     read_one_byte()

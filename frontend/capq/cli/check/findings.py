@@ -1,4 +1,4 @@
-"""What looks wrong. An error fails requests or the start; a warning may be meant."""
+"""The rules of `capq check`. An error would fail requests or the start; a warning may be intended."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
 from capq.engines import engine_named
 from capq.net.addresses import is_loopback, replica_key
-from capq.process.preflight import broker_lacks, frontend_obstacles, unguarded_ports
+from capq.process.preflight import broker_host_obstacles, frontend_obstacles, unguarded_ports
 
 MAX_NAMED = 5
 
@@ -23,7 +23,7 @@ class Finding(NamedTuple):
     text: str
 
 
-def some(names: Iterable[str]) -> str:
+def abbreviate(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(names[:MAX_NAMED]) + (f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED))
 
@@ -35,34 +35,34 @@ def in_settings(config: Config) -> Iterator[Finding]:
     if is_shared and broker.insecure and not broker.checks_callers:
         yield Finding("warning", f"anyone who can reach the broker on {broker.host} controls the fleet")
     for name, pool in config.pools.items():
-        for text in _doubts_about_list(pool, is_shared):
+        for text in _about_replica_list(pool, is_shared):
             yield Finding("warning", f"pool {name}: {text}")
     keyed = [n for n, pool in config.pools.items() if pool.api_key or any(r.api_key for r in pool.replicas)]
     if keyed and not config.tenants and not is_loopback(config.frontend.host):
         cause = f"with no `tenants`, anyone who can reach the frontend on {config.frontend.host}"
-        yield Finding("warning", f"{cause} uses the replicas' keys of pool {some(keyed)}")
+        yield Finding("warning", f"{cause} uses the replicas' keys of pool {abbreviate(keyed)}")
     for name, tenant in config.tenants.items():
         if unknown := [pool for pool in tenant.pools if pool not in config.pools]:
-            yield Finding("warning", f"tenant {name}: there is no pool {some(unknown)}")
+            yield Finding("warning", f"tenant {name}: there is no pool {abbreviate(unknown)}")
         if not tenant.all_key_hashes and not config.frontend.tenant_header:
             yield Finding(
                 "warning", f"tenant {name}: it has no key, so only callers of the broker can use it"
             )
 
 
-def _doubts_about_list(pool: PoolConfig, is_shared: bool) -> Iterator[str]:
+def _about_replica_list(pool: PoolConfig, is_shared: bool) -> Iterator[str]:
     if not (pool.replicas or pool.discovery or pool.fallback):
         yield "it has no `replicas` and no `discovery`"
     counts = Counter(replica_key(replica.url) for replica in pool.replicas)
     if repeated := [key for key, count in counts.items() if count > 1]:
-        yield f"listed more than once, and counted once: {some(repeated)}"
+        yield f"listed more than once, and counted once: {abbreviate(repeated)}"
     direct = [r.url for r in pool.replicas if not (r.advertised_address or r.proxy or pool.proxy)]
     if is_shared and (local := [url for url in direct if is_loopback(urlsplit(url).hostname or "")]):
-        yield f"a frontend on another host would look on its own host for {some(local)}"
+        yield f"a frontend on another host would look on its own host for {abbreviate(local)}"
 
 
 def on_this_host(config: Config) -> Iterator[Finding]:
-    for text in (*broker_lacks(config), *frontend_obstacles(config, is_alone=True)):
+    for text in (*broker_host_obstacles(config), *frontend_obstacles(config, is_alone=True)):
         yield Finding("error", text)
 
 
@@ -76,11 +76,11 @@ def in_fleet(survey: Survey) -> Iterator[Finding]:
         elif discovery and not discovery.registration and not pool.replicas:
             yield Finding("warning", f"pool {name}: discovery finds no replica")
         yield from _about_models(pool)
-    urls: dict[Finding, list[str]] = defaultdict(list)  # a thousand replicas with one fault get one line
+    urls: dict[Finding, list[str]] = defaultdict(list)  # Replicas with the same fault share one line.
     for replica in survey.fleet.replicas:
         for finding in _about_replica(replica):
             urls[finding].append(replica.url)
-    yield from (Finding(level, f"{some(each)}: {text}") for (level, text), each in urls.items())
+    yield from (Finding(level, f"{abbreviate(each)}: {text}") for (level, text), each in urls.items())
     yield from _about_aliased_hosts(survey)
 
 
@@ -108,11 +108,11 @@ def _about_models(pool: PoolView) -> Iterator[Finding]:
     listing = [replica for replica in pool.replicas if replica.facts.models]
     counts = Counter(model for replica in listing for model in replica.facts.models)
     if rare := [f"{model} ({n} of {len(listing)})" for model, n in counts.items() if n < len(listing)]:
-        yield Finding("warning", f"pool {pool.name}: not every replica lists {some(rare)}")
+        yield Finding("warning", f"pool {pool.name}: not every replica lists {abbreviate(rare)}")
     for alias, model in pool.settings.aliases.items():
         if counts and model not in counts:
             cause = f"the alias {alias} stands for {model}, which no replica lists"
-            yield Finding("error", f"pool {pool.name}: {cause}; they list {some(counts)}")
+            yield Finding("error", f"pool {pool.name}: {cause}; they list {abbreviate(counts)}")
 
 
 def _about_aliased_hosts(survey: Survey) -> Iterator[Finding]:
@@ -120,5 +120,5 @@ def _about_aliased_hosts(survey: Survey) -> Iterator[Finding]:
     for replica in survey.fleet.replicas:
         for socket in survey.sockets.get(replica.url, ()):
             urls[socket].append(replica.url)
-    for same in dict.fromkeys(some(each) for each in urls.values() if len(each) > 1):
+    for same in dict.fromkeys(abbreviate(each) for each in urls.values() if len(each) > 1):
         yield Finding("warning", f"{same}: they have one address; one server would get the capacity of each")

@@ -13,12 +13,12 @@ from capq.cli.check.survey import LOADING_S, survey
 from capq.config.document import ConfigError
 from capq.config.sources import Sources
 
-_HEADS = ("REPLICA", "STATE", "ENGINE", "CAPACITY", "MODELS")
+_HEADER = ("REPLICA", "STATE", "ENGINE", "CAPACITY", "MODELS")
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
 def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
-    """Says whether the configuration passes."""
+    """Runs the checks, prints the report, and says whether the configuration passes."""
     try:
         config = sources.load()
     except ConfigError as error:
@@ -41,7 +41,7 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
 
 
 def _say_loading(replicas: list[ReplicaView]) -> None:
-    names = findings.some(replica.url for replica in replicas)
+    names = findings.abbreviate(replica.url for replica in replicas)
     click.echo(f"Waiting up to {LOADING_S} s for {names}: a 503 may mean that a model is loading.", err=True)
 
 
@@ -51,7 +51,7 @@ def _table(pool: PoolView) -> str:
     if pool.settings.discovery and pool.settings.discovery.registration:
         lines.append("  Only a running broker knows the replicas that have registered: see `capq status`.")
     if pool.replicas:
-        rows = [_HEADS, *map(_row, pool.replicas)]
+        rows = [_HEADER, *map(_row, pool.replicas)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join(lines) + "\n"
@@ -65,7 +65,7 @@ def _row(replica: ReplicaView) -> tuple[str, ...]:
         replica.state.name.lower() if is_probed else "not probed",
         facts.engine or "-",
         f"{replica.capacity} ({replica.capacity_source})",
-        findings.some(facts.models) or "-",
+        findings.abbreviate(facts.models) or "-",
     )
 
 

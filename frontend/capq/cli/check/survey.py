@@ -84,12 +84,12 @@ async def _discover(name: str, overlay: Overlay, into: Survey) -> None:
 
 
 async def _probe(core: Broker, on_loading: Callable[[list[ReplicaView]], None]) -> None:
-    """Probes until each replica has a verdict, which the pool's health timeout bounds, and while any loads."""
+    """Probes until each replica has passed or failed, and then waits for those that are loading a model."""
 
     def loading() -> list[ReplicaView]:
         return [each for each in core.views.replicas(monotonic()) if each.is_loading and not each.is_passing]
 
-    scheduler.log.setLevel(logging.ERROR)  # The report says it.
+    scheduler.log.setLevel(logging.ERROR)  # The report would repeat its warnings.
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(scheduler.Probes(core, lambda: None).run)
         while any(replica.is_passing is None for replica in core.views.replicas(monotonic())):

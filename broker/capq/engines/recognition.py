@@ -1,4 +1,4 @@
-"""Finds out which engine a server is, and reads its facts. Deployed engines are often old, so any may lack."""
+"""Finds out which engine a server is, and reads its facts. An old version may lack any of them."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class RequestBody:
         return self.held_bytes >= wanted
 
     def add(self, data: bytes, end: bool) -> None:
-        """Holds the next bytes. Raises HttpError past a limit, even if only the declared length is past it."""
+        """Holds the next bytes. Raises HttpError if they, or the declared length, are past a limit."""
         budget, limits, size = self._budget, self._budget.limits, len(data)
         self._received_bytes += size
         if max(self._received_bytes, self.length or 0) > limits.body_size and not self._is_duplex:

@@ -136,7 +136,5 @@ def _conversation(pool: PoolRoute, request: Request) -> int:
     if pool.affinity == "client-address":
         return key_of(request.peer)
     if name := next(filter(None, map(request.fields.get, _CONVERSATION_HEADERS)), None):
-        return key_of(
-            name + request.fields.get(b"x-claude-code-agent-id", b"")
-        )  # A subagent has its own prompt.
+        return key_of(name + request.fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.
     return 0

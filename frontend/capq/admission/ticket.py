@@ -210,9 +210,7 @@ class Ticket:
         elif self.pool.fallback and not (acquire.replica or acquire.pin):
             self._fall_back()
         elif acquire.tokenless and self.pool.when_down == "wait" and not self.tried:
-            self.acquire = replace(
-                acquire, tokenless=False
-            )  # Only a request for a token can wait in the queue.
+            self.acquire = replace(acquire, tokenless=False)  # Only a request for a token can queue.
             self._ask(self.acquire)
         else:
             self._listener.fail(self._last_error or errors.refused(refusal))

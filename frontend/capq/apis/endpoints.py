@@ -1,4 +1,4 @@
-"""Finds what a request's path asks for. Routes are known by how the path ends, so any prefix may come first."""
+"""Finds what a request's path asks for. A route is known by how the path ends, after any prefix."""
 
 from __future__ import annotations
 

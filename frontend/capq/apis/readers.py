@@ -1,4 +1,4 @@
-"""Readers follow an answer's body, and note in an `Answer` what its dialect finds there. They change nothing."""
+"""Readers follow an answer's body without changing it, and note what its dialect finds in an `Answer`."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class EventReader(Reader):
 
 
 class DocumentReader(Reader):
-    """Decodes a whole JSON answer at its end. Of one that is too large or not valid, it decodes the counts."""
+    """Decodes a whole JSON answer at its end. Of a huge or invalid one, it decodes only the counts."""
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)

@@ -28,7 +28,7 @@ class Drain:
         return self.is_stopping or self._marked_s is not None
 
     def check_marker(self, hard_stop_s: float) -> bool:
-        """Says whether the marker is past its hard stop. It is a file, so that old and new workers all see it."""
+        """Says whether the marker is past its hard stop. It is a file, so that all workers see it."""
         self._marked_s = marked_s(self._marker) if self._marker else None
         is_over = self._marked_s is not None and self._marked_s >= hard_stop_s
         if not self.is_stopping:

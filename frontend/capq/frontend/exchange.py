@@ -104,9 +104,7 @@ class Exchange:
         self._ticket = Ticket(
             services.admission, request, endpoint, self._body, self._record.request_id.decode()
         )
-        self._timer = (
-            Timer()
-        )  # For READING and ROUTING. The queue's timer is the broker's, and a leg has its own.
+        self._timer = Timer()  # For READING and ROUTING. The broker times the queue, and a leg itself.
         self._deadline_s = math.inf  # The longest that the client will wait for a replica to get the request.
         self._leg: Leg | None = None
         self._runs = 0
@@ -228,7 +226,9 @@ class Exchange:
             replica.headers_for(self._request, record.request_id, lease.rank) + record.headers_for_replica(),
             self._body,
             self._endpoint.dialect,
-            is_inference=self._endpoint.is_route_under(ticket.pool.route_prefix),
+            # A stored answer that had failed says nothing of the replica that hands it out.
+            is_inference=not self._endpoint.stored_id
+            and self._endpoint.is_route_under(ticket.pool.route_prefix),
             is_malformed=self._endpoint.generates and not ticket.summary.is_well_formed,
         )
         body_s, send_by = services.admission.settings.timeouts.body, record.started_at + self._deadline_s

@@ -58,7 +58,7 @@ class Machine(H2Connection):
         self.decoder.max_header_list_size = 4 * head_size
 
     def send_within_window(self, stream_id: int, unsent: bytearray, *, end: bool) -> None:
-        """Sends what the window allows, and takes that off `unsent`. With `end`, the last of it ends the stream."""
+        """Sends what the window allows, and takes that off `unsent`. `end` ends the stream after it."""
         if end and not unsent:
             self.end_stream(stream_id)
         while unsent:

@@ -243,9 +243,7 @@ class Leg:
                 self._open(data, False)
             self._fail(Failure.DIED, self._error("its stream ended before the answer did"))
         elif not head:
-            self._client.send(
-                None, data, True, trailers
-            )  # This goes first, so that it waits for no bookkeeping.
+            self._client.send(None, data, True, trailers)  # The client must not wait for bookkeeping.
             self._listener.leg_ended(self._result(trailers))
         elif self._open(data, True, trailers):
             self._listener.leg_ended(self._result(trailers or head.headers))
@@ -309,7 +307,7 @@ class Leg:
         return Failure.DIED if status == ABORTED != head.status else None
 
     def _status_meant(self, status: int) -> int:
-        """Gives the status of an error inside a successful answer. What a plain service says is its own affair."""
+        """Gives the status of an error inside a successful answer. Only inference is judged so."""
         is_judged = status < 300 and self._outgoing.is_inference
         meant = (is_judged and self._reader.answer.error_status) or status
         # A replica that has given content has not refused, whatever it says later.

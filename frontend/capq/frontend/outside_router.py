@@ -33,7 +33,7 @@ class OutsideRouter:
         self._http: aiohttp.ClientSession | None = None
 
     async def choose(self, pool: PoolRoute, request: Request, body: bytes) -> str:
-        """Returns the chosen replica's URL, and sets the headers that the router asks for. Raises HttpError."""
+        """Returns the chosen replica's URL, and sets the router's headers. Raises HttpError."""
         choice = await self._ask(pool, _question(request, has_body=bool(body)), body)
         added = {
             name.lower().encode(): value.encode() for name, value in (choice.request_headers or {}).items()

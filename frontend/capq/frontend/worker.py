@@ -198,7 +198,7 @@ class Worker:
         self.server.closes_connections = self._drain.refuses = True
 
     async def _hand_over(self, listeners: list[asyncio.Server]) -> None:
-        """Stops accepting. Closing a connection that only seems idle would lose a request that is on its way."""
+        """Stops accepting. A connection that seems idle stays, since a request may be on its way."""
         for listener in listeners:
             listener.close()
         self.server.closes_connections = True

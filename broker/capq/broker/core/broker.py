@@ -92,7 +92,7 @@ class Broker:
 
     @property
     def recovering(self) -> bool:
-        """Whether it is in its recovery window, where frontends declare what they run and it grants nothing."""
+        """Whether it is in its recovery window, where it grants nothing until frontends have declared."""
         return not (self._dispatcher.granting or self.is_standby)
 
     @property
@@ -109,7 +109,7 @@ class Broker:
         return not self.is_standby
 
     def election_renewed(self, sent_at: float, lease_s: float, now: float) -> None:
-        """Notes that the store gave or renewed the election lease, for a request that was sent at `sent_at`."""
+        """Notes that the store gave or renewed the election lease, which it was asked for at `sent_at`."""
         until = sent_at + TRUSTED_PART_OF_LEASE * lease_s
         if self.leads(now):
             self._leads_until = until
@@ -186,7 +186,7 @@ class Broker:
         self._sessions.disconnect(link, now)
 
     def open_lease(self, link: Link, lease_id: str, acquire: Acquire, now: float) -> None:
-        """Asks for a unary lease, whose answer goes to `link`. Its TTL starts with the first `renew_lease`."""
+        """Asks for a unary lease, whose answer goes to `link`. Its TTL starts with `renew_lease`."""
         self._follow_fleet(now)
         if self.leads(now):
             self._sessions.open_lease(link, lease_id, acquire, now)

@@ -250,7 +250,7 @@ class Dispatcher:
         return refusal
 
     def _locate(self, lease: Lease, pool: Pool, needs: Needs, now: float) -> None:
-        """Names a replica for a request that needs no token. A draining one still answers for what it stores."""
+        """Names a replica for a request that needs no token. A draining one answers for what it stores."""
         replicas = [needs.only] if needs.only and needs.only.health.passing else pool.eligible(needs)
         if replica := min(replicas, key=lambda each: len(each.leases), default=None):
             lease.state, lease.wait_ended_at = "finished", now

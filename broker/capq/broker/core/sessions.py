@@ -45,9 +45,7 @@ class Sessions:
         self._dispatcher = dispatcher
         self._outgoing = outgoing
         self._routes = Routes()
-        self._infos: dict[
-            Replica, ReplicaInfo
-        ] = {}  # Every session gets the same objects, to be encoded once.
+        self._infos: dict[Replica, ReplicaInfo] = {}  # All sessions get these, which are encoded once.
 
     def all(self) -> list[Session]:
         return [*self.streaming.values(), *self.unary.values()]
@@ -99,7 +97,7 @@ class Sessions:
         self._acknowledge(session)
 
     def disconnect(self, link: Link, now: float) -> None:
-        """Drops the waiters of a broken stream. It frees no token, since the requests may still be running."""
+        """Drops the waiters of a broken stream. It frees no token, since requests may still run."""
         if session := link.session:
             for lease in [lease for lease in session.leases.values() if not lease.replica]:
                 self._dispatcher.end(lease, now)

@@ -67,9 +67,7 @@ class ShareAllocator:
     def allot(self, replicas: Iterable[Replica]) -> None:
         capacities = {replica.url: _capacity_to_share(replica) for replica in replicas}
         if self._holdings_changed or capacities != self._capacities:
-            self._pending |= dict.fromkeys(
-                self._holdings
-            )  # Those that are pending already keep their places.
+            self._pending |= dict.fromkeys(self._holdings)  # Those that are pending keep their places.
         self.fleet_changed = self._holdings_changed = False
         self._capacities = capacities
         self._version += 1

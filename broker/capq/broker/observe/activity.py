@@ -40,7 +40,7 @@ class Tally(Struct, gc=False):
         )
 
     def count_replicas(self, replicas: Iterable[Tally]) -> None:
-        """Adds what the core counts only for replicas. Those come and go, so changes are summed, not totals."""
+        """Adds what the core counts only for replicas. Those come and go, so it sums their changes."""
         for replica in replicas:
             self.failures += replica.failures
             self.prompt_tokens += replica.prompt_tokens

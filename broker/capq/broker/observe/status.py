@@ -1,4 +1,4 @@
-"""Pools, replicas and tenants as the messages of GetStatus. Each is filled in place, as protobuf would copy it."""
+"""Builds the messages of GetStatus. Each is filled in place, since protobuf would copy it otherwise."""
 
 from __future__ import annotations
 

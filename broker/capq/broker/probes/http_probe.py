@@ -54,7 +54,7 @@ async def probe_http(http: aiohttp.ClientSession, replica: ReplicaView) -> tuple
 async def read_facts(
     http: aiohttp.ClientSession, replica: ReplicaView, *, search: bool
 ) -> tuple[EngineFacts, bool]:
-    """Reads a replica's facts, and says whether it answered everything. What it does not answer stays as known."""
+    """Reads a replica's facts, and says whether it answered in full. The rest stays as known."""
     facts = replica.facts
     with suppress(aiohttp.ClientError), anyio.move_on_after(replica.settings.health.timeout):
         status, body = await _get(http, replica.access, "/v1/models")

@@ -59,7 +59,7 @@ class RequestParser:
             raise self._head_too_large()
 
     def _head_without_upgrade(self) -> bytes:
-        """Rebuilds the head to parse it anew. httptools skips the body after the offer to upgrade that Java makes."""
+        """Rebuilds the head to parse it anew, since httptools skips the body after an upgrade offer."""
         parser = self._parser
         line = b"%b %b HTTP/%b" % (parser.get_method(), self.target, parser.get_http_version().encode())
         return message(line, without(self._headers, [b"upgrade"]))

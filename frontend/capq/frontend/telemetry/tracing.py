@@ -59,7 +59,7 @@ class Tracing:
         self._tracer = self._provider.get_tracer("capq")
 
     def begin(self, request: Request, endpoint: Endpoint, now: float) -> Trace:
-        """Starts a trace. It takes the client's trace headers out, since the replica's parent is a leg's span."""
+        """Starts a trace. It removes the client's trace headers, since each leg sends its own."""
         given = {
             name.decode(): request.fields[name].decode("latin-1")
             for name in _W3C_HEADERS

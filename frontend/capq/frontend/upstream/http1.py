@@ -129,7 +129,7 @@ class Http1Upstream(Upstream):
         return True
 
     def _ask_to_switch(self, request: Request, headers: Headers, data: bytes) -> None:
-        """Asks for a WebSocket. A forward proxy only tunnels this request, so it gets no header of its own."""
+        """Asks for a WebSocket. A forward proxy only tunnels this, so it gets no header of its own."""
         address, self._before_switch, self._is_chunked = self._address, [data], False
         line = b"%b %b%b HTTP/1.1" % (request.method, address.base_path, request.target)
         self._send(message(line, [(b"host", address.authority), *address.own_headers, *UPGRADE, *headers]))

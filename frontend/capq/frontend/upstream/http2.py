@@ -55,7 +55,7 @@ class Http2Upstream(Upstream):
         self._pump()
 
     def pause_answer(self, paused: bool) -> None:
-        """Withholds the window. The socket must be read on, since it also carries the window for the upload."""
+        """Withholds the window. The socket is still read, since it carries the upload's window too."""
         self._is_paused = paused
         if self.is_connected and not paused:
             self._pump()

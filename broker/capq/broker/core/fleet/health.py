@@ -92,7 +92,7 @@ class ReplicaHealth:
             self.was_ever_up |= passed
 
     def unreachable(self) -> None:
-        """Notes that a frontend could not connect. That alone is not enough, but with it one failed probe is."""
+        """Notes that a frontend could not connect. After that, one failed probe takes the replica out."""
         self._suspect = True
 
     def failed(self, lease: object, now: float, *, is_last: bool) -> None:

@@ -22,7 +22,7 @@ class Index(dict[Replica, list[Rank]]):
         self.tree = PrefixTree()
         self.choices = itertools.count(1)
         self._tree_memory = memory_bytes * (1 - HOMES_SHARE)
-        self._most_homes = memory_bytes * HOMES_SHARE / HOME_MEMORY
+        self._max_homes = memory_bytes * HOMES_SHARE / HOME_MEMORY
         self._homes: OrderedDict[int, Rank] = OrderedDict()
         self._to_shrink: deque[Rank] = deque()
         self._to_sweep: list[Rank] = []
@@ -61,7 +61,7 @@ class Index(dict[Replica, list[Rank]]):
     def set_home(self, conversation: int, rank: Rank) -> None:
         self._homes[conversation] = rank
         self._homes.move_to_end(conversation)
-        if len(self._homes) > self._most_homes:
+        if len(self._homes) > self._max_homes:
             self._homes.popitem(last=False)
 
     def start(self, tip: Node, rank: Rank, bytes_per_token: float, now: float) -> CacheEntry:

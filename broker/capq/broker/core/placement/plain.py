@@ -35,7 +35,7 @@ def round_robin(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pla
 
 
 def sample_free(state: PoolState, eligible: Replicas, zone: str) -> list[Replica]:
-    """Lists the eligible replicas with room. In a large pool it takes a few in turn, up to half from the zone."""
+    """Lists the eligible replicas with room. Of many it takes a few in turn, half from the zone."""
     free = state.pool.free
     if len(free) <= SAMPLE:
         return list(filter(eligible.__contains__, free))

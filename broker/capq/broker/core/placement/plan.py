@@ -43,7 +43,7 @@ class Hold(Struct, gc=False):
 
 
 class Option(Struct, gc=False):
-    """What one engine would cost a request, in units of prefill work. The rest of the cost is for decoding."""
+    """What one engine would cost a request, in units of prefill work. The rest of `cost` is decoding."""
 
     rank: Rank
     cost: float

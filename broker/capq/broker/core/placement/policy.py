@@ -1,4 +1,4 @@
-"""The rest of the core tells `Placement` what happens to each request, and asks it where a waiter should go."""
+"""The core tells `Placement` what happens to each request, and asks it where a waiter should go."""
 
 from __future__ import annotations
 

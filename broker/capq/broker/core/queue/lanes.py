@@ -1,4 +1,4 @@
-"""The parts of a queue. A group has the waiters of one priority and the same needs, in a lane for each tenant."""
+"""The parts of a queue. A group has waiters of equal priority and needs, in a lane for each tenant."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class LaneGroup:
         del lanes[0 if lanes[0] is lane else bisect_left(lanes, lane.place, key=_place)]
 
     def front(self) -> list[Lane]:
-        """Lists the lanes whose turn is next. A tenant only moves back, so its lane is moved when it is met."""
+        """Lists the lanes whose turn is next. Tenants only move back, so a lane moves when it is met."""
         lanes, settled = self.in_turn, 0
         while settled < FRONT < len(lanes):
             if lanes[settled].place[0] < lanes[settled].standing.position:
@@ -89,7 +89,7 @@ class LaneGroup:
         return lanes[:FRONT]
 
     def sample(self) -> Iterator[Lane]:
-        """Yields all its lanes, or if they are many, a few that include the next and the last to be served."""
+        """Yields all its lanes, or of many, a few that include the next and the last to be served."""
         yield from itertools.islice(self.lanes.values(), FRONT)
         if len(self.lanes) > FRONT:
             yield from self.front()

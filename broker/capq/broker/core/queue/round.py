@@ -13,7 +13,7 @@ from capq.broker.core.placement.plan import Hold, HoldReason
 from capq.broker.core.queue.lanes import FRONT, Lane, Waiter
 from capq.broker.core.queue.queue import Queue
 
-# A round passes over only so many held waiters of a lane, and of a group. That bounds the work for each event.
+# A round passes over only so many held waiters of a lane, and of a group. That bounds its work.
 LANE_LOOKAHEAD, GROUP_LOOKAHEAD = 8, 16
 GRANTS_AT_ONCE = 50  # A whole queue may be granted at once. It goes in steps, so that beats are answered.
 
@@ -70,7 +70,7 @@ class Round:
         group, short = lane.group, self._short_of_memory
         if group.replicas is self._all_busy or not self._pool.has_room_among(group.replicas):
             return False
-        # While one tenant waits for KV memory, another's small prompts must not take each byte as it is freed.
+        # While one tenant waits for KV memory, another's small prompts must not take all that is freed.
         return not (short and short.account is not lane.account and short.group.overlaps(group))
 
     def _step(self) -> None:

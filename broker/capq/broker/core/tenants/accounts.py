@@ -64,7 +64,7 @@ class Account:
         self.tokens = _resized(self.tokens, settings.tokens_per_minute, settings.token_burst, now)
 
     def estimate(self, acquire: Acquire) -> Charge:
-        """Estimates a request's cost. Clients set `max_tokens` far above what they get, so it is only a cap."""
+        """Estimates a request's cost. `max_tokens` is only a cap, since clients set it far too high."""
         output = min(self.usual_output_tokens, acquire.max_tokens or math.inf) if acquire.generates else 0
         return Charge(self, acquire.prompt_bytes / BYTES_PER_TOKEN, output, is_retry=acquire.is_retry)
 

@@ -10,9 +10,7 @@ from capq.broker.core.queue.queue import Queue
 from capq.protocol.messages import UINT32_MAX
 
 NOTICEABLE_WAIT_S = 0.001
-NOMINAL_WORK_S = (
-    1e-5  # Costs are shown at this speed until one is learned. Their order does not depend on it.
-)
+NOMINAL_WORK_S = 1e-5  # Costs are shown at this speed until one is learned.
 
 Fields = dict[str, Any]
 """The fields of a message of broker.proto, by name."""

@@ -1,4 +1,4 @@
-"""Copies of the pools, replicas and tenants. None walks the running leases, which may be tens of thousands."""
+"""Copies of the pools, replicas and tenants. None walks the running leases, which may be very many."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ class FleetViews:
         return {name: pool.settings for name, pool in self._fleet.pools.items()}
 
     def route(self, pool: str, model: str) -> PoolRoute | None:
-        """Finds a pool by its name. Without one, takes the only pool, or else the first that has the model."""
+        """Finds a pool by its name. Without one, takes the only pool, or the first with the model."""
         pools = self._fleet.pools
         if not pool:
             pool = next((name for name in pools if len(pools) == 1 or model in pools[name].models), "")

@@ -15,7 +15,7 @@ _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".
 
 
 def routes(observer: Observer) -> list[web.RouteDef]:
-    """Makes the routes. The files are read now, so that an upgrade on disk cannot put a new page before an old broker."""
+    """Makes the routes. It reads the files now, so that an upgrade on disk cannot change the page."""
     found = [web.get("/api/{method}", JsonCalls(observer).answer)]
     for file in (files(__name__) / "static").iterdir():
         if content_type := _TYPES.get(PurePath(file.name).suffix):

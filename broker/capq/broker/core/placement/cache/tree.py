@@ -51,7 +51,7 @@ class CacheEntry(Struct, eq=False, gc=False):
     whole: bool = False  # All of its prompt belongs to it.
     used_at: float = 0.0
     running: bool = True
-    awaited: bool = False  # The next number of its conversation is in the queue.
+    awaited: bool = False  # The next turn of its conversation is in the queue.
 
 
 class Node(Struct, eq=False, gc=False):

@@ -72,7 +72,7 @@ def _hold_while_all_are_busy(plan: Plan, ranks: list[Rank], now: float) -> Hold 
 
 
 def _add_holders(ranks: list[Rank], plan: Plan, match: Match, eligible: Replicas, now: float | None) -> None:
-    """Adds the ranks that have the prompt. With `now`, a full one counts too while it is worth waiting for."""
+    """Adds the ranks that have the prompt. With `now`, a full one counts while it is worth a wait."""
     for rank in [plan.home, *match.holders()] if plan.home else match.holders():
         if rank in ranks or rank.replica not in eligible:
             continue

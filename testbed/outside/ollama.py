@@ -1,6 +1,7 @@
 """A real Ollama server with a small model."""
 
-import shutil
+import hashlib
+import json
 import tempfile
 from pathlib import Path
 
@@ -32,16 +33,21 @@ class OllamaServer(EngineServer):
 
     def add_model(self, name):
         """As `ollama pull` would. A running server sees it at once."""
+        (original,) = self._installed.glob(f"manifests/*/library/{MODEL}/latest")
+        manifest = json.loads(original.read_text())
         blobs = self._home / "models/blobs"
         blobs.mkdir(parents=True, exist_ok=True)
-        for blob in (self._installed / "blobs").iterdir():
-            if not (blobs / blob.name).exists():
-                (blobs / blob.name).symlink_to(blob)
-        (manifest,) = self._installed.glob(f"manifests/*/library/{MODEL}/latest")
-        library = self._home / "models" / manifest.parents[1].relative_to(self._installed)
+        for layer in (manifest["config"], *manifest["layers"]):
+            source = self._installed / "blobs" / layer["digest"].replace(":", "-")
+            # Names that share their weights share one runner too, and only the first shows in /api/ps.
+            if layer["mediaType"].endswith(".model"):
+                layer["digest"] = f"sha256:{hashlib.sha256(name.encode()).hexdigest()}"
+            if not (link := blobs / layer["digest"].replace(":", "-")).exists():
+                link.symlink_to(source)
         model, _, tag = name.partition(":")
-        (library / model).mkdir(parents=True, exist_ok=True)
-        shutil.copy(manifest, library / model / (tag or "latest"))
+        folder = self._home / "models" / original.parents[1].relative_to(self._installed) / model
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / (tag or "latest")).write_text(json.dumps(manifest))
 
     def start(self, env=None):
         """Kills it if it runs, and starts it on the same port. It does not wait."""

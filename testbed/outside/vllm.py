@@ -59,22 +59,33 @@ class VllmServer(EngineServer):
         self._core = cores[core % len(cores)]
         self.start(flags, env)
 
+    @property
+    def is_as_new(self):
+        """Whether it runs with the default flags and environment, and has had no signal."""
+        return self.is_running and not self._changed
+
     def start(self, flags=(), env=None):
         """Kills it if it runs, and starts it on the same port. It does not wait."""
-        self.flags, self.env = list(flags), dict(env or {})
+        self._changed = bool(flags or env)
         command = ["taskset", "--cpu-list", self._core, self._python, "-P", _MAIN, "serve", self._model]
         command += [*_FLAGS, "--port", self.port.number, "--max-num-seqs", self.slots]
         command += [json.dumps(flag) if isinstance(flag, dict) else flag for flag in flags]
         path = f"{self._python.parent}{os.pathsep}{os.environ['PATH']}"
-        self._launch(command, _ENVIRONMENT | {"PATH": path} | self.env)
+        self._launch(command, _ENVIRONMENT | {"PATH": path} | (env or {}))
 
     async def restart(self, flags=(), env=None):
         """With these in place of the last run's `flags` and `env`."""
         self.start(flags, env)
         await self.until_loaded()
 
+    def signal(self, number):
+        """Signals the API server."""
+        self._changed = True
+        super().signal(number)
+
     def signal_engine_core(self, number, rank=0):
         """Signals the child that schedules and runs the model."""
+        self._changed = True
         cores = [process for process in self.processes() if "EngineCore" in "".join(process.cmdline()[:1])]
         sorted(cores, key=lambda process: process.cmdline()[0])[rank].send_signal(number)
 

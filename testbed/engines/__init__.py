@@ -1,0 +1,20 @@
+"""In-process mocks of vLLM, Ollama, llama.cpp and SGLang, each doing what the real engine does.
+
+    async with MockVllm(slots=2) as engine:
+        engine.hold(after=1)  # every answer stops after one token
+        ...  # send three requests to engine.url
+        await engine.until(running=2, waiting=1)
+        engine.release()
+
+tests/real/test_engine_contract.py holds the first three to the real programs. SGLang needs a GPU, so its mock
+follows its source. To script a replica byte by byte, use testbed.replica.
+"""
+
+from testbed.engines.base import MODEL, MockEngine
+from testbed.engines.llama_cpp import MockLlamaCpp
+from testbed.engines.ollama import MockOllama
+from testbed.engines.scheduler import text_of
+from testbed.engines.sglang import MockSglang
+from testbed.engines.vllm import MockVllm
+
+__all__ = ["MODEL", "MockEngine", "MockLlamaCpp", "MockOllama", "MockSglang", "MockVllm", "text_of"]

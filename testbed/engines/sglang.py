@@ -1,0 +1,219 @@
+"""SGLang 1.0.1, as its source reads. It has not been compared with a running server."""
+
+import asyncio
+import contextlib
+import time
+from datetime import UTC, datetime
+
+from aiohttp import web
+
+from testbed.engines import apis
+from testbed.engines.base import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Metrics, MockEngine, Refusal
+
+VERSION = "1.0.1"
+# A prompt must leave this many tokens of the context free.
+MARGIN_TOKENS = 6
+
+
+class _Responses(apis.Responses):
+    @property
+    def status(self):
+        return {"length": "incomplete", "stop": "completed"}.get(self.job.finish_reason, "failed")
+
+    @property
+    def last_event(self):
+        return self.status
+
+
+class MockSglang(MockEngine):
+    """`slots` is for each rank. `max_queued` is --max-queued-requests, and `metrics` --enable-metrics.
+
+    `reports_cache` is --enable-cache-report. /health generates a token, and so takes `health_s`; while the
+    engine is stalled it gives 503 after 20 times that. While `loading`, /health and /ready are 503.
+    """
+
+    def __init__(
+        self,
+        *,
+        slots=4,
+        kv_tokens=23296,
+        max_queued=None,
+        reports_cache=False,
+        metrics=True,
+        loading=False,
+        health_s=1.0,
+        **settings,
+    ):
+        super().__init__(slots=slots, **settings)
+        self.kv_tokens, self.max_queued, self.reports_cache = kv_tokens, max_queued, reports_cache
+        self.loading, self.health_s = loading, health_s
+        self.apis = {
+            CHAT: apis.Chat,
+            COMPLETIONS: apis.Completions,
+            RESPONSES: _Responses,
+            MESSAGES: apis.Messages,
+        }
+        self.routes = {
+            "GET /": lambda _: web.json_response("SGLang is running"),
+            "GET /health": self._health,
+            "GET /health_generate": self._health,
+            "GET /ready": self._ready,
+            "GET /v1/models": self._models,
+            "GET /v1/loads": self._loads,
+            "GET /server_info": self._server_info,
+            "GET /get_server_info": self._server_info,
+            "GET /model_info": lambda _: {"served_model_name": self.models[0], "is_generation": True},
+            "GET /api/tags": self._tags,
+        }
+        if metrics:
+            self.routes["GET /metrics"] = self._metrics
+
+    def drain(self):
+        """SIGTERM: /health and /ready give 503, and open answers finish."""
+        self._draining = True
+
+    def pause(self):
+        """Like a stall, but /ready tells."""
+        self._paused = True
+        self.stall()
+
+    def resume(self):
+        self._paused = False
+        super().resume()
+
+    def _boot(self):
+        self._draining = False
+        self.preemptions = 0
+        self.kv_usage = None
+
+    def _ready(self, _):
+        return web.Response(status=503 if self.loading or self._draining or self._paused else 200)
+
+    async def _health(self, _):
+        for _ in range(0 if self.loading or self._draining else 20):
+            await asyncio.sleep(self.health_s)
+            if not self._stalled:
+                return web.Response()
+        return web.Response(status=503)
+
+    def _check(self, job, api):
+        if api.prompt_field not in job.json:
+            raise self._malformed(f"body.{api.prompt_field} is missing")
+        # The other APIs serve any name.
+        if job.path == RESPONSES and job.model and job.model not in self.models:
+            raise Refusal(
+                404, f"The model '{job.model}' does not exist", "invalid_request_error", param="model"
+            )
+        if job.json.get("previous_response_id"):
+            raise Refusal(400, "The response store is disabled.", "invalid_request_error")
+        self._check_lengths(job.prompt_tokens, api.token_limit()[1] or 0)
+        with contextlib.suppress(KeyError, ValueError):
+            job.rank = int(job.headers["x-data-parallel-rank"])
+        if job.rank is not None and job.rank not in self.ranks:
+            raise Refusal(400, f"routed_dp_rank={job.rank} out of range [0, {len(self.ranks)})")
+        is_full = self.running >= self.slots * len(self.ranks)
+        if self.max_queued is not None and is_full and self.waiting >= self.max_queued:
+            raise Refusal(503, "The request queue is full.", "SERVICE_UNAVAILABLE", late=True)
+
+    def _check_lengths(self, prompt, answer):
+        longest = self.context_tokens - MARGIN_TOKENS
+        if prompt > longest:
+            message = (
+                f"Input length ({prompt} tokens) exceeds the maximum allowed length ({longest} tokens). "
+            )
+            raise Refusal(400, f"{message}{_context_sentence(longest)} Use a shorter input.")
+        if prompt + answer > self.context_tokens:
+            message = "Requested token count exceeds the model's maximum context length. "
+            message += (
+                f"{_context_sentence(self.context_tokens)} You requested a total of {prompt + answer} tokens."
+            )
+            raise Refusal(400, message)
+
+    def _malformed(self, problem):
+        return Refusal(400, f"1 validation error:\n  {problem}", "Bad Request")
+
+    def _error(self, path, refusal):
+        """On chat and completions the body is flat."""
+        error = {"message": refusal.message, "type": refusal.kind or "BadRequestError"}
+        if path == MESSAGES:
+            kind = "invalid_request_error" if refusal.status == 400 else "api_error"
+            return {"type": "error", "error": error | {"type": kind}}
+        error |= {"param": refusal.details.get("param"), "code": refusal.status}
+        return {"error": error} if path == RESPONSES else {"object": "error", **error}
+
+    def _stream_error(self, path, refusal):
+        error = self._error(path, refusal)
+        return error if "error" in error else {"error": error}
+
+    def _models(self, _):
+        card = {"object": "model", "created": int(time.time()), "owned_by": "sglang", "parent": None}
+        card["max_model_len"] = self.context_tokens
+        return {"object": "list", "data": [{"id": model, "root": model} | card for model in self.models]}
+
+    def _tags(self, _):
+        """It answers some of Ollama's routes, so those alone do not identify Ollama."""
+        name = self.models[0]
+        return {"models": [{"name": name, "model": name, "size": 0, "details": {"format": "sglang"}}]}
+
+    def _server_info(self, _):
+        return {
+            "served_model_name": self.models[0],
+            "dp_size": len(self.ranks),
+            "page_size": self.block_tokens,
+            "max_running_requests": None,
+            "max_queued_requests": self.max_queued,
+            "max_total_num_tokens": self.kv_tokens,
+            "max_req_input_len": self.context_tokens - MARGIN_TOKENS,
+            "internal_states": [{"effective_max_running_requests_per_dp": self.slots} for _ in self.ranks],
+            "version": VERSION,
+        }
+
+    def _load_of(self, rank):
+        usage = min(1.0, rank.used_tokens / self.kv_tokens) if self.kv_usage is None else self.kv_usage
+        return {
+            "num_running_reqs": len(rank.running),
+            "num_waiting_reqs": len(rank.waiting),
+            "num_used_tokens": rank.used_tokens,
+            "max_total_num_tokens": self.kv_tokens,
+            "max_running_requests": self.slots,
+            "token_usage": usage,
+            "cache_hit_rate": rank.cached_tokens / max(1, rank.prompt_tokens),
+        }
+
+    def _loads(self, _):
+        loads = [
+            {"timestamp": time.time(), "dp_rank": number} | self._load_of(rank)
+            for number, rank in self.ranks.items()
+        ]
+        head = {"timestamp": datetime.now(UTC).isoformat(), "version": VERSION}
+        return head | {"process_start_time": self.started_at, "loads": loads}
+
+    def _metrics(self, _):
+        page = Metrics()
+        server = {"model_name": self.models[0], "engine_type": "unified"}
+        for number, rank in self.ranks.items():
+            labels = server | {"tp_rank": 0, "pp_rank": 0, "moe_ep_rank": 0}
+            labels |= {"dp_rank": number} if len(self.ranks) > 1 else {}
+            load = self._load_of(rank)
+            load["num_queue_reqs"] = load.pop("num_waiting_reqs")
+            del load["max_running_requests"]
+            if self.preemptions:
+                load["num_retracted_requests_total"] = self.preemptions
+            for name, value in load.items():
+                page.add(f"sglang:{name}", float(value), **labels)
+        # These count a request when it has finished, and a series appears with its first count.
+        finished = [sequence.job for rank in self.ranks.values() for sequence in rank.finished]
+        for stream in sorted({job.stream for job in finished}):
+            jobs = [job for job in finished if job.stream == stream]
+            labels = server | {"is_streaming": str(stream).lower()}
+            page.add("sglang:prompt_tokens_total", float(sum(job.prompt_tokens for job in jobs)), **labels)
+            page.add(
+                "sglang:generation_tokens_total", float(sum(job.answer_tokens for job in jobs)), **labels
+            )
+        if cached := sum(job.cached_tokens for job in finished):
+            page.add("sglang:cached_tokens_total", float(cached), cache_source="device", **server)
+        return page.response()
+
+
+def _context_sentence(tokens):
+    return f"This model's maximum context length is {tokens} tokens on this server."

@@ -1,0 +1,92 @@
+"""Real engines that the tests of a session share. Each starts on first use, and serves the model "smol".
+
+Leave them idle and awake. A test may signal or kill a vLLM server, or restart it with other flags: the next
+test that takes `vllm` or `vllm_pair` then gets it started anew. A fixture of wider scope calls
+`real_engines.vllms(count)`.
+"""
+
+import contextlib
+import functools
+
+import pytest
+
+from testbed.outside.llama import LlamaServer
+from testbed.outside.ollama import OllamaServer
+from testbed.outside.vllm import VllmServer
+from testbed.sockets import ReservedPort
+
+SLOTS = 2
+OLLAMA_MODELS = ("smol", "other:135m")
+
+
+class Engines:
+    def __init__(self, logs, cleanup):
+        self._logs = logs
+        self._cleanup = cleanup
+        self.started = {}
+
+    def get(self, name, make):
+        """`make` takes a port and a log."""
+        if name not in self.started:
+            port = self._cleanup.enter_context(contextlib.closing(ReservedPort()))
+            self.started[name] = self._cleanup.enter_context(make(port, self._logs / f"{name}.log"))
+        return self.started[name]
+
+    def vllms(self, count):
+        """Each on a core of its own, started side by side."""
+        servers = [
+            self.get(f"vllm-{core}", functools.partial(VllmServer, core=core, slots=SLOTS))
+            for core in range(count)
+        ]
+        for server in servers:
+            if not server.is_as_new:
+                server.start()
+        return [loaded(server) for server in servers]
+
+
+_ENGINES = pytest.StashKey[Engines]()
+
+
+def loaded(server):
+    server.wait_until_loaded()
+    return server
+
+
+@pytest.fixture(scope="session")
+def real_engines(pytestconfig, tmp_path_factory):
+    with contextlib.ExitStack() as cleanup:
+        engines = pytestconfig.stash[_ENGINES] = Engines(tmp_path_factory.mktemp("engines"), cleanup)
+        yield engines
+
+
+@pytest.fixture
+def vllm(real_engines):
+    """The first of `vllm_pair`."""
+    return real_engines.vllms(1)[0]
+
+
+@pytest.fixture
+def vllm_pair(real_engines):
+    """One on each of two cores."""
+    return real_engines.vllms(2)
+
+
+@pytest.fixture(scope="session")
+def ollama(real_engines):
+    return loaded(real_engines.get("ollama", lambda port, log: OllamaServer(port, log, models=OLLAMA_MODELS)))
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(real_engines):
+    return loaded(real_engines.get("llama.cpp", lambda port, log: LlamaServer(port, SLOTS, log)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """With a failure, shows the end of the log of each shared engine that wrote to it meanwhile."""
+    report = yield
+    engines = item.config.stash.get(_ENGINES, None)
+    for server in engines.started.values() if engines and report.failed else ():
+        if server.log.stat().st_mtime >= call.start:
+            report.sections.append((str(server.log), server.log.read_text(errors="replace")[-3000:]))
+    return report

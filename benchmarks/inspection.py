@@ -41,7 +41,6 @@ def busy_broker():
         core.flush(now)
         if number < ENDED:
             core.receive(link, [FirstToken(number, 0.1), Release(number, Outcome.SERVED, 900, 600, 50)], now)
-        link.outbox.clear()
     return observer
 
 

@@ -1,4 +1,4 @@
-"""A broker core under the load of traffic.py, in virtual time. Each message comes alone, which costs the most."""
+"""A broker core under the load of traffic.py, in virtual time. Each message comes alone, the worst case."""
 
 import time
 

@@ -10,7 +10,7 @@ import struct
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
+from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import (
     HASH_BYTES,
     HASH_VERSION,

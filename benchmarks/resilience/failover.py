@@ -178,7 +178,7 @@ async def strike(site, load, fault):
     """Prints a row, and returns whether all was well."""
     leader = await until_one_leads(list(site.brokers))
     (standby,) = set(site.brokers) - {leader}
-    await eventually(lambda: "ElectionState by" in standby.process.log)
+    await eventually(lambda: "Standing by" in standby.process.log)
     began_at, failed_before = time.monotonic(), len(load.failures)
     exact_s = await fault(site, leader, standby)
     during, pause_s = max(site.lab.fleet.peaks), load.longest_pause_s(began_at)

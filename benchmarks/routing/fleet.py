@@ -12,7 +12,7 @@ import uvloop
 import xxhash
 from aiohttp import web
 
-from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
+from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.sim.engine import Engine, Hardware, Job
 from capq.sim.workload import BLOCK_TOKENS
 

@@ -10,8 +10,8 @@ import aiohttp
 import msgspec
 
 from benchmarks.routing.fleet import BLOCK_BYTES, MODEL
-from capq.broker.core.placement.estimates import BYTES_PER_TOKEN
-from capq.sim.score import Request
+from capq.protocol.acquires import BYTES_PER_TOKEN
+from capq.sim.score import SimulatedRequest
 from capq.sim.workload import BLOCK_TOKENS
 
 BLOCKS_PER_MESSAGE = 4
@@ -56,7 +56,7 @@ async def replay(workload, urls, speed, *, chat, session_ids):
         body, headers = request_body(turn, chat), {"content-type": "application/json"}
         if session_ids and turn.session:
             headers["x-session-id"] = str(turn.session)
-        request, answer = Request(turn, len(requests), now()), b""
+        request, answer = SimulatedRequest(turn, len(requests), now()), b""
         requests.append(request)
         try:
             async with http.post(next(routers) + path, data=body, headers=headers) as response:

@@ -46,7 +46,7 @@ def pools(capacities, **settings):
 
 class BrokerStage:
     def __init__(self, capacities, *, recover=False, **settings):
-        self.now = 0.0
+        self.now = self.wake_at = 0.0
         self.core = Broker("broker", BrokerConfig(), pools(capacities, **settings), self.now, recover=recover)
         self.peers = []
         self.inboxes = defaultdict(list)
@@ -89,11 +89,18 @@ class BrokerStage:
         self.core.tick(self.now)
         self.flush()
 
+    def pool(self, name=POOL):
+        (pool,) = (pool for pool in self.core.views.fleet(self.now).pools if pool.name == name)
+        return pool
+
+    def replica(self, url=A):
+        return self.core.views.replica(url, self.now)
+
     def in_flight(self, url=A):
-        return self.core.views.replica(url, self.now).in_flight
+        return self.replica(url).in_flight
 
     def state(self, url=A):
-        return self.core.views.replica(url, self.now).state
+        return self.replica(url).state
 
 
 class Peer:

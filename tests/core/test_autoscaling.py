@@ -1,11 +1,14 @@
 """The number of replicas that a pool wants."""
 
+import math
 from statistics import median
 
 import pytest
 
 from capq.broker.core import Probe
-from capq.broker.observe.autoscaling import SAMPLES, sample_demand, wanted_replicas
+from capq.broker.core.placement.plan import Hold, HoldReason
+from capq.broker.observe.autoscaling import SAMPLES
+from capq.broker.observe.observer import Observer
 from capq.config.pools import PoolConfig
 from capq.protocol.messages import Acquire
 from capq.sim.broker_router import BrokerRouter
@@ -15,10 +18,20 @@ from capq.sim.synthetic import chats
 from tests.core.stage import MARGIN, POOL, A, B, BrokerStage, T, running
 
 
+class ObservedStage(BrokerStage):
+    def __init__(self, capacities, **settings):
+        super().__init__(capacities, **settings)
+        self.observer = Observer(self.core, lambda: self.now)
+
+    def fill_the_engines(self):
+        """Has every request held, as when no engine has KV memory left."""
+        self.core._placement.choose = lambda *_: Hold(HoldReason.MEMORY, math.inf)
+
+
 def wanted(stage, *, after_s=SAMPLES, pool=POOL):
     for _ in range(after_s):
-        sample_demand(stage.core, stage.now)
-    return wanted_replicas(stage.core._fleet.pools[pool])
+        stage.observer.sample_demand()
+    return stage.observer.wanted_replicas(stage.pool(pool))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +49,7 @@ def wanted(stage, *, after_s=SAMPLES, pool=POOL):
     ],
 )
 def test_it_is_enough_for_what_runs_and_waits(capacities, target_use, requests, expected):
-    stage = BrokerStage(capacities, target_use=target_use)
+    stage = ObservedStage(capacities, target_use=target_use)
 
     stage.hello("worker").asks(*range(requests))
 
@@ -44,7 +57,7 @@ def test_it_is_enough_for_what_runs_and_waits(capacities, target_use, requests, 
 
 
 def test_a_spike_counts_for_as_long_as_it_lasts():
-    stage = BrokerStage({A: 10, B: 10})
+    stage = ObservedStage({A: 10, B: 10})
     peer = stage.hello("worker")
     peer.asks(*range(8))
     assert wanted(stage) == 1
@@ -56,10 +69,10 @@ def test_a_spike_counts_for_as_long_as_it_lasts():
 
 
 def test_waiters_beside_free_slots_show_that_the_engines_are_full():
-    stage = BrokerStage({A: 64, B: 64}, target_use=1)
+    stage = ObservedStage({A: 64, B: 64}, target_use=1)
     peer = stage.hello("worker")
     peer.asks(*range(8))
-    stage.core._placement.choose = lambda *_: None  # as when no engine has KV memory left
+    stage.fill_the_engines()
 
     peer.asks(*range(8, 24))
 
@@ -68,10 +81,10 @@ def test_waiters_beside_free_slots_show_that_the_engines_are_full():
 
 
 def test_one_held_request_shows_only_one_engine_to_be_full():
-    stage = BrokerStage({f"http://r{number}": 64 for number in range(10)}, target_use=1)
+    stage = ObservedStage({f"http://r{number}": 64 for number in range(10)}, target_use=1)
     peer = stage.hello("worker")
     peer.asks(*range(40))
-    stage.core._placement.choose = lambda *_: None
+    stage.fill_the_engines()
 
     peer.asks(40)
 
@@ -79,7 +92,7 @@ def test_one_held_request_shows_only_one_engine_to_be_full():
 
 
 def test_pools_that_share_replicas_count_each_other():
-    stage = BrokerStage({A: 10, B: 10})
+    stage = ObservedStage({A: 10, B: 10})
     both = PoolConfig(replicas=[A, B], capacity=10, target_use=0.5)
     stage.core.configure({POOL: both, "other": both}, stage.now)
     peer = stage.hello("worker")
@@ -91,7 +104,7 @@ def test_pools_that_share_replicas_count_each_other():
 
 
 def test_a_refusal_wakes_a_pool_without_replicas_for_a_while():
-    stage = BrokerStage({})
+    stage = ObservedStage({})
     assert wanted(stage) == 0
     peer = stage.hello("worker")
 
@@ -103,7 +116,7 @@ def test_a_refusal_wakes_a_pool_without_replicas_for_a_while():
 
 
 def test_a_refusal_does_not_wake_a_drained_pool():
-    stage = BrokerStage({}, drained=True)
+    stage = ObservedStage({}, drained=True)
 
     stage.hello("worker").asks(1)
 
@@ -111,7 +124,7 @@ def test_a_refusal_does_not_wake_a_drained_pool():
 
 
 def test_waiters_for_an_empty_pool_count_by_its_capacity():
-    stage = BrokerStage({}, capacity=5, when_down="wait")
+    stage = ObservedStage({}, capacity=5, when_down="wait")
 
     stage.hello("worker").asks(*range(12))
 
@@ -119,7 +132,7 @@ def test_waiters_for_an_empty_pool_count_by_its_capacity():
 
 
 def test_the_capacity_of_replicas_that_are_gone_is_remembered():
-    stage = BrokerStage({A: 5}, when_down="wait")
+    stage = ObservedStage({A: 5}, when_down="wait")
     assert wanted(stage) == 0
     stage.probe(A, Probe.FAILED, times=3)
 
@@ -129,11 +142,11 @@ def test_the_capacity_of_replicas_that_are_gone_is_remembered():
 
 
 def test_the_queue_of_a_recovery_window_is_not_counted():
-    stage = BrokerStage({A: 10, B: 10}, recover=True)
+    stage = ObservedStage({A: 10, B: 10}, recover=True)
     peer = stage.hello("worker", running=(running(0),))
     peer.asks(*range(1, 16))
     for _ in range(SAMPLES):
-        sample_demand(stage.core, stage.now)
+        stage.observer.sample_demand()
 
     stage.wait(T + MARGIN + 0.2)
 
@@ -145,12 +158,14 @@ class SamplingRouter(BrokerRouter):
 
     def __init__(self, fleet):
         super().__init__(fleet)
-        self.wanted = []
+        self.wanted, self._now = [], 0.0
+        self._observer = Observer(self.broker, lambda: self._now)
 
     def arrived(self, request, now):
+        self._now = now
         while len(self.wanted) < now:
-            sample_demand(self.broker, now)
-            self.wanted += map(wanted_replicas, self.broker._fleet.pools.values())
+            self._observer.sample_demand()
+            self.wanted += map(self._observer.wanted_replicas, self._observer.fleet().pools)
         super().arrived(request, now)
 
 

@@ -1,7 +1,22 @@
 """The broker's side of a session."""
 
-from capq.protocol.messages import Ack, Beat, Goodbye, Hello, Outcome, Pin, RefusalReason
+from msgspec.structs import replace
+
+from capq.broker.core import Link
+from capq.protocol.messages import (
+    HASH_VERSION,
+    Ack,
+    Acquire,
+    Beat,
+    Goodbye,
+    Hello,
+    Outcome,
+    Pin,
+    RefusalReason,
+    Running,
+)
 from tests.core.stage import MARGIN, A, B, BrokerStage, Peer, T, acquire, running
+from tests.placement.rig import Rig, prompt
 
 
 def test_a_release_passes_the_token_on_once_however_often_it_is_sent():
@@ -66,6 +81,23 @@ def test_a_hello_replaces_what_the_broker_knew():
     assert (new.grants(), old.link.closed) == ({4: A}, True)
     old.releases(2)
     assert new.grants() == {}
+
+
+def test_a_first_token_that_came_during_a_reconnect_is_learned_from_the_hello():
+    rig = Rig([4]).learn()
+    lease = rig.acquire(("long", 100_000))
+    declared = Running(Acquire(lease, "p", streaming=True, **prompt(("long", 100_000))), rig.urls[0])
+
+    def pending_prefill_s_after(generation, running):
+        rig.broker.receive(
+            Link(), [Hello("s", generation, hash_version=HASH_VERSION, running=(running,))], rig.now
+        )
+        replica = rig.broker.views.replica(rig.urls[0], rig.now)
+        assert replica.in_flight == 1
+        return replica.pending_prefill_s
+
+    assert pending_prefill_s_after(2, declared) > 0.5
+    assert pending_prefill_s_after(3, replace(declared, decoding=True)) == 0
 
 
 def test_a_hello_of_an_older_generation_is_ignored():

@@ -1,6 +1,7 @@
 """What probes and outcomes do to a replica's tokens."""
 
-from capq.broker.core.fleet.health import FULLER_FOR_S, Probe
+from capq.broker.core import Probe
+from capq.broker.core.fleet.limiter import FULL_FOR_S
 from capq.config.pools import Health
 from capq.protocol.messages import Outcome, RefusalReason, ReplicaState
 from tests.core.stage import A, B, BrokerStage
@@ -107,7 +108,7 @@ def test_a_replica_that_refuses_is_taken_for_full_for_a_while():
 
     ann.releases(3, Outcome.REFUSED)
     assert ann.grants() == {}
-    broker.wait(FULLER_FOR_S + 0.1)
+    broker.wait(FULL_FOR_S + 0.1)
     assert ann.grants() == {4: A}
 
 
@@ -133,24 +134,24 @@ def test_a_removed_replica_keeps_its_count_until_its_requests_end():
     broker.configure({B: 1})
     assert (broker.state(A), broker.in_flight(A)) == (ReplicaState.DRAINING, 1)
     ann.releases(1)
-    assert broker.core._fleet.find(A) is None
+    assert broker.replica(A) is None
 
 
 def test_answers_stand_in_for_probes_only_while_they_are_recent_and_nothing_failed():
     broker = BrokerStage({A: 1})
-    peer, health = broker.hello("worker"), broker.core._fleet.find(A).health
-    assert not health.is_answering(broker.now)
+    peer = broker.hello("worker")
+    assert not broker.replica().is_answering
 
     peer.asks(1)
     peer.releases(1, Outcome.SERVED)
-    assert health.is_answering(broker.now)
-    assert not health.is_answering(broker.now + HEALTH.interval)
+    assert broker.replica().is_answering
+    assert not broker.core.views.replica(A, broker.now + HEALTH.interval).is_answering
     broker.probe(A, Probe.FAILED)
-    assert not health.is_answering(broker.now)
+    assert not broker.replica().is_answering
     broker.probe(A, Probe.PASSED)
     peer.asks(2)
     peer.releases(2, Outcome.FAILED)
-    assert not health.is_answering(broker.now)
+    assert not broker.replica().is_answering
 
 
 def test_a_request_that_comes_right_behind_a_good_probe_is_granted():

@@ -50,7 +50,7 @@ class Ledger(RuleBasedStateMachine):
 
     @rule(name=names)
     def stale_hello(self, name):
-        if name in self.broker.core.sessions:
+        if name in self.broker.core._sessions.streaming:
             self.broker.hello(name, self.generations[name], running=(running(9),))
 
     @rule(name=names, asked=st.sets(leases, min_size=1))
@@ -106,12 +106,13 @@ class Ledger(RuleBasedStateMachine):
             self.unary_links[name] = Link()
             core.open_lease(self.unary_links[name], name, acquire(), now)
             self.model[name, 0] = WAITING
-        core.flush(now)
+        self.broker.flush()
 
     @invariant()
     def agrees_with_the_model(self):
         for name, link in ({name: peer.link for name, peer in self.peers.items()} | self.unary_links).items():
-            messages, link.outbox = link.outbox, []
+            messages = self.broker.inboxes[link].copy()
+            self.broker.inboxes[link].clear()
             assert not any(isinstance(message, Refusal) for message in messages)
             for grant in (message for message in messages if isinstance(message, Grant)):
                 assert self.model[name, grant.lease] is WAITING
@@ -119,9 +120,11 @@ class Ledger(RuleBasedStateMachine):
                 assert Counter(self.model.values())[grant.replica] <= self.capacities[grant.replica]
 
         fleet = self.broker.core._fleet
+        pool = fleet.pools[POOL]
+        queue = self.broker.core._dispatcher.queues.get(pool)
         ledger = [(lease, url) for url, replica in fleet.replicas.items() for lease in replica.leases]
-        assert {lease for lease, _ in ledger} == fleet.pools[POOL].running
-        ledger += [(lease, WAITING) for lease in fleet.pools[POOL].waiting]
+        assert {lease for lease, _ in ledger} == pool.leases
+        ledger += [(lease, WAITING) for lease in (queue.waiting if queue else ())]
         assert Counter(((lease.session.id, lease.acquire.lease), url) for lease, url in ledger) == Counter(
             self.model.items()
         )

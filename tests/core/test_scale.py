@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.broker_scale.core import SMALL, Run
-from capq.broker.core import broker, shares
+from capq.broker.core import sessions, shares
 from capq.broker.core.placement import index
-from capq.broker.core.queue import queue as pool
+from capq.broker.core.queue import queue
+from capq.broker.core.queue.round import GRANTS_AT_ONCE
 from capq.protocol import codec
 from capq.protocol.messages import Ack, Grant, Refusal, ReplicaInfo, Routes, Shares, SharesHeld
+from testbed.large_fleet import SMALL, Run
 from testbed.traffic import Size
-from tests.core.stage import MARGIN, POOL, A, BrokerStage, T, acquire, running
+from tests.core.stage import MARGIN, A, BrokerStage, T, acquire, running
 from tests.placement.rig import Rig
 from tests.tenants.desk import Desk
 
@@ -76,20 +77,20 @@ def test_a_replica_that_falls_clear_in_a_large_busy_pool_gets_the_next_waiter_at
 
 
 def test_a_long_queue_is_granted_in_steps():
-    count = 3 * pool.GRANTS_AT_ONCE
+    count = 3 * GRANTS_AT_ONCE
     stage = BrokerStage({A: count})
     peer = stage.hello("worker", waiting=tuple(map(acquire, range(count))))
     peer.asks(count)
     steps = [len(peer.hears(Grant))]
-    while stage.core.wake_at <= stage.now:
+    while stage.wake_at <= stage.now:
         stage.core.tick(stage.now)
-        stage.core.flush(stage.now)
+        stage.flush()
         steps.append(len(peer.hears(Grant)))
-    assert steps == [pool.GRANTS_AT_ONCE] * 3 + [0]
+    assert steps == [GRANTS_AT_ONCE] * 3 + [0]
 
 
 def test_a_long_queue_times_out_in_steps(monkeypatch):
-    monkeypatch.setattr(pool, "TIMEOUTS_AT_ONCE", 10)
+    monkeypatch.setattr(queue, "TIMEOUTS_AT_ONCE", 10)
     stage = BrokerStage({A: 1}, timeouts={"queue": 0.05})
     peer = stage.hello("worker", waiting=tuple(map(acquire, range(26))))
     steps = []
@@ -100,14 +101,15 @@ def test_a_long_queue_times_out_in_steps(monkeypatch):
 
 
 def test_many_sessions_expire_in_steps_with_no_pause_between(monkeypatch):
-    monkeypatch.setattr(broker, "LEASES_EXPIRED_AT_ONCE", 20)
+    monkeypatch.setattr(sessions, "LEASES_EXPIRED_AT_ONCE", 20)
     stage = BrokerStage({A: 100})
     peers = [stage.hello(str(number), running=tuple(map(running, range(10)))) for number in range(6)]
     stage.wait(T + MARGIN - 0.1, silent=peers)
-    now, left = stage.now + 0.2, []
-    while stage.core.wake_at <= now:
-        stage.core.tick(now)
-        left.append(len(stage.core._fleet.pools[POOL].running))
+    stage.now, left = stage.now + 0.2, []
+    while stage.wake_at <= stage.now:
+        stage.core.tick(stage.now)
+        stage.flush()
+        left.append(stage.pool().in_flight)
     assert left == [40, 20, 0]
 
 
@@ -131,7 +133,7 @@ def test_a_large_deal_goes_in_steps_and_never_exceeds_a_capacity(monkeypatch):
 
 def test_a_second_hello_encodes_no_replica_again():
     stage = BrokerStage({f"http://replica-{number}": 1 for number in range(200)})
-    first, second = (stage.hello(name).link.outbox for name in ("ann", "bob"))
+    first, second = (stage.hello(name).inbox for name in ("ann", "bob"))
     serialized = []
 
     class Counting(codec.Codec):

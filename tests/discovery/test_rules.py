@@ -3,6 +3,7 @@
 import pytest
 from pydantic import ValidationError
 
+from capq.broker.change_record import rebase
 from capq.broker.discovery.membership import Membership
 from capq.broker.discovery.registrations import Registrations
 from capq.broker.discovery.source import by_key
@@ -116,7 +117,7 @@ def test_changes_amend_discovered_replicas_through_answers_and_reloads(overlay):
     overlay.set_replica("chat", {"url": A, "capacity": 7})
     overlay.remove_replica("chat", B)
     overlay.set_discovered("chat", found(C, B, A), is_settled=True)
-    overlay.rebase(overlay.config)
+    rebase(overlay, overlay.config)
 
     assert entries(overlay) == {A: (7, True), C: (3, False)}
     overlay.set_replica("chat", {"url": B})

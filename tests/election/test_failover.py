@@ -2,10 +2,12 @@
 
 import asyncio
 import signal
+from functools import partial
 
 import click
 import grpc
 import pytest
+from anyio import to_thread
 
 from capq.cli.remote import Remote
 from capq.client import Client
@@ -48,7 +50,7 @@ async def test_a_standby_is_warm_and_takes_over_with_the_changes_when_the_leader
 
     assert await eventually(lambda: told("leader")) == leader.address
     with pytest.raises(click.ClickException, match=f"only standbys answer .*; {leader.address} leads"):
-        await asyncio.to_thread(Remote(standby.address).call, "Explain", request_id="any")
+        await to_thread.run_sync(partial(Remote(standby.address).call, "Explain", request_id="any"))
     for method, fields in {
         "Acquire": {},
         "Renew": {"lease_id": "one", "replica": first.url},
@@ -69,7 +71,7 @@ async def test_a_standby_is_warm_and_takes_over_with_the_changes_when_the_leader
 
     assert await leader.process.exit_code() == 0
     assert await capacities(standby) == {first.url: 1, added.url: 2, registered.url: 3}
-    assert [standby.process.log.count(news) for news in ("ElectionState by", "Elected")] == [1, 1]
+    assert [standby.process.log.count(news) for news in ("Standing by", "Elected")] == [1, 1]
     assert [leader.process.log.count(news) for news in ("Elected", "Resigning", "is lost")] == [1, 1, 0]
 
     etcd.stop()

@@ -11,11 +11,15 @@ from anyio import to_thread
 from click.testing import CliRunner
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from capq.broker.election.state import ElectionState
+from capq.broker.errors import standing_by
 from capq.cli import main, remote
 from capq.net import leader
-from capq.net.channels import SERVICE, STANDING_BY
+from capq.net.channels import SERVICE
 from capq.net.tls import TlsFiles
+from capq.session import grpc_transport
 from capq.session.driver import BrokerUnavailable
+from capq.session.grpc_transport import GrpcTransport
 from capq.v1.broker_pb2 import GetStatusResponse
 from testbed.certificates import Authority
 from testbed.waiting import PATIENCE_S
@@ -49,12 +53,25 @@ class Double:
 
     def _register(self, _, context):
         self.registrations += 1
-        return b"" if self._leads else context.abort(grpc.StatusCode.UNAVAILABLE, STANDING_BY)
+        error = standing_by(ElectionState())
+        return b"" if self._leads else context.abort(error.code, str(error))
+
+
+async def find_leader(addresses, *tls):
+    """Searches as a session does, and leaves no check for rivals running."""
+    transport = GrpcTransport(addresses, None, *tls)
+    found = await transport.leader()
+    if check := transport._rivals_check:
+        check.cancel()
+        await asyncio.wait([check])
+    return found
 
 
 @pytest.fixture
 def double(lab, monkeypatch):
-    monkeypatch.setattr(leader, "SEARCH_S", 10 * PATIENCE_S)  # so that a test would hang, if it waited
+    monkeypatch.setattr(
+        grpc_transport, "SEARCH_S", 10 * PATIENCE_S
+    )  # so that a test would hang, if it waited
     monkeypatch.setattr(remote, "CALL_S", 10 * PATIENCE_S)
     monkeypatch.setattr(remote, "STRAGGLERS_S", PATIENCE_S)
     started = []
@@ -74,7 +91,7 @@ async def test_no_dead_silent_or_standby_address_holds_up_the_search(lab, double
     silent.go_silent()
     addresses = [lab.port().address, silent.address, standby.address, leading.address]
 
-    assert (await leader.find_leader(addresses, TlsFiles())).name == leading.address
+    assert (await find_leader(addresses)).name == leading.address
     assert not (await to_thread.run_sync(remote.Remote(",".join(addresses)).status)).standby
 
 
@@ -87,17 +104,17 @@ async def test_each_address_of_a_name_is_tried_under_that_name(lab, double, monk
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
     monkeypatch.setenv("CAPQ_BROKER_CA", authority.file)
 
-    endpoint = await leader.find_leader([f"brokers.test:{port}"], TlsFiles(authority.file))
+    endpoint = await find_leader([f"brokers.test:{port}"], TlsFiles(authority.file))
 
     assert endpoint.target == f"ipv4:127.0.0.2:{port}"
-    assert not remote.Remote(f"brokers.test:{port}").status().standby
+    assert not (await to_thread.run_sync(remote.Remote(f"brokers.test:{port}").status)).standby
 
 
 async def test_with_every_broker_dead_the_search_ends_at_once(lab, double):
     addresses = sorted(lab.port().address for _ in range(2))
 
     with pytest.raises(BrokerUnavailable) as raised:
-        await leader.find_leader(addresses, TlsFiles())
+        await find_leader(addresses)
 
     assert str(raised.value) == "; ".join(f"cannot connect to {address}" for address in addresses)
 
@@ -105,22 +122,23 @@ async def test_with_every_broker_dead_the_search_ends_at_once(lab, double):
 async def test_a_registration_goes_to_every_broker_and_needs_the_leader(lab, double, monkeypatch):
     standby, leading = double(leads=False), double(leads=True)
 
-    remote.Remote(f"{leading.address},{standby.address}").call_all("RegisterReplica")
+    await to_thread.run_sync(
+        remote.Remote(f"{leading.address},{standby.address}").call_all, "RegisterReplica"
+    )
     assert (leading.registrations, standby.registrations) == (1, 1)
 
     leaderless = remote.Remote(f"{lab.port().address},{standby.address}")
-    assert leaderless.status().standby
+    assert (await to_thread.run_sync(leaderless.status)).standby
     with pytest.raises(click.ClickException, match="only standbys answer"):
-        leaderless.call_all("RegisterReplica")
+        await to_thread.run_sync(leaderless.call_all, "RegisterReplica")
 
     monkeypatch.setenv("CAPQ_TOKEN", "sécret")
     with pytest.raises(click.ClickException, match="CAPQ_TOKEN may hold only printable ASCII"):
-        leaderless.status()
+        await to_thread.run_sync(leaderless.status)
 
 
 async def test_two_leaders_are_told_of_but_not_two_addresses_of_one(lab, monkeypatch, caplog):
-    for module in (leader, remote):
-        monkeypatch.setattr(module, "RIVALS_S", PATIENCE_S)
+    monkeypatch.setattr(leader, "RIVALS_S", PATIENCE_S)
     replica = await lab.replica()
     one, other = await asyncio.gather(lab.broker(replica.url), lab.broker(replica.url))
     alias = await lab.relay(one.address)
@@ -129,8 +147,9 @@ async def test_two_leaders_are_told_of_but_not_two_addresses_of_one(lab, monkeyp
         addresses = [one.address, second.address]
         arguments = ["status", "--broker", ",".join(addresses)]
         done = await to_thread.run_sync(CliRunner().invoke, main, arguments)
-        await leader.find_leader(addresses, TlsFiles())
-        await asyncio.gather(*leader._looks_for_rivals)
+        transport = GrpcTransport(addresses, None)
+        await transport.leader()
+        await transport._rivals_check
 
         warning = f"2 brokers lead at once, {' and '.join(sorted(addresses))}"
         assert (done.exit_code, warning in done.output, warning in caplog.text) == (are_rivals,) * 3

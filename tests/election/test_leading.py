@@ -32,8 +32,9 @@ def test_a_standby_takes_no_session_and_no_lease(stage):
     stage.wait(2 * (T + MARGIN))
     peer, link = stage.hello("one"), Link()
     stage.core.open_lease(link, "unary", acquire(), stage.now)
+    stage.flush()
 
-    assert (peer.link.closed, peer.link.outbox, link.closed) == (True, [], True)
+    assert (peer.link.closed, peer.inbox, link.closed) == (True, [], True)
     assert not stage.core.renew_lease("unary", A, 30, stage.now)
 
 
@@ -53,12 +54,12 @@ def test_the_recovery_window_starts_at_election(stage):
 def test_a_leader_that_wakes_after_its_lease_says_nothing_more(stage, message):
     lead(stage, 1)
     peer = stage.hello("one")
-    peer.link.outbox.clear()
+    peer.inbox.clear()
 
     stage.now += 1  # it reads its socket before any timer runs
     peer.says(message)
 
-    assert (peer.link.closed, peer.link.outbox, stage.core.is_standby) == (True, [], True)
+    assert (peer.link.closed, peer.inbox, stage.core.is_standby) == (True, [], True)
 
 
 def test_a_unary_lease_is_not_granted_after_the_end_of_the_election_lease(stage):
@@ -69,10 +70,11 @@ def test_a_unary_lease_is_not_granted_after_the_end_of_the_election_lease(stage)
 
     stage.now += 1
     stage.core.close_lease("running", Outcome.SERVED, stage.now)
-    stage.core.flush(stage.now)
+    stage.flush()
     stage.core.open_lease(late, "late", acquire(), stage.now)
+    stage.flush()
 
-    assert [(link.closed, link.outbox) for link in (waiting, late)] == [(True, [])] * 2
+    assert [(link.closed, stage.inboxes[link]) for link in (waiting, late)] == [(True, [])] * 2
 
 
 def test_an_answer_that_comes_too_late_elects_nobody(stage):
@@ -90,7 +92,7 @@ def test_a_second_term_starts_with_nothing_from_the_first(stage):
     stage.now += 1
     renew(stage, LONG_S)  # the store's lease never ended, but ours did
 
-    assert (stage.in_flight(), stage.core.sessions, stage.core.unary) == (0, {}, {})
+    assert (stage.in_flight(), stage.core._sessions.all()) == (0, [])
     (second,) = stage.hello("one", generation=6).hears(Ack)
     assert second.recovering
     assert second.broker != first.broker

@@ -65,7 +65,7 @@ def test_a_pool_that_was_removed_and_added_again_stays_empty():
 
 def test_an_edited_file_wins_only_where_it_was_edited_as_in_a_reload():
     restored, reloaded = overlay(capacity=5, replicas=[A, {"url": B, "capacity": 1}], retries=0), changed()
-    reloaded.rebase(restored.config)
+    record.rebase(reloaded, restored.config)
 
     left_out = record.restore(VERSION_1, restored)
 

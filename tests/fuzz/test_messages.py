@@ -93,10 +93,10 @@ def test_the_broker_outlives_any_session_with_all_its_tokens(batches):
             peer = Peer(broker)
         peer.says(*over_the_wire(codec.to_broker, batch))
         broker.wait(0.1)
-        over_the_wire(codec.to_frontend, peer.link.outbox)
+        over_the_wire(codec.to_frontend, peer.inbox)
     broker.wait(T + MARGIN + 0.1, silent=broker.peers)
 
-    assert {url: len(each.leases) for url, each in broker.core._fleet.replicas.items()} == {A: 0, B: 0}
+    assert {each.url: each.in_flight for each in broker.core.views.replicas(broker.now)} == {A: 0, B: 0}
     bob = broker.hello("bob", waiting=tuple(acquire(lease) for lease in range(3)))
     assert sorted(grant.replica for grant in bob.hears(Grant)) == [A, B]
 

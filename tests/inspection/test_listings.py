@@ -5,10 +5,11 @@ from base64 import urlsafe_b64encode
 from random import Random
 
 import pytest
-from capq.broker.observe.listings import MAX_PAGE_SIZE, MAX_TEXT_LENGTH, USUAL_PAGE
 from pytest import approx
 
+from capq.broker.core.views.requests import MAX_TEXT_LENGTH
 from capq.broker.errors import RpcError
+from capq.broker.observe.methods import MAX_PAGE_SIZE, USUAL_PAGE_SIZE
 from capq.cli import views
 from capq.protocol.messages import Outcome
 from tests.core.stage import POOL, A, B
@@ -27,7 +28,7 @@ async def ids(fleet, method, **fields):
 
 async def test_each_request_is_in_one_list_with_its_age_tenant_and_frontend():
     fleet = Observed(tenants={"search": {}, "ads": {"pools": ["other"]}})
-    fleet.core.sessions["worker"].name = "web-1:42"
+    fleet.peer.link.session.name = "web-1:42"
     first = fleet.ask("search", request_id="first")
     fleet.ask("search", request_id="second")
     fleet.wait(1)
@@ -94,7 +95,7 @@ async def test_a_page_has_a_usual_and_a_largest_size():
 
     sizes = [len((await fleet.call("ListWaiters", page_size=size)).waiters) for size in (0, 2**32 - 1)]
 
-    assert sizes == [USUAL_PAGE, MAX_PAGE_SIZE]
+    assert sizes == [USUAL_PAGE_SIZE, MAX_PAGE_SIZE]
 
 
 @pytest.mark.parametrize("method", ["ListWaiters", "ListFrontends"])

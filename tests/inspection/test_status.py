@@ -133,7 +133,7 @@ async def test_many_findings_are_counted_and_a_standby_has_them_too():
     fleet = Observed(dict.fromkeys(urls, 1))
     for url in urls:
         fleet.probe(url, Probe.FAILED, times=5)
-    fleet.core._fleet.pools[POOL].discovery_trouble = "no such name"
+    fleet.observer.discovery_troubles[POOL] = "no such name"
 
     first, _, _, _, last = (each.text for each in fleet.observer.status().findings)
     assert (first, last) == ("Discovery for pool main: no such name", "17 more replica findings.")

@@ -33,7 +33,7 @@ class Rig:
         pools = {"p": PoolConfig(replicas=replicas, **settings)}
         self.now = 0.0
         self.broker = Broker("b", BrokerConfig(index_memory=memory), pools, 0.0, recover=False)
-        self.pool, self.index = self.broker._fleet.pools["p"], self.broker._placement.index
+        self.index = self.broker._placement.index
         for url in self.urls:
             self.broker.described(url, facts or EngineFacts(), 0.0)
             self.broker.probed(url, Probe.PASSED, "", 0.0)
@@ -43,6 +43,11 @@ class Rig:
         self._leases = itertools.count(1)
         self._timers = []
         self.send(Hello(session="s", hash_version=HASH_VERSION, zone=own_zone))
+
+    @property
+    def pool(self):
+        (pool,) = self.broker.views.fleet(self.now).pools
+        return pool
 
     def send(self, *messages):
         self.broker.receive(self._link, messages, self.now)

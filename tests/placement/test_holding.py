@@ -124,8 +124,8 @@ def test_plain_services_keep_their_slots_busy(with_prompts):
 
     rig.on_grant, busy = serve, 0
     for _ in range(1000):
-        while len(rig.pool.running) + len(rig.pool.waiting) < 16:
+        while rig.pool.in_flight + rig.pool.waiting < 16:
             rig.acquire(*[(rng.random(), rng.randint(100, 50_000))] * with_prompts)
-        busy += len(rig.pool.running)
+        busy += rig.pool.in_flight
         rig.wait(0.005)
     assert busy / 16_000 > 0.99

@@ -7,12 +7,13 @@ from collections import Counter, OrderedDict
 
 import pytest
 
+from capq.broker.core.fleet.members import Replica
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache.model import PAGE
 from capq.broker.core.placement.cache.tree import PrefixTree
 from capq.broker.core.placement.ewma import SAMPLES, Distribution, Regression
 from capq.broker.core.placement.rank import Rank
-from capq.engines.engine import EngineFacts, Replica
+from capq.engines.engine import EngineFacts
 from capq.protocol.messages import Acquire, FirstToken, Recall, Release, Running
 from tests.placement.rig import Rig, prompt
 
@@ -51,9 +52,9 @@ def test_the_cache_model_is_an_lru_of_blocks_that_evicts_tails_first(seed):
         tip = tree.acquire(*blocks(names).values(), turn)
         match = Match(tip, 3)
         for rank, cache in naive.items():
-            assert round(match.cached(rank) / BLOCK) == cache.cached(names)
+            assert round(match.cached(rank.cache) / BLOCK) == cache.cached(names)
         rank, cache = rng.choice(list(naive.items()))
-        rank.finish(rank.start(tip, 25 * BLOCK, turn), turn)
+        rank.cache.finish(rank.cache.start(tip, 25 * BLOCK, turn), turn)
         tree.release(tip)
         cache.use(names)
         while len(cache.blocks) > 25:
@@ -63,30 +64,30 @@ def test_the_cache_model_is_an_lru_of_blocks_that_evicts_tails_first(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
     rng, tree = random.Random(seed), PrefixTree()
-    rank, running = Rank(tree, Replica("r"), 0, 0), []
+    cache, running = Rank(tree, Replica("r"), 0, 0).cache, []
     for turn in range(300):
         if rng.random() < 0.5 and running:
             entry = running.pop(rng.randrange(len(running)))
-            rank.finish(entry, turn)
+            cache.finish(entry, turn)
             tree.release(entry.tip)
         elif len(running) < 6:
             running.append(
-                rank.start(tree.acquire(*blocks(random_names(rng)).values(), turn), 20 * BLOCK, turn)
+                cache.start(tree.acquire(*blocks(random_names(rng)).values(), turn), 20 * BLOCK, turn)
             )
         owned = Counter()
         for node in nodes(tree._tops):
-            if owner := node.holders.get(rank.key):
+            if owner := node.holders.get(cache.key):
                 owned[owner] += node.size
-                assert node.parent is None or rank.key in node.parent.holders
-        assert all(rank.key in entry.tip.holders for entry in running)
-        assert +Counter({entry: entry.size for entry in rank.entries}) == owned
-        assert rank.used == owned.total() + PAGE * len(rank.entries)
-        assert rank.pinned == sum(entry.size for entry in running)
-    rank.clear()
+                assert node.parent is None or cache.key in node.parent.holders
+        assert all(cache.key in entry.tip.holders for entry in running)
+        assert +Counter({entry: entry.size for entry in cache.entries}) == owned
+        assert cache.used == owned.total() + PAGE * len(cache.entries)
+        assert cache.pinned == sum(entry.size for entry in running)
+    cache.clear()
     for entry in running:
-        rank.finish(entry, 0)
+        cache.finish(entry, 0)
         tree.release(entry.tip)
-    assert (tree.memory, rank.used, rank.pinned, tree._tops) == (0, 0, 0, {})
+    assert (tree.memory, cache.used, cache.pinned, tree._tops) == (0, 0, 0, {})
 
 
 def nodes(children):
@@ -132,7 +133,9 @@ def test_nonsense_from_a_client_breaks_nothing_and_leaks_nothing(seed):
         rig.wait(0.02)
     rig.send(*map(Release, leases))
     for replica in list(rig.index):
-        assert all((rank.running, rank.context, rank.pinned) == (0, 0, 0) for rank in rig.index[replica])
+        assert all(
+            (rank.running, rank.context, rank.cache.pinned) == (0, 0, 0) for rank in rig.index[replica]
+        )
         rig.broker._placement.forget(replica)
     rig.index.sweep()
     assert rig.index.tree.memory == 0

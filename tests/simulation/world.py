@@ -171,9 +171,9 @@ class World:
         return [(str(worker), request.claim) for worker in self.workers for request in worker.requests]
 
     def _counts(self):
-        fleet = self.broker.core._fleet
-        counts = {url: len(replica.leases) for url, replica in fleet.replicas.items()}
-        counts |= {name: len(pool.waiting) + len(pool.running) for name, pool in fleet.pools.items()}
+        fleet = self.broker.core.views.fleet(self.broker.clock)
+        counts = {replica.url: replica.in_flight for replica in fleet.replicas}
+        counts |= {pool.name: pool.waiting + pool.in_flight for pool in fleet.pools}
         counts |= {
             str(w): len(w.session.waiting) + sum(w.session.shares.in_use.values()) for w in self.workers
         }

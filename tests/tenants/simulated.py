@@ -51,16 +51,16 @@ class Simulation(BrokerRouter):
         self.tenant_of[request] = self._arriving = self._owners.pop(id(request.turn))
         super().arrived(request, now)
 
-    def _tell(self, message, now):
+    def _send(self, message, now):
         self.now = now
         if isinstance(message, Acquire):
             size = int.from_bytes(message.block_ends[-END_BYTES:], "little")
             # Without max_tokens, the broker has to guess the answer's length.
             message = replace(message, tenant=self._arriving, prompt_bytes=size, generates=True, max_tokens=0)
-        super()._tell(message, now)
+        super()._send(message, now)
 
-    def _collect(self, now):
-        super()._collect(now)
+    def _flush(self, now):
+        super()._flush(now)
         for request in self.placed:
             self.granted_at.setdefault(request, now)
 

@@ -14,7 +14,7 @@ def desk_for(capacity=1000, **limits):
 
 
 def tokens_left(desk):
-    return desk.core._dispatcher.tenants.accounts["team"].tokens.level(desk.now)
+    return desk.core._tenants.accounts["team"].tokens.level(desk.now)
 
 
 def test_a_burst_is_admitted_and_then_the_rate():

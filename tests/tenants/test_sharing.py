@@ -191,5 +191,5 @@ async def test_usage_is_shown_by_tenant_and_model(stack, replica):
     assert usage["pair"].requests == 1
     for name, total in totals.items():
         assert getattr(usage[MODEL], name) == total
-        assert f'capq_tenant_{name}_total{{tenant="counted",model="{MODEL}"}} {total}' in metrics
+        assert f'capq_tenant_{name}_total{{model="{MODEL}",tenant="counted"}} {total}' in metrics
     assert re.search(rf"counted\W+{MODEL}\W.*\W2\W+{prompt:,}\W+960\W+10\b", table)

@@ -4,6 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from capq.broker.core import Probe
 from capq.broker.observe.metrics import metrics_text
+from capq.broker.observe.observer import Observer
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.protocol.messages import FirstToken, Outcome, Release
@@ -11,8 +12,9 @@ from tests.core.stage import POOL, A, B, BrokerStage
 
 
 def scrape(stage):
-    """Values by name and label values."""
-    families = text_string_to_metric_families(metrics_text(stage.core, stage.now).decode())
+    """Values by name and label values, with the labels in alphabetical order."""
+    text = b"".join(metrics_text(Observer(stage.core, lambda: stage.now))).decode()
+    families = text_string_to_metric_families(text)
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
@@ -36,14 +38,14 @@ def test_the_values_are_the_ledgers():
         ("capq_pool_wanted_replicas", POOL): 4,
         ("capq_pool_replicas", POOL, "up"): 1,
         ("capq_pool_replicas", POOL, "down"): 1,
-        ("capq_pool_queue_wait_seconds_bucket", POOL, "1.0"): 2,
-        ("capq_pool_queue_wait_seconds_bucket", POOL, "+Inf"): 3,
+        ("capq_pool_queue_wait_seconds_bucket", "1.0", POOL): 2,
+        ("capq_pool_queue_wait_seconds_bucket", "+Inf", POOL): 3,
         ("capq_replica_up", B): 0,
         ("capq_replica_cached_tokens_total", A): 60,
         ("capq_replica_time_to_first_token_seconds_count", A): 1,
         ("capq_tenant_in_flight", "search"): 2,
         ("capq_tenant_waiting", "search"): 3,
-        ("capq_tenant_prompt_tokens_total", "search", ""): 100,
+        ("capq_tenant_prompt_tokens_total", "", "search"): 100,
     }
     assert {key: seen[key] for key in expected} == expected
 

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from capq.broker.engines import read_engine
 
 from capq.engines.engine import EngineFacts
+from capq.engines.recognition import read_engine
 
 VLLM_METRICS = """\
 # TYPE vllm:num_requests_running gauge

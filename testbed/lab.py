@@ -49,7 +49,7 @@ class Stack:
         return self.lab.client(self.frontend.url, protocol)
 
     async def open_stream(self, client, body=None, **options):
-        """Starts a streamed chat at replicas that are held, up to its first content. Returns both its ends."""
+        """Starts a streamed chat at held replicas, up to its first content. Returns both its ends."""
         answer = await client.send(body or chat(stream=True), **options)
         call = await self.fleet.next_call()
         await answer.until_body_has(call.stream_to_first_content())

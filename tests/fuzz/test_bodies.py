@@ -6,12 +6,12 @@ import struct
 from hypothesis import given
 from hypothesis import strategies as st
 
+from capq.apis import editing, prompts
 from capq.apis import parsing as bodies
-from capq.apis import prompts
 from capq.apis.body import body_of, model_name
 from capq.protocol import codec
-from capq.protocol.acquires import build_acquire
-from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, Acquire, PoolRoute, TenantInfo
+from capq.protocol.acquires import NO_PROMPT, build_acquire
+from capq.protocol.messages import HASH_BYTES, MAX_BLOCKS, PoolRoute, TenantInfo
 from tests.fuzz.strategies import json_values, mutated, short_text
 
 TOP_KEYS = [
@@ -57,9 +57,9 @@ def sent_and_received(acquire):
 
 @given(any_body)
 def test_any_body_gives_an_acquire_that_the_broker_takes(body):
-    document, _ = bodies.parse(body)
+    summary = bodies.summarize(body, bodies.BodyQuery(generates=True))
 
-    acquire = Acquire(model=bodies.guess_model(body)) if document is None else described(document)
+    acquire = build_acquire(PoolRoute(), TenantInfo(), summary.model, "", summary.prompt or NO_PROMPT)
 
     assert sent_and_received(acquire) == acquire
     blocks = len(acquire.block_hashes) // HASH_BYTES
@@ -89,14 +89,14 @@ def test_an_alias_changes_only_the_value_of_the_top_level_model(document, model,
         text = json.dumps(document | {"model": "PLACE"}, indent=indent, ensure_ascii=is_ascii)
         return text.replace('"PLACE"', json.dumps(value)).encode(errors="backslashreplace")
 
-    assert bodies.with_model(spelled("alias"), model) == spelled(model)
+    assert editing.with_model(spelled("alias"), model) == spelled(model)
 
 
 @given(any_body)
 def test_an_alias_is_rewritten_wherever_it_was_read(body):
-    document, _ = bodies.parse(body)
+    document, *_ = bodies.parse(body)
 
-    rewritten = bodies.with_model(body, "new")
+    rewritten = editing.with_model(body, "new")
 
     if document is not None:
         before, after = (
@@ -105,3 +105,14 @@ def test_an_alias_is_rewritten_wherever_it_was_read(body):
         assert json.dumps(after) == json.dumps(before | {"model": "new"} if "model" in before else before)
     else:
         assert rewritten == body or b"new" in rewritten
+
+
+@given(documents, st.sampled_from(TOP_KEYS), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_an_edit_changes_only_what_it_names(document, dropped, encoding):
+    nested = document | {"options": {"kept": 1, "unsafe": 2}}
+    edit = editing.Edit(dropped=(dropped, "options.unsafe"), added={"salt": "x"})
+
+    edited = json.loads(edit.apply(json.dumps(nested).encode(encoding)))
+
+    kept = {name: value for name, value in document.items() if name != dropped}
+    assert json.dumps(edited) == json.dumps(kept | {"options": {"kept": 1}, "salt": "x"})

@@ -29,6 +29,7 @@ from tests.tenants.support import signed, start, with_keys
 pytestmark = pytest.mark.anyio
 
 KEY = signed("team")
+WITH_USAGE = {"stream_options": {"include_usage": True}}
 
 each_api = pytest.mark.parametrize("api", APIS, ids=repr)
 
@@ -94,7 +95,7 @@ async def judged(stack, path, script, *, stream=True, rest=b""):
     before = await totals(stack)
     stack.fleet.follow(script)
 
-    answer = await stack.client().send(chat(stream=stream), path=path, headers=KEY)
+    answer = await stack.client().send(chat(stream=stream, **WITH_USAGE), path=path, headers=KEY)
     if rest:
         await answer.until_head()
         (call,) = stack.fleet.open
@@ -249,7 +250,7 @@ async def test_a_response_that_reaches_its_limit_is_served(stack):
 async def test_a_request_moves_unseen_until_its_first_content(stack, client, api, trouble):
     whole = api.opening + api.says("One") + api.ending
     stack.fleet.hold()
-    answer = await client.send(chat(stream=True), path=api.path, headers=KEY)
+    answer = await client.send(chat(stream=True, **WITH_USAGE), path=api.path, headers=KEY)
     first = await stack.fleet.next_call()
     first.begin(200, {"content-type": api.media_type})
     first.write(api.opening)

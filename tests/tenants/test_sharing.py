@@ -141,7 +141,7 @@ async def test_placement_matches_prompts_only_under_the_same_salt(stack):
 
     matched = [await is_matched(tenant) for tenant in ("plain", "salted", "same_salt", "light")]
 
-    assert matched == [False, False, True, True]
+    assert matched == [False, False, True, False]
     assert all(call.json == body for call in stack.fleet.arrivals)
 
 

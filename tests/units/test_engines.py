@@ -23,7 +23,7 @@ OLD_SGLANG = {"max_total_num_tokens": 9000, "internal_states": [{"effective_max_
     [
         (
             {"/props": {"total_slots": 2, "default_generation_settings": {"n_ctx": 4096}}},
-            EngineFacts("llama.cpp", capacity=2, kv_tokens=8192),
+            EngineFacts("llama.cpp", capacity=2, kv_tokens=8192, context_length=4096),
         ),
         (
             {"/v1/loads?include=core": {"process_start_time": 5, "loads": [RANK, RANK]}},
@@ -31,8 +31,10 @@ OLD_SGLANG = {"max_total_num_tokens": 9000, "internal_states": [{"effective_max_
         ),
         ({"/get_server_info": OLD_SGLANG}, EngineFacts("sglang", capacity=7, kv_tokens=9000)),
         ({"/metrics": VLLM_METRICS % "1234"}, EngineFacts("vllm", ranks=2, kv_tokens=1234)),
-        ({"/metrics": VLLM_METRICS % "None"}, EngineFacts("vllm", ranks=2, kv_tokens=1600)),
+        ({"/metrics": VLLM_METRICS % "None"}, EngineFacts("vllm", ranks=2, kv_tokens=800)),
         ({"/info": {"max_concurrent_requests": 128}}, EngineFacts("tgi", capacity=128)),
+        ({"/info": {"max_concurrent_requests": 512, "model_type": {}}}, EngineFacts("tei", capacity=512)),
+        ({"/props": {"role": "router"}}, EngineFacts("llama.cpp")),
         ({"/api/version": {"version": "0.9"}}, EngineFacts("ollama")),
         ({"/props": {"total_slots": -1}, "/info": [], "/metrics": "<html>"}, EngineFacts()),
     ],

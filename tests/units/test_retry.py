@@ -20,6 +20,7 @@ FIRST_TRY = Situation(
     is_pinned=False,
     has_other_replica=True,
     is_on_fallback=False,
+    is_replica_doubted=True,
     has_budget=True,
 )
 COLUMNS = [
@@ -30,6 +31,7 @@ COLUMNS = [
     Failure.RESET_AT_ONCE,
     Failure.CLOSED_AT_ONCE,
 ]
+LIKE = {Failure.LEAVING: Failure.REFUSED, Failure.TOO_LONG: Failure.REFUSED, Failure.ERRORED: Failure.DIED}
 # What differs from a first try, and the decision for each column. `runs` leaves out the leg that failed.
 TABLE = [
     ({}, [MOVE, MOVE, MOVE, RESEND, RESEND, MOVE]),
@@ -63,7 +65,22 @@ def decision(failure, changes):
 
 
 def test_the_table_has_every_failure():
-    assert set(COLUMNS) == set(Failure)
+    assert {*COLUMNS, *LIKE} == set(Failure)
+
+
+@pytest.mark.parametrize("failure", LIKE)
+@pytest.mark.parametrize("changes", [changes for changes, _ in TABLE if "has_budget" not in changes], ids=str)
+def test_the_other_failures_are_decided_like_one_in_the_table(failure, changes):
+    assert decision(failure, changes) is decision(LIKE[failure], changes)
+
+
+def test_a_server_error_moves_only_from_a_replica_in_doubt():
+    assert decision(Failure.ERRORED, {"is_replica_doubted": False}) is GIVE_UP
+
+
+@pytest.mark.parametrize("failure", [Failure.LEAVING, Failure.TOO_LONG])
+def test_leaving_a_wrong_replica_needs_no_budget(failure):
+    assert decision(failure, {"has_budget": False}) is MOVE
 
 
 @pytest.mark.parametrize(("changes", "decisions"), TABLE, ids=[str(changes) for changes, _ in TABLE])

@@ -30,9 +30,12 @@ class Limits(Section):
     body_size: Size = GIB
     """A request's body. Past it: 413."""
     buffered_body_size: Size = 32 * MIB
-    """A larger body streams through, with no affinity and no retry once it has begun."""
+    """A larger body streams through, with no affinity and no retry once it has begun, unless capq needs all
+    of it to route it or to check it."""
+    min_upload_rate: Annotated[float, Field(ge=0)] = 500
+    """Bytes a second, over each `body` timer, of a body that streams through. Below it: 408."""
     waiting_bodies_size: Size = GIB
-    """All bodies held in memory. Past it: 503."""
+    """All bodies held in memory. Past it, the tenant with the lowest priority and the most bytes gets 503."""
     connections: Count = 50_000
     """Open client connections. Past it: 503."""
     streams: Count = 1000

@@ -110,7 +110,8 @@ class PoolSettings(Section):
     """What a pool may set for itself, or take from `defaults`."""
 
     capacity: Count | None = None
-    """The capacity of each replica that has none of its own. Default: what the engine tells, else 64."""
+    """The capacity of each replica that has none of its own. Default: what the engine tells, else what capq
+    finds it to run at once; for a plain service, 64."""
     api_key: HeaderValue | None = Field(default=None, repr=False)
     """The key for each replica that has none of its own."""
     placement: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"
@@ -138,7 +139,14 @@ class PoolSettings(Section):
     free_paths: PathPrefixes = ()
     """Path prefixes that are forwarded at once, without a token."""
     allow_paths: PathPrefixes = ()
-    """Where capq checks keys or adds one, the path prefixes that are forwarded besides inference routes."""
+    """The path prefixes that are forwarded besides inference and read-only routes, where the replicas are a
+    known engine, or where capq checks keys or adds one."""
+    trust_clients: bool = False
+    """Forward what only a router or an operator should send an engine: fields such as `kv_transfer_params`,
+    and, where capq neither checks nor adds keys, control routes."""
+    stream_keep_alive: Timer | None = None
+    """A streamed request that has waited so long gets its head, and an SSE comment each such time. A later
+    refusal can then only be an error event. Default: off."""
     priority_ageing: Timer = 10
     """A waiting request counts as one class higher for each such time that it has waited."""
     target_use: Annotated[float, Field(ge=0.01, le=1)] = 0.8

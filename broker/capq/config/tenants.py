@@ -40,7 +40,7 @@ class TenantConfig(Section):
     max_priority: Priority | None = None
     """The highest priority that a request may ask for. Default: `priority`."""
     cache_salt: str | None = Field(default=None, repr=False)
-    """Any text. Placement then matches its prompts only with those of tenants that have the same salt."""
+    """Any text. Tenants that have the same one share cached prompts. Default: a salt of its own."""
 
     @property
     def all_key_hashes(self) -> tuple[str, ...]:

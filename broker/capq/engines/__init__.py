@@ -13,6 +13,7 @@ from capq.engines.engine import Engine
 _MODULES = (
     "llama_cpp",
     "sglang",
+    "tei",
     "tgi",
     "ollama",
     "vllm",

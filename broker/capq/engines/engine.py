@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 Fetch = Callable[[str], Awaitable[bytes]]
 """Gets the body at a path of the server. It is empty unless the status is 200."""
@@ -17,40 +18,107 @@ class RouteKind(Enum):
     GENERATION = auto()  # It has a prompt to prefill, and may stream.
     INFERENCE = auto()  # It runs the model in another way, as embeddings do.
     FREE = auto()  # It takes no slot in the engine, and so needs no capacity token.
+    READ_ONLY = auto()  # The same, but only for GET and HEAD.
 
 
 @dataclass(frozen=True, slots=True)
 class EngineFacts:
-    """What a replica tells about itself. A field is zero or empty where it does not tell."""
+    """What a replica tells about itself that seldom changes. A field is zero or empty if it is not told."""
 
     engine: str = ""
     capacity: int = 0
     ranks: int = 1
     kv_tokens: int = 0  # For each rank.
+    context_length: int = 0  # The most tokens that one request may have, with its answer.
     models: dict[str, str] = field(default_factory=dict)  # The entries of /v1/models, as JSON, by id.
+    lists_models: bool = False  # If so, it has no model but those, even if they are none.
+    listings: dict[str, str] = field(default_factory=dict)  # Its own lists of models, as JSON, by path.
     started: str = ""  # An opaque value that changes when the engine restarts.
     refuses_key: bool = False  # It answered 401 or 403 when it was last asked for its models.
+
+
+@dataclass(frozen=True, slots=True)
+class EngineLoad:
+    """What an engine says that it is doing now. A field is None or empty if it is not told."""
+
+    source: str  # The path that told it.
+    running: tuple[int, ...] = ()  # Sequences, by rank.
+    waiting: tuple[int, ...] = ()  # Those that wait for a slot, for memory or for prefill, by rank.
+    deferred: int = 0  # Those that wait for something else, such as an adapter or a KV transfer.
+    kv_use: float | None = None  # From 0 to 1, on the fullest rank.
+    preemptions: int | None = None
+    progress: int | None = None  # A count that changes whenever the engine makes a token.
+    prompt_tokens: int | None = None  # Those that it has looked up in its cache,
+    cached_tokens: int = 0  # those that it found in its KV memory,
+    offloaded_tokens: int = 0  # and those that it found elsewhere, such as in host memory.
+    is_asleep: bool = False
+    loaded_models: frozenset[str] | None = None  # Only where models are loaded on demand.
+
+
+class TestRequest(NamedTuple):
+    """The smallest request that makes an engine work. It is a POST if it has a body."""
+
+    path: str
+    body: Mapping[str, object] | None = None
 
 
 async def _tells_nothing(fetch: Fetch) -> EngineFacts:
     raise LookupError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Engine:
     """One kind of server. The defaults describe a plain HTTP service."""
 
+    # How to recognise it and read it.
     name: str = ""
     owner: str = ""
     """The `owned_by` of its models in /v1/models, by which it is recognised."""
     read_facts: Callable[[Fetch], Awaitable[EngineFacts]] = _tells_nothing
     """Asks the server about itself. Raises one of `UNEXPECTED_ANSWER` if it is not this engine."""
-    probe_path: str = "/health"
-    routes: Mapping[str, RouteKind] = field(default_factory=dict)
-    """Its own paths, besides those of the APIs in `capq.apis`."""
-    capacity_setting: str = ""
-    """What its operators call the number of requests that it runs at once."""
+    read_load: Callable[[Fetch], Awaitable[EngineLoad]] | None = None
+    """Asks it what it is doing, with one request. Raises in the same way."""
+    is_disturbed_by_reads: bool = False
+    """Whether `read_load` changes how it behaves. It is then read seldom, and never while it is idle."""
+    probe_paths: Sequence[str] = ("/health", "/v1/health/ready", "/v2/health/ready", "/ready", "/v1/models")
+    """The first of these that the server has is its probe."""
+    test_requests: Sequence[TestRequest] = ()
+    """They are tried in turn when it seems to have stalled, until it takes one."""
+
+    # Its capacity and its cache.
+    usual_slots: int = 63
+    """How many requests a rank usually runs at once. Learning starts here if the capacity is not told."""
+    counts_inputs: bool = False
+    """Whether each input of a batch of embeddings takes a slot."""
     caches_outside_kv: bool = False
     """Whether it keeps prompts outside its KV memory, so that `kv_tokens` does not bound its cache."""
+
+    # What it takes.
+    routes: Mapping[str, RouteKind | str] = field(default_factory=dict)
+    """Its own paths. Each has a kind, or names the route of `capq.apis` that it stands for. Clients reach
+    no other path of a known engine, since the rest can control it."""
+    canonical_model: Callable[[str], str] = str
+    """Gives one spelling for all the names that it takes for the same model."""
+    unsafe_fields: Sequence[str] = ()
+    """Fields that only a router should send it, with dots between the levels of a nested one."""
+    unsafe_headers: Sequence[str] = ()
+    priority_sign: int = -1
+    """It is 1 if a larger `priority` goes first."""
+    takes_cache_salt: bool = False
+    counts_unasked: bool = False
+    """Whether its streams have their counts of tokens without `include_usage`."""
+
+    # How it fails.
+    leaving_errors: tuple[str, ...] = ()
+    """How its error messages start when it turns a request away because it is shutting down."""
+    length_errors: tuple[str, ...] = ()
+    """Words in its error messages that say that a request does not fit its context length."""
+    abandons_requests: bool = False
+    """Whether it leaves open requests hanging when it stops."""
     closes_after_stream: bool = False
     """Whether it closes a connection after a streamed answer, though it has offered to keep it."""
+
+
+def routes_of(**paths: str) -> dict[str, RouteKind | str]:
+    """Builds `Engine.routes` from paths with spaces between them, under the lower-case name of their kind."""
+    return {path: RouteKind[kind.upper()] for kind, text in paths.items() for path in text.split()}

@@ -4,25 +4,49 @@ from __future__ import annotations
 
 import json
 
-from capq.engines.engine import Engine, EngineFacts, Fetch, RouteKind
+from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, routes_of
+from capq.engines.prometheus import Metrics
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
     props = json.loads(await fetch("/props"))
+    if props.get("role") == "router":  # It starts a server for each model, and does not tell their slots.
+        return EngineFacts()
     slots = int(props["total_slots"])
     context = int(props.get("default_generation_settings", {}).get("n_ctx", 0))
-    return EngineFacts(capacity=slots, kv_tokens=slots * context)
+    return EngineFacts(capacity=slots, kv_tokens=slots * context, context_length=context)
+
+
+async def _read_load(fetch: Fetch) -> EngineLoad:
+    metrics = Metrics(await fetch("/metrics"))  # It needs --metrics.
+    if not (running := metrics.counts("llamacpp:requests_processing")):
+        raise LookupError
+    return EngineLoad("/metrics", running, waiting=metrics.counts("llamacpp:requests_deferred"))
 
 
 ENGINE = Engine(
     name="llama.cpp",
     owner="llamacpp",
     read_facts=_read_facts,
-    routes={
-        **dict.fromkeys(["/completions", "/completion", "/infill"], RouteKind.GENERATION),
-        **dict.fromkeys(["/embedding", "/reranking", "/v1/reranking"], RouteKind.INFERENCE),
-    },
-    capacity_setting="--parallel",
+    read_load=_read_load,
+    # A read wakes it from sleep, and keeps it from noticing that a client has left.
+    is_disturbed_by_reads=True,
+    probe_paths=("/health",),
+    usual_slots=4,
     caches_outside_kv=True,
+    routes={
+        **routes_of(
+            generation="/completions /completion /infill",
+            inference="/embedding /reranking /v1/reranking",
+            free="/apply-template",
+            read_only="/ /index.html /bundle.js /bundle.css /props /models /v1/health /lora-adapters",
+        ),
+        "/responses": "/v1/responses",
+        "/audio/transcriptions": "/v1/audio/transcriptions",
+    },
+    unsafe_headers=("x-conversation-id",),  # With it, it goes on working after its client has left.
+    counts_unasked=True,
+    length_errors=("exceeds the available context size", "larger than the max context size"),
+    abandons_requests=True,
     closes_after_stream=True,
 )

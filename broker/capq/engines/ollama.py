@@ -1,18 +1,45 @@
-"""Ollama. It tells nothing of its capacity, and queues what it cannot run."""
+"""Ollama. It loads models on demand, tells nothing of its capacity, and queues what it cannot run."""
 
 from __future__ import annotations
 
 import json
 
-from capq.engines.engine import Engine, EngineFacts, Fetch
+from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, routes_of
+
+LISTINGS = ("/api/tags", "/api/ps")
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
     if not isinstance(json.loads(await fetch("/api/version"))["version"], str):
         raise TypeError
-    return EngineFacts()
+    pages = {path: await fetch(path) for path in LISTINGS}
+    lists = {path: json.loads(page).get("models") or [] for path, page in pages.items() if page}
+    return EngineFacts(listings={path: json.dumps(list(models)) for path, models in lists.items()})
+
+
+async def _read_load(fetch: Fetch) -> EngineLoad:
+    loaded = json.loads(await fetch("/api/ps"))["models"] or []
+    return EngineLoad(source="/api/ps", loaded_models=frozenset(str(model["name"]) for model in loaded))
+
+
+def _canonical_model(name: str) -> str:
+    """Fills in the defaults of `host/namespace/model:tag`. Case does not count."""
+    name = name.lower().rpartition("://")[2].removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
 ENGINE = Engine(
-    name="ollama", owner="library", read_facts=_read_facts, capacity_setting="OLLAMA_NUM_PARALLEL"
+    name="ollama",
+    owner="library",
+    read_facts=_read_facts,
+    read_load=_read_load,
+    probe_paths=("/api/version", "/"),
+    usual_slots=1,
+    routes=routes_of(
+        generation="/api/chat /api/generate",
+        inference="/api/embed /api/embeddings",
+        free="/api/show",
+        read_only="/ /api/version /api/tags /api/ps",
+    ),
+    canonical_model=_canonical_model,
 )

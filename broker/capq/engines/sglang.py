@@ -5,12 +5,22 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 
-from capq.engines.engine import UNEXPECTED_ANSWER, Engine, EngineFacts, Fetch, RouteKind
+from capq.engines.engine import (
+    UNEXPECTED_ANSWER,
+    Engine,
+    EngineFacts,
+    EngineLoad,
+    Fetch,
+    TestRequest,
+    routes_of,
+)
+
+_LOADS = "/v1/loads?include=core"
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
     with suppress(*UNEXPECTED_ANSWER):
-        report = json.loads(await fetch("/v1/loads?include=core"))
+        report = json.loads(await fetch(_LOADS))
         ranks = report["loads"]
         return EngineFacts(
             capacity=sum(int(rank["max_running_requests"]) for rank in ranks),
@@ -28,11 +38,45 @@ async def _read_facts(fetch: Fetch) -> EngineFacts:
     )
 
 
+async def _read_load(fetch: Fetch) -> EngineLoad:
+    ranks = json.loads(await fetch(_LOADS))["loads"]
+    return EngineLoad(
+        source="/v1/loads",
+        running=tuple(int(rank.get("num_running_reqs", 0)) for rank in ranks),
+        waiting=tuple(int(rank.get("num_waiting_reqs", 0)) for rank in ranks),
+        kv_use=max(float(rank.get("token_usage", 0)) for rank in ranks),
+        progress=sum(int(rank.get("num_used_tokens", 0)) for rank in ranks),
+    )
+
+
+def _canonical_model(name: str) -> str:
+    """Takes `base:adapter` for the adapter, which is listed under its own name."""
+    return name.partition(":")[2] or name
+
+
 ENGINE = Engine(
     name="sglang",
     owner="sglang",
     read_facts=_read_facts,
-    probe_path="/ready",  # Its /health runs a generation, and takes a second or more.
-    routes={"/generate": RouteKind.GENERATION},
-    capacity_setting="--max-running-requests",
+    read_load=_read_load,
+    probe_paths=("/ready", "/health"),  # Its /health runs a generation, and takes a second or more.
+    test_requests=(TestRequest("/health_generate"),),
+    usual_slots=256,
+    routes={
+        **routes_of(
+            generation="/generate /api/chat /api/generate",
+            inference="/encode /v1/realtime /v1/decisions /v1/systemone",
+            free="/parse_function_call /separate_reasoning /api/show",
+            read_only="/ /ping /ready /model_info /get_model_info /v1/loads /api/tags /docs /openapi.json",
+        ),
+        "/invocations": "/v1/chat/completions",
+    },
+    canonical_model=_canonical_model,
+    unsafe_fields=[
+        *(f"bootstrap_{name}" for name in ("host", "port", "room", "pair_key")),
+        "disagg_prefill_dp_rank",
+    ],
+    priority_sign=1,
+    takes_cache_salt=True,
+    length_errors=("context length", "exceeds the maximum allowed length"),
 )

@@ -4,16 +4,32 @@ from __future__ import annotations
 
 import json
 
-from capq.engines.engine import Engine, EngineFacts, Fetch, RouteKind
+from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, routes_of
+from capq.engines.prometheus import Metrics
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
-    return EngineFacts(capacity=int(json.loads(await fetch("/info"))["max_concurrent_requests"]))
+    info = json.loads(await fetch("/info"))
+    context = int(info.get("max_total_tokens", 0))
+    return EngineFacts(capacity=int(info["max_concurrent_requests"]), context_length=context)
+
+
+async def _read_load(fetch: Fetch) -> EngineLoad:
+    metrics = Metrics(await fetch("/metrics"))
+    if not (running := metrics.counts("tgi_batch_current_size")):
+        raise LookupError
+    return EngineLoad("/metrics", running, waiting=metrics.counts("tgi_queue_size"))
 
 
 ENGINE = Engine(
     name="tgi",
     read_facts=_read_facts,
-    routes=dict.fromkeys(["/generate", "/generate_stream"], RouteKind.GENERATION),
-    capacity_setting="--max-concurrent-requests",
+    read_load=_read_load,
+    routes=routes_of(
+        generation="/ /generate /generate_stream /invocations",
+        inference="/vertex",
+        free="/chat_tokenize",
+        read_only="/info /ping /docs",
+    ),
+    length_errors=("`inputs` tokens + `max_new_tokens` must be", "`inputs` must have less than"),
 )

@@ -1,25 +1,23 @@
-"""vLLM. It does not tell its capacity."""
+"""vLLM. It does not tell its capacity, and its /health stays 200 while it drains, sleeps or hangs."""
 
 from __future__ import annotations
 
-from prometheus_client.parser import text_string_to_metric_families
+from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, TestRequest, routes_of
+from capq.engines.prometheus import Metrics
 
-from capq.engines.engine import Engine, EngineFacts, Fetch, RouteKind
-
-_SERIES = ("vllm:cache_config_info", "vllm:num_requests_running", "process_start_time_seconds")
+_RUNNING = "vllm:num_requests_running"
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
-    lines = (await fetch("/metrics")).decode().splitlines()
-    text = "".join(f"{line}\n" for line in lines if line.startswith(_SERIES))  # The rest is slow to parse.
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    caches, running, starts = ([each for each in samples if each.name == name] for name in _SERIES)
-    cache = (caches or running)[0].labels
-    blocks = _label(cache, "num_gpu_blocks") * _label(cache, "block_size")
+    metrics = Metrics(await fetch("/metrics"))
+    running = metrics.samples(_RUNNING)
+    cache = (metrics.samples("vllm:cache_config_info") or running)[0].labels
+    ranks = len({sample.labels.get("engine") for sample in running}) or 1
+    blocks = _label(cache, "num_gpu_blocks") // ranks  # It counts those of all ranks.
     return EngineFacts(
-        ranks=len({sample.labels.get("engine") for sample in running}) or 1,
-        kv_tokens=_label(cache, "kv_cache_size_tokens") or blocks,
-        started=str(starts[0].value) if starts else "",
+        ranks=ranks,
+        kv_tokens=_label(cache, "kv_cache_size_tokens") or blocks * _label(cache, "block_size"),
+        started="".join(map(str, metrics.values("process_start_time_seconds"))),
     )
 
 
@@ -28,10 +26,56 @@ def _label(labels: dict[str, str], name: str) -> int:
     return int(value) if value.isdecimal() else 0  # It may be "None".
 
 
+async def _read_load(fetch: Fetch) -> EngineLoad:
+    metrics = Metrics(await fetch("/metrics"))
+    if not (running := metrics.counts(_RUNNING)):
+        raise LookupError
+    by_reason = "vllm:num_requests_waiting_by_reason"
+    kv_uses = metrics.values("vllm:kv_cache_usage_perc") or metrics.values("vllm:gpu_cache_usage_perc")
+    output = metrics.total("vllm:generation_tokens_total")
+    return EngineLoad(
+        source="/metrics",
+        running=running,
+        waiting=metrics.counts(by_reason, reason="capacity") or metrics.counts("vllm:num_requests_waiting"),
+        deferred=metrics.total(by_reason, reason="deferred") or 0,
+        kv_use=max(kv_uses, default=None),
+        preemptions=metrics.total("vllm:num_preemptions_total"),
+        progress=None if output is None else output + (metrics.total("vllm:prompt_tokens_total") or 0),
+        prompt_tokens=metrics.total("vllm:prefix_cache_queries_total"),
+        cached_tokens=metrics.total("vllm:prefix_cache_hits_total") or 0,
+        offloaded_tokens=metrics.total("vllm:external_prefix_cache_hits_total") or 0,
+        is_asleep=0 in metrics.counts("vllm:engine_sleep_state", sleep_state="awake"),
+    )
+
+
 ENGINE = Engine(
     name="vllm",
     owner="vllm",
     read_facts=_read_facts,
-    routes=dict.fromkeys(["/pooling", "/v1/pooling"], RouteKind.INFERENCE),
-    capacity_setting="--max-num-seqs",
+    read_load=_read_load,
+    probe_paths=("/health",),
+    test_requests=(
+        TestRequest("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
+        TestRequest("/pooling", {"input": "Hi"}),
+    ),
+    usual_slots=256,
+    routes={
+        **routes_of(
+            generation="/inference/v1/generate /cohere/v2/chat",
+            inference="/pooling /v1/realtime /generative_scoring /v1/systemone",
+            free="/v1/chat/completions/render /v1/completions/render /v1/messages/render /v1/responses/render"
+            " /cohere/v2/chat/render /v1/chat/completions/derender /v1/completions/derender",
+            read_only="/version /ping /load /tokenizer_info /docs /redoc /openapi.json",
+        ),
+        **dict.fromkeys(["/v1/chat/completions/batch", "/invocations"], "/v1/chat/completions"),
+    },
+    unsafe_fields=[
+        f"{parent}{kind}_transfer_params"
+        for parent in ("", "vllm_xargs.", "sampling_params.extra_args.")
+        for kind in ("kv", "ec")
+    ],
+    takes_cache_salt=True,
+    leaving_errors=("cannot schedule new futures after",),
+    length_errors=("maximum context length", "max_model_len", "maximum model length", "is too large"),
+    abandons_requests=True,
 )

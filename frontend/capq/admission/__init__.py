@@ -6,5 +6,6 @@ keys.py       which tenant it is from
 bodies.py     its body, while that is in memory
 routing.py    which pool it is for, and what to tell the broker
 paths.py      which paths a pool takes, and which of them need no token
-catalog.py    the list of models, which needs no replica
+edits.py      what is changed in it before a replica gets it
+catalog.py    the lists of models, which need no replica
 """

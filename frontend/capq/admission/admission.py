@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from capq.apis.http import Request
-from capq.apis.parsing import BodySummary
+from capq.apis.parsing import BodyQuery, BodySummary
 from capq.config.frontend import FrontendConfig
 from capq.protocol.messages import PoolRoute
 from capq.session.driver import SessionDriver
@@ -22,7 +22,7 @@ class Admission:
 
     driver: SessionDriver
     settings: FrontendConfig
-    summarize_large: Callable[[list[bytes], bool, int, str], Awaitable[BodySummary]]
+    summarize_large: Callable[[list[bytes], BodyQuery], Awaitable[BodySummary]]
     """Does what `parsing.summarize` does for the chunks of a large body, off the event loop."""
     ask_outside_router: Callable[[PoolRoute, Request, bytes], Awaitable[str]]
     """Gives the URL of the replica that the pool's outside router chooses. Raises HttpError."""

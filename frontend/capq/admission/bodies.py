@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
 from capq.apis.endpoints import Endpoint
-from capq.apis.errors import over_limit
+from capq.apis.errors import HttpError, over_limit
 from capq.apis.http import Request
 from capq.config.frontend import Limits
 
@@ -12,27 +16,64 @@ OTHER_BUFFER_BYTES = 1 << 20
 
 
 class BodyBudget:
-    """Counts the bytes of all the bodies that a worker holds."""
+    """Counts the bytes of all the bodies that a worker holds, and sheds bodies as a queue sheds waiters."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.held_bytes = 0
+        self.bodies: dict[RequestBody, None] = {}  # Those that hold bytes, the oldest first.
+
+    def make_room(self, body: RequestBody, size: int) -> bool:
+        """Sheds other bodies until `size` more bytes of this one fit, and says whether they do."""
+        while self.held_bytes + size > self.limits.waiting_bodies_size:
+            victim = self._first_to_shed(body, size)
+            if victim is body or (victim.owner == body.owner and not victim.is_spare):
+                return False
+            victim.shed()
+        return True
+
+    def _first_to_shed(self, asker: RequestBody, size: int) -> RequestBody:
+        """Chooses a spare body, or else the newest of the lowest priority and the tenant that holds most."""
+        held = Counter({asker.owner: size})
+        newest = {asker.owner: asker}
+        for body in self.bodies:
+            if body.is_spare and body is not asker:
+                return body
+            held[body.owner] += body.held_bytes
+            newest[body.owner] = body
+        return newest[min(held, key=lambda owner: (owner.priority, -held[owner]))]
+
+
+class Owner(NamedTuple):
+    priority: int = 0
+    tenant: str = ""
 
 
 class RequestBody:
-    def __init__(self, budget: BodyBudget, length: int | None, *, is_duplex: bool = False) -> None:
+    """The chunks of one request's body that have not been dropped."""
+
+    def __init__(
+        self,
+        budget: BodyBudget,
+        length: int | None,
+        on_shed: Callable[[HttpError], None],
+        *,
+        is_duplex: bool = False,
+    ) -> None:
         """`is_duplex` is for a WebSocket or a gRPC call, whose client sends for as long as it lasts."""
         self.length = length
+        self.owner = Owner()
         self.chunks: list[bytes] = []
-        self.held_bytes = 0
+        self.held_bytes = self.received_bytes = 0
         self.is_complete = False  # Its end has come.
         self.is_whole = True  # All that has come is still here, so it can be sent again.
+        self.is_spare = False  # It has been sent, and is kept only in case it must be sent again.
+        self.is_duplex = is_duplex
         self._budget = budget
-        self._is_duplex = is_duplex
-        self._received_bytes = 0
+        self._on_shed: Callable[[HttpError], None] | None = on_shed
 
     def has_enough_to_route(self, request: Request, endpoint: Endpoint) -> bool:
-        if self.is_complete or self._is_duplex:
+        if self.is_complete or self.is_duplex:
             return True
         wanted = self._budget.limits.buffered_body_size
         if not endpoint.kind and b"json" not in (kind := request.fields.get(b"content-type", b"")):
@@ -43,12 +84,12 @@ class RequestBody:
     def add(self, data: bytes, end: bool) -> None:
         """Holds the next bytes. Raises HttpError if they, or the declared length, are past a limit."""
         budget, limits, size = self._budget, self._budget.limits, len(data)
-        self._received_bytes += size
-        if max(self._received_bytes, self.length or 0) > limits.body_size and not self._is_duplex:
+        self.received_bytes += size
+        if max(self.received_bytes, self.length or 0) > limits.body_size and not self.is_duplex:
             raise over_limit(413, "body_size", "the request's body is too large", limits.body_size)
-        if size and budget.held_bytes + size > limits.waiting_bodies_size:
-            cause = "too many request bodies are waiting"
-            raise over_limit(503, "waiting_bodies_size", cause, limits.waiting_bodies_size)
+        if size and not budget.make_room(self, size):
+            raise _no_room(limits)
+        budget.bodies[self] = None
         budget.held_bytes += size
         self.held_bytes += size
         self.chunks.append(data)
@@ -75,4 +116,20 @@ class RequestBody:
 
     def drop(self) -> None:
         self._budget.held_bytes -= self.held_bytes
+        self._budget.bodies.pop(self, None)
         self.chunks, self.held_bytes, self.is_whole = [], 0, False
+
+    def close(self) -> None:
+        self.drop()
+        self._on_shed = None  # It leads back here, and the cycle would wait for the garbage collector.
+
+    def shed(self) -> None:
+        self.drop()
+        if self._on_shed and not self.is_spare:
+            self._on_shed(_no_room(self._budget.limits))
+
+
+def _no_room(limits: Limits) -> HttpError:
+    return over_limit(
+        503, "waiting_bodies_size", "too many request bodies are waiting", limits.waiting_bodies_size
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,6 +11,8 @@ import msgspec
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Request, is_under, json_answer
+from capq.engines.engine import RouteKind
+from capq.engines.models import ModelNames
 from capq.protocol.messages import PoolRoute, TenantInfo
 from capq.session.routes import RouteTable
 
@@ -25,16 +28,34 @@ def lists_models(endpoint: Endpoint) -> bool:
 def answer(
     routes: RouteTable, request: Request, endpoint: Endpoint, tenant: TenantInfo
 ) -> tuple[Head, bytes] | None:
-    """Gives the list of models, or one of them. None leaves the answer to a replica. Raises HttpError."""
-    if request.method not in (b"GET", b"HEAD"):
+    """Gives a list of models, or one of them. None leaves the answer to a replica. Raises HttpError."""
+    if not (request.reads and (lists_models(endpoint) or endpoint.kind is RouteKind.READ_ONLY)):
         return None
     pools = [pool for pool in routes.pools.values() if not tenant.pools or pool.name in tenant.pools]
+    if endpoint.kind:
+        return _engine_listing(
+            routes, [pool for pool in routes.under(endpoint.path) if pool in pools], endpoint
+        )
     cards = _model_cards(routes, [pool for pool in pools if pool.protocol == "http"])
     if not (name := unquote(endpoint.path[len(MODELS_PATH) + 1 :])):
         return json_answer({"object": "list", "data": list(cards.values())})
+    if name not in cards:
+        name = ModelNames(routes.replicas.values()).find(name) or name
     if cards and name not in cards:
         raise HttpError(404, "model_not_found", f"no replica lists the model {name!r}")
     return json_answer(cards[name]) if cards else None
+
+
+def _engine_listing(
+    routes: RouteTable, pools: list[PoolRoute], endpoint: Endpoint
+) -> tuple[Head, bytes] | None:
+    """Joins the lists that replicas give under their engine's own path, such as Ollama's /api/tags."""
+    listings = (routes.replicas[url].listings.get(endpoint.route) for pool in pools for url in pool.replicas)
+    if not (texts := dict.fromkeys(filter(None, listings))):
+        return None
+    entries = [entry for text in texts for entry in json.loads(text) if isinstance(entry, dict)]
+    by_name = {str(entry.get("name")): entry for entry in reversed(entries)}
+    return json_answer({"models": list(reversed(by_name.values()))})
 
 
 def _model_cards(routes: RouteTable, pools: list[PoolRoute]) -> dict[str, dict[str, Any]]:

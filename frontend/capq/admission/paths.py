@@ -3,37 +3,72 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from urllib.parse import unquote
 
-from capq.apis.endpoints import Endpoint
+from capq.apis.endpoints import Endpoint, engine_endpoint
 from capq.apis.errors import HttpError
 from capq.apis.grpc import GRPC
-from capq.apis.http import is_under
-from capq.engines.engine import RouteKind
+from capq.apis.http import Request, is_under
 from capq.protocol.messages import PoolRoute
+from capq.session.routes import RouteTable
 
 # A server might read a path with one of these as another path than capq does.
 _AMBIGUOUS = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
 
 
-def check_allowed(pool: PoolRoute, endpoint: Endpoint) -> None:
-    """Refuses all but inference routes and the pool's listed paths, since engines serve admin routes too."""
+def with_engine_routes(routes: RouteTable, request: Request, endpoint: Endpoint) -> Endpoint:
+    """Looks for a path that is no API's among the own routes of the engines that serve it."""
+    if (endpoint.kind and not endpoint.prefix) or endpoint.dialect is GRPC:
+        return endpoint
+    for pool in routes.under(endpoint.path):
+        if endpoint.is_route_under(pool.route_prefix):
+            break
+        if found := engine_endpoint(
+            endpoint.path, pool.route_prefix, routes.engines_of(pool), reads=request.reads
+        ):
+            return found
+    return endpoint
+
+
+def lacking_route(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint) -> tuple[str, ...]:
+    """Lists the replicas whose engine lacks a route that is another's own, in a pool that mixes engines."""
+    engines = routes.engines_of(pool)
+    if len(engines) < 2:
+        return ()
+    lacking = {engine.name for engine in engines if endpoint.route not in engine.routes}
+    if len(lacking) == len(engines):
+        return ()
+    return tuple(url for url in pool.replicas if routes.replicas[url].engine in lacking)
+
+
+def is_allowed(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
+    """Says whether a guarded pool takes a path. Engines serve control routes too, so it goes by a list."""
     if endpoint.dialect is GRPC and not pool.allow_paths:
-        return  # capq knows no gRPC method as inference, so only a list can narrow them.
-    if not (
-        endpoint.is_route_under(pool.route_prefix)
-        or _is_listed(endpoint.path, pool.allow_paths + pool.free_paths)
+        return True  # capq knows no gRPC method as inference, so only a list can narrow them.
+    # Without an id, a GET would list what all clients have stored.
+    lists_stored = endpoint.dialect.stores_answers and request.reads and not endpoint.stored_id
+    if endpoint.is_route_under(pool.route_prefix) and not (lists_stored and not request.is_websocket):
+        return True
+    return request.method == b"OPTIONS" or _is_listed(endpoint.path, pool.allow_paths + pool.free_paths)
+
+
+def not_allowed(pool: PoolRoute) -> HttpError:
+    cause = "this path is no inference or read-only route, and may control the replica"
+    return HttpError(
+        403, "path_not_allowed", f"{cause}; to open it, add it to the allow_paths of pool {pool.name!r}"
+    )
+
+
+def is_free(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
+    if request.method == b"OPTIONS" or (
+        not endpoint.takes_slot and endpoint.is_route_under(pool.route_prefix)
     ):
-        cause = f"this path is not an inference route, and is not in the allow_paths of pool {pool.name!r}"
-        raise HttpError(403, "path_not_allowed", cause)
+        return True
+    return bool(pool.free_paths) and _is_listed(endpoint.path, pool.free_paths)
 
 
-def is_free(pool: PoolRoute, endpoint: Endpoint) -> bool:
-    is_free_route = endpoint.kind is RouteKind.FREE and endpoint.is_route_under(pool.route_prefix)
-    return is_free_route or (bool(pool.free_paths) and _is_listed(endpoint.path, pool.free_paths))
-
-
-def _is_listed(path: str, prefixes: tuple[str, ...]) -> bool:
+def _is_listed(path: str, prefixes: Sequence[str]) -> bool:
     if "/" in prefixes:
         return True
     return any(is_under(path, prefix) for prefix in prefixes) and not _AMBIGUOUS.search(unquote(path))

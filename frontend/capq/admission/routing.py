@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from urllib.parse import parse_qsl
+
 from capq.admission import paths
+from capq.apis.body import model_name
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError, malformed
 from capq.apis.grpc import GRPC
 from capq.apis.http import Request, is_under
 from capq.apis.parsing import BodySummary
-from capq.protocol.acquires import NO_PROMPT, Prompt, build_acquire
+from capq.protocol.acquires import Prompt, build_acquire
 from capq.protocol.keys import key_of
 from capq.protocol.messages import PRIORITIES, UINT32_MAX, Acquire, PoolRoute, TenantInfo
 from capq.session.routes import Question, RouteTable
@@ -32,7 +35,33 @@ def reads_body(routes: RouteTable, endpoint: Endpoint) -> bool:
     if endpoint.kind or endpoint.dialect is GRPC:
         return endpoint.kind is not None
     pools = routes.under(endpoint.path)
-    return len(pools) > 1 or any(map(routes.models_of, pools))
+    return len(pools) > 1 or any(map(routes.has_models, pools))
+
+
+def model_decides_pool(routes: RouteTable, endpoint: Endpoint) -> bool:
+    pools = routes.under(endpoint.path)
+    return endpoint.takes_slot and len(pools) > 1 and any(map(routes.has_models, pools))
+
+
+def needs_whole_body(
+    routes: RouteTable, endpoint: Endpoint, summary: BodySummary, tenant: TenantInfo
+) -> bool:
+    """Says whether the start of a long body is too little to route it, or to keep an engine safe from it."""
+    if not endpoint.takes_slot or summary.model:  # Only a form shows its model before its end.
+        return False
+    pools = routes.under(endpoint.path)
+    if model_decides_pool(routes, endpoint) or any(
+        pool.aliases or routes.has_many_models(pool) for pool in pools
+    ):
+        return True
+    is_guarded = tenant.name or any(routes.engines_of(pool) and not pool.trust_clients for pool in pools)
+    return bool(is_guarded) and not summary.is_readable
+
+
+def model_in_query(request: Request) -> str:
+    """Finds the model of a request without a body, such as one for a WebSocket."""
+    query = request.target.partition(b"?")[2].decode("latin-1")
+    return model_name(dict(parse_qsl(query)).get("model")) if "model=" in query else ""
 
 
 def find_pool(
@@ -43,7 +72,7 @@ def find_pool(
         pool: PoolRoute | None = _grpc_pool(routes, request, endpoint)
     else:
         question = endpoint.path, model, tenant.pools
-        pool = routes.chosen.get(question) or _http_pool(routes, question)
+        pool = routes.chosen.get(question) or _http_pool(routes, question, endpoint.route)
     if pool is None:
         return None
     if tenant.pools and pool.name not in tenant.pools:
@@ -62,14 +91,19 @@ def acquire_for(
     tenant: TenantInfo,
     request_id: str,
 ) -> Acquire:
-    """Checks that the pool takes the request, and describes it to the broker. Raises HttpError."""
-    if tenant.name or routes.adds_keys(pool):
-        paths.check_allowed(pool, endpoint)
+    """Describes a request to the broker. Raises HttpError."""
     prompt = summary.prompt or _prompt_without_text(request, endpoint, summary)
+    if not prompt.size and endpoint.generates:  # It was too large to hash, or is in an unknown field.
+        prompt.size, prompt.generates = min(summary.size, UINT32_MAX), True
     acquire = build_acquire(pool, tenant, summary.model, request_id, prompt, _conversation(pool, request))
-    acquire.tokenless = paths.is_free(pool, endpoint)
-    if (priority := request.fields.get(b"x-capq-priority")) is not None:
-        acquire.priority = min(_priority(priority), tenant.max_priority)
+    acquire.tokenless = paths.is_free(pool, request, endpoint)
+    acquire.exclude = paths.lacking_route(routes, pool, endpoint)
+    acquire.priority = priority_of(request, tenant)
+    acquire.streaming = endpoint.generates and (
+        endpoint.dialect.streams_by_default if summary.stream is None else summary.stream
+    )
+    if endpoint.dialect.stores_answers and not request.is_preflight:
+        acquire.pin = key_of(endpoint.stored_id) or summary.pin
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
     if pool.outside_router:  # Its replicas trust these headers, so no client may set one.
@@ -77,18 +111,25 @@ def acquire_for(
     return acquire
 
 
+def is_guarded(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:
+    """Says whether a pool takes only listed paths."""
+    return bool(tenant.name or routes.adds_keys(pool) or (routes.engines_of(pool) and not pool.trust_clients))
+
+
 def is_for_fallback(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
     """Says whether it is a gRPC call that names no application, which goes to a fallback server."""
     return endpoint.dialect is GRPC and bool(pool.fallback) and not request.fields.get(b"application")
 
 
-def _http_pool(routes: RouteTable, question: Question) -> PoolRoute | None:
+def _http_pool(routes: RouteTable, question: Question, route: str) -> PoolRoute | None:
     path, model, own_pools = question
     pools = sorted(routes.under(path), key=lambda each: each.name not in own_pools)  # Its own win a tie.
     if not routes.pools:
         raise HttpError(503, "no_replica", "no pool is configured")
     if not pools:
         raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
+    if not model:  # An engine's own route goes to a pool that has that engine.
+        pools = [each for each in pools if any(route in e.routes for e in routes.engines_of(each))] or pools
     if pool := routes.choose(pools, model):
         routes.remember(question, pool)  # Choosing among several pools takes a look at every replica.
     elif not routes.is_starting(pools):
@@ -114,10 +155,10 @@ def _grpc_pool(routes: RouteTable, request: Request, endpoint: Endpoint) -> Pool
 
 def _prompt_without_text(request: Request, endpoint: Endpoint, summary: BodySummary) -> Prompt:
     """Describes a request that has no prompt to hash. Its size then stands for its tokens."""
-    if not endpoint.kind:
-        return NO_PROMPT
+    if not endpoint.takes_slot:
+        return Prompt()
     size = min(request.length or summary.size, UINT32_MAX) if summary.is_json or endpoint.generates else 0
-    return Prompt(size=size, generates=endpoint.generates, pin=key_of(endpoint.stored_id))
+    return Prompt(size=size, generates=endpoint.generates, sequences=summary.sequences)
 
 
 def _named_replica(routes: RouteTable, pool: PoolRoute, name: bytes) -> str:
@@ -126,10 +167,12 @@ def _named_replica(routes: RouteTable, pool: PoolRoute, name: bytes) -> str:
     raise HttpError(404, "unknown_replica", f"pool {pool.name!r} has no such x-capq-replica")
 
 
-def _priority(name: bytes) -> int:
+def priority_of(request: Request, tenant: TenantInfo) -> int:
+    if (name := request.fields.get(b"x-capq-priority")) is None:
+        return tenant.priority
     if (priority := PRIORITIES.get(name.decode("latin-1").lower())) is None:
         raise malformed(f"x-capq-priority must be one of: {', '.join(PRIORITIES)}")
-    return priority
+    return min(priority, tenant.max_priority)
 
 
 def _conversation(pool: PoolRoute, request: Request) -> int:

@@ -3,30 +3,46 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from capq.admission import catalog, keys, routing
+from capq.admission import catalog, edits, keys, paths, routing
 from capq.admission.admission import Admission
-from capq.admission.bodies import RequestBody
+from capq.admission.bodies import Owner, RequestBody
 from capq.apis import errors
+from capq.apis.editing import Edit
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError
-from capq.apis.http import Head, Request
-from capq.apis.parsing import BodySummary, summarize
-from capq.protocol.messages import NO_USAGE, Acquire, Outcome, PoolRoute, Refusal, RefusalReason, Usage
+from capq.apis.http import Head, Request, without
+from capq.apis.parsing import ENCODINGS, BodyQuery, BodySummary, summarize
+from capq.protocol.messages import (
+    NO_REMARKS,
+    NO_USAGE,
+    Acquire,
+    Outcome,
+    PoolRoute,
+    Refusal,
+    RefusalReason,
+    Remarks,
+    ReplicaInfo,
+    Usage,
+)
 from capq.session.leases import Lease
 
-LARGE_BODY_BYTES = 2 << 20  # Parsing more on the event loop would stall other streams.
+# Parsing more bytes, or more JSON values, on the event loop would stall other streams.
+LARGE_BODY_BYTES, MANY_VALUES = 2 << 20, 50_000
 
 _UNROUTED = PoolRoute()
 _UNREAD = BodySummary()
 
 
 class TicketListener(Protocol):
+    def needs_whole_body(self) -> None:
+        """The start of the body is not enough. The ticket is to be submitted again with all of it."""
+
     def routed(self) -> None:
         """The pool is known, and the wait for a token begins."""
 
@@ -49,7 +65,9 @@ class Ticket:
     ) -> None:
         self.tenant = keys.ANYONE
         self.pool = _UNROUTED
+        self.endpoint = endpoint  # It is refined once the engines behind its path are known.
         self.summary = _UNREAD
+        self.hides_usage = False  # The answer's usage was asked for by capq, and not by the client.
         self.lease: Lease | None = None
         self.tried: tuple[str, ...] = ()  # The replicas that it has moved away from.
         self.queued_s = 0.0  # Over all its leases that have been granted or given up.
@@ -57,7 +75,7 @@ class Ticket:
         self._driver = admission.driver
         self._routes = admission.driver.session.routes
         self._request = request
-        self._endpoint = endpoint
+        self._is_edited = False
         self._body = body
         self._request_id = request_id
         self._task: asyncio.Task[None] | None = None
@@ -68,36 +86,52 @@ class Ticket:
     def awaits_routes(self) -> bool:
         return self._route in self._admission.awaiting_routes
 
-    @property
-    def has_other_replica(self) -> bool:
-        """Whether a replica that it has not tried is up for it."""
-        pool, tried = self._routes.pools.get(self.pool.name), (*self.tried, self.lease and self.lease.replica)
-        return pool is not None and any(url not in tried for url in self._routes.up(pool, self.acquire.model))
+    def other_replicas(self) -> list[ReplicaInfo]:
+        """Lists the replicas that are up for it, and that it has not tried."""
+        routes, tried = self._routes, (*self.acquire.exclude, *self.tried, self.lease and self.lease.replica)
+        urls = routes.up(pool, self.acquire.model) if (pool := routes.pools.get(self.pool.name)) else ()
+        return [routes.replicas[url] for url in urls if url not in tried]
 
     def authenticate(self) -> None:
         """Finds the tenant, if the routes say that there are any. Raises HttpError."""
-        if self._routes.tenants and self.tenant is keys.ANYONE:
+        if self._routes.tenants and self.tenant is keys.ANYONE and not self._request.is_preflight:
             self.tenant = keys.authenticate(self._routes, self._admission.settings, self._request)
+        self._body.owner = Owner(routing.priority_of(self._request, self.tenant), self.tenant.name)
 
     def submit(self, listener: TicketListener) -> None:
         """Starts the admission, once enough of the body has come."""
         self._listener, self._is_submitted = listener, True
         self._route()
 
-    def move(self, error: HttpError) -> None:
-        """Asks for another replica than the last. If there is none, the request fails with `error`."""
+    def move(self, error: HttpError, *, avoid: Iterable[str] = (), doubted: str = "") -> None:
+        """Asks for a replica that it has not tried. If there is none, the request fails with `error`."""
         self._last_error = error
-        self._ask(replace(self.acquire, exclude=self.tried, waited_s=self.queued_s, is_retry=True))
+        self.acquire = replace(self.acquire, exclude=(*self.acquire.exclude, *avoid), is_retry=True)
+        exclude = (*self.acquire.exclude, *self.tried)
+        self._ask(replace(self.acquire, exclude=exclude, waited_s=self.queued_s, doubted=doubted))
 
-    def release(self, outcome: Outcome, usage: Usage = NO_USAGE, *, after_close: bool = False) -> None:
+    def release(
+        self,
+        outcome: Outcome,
+        usage: Usage = NO_USAGE,
+        remarks: Remarks = NO_REMARKS,
+        *,
+        after_close: bool = False,
+    ) -> None:
         """Gives up its lease. With `after_close`, that waits until a socket that is closing has closed."""
+        (self._driver.release_soon if after_close else self._driver.release)(
+            self.take_lease(), outcome, usage, remarks
+        )
+
+    def take_lease(self) -> Lease:
+        """Gives its lease to the caller, who must release it."""
         lease, self.lease = self.lease, None
         assert lease
         if lease.replica:
             self.tried += (lease.replica,)
         else:
             self.queued_s = lease.waited_s(monotonic())
-        (self._driver.release_soon if after_close else self._driver.release)(lease, outcome, usage)
+        return lease
 
     def close(self) -> None:
         """Stops routing. Its lease, if it has one, is the caller's to release."""
@@ -109,55 +143,104 @@ class Ticket:
                 self._task.cancel()
 
     def _route(self) -> None:
-        """Routes the request, or parks it until the routes change if they cannot tell yet."""
-        routes, request, endpoint = self._routes, self._request, self._endpoint
-        if not self._is_submitted:
-            return None
+        """Takes the request as far as it can. A step that must wait has this called again when it is done."""
         try:
-            if not routes.is_populated:
-                return self._await_routes()
-            self.authenticate()
-            if catalog.lists_models(endpoint) and (
-                listing := catalog.answer(routes, request, endpoint, self.tenant)
-            ):
-                return self._listener.answered(*listing)
-            if self.summary is _UNREAD and self._body.held_bytes and routing.reads_body(routes, endpoint):
-                return self._read_body()
-            pool = routing.find_pool(routes, request, endpoint, self.summary.model, self.tenant)
-            if pool is None:
-                return self._await_routes()
-            if self.summary.model in pool.aliases and not self.summary.rewritten:
-                return self._read_body(new_model=pool.aliases[self.summary.model])
-            self.acquire = routing.acquire_for(
-                routes, pool, request, endpoint, self.summary, self.tenant, self._request_id
+            if not (self._is_submitted and self._read_head() and self._read_model()):
+                return
+            pool = routing.find_pool(
+                self._routes, self._request, self.endpoint, self.summary.model, self.tenant
             )
+            if pool is None:
+                self._await_routes()
+            elif self._prepare_for(pool):
+                self.pool = pool
+                self._listener.routed()
+                self._ask_first()
         except HttpError as error:
-            return self._listener.fail(error)
-        self.pool = pool
-        self._listener.routed()
-        return self._ask_first()
+            self._listener.fail(error)
+
+    # Each of these steps says whether the next may follow now.
+
+    def _read_head(self) -> bool:
+        routes, request = self._routes, self._request
+        if not routes.is_populated:
+            self._await_routes()
+            return False
+        self.authenticate()
+        self.endpoint = paths.with_engine_routes(routes, request, self.endpoint)
+        if listing := catalog.answer(routes, request, self.endpoint, self.tenant):
+            self._listener.answered(*listing)
+        return listing is None
+
+    def _read_model(self) -> bool:
+        routes, endpoint, body = self._routes, self.endpoint, self._body
+        if body.is_duplex or not body.received_bytes:
+            self.summary = BodySummary(model=routing.model_in_query(self._request))
+        elif self.summary is _UNREAD and routing.reads_body(routes, endpoint):
+            self._read_body()
+            return False
+        elif not body.is_complete and routing.needs_whole_body(routes, endpoint, self.summary, self.tenant):
+            self.summary = _UNREAD
+            self._listener.needs_whole_body()
+            return False
+        elif not self.summary.is_readable and routing.model_decides_pool(routes, endpoint):
+            raise errors.malformed("the pool depends on the model, and the body is no JSON object or form")
+        return True
+
+    def _prepare_for(self, pool: PoolRoute) -> bool:
+        """Checks and edits the request, and builds its acquire."""
+        routes, request, endpoint, tenant = self._routes, self._request, self.endpoint, self.tenant
+        engines = routes.engines_of(pool)
+        is_refused = routing.is_guarded(routes, pool, tenant) and not paths.is_allowed(
+            pool, request, endpoint
+        )
+        if (is_refused or tenant.name) and not engines and routes.is_starting([pool]):
+            self._await_routes()  # Its engine has routes of its own, and may take a cache salt.
+            return False
+        if is_refused:
+            raise paths.not_allowed(pool)
+        if self.summary.size and not self._is_edited:
+            self._is_edited = True
+            if edit := edits.body_edit(pool, engines, endpoint, self.summary, tenant):
+                self.hides_usage = "stream_options" in edit.added
+                self._read_body(edit)
+                return False
+        edits.edit_headers(pool, request, endpoint, tenant)
+        self.acquire = routing.acquire_for(
+            routes, pool, request, endpoint, self.summary, tenant, self._request_id
+        )
+        return True
 
     def _await_routes(self) -> None:
         self._admission.awaiting_routes[self._route] = None
 
-    def _read_body(self, new_model: str = "") -> None:
-        """Summarizes the body, and then routes again. Raises HttpError."""
-        question = self._endpoint.generates, self.tenant.cache_salt, new_model
-        if self._body.held_bytes < LARGE_BODY_BYTES:
-            self._body_read(summarize(self._body.peek(), *question), 1)
-            return
-        chunks = self._body.chunks.copy()
+    def _read_body(self, edit: Edit | None = None) -> None:
+        """Summarizes the body, after an edit if there is one, and then routes again. Raises HttpError."""
+        body, encoding = self._body, self._request.fields.get(b"content-encoding", b"").lower()
+        if encoding not in ENCODINGS:
+            if self.tenant.name and self.endpoint.takes_slot:
+                raise HttpError(415, "content_encoding", "a body's Content-Encoding must be gzip or deflate")
+            return self._body_read(BodySummary(body.held_bytes), 0)
+        hashes = self.endpoint.generates and (not edit or bool(edit.model))
+        query = BodyQuery(hashes, self.tenant.cache_salt, encoding, edit)
+        if not encoding and body.held_bytes < LARGE_BODY_BYTES:
+            data = body.peek()
+            if len(data) < 2 * MANY_VALUES or sum(map(data.count, b",[{")) < MANY_VALUES:
+                return self._body_read(summarize(data, query), 1)
+        chunks = body.chunks.copy()
 
         async def read_elsewhere() -> None:
-            self._body_read(await self._admission.summarize_large(chunks, *question), len(chunks))
+            self._body_read(await self._admission.summarize_large(chunks, query), len(chunks))
 
-        self._start(read_elsewhere)
+        return self._start(read_elsewhere)
 
     def _body_read(self, summary: BodySummary, chunk_count: int) -> None:
-        if summary.rewritten:
-            self._body.rewrite(chunk_count, summary.rewritten)
-            summary.model = self.summary.model  # The pool was chosen by the alias.
-        self.summary = summary
+        if summary.edited:
+            self._body.rewrite(chunk_count, summary.edited)
+            self._request.headers = without(self._request.headers, [b"content-encoding"])
+            self.summary.prompt = summary.prompt or self.summary.prompt  # An alias shares its model's cache.
+        else:
+            self.summary = summary
         self._route()
 
     def _start(self, step: Callable[[], Awaitable[None]]) -> None:
@@ -171,7 +254,7 @@ class Ticket:
 
     def _ask_first(self) -> None:
         pool, acquire = self.pool, self.acquire
-        if routing.is_for_fallback(pool, self._request, self._endpoint):
+        if routing.is_for_fallback(pool, self._request, self.endpoint):
             self._fall_back()
         elif pool.outside_router and not acquire.replica and self._routes.up(pool, acquire.model):
             self._start(self._ask_outside_router)
@@ -199,9 +282,22 @@ class Ticket:
             self._listener.fail(
                 HttpError(503, "broker_lost", "the broker is away, and on_broker_loss is abort")
             )
+        elif self._reaches_control_route(lease):
+            self._listener.fail(paths.not_allowed(self.pool))
         else:
             self.queued_s += lease.granted_at - lease.asked_at
             self._listener.granted(lease)
+
+    def _reaches_control_route(self, lease: Lease) -> bool:
+        """Checks the path again, since the request may have queued before any engine was known."""
+        if self.endpoint.is_route_under(self.pool.route_prefix) or self.pool.trust_clients:
+            return False
+        routes, request = self._routes, self._request
+        if not ((info := routes.replicas.get(lease.replica)) and info.engine):
+            return False
+        return not paths.is_allowed(
+            self.pool, request, paths.with_engine_routes(routes, request, self.endpoint)
+        )
 
     def _refused(self, refusal: Refusal) -> None:
         acquire = self.acquire

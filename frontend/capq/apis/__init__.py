@@ -1,9 +1,10 @@
 """What requests and answers look like in each API. Nothing here does I/O.
 
 dialect.py     the interface of an API, and what plain JSON services have in common
-openai.py, responses.py, anthropic.py, ollama.py, grpc.py   one dialect each
+openai.py, responses.py, anthropic.py, ollama.py, jobs.py, grpc.py   one dialect each
 endpoints.py   finds the dialect and the kind of a request's path
 body.py, parsing.py, prompts.py   read a request's body, and hash its prompt
+forms.py, editing.py   find the model in a form, and change a body
 readers.py, events.py   read along with an answer
 http.py, errors.py   requests, heads and capq's own errors
 """

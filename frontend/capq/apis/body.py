@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from capq.protocol.acquires import usable_name
 
+BATCHED = "chat"  # The role of what is no message, but one whole chat of a batch.
+
 
 class ChatMessage(Struct, gc=False):
     role: Any
@@ -24,7 +26,12 @@ class Body(Struct, gc=False):
     max_completion_tokens: Any = None
     max_tokens: Any = None
     max_output_tokens: Any = None
+    n: Any = None
     cache_salt: Any = None
+    priority: Any = None
+    stream_options: Any = None
+    background: Any = None
+    input_file_id: Any = None
 
     # The conversation.
     previous_response_id: Any = None
@@ -43,6 +50,7 @@ class Body(Struct, gc=False):
     text: Any = None
     inputs: Any = None
     input_ids: Any = None
+    token_ids: Any = None
 
 
 def body_of(document: Mapping[str, Any]) -> Body:
@@ -63,7 +71,7 @@ def model_name(model: Any) -> str:
 
 def _message(item: Any) -> ChatMessage:
     if type(item) is not dict:
-        return ChatMessage("user", item)
+        return ChatMessage(BATCHED if type(item) is list else "user", item)
     return (
         ChatMessage(item["role"], item.get("content"), item.get("tool_calls"))
         if "role" in item

@@ -42,8 +42,15 @@ class Answer:
     content_events: int = 0  # Each carries about one token.
     promises_end: bool = False  # It is in an API whose streams close with a certain event.
     has_ended: bool = False
+    goes_on: bool = False  # It says that the replica is still working on what it stores under `id`.
     error_status: int = 0  # The HTTP status that fits an error inside the answer.
+    error_message: str = ""
     usage: Usage = NO_USAGE
+
+    def fail(self, error: Any) -> None:
+        """Takes an engine's error object, or its bare message."""
+        self.error_status = error_status(error)
+        self.error_message = str(error.get("message", "") if isinstance(error, dict) else error)
 
     def count(self, prompt: int | None, cached: int | None, output: int | None) -> None:
         """Takes an engine's counts. One that is missing or zero leaves the earlier count standing."""
@@ -110,12 +117,21 @@ class Dialect:
             for name in ("tokenize", "detokenize")
             for version in ("", "/v1")
         },
+        # Several engines have these, and so do servers that imitate them.
+        **dict.fromkeys(
+            ["/completions", "/completion", "/infill", "/generate", "/generate_stream"], RouteKind.GENERATION
+        ),
+        **dict.fromkeys(
+            ["/embedding", "/reranking", "/v1/reranking", "/pooling", "/v1/pooling"], RouteKind.INFERENCE
+        ),
     }
     """Its paths. `{id}` stands for the id of an answer that one replica stores."""
     event_type: ClassVar[type[Event]] = Event
     count_keys: ClassVar[tuple[str, ...]] = ("usage", "meta_info", "timings")
     """The keys under which a whole answer has its counts of tokens."""
     stores_answers = False
+    streams_by_default = False
+    streams_sse = True
 
     def __init__(self) -> None:
         self.decode = msgspec.json.Decoder(self.event_type).decode
@@ -123,7 +139,7 @@ class Dialect:
     def read(self, event: Any, answer: Answer) -> None:
         """Notes what one decoded event, or a whole answer, says."""
         if event.error:
-            answer.error_status = error_status(event.error)
+            answer.fail(event.error)
         elif self.has_content(event, answer):
             answer.content_events += 1
         if timings := event.timings:
@@ -184,4 +200,18 @@ def _bounded(count: int) -> int:
     return max(0, min(count, UINT32_MAX))
 
 
-PLAIN = Dialect()
+class _FlatError(Event, gc=False):
+    message: Any = None
+
+
+class ErrorBodies(Dialect):
+    """Reads the body of an answer whose status says that it failed. SGLang's has its message at the top."""
+
+    event_type = _FlatError
+
+    def has_content(self, event: _FlatError, answer: Answer) -> bool:
+        answer.error_message = str(event.message or "")
+        return True
+
+
+PLAIN, ERROR_BODIES = Dialect(), ErrorBodies()

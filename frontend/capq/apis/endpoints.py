@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from capq.apis.anthropic import ANTHROPIC
 from capq.apis.dialect import PLAIN, Dialect
 from capq.apis.grpc import GRPC
+from capq.apis.jobs import JOBS
 from capq.apis.ollama import OLLAMA
 from capq.apis.openai import OPENAI
 from capq.apis.responses import RESPONSES
-from capq.engines import ENGINES
-from capq.engines.engine import RouteKind
+from capq.engines.engine import Engine, RouteKind
 
-DIALECTS = (PLAIN, OPENAI, RESPONSES, ANTHROPIC, OLLAMA)
+DIALECTS = (PLAIN, OPENAI, RESPONSES, ANTHROPIC, OLLAMA, JOBS)
 MAX_ROUTE_LENGTH = 256
 
 
@@ -32,6 +33,10 @@ class Endpoint:
     def generates(self) -> bool:
         return self.kind is RouteKind.GENERATION
 
+    @property
+    def takes_slot(self) -> bool:
+        return self.kind in (RouteKind.GENERATION, RouteKind.INFERENCE)
+
     def is_route_under(self, route_prefix: str) -> bool:
         """Says whether it is a known route with nothing before it, or nothing but a pool's own prefix.
 
@@ -40,10 +45,7 @@ class Endpoint:
         return self.kind is not None and self.prefix in ("", route_prefix.rstrip("/"))
 
 
-_ROUTES = {
-    **{route: (PLAIN, kind) for engine in ENGINES for route, kind in engine.routes.items()},
-    **{route: (dialect, kind) for dialect in DIALECTS for route, kind in dialect.routes.items()},
-}
+_ROUTES = {route: (dialect, kind) for dialect in DIALECTS for route, kind in dialect.routes.items()}
 # The first that fits wins, so a route that is spelled out goes before one that takes any id.
 _IN_ORDER = sorted(_ROUTES, key=lambda route: "{id}" in route)
 _ENDING = re.compile(
@@ -59,6 +61,19 @@ def endpoint_of(target: bytes, fields: dict[bytes, bytes], root_path: bytes = b"
     if b"te" in fields and _GRPC_TYPE.match(fields.get(b"content-type", b"")):
         return Endpoint(path.decode("latin-1"), GRPC)
     return _cached_endpoint(path) if len(path) <= MAX_ROUTE_LENGTH else _endpoint(path)
+
+
+def engine_endpoint(
+    path: str, route_prefix: str, engines: Iterable[Engine], *, reads: bool
+) -> Endpoint | None:
+    """Finds a path among some engines' own routes. `reads` says that the method is GET or HEAD."""
+    for prefix in dict.fromkeys([route_prefix.rstrip("/"), ""]):
+        route = path.removeprefix(prefix).removesuffix("/") or "/"
+        for kind in filter(None, (engine.routes.get(route) for engine in engines)):
+            dialect, kind = _ROUTES[kind] if isinstance(kind, str) else (PLAIN, kind)
+            if reads or kind is not RouteKind.READ_ONLY:
+                return Endpoint(path, dialect, route, kind, prefix)
+    return None
 
 
 def _endpoint(raw_path: bytes) -> Endpoint:

@@ -21,7 +21,12 @@ _KINDS = {
     503: "overloaded_error",
     504: "timeout_error",
 }
-_REFUSAL_STATUS = {RefusalReason.INVALID: 400, RefusalReason.FORBIDDEN: 403, RefusalReason.RATE_LIMITED: 429}
+_REFUSAL_STATUS = {
+    RefusalReason.NOT_FOUND: 404,
+    RefusalReason.INVALID: 400,
+    RefusalReason.FORBIDDEN: 403,
+    RefusalReason.RATE_LIMITED: 429,
+}
 
 
 class HttpError(Exception):

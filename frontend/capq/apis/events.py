@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from itertools import pairwise
+
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_BLANK_LINE = re.compile(rb"\n\n|\r\n\r\n|\r\r")
 
 RawEvent = tuple[bytes, bytes]
 """An event's name, which is empty if it has none, and its data."""
@@ -67,3 +71,14 @@ def _parse(block: bytes) -> RawEvent | None:
         elif field == b"error":  # Older builds of llama.cpp send their errors so.
             name, lines = field, [value.strip()]
     return (name, b"\n".join(lines)) if lines else None
+
+
+def split_whole(data: bytes) -> tuple[list[bytes], bytes]:
+    """Splits server-sent events without changing a byte. Gives the whole ones, and the start of the next."""
+    ends = [0, *(match.end() for match in _BLANK_LINE.finditer(data))]
+    return [data[start:end] for start, end in pairwise(ends)], data[ends[-1] :]
+
+
+def parse_whole(event: bytes) -> RawEvent | None:
+    """Parses one of those. Gives None for a comment."""
+    return _parse(event.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))

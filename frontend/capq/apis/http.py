@@ -46,6 +46,17 @@ class Request(Struct, gc=False):
     is_websocket: bool = False  # Its body is then all that the client sends after the head.
 
     @property
+    def reads(self) -> bool:
+        return self.method in (b"GET", b"HEAD")
+
+    @property
+    def is_preflight(self) -> bool:
+        """Whether a browser asks if its page may make a request. It sends no credentials with that."""
+        return (
+            self.method == b"OPTIONS" and b"access-control-request-method" in self.fields and self.length == 0
+        )
+
+    @property
     def expects_continue(self) -> bool:
         return self.fields.get(b"expect", b"").lower() == b"100-continue"
 

@@ -23,6 +23,7 @@ class Ollama(Dialect):
         **dict.fromkeys(["/api/embed", "/api/embeddings"], RouteKind.INFERENCE),
     }
     event_type = _Line
+    streams_by_default, streams_sse = True, False
     count_keys = ("prompt_eval_count", "prompt_eval_cached_count", "eval_count")
 
     def has_content(self, event: _Line, answer: Answer) -> bool:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from capq.apis.dialect import ABORTED, Answer, Dialect, Event
+from capq.apis.dialect import ABORTED, UNDECODABLE, Answer, Dialect, Event
+from capq.apis.events import parse_whole
 from capq.engines.engine import RouteKind
 
 _FAILED_FINISHES = {"abort": ABORTED, "error": 500}
@@ -62,3 +63,12 @@ class OpenAI(Dialect):
 
 
 OPENAI = OpenAI()
+
+
+def is_usage_event(event: bytes) -> bool:
+    """Says whether a whole server-sent event is the one that `include_usage` adds."""
+    try:
+        chunk = OPENAI.decode((parse_whole(event) or (b"", b""))[1])
+    except UNDECODABLE:
+        return False
+    return isinstance(chunk, _Chunk) and bool(chunk.usage) and not (chunk.choices or chunk.error)

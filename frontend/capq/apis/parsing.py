@@ -1,103 +1,159 @@
-"""Reads a request's body for routing. The replica gets the client's own bytes, but for an alias."""
+"""Reads a request's body for routing. The replica gets the client's own bytes, unless they are edited."""
 
 from __future__ import annotations
 
-import json
-import re
+import zlib
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 
+from capq.apis import forms
 from capq.apis.body import Body, body_of, model_name
-from capq.apis.errors import HttpError
-from capq.apis.prompts import describe
+from capq.apis.dialect import UNDECODABLE
+from capq.apis.editing import Edit, load_leniently
+from capq.apis.errors import HttpError, malformed
+from capq.apis.prompts import count_sequences, describe
+from capq.engines import ENGINES
 from capq.protocol.acquires import Prompt
+from capq.protocol.keys import key_of
 
-# Parsing costs time and memory by the value, not by the byte. Past this it would stall other streams.
+# Parsing costs time and memory by the value, not by the byte. Past this, a prompt is not hashed.
 MAX_JSON_VALUES = 1 << 20
+MAX_INFLATED_BYTES = 256 << 20
+ENCODINGS = (b"", b"identity", b"gzip", b"x-gzip", b"deflate")
 
-_BYTES_OF_MOST_VALUES = 2 * MAX_JSON_VALUES
-_decode = msgspec.json.Decoder(Body).decode
-_lenient = json.JSONDecoder(strict=False)
-_FORM_MODEL = re.compile(rb'; ?name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n')
-_JSON_MODEL = re.compile(rb'"model"\s{0,16}:\s{0,16}"([^"\\]{1,1024})"')
-_OPENING = re.compile(r"(?:\xef\xbb\xbf)?\s*\{\s*")
-_SEPARATOR = re.compile(r"\s*[:,]?\s*")
+_UNSAFE_PATHS = {path: path.split(".") for engine in ENGINES for path in engine.unsafe_fields}
+_UNSAFE_ROOTS = sorted({root for root, *_ in _UNSAFE_PATHS.values()})
+_PROMPT_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("tools") :]
+_Checked = msgspec.defstruct("Checked", [(name, Any, None) for name in _UNSAFE_ROOTS], bases=(Body,))
+_Skimmed = msgspec.defstruct(
+    "Skimmed", [(name, Any, None) for name in _Checked.__struct_fields__ if name not in _PROMPT_FIELDS]
+)
+_decode, _skim = msgspec.json.Decoder(_Checked).decode, msgspec.json.Decoder(_Skimmed).decode
 
 
-class BodySummary(msgspec.Struct, gc=False):
-    """All that routing needs to know of a body."""
+class BodyQuery(Struct, gc=False):
+    """What is wanted of a body."""
+
+    generates: bool = False  # Its prompt is to be hashed,
+    salt: int = 0  # with this.
+    encoding: bytes = b""  # Its Content-Encoding, which is one of `ENCODINGS`.
+    edit: Edit | None = None
+
+
+class BodySummary(Struct, gc=False):
+    """All that admission needs to know of a body."""
 
     size: int = 0
     model: str = ""
-    prompt: Prompt | None = None  # For a generation request whose JSON could be read.
+    is_readable: bool = False  # It is JSON or a form, so an empty `model` means that it names none.
     is_json: bool = False
     is_well_formed: bool = False
-    rewritten: bytes = b""  # The body with another model's name, if that was asked for.
+    prompt: Prompt | None = None  # For a generation request in JSON.
+    sequences: int = 0
+    pin: int = 0  # The key of something stored that it names.
+    stream: bool | None = None
+    wants_usage: bool = False
+    is_background: bool = False
+    priority: Any = None
+    cache_salt: str = ""
+    unsafe_fields: tuple[str, ...] = ()
+    edited: bytes = b""  # The body after the query's edit, and no longer compressed.
 
 
-def summarize(data: bytes, generates: bool, salt: int, new_model: str = "") -> BodySummary:
+def summarize(data: bytes, query: BodyQuery) -> BodySummary:
     """Reads a body, or the start of one. Raises HttpError."""
     try:
-        body, is_well_formed = parse(data)
-        model = new_model or (guess_model(data) if body is None else model_name(body.model))
-        prompt = describe(body, model, salt) if generates and body is not None else None
-        rewritten = with_model(data, new_model) if new_model else b""
+        data = _inflate(data) if query.encoding not in (b"", b"identity") else data
+        edited = query.edit.apply(data) if query.edit else b""
+        summary = _summarize(edited or data, query)
     except RecursionError:
         raise HttpError(400, "json_too_deep", "the body's JSON is nested too deeply") from None
-    return BodySummary(len(data), model, prompt, body is not None, is_well_formed, rewritten)
+    summary.edited = edited
+    return summary
 
 
-def parse(data: bytes) -> tuple[Body | None, bool]:
-    """Returns the JSON object, if it is one, and whether it is so well-formed that any engine takes it.
+def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
+    if forms.is_form(data):
+        span = forms.model_span(data)
+        return BodySummary(len(data), model_name(data[span].decode(errors="replace")) if span else "", True)
+    body, unsafe_fields, is_well_formed = parse(data)
+    if body is None:
+        return BodySummary(len(data))
+    model, options = model_name(body.model), body.stream_options
+    return BodySummary(
+        size=len(data),
+        model=model,
+        is_readable=True,
+        is_json=True,
+        is_well_formed=is_well_formed,
+        prompt=describe(body, model, query.salt) if query.generates else None,
+        sequences=0 if query.generates else count_sequences(body),
+        pin=key_of(name) if type(name := body.previous_response_id or body.input_file_id) is str else 0,
+        stream=None if body.stream is None else _is_true(body.stream),
+        wants_usage=type(options) is dict and _is_true(options.get("include_usage")),
+        is_background=_is_true(body.background),
+        priority=body.priority,
+        cache_salt=str(body.cache_salt or ""),
+        unsafe_fields=unsafe_fields,
+    )
 
-    Raises RecursionError past the interpreter's nesting limit.
+
+def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:
+    """Gives the JSON object if it is one, its unsafe fields, and whether any engine would take it as JSON.
+
+    Raises HttpError, or RecursionError past the interpreter's nesting limit.
     """
-    if len(data) > _BYTES_OF_MOST_VALUES and data.count(b",") > MAX_JSON_VALUES:
-        return None, False
+    is_huge = len(data) > 2 * MAX_JSON_VALUES and data.count(b",") > MAX_JSON_VALUES
     try:
-        return _decode(data), True
-    except (msgspec.MsgspecError, UnicodeDecodeError):
-        return _parse_leniently(data), False
+        if not is_huge:
+            checked: Any = _decode(data)
+            return checked, _unsafe_fields({name: getattr(checked, name) for name in _UNSAFE_ROOTS}), True
+        document = msgspec.structs.asdict(_skim(data))
+    except UNDECODABLE:
+        if b"{" not in data[:256]:
+            return None, (), False
+        if is_huge:
+            raise malformed("a body with over a million JSON values must be a valid JSON object") from None
+        try:
+            document = load_leniently(data)
+        except ValueError:
+            return None, (), False
+    return (
+        (body_of(document), _unsafe_fields(document), is_huge)
+        if type(document) is dict
+        else (None, (), False)
+    )
 
 
-def _parse_leniently(data: bytes) -> Body | None:
-    """Takes what most engines take: half an emoji, NaN, or a byte-order mark."""
-    if not _OPENING.match(data[:256].decode("latin-1")):
-        return None
+def _unsafe_fields(document: dict[str, Any]) -> tuple[str, ...]:
+    if all(document.get(name) is None for name in _UNSAFE_ROOTS):
+        return ()
+    return tuple(path for path, names in _UNSAFE_PATHS.items() if _has(document, names))
+
+
+def _has(value: Any, names: list[str]) -> bool:
+    for name in names:
+        value = value.get(name) if type(value) is dict else None
+    return value is not None
+
+
+def _is_true(value: Any) -> bool:
+    """Reads a flag as pydantic does, since engines would take `1` or `"yes"` too."""
+    return (
+        value is True
+        or value == 1
+        or (type(value) is str and value.lower() in ("1", "on", "t", "true", "y", "yes"))
+    )
+
+
+def _inflate(data: bytes) -> bytes:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # This takes both gzip's header and zlib's.
     try:
-        return body_of(_lenient.decode(data.decode("utf-8-sig", "replace")))
-    except ValueError:
-        return None
-
-
-def guess_model(body: bytes) -> str:
-    """Finds the model in a form, or in JSON that could not be parsed whole."""
-    for part in (body[: 1 << 16], body[-(1 << 16) :]):
-        if match := _FORM_MODEL.search(part) or _JSON_MODEL.search(part):
-            return match[1].decode(errors="replace")
-    return ""
-
-
-def with_model(body: bytes, model: str) -> bytes:
-    """Changes the top-level `model` of a JSON object or a form, and no other byte."""
-    text = body.decode("latin-1")  # so that offsets are the same in both
-    if not (opening := _OPENING.match(text)):
-        field = _FORM_MODEL.search(body)
-        return body[: field.start(1)] + model.encode() + body[field.end(1) :] if field else body
-    at, span = opening.end(), None
-    try:
-        while text.startswith('"', at):
-            key, at = _lenient.raw_decode(text, at)
-            start = _skip_separator(text, at)
-            _, end = _lenient.raw_decode(text, start)
-            at = _skip_separator(text, end)
-            if key == "model":
-                span = start, end  # of repeated keys, the last counts
-    except ValueError:
-        pass  # the engine will say what is wrong with the rest
-    return body[: span[0]] + json.dumps(model).encode() + body[span[1] :] if span else body
-
-
-def _skip_separator(text: str, at: int) -> int:
-    match = _SEPARATOR.match(text, at)
-    return match.end() if match else at
+        data = inflater.decompress(data, MAX_INFLATED_BYTES)
+    except zlib.error:
+        raise malformed("the body is not compressed as its Content-Encoding says") from None
+    if inflater.unconsumed_tail:
+        raise HttpError(413, "body_size", f"the body inflates to more than {MAX_INFLATED_BYTES >> 20} MiB")
+    return data

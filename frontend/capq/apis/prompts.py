@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from capq.apis.body import Body, messages_of
+from capq.apis.body import BATCHED, Body, messages_of
 from capq.protocol.acquires import Prompt
 from capq.protocol.keys import key_of
 from capq.protocol.messages import MAX_BLOCKS, UINT32_MAX
@@ -33,7 +33,7 @@ _sorted_json = msgspec.json.Encoder(order="sorted").encode
 def describe(body: Body, model: str, salt: int = 0) -> Prompt:
     """Describes a generation request. Prompts match only if their model and their salt are the same."""
     prompt = _chain(_pieces(body), key_of(f"{model}\0{body.cache_salt or ''}") ^ salt)
-    prompt.streaming = body.stream is True
+    prompt.streaming, prompt.sequences = body.stream is True, count_sequences(body)
     limit = body.max_completion_tokens or body.max_tokens or body.max_output_tokens
     if limit and type(limit) is int and limit > 0:
         prompt.max_tokens = min(limit, UINT32_MAX)
@@ -42,6 +42,17 @@ def describe(body: Body, model: str, salt: int = 0) -> Prompt:
     if name := _conversation(body.session_id or body.prompt_cache_key or body.conversation, body.metadata):
         prompt.conversation = key_of(name) ^ salt
     return prompt
+
+
+def count_sequences(body: Body) -> int:
+    """Counts the sequences that an engine will run: the choices times the prompts. 0 stands for 1."""
+    choices = body.n if type(body.n) is int and body.n > 1 else 1
+    prompts = body.prompt or body.text or body.inputs or body.input_ids or body.input
+    if body.messages:  # A batch of chats is a list of lists, each of which was taken for a message.
+        prompts = [each.content for each in body.messages if each.role == BATCHED]
+    is_batch = type(prompts) is list and prompts and type(prompts[0]) in (str, list)
+    count = choices * (len(prompts) if is_batch else 1)
+    return min(count, UINT32_MAX) if count > 1 else 0
 
 
 def _chain(pieces: list[bytes], seed: int) -> Prompt:
@@ -76,7 +87,10 @@ def _pieces(body: Body) -> list[bytes]:
     if system := body.system or body.instructions:
         pieces.append(f"system:{_text(system)}".encode("utf-8", "surrogatepass"))
     if not (body.messages or body.input):
-        return [*pieces, _plain_prompt(body.prompt or body.text or body.inputs or body.input_ids)]
+        return [
+            *pieces,
+            _plain_prompt(body.prompt or body.text or body.inputs or body.input_ids or body.token_ids),
+        ]
     for message in body.messages or messages_of(body.input):
         text = f"{message.role}:{message.content if type(message.content) is str else _text(message.content)}"
         if message.tool_calls:

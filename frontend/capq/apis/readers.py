@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from capq.apis.dialect import UNDECODABLE, Answer, Dialect, error_status
+from capq.apis.dialect import UNDECODABLE, Answer, Dialect
 from capq.apis.errors import HttpError
 from capq.apis.events import LineSplitter, SseSplitter
 
@@ -58,7 +58,7 @@ class EventReader(Reader):
         answer, decode, read = self.answer, self._dialect.decode, self._dialect.read
         for name, payload in self._splitter.feed(data, end):
             if name == b"error":
-                answer.error_status = _status_of_error_event(payload)
+                answer.fail(_error_in(payload))
                 continue
             try:
                 event = decode(payload)
@@ -137,9 +137,9 @@ def reader_for(dialect: Dialect, fields: dict[bytes, bytes]) -> Reader:
     return DocumentReader(dialect) if media_type.endswith(b"json") else Reader(dialect)
 
 
-def _status_of_error_event(payload: bytes) -> int:
+def _error_in(payload: bytes) -> object:
     try:
         document = msgspec.json.decode(payload, type=dict[str, object])
     except UNDECODABLE:
-        return error_status(payload.decode(errors="replace"))
-    return error_status(document.get("error", document))
+        return payload.decode(errors="replace")
+    return document.get("error", document)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from capq.apis.dialect import ABORTED, Answer, Dialect, Event, error_status
+from capq.apis.jobs import UNFINISHED
 from capq.engines.engine import RouteKind
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -24,6 +25,7 @@ class _ResponseEvent(_Response, gc=False):
     type: str = ""
     response: _Response | None = None
     code: str | int | None = None
+    message: Any = None
 
 
 class Responses(Dialect):
@@ -39,9 +41,10 @@ class Responses(Dialect):
     def has_content(self, event: _ResponseEvent, answer: Answer) -> bool:
         kind, response = event.type, event.response or event
         answer.id = answer.id or response.id
+        answer.goes_on = event.status in UNFINISHED
         answer.promises_end |= kind.startswith("response.")
         if kind == "error":
-            answer.error_status = error_status({"code": event.code})
+            answer.fail({"code": event.code, "message": event.message})
         elif not kind and event.status == "failed":  # A whole answer that gives no cause.
             answer.error_status = error_status(None)
         elif kind in _ENDINGS:
@@ -49,7 +52,7 @@ class Responses(Dialect):
             if response.usage:
                 self.count(response.usage, answer)
             if kind == "response.failed":
-                answer.error_status = error_status(response.error)
+                answer.fail(response.error)
             elif response.status == "cancelled":
                 answer.error_status = ABORTED
         else:

@@ -39,7 +39,7 @@ class Lease:
         self.url: str = held.replica
         self.headers: dict[str, str] = dict(info.headers) if info else {}
         """Send these with the request. They may hold the replica's key."""
-        if info and info.ranks > 1:
+        if info and info.ranks > 1 and held.rank is not None:
             self.headers["x-data-parallel-rank"] = str(held.rank)
         self.waited_s: float = held.waited_s(held.granted_at)
         self._driver = driver

@@ -222,4 +222,4 @@ class Translation:
             self._body_timer = None
 
     def _new_body(self) -> RequestBody:
-        return RequestBody(self._services.bodies, self._request.length)
+        return RequestBody(self._services.bodies, self._request.length, self.fail)

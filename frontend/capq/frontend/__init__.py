@@ -4,6 +4,7 @@
     exchange.py   the life of that request, as a state machine; `capq.admission` gets it a token
     leg.py        sends it to one replica, and relays the answer
     retry.py      decides whether a leg that failed is followed by another
+    filters/      change what the client is sent
     upstream/     connections to replicas
     telemetry/    metrics, the access log and traces
     worker.py     wires these together, runs their timers, and drains them

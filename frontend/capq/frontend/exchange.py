@@ -1,8 +1,9 @@
 """The life of one request, as a state machine. Every change of state is in this file.
 
     READING ──▶ ROUTING ──▶ WAITING ──▶ SENDING ──▶ RELAYING ──▶ DONE
-                               ▲           │
-                               └───────────┘  the leg failed, and the request moves
+       ▲           │           ▲           │
+       └───────────┘           └───────────┘
+    it needs more body     the leg failed, and the request moves
 
 READING    The body comes, until there is enough of it to route by.
 ROUTING    Its ticket finds the tenant and the pool, for which it may have to wait for the broker's routes.
@@ -19,6 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from time import monotonic
+from urllib.parse import quote
 
 from capq.admission import catalog
 from capq.admission.admission import Admission
@@ -28,12 +30,16 @@ from capq.apis import errors, grpc
 from capq.apis.dialect import Dialect
 from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import HttpError
-from capq.apis.http import Head, Request
+from capq.apis.http import Head, Request, without
 from capq.config.pools import Timeouts as PoolTimeouts
 from capq.frontend import retry
-from capq.frontend.downstream.held import HoldableDownstream
+from capq.frontend.background import hold_until_done
 from capq.frontend.downstream.interface import Downstream
 from capq.frontend.drain import Drain
+from capq.frontend.filters.cors import Cors, Origins
+from capq.frontend.filters.events import UsageHider
+from capq.frontend.filters.held import Holdable
+from capq.frontend.filters.keep_alive import KeepAlive
 from capq.frontend.leg import Leg, Outgoing, Result, Timeouts
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.retry import Decision, Failure, RetryBudget, Situation
@@ -41,12 +47,13 @@ from capq.frontend.telemetry.records import Telemetry
 from capq.frontend.timer import Timer
 from capq.frontend.upstream.replicas import ReplicaClients
 from capq.protocol.keys import key_of
-from capq.protocol.messages import NO_USAGE, Outcome, Pin
+from capq.protocol.messages import NO_REMARKS, NO_USAGE, Outcome, Pin, Remarks, ReplicaState
 from capq.session.leases import Lease
 
 CLIENT_LEFT = 499  # Only the records show this status.
 ROUTES_TIMEOUT_S = PoolTimeouts().queue
 CATALOG_TIMEOUT_S = 3.0  # Whoever lists models is usually a person, and will not wait long.
+SILENT_ON_DOWN_S = 3.0  # Inference that is silent for so long on a replica that is down will not go on.
 
 
 class State(IntEnum):
@@ -60,10 +67,19 @@ class State(IntEnum):
 
 _NEXT_STATES = {
     State.READING: (State.ROUTING, State.DONE),
-    State.ROUTING: (State.WAITING, State.DONE),
+    State.ROUTING: (State.WAITING, State.READING, State.DONE),
     State.WAITING: (State.SENDING, State.DONE),
     State.SENDING: (State.RELAYING, State.WAITING, State.DONE),
     State.RELAYING: (State.DONE,),
+}
+
+_NOT_FOR_POLLS = (b"content-type", b"content-encoding", b"accept-encoding")
+_CAUSES = {
+    Failure.REFUSED: "it is overloaded",
+    Failure.LEAVING: "it is shutting down",
+    Failure.TOO_LONG: "its context is too short for the request",
+    Failure.DIED: "it aborted the request",
+    Failure.ERRORED: "it answered with a server error",
 }
 
 
@@ -76,6 +92,7 @@ class Services:
     replicas: ReplicaClients
     retry_budget: RetryBudget
     own_routes: OwnRoutes
+    origins: Origins
     drain: Drain
     telemetry: Telemetry
     root_path: bytes
@@ -96,11 +113,15 @@ class Exchange:
         self._services = services
         self._request = request
         self._endpoint = endpoint = endpoint_of(request.target, request.fields, services.root_path)
-        self._client = HoldableDownstream(client) if endpoint.dialect.stores_answers else client
+        self._client = (
+            Cors(client, request, endpoint.path, services.origins) if b"origin" in request.fields else client
+        )
+        self._holdable: Holdable | None = None
+        self._keep_alive: KeepAlive | None = None
         self._shape_error = shape_error
         self._record = services.telemetry.record(request, endpoint)
         is_duplex = request.is_websocket or endpoint.dialect is grpc.GRPC
-        self._body = RequestBody(services.bodies, request.length, is_duplex=is_duplex)
+        self._body = RequestBody(services.bodies, request.length, self.fail, is_duplex=is_duplex)
         self._ticket = Ticket(
             services.admission, request, endpoint, self._body, self._record.request_id.decode()
         )
@@ -108,6 +129,8 @@ class Exchange:
         self._deadline_s = math.inf  # The longest that the client will wait for a replica to get the request.
         self._leg: Leg | None = None
         self._runs = 0
+        self._remarks = NO_REMARKS  # For the release of the leg that is open.
+        self._needs_whole_body = False
         self._is_client_slow = False
 
     def _enter(self, state: State) -> None:
@@ -146,7 +169,7 @@ class Exchange:
             return self.fail(error)
         if self._leg and self._leg.forward_body():
             return None
-        if self.state is State.READING and not self._body.has_enough_to_route(self._request, self._endpoint):
+        if self.state is State.READING and not self._has_enough_to_route():
             return self._timer.set("body", self._services.admission.settings.timeouts.body)
         if not end and self._body.held_bytes:
             self._client.pause_upload()
@@ -158,9 +181,19 @@ class Exchange:
             self._ticket.submit(self)
         return None
 
+    def _has_enough_to_route(self) -> bool:
+        body = self._body
+        return (
+            body.is_complete
+            if self._needs_whole_body
+            else body.has_enough_to_route(self._request, self._endpoint)
+        )
+
     def client_gone(self) -> None:
         leg = self._leg
-        if leg and (result := leg.result_so_far()):  # SDKs hang up on the last event.
+        if leg and self._ticket.summary.is_background and self._endpoint.dialect.stores_answers:
+            self.client_slow(False)  # The replica goes on without its client, so the leg does too.
+        elif leg and (result := leg.result_so_far()):  # SDKs hang up on the last event.
             self.leg_ended(result)
         else:
             self._finish(101 if leg and leg.status == 101 else CLIENT_LEFT)
@@ -189,10 +222,14 @@ class Exchange:
 
     def check_timers(self, now: float) -> None:
         admission, lease = self._services.admission, self._ticket.lease
-        if self._leg and lease:
-            if self._leg.has_heard:
+        if self._keep_alive and self.state in (State.WAITING, State.SENDING):
+            self._keep_alive.tick(now)
+        if (leg := self._leg) and lease:
+            if leg.has_heard and leg.status:  # An engine that has stalled still sends a stream's opening.
                 admission.driver.session.active_replicas.add(lease.replica)
-            self._leg.check_timers(now)
+            leg.check_timers(now)
+            if leg is self._leg and leg.silent_s(now) >= SILENT_ON_DOWN_S and self._is_inference:
+                self._leave_if_down(leg)
         elif now - self._record.started_at >= self._deadline_s:
             self.fail(errors.timed_out("deadline", self._deadline_s))
         elif self._ticket.awaits_routes and admission.driver.is_turned_away:
@@ -200,11 +237,41 @@ class Exchange:
         elif (self.state is State.READING or self._ticket.awaits_routes) and self._timer.has_run_out(now):
             self.fail(errors.timed_out(self._timer.name, self._timer.seconds))
 
+    def _leave_if_down(self, leg: Leg) -> None:
+        """Leaves a silent replica that is down. With nowhere to go, it stays if that may yet answer."""
+        info = self._services.admission.driver.session.routes.replicas.get(leg.replica.info.url)
+        if info and info.state is ReplicaState.DOWN:
+            error = errors.replica_failed(info.url, "it is down, and has stopped answering")
+            is_hopeless = leg.status or leg.replica.engine.abandons_requests
+            if is_hopeless or self._decide(Failure.DIED, self._runs + 1) is Decision.MOVE:
+                self.leg_ended(Result(error.status, Outcome.FAILED, error, Failure.DIED))
+
     # The ticket calls these.
+
+    def needs_whole_body(self) -> None:
+        self._enter(State.READING)
+        self._needs_whole_body = True
+        self._client.resume_upload()
+        self.client_data(b"", self._body.is_complete)
 
     def routed(self) -> None:
         self._enter(State.WAITING)
-        self._services.retry_budget.earn(self._ticket.pool)
+        ticket, self._endpoint = self._ticket, self._ticket.endpoint
+        dialect, every_s = self._endpoint.dialect, ticket.pool.stream_keep_alive_s
+        self._services.retry_budget.earn(ticket.pool, ticket.tenant.name)
+        if every_s and ticket.acquire.streaming and dialect.streams_sse:
+            record = self._record
+            self._client = self._keep_alive = KeepAlive(
+                self._client, dialect, record.request_id, every_s, record.started_at
+            )
+        if dialect.stores_answers:
+            self._client = self._holdable = Holdable(self._client)
+        if ticket.hides_usage:
+            self._client = UsageHider(self._client)
+
+    @property
+    def _is_inference(self) -> bool:
+        return self._endpoint.is_route_under(self._ticket.pool.route_prefix)
 
     def answered(self, head: Head, body: bytes) -> None:
         self._finish(head.status)
@@ -223,16 +290,24 @@ class Exchange:
             return self.leg_ended(Result(error.status, Outcome.UNREACHABLE, error, Failure.UNREACHABLE))
         outgoing = Outgoing(
             self._request,
-            replica.headers_for(self._request, record.request_id, lease.rank) + record.headers_for_replica(),
+            replica.headers_for(self._request, record.request_id, lease.rank, ticket.pool)
+            + record.headers_for_replica(),
             self._body,
             self._endpoint.dialect,
             # A stored answer that had failed says nothing of the replica that hands it out.
-            is_inference=not self._endpoint.stored_id
-            and self._endpoint.is_route_under(ticket.pool.route_prefix),
+            is_inference=self._is_inference and not self._endpoint.stored_id,
             is_malformed=self._endpoint.generates and not ticket.summary.is_well_formed,
         )
-        body_s, send_by = services.admission.settings.timeouts.body, record.started_at + self._deadline_s
-        timeouts = Timeouts(ticket.pool, body_s, lease.granted_at, send_by, self._deadline_s)
+        settings, send_by = services.admission.settings, record.started_at + self._deadline_s
+        body_s = settings.timeouts.body
+        timeouts = Timeouts(
+            ticket.pool,
+            body_s,
+            body_s * settings.limits.min_upload_rate,
+            lease.granted_at,
+            send_by,
+            self._deadline_s,
+        )
         self._leg = Leg(replica, outgoing, timeouts, self._client, self)
         return self._leg.start(may_reuse=may_reuse, is_client_slow=self._is_client_slow)
 
@@ -241,10 +316,8 @@ class Exchange:
     def leg_opening(self, head: Head, failure: Failure | None) -> bool:
         lease = self._ticket.lease
         assert lease
-        if failure:
-            cause = "it is overloaded" if failure is Failure.REFUSED else "it aborted the request"
-            if self._try_again(failure, errors.replica_failed(lease.replica, cause)):
-                return False
+        if failure and self._try_again(failure, errors.replica_failed(lease.replica, _CAUSES[failure])):
+            return False
         self._enter(State.RELAYING)
         self._body.drop()
         head.headers += (
@@ -262,10 +335,10 @@ class Exchange:
 
     def leg_stores(self, answer_id: str) -> None:
         """Holds the answer until the broker knows where it is stored, as any frontend may be asked next."""
-        assert self._ticket.lease and isinstance(self._client, HoldableDownstream)
-        self._client.hold()
-        pin = Pin(key_of(answer_id), self._ticket.lease.replica)
-        self._services.admission.driver.pin(pin, self._client.let_go)
+        assert self._ticket.lease and self._holdable
+        self._holdable.hold()
+        pin = Pin(key_of(answer_id), self._ticket.lease.replica, self._ticket.tenant.name)
+        self._services.admission.driver.pin(pin, self._holdable.let_go)
 
     def leg_ended(self, result: Result) -> None:
         if not result.error:
@@ -275,32 +348,49 @@ class Exchange:
 
     def _try_again(self, failure: Failure, error: HttpError) -> bool:
         """Follows the leg with another if `retry.decide` allows that, and says whether it did."""
-        ticket, budget, pool = self._ticket, self._services.retry_budget, self._ticket.pool
+        ticket, pool = self._ticket, self._ticket.pool
         assert ticket.lease
         self._runs += failure.may_have_run
-        situation = Situation(
-            runs=self._runs,
-            replicas_tried=len(ticket.tried) + 1,
-            is_committed=self.state is State.RELAYING,
-            is_inference=self._endpoint.is_route_under(pool.route_prefix),
-            has_whole_body=self._body.is_whole,
-            names_replica=bool(ticket.acquire.replica),
-            is_pinned=bool(ticket.acquire.pin),
-            has_other_replica=ticket.has_other_replica,
-            is_on_fallback=ticket.lease.replica == pool.fallback,
-            has_budget=budget.has_room(pool),
-        )
-        decision = retry.decide(failure, situation, pool)
+        decision, url = self._decide(failure, self._runs), ticket.lease.replica
+        # Where requests can move, only one that another replica then serves counts against this one.
+        can_be_tested = "died" in pool.retry_on and pool.retries > 0 and not ticket.acquire.replica
+        is_in_doubt = failure is Failure.ERRORED and can_be_tested
+        self._remarks = Remarks(decision is Decision.MOVE, is_in_doubt, failure is Failure.LEAVING)
         if decision is Decision.RESEND:
             self._start_leg(may_reuse=False)
         elif decision is Decision.MOVE:
             if retry.costs_budget(failure, self._runs):
-                budget.spend(pool)
+                self._services.retry_budget.spend(pool, ticket.tenant.name)
+            avoid = self._too_short() if failure is Failure.TOO_LONG else []
             self._enter(State.WAITING)
             self._release(failure.outcome)
             self._record.retried(pool.name)
-            ticket.move(error)
+            ticket.move(error, avoid=avoid, doubted=url if is_in_doubt else "")
         return decision is not Decision.GIVE_UP
+
+    def _decide(self, failure: Failure, runs: int) -> Decision:
+        ticket, pool = self._ticket, self._ticket.pool
+        assert ticket.lease
+        too_short = self._too_short() if failure is Failure.TOO_LONG else []
+        situation = Situation(
+            runs=runs,
+            replicas_tried=len(ticket.tried) + 1,
+            is_committed=self.state is State.RELAYING,
+            is_inference=self._is_inference,
+            has_whole_body=self._body.is_whole,
+            names_replica=bool(ticket.acquire.replica),
+            is_pinned=bool(ticket.acquire.pin),
+            has_other_replica=len(ticket.other_replicas()) > len(too_short),
+            is_on_fallback=ticket.lease.replica == pool.fallback,
+            is_replica_doubted=ticket.lease.is_doubted,
+            has_budget=self._services.retry_budget.has_room(pool, ticket.tenant.name),
+        )
+        return retry.decide(failure, situation, pool)
+
+    def _too_short(self) -> list[str]:
+        """Lists the other replicas whose context is not known to be longer than that of the leg's."""
+        length = self._leg.replica.info.context_length if self._leg else 0
+        return [info.url for info in self._ticket.other_replicas() if info.context_length <= length]
 
     def _finish(self, status: int, outcome: Outcome = Outcome.UNSPECIFIED, error_code: str = "") -> None:
         if self.state is State.DONE:
@@ -310,7 +400,7 @@ class Exchange:
         ticket.close()
         if had_lease:
             self._release(outcome)
-        self._body.drop()
+        self._body.close()
         self._services.exchanges.discard(self)
         queued_s = ticket.queued_s if had_lease else None
         self._record.finished(status, error_code, ticket.pool.name, ticket.tenant.name, queued_s)
@@ -319,9 +409,29 @@ class Exchange:
         """Stops the leg, if there is one, and gives up the lease."""
         lease, leg, self._leg = self._ticket.lease, self._leg, None
         assert lease
-        usage = leg.usage() if leg else NO_USAGE
-        self._ticket.release(outcome, usage, after_close=bool(leg and leg.stop()))
+        usage, answer = (leg.usage(), leg.answer) if leg else (NO_USAGE, None)
+        remarks, self._remarks, self._body.is_spare = self._remarks, NO_REMARKS, False
+        was_open = bool(leg and leg.stop())
+        if leg and answer and answer.goes_on and answer.id and not lease.acquire.tokenless:
+            self._hold_token_for(leg, answer.id)
+        else:
+            self._ticket.release(outcome, usage, remarks, after_close=was_open)
         self._record.released(lease, outcome, usage)
+
+    def _hold_token_for(self, leg: Leg, answer_id: str) -> None:
+        """Leaves the lease to a task that waits for the end of the work that the request has started."""
+        admission, ticket, endpoint = self._services.admission, self._ticket, self._endpoint
+        path = self._request.target.partition(b"?")[0].removesuffix(b"/")
+        if endpoint.stored_id:
+            path = path.partition(b"/" + endpoint.stored_id.encode())[0]
+        headers = leg.replica.headers_for(self._request, self._record.request_id, None, ticket.pool)
+        poll = b"%b/%b" % (path, quote(answer_id).encode()), without(headers, _NOT_FOR_POLLS)
+        max_s = ticket.pool.total_timeout_s or ticket.pool.first_byte_timeout_s
+        admission.start_task(
+            hold_until_done(
+                admission.driver, ticket.take_lease(), leg.replica, endpoint.dialect, *poll, max_s
+            )
+        )
 
 
 def _deadline_s(milliseconds: bytes) -> float:

@@ -13,25 +13,28 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from capq.apis.errors import HttpError
-from capq.apis.parsing import BodySummary, summarize
+from capq.apis.parsing import BodyQuery, BodySummary, summarize
 
 log = logging.getLogger(__name__)
 
-_Question = tuple[list[bytes], bool, int, str]
+_Question = tuple[list[bytes], BodyQuery]
 
 
 class LargeBodies:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # Only this thread uses the helper, so questions never overlap.
         self._helper: subprocess.Popen[bytes] | None = None
+        self._turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()  # By the tenant's salt.
 
-    async def summarize(self, chunks: list[bytes], generates: bool, salt: int, new_model: str) -> BodySummary:
-        """Does what `parsing.summarize` does."""
-        question = chunks, generates, salt, new_model
+    async def summarize(self, chunks: list[bytes], query: BodyQuery) -> BodySummary:
+        """Does what `parsing.summarize` does. Tenants take turns, since each has one body in line at most."""
+        question = chunks, query
         try:
-            answer = await asyncio.wrap_future(self._thread.submit(self._ask, question))
+            async with self._turns.setdefault(query.salt, asyncio.Lock()):
+                answer = await asyncio.wrap_future(self._thread.submit(self._ask, question))
         except (OSError, EOFError, pickle.UnpicklingError):
             log.warning("The helper for large bodies failed, so this worker reads one itself")
             answer = _answer(question)
@@ -68,9 +71,9 @@ class LargeBodies:
 
 
 def _answer(question: _Question) -> BodySummary | HttpError:
-    chunks, generates, salt, new_model = question
+    chunks, query = question
     try:
-        return summarize(b"".join(chunks), generates, salt, new_model)
+        return summarize(b"".join(chunks), query)
     except HttpError as error:
         return error
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from capq.admission.bodies import RequestBody
 from capq.apis import errors, grpc
-from capq.apis.dialect import ABORTED, PLAIN, Dialect
+from capq.apis.dialect import ABORTED, ERROR_BODIES, PLAIN, Answer, Dialect
 from capq.apis.errors import HttpError
 from capq.apis.http import HOP_BY_HOP, Head, Headers, Request, end_to_end
 from capq.apis.readers import Reader, reader_for
@@ -30,6 +30,7 @@ HALF_EVENT_S = 0.25  # An opening that stops in mid-event may be no events at al
 READ_BATCH_BYTES = 4096  # Decoding events in batches costs a fraction of decoding each as it comes.
 
 _NOT_RELAYED = HOP_BY_HOP | {b"x-request-id", b"x-capq-replica", b"x-capq-queue-ms", b"x-accel-buffering"}
+_LOCATIONS = {b"location", b"content-location"}
 _FULL = (429, 503)
 
 
@@ -47,6 +48,7 @@ class Outgoing(NamedTuple):
 class Timeouts(NamedTuple):
     pool: PoolRoute
     body_s: float
+    min_upload_bytes: float  # So much of a body must come within each `body_s`.
     granted_at: float
     send_by: float  # The client's deadline.
     deadline_s: float
@@ -87,7 +89,7 @@ class Leg:
     ) -> None:
         self.status = 0  # Set once the client has it.
         self.has_heard = False  # Bytes have come since `check_timers` was last called.
-        self._replica = replica
+        self.replica = replica
         self._outgoing = outgoing
         self._timeouts = timeouts
         self._client = client
@@ -102,15 +104,17 @@ class Leg:
         self._seeks_token = self._seeks_id = False
         self._is_steady = False  # Nothing more is looked for before the answer's end.
         self._unread = bytearray()
+        self._heard_at = monotonic()
+        self._timed_bytes = 0  # How much of the body had come when its timer was last started.
 
     def start(self, *, may_reuse: bool, is_client_slow: bool) -> None:
         self._is_client_slow = is_client_slow
         # A body that streams through cannot be sent again, so it takes no chance on an old connection.
-        if may_reuse and self._outgoing.body.is_complete and (idle := self._replica.idle.take()):
+        if may_reuse and self._outgoing.body.is_complete and (idle := self.replica.idle.take()):
             self._upstream, idle.listener = idle, self
             self.upstream_ready()
         else:
-            upstream = self._upstream = self._replica.new_upstream()
+            upstream = self._upstream = self.replica.new_upstream()
             upstream.listener = self
             self._timer.set("connect", self._timeouts.pool.connect_timeout_s)
             upstream.connect(is_opaque=self._is_tunnel)
@@ -130,6 +134,16 @@ class Leg:
         usage = answer.usage
         return usage if usage.output_tokens else usage._replace(output_tokens=answer.content_events)
 
+    @property
+    def answer(self) -> Answer | None:
+        """What has been read of an answer that the client has."""
+        return self._read_to_date().answer if self.status else None
+
+    def silent_s(self, now: float) -> float:
+        """Says for how long it has waited for a replica that has all of the request."""
+        is_waiting = self._is_sending and self._outgoing.body.is_complete
+        return now - self._heard_at if is_waiting and not (self._is_client_slow or self._is_tunnel) else 0.0
+
     def result_so_far(self) -> Result | None:
         """Gives the result if the answer's last event has been relayed, though its body has not ended."""
         return self._result(None) if self.status and self._read_to_date().answer.has_ended else None
@@ -138,14 +152,15 @@ class Leg:
         return self._read_to_date().error_frame(error, dialect)
 
     def client_slow(self, slow: bool) -> None:
-        self._is_client_slow, self._timer.started_at = slow, monotonic()
+        self._is_client_slow = slow
+        self._timer.started_at = self._heard_at = monotonic()
         if self._upstream:
             self._upstream.pause_answer(slow)
 
     def check_timers(self, now: float) -> None:
         timer, total_s = self._timer, self._timeouts.pool.total_timeout_s
         if self.has_heard and (self.status or self._is_tunnel):
-            timer.started_at = monotonic()
+            timer.started_at = self._heard_at = monotonic()
         self.has_heard = False
         if now - self._timeouts.granted_at >= (total_s or math.inf):
             self._give_up(errors.timed_out("total", total_s))
@@ -172,6 +187,7 @@ class Leg:
             upstream.pause_answer(True)
         self._time_upload()
         chunks, is_complete, length = body.chunks, body.is_complete, body.held_bytes
+        body.is_spare = is_complete
         if is_complete and length < COPIED_BYTES:
             return upstream.begin(request, headers, length, b"".join(chunks), True)
         if not is_complete:
@@ -185,8 +201,12 @@ class Leg:
     def forward_body(self) -> bool:
         """Sends on what has come of a body that streams through. Says whether it could."""
         if self._upstream and self._is_sending:
-            self._upstream.write(self._outgoing.body.take(), self._outgoing.body.is_complete)
-            self._time_upload()
+            body = self._outgoing.body
+            self._upstream.write(body.take(), body.is_complete)
+            # It holds a token, so a trickle of bytes must not keep its timer from running out.
+            is_enough = body.received_bytes - self._timed_bytes >= self._timeouts.min_upload_bytes
+            if is_enough or body.is_complete or self._is_tunnel:
+                self._time_upload()
         return self._is_sending
 
     def upstream_busy(self, busy: bool) -> None:
@@ -197,7 +217,7 @@ class Leg:
 
     def _time_upload(self) -> None:
         """Runs the timer of whichever side is being waited for."""
-        timeouts = self._timeouts
+        timeouts, self._timed_bytes = self._timeouts, self._outgoing.body.received_bytes
         if self._is_tunnel:
             self._timer.set("tunnel", timeouts.pool.tunnel_timeout_s)
         elif self.status:
@@ -210,14 +230,19 @@ class Leg:
     # The answer.
 
     def upstream_head(self, status: int, headers: Headers, fields: dict[bytes, bytes], sized: bool) -> None:
-        dialect = self._outgoing.dialect if status < 300 else PLAIN
+        dialect = self._outgoing.dialect if status < 300 else PLAIN if status < 400 else ERROR_BODIES
         reader = self._reader = reader_for(dialect, fields)
         self._seeks_token, self._seeks_id = reader.is_stream and status < 300, dialect.stores_answers
         if not _NOT_RELAYED.isdisjoint(fields):
             headers = end_to_end(headers, fields, _NOT_RELAYED)
+        if not _LOCATIONS.isdisjoint(fields):
+            headers = [
+                (name, self.replica.relocate(value) if name in _LOCATIONS else value)
+                for name, value in headers
+            ]
         if reader.is_stream or b"x-accel-buffering" in fields:
             headers.append((b"x-accel-buffering", fields.get(b"x-accel-buffering", b"no")))
-        if reader.is_stream and self._upstream and self._replica.engine.closes_after_stream:
+        if reader.is_stream and self._upstream and self.replica.engine.closes_after_stream:
             self._upstream.may_be_reused = False
         self._head = Head(status, headers, sized)
 
@@ -301,10 +326,22 @@ class Leg:
         return True
 
     def _failure_in_opening(self, head: Head) -> Failure | None:
-        status = self._status_meant(head.status)
+        status, engine = self._status_meant(head.status), self.replica.engine
         if status in _FULL:
             return Failure.REFUSED
-        return Failure.DIED if status == ABORTED != head.status else None
+        if status < 400 or not self._outgoing.is_inference:
+            return None
+        message = self._reader.answer.error_message
+        if status >= 500 and message.startswith(engine.leaving_errors):
+            return Failure.LEAVING
+        if any(words in message for words in engine.length_errors):
+            return Failure.TOO_LONG
+        if status == ABORTED != head.status:
+            return Failure.DIED
+        return Failure.ERRORED if self._is_server_error(status) else None
+
+    def _is_server_error(self, status: int) -> bool:
+        return status >= 500 and status != 501 and not self._outgoing.is_malformed
 
     def _status_meant(self, status: int) -> int:
         """Gives the status of an error inside a successful answer. Only inference is judged so."""
@@ -320,8 +357,7 @@ class Leg:
         elif status < 400:
             outcome = Outcome.SERVED
         else:
-            is_failure = status >= 500 and status != 501 and not self._outgoing.is_malformed
-            outcome = Outcome.FAILED if is_failure else Outcome.UNSPECIFIED
+            outcome = Outcome.FAILED if self._is_server_error(status) else Outcome.UNSPECIFIED
         return Result(status, outcome, error_code="" if status == self.status else "error_in_answer")
 
     def _read_to_date(self) -> Reader:
@@ -337,4 +373,4 @@ class Leg:
         self._listener.leg_ended(Result(error.status, outcome, error))
 
     def _error(self, cause: str) -> HttpError:
-        return errors.replica_failed(self._replica.info.url, cause)
+        return errors.replica_failed(self.replica.info.url, cause)

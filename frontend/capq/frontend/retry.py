@@ -5,6 +5,8 @@
    That happens once, since the request itself may be what kills replicas.
 3. A replica may close an idle connection just as it is reused. That is no failure of the replica, so the
    request is sent again on a new connection.
+4. A server error goes to the client, unless its replica has given many in a row. Repeating the request
+   elsewhere then tells whether the replica or the requests are to blame.
 """
 
 from __future__ import annotations
@@ -23,7 +25,10 @@ class Failure(Enum):
 
     UNREACHABLE = auto()  # No connection was made.
     REFUSED = auto()  # The replica said that it did no work.
+    LEAVING = auto()  # The same, since it is shutting down.
+    TOO_LONG = auto()  # The request does not fit its context length.
     DIED = auto()  # The connection or the answer broke off.
+    ERRORED = auto()  # It answered inference with a server error.
     # The rest are of a pooled connection on which no answer came.
     STALE = auto()  # It was closed before the request had arrived.
     RESET_AT_ONCE = auto()  # It was reset within a round trip, as when it is closed with the request unread.
@@ -31,18 +36,24 @@ class Failure(Enum):
 
     @property
     def may_have_run(self) -> bool:
-        return self in (Failure.DIED, Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE)
+        return self in (Failure.DIED, Failure.ERRORED, Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE)
 
     @property
     def setting(self) -> str:
         """Its name in a pool's `retry_on`."""
-        return {Failure.UNREACHABLE: "unreachable", Failure.REFUSED: "refused"}.get(self, "died")
+        return _BEFORE_WORK[self][0] if self in _BEFORE_WORK else "died"
 
     @property
     def outcome(self) -> Outcome:
-        return {Failure.UNREACHABLE: Outcome.UNREACHABLE, Failure.REFUSED: Outcome.REFUSED}.get(
-            self, Outcome.FAILED
-        )
+        return _BEFORE_WORK[self][1] if self in _BEFORE_WORK else Outcome.FAILED
+
+
+_BEFORE_WORK = {
+    Failure.UNREACHABLE: ("unreachable", Outcome.UNREACHABLE),
+    Failure.REFUSED: ("refused", Outcome.REFUSED),
+    Failure.LEAVING: ("refused", Outcome.REFUSED),
+    Failure.TOO_LONG: ("refused", Outcome.UNSPECIFIED),
+}
 
 
 class Decision(Enum):
@@ -64,8 +75,9 @@ class Situation(NamedTuple):
     names_replica: bool  # No other replica may take it.
     is_pinned: bool  # It names something that one replica stores.
     # The fleet.
-    has_other_replica: bool
+    has_other_replica: bool  # After TOO_LONG, one with a longer context.
     is_on_fallback: bool
+    is_replica_doubted: bool
     has_budget: bool
 
 
@@ -82,12 +94,14 @@ def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
 
 
 def costs_budget(failure: Failure, runs: int) -> bool:
-    """Says whether moving adds to the fleet's load. It does not if no replica has seen the request."""
-    return failure is not Failure.UNREACHABLE or runs > 0
+    """Says whether moving may add to an overload. It does not if the replica was merely a wrong one."""
+    return failure not in (Failure.UNREACHABLE, Failure.LEAVING, Failure.TOO_LONG) or runs > 0
 
 
 def _may_move(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
     if failure.setting not in pool.retry_on or situation.replicas_tried > pool.retries:
+        return False
+    if failure is Failure.ERRORED and not situation.is_replica_doubted:
         return False
     if situation.names_replica or situation.is_on_fallback:
         return False
@@ -100,17 +114,17 @@ def _may_move(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
 
 
 class RetryBudget:
-    """Keeps retries from multiplying the load on a fleet that is in trouble."""
+    """Keeps retries from multiplying the load on a fleet that is in trouble. Each tenant has its own."""
 
     def __init__(self) -> None:
-        self._debts: dict[str, float] = {}  # How far each pool's reserve is drawn down.
+        self._debts: dict[tuple[str, str], float] = {}  # How far each reserve is drawn down.
 
-    def earn(self, pool: PoolRoute) -> None:
-        if self._debts and (debt := self._debts.pop(pool.name, 0.0) - pool.retry_budget) > 0:
-            self._debts[pool.name] = debt
+    def earn(self, pool: PoolRoute, tenant: str) -> None:
+        if self._debts and (debt := self._debts.pop((pool.name, tenant), 0.0) - pool.retry_budget) > 0:
+            self._debts[pool.name, tenant] = debt
 
-    def has_room(self, pool: PoolRoute) -> bool:
-        return self._debts.get(pool.name, 0.0) + 1 <= BUDGET_RESERVE
+    def has_room(self, pool: PoolRoute, tenant: str) -> bool:
+        return self._debts.get((pool.name, tenant), 0.0) + 1 <= BUDGET_RESERVE
 
-    def spend(self, pool: PoolRoute) -> None:
-        self._debts[pool.name] = self._debts.get(pool.name, 0.0) + 1
+    def spend(self, pool: PoolRoute, tenant: str) -> None:
+        self._debts[pool.name, tenant] = self._debts.get((pool.name, tenant), 0.0) + 1

@@ -24,6 +24,7 @@ from capq.frontend.downstream.http1 import Http1Connection
 from capq.frontend.downstream.interface import OpenHandler
 from capq.frontend.drain import Drain
 from capq.frontend.exchange import Exchange, Services
+from capq.frontend.filters.cors import Origins
 from capq.frontend.large_bodies import LargeBodies
 from capq.frontend.outside_router import OutsideRouter
 from capq.frontend.own_routes import OwnRoutes
@@ -85,6 +86,7 @@ class Worker:
         self._outside_router = OutsideRouter(routes)
         self._certificate = Certificate(settings.tls.files) if settings.tls.cert else None
         writes = WriteCoalescer(self._exchanges)
+        replicas = ReplicaClients(routes, writes)
         self.services = Services(
             Admission(
                 self.driver,
@@ -94,9 +96,10 @@ class Worker:
                 self._start_task,
             ),
             BodyBudget(settings.limits),
-            ReplicaClients(routes, writes),
+            replicas,
             RetryBudget(),
             OwnRoutes(routes, self._drain, lambda: self._metrics.render(self._status())),
+            Origins(routes, replicas, self._start_task),
             self._drain,
             Telemetry(settings, self._metrics),
             settings.root_path.rstrip("/").encode(),

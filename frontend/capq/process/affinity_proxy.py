@@ -19,6 +19,7 @@ _VARIABLES = {
 _BEHAVIOUR = {
     ("frontend", "host"): EVERY_ADDRESS,
     ("defaults", "timeouts", "gap"): "1h",
+    ("defaults", "trust_clients"): "true",
     ("defaults", "retries"): "100",  # The proxy tries every replica.
 }
 

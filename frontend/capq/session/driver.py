@@ -12,7 +12,17 @@ from time import monotonic
 
 import anyio
 
-from capq.protocol.messages import NO_USAGE, Acquire, BrokerMessage, FrontendMessage, Outcome, Pin, Usage
+from capq.protocol.messages import (
+    NO_REMARKS,
+    NO_USAGE,
+    Acquire,
+    BrokerMessage,
+    FrontendMessage,
+    Outcome,
+    Pin,
+    Remarks,
+    Usage,
+)
 from capq.session.leases import Lease
 from capq.session.machine import OnBrokerLoss, Session
 
@@ -73,14 +83,20 @@ class SessionDriver:
         self._flush_soon()
         self.session.first_token(lease, now)
 
-    def release(self, lease: Lease, outcome: Outcome = Outcome.UNSPECIFIED, usage: Usage = NO_USAGE) -> None:
+    def release(
+        self,
+        lease: Lease,
+        outcome: Outcome = Outcome.UNSPECIFIED,
+        usage: Usage = NO_USAGE,
+        remarks: Remarks = NO_REMARKS,
+    ) -> None:
         self._flush_soon()
-        self.session.release(lease, outcome, usage, monotonic())
+        self.session.release(lease, outcome, usage, monotonic(), remarks)
 
-    def release_soon(self, lease: Lease, outcome: Outcome, usage: Usage) -> None:
+    def release_soon(self, lease: Lease, outcome: Outcome, usage: Usage, remarks: Remarks) -> None:
         """Releases after the callbacks that are already scheduled, such as a socket's close."""
         lease.released = True
-        self._loop.call_soon(self.release, lease, outcome, usage)
+        self._loop.call_soon(self.release, lease, outcome, usage, remarks)
 
     def pin(self, pin: Pin, then: Callable[[], None]) -> None:
         self._flush_soon()

@@ -16,10 +16,10 @@ TAIL_BLOCKS = 3  # a prompt's last block or two may be missing from the next tur
 
 class History:
     def __init__(self) -> None:
-        self.pins: OrderedDict[int, str] = OrderedDict()
+        self.pins: OrderedDict[int, Pin] = OrderedDict()
         self._prompts: deque[Recall] = deque(maxlen=MAX_PROMPTS)
         self._untold_prompts: deque[Recall] = deque()
-        self._untold_pins: list[tuple[int, str]] = []
+        self._untold_pins: list[Pin] = []
         self._tails: dict[bytes, str] | None = None  # built only when needed, to keep it off the data path
 
     def add_prompt(self, acquire: Acquire, replica: str, rank: int) -> None:
@@ -31,7 +31,7 @@ class History:
                 self._tails = None
 
     def add_pin(self, pin: Pin) -> None:
-        self.pins[pin.key] = pin.replica
+        self.pins.setdefault(pin.key, pin)
         if len(self.pins) > MAX_PINS:
             self.pins.popitem(last=False)
 
@@ -47,7 +47,7 @@ class History:
         self._untold_prompts = self._prompts.copy()
 
     def retell_pins(self) -> None:
-        self._untold_pins = list(self.pins.items())
+        self._untold_pins = list(self.pins.values())
 
     def tell(self, count: int) -> list[Recall | Pin]:
         """The newest pins, which requests fail without, and the oldest prompts, as a cache saw them."""
@@ -55,7 +55,7 @@ class History:
         pin_count = min(len(pins), max((count + 1) // 2, count - len(prompts)))
         prompt_count = min(len(prompts), count - pin_count)
         return [
-            *(Pin(*pins.pop()) for _ in range(pin_count)),
+            *(pins.pop() for _ in range(pin_count)),
             *(prompts.popleft() for _ in range(prompt_count)),
         ]
 

@@ -16,7 +16,8 @@ class Lease:
     listener: Callable[[Lease], None]
     asked_at: float
     replica: str = ""
-    rank: int = 0
+    rank: int | None = None  # None unless the broker has chosen one.
+    is_doubted: bool = False
     granted_at: float = 0.0
     decoding: bool = False
     refusal: Refusal | None = None

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from capq.protocol.messages import (
     HASH_VERSION,
+    NO_REMARKS,
     Ack,
     Acquire,
     Beat,
@@ -35,6 +36,7 @@ from capq.protocol.messages import (
     Refusal,
     RefusalReason,
     Release,
+    Remarks,
     ReplicaInfo,
     ReplicaState,
     Routes,
@@ -48,6 +50,7 @@ from capq.session.leases import Lease
 from capq.session.routes import RouteTable
 from capq.session.shares import OwnShares
 from capq.session.unreachable import Unreachable
+from capq.session.usage import UnconfirmedUsage
 
 OnBrokerLoss = Literal["share", "wait", "abort"]
 
@@ -87,6 +90,7 @@ class Session:
         self._waiting_in: defaultdict[str, int] = defaultdict(int)  # by pool
         self._history = History()
         self._unreachable = Unreachable()
+        self._usage = UnconfirmedUsage()
         self._leases = itertools.count(1)
         self._generations = itertools.count(1)
         self._last_ack = _UNTIL_TOLD
@@ -99,8 +103,8 @@ class Session:
     def acquire(self, acquire: Acquire, listener: Callable[[Lease], None], now: float) -> Lease:
         """Takes over `acquire`, and names its lease."""
         acquire.lease = next(self._leases)
-        if acquire.pin and not acquire.replica:
-            acquire.replica = self._history.pins.get(acquire.pin, "")
+        if (pin := self._history.pins.get(acquire.pin)) and pin.tenant in ("", acquire.tenant):
+            acquire.replica, acquire.knows_pin = acquire.replica or pin.replica, True
         if self._unreachable.pauses and not (acquire.pin or acquire.replica):
             self._avoid_unreachable(acquire, now)
         lease = self.waiting[acquire.lease] = Lease(acquire, listener, now)
@@ -125,14 +129,22 @@ class Session:
         if self.stream:
             self.outbox.append(FirstToken(lease.acquire.lease, now - lease.granted_at))
 
-    def release(self, lease: Lease, outcome: Outcome, usage: Usage, now: float) -> None:
+    def release(
+        self, lease: Lease, outcome: Outcome, usage: Usage, now: float, remarks: Remarks = NO_REMARKS
+    ) -> None:
         """Ends a lease in any state. Harmless when repeated."""
         lease.released = True
         acquire = lease.acquire
+        release = Release(acquire.lease, outcome, *usage, *remarks)
         if self.running.pop(acquire.lease, None):
             self.shares.ended(lease.replica)
+            if acquire.tenant and not release.is_free:
+                if self.stream:
+                    self._usage.sent(acquire, release, self._beats_sent)
+                else:
+                    self._usage.missed(acquire, release)
             if acquire.block_hashes and (lease.decoding or outcome is Outcome.SERVED):
-                self._history.add_prompt(acquire, lease.replica, lease.rank)
+                self._history.add_prompt(acquire, lease.replica, lease.rank or 0)
         elif not self._stop_waiting(acquire.lease):
             return
         if outcome is Outcome.UNREACHABLE and lease.replica in self.routes.replicas:
@@ -140,7 +152,7 @@ class Session:
         elif self._unreachable.pauses and outcome is Outcome.SERVED:
             self._unreachable.remove(lease.replica)
         if self.stream:
-            self.outbox.append(Release(acquire.lease, outcome, *usage))
+            self.outbox.append(release)
         if not self.in_touch and lease.replica:
             self._serve_alone(now, only_one=True)  # a long queue is not worth a pass for each release
 
@@ -164,13 +176,15 @@ class Session:
         self._unanswered.append((0, now, None))
         self._history.retell_pins()  # the last stream may have lost some
         hello = replace(self._hello, generation=self.stream, shares=self.shares.by_replica or {}, more=True)
+        learned = ((url, info.learned_slots) for url, info in self.routes.replicas.items())
+        hello.learned_slots = {url: slots for url, slots in learned if slots}
         running = tuple(_declaration(lease) for lease in self.running.values())
         waiting = tuple(_aged(lease, now) for lease in self.waiting.values() if not _needs_pin(lease.acquire))
         size = LEASES_PER_HELLO_PART
         self.outbox = [hello]
         self.outbox += [Hello(running=running[i : i + size], more=True) for i in range(0, len(running), size)]
         self.outbox += [Hello(waiting=waiting[i : i + size], more=True) for i in range(0, len(waiting), size)]
-        self.outbox.append(Hello())
+        self.outbox += [Hello(), *self._usage.for_new_stream()]
         return self.stream
 
     def receive(self, stream: int, messages: Iterable[BrokerMessage], now: float) -> None:
@@ -181,6 +195,7 @@ class Session:
             if type(message) is not Grant:
                 self._receive_rare(message, now)
             elif lease := self.waiting.get(message.lease):  # else we have told the broker
+                lease.is_doubted = message.is_doubted
                 self._start(lease, message.replica, message.rank, now)
         if not self.in_touch:
             self._serve_alone(now)
@@ -237,6 +252,7 @@ class Session:
         if ack.broker != self._last_ack.broker:
             self._history.retell_prompts()
         self._last_ack = ack
+        self._usage.confirmed(ack.beat)
         if (sent_at := self._answer_beats(ack.beat)) > -math.inf:  # else it only ends the recovery window
             self.covered_until = sent_at + ack.timeout_s
         self.outbox += self._history.tell(ack.recall)
@@ -263,9 +279,9 @@ class Session:
                 self.shares.by_replica = message.tokens
                 self.outbox.append(SharesHeld(message.version))
 
-    def _start(self, lease: Lease, replica: str, rank: int, now: float) -> None:
-        lease.replica, lease.rank, lease.granted_at = replica, rank, now
+    def _start(self, lease: Lease, replica: str, rank: int | None, now: float) -> None:
         acquire = lease.acquire
+        lease.replica, lease.rank, lease.granted_at = replica, None if acquire.tokenless else rank, now
         del self.waiting[acquire.lease]
         self._waiting_in[acquire.pool] -= 1
         if not acquire.tokenless:
@@ -325,7 +341,7 @@ class Session:
         if not urls:
             return False
         home = self._history.home_of(acquire) if acquire.block_hashes else None
-        self._start(lease, self.shares.choose(urls, home), 0, now)
+        self._start(lease, self.shares.choose(urls, home), None, now)
         if self.stream and not acquire.tokenless:
             self.outbox.append(_declaration(lease))
         return True
@@ -356,7 +372,7 @@ class Session:
 
 def _needs_pin(acquire: Acquire) -> bool:
     """Says whether only the broker knows the replica. It knows once other workers have told it their pins."""
-    return bool(acquire.pin and not acquire.replica)
+    return bool(acquire.pin and not (acquire.knows_pin or (acquire.replica and not acquire.tenant)))
 
 
 def _aged(lease: Lease, now: float) -> Acquire:
@@ -364,4 +380,4 @@ def _aged(lease: Lease, now: float) -> Acquire:
 
 
 def _declaration(lease: Lease) -> Running:
-    return Running(lease.acquire, lease.replica, lease.rank, lease.decoding)
+    return Running(lease.acquire, lease.replica, lease.rank or 0, lease.decoding)

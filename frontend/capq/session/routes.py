@@ -9,6 +9,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from capq.apis.http import is_under
+from capq.engines import engine_named
+from capq.engines.engine import Engine
+from capq.engines.models import ModelNames, has_no_model, may_serve
 from capq.net.addresses import replica_key, replica_url
 from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
@@ -33,7 +36,8 @@ class RouteTable:
         self.is_populated = False
         self.has_seen_replica = False
         self._by_prefix: dict[str, list[PoolRoute]] = {}
-        self._models: dict[str, set[str]] = {}
+        self._models: dict[str, ModelNames] = {}
+        self._engines: dict[str, frozenset[Engine]] = {}
         self._adds_keys: dict[str, bool] = {}
 
     def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
@@ -85,9 +89,9 @@ class RouteTable:
         ]
         if len(able) == 1:  # adding an empty pool changes no route
             return able[0]
-        fitting = [pool for pool in pools if not model or model in self.models_of(pool)]
+        fitting = [pool for pool in pools if not model or self.lists(pool, model)]
         if not fitting and not self.is_starting(pools):
-            fitting = [pool for pool in able if not self.models_of(pool)]
+            fitting = [pool for pool in able if not self.has_models(pool)]
         return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
 
     def remember(self, question: Question, pool: PoolRoute) -> None:
@@ -105,11 +109,21 @@ class RouteTable:
             or ReplicaState.STARTING in states
         )
 
-    def models_of(self, pool: PoolRoute) -> set[str]:
-        if (models := self._models.get(pool.name)) is None:
-            listed = (model for url in pool.replicas for model in self.replicas[url].models)
-            models = self._models[pool.name] = {*listed, *pool.aliases}
-        return models
+    def has_models(self, pool: PoolRoute) -> bool:
+        return bool(pool.aliases or self._models_of(pool).listed)
+
+    def has_many_models(self, pool: PoolRoute) -> bool:
+        return len(self._models_of(pool).listed) > 1
+
+    def lists(self, pool: PoolRoute, model: str) -> bool:
+        return model in pool.aliases or bool(self._models_of(pool).find(model))
+
+    def engines_of(self, pool: PoolRoute) -> frozenset[Engine]:
+        """Gives the known engines among a pool's replicas."""
+        if (engines := self._engines.get(pool.name)) is None:
+            found = (engine_named(self.replicas[url].engine) for url in pool.replicas if url in self.replicas)
+            engines = self._engines[pool.name] = frozenset(engine for engine in found if engine.name)
+        return engines
 
     def adds_keys(self, pool: PoolRoute) -> bool:
         """Says whether capq sends any of the pool's replicas a header that looks like a credential."""
@@ -120,14 +134,14 @@ class RouteTable:
 
     def up(self, pool: PoolRoute, model: str) -> list[str]:
         """Lists the URLs of the pool's replicas that are up and can serve the model."""
-        model = pool.aliases.get(model, model)
-        anyone = model not in self.models_of(pool)
-        return [
-            url
-            for url in (() if pool.drained else pool.replicas)
-            if (info := self.replicas[url]).state is ReplicaState.UP
-            and (anyone or model in info.models or not info.models)
-        ]
+        listed = self._models_of(pool).find(pool.aliases.get(model, model))
+        infos = (self.replicas[url] for url in (() if pool.drained else pool.replicas))
+        up = [info for info in infos if info.state is ReplicaState.UP]
+        if listed:
+            up = [info for info in up if may_serve(info, listed)]
+        elif model:
+            up = [info for info in up if not has_no_model(info)] or up
+        return [info.url for info in up]
 
     def named(self, pool: PoolRoute, name: str) -> str | None:
         """Finds the URL of the pool's replica that has this name or URL."""
@@ -138,6 +152,11 @@ class RouteTable:
             (u for u in pool.replicas if self.replicas[u].name == name or replica_key(u) == key), None
         )
 
+    def _models_of(self, pool: PoolRoute) -> ModelNames:
+        if (models := self._models.get(pool.name)) is None:
+            models = self._models[pool.name] = ModelNames(self.replicas[url] for url in pool.replicas)
+        return models
+
     def _with_known_replicas(self, pool: PoolRoute) -> PoolRoute:
         """Keeps the replicas that a new broker has not discovered yet. They may be needed until it grants."""
         if pool.discovering and (old := self.pools.get(pool.name)):
@@ -147,5 +166,6 @@ class RouteTable:
     def _changed(self) -> None:
         self.version += 1
         self._models.clear()
+        self._engines.clear()
         self._adds_keys.clear()
         self.chosen.clear()

@@ -20,6 +20,7 @@ class Prompt(Struct, gc=False):
     max_tokens: int = 0
     conversation: int = 0
     pin: int = 0
+    sequences: int = 0
 
 
 NO_PROMPT = Prompt()
@@ -44,6 +45,7 @@ def build_acquire(
         priority=tenant.priority,
         prompt_bytes=prompt.size,
         generates=prompt.generates,
+        sequences=prompt.sequences,
     )
 
 

@@ -33,7 +33,15 @@ class Usage(NamedTuple):
     output_tokens: int
 
 
-NO_USAGE = Usage(0, 0, 0)
+class Remarks(NamedTuple):
+    """What a `Release` says besides its outcome and its usage."""
+
+    continues: bool = False
+    is_in_doubt: bool = False
+    is_leaving: bool = False
+
+
+NO_USAGE, NO_REMARKS = Usage(0, 0, 0), Remarks()
 
 
 class Outcome(IntEnum):
@@ -57,6 +65,7 @@ class RefusalReason(IntEnum):
     INVALID = 5
     RATE_LIMITED = 6
     FORBIDDEN = 7
+    NOT_FOUND = 8
 
 
 class ReplicaState(IntEnum):
@@ -98,6 +107,9 @@ class Acquire(Message):
     prompt_bytes: Uint32 = 0
     generates: bool = False
     is_retry: bool = False
+    sequences: Uint32 = 0
+    doubted: str = ""
+    knows_pin: bool = False
 
 
 class Running(Message):
@@ -126,6 +138,7 @@ class Hello(Message):
     more: bool = False
     zone: str = ""
     takes_packed: bool = False
+    learned_slots: dict[str, int] = {}
 
 
 class Beat(Message):
@@ -144,11 +157,32 @@ class Release(Message):
     prompt_tokens: Uint32 = 0
     cached_tokens: Uint32 = 0
     output_tokens: Uint32 = 0
+    continues: bool = False
+    is_in_doubt: bool = False
+    is_leaving: bool = False
+    serial: Uint64 = 0
+
+    @property
+    def is_free(self) -> bool:
+        """Whether its tenant pays nothing for it."""
+        return self.continues or self.outcome in (Outcome.UNREACHABLE, Outcome.REFUSED)
+
+
+class UsageReport(Message):
+    serial: int = 0
+    tenant: str = ""
+    pool: str = ""
+    model: str = ""
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
 
 
 class Pin(Message):
     key: int = 0
     replica: str = ""
+    tenant: str = ""
 
 
 class SharesHeld(Message):
@@ -172,6 +206,7 @@ class Grant(Message):
     lease: Uint64 = 0
     replica: str = ""
     rank: Uint32 = 0
+    is_doubted: bool = False
 
 
 class Refusal(Message):
@@ -196,6 +231,10 @@ class ReplicaInfo(Message):
     tls_key: str = ""
     tls_name: str = ""
     engine: str = ""
+    lists_models: bool = False
+    context_length: int = 0
+    learned_slots: int = 0
+    listings: dict[str, str] = {}
 
 
 class PoolRoute(Message):
@@ -226,6 +265,8 @@ class PoolRoute(Message):
     outside_router_timeout_s: float = 0.0
     drained: bool = False
     discovering: bool = False
+    trust_clients: bool = False
+    stream_keep_alive_s: float = 0.0
 
 
 class TenantInfo(Message):
@@ -248,6 +289,16 @@ class Shares(Message):
 
 
 FrontendMessage = (
-    Hello | Beat | Acquire | FirstToken | Release | Running | Recall | Pin | SharesHeld | Goodbye
+    Hello
+    | Beat
+    | Acquire
+    | FirstToken
+    | Release
+    | Running
+    | Recall
+    | Pin
+    | SharesHeld
+    | Goodbye
+    | UsageReport
 )
 BrokerMessage = Ack | Grant | Refusal | ReplicaInfo | Routes | Shares

@@ -299,7 +299,7 @@ class Activity(google.protobuf.message.Message):
     """From arrival for a pool, so with the queue wait; from the grant for a replica."""
     first_token_p95_s: builtins.float
     cache_hits: builtins.float
-    """The share of prompt tokens that came from a cache, from 0 to 1, by the `usage` of answers."""
+    """The share of prompt tokens that came from a cache, from 0 to 1. Left out where nothing tells of hits."""
     def __init__(
         self,
         *,
@@ -546,6 +546,11 @@ class ReplicaStatus(google.protobuf.message.Message):
     FIRST_TOKENS_FIELD_NUMBER: builtins.int
     FIRST_TOKEN_SUM_S_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
+    CAPACITY_SOURCE_FIELD_NUMBER: builtins.int
+    CACHE_SOURCE_FIELD_NUMBER: builtins.int
+    CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
+    LOAD_FIELD_NUMBER: builtins.int
+    EJECTED_MODELS_FIELD_NUMBER: builtins.int
     url: builtins.str
     capacity: builtins.int
     in_flight: builtins.int
@@ -556,9 +561,9 @@ class ReplicaStatus(google.protobuf.message.Message):
     limit: builtins.int
     """The tokens that may be out now: under `capacity` in slow start and after a refusal."""
     engine: builtins.str
-    """vllm, sglang, llama.cpp, tgi or ollama, where it could be told."""
+    """vllm, sglang, llama.cpp, ollama, tgi or tei, where it could be told."""
     prompt_tokens: builtins.int
-    """Totals since the broker started, from the `usage` of answers that had one."""
+    """Totals since the broker started, from where `cache_source` says."""
     cached_tokens: builtins.int
     zone: builtins.str
     pending_prefill_tokens: builtins.int
@@ -570,11 +575,25 @@ class ReplicaStatus(google.protobuf.message.Message):
     first_tokens: builtins.int
     """First tokens since the broker started, and the sum of the times from their grants."""
     first_token_sum_s: builtins.float
+    capacity_source: builtins.str
+    """Where its capacity comes from, in words: "configured", "from the engine", "learned from /metrics" and so on."""
+    cache_source: builtins.str
+    """Where its cache hits come from: "the engine's counters" or "usage". Empty if nothing tells of any."""
+    context_length: builtins.int
+    """The most tokens that one request may have, with its answer; 0 if unknown."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def recent(self) -> global___Activity:
         """The last 30 seconds. For one that is down or ejected, only its failures."""
+
+    @property
+    def load(self) -> global___EngineLoad:
+        """Left out if the engine does not tell."""
+
+    @property
+    def ejected_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Models that get no requests here for now, since their requests failed."""
 
     def __init__(
         self,
@@ -596,9 +615,14 @@ class ReplicaStatus(google.protobuf.message.Message):
         first_tokens: builtins.int = ...,
         first_token_sum_s: builtins.float = ...,
         recent: global___Activity | None = ...,
+        capacity_source: builtins.str = ...,
+        cache_source: builtins.str = ...,
+        context_length: builtins.int = ...,
+        load: global___EngineLoad | None = ...,
+        ejected_models: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "limit", b"limit", "recent", b"recent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "detail", b"detail", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "limit", b"limit", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "limit", b"limit", "load", b"load", "recent", b"recent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -607,6 +631,71 @@ class ReplicaStatus(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_limit", b"_limit"]) -> typing.Literal["limit"] | None: ...
 
 global___ReplicaStatus = ReplicaStatus
+
+@typing.final
+class EngineLoad(google.protobuf.message.Message):
+    """What an engine says that it is doing. A figure is left out if it does not tell."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    DEFERRED_FIELD_NUMBER: builtins.int
+    KV_USE_FIELD_NUMBER: builtins.int
+    PREEMPTIONS_FIELD_NUMBER: builtins.int
+    SILENT_S_FIELD_NUMBER: builtins.int
+    ASLEEP_FIELD_NUMBER: builtins.int
+    LOADED_MODELS_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    """The path that told it, and how long ago."""
+    age_s: builtins.float
+    running: builtins.int
+    """Sequences, over all ranks."""
+    waiting: builtins.int
+    """Those that wait inside it for a slot, for KV memory or for prefill."""
+    deferred: builtins.int
+    """Those that wait for something else, such as an adapter or a KV transfer."""
+    kv_use: builtins.float
+    """From 0 to 1, on the fullest rank."""
+    preemptions: builtins.int
+    """Since the engine started."""
+    silent_s: builtins.float
+    """How long it has had requests and made no token."""
+    asleep: builtins.bool
+    @property
+    def loaded_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where models are loaded on demand, those that are."""
+
+    def __init__(
+        self,
+        *,
+        source: builtins.str = ...,
+        age_s: builtins.float = ...,
+        running: builtins.int | None = ...,
+        waiting: builtins.int | None = ...,
+        deferred: builtins.int = ...,
+        kv_use: builtins.float | None = ...,
+        preemptions: builtins.int | None = ...,
+        silent_s: builtins.float | None = ...,
+        asleep: builtins.bool = ...,
+        loaded_models: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_kv_use", b"_kv_use", "_preemptions", b"_preemptions", "_running", b"_running", "_silent_s", b"_silent_s", "_waiting", b"_waiting", "kv_use", b"kv_use", "preemptions", b"preemptions", "running", b"running", "silent_s", b"silent_s", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_kv_use", b"_kv_use", "_preemptions", b"_preemptions", "_running", b"_running", "_silent_s", b"_silent_s", "_waiting", b"_waiting", "age_s", b"age_s", "asleep", b"asleep", "deferred", b"deferred", "kv_use", b"kv_use", "loaded_models", b"loaded_models", "preemptions", b"preemptions", "running", b"running", "silent_s", b"silent_s", "source", b"source", "waiting", b"waiting"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_kv_use", b"_kv_use"]) -> typing.Literal["kv_use"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_preemptions", b"_preemptions"]) -> typing.Literal["preemptions"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_running", b"_running"]) -> typing.Literal["running"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_silent_s", b"_silent_s"]) -> typing.Literal["silent_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_waiting", b"_waiting"]) -> typing.Literal["waiting"] | None: ...
+
+global___EngineLoad = EngineLoad
 
 @typing.final
 class WatchStatusRequest(google.protobuf.message.Message):

@@ -67,6 +67,8 @@ class _RefusalReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     REFUSAL_REASON_RATE_LIMITED: _RefusalReason.ValueType  # 6
     REFUSAL_REASON_FORBIDDEN: _RefusalReason.ValueType  # 7
     """The tenant is not known, or may not use the pool."""
+    REFUSAL_REASON_NOT_FOUND: _RefusalReason.ValueType  # 8
+    """The tenant has stored nothing under the request's `pin`."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Why a lease was refused."""
@@ -81,6 +83,8 @@ REFUSAL_REASON_INVALID: RefusalReason.ValueType  # 5
 REFUSAL_REASON_RATE_LIMITED: RefusalReason.ValueType  # 6
 REFUSAL_REASON_FORBIDDEN: RefusalReason.ValueType  # 7
 """The tenant is not known, or may not use the pool."""
+REFUSAL_REASON_NOT_FOUND: RefusalReason.ValueType  # 8
+"""The tenant has stored nothing under the request's `pin`."""
 global___RefusalReason = RefusalReason
 
 class _ReplicaState:
@@ -94,7 +98,7 @@ class _ReplicaStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """Its first probe has not ended."""
     REPLICA_STATE_UP: _ReplicaState.ValueType  # 2
     REPLICA_STATE_DOWN: _ReplicaState.ValueType  # 3
-    """Its probes fail."""
+    """Its probes fail, or its engine is asleep or has stalled."""
     REPLICA_STATE_EJECTED: _ReplicaState.ValueType  # 4
     """Its requests failed. One trial request will readmit it."""
     REPLICA_STATE_DRAINING: _ReplicaState.ValueType  # 5
@@ -110,7 +114,7 @@ REPLICA_STATE_STARTING: ReplicaState.ValueType  # 1
 """Its first probe has not ended."""
 REPLICA_STATE_UP: ReplicaState.ValueType  # 2
 REPLICA_STATE_DOWN: ReplicaState.ValueType  # 3
-"""Its probes fail."""
+"""Its probes fail, or its engine is asleep or has stalled."""
 REPLICA_STATE_EJECTED: ReplicaState.ValueType  # 4
 """Its requests failed. One trial request will readmit it."""
 REPLICA_STATE_DRAINING: ReplicaState.ValueType  # 5
@@ -182,6 +186,7 @@ class FrontendMessage(google.protobuf.message.Message):
     PIN_FIELD_NUMBER: builtins.int
     SHARES_HELD_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
+    USAGE_REPORT_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -202,6 +207,8 @@ class FrontendMessage(google.protobuf.message.Message):
     def shares_held(self) -> global___SharesHeld: ...
     @property
     def goodbye(self) -> global___Goodbye: ...
+    @property
+    def usage_report(self) -> global___UsageReport: ...
     def __init__(
         self,
         *,
@@ -215,10 +222,11 @@ class FrontendMessage(google.protobuf.message.Message):
         pin: global___Pin | None = ...,
         shares_held: global___SharesHeld | None = ...,
         goodbye: global___Goodbye | None = ...,
+        usage_report: global___UsageReport | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "release", b"release", "running", b"running", "shares_held", b"shares_held"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "release", b"release", "running", b"running", "shares_held", b"shares_held"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye"] | None: ...
+    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report"] | None: ...
 
 global___FrontendMessage = FrontendMessage
 
@@ -284,6 +292,22 @@ class Hello(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class LearnedSlotsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SESSION_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
@@ -296,6 +320,7 @@ class Hello(google.protobuf.message.Message):
     MORE_FIELD_NUMBER: builtins.int
     ZONE_FIELD_NUMBER: builtins.int
     TAKES_PACKED_FIELD_NUMBER: builtins.int
+    LEARNED_SLOTS_FIELD_NUMBER: builtins.int
     session: builtins.str
     """Chosen at random when the worker starts."""
     generation: builtins.int
@@ -322,6 +347,10 @@ class Hello(google.protobuf.message.Message):
     def running(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Running]: ...
     @property
     def waiting(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Acquire]: ...
+    @property
+    def learned_slots(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Each `ReplicaInfo.learned_slots` that it was last told, by replica URL, for a broker that has just started."""
+
     def __init__(
         self,
         *,
@@ -337,8 +366,9 @@ class Hello(google.protobuf.message.Message):
         more: builtins.bool = ...,
         zone: builtins.str = ...,
         takes_packed: builtins.bool = ...,
+        learned_slots: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "hash_version", b"hash_version", "more", b"more", "name", b"name", "running", b"running", "session", b"session", "shares", b"shares", "takes_packed", b"takes_packed", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "hash_version", b"hash_version", "learned_slots", b"learned_slots", "more", b"more", "name", b"name", "running", b"running", "session", b"session", "shares", b"shares", "takes_packed", b"takes_packed", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
 
 global___Hello = Hello
 
@@ -391,6 +421,9 @@ class Acquire(google.protobuf.message.Message):
     PROMPT_BYTES_FIELD_NUMBER: builtins.int
     GENERATES_FIELD_NUMBER: builtins.int
     IS_RETRY_FIELD_NUMBER: builtins.int
+    SEQUENCES_FIELD_NUMBER: builtins.int
+    DOUBTED_FIELD_NUMBER: builtins.int
+    KNOWS_PIN_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -423,6 +456,12 @@ class Acquire(google.protobuf.message.Message):
     generates: builtins.bool
     is_retry: builtins.bool
     """A later attempt of a request that was admitted already, so its tenant's rates do not refuse it."""
+    sequences: builtins.int
+    """How many answers it asks for, or how many inputs it has. 0 stands for 1."""
+    doubted: builtins.str
+    """A replica that answered this request with a server error. It is to blame only if this lease is served."""
+    knows_pin: builtins.bool
+    """The frontend remembers that this tenant stored what `pin` names, though the broker may not."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -454,8 +493,11 @@ class Acquire(google.protobuf.message.Message):
         prompt_bytes: builtins.int = ...,
         generates: builtins.bool = ...,
         is_retry: builtins.bool = ...,
+        sequences: builtins.int = ...,
+        doubted: builtins.str = ...,
+        knows_pin: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "exclude", b"exclude", "generates", b"generates", "is_retry", b"is_retry", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "streaming", b"streaming", "tenant", b"tenant", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "sequences", b"sequences", "streaming", b"streaming", "tenant", b"tenant", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
 
 global___Acquire = Acquire
 
@@ -509,12 +551,24 @@ class Release(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    CONTINUES_FIELD_NUMBER: builtins.int
+    IS_IN_DOUBT_FIELD_NUMBER: builtins.int
+    IS_LEAVING_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
     lease: builtins.int
     outcome: global___Outcome.ValueType
     prompt_tokens: builtins.int
     """From the engine's `usage`. Where it gave none they are 0, but for a stream's output, which is its events."""
     cached_tokens: builtins.int
     output_tokens: builtins.int
+    continues: builtins.bool
+    """The request goes on under another lease, which its tenant pays for in place of this one."""
+    is_in_doubt: builtins.bool
+    """It failed with a server error, which may be the request's own fault. See `Acquire.doubted`."""
+    is_leaving: builtins.bool
+    """It was refused because the replica is shutting down."""
+    serial: builtins.int
+    """Numbers the session's Releases that a tenant pays for, and its UsageReports, from 1."""
     def __init__(
         self,
         *,
@@ -523,10 +577,52 @@ class Release(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
         output_tokens: builtins.int = ...,
+        continues: builtins.bool = ...,
+        is_in_doubt: builtins.bool = ...,
+        is_leaving: builtins.bool = ...,
+        serial: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "lease", b"lease", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "lease", b"lease", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial"]) -> None: ...
 
 global___Release = Release
+
+@typing.final
+class UsageReport(google.protobuf.message.Message):
+    """Usage that the broker may have missed while it was away. It skips a serial that it has had already."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    serial: builtins.int
+    tenant: builtins.str
+    pool: builtins.str
+    model: builtins.str
+    requests: builtins.int
+    prompt_tokens: builtins.int
+    cached_tokens: builtins.int
+    output_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        serial: builtins.int = ...,
+        tenant: builtins.str = ...,
+        pool: builtins.str = ...,
+        model: builtins.str = ...,
+        requests: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        output_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "model", b"model", "output_tokens", b"output_tokens", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "serial", b"serial", "tenant", b"tenant"]) -> None: ...
+
+global___UsageReport = UsageReport
 
 @typing.final
 class Running(google.protobuf.message.Message):
@@ -590,21 +686,25 @@ class Pin(google.protobuf.message.Message):
 
     KEY_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     key: builtins.int
     replica: builtins.str
+    tenant: builtins.str
+    """Only this tenant may name it. If empty, any may."""
     def __init__(
         self,
         *,
         key: builtins.int = ...,
         replica: builtins.str = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["key", b"key", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "replica", b"replica", "tenant", b"tenant"]) -> None: ...
 
 global___Pin = Pin
 
 @typing.final
 class SharesHeld(google.protobuf.message.Message):
-    """The frontend now keeps to this deal."""
+    """The frontend now keeps to these shares."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -678,18 +778,22 @@ class Grant(google.protobuf.message.Message):
     LEASE_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    IS_DOUBTED_FIELD_NUMBER: builtins.int
     lease: builtins.int
     replica: builtins.str
     rank: builtins.int
     """The data-parallel rank, where the replica has several."""
+    is_doubted: builtins.bool
+    """The replica has answered so many requests in a row with a server error that the next is to be repeated elsewhere."""
     def __init__(
         self,
         *,
         lease: builtins.int = ...,
         replica: builtins.str = ...,
         rank: builtins.int = ...,
+        is_doubted: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lease", b"lease", "rank", b"rank", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_doubted", b"is_doubted", "lease", b"lease", "rank", b"rank", "replica", b"replica"]) -> None: ...
 
 global___Grant = Grant
 
@@ -779,6 +883,22 @@ class ReplicaInfo(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ListingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     URL_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     HEADERS_FIELD_NUMBER: builtins.int
@@ -792,6 +912,10 @@ class ReplicaInfo(google.protobuf.message.Message):
     TLS_KEY_FIELD_NUMBER: builtins.int
     TLS_NAME_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
+    LISTS_MODELS_FIELD_NUMBER: builtins.int
+    CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
+    LEARNED_SLOTS_FIELD_NUMBER: builtins.int
+    LISTINGS_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -810,6 +934,12 @@ class ReplicaInfo(google.protobuf.message.Message):
     """The name that its certificate must have, where that is not the host in its URL."""
     engine: builtins.str
     """Such as "vllm". Empty for a plain service."""
+    lists_models: builtins.bool
+    """It has no model but those in `models`, even if they are none."""
+    context_length: builtins.int
+    """The most LLM tokens that one request may have, with its answer; 0 if unknown."""
+    learned_slots: builtins.int
+    """How many requests each of its ranks was found to run at once; 0 if that was not learned."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -817,6 +947,10 @@ class ReplicaInfo(google.protobuf.message.Message):
     @property
     def models(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The entries of its /v1/models, as JSON, by id."""
+
+    @property
+    def listings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The engine's own lists of models, as JSON arrays, by path."""
 
     def __init__(
         self,
@@ -834,8 +968,12 @@ class ReplicaInfo(google.protobuf.message.Message):
         tls_key: builtins.str = ...,
         tls_name: builtins.str = ...,
         engine: builtins.str = ...,
+        lists_models: builtins.bool = ...,
+        context_length: builtins.int = ...,
+        learned_slots: builtins.int = ...,
+        listings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "engine", b"engine", "headers", b"headers", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 
@@ -880,7 +1018,7 @@ class TenantInfo(google.protobuf.message.Message):
     """As in Acquire: for a request that asks for none, and the highest that one may ask for."""
     max_priority: builtins.int
     cache_salt: builtins.int
-    """Mixed into its prompts' hashes."""
+    """Mixed into its prompts' hashes, and into the `cache_salt` that engines get."""
     @property
     def key_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """SHA-256, in hex. Frontends never get the keys themselves."""
@@ -952,6 +1090,8 @@ class PoolRoute(google.protobuf.message.Message):
     OUTSIDE_ROUTER_TIMEOUT_S_FIELD_NUMBER: builtins.int
     DRAINED_FIELD_NUMBER: builtins.int
     DISCOVERING_FIELD_NUMBER: builtins.int
+    TRUST_CLIENTS_FIELD_NUMBER: builtins.int
+    STREAM_KEEP_ALIVE_S_FIELD_NUMBER: builtins.int
     name: builtins.str
     route_prefix: builtins.str
     max_waiting: builtins.int
@@ -976,6 +1116,9 @@ class PoolRoute(google.protobuf.message.Message):
     drained: builtins.bool
     discovering: builtins.bool
     """Its discovery has not answered this broker yet, so `replicas` may lack some."""
+    trust_clients: builtins.bool
+    stream_keep_alive_s: builtins.float
+    """0: none."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1016,8 +1159,10 @@ class PoolRoute(google.protobuf.message.Message):
         outside_router_timeout_s: builtins.float = ...,
         drained: builtins.bool = ...,
         discovering: builtins.bool = ...,
+        trust_clients: builtins.bool = ...,
+        stream_keep_alive_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "discovering", b"discovering", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "total_timeout_s", b"total_timeout_s", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "discovering", b"discovering", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "stream_keep_alive_s", b"stream_keep_alive_s", "total_timeout_s", b"total_timeout_s", "trust_clients", b"trust_clients", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
 
 global___PoolRoute = PoolRoute
 

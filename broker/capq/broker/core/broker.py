@@ -27,7 +27,7 @@ from capq.broker.core.views.requests import RequestViews
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
-from capq.engines.engine import EngineFacts
+from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import (
     Acquire,
     Beat,
@@ -43,6 +43,7 @@ from capq.protocol.messages import (
     Routes,
     Running,
     SharesHeld,
+    UsageReport,
 )
 
 TICK_S = 0.1
@@ -143,6 +144,16 @@ class Broker:
         if replica := self._fleet.find(url):
             self._fleet.described(replica, facts, now)
 
+    def load_read(self, url: str, load: EngineLoad | None, now: float) -> None:
+        """Takes what an engine says that it is doing, or None if it gave no answer in time."""
+        if replica := self._fleet.find(url):
+            self._fleet.load_read(replica, load, now)
+
+    def passed_test(self, url: str, now: float) -> None:
+        """Notes that an engine has answered a test request, and so has not stalled."""
+        if replica := self._fleet.find(url):
+            self._fleet.passed_test(replica, now)
+
     def eject(self, url: str, cause: str, now: float) -> None:
         if replica := self._fleet.find(url):
             replica.health.eject(cause, now)
@@ -175,6 +186,8 @@ class Broker:
                 self._dispatcher.declare(session, message, now)
             case Recall():
                 self._dispatcher.recall(session, message, now)
+            case UsageReport():
+                self._dispatcher.count_usage(session, message)
             case Pin():
                 self._dispatcher.pin(message)
             case SharesHeld():

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from capq.broker.core.fleet.members import Needs, Pool, Replica, Replicas
 from capq.broker.core.fleet.registry import Fleet, FleetChanges
+from capq.broker.core.fleet.work import Work
 from capq.broker.core.ledger import Lease, LeaseState, Outgoing, Session
 from capq.broker.core.pins import Pins
 from capq.broker.core.placement.plan import Hold, Place
@@ -22,6 +23,7 @@ from capq.broker.core.queue.parking import Parking
 from capq.broker.core.queue.queue import Queue
 from capq.broker.core.queue.round import Round
 from capq.broker.core.tenants.accounts import OTHER_MODELS, Tenants
+from capq.engines import engine_named
 from capq.protocol.messages import (
     END_BYTES,
     HASH_BYTES,
@@ -36,6 +38,7 @@ from capq.protocol.messages import (
     RefusalReason,
     Release,
     Running,
+    UsageReport,
 )
 
 RECENT_LEASES = 10_000
@@ -88,7 +91,9 @@ class Dispatcher:
         if not (_has_valid_blocks(acquire) and 0 <= acquire.waited_s < math.inf):
             cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
             return self._refuse(lease, RefusalReason.INVALID, cause, now)
-        needs = self._needs(acquire)
+        if acquire.pin and acquire.tenant and not self._pins.may_name(acquire):
+            return self._refuse(lease, RefusalReason.NOT_FOUND, "nothing is stored under this id", now)
+        needs = self._needs(acquire, pool)
         if acquire.tokenless:
             return self._locate(lease, pool, needs, now)
         if refusal := self._charge(lease, pool, now):
@@ -131,11 +136,21 @@ class Dispatcher:
 
     def release(self, session: Session, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
+            if release.serial:
+                self._tenants.is_new_usage(session.id, release.serial)
             self.end(lease, now, release)
             queue, age_s = self._queue_of(lease), now - lease.arrived_at
             if queue and queue.waiting and lease.wait_ended_at - lease.arrived_at > age_s / 2:
                 client_left = release.outcome is Outcome.UNSPECIFIED
                 queue.lifo.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)
+
+    def count_usage(self, session: Session, report: UsageReport) -> None:
+        account, pool = self._tenants.accounts.get(report.tenant), self._fleet.pools.get(report.pool)
+        if self._tenants.is_new_usage(session.id, report.serial) and account:
+            model = pool.models.find(report.model) if pool else OTHER_MODELS
+            account.count(
+                model, report.requests, report.prompt_tokens, report.cached_tokens, report.output_tokens
+            )
 
     def recall(self, session: Session, recall: Recall, now: float) -> None:
         replica = self._fleet.find(recall.replica)
@@ -144,7 +159,7 @@ class Dispatcher:
 
     def pin(self, pin: Pin) -> None:
         if replica := self._fleet.find(pin.replica):
-            self._pins.add(pin.key, replica.url)
+            self._pins.add(pin.key, replica.url, pin.tenant)
 
     def end(self, lease: Lease, now: float, release: Release = _NO_RELEASE) -> None:
         """Frees a lease's token or its place in the queue, whichever it has."""
@@ -155,19 +170,20 @@ class Dispatcher:
         assert lease.plan
         del lease.session.leases[lease.acquire.lease]
         lease.state, lease.release, lease.ended_at = "finished", release, now
-        replica.prompt_tokens += release.prompt_tokens
-        replica.cached_tokens += release.cached_tokens
+        if release.outcome is Outcome.SERVED and not lease.plan.decoding:
+            self._settle_doubt(lease, now)
         if pool:
             pool.leases.remove(lease)
             pool.releases += 1
-        self._fleet.return_token(replica, lease, release.outcome, now)
+        self._fleet.return_token(replica, lease, release, now)
         self._eased(self._placement.ended(lease.plan, release, now))
         if self.finished is not None:
             self.finished.append(FinishedLease(lease.acquire, release, lease.arrived_at))
         if charge := lease.charge:
-            # Only listed models get a line of usage, or clients could add lines without end.
-            is_listed = pool and lease.acquire.model in pool.models
-            charge.account.settle(charge, lease.acquire.model if is_listed else OTHER_MODELS, release, now)
+            if release is _NO_RELEASE and lease.session.generation:
+                charge.account.abandon(charge)
+            else:
+                charge.account.settle(charge, _listed_model(lease) or OTHER_MODELS, release, now)
             if queue := self._queue_of(lease):
                 queue.fairness.settled(charge)
         _drop_hashes(lease)
@@ -228,12 +244,18 @@ class Dispatcher:
     def _queue_of(self, lease: Lease) -> Queue | None:
         return self.queues.get(lease.pool) if lease.pool else None
 
-    def _needs(self, acquire: Acquire) -> Needs:
+    def _needs(self, acquire: Acquire, pool: Pool) -> Needs:
+        length = 0
+        if len(pool.context_lengths) > 1:
+            length = pool.context_length_for(
+                self._placement.prompt_tokens(acquire, pool) + acquire.max_tokens
+            )
         if not (acquire.pin or acquire.replica or acquire.exclude):
-            return Needs(acquire.model)
+            return Needs(acquire.model, context_length=length)
         url = acquire.replica or self._pins.find(acquire.pin)
         only = (self._fleet.find(url) or Replica(url)) if url else None
-        return Needs(acquire.model, only, frozenset(filter(None, map(self._fleet.find, acquire.exclude))))
+        excluded = frozenset(filter(None, map(self._fleet.find, acquire.exclude)))
+        return Needs(acquire.model, only, excluded, length)
 
     def _charge(self, lease: Lease, pool: Pool, now: float) -> Refusal | None:
         """Reserves the lease's estimate from its tenant's buckets, or says why it cannot."""
@@ -317,26 +339,40 @@ class Dispatcher:
         if lease.charge:
             lease.charge.cached_share = min(1.0, lease.plan.cached / (lease.plan.size or 1))
             queue.fairness.granted(lease.charge)
-        self._outgoing.send(lease.session, Grant(lease.acquire.lease, place.replica.url, place.rank))
+        replica = place.replica
+        is_doubted = replica.model_health.is_doubted(replica.leases[lease].model, replica.health.settings)
+        self._outgoing.send(lease.session, Grant(lease.acquire.lease, replica.url, place.rank, is_doubted))
 
     def _start(self, lease: Lease, place: Place, now: float, *, is_granted: bool) -> None:
         assert lease.plan
         lease.state, lease.replica, lease.wait_ended_at = "running", place.replica, now
-        self._fleet.take_token(place.replica, lease, now, is_granted=is_granted)
+        acquire, replica = lease.acquire, place.replica
+        work = Work(now, _listed_model(lease), streams=acquire.streaming)
+        if acquire.sequences > 1 and (acquire.generates or engine_named(replica.facts.engine).counts_inputs):
+            work.slots = acquire.sequences
+        if lease.plan.decoding:
+            work.first_token_at = now
+        work.prefill_step_s = self._placement.longest_step_s(lease.plan)
+        self._fleet.take_token(replica, lease, work, is_granted=is_granted)
         if lease.pool:
             lease.pool.leases.add(lease)
-        self._placement.started(lease.plan, place, now)
+        self._placement.started(lease.plan, place, work.slots, now)
 
     def _first_token(self, lease: Lease, after_s: float | None, now: float) -> None:
         if not (lease.replica and lease.plan) or lease.plan.decoding:
             return
         if after_s is not None:
             lease.first_token_s = after_s
-            lease.replica.first_tokens.add(after_s)
             if lease.pool:
                 lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + after_s)
-        lease.replica.health.progress_at = now
+        self._fleet.first_token(lease.replica, lease, after_s, now)
+        self._settle_doubt(lease, now)
         self._eased(self._placement.first_token(lease.plan, after_s, now))
+
+    def _settle_doubt(self, lease: Lease, now: float) -> None:
+        """Blames the replica that answered a request with a server error, since the request works here."""
+        if lease.acquire.doubted and (replica := self._fleet.find(lease.acquire.doubted)):
+            self._fleet.blame(replica, _listed_model(lease), now)
 
     def _eased(self, rank: Rank) -> None:
         """Has the waiters that a rank could serve offered again, now that it has less to do."""
@@ -353,7 +389,7 @@ class Dispatcher:
 
     def _refuse_for_no_replica(self, lease: Lease, pool: Pool, now: float) -> None:
         acquire = lease.acquire
-        which = f" for model {acquire.model!r}" if acquire.model in pool.models else ""
+        which = f" for model {acquire.model!r}" if pool.models.find(acquire.model) else ""
         cause = f"no replica of pool {pool.name!r} is up{which}"
         if pool.settings.drained:
             cause = f"pool {pool.name!r} is drained"
@@ -381,6 +417,11 @@ class Dispatcher:
         if lease.charge:
             lease.charge.account.refund(lease.charge, now)
         _drop_hashes(lease)
+
+
+def _listed_model(lease: Lease) -> str:
+    """Gives a lease's model as its pool lists it. Clients could make up other names without end."""
+    return lease.pool.models.find(lease.acquire.model) if lease.pool else ""
 
 
 def _drop_hashes(lease: Lease) -> None:

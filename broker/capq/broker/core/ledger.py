@@ -53,7 +53,7 @@ class Session:
     name: str = ""
     zone: str = ""
     is_frontend: bool = False
-    generation: int = 0
+    generation: int = 0  # That of its stream. It stays 0 for a unary lease.
     link: Link | None = None
     last_beat: int = 0
     same_hashing: bool = True

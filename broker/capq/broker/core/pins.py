@@ -1,25 +1,44 @@
-"""Which replica holds each stored response. Past its memory, the least recently used are forgotten."""
+"""Which replica holds each stored answer, and for whom."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
+from sys import intern
 
-ENTRY_BYTES = 150
+from capq.protocol.messages import Acquire
+
+ENTRY_BYTES = 210
 
 
 class Pins:
-    """Maps the hash of a stored answer's id to its replica's URL."""
+    """Maps the hash of an answer's id to its replica. When it is full, the tenant with the most loses one."""
 
     def __init__(self, memory_bytes: int) -> None:
-        self._urls: OrderedDict[int, str] = OrderedDict()
+        self._owners: dict[int, str] = {}
+        self._urls: dict[str, OrderedDict[int, str]] = {}  # By owner, the least recently used first.
         self._max_entries = max(1, memory_bytes // ENTRY_BYTES)
+        self._fullest = ""
 
-    def add(self, key: int, url: str) -> None:
-        self._urls[key] = url
-        if len(self._urls) > self._max_entries:
-            self._urls.popitem(last=False)
+    def add(self, key: int, url: str, tenant: str) -> None:
+        """Records a pin. It stays with its first owner, so that no tenant can take over another's."""
+        if self._owners.setdefault(key, tenant := intern(tenant)) != tenant:
+            return
+        own = self._urls.setdefault(tenant, OrderedDict())
+        own[key] = url
+        if len(own) >= len(self._urls.get(self._fullest, ())):
+            self._fullest = tenant
+        if len(self._owners) > self._max_entries:
+            if len(self._urls[self._fullest]) * len(self._urls) < self._max_entries:
+                self._fullest = max(self._urls, key=lambda each: len(self._urls[each]))
+            del self._owners[self._urls[self._fullest].popitem(last=False)[0]]
 
     def find(self, key: int) -> str | None:
-        if url := self._urls.get(key):
-            self._urls.move_to_end(key)
-        return url
+        if (owner := self._owners.get(key)) is None:
+            return None
+        self._urls[owner].move_to_end(key)
+        return self._urls[owner][key]
+
+    def may_name(self, acquire: Acquire) -> bool:
+        """Says whether a tenant's request names its own stored answer. An unknown one may be anyone's."""
+        owner = self._owners.get(acquire.pin)
+        return acquire.knows_pin if owner is None else owner in ("", acquire.tenant)

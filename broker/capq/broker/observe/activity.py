@@ -120,7 +120,7 @@ def _summed(buckets: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
 def _of_replica(replica: ReplicaView) -> Tally:
     return Tally(
         failures=replica.failures,
-        prompt_tokens=replica.prompt_tokens,
+        prompt_tokens=replica.prompt_tokens if replica.cache_source else 0,
         cached_tokens=replica.cached_tokens,
         first_tokens=replica.first_tokens,
         first_token_sum_s=replica.first_token_sum_s,
@@ -141,9 +141,10 @@ def _of_pool(pool: PoolView) -> Tally:
 
 def _of_tenant(tenant: TenantView) -> Tally:
     usage = tenant.usage.values()
+    cached_tokens = sum(each.cached_tokens for each in usage)
     return Tally(
         requests=sum(each.requests for each in usage),
         refusals=tenant.rate_limited,
-        prompt_tokens=sum(each.prompt_tokens for each in usage),
-        cached_tokens=sum(each.cached_tokens for each in usage),
+        prompt_tokens=sum(each.prompt_tokens for each in usage) if cached_tokens else 0,  # 0 may mean untold.
+        cached_tokens=cached_tokens,
     )

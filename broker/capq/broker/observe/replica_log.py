@@ -7,6 +7,8 @@ import logging
 from capq.broker.core import ReplicaView
 from capq.protocol.messages import ReplicaState
 
+LEARNED_STEP = 0.4
+
 log = logging.getLogger(__name__)
 
 
@@ -16,7 +18,7 @@ class ReplicaLog:
 
     def changed(self, replica: ReplicaView) -> None:
         state, url, capacity = replica.state, replica.url, replica.capacity
-        if self._logged.get(url) == (state, capacity) or state is ReplicaState.STARTING:
+        if state is ReplicaState.STARTING or not _is_news(replica, *self._logged.get(url, (None, 0))):
             return
         self._logged[url] = state, capacity
         if state is ReplicaState.UP:
@@ -29,3 +31,9 @@ class ReplicaLog:
         else:
             log.info("Replica %s is removed", url)
             del self._logged[url]
+
+
+def _is_news(replica: ReplicaView, state: ReplicaState | None, capacity: int) -> bool:
+    """A learned capacity may move all the time, so only a large step counts."""
+    step = LEARNED_STEP * capacity if replica.learned_slots else 0
+    return replica.state is not state or abs(replica.capacity - capacity) > step

@@ -52,6 +52,11 @@ def add_replica(pool: pb.PoolStatus, replica: ReplicaView, recent: Tally, span_s
         failures=replica.failures,
         first_tokens=replica.first_tokens,
         first_token_sum_s=replica.first_token_sum_s,
+        capacity_source=replica.capacity_source,
+        cache_source=replica.cache_source,
+        context_length=replica.facts.context_length,
+        ejected_models=replica.ejected_models,
+        load=_load(replica),
     )
     if replica.state in _NOT_SERVING:  # Its cache and its speed may be gone with it.
         recent = Tally(failures=recent.failures)
@@ -61,6 +66,23 @@ def add_replica(pool: pb.PoolStatus, replica: ReplicaView, recent: Tally, span_s
             replica.pending_prefill_s,
         )
     recent.describe(row.recent, span_s)
+
+
+def _load(replica: ReplicaView) -> pb.EngineLoad | None:
+    if not (load := replica.load):
+        return None
+    return pb.EngineLoad(
+        source=load.source,
+        age_s=replica.load_age_s,
+        running=sum(load.running) if load.running else None,
+        waiting=sum(load.waiting) if load.waiting else None,
+        deferred=load.deferred,
+        kv_use=load.kv_use,
+        preemptions=load.preemptions,
+        silent_s=None if load.progress is None else replica.silent_s,
+        asleep=load.is_asleep,
+        loaded_models=sorted(load.loaded_models or ()),
+    )
 
 
 def add_tenant(answer: pb.GetStatusResponse, tenant: TenantView) -> pb.TenantStatus:

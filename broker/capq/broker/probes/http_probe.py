@@ -5,19 +5,22 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import anyio
 
 from capq.broker.core import Probe, ReplicaView
 from capq.engines import engine_named, recognition
-from capq.engines.engine import EngineFacts
+from capq.engines.engine import EngineFacts, EngineLoad
 from capq.net.proxies import proxy_for
 from capq.net.tls import client_context, replica_files
 from capq.protocol.messages import ReplicaInfo
 
 MAX_ANSWER_BYTES = 16 << 20
+TEST_TIMEOUT_S = 60.0
+
+_NO_SUCH_PATH = (404, 405, 501)
 
 
 class _BadTlsFiles(aiohttp.ClientError):
@@ -30,13 +33,21 @@ def new_http_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
 
-async def probe_http(http: aiohttp.ClientSession, replica: ReplicaView) -> tuple[Probe, str]:
-    """Gives a verdict, and its cause if it is a bad one."""
+async def probe_http(
+    http: aiohttp.ClientSession, replica: ReplicaView, paths: list[str]
+) -> tuple[Probe, str]:
+    """Gives a verdict, and its cause if it is a bad one.
+
+    It probes the first of `paths`. Those that the server lacks are taken off the list, down to the last.
+    """
     settings = replica.settings.health
-    path = settings.path or engine_named(replica.facts.engine).probe_path
+    path = settings.path or paths[0]
     try:
         with anyio.fail_after(settings.timeout):
-            status, _ = await _get(http, replica.access, path)
+            status, _ = await _request(http, replica.access, path)
+            while status in _NO_SUCH_PATH and len(paths) > 1 and not settings.path:
+                del paths[0]
+                status, _ = await _request(http, replica.access, path := paths[0])
     except TimeoutError:
         is_doubtful = replica.url.startswith("https:") and not replica.was_ever_up
         hint = "; does it speak plain http://?" if is_doubtful else ""
@@ -45,39 +56,72 @@ async def probe_http(http: aiohttp.ClientSession, replica: ReplicaView) -> tuple
         return Probe.FAILED, _failure(error)
     if status == 407:
         return Probe.FAILED, "its proxy wants a login"
-    # A service that has no such path has still shown that it is alive.
+    # A service that has none of the paths has still shown that it is alive.
     if status < (400 if settings.path else 500) or (status == 501 and not settings.path):
         return Probe.PASSED, ""
     return Probe.LOADING if status == 503 else Probe.FAILED, f"GET {path} answered {status}"
 
 
-async def read_facts(
-    http: aiohttp.ClientSession, replica: ReplicaView, *, search: bool
-) -> tuple[EngineFacts, bool]:
-    """Reads a replica's facts, and says whether it answered in full. The rest stays as known."""
+class Description(NamedTuple):
+    facts: EngineFacts  # What the replica did not tell stays as it was known.
+    load: EngineLoad | None = None
+    is_whole: bool = False  # It answered everything.
+
+
+async def describe(http: aiohttp.ClientSession, replica: ReplicaView, *, search: bool) -> Description:
+    """Reads a replica's facts, and its load if that does no harm."""
     facts = replica.facts
+    pages: dict[str, bytes] = {}
+
+    async def fetch_once(path: str) -> bytes:
+        if path not in pages:
+            pages[path] = await _fetch(http, replica.access, path)
+        return pages[path]
+
     with suppress(aiohttp.ClientError), anyio.move_on_after(replica.settings.health.timeout):
-        status, body = await _get(http, replica.access, "/v1/models")
+        status, body = await _request(http, replica.access, "/v1/models")
         if status == 503:
-            return facts, False  # It is still loading.
+            return Description(facts)  # It is still loading.
         facts = replace(facts, refuses_key=status in (401, 403))
         if status == 200:
-            models = recognition.parse_models(body)
-            facts = replace(facts, models=models, engine=facts.engine or recognition.engine_of(models))
-        return await recognition.read_engine(
-            partial(_fetch, http, replica.access), facts, search=search
-        ), True
-    return facts, False
+            facts = recognition.with_models(facts, body)
+        facts = await recognition.read_engine(fetch_once, facts, search=search)
+        engine = engine_named(facts.engine)
+        load = None if engine.is_disturbed_by_reads else await recognition.read_load(fetch_once, engine)
+        return Description(facts, load, is_whole=True)
+    return Description(facts)
+
+
+async def read_load(http: aiohttp.ClientSession, replica: ReplicaView) -> EngineLoad | None:
+    """Gives None if the engine does not tell its load. Raises TimeoutError."""
+    with anyio.fail_after(replica.settings.health.timeout):
+        fetch = partial(_fetch, http, replica.access)
+        return await recognition.read_load(fetch, engine_named(replica.facts.engine))
+
+
+async def passes_test(http: aiohttp.ClientSession, replica: ReplicaView) -> bool:
+    """Sends an engine a request that makes it work, and waits. If it takes none of them, it passes."""
+    model = {"model": next(iter(replica.facts.models), None)}
+    with suppress(aiohttp.ClientError), anyio.move_on_after(TEST_TIMEOUT_S):
+        for path, body in engine_named(replica.facts.engine).test_requests:
+            status, _ = await _request(http, replica.access, path, body and {**body, **model})
+            if not 400 <= status < 500:
+                return status < 400
+        return True
+    return False
 
 
 async def _fetch(http: aiohttp.ClientSession, access: ReplicaInfo, path: str) -> bytes:
     with suppress(aiohttp.ClientError):
-        status, body = await _get(http, access, path)
+        status, body = await _request(http, access, path)
         return body if status == 200 else b""
     return b""
 
 
-async def _get(http: aiohttp.ClientSession, access: ReplicaInfo, path: str) -> tuple[int, bytes]:
+async def _request(
+    http: aiohttp.ClientSession, access: ReplicaInfo, path: str, json: object = None
+) -> tuple[int, bytes]:
+    """Makes a GET, or with `json` a POST, and gives the answer's status and body."""
     url, body = access.advertised_url or access.url, bytearray()
     options: Any = {"headers": access.headers, "proxy": proxy_for(url, access.proxy) or None}
     if url.startswith("https:"):
@@ -86,7 +130,8 @@ async def _get(http: aiohttp.ClientSession, access: ReplicaInfo, path: str) -> t
             options["ssl"] = client_context(replica_files(access), "http/1.1")
         except OSError as error:
             raise _BadTlsFiles(f"its pool's tls files cannot be used: {error}") from None
-    async with http.get(url + path, allow_redirects=False, **options) as answer:
+    method = "POST" if json else "GET"
+    async with http.request(method, url + path, json=json, allow_redirects=False, **options) as answer:
         while len(body) < MAX_ANSWER_BYTES and (data := await answer.content.readany()):
             body += data
         return answer.status, bytes(body)

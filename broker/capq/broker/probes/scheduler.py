@@ -17,7 +17,9 @@ from anyio.abc import TaskGroup
 from capq.broker.core import Broker, Probe, ReplicaView
 from capq.broker.pacer import Pacer
 from capq.broker.probes.grpc_probe import probe_grpc
-from capq.broker.probes.http_probe import new_http_session, probe_http, read_facts
+from capq.broker.probes.http_probe import describe, new_http_session, probe_http
+from capq.broker.probes.loads import LoadReader
+from capq.engines import engine_named
 
 MIN_PAUSE_S = 0.1
 UNTIL_FIRST_UP_S = 0.5
@@ -39,6 +41,7 @@ class _Watch:
     probed_at: float = -math.inf
     facts_due_at: float = -math.inf
     has_searched: bool = False  # It has been asked every engine's questions.
+    probe_paths: list[str] = field(default_factory=list)  # Those that it has not been found to lack.
 
 
 class Probes:
@@ -56,7 +59,7 @@ class Probes:
         async with new_http_session() as http, anyio.create_task_group() as tasks:
             self._running = tasks, http
             self.follow_fleet()
-            await anyio.sleep_forever()
+            await LoadReader(self._core, self._flush, http).run()
 
     def follow_fleet(self) -> None:
         """Starts and stops tasks, after replicas were added or removed."""
@@ -104,7 +107,10 @@ class Probes:
         if replica.settings.protocol == "grpc":
             probe, detail = await probe_grpc(replica.access, replica.settings.health)
         else:
-            probe, detail = await probe_http(http, replica)
+            watch.probe_paths = watch.probe_paths or list(engine_named(replica.facts.engine).probe_paths)
+            probe, detail = await probe_http(http, replica, watch.probe_paths)
+        if probe is Probe.FAILED:
+            watch.probe_paths = []
         if probe in (Probe.FAILED, Probe.LOADING):
             watch.facts_due_at, watch.has_searched = -math.inf, False  # It may come back as something else.
         elif probe is Probe.PASSED and monotonic() >= watch.facts_due_at:
@@ -115,15 +121,17 @@ class Probes:
     async def _read_facts(self, watch: _Watch, http: aiohttp.ClientSession) -> None:
         if (replica := self._look(watch)).settings.protocol == "grpc":
             return
-        facts, is_whole = await read_facts(http, replica, search=not watch.has_searched)
+        facts, load, is_whole = await describe(http, replica, search=not watch.has_searched)
         if facts.refuses_key and not replica.facts.refuses_key:
             log.warning("Replica %s refused to list its models; check its api_key", replica.url)
         if is_whole:
-            watch.has_searched, watch.facts_due_at = (
-                True,
-                monotonic() + replica.settings.health.models_interval,
-            )
+            watch.has_searched = True
+            watch.facts_due_at = monotonic() + replica.settings.health.models_interval
+        if facts.engine != replica.facts.engine:
+            watch.probe_paths = []
         self._core.described(replica.url, facts, monotonic())
+        if load:
+            self._core.load_read(replica.url, load, monotonic())
 
     def _look(self, watch: _Watch) -> ReplicaView:
         watch.replica = self._core.views.replica(watch.replica.url, monotonic()) or watch.replica

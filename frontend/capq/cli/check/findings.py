@@ -11,7 +11,6 @@ from capq.broker.core import PoolView, ReplicaView
 from capq.cli.check.survey import Socket, Survey
 from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
-from capq.engines import engine_named
 from capq.net.addresses import is_loopback, replica_key
 from capq.process.preflight import broker_host_obstacles, frontend_obstacles, unguarded_ports
 
@@ -97,11 +96,10 @@ def _about_replica(replica: ReplicaView) -> Iterator[Finding]:
     elif replica.configured_capacity > facts.capacity > 0:
         cause = f"capacity {replica.configured_capacity} is above the engine's {facts.capacity} slots"
         yield Finding("warning", f"{cause}, so the rest would wait inside it")
-    elif not (replica.configured_capacity or facts.capacity):
-        cause = f"it does not tell its capacity, so it gets {DEFAULT_CAPACITY}"
-        setting = engine_named(facts.engine).capacity_setting
-        fix = f" to at most its {setting}" if setting else ""
-        yield Finding("warning", f"{cause}; set `capacity`{fix}")
+    elif not (replica.configured_capacity or facts.capacity or facts.engine or facts.models):
+        yield Finding(
+            "warning", f"it does not tell its capacity, so it gets {DEFAULT_CAPACITY}; set `capacity`"
+        )
 
 
 def _about_models(pool: PoolView) -> Iterator[Finding]:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
 from capq.apis.http import Headers, Request, without
 from capq.engines import engine_named
 from capq.frontend.upstream.connection import IdleConnections, Upstream
@@ -14,6 +19,8 @@ from capq.session.routes import RouteTable
 
 IDLE_S = 4.0  # Engines close idle connections after 5 s.
 RANK_HEADER = b"x-data-parallel-rank"
+
+_ORIGIN = re.compile(rb"(?:https?:)?//([^/?#]*)", re.IGNORECASE)
 
 
 class ReplicaClient:
@@ -31,22 +38,41 @@ class ReplicaClient:
             self._dropped |= {b"x-api-key"}
         if info.ranks > 1:
             self._dropped |= {RANK_HEADER}
+        self._dropped_unless_trusted = self._dropped | {name.encode() for name in self.engine.unsafe_headers}
 
-    def headers_for(self, request: Request, request_id: bytes, rank: int) -> Headers:
+    def headers_for(self, request: Request, request_id: bytes, rank: int | None, pool: PoolRoute) -> Headers:
         """Lists what a request carries besides the headers that are configured for the replica."""
-        dropped = self._dropped
+        dropped = self._dropped if pool.trust_clients else self._dropped_unless_trusted
         headers = request.headers if dropped.isdisjoint(request.fields) else without(request.headers, dropped)
         headers = [*headers, (b"x-request-id", request_id)]
-        if self.info.ranks > 1:
+        if self.info.ranks > 1 and rank is not None:
             headers.append((RANK_HEADER, b"%d" % rank))
         return headers
+
+    def relocate(self, location: bytes) -> bytes:
+        """Turns a URL on this replica into a path on capq, so that a client cannot go round the cap."""
+        address, path = self._address, location
+        if origin := _ORIGIN.match(location):
+            own = (
+                address.authority,
+                urlsplit(self.info.url).netloc.encode(),
+                urlsplit(address.url).netloc.encode(),
+            )
+            if _without_default_port(origin[1]) not in map(_without_default_port, own):
+                return location
+            path = location[origin.end() :]
+        elif not location.startswith(b"/"):
+            return location
+        if path.startswith(address.base_path + b"/"):
+            path = path.removeprefix(address.base_path)
+        return b"/" + path.lstrip(b"/\\")  # With two slashes it would name a host.
 
     def new_upstream(self) -> Upstream:
         return (Http2Upstream if self.speaks_http2 else Http1Upstream)(self._address, self._writes, self.idle)
 
 
 class ReplicaClients:
-    """Keeps a `ReplicaClient` for each replica in use, for as long as its `ReplicaInfo` stays the same."""
+    """Keeps a `ReplicaClient` for each replica in use, for as long as it is called in the same way."""
 
     def __init__(self, routes: RouteTable, writes: WriteCoalescer) -> None:
         self._writes = writes
@@ -64,9 +90,21 @@ class ReplicaClients:
 
     def routes_changed(self) -> None:
         for key, client in list(self._clients.items()):
-            if self._routes.replicas.get(client.info.url) is not client.info:
+            info = self._routes.replicas.get(client.info.url)
+            if info and _how_to_call(info) == _how_to_call(client.info):
+                client.info = info
+            else:
                 self._clients.pop(key).idle.retire()
 
     def sweep(self, now: float) -> None:
         for client in self._clients.values():
             client.idle.close_idle_by(now - IDLE_S)
+
+
+def _how_to_call(info: ReplicaInfo) -> ReplicaInfo:
+    """Blanks what changes in a running replica. Its state stays in, since its connections die with it."""
+    return replace(info, models={}, listings={}, learned_slots=0, context_length=0, lists_models=False)
+
+
+def _without_default_port(authority: bytes) -> bytes:
+    return authority.lower().removesuffix(b":80").removesuffix(b":443")

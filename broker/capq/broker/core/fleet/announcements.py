@@ -15,12 +15,16 @@ _SHARED_SETTINGS = PoolConfig.model_fields.keys() & set(PoolRoute.__struct_field
 
 
 def replica_info(replica: Replica) -> ReplicaInfo:
-    facts = replica.facts
+    facts, ejected = replica.facts, replica.model_health.ejected_until
     return replace(
         replica.access,
         url=replica.url,
         state=replica.state,
-        models=facts.models,
+        models={name: card for name, card in facts.models.items() if name not in ejected},
+        lists_models=facts.lists_models,
+        listings=facts.listings,
+        context_length=facts.context_length,
+        learned_slots=replica.limiter.learned_slots,
         ranks=facts.ranks,
         engine=facts.engine,
     )
@@ -65,6 +69,7 @@ def pool_route(pool: Pool) -> PoolRoute:
         outside_router_gets_body=bool(router and router.send_body),
         outside_router_timeout_s=router.timeout if router else 0.0,
         discovering=settings.is_discovering,
+        stream_keep_alive_s=settings.stream_keep_alive or 0.0,
     )
     return PoolRoute(**fields)
 

@@ -2,7 +2,8 @@
 
 Probes and real outcomes are separate verdicts. Probes take a replica down and bring it up.
 Failed requests eject it, and only a trial request readmits it, since a server can pass its
-probe and still fail all real work.
+probe and still fail all real work. A restart readmits it too. An engine that is asleep or has
+stalled is down, whatever its probes say.
 """
 
 from __future__ import annotations
@@ -24,6 +25,10 @@ class Probe(Enum):
     TIMED_OUT = auto()
 
 
+def ejection_s(settings: Health, earlier_ejections: int) -> float:
+    return settings.eject_for * min(2.0 ** min(earlier_ejections, MAX_BACKOFF), MAX_BACKOFF)
+
+
 class ReplicaHealth:
     """Keeps the verdicts of one replica's probes and requests."""
 
@@ -32,7 +37,8 @@ class ReplicaHealth:
         self._down_for = self._ejected_for = ""
         self.passing: bool | None = None  # None until the first probe ends
         self.was_ever_up = False
-        self.is_loading = False
+        self.last_probe = Probe.PASSED
+        self.halted_for = ""  # Why its engine does no work, if it does none.
         self.progress_at = -math.inf
         self.failures = 0
         self.ejections = 0
@@ -45,13 +51,15 @@ class ReplicaHealth:
     def state(self) -> ReplicaState:
         if self.passing is None:
             return ReplicaState.STARTING
-        if not self.passing:
+        if not self.passing or self.halted_for:
             return ReplicaState.DOWN
         return ReplicaState.EJECTED if self.ejections else ReplicaState.UP
 
     @property
     def detail(self) -> str:
-        return self._down_for if not self.passing else self._ejected_for if self.ejections else ""
+        if not self.passing:
+            return self._down_for
+        return self.halted_for or (self._ejected_for if self.ejections else "")
 
     @property
     def probe_interval_s(self) -> float:
@@ -62,7 +70,7 @@ class ReplicaHealth:
 
     def allowed(self, limit: int, in_flight: int, now: float) -> int:
         """Lowers a limit to what the replica's health allows. An ejected one gets a single trial request."""
-        if not self.passing:
+        if not self.passing or self.halted_for:
             return 0
         if self.ejections:
             return min(limit, in_flight + 1) if now >= self._trial_at and not self.trial else 0
@@ -74,7 +82,7 @@ class ReplicaHealth:
         return not is_doubted and now - self.progress_at < self.settings.interval
 
     def probed(self, probe: Probe, detail: str, now: float, *, is_last: bool) -> None:
-        settings, self.is_loading = self.settings, probe is Probe.LOADING
+        settings, self.last_probe = self.settings, probe
         passed, suspect, self._suspect = probe is Probe.PASSED, self._suspect, False
         if probe is Probe.TIMED_OUT:  # a busy engine may starve its own probe
             recently_s = settings.timeout + settings.fall * settings.interval
@@ -86,14 +94,18 @@ class ReplicaHealth:
         confirmed = suspect and probe in (Probe.FAILED, Probe.LOADING)
         needed = 1 if confirmed or not self.was_ever_up else settings.rise if passed else settings.fall
         if self._contrary_probes >= needed:
-            if self.passing is False:
-                self._trial_at = now  # it may have been restarted, so its trial need not wait
             self.passing, self._down_for, self._contrary_probes = passed, detail, 0
             self.was_ever_up |= passed
 
     def unreachable(self) -> None:
         """Notes that a frontend could not connect. After that, one failed probe takes the replica out."""
         self._suspect = True
+
+    def leaving(self, lease: object, now: float) -> None:
+        """Notes that the engine has turned a request away because it is shutting down."""
+        if not self.ejections or lease is self.trial:
+            self.ejections = 0  # There is no backoff, since a restart may go unseen.
+            self.eject("it is shutting down", now)
 
     def failed(self, lease: object, now: float, *, is_last: bool) -> None:
         if self.ejections and lease is not self.trial:
@@ -103,7 +115,7 @@ class ReplicaHealth:
             self.eject(f"{self.failures} requests in a row failed", now)
 
     def eject(self, cause: str, now: float) -> None:
-        self._trial_at = now + self.settings.eject_for * min(2**self.ejections, MAX_BACKOFF)
+        self._trial_at = now + ejection_s(self.settings, self.ejections)
         self.ejections = min(self.ejections + 1, MAX_BACKOFF)
         self._ejected_for = cause
 

@@ -1,16 +1,23 @@
-"""The records of a replica and of a pool. Every count in flight is the size of a set, so none can drift."""
+"""The records of a replica and of a pool."""
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from capq.broker.core.fleet.cache_hits import CacheHits
 from capq.broker.core.fleet.health import ReplicaHealth
 from capq.broker.core.fleet.limiter import Limiter
+from capq.broker.core.fleet.model_health import ModelHealth
+from capq.broker.core.fleet.stall import StallDetector
+from capq.broker.core.fleet.work import Work
 from capq.broker.core.histogram import Histogram
 from capq.config.pools import PoolConfig
-from capq.engines.engine import EngineFacts
+from capq.engines.engine import EngineFacts, EngineLoad
+from capq.engines.models import ModelNames, has_no_model, may_serve
 from capq.protocol.messages import ReplicaInfo, ReplicaState
 
 _DEFAULT_SETTINGS = PoolConfig()
@@ -22,16 +29,22 @@ class Replica:
 
     url: str
     health: ReplicaHealth = field(default_factory=ReplicaHealth)
+    model_health: ModelHealth = field(default_factory=ModelHealth)
+    stall: StallDetector = field(default_factory=StallDetector)
     limiter: Limiter = field(default_factory=Limiter)
     facts: EngineFacts = field(default_factory=EngineFacts)
+    load: EngineLoad | None = None  # The last that its engine told.
+    load_read_at: float = -math.inf
+    loaded_models: frozenset[str] | None = None  # These include the models that its leases are loading.
     pools: list[Pool] = field(default_factory=list)
     settings: PoolConfig = _DEFAULT_SETTINGS  # Those of its first pool, for what cannot differ by pool.
     access: ReplicaInfo = field(default_factory=ReplicaInfo, repr=False)  # How to call it. It may hold keys.
     zone: str = ""
     drained: bool = True  # It is so until a pool lists it.
-    leases: set[Hashable] = field(default_factory=set)
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
+    leases: dict[Hashable, Work] = field(default_factory=dict)  # The oldest first.
+    slots_used: int = 0  # The sum over its leases.
+    used_at: float = -math.inf  # When a lease last ended.
+    cache_hits: CacheHits = field(default_factory=CacheHits)
     failures: int = 0  # Requests that it failed, refused, or could not be reached for.
     first_tokens: Histogram = field(default_factory=Histogram)  # These are timed from the grant.
     # `Fleet.review` derives the rest.
@@ -41,7 +54,7 @@ class Replica:
 
     @property
     def has_room(self) -> bool:
-        return len(self.leases) < self.limit
+        return self.slots_used < self.limit
 
     @property
     def is_probed(self) -> bool:
@@ -66,6 +79,7 @@ class Needs(NamedTuple):
     model: str
     only: Replica | None = None
     excluded: frozenset[Replica] = frozenset()
+    context_length: int = 0  # The least that fits it, of those in its pool.
 
 
 class Pool:
@@ -77,11 +91,13 @@ class Pool:
         self.replicas: Replicas = {}
         self.free: Replicas = {}  # Those with a token to give, the least recently touched first.
         self.starting: set[Replica] = set()
-        self.models: set[str] = set()
+        self.models = ModelNames()
+        self.context_lengths: list[int] = []  # Those of its replicas, in order.
+        self.loads_models = False  # Some of its replicas load models on demand.
         self.leases: set[Hashable] = set()  # Those that hold a token.
         self.grants = self.releases = self.timeouts = self.refusals = 0
         self.queue_waits, self.first_tokens = Histogram(), Histogram()
-        self._serving: dict[str, Replicas] = {}
+        self._serving: dict[str | None, Replicas] = {}
 
     @property
     def is_starting(self) -> bool:
@@ -94,32 +110,49 @@ class Pool:
         return settings.when_down == "refuse" or settings.drained or settings.fallback is not None
 
     def serving(self, model: str) -> Replicas:
-        """Finds the usable replicas for a model. One that lists no model is taken to serve any."""
-        if model not in self.models:
-            if model and self.models and self.is_starting:
-                return {}  # The replica that lists it may be about to say so.
-            model = ""
-        if (replicas := self._serving.get(model)) is None:
-            replicas = self._serving[model] = {
-                replica: None
-                for replica in self.replicas
-                if replica.limit
-                and not self.settings.drained
-                and (not model or model in replica.facts.models or not replica.facts.models)
-            }
+        """Finds the usable replicas for a model, under any of its spellings."""
+        listed = self.models.find(model)
+        if model and not listed and self.models.listed and self.is_starting:
+            return {}  # The replica that lists it may be about to say so.
+        key = listed or (None if model else "")
+        if (replicas := self._serving.get(key)) is None:
+            usable = [] if self.settings.drained else [each for each in self.replicas if each.limit]
+            if listed:
+                usable = [
+                    each
+                    for each in usable
+                    if may_serve(each.facts, listed) and listed not in each.model_health.ejected_until
+                ]
+            elif model:  # Some engines take any name, and the others will say what is wrong.
+                usable = [each for each in usable if not has_no_model(each.facts)] or usable
+            replicas = self._serving[key] = dict.fromkeys(usable)
         return replicas
 
+    def context_length_for(self, tokens: float) -> int:
+        """Rounds a request's size up to a replica's context length, so that requests fall into few groups."""
+        lengths = self.context_lengths
+        index = min(bisect_left(lengths, tokens), len(lengths) - 1)
+        return lengths[index] if index > 0 else 0
+
     def eligible(self, needs: Needs) -> Replicas:
-        model, only, excluded = needs
+        model, only, excluded, context_length = needs
         if only:
             return {only: None} if only in self.serving("") and only not in excluded else {}
         replicas = self.serving(model)
-        return {each: None for each in replicas if each not in excluded} if excluded else replicas
+        if excluded:
+            replicas = {each: None for each in replicas if each not in excluded}
+        if context_length and replicas:  # The size is an estimate, so if it fits nowhere the largest try.
+            lengths = {each: each.facts.context_length or math.inf for each in replicas}
+            needed = min(context_length, max(lengths.values()))
+            replicas = {each: None for each in replicas if lengths[each] >= needed}
+        return replicas
 
     def has_room_among(self, replicas: Replicas) -> bool:
         return not self.free.keys().isdisjoint(replicas.keys())
 
     def regroup(self) -> None:
-        """Works out anew which replicas serve which model."""
-        self.models = {model for replica in self.replicas for model in replica.facts.models}
+        """Works out anew which replicas serve which requests."""
+        self.models = ModelNames(replica.facts for replica in self.replicas)
+        self.context_lengths = sorted({replica.facts.context_length for replica in self.replicas} - {0})
+        self.loads_models = any(replica.loaded_models is not None for replica in self.replicas)
         self._serving.clear()

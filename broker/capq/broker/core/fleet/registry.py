@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from capq.broker.core.fleet.announcements import pool_route, replica_access
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
+from capq.broker.core.fleet.model_health import ModelHealth
+from capq.broker.core.fleet.work import Work
 from capq.config.pools import PoolConfig, ReplicaConfig
-from capq.engines.engine import EngineFacts
+from capq.engines.engine import EngineFacts, EngineLoad
 from capq.net.addresses import replica_key
-from capq.protocol.messages import Outcome, PoolRoute, ReplicaState
+from capq.protocol.messages import Outcome, PoolRoute, Release, ReplicaState
 
 MAX_EXPECTED_POOLS = 10_000
+OCCUPANCY_LOOK_S = 0.25
+MODELS_OF_A_BAD_REPLICA = 3  # If so many of its models fail, the fault is the replica's.
 
 _EXPECTED = PoolConfig(when_down="wait")
 
@@ -32,7 +37,7 @@ class FleetChanges:
 
 
 class Fleet:
-    """It never touches a lease. What others must do about a change, they learn from `take_changes`."""
+    """Holds the pools and replicas. What others must do about a change, they learn from `take_changes`."""
 
     def __init__(self) -> None:
         self.pools: dict[str, Pool] = {}
@@ -41,6 +46,7 @@ class Fleet:
         self.changes: FleetChanges | None = None
         self._expected: dict[str, Pool] = {}
         self._unsteady: Replicas = {}
+        self._looked_at = -math.inf
         self._first_urls: set[str] | None = None
 
     def take_changes(self) -> FleetChanges | None:
@@ -105,82 +111,181 @@ class Fleet:
                 replica.health.probed(Probe.PASSED, "", now, is_last=False)
         self.review(replica, now)
 
+    # What the broker sees of a replica.
+
     def probed(self, replica: Replica, probe: Probe, detail: str, now: float) -> None:
         health = replica.health
-        was_passing = health.passing
+        was_passing, was_away = health.passing, health.last_probe in (Probe.FAILED, Probe.LOADING)
         health.probed(probe, detail, now, is_last=probe is Probe.TIMED_OUT and _is_last(replica))
         if health.passing and was_passing is False:
             self._news().emptied[replica] = None
+        if was_away and probe is Probe.PASSED:
+            self._restarted(replica)
         self.review(replica, now)
 
     def described(self, replica: Replica, facts: EngineFacts, now: float) -> None:
         if facts == replica.facts:
             return
-        old, replica.facts, replica.limiter.told = replica.facts, facts, facts.capacity
+        old, replica.facts = replica.facts, facts
+        replica.limiter.described(facts)
         self._news().described[replica] = None
         if facts.ranks != old.ranks or (old.started and facts.started and old.started != facts.started):
             self._news().emptied[replica] = None
-        if (facts.models.keys(), facts.ranks, facts.engine) != (old.models.keys(), old.ranks, old.engine):
+            self._restarted(replica)
+        if facts.engine != old.engine:
+            replica.load = replica.loaded_models = None
+        if _announced(facts) != _announced(old):
             self._changed(replica)
         self.review(replica, now)
 
-    def take_token(self, replica: Replica, lease: Hashable, now: float, *, is_granted: bool) -> None:
+    def load_read(self, replica: Replica, load: EngineLoad | None, now: float) -> None:
+        """Takes what an engine says that it is doing, or None if it gave no answer in time."""
+        old, health, stall = replica.load, replica.health, replica.stall
+        if load:
+            if old and (load.prompt_tokens or 0) < (old.prompt_tokens or 0):
+                self._restarted(replica)
+            if old and load.progress is not None and stall.compare(old, load):
+                health.progress_at = now
+            if load.is_asleep and not (old and old.is_asleep):
+                self._news().emptied[replica] = None
+            replica.cache_hits.read(old, load)
+            replica.limiter.read(old, load, now)
+            replica.load, replica.load_read_at = load, now
+            self._set_loaded_models(replica, load.loaded_models)
+        if (
+            replica.load
+            and replica.load.progress is not None
+            and (load or health.last_probe is Probe.TIMED_OUT)
+        ):
+            works = replica.leases.values()
+            busy_since = next((work.granted_at for work in works), math.inf)
+            step_s = max((work.prefill_step_s for work in works if work.first_token_at > now), default=0.0)
+            stall.look(busy_since, health.progress_at, step_s, now)
+        self.review(replica, now)
+
+    def passed_test(self, replica: Replica, now: float) -> None:
+        replica.stall.lives()
+        self.review(replica, now)
+
+    def recall_slots(self, replica: Replica, slots: int, now: float) -> None:
+        if not replica.limiter.learned_slots:
+            replica.limiter.recall(slots)
+            self.review(replica, now)
+
+    def _set_loaded_models(self, replica: Replica, loaded: frozenset[str] | None) -> None:
+        if (loaded is None) != (replica.loaded_models is None):
+            self._news().regrouped.update(dict.fromkeys(replica.pools))
+        replica.loaded_models = None if loaded is None else loaded.union(_models_in_use(replica))
+
+    def _restarted(self, replica: Replica) -> None:
+        """Gives a replica a fresh start, since what was seen of its last process says nothing of this one."""
+        if replica.model_health.ejected_until:
+            self._changed(replica)
+        replica.model_health = ModelHealth()
+        replica.health.readmit()
+        replica.stall.lives()
+        replica.limiter.restarted()
+
+    # What its requests show.
+
+    def take_token(self, replica: Replica, lease: Hashable, work: Work, *, is_granted: bool) -> None:
         """Counts a lease on a replica. One that is granted on an ejected replica is its trial."""
-        replica.leases.add(lease)
+        replica.leases[lease] = work
+        replica.slots_used += work.slots
         replica.update_free()
+        if replica.loaded_models is not None and work.model:
+            replica.loaded_models |= {work.model}
         if is_granted and replica.health.ejections:
             replica.health.trial = lease
         if replica.state is not ReplicaState.UP:
-            self.review(replica, now)
+            self.review(replica, work.granted_at)
 
-    def return_token(self, replica: Replica, lease: Hashable, outcome: Outcome, now: float) -> None:
+    def first_token(self, replica: Replica, lease: Hashable, after_s: float | None, now: float) -> None:
+        replica.leases[lease].first_token_at = replica.health.progress_at = now
+        if after_s is not None:
+            replica.first_tokens.add(after_s)
+            replica.limiter.occupancy.first_token(after_s)
+
+    def return_token(self, replica: Replica, lease: Hashable, release: Release, now: float) -> None:
         """Frees a lease's token, and learns from its outcome."""
-        replica.leases.remove(lease)
-        if outcome is Outcome.SERVED and replica.state is ReplicaState.UP:  # Then only its count has changed.
-            replica.health.progress_at, replica.health.failures = now, 0
-            if len(replica.leases) + 1 >= replica.limit:
-                replica.update_free()
-        else:
-            self._learn(replica, lease, outcome, now)
-            self.review(replica, now)
-
-    def _learn(self, replica: Replica, lease: Hashable, outcome: Outcome, now: float) -> None:
-        health = replica.health
-        if outcome > Outcome.SERVED:
-            replica.failures += 1
-        if outcome is Outcome.SERVED:
+        had_room, work, health = replica.has_room, replica.leases.pop(lease), replica.health
+        replica.slots_used -= work.slots
+        replica.used_at = now
+        replica.cache_hits.released(release)
+        if release.outcome is Outcome.SERVED:
             health.progress_at = now
-            if not health.ejections:
-                health.failures = 0
-            elif lease is health.trial:
+            replica.model_health.served(work.model)
+            if replica.limiter.needs_occupancy:
+                replica.limiter.occupancy.served(work, release.output_tokens, now)
+            if not health.ejections or lease is health.trial:
                 health.readmit()
-        elif outcome is Outcome.UNREACHABLE:
-            health.unreachable()
-            self._news().suspects[replica] = None
-        elif outcome is Outcome.REFUSED and (replica.leases or not replica.is_probed):
-            if any(
-                pool.settings.max_waiting for pool in replica.pools
-            ):  # Else a lower limit only refuses more.
-                replica.limiter.refused(len(replica.leases), now)
-        elif outcome is not Outcome.UNSPECIFIED:  # An idle replica that refuses is not full, but broken.
-            health.failed(lease, now, is_last=_is_last(replica))
+        elif release.outcome is not Outcome.UNSPECIFIED:
+            self._failed(replica, lease, work, release, now)
         if lease is health.trial:
             health.trial = None
+        if release.outcome is not Outcome.SERVED or replica.state is not ReplicaState.UP:
+            self.review(replica, now)
+        elif not had_room:
+            replica.update_free()
+
+    def blame(self, replica: Replica, model: str, now: float) -> None:
+        """Ejects a replica in doubt, or one model of it, now that another has served what it failed."""
+        health, models, listed = replica.health, replica.model_health, replica.facts.models
+        errors = models.errors[model]
+        if errors < health.settings.eject_after or health.ejections or model in models.ejected_until:
+            return
+        if model in listed and len(models.ejected_until) + 1 < min(len(listed), MODELS_OF_A_BAD_REPLICA):
+            models.eject(model, health.settings, now)
+            self._changed(replica)
+        elif not _is_last(replica):
+            health.eject(f"{errors} requests in a row failed", now)
+        self.review(replica, now)
+
+    def _failed(self, replica: Replica, lease: Hashable, work: Work, release: Release, now: float) -> None:
+        health, outcome = replica.health, release.outcome
+        replica.failures += 1
+        if outcome is Outcome.UNREACHABLE:
+            health.unreachable()
+            self._news().suspects[replica] = None
+        elif release.is_leaving:
+            health.leaving(lease, now)
+        elif outcome is Outcome.REFUSED and (replica.leases or not replica.is_probed):
+            # Without a queue, a lower limit would only refuse more.
+            if any(pool.settings.max_waiting for pool in replica.pools):
+                replica.limiter.refused(replica.slots_used, now)
+        elif release.is_in_doubt and lease is not health.trial:
+            replica.model_health.errors[work.model] += 1
+        else:  # That includes an idle replica that refuses, which is not full but broken.
+            health.failed(lease, now, is_last=_is_last(replica))
+
+    # What follows from all that.
 
     def tick(self, now: float) -> None:
         for replica in list(self._unsteady):
             self.review(replica, now)
+        if now - self._looked_at >= OCCUPANCY_LOOK_S:
+            self._looked_at = now
+            for replica in [each for each in self.replicas.values() if each.leases]:
+                if replica.limiter.needs_occupancy and (learner := replica.limiter.learner):
+                    learner.observe(*replica.limiter.occupancy.look(replica.leases.values(), now), now)
+                    self.review(replica, now)
 
     def review(self, replica: Replica, now: float) -> None:
         """Derives a replica's state, capacity and limit. Nothing else sets them."""
-        health, limiter, state = replica.health, replica.limiter, replica.health.state
+        health, limiter = replica.health, replica.limiter
+        health.halted_for = _halted_for(replica)
+        if replica.model_health.ejected_until and replica.model_health.readmit_due(now):
+            self._changed(replica)
+        state = health.state
         if replica.drained:
             state = ReplicaState.DRAINING if replica.leases else ReplicaState.DRAINED
         if state is ReplicaState.UP and replica.state is not state and self._joins_busy_pool(replica):
             limiter.start_slowly(now, health.settings.slow_start)
-        limit = 0 if replica.drained else health.allowed(limiter.limit(now), len(replica.leases), now)
-        if (state, limit > 0, limiter.capacity) != (replica.state, replica.limit > 0, replica.capacity):
+        limit = 0 if replica.drained else health.allowed(limiter.limit(now), replica.slots_used, now)
+        if (state, limit > 0) != (replica.state, replica.limit > 0):
             self._changed(replica)
+        elif limiter.capacity != replica.capacity:
+            self._news().replicas[replica] = None
         if limit > replica.limit:
             self._news().roomier.update(dict.fromkeys(replica.pools))
         replica.state, replica.capacity, replica.limit = state, limiter.capacity, limit
@@ -191,7 +296,7 @@ class Fleet:
         if not replica.pools and not replica.leases:
             self._news().emptied[replica] = None
             self.replicas.pop(replica_key(replica.url), None)
-        elif health.ejections or not limiter.is_steady(now):
+        elif health.ejections or replica.model_health.ejected_until or not limiter.is_steady(now):
             self._unsteady[replica] = None
 
     def _changed(self, replica: Replica) -> None:
@@ -214,8 +319,32 @@ class Fleet:
 
 def _is_last(replica: Replica) -> bool:
     """Says whether one of its pools has no other replica up for its base model, which engines list first."""
+    model = next(iter(replica.facts.models), "")
     return any(
         not any(other is not replica and other.state is ReplicaState.UP for other in pool.serving(model))
         for pool in replica.pools
-        for model in list(replica.facts.models)[:1] or [""]
+    )
+
+
+def _halted_for(replica: Replica) -> str:
+    if replica.load and replica.load.is_asleep:
+        return "its engine is asleep"
+    return (
+        "its engine has stalled or is paused: it has requests, and makes no tokens" * replica.stall.is_stalled
+    )
+
+
+def _models_in_use(replica: Replica) -> set[str]:
+    return {work.model for work in replica.leases.values() if work.model}
+
+
+def _announced(facts: EngineFacts) -> tuple[object, ...]:
+    """Picks the facts that frontends route by. A model's entry has the time in it, so only names count."""
+    return (
+        facts.engine,
+        facts.ranks,
+        set(facts.models),
+        facts.lists_models,
+        facts.context_length,
+        facts.listings,
     )

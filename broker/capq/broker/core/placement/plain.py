@@ -17,7 +17,7 @@ def least_loaded(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pl
     """Chooses the emptiest replica, unless the conversation's or the zone's is nearly as free."""
     free, home = sample_free(plan.state, eligible, plan.zone), plan.home
     replica = min(free, key=zones.load)
-    if home and home.replica in eligible and zones.is_nearly_as_free(home.replica, replica):
+    if home and home.replica in eligible and home.has_room and zones.is_nearly_as_free(home.replica, replica):
         return Place(home.replica, home.number)
     if plan.zone and replica.zone != plan.zone and (local := zones.local_replica(replica, free, plan.zone)):
         replica, plan.zone_decided = local, True

@@ -29,6 +29,7 @@ class HoldReason(Enum):
     SLOT = auto()  # The engine that has its prompt is full.
     MEMORY = auto()  # Its best engine has no room in its KV memory.
     WARM_CACHES = auto()  # It would evict conversations that are about to return.
+    MODEL = auto()  # The replicas that have its model loaded are full.
     ALL_BUSY = auto()  # No engine could start its prefill now, nor that of any waiter behind it.
 
 
@@ -86,6 +87,7 @@ class Plan:
     hold: Hold | None = None  # The last one.
     zone_decided: bool = False  # Its replica is not the best, but close to it and in the frontend's zone.
     rank: Rank | None = None
+    slots: int = 1
     started_at: float = 0.0
     entry: CacheEntry | None = None
     decoding: bool = False

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
-from capq.broker.core.placement import plain
+from capq.broker.core.placement import loaded, plain
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
 from capq.broker.core.placement.estimates import prefill_work
@@ -17,6 +17,9 @@ from capq.config.pools import PoolConfig
 from capq.protocol.messages import Acquire, Release
 
 AGEING = 10.0  # A request lets cheaper ones pass for this many times its own prefill.
+LARGEST_STEP_WORK = 16_000  # Engines that are slow enough to matter take about 4,000 tokens at a time.
+SLOWEST_WORK_S = 1 / 400  # This is 100 tokens a second, as on a CPU. It stands until the speed is learned.
+STEP_TOLERANCE = 3
 
 Rule = Callable[[Plan, Replicas, Index, float], Place | Hold]
 """Decides for a waiter among its eligible replicas, of which at least one has room."""
@@ -63,7 +66,21 @@ class Placement:
         estimates.offered(prefill_work(match.shared, plan.size), now)
         return plan.arrived_at + AGEING * work * estimates.work_s
 
+    def prompt_tokens(self, acquire: Acquire, pool: Pool) -> float:
+        """Estimates the length of one of a request's prompts."""
+        return acquire.prompt_bytes / self._state(pool).estimates.bytes_per_token.value
+
+    def longest_step_s(self, plan: Plan) -> float:
+        """Gives a generous bound on the time that one step of a request's prefill takes."""
+        work_s = STEP_TOLERANCE * plan.state.estimates.work_s or SLOWEST_WORK_S
+        return min(plan.acquire.prompt_bytes, LARGEST_STEP_WORK) * work_s
+
     def choose(self, plan: Plan, eligible: Replicas, now: float) -> Place | Hold:
+        if plan.state.pool.loads_models:
+            narrowed = loaded.narrow(plan, eligible, now)
+            if isinstance(narrowed, Hold):
+                return narrowed
+            eligible = narrowed
         return RULES[plan.state.pool.settings.placement](plan, eligible, self.index, now)
 
     def held(self, plan: Plan, hold: Hold) -> None:
@@ -84,13 +101,14 @@ class Placement:
             self.index.tree.release(plan.tip)
             plan.tip = None
 
-    def started(self, plan: Plan, place: Place, now: float) -> None:
+    def started(self, plan: Plan, place: Place, slots: int, now: float) -> None:
         """Notes that a request holds a token: it was granted, or declared without having arrived."""
         index, estimates = self.index, plan.state.estimates
         plan.stop_waiting()
         rank = plan.rank = index[place.replica][place.rank]
         plan.started_at, rank.last_chosen = now, next(index.choices)
-        rank.running += 1
+        plan.slots = slots
+        rank.running += slots
         rank.context += plan.size
         if plan.acquire.conversation:
             index.set_home(plan.acquire.conversation, rank)
@@ -120,7 +138,7 @@ class Placement:
         """Notes that a request has given its token back. Returns its rank."""
         rank, entry, estimates = plan.rank, plan.entry, plan.state.estimates
         assert rank
-        rank.running -= 1
+        rank.running -= plan.slots
         rank.context -= plan.size
         self._eased(plan.state, rank)
         if not entry:

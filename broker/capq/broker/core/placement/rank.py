@@ -36,6 +36,14 @@ class Rank:
         self._first_token = Regression()
         self.describe()
 
+    @property
+    def has_room(self) -> bool:
+        """Whether it may take a request. Engines give each rank an equal part of their slots."""
+        replica = self.replica
+        return replica.has_room and (
+            replica.facts.ranks == 1 or self.running * replica.facts.ranks < replica.limit
+        )
+
     def describe(self) -> None:
         facts = self.replica.facts
         kv_tokens = 0 if engine_named(facts.engine).caches_outside_kv else facts.kv_tokens

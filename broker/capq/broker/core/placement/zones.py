@@ -13,7 +13,7 @@ EXTRA_WORK, EXTRA_SHARE = STEP_WORK / 4, 0.05
 
 
 def load(replica: Replica) -> float:
-    return len(replica.leases) / replica.capacity
+    return replica.slots_used / replica.capacity
 
 
 def is_nearly_as_free(replica: Replica, best: Replica) -> bool:

@@ -1,12 +1,14 @@
 """Each tenant's limits and usage, over all frontends.
 
 A lease reserves its estimate when it arrives, so that a queue cannot be filled beyond the rate. It is
-settled when it ends, and refunded if no replica worked on it. So a retry or a new Hello costs nothing twice.
+settled when it ends, and refunded if no replica worked on it or another lease follows it. So a request
+is paid for once.
 """
 
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -20,8 +22,7 @@ FIRST_OUTPUT_TOKENS = 256.0  # the estimate of an answer, until the tenant has h
 OUTPUT_LEARNING = 0.1
 MAX_MODELS = 1000  # with their own line of usage, for each tenant
 OTHER_MODELS = ""
-
-_NO_WORK_DONE = (Outcome.UNREACHABLE, Outcome.REFUSED)
+MAX_SESSIONS_REMEMBERED = 20_000
 
 
 @dataclass(slots=True)
@@ -39,6 +40,7 @@ class Charge:
     account: Account
     prompt_tokens: float
     output_tokens: float
+    sequences: int = 1
     is_retry: bool = False
     cached_share: float = 0.0  # of its prompt, as placement expects
     work_counted: float = 0.0  # towards its tenant's turn
@@ -66,7 +68,14 @@ class Account:
     def estimate(self, acquire: Acquire) -> Charge:
         """Estimates a request's cost. `max_tokens` is only a cap, since clients set it far too high."""
         output = min(self.usual_output_tokens, acquire.max_tokens or math.inf) if acquire.generates else 0
-        return Charge(self, acquire.prompt_bytes / BYTES_PER_TOKEN, output, is_retry=acquire.is_retry)
+        output *= acquire.sequences or 1
+        return Charge(
+            self,
+            acquire.prompt_bytes / BYTES_PER_TOKEN,
+            output,
+            acquire.sequences or 1,
+            is_retry=acquire.is_retry,
+        )
 
     def refusal(self, lease: int, charge: Charge, now: float) -> Refusal | None:
         if charge.is_retry:
@@ -94,9 +103,21 @@ class Account:
         self._take(-1, -charge.prompt_tokens - charge.output_tokens, now)
         charge.prompt_tokens = charge.output_tokens = 0
 
+    def abandon(self, charge: Charge) -> None:
+        """Closes the charge of a lease whose session was lost. Its frontend reports the usage if it lives."""
+        self.open.remove(charge)
+
+    def count(self, model: str, requests: int, prompt: int, cached: int, output: int) -> None:
+        has_line = model in self.usage or len(self.usage) < MAX_MODELS
+        usage = self.usage.setdefault(model if has_line else OTHER_MODELS, UsageTotals())
+        usage.requests += requests
+        usage.prompt_tokens += prompt
+        usage.cached_tokens += cached
+        usage.output_tokens += output
+
     def settle(self, charge: Charge, model: str, release: Release, now: float) -> None:
         """Corrects the charge from the engine's usage or what was streamed. Else the estimate stands."""
-        if release.outcome in _NO_WORK_DONE:
+        if release.is_free:
             self.refund(charge, now)
             return
         self.open.remove(charge)
@@ -107,15 +128,10 @@ class Account:
         if release.prompt_tokens or release.output_tokens or release.outcome is not Outcome.SERVED:
             charge.output_tokens = release.output_tokens
         if release.output_tokens and release.outcome is Outcome.SERVED:
-            self.usual_output_tokens += OUTPUT_LEARNING * (release.output_tokens - self.usual_output_tokens)
+            each = release.output_tokens / charge.sequences
+            self.usual_output_tokens += OUTPUT_LEARNING * (each - self.usual_output_tokens)
         self._take(0, charge.prompt_tokens + charge.output_tokens - reserved, now)
-
-        has_line = model in self.usage or len(self.usage) < MAX_MODELS
-        usage = self.usage.setdefault(model if has_line else OTHER_MODELS, UsageTotals())
-        usage.requests += 1
-        usage.prompt_tokens += round(charge.prompt_tokens)
-        usage.cached_tokens += release.cached_tokens
-        usage.output_tokens += round(charge.output_tokens)
+        self.count(model, 1, round(charge.prompt_tokens), release.cached_tokens, round(charge.output_tokens))
 
     def _take(self, requests: int, tokens: float, now: float) -> None:
         if self.requests:
@@ -135,9 +151,22 @@ class Account:
 
 
 class Tenants:
+    """Holds the accounts, and sees that no usage is counted twice."""
+
     def __init__(self) -> None:
+        self._serials: OrderedDict[str, int] = OrderedDict()  # By session. They outlast a session's expiry.
         self.accounts: dict[str, Account] = {}  # It is empty if no key is needed.
         self.infos: dict[str, TenantInfo] = {}  # What frontends need to know.
+
+    def is_new_usage(self, session_id: str, serial: int) -> bool:
+        """Notes a session's `Release.serial`, and says whether that is the first time."""
+        if serial <= self._serials.get(session_id, 0):
+            return False
+        self._serials[session_id] = serial
+        self._serials.move_to_end(session_id)
+        if len(self._serials) > MAX_SESSIONS_REMEMBERED:
+            self._serials.popitem(last=False)
+        return True
 
     def configure(self, settings: Mapping[str, TenantConfig], now: float) -> None:
         """Applies the settings. Tenants that stay keep their buckets."""
@@ -169,5 +198,5 @@ def _info(name: str, settings: TenantConfig) -> TenantInfo:
         pools=settings.pools,
         priority=PRIORITIES[settings.priority],
         max_priority=PRIORITIES[settings.max_priority or settings.priority],
-        cache_salt=key_of(settings.cache_salt or ""),
+        cache_salt=key_of(settings.cache_salt or f"\0{name}"),
     )

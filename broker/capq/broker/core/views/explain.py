@@ -19,6 +19,7 @@ _HOLDS = {
     HoldReason.PREFILL: "its best replica, {}, was busy with other prompts; cheaper prompts go first",
     HoldReason.SLOT: "{} had its prompt cached but no free slot, and waiting cost less than recomputing",
     HoldReason.MEMORY: "its best replica, {}, had no room in its KV memory",
+    HoldReason.MODEL: "the replicas that had its model loaded were full, and others would have to load it",
     HoldReason.WARM_CACHES: "it would have evicted conversations that were about to return to {}",
 }
 
@@ -45,8 +46,8 @@ def tokens_in(size: int, plan: Plan) -> int:
 
 
 def _why_waited(lease: Lease, queue: Queue | None, now: float, recovering: bool) -> str:
-    if lease.plan and (hold := lease.plan.hold) and hold.rank:
-        return _HOLDS[hold.reason].format(hold.rank.replica.url)
+    if lease.plan and (hold := lease.plan.hold):
+        return _HOLDS[hold.reason].format(hold.rank and hold.rank.replica.url)
     if not queue:
         return (
             "no replica that could serve it had a free slot"

@@ -8,15 +8,17 @@ from dataclasses import replace
 from msgspec import Struct
 
 from capq.broker.core.dispatcher import Dispatcher
+from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Pool, Replica
 from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.fleet.stall import TEST_AFTER_S
 from capq.broker.core.histogram import Histogram
 from capq.broker.core.ledger import Lease
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.tenants.accounts import Tenants, UsageTotals
 from capq.config.pools import PoolConfig
-from capq.engines.engine import EngineFacts
+from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, TenantInfo
 
 
@@ -30,6 +32,11 @@ class ReplicaView(View, frozen=True, eq=False, gc=False):
     settings: PoolConfig
     access: ReplicaInfo  # It may hold keys.
     facts: EngineFacts
+    load: EngineLoad | None
+    load_age_s: float
+    silent_s: float
+    needs_test: bool  # Only a test request can tell whether its engine works.
+    ejected_models: tuple[str, ...]
     zone: str
     drained: bool
     state: ReplicaState
@@ -43,12 +50,14 @@ class ReplicaView(View, frozen=True, eq=False, gc=False):
     capacity: int
     capacity_source: str
     configured_capacity: int
+    learned_slots: int
     limit: int
     in_flight: int
     pending_prefill_tokens: int
     pending_prefill_s: float
     prompt_tokens: int
     cached_tokens: int
+    cache_source: str
     failures: int
     first_tokens: int
     first_token_sum_s: float
@@ -110,7 +119,7 @@ class FleetViews:
         """Finds a pool by its name. Without one, takes the only pool, or the first with the model."""
         pools = self._fleet.pools
         if not pool:
-            pool = next((name for name in pools if len(pools) == 1 or model in pools[name].models), "")
+            pool = next((name for name in pools if len(pools) == 1 or pools[name].models.find(model)), "")
         return self._fleet.routes.get(pool)
 
     def tenant(self, name: str) -> TenantInfo:
@@ -122,6 +131,14 @@ class FleetViews:
 
     def replicas(self, now: float) -> list[ReplicaView]:
         return [self.of_replica(replica, now) for replica in self._fleet.replicas.values()]
+
+    def to_read(self) -> dict[str, bool]:
+        """Lists the replicas whose load may have changed, and for each whether its capacity hangs on that."""
+        return {
+            replica.url: _is_learning_now(replica)
+            for replica in self._fleet.replicas.values()
+            if replica.leases or replica.used_at > replica.load_read_at or replica.health.halted_for
+        }
 
     def fleet(self, now: float) -> FleetView:
         replicas = {replica: self.of_replica(replica, now) for replica in self._fleet.replicas.values()}
@@ -148,12 +165,17 @@ class FleetViews:
             settings=replica.settings,
             access=replica.access,
             facts=replica.facts,
+            load=replica.load,
+            load_age_s=now - replica.load_read_at,
+            silent_s=replica.stall.silent_s,
+            needs_test=_needs_test(replica),
+            ejected_models=tuple(replica.model_health.ejected_until),
             zone=replica.zone,
             drained=replica.drained,
             state=replica.state,
             detail=health.detail if pools else "removed",
             is_passing=health.passing,
-            is_loading=health.is_loading,
+            is_loading=health.last_probe is Probe.LOADING,
             is_ejected=health.ejections > 0,
             is_answering=health.is_answering(now),
             was_ever_up=health.was_ever_up,
@@ -161,12 +183,14 @@ class FleetViews:
             capacity=replica.capacity,
             capacity_source=replica.limiter.source,
             configured_capacity=replica.limiter.configured,
+            learned_slots=replica.limiter.learned_slots,
             limit=replica.limit,
             in_flight=len(replica.leases),
             pending_prefill_tokens=prefill_tokens,
             pending_prefill_s=prefill_s,
-            prompt_tokens=replica.prompt_tokens,
-            cached_tokens=replica.cached_tokens,
+            prompt_tokens=replica.cache_hits.prompt_tokens,
+            cached_tokens=replica.cache_hits.cached_tokens,
+            cache_source=replica.cache_hits.source,
             failures=replica.failures,
             first_tokens=sum(replica.first_tokens.counts),
             first_token_sum_s=replica.first_tokens.sum_s,
@@ -205,3 +229,19 @@ class FleetViews:
                 figures = account.settings.weight, len(account.open) - waiting, waiting, account.rate_limited
                 views.append(TenantView(account, account.name, *figures, usage))
         return views
+
+
+def _is_learning_now(replica: Replica) -> bool:
+    load, learner = replica.load, replica.limiter.learner
+    if not (learner and load and load.waiting):
+        return False
+    return any(load.waiting) or replica.slots_used >= learner.slots * replica.facts.ranks
+
+
+def _needs_test(replica: Replica) -> bool:
+    """Says whether a silent engine should get a test request. That must not take it past its capacity."""
+    load, stall = replica.load, replica.stall
+    if not load or load.is_asleep or stall.silent_s < TEST_AFTER_S:
+        return False
+    inside = min(len(replica.leases), sum(load.running) + sum(load.waiting))
+    return inside < replica.capacity

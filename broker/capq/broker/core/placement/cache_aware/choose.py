@@ -23,7 +23,7 @@ def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pla
 
     may_hold = bool(estimates.first_token.slope) and state.waiting <= state.pool.settings.max_waiting
     free = _free_replicas(plan, eligible, index, now)
-    ranks = [rank for replica in free for rank in index[replica]]
+    ranks = [rank for replica in free for rank in index[replica] if rank.has_room]
     if may_hold and len(eligible) > LARGE_POOL and (hold := _hold_while_all_are_busy(plan, ranks, now)):
         return hold
     if may_hold:
@@ -32,7 +32,7 @@ def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pla
     match = Match(plan.tip, len(eligible))
     named_home = plan.home if plan.acquire.conversation else None
     plan.home = named_home or match.home
-    if len(free) < len(eligible):
+    if len(free) < len(eligible) or any(replica.facts.ranks > 1 for replica in free):
         _add_holders(ranks, plan, match, eligible, now if may_hold else None)
     options = costs.options(match, ranks, plan.home, estimates, now)
     if plan.zone:
@@ -76,7 +76,7 @@ def _add_holders(ranks: list[Rank], plan: Plan, match: Match, eligible: Replicas
     for rank in [plan.home, *match.holders()] if plan.home else match.holders():
         if rank in ranks or rank.replica not in eligible:
             continue
-        if rank.replica.has_room or (now is not None and now < holding.slot_deadline(plan, match, rank)):
+        if rank.has_room or (now is not None and now < holding.slot_deadline(plan, match, rank)):
             ranks.append(rank)
 
 

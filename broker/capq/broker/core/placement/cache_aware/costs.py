@@ -88,8 +88,8 @@ def _wait(match: Match, rank: Rank, estimates: Estimates, now: float) -> float:
     """Estimates the wait for the prefill ahead, for a token, for KV memory, and for earlier waiters."""
     wait = rank.ahead(estimates.work_s, now) * rank.slowness if rank.backlog else 0.0
     turnover = estimates.running_s.value / estimates.work_s
-    if not rank.replica.has_room:
-        wait += turnover / max(1, len(rank.replica.leases))
+    if not rank.has_room:
+        wait += turnover / max(1, rank.running)
     if lacking := memory_lacking(match, rank, estimates):
         wait += turnover * max(1 / rank.running, lacking / (rank.cache.pinned + lacking))
     return wait + rank.promised if wait else 0.0

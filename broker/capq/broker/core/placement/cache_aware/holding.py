@@ -33,7 +33,7 @@ CAN_RECOMPUTE, CANNOT_RECOMPUTE = 0.85, 1.15
 
 def hold(plan: Plan, match: Match, rank: Rank, now: float) -> Hold | None:
     """Says why a request should not go to its best engine yet, if it should not."""
-    if not rank.replica.has_room:
+    if not rank.has_room:
         return Hold(HoldReason.SLOT, slot_deadline(plan, match, rank), rank)
     estimates, cached = plan.state.estimates, match.cached(rank.cache)
     work, work_s = prefill_work(cached, match.size), estimates.work_s * rank.slowness

@@ -7,16 +7,14 @@ from functools import partial
 
 from capq.apis.http import Head, Headers
 from capq.frontend.downstream.interface import Downstream
+from capq.frontend.filters.filter import Filter
 
 
-class HoldableDownstream:
+class Holdable(Filter):
     """Passes an answer on to the client, except between `hold` and `let_go`."""
 
     def __init__(self, client: Downstream) -> None:
-        self.invite_body = client.invite_body
-        self.pause_upload = client.pause_upload
-        self.resume_upload = client.resume_upload
-        self._client = client
+        super().__init__(client)
         self._held: list[Callable[[], None]] | None = None
 
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:

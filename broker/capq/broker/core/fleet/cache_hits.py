@@ -1,0 +1,32 @@
+"""Counts a replica's prompt tokens, and those of them that were cached, from the best source that it has."""
+
+from __future__ import annotations
+
+from capq.engines.engine import EngineLoad
+from capq.protocol.messages import Release
+
+COUNTERS, USAGE = "the engine's counters", "usage"
+
+
+class CacheHits:
+    """Totals since the broker started. Many engines always say 0 in `usage`, so 0 tells nothing."""
+
+    def __init__(self) -> None:
+        self.source = ""  # It is empty while nothing tells of hits.
+        self.prompt_tokens = self.cached_tokens = 0
+
+    def released(self, release: Release) -> None:
+        if self.source != COUNTERS:
+            self.prompt_tokens += release.prompt_tokens
+            self.cached_tokens += release.cached_tokens
+            if release.cached_tokens:
+                self.source = USAGE
+
+    def read(self, old: EngineLoad | None, new: EngineLoad) -> None:
+        if new.prompt_tokens is None:
+            return
+        self.source = COUNTERS
+        if old and old.prompt_tokens is not None and new.prompt_tokens > old.prompt_tokens:
+            found = new.cached_tokens + new.offloaded_tokens - old.cached_tokens - old.offloaded_tokens
+            self.prompt_tokens += new.prompt_tokens - old.prompt_tokens
+            self.cached_tokens += max(0, found)

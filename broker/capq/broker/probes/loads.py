@@ -1,0 +1,79 @@
+"""Reads the load of engines that have requests, and tests those that are silent.
+
+An idle engine's load comes with its facts, so it costs nothing more.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable
+from time import monotonic
+
+import aiohttp
+import anyio
+from anyio.abc import TaskGroup
+
+from capq.broker.core import Broker, ReplicaView
+from capq.broker.probes.http_probe import passes_test, read_load
+from capq.engines import engine_named
+
+ROUND_S = 0.25  # An engine whose capacity is being learned is read in every round.
+USUAL_S = 1.0
+SELDOM_S = 10.0  # For an engine that a read disturbs, or that has told nothing.
+READS_IN_A_ROUND = (
+    25  # In a large fleet each engine is read less often, so that the broker's work is bounded.
+)
+
+
+class LoadReader:
+    def __init__(self, core: Broker, flush: Callable[[], object], http: aiohttp.ClientSession) -> None:
+        self._core = core
+        self._flush = flush
+        self._http = http
+        self._read_at: dict[str, float] = {}  # By URL. It lies in the future for one that is to rest.
+        self._being_tested: set[str] = set()
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            while True:
+                await anyio.sleep(ROUND_S)
+                for url in self._due(monotonic()):
+                    self._read_at[url] = math.inf
+                    tasks.start_soon(self._read, url, tasks)
+
+    def _due(self, now: float) -> list[str]:
+        """Chooses the engines to read in this round, the most overdue first."""
+        wanted = self._core.views.to_read()
+        self._read_at = {url: at for url, at in self._read_at.items() if url in wanted or at > now}
+        due_at = {
+            url: self._read_at.get(url, 0.0) + (0.0 if is_urgent else USUAL_S - ROUND_S)
+            for url, is_urgent in wanted.items()
+        }
+        return heapq.nsmallest(
+            READS_IN_A_ROUND, (url for url in due_at if due_at[url] <= now), due_at.__getitem__
+        )
+
+    async def _read(self, url: str, tasks: TaskGroup) -> None:
+        replica, rest_s = self._core.views.replica(url, monotonic()), SELDOM_S
+        if replica and (engine := engine_named(replica.facts.engine)).read_load:
+            try:
+                load = await read_load(self._http, replica)
+            except TimeoutError:
+                self._core.load_read(url, None, monotonic())
+            else:
+                if load:
+                    self._core.load_read(url, load, monotonic())
+            self._flush()
+            if (replica := self._core.views.replica(url, monotonic())) and replica.load:
+                rest_s = SELDOM_S if engine.is_disturbed_by_reads else 0.0
+                if replica.needs_test and url not in self._being_tested:
+                    self._being_tested.add(url)
+                    tasks.start_soon(self._test, replica)
+        self._read_at[url] = monotonic() + rest_s
+
+    async def _test(self, replica: ReplicaView) -> None:
+        if await passes_test(self._http, replica):
+            self._core.passed_test(replica.url, monotonic())
+            self._flush()
+        self._being_tested.remove(replica.url)

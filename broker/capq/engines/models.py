@@ -1,0 +1,52 @@
+"""Finds a model among those that replicas list, under any spelling that their engines take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from capq.engines import engine_named
+from capq.engines.engine import Engine
+
+
+class Lister(Protocol):
+    """A replica's engine and models, as the broker or a frontend has them."""
+
+    @property
+    def engine(self) -> str: ...
+    @property
+    def models(self) -> dict[str, str]: ...
+    @property
+    def lists_models(self) -> bool: ...
+
+
+class ModelNames:
+    """The models of a group of replicas."""
+
+    def __init__(self, replicas: Iterable[Lister] = ()) -> None:
+        self.listed: set[str] = set()
+        self._by_spelling: dict[Engine, dict[str, str]] = {}
+        for replica in replicas:
+            self.listed.update(replica.models)
+            if (engine := engine_named(replica.engine)).canonical_model is not str:
+                spellings = self._by_spelling.setdefault(engine, {})
+                spellings.update((engine.canonical_model(name), name) for name in replica.models)
+
+    def find(self, name: str) -> str:
+        """Gives the name under which the model is listed. It is empty if no replica lists it."""
+        if name in self.listed:
+            return name
+        found = (names.get(engine.canonical_model(name)) for engine, names in self._by_spelling.items())
+        return next(filter(None, found), "")
+
+
+def may_serve(replica: Lister, listed_name: str) -> bool:
+    """Says whether a replica has a model that its pool lists. One without a list is taken to have any."""
+    if listed_name in replica.models or not (replica.models or replica.lists_models):
+        return True
+    spell = engine_named(replica.engine).canonical_model
+    return spell is not str and spell(listed_name) in map(spell, replica.models)
+
+
+def has_no_model(replica: Lister) -> bool:
+    return replica.lists_models and not replica.models

@@ -1,0 +1,94 @@
+"""Changes a request's body. Whatever a change does not name keeps its value."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from capq.apis import forms
+from capq.apis.dialect import UNDECODABLE
+
+_lenient = json.JSONDecoder(strict=False)
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_OPENING = re.compile(r"(?:\xef\xbb\xbf)?\s*\{\s*")
+_SEPARATOR = re.compile(r"\s*[:,]?\s*")
+
+
+class Edit(Struct, gc=False):
+    model: str = ""
+    dropped: tuple[str, ...] = ()  # With dots between the levels of a nested field.
+    added: dict[str, Any] = {}  # They replace those of the same name.
+
+    def __bool__(self) -> bool:
+        return bool(self.model or self.dropped or self.added)
+
+    def apply(self, data: bytes) -> bytes:
+        """Changes a JSON object or a form. A new model alone changes no other byte."""
+        if not (self.dropped or self.added):
+            return with_model(data, self.model)
+        fields = raw_fields(data) | {name: _raw(value) for name, value in self.added.items()}
+        if self.model:
+            fields["model"] = _raw(self.model)
+        for path in self.dropped:
+            _drop(fields, path.split("."))
+        return _join(fields)
+
+
+def load_leniently(data: bytes) -> Any:
+    """Decodes what engines take: half an emoji, NaN, a byte-order mark or UTF-16. Raises ValueError."""
+    return _lenient.decode(data.decode(json.detect_encoding(data), "replace"))
+
+
+def raw_fields(data: bytes) -> dict[str, bytes]:
+    """Splits a JSON object into its fields' texts, without building their values if it is well-formed."""
+    try:
+        return {name: bytes(value) for name, value in _decode_fields(data).items()}
+    except UNDECODABLE:
+        return {name: _raw(value) for name, value in load_leniently(data).items()}
+
+
+def with_model(body: bytes, model: str) -> bytes:
+    """Changes the top-level `model` of a JSON object or a form, and no other byte."""
+    text = body.decode("latin-1")  # This keeps the offsets the same in both.
+    if not (opening := _OPENING.match(text)):
+        span = forms.model_span(body)
+        return body[: span.start] + model.encode() + body[span.stop :] if span else body
+    at, span = opening.end(), None
+    try:
+        while text.startswith('"', at):
+            key, at = _lenient.raw_decode(text, at)
+            start = _skip_separator(text, at)
+            _, end = _lenient.raw_decode(text, start)
+            at = _skip_separator(text, end)
+            if key == "model":
+                span = slice(start, end)  # Of repeated keys, the last counts.
+    except ValueError:
+        pass  # The engine will say what is wrong with the rest.
+    return body[: span.start] + _raw(model) + body[span.stop :] if span else body
+
+
+def _skip_separator(text: str, at: int) -> int:
+    match = _SEPARATOR.match(text, at)
+    return match.end() if match else at
+
+
+def _drop(fields: dict[str, bytes], path: list[str]) -> None:
+    name, *rest = path
+    if not rest:
+        fields.pop(name, None)
+    elif fields.get(name, b"").startswith(b"{"):
+        inner = raw_fields(fields[name])
+        _drop(inner, rest)
+        fields[name] = _join(inner)
+
+
+def _join(fields: dict[str, bytes]) -> bytes:
+    return b"{%b}" % b",".join([b"%b:%b" % (_raw(name), value) for name, value in fields.items()])
+
+
+def _raw(value: object) -> bytes:
+    return json.dumps(value).encode()

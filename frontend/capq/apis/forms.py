@@ -1,0 +1,30 @@
+"""Finds the `model` field of a multipart form, without reading its files."""
+
+from __future__ import annotations
+
+import re
+
+MAX_PARTS = 10_000
+MAX_PART_HEAD_BYTES = 8192
+
+_BOUNDARY = re.compile(rb"(?:\r\n)?(--[^\r\n]{1,200})\r\n")
+_NAMES_MODEL = re.compile(rb'(?i:content-disposition):[^\r\n]*?; ?name=(?:"model"|model(?=[;\r]))')
+
+
+def is_form(data: bytes) -> bool:
+    return _BOUNDARY.match(data) is not None
+
+
+def model_span(data: bytes) -> slice | None:
+    """Gives where the field's value is, in a form or in the start of one."""
+    if not (opening := _BOUNDARY.match(data)):
+        return None
+    delimiter, start = b"\r\n" + opening[1], opening.end(1)
+    for _ in range(MAX_PARTS):
+        if (end := data.find(delimiter, start)) < 0:
+            break
+        head_end = data.find(b"\r\n\r\n", start, min(end + 2, start + MAX_PART_HEAD_BYTES))
+        if head_end >= 0 and _NAMES_MODEL.search(data, start, head_end + 2):
+            return slice(head_end + 4, max(end, head_end + 4))
+        start = end + len(delimiter)
+    return None

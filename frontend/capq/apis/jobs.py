@@ -1,0 +1,37 @@
+"""APIs in which a request starts a job or stores a file, and later requests name that by its id."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from capq.apis.dialect import Answer, Dialect, Event
+from capq.engines.engine import RouteKind
+
+UNFINISHED = ("queued", "in_progress", "validating", "finalizing", "cancelling")
+
+
+class _Job(Event, gc=False):
+    id: str = ""
+    status: str | None = None
+
+
+class Jobs(Dialect):
+    """OpenAI's videos, files and batches."""
+
+    routes: ClassVar[Mapping[str, RouteKind]] = {
+        **dict.fromkeys(["/v1/videos", "/v1/videos/{id}/remix", "/v1/batches"], RouteKind.INFERENCE),
+        "/v1/files": RouteKind.FREE,
+        **{f"/v1/{kind}/{{id}}": RouteKind.FREE for kind in ("videos", "files", "batches")},
+        **dict.fromkeys(["/v1/videos/{id}/content", "/v1/files/{id}/content"], RouteKind.FREE),
+        "/v1/batches/{id}/cancel": RouteKind.FREE,
+    }
+    event_type = _Job
+    stores_answers = True
+
+    def has_content(self, event: _Job, answer: Answer) -> bool:
+        answer.id, answer.goes_on = answer.id or event.id, event.status in UNFINISHED
+        return True
+
+
+JOBS = Jobs()

@@ -1,0 +1,24 @@
+"""What the filters have in common."""
+
+from __future__ import annotations
+
+from capq.frontend.downstream.interface import Downstream
+
+
+class Filter:
+    """Passes every call on to the client, but for `send`, which each filter has for itself."""
+
+    def __init__(self, client: Downstream) -> None:
+        self._client = client
+
+    def abort(self) -> None:
+        self._client.abort()
+
+    def invite_body(self) -> None:
+        self._client.invite_body()
+
+    def pause_upload(self) -> None:
+        self._client.pause_upload()
+
+    def resume_upload(self) -> None:
+        self._client.resume_upload()

@@ -55,6 +55,8 @@ async def _configured_client() -> ApiClient:
     from kubernetes_asyncio import client, config
 
     settings = client.Configuration()
+    # Older EKS authorities lack the key identifiers that Python 3.13 asks for. The chain is still verified.
+    settings.disable_strict_ssl_verification = True
     is_in_pod = os.environ.get("KUBERNETES_SERVICE_HOST") and not os.environ.get("KUBECONFIG")
     file = os.environ.get("KUBECONFIG") or "~/.kube/config"
     try:

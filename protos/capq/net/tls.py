@@ -87,6 +87,8 @@ def client_context(files: TlsFiles, alpn: str) -> ssl.SSLContext:
 def _reloading_client_context(files: TlsFiles, alpn: str) -> Reloading[ssl.SSLContext]:
     def load() -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=files.ca or None)
+        # Python 3.13 made this a default. It refuses many private authorities, such as older clusters' own.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         context.set_alpn_protocols([alpn])
         if files.cert:
             files.load_identity(context)

@@ -78,6 +78,27 @@ async def test_a_trace_runs_from_the_client_through_the_queue_to_the_replica(sta
     assert attributes(collector.resources[-1].resource)["service.name"] == "capq"
 
 
+@pytest.mark.parametrize(
+    ("path", "route", "operation"),
+    [
+        (CHAT, CHAT, "chat"),
+        ("/v1/messages?beta=true", "/v1/messages", "chat"),
+        ("/v1/completions", "/v1/completions", "text_completion"),
+        ("/v1/embeddings", "/v1/embeddings", "embeddings"),
+        ("/v1/messages/count_tokens", "/v1/messages/count_tokens", None),
+        ("/invoices/42", None, None),
+    ],
+)
+async def test_a_span_names_its_scheme_route_and_operation(stack, collector, path, route, operation):
+    trace_id, headers = new_trace()
+
+    await stack.client().post(path=path, headers=headers)
+
+    found = attributes(min(await collector.trace(trace_id), key=lambda span: span.name))
+    names = ("url.scheme", "http.route", "gen_ai.operation.name")
+    assert [found.get(name) for name in names] == ["http", route, operation]
+
+
 async def test_each_attempt_has_its_spans(stack, collector, line_of):
     trace_id, headers = new_trace()
     stack.fleet.hold()

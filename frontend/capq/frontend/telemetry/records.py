@@ -36,7 +36,7 @@ class Telemetry:
         if settings.traces:
             from capq.frontend.telemetry import tracing  # It needs an extra.
 
-            self._tracing = tracing.Tracing()
+            self._tracing = tracing.Tracing("https" if settings.tls.cert else "http")
         self._ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
 
     def request_id(self, request: Request) -> bytes:

@@ -47,10 +47,17 @@ _ATTRIBUTES = {
     "capq.replica": "replica",
     "capq.retries": "retries",
 }
+# OpenTelemetry's name for what a route does, by how the route ends. The first that fits wins.
+_OPERATIONS = {
+    "chat": ("/chat/completions", "/chat", "/messages", "/responses"),
+    "text_completion": ("/completions", "/completion", "/generate", "/generate_stream", "/infill"),
+    "embeddings": ("/embeddings", "/embedding", "/embed"),
+}
 
 
 class Tracing:
-    def __init__(self) -> None:
+    def __init__(self, scheme: str) -> None:
+        self._scheme = scheme
         ours = Resource.create({"service.name": "capq", "service.version": version("capq")})
         self._exporter = QuietExporter()
         resource = ours.merge(OTELResourceDetector().detect())
@@ -69,7 +76,11 @@ class Tracing:
             request.headers = without(request.headers, _W3C_HEADERS)
         # Backends index names, so a client must not be able to invent them.
         method = request.method.decode() if request.method in _METHODS else "HTTP"
-        return Trace(self._tracer, f"{method} {endpoint.route}".strip(), _W3C.extract(given), now)
+        route = endpoint.route
+        operation = next((name for name, endings in _OPERATIONS.items() if route.endswith(endings)), "")
+        known = {"url.scheme": self._scheme, "http.route": route, "gen_ai.operation.name": operation}
+        attributes = {key: value for key, value in known.items() if value}
+        return Trace(self._tracer, f"{method} {route}".strip(), attributes, _W3C.extract(given), now)
 
     async def close(self) -> None:
         """Exports the last spans. A collector that is down must not hold up the exit."""
@@ -78,10 +89,12 @@ class Tracing:
 
 
 class Trace:
-    def __init__(self, tracer: Tracer, name: str, parent: Context, now: float) -> None:
+    def __init__(
+        self, tracer: Tracer, name: str, attributes: dict[str, str], parent: Context, now: float
+    ) -> None:
         self._tracer = tracer
         self._epoch_ns = time_ns() - int(monotonic() * 1e9)
-        self._span = tracer.start_span(name, parent, SpanKind.SERVER, start_time=self._ns(now))
+        self._span = tracer.start_span(name, parent, SpanKind.SERVER, attributes, start_time=self._ns(now))
         self._context = set_span_in_context(self._span)
         self._leg: Span | None = None
         self.id = f"{self._span.get_span_context().trace_id:032x}"

@@ -1,8 +1,12 @@
 """`capq.client.Client`, against a real broker."""
 
 import asyncio
+import os
 import signal
+import sys
+import uuid
 
+import anyio
 import pytest
 
 from capq.client import Client, Refused
@@ -160,3 +164,95 @@ async def test_a_lease_outlives_its_broker_and_the_next_one_counts_it(lab):
             waiter = asyncio.create_task(url_for(client))
             await broker.until(in_flight=1, waiting=1)
         assert await waiter == replica.url
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"tenant": 42},
+        {"tenant": b"search"},
+        {"request_id": uuid.uuid4()},
+        {"model": 7},
+        {"pool": ["chat"]},
+        {"conversation": 1},
+        {"exclude": "http://gpu-1:8000"},
+        {"exclude": [8000]},
+        {"body": '{"model": "m"}'},
+    ],
+    ids=lambda mistake: next(iter(mistake)),
+)
+async def test_an_argument_of_the_wrong_type_fails_its_own_call_alone(stack, mistake):
+    async with client_of(stack) as client, client.acquire(pool="single"):
+        with pytest.raises(TypeError, match=next(iter(mistake))):
+            await url_for(client, **{"pool": "chat"} | mistake)
+
+        async with client.acquire(pool="chat"):
+            await stack.broker.until(in_flight=2)
+
+
+async def test_any_kind_of_text_is_carried(stack):
+    class Name(str):
+        pass
+
+    async with client_of(stack) as client:
+        for text in (Name("search"), "half an emoji \ud83d", None):
+            assert await url_for(client, pool="chat", tenant=text, request_id=text, conversation=text)
+
+
+async def test_other_misuse_is_refused_and_the_session_goes_on(stack):
+    async with client_of(stack) as client, client.acquire(pool="single") as lease:
+        with pytest.raises(RuntimeError, match="open already"):
+            await client.__aenter__()
+        with pytest.raises(RuntimeError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, url_for(client, pool="chat"))
+        with pytest.raises(ValueError, match="'failed', 'refused' or 'unreachable'"):
+            lease.report("timeout")
+        await asyncio.to_thread(lease.first_token)
+
+        assert await url_for(client, pool="chat")
+        await stack.broker.until(in_flight=1, sessions=1)
+
+
+PROGRAM_WITH_POOLS = """
+import asyncio, multiprocessing, sys
+from concurrent.futures import ProcessPoolExecutor
+
+import grpc
+from capq.client import Client
+
+async def url_of(pool):
+    async with Client(sys.argv[1], connect_timeout_s=30) as client, client.acquire(pool=pool) as lease:
+        return lease.url
+
+def with_own_client(pool):
+    return asyncio.run(url_of(pool))
+
+async def in_worker(method, *call):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as workers:
+        try:
+            print(await asyncio.wrap_future(workers.submit(*call)))
+        except Exception as error:
+            print(type(error).__name__)
+
+async def main():
+    async with Client(sys.argv[1], connect_timeout_s=30) as client:
+        for _ in range(10):
+            async with client.acquire(pool="single"):
+                await in_worker("fork", pow, 2, 3)
+        await in_worker("fork", with_own_client, "single")
+        await in_worker("spawn", with_own_client, "nope")
+
+if __name__ == "__main__":
+    asyncio.run(main())
+"""
+
+
+async def test_process_pools_work_beside_a_client(stack, tmp_path):
+    (program := tmp_path / "program.py").write_text(PROGRAM_WITH_POOLS)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GRPC_")}
+
+    done = await anyio.run_process(
+        [sys.executable, program, stack.broker.address], env=env | {"CAPQ_TOKEN": TOKEN}
+    )
+
+    assert done.stdout.decode().split() == ["8"] * 10 + ["RuntimeError", "Refused"]

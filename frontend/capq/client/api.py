@@ -6,8 +6,9 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
+from threading import get_ident
 from time import monotonic
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import anyio
 
@@ -22,6 +23,9 @@ from capq.session import leases
 from capq.session.driver import SessionDriver
 from capq.session.grpc_transport import GrpcTransport
 
+_CLOSED = "the client was closed while this call waited"
+_FAULTS = {"failed": Outcome.FAILED, "refused": Outcome.REFUSED, "unreachable": Outcome.UNREACHABLE}
+
 
 class Refused(Exception):
     """The broker's refusal of a request. `reason` is a RefusalReason in lower case, such as queue_full."""
@@ -29,6 +33,10 @@ class Refused(Exception):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+    def __reduce__(self) -> tuple[type[Refused], tuple[str, str]]:
+        """Lets it cross from a worker process. A pool breaks on an exception that it cannot rebuild."""
+        return Refused, (self.reason, str(self))
 
 
 class Lease:
@@ -45,19 +53,26 @@ class Lease:
         self._driver = driver
         self._held = held
         self._outcome: Outcome | None = None
+        self._loop, self._thread = asyncio.get_running_loop(), get_ident()
 
     def first_token(self) -> None:
         """Tells the broker that the prefill is done, which helps it place other requests."""
-        if not self._held.decoding and not self._held.released:
+        if get_ident() != self._thread:
+            self._loop.call_soon_threadsafe(self.first_token)
+        elif not self._held.decoding and not self._held.released:
             self._driver.first_token(self._held, monotonic())
 
     def report(self, outcome: Literal["failed", "refused", "unreachable"]) -> None:
         """Reports that the replica was at fault. An exception alone does not, as it may be the caller's."""
-        self._outcome = Outcome[outcome.upper()]
+        if (fault := _FAULTS.get(_text("outcome", outcome).lower())) is None:
+            raise ValueError(f"outcome must be 'failed', 'refused' or 'unreachable', not {outcome!r}")
+        self._outcome = fault
 
 
 class Client:
     """A session with a broker. Use it with `async with`, on one asyncio event loop."""
+
+    _grpc_pid: ClassVar[int | None] = None  # The process in which a client first started gRPC's threads.
 
     def __init__(
         self,
@@ -83,6 +98,14 @@ class Client:
 
     async def __aenter__(self) -> Self:
         """Opens the session. Raises ConnectionError if no broker answers in time."""
+        if self._driver:
+            raise RuntimeError("this client is open already; share it without a second `async with`")
+        if Client._grpc_pid not in (None, os.getpid()):  # It would take events from its parent's sockets.
+            raise RuntimeError(
+                "gRPC cannot work in a fork of a process that has used it; "
+                'start this process with `multiprocessing.get_context("spawn")`'
+            )
+        Client._grpc_pid = os.getpid()
         driver = self._driver = SessionDriver(self._transport, self._on_broker_loss, frontend=False)
         self._routes_changed = asyncio.Event()
         driver.on_routes = self._routes_changed.set
@@ -101,6 +124,7 @@ class Client:
         driver, self._driver = self._driver, None
         if driver is None:
             return
+        self._routes_changed.set()
         for held in list(driver.session.waiting.values()):
             driver.release(held)
             held.listener(held)
@@ -129,13 +153,22 @@ class Client:
         """
         if (driver := self._driver) is None:
             raise RuntimeError("use the client inside `async with Client(...) as client`")
+        if asyncio.get_running_loop() is not self._task.get_loop():
+            raise RuntimeError("this client belongs to another event loop; open one for each loop")
+        if not isinstance(body, Mapping | None):
+            raise TypeError(f"body must be a mapping, not {type(body).__name__}")
+        if isinstance(exclude, str):
+            raise TypeError("exclude must be a list of URLs, not str")
+        tenant, request_id = _text("tenant", tenant), _text("request_id", request_id)
+        conversation_key = key_of(_text("conversation", conversation))
+        excluded = tuple(replica_url(_text("each of exclude", url)) for url in exclude)
         document = body_of(body or {})
-        model = model_name(model or document.model)
-        route = await self._find_pool(driver, pool, model)
+        model = model_name(_text("model", model) or document.model)
+        route = await self._find_pool(driver, _text("pool", pool), model)
         account = driver.session.routes.tenants.get(tenant) or TenantInfo(tenant)
         prompt = prompts.describe(document, route.aliases.get(model, model), account.cache_salt)
-        acquire = build_acquire(route, account, model, request_id, prompt, key_of(conversation or ""))
-        acquire.exclude = tuple(map(replica_url, exclude))
+        acquire = build_acquire(route, account, model, request_id, prompt, conversation_key)
+        acquire.exclude = excluded
         answered = asyncio.Event()
         held = driver.acquire(acquire, lambda _: answered.set(), monotonic())
         lease, outcome = None, Outcome.UNSPECIFIED
@@ -144,13 +177,13 @@ class Client:
             if held.refusal:
                 raise Refused(held.refusal.reason.name.lower(), held.refusal.message)
             if held.released:
-                raise RuntimeError("the client was closed while this call waited")
+                raise RuntimeError(_CLOSED)
             yield (lease := Lease(driver, held))
             outcome = Outcome.SERVED
         finally:
             driver.release(held, (lease and lease._outcome) or outcome)
 
-    async def _find_pool(self, driver: SessionDriver, name: str | None, model: str) -> PoolRoute:
+    async def _find_pool(self, driver: SessionDriver, name: str, model: str) -> PoolRoute:
         routes = driver.session.routes
         while True:
             pools = list(routes.pools.values())
@@ -165,3 +198,12 @@ class Client:
     async def _next_routes(self) -> None:
         self._routes_changed.clear()
         await self._routes_changed.wait()
+        if self._driver is None:
+            raise RuntimeError(_CLOSED)
+
+
+def _text(name: str, value: object) -> str:
+    """Makes an argument plain text. A value that cannot be encoded would end the stream of all calls."""
+    if not isinstance(value, str | None):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    return (value or "").encode(errors="replace").decode()

@@ -100,3 +100,13 @@ def test_an_empty_file_is_refused(tmp_path):
     (path := tmp_path / "empty.yaml").touch()
     with pytest.raises(ConfigError, match="expected `forwarder:`"):
         load(path, [], {})
+
+
+def test_the_section_for_the_celery_worker_is_ignored(tmp_path):
+    sync = yaml.safe_load(SAMPLE.read_text())["forwarder"]["sync"]
+    (path := tmp_path / "sync.yaml").write_text(json.dumps({"forwarder": {"sync": sync, "async": sync}}))
+
+    settings = load(path, sets("forwarder.async.user_port=1", "async.unheard_of=1"), {})
+
+    assert [service.url for service in settings.services] == ["http://localhost:5005"]
+    assert Settings.model_validate_json(settings.model_dump_json()).services == settings.services

@@ -29,7 +29,7 @@ class _File(Document):
         self._root: Key = ()
         self.read(path)
         names = [name for name, value in self.tree.items() if isinstance(value, dict)]
-        if len(self.tree) == len(names) == 1 and names[0] not in Settings.model_fields:
+        if len(self.tree) == len(names) == 1 and names[0] not in (*Settings.model_fields, "async"):
             self._root = (names[0],)
         elif "forwarder" in names:
             stray = next(name for name in self.tree if name != "forwarder")

@@ -154,9 +154,10 @@ class Settings(Section):
     hooks: HookSettings = HookSettings()
     frontend: Frontend = Field(default_factory=Frontend)
     timeouts: Timeouts = Timeouts()
-    # llm-engine's files may have these, and it reads neither.
+    # llm-engine's files may have these, and its HTTP forwarder reads none. `async` is for its Celery worker.
     name: str = ""
     passthrough: Any = None
+    async_: Any = Field(default=None, alias="async", exclude=True)
 
     @property
     def services(self) -> list[Service]:

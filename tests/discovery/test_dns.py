@@ -1,9 +1,15 @@
 """Looking up replicas at a real DNS server."""
 
 import socket
+import socketserver
+import threading
+from contextlib import ExitStack, contextmanager, suppress
 
+import dns.message
 import dns.name
+import dns.query
 import dns.resolver
+import dns.rrset
 import pytest
 
 from capq.broker.discovery import dns_records
@@ -92,3 +98,50 @@ def test_silence_is_a_failure(monkeypatch):
 
         with pytest.raises(DiscoveryError, match=r"no nameserver answered for gpu\.test"):
             dns_records.look_up(settings)
+
+
+ADDRESSES = [f"127.0.1.{number}" for number in range(1, 41)]
+
+
+def answer_with(query, addresses):
+    answer = dns.message.make_response(query)
+    answer.answer.append(dns.rrset.from_text_list(query.question[0].name, 0, "IN", "A", addresses))
+    return answer
+
+
+class WholeOverTcp(socketserver.BaseRequestHandler):
+    def handle(self):
+        dns.query.send_tcp(self.request, answer_with(dns.query.receive_tcp(self.request)[0], ADDRESSES))
+
+
+class TrimmedOverUdp(socketserver.BaseRequestHandler):
+    """Answers as Consul does: with some of the records, and without the bit that says so."""
+
+    def handle(self):
+        data, own_socket = self.request
+        answer = answer_with(dns.message.from_wire(data), ADDRESSES[:3])
+        own_socket.sendto(answer.to_wire(), self.client_address)
+
+
+@contextmanager
+def trimming_server(tcp):
+    """Yields its address. Its TCP port `answers`, `refuses` or `hangs`."""
+    with ExitStack() as stack:
+        while True:
+            stream = stack.enter_context(socketserver.TCPServer(("127.0.0.1", 0), WholeOverTcp, False))
+            stream.server_bind()
+            with suppress(OSError):  # Another process may have the UDP port of that number.
+                datagrams = stack.enter_context(socketserver.UDPServer(stream.server_address, TrimmedOverUdp))
+                break
+        if tcp != "refuses":
+            stream.server_activate()
+        for each in (datagrams, stream) if tcp == "answers" else (datagrams,):
+            threading.Thread(target=each.serve_forever, args=[0.01]).start()
+            stack.callback(each.shutdown)
+        yield f"127.0.0.1:{stream.server_address[1]}"
+
+
+@pytest.mark.parametrize(("tcp", "count"), [("answers", 40), ("refuses", 3), ("hangs", 3)])
+def test_the_whole_set_comes_over_tcp_and_udp_serves_where_that_is_closed(tcp, count):
+    with trimming_server(tcp) as address:
+        assert len(dns_records.look_up(DiscoveryConfig(dns="gpu.test:8000", nameservers=address))) == count

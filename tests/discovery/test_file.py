@@ -22,6 +22,8 @@ def parse(text, protocol="http"):
         f"{A}\n{B}\n",
         f"\ufeff# the fleet: two\r\n{A}/v1/ \r\n\r\n\t{B}  # new\r\n",
         f"{A}\r{B}",
+        f"{A}\r\n{B}\r\n".encode("utf-16"),
+        f"- {A}\r\n- {B}\r\n".encode("utf-16"),
         "gpu-1:8000\n[fd00::2]:8000\nGPU-1:8000",
         f'"{A}", "{B}",',
         f"{A} {B}",
@@ -60,7 +62,6 @@ def test_entries_have_their_own_settings(monkeypatch):
         (f"replicas:\n- url: {A}\n  capacity: many", r"replicas:3: .*a whole number"),
         (f'["{A}",\n"http://gp', "replicas:[23]: not valid YAML"),
         (f"servers:\n- {A}", "replicas:1: expected only URLs, or a list"),
-        (f"{A}\n".encode("utf-16"), "replicas:1: .* UTF-8"),
     ],
 )
 def test_one_bad_entry_fails_the_file_and_names_its_line(text, message):

@@ -11,6 +11,7 @@ import dns.exception
 import dns.name
 import dns.nameserver
 import dns.resolver
+from dns.message import Message, QueryMessage
 from dns.rdatatype import RdataType
 
 from capq.broker.discovery.source import Answers, DiscoveryError, Found, at_ip, by_key
@@ -19,7 +20,19 @@ from capq.config.pools import ReplicaConfig
 from capq.net.addresses import DEFAULT_PORTS
 
 QUERY_S = 5.0
-UDP_BYTES = 1232  # A longer answer is fetched over TCP.
+UDP_BYTES = 1232
+
+
+class _TcpFirst(dns.nameserver.Do53Nameserver):
+    """Asks over TCP, and over UDP only if that fails. Consul trims a UDP answer, and does not say so."""
+
+    def query(
+        self, request: QueryMessage, timeout: float, source: str | None, source_port: int, *_: Any, **__: Any
+    ) -> Message:
+        try:
+            return super().query(request, timeout / 2, source, source_port, max_size=True)
+        except (OSError, EOFError, dns.exception.Timeout):
+            return super().query(request, timeout / 2, source, source_port, max_size=False)
 
 
 async def follow_dns(settings: DiscoveryConfig) -> Answers:
@@ -51,8 +64,10 @@ def _resolver(settings: DiscoveryConfig) -> dns.resolver.Resolver:
     """Builds a resolver. Each lookup gets a new one, so that a changed /etc/resolv.conf takes effect."""
     resolver = dns.resolver.Resolver(configure=not settings.nameservers)
     if servers := [urlsplit(f"//{address}") for address in settings.nameservers]:
-        resolver.nameservers = [dns.nameserver.Do53Nameserver(s.hostname or "", s.port or 0) for s in servers]
+        resolver.nameservers = [_TcpFirst(server.hostname or "", server.port or 0) for server in servers]
         resolver.domain = dns.name.root
+    else:
+        resolver.nameservers = [_TcpFirst(str(address), resolver.port) for address in resolver.nameservers]
     resolver.lifetime = QUERY_S
     resolver.use_edns(payload=UDP_BYTES)
     return resolver

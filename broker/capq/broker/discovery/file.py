@@ -5,6 +5,7 @@ It is polled by its path, since file events miss network file systems and a Conf
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -50,7 +51,7 @@ def parse_replicas(data: bytes, name: str, protocol: str) -> Found:
     One bad entry raises ConfigError for the whole file, which may have been cut short there.
     """
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise ConfigError(f"{name}:{line}: this is not plain text; save the file as UTF-8") from None

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from capq.cli import simulate as command
 from capq.sim.contest import ROUTERS, contest
 from capq.sim.engine import Hardware
 from capq.sim.synthetic import chats
+from capq.sim.trace import block_tokens_of, read_trace
 
 ROWS = [
     json.dumps(
@@ -94,6 +96,70 @@ def test_a_trace_may_have_a_bom_crlf_and_blank_lines(tmp_path, pack):
     assert json.loads(simulate(trace, "--json").output)["capq"]["cached"] > 0.3
 
 
+@pytest.mark.parametrize("length", ["1100.0", '"1100"'])
+def test_a_count_may_be_written_as_exports_of_tables_write_it(tmp_path, length):
+    (trace := tmp_path / "trace").write_text(ROWS[0].replace("1100", length))
+    assert read_trace(trace)[0][0].input_length == 1100
+
+
+def test_a_trace_may_be_utf_16(tmp_path):
+    (trace := tmp_path / "trace").write_text("\r\n".join(ROWS), "utf-16")
+    assert len(read_trace(trace)[0]) == len(ROWS)
+
+
+@pytest.mark.parametrize("after", ["", "\n", "\0\0\0"])
+def test_a_torn_row_costs_only_itself_wherever_it_was_cut(tmp_path, after):
+    trace = tmp_path / "trace"
+    for cut in range(1, len(ROWS[1])):
+        for later in ([], ROWS[2:4]):
+            trace.write_text(f"{ROWS[0]}\n{ROWS[1][:cut]}{after}" + "\n".join(later))
+            torn = []
+            times = [row.timestamp for row in read_trace(trace, torn.append)[0]]
+            assert (times, torn) == ([0, 200, 300] if later else [0], [2])
+    assert "cut short are left out: 1, from line 2" in simulate(trace).stderr
+
+
+def trace_of(path, lengths, ids_of):
+    rows = (
+        {"timestamp": 1000 * n, "input_length": length, "output_length": 5} | ids_of(n, length)
+        for n, length in enumerate(lengths)
+    )
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.mark.parametrize("size", [1, 16, 48, 64, 512, 1024])
+@pytest.mark.parametrize("whole", [math.floor, math.ceil])
+def test_the_size_of_a_block_is_found_from_the_lengths(tmp_path, size, whole):
+    lengths = [300 + 37 * n for n in range(200)]
+    trace = trace_of(tmp_path / "trace", lengths, lambda _, length: {"hash_ids": [0] * whole(length / size)})
+    assert block_tokens_of(read_trace(trace)[0]) == size
+
+
+@pytest.mark.parametrize("length", [1024, 4096])
+def test_small_blocks_give_the_share_that_is_really_shared(tmp_path, length):
+    def ids_of(number, _):
+        return {
+            "hash_ids": [i if i < length // 128 else 1000 * (number + 1) + i for i in range(length // 16)]
+        }
+
+    result = simulate(trace_of(tmp_path / "trace", [length] * 50, ids_of), "--replicas", 1, "--json")
+
+    cached = [figures["cached"] for figures in json.loads(result.stdout).values()]
+    assert cached == pytest.approx([0.125 * 49 / 50] * len(ROUTERS), abs=0.001)
+
+
+def test_ids_that_fit_no_size_need_the_flag(tmp_path):
+    trace = trace_of(tmp_path / "trace", range(200, 4000, 200), lambda *_: {"hash_ids": list(range(8))})
+    assert "give --block-tokens" in simulate(trace).stderr
+    assert simulate(trace, "--block-tokens", 16).exit_code == 0
+
+
+def test_a_trace_without_ids_is_replayed_with_nothing_cached(tmp_path):
+    trace = trace_of(tmp_path / "trace", [2000] * 20, lambda *_: {})
+    assert json.loads(simulate(trace, "--json").stdout)["capq"]["cached"] == 0
+
+
 def test_a_trace_of_conversations(tmp_path):
     turns = [
         {"think_s": 1, "input_length": 512 * n, "output_length": 5, "keep": n - 1, "add": [n]} for n in (1, 2)
@@ -107,13 +173,18 @@ def test_a_trace_of_conversations(tmp_path):
     ("content", "complaint"),
     [
         (b"\n", "has no requests"),
-        (ROWS[0].encode() + b"\n\n{", "line 3"),
+        (ROWS[0].encode() + b"\n\n{]}", "line 3"),
         (ROWS[0].replace("1100", "-1").encode(), "line 1: Expected `int` >= 0"),
         (b'{"timestamp": 0}', "input_length"),
-        (b"\xff\xfe{\x00", "line 1"),
+        (
+            b"timestamp,input_length,output_length\n0,1300,200",
+            "not a JSON object; a trace has",
+        ),
+        (json.dumps(json.loads(ROWS[0]), indent=2).encode(), "one JSON object on each line"),
+        (f"[{','.join(ROWS)}]".encode(), "Mooncake's format"),
         (gzip.compress("\n".join(ROWS).encode(), mtime=0)[:-20], "ended before"),
     ],
-    ids=["empty", "cut", "negative", "missing", "utf-16", "cut-gzip"],
+    ids=["empty", "malformed", "negative", "missing", "csv", "indented", "array", "cut-gzip"],
 )
 def test_a_bad_trace_is_named(tmp_path, content, complaint):
     (trace := tmp_path / "trace").write_bytes(content)

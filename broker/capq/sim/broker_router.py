@@ -26,10 +26,10 @@ from capq.protocol.messages import (
 from capq.sim.engine import Hardware
 from capq.sim.replay import Router
 from capq.sim.score import SimulatedRequest
-from capq.sim.workload import BLOCK_TOKENS
 
 POOL = "simulated"
 MAX_COUNT = 10_000_000  # The settings allow no larger count.
+FINEST_STEP_TOKENS = 128  # Frontends hash a long text in no smaller steps.
 
 
 class BrokerRouter(Router):
@@ -47,6 +47,7 @@ class BrokerRouter(Router):
         for url, number in self._numbers.items():
             self.broker.described(url, EngineFacts(kv_tokens=fleet[number].kv_tokens), 0.0)
             self.broker.probed(url, Probe.PASSED, "", 0.0)
+        self._block_tokens = fleet[0].block_tokens
         self._link = Link()
         self._waiting: dict[int, SimulatedRequest] = {}
         self._granted_at: dict[SimulatedRequest, float] = {}
@@ -54,7 +55,7 @@ class BrokerRouter(Router):
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         self._waiting[request.number] = request
-        self._send(_acquire(request), now)
+        self._send(_acquire(request, self._block_tokens), now)
 
     def first_token(self, request: SimulatedRequest, now: float) -> None:
         self._send(FirstToken(request.number, now - self._granted_at[request]), now)
@@ -83,10 +84,11 @@ class BrokerRouter(Router):
         self.wake_at = max(now, ready.wake_at) if self._waiting else math.inf
 
 
-def _acquire(request: SimulatedRequest) -> Acquire:
+def _acquire(request: SimulatedRequest, block_tokens: int) -> Acquire:
     """Builds an Acquire from the trace's block ids. A partial last block matches nothing, as in `Engine`."""
-    turn, block_bytes = request.turn, BLOCK_TOKENS * BYTES_PER_TOKEN
-    hashes = turn.blocks[: MAX_BLOCKS - 1]
+    turn, step = request.turn, math.ceil(FINEST_STEP_TOKENS / block_tokens)
+    hashes = turn.blocks[step - 1 :: step][: MAX_BLOCKS - 1]
+    block_bytes = step * block_tokens * BYTES_PER_TOKEN
     ends = [*range(block_bytes, block_bytes * len(hashes) + 1, block_bytes), turn.prompt * BYTES_PER_TOKEN]
     return Acquire(
         lease=request.number,

@@ -26,6 +26,7 @@ class Hardware:
     prefill_s: float = 4e-5  # for each new token
     attention_s: float = 1.3e-9  # for each new token and context token
     kv_read_s: float = 5e-8  # for each context token of a decoding request
+    block_tokens: int = BLOCK_TOKENS  # of its cache, and of the workload's block ids
 
 
 @dataclass(eq=False, slots=True)
@@ -39,9 +40,8 @@ class Job:
     computed: int = 0
     produced: int = 0
 
-    @property
-    def private_blocks(self) -> int:
-        return math.ceil((self.prompt + self.output) / BLOCK_TOKENS) - len(self.blocks)
+    def private_blocks(self, block_tokens: int) -> int:
+        return math.ceil((self.prompt + self.output) / block_tokens) - len(self.blocks)
 
 
 @dataclass(slots=True)
@@ -62,7 +62,7 @@ class Run:
 class Engine:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.size = hardware.kv_tokens // BLOCK_TOKENS
+        self.size = hardware.kv_tokens // hardware.block_tokens
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.run: Run | None = None  # The caller must call `advance` when this run ends.
@@ -129,7 +129,8 @@ class Engine:
         if not self.waiting or len(self.running) >= self.hardware.max_seqs:
             return None
         job, pinned, idle = self.waiting[0], self._pinned, self._idle
-        needed = job.private_blocks + len(job.blocks) - sum(map(pinned.__contains__, job.blocks))
+        private = job.private_blocks(self.hardware.block_tokens)
+        needed = private + len(job.blocks) - sum(map(pinned.__contains__, job.blocks))
         if self.running and self.blocks_in_use + needed > self.size:
             return None
         hits = 0
@@ -137,11 +138,11 @@ class Engine:
             if block not in idle and block not in pinned:
                 break
             hits += 1
-        job.cached = job.computed = min(hits * BLOCK_TOKENS, job.prompt - 1)
+        job.cached = job.computed = min(hits * self.hardware.block_tokens, job.prompt - 1)
         for block in job.blocks:
             idle.pop(block, None)
             pinned[block] = pinned.get(block, 0) + 1
-        self._private += job.private_blocks
+        self._private += private
         for _ in range(min(len(idle), self.blocks_in_use + len(idle) - self.size)):
             idle.popitem(last=False)
         self.running.append(self.waiting.popleft())
@@ -149,7 +150,7 @@ class Engine:
 
     def _retire(self, job: Job) -> None:
         self.running.remove(job)
-        self._private -= job.private_blocks
+        self._private -= job.private_blocks(self.hardware.block_tokens)
         for block in reversed(job.blocks):
             if users := self._pinned.pop(block) - 1:
                 self._pinned[block] = users

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from capq.sim.engine import Hardware
 from capq.sim.replay import Router
 from capq.sim.score import SimulatedRequest
-from capq.sim.workload import BLOCK_TOKENS, Turn
+from capq.sim.workload import Turn
 
 
 @dataclass(eq=False)
@@ -33,7 +33,8 @@ class View:
         return sum(self.prefilling.values())
 
     def cached(self, turn: Turn) -> int:
-        return BLOCK_TOKENS * bisect_left(turn.blocks, True, key=lambda block: block not in self.blocks)
+        hits = bisect_left(turn.blocks, True, key=lambda block: block not in self.blocks)
+        return hits * self.hardware.block_tokens
 
     def uncached(self, turn: Turn) -> int:
         return turn.prompt - self.cached(turn)
@@ -60,7 +61,7 @@ class Rule(Router):
         for block in reversed(turn.blocks):
             view.blocks[block] = None
             view.blocks.move_to_end(block)
-        while self.evicts_blocks and len(view.blocks) * BLOCK_TOKENS > view.hardware.kv_tokens:
+        while self.evicts_blocks and len(view.blocks) > view.hardware.kv_tokens // view.hardware.block_tokens:
             view.blocks.popitem(last=False)
         request.replica = view.number
         self.placed.append(request)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
+import io
 import itertools
+import json
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +22,13 @@ MAX_ANSWER_TOKENS = 4000
 RAMP_S = 60.0
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_ROW_START = re.compile(r'(?=\{"timestamp")')
+_FORMAT = (
+    "a trace has one JSON object on each line, as in Mooncake's format: "
+    '{"timestamp": 0, "input_length": 1300, "output_length": 200, "hash_ids": [0, 1]}'
+)
+_USUAL_BLOCK_TOKENS = (BLOCK_TOKENS, 256, 128, 64, 32, 16, 8, 4, 2, 1, 1024, 2048)
+_MOST_ROWS = 0.9
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=100_000_000)]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e13)]
 
@@ -34,7 +43,7 @@ class RequestRow(msgspec.Struct):
     timestamp: _Time  # in milliseconds
     input_length: _Tokens
     output_length: _Tokens
-    hash_ids: list[int]
+    hash_ids: list[int] = []  # Without them, the prompt shares nothing with another.
 
 
 class SessionTurn(msgspec.Struct):
@@ -51,38 +60,65 @@ class Session(msgspec.Struct):
     turns: Annotated[list[SessionTurn], msgspec.Meta(min_length=1)]
 
 
-def read_trace(path: Path) -> tuple[list[RequestRow], list[Session]]:
-    """Reads a trace's requests or its sessions. The first row decides which, so one list is empty."""
+def read_trace(
+    path: Path, on_torn_line: Callable[[int], object] = lambda _: None
+) -> tuple[list[RequestRow], list[Session]]:
+    """Reads a trace's requests or its sessions. The first row decides which, so one list is empty.
+
+    A row that was cut short, as by a full disk, is left out, and `on_torn_line` gets its line's number.
+    """
     requests: list[RequestRow] = []
     sessions: list[Session] = []
-    for number, line in _lines(path):
-        try:
-            if sessions or (not requests and b'"turns"' in line):
-                sessions.append(msgspec.json.decode(line, type=Session))
+    for number, text in _rows(path, on_torn_line):
+        try:  # Exports of tables write a count as 1300.0 or as "1300", so the types are not strict.
+            if sessions or (not requests and '"turns"' in text):
+                sessions.append(msgspec.json.decode(text, type=Session, strict=False))
             else:
-                requests.append(msgspec.json.decode(line, type=RequestRow))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise TraceError(f"{path}, line {number}: {error}") from None
+                requests.append(msgspec.json.decode(text, type=RequestRow, strict=False))
+        except (msgspec.DecodeError, RecursionError) as error:
+            cause = error if text.startswith("{") else "this is not a JSON object"
+            raise TraceError(f"{path}, line {number}: {cause}; {_FORMAT}") from None
     if not (requests or sessions):
-        raise TraceError(f"{path} has no requests")
+        raise TraceError(f"{path} has no requests; {_FORMAT}")
     return sorted(requests, key=lambda row: row.timestamp), sessions
 
 
-def open_loop(requests: list[RequestRow], rate: float = 1.0) -> Workload:
+def block_tokens_of(requests: list[RequestRow]) -> int:
+    """Finds how many tokens an id stands for. The format does not say, but the prompts' lengths show it."""
+    rows = [(row.input_length, len(row.hash_ids)) for row in requests if row.hash_ids]
+    largest = min(((length - 1) // (ids - 1) for length, ids in rows if ids > 1), default=BLOCK_TOKENS)
+
+    def rows_that_fit(size: int) -> int:
+        return sum(abs(length - ids * size) < size for length, ids in rows)  # The last block may be partial.
+
+    best = max((*_USUAL_BLOCK_TOKENS, max(1, largest)), key=rows_that_fit)
+    if rows_that_fit(best) >= _MOST_ROWS * len(rows):
+        return best
+    if largest >= BLOCK_TOKENS:  # The ids cover only the start of each prompt.
+        return BLOCK_TOKENS
+    raise TraceError("no one size of block fits this trace's `hash_ids` and lengths; give --block-tokens")
+
+
+def open_loop(requests: list[RequestRow], rate: float = 1.0, block_tokens: int = BLOCK_TOKENS) -> Workload:
     """Makes each request a user of its own. They arrive `rate` times as fast as they were recorded."""
     workload = []
     for row in requests:
         delay_s = (row.timestamp - requests[0].timestamp) / 1000 / rate
-        workload.append([_turn(delay_s, chain(row.hash_ids), row.input_length, row.output_length)])
+        workload.append(
+            [_turn(delay_s, chain(row.hash_ids), block_tokens, row.input_length, row.output_length)]
+        )
     return workload
 
 
-def closed_loop(sessions: list[Session], users: int, turns_each: int) -> Workload:
+def closed_loop(
+    sessions: list[Session], users: int, turns_each: int, block_tokens: int = BLOCK_TOKENS
+) -> Workload:
     """Makes users who each work through recorded sessions until they have sent `turns_each` turns."""
-    return [list(itertools.islice(_turns_of(user, users, sessions), turns_each)) for user in range(users)]
+    endless = (_turns_of(user, users, sessions, block_tokens) for user in range(users))
+    return [list(itertools.islice(turns, turns_each)) for turns in endless]
 
 
-def _turns_of(user: int, users: int, sessions: list[Session]) -> Iterator[Turn]:
+def _turns_of(user: int, users: int, sessions: list[Session], block_tokens: int) -> Iterator[Turn]:
     first_delay_s: float | None = user * RAMP_S / users
     for index in itertools.count(user, users):
         blocks: list[int] = []
@@ -92,19 +128,29 @@ def _turns_of(user: int, users: int, sessions: list[Session]) -> Iterator[Turn]:
             delay_s = min(row.think_s, MAX_THINK_S) if first_delay_s is None else first_delay_s
             first_delay_s = None
             output = min(row.output_length, MAX_ANSWER_TOKENS)
-            yield _turn(delay_s, blocks, row.input_length, output, index + 1)
+            yield _turn(delay_s, blocks, block_tokens, row.input_length, output, index + 1)
 
 
-def _turn(delay_s: float, blocks: list[int], prompt: int, output: int, session: int = 0) -> Turn:
-    return Turn(delay_s, blocks[: prompt // BLOCK_TOKENS], max(1, prompt), max(1, output), session)
+def _turn(delay_s: float, blocks: list[int], size: int, prompt: int, output: int, session: int = 0) -> Turn:
+    return Turn(delay_s, blocks[: prompt // size], max(1, prompt), max(1, output), session)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def _rows(path: Path, on_torn_line: Callable[[int], object]) -> Iterator[tuple[int, str]]:
+    """Yields the text of each whole row. A recorder that starts again appends its row to a torn one."""
+    for number, line in _lines(path):
+        for part in _ROW_START.split(line) if line.startswith(("{", "\0")) else [line]:
+            text = part.strip("\0")  # A crash can leave zeros in place of a file's last bytes.
+            if text.startswith("{") and text.count("{") > text.count("}"):
+                on_torn_line(number)
+            elif text:
+                yield number, text
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open("rb") as file:
-            lines = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-            for number, line in enumerate(lines, 1):
-                if text := line.removeprefix(codecs.BOM_UTF8).strip():
-                    yield number, text
+            data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "replace") as lines:
+                yield from enumerate(map(str.strip, lines), 1)
     except (OSError, EOFError, zlib.error) as error:
         raise TraceError(f"{path}: {getattr(error, 'strerror', None) or error}") from None

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
-BLOCK_TOKENS = 512
+BLOCK_TOKENS = 512  # unless a trace has another size
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,11 @@ _COST_S = _Number(1e-15, 1e3)
 @_option("--users", type=click.IntRange(1, 100_000), default=40, help="For a trace of whole conversations.")
 @_option("--turns", type=click.IntRange(1, 100_000), default=30, help="How many each of those users sends.")
 @_option(
+    "--block-tokens",
+    type=_COUNT,
+    help="The tokens that one of the trace's ids stands for. Default: what its lengths show.",
+)
+@_option(
     "--hardware",
     "settings",
     multiple=True,
@@ -69,6 +74,7 @@ def simulate(
     requests: int | None,
     users: int,
     turns: int,
+    block_tokens: int | None,
     settings: tuple[str, ...],
     routers: tuple[str, ...],
     as_json: bool,
@@ -85,9 +91,16 @@ def simulate(
     from capq.sim.contest import contest
     from capq.sim.score import Target
     from capq.sim.sizing import fewest_replicas
+    from capq.sim.synthetic import chats
+    from capq.sim.workload import first_requests
 
     hardware, target = _hardware(settings), Target(first_token, next_token)
-    workload = _workload(trace, rate, requests, users, turns)
+    if trace:
+        workload, block_tokens = _replay_of(trace, rate, users, turns, block_tokens)
+        hardware = dataclasses.replace(hardware, block_tokens=block_tokens)
+    else:
+        workload = chats(800, per_second=SYNTHETIC_CHATS_PER_S * rate)
+    workload = first_requests(workload, requests)
     names, total = dict.fromkeys(routers or ROUTERS), sum(map(len, workload))
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
@@ -122,6 +135,7 @@ def _hardware(settings: tuple[str, ...]) -> Hardware:
     from capq.sim.engine import Hardware
 
     values = dataclasses.asdict(Hardware())
+    del values["block_tokens"]  # It follows the trace.
     for setting in settings:
         key, _, text = setting.partition("=")
         if key not in values:
@@ -134,19 +148,25 @@ def _hardware(settings: tuple[str, ...]) -> Hardware:
     return Hardware(**values)
 
 
-def _workload(trace: Path | None, rate: float, requests: int | None, users: int, turns: int) -> Workload:
-    from capq.sim.synthetic import chats
-    from capq.sim.trace import TraceError, closed_loop, open_loop, read_trace
-    from capq.sim.workload import first_requests
+def _replay_of(
+    trace: Path, rate: float, users: int, turns: int, block_tokens: int | None
+) -> tuple[Workload, int]:
+    """Makes a trace's workload, and gives the size of its blocks."""
+    from capq.sim.trace import TraceError, block_tokens_of, closed_loop, open_loop, read_trace
+    from capq.sim.workload import BLOCK_TOKENS
 
-    if trace is None:
-        return first_requests(chats(800, per_second=SYNTHETIC_CHATS_PER_S * rate), requests)
+    torn: list[int] = []
     try:
-        rows, sessions = read_trace(trace)
+        rows, sessions = read_trace(trace, torn.append)
+        size = block_tokens or block_tokens_of(rows)
     except TraceError as error:
         raise click.ClickException(str(error)) from None
+    if torn:
+        click.echo(f"Rows that were cut short are left out: {len(torn)}, from line {torn[0]}.", err=True)
+    if size != BLOCK_TOKENS and not block_tokens:
+        click.echo(f"By the prompts' lengths, each id stands for {size} tokens.", err=True)
     if rows:
-        return open_loop(rows[:requests], rate)
+        return open_loop(rows, rate, size), size
     if rate != 1:
         raise click.UsageError(f"{trace} has whole conversations, so its load is set by --users, not --rate.")
-    return first_requests(closed_loop(sessions, users, turns), requests)
+    return closed_loop(sessions, users, turns, size), size

@@ -111,6 +111,8 @@ class Engine:
     # How it fails.
     leaving_errors: tuple[str, ...] = ()
     """How its error messages start when it turns a request away because it is shutting down."""
+    dying_errors: tuple[str, ...] = ()
+    """How its error messages start when the process that runs its model has ended."""
     length_errors: tuple[str, ...] = ()
     """Words in its error messages that say that a request does not fit its context length."""
     abandons_requests: bool = False

@@ -76,6 +76,7 @@ ENGINE = Engine(
     ],
     takes_cache_salt=True,
     leaving_errors=("cannot schedule new futures after",),
+    dying_errors=("EngineCore encountered an issue",),
     length_errors=("maximum context length", "max_model_len", "maximum model length", "is too large"),
     abandons_requests=True,
 )

@@ -13,6 +13,8 @@ RUN python -m venv /opt/capq \
 FROM ${BASE}
 COPY --from=build /opt/capq /opt/capq
 ENV PATH=/opt/capq/bin:$PATH
+# A new volume that is mounted here takes this owner, and so can be a --run-dir.
+RUN install -d -o 65532 -g 65532 -m 700 /var/lib/capq
 # A number, or Kubernetes could not tell that it is not root.
 USER 65532:65532
 EXPOSE 7770 7771 7772

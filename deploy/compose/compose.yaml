@@ -13,19 +13,19 @@ x-capq: &capq
 services:
   broker:
     <<: *capq
-    command: [broker, --config=/etc/capq/broker.yaml]
+    command: [broker, --config=/etc/capq/broker.yaml, --run-dir=/var/lib/capq]
     environment:
       CAPQ_TOKEN: ${CAPQ_TOKEN:?set it to a long random secret}
       CAPQ_BROKER__READ_TOKEN: ${CAPQ_READ_TOKEN:?set it to another long random secret}
     # A folder, since a mounted file would keep its old content when an editor replaces it.
-    volumes: ["./config:/etc/capq:ro"]
+    volumes: ["./config:/etc/capq:ro", "changes:/var/lib/capq"]
     ports: ["127.0.0.1:7771:7771", "127.0.0.1:7772:7772"]
     healthcheck:
       test: [CMD, capq, status]
 
   frontend:
     <<: *capq
-    command: [frontend, --broker=broker:7771, --host=0.0.0.0, --workers=2]
+    command: [frontend, --broker=broker:7771, --host=0.0.0.0, --workers=2, --run-dir=/tmp/capq]
     environment:
       CAPQ_TOKEN: ${CAPQ_TOKEN}
     # Without tenants it asks for no key, so it starts on loopback.
@@ -50,4 +50,5 @@ secrets:
   capq_read_token: {environment: CAPQ_READ_TOKEN}
 
 volumes:
+  changes:
   prometheus:

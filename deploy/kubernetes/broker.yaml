@@ -36,7 +36,12 @@ spec:
       containers:
         - name: broker
           image: capq
-          args: [broker, --config=/etc/capq/broker.yaml, "--elect=kubernetes://$(NAMESPACE)/capq"]
+          args:
+            - broker
+            - --config=/etc/capq/broker.yaml
+            - --elect=kubernetes://$(NAMESPACE)/capq
+            # Used only without --elect, which keeps run-time changes in the Secret capq-changes.
+            - --run-dir=/tmp/capq
           env:
             - name: NAMESPACE
               valueFrom:

@@ -40,6 +40,7 @@ spec:
             - frontend
             - --broker=capq-broker:7771
             - --host=0.0.0.0
+            - --run-dir=/tmp/capq
             # It serves on until every node has dropped it from the Service, so it needs no preStop hook.
             - --set=frontend.drain_delay=10s
             - --set=frontend.drain_timeout=10m

@@ -50,7 +50,7 @@ def test_the_compose_file_starts_a_frontend_that_fits_its_broker():
     done = compose_config(TOKENS)
     assert (done.returncode, done.stderr) == (0, "")
     services = json.loads(done.stdout)["services"]
-    (volume,) = services["broker"]["volumes"]
+    volume, changes = services["broker"]["volumes"]
 
     broker, frontend = (
         settings_of(with_config_in(volume["source"], each["command"]), each["environment"])
@@ -58,6 +58,8 @@ def test_the_compose_file_starts_a_frontend_that_fits_its_broker():
     )
 
     assert volume["target"] == CONFIG_FOLDER
+    assert (changes["type"], changes["target"]) == ("volume", broker.broker.run_dir)
+    assert f"-m 700 {broker.broker.run_dir}\n" in DOCKERFILE
     assert broker.pools
     assert (broker.broker.token, broker.broker.read_token, frontend.broker.token) == ("one", "two", "one")
     assert broker.broker.host == broker.broker.admin_host == frontend.frontend.host == "0.0.0.0"
@@ -99,3 +101,5 @@ def test_the_command_of_a_unit_loads_its_file(role):
     if role == "frontend":
         assert int(unit["TimeoutStopSec"]) > longest_drain_s(config)
         assert config.frontend.run_dir == f"/run/{unit['RuntimeDirectory']}"
+    else:
+        assert config.broker.run_dir == f"/var/lib/{unit['StateDirectory']}"

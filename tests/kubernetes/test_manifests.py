@@ -56,6 +56,7 @@ class Install:
             for name, text in self.get("configmaps", volume["configMap"]["name"])["data"].items():
                 (folder / name).write_text(text)
         arguments = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], a) for a in container["args"]]
+        arguments = [each.replace("=/tmp/", f"={folder}/") for each in arguments]
         return with_config_in(folder, arguments), variables
 
     def _value(self, pod, source):

@@ -125,7 +125,7 @@ async def test_a_run_time_change_outlives_a_reload_until_the_files_own_entry_cha
     assert await capacities() == {listed.url: 3, added.url: 6}
 
 
-async def test_a_run_time_change_does_not_outlive_a_restart(lab):
+async def test_a_run_time_change_does_not_outlive_a_restart_without_a_run_dir(lab):
     listed, added = await lab.replicas(2)
     broker = await lab.broker(listed.url)
     await broker.call("SetReplica", url=added.url)

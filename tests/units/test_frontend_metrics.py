@@ -1,5 +1,6 @@
 """Samples that are counted in bulk give the histogram that counting each would."""
 
+import asyncio
 from random import Random
 
 import pytest
@@ -15,9 +16,9 @@ def test_every_sample_is_counted_once_in_its_bucket():
         metrics.samples["chat"].durations_s += batch
         metrics.samples["chat"].statuses += [200, 200, 503]
         durations_s += batch
-        metrics.share(WorkerStatus())
+        metrics.count_samples()
 
-    families = text_string_to_metric_families(metrics.render(WorkerStatus()).decode())
+    families = text_string_to_metric_families(asyncio.run(metrics.render(WorkerStatus())).decode())
     values = {(each.name, *sorted(each.labels.values())): each.value for f in families for each in f.samples}
 
     name = "capq_request_duration_seconds"

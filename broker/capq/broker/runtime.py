@@ -8,19 +8,24 @@ import math
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
 import anyio
 
+from capq.broker import exposure
 from capq.broker.core import TICK_S, Broker, FinishedLease, Link
 from capq.broker.discovery import Discovery
 from capq.broker.election.elector import Elector
+from capq.broker.election.folder import ChangesInFolder
 from capq.broker.observe.observer import Observer
 from capq.broker.observe.replica_log import ReplicaLog
 from capq.broker.overlay import Overlay
 from capq.broker.probes.scheduler import Probes
 from capq.config.broker import BrokerConfig
+from capq.config.pools import PoolConfig
+from capq.net.addresses import replica_key
 from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol.messages import BrokerMessage, FrontendMessage
 
@@ -37,9 +42,13 @@ class _Peer(NamedTuple):
 class Runtime:
     """The shell around the core: its links, its timer, and the tasks that feed it."""
 
-    def __init__(self, settings: BrokerConfig, overlay: Overlay, *, recover: bool) -> None:
+    def __init__(
+        self, settings: BrokerConfig, overlay: Overlay, *, recover: bool, run_dir: Path | None = None
+    ) -> None:
         self.overlay = overlay
-        self.core = Broker(secrets.token_hex(8), settings, overlay.pools(), monotonic(), recover=recover)
+        self._settings = settings
+        self._left_out: set[str] = set()
+        self.core = Broker(secrets.token_hex(8), settings, self._pools(), monotonic(), recover=recover)
         self.core.configure_tenants(overlay.config.tenants, monotonic())
         self.discovery = Discovery(overlay, self.core.views, self.apply_overlay)
         self.observer = Observer(self.core, discovery_troubles=self.discovery.troubles)
@@ -50,6 +59,7 @@ class Runtime:
             if settings.elect
             else None
         )
+        self._in_folder = ChangesInFolder(run_dir, overlay, self.apply_overlay) if run_dir else None
         self._was_standby = self.core.is_standby
         self._loop = asyncio.get_running_loop()
         keep_up_with_grpc(self._loop)
@@ -61,6 +71,11 @@ class Runtime:
         self._no_tick_before = 0.0
         self._is_closing = self._will_flush = False
 
+    async def load_changes(self) -> None:
+        """Loads the run-time changes that the run dir has, if there is one. Raises StoreError."""
+        if self._in_folder:
+            await self._in_folder.follow()
+
     async def run(self) -> None:
         """Ticks and probes until it is cancelled."""
         self._tick()
@@ -70,6 +85,8 @@ class Runtime:
                 tasks.start_soon(self.observer.run)
                 if self._elector:
                     tasks.start_soon(self._elector.run)
+                if self._in_folder:
+                    tasks.start_soon(self._in_folder.run)
                 await self._probes.run()
             raise RuntimeError("the broker's tasks ended unasked")  # It must not stop silently.
         finally:
@@ -89,16 +106,20 @@ class Runtime:
         self.flush()
 
     async def change(self, change: Callable[[Overlay], None]) -> bool:
-        """Makes a run-time change, and says whether it had any effect. Raises as `StoredChanges.make`."""
-        if self._elector:
-            await self._elector.changes.make(change)
+        """Makes a run-time change, and says whether it had any effect.
+
+        Raises Exposed, or as `StoredChanges.make`.
+        """
+        self._check_exposure(change)
+        if stored := self._elector.changes if self._elector else self._in_folder:
+            await stored.make(change)
         else:
             change(self.overlay)
         return self.apply_overlay()
 
     def apply_overlay(self) -> bool:
         """Gives the core the pools as they are now, and says whether that changed anything."""
-        pools = self.overlay.pools()
+        pools = self._pools()
         if list(pools.items()) == list(self.core.views.pool_settings().items()):
             return False
         self.core.configure(pools, monotonic())
@@ -106,6 +127,35 @@ class Runtime:
         self.discovery.follow_pools()
         self.flush()
         return True
+
+    def _check_exposure(self, change: Callable[[Overlay], None]) -> None:
+        """Refuses only what the change adds, so that a fleet with older changes can still be managed."""
+        change(draft := self.overlay.draft())
+        if (after := self._exposures(draft)) and (added := after - self._exposures(self.overlay)):
+            raise exposure.Exposed(min(added))
+
+    def _exposures(self, overlay: Overlay) -> set[str]:
+        found = set(exposure.of_pools(self._settings, overlay.pools()))
+        return found | set(exposure.of_stored_changes(self._settings, overlay))
+
+    def _pools(self) -> dict[str, PoolConfig]:
+        """Leaves out each discovered replica whose key would be exposed, since nobody can be refused."""
+        pools, causes = self.overlay.pools(), set[str]()
+        for name, pool in pools.items():
+            if (found := self.overlay.discovered(name)) and exposure.has_keys(pool):
+                exposed = {
+                    each.url: cause
+                    for each in pool.replicas
+                    if replica_key(each.url) in found
+                    and (cause := exposure.of_replica(self._settings, pool, each))
+                }
+                causes.update(exposed.values())
+                kept = tuple(each for each in pool.replicas if each.url not in exposed)
+                pools[name] = pool.model_copy(update={"replicas": kept})
+        for cause in sorted(causes - self._left_out):
+            log.error("Leaving out a discovered replica: %s", cause)
+        self._left_out = causes
+        return pools
 
     @contextmanager
     def link(self, send: Send, on_close: Callable[[], None]) -> Iterator[Link]:

@@ -48,7 +48,10 @@ class BrokerConfig(Section):
     read_only_names: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """Client certificates with one of these names may only inspect."""
     insecure: bool = False
-    """Listen beyond loopback with neither a token nor client certificates."""
+    """Trust the network: listen beyond loopback with neither a token nor client certificates, and send keys
+    and etcd's password without TLS. It implies `frontend.insecure`."""
+    run_dir: str | None = None
+    """A private folder in which run-time changes outlive a restart. With `elect` they are in its store."""
     index_memory: Size = 256 * MIB
     """The memory for the broker's index of prompts, conversations and stored responses."""
     record_trace: str | None = None

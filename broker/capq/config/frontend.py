@@ -19,7 +19,12 @@ from capq.config.values import (
     Timer,
     listed,
 )
-from capq.net.addresses import BROKER_PORT, FRONTEND_PORT
+from capq.net.addresses import BROKER_PORT, FRONTEND_PORT, is_loopback
+
+OPEN_FRONTEND = (
+    "anyone who can reach this frontend would use the replicas' keys. Configure `tenants`, require client "
+    "certificates with TLS (`frontend.tls.ca`), or pass --insecure (`frontend.insecure: true`)"
+)
 
 
 class Limits(Section):
@@ -37,7 +42,7 @@ class Limits(Section):
     waiting_bodies_size: Size = GIB
     """All bodies held in memory. Past it, the tenant with the lowest priority and the most bytes gets 503."""
     connections: Count = 50_000
-    """Open client connections. Past it: 503."""
+    """Open client connections, or fewer if the limit on open files is low. Past it: 503."""
     streams: Count = 1000
     """Open streams on one HTTP/2 connection. Past it: REFUSED_STREAM."""
     stream_window: Annotated[Size, Field(ge=64 * KIB, le=GIB)] = MIB
@@ -73,7 +78,8 @@ class FrontendConfig(Section):
     root_path: PathPrefix = "/"
     """A prefix before all routes. Routing ignores it, and the path is forwarded whole."""
     run_dir: str | None = None
-    """A private folder for this frontend. `capq node` and `--take-over` find it there."""
+    """A private folder for this frontend. `capq node` and `--take-over` find it there. Under `serve`,
+    run-time changes are kept there too."""
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     """Processes that share the port."""
     broker: BrokerAddresses = f"127.0.0.1:{BROKER_PORT}"
@@ -97,7 +103,14 @@ class FrontendConfig(Section):
     """A file to append a line of JSON to for each request, or `-` for standard output."""
     traces: bool = False
     """Send OpenTelemetry traces to where the `OTEL_*` variables say. Needs the extra `otel`."""
+    insecure: bool = False
+    """Beyond loopback, add the replicas' keys to requests from clients that nothing checks."""
     tls: ServerTls = ServerTls()
     broker_tls: Tls = Tls()
     limits: Limits = Limits()
     timeouts: ClientTimeouts = ClientTimeouts()
+
+    @property
+    def lets_anyone_in(self) -> bool:
+        """Whether only tenants could keep strangers out, and the operator has not accepted that."""
+        return not (self.insecure or self.tls.ca or is_loopback(self.host))

@@ -6,8 +6,14 @@ Commands import what they need when they run, so that `capq --help` and `capq st
 from __future__ import annotations
 
 import os
+import signal
+import sys
 from difflib import get_close_matches
 from importlib import import_module
+
+# SIGHUP would end a server that is still starting. It waits until the server can reload.
+if sys.argv[1:2] in (["serve"], ["broker"], ["frontend"], ["forwarder"]):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
 
 import click
 

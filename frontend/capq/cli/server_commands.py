@@ -25,11 +25,16 @@ _FRONTEND_FLAGS = (
         "Append a line of JSON for each request; - is stdout.",
     ),
     Flag("--traces", ("frontend.traces",), "", "Send OpenTelemetry traces to OTEL_EXPORTER_OTLP_ENDPOINT."),
-    Flag("--run-dir", ("frontend.run_dir",), "DIR", "A private folder, for `capq node` and --take-over."),
+    Flag(
+        "--run-dir",
+        ("frontend.run_dir",),
+        "DIR",
+        "A private folder, for `capq node`, --take-over and changes.",
+    ),
 )
 _BROKER_FLAGS = (
     Flag("--admin-port", ("broker.admin_port",), "PORT", "For the dashboard and metrics. [default: 7772]"),
-    Flag("--insecure", ("broker.insecure",), "", "Let the broker listen beyond loopback without CAPQ_TOKEN."),
+    Flag("--insecure", ("broker.insecure",), "", "Trust the network: need no CAPQ_TOKEN, tenants or TLS."),
     Flag(
         "--record-trace",
         ("broker.record_trace",),
@@ -76,6 +81,9 @@ def serve(sources: Sources, take_over: bool) -> None:
         "URL",
         "Lead or stand by, as etcd://HOST:PORT/NAME or kubernetes://NAMESPACE/NAME decides.",
     ),
+    Flag(
+        "--run-dir", ("broker.run_dir",), "DIR", "A private folder, where run-time changes outlive a restart."
+    ),
     *_BROKER_FLAGS,
     takes_urls=True,
 )
@@ -100,6 +108,7 @@ def broker(sources: Sources) -> None:
     ),
     *_FRONTEND_FLAGS,
     Flag("--on-broker-loss", ("frontend.on_broker_loss",), "share|wait|abort", "[default: share]"),
+    Flag("--insecure", ("frontend.insecure",), "", "Add the replicas' keys for clients that nothing checks."),
     takes_urls=False,
 )
 @_take_over

@@ -13,6 +13,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from anyio import to_thread
+
 MARKER = "drained"
 
 
@@ -27,9 +29,10 @@ class Drain:
     def is_on(self) -> bool:
         return self.is_stopping or self._marked_s is not None
 
-    def check_marker(self, hard_stop_s: float) -> bool:
+    async def check_marker(self, hard_stop_s: float) -> bool:
         """Says whether the marker is past its hard stop. It is a file, so that all workers see it."""
-        self._marked_s = marked_s(self._marker) if self._marker else None
+        if self._marker:
+            self._marked_s = await to_thread.run_sync(marked_s, self._marker, abandon_on_cancel=True)
         is_over = self._marked_s is not None and self._marked_s >= hard_stop_s
         if not self.is_stopping:
             self.refuses = is_over

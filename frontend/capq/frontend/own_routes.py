@@ -9,26 +9,35 @@ from capq.frontend.drain import Drain
 from capq.protocol.messages import ReplicaState
 from capq.session.routes import RouteTable
 
+_METRICS_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+
 Answer = tuple[Head, bytes]
 
 
 class OwnRoutes:
-    def __init__(self, routes: RouteTable, drain: Drain, render_metrics: Callable[[], bytes]) -> None:
+    def __init__(
+        self, routes: RouteTable, drain: Drain, render_metrics: Callable[[Callable[[bytes], None]], object]
+    ) -> None:
         self._routes = routes
         self._drain = drain
+        self._render_metrics = render_metrics
         self._handlers: dict[str, Callable[[], Answer]] = {
             "/health": self._health,
-            "/metrics": lambda: whole_answer(
-                200, b"text/plain; version=0.0.4; charset=utf-8", render_metrics()
-            ),
             "/-/healthz": lambda: self._unready() or _text(200, "success"),
             "/-/routes": lambda: self._unready() or self._route_table(),
             "/-/live": lambda: _text(200, "live"),
         }
 
-    def answer(self, request: Request, path: str) -> Answer | None:
-        handler = self._handlers.get(path.removesuffix("/"))
-        return handler() if handler and request.method in (b"GET", b"HEAD") else None
+    def answer(self, request: Request, path: str, send: Callable[[Head, bytes, bool], None]) -> bool:
+        """Says whether the route is capq's own. If so, it calls `send`, now or later."""
+        if request.method not in (b"GET", b"HEAD"):
+            return False
+        if (path := path.removesuffix("/")) == "/metrics":
+            self._render_metrics(lambda page: send(*whole_answer(200, _METRICS_TYPE, page), True))
+            return True
+        if handler := self._handlers.get(path):
+            send(*handler(), True)
+        return bool(handler)
 
     def _health(self) -> Answer:
         routes = self._routes

@@ -12,16 +12,18 @@ from pathlib import Path
 from time import monotonic
 
 import anyio
+from anyio import to_thread
 
 from capq.admission.admission import Admission
 from capq.admission.bodies import BodyBudget
 from capq.apis.errors import HttpError
-from capq.config.frontend import FrontendConfig
+from capq.config.frontend import OPEN_FRONTEND, FrontendConfig
 from capq.frontend import http2_machine
 from capq.frontend.downstream.certificate import Certificate
 from capq.frontend.downstream.connection import Connection, ServerState
 from capq.frontend.downstream.http1 import Http1Connection
 from capq.frontend.downstream.interface import OpenHandler
+from capq.frontend.downstream.tls_listener import TlsListener
 from capq.frontend.drain import Drain
 from capq.frontend.exchange import Exchange, Services
 from capq.frontend.filters.cors import Origins
@@ -38,6 +40,7 @@ from capq.session.driver import SessionDriver, Transport
 
 SWEEP_S = 0.25
 POLL_S = 0.02
+LAST_SHARE_S = 2.0
 HANDOVER_S = 2.0  # For busy clients to be told to reconnect, before idle connections are closed.
 
 log = logging.getLogger(__name__)
@@ -80,6 +83,7 @@ class Worker:
         self._settings = settings
         self._exchanges: set[Exchange] = set()
         self._background: set[asyncio.Task[None]] = set()
+        self._has_ended = self._withholds_keys = False
         self._drain = Drain(folder)
         self._metrics = Metrics(folder)
         self._large_bodies = LargeBodies()
@@ -98,7 +102,7 @@ class Worker:
             BodyBudget(settings.limits),
             replicas,
             RetryBudget(),
-            OwnRoutes(routes, self._drain, lambda: self._metrics.render(self._status())),
+            OwnRoutes(routes, self._drain, lambda then: self._start_task(self._scrape(then))),
             Origins(routes, replicas, self._start_task),
             self._drain,
             Telemetry(settings, self._metrics),
@@ -123,6 +127,7 @@ class Worker:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self.driver.run)
             tasks.start_soon(self._sweep)
+            tasks.start_soon(self._follow_files)
             try:
                 while is_successor and not (self.driver.session.in_touch or stop.asked.is_set()):
                     await anyio.sleep(POLL_S)
@@ -146,12 +151,14 @@ class Worker:
         task.add_done_callback(self._background.discard)
         return task
 
-    async def _accept_on(self, listener: socket.socket) -> asyncio.Server:
-        loop, accept = asyncio.get_running_loop(), partial(Http1Connection, self.server)
-        create = partial(loop.create_server, accept, sock=listener, backlog=BACKLOG)
-        if self._certificate is None:
-            return await create()
-        return await create(ssl=self._certificate.context, ssl_handshake_timeout=self._settings.timeouts.head)
+    async def _accept_on(self, listener: socket.socket) -> asyncio.Server | TlsListener:
+        if self._certificate:
+            return TlsListener(listener, self._certificate.context, self.server)
+        accept = partial(Http1Connection, self.server)
+        return await asyncio.get_running_loop().create_server(accept, sock=listener, backlog=BACKLOG)
+
+    async def _scrape(self, then: Callable[[bytes], None]) -> None:
+        then(await self._metrics.render(self._status()))
 
     def _status(self) -> WorkerStatus:
         session = self.driver.session
@@ -169,6 +176,14 @@ class Worker:
         self.services.replicas.routes_changed()
         self.services.admission.routes_changed()
 
+    def _log_withheld_keys(self) -> None:
+        routes = self.routes
+        is_open = self._settings.lets_anyone_in and not routes.tenants
+        withholds = is_open and any(map(routes.adds_keys, routes.pools.values()))
+        if withholds and not self._withholds_keys:
+            log.error("Refusing requests to pools that have keys: %s", OPEN_FRONTEND)
+        self._withholds_keys = withholds
+
     async def _sweep(self) -> None:
         swept_at = monotonic()
         while True:
@@ -182,12 +197,21 @@ class Worker:
                     each.check_timers(now)
                 except Exception:  # A fault in one request must not end every other stream.
                     log.exception("Checking a request's timers failed")
-            if self._drain.check_marker(self._settings.drain_delay + self._settings.drain_timeout):
+            self.server.seats.review()
+            self.services.replicas.sweep(now)
+            self._metrics.count_samples()
+            self._log_withheld_keys()
+            await anyio.sleep(SWEEP_S)
+
+    async def _follow_files(self) -> None:
+        """Does all that needs a disk, in threads and apart from the sweep, since a disk may hang."""
+        while True:
+            if await self._drain.check_marker(self._settings.drain_delay + self._settings.drain_timeout):
                 self._cut_requests()
             if self._certificate:
-                self._certificate.refresh()
-            self.services.replicas.sweep(now)
-            self._metrics.share(self._status())
+                await to_thread.run_sync(self._certificate.refresh, abandon_on_cancel=True)
+            if not self._has_ended:
+                await self._metrics.share(self._status())
             await anyio.sleep(SWEEP_S)
 
     # The end.
@@ -200,7 +224,7 @@ class Worker:
         await anyio.sleep(self._settings.drain_delay)
         self.server.closes_connections = self._drain.refuses = True
 
-    async def _hand_over(self, listeners: list[asyncio.Server]) -> None:
+    async def _hand_over(self, listeners: list[asyncio.Server | TlsListener]) -> None:
         """Stops accepting. A connection that seems idle stays, since a request may be on its way."""
         for listener in listeners:
             listener.close()
@@ -231,4 +255,6 @@ class Worker:
         self._large_bodies.close()
         await self._outside_router.close()
         await self.services.telemetry.close()
-        self._metrics.share(WorkerStatus())
+        self._has_ended = True
+        with anyio.move_on_after(LAST_SHARE_S):
+            await self._metrics.share(WorkerStatus())

@@ -66,8 +66,7 @@ class WriteCoalescer:
 def undelivered_bytes(transport: asyncio.Transport) -> int:
     """Counts the written bytes that the peer has not acknowledged. Only Linux tells the kernel's part."""
     unsent = transport.get_write_buffer_size()
-    if not transport.is_closing():
-        with suppress(OSError):
-            count = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
-            return unsent + int.from_bytes(count, sys.byteorder)
+    with suppress(OSError, ValueError, AttributeError):  # The socket has gone.
+        count = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+        return unsent + int.from_bytes(count, sys.byteorder)
     return unsent

@@ -13,6 +13,7 @@ import click
 from anyio.abc import TaskGroup, TaskStatus
 
 from capq.broker import change_record
+from capq.broker.election.store import StoreError
 from capq.broker.observe.admin_http import admin_server
 from capq.broker.observe.recorder import recording
 from capq.broker.overlay import Overlay
@@ -21,6 +22,7 @@ from capq.broker.runtime import Runtime
 from capq.config.schema import Config
 from capq.net.addresses import ADMIN_PORT, join
 from capq.process.listening import address_of, listen, reachable
+from capq.process.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,11 @@ class BrokerPart:
         self._overlay = Overlay(config)
         self._settings = config.broker
         self._host = config.broker.host or "127.0.0.1"
+        self._run_dir: Path | None = None
+        path = config.broker.run_dir or (config.frontend.run_dir if is_embedded else None)
+        if path and not config.broker.elect:
+            (folder := RunDir(Path(path))).create()
+            self._run_dir = folder.path
         self._tasks = tasks
         self._own_socket = own_socket
         self._port_flag = "--broker-port" if is_embedded else "--port"
@@ -59,7 +66,11 @@ class BrokerPart:
         return [replica.url for replica in runtime.core.views.replicas(monotonic()) if replica.is_ejected]
 
     async def _run(self, ejected: Sequence[str], recover: bool, task_status: TaskStatus[None]) -> None:
-        runtime = Runtime(self._settings, self._overlay, recover=recover)
+        runtime = Runtime(self._settings, self._overlay, recover=recover, run_dir=self._run_dir)
+        try:
+            await runtime.load_changes()
+        except StoreError as error:
+            raise click.ClickException(f"cannot start the broker: {error}") from None
         for url in ejected:
             runtime.core.eject(url, "it was ejected before the upgrade", monotonic())
         with self._scope:
@@ -76,7 +87,8 @@ class BrokerPart:
         listen(host, settings.port, self._port_flag)[0].close()  # gRPC would not say why it cannot bind.
         try:
             if settings.record_trace:
-                runtime.on_finished = stack.enter_context(recording(Path(settings.record_trace).expanduser()))
+                trace = recording(Path(settings.record_trace).expanduser())
+                runtime.on_finished = await stack.enter_async_context(trace)
             server = grpc_server(
                 runtime, settings, host, admits_frontends=self._is_shared, own_socket=self._own_socket
             )

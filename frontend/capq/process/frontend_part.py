@@ -18,7 +18,7 @@ from capq.config.schema import Config
 from capq.frontend.telemetry.metrics import snapshots
 from capq.frontend.worker import POLL_S, Application, Stop, Worker, proxy
 from capq.process.listening import address_of, listen
-from capq.process.run_dir import RunDir, hand_over, next_successor
+from capq.process.run_dir import RunDir, hand_over
 from capq.process.supervisor import Supervisor, WorkerConfig
 from capq.session.driver import Receive, Send
 from capq.session.grpc_transport import GrpcTransport
@@ -37,7 +37,9 @@ class FrontendPart:
         self, config: Config, application: Application | None, stack: ExitStack, *, take_over: bool
     ) -> None:
         """Binds the sockets at once, so that a port in use is the first error reported."""
-        settings = self._settings = config.frontend
+        settings = self._settings = config.frontend.model_copy(
+            update={"insecure": config.frontend.insecure or config.broker.insecure}
+        )
         self.stop = Stop()
         self.routes: RouteTable | None = None
         self._token = config.broker.token
@@ -48,7 +50,7 @@ class FrontendPart:
             self.run_dir = RunDir(
                 Path(settings.run_dir or stack.enter_context(tempfile.TemporaryDirectory("-capq")))
             )
-            self.run_dir.create()
+            self.run_dir.create(for_sockets=True)
         self.handover = self.run_dir.take_handover(take_over=take_over) if self.run_dir else None
         ports = {"Frontend": (settings.port, "--port"), "gRPC": (settings.grpc_port, "--grpc-port")}
         self._listeners = {
@@ -63,7 +65,9 @@ class FrontendPart:
 
     def reload(self, config: Config) -> None:
         if self._server:
-            self._server.reconfigure(config.frontend)
+            # Who can reach the frontend changes only with a restart.
+            fixed = {key: getattr(self._settings, key) for key in ("host", "tls", "insecure")}
+            self._server.reconfigure(config.frontend.model_copy(update=fixed))
 
     async def serve(self, broker: BrokerPart | None) -> None:
         """Serves requests until the frontend has drained."""
@@ -76,6 +80,8 @@ class FrontendPart:
             await (broker.runtime.carry_in_memory(opened) if broker and broker.runtime else remote(opened))
 
         async with anyio.create_task_group() as tasks:
+            if folder:
+                tasks.start_soon(folder.keep)
             if folder and settings.run_dir:
                 tasks.start_soon(self._run_handovers, folder, broker)
             is_successor = self.handover is not None
@@ -113,15 +119,15 @@ class FrontendPart:
     async def _run_handovers(self, folder: RunDir, broker: BrokerPart | None) -> None:
         """Completes the take-over from a predecessor, if any, and then waits for a successor."""
         if self.handover:
-            while not self._are_workers_in_touch(folder):
+            while not await self._are_workers_in_touch(folder):
                 await anyio.sleep(POLL_S)
             if isinstance(self._server, Supervisor):
                 self._server.has_taken_over()
             log.info("Took over from the frontend that ran in %s", folder.path)
         sockets = [each for group in self._listeners.values() for each in group]
-        with folder.listen(self.handover) as control:
+        with folder.listening(self.handover):
             while True:
-                async with next_successor(control) as successor:
+                with await folder.next_successor() as successor:
                     if self.stop.asked.is_set():
                         continue
                     ejected = await broker.suspend() if broker else []
@@ -133,9 +139,9 @@ class FrontendPart:
         log.info("A successor has taken over; finishing the open requests")
         self.stop.hand_over()
 
-    def _are_workers_in_touch(self, folder: RunDir) -> bool:
+    async def _are_workers_in_touch(self, folder: RunDir) -> bool:
         pids = self._server.pids if isinstance(self._server, Supervisor) else [os.getpid()]
-        published = snapshots(folder.path)
+        published = await anyio.to_thread.run_sync(snapshots, folder.path, abandon_on_cancel=True)
         in_touch = [pid for pid in pids if pid in published and published[pid].status.workers_in_touch]
         return len(in_touch) == self._settings.workers
 

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import errno
 import socket
+import sys
 
 import click
 
 from capq.net.addresses import BACKLOG, join
 
+# Elsewhere, as on macOS, SO_REUSEPORT gives every connection to one of the sockets.
+KERNEL_SPREADS = sys.platform == "linux"
+
 
 def listen(host: str, port: int, flag: str, copies: int = 1) -> list[socket.socket]:
-    """Binds `copies` sockets to one port. The kernel spreads connections over them."""
+    """Binds `copies` sockets to one port if the kernel spreads connections over them, else one to share."""
     try:
         # The first bind has no SO_REUSEPORT, so that it fails if another capq has the port.
         first = _bind(host, port, shared=False)
-        if copies == 1:
+        if copies == 1 or not KERNEL_SPREADS:
             return [first]
         with first:
             port = first.getsockname()[1]

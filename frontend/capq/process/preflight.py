@@ -6,8 +6,10 @@ import ssl
 from collections.abc import Iterator
 from importlib import import_module
 
+from capq.broker import exposure
 from capq.broker.kubernetes import KubernetesError, require_extra
 from capq.config.election import election_target
+from capq.config.frontend import OPEN_FRONTEND
 from capq.config.schema import Config
 from capq.config.sections import Tls
 from capq.frontend.telemetry.access_log import why_unwritable
@@ -15,9 +17,21 @@ from capq.net.addresses import is_loopback
 from capq.net.tls import client_context
 
 
-def broker_obstacles(config: Config) -> Iterator[str]:
+def broker_obstacles(config: Config, *, has_frontend: bool) -> Iterator[str]:
     yield from unguarded_ports(config)
+    yield from exposed_secrets(config, has_frontend=has_frontend)
     yield from broker_host_obstacles(config)
+
+
+def exposed_secrets(config: Config, *, has_frontend: bool) -> Iterator[str]:
+    """Yields the ways in which strangers could use or overhear the replicas' keys and etcd's password."""
+    broker = config.broker
+    is_open = has_frontend and config.frontend.lets_anyone_in and not (config.tenants or broker.insecure)
+    if is_open and any(map(exposure.has_keys, config.pools.values())):
+        yield f"on {config.frontend.host}, {OPEN_FRONTEND}"
+    yield from exposure.of_pools(broker, config.pools)
+    if broker.etcd.password and (cause := exposure.to_etcd(broker, "`broker.etcd.password`")):
+        yield cause
 
 
 def unguarded_ports(config: Config) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A frontend's private folder, and the handover of its sockets to a successor.
+"""A server's private folder, and the handover of a frontend's sockets to a successor.
 
     successor                         predecessor
     connects to `control`     -->     stops its own broker, if it has one, and serves on by its shares
@@ -14,8 +14,8 @@ from __future__ import annotations
 
 import json
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,7 @@ import click
 MAX_SOCKETS = 250  # about what one message can carry
 MAX_MESSAGE_BYTES = 1 << 20
 ANSWER_S = 10.0
+CHECK_S = 0.5
 
 _TAKE, _DONE = b"take", b"done"
 
@@ -42,15 +43,22 @@ class RunDir:
         self.broker_socket = self.path / "broker"
         self._control = str(self.path / "control")
 
-    def create(self) -> None:
+    def create(self, *, for_sockets: bool = False) -> None:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if self.path.stat().st_mode & 0o022:
                 raise OSError(0, "others can write to it; name a folder of its own")
-            if len(self._control.encode()) > 100:
+            if for_sockets and len(self._control.encode()) > 100:
                 raise OSError(0, "its path is too long for a Unix socket; keep it under 90 characters")
         except OSError as error:
             raise click.ClickException(f"cannot use {self.path} as --run-dir: {error.strerror}") from None
+
+    async def keep(self) -> None:
+        """Makes the folder again whenever it is deleted, as cleaners of temporary files do."""
+        while True:
+            await anyio.sleep(CHECK_S)
+            with suppress(click.ClickException):
+                await anyio.to_thread.run_sync(self.create, abandon_on_cancel=True)
 
     def connect(self) -> socket.socket | None:
         """Connects to the frontend that runs here. Returns None if there is none."""
@@ -80,25 +88,39 @@ class RunDir:
         except (OSError, ValueError):
             raise click.ClickException(f"the frontend in {self.path} did not hand over its sockets") from None
 
-    def listen(self, handover: Handover | None) -> socket.socket:
+    @contextmanager
+    def listening(self, handover: Handover | None) -> Iterator[None]:
         """Takes over the control socket, and tells the predecessor, if any, to stop accepting."""
+        self._listener = self._bind()
+        try:
+            if handover:
+                with handover.predecessor, suppress(OSError):
+                    handover.predecessor.sendall(_DONE)
+            yield
+        finally:
+            self._listener.close()
+
+    async def next_successor(self) -> socket.socket:
+        """Waits for one, and meanwhile binds the control socket again if it is deleted."""
+        while True:
+            with anyio.move_on_after(CHECK_S) as waiting:
+                await anyio.wait_readable(self._listener)
+            try:
+                if not waiting.cancelled_caught:
+                    with self._listener.accept()[0] as peer:
+                        if await _read(peer) == _TAKE:
+                            return socket.socket(fileno=peer.detach())
+                elif not await anyio.Path(self._control).exists():
+                    old, self._listener = self._listener, self._bind()
+                    old.close()
+            except OSError:  # The folder is missing, or there is no descriptor.
+                await anyio.sleep(CHECK_S)
+
+    def _bind(self) -> socket.socket:
         Path(self._control).unlink(missing_ok=True)
         control = socket.create_server(self._control, family=socket.AF_UNIX)
         Path(self._control).chmod(0o600)
-        if handover:
-            with handover.predecessor, suppress(OSError):
-                handover.predecessor.sendall(_DONE)
         return control
-
-
-@asynccontextmanager
-async def next_successor(control: socket.socket) -> AsyncIterator[socket.socket]:
-    while True:
-        await anyio.wait_readable(control)
-        with control.accept()[0] as peer:
-            if await _read(peer) == _TAKE:
-                yield peer
-                return
 
 
 async def hand_over(peer: socket.socket, sockets: list[socket.socket], ejected: list[str]) -> bool:

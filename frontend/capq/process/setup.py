@@ -11,17 +11,20 @@ from contextlib import suppress
 import anyio
 import click
 
+from capq.process.output import spooled_output
+
 MAX_DESCRIPTORS = 1 << 20
 
 
 def run_process(main: Callable[[], Awaitable[None]], log_level: int = logging.INFO) -> None:
-    start_logging(log_level)
     _raise_descriptor_limit()
     # The collector can run seldom: requests leave no cycles, and imported objects live for ever.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     try:
-        anyio.run(main, backend_options={"use_uvloop": True})
+        with spooled_output():
+            start_logging(log_level)
+            anyio.run(main, backend_options={"use_uvloop": True})
     except* click.ClickException as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):

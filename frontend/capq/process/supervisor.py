@@ -1,13 +1,15 @@
 """Runs several worker processes on one port. Run as a module, this file is one such worker.
 
 The supervisor keeps each worker's socket open, so connections wait in its backlog while a dead worker is
-replaced. Each `WorkerConfig` goes to the worker's standard input as a line; at end of input the worker exits.
+replaced. The worker's standard input is a socket. Each `WorkerConfig` goes over it as a line, and at its end
+the worker exits. Beats from the worker's event loop come back, and a worker that sends none is killed.
 """
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import pickle
 import signal
 import socket
@@ -28,7 +30,10 @@ from capq.session.grpc_transport import GrpcTransport
 
 POLL_S = 0.05
 MIN_LIFE_S = 1.0  # A worker that keeps dying is restarted at most this often.
-EXIT_S = 2.0
+EXIT_S = 5.0  # Its last lines of output may wait that long for a reader.
+BEAT_S = 0.5
+SILENCE_S = 5.0  # By then the broker has freed its tokens, and its streams have stood still as long.
+START_S = 60.0
 MAX_CONFIG_BYTES = 64 << 20
 
 log = logging.getLogger("capq.process.supervisor")
@@ -48,7 +53,7 @@ class WorkerConfig:
 class Supervisor:
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
-        self._workers: set[subprocess.Popen[bytes]] = set()
+        self._workers: dict[subprocess.Popen[bytes], asyncio.StreamWriter] = {}
 
     @property
     def pids(self) -> list[int]:
@@ -79,22 +84,56 @@ class Supervisor:
         command = [sys.executable, "-P", "-m", "capq.process.supervisor", *map(str, descriptors)]
         while not stop.is_set():
             started_at = monotonic()
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, pass_fds=descriptors)
-            self._workers.add(worker)
             try:
-                self._send_config(worker)
-                await _wait_for_exit(worker)
-            finally:
-                self._workers.remove(worker)
-                await _stop_worker(worker)
+                worker = await self._run_one(command, descriptors, stop)
+                cause = f"Worker {worker.pid} ended with status {worker.returncode}"
+            except OSError as error:
+                cause = f"A worker could not be started ({error.strerror})"
             if not stop.is_set():
-                log.warning("Worker %d ended with status %d; starting another", worker.pid, worker.returncode)
+                log.warning("%s; starting another", cause)
                 await anyio.sleep(max(0, started_at + MIN_LIFE_S - monotonic()))
 
+    async def _run_one(
+        self, command: list[str], descriptors: list[int], stop: anyio.Event
+    ) -> subprocess.Popen[bytes]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            beats, configs = await asyncio.open_connection(sock=ours)
+            try:
+                worker = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=descriptors)
+            except OSError:
+                configs.close()
+                raise
+        self._workers[worker] = configs
+        try:
+            if not stop.is_set():
+                self._send_config(worker)
+                await _watch(worker, beats)
+        finally:
+            self._workers.pop(worker).transport.abort()
+            await _stop_worker(worker)
+        return worker
+
     def _send_config(self, worker: subprocess.Popen[bytes]) -> None:
-        assert worker.stdin
-        with suppress(BrokenPipeError):
-            worker.stdin.write(b64encode(pickle.dumps(self._config)) + b"\n")
+        if not (configs := self._workers[worker]).is_closing():
+            configs.write(b64encode(pickle.dumps(self._config)) + b"\n")
+
+
+async def _watch(worker: subprocess.Popen[bytes], beats: asyncio.StreamReader) -> None:
+    """Returns when the worker ends, or has been killed for its silence.
+
+    It counts its own waits and not the time, so a pause of the whole group or host kills nobody.
+    """
+    patience_s = START_S
+    with suppress(ConnectionError):
+        while patience_s > 0:
+            patience_s -= BEAT_S
+            with anyio.move_on_after(BEAT_S):
+                if not await beats.read(MAX_CONFIG_BYTES):
+                    return
+                patience_s = SILENCE_S
+        log.warning("Worker %d does not respond, so it is killed", worker.pid)
+        worker.kill()
 
 
 async def _wait_for_exit(worker: subprocess.Popen[bytes]) -> None:
@@ -103,12 +142,11 @@ async def _wait_for_exit(worker: subprocess.Popen[bytes]) -> None:
 
 
 async def _stop_worker(worker: subprocess.Popen[bytes]) -> None:
-    assert worker.stdin
-    worker.stdin.close()
     with anyio.move_on_after(EXIT_S, shield=True):
         await _wait_for_exit(worker)
     worker.kill()
-    worker.wait()
+    with anyio.move_on_after(EXIT_S, shield=True):  # One that waits for a disk cannot even be killed.
+        await _wait_for_exit(worker)
 
 
 def _read_config(line: bytes) -> WorkerConfig:
@@ -117,10 +155,12 @@ def _read_config(line: bytes) -> WorkerConfig:
 
 
 async def _run_worker() -> None:
-    stop, lines, loop = Stop(), asyncio.StreamReader(MAX_CONFIG_BYTES), asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, stop.asked.set)
-    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
-    config = _read_config(await lines.readline())
+    stop = Stop()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.asked.set)
+    lines, beats = await asyncio.open_connection(sock=socket.socket(fileno=os.dup(0)), limit=MAX_CONFIG_BYTES)
+    if not (first := await lines.readline()):
+        return
+    config = _read_config(first)
     worker = Worker(
         config.settings,
         GrpcTransport(config.broker.split(","), config.token, config.settings.broker_tls.files),
@@ -129,15 +169,22 @@ async def _run_worker() -> None:
     )
 
     async def follow_updates() -> None:
-        async for line in lines:
-            update = _read_config(line)
-            worker.reconfigure(update.settings)
-            if update.hand_over:
-                stop.hand_over()
+        with suppress(ConnectionError):
+            async for line in lines:
+                update = _read_config(line)
+                worker.reconfigure(update.settings)
+                if update.hand_over:
+                    stop.hand_over()
         tasks.cancel_scope.cancel()
+
+    async def beat() -> None:
+        while not beats.is_closing():
+            beats.write(b".")
+            await anyio.sleep(BEAT_S)
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(follow_updates)
+        tasks.start_soon(beat)
         sockets = [socket.socket(fileno=int(each)) for each in sys.argv[1:]]
         await worker.serve(sockets, stop, is_successor=config.is_successor)
         tasks.cancel_scope.cancel()

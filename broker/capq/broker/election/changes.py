@@ -1,4 +1,4 @@
-"""Keeps the overlay's run-time changes in the election's store. A change is stored first, and then made."""
+"""Keeps the overlay's run-time changes in a store. A change is stored first, and then made."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import anyio
 
 from capq.broker import change_record
 from capq.broker.change_record import Unreadable
-from capq.broker.election.store import Store, StoreError
+from capq.broker.election.store import Record, StoreError
 from capq.broker.overlay import Overlay
 
 MAX_RECORD_BYTES = 700 << 10  # In base64 this is under 1 MiB, which both stores accept.
@@ -25,8 +25,10 @@ class TooLarge(Exception):
 
 
 class StoredChanges:
+    max_record_bytes = MAX_RECORD_BYTES
+
     def __init__(
-        self, store: Store, overlay: Overlay, leads: Callable[[], bool], on_restored: Callable[[], object]
+        self, store: Record, overlay: Overlay, leads: Callable[[], bool], on_restored: Callable[[], object]
     ) -> None:
         self._store = store
         self._overlay = overlay
@@ -40,8 +42,8 @@ class StoredChanges:
         """Stores a change, then applies it. Raises StoreError, Unreadable, TooLarge or `change`'s error."""
         async with self._lock:
             change(draft := self._overlay.draft())
-            if len(data := change_record.encode(draft)) > MAX_RECORD_BYTES:
-                raise TooLarge(f"all run-time changes together may take {MAX_RECORD_BYTES >> 10} KiB")
+            if len(data := change_record.encode(draft)) > self.max_record_bytes:
+                raise TooLarge(f"all run-time changes together may take {self.max_record_bytes >> 10} KiB")
             await self._save(data)
             change(self._overlay)
 
@@ -55,7 +57,7 @@ class StoredChanges:
             raise StoreError(_DEPOSED)
 
     async def follow(self) -> None:
-        """Loads the changes on a standby, so that it also probes the replicas that were added."""
+        """Loads the changes. A standby keeps doing so, and so probes the replicas that were added."""
         async with self._lock:
             if (data := (await self._store.read()).data) != self._stored:
                 self._restore(data)

@@ -19,17 +19,21 @@ class Stored(NamedTuple):
     version: str
 
 
-class Store(Protocol):
-    async def claim(self) -> Holder:
-        """Takes the lease if it is free, and renews it if it is ours."""
-
-    async def resign(self) -> None:
-        """Frees the lease, if it is ours."""
+class Record(Protocol):
+    """Where run-time changes are stored."""
 
     async def read(self) -> Stored:
         """Reads the record of run-time changes."""
 
     async def write(self, data: bytes, version: str) -> bool:
         """Replaces the record if it still has `version` and the lease is ours. The version always changes."""
+
+
+class Store(Record, Protocol):
+    async def claim(self) -> Holder:
+        """Takes the lease if it is free, and renews it if it is ours."""
+
+    async def resign(self) -> None:
+        """Frees the lease, if it is ours."""
 
     async def close(self) -> None: ...

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import logging
+import os
 import secrets
 import struct
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
+from anyio import CancelScope, to_thread
 from xxhash import xxh3_64_intdigest
 
 from capq.broker.core import FinishedLease
+from capq.net.spool import Spool
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import END_BYTES, HASH_BYTES, Acquire
 
@@ -24,15 +27,23 @@ MAX_BLOCKS = 20_000
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def recording(path: Path) -> Iterator[Callable[[FinishedLease], None]]:
+@asynccontextmanager
+async def recording(path: Path) -> AsyncIterator[Callable[[FinishedLease], None]]:
     """Yields a function that appends a row for a request, if that had a prompt."""
     salt = secrets.randbits(63)  # It is never stored, so the ids cannot be checked against a guessed prompt.
     epoch = time.time() - time.monotonic()
-    file = path.open("ab", buffering=0)
+    has_stopped = False
+
+    def stop(cause: str) -> None:
+        nonlocal has_stopped
+        if not has_stopped:
+            has_stopped = True
+            log.error("Stopped recording to %s: %s", path, cause)
+
+    spool = Spool(await to_thread.run_sync(_open_at_new_line, path), stop)
 
     def record(lease: FinishedLease) -> None:
-        if file.closed or not lease.acquire.block_ends:
+        if has_stopped or not lease.acquire.block_ends:
             return
         size, ids = _blocks(lease.acquire, salt)
         row = {
@@ -41,17 +52,22 @@ def recording(path: Path) -> Iterator[Callable[[FinishedLease], None]]:
             "output_length": max(1, lease.release.output_tokens),
             "hash_ids": ids,
         }
-        try:
-            file.write(msgspec.json.encode(row) + b"\n")
-        except OSError as error:
-            file.close()
-            log.error("Stopped recording to %s: %s", path, error.strerror)
+        spool.write(msgspec.json.encode(row) + b"\n")
 
     try:
         yield record
     finally:
-        with suppress(OSError):
-            file.close()
+        with CancelScope(shield=True):
+            await to_thread.run_sync(spool.close)
+
+
+def _open_at_new_line(path: Path) -> int:
+    """Ends a line that an earlier run left torn. Opened for reading too, a named pipe waits for no reader."""
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+    with suppress(OSError):
+        if (size := os.fstat(descriptor).st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
+            os.write(descriptor, b"\n")
+    return descriptor
 
 
 def _blocks(acquire: Acquire, salt: int) -> tuple[int, list[int]]:

@@ -16,6 +16,7 @@ from capq.broker.change_record import Unreadable
 from capq.broker.election.changes import TooLarge
 from capq.broker.election.store import StoreError
 from capq.broker.errors import RpcError
+from capq.broker.exposure import Exposed
 from capq.broker.overlay import Overlay
 from capq.broker.rpc.arguments import canonical_url
 from capq.broker.runtime import Runtime
@@ -76,7 +77,7 @@ class AdministrationMethods:
         return pb.RemovePoolResponse()
 
     async def _apply(self, change: Callable[[Overlay], None], what: str) -> None:
-        """Applies a change, or raises RpcError. With an election, `change` runs twice: first on a draft."""
+        """Applies a change, or raises RpcError. `change` runs more than once: first on drafts."""
         try:
             has_changed = await self._runtime.change(change)
         except ValidationError as error:
@@ -88,6 +89,8 @@ class AdministrationMethods:
             raise RpcError(StatusCode.UNAVAILABLE, f"not changed, since it was not stored: {error}") from None
         except TooLarge as error:
             raise RpcError(StatusCode.RESOURCE_EXHAUSTED, f"not changed: {error}") from None
+        except Exposed as error:
+            raise RpcError(StatusCode.FAILED_PRECONDITION, f"not changed: {error}") from None
         except Unreadable as error:
             cause = f"not changed, since that would overwrite the stored changes: {error}"
             raise RpcError(StatusCode.FAILED_PRECONDITION, cause) from None

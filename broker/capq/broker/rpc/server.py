@@ -34,6 +34,7 @@ from capq.net.wakeups import warn_unless_attached
 from capq.v1 import broker_pb2
 
 STOP_S = 0.5
+KEEP_SOCKET_S = 0.5
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -73,12 +74,28 @@ async def grpc_server(
         for group in groups
         if hasattr(group, method.name)
     }
-    server = grpc.aio.server(
-        handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)], options=SERVER_OPTIONS
-    )
     checks = _Health()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+    def new_server() -> grpc.aio.Server:
+        server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)], options=SERVER_OPTIONS
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        return server
+
+    servers = [server := new_server()]
+
+    async def keep_own_socket(path: anyio.Path) -> None:
+        """Binds the socket again if it is deleted. That takes a new server, as none can add an address."""
+        while True:
+            await anyio.sleep(KEEP_SOCKET_S)
+            with suppress(RuntimeError, OSError):
+                if not await path.exists() and await path.parent.exists():
+                    (another := new_server()).add_insecure_port(f"unix:{path}")
+                    servers.append(another)
+                    await another.start()
+
     try:
         address = join(host, settings.port)
         if settings.tls.cert:
@@ -89,16 +106,19 @@ async def grpc_server(
             server.add_insecure_port(f"unix:{own_socket}")
     except RuntimeError:
         raise OSError("gRPC could not bind the address") from None
-    reporting = asyncio.create_task(_report_role(runtime, checks))
+    upkeep = [asyncio.create_task(_report_role(runtime, checks))]
+    if own_socket:
+        upkeep.append(asyncio.create_task(keep_own_socket(anyio.Path(own_socket))))
     try:
         await server.start()
         warn_unless_attached(asyncio.get_running_loop())
         yield port
     finally:
-        reporting.cancel()
+        for task in upkeep:
+            task.cancel()
         with anyio.CancelScope(shield=True):
             runtime.close_links()  # gRPC would log a traceback for each call that it has to cancel
-            await server.stop(STOP_S)
+            await asyncio.gather(*(each.stop(STOP_S) for each in servers))
 
 
 async def _report_role(runtime: Runtime, checks: health.aio.HealthServicer) -> None:

@@ -12,11 +12,10 @@ from typing import cast
 from capq.apis.errors import HttpError, over_limit
 from capq.config.frontend import FrontendConfig
 from capq.frontend.downstream.interface import OpenHandler
-from capq.frontend.writes import WriteCoalescer
+from capq.frontend.downstream.seats import Seated, Seats
+from capq.frontend.writes import WriteCoalescer, undelivered_bytes
 
-# Connections past the limit stay only to be told so.
-MAX_SURPLUS = 1000
-SURPLUS_S = 2.0
+SURPLUS_S = 2.0  # A connection that has no seat stays only to be told so.
 
 
 @dataclass
@@ -28,6 +27,8 @@ class ServerState:
     open_handler: OpenHandler
     count_error: Callable[[str], None]  # For an error that comes before there is a handler.
     connections: set[Connection] = field(default_factory=set)
+    seats: Seats = field(default_factory=Seats)
+    surplus: int = 0  # Connections that have no seat.
     closes_connections: bool = False  # Each connection is closed after its next answer.
 
 
@@ -40,7 +41,10 @@ class Connection(asyncio.Protocol):
         self._writes = server.writes
         self.refusal: HttpError | None = None  # It waits for the first request, which tells its dialect.
         self.deadline = math.inf
-        self.stalled_since = math.inf  # When the client stopped reading.
+        self.stalled_since = math.inf  # When the client last read, while it has fallen behind.
+        self.predecessor: Seated | None = None  # It holds the seat until the connection is made.
+        self._linger_s = 0.0
+        self._undelivered_bytes = 0
 
     @property
     def is_busy(self) -> bool:
@@ -57,33 +61,68 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.peer = (transport.get_extra_info("peername") or ("",))[0]
-        self.server.connections.add(self)
-        self.deadline = monotonic() + self.server.settings.timeouts.keep_alive
-        if len(self.server.connections) > (most := self.server.settings.limits.connections):
-            self.refusal = over_limit(503, "connections", "too many connections are open", most)
-            self.deadline = monotonic() + SURPLUS_S
-            if len(self.server.connections) > most + MAX_SURPLUS:
+        server, configured = self.server, self.server.settings.limits.connections
+        server.connections.add(self)
+        self.deadline = monotonic() + server.settings.timeouts.keep_alive
+        if self.predecessor:
+            server.seats.free(self.predecessor)
+            self.predecessor = None
+        if not server.seats.take(self, configured):
+            self.refusal, self.deadline = _no_room(configured, server.seats), monotonic() + SURPLUS_S
+            server.surplus += 1
+            if server.surplus > server.seats.max_surplus:
                 self.transport.abort()
+
+    def leave(self) -> None:
+        """Gives up its place in the worker."""
+        if self in self.server.connections:
+            self.server.connections.remove(self)
+            self.server.seats.free(self)
+            self.server.surplus -= bool(self.refusal)
+
+    def abort_connection(self) -> None:
+        self.transport.abort()
 
     def write(self, data: bytes) -> None:
         self._writes.write_now(self.transport, data)
 
     def close(self) -> None:
         """Sends what is buffered first, unless the client does not read it."""
-        self.deadline = math.inf
+        self.deadline, self._linger_s = math.inf, 0.0
         self.stalled_since = min(self.stalled_since, monotonic())
         self.write(b"")
         self.transport.close()
 
     def linger(self, seconds: float) -> None:
         """Lets the client close first. Bytes to a closed socket draw a reset, which cuts the answer."""
-        self.deadline = monotonic() + seconds
+        self.deadline, self._linger_s = monotonic() + seconds, seconds
         self.write(b"")
         if self.transport.can_write_eof():  # TLS cannot
             self.transport.write_eof()
 
     def check_timers(self, now: float) -> None:
+        if self._is_waiting_for_client():
+            # The transport resumes only when megabytes have gone, which takes a slow reader a long time.
+            before, self._undelivered_bytes = self._undelivered_bytes, undelivered_bytes(self.transport)
+            if before != self._undelivered_bytes:
+                self._client_has_read(now)
         if now - self.stalled_since >= self.server.settings.timeouts.write:
             self.transport.abort()
         elif now >= self.deadline:
             self.deadline_passed()
+
+    def _is_waiting_for_client(self) -> bool:
+        return self.stalled_since < math.inf or self._linger_s > 0
+
+    def _client_has_read(self, now: float) -> None:
+        if self.stalled_since < math.inf:
+            self.stalled_since = now
+        if self._linger_s:
+            self.deadline = now + self._linger_s
+
+
+def _no_room(configured: int, seats: Seats) -> HttpError:
+    cause = "too many connections are open"
+    if seats.affordable < configured:
+        return HttpError(503, "connections", f"{cause} (the limit on open files allows {seats.affordable})")
+    return over_limit(503, "connections", cause, configured)

@@ -19,6 +19,7 @@ from capq.frontend.downstream.connection import Connection, ServerState
 from capq.frontend.downstream.http1_parser import Incoming, RequestParser
 from capq.frontend.downstream.http2 import PREFACE, Http2Connection
 from capq.frontend.downstream.interface import RequestHandler
+from capq.frontend.downstream.stamp import stamped
 
 MAX_PIPELINED_BYTES = 1 << 20
 LINGER_S = 10.0
@@ -93,7 +94,7 @@ class Http1Connection(Connection):
     def connection_lost(self, error: Exception | None) -> None:
         self._is_closing = True
         self._parser.close()
-        self.server.connections.discard(self)
+        self.leave()
         if handler := self._handler:
             self._handler = None
             handler.client_gone()
@@ -163,7 +164,7 @@ class Http1Connection(Connection):
             self.deadline = min(self.deadline, monotonic() + self.server.settings.timeouts.head)
             return
         self._parser.close()
-        self.server.connections.discard(self)
+        self.leave()
         successor = Http2Connection(self.server)
         self.transport.set_protocol(successor)
         successor.connection_made(self.transport)
@@ -217,7 +218,7 @@ class Http1Connection(Connection):
             self._is_timing_head, self.deadline = True, monotonic() + self.server.settings.timeouts.head
 
     def _with_head(self, head: Head, data: bytes, end: bool, incoming: Incoming) -> bytes:
-        headers = head.headers
+        headers = stamped(head.headers)
         self._is_chunked = not (head.sized or incoming.is_http10)
         self._keeps_alive = (
             incoming.keep_alive
@@ -237,7 +238,7 @@ class Http1Connection(Connection):
         """Answers with an error that comes before there is a handler."""
         self.server.count_error(error.code)
         head, body = endpoint_of(self._parser.target, {}).dialect.error_answer(error)
-        self.write(message(_status_line(head.status), [*head.headers, _CLOSE], body))
+        self.write(message(_status_line(head.status), [*stamped(head.headers), _CLOSE], body))
         self._close_gently(False)
 
     def _close_gently(self, has_read_all: bool) -> None:

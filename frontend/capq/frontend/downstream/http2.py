@@ -18,6 +18,7 @@ from capq.frontend.writes import undelivered_bytes
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 CONNECTION_WINDOW = 16 << 20
 UNREAD_BYTES_PER_STREAM = 1 << 20
+BACKLOG_BYTES = 16 << 10  # More than the streamed events that are on their way to a client that keeps up.
 MAX_UNREAD_BYTES = 8 << 20  # of our answers to pings and the like, which no flow control holds back
 
 
@@ -58,6 +59,19 @@ class Http2Connection(Connection):
         stalled_by = now - self.server.settings.timeouts.write
         for stream in [each for each in self._streams.values() if each.stalled_since <= stalled_by]:
             stream.reset(ErrorCodes.CANCEL)
+
+    def _is_waiting_for_client(self) -> bool:
+        return super()._is_waiting_for_client() or bool(self._stalled_streams())
+
+    def _client_has_read(self, now: float) -> None:
+        """A client cannot open a stream's window before it has read through what was sent earlier."""
+        super()._client_has_read(now)
+        if self._undelivered_bytes > BACKLOG_BYTES:
+            for stream in self._stalled_streams():
+                stream.stalled_since = now
+
+    def _stalled_streams(self) -> list[Http2Stream]:
+        return [each for each in self._streams.values() if each.stalled_since < math.inf]
 
     def flush_soon(self) -> None:
         """Sends all that this iteration of the event loop has for the client in one write."""
@@ -108,7 +122,7 @@ class Http2Connection(Connection):
             self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.server.connections.discard(self)
+        self.leave()
         self._drop_streams()
 
     def pause_writing(self) -> None:
@@ -173,7 +187,8 @@ class Http2Connection(Connection):
         return MAX_UNREAD_BYTES + len(self._streams) * UNREAD_BYTES_PER_STREAM
 
     def _pump_all(self) -> None:
-        for stream in [each for each in self._streams.values() if each.stalled_since < math.inf]:
+        """Begins with the stream that has waited longest, or the first would take every window."""
+        for stream in sorted(self._stalled_streams(), key=lambda each: each.stalled_since):
             stream.pump()
 
     def _end(self) -> None:

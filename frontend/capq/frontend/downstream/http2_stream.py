@@ -23,6 +23,7 @@ from capq.apis.http import (
 )
 from capq.frontend.downstream.connection import ServerState
 from capq.frontend.downstream.interface import RequestHandler
+from capq.frontend.downstream.stamp import stamped
 from capq.frontend.http2_machine import Machine
 
 # What follows is written into an HTTP/1.1 request, so nothing here may be able to end a line.
@@ -150,7 +151,7 @@ class Http2Stream:
 
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         if head:
-            headers = [(b":status", b"%d" % head.status), *head.headers]
+            headers = [(b":status", b"%d" % head.status), *stamped(head.headers)]
             if end and not data and not trailers:
                 trailers = headers  # gRPC needs an answer without messages to be one block
             else:

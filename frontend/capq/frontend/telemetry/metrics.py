@@ -5,26 +5,31 @@ Labels are pool names, statuses and capq's own error codes, so clients cannot ad
 
 from __future__ import annotations
 
+import asyncio
 import os
 import resource
 import time
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from itertools import accumulate, pairwise
 from operator import add
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
+from anyio import to_thread
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 BUCKETS_S = (0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)
 GAUGES_EXPIRE_S = 5.0
+
+_Result = TypeVar("_Result")
 
 _COUNTERS = {
     "requests": ("Finished requests. 499 means that the client left.", ["pool", "status"]),
@@ -85,8 +90,9 @@ class Samples(msgspec.Struct, gc=False):
 class Metrics:
     def __init__(self, shared_folder: Path | None) -> None:
         """Workers on one port leave snapshots in a shared folder, so that any of them can give the sum."""
-        self.samples: defaultdict[str, Samples] = defaultdict(Samples)  # by pool; `share` counts them
+        self.samples: defaultdict[str, Samples] = defaultdict(Samples)  # by pool; `count_samples` takes them
         self._folder = shared_folder
+        self._one_at_a_time = asyncio.Lock()  # An older snapshot must not replace a newer one.
         self._requests: Counter[tuple[str | int, ...]] = Counter()
         self._errors: Counter[tuple[str | int, ...]] = Counter()
         self._retries: Counter[tuple[str | int, ...]] = Counter()
@@ -98,21 +104,32 @@ class Metrics:
     def retry(self, pool: str) -> None:
         self._retries[pool,] += 1
 
-    def share(self, status: WorkerStatus) -> None:
-        self._count_samples()
+    async def share(self, status: WorkerStatus) -> None:
+        if self._folder:
+            await self._in_thread(self._publish, status)
+
+    async def render(self, status: WorkerStatus) -> bytes:
+        return await self._in_thread(self._render, status)
+
+    async def _in_thread(self, work: Callable[[Snapshot], _Result], status: WorkerStatus) -> _Result:
+        async with self._one_at_a_time:
+            self.count_samples()
+            return await to_thread.run_sync(work, self._snapshot(status), abandon_on_cancel=True)
+
+    def _publish(self, own: Snapshot) -> None:
         if self._folder:
             with suppress(OSError):  # the sum goes stale, and requests go on
                 draft = self._folder / f"{os.getpid()}.draft"
-                draft.write_bytes(msgspec.msgpack.encode(self._snapshot(status)))
+                draft.write_bytes(msgspec.msgpack.encode(own))
                 draft.replace(draft.with_suffix(".metrics"))
 
-    def render(self, status: WorkerStatus) -> bytes:
+    def _render(self, own: Snapshot) -> bytes:
         """Sums the workers. Only published snapshots count, so that no counter ever seems to fall."""
-        self.share(status)
+        self._publish(own)
         shared = list(snapshots(self._folder).values()) if self._folder else []
-        return generate_latest(_Sum(shared or [self._snapshot(status)]))
+        return generate_latest(_Sum(shared or [own]))
 
-    def _count_samples(self) -> None:
+    def count_samples(self) -> None:
         while self.samples:
             pool, samples = self.samples.popitem()
             self._requests.update({(pool, code): n for code, n in Counter(samples.statuses).items()})

@@ -6,10 +6,12 @@ import asyncio
 from time import monotonic
 from typing import Protocol, cast
 
+from capq.apis.errors import HttpError
 from capq.apis.http import Headers, Request
 from capq.frontend.retry import Failure
 from capq.frontend.upstream.dialing import Address, dial, dial_failure
 from capq.frontend.writes import WriteCoalescer, undelivered_bytes
+from capq.net.descriptors import is_own_want
 
 ROUND_TRIP_SLACK_S = 0.05  # For the event loops at both ends to get to the socket.
 
@@ -27,6 +29,9 @@ class Listener(Protocol):
         """Takes the last read. The connection is no longer the listener's."""
 
     def upstream_lost(self, failure: Failure, cause: str) -> None: ...
+
+    def upstream_not_tried(self, error: HttpError) -> None:
+        """This worker could not make a connection, which says nothing of the replica."""
 
     def upstream_busy(self, busy: bool) -> None:
         """The replica has stopped reading the request, or reads again."""
@@ -114,8 +119,14 @@ class Upstream(asyncio.Protocol):
 
     def _connect_ended(self, task: asyncio.Task[None]) -> None:
         self._connecting = None
-        if not task.cancelled() and (error := task.exception()):
-            self._lose(dial_failure(error))
+        if task.cancelled() or not (error := task.exception()):
+            return
+        cause, listener = dial_failure(error), self.listener
+        if listener and not isinstance(error, ConnectionError) and is_own_want(str(error)):
+            self.close()
+            listener.upstream_not_tried(HttpError(503, "open_files", "this frontend is out of open files"))
+        else:
+            self._lose(cause)
 
 
 class IdleConnections:

@@ -1,0 +1,72 @@
+"""Keeps the run-time changes of a broker that takes part in no election, as a file in its run dir."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from anyio import to_thread
+
+from capq.broker.change_record import Unreadable
+from capq.broker.election.changes import StoredChanges
+from capq.broker.election.store import Stored, StoreError
+from capq.broker.overlay import Overlay
+
+FILE_NAME = "changes.json"
+SYNC_S = 1.0
+
+
+class ChangesInFolder(StoredChanges):
+    max_record_bytes = 64 << 20
+
+    def __init__(self, folder: Path, overlay: Overlay, on_restored: Callable[[], object]) -> None:
+        self._path = folder / FILE_NAME
+        super().__init__(_File(self._path), overlay, lambda: True, on_restored)
+
+    async def run(self) -> None:
+        """Keeps the file true: reloads and discovery drop changes, and someone may delete it."""
+        while True:
+            await anyio.sleep(SYNC_S)
+            with suppress(StoreError, Unreadable, OSError):
+                if not await anyio.Path(self._path).exists():
+                    self._stored = None
+                await self.repair()
+
+
+class _File:
+    """A record with one writer, which needs no versions."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    async def read(self) -> Stored:
+        try:
+            return Stored(await anyio.Path(self._path).read_bytes(), "")
+        except FileNotFoundError:
+            return Stored(b"", "")
+        except OSError as error:
+            raise StoreError(f"cannot read {self._path}: {error.strerror}") from None
+
+    async def write(self, data: bytes, version: str) -> bool:
+        try:
+            await to_thread.run_sync(self._replace, data)
+        except OSError as error:
+            raise StoreError(f"cannot write {self._path}: {error.strerror}") from None
+        return True
+
+    def _replace(self, data: bytes) -> None:
+        """Leaves the old record or the new, whatever happens. Only its owner can read it, as it has keys."""
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(prefix="changes-", dir=self._path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(descriptor)
+            Path(draft).replace(self._path)
+        finally:
+            Path(draft).unlink(missing_ok=True)

@@ -1,0 +1,55 @@
+"""Writes to a file or pipe from a thread, so that an event loop never waits for a disk or a reader."""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+MAX_WAITING = 10_000
+LAST_WRITE_S = 2.0
+
+
+class Spool:
+    """It owns the descriptor. What cannot be written, or cannot wait, is lost, and `on_loss` is told why."""
+
+    def __init__(self, descriptor: int, on_loss: Callable[[str], None] = lambda _: None) -> None:
+        self._descriptor = descriptor
+        self._on_loss = on_loss
+        self._waiting: SimpleQueue[bytes | None] = SimpleQueue()
+        self._writer = threading.Thread(target=self._keep_writing, name="spool", daemon=True)
+        self._writer.start()
+
+    def write(self, data: bytes) -> None:
+        if self._waiting.qsize() < MAX_WAITING:
+            self._waiting.put(data)
+        else:
+            self._on_loss("it is not read fast enough")
+
+    def close(self) -> None:
+        """Waits a short while for the rest to be written."""
+        self._waiting.put(None)
+        self._writer.join(LAST_WRITE_S)
+
+    def _keep_writing(self) -> None:
+        is_open = True
+        while is_open:
+            # All that waits goes in one write, since this thread gets few turns beside a busy event loop.
+            batch = [self._waiting.get(), *(self._waiting.get() for _ in range(self._waiting.qsize()))]
+            is_open = None not in batch
+            try:
+                self._write_whole(b"".join(filter(None, batch)))
+            except OSError as error:
+                self._on_loss(str(error.strerror))
+        os.close(self._descriptor)
+
+    def _write_whole(self, data: bytes) -> None:
+        while data:
+            try:
+                data = data[os.write(self._descriptor, data) :]
+            except BlockingIOError:  # Any process that shares a pipe can make it non-blocking.
+                poll = select.poll()
+                poll.register(self._descriptor, select.POLLOUT)
+                poll.poll()

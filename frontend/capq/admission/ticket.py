@@ -18,6 +18,7 @@ from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Request, without
 from capq.apis.parsing import ENCODINGS, BodyQuery, BodySummary, summarize
+from capq.config.frontend import OPEN_FRONTEND
 from capq.protocol.messages import (
     NO_REMARKS,
     NO_USAGE,
@@ -190,6 +191,8 @@ class Ticket:
     def _prepare_for(self, pool: PoolRoute) -> bool:
         """Checks and edits the request, and builds its acquire."""
         routes, request, endpoint, tenant = self._routes, self._request, self.endpoint, self.tenant
+        if routes.adds_keys(pool) and not routes.tenants and self._admission.settings.lets_anyone_in:
+            raise HttpError(403, "open_frontend", OPEN_FRONTEND)
         engines = routes.engines_of(pool)
         is_refused = routing.is_guarded(routes, pool, tenant) and not paths.is_allowed(
             pool, request, endpoint

@@ -141,9 +141,10 @@ class Exchange:
 
     def start(self, data: bytes, end: bool) -> None:
         services, request = self._services, self._request
-        if not self._endpoint.kind and (answer := services.own_routes.answer(request, self._endpoint.path)):
-            self._enter(State.DONE)  # Probes and scrapes leave no record.
-            return self._client.send(*answer, True)
+        if not self._endpoint.kind and services.own_routes.answer(
+            request, self._endpoint.path, self._client.send
+        ):
+            return self._enter(State.DONE)  # Probes and scrapes leave no record.
         self._record.begin()
         try:
             if services.drain.refuses:

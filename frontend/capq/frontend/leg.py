@@ -277,6 +277,10 @@ class Leg:
         self._upstream = None
         self._fail(failure, self._error(cause))
 
+    def upstream_not_tried(self, error: HttpError) -> None:
+        self._upstream = None
+        self._give_up(error)
+
     def _watch(self, data: bytes) -> None:
         """Reads each piece as it comes, until the opening is over."""
         reader = self._reader

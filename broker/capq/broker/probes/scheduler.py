@@ -20,6 +20,7 @@ from capq.broker.probes.grpc_probe import probe_grpc
 from capq.broker.probes.http_probe import describe, new_http_session, probe_http
 from capq.broker.probes.loads import LoadReader
 from capq.engines import engine_named
+from capq.net.descriptors import is_own_want
 
 MIN_PAUSE_S = 0.1
 UNTIL_FIRST_UP_S = 0.5
@@ -109,6 +110,8 @@ class Probes:
         else:
             watch.probe_paths = watch.probe_paths or list(engine_named(replica.facts.engine).probe_paths)
             probe, detail = await probe_http(http, replica, watch.probe_paths)
+        if probe in (Probe.FAILED, Probe.TIMED_OUT) and is_own_want(detail):
+            return  # It says nothing of the replica.
         if probe is Probe.FAILED:
             watch.probe_paths = []
         if probe in (Probe.FAILED, Probe.LOADING):
@@ -122,6 +125,8 @@ class Probes:
         if (replica := self._look(watch)).settings.protocol == "grpc":
             return
         facts, load, is_whole = await describe(http, replica, search=not watch.has_searched)
+        if facts != replica.facts and is_own_want(""):
+            return  # Some questions may not have been asked.
         if facts.refuses_key and not replica.facts.refuses_key:
             log.warning("Replica %s refused to list its models; check its api_key", replica.url)
         if is_whole:

@@ -12,7 +12,7 @@ from capq.cli.check.survey import Socket, Survey
 from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
 from capq.net.addresses import is_loopback, replica_key
-from capq.process.preflight import broker_host_obstacles, frontend_obstacles, unguarded_ports
+from capq.process.preflight import broker_host_obstacles, exposed_secrets, frontend_obstacles, unguarded_ports
 
 MAX_NAMED = 5
 
@@ -30,16 +30,13 @@ def abbreviate(names: Iterable[str]) -> str:
 def in_settings(config: Config) -> Iterator[Finding]:
     broker = config.broker
     yield from (Finding("error", text) for text in unguarded_ports(config))
+    yield from (Finding("error", text) for text in exposed_secrets(config, has_frontend=True))
     is_shared = not is_loopback(broker.host or "127.0.0.1")
     if is_shared and broker.insecure and not broker.checks_callers:
         yield Finding("warning", f"anyone who can reach the broker on {broker.host} controls the fleet")
     for name, pool in config.pools.items():
         for text in _about_replica_list(pool, is_shared):
             yield Finding("warning", f"pool {name}: {text}")
-    keyed = [n for n, pool in config.pools.items() if pool.api_key or any(r.api_key for r in pool.replicas)]
-    if keyed and not config.tenants and not is_loopback(config.frontend.host):
-        cause = f"with no `tenants`, anyone who can reach the frontend on {config.frontend.host}"
-        yield Finding("warning", f"{cause} uses the replicas' keys of pool {abbreviate(keyed)}")
     for name, tenant in config.tenants.items():
         if unknown := [pool for pool in tenant.pools if pool not in config.pools]:
             yield Finding("warning", f"tenant {name}: there is no pool {abbreviate(unknown)}")

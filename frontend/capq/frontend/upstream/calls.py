@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import NamedTuple
 
+from capq.apis.errors import HttpError
 from capq.apis.http import Headers, Request
 from capq.frontend.retry import Failure
 from capq.frontend.upstream.replicas import ReplicaClient
@@ -58,6 +59,9 @@ class _Call:
         self._end(self._head._replace(body=bytes(self._received + data)))
 
     def upstream_lost(self, failure: Failure, cause: str) -> None:
+        self._end(NO_REPLY)
+
+    def upstream_not_tried(self, error: HttpError) -> None:
         self._end(NO_REPLY)
 
     def upstream_busy(self, busy: bool) -> None:

@@ -31,7 +31,15 @@ COLUMNS = [
     Failure.RESET_AT_ONCE,
     Failure.CLOSED_AT_ONCE,
 ]
-LIKE = {Failure.LEAVING: Failure.REFUSED, Failure.TOO_LONG: Failure.REFUSED, Failure.ERRORED: Failure.DIED}
+LIKE = {
+    Failure.LEAVING: Failure.REFUSED,
+    Failure.TOO_LONG: Failure.REFUSED,
+    Failure.EVACUATED: Failure.REFUSED,
+    Failure.SILENT: Failure.DIED,
+    Failure.PREFILL_FAILED: Failure.DIED,
+    Failure.NOT_FETCHED: Failure.STALE,
+    Failure.ERRORED: Failure.DIED,
+}
 # What differs from a first try, and the decision for each column. `runs` leaves out the leg that failed.
 TABLE = [
     ({}, [MOVE, MOVE, MOVE, RESEND, RESEND, MOVE]),

@@ -44,6 +44,8 @@ class ReplicaConfig(Section):
     """Set on every request and probe."""
     drained: bool = False
     """Send it no new requests."""
+    role: Literal["prefill", "decode", "both"] = "both"
+    """A prefill replica only computes prompts, for the others. `both` yields to what its engine tells."""
     name: str = ""
     """What `x-capq-replica` and an outside router may call it, besides its URL."""
     zone: Annotated[str, AfterValidator(str.strip)] = ""
@@ -144,6 +146,8 @@ class PoolSettings(Section):
     trust_clients: bool = False
     """Forward what only a router or an operator should send an engine: fields such as `kv_transfer_params`,
     and, where capq neither checks nor adds keys, control routes."""
+    resume: bool = True
+    """Continue a stream on another replica when its own fails, where that gives a right answer."""
     stream_keep_alive: Timer | None = None
     """A streamed request that has waited so long gets its head, and an SSE comment each such time. A later
     refusal can then only be an error event. Default: off."""

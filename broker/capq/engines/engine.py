@@ -33,6 +33,8 @@ class EngineFacts:
     models: dict[str, str] = field(default_factory=dict)  # The entries of /v1/models, as JSON, by id.
     lists_models: bool = False  # If so, it has no model but those, even if they are none.
     listings: dict[str, str] = field(default_factory=dict)  # Its own lists of models, as JSON, by path.
+    role: str = ""  # "prefill" or "decode", if it was started for one.
+    bootstrap_port: int = 0
     started: str = ""  # An opaque value that changes when the engine restarts.
     refuses_key: bool = False  # It answered 401 or 403 when it was last asked for its models.
 
@@ -60,6 +62,27 @@ class TestRequest(NamedTuple):
 
     path: str
     body: Mapping[str, object] | None = None
+
+
+class Prefiller(NamedTuple):
+    """The prefill replica of one request."""
+
+    host: str
+    bootstrap_port: int
+    rank: int
+    ranks: int
+
+
+class Handover(NamedTuple):
+    """How an engine computes a prompt on one replica, and the answer on another."""
+
+    routes: Sequence[str]
+    is_simultaneous: bool
+    """Whether both replicas get the request at once. A decode replica then cannot work alone."""
+    prefill_fields: Callable[[str, Prefiller], dict[str, object]]
+    """Gives what to set in the request to the prefill replica, by its route. None removes a field."""
+    decode_fields: Callable[[dict[str, object], bytes], dict[str, object]]
+    """Gives the same for the decode replica, from those fields and the prefill replica's answer."""
 
 
 async def _tells_nothing(fetch: Fetch) -> EngineFacts:
@@ -108,6 +131,12 @@ class Engine:
     counts_unasked: bool = False
     """Whether its streams have their counts of tokens without `include_usage`."""
 
+    continues: bool = False
+    """Whether it can go on with half an answer, in a chat and in a completion."""
+    completion_tokens: int | None = None
+    """The limit of a completion that gives none."""
+    handover: Handover | None = None
+
     # How it fails.
     leaving_errors: tuple[str, ...] = ()
     """How its error messages start when it turns a request away because it is shutting down."""
@@ -119,6 +148,11 @@ class Engine:
     """Whether it leaves open requests hanging when it stops."""
     closes_after_stream: bool = False
     """Whether it closes a connection after a streamed answer, though it has offered to keep it."""
+
+    @property
+    def decodes_alone(self) -> bool:
+        """Whether a decode replica can compute a prompt itself."""
+        return not (self.handover and self.handover.is_simultaneous)
 
 
 def routes_of(**paths: str) -> dict[str, RouteKind | str]:

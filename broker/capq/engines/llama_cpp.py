@@ -46,6 +46,7 @@ ENGINE = Engine(
     },
     unsafe_headers=("x-conversation-id",),  # With it, it goes on working after its client has left.
     counts_unasked=True,
+    continues=True,
     length_errors=("exceeds the available context size", "larger than the max context size"),
     abandons_requests=True,
     closes_after_stream=True,

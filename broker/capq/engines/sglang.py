@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import secrets
 from contextlib import suppress
+from dataclasses import replace
 
 from capq.engines.engine import (
     UNEXPECTED_ANSWER,
@@ -11,14 +13,30 @@ from capq.engines.engine import (
     EngineFacts,
     EngineLoad,
     Fetch,
+    Handover,
+    Prefiller,
     TestRequest,
     routes_of,
 )
+from capq.protocol.messages import DECODE, PREFILL
+
+DEFAULT_BOOTSTRAP_PORT = 8998
 
 _LOADS = "/v1/loads?include=core"
+_SPLIT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
+    facts = await _read_sizes(fetch)
+    with suppress(*UNEXPECTED_ANSWER):
+        info = json.loads(await fetch("/server_info"))
+        if info["disaggregation_mode"] in (PREFILL, DECODE):
+            port = int(info.get("disaggregation_bootstrap_port") or DEFAULT_BOOTSTRAP_PORT) % (1 << 16)
+            return replace(facts, role=info["disaggregation_mode"], bootstrap_port=port)
+    return facts
+
+
+async def _read_sizes(fetch: Fetch) -> EngineFacts:
     with suppress(*UNEXPECTED_ANSWER):
         report = json.loads(await fetch(_LOADS))
         ranks = report["loads"]
@@ -54,6 +72,16 @@ def _canonical_model(name: str) -> str:
     return name.partition(":")[2] or name
 
 
+def _room_fields(route: str, prefiller: Prefiller) -> dict[str, object]:
+    """Names a new room for the two replicas to meet in. The room's number also tells the prefill's rank."""
+    ranks = max(1, prefiller.ranks)
+    return {
+        "bootstrap_host": f"[{prefiller.host}]" if ":" in prefiller.host else prefiller.host,
+        "bootstrap_port": prefiller.bootstrap_port or DEFAULT_BOOTSTRAP_PORT,
+        "bootstrap_room": secrets.randbelow((1 << 62) // ranks) * ranks + prefiller.rank,
+    }
+
+
 ENGINE = Engine(
     name="sglang",
     owner="sglang",
@@ -78,5 +106,8 @@ ENGINE = Engine(
     ],
     priority_sign=1,
     takes_cache_salt=True,
+    continues=True,
+    completion_tokens=16,
+    handover=Handover(_SPLIT_ROUTES, True, _room_fields, lambda fields, _: fields),
     length_errors=("context length", "exceeds the maximum allowed length"),
 )

@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
-from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, TestRequest, routes_of
+import json
+
+from capq.engines.engine import (
+    Engine,
+    EngineFacts,
+    EngineLoad,
+    Fetch,
+    Handover,
+    Prefiller,
+    TestRequest,
+    routes_of,
+)
 from capq.engines.prometheus import Metrics
 
 _RUNNING = "vllm:num_requests_running"
+_ONE_TOKEN: dict[str, dict[str, object]] = {
+    "/v1/chat/completions": {"max_tokens": 1, "max_completion_tokens": 1},
+    "/v1/completions": {"max_tokens": 1},
+    "/v1/messages": {"max_tokens": 1},
+    "/v1/responses": {"max_output_tokens": 1, "store": False},
+}
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
@@ -48,6 +65,19 @@ async def _read_load(fetch: Fetch) -> EngineLoad:
     )
 
 
+def _prefill_fields(route: str, prefiller: Prefiller) -> dict[str, object]:
+    """Asks NIXL's connector to keep the prompt's blocks. Only an unstreamed answer says where they are."""
+    unknown = dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"])
+    transfer = {"do_remote_decode": True, "do_remote_prefill": False, **unknown}
+    dropped = dict.fromkeys(["stream_options", "min_tokens"])
+    return {**_ONE_TOKEN[route], **dropped, "stream": False, "kv_transfer_params": transfer}
+
+
+def _decode_fields(prefill_fields: dict[str, object], answer: bytes) -> dict[str, object]:
+    transfer = json.loads(answer)["kv_transfer_params"]
+    return {"kv_transfer_params": transfer} if transfer else {}
+
+
 ENGINE = Engine(
     name="vllm",
     owner="vllm",
@@ -75,6 +105,9 @@ ENGINE = Engine(
         for kind in ("kv", "ec")
     ],
     takes_cache_salt=True,
+    continues=True,
+    completion_tokens=16,
+    handover=Handover(list(_ONE_TOKEN), False, _prefill_fields, _decode_fields),
     leaving_errors=("cannot schedule new futures after",),
     dying_errors=("EngineCore encountered an issue",),
     length_errors=("maximum context length", "max_model_len", "maximum model length", "is too large"),

@@ -70,6 +70,7 @@ class RequestBody:
         self.is_spare = False  # It has been sent, and is kept only in case it must be sent again.
         self.is_duplex = is_duplex
         self._budget = budget
+        self._kept_bytes = 0
         self._on_shed: Callable[[HttpError], None] | None = on_shed
 
     def has_enough_to_route(self, request: Request, endpoint: Endpoint) -> bool:
@@ -95,6 +96,14 @@ class RequestBody:
         self.chunks.append(data)
         self.is_complete = end
 
+    def keep(self, size: int) -> bool:
+        """Counts `size` bytes that are of use only with this body. Says whether it is whole, and they fit."""
+        growth, budget = size - self._kept_bytes, self._budget
+        if not self.is_whole or budget.held_bytes + growth > budget.limits.waiting_bodies_size:
+            return False
+        budget.held_bytes, self._kept_bytes = budget.held_bytes + growth, size
+        return True
+
     def peek(self) -> bytes:
         """Joins the chunks into one, and returns it."""
         data = b"".join(self.chunks)
@@ -115,7 +124,8 @@ class RequestBody:
         return data
 
     def drop(self) -> None:
-        self._budget.held_bytes -= self.held_bytes
+        self._budget.held_bytes -= self.held_bytes + self._kept_bytes
+        self._kept_bytes = 0
         self._budget.bodies.pop(self, None)
         self.chunks, self.held_bytes, self.is_whole = [], 0, False
 

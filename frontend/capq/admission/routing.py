@@ -54,6 +54,8 @@ def needs_whole_body(
         pool.aliases or routes.has_many_models(pool) for pool in pools
     ):
         return True
+    if any(map(routes.prefillers_of, pools)):
+        return not summary.is_readable
     is_guarded = tenant.name or any(routes.engines_of(pool) and not pool.trust_clients for pool in pools)
     return bool(is_guarded) and not summary.is_readable
 
@@ -104,11 +106,22 @@ def acquire_for(
     )
     if endpoint.dialect.stores_answers and not request.is_preflight:
         acquire.pin = key_of(endpoint.stored_id) or summary.pin
+    if routes.prefillers_of(pool):
+        acquire.splits = _may_split(routes, pool, endpoint, summary) and not acquire.pin
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
     if pool.outside_router:  # Its replicas trust these headers, so no client may set one.
         request.headers = [each for each in request.headers if not each[0].startswith(OUTSIDE_ROUTER_PREFIX)]
     return acquire
+
+
+def _may_split(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, summary: BodySummary) -> bool:
+    """Says whether one replica can compute a request's prompt for another."""
+    if not summary.prompt or summary.is_background or not endpoint.is_route_under(pool.route_prefix):
+        return False
+    handovers = [engine.handover for engine in routes.engines_of(pool) if engine.handover]
+    is_single = not summary.prompt.sequences
+    return any(endpoint.route in each.routes and (is_single or each.is_simultaneous) for each in handovers)
 
 
 def is_guarded(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:

@@ -22,6 +22,7 @@ from capq.config.frontend import OPEN_FRONTEND
 from capq.protocol.messages import (
     NO_REMARKS,
     NO_USAGE,
+    RESUMING_PRIORITY,
     Acquire,
     Outcome,
     PoolRoute,
@@ -75,9 +76,9 @@ class Ticket:
         self._admission = admission
         self._driver = admission.driver
         self._routes = admission.driver.session.routes
-        self._request = request
+        self.request = request
         self._is_edited = False
-        self._body = body
+        self.body = body
         self._request_id = request_id
         self._task: asyncio.Task[None] | None = None
         self._last_error: HttpError | None = None
@@ -87,29 +88,39 @@ class Ticket:
     def awaits_routes(self) -> bool:
         return self._route in self._admission.awaiting_routes
 
-    def other_replicas(self) -> list[ReplicaInfo]:
-        """Lists the replicas that are up for it, and that it has not tried."""
-        routes, tried = self._routes, (*self.acquire.exclude, *self.tried, self.lease and self.lease.replica)
-        urls = routes.up(pool, self.acquire.model) if (pool := routes.pools.get(self.pool.name)) else ()
+    def other_replicas(self, *, prefilling: bool = False) -> list[ReplicaInfo]:
+        """Lists the replicas that are up for it and that it has not tried, or those that could prefill it."""
+        routes, lease = self._routes, self.lease
+        tried = (
+            *self.acquire.exclude,
+            *self.tried,
+            lease and (lease.prefill or lease if prefilling else lease).replica,
+        )
+        pool = routes.pools.get(self.pool.name)
+        urls = routes.up(pool, self.acquire.model, prefilling=prefilling) if pool else ()
         return [routes.replicas[url] for url in urls if url not in tried]
 
     def authenticate(self) -> None:
         """Finds the tenant, if the routes say that there are any. Raises HttpError."""
-        if self._routes.tenants and self.tenant is keys.ANYONE and not self._request.is_preflight:
-            self.tenant = keys.authenticate(self._routes, self._admission.settings, self._request)
-        self._body.owner = Owner(routing.priority_of(self._request, self.tenant), self.tenant.name)
+        if self._routes.tenants and self.tenant is keys.ANYONE and not self.request.is_preflight:
+            self.tenant = keys.authenticate(self._routes, self._admission.settings, self.request)
+        self.body.owner = Owner(routing.priority_of(self.request, self.tenant), self.tenant.name)
 
     def submit(self, listener: TicketListener) -> None:
         """Starts the admission, once enough of the body has come."""
         self._listener, self._is_submitted = listener, True
         self._route()
 
-    def move(self, error: HttpError, *, avoid: Iterable[str] = (), doubted: str = "") -> None:
+    def move(
+        self, error: HttpError, *, avoid: Iterable[str], doubted: str, resumes: bool, has_prefill: bool
+    ) -> None:
         """Asks for a replica that it has not tried. If there is none, the request fails with `error`."""
         self._last_error = error
-        self.acquire = replace(self.acquire, exclude=(*self.acquire.exclude, *avoid), is_retry=True)
-        exclude = (*self.acquire.exclude, *self.tried)
-        self._ask(replace(self.acquire, exclude=exclude, waited_s=self.queued_s, doubted=doubted))
+        acquire = self.acquire = replace(self.acquire, exclude=(*self.acquire.exclude, *avoid), is_retry=True)
+        if resumes:
+            acquire.priority = RESUMING_PRIORITY
+        exclude, splits = (*acquire.exclude, *self.tried), acquire.splits and not has_prefill
+        self._ask(replace(acquire, exclude=exclude, waited_s=self.queued_s, doubted=doubted, splits=splits))
 
     def release(
         self,
@@ -149,7 +160,7 @@ class Ticket:
             if not (self._is_submitted and self._read_head() and self._read_model()):
                 return
             pool = routing.find_pool(
-                self._routes, self._request, self.endpoint, self.summary.model, self.tenant
+                self._routes, self.request, self.endpoint, self.summary.model, self.tenant
             )
             if pool is None:
                 self._await_routes()
@@ -163,7 +174,7 @@ class Ticket:
     # Each of these steps says whether the next may follow now.
 
     def _read_head(self) -> bool:
-        routes, request = self._routes, self._request
+        routes, request = self._routes, self.request
         if not routes.is_populated:
             self._await_routes()
             return False
@@ -174,9 +185,9 @@ class Ticket:
         return listing is None
 
     def _read_model(self) -> bool:
-        routes, endpoint, body = self._routes, self.endpoint, self._body
+        routes, endpoint, body = self._routes, self.endpoint, self.body
         if body.is_duplex or not body.received_bytes:
-            self.summary = BodySummary(model=routing.model_in_query(self._request))
+            self.summary = BodySummary(model=routing.model_in_query(self.request))
         elif self.summary is _UNREAD and routing.reads_body(routes, endpoint):
             self._read_body()
             return False
@@ -190,7 +201,7 @@ class Ticket:
 
     def _prepare_for(self, pool: PoolRoute) -> bool:
         """Checks and edits the request, and builds its acquire."""
-        routes, request, endpoint, tenant = self._routes, self._request, self.endpoint, self.tenant
+        routes, request, endpoint, tenant = self._routes, self.request, self.endpoint, self.tenant
         if routes.adds_keys(pool) and not routes.tenants and self._admission.settings.lets_anyone_in:
             raise HttpError(403, "open_frontend", OPEN_FRONTEND)
         engines = routes.engines_of(pool)
@@ -219,7 +230,7 @@ class Ticket:
 
     def _read_body(self, edit: Edit | None = None) -> None:
         """Summarizes the body, after an edit if there is one, and then routes again. Raises HttpError."""
-        body, encoding = self._body, self._request.fields.get(b"content-encoding", b"").lower()
+        body, encoding = self.body, self.request.fields.get(b"content-encoding", b"").lower()
         if encoding not in ENCODINGS:
             if self.tenant.name and self.endpoint.takes_slot:
                 raise HttpError(415, "content_encoding", "a body's Content-Encoding must be gzip or deflate")
@@ -239,8 +250,8 @@ class Ticket:
 
     def _body_read(self, summary: BodySummary, chunk_count: int) -> None:
         if summary.edited:
-            self._body.rewrite(chunk_count, summary.edited)
-            self._request.headers = without(self._request.headers, [b"content-encoding"])
+            self.body.rewrite(chunk_count, summary.edited)
+            self.request.headers = without(self.request.headers, [b"content-encoding"])
             self.summary.prompt = summary.prompt or self.summary.prompt  # An alias shares its model's cache.
         else:
             self.summary = summary
@@ -257,7 +268,7 @@ class Ticket:
 
     def _ask_first(self) -> None:
         pool, acquire = self.pool, self.acquire
-        if routing.is_for_fallback(pool, self._request, self.endpoint):
+        if routing.is_for_fallback(pool, self.request, self.endpoint):
             self._fall_back()
         elif pool.outside_router and not acquire.replica and self._routes.up(pool, acquire.model):
             self._start(self._ask_outside_router)
@@ -265,8 +276,8 @@ class Ticket:
             self._ask(acquire)
 
     async def _ask_outside_router(self) -> None:
-        body = self._body.peek() if self._body.is_complete and self.pool.outside_router_gets_body else b""
-        self.acquire.replica = await self._admission.ask_outside_router(self.pool, self._request, body)
+        body = self.body.peek() if self.body.is_complete and self.pool.outside_router_gets_body else b""
+        self.acquire.replica = await self._admission.ask_outside_router(self.pool, self.request, body)
         self._ask(self.acquire)
 
     def _ask(self, acquire: Acquire) -> None:
@@ -295,7 +306,7 @@ class Ticket:
         """Checks the path again, since the request may have queued before any engine was known."""
         if self.endpoint.is_route_under(self.pool.route_prefix) or self.pool.trust_clients:
             return False
-        routes, request = self._routes, self._request
+        routes, request = self._routes, self.request
         if not ((info := routes.replicas.get(lease.replica)) and info.engine):
             return False
         return not paths.is_allowed(

@@ -6,5 +6,6 @@ endpoints.py   finds the dialect and the kind of a request's path
 body.py, parsing.py, prompts.py   read a request's body, and hash its prompt
 forms.py, editing.py   find the model in a form, and change a body
 readers.py, events.py   read along with an answer
+continuation/  how to go on with a stream that was cut
 http.py, errors.py   requests, heads and capq's own errors
 """

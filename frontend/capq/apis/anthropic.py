@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from capq.apis.dialect import Answer, Counts, Dialect, Event, typed_error
+from capq.apis.dialect import NOT_PLAIN_TEXT, Answer, Counts, Dialect, Event, Transcript, typed_error
 from capq.apis.errors import HttpError
 from capq.engines.engine import RouteKind
 
@@ -22,6 +22,8 @@ _WITHOUT_CONTENT = (
 class _MessageEvent(Event, gc=False):
     type: str = ""
     message: Event | None = None
+    index: Any = None
+    delta: Any = None
 
 
 class Anthropic(Dialect):
@@ -38,7 +40,16 @@ class Anthropic(Dialect):
                 self.count(event.message.usage, answer)
         elif event.type == "message_stop":
             answer.has_ended = True
+        elif event.type in ("content_block_stop", "message_delta"):
+            answer.is_closing = True
         return event.type not in _WITHOUT_CONTENT
+
+    def transcribe(self, event: _MessageEvent, transcript: Transcript) -> None:
+        text = event.delta.get("text") if type(event.delta) is dict and not event.index else None
+        if type(text) is str:
+            transcript.add(text)
+        else:
+            transcript.spoil(NOT_PLAIN_TEXT)
 
     def count(self, counts: Counts, answer: Answer) -> None:
         """Adds the cached part of the prompt, which this API's `input_tokens` leave out."""

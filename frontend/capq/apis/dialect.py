@@ -7,7 +7,7 @@ error, an end or a count.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import msgspec
@@ -20,6 +20,7 @@ from capq.protocol.messages import NO_USAGE, UINT32_MAX, Usage
 
 UNDECODABLE = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 ABORTED, OVERLOADED = 502, 503
+NOT_PLAIN_TEXT = "the answer has more than plain text, such as reasoning or a tool call"
 
 _STATUS_OF_KIND = {
     "invalid_request_error": 400,
@@ -35,17 +36,37 @@ _STATUS_OF_KIND = {
 
 
 @dataclass(slots=True)
+class Transcript:
+    """The text that a stream has given its client, kept so that another replica can go on from there."""
+
+    text: bytearray = field(default_factory=bytearray)  # In UTF-8.
+    events: int = 0
+    last_number: int | None = None  # Where the API numbers its events.
+    obstacle: str = ""  # Why the stream cannot be continued, if it cannot.
+
+    def add(self, text: str) -> None:
+        self.text += text.encode()
+        self.events += 1
+
+    def spoil(self, obstacle: str) -> None:
+        self.text.clear()
+        self.obstacle = self.obstacle or obstacle
+
+
+@dataclass(slots=True)
 class Answer:
     """What has been read of one answer."""
 
     id: str = ""  # The name by which a later request may refer to it.
     content_events: int = 0  # Each carries about one token.
     promises_end: bool = False  # It is in an API whose streams close with a certain event.
+    is_closing: bool = False  # It has had an event that closes its text.
     has_ended: bool = False
     goes_on: bool = False  # It says that the replica is still working on what it stores under `id`.
     error_status: int = 0  # The HTTP status that fits an error inside the answer.
     error_message: str = ""
     usage: Usage = NO_USAGE
+    transcript: Transcript | None = None
 
     def fail(self, error: Any) -> None:
         """Takes an engine's error object, or its bare message."""
@@ -142,6 +163,11 @@ class Dialect:
             answer.fail(event.error)
         elif self.has_content(event, answer):
             answer.content_events += 1
+            if (transcript := answer.transcript) and not (transcript.obstacle or answer.error_status):
+                if not answer.is_closing:
+                    self.transcribe(event, transcript)
+                elif not answer.has_ended:  # Text that comes with the end is withheld with it.
+                    transcript.spoil(NOT_PLAIN_TEXT)
         if timings := event.timings:
             answer.count(timings.prompt_n + timings.cache_n, timings.cache_n, timings.predicted_n)
         if counts := event.usage or event.meta_info:
@@ -151,12 +177,18 @@ class Dialect:
         """Says whether an event carries output, and notes an end or a failure that it tells of."""
         return True
 
+    def transcribe(self, event: Any, transcript: Transcript) -> None:
+        """Adds the text of an event that has content."""
+        transcript.spoil(NOT_PLAIN_TEXT)
+
     def count(self, counts: Counts, answer: Answer) -> None:
         counts.add_to(answer)
 
     def read_foreign(self, data: bytes, answer: Answer) -> None:
         """Notes an event that is not this API's JSON. The client may have a use for it, so it is content."""
         answer.content_events += 1
+        if answer.transcript:
+            answer.transcript.spoil(NOT_PLAIN_TEXT)
 
     def error_document(self, error: HttpError) -> dict[str, object]:
         return {"error": {"message": f"capq: {error}", "type": error.kind, "param": None, "code": error.code}}

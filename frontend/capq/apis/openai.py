@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from capq.apis.dialect import ABORTED, UNDECODABLE, Answer, Dialect, Event
+from capq.apis.dialect import ABORTED, NOT_PLAIN_TEXT, UNDECODABLE, Answer, Dialect, Event, Transcript
 from capq.apis.events import parse_whole
 from capq.engines.engine import RouteKind
 
@@ -46,7 +46,7 @@ class OpenAI(Dialect):
         answer.promises_end, has_content = True, False
         for choice in event.choices:
             if reason := choice.finish_reason:
-                answer.has_ended = True
+                answer.has_ended = answer.is_closing = True
                 answer.error_status = _FAILED_FINISHES.get(reason, answer.error_status)
             if delta := choice.delta:
                 # Besides text, a delta may carry reasoning, tool calls or audio. A role alone is no content.
@@ -54,6 +54,19 @@ class OpenAI(Dialect):
             elif choice.text:
                 has_content = True
         return has_content
+
+    def transcribe(self, event: _Chunk, transcript: Transcript) -> None:
+        text = None
+        if event.choices:
+            delta = (choice := event.choices[0]).delta
+            if not delta:
+                text = choice.text
+            elif len(delta) == 1 or not any(delta[key] for key in delta if key not in ("role", "content")):
+                text = delta.get("content")
+        if type(text) is str:
+            transcript.add(text)
+        else:
+            transcript.spoil(NOT_PLAIN_TEXT)
 
     def read_foreign(self, data: bytes, answer: Answer) -> None:
         if data == b"[DONE]":

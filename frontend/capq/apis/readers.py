@@ -56,6 +56,9 @@ class EventReader(Reader):
 
     def feed(self, data: bytes, end: bool) -> None:
         answer, decode, read = self.answer, self._dialect.decode, self._dialect.read
+        if end and answer.transcript:  # An event that only the stream's end completes has reached no client.
+            self.feed(data, False)
+            data, answer.transcript = b"", None
         for name, payload in self._splitter.feed(data, end):
             if name == b"error":
                 answer.fail(_error_in(payload))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from capq.apis.dialect import ABORTED, Answer, Dialect, Event, error_status
+from capq.apis.dialect import ABORTED, NOT_PLAIN_TEXT, Answer, Dialect, Event, Transcript, error_status
 from capq.apis.jobs import UNFINISHED
 from capq.engines.engine import RouteKind
 
@@ -26,6 +26,9 @@ class _ResponseEvent(_Response, gc=False):
     response: _Response | None = None
     code: str | int | None = None
     message: Any = None
+    delta: Any = None
+    output_index: Any = None
+    sequence_number: Any = None
 
 
 class Responses(Dialect):
@@ -55,9 +58,18 @@ class Responses(Dialect):
                 answer.fail(response.error)
             elif response.status == "cancelled":
                 answer.error_status = ABORTED
+        elif kind.endswith(".done"):
+            answer.is_closing = True
         else:
-            return kind not in _OPENINGS and not kind.endswith((".added", ".done"))
+            return kind not in _OPENINGS and not kind.endswith(".added")
         return False
+
+    def transcribe(self, event: _ResponseEvent, transcript: Transcript) -> None:
+        if event.type == "response.output_text.delta" and type(event.delta) is str and not event.output_index:
+            transcript.add(event.delta)
+            transcript.last_number = event.sequence_number if type(event.sequence_number) is int else None
+        else:
+            transcript.spoil(NOT_PLAIN_TEXT)
 
 
 RESPONSES = Responses()

@@ -124,11 +124,12 @@ def resize_replica(url: str, capacity: int, remote: Remote) -> None:
 
 @replica.command("drain")
 @_url
+@click.option("--move", is_flag=True, help="Resume its streams on other replicas. The rest finish.")
 @_wait
 @broker_option
-def drain_replica(url: str, wait: bool, remote: Remote) -> None:
+def drain_replica(url: str, move: bool, wait: bool, remote: Remote) -> None:
     """Send a replica no new requests."""
-    remote.call("SetReplica", url=url, drained=True, must_exist=True)
+    remote.call("SetReplica", url=url, drained=True, move=move, must_exist=True)
     _report_drain(remote, url, partial(_open_on, url), wait)
 
 

@@ -46,17 +46,21 @@ def explanation(answer: pb.ExplainResponse) -> RenderableType:
     facts.add_column(overflow="fold")
     prompt = f", with a prompt of about {answer.prompt_tokens:,} tokens" if answer.prompt_tokens else ""
     facts.add_row("Request", f"{answer.request_id} in pool {answer.pool}{prompt}")
+    were_resumed = [*(each.resumed for each in answer.earlier_attempts), answer.resumed]
     for number, attempt in enumerate(answer.earlier_attempts, start=1):
-        facts.add_row(
-            f"Attempt {number}", f"{attempt.replica} {_OUTCOMES[Outcome(attempt.outcome)]}; retried"
-        )
+        then = "resumed" if were_resumed[number] else "retried"
+        facts.add_row(f"Attempt {number}", f"{attempt.replica} {_OUTCOMES[Outcome(attempt.outcome)]}; {then}")
     place = f", number {answer.place_in_queue} in the queue" if answer.place_in_queue else ""
     facts.add_row("State", answer.state + place)
     if answer.state == "finished":
         facts.add_row("Outcome", _OUTCOMES[Outcome(answer.outcome)])
+    if answer.not_resumed:
+        facts.add_row("Not resumed", answer.not_resumed)
     facts.add_row("Waited", ": ".join(filter(None, [seconds(answer.waited_s), answer.why_waited])))
     if answer.replica:
         facts.add_row("Replica", ": ".join(filter(None, [answer.replica, answer.why_there])))
+    if answer.prefill_replica:
+        facts.add_row("Prefill on", answer.prefill_replica)
     if not answer.candidates:
         return Sanitized(facts)
     costs = table("Candidate", "Cached tokens", "Wait", "Own prefill", "Decode", "Cost", numbers_from=1)

@@ -2,7 +2,7 @@
 
     downstream/   turns a client's bytes into a request, in HTTP/1.1 or HTTP/2
     exchange.py   the life of that request, as a state machine; `capq.admission` gets it a token
-    leg.py        sends it to one replica, and relays the answer
+    legs/         send it to replicas, and relay the answer
     retry.py      decides whether a leg that failed is followed by another
     filters/      change what the client is sent
     upstream/     connections to replicas

@@ -1,6 +1,6 @@
 """Decides whether a request is sent again after a leg has failed. `decide` is the only place that does.
 
-1. Once the client has a byte of the answer, never.
+1. Once the client has a byte of the answer, never, unless another replica can continue that stream.
 2. A request that a replica may have worked on is repeated only if it is inference, which has no side effects.
    That happens once, since the request itself may be what kills replicas.
 3. A replica may close an idle connection just as it is reused. That is no failure of the replica, so the
@@ -29,6 +29,10 @@ class Failure(Enum):
     TOO_LONG = auto()  # The request does not fit its context length.
     DIED = auto()  # The connection or the answer broke off.
     ERRORED = auto()  # It answered inference with a server error.
+    SILENT = auto()  # It is down, and sends nothing.
+    EVACUATED = auto()  # It works, but is to be emptied at once.
+    PREFILL_FAILED = auto()  # It waits for a prompt that its prefill replica will never send.
+    NOT_FETCHED = auto()  # It could not fetch the prompt from its prefill replica, but can compute it.
     # The rest are of a pooled connection on which no answer came.
     STALE = auto()  # It was closed before the request had arrived.
     RESET_AT_ONCE = auto()  # It was reset within a round trip, as when it is closed with the request unread.
@@ -36,23 +40,44 @@ class Failure(Enum):
 
     @property
     def may_have_run(self) -> bool:
-        return self in (Failure.DIED, Failure.ERRORED, Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE)
+        return self in _MAY_HAVE_RUN
+
+    @property
+    def cause(self) -> str:
+        """Words for the client, where the leg has none."""
+        return _CAUSES.get(self, "it aborted the request")
 
     @property
     def setting(self) -> str:
         """Its name in a pool's `retry_on`."""
-        return _BEFORE_WORK[self][0] if self in _BEFORE_WORK else "died"
+        return _UNLIKE_A_DEATH[self][0] if self in _UNLIKE_A_DEATH else "died"
 
     @property
     def outcome(self) -> Outcome:
-        return _BEFORE_WORK[self][1] if self in _BEFORE_WORK else Outcome.FAILED
+        return _UNLIKE_A_DEATH[self][1] if self in _UNLIKE_A_DEATH else Outcome.FAILED
 
 
-_BEFORE_WORK = {
+_UNLIKE_A_DEATH = {
     Failure.UNREACHABLE: ("unreachable", Outcome.UNREACHABLE),
     Failure.REFUSED: ("refused", Outcome.REFUSED),
     Failure.LEAVING: ("refused", Outcome.REFUSED),
     Failure.TOO_LONG: ("refused", Outcome.UNSPECIFIED),
+    Failure.EVACUATED: ("refused", Outcome.UNSPECIFIED),
+    Failure.PREFILL_FAILED: ("died", Outcome.UNSPECIFIED),
+}
+_MAY_HAVE_RUN = {
+    *(Failure.DIED, Failure.ERRORED, Failure.SILENT, Failure.PREFILL_FAILED),
+    *(Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE),
+}
+_WRONG_REPLICA = (Failure.UNREACHABLE, Failure.LEAVING, Failure.TOO_LONG, Failure.EVACUATED)
+_CAUSES = {
+    Failure.REFUSED: "it is overloaded",
+    Failure.LEAVING: "it is shutting down",
+    Failure.TOO_LONG: "its context is too short for the request",
+    Failure.ERRORED: "it answered with a server error",
+    Failure.SILENT: "it is down, and has stopped answering",
+    Failure.EVACUATED: "it is being drained",
+    Failure.PREFILL_FAILED: "it did not compute the prompt",
 }
 
 
@@ -68,7 +93,7 @@ class Situation(NamedTuple):
     # The request's progress, which only rises. The leg that has just failed is counted.
     runs: int  # Legs that a replica may have worked on.
     replicas_tried: int
-    is_committed: bool  # The client has a byte of the answer.
+    is_committed: bool  # The client has part of an answer that cannot be continued.
     # The request.
     is_inference: bool
     has_whole_body: bool
@@ -84,7 +109,7 @@ class Situation(NamedTuple):
 def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
     if situation.is_committed or not situation.has_whole_body or situation.runs >= MAX_RUNS:
         return Decision.GIVE_UP
-    if failure in (Failure.STALE, Failure.RESET_AT_ONCE):
+    if failure in (Failure.STALE, Failure.RESET_AT_ONCE, Failure.NOT_FETCHED):
         return Decision.RESEND
     if situation.runs and not (situation.is_inference and "died" in pool.retry_on):
         return Decision.GIVE_UP
@@ -93,9 +118,18 @@ def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
     return Decision.RESEND if failure is Failure.CLOSED_AT_ONCE else Decision.GIVE_UP
 
 
+def why_not(situation: Situation) -> str:
+    """Says why `decide` gave up on a stream that could have been continued."""
+    if situation.runs >= MAX_RUNS:
+        return "two replicas had failed on it"
+    if situation.names_replica or situation.is_pinned:
+        return "only its own replica can serve it"
+    return "its pool's retry settings forbid it" if situation.has_other_replica else "no other replica was up"
+
+
 def costs_budget(failure: Failure, runs: int) -> bool:
     """Says whether moving may add to an overload. It does not if the replica was merely a wrong one."""
-    return failure not in (Failure.UNREACHABLE, Failure.LEAVING, Failure.TOO_LONG) or runs > 0
+    return failure not in _WRONG_REPLICA or runs > 0
 
 
 def _may_move(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:

@@ -17,6 +17,7 @@ class Lease:
     asked_at: float
     replica: str = ""
     rank: int | None = None  # None unless the broker has chosen one.
+    prefill: Lease | None = None  # Granted with it, on the replica that is to compute its prompt.
     is_doubted: bool = False
     granted_at: float = 0.0
     decoding: bool = False

@@ -18,9 +18,13 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from capq.engines import engine_named
+from capq.protocol.acquires import prefill_of
 from capq.protocol.messages import (
+    DECODE,
     HASH_VERSION,
     NO_REMARKS,
+    NO_USAGE,
     Ack,
     Acquire,
     Beat,
@@ -103,6 +107,8 @@ class Session:
     def acquire(self, acquire: Acquire, listener: Callable[[Lease], None], now: float) -> Lease:
         """Takes over `acquire`, and names its lease."""
         acquire.lease = next(self._leases)
+        if acquire.splits:
+            next(self._leases)  # That number is for its prefill.
         if (pin := self._history.pins.get(acquire.pin)) and pin.tenant in ("", acquire.tenant):
             acquire.replica, acquire.knows_pin = acquire.replica or pin.replica, True
         if self._unreachable.pauses and not (acquire.pin or acquire.replica):
@@ -134,8 +140,10 @@ class Session:
     ) -> None:
         """Ends a lease in any state. Harmless when repeated."""
         lease.released = True
+        if lease.prefill and not lease.prefill.released:  # The broker ends them together too.
+            self.release(lease.prefill, Outcome.UNSPECIFIED, NO_USAGE, now)
         acquire = lease.acquire
-        release = Release(acquire.lease, outcome, *usage, *remarks)
+        release = Release(acquire.lease, outcome, *(*usage, *remarks))
         if self.running.pop(acquire.lease, None):
             self.shares.ended(lease.replica)
             if acquire.tenant and not release.is_free:
@@ -196,6 +204,8 @@ class Session:
                 self._receive_rare(message, now)
             elif lease := self.waiting.get(message.lease):  # else we have told the broker
                 lease.is_doubted = message.is_doubted
+                if message.prefill_replica:
+                    lease.prefill = self._start_prefill(lease, message, now)
                 self._start(lease, message.replica, message.rank, now)
         if not self.in_touch:
             self._serve_alone(now)
@@ -289,6 +299,15 @@ class Session:
             self.shares.in_use[replica] += 1
         self.changed.append(lease)
 
+    def _start_prefill(self, lease: Lease, grant: Grant, now: float) -> Lease:
+        acquire = prefill_of(lease.acquire)
+        prefill = Lease(
+            acquire, lambda _: None, now, grant.prefill_replica, grant.prefill_rank, granted_at=now
+        )
+        self.running[acquire.lease] = prefill
+        self.shares.in_use[prefill.replica] += 1
+        return prefill
+
     def _stop_waiting(self, number: int) -> Lease | None:
         if lease := self.waiting.pop(number, None):
             self._waiting_in[lease.acquire.pool] -= 1
@@ -336,6 +355,8 @@ class Session:
         if not urls and not self.stream and (pool.when_down != "wait" or pool.fallback):
             self._refuse_alone(lease, RefusalReason.NO_REPLICA, f"no replica of pool {pool.name!r} is up")
             return True
+        if acquire.splits:  # Only the broker pairs replicas.
+            urls = [url for url in urls if not _needs_prefiller(self.routes.replicas[url])]
         if not acquire.tokenless:
             urls = self.shares.with_room(pool, urls)
         if not urls:
@@ -373,6 +394,10 @@ class Session:
 def _needs_pin(acquire: Acquire) -> bool:
     """Says whether only the broker knows the replica. It knows once other workers have told it their pins."""
     return bool(acquire.pin and not (acquire.knows_pin or (acquire.replica and not acquire.tenant)))
+
+
+def _needs_prefiller(info: ReplicaInfo) -> bool:
+    return info.role == DECODE and not engine_named(info.engine).decodes_alone
 
 
 def _aged(lease: Lease, now: float) -> Acquire:

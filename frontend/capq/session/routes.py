@@ -13,7 +13,7 @@ from capq.engines import engine_named
 from capq.engines.engine import Engine
 from capq.engines.models import ModelNames, has_no_model, may_serve
 from capq.net.addresses import replica_key, replica_url
-from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
+from capq.protocol.messages import PREFILL, PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
 MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
 
@@ -38,6 +38,7 @@ class RouteTable:
         self._by_prefix: dict[str, list[PoolRoute]] = {}
         self._models: dict[str, ModelNames] = {}
         self._engines: dict[str, frozenset[Engine]] = {}
+        self._prefillers: dict[str, list[str]] = {}
         self._adds_keys: dict[str, bool] = {}
 
     def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
@@ -132,11 +133,19 @@ class RouteTable:
             adds = self._adds_keys[pool.name] = any(map(_CREDENTIAL.search, names))
         return adds
 
-    def up(self, pool: PoolRoute, model: str) -> list[str]:
-        """Lists the URLs of the pool's replicas that are up and can serve the model."""
+    def prefillers_of(self, pool: PoolRoute) -> list[str]:
+        if (urls := self._prefillers.get(pool.name)) is None:
+            infos = filter(None, map(self.replicas.get, pool.replicas))
+            urls = self._prefillers[pool.name] = [info.url for info in infos if info.role == PREFILL]
+        return urls
+
+    def up(self, pool: PoolRoute, model: str, *, prefilling: bool = False) -> list[str]:
+        """Lists the URLs of the pool's replicas that are up and answer for the model, or prefill for it."""
         listed = self._models_of(pool).find(pool.aliases.get(model, model))
         infos = (self.replicas[url] for url in (() if pool.drained else pool.replicas))
-        up = [info for info in infos if info.state is ReplicaState.UP]
+        up = [
+            info for info in infos if info.state is ReplicaState.UP and (info.role == PREFILL) == prefilling
+        ]
         if listed:
             up = [info for info in up if may_serve(info, listed)]
         elif model:
@@ -167,5 +176,6 @@ class RouteTable:
         self.version += 1
         self._models.clear()
         self._engines.clear()
+        self._prefillers.clear()
         self._adds_keys.clear()
         self.chosen.clear()

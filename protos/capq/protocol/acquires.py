@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, PoolRoute, TenantInfo
 
@@ -53,3 +54,16 @@ def usable_name(name: str) -> str:
     """Cuts a name to the protocol's limit, and replaces what UTF-8 cannot encode."""
     name = name[:MAX_NAME_LENGTH]
     return name if name.isascii() else name.encode(errors="replace").decode()
+
+
+def prefill_of(acquire: Acquire) -> Acquire:
+    """Describes the lease on a split request's prefill replica. Its tenant pays for the other."""
+    return replace(
+        acquire,
+        lease=acquire.lease + 1,
+        tenant="",
+        splits=False,
+        is_prefill=True,
+        streaming=False,
+        doubted="",
+    )

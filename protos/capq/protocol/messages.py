@@ -18,6 +18,8 @@ MAX_BLOCKS = 1024
 UINT32_MAX = (1 << 32) - 1
 MAX_NAME_LENGTH = 1024  # of a model, a tenant or a lease
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
+RESUMING_PRIORITY = 1000  # It is so far above the rest that no waiter ages up to it.
+PREFILL, DECODE = "prefill", "decode"
 
 # Protobuf's ranges, for the messages that may travel without it.
 Uint32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
@@ -39,6 +41,7 @@ class Remarks(NamedTuple):
     continues: bool = False
     is_in_doubt: bool = False
     is_leaving: bool = False
+    not_resumed: str = ""
 
 
 NO_USAGE, NO_REMARKS = Usage(0, 0, 0), Remarks()
@@ -110,6 +113,8 @@ class Acquire(Message):
     sequences: Uint32 = 0
     doubted: str = ""
     knows_pin: bool = False
+    splits: bool = False
+    is_prefill: bool = False
 
 
 class Running(Message):
@@ -160,6 +165,7 @@ class Release(Message):
     continues: bool = False
     is_in_doubt: bool = False
     is_leaving: bool = False
+    not_resumed: str = ""
     serial: Uint64 = 0
 
     @property
@@ -207,6 +213,8 @@ class Grant(Message):
     replica: str = ""
     rank: Uint32 = 0
     is_doubted: bool = False
+    prefill_replica: str = ""
+    prefill_rank: Uint32 = 0
 
 
 class Refusal(Message):
@@ -235,6 +243,9 @@ class ReplicaInfo(Message):
     context_length: int = 0
     learned_slots: int = 0
     listings: dict[str, str] = {}
+    is_evacuated: bool = False
+    role: str = ""
+    bootstrap_port: int = 0
 
 
 class PoolRoute(Message):
@@ -267,6 +278,7 @@ class PoolRoute(Message):
     discovering: bool = False
     trust_clients: bool = False
     stream_keep_alive_s: float = 0.0
+    never_resumes: bool = False
 
 
 class TenantInfo(Message):

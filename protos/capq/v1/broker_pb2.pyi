@@ -551,6 +551,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     EJECTED_MODELS_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     url: builtins.str
     capacity: builtins.int
     in_flight: builtins.int
@@ -581,6 +582,8 @@ class ReplicaStatus(google.protobuf.message.Message):
     """Where its cache hits come from: "the engine's counters" or "usage". Empty if nothing tells of any."""
     context_length: builtins.int
     """The most tokens that one request may have, with its answer; 0 if unknown."""
+    role: builtins.str
+    """"prefill" or "decode". Empty for a replica that does both."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -620,9 +623,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         context_length: builtins.int = ...,
         load: global___EngineLoad | None = ...,
         ejected_models: collections.abc.Iterable[builtins.str] | None = ...,
+        role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "limit", b"limit", "load", b"load", "recent", b"recent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -1046,6 +1050,9 @@ class RequestSummary(google.protobuf.message.Message):
     REFUSAL_FIELD_NUMBER: builtins.int
     RAN_S_FIELD_NUMBER: builtins.int
     RETRIED_FIELD_NUMBER: builtins.int
+    RESUMED_FIELD_NUMBER: builtins.int
+    NOT_RESUMED_FIELD_NUMBER: builtins.int
+    PREFILL_REPLICA_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """This and other text from callers is cut at 256 characters."""
     pool: builtins.str
@@ -1073,6 +1080,12 @@ class RequestSummary(google.protobuf.message.Message):
     """How long it has held its token, or held it."""
     retried: builtins.bool
     """Its frontend made another attempt after this one."""
+    resumed: builtins.bool
+    """This attempt continues a stream that an earlier one began."""
+    not_resumed: builtins.str
+    """Why its stream was not resumed, if that failed."""
+    prefill_replica: builtins.str
+    """The replica that computed its prompt, if that was another."""
     def __init__(
         self,
         *,
@@ -1092,9 +1105,12 @@ class RequestSummary(google.protobuf.message.Message):
         refusal: builtins.str = ...,
         ran_s: builtins.float | None = ...,
         retried: builtins.bool = ...,
+        resumed: builtins.bool = ...,
+        not_resumed: builtins.str = ...,
+        prefill_replica: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "first_token_s", b"first_token_s", "ran_s", b"ran_s", "waited_s", b"waited_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "first_token_s", b"first_token_s", "frontend", b"frontend", "model", b"model", "outcome", b"outcome", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "retried", b"retried", "state", b"state", "tenant", b"tenant", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "first_token_s", b"first_token_s", "frontend", b"frontend", "model", b"model", "not_resumed", b"not_resumed", "outcome", b"outcome", "pool", b"pool", "prefill_replica", b"prefill_replica", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "resumed", b"resumed", "retried", b"retried", "state", b"state", "tenant", b"tenant", "waited_s", b"waited_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_age_s", b"_age_s"]) -> typing.Literal["age_s"] | None: ...
     @typing.overload
@@ -1183,6 +1199,9 @@ class ExplainResponse(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
     EARLIER_ATTEMPTS_FIELD_NUMBER: builtins.int
+    RESUMED_FIELD_NUMBER: builtins.int
+    NOT_RESUMED_FIELD_NUMBER: builtins.int
+    PREFILL_REPLICA_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     pool: builtins.str
     state: builtins.str
@@ -1199,6 +1218,10 @@ class ExplainResponse(google.protobuf.message.Message):
     """Estimated from the length of the text."""
     outcome: capq.v1.session_pb2.Outcome.ValueType
     """Of a finished request."""
+    resumed: builtins.bool
+    """As in RequestSummary. The candidates of a request with a prefill replica are those for its prefill."""
+    not_resumed: builtins.str
+    prefill_replica: builtins.str
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
         """The chosen replica first, then the runners-up."""
@@ -1222,8 +1245,11 @@ class ExplainResponse(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         outcome: capq.v1.session_pb2.Outcome.ValueType = ...,
         earlier_attempts: collections.abc.Iterable[global___RequestSummary] | None = ...,
+        resumed: builtins.bool = ...,
+        not_resumed: builtins.str = ...,
+        prefill_replica: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "earlier_attempts", b"earlier_attempts", "outcome", b"outcome", "place_in_queue", b"place_in_queue", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "request_id", b"request_id", "state", b"state", "waited_s", b"waited_s", "why_there", b"why_there", "why_waited", b"why_waited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "earlier_attempts", b"earlier_attempts", "not_resumed", b"not_resumed", "outcome", b"outcome", "place_in_queue", b"place_in_queue", "pool", b"pool", "prefill_replica", b"prefill_replica", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "request_id", b"request_id", "resumed", b"resumed", "state", b"state", "waited_s", b"waited_s", "why_there", b"why_there", "why_waited", b"why_waited"]) -> None: ...
 
 global___ExplainResponse = ExplainResponse
 
@@ -1288,6 +1314,7 @@ class SetReplicaRequest(google.protobuf.message.Message):
     DRAINED_FIELD_NUMBER: builtins.int
     API_KEY_FIELD_NUMBER: builtins.int
     MUST_EXIST_FIELD_NUMBER: builtins.int
+    MOVE_FIELD_NUMBER: builtins.int
     pool: builtins.str
     """May be left out where there is one pool, or where the replica is known already: then it means each of its pools."""
     url: builtins.str
@@ -1297,6 +1324,8 @@ class SetReplicaRequest(google.protobuf.message.Message):
     api_key: builtins.str
     must_exist: builtins.bool
     """Fail with NOT_FOUND rather than add the replica."""
+    move: builtins.bool
+    """With `drained`: its streams are resumed on other replicas where they can be, and the rest finish."""
     def __init__(
         self,
         *,
@@ -1306,9 +1335,10 @@ class SetReplicaRequest(google.protobuf.message.Message):
         drained: builtins.bool | None = ...,
         api_key: builtins.str | None = ...,
         must_exist: builtins.bool = ...,
+        move: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained", "must_exist", b"must_exist", "pool", b"pool", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained", "move", b"move", "must_exist", b"must_exist", "pool", b"pool", "url", b"url"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_api_key", b"_api_key"]) -> typing.Literal["api_key"] | None: ...
     @typing.overload

@@ -424,6 +424,8 @@ class Acquire(google.protobuf.message.Message):
     SEQUENCES_FIELD_NUMBER: builtins.int
     DOUBTED_FIELD_NUMBER: builtins.int
     KNOWS_PIN_FIELD_NUMBER: builtins.int
+    SPLITS_FIELD_NUMBER: builtins.int
+    IS_PREFILL_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -450,7 +452,7 @@ class Acquire(google.protobuf.message.Message):
     tenant: builtins.str
     """Whose limits and turn it uses."""
     priority: builtins.int
-    """-1 low, 0 normal, 1 high."""
+    """-1 low, 0 normal, 1 high. 1000 for a stream that is being resumed."""
     prompt_bytes: builtins.int
     """For the tenant's estimate: the length of the prompt's text, and whether the answer is generated."""
     generates: builtins.bool
@@ -462,6 +464,10 @@ class Acquire(google.protobuf.message.Message):
     """A replica that answered this request with a server error. It is to blame only if this lease is served."""
     knows_pin: builtins.bool
     """The frontend remembers that this tenant stored what `pin` names, though the broker may not."""
+    splits: builtins.bool
+    """Another replica may compute its prompt. The next number after `lease` then names the lease on that replica."""
+    is_prefill: builtins.bool
+    """This is that other lease. It is only ever declared, since a Grant makes it."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -496,8 +502,10 @@ class Acquire(google.protobuf.message.Message):
         sequences: builtins.int = ...,
         doubted: builtins.str = ...,
         knows_pin: builtins.bool = ...,
+        splits: builtins.bool = ...,
+        is_prefill: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "sequences", b"sequences", "streaming", b"streaming", "tenant", b"tenant", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "sequences", b"sequences", "splits", b"splits", "streaming", b"streaming", "tenant", b"tenant", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
 
 global___Acquire = Acquire
 
@@ -554,6 +562,7 @@ class Release(google.protobuf.message.Message):
     CONTINUES_FIELD_NUMBER: builtins.int
     IS_IN_DOUBT_FIELD_NUMBER: builtins.int
     IS_LEAVING_FIELD_NUMBER: builtins.int
+    NOT_RESUMED_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
     lease: builtins.int
     outcome: global___Outcome.ValueType
@@ -567,6 +576,8 @@ class Release(google.protobuf.message.Message):
     """It failed with a server error, which may be the request's own fault. See `Acquire.doubted`."""
     is_leaving: builtins.bool
     """It was refused because the replica is shutting down."""
+    not_resumed: builtins.str
+    """Why a stream that failed was not resumed."""
     serial: builtins.int
     """Numbers the session's Releases that a tenant pays for, and its UsageReports, from 1."""
     def __init__(
@@ -580,9 +591,10 @@ class Release(google.protobuf.message.Message):
         continues: builtins.bool = ...,
         is_in_doubt: builtins.bool = ...,
         is_leaving: builtins.bool = ...,
+        not_resumed: builtins.str = ...,
         serial: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "lease", b"lease", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial"]) -> None: ...
 
 global___Release = Release
 
@@ -779,12 +791,17 @@ class Grant(google.protobuf.message.Message):
     REPLICA_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
     IS_DOUBTED_FIELD_NUMBER: builtins.int
+    PREFILL_REPLICA_FIELD_NUMBER: builtins.int
+    PREFILL_RANK_FIELD_NUMBER: builtins.int
     lease: builtins.int
     replica: builtins.str
     rank: builtins.int
     """The data-parallel rank, where the replica has several."""
     is_doubted: builtins.bool
     """The replica has answered so many requests in a row with a server error that the next is to be repeated elsewhere."""
+    prefill_replica: builtins.str
+    """For an Acquire that `splits`: the replica that is to compute its prompt, if any. That token is granted too."""
+    prefill_rank: builtins.int
     def __init__(
         self,
         *,
@@ -792,8 +809,10 @@ class Grant(google.protobuf.message.Message):
         replica: builtins.str = ...,
         rank: builtins.int = ...,
         is_doubted: builtins.bool = ...,
+        prefill_replica: builtins.str = ...,
+        prefill_rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["is_doubted", b"is_doubted", "lease", b"lease", "rank", b"rank", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_doubted", b"is_doubted", "lease", b"lease", "prefill_rank", b"prefill_rank", "prefill_replica", b"prefill_replica", "rank", b"rank", "replica", b"replica"]) -> None: ...
 
 global___Grant = Grant
 
@@ -916,6 +935,9 @@ class ReplicaInfo(google.protobuf.message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
     LEARNED_SLOTS_FIELD_NUMBER: builtins.int
     LISTINGS_FIELD_NUMBER: builtins.int
+    IS_EVACUATED_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    BOOTSTRAP_PORT_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -940,6 +962,12 @@ class ReplicaInfo(google.protobuf.message.Message):
     """The most LLM tokens that one request may have, with its answer; 0 if unknown."""
     learned_slots: builtins.int
     """How many requests each of its ranks was found to run at once; 0 if that was not learned."""
+    is_evacuated: builtins.bool
+    """It is drained, and its streams are to be resumed elsewhere where they can be."""
+    role: builtins.str
+    """"prefill" or "decode". Empty for a replica that does both."""
+    bootstrap_port: builtins.int
+    """Where decode replicas reach an SGLang prefill replica."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -972,8 +1000,11 @@ class ReplicaInfo(google.protobuf.message.Message):
         context_length: builtins.int = ...,
         learned_slots: builtins.int = ...,
         listings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        is_evacuated: builtins.bool = ...,
+        role: builtins.str = ...,
+        bootstrap_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "role", b"role", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 
@@ -1092,6 +1123,7 @@ class PoolRoute(google.protobuf.message.Message):
     DISCOVERING_FIELD_NUMBER: builtins.int
     TRUST_CLIENTS_FIELD_NUMBER: builtins.int
     STREAM_KEEP_ALIVE_S_FIELD_NUMBER: builtins.int
+    NEVER_RESUMES_FIELD_NUMBER: builtins.int
     name: builtins.str
     route_prefix: builtins.str
     max_waiting: builtins.int
@@ -1119,6 +1151,7 @@ class PoolRoute(google.protobuf.message.Message):
     trust_clients: builtins.bool
     stream_keep_alive_s: builtins.float
     """0: none."""
+    never_resumes: builtins.bool
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1161,8 +1194,9 @@ class PoolRoute(google.protobuf.message.Message):
         discovering: builtins.bool = ...,
         trust_clients: builtins.bool = ...,
         stream_keep_alive_s: builtins.float = ...,
+        never_resumes: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "discovering", b"discovering", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "stream_keep_alive_s", b"stream_keep_alive_s", "total_timeout_s", b"total_timeout_s", "trust_clients", b"trust_clients", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "discovering", b"discovering", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "never_resumes", b"never_resumes", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "stream_keep_alive_s", b"stream_keep_alive_s", "total_timeout_s", b"total_timeout_s", "trust_clients", b"trust_clients", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
 
 global___PoolRoute = PoolRoute
 

@@ -154,6 +154,11 @@ class Broker:
         if replica := self._fleet.find(url):
             self._fleet.passed_test(replica, now)
 
+    def evacuate(self, url: str) -> None:
+        """Has frontends resume a drained replica's streams elsewhere. That lasts as long as the drain."""
+        if replica := self._fleet.find(url):
+            self._fleet.evacuate(replica)
+
     def eject(self, url: str, cause: str, now: float) -> None:
         if replica := self._fleet.find(url):
             replica.health.eject(cause, now)

@@ -24,10 +24,12 @@ from capq.broker.core.queue.queue import Queue
 from capq.broker.core.queue.round import Round
 from capq.broker.core.tenants.accounts import OTHER_MODELS, Tenants
 from capq.engines import engine_named
+from capq.protocol.acquires import prefill_of
 from capq.protocol.messages import (
     END_BYTES,
     HASH_BYTES,
     MAX_BLOCKS,
+    RESUMING_PRIORITY,
     Acquire,
     FirstToken,
     Grant,
@@ -124,7 +126,7 @@ class Dispatcher:
         lease = session.leases[acquire.lease] = Lease(session, _readable(session, acquire), pool, now)
         lease.plan = self._placement.plan(lease.acquire, pool, now)
         lease.plan.decoding = running.decoding
-        if account := self._tenants.accounts.get(acquire.tenant):
+        if not acquire.is_prefill and (account := self._tenants.accounts.get(acquire.tenant)):
             lease.charge = account.estimate(acquire)
             account.reserve(lease.charge, now)
         rank = running.rank if 0 < running.rank < replica.facts.ranks else 0
@@ -168,16 +170,20 @@ class Dispatcher:
             self._stop_waiting(lease, "cancelled", now)
             return
         assert lease.plan
+        if (
+            lease.prefill and lease.prefill.state == "running"
+        ):  # Its frontend may never have heard of that one.
+            self.end(lease.prefill, now)
         del lease.session.leases[lease.acquire.lease]
         lease.state, lease.release, lease.ended_at = "finished", release, now
         if release.outcome is Outcome.SERVED and not lease.plan.decoding:
             self._settle_doubt(lease, now)
         if pool:
             pool.leases.remove(lease)
-            pool.releases += 1
+            pool.releases += not lease.acquire.is_prefill
         self._fleet.return_token(replica, lease, release, now)
         self._eased(self._placement.ended(lease.plan, release, now))
-        if self.finished is not None:
+        if self.finished is not None and not lease.acquire.is_prefill:
             self.finished.append(FinishedLease(lease.acquire, release, lease.arrived_at))
         if charge := lease.charge:
             if release is _NO_RELEASE and lease.session.generation:
@@ -320,7 +326,11 @@ class Dispatcher:
         queue.most_waiting = max(queue.most_waiting, len(queue.waiting))
 
     def _choose(self, lease: Lease, eligible: Replicas, now: float) -> Place | Hold:
-        assert lease.plan
+        assert lease.plan and lease.pool
+        if lease.acquire.splits:
+            prefillers = lease.pool.eligible(self._needs(lease.acquire, lease.pool), prefilling=True)
+            if prefillers:
+                return self._placement.choose_pair(lease.plan, eligible, prefillers, now)
         for preference in lease.acquire.prefer:
             named = map(self._fleet.find, preference.replicas)
             if preferred := {each: None for each in named if each in eligible and each.has_room}:
@@ -335,13 +345,33 @@ class Dispatcher:
             queue.fairness.passed_through(lease.charge.account)
         queue.pool.grants += 1
         queue.pool.queue_waits.add(now - lease.arrived_at)
+        plan = lease.plan
+        if place.prefill:
+            self._start_prefill(lease, place.prefill, now)
         self._start(lease, place, now, is_granted=True)
         if lease.charge:
-            lease.charge.cached_share = min(1.0, lease.plan.cached / (lease.plan.size or 1))
+            lease.charge.cached_share = min(1.0, plan.cached / (plan.size or 1))
             queue.fairness.granted(lease.charge)
         replica = place.replica
         is_doubted = replica.model_health.is_doubted(replica.leases[lease].model, replica.health.settings)
-        self._outgoing.send(lease.session, Grant(lease.acquire.lease, replica.url, place.rank, is_doubted))
+        grant = Grant(lease.acquire.lease, replica.url, place.rank, is_doubted)
+        if place.prefill:
+            grant.prefill_replica, grant.prefill_rank = place.prefill.replica.url, place.prefill.rank
+        self._outgoing.send(lease.session, grant)
+
+    def _start_prefill(self, lease: Lease, place: Place, now: float) -> None:
+        """Takes a second token for a request, under a lease that gets the plan by which it has waited."""
+        assert place.replica.has_room and lease.plan
+        prefill = Lease(
+            lease.session, prefill_of(lease.acquire), lease.pool, lease.arrived_at, plan=lease.plan
+        )
+        if known := lease.session.leases.get(
+            prefill.acquire.lease
+        ):  # Its frontend has not kept the number free.
+            self.end(known, now)
+        lease.prefill = lease.session.leases[prefill.acquire.lease] = prefill
+        lease.plan = self._placement.plan_decode(lease.plan)
+        self._start(prefill, place, now, is_granted=True)
 
     def _start(self, lease: Lease, place: Place, now: float, *, is_granted: bool) -> None:
         assert lease.plan
@@ -363,7 +393,9 @@ class Dispatcher:
             return
         if after_s is not None:
             lease.first_token_s = after_s
-            if lease.pool:
+            if lease.prefill and lease.prefill.first_token_s:
+                self._placement.handed_over(lease.plan, after_s - lease.prefill.first_token_s)
+            if lease.pool and not (lease.acquire.is_prefill or lease.acquire.priority == RESUMING_PRIORITY):
                 lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + after_s)
         self._fleet.first_token(lease.replica, lease, after_s, now)
         self._settle_doubt(lease, now)

@@ -30,6 +30,7 @@ class Lease:
     refusal: str = ""
     charge: Charge | None = None  # Set where there are tenants.
     plan: Plan | None = None  # Set unless it was refused on arrival.
+    prefill: Lease | None = None  # The lease on the replica that computes its prompt, if that is another.
 
     def waited_s(self, now: float) -> float:
         return (now if self.state == "waiting" else self.wait_ended_at) - self.arrived_at

@@ -49,6 +49,7 @@ def add_replica(pool: pb.PoolStatus, replica: ReplicaView, recent: Tally, span_s
         prompt_tokens=replica.prompt_tokens,
         cached_tokens=replica.cached_tokens,
         zone=replica.zone,
+        role=replica.role,
         failures=replica.failures,
         first_tokens=replica.first_tokens,
         first_token_sum_s=replica.first_token_sum_s,

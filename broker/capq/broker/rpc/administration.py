@@ -33,6 +33,8 @@ class AdministrationMethods:
 
     async def SetReplica(self, request: pb.SetReplicaRequest) -> pb.SetReplicaResponse:
         url = canonical_url(request.url)
+        if request.move and not request.drained:
+            raise RpcError(StatusCode.INVALID_ARGUMENT, "`move` needs `drained: true`")
 
         def change(overlay: Overlay) -> None:
             pools = self._pools_with(url, request.pool, must_exist=request.must_exist)
@@ -43,6 +45,9 @@ class AdministrationMethods:
                 overlay.set_replica(pool, {"url": url} | _given(request, "capacity", "drained", "api_key"))
 
         await self._apply(change, f"replica {url} was set")
+        if request.move:
+            self._runtime.core.evacuate(url)
+            self._runtime.flush()
         return pb.SetReplicaResponse()
 
     async def RemoveReplica(self, request: pb.RemoveReplicaRequest) -> pb.RemoveReplicaResponse:

@@ -35,6 +35,8 @@ _COUNTERS = {
     "requests": ("Finished requests. 499 means that the client left.", ["pool", "status"]),
     "errors": ("Errors of capq's own, and those inside successful answers.", ["pool", "code"]),
     "retries": ("Requests that moved to another replica.", ["pool"]),
+    "resumes": ("Streams that were continued on another replica.", ["pool"]),
+    "streams_not_resumed": ("Streams that failed and were not continued.", ["pool", "reason"]),
 }
 _HISTOGRAMS = {
     "queue_wait_seconds": "Time spent waiting for a capacity token.",
@@ -93,16 +95,14 @@ class Metrics:
         self.samples: defaultdict[str, Samples] = defaultdict(Samples)  # by pool; `count_samples` takes them
         self._folder = shared_folder
         self._one_at_a_time = asyncio.Lock()  # An older snapshot must not replace a newer one.
-        self._requests: Counter[tuple[str | int, ...]] = Counter()
-        self._errors: Counter[tuple[str | int, ...]] = Counter()
-        self._retries: Counter[tuple[str | int, ...]] = Counter()
+        self._counters: dict[str, Counter[tuple[str | int, ...]]] = {name: Counter() for name in _COUNTERS}
         self._queue_wait, self._first_token, self._duration = _histogram(), _histogram(), _histogram()
 
     def error(self, pool: str, code: str) -> None:
-        self._errors[pool, code] += 1
+        self.count("errors", pool, code)
 
-    def retry(self, pool: str) -> None:
-        self._retries[pool,] += 1
+    def count(self, counter: str, *labels: str) -> None:
+        self._counters[counter][labels] += 1
 
     async def share(self, status: WorkerStatus) -> None:
         if self._folder:
@@ -132,16 +132,17 @@ class Metrics:
     def count_samples(self) -> None:
         while self.samples:
             pool, samples = self.samples.popitem()
-            self._requests.update({(pool, code): n for code, n in Counter(samples.statuses).items()})
+            self._counters["requests"].update(
+                {(pool, code): n for code, n in Counter(samples.statuses).items()}
+            )
             _observe(self._queue_wait, pool, samples.queue_waits_s)
             _observe(self._first_token, pool, samples.first_tokens_s)
             _observe(self._duration, pool, samples.durations_s)
 
     def _snapshot(self, status: WorkerStatus) -> Snapshot:
-        counters = [list(each.items()) for each in (self._requests, self._errors, self._retries)]
         histograms = [dict(each) for each in (self._queue_wait, self._first_token, self._duration)]
         return Snapshot(
-            dict(zip(_COUNTERS, counters, strict=True)),
+            {name: list(counter.items()) for name, counter in self._counters.items()},
             dict(zip(_HISTOGRAMS, histograms, strict=True)),
             msgspec.structs.replace(status, resident_bytes=_resident_bytes() if status.workers else 0),
             time.process_time(),

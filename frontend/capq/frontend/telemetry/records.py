@@ -73,7 +73,8 @@ class Record:
         self._tracing = tracing
         self._trace: Trace | None = None
         self._first_token_s: float | None = None
-        self._retries = 0
+        self._retries = self._resumes = 0
+        self._not_resumed = self._prefill_replica = ""
         self._last_lease: Lease | None = None
         self._usage = NO_USAGE
 
@@ -89,14 +90,26 @@ class Record:
         return self._trace.headers_for_replica() if self._trace else []
 
     def first_token(self, pool: str, now: float) -> None:
-        self._first_token_s = now - self.started_at
-        self._metrics.samples[pool].first_tokens_s.append(self._first_token_s)
+        if self._first_token_s is None:  # A resumed stream has a first token for each leg.
+            self._first_token_s = now - self.started_at
+            self._metrics.samples[pool].first_tokens_s.append(self._first_token_s)
         if self._trace:
             self._trace.first_token(now)
 
-    def retried(self, pool: str) -> None:
-        self._retries += 1
-        self._metrics.retry(pool)
+    def prefilled(self, lease: Lease) -> None:
+        self._prefill_replica = lease.replica
+
+    def retried(self, pool: str, *, is_resumed: bool) -> None:
+        if is_resumed:
+            self._resumes += 1
+            self._metrics.count("resumes", pool)
+        else:
+            self._retries += 1
+            self._metrics.count("retries", pool)
+
+    def not_resumed(self, pool: str, obstacle: str) -> None:
+        self._not_resumed = obstacle
+        self._metrics.count("streams_not_resumed", pool, obstacle)
 
     def released(self, lease: Lease, outcome: Outcome, usage: Usage) -> None:
         self._last_lease, self._usage = lease, usage
@@ -133,7 +146,10 @@ class Record:
             status=status,
             model=lease.acquire.model if lease else "",
             replica=lease.replica if lease else "",
+            prefill_replica=self._prefill_replica,
             retries=self._retries,
+            resumes=self._resumes,
+            not_resumed=self._not_resumed,
             queue_ms=_ms(queued_s),
             first_token_ms=None if self._first_token_s is None else _ms(self._first_token_s),
             duration_ms=_ms(duration_s),

@@ -19,7 +19,10 @@ class Summary(Struct, kw_only=True, omit_defaults=True, gc=False):
     pool: str = ""
     model: str = ""
     replica: str = ""
+    prefill_replica: str = ""
     retries: int = 0
+    resumes: int = 0
+    not_resumed: str = ""
     queue_ms: float
     first_token_ms: float | None = None
     duration_ms: float

@@ -45,7 +45,10 @@ _ATTRIBUTES = {
     "capq.tenant": "tenant",
     "capq.pool": "pool",
     "capq.replica": "replica",
+    "capq.prefill_replica": "prefill_replica",
     "capq.retries": "retries",
+    "capq.resumes": "resumes",
+    "capq.not_resumed": "not_resumed",
 }
 # OpenTelemetry's name for what a route does, by how the route ends. The first that fits wins.
 _OPERATIONS = {

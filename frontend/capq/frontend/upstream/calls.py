@@ -17,6 +17,7 @@ class Reply(NamedTuple):
     status: int  # It is 0 if no whole answer came in time.
     fields: dict[bytes, bytes]
     body: bytes
+    failure: Failure | None = None  # Set if the connection failed.
 
 
 NO_REPLY = Reply(0, {}, b"")
@@ -59,7 +60,7 @@ class _Call:
         self._end(self._head._replace(body=bytes(self._received + data)))
 
     def upstream_lost(self, failure: Failure, cause: str) -> None:
-        self._end(NO_REPLY)
+        self._end(NO_REPLY._replace(failure=failure))
 
     def upstream_not_tried(self, error: HttpError) -> None:
         self._end(NO_REPLY)

@@ -26,6 +26,9 @@ def replica_info(replica: Replica) -> ReplicaInfo:
         context_length=facts.context_length,
         learned_slots=replica.limiter.learned_slots,
         ranks=facts.ranks,
+        role=replica.role,
+        bootstrap_port=facts.bootstrap_port,
+        is_evacuated=replica.is_evacuated,
         engine=facts.engine,
     )
 
@@ -68,6 +71,7 @@ def pool_route(pool: Pool) -> PoolRoute:
         outside_router=router.url if router else "",
         outside_router_gets_body=bool(router and router.send_body),
         outside_router_timeout_s=router.timeout if router else 0.0,
+        never_resumes=not settings.resume,
         discovering=settings.is_discovering,
         stream_keep_alive_s=settings.stream_keep_alive or 0.0,
     )

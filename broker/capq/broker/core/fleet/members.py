@@ -16,9 +16,10 @@ from capq.broker.core.fleet.stall import StallDetector
 from capq.broker.core.fleet.work import Work
 from capq.broker.core.histogram import Histogram
 from capq.config.pools import PoolConfig
+from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.engines.models import ModelNames, has_no_model, may_serve
-from capq.protocol.messages import ReplicaInfo, ReplicaState
+from capq.protocol.messages import DECODE, PREFILL, ReplicaInfo, ReplicaState
 
 _DEFAULT_SETTINGS = PoolConfig()
 
@@ -41,6 +42,8 @@ class Replica:
     access: ReplicaInfo = field(default_factory=ReplicaInfo, repr=False)  # How to call it. It may hold keys.
     zone: str = ""
     drained: bool = True  # It is so until a pool lists it.
+    is_evacuated: bool = False
+    configured_role: str = ""
     leases: dict[Hashable, Work] = field(default_factory=dict)  # The oldest first.
     slots_used: int = 0  # The sum over its leases.
     used_at: float = -math.inf  # When a lease last ended.
@@ -55,6 +58,15 @@ class Replica:
     @property
     def has_room(self) -> bool:
         return self.slots_used < self.limit
+
+    @property
+    def role(self) -> str:
+        """PREFILL or DECODE. It is empty for a replica that does both."""
+        return self.configured_role or self.facts.role
+
+    @property
+    def needs_prefiller(self) -> bool:
+        return self.role == DECODE and not engine_named(self.facts.engine).decodes_alone
 
     @property
     def is_probed(self) -> bool:
@@ -97,7 +109,7 @@ class Pool:
         self.leases: set[Hashable] = set()  # Those that hold a token.
         self.grants = self.releases = self.timeouts = self.refusals = 0
         self.queue_waits, self.first_tokens = Histogram(), Histogram()
-        self._serving: dict[str | None, Replicas] = {}
+        self._serving: dict[tuple[str | None, bool], Replicas] = {}
 
     @property
     def is_starting(self) -> bool:
@@ -109,14 +121,19 @@ class Pool:
         settings = self.settings
         return settings.when_down == "refuse" or settings.drained or settings.fallback is not None
 
-    def serving(self, model: str) -> Replicas:
-        """Finds the usable replicas for a model, under any of its spellings."""
+    def serving(self, model: str, *, prefilling: bool = False) -> Replicas:
+        """Finds the usable replicas that answer for a model, however it is spelled, or prefill for it."""
         listed = self.models.find(model)
         if model and not listed and self.models.listed and self.is_starting:
             return {}  # The replica that lists it may be about to say so.
-        key = listed or (None if model else "")
+        key = listed or (None if model else ""), prefilling
         if (replicas := self._serving.get(key)) is None:
             usable = [] if self.settings.drained else [each for each in self.replicas if each.limit]
+            usable = [each for each in usable if (each.role == PREFILL) == prefilling]
+            if prefilling:
+                usable = [each for each in usable if engine_named(each.facts.engine).handover]
+            elif any(each.needs_prefiller for each in usable) and not self.serving(model, prefilling=True):
+                usable = [each for each in usable if not each.needs_prefiller]
             if listed:
                 usable = [
                     each
@@ -134,11 +151,11 @@ class Pool:
         index = min(bisect_left(lengths, tokens), len(lengths) - 1)
         return lengths[index] if index > 0 else 0
 
-    def eligible(self, needs: Needs) -> Replicas:
+    def eligible(self, needs: Needs, *, prefilling: bool = False) -> Replicas:
         model, only, excluded, context_length = needs
-        if only:
+        if only and not prefilling:
             return {only: None} if only in self.serving("") and only not in excluded else {}
-        replicas = self.serving(model)
+        replicas = self.serving(model, prefilling=prefilling)
         if excluded:
             replicas = {each: None for each in replicas if each not in excluded}
         if context_length and replicas:  # The size is an estimate, so if it fits nowhere the largest try.

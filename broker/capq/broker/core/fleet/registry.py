@@ -97,6 +97,10 @@ class Fleet:
     ) -> None:
         replica.pools = list(dict.fromkeys(pool for pool, _ in entries))
         replica.drained = any(e.drained for _, e in entries) or all(p.settings.drained for p in replica.pools)
+        role = next((entry.role for _, entry in entries if entry.role != "both"), "")
+        if (entries and role != replica.configured_role) or (replica.is_evacuated and not replica.drained):
+            replica.configured_role, replica.is_evacuated = role, replica.is_evacuated and replica.drained
+            self._changed(replica)
         if entries:
             own = [entry.capacity for _, entry in entries if entry.capacity]
             pooled = [pool.settings.capacity for pool in replica.pools if pool.settings.capacity]
@@ -110,6 +114,10 @@ class Fleet:
             if not replica.is_probed:
                 replica.health.probed(Probe.PASSED, "", now, is_last=False)
         self.review(replica, now)
+
+    def evacuate(self, replica: Replica) -> None:
+        replica.is_evacuated = replica.drained
+        self._changed(replica)
 
     # What the broker sees of a replica.
 
@@ -343,6 +351,8 @@ def _announced(facts: EngineFacts) -> tuple[object, ...]:
     return (
         facts.engine,
         facts.ranks,
+        facts.role,
+        facts.bootstrap_port,
         set(facts.models),
         facts.lists_models,
         facts.context_length,

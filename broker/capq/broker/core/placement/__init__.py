@@ -5,6 +5,7 @@ plan.py        what is kept for each request and each pool, and the decisions `P
 plain.py       the rules that need no prompt: least loaded and round robin
 cache_aware/   the rule that weighs each engine's cache against its load
 loaded.py      narrows the choice to replicas that have the model loaded
+pairs.py       chooses a decode replica, and says whether a prefill replica is worth using
 zones.py       when the frontend's own zone is good enough
 rank.py        one engine's cache, load and speed; index.py has them all
 cache/         what engines are believed to have cached

@@ -13,6 +13,7 @@ from msgspec import Struct
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.placement.cache.tree import CacheEntry, Node
 from capq.broker.core.placement.estimates import Estimates
+from capq.broker.core.placement.ewma import Ratio
 from capq.broker.core.placement.rank import Rank
 from capq.protocol.messages import Acquire
 
@@ -22,6 +23,7 @@ class Place(Struct, gc=False):
 
     replica: Replica
     rank: int = 0
+    prefill: Place | None = None  # Where its prompt is computed, if not there. That replica has room too.
 
 
 class HoldReason(Enum):
@@ -30,6 +32,8 @@ class HoldReason(Enum):
     MEMORY = auto()  # Its best engine has no room in its KV memory.
     WARM_CACHES = auto()  # It would evict conversations that are about to return.
     MODEL = auto()  # The replicas that have its model loaded are full.
+    PREFILL_SLOT = auto()  # Every prefill replica is full.
+    DECODE_MEMORY = auto()  # No decode replica has room in its KV memory.
     ALL_BUSY = auto()  # No engine could start its prefill now, nor that of any waiter behind it.
 
 
@@ -60,6 +64,8 @@ class PoolState:
 
     pool: Pool
     estimates: Estimates = field(default_factory=Estimates)
+    decoding: PoolState | None = None  # The same for requests whose prompts are handed over.
+    handover_s: Ratio = field(default_factory=Ratio)  # From the end of such a prefill to the first token.
     waiting: int = 0
     zones: dict[str, Replicas] = field(default_factory=dict)
     rotation: deque[Replica] = field(default_factory=deque)  # For round robin.
@@ -90,6 +96,7 @@ class Plan:
     slots: int = 1
     started_at: float = 0.0
     entry: CacheEntry | None = None
+    is_handed_over: bool = False  # Another replica computes its prompt.
     decoding: bool = False
     mark: float = 0.0  # Its place in the rank's prefill.
     work_to_first_token: float = 0.0

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
-from capq.broker.core.placement import loaded, plain
+from capq.broker.core.placement import loaded, pairs, plain
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
 from capq.broker.core.placement.estimates import prefill_work
@@ -14,12 +14,13 @@ from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.plan import Hold, HoldReason, Place, Plan, PoolState
 from capq.broker.core.placement.rank import Rank
 from capq.config.pools import PoolConfig
-from capq.protocol.messages import Acquire, Release
+from capq.protocol.messages import DECODE, Acquire, Release
 
 AGEING = 10.0  # A request lets cheaper ones pass for this many times its own prefill.
 LARGEST_STEP_WORK = 16_000  # Engines that are slow enough to matter take about 4,000 tokens at a time.
 SLOWEST_WORK_S = 1 / 400  # This is 100 tokens a second, as on a CPU. It stands until the speed is learned.
 STEP_TOLERANCE = 3
+LOOK_AGAIN_S = 1.0  # For a hold that the end of another request will most likely end first.
 
 Rule = Callable[[Plan, Replicas, Index, float], Place | Hold]
 """Decides for a waiter among its eligible replicas, of which at least one has room."""
@@ -43,7 +44,9 @@ class Placement:
 
     def plan(self, acquire: Acquire, pool: Pool | None, arrived_at: float) -> Plan:
         """Starts the record of a request. `pool` is None if it was declared for one that does not exist."""
-        state = self._state(pool) if pool else self._no_pool
+        return self._plan(self._state(pool) if pool else self._no_pool, acquire, arrived_at)
+
+    def _plan(self, state: PoolState, acquire: Acquire, arrived_at: float) -> Plan:
         plan = Plan(state, acquire, arrived_at)
         if acquire.block_hashes and state.pool.settings.placement == "cache-aware":
             number = next(state.estimates.prompt_numbers)
@@ -83,6 +86,29 @@ class Placement:
             eligible = narrowed
         return RULES[plan.state.pool.settings.placement](plan, eligible, self.index, now)
 
+    def choose_pair(self, plan: Plan, decoders: Replicas, prefillers: Replicas, now: float) -> Place | Hold:
+        """Chooses a decode replica, and a prefill replica where that pays. Both are taken, or neither."""
+        decoding = self._decoding(plan.state).estimates
+        if not (choice := pairs.choose_decoder(plan, decoders, self.index, decoding)):
+            return Hold(HoldReason.DECODE_MEMORY, now + LOOK_AGAIN_S)
+        decoder, cached = choice
+        if not (decoder.replica.needs_prefiller or pairs.is_worth_splitting(plan, cached)):
+            plan.options = ()
+            return Place(decoder.replica, decoder.number)
+        if not plan.state.pool.has_room_among(prefillers):
+            return Hold(HoldReason.PREFILL_SLOT, now + LOOK_AGAIN_S)
+        prefill = self.choose(plan, prefillers, now)
+        return prefill if isinstance(prefill, Hold) else Place(decoder.replica, decoder.number, prefill)
+
+    def plan_decode(self, prefill: Plan) -> Plan:
+        """Starts the record of a request's decode leg. Its prefill leg keeps the first."""
+        plan = self._plan(self._decoding(prefill.state), prefill.acquire, prefill.arrived_at)
+        plan.is_handed_over, plan.hold = True, prefill.hold
+        return plan
+
+    def handed_over(self, plan: Plan, took_s: float) -> None:
+        self._state(plan.state.pool).handover_s.add(max(0.0, took_s))
+
     def held(self, plan: Plan, hold: Hold) -> None:
         """Notes that the queue has kept a waiter back as `choose` said."""
         if hold.reason is not HoldReason.ALL_BUSY:  # That only prolongs the last hold.
@@ -110,13 +136,13 @@ class Placement:
         plan.slots = slots
         rank.running += slots
         rank.context += plan.size
-        if plan.acquire.conversation:
+        if plan.acquire.conversation and place.replica.role != DECODE and not plan.is_handed_over:
             index.set_home(plan.acquire.conversation, rank)
         if not plan.tip:
             return
         if not plan.options:
             plan.cached = Match(plan.tip, 0).cached(rank.cache)
-        if not plan.decoding:
+        if not (plan.decoding or plan.is_handed_over):
             plan.mark = rank.send(prefill_work(plan.cached, plan.size), estimates.work_s, now)
             if plan.options:  # A declared request cannot be timed, since its start is not known.
                 plan.work_to_first_token = rank.backlog
@@ -204,6 +230,10 @@ class Placement:
 
     def _state(self, pool: Pool) -> PoolState:
         return self._pools.get(pool) or self._pools.setdefault(pool, PoolState(pool))
+
+    def _decoding(self, state: PoolState) -> PoolState:
+        state.decoding = state.decoding or PoolState(state.pool)
+        return state.decoding
 
     def _eased(self, state: PoolState, rank: Rank) -> None:
         if state.waiting and len(state.pool.replicas) > LARGE_POOL and len(state.pool.free) > plain.SAMPLE:

@@ -7,9 +7,10 @@ from typing import Any
 from capq.broker.core.ledger import Lease
 from capq.broker.core.placement.plan import HoldReason, Option, Plan
 from capq.broker.core.queue.queue import Queue
-from capq.protocol.messages import UINT32_MAX
+from capq.protocol.messages import DECODE, RESUMING_PRIORITY, UINT32_MAX
 
 NOTICEABLE_WAIT_S = 0.001
+MAX_REASON_LENGTH = 256
 NOMINAL_WORK_S = 1e-5  # Costs are shown at this speed until one is learned.
 
 Fields = dict[str, Any]
@@ -20,13 +21,17 @@ _HOLDS = {
     HoldReason.SLOT: "{} had its prompt cached but no free slot, and waiting cost less than recomputing",
     HoldReason.MEMORY: "its best replica, {}, had no room in its KV memory",
     HoldReason.MODEL: "the replicas that had its model loaded were full, and others would have to load it",
+    HoldReason.PREFILL_SLOT: "every prefill replica was full",
+    HoldReason.DECODE_MEMORY: "no decode replica had room in its KV memory",
     HoldReason.WARM_CACHES: "it would have evicted conversations that were about to return to {}",
 }
 
 
 def explanation(lease: Lease, queue: Queue | None, now: float, *, recovering: bool) -> Fields:
     plan, queue = lease.plan, queue if queue and lease in queue.waiting else None
+    placed = lease.prefill.plan if lease.prefill else plan
     return {
+        **legs(lease),
         "request_id": lease.acquire.request_id,
         "pool": lease.acquire.pool,
         "state": lease.state,
@@ -35,9 +40,18 @@ def explanation(lease: Lease, queue: Queue | None, now: float, *, recovering: bo
         "why_waited": lease.refusal or _why_waited(lease, queue, now, recovering),
         "replica": lease.replica.url if lease.replica else "",
         "why_there": _why_there(plan) if plan and lease.replica and lease.pool else "",
-        "candidates": [_candidate(option, plan) for option in plan.options] if plan else [],
+        "candidates": [_candidate(option, placed) for option in placed.options] if placed else [],
         "prompt_tokens": tokens_in(plan.size, plan) if plan else 0,
         "outcome": lease.release.outcome.value if lease.release else 0,
+    }
+
+
+def legs(lease: Lease) -> Fields:
+    """Says how a lease stands to the other legs of its request."""
+    return {
+        "resumed": lease.acquire.priority == RESUMING_PRIORITY,
+        "not_resumed": lease.release.not_resumed[:MAX_REASON_LENGTH] if lease.release else "",
+        "prefill_replica": lease.prefill.replica.url if lease.prefill and lease.prefill.replica else "",
     }
 
 
@@ -66,6 +80,10 @@ def _why_waited(lease: Lease, queue: Queue | None, now: float, recovering: bool)
 def _why_there(plan: Plan) -> str:
     if plan.acquire.replica:
         return "the request named this replica"
+    if plan.is_handed_over:
+        return "it had the least context to decode, and another replica computed the prompt"
+    if plan.rank and plan.rank.replica.role == DECODE:
+        return "it computed the prompt itself, since a handover was not possible or would have taken longer"
     if plan.state.pool.settings.placement == "round-robin":
         return "it was next in turn"
     if plan.zone_decided:

@@ -37,6 +37,7 @@ class ReplicaView(View, frozen=True, eq=False, gc=False):
     silent_s: float
     needs_test: bool  # Only a test request can tell whether its engine works.
     ejected_models: tuple[str, ...]
+    role: str
     zone: str
     drained: bool
     state: ReplicaState
@@ -170,6 +171,7 @@ class FleetViews:
             silent_s=replica.stall.silent_s,
             needs_test=_needs_test(replica),
             ejected_models=tuple(replica.model_health.ejected_until),
+            role=replica.role,
             zone=replica.zone,
             drained=replica.drained,
             state=replica.state,

@@ -19,7 +19,7 @@ from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.ledger import Lease, Session
 from capq.broker.core.sessions import Sessions
-from capq.broker.core.views.explain import Fields, explanation, tokens_in
+from capq.broker.core.views.explain import Fields, explanation, legs, tokens_in
 from capq.protocol.messages import Outcome
 
 MAX_TEXT_LENGTH = 256
@@ -74,7 +74,8 @@ class RequestViews:
         leases = chain(
             self._leases(Listing.WAITING), self._leases(Listing.RUNNING), reversed(self._dispatcher.recent)
         )
-        if not (lease := next((each for each in leases if each.acquire.request_id == request_id), None)):
+        named = (each for each in leases if each.acquire.request_id == request_id)
+        if not (lease := next((each for each in named if not each.acquire.is_prefill), None)):
             return None
         queue = self._dispatcher.queues.get(lease.pool) if lease.pool else None
         fields = explanation(lease, queue, now, recovering=not self._dispatcher.granting)
@@ -153,6 +154,7 @@ def _summary(lease: Lease, now: float, *, retried: bool) -> Fields:
     if release and release.prompt_tokens:
         prompt_tokens, cached_tokens = release.prompt_tokens, release.cached_tokens
     return {
+        **legs(lease),
         "request_id": acquire.request_id[:MAX_TEXT_LENGTH],
         "pool": acquire.pool[:MAX_TEXT_LENGTH],
         "model": acquire.model[:MAX_TEXT_LENGTH],

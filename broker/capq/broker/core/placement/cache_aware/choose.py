@@ -9,6 +9,7 @@ from capq.broker.core.placement.cache_aware import costs, holding
 from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.plan import Hold, HoldReason, Option, Place, Plan, PoolState
 from capq.broker.core.placement.rank import Rank
+from capq.protocol.messages import RESUMING_PRIORITY
 
 LARGE_POOL = 32  # With more replicas, events are too many to cost the held waiters again at each.
 OPTIONS_KEPT = 4  # For Explain.
@@ -22,6 +23,7 @@ def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pla
         return plain.least_loaded(plan, eligible, index, now)
 
     may_hold = bool(estimates.first_token.slope) and state.waiting <= state.pool.settings.max_waiting
+    may_hold &= plan.acquire.priority != RESUMING_PRIORITY  # Its client is in the middle of an answer.
     free = _free_replicas(plan, eligible, index, now)
     ranks = [rank for replica in free for rank in index[replica] if rank.has_room]
     if may_hold and len(eligible) > LARGE_POOL and (hold := _hold_while_all_are_busy(plan, ranks, now)):

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from capq.admission.bodies import RequestBody
 from capq.apis import errors, grpc
-from capq.apis.dialect import ABORTED, ERROR_BODIES, PLAIN, Answer, Dialect
+from capq.apis.dialect import ABORTED, ERROR_BODIES, PLAIN, Answer, Dialect, Transcript
 from capq.apis.errors import HttpError
 from capq.apis.http import HOP_BY_HOP, Head, Headers, Request, end_to_end
 from capq.apis.readers import Reader, reader_for
@@ -43,6 +43,8 @@ class Outgoing(NamedTuple):
     dialect: Dialect
     is_inference: bool
     is_malformed: bool  # llama.cpp answers such a body with 500, which is then no failure of its own.
+    data: bytes | None = None  # It is sent in place of the body.
+    transcript: Transcript | None = None  # For the answer's text.
 
 
 class Timeouts(NamedTuple):
@@ -130,14 +132,14 @@ class Leg:
         """Gives the engine's counts. Where it gave none, the events that had content stand for the output."""
         if not self.status:
             return NO_USAGE
-        answer = self._read_to_date().answer
+        answer = self.read_to_date().answer
         usage = answer.usage
         return usage if usage.output_tokens else usage._replace(output_tokens=answer.content_events)
 
     @property
     def answer(self) -> Answer | None:
         """What has been read of an answer that the client has."""
-        return self._read_to_date().answer if self.status else None
+        return self.read_to_date().answer if self.status else None
 
     def silent_s(self, now: float) -> float:
         """Says for how long it has waited for a replica that has all of the request."""
@@ -146,10 +148,10 @@ class Leg:
 
     def result_so_far(self) -> Result | None:
         """Gives the result if the answer's last event has been relayed, though its body has not ended."""
-        return self._result(None) if self.status and self._read_to_date().answer.has_ended else None
+        return self._result(None) if self.status and self.read_to_date().answer.has_ended else None
 
     def error_frame(self, error: HttpError, dialect: Dialect) -> bytes:
-        return self._read_to_date().error_frame(error, dialect)
+        return self.read_to_date().error_frame(error, dialect)
 
     def client_slow(self, slow: bool) -> None:
         self._is_client_slow = slow
@@ -170,15 +172,16 @@ class Leg:
             error = errors.timed_out(timer.name, timer.seconds)
             if timer.name == "connect":
                 self._fail(Failure.UNREACHABLE, error)
+            elif timer.name == "gap":
+                self._fail(Failure.DIED, error)
             else:
-                self._give_up(
-                    error, Outcome.FAILED if timer.name in ("first_byte", "gap") else Outcome.UNSPECIFIED
-                )
+                self._give_up(error, Outcome.FAILED if timer.name == "first_byte" else Outcome.UNSPECIFIED)
 
     # The request.
 
     def upstream_ready(self) -> None:
-        upstream, (request, headers, body, *_) = self._upstream, self._outgoing
+        upstream, outgoing = self._upstream, self._outgoing
+        request, headers, body = outgoing.request, outgoing.headers, outgoing.body
         assert upstream
         if self._timeouts.send_by < math.inf and monotonic() >= self._timeouts.send_by:
             return self._give_up(errors.timed_out("deadline", self._timeouts.deadline_s))
@@ -188,6 +191,8 @@ class Leg:
         self._time_upload()
         chunks, is_complete, length = body.chunks, body.is_complete, body.held_bytes
         body.is_spare = is_complete
+        if outgoing.data is not None:
+            chunks, length = [outgoing.data], len(outgoing.data)
         if is_complete and length < COPIED_BYTES:
             return upstream.begin(request, headers, length, b"".join(chunks), True)
         if not is_complete:
@@ -232,6 +237,7 @@ class Leg:
     def upstream_head(self, status: int, headers: Headers, fields: dict[bytes, bytes], sized: bool) -> None:
         dialect = self._outgoing.dialect if status < 300 else PLAIN if status < 400 else ERROR_BODIES
         reader = self._reader = reader_for(dialect, fields)
+        reader.answer.transcript = self._outgoing.transcript
         self._seeks_token, self._seeks_id = reader.is_stream and status < 300, dialect.stores_answers
         if not _NOT_RELAYED.isdisjoint(fields):
             headers = end_to_end(headers, fields, _NOT_RELAYED)
@@ -253,12 +259,12 @@ class Leg:
             return self._watch(data)
         self._unread += data
         if len(self._unread) > READ_BATCH_BYTES:
-            self._read_to_date()
+            self.read_to_date()
         return self._client.send(None, data, False)
 
     def upstream_end(self, data: bytes, trailers: Headers | None = None) -> None:
         self._upstream, head = None, self._head
-        self._read_to_date().feed(data, True)
+        self.read_to_date().feed(data, True)
         self._look()
         answer = self._reader.answer
         if answer.promises_end and not (answer.has_ended or answer.error_status):
@@ -364,7 +370,7 @@ class Leg:
             outcome = Outcome.FAILED if self._is_server_error(status) else Outcome.UNSPECIFIED
         return Result(status, outcome, error_code="" if status == self.status else "error_in_answer")
 
-    def _read_to_date(self) -> Reader:
+    def read_to_date(self) -> Reader:
         if self._unread:
             self._reader.feed(bytes(self._unread), False)
             self._unread.clear()

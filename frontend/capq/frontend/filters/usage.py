@@ -1,4 +1,4 @@
-"""Passes a stream on in whole events, so that single events can be left out."""
+"""Shows a client only the usage that it has asked for."""
 
 from __future__ import annotations
 

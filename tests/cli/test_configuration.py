@@ -102,7 +102,6 @@ def test_anchors_and_merges_work(load):
         (b"pools: {}\n# caf\xe9", "capq.yaml:2: this is not plain text; save the file as UTF-8"),
         ("tenants:\n  a:\n    keys: [$KEY]", "capq.yaml:3: tenants.a.keys[0]: a variable needs braces"),
         ("pools: {chat: }\ntenants:\n  a: {pools: [chta]}", "capq.yaml:3: tenants.a.pools: there is no pool"),
-        ("pools:\n  a:\n    capacity:\xa03\n    retries: 1", "capq.yaml:4: not valid YAML"),
         ("```yaml\npools: {}\n```", "capq.yaml:1: not valid YAML"),
         pytest.param("a: " + "[" * 1_000_000, "nest", id="deep"),  # A newer libyaml words this itself.
         ("a: &a [*a]", "nested too deeply"),

@@ -100,7 +100,8 @@ class Overlay:
         _remove(self.replica_changes.setdefault(pool, {}), key, is_beneath)
 
     def _current(self, name: str) -> PoolConfig:
-        return self.configured(name).model_copy(update=self.pool_changes.get(name))
+        pool, changes = self.configured(name), self.pool_changes.get(name)
+        return pool.model_copy(update=changes) if changes else pool
 
     def _with_discovered(self, name: str) -> PoolConfig:
         """Adds the discovered replicas to a pool. An entry in its own list wins over a discovered one."""

@@ -16,6 +16,8 @@ Key = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)")
+_NO_BREAK_SPACE = "\xa0".encode()
+_LINE_OPENING = re.compile(rb"^(?:[ -]|\xc2\xa0)*(?:[\w./-]+:(?: |\xc2\xa0)+)?", re.MULTILINE)
 _YAML_RULES = "indent with spaces, and put single quotes around a value that has { } : or \\"
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -49,10 +51,7 @@ class Document:
         return next((self._origins[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self._origins), "")
 
     def has(self, key: Key) -> bool:
-        value: Any = self.tree
-        for name in key:
-            value = value.get(name) if isinstance(value, dict) else None
-        return value is not None
+        return self._value_at(key) is not None
 
     def read(self, path: Path) -> None:
         tree = self.parse(file_bytes(path), (), f"{path}:{{line}}")
@@ -62,7 +61,7 @@ class Document:
 
     def set(self, key: Key, value: Any, origin: str) -> None:
         """Overrides a value. A text in brackets or braces is read as YAML."""
-        self._origins = {k: o for k, o in self._origins.items() if k[: len(key)] != key}
+        self._forget_origins(key, self._value_at(key))
         if isinstance(value, str) and re.match(r"\[(?![\da-f]*:[\da-f]*:)|\{", value):  # [::1] is not YAML.
             value = self.parse(value.encode(errors="replace"), key, origin)
         parent: Any = self.tree
@@ -83,6 +82,8 @@ class Document:
 
     def parse(self, data: bytes, key: Key, place: str) -> Any:
         """Parses YAML as the value of `key`. `place` names its source, with `{line}` for the line number."""
+        if _NO_BREAK_SPACE in data:  # YAML that is pasted from a web page has these in place of spaces.
+            data = _LINE_OPENING.sub(lambda match: match[0].replace(_NO_BREAK_SPACE, b" "), data)
         try:
             loader = _Loader(data)
             node = loader.get_single_node()
@@ -97,6 +98,19 @@ class Document:
             raise ConfigError(f"{_at(place, line)}: this is not plain text; save the file as UTF-8") from None
         except RecursionError:
             raise ConfigError(f"{_at(place, 0)}: the settings are nested too deeply") from None
+
+    def _value_at(self, key: Key) -> Any:
+        value: Any = self.tree
+        for name in key:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def _forget_origins(self, key: Key, value: Any) -> None:
+        """Walks only the value, since a flag for every pool sets thousands of them."""
+        self._origins.pop(key, None)
+        if isinstance(value, dict | list):
+            for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+                self._forget_origins((*key, name), item)
 
     def _value(self, loader: _Loader, node: yaml.Node, key: Key, place: str) -> Any:
         self._values += 1

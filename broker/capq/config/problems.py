@@ -61,6 +61,8 @@ def _cause(detail: ErrorDetails, key: Key, schema: type[BaseModel]) -> str:
         return f"unknown key; {_suggestion(key, schema)}"
     if kind == "missing":
         return "this key is required"
+    if kind == "too_long":
+        return f"expected at most {detail['ctx']['max_length']:,} entries"
     if kind == "value_error":
         return detail["msg"].removeprefix("Value error, ")
     expected = _EXPECTED.get(kind) or detail["msg"].removeprefix("Input should be ")

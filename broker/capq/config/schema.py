@@ -39,11 +39,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _tenant_pools_are_not_misspelt(self) -> Self:
         """Refuses only a near miss of a pool's name, since an unknown pool may be added at run time."""
-        for name, tenant in self.tenants.items():
-            for pool in set(tenant.pools) - self.pools.keys():
-                if close := get_close_matches(pool, self.pools, n=1, cutoff=0.7):
-                    cause = f"there is no pool {pool!r}; did you mean {close[0]!r}?"
-                    raise _ProblemAt(("tenants", name, "pools"), cause)
+        named_by = {pool: name for name, tenant in reversed(self.tenants.items()) for pool in tenant.pools}
+        for pool, name in named_by.items():
+            if pool not in self.pools and (close := get_close_matches(pool, self.pools, n=1, cutoff=0.7)):
+                cause = f"there is no pool {pool!r}; did you mean {close[0]!r}?"
+                raise _ProblemAt(("tenants", name, "pools"), cause)
         return self
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 from aiohttp import web
@@ -37,12 +37,15 @@ async def admin_server(
         _check_caller(request, settings)
         return await handler(request)
 
-    async def metrics(_: web.Request) -> web.Response:
-        body = bytearray()
-        for piece in metrics_text(observer):
-            body += piece
-            await checkpoint()
-        return web.Response(body=body, headers={"content-type": CONTENT_TYPE})
+    async def metrics(request: web.Request) -> web.StreamResponse:
+        """Streams the page, which has tens of megabytes for the largest fleets."""
+        response = web.StreamResponse(headers={"content-type": CONTENT_TYPE})
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            for piece in metrics_text(observer) if request.method == "GET" else ():
+                await response.write(piece)
+                await checkpoint()
+        return response
 
     app = web.Application(middlewares=[guard])
     app.add_routes([web.get("/metrics", metrics), *dashboard.routes(observer)])

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from importlib.metadata import version
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
@@ -48,9 +48,11 @@ def metrics_text(observer: Observer) -> Iterator[bytes]:
     A standby tells only of itself, so that a sum over all brokers counts nothing twice.
     """
     fleet = observer.fleet()
-    families = list(_broker(observer, fleet))
-    if not observer.core.is_standby:
-        families += (*_pools(observer, fleet), *_replicas(fleet), *_tenants(fleet))
+    families: Iterable[_Family] = list(_broker(observer, fleet))
+    if (
+        not observer.core.is_standby
+    ):  # These are made one by one, since listing their subjects takes time too.
+        families = chain(families, _pools(observer, fleet), _replicas(fleet), _tenants(fleet))
     for family in families:
         for start in range(0, len(family.subjects) or 1, SUBJECTS_AT_ONCE):
             text = generate_latest(_Piece(family, start))

@@ -340,7 +340,7 @@ class Leg:
             return Failure.LEAVING
         if any(words in message for words in engine.length_errors):
             return Failure.TOO_LONG
-        if status == ABORTED != head.status:
+        if status == ABORTED != head.status or (status >= 500 and message.startswith(engine.dying_errors)):
             return Failure.DIED
         return Failure.ERRORED if self._is_server_error(status) else None
 

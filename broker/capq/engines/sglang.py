@@ -74,7 +74,12 @@ ENGINE = Engine(
     canonical_model=_canonical_model,
     unsafe_fields=[
         *(f"bootstrap_{name}" for name in ("host", "port", "room", "pair_key")),
-        "disagg_prefill_dp_rank",
+        *("disagg_prefill_dp_rank", "encoder_urls", "encoder_handoff", "http_worker_ipc", "kv_hints"),
+    ],
+    unsafe_headers=[
+        *(f"x-override-bootstrap-{name}" for name in ("host", "port", "room")),
+        *("x-override-disagg-prefill-dp-rank", "x-override-priority", "x-sgl-supernode-peer"),
+        "x-body-compressed",  # With it, a body could hide those fields.
     ],
     priority_sign=1,
     takes_cache_salt=True,

@@ -86,6 +86,8 @@ class Http2Stream:
         if end and self._request.length not in (None, self._received_bytes):
             self._error = malformed("the body does not match its Content-Length")
         is_new = self._handler is None
+        if is_new and end and not data:
+            self._request.length = 0  # Browsers send no Content-Length with a preflight.
         handler = self._handler = self._handler or self._server.open_handler(self, self._request)
         if self._error:
             handler.fail(self._error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,25 +23,29 @@ class BodyBudget:
         self.held_bytes = 0
         self.bodies: dict[RequestBody, None] = {}  # Those that hold bytes, the oldest first.
 
-    def make_room(self, body: RequestBody, size: int) -> bool:
-        """Sheds other bodies until `size` more bytes of this one fit, and says whether they do."""
-        while self.held_bytes + size > self.limits.waiting_bodies_size:
-            victim = self._first_to_shed(body, size)
-            if victim is body or (victim.owner == body.owner and not victim.is_spare):
-                return False
-            victim.shed()
-        return True
+    def lacks_room(self, size: int) -> bool:
+        return self.held_bytes + size > self.limits.waiting_bodies_size
 
-    def _first_to_shed(self, asker: RequestBody, size: int) -> RequestBody:
-        """Chooses a spare body, or else the newest of the lowest priority and the tenant that holds most."""
+    def make_room(self, asker: RequestBody, size: int) -> None:
+        """Sheds other bodies until `size` more bytes of this one fit. Raises HttpError if it must go itself.
+
+        Spare bodies go first, and then the newest of the lowest priority and the tenant that holds most.
+        """
         held = Counter({asker.owner: size})
-        newest = {asker.owner: asker}
-        for body in self.bodies:
-            if body.is_spare and body is not asker:
-                return body
-            held[body.owner] += body.held_bytes
-            newest[body.owner] = body
-        return newest[min(held, key=lambda owner: (owner.priority, -held[owner]))]
+        bodies_of: defaultdict[Owner, list[RequestBody]] = defaultdict(list)
+        for body in list(self.bodies):
+            if body.is_spare and body is not asker and self.lacks_room(size):
+                body.shed()
+            elif body.held_bytes:
+                held[body.owner] += body.held_bytes
+                bodies_of[body.owner].append(body)
+        while self.lacks_room(size):
+            owner = min(held, key=lambda each: (each.priority, -held[each]))
+            if owner == asker.owner:
+                raise _no_room(self.limits)
+            victim = bodies_of[owner].pop()
+            held -= Counter({owner: victim.held_bytes})
+            victim.shed()
 
 
 class Owner(NamedTuple):
@@ -87,8 +91,8 @@ class RequestBody:
         self.received_bytes += size
         if max(self.received_bytes, self.length or 0) > limits.body_size and not self.is_duplex:
             raise over_limit(413, "body_size", "the request's body is too large", limits.body_size)
-        if size and not budget.make_room(self, size):
-            raise _no_room(limits)
+        if size and budget.lacks_room(size):
+            budget.make_room(self, size)
         budget.bodies[self] = None
         budget.held_bytes += size
         self.held_bytes += size
@@ -102,8 +106,10 @@ class RequestBody:
         return data
 
     def rewrite(self, chunk_count: int, data: bytes) -> None:
-        """Replaces the first chunks."""
+        """Replaces the first chunks. Raises HttpError if there is no room for an inflated body."""
         growth = len(data) - sum(map(len, self.chunks[:chunk_count]))
+        if growth > 0 and self._budget.lacks_room(growth):
+            self._budget.make_room(self, growth)
         self._budget.held_bytes += growth
         self.held_bytes += growth
         self.chunks[:chunk_count] = [data]

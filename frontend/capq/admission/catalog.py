@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote
 
@@ -37,13 +38,25 @@ def answer(
             routes, [pool for pool in routes.under(endpoint.path) if pool in pools], endpoint
         )
     cards = _model_cards(routes, [pool for pool in pools if pool.protocol == "http"])
+    page: dict[str, object] = {}
+    if b"anthropic-version" in request.fields:
+        cards = {name: _for_anthropic(name, card) for name, card in cards.items()}
+        first_id, last_id = next(iter(cards), None), next(reversed(cards), None)
+        page = {"has_more": False, "first_id": first_id, "last_id": last_id}
     if not (name := unquote(endpoint.path[len(MODELS_PATH) + 1 :])):
-        return json_answer({"object": "list", "data": list(cards.values())})
+        return json_answer({"object": "list", "data": list(cards.values())} | page)
     if name not in cards:
         name = ModelNames(routes.replicas.values()).find(name) or name
     if cards and name not in cards:
         raise HttpError(404, "model_not_found", f"no replica lists the model {name!r}")
     return json_answer(cards[name]) if cards else None
+
+
+def _for_anthropic(name: str, card: dict[str, Any]) -> dict[str, Any]:
+    """Adds the fields that Anthropic's clients need. There, the epoch stands for an unknown date."""
+    created = card.get("created")
+    created_at = datetime.fromtimestamp(created if type(created) is int and 0 < created < 1 << 32 else 0, UTC)
+    return {"display_name": name, "created_at": created_at} | card | {"type": "model"}
 
 
 def _engine_listing(

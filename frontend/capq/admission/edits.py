@@ -5,62 +5,90 @@ Without tenants that is only a model's alias, and fields that would make an engi
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from hashlib import sha256
-from typing import Any
 
+from capq.apis.body import to_number
+from capq.apis.dialect import PLAIN
 from capq.apis.editing import Edit
 from capq.apis.endpoints import Endpoint
+from capq.apis.errors import malformed
 from capq.apis.http import Request, without
 from capq.apis.openai import OPENAI
 from capq.apis.parsing import BodySummary
-from capq.engines.engine import Engine
 from capq.protocol.messages import PoolRoute, TenantInfo
+from capq.session.routes import RouteTable
 
 PRIORITY_HEADER = b"x-vllm-priority"
 
+# These are not in OpenAI's API, but take its `stream_options`.
+_OWN_ROUTES_WITH_USAGE = ("/inference/v1/generate",)
+
+
+def must_read(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:
+    """Says whether a body may reach the pool only once capq has seen all its fields."""
+    if tenant.name:
+        return True
+    return not pool.trust_clients and any(engine.unsafe_fields for engine in routes.engines_of(pool))
+
 
 def body_edit(
-    pool: PoolRoute, engines: Collection[Engine], endpoint: Endpoint, summary: BodySummary, tenant: TenantInfo
+    routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, summary: BodySummary, tenant: TenantInfo
 ) -> Edit:
+    """Raises HttpError for a body that might hide what has to be changed."""
     edit = Edit(pool.aliases.get(summary.model, ""))
-    if not (summary.is_json and endpoint.takes_slot and endpoint.is_route_under(pool.route_prefix)):
+    # Behind an unknown prefix, `/generate` may mean anything, but a tenant's `/v1/messages` is what it seems.
+    is_known = endpoint.is_route_under(pool.route_prefix) or (tenant.name and endpoint.dialect is not PLAIN)
+    if not (is_known and endpoint.takes_slot):
         return edit
-    if not pool.trust_clients:
-        edit.dropped = summary.unsafe_fields
-    if not tenant.name:
-        return edit
-    signs = {engine.priority_sign for engine in engines} or {-1, 1}
-    if not pool.trust_clients and any(_is_above(summary.priority, sign, tenant) for sign in signs):
-        edit.dropped += ("priority",)
-    if endpoint.dialect.stores_answers:
-        edit.dropped += ("request_id",)  # vLLM would store the answer under it, perhaps over another's.
-    if any(engine.takes_cache_salt for engine in engines):
-        salt = f"{tenant.cache_salt}:{summary.cache_salt}".encode(errors="replace")
-        edit.added["cache_salt"] = sha256(salt).hexdigest()
-    is_uncounted = (
-        endpoint.dialect is OPENAI and endpoint.generates and summary.stream and not summary.wants_usage
-    )
-    if is_uncounted and not (engines and all(engine.counts_unasked for engine in engines)):
-        edit.added["stream_options"] = {"include_usage": True}
+    if summary.is_opaque and must_read(routes, pool, tenant):
+        raise malformed(
+            "the body is not compressed as its Content-Encoding says,"
+            " or has over a million values and is not strict JSON"
+        )
+    if summary.is_json:
+        edit.dropped = () if pool.trust_clients else summary.unsafe_fields
+        if tenant.name:
+            _edit_for_tenant(edit, routes, pool, endpoint, summary, tenant)
     return edit
 
 
+def _edit_for_tenant(
+    edit: Edit,
+    routes: RouteTable,
+    pool: PoolRoute,
+    endpoint: Endpoint,
+    summary: BodySummary,
+    tenant: TenantInfo,
+) -> None:
+    engines, priority = routes.engines_of(pool), summary.priority
+    if priority is not None and not pool.trust_clients:
+        signs = {engine.priority_sign for engine in engines} or {-1, 1}
+        if any(_is_above(sign * priority, tenant) for sign in signs):
+            edit.dropped += ("priority",)
+    if endpoint.dialect.stores_answers:
+        edit.dropped += ("request_id",)  # vLLM would store the answer under it, perhaps over another's.
+    # A request that waits for a pool's first replica cannot know yet which engine it will meet.
+    may_meet_any = not engines and endpoint.dialect is not PLAIN and not routes.up(pool, "")
+    if may_meet_any or any(engine.takes_cache_salt for engine in engines):
+        edit.added["cache_salt"] = sha256(f"{tenant.cache_salt}:{summary.cache_salt}".encode()).hexdigest()
+    takes_options = endpoint.dialect is OPENAI or endpoint.route in _OWN_ROUTES_WITH_USAGE
+    is_uncounted = takes_options and endpoint.generates and summary.stream and not summary.wants_usage
+    if is_uncounted and not (engines and all(engine.counts_unasked for engine in engines)):
+        edit.added["stream_options"] = {"include_usage": True}
+        edit.dropped += ("stream_options.continuous_usage_stats",)  # It would now put counts in every event.
+
+
 def edit_headers(pool: PoolRoute, request: Request, endpoint: Endpoint, tenant: TenantInfo) -> None:
-    dropped = []
-    if endpoint.takes_slot and (tenant.name or pool.stream_keep_alive_s):
-        dropped.append(b"accept-encoding")  # capq could neither count a compressed answer nor add to it.
+    must_follow = tenant.name or pool.stream_keep_alive_s or endpoint.dialect.stores_answers
+    if must_follow and endpoint.takes_slot and b"accept-encoding" in request.fields:
+        # capq can neither read a compressed answer nor add to it.
+        request.headers = [*without(request.headers, [b"accept-encoding"]), (b"accept-encoding", b"identity")]
     if tenant.name and not pool.trust_clients and PRIORITY_HEADER in request.fields:
         values = (value for name, value in request.headers if name == PRIORITY_HEADER)
-        if any(_is_above(value.decode("latin-1"), -1, tenant) for value in values):
-            dropped.append(PRIORITY_HEADER)
-    if dropped:
-        request.headers = without(request.headers, dropped)
+        if any(_is_above(-to_number(value), tenant) for value in values):
+            request.headers = without(request.headers, [PRIORITY_HEADER])
 
 
-def _is_above(priority: Any, sign: int, tenant: TenantInfo) -> bool:
-    """Says whether an engine's priority is past the tenant's ceiling. One step of it counts as one class."""
-    try:
-        return priority is not None and not sign * float(priority) <= tenant.max_priority
-    except (TypeError, ValueError, OverflowError):
-        return True
+def _is_above(priority: float, tenant: TenantInfo) -> bool:
+    """Says whether a priority is past the tenant's ceiling, as NaN is. One step of it counts as one class."""
+    return not priority <= tenant.max_priority

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-from capq.apis.endpoints import Endpoint, engine_endpoint
+from capq.apis.endpoints import Endpoint, endpoint_of, engine_endpoint
 from capq.apis.errors import HttpError
 from capq.apis.grpc import GRPC
 from capq.apis.http import Request, is_under
+from capq.engines import ENGINES
 from capq.protocol.messages import PoolRoute
 from capq.session.routes import RouteTable
 
@@ -50,7 +52,9 @@ def is_allowed(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
     lists_stored = endpoint.dialect.stores_answers and request.reads and not endpoint.stored_id
     if endpoint.is_route_under(pool.route_prefix) and not (lists_stored and not request.is_websocket):
         return True
-    return request.method == b"OPTIONS" or _is_listed(endpoint.path, pool.allow_paths + pool.free_paths)
+    if request.is_preflight:
+        return True
+    return _is_listed(endpoint.path, pool.allow_paths + pool.free_paths) and not _hides_route(pool, endpoint)
 
 
 def not_allowed(pool: PoolRoute) -> HttpError:
@@ -61,11 +65,18 @@ def not_allowed(pool: PoolRoute) -> HttpError:
 
 
 def is_free(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
-    if request.method == b"OPTIONS" or (
-        not endpoint.takes_slot and endpoint.is_route_under(pool.route_prefix)
-    ):
+    if request.is_preflight or (not endpoint.takes_slot and endpoint.is_route_under(pool.route_prefix)):
         return True
     return bool(pool.free_paths) and _is_listed(endpoint.path, pool.free_paths)
+
+
+def _hides_route(pool: PoolRoute, endpoint: Endpoint) -> bool:
+    """Says whether a server may take a path for a known route, though capq has not checked it as one."""
+    path = posixpath.normpath("/" + unquote(endpoint.path).lstrip("/"))
+    if path == (endpoint.path.removesuffix("/") or "/"):
+        return False
+    meant = engine_endpoint(path, pool.route_prefix, ENGINES, reads=False) or endpoint_of(path.encode(), {})
+    return meant.route != endpoint.route or meant.is_route_under(pool.route_prefix)
 
 
 def _is_listed(path: str, prefixes: Sequence[str]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from urllib.parse import parse_qsl
 
-from capq.admission import paths
+from capq.admission import edits, paths
 from capq.apis.body import model_name
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError, malformed
@@ -54,8 +54,7 @@ def needs_whole_body(
         pool.aliases or routes.has_many_models(pool) for pool in pools
     ):
         return True
-    is_guarded = tenant.name or any(routes.engines_of(pool) and not pool.trust_clients for pool in pools)
-    return bool(is_guarded) and not summary.is_readable
+    return not summary.is_readable and any(edits.must_read(routes, pool, tenant) for pool in pools)
 
 
 def model_in_query(request: Request) -> str:

@@ -204,7 +204,7 @@ class Ticket:
             raise paths.not_allowed(pool)
         if self.summary.size and not self._is_edited:
             self._is_edited = True
-            if edit := edits.body_edit(pool, engines, endpoint, self.summary, tenant):
+            if edit := edits.body_edit(routes, pool, endpoint, self.summary, tenant):
                 self.hides_usage = "stream_options" in edit.added
                 self._read_body(edit)
                 return False
@@ -223,7 +223,7 @@ class Ticket:
         if encoding not in ENCODINGS:
             if self.tenant.name and self.endpoint.takes_slot:
                 raise HttpError(415, "content_encoding", "a body's Content-Encoding must be gzip or deflate")
-            return self._body_read(BodySummary(body.held_bytes), 0)
+            encoding = b""  # Engines ignore the header, so they would take a plain body that has it.
         hashes = self.endpoint.generates and (not edit or bool(edit.model))
         query = BodyQuery(hashes, self.tenant.cache_salt, encoding, edit)
         if not encoding and body.held_bytes < LARGE_BODY_BYTES:

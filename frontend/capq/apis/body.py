@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,9 @@ class Body(Struct, gc=False):
     max_tokens: Any = None
     max_output_tokens: Any = None
     n: Any = None
+    best_of: Any = None
+    n_cmpl: Any = None  # llama.cpp's name for `n`.
+    sampling_params: Any = None  # On engines' own routes, `n` is in here.
     cache_salt: Any = None
     priority: Any = None
     stream_options: Any = None
@@ -51,6 +55,7 @@ class Body(Struct, gc=False):
     inputs: Any = None
     input_ids: Any = None
     token_ids: Any = None
+    texts: Any = None  # Those that TEI is to rank.
 
 
 def body_of(document: Mapping[str, Any]) -> Body:
@@ -67,6 +72,14 @@ def messages_of(items: Any) -> list[ChatMessage]:
 
 def model_name(model: Any) -> str:
     return usable_name(model) if type(model) is str else ""
+
+
+def to_number(value: Any) -> float:
+    """Reads a number as engines do, which take `"8"` for 8. Gives NaN for anything else."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def _message(item: Any) -> ChatMessage:

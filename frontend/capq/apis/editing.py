@@ -21,7 +21,7 @@ _SEPARATOR = re.compile(r"\s*[:,]?\s*")
 class Edit(Struct, gc=False):
     model: str = ""
     dropped: tuple[str, ...] = ()  # With dots between the levels of a nested field.
-    added: dict[str, Any] = {}  # They replace those of the same name.
+    added: dict[str, Any] = {}  # Each replaces the field of its name, but an object is merged into it.
 
     def __bool__(self) -> bool:
         return bool(self.model or self.dropped or self.added)
@@ -30,7 +30,8 @@ class Edit(Struct, gc=False):
         """Changes a JSON object or a form. A new model alone changes no other byte."""
         if not (self.dropped or self.added):
             return with_model(data, self.model)
-        fields = raw_fields(data) | {name: _raw(value) for name, value in self.added.items()}
+        fields = raw_fields(data)
+        _add(fields, self.added)
         if self.model:
             fields["model"] = _raw(self.model)
         for path in self.dropped:
@@ -74,6 +75,15 @@ def with_model(body: bytes, model: str) -> bytes:
 def _skip_separator(text: str, at: int) -> int:
     match = _SEPARATOR.match(text, at)
     return match.end() if match else at
+
+
+def _add(fields: dict[str, bytes], added: dict[str, Any]) -> None:
+    for name, value in added.items():
+        if type(value) is dict and fields.get(name, b"").startswith(b"{"):
+            _add(inner := raw_fields(fields[name]), value)
+            fields[name] = _join(inner)
+        else:
+            fields[name] = _raw(value)
 
 
 def _drop(fields: dict[str, bytes], path: list[str]) -> None:

@@ -14,6 +14,8 @@ UNFINISHED = ("queued", "in_progress", "validating", "finalizing", "cancelling")
 class _Job(Event, gc=False):
     id: str = ""
     status: str | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
 
 
 class Jobs(Dialect):
@@ -30,7 +32,10 @@ class Jobs(Dialect):
     stores_answers = True
 
     def has_content(self, event: _Job, answer: Answer) -> bool:
-        answer.id, answer.goes_on = answer.id or event.id, event.status in UNFINISHED
+        answer.goes_on = event.status in UNFINISHED
+        # A finished batch is known by its id already, but the file that it has made is not.
+        made = not answer.goes_on and (event.output_file_id or event.error_file_id)
+        answer.id = made or answer.id or event.id
         return True
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import zlib
+from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from capq.apis import forms
-from capq.apis.body import Body, body_of, model_name
+from capq.apis.body import Body, body_of, model_name, to_number
 from capq.apis.dialect import UNDECODABLE
 from capq.apis.editing import Edit, load_leniently
-from capq.apis.errors import HttpError, malformed
+from capq.apis.errors import HttpError
 from capq.apis.prompts import count_sequences, describe
 from capq.engines import ENGINES
 from capq.protocol.acquires import Prompt
@@ -21,8 +24,11 @@ from capq.protocol.keys import key_of
 # Parsing costs time and memory by the value, not by the byte. Past this, a prompt is not hashed.
 MAX_JSON_VALUES = 1 << 20
 MAX_INFLATED_BYTES = 256 << 20
+MAX_GZIP_MEMBERS = 100
 ENCODINGS = (b"", b"identity", b"gzip", b"x-gzip", b"deflate")
 
+# Zeros and a byte-order mark may come first, since Python reads JSON in UTF-16 and UTF-32 too.
+_OBJECT_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*+\{")
 _UNSAFE_PATHS = {path: path.split(".") for engine in ENGINES for path in engine.unsafe_fields}
 _UNSAFE_ROOTS = sorted({root for root, *_ in _UNSAFE_PATHS.values()})
 _PROMPT_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("tools") :]
@@ -50,24 +56,33 @@ class BodySummary(Struct, gc=False):
     is_readable: bool = False  # It is JSON or a form, so an empty `model` means that it names none.
     is_json: bool = False
     is_well_formed: bool = False
+    is_opaque: bool = False  # capq could not read it, though an engine might.
     prompt: Prompt | None = None  # For a generation request in JSON.
     sequences: int = 0
     pin: int = 0  # The key of something stored that it names.
     stream: bool | None = None
     wants_usage: bool = False
     is_background: bool = False
-    priority: Any = None
-    cache_salt: str = ""
+    priority: float | None = None  # NaN if it is no number.
+    cache_salt: str = ""  # The hash of the client's own.
     unsafe_fields: tuple[str, ...] = ()
     edited: bytes = b""  # The body after the query's edit, and no longer compressed.
+
+
+class _Opaque(Exception):
+    """A body is too costly to read, or is compressed in a way that capq cannot undo."""
 
 
 def summarize(data: bytes, query: BodyQuery) -> BodySummary:
     """Reads a body, or the start of one. Raises HttpError."""
     try:
-        data = _inflate(data) if query.encoding not in (b"", b"identity") else data
-        edited = query.edit.apply(data) if query.edit else b""
-        summary = _summarize(edited or data, query)
+        plain = _inflate(data) if query.encoding not in (b"", b"identity") else data
+        if not query.edit:
+            return _summarize(plain, query)
+        edited = query.edit.apply(plain)
+        summary = _summarize(edited, query) if query.generates else BodySummary()
+    except _Opaque:
+        return BodySummary(len(data), is_opaque=True)
     except RecursionError:
         raise HttpError(400, "json_too_deep", "the body's JSON is nested too deeply") from None
     summary.edited = edited
@@ -94,8 +109,8 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
         stream=None if body.stream is None else _is_true(body.stream),
         wants_usage=type(options) is dict and _is_true(options.get("include_usage")),
         is_background=_is_true(body.background),
-        priority=body.priority,
-        cache_salt=str(body.cache_salt or ""),
+        priority=None if body.priority is None else to_number(body.priority),
+        cache_salt=sha256(ascii(body.cache_salt).encode()).hexdigest() if body.cache_salt else "",
         unsafe_fields=unsafe_fields,
     )
 
@@ -103,19 +118,19 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
 def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:
     """Gives the JSON object if it is one, its unsafe fields, and whether any engine would take it as JSON.
 
-    Raises HttpError, or RecursionError past the interpreter's nesting limit.
+    Raises `_Opaque`, or RecursionError past the interpreter's nesting limit.
     """
-    is_huge = len(data) > 2 * MAX_JSON_VALUES and data.count(b",") > MAX_JSON_VALUES
+    is_huge = len(data) > 2 * MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES
     try:
         if not is_huge:
             checked: Any = _decode(data)
             return checked, _unsafe_fields({name: getattr(checked, name) for name in _UNSAFE_ROOTS}), True
         document = msgspec.structs.asdict(_skim(data))
     except UNDECODABLE:
-        if b"{" not in data[:256]:
+        if not _OBJECT_START.match(data):
             return None, (), False
         if is_huge:
-            raise malformed("a body with over a million JSON values must be a valid JSON object") from None
+            raise _Opaque from None
         try:
             document = load_leniently(data)
         except ValueError:
@@ -149,11 +164,22 @@ def _is_true(value: Any) -> bool:
 
 
 def _inflate(data: bytes) -> bytes:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # This takes both gzip's header and zlib's.
-    try:
-        data = inflater.decompress(data, MAX_INFLATED_BYTES)
-    except zlib.error:
-        raise malformed("the body is not compressed as its Content-Encoding says") from None
-    if inflater.unconsumed_tail:
-        raise HttpError(413, "body_size", f"the body inflates to more than {MAX_INFLATED_BYTES >> 20} MiB")
-    return data
+    # The first takes gzip's header or zlib's. Some clients send `deflate` with neither.
+    for header_bits in (zlib.MAX_WBITS | 32, -zlib.MAX_WBITS):
+        with suppress(zlib.error):
+            return _inflate_members(data, header_bits)
+    raise _Opaque
+
+
+def _inflate_members(data: bytes, header_bits: int) -> bytes:
+    members, room = [], MAX_INFLATED_BYTES
+    for _ in range(MAX_GZIP_MEMBERS):
+        inflater = zlib.decompressobj(header_bits)
+        members.append(inflater.decompress(data, room + 1))
+        if (room := room - len(members[-1])) < 0:
+            raise HttpError(413, "body_size", f"the body inflates to over {MAX_INFLATED_BYTES >> 20} MiB")
+        if not (inflater.eof or header_bits > 0):  # Without a header, only an end shows that it was deflated.
+            break
+        if not (data := inflater.unused_data):
+            return b"".join(members)
+    raise _Opaque

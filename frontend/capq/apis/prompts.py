@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from capq.apis.body import BATCHED, Body, messages_of
+from capq.apis.body import BATCHED, Body, messages_of, to_number
 from capq.protocol.acquires import Prompt
 from capq.protocol.keys import key_of
 from capq.protocol.messages import MAX_BLOCKS, UINT32_MAX
@@ -46,13 +46,19 @@ def describe(body: Body, model: str, salt: int = 0) -> Prompt:
 
 def count_sequences(body: Body) -> int:
     """Counts the sequences that an engine will run: the choices times the prompts. 0 stands for 1."""
-    choices = body.n if type(body.n) is int and body.n > 1 else 1
-    prompts = body.prompt or body.text or body.inputs or body.input_ids or body.input
+    choices = _choices(body) if body.n or body.best_of or body.n_cmpl or body.sampling_params else 1
+    prompts = body.prompt or body.text or body.inputs or body.input_ids or body.input or body.texts
     if body.messages:  # A batch of chats is a list of lists, each of which was taken for a message.
         prompts = [each.content for each in body.messages if each.role == BATCHED]
     is_batch = type(prompts) is list and prompts and type(prompts[0]) in (str, list)
     count = choices * (len(prompts) if is_batch else 1)
     return min(count, UINT32_MAX) if count > 1 else 0
+
+
+def _choices(body: Body) -> int:
+    nested = body.sampling_params.get("n") if type(body.sampling_params) is dict else None
+    counts = map(to_number, (body.n, body.best_of, body.n_cmpl, nested))
+    return int(min(max((count for count in counts if count > 1), default=1), UINT32_MAX))
 
 
 def _chain(pieces: list[bytes], seed: int) -> Prompt:

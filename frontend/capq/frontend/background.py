@@ -18,6 +18,8 @@ FIRST_POLL_S, MAX_POLL_S = 0.1, 1.0
 POLL_TIMEOUT_S = 10.0
 MAX_FAILED_POLLS = 3  # In a row. The replica has then died, or has lost the work.
 
+_BUSY = (429, 503)
+
 
 async def hold_until_done(
     driver: SessionDriver,
@@ -29,6 +31,7 @@ async def hold_until_done(
     max_s: float,
 ) -> None:
     """Asks the replica at `target` until the work has ended, and then releases the lease with its usage."""
+    lease.listener = lambda _: None  # Its request has ended, so there is nothing left to cut.
     answer, outcome = Answer(goes_on=True), Outcome.UNSPECIFIED
     pause_s, failed_polls, give_up_at = FIRST_POLL_S, 0, monotonic() + max_s
     try:
@@ -36,7 +39,9 @@ async def hold_until_done(
             await asyncio.sleep(pause_s)
             pause_s, failed_polls = min(2 * pause_s, MAX_POLL_S), failed_polls + 1
             reply = await call(replica, b"GET", target, headers, b"", POLL_TIMEOUT_S)
-            if reply.status == 200:
+            if reply.status in _BUSY:
+                failed_polls = 0
+            elif reply.status == 200:
                 with suppress(*UNDECODABLE):
                     document = dialect.decode(reply.body)
                     answer, failed_polls = Answer(), 0

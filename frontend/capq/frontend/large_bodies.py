@@ -35,7 +35,10 @@ class LargeBodies:
         try:
             async with self._turns.setdefault(query.salt, asyncio.Lock()):
                 answer = await asyncio.wrap_future(self._thread.submit(self._ask, question))
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except (EOFError, pickle.UnpicklingError):  # What has killed the helper would kill the worker too.
+            log.warning("The helper for large bodies died while it read one")
+            raise HttpError(503, "body_unread", "there was too little memory to read the body") from None
+        except OSError:
             log.warning("The helper for large bodies failed, so this worker reads one itself")
             answer = _answer(question)
         if isinstance(answer, HttpError):
@@ -79,7 +82,7 @@ def _answer(question: _Question) -> BodySummary | HttpError:
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the worker has gone
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # The worker has gone.
         while True:
             pickle.dump(_answer(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
             sys.stdout.buffer.flush()

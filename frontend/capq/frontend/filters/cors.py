@@ -25,6 +25,9 @@ _PERMISSIONS = (b"access-control-allow-origin", b"access-control-allow-credentia
 _EXPOSED = (b"access-control-expose-headers", b"x-request-id, request-id, retry-after, retry-after-ms")
 
 
+_Key = tuple[bytes, str]  # An origin, and a route prefix.
+
+
 class _Permission(NamedTuple):
     headers: Headers  # Empty for an origin that is turned away.
     at: float
@@ -37,40 +40,45 @@ class Origins:
         self._routes = routes
         self._replicas = replicas
         self._start_task = start_task
-        self._known: dict[bytes, _Permission] = {}
-        self._asking: dict[bytes, asyncio.Task[None]] = {}
+        self._known: dict[_Key, _Permission] = {}
+        self._asking: dict[_Key, asyncio.Task[None]] = {}
 
-    def permissions(self, origin: bytes) -> Headers:
-        return self._known[origin].headers if origin in self._known else []
+    def key(self, origin: bytes, path: str) -> _Key:
+        """Pools may differ in whom they let in, but a browser tells them apart only by the path."""
+        pools = self._routes.under(path)
+        return origin, pools[0].route_prefix if pools else ""
 
-    def learn(self, origin: bytes, fields: dict[bytes, bytes]) -> None:
+    def permissions(self, key: _Key) -> Headers:
+        return self._known[key].headers if key in self._known else []
+
+    def learn(self, key: _Key, fields: dict[bytes, bytes]) -> None:
         """Takes the headers of a replica's answer to a request from that origin."""
-        self._known.pop(origin, None)
-        self._known[origin] = _Permission([(n, fields[n]) for n in _PERMISSIONS if n in fields], monotonic())
+        self._known.pop(key, None)
+        self._known[key] = _Permission([(n, fields[n]) for n in _PERMISSIONS if n in fields], monotonic())
         if len(self._known) > MAX_ORIGINS:
             del self._known[next(iter(self._known))]
 
-    def refresh(self, origin: bytes, path: str) -> asyncio.Task[None] | None:
+    def refresh(self, key: _Key, path: str) -> asyncio.Task[None] | None:
         """Asks a replica about an origin if that is due and possible. Gives the task to wait for."""
-        is_fresh = origin in self._known and monotonic() - self._known[origin].at < FRESH_S
-        is_due = not (is_fresh or origin in self._asking) and len(self._asking) < MAX_ASKED_AT_ONCE
+        is_fresh = key in self._known and monotonic() - self._known[key].at < FRESH_S
+        is_due = not (is_fresh or key in self._asking) and len(self._asking) < MAX_ASKED_AT_ONCE
         if is_due and (replica := self._replica_for(path)):
-            self._asking[origin] = self._start_task(self._ask(replica, origin, path))
-        return self._asking.get(origin)
+            self._asking[key] = self._start_task(self._ask(replica, key, path))
+        return self._asking.get(key)
 
     def _replica_for(self, path: str) -> ReplicaClient | None:
         routes = self._routes
         pools = routes.under(path) or [pool for pool in routes.pools.values() if pool.protocol == "http"]
         return next((self._replicas.get(url, pool) for pool in pools for url in routes.up(pool, "")), None)
 
-    async def _ask(self, replica: ReplicaClient, origin: bytes, path: str) -> None:
-        headers = [(b"origin", origin), (b"access-control-request-method", b"POST")]
+    async def _ask(self, replica: ReplicaClient, key: _Key, path: str) -> None:
+        headers = [(b"origin", key[0]), (b"access-control-request-method", b"POST")]
         try:
             reply = await call(replica, b"OPTIONS", path.encode("latin-1"), headers, b"", ASK_TIMEOUT_S)
             if 0 < reply.status < 500:
-                self.learn(origin, reply.fields if reply.status < 300 else {})
+                self.learn(key, reply.fields if reply.status < 300 else {})
         finally:
-            del self._asking[origin]
+            del self._asking[key]
 
 
 class Cors(Holdable):
@@ -80,24 +88,23 @@ class Cors(Holdable):
         super().__init__(client)
         self._request = request
         self._path = path
-        self._origin = request.fields[b"origin"]
         self._origins = origins
 
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        if head and b"x-capq-replica" in (fields := dict(head.headers)):
-            if self._request.is_preflight:
-                self._origins.learn(self._origin, fields if head.status < 300 else {})
-        elif head and (task := self._origins.refresh(self._origin, self._path)):
+        if not head:
+            return super().send(head, data, end, trailers)
+        key, fields = self._origins.key(self._request.fields[b"origin"], self._path), dict(head.headers)
+        if b"x-capq-replica" in fields:
+            if head.status < 300 and _PERMISSIONS[0] in fields:  # A refusal may be of a header or a method.
+                self._origins.learn(key, fields)
+            return super().send(head, data, end, trailers)
+        if task := self._origins.refresh(key, self._path):
             self.hold()
-            task.add_done_callback(lambda _: self._send_own(head, data, end))
-            return
-        elif head:
-            self._send_own(head, data, end)
-            return
-        super().send(head, data, end, trailers)
+            return task.add_done_callback(lambda _: self._send_own(key, head, data, end))
+        return self._send_own(key, head, data, end)
 
-    def _send_own(self, head: Head, data: bytes, end: bool) -> None:
-        if permissions := self._origins.permissions(self._origin):
+    def _send_own(self, key: _Key, head: Head, data: bytes, end: bool) -> None:
+        if permissions := self._origins.permissions(key):
             if self._request.is_preflight:  # No replica could answer it. The page is to learn why.
                 asked = self._request.fields
                 head, data = Head(204, []), b""

@@ -73,6 +73,7 @@ _NEXT_STATES = {
     State.RELAYING: (State.DONE,),
 }
 
+_REDIRECTS = (307, 308)
 _NOT_FOR_POLLS = (b"content-type", b"content-encoding", b"accept-encoding")
 _CAUSES = {
     Failure.REFUSED: "it is overloaded",
@@ -132,6 +133,7 @@ class Exchange:
         self._remarks = NO_REMARKS  # For the release of the leg that is open.
         self._needs_whole_body = False
         self._is_client_slow = False
+        self._outlives_client = False
 
     def _enter(self, state: State) -> None:
         assert state in _NEXT_STATES[self.state], (self.state, state)
@@ -152,8 +154,8 @@ class Exchange:
             services.exchanges.add(self)
             if (deadline_ms := request.fields.get(b"x-capq-deadline-ms")) is not None:
                 self._deadline_s = _deadline_s(deadline_ms)
-            if not end:
-                self._ticket.authenticate()  # A stranger's body must take no memory.
+            if not end or services.bodies.lacks_room(len(data)):
+                self._ticket.authenticate()  # A stranger's body must take no memory, and shed no other.
         except HttpError as error:
             return self.fail(error)
         self.client_data(data, end)
@@ -192,8 +194,9 @@ class Exchange:
 
     def client_gone(self) -> None:
         leg = self._leg
-        if leg and self._ticket.summary.is_background and self._endpoint.dialect.stores_answers:
-            self.client_slow(False)  # The replica goes on without its client, so the leg does too.
+        if leg and self._ticket.summary.is_background:
+            self._outlives_client = True  # The replica goes on without its client, so the leg does too.
+            self.client_slow(False)
         elif leg and (result := leg.result_so_far()):  # SDKs hang up on the last event.
             self.leg_ended(result)
         else:
@@ -231,6 +234,8 @@ class Exchange:
             leg.check_timers(now)
             if leg is self._leg and leg.silent_s(now) >= SILENT_ON_DOWN_S and self._is_inference:
                 self._leave_if_down(leg)
+            if self._outlives_client and self._work_that_goes_on():
+                self._finish(CLIENT_LEFT)  # vLLM never ends the stream of a job that is cancelled.
         elif now - self._record.started_at >= self._deadline_s:
             self.fail(errors.timed_out("deadline", self._deadline_s))
         elif self._ticket.awaits_routes and admission.driver.is_turned_away:
@@ -343,6 +348,8 @@ class Exchange:
 
     def leg_ended(self, result: Result) -> None:
         if not result.error:
+            if result.status in _REDIRECTS:  # The client will send it again, and is to pay only once.
+                self._remarks = Remarks(continues=True)
             self._finish(result.status, result.outcome, result.error_code)
         elif not (result.failure and self._try_again(result.failure, result.error)):
             self.fail(result.error, result.outcome)
@@ -408,16 +415,24 @@ class Exchange:
 
     def _release(self, outcome: Outcome) -> None:
         """Stops the leg, if there is one, and gives up the lease."""
+        work_id = self._work_that_goes_on()
         lease, leg, self._leg = self._ticket.lease, self._leg, None
         assert lease
-        usage, answer = (leg.usage(), leg.answer) if leg else (NO_USAGE, None)
+        usage = leg.usage() if leg else NO_USAGE
         remarks, self._remarks, self._body.is_spare = self._remarks, NO_REMARKS, False
         was_open = bool(leg and leg.stop())
-        if leg and answer and answer.goes_on and answer.id and not lease.acquire.tokenless:
-            self._hold_token_for(leg, answer.id)
+        if leg and work_id and not lease.acquire.tokenless:
+            self._hold_token_for(leg, work_id)
         else:
             self._ticket.release(outcome, usage, remarks, after_close=was_open)
         self._record.released(lease, outcome, usage)
+
+    def _work_that_goes_on(self) -> str:
+        """Gives the id of work that closing the leg would not stop, if there is any."""
+        if not (self._holdable and self._leg and (answer := self._leg.answer)):
+            return ""
+        is_unfinished = answer.promises_end and not answer.has_ended
+        return answer.id if answer.goes_on or (is_unfinished and self._ticket.summary.is_background) else ""
 
     def _hold_token_for(self, leg: Leg, answer_id: str) -> None:
         """Leaves the lease to a task that waits for the end of the work that the request has started."""

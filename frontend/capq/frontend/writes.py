@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import fcntl
+import socket
 import sys
 import termios
 from collections.abc import Sized
@@ -61,6 +62,14 @@ class WriteCoalescer:
         for transport in list(pending):
             if (data := pending.pop(transport, None)) and not transport.is_closing():
                 transport.write(data)
+
+
+def delivered_bytes(transport: asyncio.Transport) -> int:
+    """Counts all the bytes that the peer has acknowledged. Only Linux tells, in `tcpi_bytes_acked`."""
+    with suppress(OSError, ValueError, AttributeError):
+        info = transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128)
+        return int.from_bytes(info[120:128], sys.byteorder)
+    return 0
 
 
 def undelivered_bytes(transport: asyncio.Transport) -> int:

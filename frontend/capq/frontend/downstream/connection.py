@@ -13,9 +13,12 @@ from capq.apis.errors import HttpError, over_limit
 from capq.config.frontend import FrontendConfig
 from capq.frontend.downstream.interface import OpenHandler
 from capq.frontend.downstream.seats import Seated, Seats
-from capq.frontend.writes import WriteCoalescer, undelivered_bytes
+from capq.frontend.writes import WriteCoalescer, delivered_bytes, undelivered_bytes
 
 SURPLUS_S = 2.0  # A connection that has no seat stays only to be told so.
+# A client's kernel shows its reading only in steps, of about a sixteenth of a buffer that grows with what it
+# has received. So the `write` timer allows time for one step.
+RECEIVED_BYTES_PER_EXTRA_S, MAX_EXTRA_S = 400_000, 10.0
 
 
 @dataclass
@@ -106,10 +109,17 @@ class Connection(asyncio.Protocol):
             before, self._undelivered_bytes = self._undelivered_bytes, undelivered_bytes(self.transport)
             if before != self._undelivered_bytes:
                 self._client_has_read(now)
-        if now - self.stalled_since >= self.server.settings.timeouts.write:
+        if self._has_stopped_reading(self.stalled_since, now):
             self.transport.abort()
         elif now >= self.deadline:
             self.deadline_passed()
+
+    def _has_stopped_reading(self, stalled_since: float, now: float) -> bool:
+        over_s = now - stalled_since - self.server.settings.timeouts.write
+        return over_s >= 0 and over_s >= self._extra_s()
+
+    def _extra_s(self) -> float:
+        return min(MAX_EXTRA_S, delivered_bytes(self.transport) / RECEIVED_BYTES_PER_EXTRA_S)
 
     def _is_waiting_for_client(self) -> bool:
         return self.stalled_since < math.inf or self._linger_s > 0
@@ -118,7 +128,7 @@ class Connection(asyncio.Protocol):
         if self.stalled_since < math.inf:
             self.stalled_since = now
         if self._linger_s:
-            self.deadline = now + self._linger_s
+            self.deadline = now + self._linger_s + self._extra_s()
 
 
 def _no_room(configured: int, seats: Seats) -> HttpError:

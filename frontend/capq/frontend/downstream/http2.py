@@ -56,9 +56,9 @@ class Http2Connection(Connection):
 
     def check_timers(self, now: float) -> None:
         super().check_timers(now)
-        stalled_by = now - self.server.settings.timeouts.write
-        for stream in [each for each in self._streams.values() if each.stalled_since <= stalled_by]:
-            stream.reset(ErrorCodes.CANCEL)
+        for stream in self._stalled_streams():
+            if self._has_stopped_reading(stream.stalled_since, now):
+                stream.reset(ErrorCodes.CANCEL)
 
     def _is_waiting_for_client(self) -> bool:
         return super()._is_waiting_for_client() or bool(self._stalled_streams())

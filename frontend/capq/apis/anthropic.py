@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
-from capq.apis.dialect import Answer, Counts, Dialect, Event, typed_error
+from capq.apis.dialect import ABORTED, Answer, Counts, Dialect, Event, typed_error
 from capq.apis.errors import HttpError
 from capq.engines.engine import RouteKind
 
@@ -22,6 +22,7 @@ _WITHOUT_CONTENT = (
 class _MessageEvent(Event, gc=False):
     type: str = ""
     message: Event | None = None
+    stop_reason: str | None = None
 
 
 class Anthropic(Dialect):
@@ -38,6 +39,9 @@ class Anthropic(Dialect):
                 self.count(event.message.usage, answer)
         elif event.type == "message_stop":
             answer.has_ended = True
+        elif event.type in ("message", "message_delta") and not (answer.content_events or event.stop_reason):
+            if event.usage and event.usage.shows_abort:
+                answer.error_status = ABORTED
         return event.type not in _WITHOUT_CONTENT
 
     def count(self, counts: Counts, answer: Answer) -> None:

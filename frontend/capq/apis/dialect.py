@@ -77,6 +77,11 @@ class Counts(Struct, gc=False):
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
 
+    @property
+    def shows_abort(self) -> bool:
+        """Whether a prompt got no token, not even one to stop. In some APIs vLLM gives no other sign."""
+        return bool(self.input_tokens) and self.output_tokens == 0
+
     def add_to(self, answer: Answer) -> None:
         details = self.prompt_tokens_details or self.input_tokens_details
         answer.count(

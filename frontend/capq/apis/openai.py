@@ -57,6 +57,9 @@ class OpenAI(Dialect):
 
     def read_foreign(self, data: bytes, answer: Answer) -> None:
         if data == b"[DONE]":
+            # This is all that vLLM says of a stream that it aborts before its first token.
+            if not (answer.has_ended or answer.content_events or answer.error_status):
+                answer.error_status = ABORTED
             answer.has_ended = True
         else:
             super().read_foreign(data, answer)

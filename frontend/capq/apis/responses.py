@@ -43,6 +43,9 @@ class Responses(Dialect):
         answer.id = answer.id or response.id
         answer.goes_on = event.status in UNFINISHED
         answer.promises_end |= kind.startswith("response.")
+        is_empty = response.status == "completed" and not answer.content_events
+        if is_empty and response.usage and response.usage.shows_abort:
+            answer.error_status = ABORTED
         if kind == "error":
             answer.fail({"code": event.code, "message": event.message})
         elif not kind and event.status == "failed":  # A whole answer that gives no cause.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from urllib.parse import parse_qsl
 
-from capq.admission import paths
+from capq.admission import edits, paths
 from capq.apis.body import model_name
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError, malformed
@@ -54,10 +54,8 @@ def needs_whole_body(
         pool.aliases or routes.has_many_models(pool) for pool in pools
     ):
         return True
-    if any(map(routes.prefillers_of, pools)):
-        return not summary.is_readable
-    is_guarded = tenant.name or any(routes.engines_of(pool) and not pool.trust_clients for pool in pools)
-    return bool(is_guarded) and not summary.is_readable
+    is_edited = any(edits.must_read(routes, pool, tenant) or routes.prefillers_of(pool) for pool in pools)
+    return is_edited and not summary.is_readable
 
 
 def model_in_query(request: Request) -> str:

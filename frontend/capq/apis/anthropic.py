@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from capq.apis.dialect import NOT_PLAIN_TEXT, Answer, Counts, Dialect, Event, Transcript, typed_error
+from capq.apis.dialect import ABORTED, NOT_PLAIN_TEXT, Answer, Counts, Dialect, Event, Transcript, typed_error
 from capq.apis.errors import HttpError
 from capq.engines.engine import RouteKind
 
@@ -24,6 +24,7 @@ class _MessageEvent(Event, gc=False):
     message: Event | None = None
     index: Any = None
     delta: Any = None
+    stop_reason: str | None = None
 
 
 class Anthropic(Dialect):
@@ -42,6 +43,11 @@ class Anthropic(Dialect):
             answer.has_ended = True
         elif event.type in ("content_block_stop", "message_delta"):
             answer.is_closing = True
+        is_empty = event.type in ("message", "message_delta") and not (
+            answer.content_events or event.stop_reason
+        )
+        if is_empty and event.usage and event.usage.shows_abort:
+            answer.error_status = ABORTED
         return event.type not in _WITHOUT_CONTENT
 
     def transcribe(self, event: _MessageEvent, transcript: Transcript) -> None:

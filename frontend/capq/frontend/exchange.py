@@ -105,7 +105,7 @@ class Exchange:
         self._deadline_s = math.inf  # The longest that the client will wait for a replica to get the request.
         self._series: Series | None = None  # It is there once the request is routed.
         self._needs_whole_body = False
-        self._is_client_slow = False
+        self._is_client_slow = self._outlives_client = False
 
     def _enter(self, state: State) -> None:
         assert state in _NEXT_STATES[self.state], (self.state, state)
@@ -126,8 +126,8 @@ class Exchange:
             services.exchanges.add(self)
             if (deadline_ms := request.fields.get(b"x-capq-deadline-ms")) is not None:
                 self._deadline_s = _deadline_s(deadline_ms)
-            if not end:
-                self._ticket.authenticate()  # A stranger's body must take no memory.
+            if not end or services.bodies.lacks_room(len(data)):
+                self._ticket.authenticate()  # A stranger's body must take no memory, and shed no other.
         except HttpError as error:
             return self.fail(error)
         self.client_data(data, end)
@@ -167,8 +167,9 @@ class Exchange:
     def client_gone(self) -> None:
         series = self._series
         leg = series and series.leg
-        if leg and self._ticket.summary.is_background and self._endpoint.dialect.stores_answers:
-            self.client_slow(False)  # The replica goes on without its client, so the leg does too.
+        if leg and self._ticket.summary.is_background:
+            self._outlives_client = True  # The replica goes on without its client, so the leg does too.
+            self.client_slow(False)
         elif leg and (result := leg.result_so_far()):  # SDKs hang up on the last event.
             self.finish(result.status, result.outcome, result.error_code)
         else:
@@ -200,6 +201,8 @@ class Exchange:
             self._keep_alive.tick(now)
         if series and self.state is not State.WAITING:
             series.check_timers(now)
+            if self._outlives_client and series.work_that_goes_on():
+                self.finish(CLIENT_LEFT)  # vLLM never ends the stream of a job that is cancelled.
         elif now - self._record.started_at >= self._deadline_s and not (series and series.has_answered):
             self.fail(errors.timed_out("deadline", self._deadline_s))
         elif ticket.awaits_routes and self._services.admission.driver.is_turned_away:

@@ -76,7 +76,7 @@ class Gate(Filter):
             answer = self._judge(event)
             self._has_failed |= bool(answer.error_status)
             self.is_complete |= answer.has_ended and not (answer.is_closing or self._has_failed)
-            goes_on = answer.content_events and not (answer.is_closing or self._has_failed)
+            goes_on = answer.content_events > 1 and not (answer.is_closing or self._has_failed)
             if self.is_complete or goes_on or not (self._withheld or answer.is_closing or self._has_failed):
                 passed, self._withheld = passed + self._withheld + event, b""
             else:
@@ -91,6 +91,8 @@ class Gate(Filter):
         return passed, end and not self._withheld
 
     def _judge(self, event: bytes) -> Answer:
+        """Reads one event as the next of an answer that has had one with content."""
         reader = EventReader(self._dialect, events.SseSplitter())
+        reader.answer.content_events = 1
         reader.feed(event, True)
         return reader.answer

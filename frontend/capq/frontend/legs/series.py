@@ -38,6 +38,7 @@ from capq.session.leases import Lease
 
 SILENT_ON_DOWN_S = 3.0  # Inference that is silent for so long on a replica that is down will not go on.
 
+_REDIRECTS = (307, 308)
 _NOT_FOR_POLLS = (b"content-type", b"content-encoding", b"accept-encoding")
 
 
@@ -137,6 +138,13 @@ class Series:
             resumer.account()
             if resumer.splice and (resumer.splice.has_stopped or resumer.splice.is_spoiled):
                 self.leg_ended(Result(200, Outcome.SERVED))
+
+    def work_that_goes_on(self) -> str:
+        """Gives the id of work that closing the leg would not stop, if there is any."""
+        if not (self._holdable and self.leg and (answer := self.leg.answer)):
+            return ""
+        is_unfinished = answer.promises_end and not answer.has_ended
+        return answer.id if answer.goes_on or (is_unfinished and self._ticket.summary.is_background) else ""
 
     def send_error(self, error: HttpError, dialect: Dialect, leg: Leg | None) -> None:
         """Tells the client of an error, in whatever way it can still be told. `leg` was the last."""
@@ -278,6 +286,8 @@ class Series:
         if resumer and leg and leg.status:
             result = self._stream_ended(result, resumer, leg)
         if not result.error:
+            if result.status in _REDIRECTS:  # The client will send it again, and is to pay only once.
+                self._remarks = Remarks(continues=True)
             if result.error_code and self.has_answered and not resumer:
                 self._note_obstacle(self._obstacle())
             self._listener.finish(result.status, result.outcome, result.error_code)
@@ -439,9 +449,10 @@ class Series:
 
     def _release(self, outcome: Outcome) -> None:
         """Stops the leg, if there is one, and gives up the lease."""
+        work_id = self.work_that_goes_on()
         lease, leg, self.leg = self._ticket.lease, self.leg, None
         assert lease
-        usage, answer = (leg.usage(), leg.answer) if leg else (NO_USAGE, None)
+        usage = leg.usage() if leg else NO_USAGE
         if self._resumer and self._resumer.splice:
             usage = self._resumer.splice.usage(usage)
         if self._preparing:
@@ -451,8 +462,8 @@ class Series:
             self._prefill.stop()
         remarks, self._remarks, self._prefill, self._preparing = self._remarks, NO_REMARKS, None, None
         was_open = bool(leg and leg.stop()) or bool(lease.prefill)
-        if leg and answer and answer.goes_on and answer.id and not lease.acquire.tokenless:
-            self._hold_token_for(leg, answer.id)
+        if leg and work_id and not lease.acquire.tokenless:
+            self._hold_token_for(leg, work_id)
         else:
             self._ticket.release(outcome, usage, remarks, after_close=was_open)
         self._record.released(lease, outcome, usage)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from time import monotonic
 
 import anyio
 from aiohttp import web
@@ -16,6 +17,9 @@ from capq.broker.observe import dashboard
 from capq.broker.observe.metrics import CONTENT_TYPE, metrics_text
 from capq.broker.observe.observer import Observer
 from capq.config.broker import BrokerConfig
+
+# A scrape lets others work this often. With a turn for each piece, it would take minutes on a busy loop.
+SCRAPE_TURN_S = 0.05
 
 _HEADERS = {
     # Trusted types make the browser refuse `innerHTML`, so no name can ever become markup.
@@ -42,9 +46,12 @@ async def admin_server(
         response = web.StreamResponse(headers={"content-type": CONTENT_TYPE})
         with suppress(ConnectionError):
             await response.prepare(request)
+            turn_ends_at = 0.0
             for piece in metrics_text(observer) if request.method == "GET" else ():
                 await response.write(piece)
-                await checkpoint()
+                if monotonic() > turn_ends_at:
+                    await checkpoint()
+                    turn_ends_at = monotonic() + SCRAPE_TURN_S
         return response
 
     app = web.Application(middlewares=[guard])

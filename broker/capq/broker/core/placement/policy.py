@@ -72,7 +72,8 @@ class Placement:
 
     def longest_step_s(self, plan: Plan) -> float:
         """Gives a generous bound on the time that one step of a request's prefill takes."""
-        work_s = STEP_TOLERANCE * plan.state.estimates.work_s or SLOWEST_WORK_S
+        # Short prompts on a busy engine teach a speed that is far too low.
+        work_s = STEP_TOLERANCE * min(plan.state.estimates.work_s, SLOWEST_WORK_S) or SLOWEST_WORK_S
         return min(plan.acquire.prompt_bytes, LARGEST_STEP_WORK) * work_s
 
     def choose(self, plan: Plan, eligible: Replicas, now: float) -> Place | Hold:

@@ -81,7 +81,7 @@ class Engine:
     is_disturbed_by_reads: bool = False
     """Whether `read_load` changes how it behaves. It is then read seldom, and never while it is idle."""
     probe_paths: Sequence[str] = ("/health", "/v1/health/ready", "/v2/health/ready", "/ready", "/v1/models")
-    """The first of these that the server has is its probe."""
+    """The first of these that the server has is its probe. A plain service's follow an engine's own."""
     test_requests: Sequence[TestRequest] = ()
     """They are tried in turn when it seems to have stalled, until it takes one."""
 

@@ -56,8 +56,12 @@ async def probe_http(
         return Probe.FAILED, _failure(error)
     if status == 407:
         return Probe.FAILED, "its proxy wants a login"
-    # A service that has none of the paths has still shown that it is alive.
-    if status < (400 if settings.path else 500) or (status == 501 and not settings.path):
+    if status in _NO_SUCH_PATH:
+        # A plain service that has none of the paths has still shown that it is alive. An engine has one.
+        passes = not (settings.path or replica.facts.engine)
+    else:
+        passes = status < (400 if settings.path else 500)
+    if passes:
         return Probe.PASSED, ""
     return Probe.LOADING if status == 503 else Probe.FAILED, f"GET {path} answered {status}"
 

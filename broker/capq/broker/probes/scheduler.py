@@ -19,7 +19,7 @@ from capq.broker.pacer import Pacer
 from capq.broker.probes.grpc_probe import probe_grpc
 from capq.broker.probes.http_probe import describe, new_http_session, probe_http
 from capq.broker.probes.loads import LoadReader
-from capq.engines import engine_named
+from capq.engines import PLAIN_SERVICE, engine_named
 from capq.net.descriptors import is_own_want
 
 MIN_PAUSE_S = 0.1
@@ -108,7 +108,10 @@ class Probes:
         if replica.settings.protocol == "grpc":
             probe, detail = await probe_grpc(replica.access, replica.settings.health)
         else:
-            watch.probe_paths = watch.probe_paths or list(engine_named(replica.facts.engine).probe_paths)
+            own_paths = engine_named(replica.facts.engine).probe_paths
+            watch.probe_paths = watch.probe_paths or list(
+                dict.fromkeys([*own_paths, *PLAIN_SERVICE.probe_paths])  # A wrapper may move its probe.
+            )
             probe, detail = await probe_http(http, replica, watch.probe_paths)
         if probe in (Probe.FAILED, Probe.TIMED_OUT) and is_own_want(detail):
             return  # It says nothing of the replica.

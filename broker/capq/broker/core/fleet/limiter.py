@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from capq.broker.core.fleet.learning import SlotLearner
 from capq.broker.core.fleet.occupancy import Occupancy
+from capq.broker.core.fleet.work import Work
 from capq.config.pools import DEFAULT_CAPACITY
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
@@ -73,10 +75,25 @@ class Limiter:
 
     def restarted(self) -> None:
         self.occupancy = Occupancy()
-        if self._learner:
-            self._learner.restarted()
+        if learner := self._learner:
+            learner.restarted()
+            usual_slots = engine_named(self._facts.engine).usual_slots
+            if not self._load_source and learner.slots > usual_slots:
+                learner.learn(usual_slots)  # Unstreamed answers can show more slots, but never fewer.
 
-    def read(self, old: EngineLoad | None, load: EngineLoad, now: float) -> None:
+    def served(self, work: Work, others: Collection[Work], output_tokens: int, now: float) -> None:
+        if not self._load_source and (learner := self.learner):
+            learner.ran(self.occupancy.served(work, others, output_tokens, now))
+
+    def look(self, works: Collection[Work], now: float) -> None:
+        """Learns from the first tokens of an engine that has no metrics."""
+        if learner := self.learner:
+            running, waiting = self.occupancy.look(works, now)
+            if not all(work.streams for work in works):
+                learner.ran(running)
+            learner.observe(running, waiting, now)
+
+    def read(self, old: EngineLoad | None, load: EngineLoad, slots_used: int, now: float) -> None:
         """Learns from the engine's fullest rank."""
         if not (load.running and load.waiting):
             return
@@ -87,6 +104,8 @@ class Limiter:
             is_short = has_preempted or (load.kv_use or 0) >= SHORT_OF_MEMORY
             if has_preempted and 0 < running < learner.slots:
                 learner.learn(running)
+            is_working = bool(old and old.progress != load.progress)
+            learner.held_back(is_working and slots_used >= self.capacity and not (waiting or is_short), now)
             learner.observe(running, waiting, now, is_short_of_memory=is_short)
 
     def limit(self, now: float) -> int:

@@ -149,18 +149,12 @@ class Fleet:
             if load.is_asleep and not (old and old.is_asleep):
                 self._news().emptied[replica] = None
             replica.cache_hits.read(old, load)
-            replica.limiter.read(old, load, now)
+            replica.limiter.read(old, load, replica.slots_used, now)
             replica.load, replica.load_read_at = load, now
             self._set_loaded_models(replica, load.loaded_models)
-        if (
-            replica.load
-            and replica.load.progress is not None
-            and (load or health.last_probe is Probe.TIMED_OUT)
-        ):
-            works = replica.leases.values()
-            busy_since = next((work.granted_at for work in works), math.inf)
-            step_s = max((work.prefill_step_s for work in works if work.first_token_at > now), default=0.0)
-            stall.look(busy_since, health.progress_at, step_s, now)
+        is_frozen = not load and health.last_probe is Probe.TIMED_OUT
+        if replica.load and replica.load.progress is not None and (load or is_frozen):
+            stall.look(replica.leases.values(), health.progress_at, now, is_frozen=is_frozen)
         self.review(replica, now)
 
     def passed_test(self, replica: Replica, now: float) -> None:
@@ -215,15 +209,15 @@ class Fleet:
         if release.outcome is Outcome.SERVED:
             health.progress_at = now
             replica.model_health.served(work.model)
-            if replica.limiter.needs_occupancy:
-                replica.limiter.occupancy.served(work, release.output_tokens, now)
+            replica.limiter.served(work, replica.leases.values(), release.output_tokens, now)
             if not health.ejections or lease is health.trial:
                 health.readmit()
         elif release.outcome is not Outcome.UNSPECIFIED:
             self._failed(replica, lease, work, release, now)
         if lease is health.trial:
             health.trial = None
-        if release.outcome is not Outcome.SERVED or replica.state is not ReplicaState.UP:
+        is_routine = release.outcome is Outcome.SERVED and replica.state is ReplicaState.UP
+        if not is_routine or replica.limiter.capacity != replica.capacity:
             self.review(replica, now)
         elif not had_room:
             replica.update_free()
@@ -266,14 +260,16 @@ class Fleet:
         if now - self._looked_at >= OCCUPANCY_LOOK_S:
             self._looked_at = now
             for replica in [each for each in self.replicas.values() if each.leases]:
-                if replica.limiter.needs_occupancy and (learner := replica.limiter.learner):
-                    learner.observe(*replica.limiter.occupancy.look(replica.leases.values(), now), now)
+                if replica.limiter.needs_occupancy:
+                    replica.limiter.look(replica.leases.values(), now)
                     self.review(replica, now)
 
     def review(self, replica: Replica, now: float) -> None:
         """Derives a replica's state, capacity and limit. Nothing else sets them."""
         health, limiter = replica.health, replica.limiter
-        health.halted_for = _halted_for(replica)
+        was_halted, health.halted_for = health.halted_for, _halted_for(replica)
+        if was_halted and not health.halted_for:
+            health.readmit()  # The halt explains the requests that it failed.
         if replica.model_health.ejected_until and replica.model_health.readmit_due(now):
             self._changed(replica)
         state = health.state
@@ -329,9 +325,7 @@ def _is_last(replica: Replica) -> bool:
 def _halted_for(replica: Replica) -> str:
     if replica.load and replica.load.is_asleep:
         return "its engine is asleep"
-    return (
-        "its engine has stalled or is paused: it has requests, and makes no tokens" * replica.stall.is_stalled
-    )
+    return "its engine has requests, and makes no tokens" if replica.stall.is_stalled else ""
 
 
 def _models_in_use(replica: Replica) -> set[str]:

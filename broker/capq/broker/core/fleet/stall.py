@@ -7,7 +7,9 @@ moved. Before that it is sent a test request, since the requests that it holds m
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
+from capq.broker.core.fleet.work import Work
 from capq.engines.engine import EngineLoad
 
 TEST_AFTER_S = 4.0
@@ -20,24 +22,31 @@ class StallDetector:
         self.is_stalled = False
         self.silent_s = 0.0  # Only time with requests open counts, since their clients may come and go.
         self._looked_at = -math.inf
-        self._is_prefilling = False
+        self._is_prefilling = self._was_busy = self._has_moved = False
 
     def lives(self) -> None:
         self.is_stalled, self.silent_s, self._is_prefilling = False, 0.0, False
 
     def compare(self, old: EngineLoad, new: EngineLoad) -> bool:
-        """Says whether two readings show life. The waiting requests do not, since they grow in a stall."""
-        if (old.progress, old.running, old.kv_use) == (new.progress, new.running, new.kv_use):
+        """Says whether two readings show life. Even a paused engine queues requests, and drops them."""
+        has_moved_before, self._has_moved = self._has_moved, old.progress != new.progress
+        if self.is_stalled and not (has_moved_before and self._has_moved):
+            return False  # A paused vLLM shows one more step as its requests are taken away.
+        has_taken_more = sum(new.running) > sum(old.running) or (new.kv_use or 0) > (old.kv_use or 0)
+        if not (self._has_moved or has_taken_more):
             return False
         self.lives()
-        self._is_prefilling = old.progress == new.progress and any(new.running)
+        self._is_prefilling = not self._has_moved and any(new.running)
         return True
 
-    def look(self, busy_since: float, alive_at: float, prefill_step_s: float, now: float) -> None:
-        """Adds to the silence. `busy_since` is infinite for an engine that has no request."""
+    def look(self, works: Collection[Work], alive_at: float, now: float, *, is_frozen: bool) -> None:
+        """Adds to the silence. An engine is frozen if even its HTTP server is silent, as in no prefill."""
         looked_at, self._looked_at = self._looked_at, now
+        busy_since = next((looked_at if self._was_busy else work.granted_at for work in works), math.inf)
+        self._was_busy = bool(works)
         if looked_at < alive_at < now:
             self.lives()
         self.silent_s += max(0.0, now - max(looked_at, alive_at, busy_since))
-        patience_s = max(PREFILLING_STALL_S * self._is_prefilling, STALL_S + prefill_step_s)
-        self.is_stalled |= self.silent_s >= patience_s
+        step_s = max((work.prefill_step_s for work in works if work.first_token_at > now), default=0.0)
+        patience_s = max(PREFILLING_STALL_S * self._is_prefilling, STALL_S + step_s)
+        self.is_stalled |= self.silent_s >= (STALL_S if is_frozen else patience_s)

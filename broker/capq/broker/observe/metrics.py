@@ -24,6 +24,7 @@ from prometheus_client.registry import Collector
 
 from capq.broker.core import BOUNDS_S, FleetView, Histogram
 from capq.broker.observe.observer import Observer
+from capq.engines.engine import EngineLoad
 from capq.protocol.messages import ReplicaState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -31,6 +32,16 @@ SUBJECTS_AT_ONCE = 200
 
 _STATES = [state for state in ReplicaState if state is not ReplicaState.UNSPECIFIED]
 _BOUNDS = [*map(str, BOUNDS_S), "+Inf"]
+# A replica has each of these series only if its engine tells the figure.
+_READINGS: list[tuple[str, str, Callable[[EngineLoad], float | None]]] = [
+    (
+        "engine_waiting",
+        "Requests that wait inside it.",
+        lambda load: sum(load.waiting) if load.waiting else None,
+    ),
+    ("kv_use", "The part of its KV memory in use.", lambda load: load.kv_use),
+    ("preemptions_total", "Requests that it has preempted.", lambda load: load.preemptions),
+]
 
 
 class _Family(NamedTuple):
@@ -106,7 +117,7 @@ def _replicas(fleet: FleetView) -> Iterator[_Family]:
     meaning = "The estimated time of the prefill that it has yet to do."
     yield family("pending_prefill_seconds", meaning, lambda each: each.pending_prefill_s)
     yield family(
-        "prompt_tokens_total", "Prompt tokens, by the answers' usage.", lambda each: each.prompt_tokens
+        "prompt_tokens_total", "Prompt tokens, by its counters or usage.", lambda each: each.prompt_tokens
     )
     yield family("cached_tokens_total", "Those that came from its cache.", lambda each: each.cached_tokens)
     yield family(
@@ -120,6 +131,11 @@ def _replicas(fleet: FleetView) -> Iterator[_Family]:
         lambda each: (each.first_tokens, each.first_token_sum_s),
         SummaryMetricFamily,
     )
+    yield family("ejected_models", "Models that are out on it.", lambda each: len(each.ejected_models))
+    for suffix, meaning, read in _READINGS:
+        values = (([each.url], read(each.load)) for each in fleet.replicas if each.load)
+        told = [(labels, value) for labels, value in values if value is not None]
+        yield _Family(f"capq_replica_{suffix}", meaning, ["replica"], told, float)
     members = [
         ([each.url, pool, each.facts.engine, each.zone], 1) for each in fleet.replicas for pool in each.pools
     ]

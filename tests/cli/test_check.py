@@ -42,7 +42,7 @@ async def test_a_sound_fleet_is_described_and_passes(lab):
     assert done.exit_code == 0
     assert "Pool default: 2 replicas, 8 slots up" in done.output
     for replica in (listed, found):
-        assert re.search(rf"{replica.url} +up +llama\.cpp +4 \(from the engine\) +tiny\n", done.output)
+        assert re.search(rf"{replica.url} +up +llama\.cpp +4 \(from the engine\) +- +- +tiny\n", done.output)
     assert "nothing wrong" in done.output
     assert lab.fleet.arrivals == []
 
@@ -71,7 +71,7 @@ async def test_each_fault_is_named_and_no_secret_is(lab):
         await llama(lab, models=["huge"]),
         await llama(lab, api_key="right"),
     )
-    plain, dead, missing = await lab.replica(), lab.port().address, str(lab.directory / "missing")
+    plain, dead, missing = await lab.replica(models=[]), lab.port().address, str(lab.directory / "missing")
     lab.configure(
         pools={
             "chat": {"replicas": [{"url": big, "capacity": 9}, other, other], "aliases": {"gpt": "gone"}},

@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from capq.cli.demo import CAPACITY, PEOPLE, REPLICAS
 from capq.config.pools import PoolConfig
-from capq.engines.engine import EngineFacts
+from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import Acquire
 from testbed.outside.programs import require
 from testbed.prompts import chat
@@ -106,3 +106,17 @@ async def test_after_a_login_names_stay_text_and_it_tells_of_a_standby_and_of_no
         assert page.errors == []
 
     await expect(page.get_by_role("alert")).to_contain_text("The broker does not answer")
+
+
+async def test_it_shows_what_an_engine_tells_and_a_dash_for_the_rest(page):
+    fleet = Observed({A: 4})
+    fleet.core.described(A, EngineFacts("vllm", context_length=2048), fleet.now)
+    fleet.core.load_read(A, EngineLoad("/metrics", (4,), (0,), kv_use=0.5), fleet.now)
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        dash = "\N{EN DASH}"
+        await expect(page.locator("#engines tbody td")).to_have_text(
+            ["a", "vllm", "configured", "4", "0", "50%", dash, "2,048", dash, "/metrics, 0 ms ago"]
+        )
+        assert page.errors == []

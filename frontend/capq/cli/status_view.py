@@ -42,6 +42,8 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
         if width < WIDE and (models := _models([m for each in pool.replicas for m in each.models])):
             parts.append(Text(f"  Models: {models}", style="dim"))
         parts.append(_replica_table(pool.replicas, width, truncate=False))
+        if engines := [each for each in pool.replicas if each.engine]:
+            parts += ["", _engine_table(engines, width)]
     if status.tenants:
         parts += ["", (_usage_table if width >= WIDE else _tenant_table)(status.tenants)]
     return Sanitized(*parts, *([] if status.pools else [_NO_POOLS]))
@@ -181,6 +183,37 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
     return rows
 
 
+def _engine_table(replicas: Sequence[pb.ReplicaStatus], width: int) -> Table:
+    """Shows what each engine tells of itself, and where the figures of the replicas' table come from."""
+    is_wide = width >= WIDE
+    titles = ["Replica", "Engine", "Capacity is", "Running", "Waiting", "KV"]
+    titles += ["Preempted", "Context", "Hits from", "Read"] * is_wide
+    rows = table(*titles, numbers_from=None)
+    rows.columns[0].overflow = "fold"
+    for replica in replicas:
+        load = replica.load
+        told = {field.name: value for field, value in load.ListFields()}
+        loaded = f"; loaded: {_models(load.loaded_models)}" if load.loaded_models else ""
+        cells = (
+            replica.url if is_wide else replica.url.removeprefix("http://"),
+            replica.engine,
+            replica.capacity_source,
+            _figure(told.get("running")),
+            _figure(told.get("waiting")) + (f" +{load.deferred:,} deferred" if load.deferred else ""),
+            _figure(told.get("kv_use"), ".0%"),
+            _figure(told.get("preemptions")),
+            _figure(replica.context_length or None),
+            replica.cache_source or "-",
+            f"{load.source}, {seconds(load.age_s)} ago{loaded}" if load.source else "-",
+        )
+        rows.add_row(*cells[: len(titles)])
+    return rows
+
+
+def _figure(value: float | None, form: str = ",") -> str:
+    return "-" if value is None else format(value, form)
+
+
 def _tenant_table(tenants: Sequence[pb.TenantStatus]) -> Table:
     columns = ("Weight", "In flight", "Waiting", "Requests/s", "Over rate/s", "Hits")
     rows = table("Tenant", *columns, numbers_from=1)
@@ -238,6 +271,8 @@ def _prefill(replica: pb.ReplicaStatus) -> str:
 def _notes(replica: pb.ReplicaStatus) -> str:
     if replica.detail:
         return replica.detail
+    if replica.ejected_models:
+        return f"ejected here: {_models(replica.ejected_models)}"
     if 0 < replica.limit < replica.capacity:
         return f"held to {replica.limit} for now"
     return ": ".join(filter(None, [replica.engine, _models(replica.models)]))

@@ -85,6 +85,8 @@ def _about_replica(replica: ReplicaView) -> Iterator[Finding]:
     if not replica.is_passing:
         hint = "; it may still be loading its model" if replica.is_loading else ""
         yield Finding("warning" if replica.drained else "error", replica.detail + hint)
+    elif replica.load and replica.load.is_asleep:
+        yield Finding("warning", replica.detail)
     elif facts.refuses_key:
         if {"authorization", "x-api-key"}.isdisjoint(replica.access.headers):
             yield Finding("warning", "it wants a key; set `api_key`, or capq cannot read its models")

@@ -12,8 +12,9 @@ from capq.cli.check import findings
 from capq.cli.check.survey import LOADING_S, survey
 from capq.config.document import ConfigError
 from capq.config.sources import Sources
+from capq.engines.engine import EngineLoad
 
-_HEADER = ("REPLICA", "STATE", "ENGINE", "CAPACITY", "MODELS")
+_HEADER = ("REPLICA", "STATE", "ENGINE", "CAPACITY", "CONTEXT", "LOAD", "MODELS")
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
@@ -65,8 +66,16 @@ def _row(replica: ReplicaView) -> tuple[str, ...]:
         replica.state.name.lower() if is_probed else "not probed",
         facts.engine or "-",
         f"{replica.capacity} ({replica.capacity_source})",
+        str(facts.context_length or "-"),
+        _load(replica.load) if replica.load else "-",
         findings.abbreviate(facts.models) or "-",
     )
+
+
+def _load(load: EngineLoad) -> str:
+    if load.loaded_models is not None:
+        return f"{len(load.loaded_models)} loaded ({load.source})"
+    return f"{sum(load.running)} running, {sum(load.waiting)} waiting ({load.source})"
 
 
 def _count(number: int, noun: str) -> str:

@@ -65,6 +65,26 @@ const REPLICA_COLUMNS = [
   { title: "Models, or trouble", kind: "detail cut", cell: notes },
 ];
 
+const told = (title, key, kind, hint, format = count) => ({
+  title,
+  kind: `number ${kind}`,
+  hint,
+  cell: ({ load }) => format(load?.[key] ?? null),
+});
+
+const ENGINE_COLUMNS = [
+  { title: "Replica", kind: "name", cell: (replica) => short(replica.url) },
+  optional("Engine", "engine", "wide"),
+  optional("Capacity is", "capacity_source", "wide"),
+  told("Running", "running", "", "Sequences, by the engine's own count"),
+  told("Waiting", "waiting", "", "Inside the engine, where capq cannot reorder them"),
+  told("KV", "kv_use", "", "The part of its KV memory in use", percent),
+  told("Preempted", "preemptions", "detail", "Since the engine started"),
+  { title: "Context", kind: "number detail", hint: "Tokens", cell: (r) => count(r.context_length || null) },
+  { title: "Hits from", kind: "detail", cell: (replica) => replica.cache_source || NONE },
+  { title: "Read", kind: "detail cut", cell: reading },
+];
+
 const TENANT_COLUMNS = [
   { title: "Tenant", cell: (tenant) => tenant.name || "(unnamed)" },
   { title: "Weight", kind: "number wide", cell: (tenant) => String(tenant.weight) },
@@ -107,8 +127,15 @@ function cachedShare({ prompt_tokens, cached_tokens }) {
   return percent(prompt_tokens ? cached_tokens / prompt_tokens : null);
 }
 
-function notes({ detail, limit, capacity, engine, models }) {
+function reading({ load }) {
+  if (!load) return NONE;
+  const loaded = load.loaded_models.length ? `; loaded: ${load.loaded_models.join(", ")}` : "";
+  return `${load.source}, ${seconds(load.age_s)} ago${loaded}`;
+}
+
+function notes({ detail, limit, capacity, engine, models, ejected_models }) {
   if (detail) return detail;
+  if (ejected_models.length) return `ejected here: ${ejected_models.join(", ")}`;
   if (limit && limit < capacity) return `held to ${limit} for now`;
   const listed = models.length > 2 ? [...models.slice(0, 2), `${models.length - 2} more`] : models;
   return [engine, listed.join(", ")].filter(Boolean).join(": ");
@@ -159,6 +186,9 @@ export function showReplicas(replicas, findings, filter) {
     recent.failures + recent.first_token_mean_s + pending_prefill_s + in_flight / capacity;
   const ifNone = replicas.length ? "None matches" : "None yet. Add one with: capq replica add URL";
   fillWorstFirst("replicas", REPLICA_COLUMNS, rows, toneOf, load, rows.length ? "" : ifNone);
+  const engines = rows.filter((replica) => replica.engine);
+  const waitingInside = (replica) => replica.load?.waiting ?? 0;
+  fillWorstFirst("engines", ENGINE_COLUMNS, engines, () => "", waitingInside).hidden = engines.length === 0;
 }
 
 export function showTenants(tenants, findings) {

@@ -2,9 +2,11 @@
 
 from capq.broker.core import TICK_S, Broker, Link, Probe
 from capq.config.broker import BrokerConfig
+from capq.engines.engine import EngineFacts, EngineLoad
 from tests.simulation.timeline import TIMERS, Process
 
 SETTINGS = BrokerConfig(session=TIMERS)
+ENGINE = "ollama"  # Its usual size is one slot, so a small load moves its limit both ways.
 
 
 class BrokerHost(Process):
@@ -44,14 +46,25 @@ class BrokerHost(Process):
     def tick(self):
         core, now = self.core, self.clock
         for url, replica in list(core._fleet.replicas.items()):
+            if self._world.replicas[url].is_learned and self._world.replicas[url].is_up:
+                self._read_engine(url)
             if replica.health.passing != (is_up := self._world.replicas[url].is_up):
                 core.probed(url, Probe.PASSED if is_up else Probe.FAILED, "", now)
         core.tick(now)
         holders = {lease.session.name for each in core._fleet.replicas.values() for lease in each.leases}
         self._world.checker.broker_ticked(self, holders)
 
+    def _read_engine(self, url):
+        slots, inside = self._world.replicas[url].capacity - 1, self._world.checker.open_on(url)
+        load = EngineLoad("/metrics", (min(inside, slots),), (max(0, inside - slots),))
+        self.core.described(url, EngineFacts(ENGINE, started=f"with {slots} slots"), self.clock)
+        self.core.load_read(url, load, self.clock)
+
     def flush(self):
         ready = self.core.flush(self.clock)
+        for url, replica in self._world.replicas.items():
+            if replica.is_learned and (view := self.core.views.replica(url, self.clock)):
+                self._world.checker.learned(self, url, view.capacity if view.was_ever_up else 0)
         for link, messages in ready.messages.items():
             if stream := self._streams.get(link):
                 self._world.checker.broker_said(self, messages)

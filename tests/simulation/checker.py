@@ -2,6 +2,7 @@
 
 It keeps its own timer for each worker, and works out for itself who is in touch and what is covered.
 It reads no flag of either state machine, so a machine that is wrong about itself cannot hide that.
+Only a learned capacity is taken from the broker, as its status shows it.
 """
 
 import math
@@ -37,7 +38,7 @@ class Checker:
         self._capacities = [(0.0, {})]  # since when, and by URL
         self._issued_at = {}  # of each Grant and Shares, by identity
         self._heard_at = {}
-        self._configured = {}  # by seat: the capacities that its broker has
+        self._configured = {}  # by seat: the capacities that its broker has, by URL
         self._ticks = {}  # by broker: when it last ticked, and when it last woke
         self._elected = None
 
@@ -54,14 +55,30 @@ class Checker:
     # What the broker does.
 
     def configured(self, broker, pools):
-        """Until both brokers have reloaded, the higher capacity counts."""
-        self._configured[broker.seat] = [each for pool in pools.values() for each in pool.replicas]
-        entries = sorted(chain(*self._configured.values()), key=lambda replica: replica.capacity)
-        capacities = {replica.url: replica.capacity for replica in entries}
+        known = self._configured.get(broker.seat, {})
+        entries = (each for pool in pools.values() for each in pool.replicas)
+        self._configured[broker.seat] = {
+            each.url: each.capacity or known.get(each.url, 0) for each in entries
+        }
         for name, pool in pools.items():
             urls = {replica.url for replica in pool.replicas}
             self.always_in[name] = self.always_in.get(name, urls) & urls
-        self._capacities.append((self.timeline.now, capacities))
+        self._capacities_changed()
+
+    def learned(self, broker, url, capacity):
+        if self._configured[broker.seat].get(url, capacity) != capacity:
+            self.timeline.note(broker, "takes the capacity of", url, "to be", capacity)
+            self._configured[broker.seat][url] = capacity
+            self._capacities_changed()
+
+    def capacity_of(self, url):
+        """That of the broker which leads."""
+        return self._configured[self._elected.seat if self._elected else 0][url]
+
+    def _capacities_changed(self):
+        """Where two brokers differ, the higher capacity counts."""
+        entries = chain(*(capacities.items() for capacities in self._configured.values()))
+        self._capacities.append((self.timeline.now, dict(sorted(entries))))
 
     def elected(self, broker):
         if broker is not self._elected:

@@ -102,7 +102,8 @@ def restart_broker_unnoticed(world, worker):
 
 
 def resize_replica(world, _):
-    world.any_replica().capacity = world.random.randint(1, 4)
+    replica = world.any_replica()
+    replica.capacity = world.random.randint(1 + replica.is_learned, 4)
     world.reload()
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from capq.broker.core import Broker
 from capq.broker.core.dispatcher import Dispatcher
+from capq.broker.core.fleet.limiter import Limiter
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.shares import ShareAllocator
 from capq.protocol.messages import Grant, Running
@@ -100,6 +101,15 @@ def raising_a_share_before_the_answer(allot, allocator, replicas):
 @mutant(OwnShares, "with_room")
 def one_request_on_each_replica(with_room, shares, pool, urls):
     return with_room(shares, pool, urls) or [url for url in urls if not shares.in_use[url]]
+
+
+@mutant(Limiter, "limit")
+def a_limit_that_never_falls(limit, limiter, now):
+    """It follows a learned capacity only upwards."""
+    if not limiter.learner:
+        return limit(limiter, now)
+    limiter.highest = max(limit(limiter, now), getattr(limiter, "highest", 0))
+    return limiter.highest
 
 
 @mutant(Broker, "leads")

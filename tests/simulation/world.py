@@ -26,6 +26,7 @@ class Replica:
     capacity: int
     is_up: bool = True
     is_listed: bool = True
+    is_learned: bool = False  # Its capacity is not configured. Its engine has one slot fewer, for the spare.
 
 
 class World:
@@ -35,6 +36,8 @@ class World:
         self.checker = Checker(self.timeline)
         urls = ["http://a", "http://b", "http://c"][: random.choice((1, 1, 2, 3))]
         self.replicas = {url: Replica(url, random.choice((1, 1, 2, 3))) for url in urls}
+        if seed % 5 == 4:
+            self.replicas[urls[0]] = Replica(urls[0], random.choice((2, 3)), is_learned=True)
         self._members = {"main": urls} | ({"side": urls[-1:]} if random.random() < 0.2 else {})
         self._placement = random.choice(("cache-aware", "least-loaded", "round-robin"))
         self._max_waiting = random.choice((2, 1000, 1000, 1000))
@@ -57,6 +60,7 @@ class World:
 
         # Each run has only a few kinds of fault, so that they meet each other often.
         kinds = self._kinds_of_fault()
+        kinds += [faults.resize_replica for replica in self.replicas.values() if replica.is_learned]
         count = 0 if random.random() < 0.05 else random.randint(2, 8)
         times = [random.uniform(0.3, LOAD_S) for _ in range(count)]
         for time in times:
@@ -100,7 +104,7 @@ class World:
         return {url: replica.capacity for url, replica in self.replicas.items()}
 
     def pools(self):
-        listed = {url: each.capacity for url, each in self.replicas.items() if each.is_listed}
+        listed = {u: None if r.is_learned else r.capacity for u, r in self.replicas.items() if r.is_listed}
         return {
             name: _pool(
                 tuple((u, listed[u]) for u in urls if u in listed), self._placement, self._max_waiting
@@ -157,10 +161,12 @@ class World:
             worker.submit(Request(Acquire(pool="main", replica=url), 0.01))
         self._until("not served", self._unserved, [])
 
-        held = [Request(Acquire(pool="main"), math.inf) for _ in range(sum(capacities.values()) + 1)]
+        count = sum(max(capacities[url], checker.capacity_of(url)) for url in capacities) + 1
+        held = [Request(Acquire(pool="main"), math.inf) for _ in range(count)]
         for request in held:
             worker.submit(request)
-        self._until("lost token", lambda: {url: checker.open_on(url) for url in capacities}, capacities)
+        self._until("not learned", lambda: {url: checker.capacity_of(url) for url in capacities}, capacities)
+        self._until("lost token", lambda: [u for u in capacities if checker.open_on(u) < capacities[u]], [])
         for request in held:
             worker.step(worker.cancel, request)
         self._until("lost token", self._counts, {})

@@ -21,7 +21,9 @@ _DEAD = (
 
 class _Choices:
     def step_frames(self, step):
-        """The last token and the finish reason share a chunk."""
+        """The last token and the finish reason share a chunk. An abort before the first has none."""
+        if not self.job.generated[step.index]:
+            return []
         return [self.chunk(step.index, step.text, step.finish_reason)]
 
     def whole(self):
@@ -36,6 +38,14 @@ class _Chat(_Choices, apis.Chat):
 
 class _Completions(_Choices, apis.Completions):
     pass
+
+
+class _Messages(apis.Messages):
+    def whole(self):
+        whole = super().whole()
+        if self.job.finish_reason == "abort":
+            del whole["stop_reason"]
+        return whole
 
 
 class _Responses(apis.Responses):
@@ -64,7 +74,7 @@ class MockVllm(MockEngine):
     ):
         super().__init__(slots=slots, **settings)
         self.kv_tokens, self.max_queued, self.reports_cache = kv_tokens, max_queued, reports_cache
-        self.apis = {CHAT: _Chat, COMPLETIONS: _Completions, RESPONSES: _Responses, MESSAGES: apis.Messages}
+        self.apis = {CHAT: _Chat, COMPLETIONS: _Completions, RESPONSES: _Responses, MESSAGES: _Messages}
         self.routes = {
             "GET /health": lambda _: web.Response(status=503 if self._dead else 200),
             "GET /version": lambda _: {"version": VERSION},

@@ -89,6 +89,12 @@ class VllmServer(EngineServer):
         cores = [process for process in self.processes() if "EngineCore" in "".join(process.cmdline()[:1])]
         sorted(cores, key=lambda process: process.cmdline()[0])[rank].send_signal(number)
 
+    def signal_all(self, number):
+        """Signals every process, as when its container is frozen."""
+        self._changed = True
+        for process in self.processes():
+            process.send_signal(number)
+
     async def load(self):
         """How many sequences it is running, and how many wait inside it."""
         metrics = await self.metrics()

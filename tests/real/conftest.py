@@ -32,15 +32,15 @@ class Engines:
             self.started[name] = self._cleanup.enter_context(make(port, self._logs / f"{name}.log"))
         return self.started[name]
 
-    def vllms(self, count):
-        """Each on a core of its own, started side by side."""
+    def vllms(self, count, flags=()):
+        """Each on a core of its own, started side by side. With `flags`, each is started anew."""
         servers = [
             self.get(f"vllm-{core}", functools.partial(VllmServer, core=core, slots=SLOTS))
             for core in range(count)
         ]
         for server in servers:
-            if not server.is_as_new:
-                server.start()
+            if flags or not server.is_as_new:
+                server.start(flags)
         return [loaded(server) for server in servers]
 
 

@@ -53,7 +53,7 @@ async def test_an_empty_pool_changes_no_route_and_a_drained_one_says_so(lab):
     assert (await client.post(unlisted)).status == 200
     await stack.broker.call("SetPool", name="default", drained=True)
     assert "pool 'default' is drained" in (await client.post(unlisted)).text
-    assert (await client.get("/health")).text == f"{stack.replica.url} DOWN\n"
+    assert (await client.get("/health")).text == f"{stack.replica.url} DRAINED\n"
 
 
 async def test_status_says_when_no_broker_answers(lab):

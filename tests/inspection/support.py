@@ -29,7 +29,7 @@ class Observed(Desk):
     def answer(self, count, *, first_token_s=0.1, cached_tokens=0, **fields):
         """Serves that many prompts of 100 tokens, one after another."""
         for _ in range(count):
-            lease = self.ask("", **fields)
+            lease = self.ask("", streaming=True, **fields)
             self.wait(first_token_s)
             self.peer.says(FirstToken(lease, first_token_s))
             self.end(lease, prompt_tokens=100, cached_tokens=cached_tokens)

@@ -7,11 +7,13 @@ from random import Random
 import pytest
 from pytest import approx
 
+from capq.broker.core import RECENT_LEASES
 from capq.broker.core.views.requests import MAX_TEXT_LENGTH
 from capq.broker.errors import RpcError
 from capq.broker.observe.methods import MAX_PAGE_SIZE, USUAL_PAGE_SIZE
 from capq.cli import views
 from capq.protocol.messages import Outcome
+from capq.v1 import broker_pb2 as pb
 from tests.core.stage import POOL, A, B
 from tests.inspection.support import Observed
 from tests.inspection.test_terminal import lines_of
@@ -49,6 +51,38 @@ async def test_each_request_is_in_one_list_with_its_age_tenant_and_frontend():
     assert (refused.state, "may not use pool" in refused.refusal) == ("refused", True)
 
 
+async def test_a_slow_request_is_found_among_more_quick_ones_than_are_kept():
+    fleet = Observed({A: 2})
+    slow = fleet.ask("", request_id="slow")
+    fleet.wait(1)
+    for _ in range(RECENT_LEASES):
+        fleet.end(fleet.ask("", request_id="quick"))
+    fleet.wait(4)
+    fleet.end(slow, Outcome.FAILED, status=504, error="gap_timeout")
+    fleet.wait(1)
+    fleet.end(fleet.ask("", request_id="last"))
+
+    async def first_two(**fields):
+        return (await ids(fleet, "ListRecentRequests", page_size=2, **fields))[0]
+
+    assert await first_two() == ["last", "slow"]
+    assert (await first_two(order=pb.REQUEST_ORDER_DURATION))[0] == "slow"
+    assert await first_two(filter={"ending": pb.ENDING_TIMED_OUT}) == ["slow"]
+
+
+async def test_a_key_tells_apart_two_requests_with_one_id():
+    fleet = Observed({A: 1, B: 1})
+    for url in (A, B):
+        fleet.end(fleet.ask("", request_id="same" * 100, replica=url))
+        fleet.wait(0.1)
+    listed = (await fleet.call("ListRecentRequests")).requests
+
+    explained = [await fleet.call("Explain", request_id=each.request_id, key=each.key) for each in listed]
+
+    assert [each.replica for each in explained] == [B, A]
+    assert (await fleet.call("Explain", request_id="same" * 100)).replica == B
+
+
 async def test_filters_must_all_match():
     fleet = Observed({A: 2, B: 2}, tenants={"x": {}, "y": {}})
     for tenant in "xy":
@@ -63,8 +97,11 @@ async def test_filters_must_all_match():
     assert (await fleet.call("ListLeases", filter={"pool": "other"})).total == 0
 
 
-@pytest.mark.parametrize("method", LISTS)
-async def test_what_stays_in_a_list_is_shown_once_however_the_rest_changes(method):
+@pytest.mark.parametrize(
+    ("method", "order"),
+    [*((each, {}) for each in LISTS), ("ListRecentRequests", {"order": pb.REQUEST_ORDER_DURATION})],
+)
+async def test_what_stays_in_a_list_is_shown_once_however_the_rest_changes(method, order):
     fleet, random, open_leases = Observed({A: 60}), Random(0), []
 
     def churn(arrivals, departures):
@@ -75,18 +112,19 @@ async def test_what_stays_in_a_list_is_shown_once_however_the_rest_changes(metho
             fleet.end(open_leases.pop(random.randrange(len(open_leases))))
 
     churn(180, 60)
-    at_first, _ = await ids(fleet, method, page_size=1000)
-    seen, token = await ids(fleet, method, page_size=7)
+    at_first, _ = await ids(fleet, method, page_size=1000, **order)
+    seen, token = await ids(fleet, method, page_size=7, **order)
     while token:
         churn(3, 3)
-        page, token = await ids(fleet, method, page_size=7, page_token=token)
+        page, token = await ids(fleet, method, page_size=7, page_token=token, **order)
         seen += page
-    at_last, _ = await ids(fleet, method, page_size=1000)
+    at_last, _ = await ids(fleet, method, page_size=1000, **order)
 
     stayed = [each for each in at_first if each in at_last]
     assert len(stayed) > 20
     assert [each for each in seen if each in stayed] == stayed
-    assert seen == sorted(set(seen), key=int, reverse=method == "ListRecentRequests")
+    assert len(seen) == len(set(seen))
+    assert method == "ListRecentRequests" or seen == sorted(seen, key=int)
 
 
 async def test_a_page_has_a_usual_and_a_largest_size():
@@ -144,4 +182,4 @@ async def test_a_retried_request_is_explained_with_its_outcome_and_its_own_attem
         False,
     ]
     text = "\n".join(lines_of(views.explanation(answer), 200))
-    assert re.search(rf"Attempt 1 +{A} unreachable.*State +finished.*Outcome +failed", text, re.DOTALL)
+    assert re.search(rf"Attempt 1 +{A} failed: .* connect.*State +finished.*End +failed", text, re.DOTALL)

@@ -78,13 +78,13 @@ async def test_a_slow_replica_and_a_failing_one_are_blamed():
     failing = "http://c"
     fleet = Observed({A: 1, B: 1, failing: 1})
     fleet.answer(5, first_token_s=0.1, replica=A)
-    fleet.answer(4, first_token_s=0.5, replica=B)
+    fleet.answer(4, first_token_s=0.9, replica=B)
     assert findings(fleet) == [], "four first tokens are too few to tell"
 
-    fleet.answer(1, first_token_s=0.5, replica=B)
+    fleet.answer(1, first_token_s=0.9, replica=B)
     fleet.end(fleet.ask("", replica=failing), Outcome.FAILED)
 
-    assert findings(fleet) == [(pb.SUSPECT_REPLICA, failing, False), (pb.SUSPECT_REPLICA, B, False)]
+    assert findings(fleet) == [(pb.SUSPECT_REPLICA, B, False), (pb.SUSPECT_REPLICA, failing, False)]
 
 
 async def test_a_long_queue_is_blamed_and_so_is_the_tenant_that_fills_it():
@@ -96,8 +96,9 @@ async def test_a_long_queue_is_blamed_and_so_is_the_tenant_that_fills_it():
     fleet.pass_time(2)
 
     assert [each.text for each in fleet.observer.status().findings] == [
-        "Pool main has 9 waiting, for up to 2.0 s. Every slot is in use.",
-        "Tenant batch sent 8 of the 9 that wait.",
+        "Tenant batch sent 9 of the 10 requests open in pool main.",
+        "Pool main has 9 waiting. The oldest has waited 2.0 s: "
+        "every replica that can serve it is at its capacity.",
     ]
     for pool in (POOL, observer.WHOLE_FLEET):
         assert fleet.observer.history(pool).samples[-1].longest_wait_s == approx(2)
@@ -136,7 +137,7 @@ async def test_many_findings_are_counted_and_a_standby_has_them_too():
     fleet.observer.discovery_troubles[POOL] = "no such name"
 
     first, _, _, _, last = (each.text for each in fleet.observer.status().findings)
-    assert (first, last) == ("Discovery for pool main: no such name", "17 more replica findings.")
+    assert (first, last) == ("Discovery for pool main: no such name", "18 more replica findings.")
 
     as_leader = findings(fleet)
     fleet.core.stand_by(fleet.now)

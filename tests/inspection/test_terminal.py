@@ -58,6 +58,20 @@ def test_the_live_view_fits_the_screen_and_keeps_the_worst(size, pools, replicas
     assert not tenants or any(f"tenant-{tenants - 1}" in line for line in lines)
 
 
+def test_long_names_keep_what_differs_and_the_first_finding_its_advice():
+    status = pb.GetStatusResponse()
+    status.findings.add(suspect=pb.SUSPECT_FRONTEND, text="None is left.", advice="Start one.", severe=True)
+    pool = status.pools.add(name="chat")
+    for number in range(13):
+        url = f"http://vllm-llama-3-70b-instruct-awq-production-{number}.inference.svc.cluster.local:8000"
+        pool.replicas.add(url=url, state=ReplicaState.UP.value, role="decode", capacity=256)
+
+    text = "\n".join(lines_of(status_view.glance(status, "", 80, 24), 80))
+
+    assert all(f"production-{number}." in text for number in range(13))
+    assert all(each in text for each in ("Frontends TROUBLE", "Start one.", "decode"))
+
+
 def test_names_are_neither_markup_nor_escape_sequences():
     status = pb.GetStatusResponse(standby=True, leader="[b]roker:7771")
     status.pools.add(name="[red]chat").replicas.add(url="http://a", models=["\x1b[2Jmodel"])

@@ -144,6 +144,9 @@ def _http_pool(routes: RouteTable, question: Question, route: str) -> PoolRoute 
     if pool := routes.choose(pools, model):
         routes.remember(question, pool)  # Choosing among several pools takes a look at every replica.
     elif not routes.is_starting(pools):
+        if empty := next((each for each in pools if not each.replicas), None):
+            cause = f"no replica has the model {model!r}, and pool {empty.name!r} has no replica at all"
+            raise HttpError(503, "no_replica", cause)
         raise HttpError(404, "model_not_found", f"no pool has the model {model!r}; GET /v1/models lists them")
     return pool
 

@@ -28,6 +28,7 @@ from capq.protocol.messages import (
     PoolRoute,
     Refusal,
     RefusalReason,
+    Rejection,
     Remarks,
     ReplicaInfo,
     Usage,
@@ -144,6 +145,11 @@ class Ticket:
         else:
             self.queued_s = lease.waited_s(monotonic())
         return lease
+
+    def report_rejection(self, status: int, error_code: str, arrived_at: float) -> None:
+        """Tells the broker of a request that has ended without a lease."""
+        now, names = monotonic(), (self._request_id, self.pool.name, self.summary.model, self.tenant.name)
+        self._driver.session.rejected(Rejection(*names, status, error_code, now - arrived_at), now)
 
     def close(self) -> None:
         """Stops routing. Its lease, if it has one, is the caller's to release."""

@@ -29,29 +29,30 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print the b
 @click.option(
     "--watch", is_flag=True, help="A live view, worst first, until Ctrl-C. With --json, a line a second."
 )
-def status(remote: Remote, as_json: bool, watch: bool) -> None:
+@click.option("--pool", default="", metavar="NAME", help="Narrow every figure and finding to this pool.")
+def status(remote: Remote, as_json: bool, watch: bool, pool: str) -> None:
     """Show the pools, queues and replicas of a running broker."""
     if watch:
         with suppress(KeyboardInterrupt):
-            (_watch_json if as_json else _watch)(remote)
+            (_watch_json if as_json else _watch)(remote, pool)
         return
     if as_json:
-        click.echo(_json(remote.status(), indent=2))
+        click.echo(_json(remote.status(pool), indent=2))
     else:
         from capq.cli import status_view, views
 
         console = views.console()
-        console.print(status_view.full(remote.status(), console.width))
+        console.print(status_view.full(remote.status(pool), console.width))
     if rivalry := remote.rivalry():
         raise click.ClickException(click.style(rivalry, fg="red", bold=True))
 
 
-@click.command(short_help="Say why a recent request waited, and why it went where it did.")
+@click.command(short_help="Say why a recent request waited, where it went and how it ended.")
 @click.argument("request_id", metavar="ID")
 @broker_option
 @_json_option
 def explain(request_id: str, remote: Remote, as_json: bool) -> None:
-    """Say why a recent request waited, and why it went where it did. ID is its `x-request-id`."""
+    """Say why a recent request waited, where it went and how it ended. ID is its `x-request-id`."""
     answer = remote.call("Explain", request_id=request_id)
     if as_json:
         click.echo(_json(answer, indent=2))
@@ -61,12 +62,12 @@ def explain(request_id: str, remote: Remote, as_json: bool) -> None:
         views.console().print(views.explanation(answer))
 
 
-def _watch(remote: Remote) -> None:
+def _watch(remote: Remote, pool: str) -> None:
     from rich.live import Live
 
     from capq.cli import status_view, views
 
-    console, updates = views.console(), _updates(remote)
+    console, updates = views.console(), _updates(remote, pool)
     first = next(updates)  # An error at the start belongs on the ordinary screen.
     with Live(console=console, auto_refresh=False, screen=console.is_terminal) as live:
         for answer, warning in chain([first], updates):
@@ -77,18 +78,18 @@ def _watch(remote: Remote) -> None:
                 console.print(view, "")
 
 
-def _watch_json(remote: Remote) -> None:
-    for answer, warning in _updates(remote):
+def _watch_json(remote: Remote, pool: str) -> None:
+    for answer, warning in _updates(remote, pool):
         click.echo(warning or _json(answer, indent=None), err=bool(warning))
 
 
-def _updates(remote: Remote) -> Iterator[tuple[GetStatusResponse, str]]:
+def _updates(remote: Remote, pool: str) -> Iterator[tuple[GetStatusResponse, str]]:
     """Yields each status with a warning, if any. While the broker is away, its last status is repeated."""
     answer = None
     while True:
         try:
             rivalry = ""
-            for number, answer in enumerate(remote.watch()):
+            for number, answer in enumerate(remote.watch(pool)):
                 if number % RIVALS_EVERY == 0:
                     rivalry = remote.rivalry()
                 yield answer, rivalry

@@ -31,17 +31,17 @@ class Remote:
         self._addresses = broker_addresses(addresses)
         self._tls = broker_files(os.environ)
 
-    def status(self) -> GetStatusResponse:
+    def status(self, pool: str = "") -> GetStatusResponse:
         """Gets the leader's status, or a standby's if no leader answers."""
-        answer: GetStatusResponse = self.call("GetStatus")
+        answer: GetStatusResponse = self.call("GetStatus", pool=pool)
         return answer
 
-    def watch(self) -> Iterator[GetStatusResponse]:
+    def watch(self, pool: str) -> Iterator[GetStatusResponse]:
         """Yields statuses until a call fails. Whenever a standby answers, it looks for the leader again."""
         while True:
             poll = self._poll()
             with (poll.leader or min(poll.standbys)).channel(grpc, self._tls) as channel:
-                call = _start(channel, "WatchStatus", {}, timeout_s=None)
+                call = _start(channel, "WatchStatus", {"pool": pool}, timeout_s=None)
                 try:
                     while not (status := _next_within(call, CALL_S).status).standby:
                         yield status

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import TypeVar
 
 from rich.console import OverflowMethod, RenderableType
@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from capq.broker.election.state import ElectionState
-from capq.cli.views import Sanitized, seconds, table
+from capq.cli.views import Sanitized, Shortened, seconds, table
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
@@ -27,6 +27,7 @@ _SUSPECTS = {
     pb.SUSPECT_REPLICA: "Replicas",
     pb.SUSPECT_TENANT: "Tenants",
     pb.SUSPECT_CACHE: "Cache",
+    pb.SUSPECT_FRONTEND: "Frontends",
 }
 _OK, _CHECK, _TROUBLE = ("ok", "green"), ("CHECK", "bold yellow"), ("TROUBLE", "bold red")
 _LOST = (ReplicaState.DOWN, ReplicaState.EJECTED)
@@ -36,7 +37,13 @@ _NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
 
 def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
     """Renders the whole status, in the order of the configuration."""
-    parts: list[RenderableType] = [_verdict(status), *map(_finding, status.findings)]
+    parts: list[RenderableType] = [_verdict(status)]
+    advised: set[str] = set()
+    for finding in status.findings:
+        parts.append(_finding(finding))
+        if finding.advice and finding.advice not in advised:
+            advised.add(finding.advice)
+            parts.append(_advice(finding))
     for pool in status.pools:
         parts += ["", _pool_line(pool), _activity_line(pool)]
         if width < WIDE and (models := _models([m for each in pool.replicas for m in each.models])):
@@ -52,10 +59,12 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
 def glance(status: pb.GetStatusResponse, trouble: str, width: int, height: int) -> RenderableType:
     """Renders the worst of the status on one screen. `trouble` says why the status cannot be trusted."""
     head = [Text(trouble, style="bold red")] if trouble else []
-    by_suspect = ([each for each in status.findings if each.suspect == suspect] for suspect in _SUSPECTS)
+    suspects = dict.fromkeys(each.suspect for each in status.findings)
+    by_suspect = ([each for each in status.findings if each.suspect == suspect] for suspect in suspects)
     interleaved = [_finding(each) for group in zip_longest(*by_suspect) for each in group if each]
-    found, more_found = _fit(interleaved, max(len(_SUSPECTS) + 1, height // 5), "findings")
-    top = [_verdict(status), *found, *more_found]
+    found, more_found = _fit(interleaved, max(len(_SUSPECTS), height // 5), "findings")
+    advice = [_advice(each) for each in status.findings[:1] if each.advice]
+    top = [_verdict(status), *found[:1], *advice, *found[1:], *more_found]
     tenants = sorted(status.tenants, key=lambda each: (-each.waiting, -each.recent.refusals, -each.in_flight))
     max_tenants = max(2, height // 6)
     tenant_lines = min(len(tenants), max_tenants) + 2 if tenants else 0
@@ -127,13 +136,18 @@ def _verdict(status: pb.GetStatusResponse) -> Text:
     line = Text()
     for suspect, name in _SUSPECTS.items():
         found = [each for each in status.findings if each.suspect == suspect]
-        verdict = _OK if not found else _TROUBLE if found[0].severe else _CHECK
-        line.append(f"{name} ", style="bold").append(*verdict).append("   ")
+        verdict = _OK if not found else _TROUBLE if any(each.severe for each in found) else _CHECK
+        if found or suspect != pb.SUSPECT_FRONTEND:
+            line.append(f"{name} ", style="bold").append(*verdict).append("   ")
     return line.append(f"{status.sessions:,} session{'s' * (status.sessions != 1)}", style="dim")
 
 
 def _finding(finding: pb.Finding) -> Text:
     return Text(f"  {finding.text}", style="red" if finding.severe else "yellow")
+
+
+def _advice(finding: pb.Finding) -> Text:
+    return Text(f"    {finding.advice}", style="dim")
 
 
 def _pool_line(pool: pb.PoolStatus) -> Text:
@@ -162,18 +176,25 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
     rows.add_column("Replica", overflow=overflow)
     if has_zones:
         rows.add_column("Zone", no_wrap=True)
-    for name in ("State", "Slots"):
+    has_roles = any(each.role for each in replicas)
+    for name in (*["Role"] * has_roles, "State", "Slots"):
         rows.add_column(name, no_wrap=True)
     for name in ("Prefill", "1st token", "Hits"):
         rows.add_column(name, justify="right", no_wrap=True)
     if is_wide:
         rows.add_column("Models, or trouble", overflow=overflow)
+    shared_length = _shared_length([each.url for each in replicas])
     for replica in replicas:
         state, recent = ReplicaState(replica.state), replica.recent
+        name = replica.url if is_wide else replica.url.removeprefix("http://")
+        differs_at = len(name) - len(replica.url) + shared_length
         rows.add_row(
-            Text(replica.url if is_wide else replica.url.removeprefix("http://"), no_wrap=truncate),
+            Shortened(name, differs_at) if truncate else name,
             *([_zone(replica.zone, 20 if is_wide else 8)] if has_zones else []),
-            Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow")),
+            *([replica.role or "both"] if has_roles else []),
+            Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow"))
+            if not replica.lag.requests
+            else Text("slow", style="yellow"),
             _slots(replica, BAR_WIDTH if is_wide else BAR_WIDTH // 2),
             _prefill(replica),
             seconds(recent.first_token_mean_s) if recent.first_tokens else "-",
@@ -181,6 +202,12 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
             *([Text(_notes(replica), no_wrap=truncate)] if is_wide else []),
         )
     return rows
+
+
+def _shared_length(names: list[str]) -> int:
+    """Counts the characters with which several names all begin."""
+    columns = zip(*names, strict=False) if len(names) > 1 else ()
+    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
 
 
 def _engine_table(replicas: Sequence[pb.ReplicaStatus], width: int) -> Table:

@@ -5,22 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.measure import Measurement
 from rich.segment import Segment
 from rich.table import Table
+from rich.text import Text
 
-from capq.protocol.messages import Outcome
 from capq.v1 import broker_pb2 as pb
 
 PIPED_WIDTH = 200
 
 _NO_CONTROLS = dict.fromkeys(code for code in (*range(0x20), *range(0x7F, 0xA0)) if code != ord("\n"))
-_OUTCOMES = {
-    Outcome.UNSPECIFIED: "ended: the client left, or made a mistake",
-    Outcome.SERVED: "served",
-    Outcome.FAILED: "failed: a server error, a cut answer or a timer",
-    Outcome.REFUSED: "refused: the replica said that it is full",
-    Outcome.UNREACHABLE: "unreachable: the frontend could not connect",
-}
 
 
 def console() -> Console:
@@ -40,27 +34,28 @@ class Sanitized:
             yield Segment(text.translate(_NO_CONTROLS), style)
 
 
+class Shortened:
+    """A name on one line. If it is too long, the place where it differs from its like stays in view."""
+
+    def __init__(self, name: str, differs_at: int) -> None:
+        self._name, self._differs_at = name, differs_at
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, len(self._name))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        name, width = self._name, options.max_width
+        start = min(len(name) - width, self._differs_at - width // 2)
+        yield Text(f"…{name[start + 1 :]}" if start > 0 else name, no_wrap=True, overflow="ellipsis")
+
+
 def explanation(answer: pb.ExplainResponse) -> RenderableType:
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold", no_wrap=True)
     facts.add_column(overflow="fold")
-    prompt = f", with a prompt of about {answer.prompt_tokens:,} tokens" if answer.prompt_tokens else ""
-    facts.add_row("Request", f"{answer.request_id} in pool {answer.pool}{prompt}")
-    were_resumed = [*(each.resumed for each in answer.earlier_attempts), answer.resumed]
-    for number, attempt in enumerate(answer.earlier_attempts, start=1):
-        then = "resumed" if were_resumed[number] else "retried"
-        facts.add_row(f"Attempt {number}", f"{attempt.replica} {_OUTCOMES[Outcome(attempt.outcome)]}; {then}")
-    place = f", number {answer.place_in_queue} in the queue" if answer.place_in_queue else ""
-    facts.add_row("State", answer.state + place)
-    if answer.state == "finished":
-        facts.add_row("Outcome", _OUTCOMES[Outcome(answer.outcome)])
-    if answer.not_resumed:
-        facts.add_row("Not resumed", answer.not_resumed)
-    facts.add_row("Waited", ": ".join(filter(None, [seconds(answer.waited_s), answer.why_waited])))
-    if answer.replica:
-        facts.add_row("Replica", ": ".join(filter(None, [answer.replica, answer.why_there])))
-    if answer.prefill_replica:
-        facts.add_row("Prefill on", answer.prefill_replica)
+    for name, text in _facts(answer):
+        if text:
+            facts.add_row(name, text)
     if not answer.candidates:
         return Sanitized(facts)
     costs = table("Candidate", "Cached tokens", "Wait", "Own prefill", "Decode", "Cost", numbers_from=1)
@@ -70,6 +65,40 @@ def explanation(answer: pb.ExplainResponse) -> RenderableType:
         terms = (each.wait_s, each.prefill_s, each.decode_s, each.cost_s)
         costs.add_row(name, f"{each.cached_tokens:,}", *map(seconds, terms))
     return Sanitized(facts, "", costs)
+
+
+def _facts(answer: pb.ExplainResponse) -> Iterator[tuple[str, str]]:
+    summary = answer.summary
+    pool = f" in pool {answer.pool}" if answer.pool else ""
+    prompt = f", with a prompt of about {answer.prompt_tokens:,} tokens" if answer.prompt_tokens else ""
+    yield "Request", answer.request_id + pool + prompt
+    yield "Tenant", summary.tenant
+    yield "Model", summary.model
+    for number, attempt in enumerate(answer.earlier_attempts, start=1):
+        yield f"Attempt {number}", f"{attempt.replica} {_end(attempt)}; retried"
+    place = f", number {answer.place_in_queue} in the queue" if answer.place_in_queue else ""
+    yield "State", answer.state + place
+    yield "End", _end(summary)
+    yield "Waited", _because(seconds(answer.waited_s), answer.why_waited)
+    if answer.prefill_replica:
+        yield "Prefill", f"{seconds(answer.prefill_s)} on {answer.prefill_replica}"
+    yield "Replica", _because(answer.replica, answer.why_there)
+    yield "Resumed", "it continues a stream that an earlier attempt began" * answer.resumed
+    yield "Not resumed", answer.not_resumed
+    if summary.HasField("first_token_s"):
+        yield "First token", f"{seconds(summary.first_token_s)} after its grant"
+    if summary.HasField("duration_s"):
+        yield "In all", seconds(summary.duration_s)
+
+
+def _end(attempt: pb.RequestSummary) -> str:
+    names = {number: name for name, number in pb.Ending.items() if number}  # A newer broker may know more.
+    kind = names.get(attempt.ending, "").removeprefix("ENDING_").replace("_", " ").lower()
+    return _because(kind, attempt.why_ended)
+
+
+def _because(what: str, why: str) -> str:
+    return ": ".join(filter(None, [what, why]))
 
 
 def table(*columns: str, numbers_from: int | None) -> Table:

@@ -37,10 +37,9 @@ from capq.frontend.legs.series import Series, Upstreams
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.telemetry.records import Telemetry
 from capq.frontend.timer import Timer
-from capq.protocol.messages import Outcome
+from capq.protocol.messages import CLIENT_LEFT, Outcome
 from capq.session.leases import Lease
 
-CLIENT_LEFT = 499  # Only the records show this status.
 ROUTES_TIMEOUT_S = PoolTimeouts().queue
 CATALOG_TIMEOUT_S = 3.0  # Whoever lists models is usually a person, and will not wait long.
 
@@ -260,7 +259,9 @@ class Exchange:
         ticket, had_lease = self._ticket, self._ticket.lease is not None
         ticket.close()
         if self._series:
-            self._series.close(outcome)
+            self._series.close(outcome, status, error_code)
+        if error_code and not had_lease:
+            ticket.report_rejection(status, error_code, self._record.started_at)
         self._body.close()
         self._services.exchanges.discard(self)
         queued_s = ticket.queued_s if had_lease else None

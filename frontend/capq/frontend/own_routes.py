@@ -10,6 +10,7 @@ from capq.protocol.messages import ReplicaState
 from capq.session.routes import RouteTable
 
 _METRICS_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+_HEALTH_WORDS = {ReplicaState.UP: "UP", ReplicaState.DRAINING: "DRAINED", ReplicaState.DRAINED: "DRAINED"}
 
 Answer = tuple[Head, bytes]
 
@@ -42,11 +43,11 @@ class OwnRoutes:
     def _health(self) -> Answer:
         routes = self._routes
         urls = (url for pool in routes.pools.values() if pool.protocol != "none" for url in pool.replicas)
-        up = {url: routes.replicas[url].state is ReplicaState.UP for url in urls}
-        lines = "".join(f"{url} {'UP' if is_up else 'DOWN'}\n" for url, is_up in up.items())
+        words = {url: _HEALTH_WORDS.get(routes.replicas[url].state, "DOWN") for url in urls}
+        lines = "".join(f"{url} {word}\n" for url, word in words.items())
         if not routes.is_populated:
             lines = "The broker has not answered yet; this frontend's log says why.\n"
-        return _text(200 if any(up.values()) and not self._drain.is_on else 503, lines)
+        return _text(200 if "UP" in words.values() and not self._drain.is_on else 503, lines)
 
     def _unready(self) -> Answer | None:
         if self._drain.is_on:

@@ -39,6 +39,7 @@ from capq.protocol.messages import (
     PoolRoute,
     Refusal,
     RefusalReason,
+    Rejection,
     Release,
     Remarks,
     ReplicaInfo,
@@ -59,6 +60,7 @@ from capq.session.usage import UnconfirmedUsage
 OnBrokerLoss = Literal["share", "wait", "abort"]
 
 LEASES_PER_HELLO_PART = 128
+REJECTIONS_PER_BEAT = 50  # Anyone can cause them, so a flood must not load the broker.
 _UNTIL_TOLD = Ack(timeout_s=3.0, beat_s=0.5)
 
 
@@ -95,6 +97,7 @@ class Session:
         self._history = History()
         self._unreachable = Unreachable()
         self._usage = UnconfirmedUsage()
+        self._rejections: deque[tuple[Rejection, float]] = deque(maxlen=REJECTIONS_PER_BEAT)
         self._leases = itertools.count(1)
         self._generations = itertools.count(1)
         self._last_ack = _UNTIL_TOLD
@@ -173,6 +176,10 @@ class Session:
         else:
             self.due.append(then)
 
+    def rejected(self, rejection: Rejection, now: float) -> None:
+        """Has the next beat tell of a request that the broker knows nothing of."""
+        self._rejections.append((rejection, now))
+
     # What the driver calls.
 
     def connect(self, now: float) -> int:
@@ -248,6 +255,8 @@ class Session:
         self._unanswered.append((self._beats_sent, now, then))
         self.outbox.append(Beat(self._beats_sent, tuple(self.active_replicas)))
         self.active_replicas.clear()
+        self.outbox += [replace(each, ago_s=now - at) for each, at in self._rejections]
+        self._rejections.clear()
 
     def _answer_beats(self, number: float) -> float:
         """Marks the beats up to `number` as answered, and returns when the last of them was sent."""
@@ -322,7 +331,9 @@ class Session:
         if self.in_touch or (self.stream and not _needs_pin(acquire)):
             self.outbox.append(acquire)
         elif pool and self._waiting_in[pool.name] > pool.max_waiting:
-            self._refuse_alone(lease, RefusalReason.QUEUE_FULL, f"the queue of pool {pool.name!r} is full")
+            self._refuse_alone(
+                lease, RefusalReason.QUEUE_FULL, f"the queue of pool {pool.name!r} is full", now
+            )
 
     def _serve_alone(self, now: float, *, only_one: bool = False) -> None:
         full: set[tuple[object, ...]] = set()
@@ -353,7 +364,9 @@ class Session:
             return False
         urls = self._candidates(acquire, pool)
         if not urls and not self.stream and (pool.when_down != "wait" or pool.fallback):
-            self._refuse_alone(lease, RefusalReason.NO_REPLICA, f"no replica of pool {pool.name!r} is up")
+            self._refuse_alone(
+                lease, RefusalReason.NO_REPLICA, f"no replica of pool {pool.name!r} is up", now
+            )
             return True
         if acquire.splits:  # Only the broker pairs replicas.
             urls = [url for url in urls if not _needs_prefiller(self.routes.replicas[url])]
@@ -380,15 +393,18 @@ class Session:
             pool = self.routes.pools.get(lease.acquire.pool)
             if pool and lease.waited_s(now) >= pool.queue_timeout_s:
                 cause = f"the queue timer of pool {pool.name!r} ran out after {pool.queue_timeout_s:g} s"
-                self._refuse_alone(lease, RefusalReason.QUEUE_TIMEOUT, cause)
+                self._refuse_alone(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
 
-    def _refuse_alone(self, lease: Lease, reason: RefusalReason, cause: str) -> None:
-        number = lease.acquire.lease
+    def _refuse_alone(self, lease: Lease, reason: RefusalReason, cause: str, now: float) -> None:
+        acquire, number = lease.acquire, lease.acquire.lease
         self._stop_waiting(number)
         lease.refusal = Refusal(number, reason, f"{cause}, and the broker is away")
         self.changed.append(lease)
         if self.stream:
-            self.outbox.append(Release(number))
+            self.outbox.append(Release(number, error=lease.refusal.message))
+        else:
+            names = acquire.request_id, acquire.pool, acquire.model, acquire.tenant
+            self.rejected(Rejection(*names, error=lease.refusal.message, took_s=lease.waited_s(now)), now)
 
 
 def _needs_pin(acquire: Acquire) -> bool:

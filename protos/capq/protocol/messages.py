@@ -19,6 +19,7 @@ UINT32_MAX = (1 << 32) - 1
 MAX_NAME_LENGTH = 1024  # of a model, a tenant or a lease
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 RESUMING_PRIORITY = 1000  # It is so far above the rest that no waiter ages up to it.
+CLIENT_LEFT = 499  # Only the records show this status.
 PREFILL, DECODE = "prefill", "decode"
 
 # Protobuf's ranges, for the messages that may travel without it.
@@ -42,6 +43,8 @@ class Remarks(NamedTuple):
     is_in_doubt: bool = False
     is_leaving: bool = False
     not_resumed: str = ""
+    status: int = 0
+    error: str = ""
 
 
 NO_USAGE, NO_REMARKS = Usage(0, 0, 0), Remarks()
@@ -166,12 +169,25 @@ class Release(Message):
     is_in_doubt: bool = False
     is_leaving: bool = False
     not_resumed: str = ""
+    status: Uint32 = 0
+    error: str = ""
     serial: Uint64 = 0
 
     @property
     def is_free(self) -> bool:
         """Whether its tenant pays nothing for it."""
         return self.continues or self.outcome in (Outcome.UNREACHABLE, Outcome.REFUSED)
+
+
+class Rejection(Message):
+    request_id: str = ""
+    pool: str = ""
+    model: str = ""
+    tenant: str = ""
+    status: int = 0
+    error: str = ""
+    took_s: float = 0.0
+    ago_s: float = 0.0
 
 
 class UsageReport(Message):
@@ -312,5 +328,6 @@ FrontendMessage = (
     | SharesHeld
     | Goodbye
     | UsageReport
+    | Rejection
 )
 BrokerMessage = Ack | Grant | Refusal | ReplicaInfo | Routes | Shares

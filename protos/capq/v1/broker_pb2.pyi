@@ -31,6 +31,7 @@ class _SuspectEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     SUSPECT_REPLICA: _Suspect.ValueType  # 2
     SUSPECT_TENANT: _Suspect.ValueType  # 3
     SUSPECT_CACHE: _Suspect.ValueType  # 4
+    SUSPECT_FRONTEND: _Suspect.ValueType  # 40
 
 class Suspect(_Suspect, metaclass=_SuspectEnumTypeWrapper):
     """Where to look for the cause of slow answers."""
@@ -40,7 +41,77 @@ SUSPECT_QUEUE: Suspect.ValueType  # 1
 SUSPECT_REPLICA: Suspect.ValueType  # 2
 SUSPECT_TENANT: Suspect.ValueType  # 3
 SUSPECT_CACHE: Suspect.ValueType  # 4
+SUSPECT_FRONTEND: Suspect.ValueType  # 40
 global___Suspect = Suspect
+
+class _RequestOrder:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RequestOrderEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RequestOrder.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    REQUEST_ORDER_UNSPECIFIED: _RequestOrder.ValueType  # 0
+    """By end."""
+    REQUEST_ORDER_END: _RequestOrder.ValueType  # 1
+    """The last to end comes first."""
+    REQUEST_ORDER_DURATION: _RequestOrder.ValueType  # 2
+    """The longest from arrival to end comes first."""
+
+class RequestOrder(_RequestOrder, metaclass=_RequestOrderEnumTypeWrapper): ...
+
+REQUEST_ORDER_UNSPECIFIED: RequestOrder.ValueType  # 0
+"""By end."""
+REQUEST_ORDER_END: RequestOrder.ValueType  # 1
+"""The last to end comes first."""
+REQUEST_ORDER_DURATION: RequestOrder.ValueType  # 2
+"""The longest from arrival to end comes first."""
+global___RequestOrder = RequestOrder
+
+class _Ending:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _EndingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Ending.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ENDING_UNSPECIFIED: _Ending.ValueType  # 0
+    """It has not ended, or its owner did not say how."""
+    ENDING_SERVED: _Ending.ValueType  # 1
+    ENDING_FAILED: _Ending.ValueType  # 2
+    """A server error, a cut answer, or a replica that could not be reached."""
+    ENDING_TIMED_OUT: _Ending.ValueType  # 3
+    """A timer or the client's deadline ran out."""
+    ENDING_REFUSED: _Ending.ValueType  # 4
+    """The broker, its frontend or a full replica would not take it."""
+    ENDING_BAD_REQUEST: _Ending.ValueType  # 5
+    """It got a status from 400 to 498 after it had joined the queue, usually from its replica."""
+    ENDING_CANCELLED: _Ending.ValueType  # 6
+    """Its client left."""
+    ENDING_MOVED: _Ending.ValueType  # 7
+    """It went on elsewhere, though nothing had failed."""
+    ENDING_LOST: _Ending.ValueType  # 8
+    """The broker lost touch with its owner."""
+
+class Ending(_Ending, metaclass=_EndingEnumTypeWrapper):
+    """How an attempt ended for its client. Outcome is only what it showed about its replica."""
+
+ENDING_UNSPECIFIED: Ending.ValueType  # 0
+"""It has not ended, or its owner did not say how."""
+ENDING_SERVED: Ending.ValueType  # 1
+ENDING_FAILED: Ending.ValueType  # 2
+"""A server error, a cut answer, or a replica that could not be reached."""
+ENDING_TIMED_OUT: Ending.ValueType  # 3
+"""A timer or the client's deadline ran out."""
+ENDING_REFUSED: Ending.ValueType  # 4
+"""The broker, its frontend or a full replica would not take it."""
+ENDING_BAD_REQUEST: Ending.ValueType  # 5
+"""It got a status from 400 to 498 after it had joined the queue, usually from its replica."""
+ENDING_CANCELLED: Ending.ValueType  # 6
+"""Its client left."""
+ENDING_MOVED: Ending.ValueType  # 7
+"""It went on elsewhere, though nothing had failed."""
+ENDING_LOST: Ending.ValueType  # 8
+"""The broker lost touch with its owner."""
+global___Ending = Ending
 
 @typing.final
 class AcquireRequest(google.protobuf.message.Message):
@@ -184,9 +255,15 @@ global___ReleaseResponse = ReleaseResponse
 class GetStatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    POOL_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """Narrows all of the answer to one pool: its replicas, its findings, and what tenants do in it."""
     def __init__(
         self,
+        *,
+        pool: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool"]) -> None: ...
 
 global___GetStatusRequest = GetStatusRequest
 
@@ -204,6 +281,9 @@ class GetStatusResponse(google.protobuf.message.Message):
     FINDINGS_FIELD_NUMBER: builtins.int
     LEADER_FIELD_NUMBER: builtins.int
     ELECTION_TROUBLE_FIELD_NUMBER: builtins.int
+    RECENT_FIELD_NUMBER: builtins.int
+    FRONTENDS_FIELD_NUMBER: builtins.int
+    POOL_NAMES_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
@@ -214,13 +294,23 @@ class GetStatusResponse(google.protobuf.message.Message):
     """From a standby: the HOST:PORT of the broker that leads, as that one names itself. Empty if none is known to."""
     election_trouble: builtins.str
     """Why this broker cannot use the election's store; empty while all is well."""
+    frontends: builtins.int
+    """The workers of HTTP frontends that are connected. Left out until this broker has seen one."""
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolStatus]: ...
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStatus]: ...
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
-        """What may be making answers slow, the gravest first; at most 5 for each suspect."""
+        """What looks wrong: the gravest first, and a cause before its symptom. At most 5 for each suspect."""
+
+    @property
+    def recent(self) -> global___Activity:
+        """The last 30 seconds of all the pools in this answer."""
+
+    @property
+    def pool_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Every pool's name, even if the answer is narrowed to one."""
 
     def __init__(
         self,
@@ -233,9 +323,15 @@ class GetStatusResponse(google.protobuf.message.Message):
         findings: collections.abc.Iterable[global___Finding] | None = ...,
         leader: builtins.str = ...,
         election_trouble: builtins.str = ...,
+        recent: global___Activity | None = ...,
+        frontends: builtins.int | None = ...,
+        pool_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_sessions", b"_sessions", "sessions", b"sessions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "leader", b"leader", "pools", b"pools", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_sessions", b"_sessions", "frontends", b"frontends", "recent", b"recent", "sessions", b"sessions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "leader", b"leader", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_frontends", b"_frontends"]) -> typing.Literal["frontends"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
@@ -248,6 +344,8 @@ class Finding(google.protobuf.message.Message):
     SUBJECT_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     SEVERE_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    ADVICE_FIELD_NUMBER: builtins.int
     suspect: global___Suspect.ValueType
     subject: builtins.str
     """The pool's name, the replica's URL or the tenant's name. Empty for one that counts those left out."""
@@ -255,6 +353,10 @@ class Finding(google.protobuf.message.Message):
     """A sentence for people. Its wording may change."""
     severe: builtins.bool
     """Requests fail or capacity is lost, rather than answers being slow."""
+    pool: builtins.str
+    """The pool in which it was found. Empty for one about frontends, or one that counts those left out."""
+    advice: builtins.str
+    """What to do about it, for people."""
     def __init__(
         self,
         *,
@@ -262,8 +364,10 @@ class Finding(google.protobuf.message.Message):
         subject: builtins.str = ...,
         text: builtins.str = ...,
         severe: builtins.bool = ...,
+        pool: builtins.str = ...,
+        advice: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["severe", b"severe", "subject", b"subject", "suspect", b"suspect", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "pool", b"pool", "severe", b"severe", "subject", b"subject", "suspect", b"suspect", "text", b"text"]) -> None: ...
 
 global___Finding = Finding
 
@@ -283,6 +387,8 @@ class Activity(google.protobuf.message.Message):
     FIRST_TOKEN_MEAN_S_FIELD_NUMBER: builtins.int
     FIRST_TOKEN_P95_S_FIELD_NUMBER: builtins.int
     CACHE_HITS_FIELD_NUMBER: builtins.int
+    QUEUE_REFUSALS_FIELD_NUMBER: builtins.int
+    NO_REPLICA_REFUSALS_FIELD_NUMBER: builtins.int
     span_s: builtins.float
     requests: builtins.int
     """Grants for a pool; for a tenant, requests that ended on a replica."""
@@ -300,6 +406,9 @@ class Activity(google.protobuf.message.Message):
     first_token_p95_s: builtins.float
     cache_hits: builtins.float
     """The share of prompt tokens that came from a cache, from 0 to 1. Left out where nothing tells of hits."""
+    queue_refusals: builtins.int
+    """Of a pool's refusals: those for a full queue or its timer, and those for want of a replica that is up."""
+    no_replica_refusals: builtins.int
     def __init__(
         self,
         *,
@@ -313,9 +422,11 @@ class Activity(google.protobuf.message.Message):
         first_token_mean_s: builtins.float | None = ...,
         first_token_p95_s: builtins.float | None = ...,
         cache_hits: builtins.float | None = ...,
+        queue_refusals: builtins.int = ...,
+        no_replica_refusals: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_hits", b"_cache_hits", "_first_token_mean_s", b"_first_token_mean_s", "_first_token_p95_s", b"_first_token_p95_s", "_queue_wait_mean_s", b"_queue_wait_mean_s", "_queue_wait_p95_s", b"_queue_wait_p95_s", "cache_hits", b"cache_hits", "first_token_mean_s", b"first_token_mean_s", "first_token_p95_s", b"first_token_p95_s", "queue_wait_mean_s", b"queue_wait_mean_s", "queue_wait_p95_s", b"queue_wait_p95_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_hits", b"_cache_hits", "_first_token_mean_s", b"_first_token_mean_s", "_first_token_p95_s", b"_first_token_p95_s", "_queue_wait_mean_s", b"_queue_wait_mean_s", "_queue_wait_p95_s", b"_queue_wait_p95_s", "cache_hits", b"cache_hits", "failures", b"failures", "first_token_mean_s", b"first_token_mean_s", "first_token_p95_s", b"first_token_p95_s", "first_tokens", b"first_tokens", "queue_wait_mean_s", b"queue_wait_mean_s", "queue_wait_p95_s", b"queue_wait_p95_s", "refusals", b"refusals", "requests", b"requests", "span_s", b"span_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_hits", b"_cache_hits", "_first_token_mean_s", b"_first_token_mean_s", "_first_token_p95_s", b"_first_token_p95_s", "_queue_wait_mean_s", b"_queue_wait_mean_s", "_queue_wait_p95_s", b"_queue_wait_p95_s", "cache_hits", b"cache_hits", "failures", b"failures", "first_token_mean_s", b"first_token_mean_s", "first_token_p95_s", b"first_token_p95_s", "first_tokens", b"first_tokens", "no_replica_refusals", b"no_replica_refusals", "queue_refusals", b"queue_refusals", "queue_wait_mean_s", b"queue_wait_mean_s", "queue_wait_p95_s", b"queue_wait_p95_s", "refusals", b"refusals", "requests", b"requests", "span_s", b"span_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_hits", b"_cache_hits"]) -> typing.Literal["cache_hits"] | None: ...
     @typing.overload
@@ -454,6 +565,9 @@ class PoolStatus(google.protobuf.message.Message):
     QUEUE_WAIT_FIELD_NUMBER: builtins.int
     FIRST_TOKEN_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
+    WHY_WAITING_FIELD_NUMBER: builtins.int
+    WAITS_WHEN_DOWN_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     in_flight: builtins.int
     """This pool's requests that hold a token."""
@@ -476,6 +590,10 @@ class PoolStatus(google.protobuf.message.Message):
     """How many replicas its running and waiting requests call for, at the pool's `target_use`."""
     discovery_trouble: builtins.str
     """Why its discovery fails or is not believed; empty while all is well."""
+    why_waiting: builtins.str
+    """Why its oldest waiter waits, in words."""
+    waits_when_down: builtins.bool
+    """Requests queue while it has no replica up, as in a pool that is scaled to zero."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
     @property
@@ -489,6 +607,10 @@ class PoolStatus(google.protobuf.message.Message):
     @property
     def recent(self) -> global___Activity:
         """The last 30 seconds."""
+
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStatus]:
+        """What each tenant that is active in this pool does here. `usage` is left out."""
 
     def __init__(
         self,
@@ -511,9 +633,12 @@ class PoolStatus(google.protobuf.message.Message):
         queue_wait: global___Histogram | None = ...,
         first_token: global___Histogram | None = ...,
         recent: global___Activity | None = ...,
+        why_waiting: builtins.str = ...,
+        waits_when_down: builtins.bool = ...,
+        tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "first_token", b"first_token", "in_flight", b"in_flight", "queue_wait", b"queue_wait", "recent", b"recent", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "timeouts", b"timeouts", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "tenants", b"tenants", "timeouts", b"timeouts", "waiting", b"waiting", "waits_when_down", b"waits_when_down", "wanted_replicas", b"wanted_replicas", "why_waiting", b"why_waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -552,6 +677,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     LOAD_FIELD_NUMBER: builtins.int
     EJECTED_MODELS_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    LAG_FIELD_NUMBER: builtins.int
     url: builtins.str
     capacity: builtins.int
     in_flight: builtins.int
@@ -598,6 +724,10 @@ class ReplicaStatus(google.protobuf.message.Message):
     def ejected_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Models that get no requests here for now, since their requests failed."""
 
+    @property
+    def lag(self) -> global___Lag:
+        """Left out unless it is up, and its requests show it to be silent or far slower than its peers."""
+
     def __init__(
         self,
         *,
@@ -624,9 +754,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         load: global___EngineLoad | None = ...,
         ejected_models: collections.abc.Iterable[builtins.str] | None = ...,
         role: builtins.str = ...,
+        lag: global___Lag | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "limit", b"limit", "load", b"load", "recent", b"recent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "recent", b"recent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -635,6 +766,39 @@ class ReplicaStatus(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_limit", b"_limit"]) -> typing.Literal["limit"] | None: ...
 
 global___ReplicaStatus = ReplicaStatus
+
+@typing.final
+class Lag(google.protobuf.message.Message):
+    """The evidence that a replica is slow or has hung."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: builtins.int
+    UNANSWERED_FIELD_NUMBER: builtins.int
+    TOOK_S_FIELD_NUMBER: builtins.int
+    USUAL_S_FIELD_NUMBER: builtins.int
+    STREAMS_FIELD_NUMBER: builtins.int
+    requests: builtins.int
+    """How many of its latest requests were late, and how many of those still wait for it."""
+    unanswered: builtins.int
+    took_s: builtins.float
+    """The mean time that they have taken so far; for a silent replica, how long it has sent nothing."""
+    usual_s: builtins.float
+    """What its peers take. 0 for a silent replica."""
+    streams: builtins.bool
+    """The times are to a first token, and not to a whole answer."""
+    def __init__(
+        self,
+        *,
+        requests: builtins.int = ...,
+        unanswered: builtins.int = ...,
+        took_s: builtins.float = ...,
+        usual_s: builtins.float = ...,
+        streams: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["requests", b"requests", "streams", b"streams", "took_s", b"took_s", "unanswered", b"unanswered", "usual_s", b"usual_s"]) -> None: ...
+
+global___Lag = Lag
 
 @typing.final
 class EngineLoad(google.protobuf.message.Message):
@@ -705,9 +869,15 @@ global___EngineLoad = EngineLoad
 class WatchStatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    POOL_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """As in GetStatusRequest."""
     def __init__(
         self,
+        *,
+        pool: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool"]) -> None: ...
 
 global___WatchStatusRequest = WatchStatusRequest
 
@@ -914,10 +1084,12 @@ class ListRecentRequestsRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     FILTER_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """100 if left out; at most 1,000."""
     page_token: builtins.str
     """The `next_page_token` of the page before. What stays in the list meanwhile is shown exactly once."""
+    order: global___RequestOrder.ValueType
     @property
     def filter(self) -> global___RequestFilter: ...
     def __init__(
@@ -926,9 +1098,10 @@ class ListRecentRequestsRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         filter: global___RequestFilter | None = ...,
+        order: global___RequestOrder.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["filter", b"filter"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["filter", b"filter", "order", b"order", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListRecentRequestsRequest = ListRecentRequestsRequest
 
@@ -1013,18 +1186,21 @@ class RequestFilter(google.protobuf.message.Message):
     POOL_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
     pool: builtins.str
     tenant: builtins.str
     replica: builtins.str
     """The URL of the replica that it was granted."""
+    ending: global___Ending.ValueType
     def __init__(
         self,
         *,
         pool: builtins.str = ...,
         tenant: builtins.str = ...,
         replica: builtins.str = ...,
+        ending: global___Ending.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pool", b"pool", "replica", b"replica", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "pool", b"pool", "replica", b"replica", "tenant", b"tenant"]) -> None: ...
 
 global___RequestFilter = RequestFilter
 
@@ -1053,6 +1229,12 @@ class RequestSummary(google.protobuf.message.Message):
     RESUMED_FIELD_NUMBER: builtins.int
     NOT_RESUMED_FIELD_NUMBER: builtins.int
     PREFILL_REPLICA_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    WHY_ENDED_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    DURATION_S_FIELD_NUMBER: builtins.int
+    IS_PREFILL_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """This and other text from callers is cut at 256 characters."""
     pool: builtins.str
@@ -1086,6 +1268,17 @@ class RequestSummary(google.protobuf.message.Message):
     """Why its stream was not resumed, if that failed."""
     prefill_replica: builtins.str
     """The replica that computed its prompt, if that was another."""
+    key: builtins.str
+    """Tells it from other attempts and requests with the same id, for Explain."""
+    ending: global___Ending.ValueType
+    why_ended: builtins.str
+    """How it ended, in words."""
+    status: builtins.int
+    """The HTTP status that its frontend reported. It reports none for a success, or for the broker's own refusal."""
+    duration_s: builtins.float
+    """From its arrival to its end, or to now."""
+    is_prefill: builtins.bool
+    """This is the lease on a request's prefill replica. Only ListLeases has those."""
     def __init__(
         self,
         *,
@@ -1108,11 +1301,19 @@ class RequestSummary(google.protobuf.message.Message):
         resumed: builtins.bool = ...,
         not_resumed: builtins.str = ...,
         prefill_replica: builtins.str = ...,
+        key: builtins.str = ...,
+        ending: global___Ending.ValueType = ...,
+        why_ended: builtins.str = ...,
+        status: builtins.int = ...,
+        duration_s: builtins.float | None = ...,
+        is_prefill: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "first_token_s", b"first_token_s", "ran_s", b"ran_s", "waited_s", b"waited_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "first_token_s", b"first_token_s", "frontend", b"frontend", "model", b"model", "not_resumed", b"not_resumed", "outcome", b"outcome", "pool", b"pool", "prefill_replica", b"prefill_replica", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "resumed", b"resumed", "retried", b"retried", "state", b"state", "tenant", b"tenant", "waited_s", b"waited_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_age_s", b"_age_s", "_duration_s", b"_duration_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "duration_s", b"duration_s", "first_token_s", b"first_token_s", "ran_s", b"ran_s", "waited_s", b"waited_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_duration_s", b"_duration_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "duration_s", b"duration_s", "ending", b"ending", "first_token_s", b"first_token_s", "frontend", b"frontend", "is_prefill", b"is_prefill", "key", b"key", "model", b"model", "not_resumed", b"not_resumed", "outcome", b"outcome", "pool", b"pool", "prefill_replica", b"prefill_replica", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "resumed", b"resumed", "retried", b"retried", "state", b"state", "status", b"status", "tenant", b"tenant", "waited_s", b"waited_s", "why_ended", b"why_ended"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_age_s", b"_age_s"]) -> typing.Literal["age_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_duration_s", b"_duration_s"]) -> typing.Literal["duration_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_first_token_s", b"_first_token_s"]) -> typing.Literal["first_token_s"] | None: ...
     @typing.overload
@@ -1172,14 +1373,18 @@ class ExplainRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The `x-request-id` of the answer, or a unary lease's id."""
+    key: builtins.str
+    """A RequestSummary's `key`. Without it, the latest request with that id is explained."""
     def __init__(
         self,
         *,
         request_id: builtins.str = ...,
+        key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "request_id", b"request_id"]) -> None: ...
 
 global___ExplainRequest = ExplainRequest
 
@@ -1202,6 +1407,8 @@ class ExplainResponse(google.protobuf.message.Message):
     RESUMED_FIELD_NUMBER: builtins.int
     NOT_RESUMED_FIELD_NUMBER: builtins.int
     PREFILL_REPLICA_FIELD_NUMBER: builtins.int
+    SUMMARY_FIELD_NUMBER: builtins.int
+    PREFILL_S_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     pool: builtins.str
     state: builtins.str
@@ -1222,6 +1429,8 @@ class ExplainResponse(google.protobuf.message.Message):
     """As in RequestSummary. The candidates of a request with a prefill replica are those for its prefill."""
     not_resumed: builtins.str
     prefill_replica: builtins.str
+    prefill_s: builtins.float
+    """How long its prefill replica took, or has taken so far."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
         """The chosen replica first, then the runners-up."""
@@ -1229,6 +1438,10 @@ class ExplainResponse(google.protobuf.message.Message):
     @property
     def earlier_attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestSummary]:
         """Of a retried request, oldest first. The other fields are about its last attempt."""
+
+    @property
+    def summary(self) -> global___RequestSummary:
+        """Its tenant, its times and its end."""
 
     def __init__(
         self,
@@ -1248,8 +1461,12 @@ class ExplainResponse(google.protobuf.message.Message):
         resumed: builtins.bool = ...,
         not_resumed: builtins.str = ...,
         prefill_replica: builtins.str = ...,
+        summary: global___RequestSummary | None = ...,
+        prefill_s: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "earlier_attempts", b"earlier_attempts", "not_resumed", b"not_resumed", "outcome", b"outcome", "place_in_queue", b"place_in_queue", "pool", b"pool", "prefill_replica", b"prefill_replica", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "request_id", b"request_id", "resumed", b"resumed", "state", b"state", "waited_s", b"waited_s", "why_there", b"why_there", "why_waited", b"why_waited"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "prefill_s", b"prefill_s", "summary", b"summary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "candidates", b"candidates", "earlier_attempts", b"earlier_attempts", "not_resumed", b"not_resumed", "outcome", b"outcome", "place_in_queue", b"place_in_queue", "pool", b"pool", "prefill_replica", b"prefill_replica", "prefill_s", b"prefill_s", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "request_id", b"request_id", "resumed", b"resumed", "state", b"state", "summary", b"summary", "waited_s", b"waited_s", "why_there", b"why_there", "why_waited", b"why_waited"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_prefill_s", b"_prefill_s"]) -> typing.Literal["prefill_s"] | None: ...
 
 global___ExplainResponse = ExplainResponse
 

@@ -203,7 +203,7 @@ class BrokerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListRecentRequests(self, request, context):
-        """Those of the last 10,000 requests that have ended, newest first.
+        """The last 10,000 requests to end, and the last 1,000 that frontends refused by themselves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

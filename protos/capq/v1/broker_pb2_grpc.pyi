@@ -88,7 +88,7 @@ class BrokerServiceStub:
         capq.v1.broker_pb2.ListRecentRequestsRequest,
         capq.v1.broker_pb2.ListRecentRequestsResponse,
     ]
-    """Those of the last 10,000 requests that have ended, newest first."""
+    """The last 10,000 requests to end, and the last 1,000 that frontends refused by themselves."""
 
     ListFrontends: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.ListFrontendsRequest,
@@ -209,7 +209,7 @@ class BrokerServiceAsyncStub:
         capq.v1.broker_pb2.ListRecentRequestsRequest,
         capq.v1.broker_pb2.ListRecentRequestsResponse,
     ]
-    """Those of the last 10,000 requests that have ended, newest first."""
+    """The last 10,000 requests to end, and the last 1,000 that frontends refused by themselves."""
 
     ListFrontends: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.ListFrontendsRequest,
@@ -350,7 +350,7 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         request: capq.v1.broker_pb2.ListRecentRequestsRequest,
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.ListRecentRequestsResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ListRecentRequestsResponse]]:
-        """Those of the last 10,000 requests that have ended, newest first."""
+        """The last 10,000 requests to end, and the last 1,000 that frontends refused by themselves."""
 
     @abc.abstractmethod
     def ListFrontends(

@@ -187,6 +187,7 @@ class FrontendMessage(google.protobuf.message.Message):
     SHARES_HELD_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
     USAGE_REPORT_FIELD_NUMBER: builtins.int
+    REJECTION_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -209,6 +210,8 @@ class FrontendMessage(google.protobuf.message.Message):
     def goodbye(self) -> global___Goodbye: ...
     @property
     def usage_report(self) -> global___UsageReport: ...
+    @property
+    def rejection(self) -> global___Rejection: ...
     def __init__(
         self,
         *,
@@ -223,10 +226,11 @@ class FrontendMessage(google.protobuf.message.Message):
         shares_held: global___SharesHeld | None = ...,
         goodbye: global___Goodbye | None = ...,
         usage_report: global___UsageReport | None = ...,
+        rejection: global___Rejection | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report"] | None: ...
+    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report", "rejection"] | None: ...
 
 global___FrontendMessage = FrontendMessage
 
@@ -564,6 +568,8 @@ class Release(google.protobuf.message.Message):
     IS_LEAVING_FIELD_NUMBER: builtins.int
     NOT_RESUMED_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
     lease: builtins.int
     outcome: global___Outcome.ValueType
     prompt_tokens: builtins.int
@@ -580,6 +586,9 @@ class Release(google.protobuf.message.Message):
     """Why a stream that failed was not resumed."""
     serial: builtins.int
     """Numbers the session's Releases that a tenant pays for, and its UsageReports, from 1."""
+    status: builtins.int
+    """For a request that did not end well: its HTTP status, which is 499 if the client left, and the error's code."""
+    error: builtins.str
     def __init__(
         self,
         *,
@@ -593,10 +602,53 @@ class Release(google.protobuf.message.Message):
         is_leaving: builtins.bool = ...,
         not_resumed: builtins.str = ...,
         serial: builtins.int = ...,
+        status: builtins.int = ...,
+        error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "error", b"error", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial", "status", b"status"]) -> None: ...
 
 global___Release = Release
+
+@typing.final
+class Rejection(google.protobuf.message.Message):
+    """A request that its frontend refused by itself, so that it can be listed and explained. A beat carries a few."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    TOOK_S_FIELD_NUMBER: builtins.int
+    AGO_S_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    pool: builtins.str
+    """These are empty unless the request got far enough for them to be known."""
+    model: builtins.str
+    tenant: builtins.str
+    status: builtins.int
+    """As in Release."""
+    error: builtins.str
+    took_s: builtins.float
+    """From its arrival to its end, and from its end to this message."""
+    ago_s: builtins.float
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        pool: builtins.str = ...,
+        model: builtins.str = ...,
+        tenant: builtins.str = ...,
+        status: builtins.int = ...,
+        error: builtins.str = ...,
+        took_s: builtins.float = ...,
+        ago_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ago_s", b"ago_s", "error", b"error", "model", b"model", "pool", b"pool", "request_id", b"request_id", "status", b"status", "tenant", b"tenant", "took_s", b"took_s"]) -> None: ...
+
+global___Rejection = Rejection
 
 @typing.final
 class UsageReport(google.protobuf.message.Message):

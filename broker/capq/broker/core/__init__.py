@@ -22,7 +22,8 @@ from capq.broker.core.fleet.health import Probe
 from capq.broker.core.histogram import BOUNDS_S, Histogram
 from capq.broker.core.ledger import Link
 from capq.broker.core.views.fleet import FleetView, FleetViews, PoolView, ReplicaView, TenantView
-from capq.broker.core.views.requests import Listing, RequestQuery
+from capq.broker.core.views.lag import Lag
+from capq.broker.core.views.requests import Listing, Order, RequestQuery
 
 __all__ = [
     "BOUNDS_S",
@@ -33,8 +34,10 @@ __all__ = [
     "FleetView",
     "FleetViews",
     "Histogram",
+    "Lag",
     "Link",
     "Listing",
+    "Order",
     "PoolView",
     "Probe",
     "Ready",

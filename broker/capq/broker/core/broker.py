@@ -39,6 +39,7 @@ from capq.protocol.messages import (
     Outcome,
     Pin,
     Recall,
+    Rejection,
     Release,
     Routes,
     Running,
@@ -122,6 +123,7 @@ class Broker:
     def stand_by(self, now: float) -> None:
         """Forgets every session, since another broker may change all that they hold."""
         self.is_standby, self._dispatcher.granting, self._leads_until = True, False, math.inf
+        self._sessions.has_had_frontend = False
         for session in self._sessions.all():
             self._sessions.end(session, now)
 
@@ -193,6 +195,8 @@ class Broker:
                 self._dispatcher.recall(session, message, now)
             case UsageReport():
                 self._dispatcher.count_usage(session, message)
+            case Rejection():
+                self._dispatcher.reject(session, message, now)
             case Pin():
                 self._dispatcher.pin(message)
             case SharesHeld():

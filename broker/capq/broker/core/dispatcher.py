@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from capq.broker.core.fleet.members import Needs, Pool, Replica, Replicas
 from capq.broker.core.fleet.registry import Fleet, FleetChanges
 from capq.broker.core.fleet.work import Work
-from capq.broker.core.ledger import Lease, LeaseState, Outgoing, Session
+from capq.broker.core.ledger import NO_RELEASE, Lease, LeaseState, Outgoing, Session, rejected_lease
 from capq.broker.core.pins import Pins
 from capq.broker.core.placement.plan import Hold, Place
 from capq.broker.core.placement.policy import Placement
@@ -38,15 +38,15 @@ from capq.protocol.messages import (
     Recall,
     Refusal,
     RefusalReason,
+    Rejection,
     Release,
     Running,
     UsageReport,
 )
 
 RECENT_LEASES = 10_000
+RECENT_REJECTIONS = 1000  # They are kept apart, so that strangers cannot push real requests out.
 KEPT_HASH_BYTES = 256  # An ended lease keeps so many, since dropping them would cost more than it saves.
-
-_NO_RELEASE = Release()
 
 
 class FinishedLease(NamedTuple):
@@ -64,7 +64,8 @@ class Dispatcher:
         self.granting = False
         self.wake_at = math.inf  # When a waiter should be offered again, if nothing happens before.
         self.queues: dict[Pool, Queue] = {}
-        self.recent: deque[Lease] = deque(maxlen=RECENT_LEASES)
+        self.recent: deque[Lease] = deque(maxlen=RECENT_LEASES)  # In the order of their ends.
+        self.rejected: deque[Lease] = deque(maxlen=RECENT_REJECTIONS)
         self.finished: list[FinishedLease] | None = None  # They are collected only if this is a list.
         self._fleet = fleet
         self._placement = placement
@@ -87,7 +88,6 @@ class Dispatcher:
             return None
         pool = self._pool(acquire.pool)
         lease = Lease(session, _readable(session, acquire), pool, now - acquire.waited_s)
-        self.recent.append(lease)
         if pool is None:
             return self._refuse(lease, RefusalReason.UNKNOWN_POOL, f"there is no pool {acquire.pool!r}", now)
         if not (_has_valid_blocks(acquire) and 0 <= acquire.waited_s < math.inf):
@@ -159,14 +159,20 @@ class Dispatcher:
         if replica and replica.pools:
             self._placement.recall(_readable(session, recall.acquire), replica, recall.rank, now)
 
+    def reject(self, session: Session, rejection: Rejection, now: float) -> None:
+        """Records a request that its frontend has refused by itself."""
+        if min(rejection.took_s, rejection.ago_s) >= 0 and math.isfinite(rejection.took_s + rejection.ago_s):
+            self.rejected.append(rejected_lease(session, rejection, now))
+
     def pin(self, pin: Pin) -> None:
         if replica := self._fleet.find(pin.replica):
             self._pins.add(pin.key, replica.url, pin.tenant)
 
-    def end(self, lease: Lease, now: float, release: Release = _NO_RELEASE) -> None:
+    def end(self, lease: Lease, now: float, release: Release = NO_RELEASE) -> None:
         """Frees a lease's token or its place in the queue, whichever it has."""
         replica, pool = lease.replica, lease.pool
         if replica is None:
+            lease.release = release
             self._stop_waiting(lease, "cancelled", now)
             return
         assert lease.plan
@@ -176,17 +182,21 @@ class Dispatcher:
             self.end(lease.prefill, now)
         del lease.session.leases[lease.acquire.lease]
         lease.state, lease.release, lease.ended_at = "finished", release, now
+        if not lease.acquire.is_prefill:
+            self.recent.append(lease)
         if release.outcome is Outcome.SERVED and not lease.plan.decoding:
             self._settle_doubt(lease, now)
         if pool:
             pool.leases.remove(lease)
             pool.releases += not lease.acquire.is_prefill
+            if lease.charge:
+                pool.tenants[lease.acquire.tenant].ended(release)
         self._fleet.return_token(replica, lease, release, now)
         self._eased(self._placement.ended(lease.plan, release, now))
         if self.finished is not None and not lease.acquire.is_prefill:
             self.finished.append(FinishedLease(lease.acquire, release, lease.arrived_at))
         if charge := lease.charge:
-            if release is _NO_RELEASE and lease.session.generation:
+            if release is NO_RELEASE and lease.session.generation:
                 charge.account.abandon(charge)
             else:
                 charge.account.settle(charge, _listed_model(lease) or OTHER_MODELS, release, now)
@@ -281,14 +291,14 @@ class Dispatcher:
         """Names a replica for a request that needs no token. A draining one answers for what it stores."""
         replicas = [needs.only] if needs.only and needs.only.health.passing else pool.eligible(needs)
         if replica := min(replicas, key=lambda each: len(each.leases), default=None):
-            lease.state, lease.wait_ended_at = "finished", now
+            self._stop_waiting(lease, "finished", now)
             self._outgoing.send(lease.session, Grant(lease.acquire.lease, replica.url))
         else:
             self._refuse_for_no_replica(lease, pool, now)
 
     def _enqueue(self, lease: Lease, queue: Queue, needs: Needs, due: float, now: float) -> None:
         pool, waiter = queue.pool, queue.add(lease, needs, due)
-        self._due[queue] = None
+        self._due[queue], lease.met_recovery = None, not self.granting
         if not waiter.lane.group.replicas and pool.refuses_when_down and not pool.is_starting:
             self._refuse_for_no_replica(lease, pool, now)
         elif queue.is_overfull:
@@ -341,6 +351,8 @@ class Dispatcher:
         assert place.replica.has_room and lease.plan
         if lease in queue.waiting:
             queue.remove(lease)
+            if place.replica.limit < place.replica.capacity:
+                lease.lowered_limit = place.replica.limit
         elif lease.charge:
             queue.fairness.passed_through(lease.charge.account)
         queue.pool.grants += 1
@@ -386,6 +398,8 @@ class Dispatcher:
         self._fleet.take_token(replica, lease, work, is_granted=is_granted)
         if lease.pool:
             lease.pool.leases.add(lease)
+            if lease.charge:
+                lease.pool.tenants[acquire.tenant].in_flight += 1
         self._placement.started(lease.plan, place, work.slots, now)
 
     def _first_token(self, lease: Lease, after_s: float | None, now: float) -> None:
@@ -434,13 +448,16 @@ class Dispatcher:
 
     def _send_refusal(self, lease: Lease, refusal: Refusal, now: float) -> None:
         self._stop_waiting(lease, "refused", now)
-        lease.refusal = refusal.message
+        lease.refusal = refusal
         if lease.pool:
-            lease.pool.refusals += 1
+            lease.pool.refusals[refusal.reason] += 1
+            if refusal.reason is RefusalReason.RATE_LIMITED:
+                lease.pool.tenants[lease.acquire.tenant].rate_limited += 1
         self._outgoing.send(lease.session, refusal)
 
     def _stop_waiting(self, lease: Lease, state: LeaseState, now: float) -> None:
-        lease.state, lease.wait_ended_at = state, now
+        lease.state, lease.wait_ended_at, lease.ended_at = state, now, now
+        self.recent.append(lease)
         if lease.plan and (queue := self._queue_of(lease)):
             del lease.session.leases[lease.acquire.lease]
             queue.remove(lease)

@@ -8,9 +8,11 @@ from typing import Literal
 from capq.broker.core.fleet.members import Pool, Replica
 from capq.broker.core.placement.plan import Plan
 from capq.broker.core.tenants.accounts import Charge
-from capq.protocol.messages import Acquire, BrokerMessage, Hello, Release
+from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, BrokerMessage, Hello, Refusal, Rejection, Release
 
 LeaseState = Literal["waiting", "running", "finished", "cancelled", "refused"]
+
+NO_RELEASE = Release()  # It stands for the release of a lease that its owner never ended.
 
 
 @dataclass(eq=False, slots=True)
@@ -25,12 +27,16 @@ class Lease:
     replica: Replica | None = None
     wait_ended_at: float = 0.0
     first_token_s: float = 0.0  # From the grant. It is zero until one is reported.
-    release: Release | None = None  # Set once it has held a token and ended.
+    release: Release | None = None  # Set once it has ended, unless the broker refused it.
     ended_at: float = 0.0
-    refusal: str = ""
+    refusal: Refusal | None = None
     charge: Charge | None = None  # Set where there are tenants.
     plan: Plan | None = None  # Set unless it was refused on arrival.
     prefill: Lease | None = None  # The lease on the replica that computes its prompt, if that is another.
+    # These explain its wait afterwards.
+    met_recovery: bool = False
+    lacked_replica: bool = False
+    lowered_limit: int = 0  # Its replica's limit when it left the queue, if that was under the capacity.
 
     def waited_s(self, now: float) -> float:
         return (now if self.state == "waiting" else self.wait_ended_at) - self.arrived_at
@@ -59,6 +65,25 @@ class Session:
     last_beat: int = 0
     same_hashing: bool = True
     leases: dict[int, Lease] = field(default_factory=dict)
+
+
+def rejected_lease(session: Session, rejection: Rejection, now: float) -> Lease:
+    """Makes the record of a request that never asked for a token."""
+    texts = rejection.pool, rejection.model, rejection.request_id, rejection.tenant, rejection.error
+    pool, model, request_id, tenant, error = (each[:MAX_NAME_LENGTH] for each in texts)
+    ended_at = now - rejection.ago_s
+    acquire, arrived_at = Acquire(0, pool, model, request_id, tenant=tenant), ended_at - rejection.took_s
+    release = Release(status=rejection.status, error=error)
+    return Lease(
+        session,
+        acquire,
+        None,
+        arrived_at,
+        "refused",
+        wait_ended_at=arrived_at,
+        release=release,
+        ended_at=ended_at,
+    )
 
 
 class Outgoing:

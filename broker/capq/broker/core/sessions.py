@@ -39,6 +39,7 @@ class Sessions:
         self.broker_name = name  # Frontends retell their prompts to a broker with a new name.
         self.streaming: dict[str, Session] = {}
         self.unary: dict[str, Session] = {}
+        self.has_had_frontend = False
         self.shares = ShareAllocator(outgoing)
         self._timers = timers
         self._fleet = fleet
@@ -70,6 +71,7 @@ class Sessions:
         link.session, session.link = session, link
         session.generation, session.name = hello.generation, hello.name
         session.zone, session.is_frontend = hello.zone, hello.frontend
+        self.has_had_frontend |= hello.frontend
         session.same_hashing = hello.hash_version == HASH_VERSION
 
         self.beat(session, Beat(), now)

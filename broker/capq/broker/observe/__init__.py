@@ -4,7 +4,7 @@ observer.py      samples the core on a timer, and shares one status among all wa
 methods.py       the calls that only read
 status.py        pools, replicas and tenants as the messages of GetStatus
 activity.py      what happened between two views
-findings.py      whether slowness is the queue, a replica, a tenant or the cache
+findings.py      what looks wrong in each pool, and what to do about it
 autoscaling.py   how many replicas each pool wants
 admin_http.py    the port of the dashboard/ and of metrics.py
 replica_log.py, recorder.py   the log of replicas' states, and the trace for `capq simulate`

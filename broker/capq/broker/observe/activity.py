@@ -24,6 +24,8 @@ class Tally(Struct, gc=False):
     queue_wait_sum_s: float = 0.0
     first_token_buckets: tuple[int, ...] = ()
     queue_wait_buckets: tuple[int, ...] = ()
+    queue_refusals: int = 0
+    no_replica_refusals: int = 0
 
     def since(self, old: Tally) -> Tally:
         return Tally(
@@ -37,6 +39,8 @@ class Tally(Struct, gc=False):
             self.queue_wait_sum_s - old.queue_wait_sum_s,
             tuple(map(sub, self.first_token_buckets, old.first_token_buckets)),
             tuple(map(sub, self.queue_wait_buckets, old.queue_wait_buckets)),
+            self.queue_refusals - old.queue_refusals,
+            self.no_replica_refusals - old.no_replica_refusals,
         )
 
     def count_replicas(self, replicas: Iterable[Tally]) -> None:
@@ -49,6 +53,11 @@ class Tally(Struct, gc=False):
     def describe(self, activity: pb.Activity, span_s: float) -> None:
         activity.span_s = span_s
         activity.requests, activity.refusals, activity.failures = self.requests, self.refusals, self.failures
+        if self.refusals:
+            activity.queue_refusals, activity.no_replica_refusals = (
+                self.queue_refusals,
+                self.no_replica_refusals,
+            )
         if self.prompt_tokens:
             activity.cache_hits = min(1.0, self.cached_tokens / self.prompt_tokens)
         if self.first_tokens:
@@ -70,6 +79,7 @@ class Reading:
             **{replica.identity: _of_replica(replica) for replica in fleet.replicas},
             **{pool.identity: _of_pool(pool) for pool in fleet.pools},
             **{tenant.identity: _of_tenant(tenant) for tenant in fleet.tenants},
+            **{tenant.identity: _of_tenant(tenant) for pool in fleet.pools for tenant in pool.tenants},
         }
 
 
@@ -93,6 +103,8 @@ def of_fleet(changes: dict[Hashable, Tally], fleet: FleetView) -> Tally:
     total = Tally(
         requests=sum(pool.requests for pool in pools),
         refusals=sum(pool.refusals for pool in pools),
+        queue_refusals=sum(pool.queue_refusals for pool in pools),
+        no_replica_refusals=sum(pool.no_replica_refusals for pool in pools),
         first_tokens=sum(pool.first_tokens for pool in pools),
         first_token_sum_s=sum(pool.first_token_sum_s for pool in pools),
         queue_wait_sum_s=sum(pool.queue_wait_sum_s for pool in pools),
@@ -131,6 +143,8 @@ def _of_pool(pool: PoolView) -> Tally:
     return Tally(
         requests=pool.grants,
         refusals=pool.refusals,
+        queue_refusals=pool.queue_refusals,
+        no_replica_refusals=pool.no_replica_refusals,
         first_tokens=sum(pool.first_tokens.counts),
         first_token_sum_s=pool.first_tokens.sum_s,
         queue_wait_sum_s=pool.queue_waits.sum_s,

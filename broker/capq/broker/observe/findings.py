@@ -1,119 +1,259 @@
-"""Says whether slowness is the queue, a replica, a tenant or the cache. docs/inspection.md lists the rules.
+"""Says what looks wrong in each pool, and what to do about it. docs/inspection.md lists the rules.
 
 It reads only the status, so whatever it says can be checked there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from statistics import median_low
+from collections import Counter
+from collections.abc import Iterator
+from enum import IntEnum, auto
+from typing import NamedTuple
 
 from capq.broker.core import BOUNDS_S
+from capq.protocol.messages import DECODE, PREFILL, ReplicaState
 from capq.v1 import broker_pb2 as pb
-from capq.v1 import session_pb2
 
 MAX_FOR_A_SUSPECT = 5
 LONG_WAIT_S = 1.0
-SLOWER = 3  # times the first-token time of its pool's median replica
-NOTICEABLY_SLOWER_S = 0.25
-ENOUGH_FIRST_TOKENS = 5
-MOST_OF_THE_QUEUE = 2 / 3
+MUCH_OF_A_POOL = 0.25  # The loss of this part of its replicas explains a queue.
+NEARLY_ALL = 0.9
+MOST = 2 / 3
+FLOOD = 1.5  # A tenant floods a pool if it has this many requests open for each that the pool runs.
+SURE_FLOOD = 5
+CHANCE = 5  # Two tenants may differ by so many requests for no reason.
 USEFUL_CACHE_HITS = 0.2
-FALLEN_HITS = 0.5  # of the usual share
+FALLEN_HITS = 0.5  # This is a part of the usual share.
 ENOUGH_REQUESTS = 10
 
-_LOST = {session_pb2.REPLICA_STATE_DOWN: "down", session_pb2.REPLICA_STATE_EJECTED: "ejected"}
+_UP: int = ReplicaState.UP
+_LOST: tuple[int, ...] = (ReplicaState.DOWN, ReplicaState.EJECTED)
+_DRAIN = "Restart it, or take it out with `capq replica drain {}`."
 
 
-def findings(status: pb.GetStatusResponse) -> list[pb.Finding]:
-    pools = status.pools
-    if status.standby:  # it probes and discovers, but sees no requests
-        return _gravest(each for pool in pools for each in _replicas(pool))
-    rate_limited = sum(tenant.recent.refusals for tenant in status.tenants)
-    found = [
-        *_gravest(each for pool in pools for each in _replicas(pool)),
-        *_gravest(each for pool in pools for each in _queue(pool, rate_limited, status.recovering)),
-        *_gravest(_tenants(status)),
-        *_gravest(each for pool in pools for each in _cache(pool)),
-    ]
-    return sorted(found, key=lambda each: not each.severe)
+class _Kind(IntEnum):
+    """What is found, with each cause before its symptoms."""
+
+    DISCOVERY = auto()
+    NO_REPLICA = auto()
+    LOST_REPLICA = auto()
+    LAGGING_REPLICA = auto()
+    CROWDING_TENANT = auto()
+    FALLEN_CACHE = auto()
+    QUEUE = auto()
+    FAILING_REPLICA = auto()
+    LIMITED_TENANT = auto()
 
 
-def _gravest(found: Iterable[pb.Finding]) -> list[pb.Finding]:
-    once = {each.text: each for each in found}  # a replica may be in several pools
-    ordered = sorted(once.values(), key=lambda each: not each.severe)
-    if len(ordered) <= MAX_FOR_A_SUSPECT:
-        return ordered
-    shown, rest = ordered[: MAX_FOR_A_SUSPECT - 1], ordered[MAX_FOR_A_SUSPECT - 1 :]
-    suspect, severe = rest[0].suspect, rest[0].severe
-    noun = pb.Suspect.Name(suspect).removeprefix("SUSPECT_").lower()
-    return [*shown, pb.Finding(suspect=suspect, text=f"{len(rest):,} more {noun} findings.", severe=severe)]
+_SUSPECTS = {
+    _Kind.CROWDING_TENANT: pb.SUSPECT_TENANT,
+    _Kind.LIMITED_TENANT: pb.SUSPECT_TENANT,
+    _Kind.FALLEN_CACHE: pb.SUSPECT_CACHE,
+    _Kind.QUEUE: pb.SUSPECT_QUEUE,
+}
 
 
-def _queue(pool: pb.PoolStatus, rate_limited: int, recovering: bool) -> Iterator[pb.Finding]:
-    def finding(text: str, severe: bool = False) -> pb.Finding:
-        text = f"Pool {pool.name}{text}"
-        return pb.Finding(suspect=pb.SUSPECT_QUEUE, subject=pool.name, text=text, severe=severe)
+class _Found(NamedTuple):
+    kind: _Kind
+    subject: str
+    text: str
+    advice: str
+    is_severe: bool = False
 
+
+def findings(status: pb.GetStatusResponse, *, has_rivals: bool) -> list[pb.Finding]:
+    """`has_rivals` says whether there are several tenants. A lone one is never to blame for a queue."""
+    ranked: dict[str, tuple[bool, _Kind, pb.Finding]] = {}  # By text, since pools may share a replica.
+    for pool in status.pools:
+        found = [*_availability(pool), *(each for replica in pool.replicas for each in _replica(replica))]
+        if not status.standby:  # It probes and discovers, but sees no requests.
+            found += _requests(pool, has_rivals=has_rivals and not status.recovering)
+        last_severe = max((each.kind for each in found if each.is_severe), default=0)
+        for kind, subject, text, advice, is_severe in found:
+            suspect = _SUSPECTS.get(kind, pb.SUSPECT_REPLICA)
+            finding = pb.Finding(
+                suspect=suspect, subject=subject, text=text, severe=is_severe, pool=pool.name, advice=advice
+            )
+            ranked.setdefault(
+                text, (kind > last_severe, kind, finding)
+            )  # A cause is as urgent as its symptom.
+    ordered = [finding for *_, finding in sorted(ranked.values(), key=lambda each: each[:2])]
+    return [*_frontends(status), *_cut(ordered)]
+
+
+def _cut(ordered: list[pb.Finding]) -> Iterator[pb.Finding]:
+    """Keeps the first few for each suspect, and counts the rest."""
+    totals, shown = Counter(each.suspect for each in ordered), Counter[int]()
+    for index, finding in enumerate(ordered):
+        suspect = finding.suspect
+        shown[suspect] += 1
+        if shown[suspect] < MAX_FOR_A_SUSPECT or totals[suspect] == MAX_FOR_A_SUSPECT:
+            yield finding
+        elif shown[suspect] == MAX_FOR_A_SUSPECT:
+            rest = [each for each in ordered[index:] if each.suspect == suspect]
+            noun = pb.Suspect.Name(suspect).removeprefix("SUSPECT_").lower()
+            text = f"{len(rest):,} more {noun} findings."
+            yield pb.Finding(suspect=suspect, text=text, severe=any(each.severe for each in rest))
+
+
+def _frontends(status: pb.GetStatusResponse) -> Iterator[pb.Finding]:
+    if status.HasField("frontends") and not status.frontends:
+        text = "No frontend is connected any more, so the broker sees no HTTP requests."
+        advice = "Check that the frontends run, and that they can reach this broker."
+        yield pb.Finding(suspect=pb.SUSPECT_FRONTEND, text=text, advice=advice, severe=True)
+
+
+def _availability(pool: pb.PoolStatus) -> Iterator[_Found]:
+    states = Counter(ReplicaState(each.state) for each in pool.replicas)
+    if pool.discovery_trouble:
+        text = f"Discovery for pool {pool.name}: {pool.discovery_trouble}"
+        is_short = not pool.capacity or any(each in _LOST for each in states)
+        yield _Found(_Kind.DISCOVERY, pool.name, text, "Check its source of replicas.", is_short)
+    roles = {each.role for each in pool.replicas}
+    roles_up = {each.role for each in pool.replicas if each.state == _UP}
+    refused = pool.recent.no_replica_refusals
+    is_asked = refused or pool.longest_wait_s > LONG_WAIT_S
+    is_expected = states[ReplicaState.STARTING] or (pool.waits_when_down and not states)
+    advice = "Bring one back, or add one with `capq replica add URL`."
+    if not roles_up and (is_asked or not is_expected):
+        counts = ", ".join(f"{count:,} {state.name.lower()}" for state, count in states.items())
+        text = (
+            f"Pool {pool.name} has no replica up: {counts}."
+            if states
+            else f"Pool {pool.name} has no replica."
+        )
+        if states[ReplicaState.DRAINED] or states[ReplicaState.DRAINING]:
+            advice = "Undrain the pool, or one of its replicas."
+        yield _Found(_Kind.NO_REPLICA, pool.name, text, advice, is_severe=True)
+    elif (missing := (roles - roles_up) & {PREFILL, DECODE}) and not is_expected:
+        text = f"Pool {pool.name} has no {missing.pop()} replica up."
+        yield _Found(_Kind.NO_REPLICA, pool.name, text, advice, is_severe=True)
+    elif refused:
+        text = f"Pool {pool.name} had no replica up that could serve {_lately(refused, pool.recent)}."
+        yield _Found(
+            _Kind.QUEUE, pool.name, text, "Explain one of them, to see what it needed.", is_severe=True
+        )
+
+
+def _replica(replica: pb.ReplicaStatus) -> Iterator[_Found]:
+    url, lag, recent = replica.url, replica.lag, replica.recent
+    name = f"{replica.role.capitalize()} replica {url}" if replica.role else url
+    if replica.state in _LOST:
+        text = f"{name} is {ReplicaState(replica.state).name.lower()}: {replica.detail}"
+        yield _Found(
+            _Kind.LOST_REPLICA, url, text, "Read its log, and restart it if need be.", is_severe=True
+        )
+    elif replica.ejected_models:
+        text = f"{name} gets no requests for {', '.join(replica.ejected_models)}, since those failed there."
+        yield _Found(_Kind.LOST_REPLICA, url, text, "Read its log, and load the model again.")
+    elif recent.failures:
+        yield _Found(
+            _Kind.FAILING_REPLICA, url, f"{name} failed {_lately(recent.failures, recent)}.", "Read its log."
+        )
+    if lag.requests:
+        is_hung = lag.unanswered == lag.requests and (lag.streams or lag.requests > 1)
+        yield _Found(_Kind.LAGGING_REPLICA, url, f"{name} {_lateness(lag)}.", _DRAIN.format(url), is_hung)
+
+
+def _lateness(lag: pb.Lag) -> str:
+    if not lag.usual_s:
+        return f"has sent nothing for {lag.took_s:.0f} s, with {_count(lag.requests)} open"
+    if lag.unanswered == lag.requests:
+        what = "no first token" if lag.streams else "no answer"
+        own = f"has given {what} to {_count(lag.requests)} in {lag.took_s:.0f} s"
+    else:
+        own = f"takes {lag.took_s:.1f} s to {'a first token' if lag.streams else 'answer'}"
+    return f"{own}; others take {lag.usual_s:.2f} s"
+
+
+def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
+    ailing = sum(each.state in _LOST or each.HasField("lag") for each in pool.replicas)
+    if not pool.capacity or ailing >= MUCH_OF_A_POOL * len(pool.replicas):
+        advice = "See to its replicas first."
+    elif has_rivals and (crowding := _crowding(pool)):
+        advice = f"See to tenant {crowding.subject or '(unnamed)'} first, or add replicas."
+        yield crowding
+    else:
+        advice = _how_to_grow(pool)
+    yield from _queue(pool, advice)
+    yield from _cache(pool)
+    for tenant in sorted(pool.tenants, key=lambda each: -each.recent.refusals):
+        if refusals := tenant.recent.refusals:
+            text = f"{_title(tenant)} was over its limits in pool {pool.name}"
+            text += f" with {_lately(refusals, tenant.recent)}."
+            yield _Found(_Kind.LIMITED_TENANT, tenant.name, text, "Raise its limits, or have it slow down.")
+
+
+def _crowding(pool: pb.PoolStatus) -> _Found | None:
+    """Finds the tenant that causes a queue: one that keeps others from the slots, or one that floods."""
+    tenants = [each for each in pool.tenants if each.in_flight or each.waiting]
+    running = sum(each.in_flight for each in tenants)
+    if not (running and (pool.longest_wait_s > LONG_WAIT_S or pool.recent.queue_refusals)):
+        return None
+    weights = sum(each.weight for each in tenants)
+    advice = "Limit it with `max_concurrent` or a rate, or lower its weight."
+
+    holder = max(tenants, key=lambda each: each.in_flight)
+    is_starving = any(each.waiting > each.recent.requests for each in tenants if each is not holder)
+    if (
+        is_starving
+        and holder.in_flight > 1
+        and holder.in_flight / running >= max(NEARLY_ALL, holder.weight / weights)
+    ):
+        held = f"{holder.in_flight:,} of the {running:,} slots in use"
+        text = f"{_title(holder)} holds {held} in pool {pool.name}, while others wait."
+        return _Found(_Kind.CROWDING_TENANT, holder.name, text, "Limit it with `max_concurrent`.")
+
+    sender = max(tenants, key=lambda each: each.in_flight + each.waiting)
+    sent, all_open = sender.in_flight + sender.waiting, running + pool.waiting
+    is_most = sent / all_open >= max(MOST, sender.weight / weights)
+    # Among tenants that ask for as much, chance alone can leave one with most of a short queue.
+    others = (
+        each.in_flight + each.waiting + each.recent.requests
+        for each in pool.tenants
+        if each.name != sender.name
+    )
+    stands_out = (
+        sent + sender.recent.requests > 2 * max(others, default=0) + CHANCE or sent > SURE_FLOOD * running
+    )
+    if is_most and stands_out and sender.in_flight and sent > FLOOD * running:
+        text = f"{_title(sender)} sent {sent:,} of the {all_open:,} requests open in pool {pool.name}."
+        return _Found(_Kind.CROWDING_TENANT, sender.name, text, advice)
+    return None
+
+
+def _how_to_grow(pool: pb.PoolStatus) -> str:
+    up = [each for each in pool.replicas if each.state == _UP]
+    if (theirs := sum(each.in_flight for each in up) - pool.in_flight) > pool.in_flight:
+        return f"Other pools hold {theirs:,} slots of its replicas. Give it replicas of its own."
+    full = {each.role for each in up} - {each.role for each in up if each.in_flight < each.limit}
+    if len(full) == 1 and (role := full.pop()):
+        return f"Add {role} replicas."
+    return (
+        f"Add replicas: its load calls for {pool.wanted_replicas:,}."
+        if pool.wanted_replicas > len(up)
+        else "Add replicas if this goes on."
+    )
+
+
+def _queue(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
     recent = pool.recent
-    if recent.refusals > rate_limited:  # those are a tenant's doing
-        yield finding(f" refused {_lately(recent.refusals, recent)}.", severe=True)
+    if refused := recent.queue_refusals:
+        text = f"Pool {pool.name} refused {_lately(refused, recent)}, as its queue was full or too slow."
+        yield _Found(_Kind.QUEUE, pool.name, text, advice, is_severe=True)
     if pool.longest_wait_s > LONG_WAIT_S:
-        why = "The broker has just started." if recovering else _why_they_wait(pool)
-        yield finding(f" has {pool.waiting:,} waiting, for up to {pool.longest_wait_s:.1f} s. {why}")
+        oldest = f"The oldest has waited {pool.longest_wait_s:.1f} s: {pool.why_waiting}."
+        yield _Found(
+            _Kind.QUEUE, pool.name, f"Pool {pool.name} has {pool.waiting:,} waiting. {oldest}", advice
+        )
     elif recent.queue_wait_p95_s > LONG_WAIT_S:
         # The estimate may be longer than any request waited. The start of its bucket is certain.
         at_least_s = max(bound for bound in BOUNDS_S if bound < recent.queue_wait_p95_s)
-        yield finding(f" had waits of over {at_least_s:g} s (p95) {_span(recent)}.")
+        text = f"Pool {pool.name} had waits of over {at_least_s:g} s (p95) {_span(recent)}."
+        yield _Found(_Kind.QUEUE, pool.name, text, advice)
 
 
-def _why_they_wait(pool: pb.PoolStatus) -> str:
-    if not pool.capacity:
-        return "No replica is up."
-    if all(replica.in_flight >= replica.limit for replica in pool.replicas):
-        return "Every slot is in use."
-    return "Slots are free: they wait for prefill, KV memory or a certain replica."
-
-
-def _replicas(pool: pb.PoolStatus) -> Iterator[pb.Finding]:
-    def finding(subject: str, text: str, severe: bool = False) -> pb.Finding:
-        return pb.Finding(suspect=pb.SUSPECT_REPLICA, subject=subject, text=text, severe=severe)
-
-    if pool.discovery_trouble:
-        # Then it may be why replicas are lost, and their findings must not crowd it out.
-        is_short = not pool.capacity or any(replica.state in _LOST for replica in pool.replicas)
-        yield finding(pool.name, f"Discovery for pool {pool.name}: {pool.discovery_trouble}", severe=is_short)
-    timed: list[tuple[float, str]] = []
-    for replica in pool.replicas:
-        url, recent = replica.url, replica.recent
-        if state := _LOST.get(replica.state):
-            yield finding(url, f"{url} is {state}: {replica.detail}", severe=True)
-        elif recent.failures:
-            yield finding(url, f"{url} failed {_lately(recent.failures, recent)}.")
-        if recent.first_tokens >= ENOUGH_FIRST_TOKENS:
-            timed.append((recent.first_token_mean_s, url))
-    usual_s = median_low(took_s for took_s, _ in timed) if timed else 0.0
-    for took_s, url in sorted(timed, reverse=True):
-        if took_s > max(SLOWER * usual_s, usual_s + NOTICEABLY_SLOWER_S):
-            yield finding(url, f"{url} takes {took_s:.2f} s to a first token; others take {usual_s:.2f} s.")
-
-
-def _tenants(status: pb.GetStatusResponse) -> Iterator[pb.Finding]:
-    def finding(name: str, text: str) -> pb.Finding:
-        text = f"Tenant {name or '(unnamed)'} {text}"
-        return pb.Finding(suspect=pb.SUSPECT_TENANT, subject=name, text=text)
-
-    waiting = sum(pool.waiting for pool in status.pools)
-    is_contested = len(status.tenants) > 1 and any(pool.longest_wait_s > LONG_WAIT_S for pool in status.pools)
-    for tenant in status.tenants:
-        if is_contested and tenant.waiting >= MOST_OF_THE_QUEUE * waiting:
-            yield finding(tenant.name, f"sent {tenant.waiting:,} of the {waiting:,} that wait.")
-    for tenant in sorted(status.tenants, key=lambda each: -each.recent.refusals):
-        if refusals := tenant.recent.refusals:
-            yield finding(tenant.name, f"was over its limits with {_lately(refusals, tenant.recent)}.")
-
-
-def _cache(pool: pb.PoolStatus) -> Iterator[pb.Finding]:
+def _cache(pool: pb.PoolStatus) -> Iterator[_Found]:
     recent = pool.recent
     if recent.requests < ENOUGH_REQUESTS or not recent.HasField("cache_hits"):
         return
@@ -121,13 +261,22 @@ def _cache(pool: pb.PoolStatus) -> Iterator[pb.Finding]:
     usual = sum(replica.cached_tokens for replica in pool.replicas) / prompt_tokens
     if usual >= USEFUL_CACHE_HITS and recent.cache_hits < FALLEN_HITS * usual:
         text = f"Cache hits in pool {pool.name} fell to {recent.cache_hits:.0%}, from a usual {usual:.0%}."
-        yield pb.Finding(suspect=pb.SUSPECT_CACHE, subject=pool.name, text=text)
+        advice = "Look for restarted replicas, or a prompt whose beginning has changed."
+        yield _Found(_Kind.FALLEN_CACHE, pool.name, text, advice)
+
+
+def _title(tenant: pb.TenantStatus) -> str:
+    return f"Tenant {tenant.name or '(unnamed)'}"
+
+
+def _count(requests: int) -> str:
+    return f"{requests:,} request{'s' * (requests != 1)}"
 
 
 def _lately(requests: int, recent: pb.Activity) -> str:
-    return f"{requests:,} request{'s' * (requests != 1)} {_span(recent)}"
+    return f"{_count(requests)} {_span(recent)}"
 
 
 def _span(recent: pb.Activity) -> str:
-    """The span grows and shrinks by a sample, which would make the sentence flicker."""
+    """Rounds the span, since it grows and shrinks by a sample, which would make a sentence flicker."""
     return f"in the last {max(10, round(recent.span_s, -1)):.0f} s"

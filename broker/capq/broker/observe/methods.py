@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from capq.broker.core import RECENT_LEASES, Listing, RequestQuery
+from capq.broker.core import RECENT_LEASES, Listing, Order, RequestQuery
 from capq.broker.errors import RpcError, standing_by
 from capq.broker.observe.observer import WHOLE_FLEET, Observer
 from capq.v1 import broker_pb2 as pb
@@ -27,40 +27,39 @@ class InspectionMethods:
         self._observer = observer
         self._watchers = 0
 
-    async def GetStatus(self, _: pb.GetStatusRequest) -> pb.GetStatusResponse:
-        return self._observer.status()
+    async def GetStatus(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
+        return self._observer.status(self._known(request.pool))
 
     async def WatchStatus(
-        self, _: pb.WatchStatusRequest, context: grpc.aio.ServicerContext[Any, pb.WatchStatusResponse]
+        self, request: pb.WatchStatusRequest, context: grpc.aio.ServicerContext[Any, pb.WatchStatusResponse]
     ) -> None:
         if self._watchers >= MAX_WATCHERS:
             raise RpcError(StatusCode.RESOURCE_EXHAUSTED, f"{MAX_WATCHERS} callers watch already")
         self._watchers += 1
         try:
             with suppress(grpc.aio.BaseError):  # the caller left in the middle of a write
-                async with aclosing(self._observer.watch()) as answers:
+                async with aclosing(self._observer.watch(self._known(request.pool))) as answers:
                     async for answer in answers:
                         await context.write(answer)
         finally:
             self._watchers -= 1
 
     async def GetHistory(self, request: pb.GetHistoryRequest) -> pb.GetHistoryResponse:
-        if request.pool != WHOLE_FLEET and request.pool not in self._observer.core.views.pool_settings():
-            raise RpcError(StatusCode.NOT_FOUND, f"there is no pool {request.pool[:200]!r}")
-        return self._observer.history(request.pool)
+        return self._observer.history(self._known(request.pool))
 
     async def ListWaiters(self, request: pb.ListWaitersRequest) -> pb.ListWaitersResponse:
-        page, token, total = self._list(Listing.WAITING, request)
+        page, token, total = self._list(Listing.WAITING, Order.ARRIVAL, request)
         return pb.ListWaitersResponse(waiters=page, next_page_token=token, total=total)
 
     async def ListLeases(self, request: pb.ListLeasesRequest) -> pb.ListLeasesResponse:
-        page, token, total = self._list(Listing.RUNNING, request)
+        page, token, total = self._list(Listing.RUNNING, Order.ARRIVAL, request)
         return pb.ListLeasesResponse(leases=page, next_page_token=token, total=total)
 
     async def ListRecentRequests(
         self, request: pb.ListRecentRequestsRequest
     ) -> pb.ListRecentRequestsResponse:
-        page, token, total = self._list(Listing.ENDED, request)
+        order = Order.DURATION if request.order == pb.REQUEST_ORDER_DURATION else Order.END
+        page, token, total = self._list(Listing.ENDED, order, request)
         return pb.ListRecentRequestsResponse(requests=page, next_page_token=token, total=total)
 
     async def ListFrontends(self, request: pb.ListFrontendsRequest) -> pb.ListFrontendsResponse:
@@ -75,18 +74,26 @@ class InspectionMethods:
 
     async def Explain(self, request: pb.ExplainRequest) -> pb.ExplainResponse:
         core, wanted = self._observer.core, request.request_id.strip()
-        if wanted and (fields := core.requests.explain(wanted, self._observer.now())):
+        if (wanted or request.key) and (
+            fields := core.requests.explain(wanted, self._observer.now(), request.key)
+        ):
             return pb.ExplainResponse(**fields)
         if core.is_standby:
             raise standing_by(self._observer.election)
         cause = f"no open request, and none of the last {RECENT_LEASES:,}, has the id {wanted[:200]!r}"
         raise RpcError(StatusCode.NOT_FOUND, f"{cause}; it is the `x-request-id` header of the answer")
 
-    def _list(self, listing: Listing, request: _ListRequest) -> tuple[list[pb.RequestSummary], str, int]:
+    def _known(self, pool: str) -> str:
+        if pool != WHOLE_FLEET and pool not in self._observer.core.views.pool_settings():
+            raise RpcError(StatusCode.NOT_FOUND, f"there is no pool {pool[:200]!r}")
+        return pool
+
+    def _list(
+        self, listing: Listing, order: Order, request: _ListRequest
+    ) -> tuple[list[pb.RequestSummary], str, int]:
         after, wanted = _sort_key(request.page_token, float, str, int), request.filter
-        query = RequestQuery(
-            listing, _page_size(request.page_size), after, wanted.pool, wanted.tenant, wanted.replica
-        )
+        filters = wanted.pool, wanted.tenant, wanted.replica, wanted.ending
+        query = RequestQuery(listing, order, _page_size(request.page_size), after, *filters)
         page = self._observer.core.requests.page(query, self._observer.now())
         return [pb.RequestSummary(**fields) for fields in page.entries], _token(page.last_key), page.total
 

@@ -63,7 +63,8 @@ def metrics_text(observer: Observer) -> Iterator[bytes]:
     if (
         not observer.core.is_standby
     ):  # These are made one by one, since listing their subjects takes time too.
-        families = chain(families, _pools(observer, fleet), _replicas(fleet), _tenants(fleet))
+        lagging = {url for pool in fleet.pools for url in observer.lags(pool)}
+        families = chain(families, _pools(observer, fleet), _replicas(fleet, lagging), _tenants(fleet))
     for family in families:
         for start in range(0, len(family.subjects) or 1, SUBJECTS_AT_ONCE):
             text = generate_latest(_Piece(family, start))
@@ -109,7 +110,7 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
     yield _Family("capq_pool_replicas", "Its replicas, by state.", ["pool", "state"], counts, int)
 
 
-def _replicas(fleet: FleetView) -> Iterator[_Family]:
+def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
     family = _families("capq_replica", ["replica"], [([each.url], each) for each in fleet.replicas])
     yield family("up", "1 if it takes requests.", lambda each: each.state is ReplicaState.UP)
     yield family("in_flight", "Requests that hold one of its tokens.", lambda each: each.in_flight)
@@ -131,16 +132,27 @@ def _replicas(fleet: FleetView) -> Iterator[_Family]:
         lambda each: (each.first_tokens, each.first_token_sum_s),
         SummaryMetricFamily,
     )
+    yield family("stalled", "1 if its engine has requests and makes no tokens.", lambda each: each.is_stalled)
+    yield family(
+        "lagging", "1 if it is up, but silent or far slower than its peers.", lambda each: each.url in lagging
+    )
+    yield family("capacity_learned", "1 if its capacity was learned.", lambda each: each.learned_slots > 0)
     yield family("ejected_models", "Models that are out on it.", lambda each: len(each.ejected_models))
     for suffix, meaning, read in _READINGS:
         values = (([each.url], read(each.load)) for each in fleet.replicas if each.load)
         told = [(labels, value) for labels, value in values if value is not None]
         yield _Family(f"capq_replica_{suffix}", meaning, ["replica"], told, float)
     members = [
-        ([each.url, pool, each.facts.engine, each.zone], 1) for each in fleet.replicas for pool in each.pools
+        ([each.url, pool, each.facts.engine, each.zone, each.role], 1)
+        for each in fleet.replicas
+        for pool in each.pools
     ]
     yield _Family(
-        "capq_replica_info", "1 for each of its pools.", ["replica", "pool", "engine", "zone"], members, int
+        "capq_replica_info",
+        "1 for each of its pools.",
+        ["replica", "pool", "engine", "zone", "role"],
+        members,
+        int,
     )
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Hashable, Mapping
 from itertools import count
 from time import monotonic
 from typing import NamedTuple
 
 import anyio
 
-from capq.broker.core import Broker, FleetView, PoolView
+from capq.broker.core import Broker, FleetView, Lag, PoolView
 from capq.broker.election.state import ElectionState
 from capq.broker.observe.activity import Reading, Tally, changes_since, of_fleet
 from capq.broker.observe.autoscaling import Demand
@@ -59,7 +59,7 @@ class Observer:
         self._demand = Demand()
         self._readings = deque([Reading(self.fleet())], maxlen=RECENT_SAMPLES)
         self._samples: deque[_Sample] = deque(maxlen=KEPT_SAMPLES)
-        self._shared: tuple[float, pb.WatchStatusResponse] | None = None
+        self._shared: dict[str, tuple[float, pb.WatchStatusResponse]] = {}  # By pool.
         self._closed = anyio.Event()
 
     async def run(self) -> None:
@@ -118,35 +118,55 @@ class Observer:
                 point.change.describe(sample.recent, span_s)
         return answer
 
-    def status(self) -> pb.GetStatusResponse:
+    def status(self, only_pool: str = WHOLE_FLEET) -> pb.GetStatusResponse:
         fleet, old = self.fleet(), self._readings[0]
         recent, span_s = changes_since(old, Reading(fleet), fleet), fleet.at - old.at
         answer = pb.GetStatusResponse(
             recovering=self.core.recovering,
             sessions=fleet.sessions,
+            frontends=fleet.frontends,
             standby=self.core.is_standby,
             leader=self.election.leader,
             election_trouble=self.election.trouble,
+            pool_names=[pool.name for pool in fleet.pools],
         )
-        for pool in fleet.pools:
-            row = add_pool(
-                answer, pool, self.wanted_replicas(pool), self.discovery_troubles.get(pool.name, "")
-            )
-            recent[pool.identity].describe(row.recent, span_s)
-            for replica in (*pool.replicas, *pool.leaving):
-                add_replica(row, replica, recent[replica.identity], span_s)
-        for tenant in fleet.tenants:
-            recent[tenant.identity].describe(add_tenant(answer, tenant).recent, span_s)
-        answer.findings.extend(findings(answer))
+        pools = [pool for pool in fleet.pools if only_pool in (WHOLE_FLEET, pool.name)]
+        for pool in pools:
+            self._add_pool(answer, pool, recent, span_s)
+        if only_pool == WHOLE_FLEET:
+            of_fleet(recent, fleet).describe(answer.recent, span_s)
+            for tenant in fleet.tenants:
+                recent[tenant.identity].describe(add_tenant(answer, tenant).recent, span_s)
+        elif pools:
+            answer.recent.CopyFrom(answer.pools[0].recent)
+            answer.tenants.extend(answer.pools[0].tenants)
+        answer.findings.extend(findings(answer, has_rivals=len(fleet.tenants) > 1))
         return answer
 
-    async def watch(self) -> AsyncGenerator[pb.WatchStatusResponse, None]:
-        """Yields the status again and again. However many watch, it is made once in `WATCH_S`."""
+    def _add_pool(
+        self, answer: pb.GetStatusResponse, pool: PoolView, recent: dict[Hashable, Tally], span_s: float
+    ) -> None:
+        row = add_pool(answer, pool, self.wanted_replicas(pool), self.discovery_troubles.get(pool.name, ""))
+        row.why_waiting, lags = self.core.views.why_waiting(pool.name), self.lags(pool)
+        recent[pool.identity].describe(row.recent, span_s)
+        for replica in (*pool.replicas, *pool.leaving):
+            add_replica(row, replica, lags.get(replica.url), recent[replica.identity], span_s)
+        for tenant in pool.tenants:
+            lately = recent[tenant.identity]
+            if tenant.in_flight or tenant.waiting or lately.requests or lately.refusals:
+                lately.describe(add_tenant(row, tenant).recent, span_s)
+
+    def lags(self, pool: PoolView) -> dict[str, Lag]:
+        return self.core.views.lags(pool.name, self.now())
+
+    async def watch(self, pool: str) -> AsyncGenerator[pb.WatchStatusResponse, None]:
+        """Yields the status again and again. However many watch a pool, it is made once in `WATCH_S`."""
         while not self._closed.is_set():
-            if self._shared is None or self.now() >= self._shared[0]:
-                self._shared = self.now() + WATCH_S, pb.WatchStatusResponse(status=self.status())
-            stale_at, answer = self._shared
+            self._shared = {name: each for name, each in self._shared.items() if self.now() < each[0]}
+            if pool not in self._shared:
+                self._shared[pool] = self.now() + WATCH_S, pb.WatchStatusResponse(status=self.status(pool))
+            stale_at, answer = self._shared[pool]
             yield answer
-            while (left_s := stale_at - self.now()) > 0 and not self._closed.is_set():  # timers may be early
+            while (left_s := stale_at - self.now()) > 0 and not self._closed.is_set():  # Timers may be early.
                 with anyio.move_on_after(left_s):
                     await self._closed.wait()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from capq.broker.core import BOUNDS_S, Histogram, PoolView, ReplicaView, TenantView
+from capq.broker.core import BOUNDS_S, Histogram, Lag, PoolView, ReplicaView, TenantView
 from capq.broker.observe.activity import Tally
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
@@ -31,12 +31,15 @@ def add_pool(
         managed_by=pool.settings.managed_by,
         wanted_replicas=wanted_replicas,
         discovery_trouble=trouble,
+        waits_when_down=pool.settings.when_down == "wait" and not pool.settings.drained,
         queue_wait=_histogram(pool.queue_waits),
         first_token=_histogram(pool.first_tokens),
     )
 
 
-def add_replica(pool: pb.PoolStatus, replica: ReplicaView, recent: Tally, span_s: float) -> None:
+def add_replica(
+    pool: pb.PoolStatus, replica: ReplicaView, lag: Lag | None, recent: Tally, span_s: float
+) -> None:
     row = pool.replicas.add(
         url=replica.url,
         capacity=replica.capacity,
@@ -58,6 +61,7 @@ def add_replica(pool: pb.PoolStatus, replica: ReplicaView, recent: Tally, span_s
         context_length=replica.facts.context_length,
         ejected_models=replica.ejected_models,
         load=_load(replica),
+        lag=pb.Lag(**lag._asdict()) if lag else None,
     )
     if replica.state in _NOT_SERVING:  # Its cache and its speed may be gone with it.
         recent = Tally(failures=recent.failures)
@@ -86,7 +90,7 @@ def _load(replica: ReplicaView) -> pb.EngineLoad | None:
     )
 
 
-def add_tenant(answer: pb.GetStatusResponse, tenant: TenantView) -> pb.TenantStatus:
+def add_tenant(answer: pb.GetStatusResponse | pb.PoolStatus, tenant: TenantView) -> pb.TenantStatus:
     row = answer.tenants.add(
         name=tenant.name,
         weight=tenant.weight,
@@ -94,7 +98,7 @@ def add_tenant(answer: pb.GetStatusResponse, tenant: TenantView) -> pb.TenantSta
         waiting=tenant.waiting,
         rate_limited=tenant.rate_limited,
     )
-    for model, usage in tenant.usage.items():
+    for model, usage in tenant.usage.items() if isinstance(answer, pb.GetStatusResponse) else ():
         row.usage.add(
             model=model,
             requests=usage.requests,

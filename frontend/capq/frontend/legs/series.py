@@ -165,8 +165,10 @@ class Series:
             client.send(None, frame, False)
             client.abort()
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: Outcome, status: int, error_code: str) -> None:
         if self._ticket.lease:
+            if status >= 400 or error_code:
+                self._remarks = self._remarks._replace(status=status, error=error_code)
             self._release(outcome)
         del self._listener  # The cycle would wait for the garbage collector.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,7 +20,9 @@ from capq.config.pools import PoolConfig
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.engines.models import ModelNames, has_no_model, may_serve
-from capq.protocol.messages import DECODE, PREFILL, ReplicaInfo, ReplicaState
+from capq.protocol.messages import DECODE, PREFILL, RefusalReason, Release, ReplicaInfo, ReplicaState
+
+ENDED_LEASES = 16
 
 _DEFAULT_SETTINGS = PoolConfig()
 
@@ -45,6 +48,7 @@ class Replica:
     is_evacuated: bool = False
     configured_role: str = ""
     leases: dict[Hashable, Work] = field(default_factory=dict)  # The oldest first.
+    ended: deque[Hashable] = field(default_factory=lambda: deque(maxlen=ENDED_LEASES))  # Its last leases.
     slots_used: int = 0  # The sum over its leases.
     used_at: float = -math.inf  # When a lease last ended.
     cache_hits: CacheHits = field(default_factory=CacheHits)
@@ -94,6 +98,23 @@ class Needs(NamedTuple):
     context_length: int = 0  # The least that fits it, of those in its pool.
 
 
+@dataclass(eq=False, slots=True)
+class TenantCounts:
+    """What one tenant has done in one pool."""
+
+    in_flight: int = 0
+    rate_limited: int = 0
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+    def ended(self, release: Release) -> None:
+        self.in_flight -= 1
+        self.requests += not release.is_free
+        self.prompt_tokens += release.prompt_tokens
+        self.cached_tokens += release.cached_tokens
+
+
 class Pool:
     """Replicas that can serve the same requests, and the counts of those requests."""
 
@@ -107,7 +128,9 @@ class Pool:
         self.context_lengths: list[int] = []  # Those of its replicas, in order.
         self.loads_models = False  # Some of its replicas load models on demand.
         self.leases: set[Hashable] = set()  # Those that hold a token.
-        self.grants = self.releases = self.timeouts = self.refusals = 0
+        self.grants = self.releases = self.timeouts = 0
+        self.refusals: Counter[RefusalReason] = Counter()
+        self.tenants: defaultdict[str, TenantCounts] = defaultdict(TenantCounts)
         self.queue_waits, self.first_tokens = Histogram(), Histogram()
         self._serving: dict[tuple[str | None, bool], Replicas] = {}
 

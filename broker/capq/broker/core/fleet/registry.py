@@ -213,6 +213,7 @@ class Fleet:
         had_room, work, health = replica.has_room, replica.leases.pop(lease), replica.health
         replica.slots_used -= work.slots
         replica.used_at = now
+        replica.ended.append(lease)
         replica.cache_hits.released(release)
         if release.outcome is Outcome.SERVED:
             health.progress_at = now

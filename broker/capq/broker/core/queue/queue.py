@@ -52,6 +52,7 @@ class Queue:
         due -= priority * self.pool.settings.priority_ageing
         waiter = self.waiting[lease] = Waiter(lease, lane, (due, next(self._arrivals)))
         lane.add(waiter)
+        lease.lacked_replica = not group.replicas
         self._none_before = min(self._none_before, lease.arrived_at)
         return waiter
 
@@ -82,7 +83,10 @@ class Queue:
         self.unpark_all()
         for group in self.groups.values():
             group.replicas = self.pool.eligible(group.needs)
-        return [waiter.lease for lane in self._lanes() if not lane.group.replicas for waiter in lane.waiters]
+        unserved = [each.lease for lane in self._lanes() if not lane.group.replicas for each in lane.waiters]
+        for lease in unserved:
+            lease.lacked_replica = True
+        return unserved
 
     def place_of(self, lease: Lease) -> int:
         """Counts a waiter's place among its own tenant's, since other tenants take turns with it."""

@@ -1,1 +1,7 @@
-"""Read-only copies of what is inside the core: of the fleet.py, of requests.py, and to explain.py one."""
+"""Read-only copies of what is inside the core.
+
+fleet.py      pools, replicas and tenants
+lag.py        which replicas are silent, or far slower than their peers
+requests.py   lists of requests and sessions
+explain.py    why a request went where it did; waits.py says why it waited, and endings.py how it ended
+"""

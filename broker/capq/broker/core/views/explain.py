@@ -1,33 +1,22 @@
-"""Puts into words why a request waited, and why it went where it did."""
+"""Puts into words why a request went where it did."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from capq.broker.core.ledger import Lease
-from capq.broker.core.placement.plan import HoldReason, Option, Plan
+from capq.broker.core.placement.plan import Option, Plan
 from capq.broker.core.queue.queue import Queue
 from capq.protocol.messages import DECODE, RESUMING_PRIORITY, UINT32_MAX
 
-NOTICEABLE_WAIT_S = 0.001
 MAX_REASON_LENGTH = 256
 NOMINAL_WORK_S = 1e-5  # Costs are shown at this speed until one is learned.
 
 Fields = dict[str, Any]
 """The fields of a message of broker.proto, by name."""
 
-_HOLDS = {
-    HoldReason.PREFILL: "its best replica, {}, was busy with other prompts; cheaper prompts go first",
-    HoldReason.SLOT: "{} had its prompt cached but no free slot, and waiting cost less than recomputing",
-    HoldReason.MEMORY: "its best replica, {}, had no room in its KV memory",
-    HoldReason.MODEL: "the replicas that had its model loaded were full, and others would have to load it",
-    HoldReason.PREFILL_SLOT: "every prefill replica was full",
-    HoldReason.DECODE_MEMORY: "no decode replica had room in its KV memory",
-    HoldReason.WARM_CACHES: "it would have evicted conversations that were about to return to {}",
-}
 
-
-def explanation(lease: Lease, queue: Queue | None, now: float, *, recovering: bool) -> Fields:
+def explanation(lease: Lease, queue: Queue | None, now: float) -> Fields:
     plan, queue = lease.plan, queue if queue and lease in queue.waiting else None
     placed = lease.prefill.plan if lease.prefill else plan
     return {
@@ -37,7 +26,7 @@ def explanation(lease: Lease, queue: Queue | None, now: float, *, recovering: bo
         "state": lease.state,
         "waited_s": lease.waited_s(now),
         "place_in_queue": queue.place_of(lease) if queue else 0,
-        "why_waited": lease.refusal or _why_waited(lease, queue, now, recovering),
+        "prefill_s": _prefill_s(lease.prefill, now) if lease.prefill else None,
         "replica": lease.replica.url if lease.replica else "",
         "why_there": _why_there(plan) if plan and lease.replica and lease.pool else "",
         "candidates": [_candidate(option, placed) for option in placed.options] if placed else [],
@@ -59,22 +48,8 @@ def tokens_in(size: int, plan: Plan) -> int:
     return min(round(size / plan.state.estimates.bytes_per_token.value), UINT32_MAX)
 
 
-def _why_waited(lease: Lease, queue: Queue | None, now: float, recovering: bool) -> str:
-    if lease.plan and (hold := lease.plan.hold):
-        return _HOLDS[hold.reason].format(hold.rank and hold.rank.replica.url)
-    if not queue:
-        return (
-            "no replica that could serve it had a free slot"
-            if lease.waited_s(now) >= NOTICEABLE_WAIT_S
-            else ""
-        )
-    if recovering:
-        return "the broker has just started, and waits for frontends to declare what they run"
-    if not (replicas := queue.waiting[lease].lane.group.replicas):
-        return "no replica that can serve it is up yet"
-    if queue.pool.has_room_among(replicas):
-        return "other requests are ahead of it"
-    return "every replica that can serve it is at its capacity"
+def _prefill_s(prefill: Lease, now: float) -> float:
+    return (now if prefill.state == "running" else prefill.ended_at) - prefill.wait_ended_at
 
 
 def _why_there(plan: Plan) -> str:

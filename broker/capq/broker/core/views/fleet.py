@@ -1,25 +1,28 @@
-"""Copies of the pools, replicas and tenants. None walks the running leases, which may be very many."""
+"""Copies of the pools, replicas and tenants. None walks all running leases, which may be very many."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from operator import attrgetter
 
 from msgspec import Struct
 
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.health import Probe
-from capq.broker.core.fleet.members import Pool, Replica
+from capq.broker.core.fleet.members import Pool, Replica, TenantCounts
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.stall import TEST_AFTER_S
 from capq.broker.core.histogram import Histogram
 from capq.broker.core.ledger import Lease
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.sessions import Sessions
-from capq.broker.core.tenants.accounts import Tenants, UsageTotals
+from capq.broker.core.tenants.accounts import OTHER_MODELS, Tenants, UsageTotals
+from capq.broker.core.views.lag import Lag, lags
+from capq.broker.core.views.waits import obstacle
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, TenantInfo
+from capq.protocol.messages import PoolRoute, RefusalReason, ReplicaInfo, ReplicaState, TenantInfo
 
 
 class View(Struct, frozen=True, eq=False, gc=False):
@@ -35,6 +38,7 @@ class ReplicaView(View, frozen=True, eq=False, gc=False):
     load: EngineLoad | None
     load_age_s: float
     silent_s: float
+    is_stalled: bool
     needs_test: bool  # Only a test request can tell whether its engine works.
     ejected_models: tuple[str, ...]
     role: str
@@ -78,6 +82,9 @@ class PoolView(View, frozen=True, eq=False, gc=False):
     releases: int
     timeouts: int
     refusals: int
+    queue_refusals: int
+    no_replica_refusals: int
+    tenants: list[TenantView]  # What each does in this pool alone.
     queue_waits: Histogram
     first_tokens: Histogram
 
@@ -99,6 +106,7 @@ class FleetView(Struct, frozen=True, gc=False):
     replicas: list[ReplicaView]
     tenants: list[TenantView]
     sessions: int
+    frontends: int | None  # Those that are connected. It is None until one has been.
 
 
 class FleetViews:
@@ -151,9 +159,21 @@ class FleetViews:
             self._of_pool(pool, [replicas[each] for each in pool.replicas], leaving.get(pool, []), now)
             for pool in self._fleet.pools.values()
         ]
-        return FleetView(
-            now, pools, list(replicas.values()), self._of_tenants(), len(self._sessions.streaming)
-        )
+        sessions = self._sessions.streaming.values()
+        connected = sum(each.is_frontend and each.link is not None for each in sessions)
+        frontends = connected if self._sessions.has_had_frontend else None
+        return FleetView(now, pools, list(replicas.values()), self._of_tenants(), len(sessions), frontends)
+
+    def lags(self, pool: str, now: float) -> dict[str, Lag]:
+        """Finds a pool's replicas that are silent or slow, by URL."""
+        return {replica.url: lag for replica, lag in lags(self._fleet.pools[pool], now).items()}
+
+    def why_waiting(self, pool: str) -> str:
+        """Says why a pool's oldest waiter waits."""
+        if not ((queue := self._dispatcher.queues.get(self._fleet.pools[pool])) and queue.waiting):
+            return ""
+        oldest = min(queue.waiting, key=attrgetter("arrived_at"))
+        return obstacle(oldest, queue, recovering=not self._dispatcher.granting)
 
     def of_replica(self, replica: Replica, now: float) -> ReplicaView:
         health, pools = replica.health, replica.pools
@@ -169,6 +189,7 @@ class FleetViews:
             load=replica.load,
             load_age_s=now - replica.load_read_at,
             silent_s=replica.stall.silent_s,
+            is_stalled=replica.stall.is_stalled,
             needs_test=_needs_test(replica),
             ejected_models=tuple(replica.model_health.ejected_until),
             role=replica.role,
@@ -216,10 +237,28 @@ class FleetViews:
             grants=pool.grants,
             releases=pool.releases,
             timeouts=pool.timeouts,
-            refusals=pool.refusals,
+            refusals=pool.refusals.total(),
+            queue_refusals=pool.refusals[RefusalReason.QUEUE_FULL] + pool.timeouts,
+            no_replica_refusals=pool.refusals[RefusalReason.NO_REPLICA],
+            tenants=self._tenants_in(pool),
             queue_waits=pool.queue_waits.copy(),
             first_tokens=pool.first_tokens.copy(),
         )
+
+    def _tenants_in(self, pool: Pool) -> list[TenantView]:
+        """Lists the tenants that have used a pool or wait in it. Their usage is not by model."""
+        queue, accounts, views = self._dispatcher.queues.get(pool), self._tenants.accounts, []
+        groups = queue.groups.values() if queue else ()
+        waiting = {each.name: lane.standing.waiting for g in groups for each, lane in g.lanes.items() if each}
+        for name in {**pool.tenants, **waiting}:
+            if account := accounts.get(name):
+                counts = pool.tenants.get(name) or TenantCounts()
+                usage = {
+                    OTHER_MODELS: UsageTotals(counts.requests, counts.prompt_tokens, counts.cached_tokens)
+                }
+                figures = account.settings.weight, counts.in_flight, waiting.get(name, 0), counts.rate_limited
+                views.append(TenantView((pool, name), name, *figures, usage))
+        return views
 
     def _of_tenants(self) -> list[TenantView]:
         """Leaves out the account of callers that name no tenant, until it is used."""

@@ -15,11 +15,15 @@ from enum import Enum, auto
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
+from xxhash import xxh3_64_hexdigest
+
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.ledger import Lease, Session
 from capq.broker.core.sessions import Sessions
+from capq.broker.core.views.endings import ending
 from capq.broker.core.views.explain import Fields, explanation, legs, tokens_in
+from capq.broker.core.views.waits import why_waited
 from capq.protocol.messages import Outcome
 
 MAX_TEXT_LENGTH = 256
@@ -27,23 +31,37 @@ MAX_TEXT_LENGTH = 256
 SortKey = tuple[Any, ...]
 
 _Entry = TypeVar("_Entry")
-_lease_key = operator.attrgetter("arrived_at", "session.id", "acquire.lease")
 _session_key = operator.attrgetter("name", "id")
 
 
 class Listing(Enum):
     WAITING = auto()
     RUNNING = auto()
-    ENDED = auto()  # The newest first.
+    ENDED = auto()
+
+
+class Order(Enum):
+    ARRIVAL = auto()  # The oldest first.
+    END = auto()  # The last to end first.
+    DURATION = auto()  # The longest first. Only an ended lease has a duration that stays as it is.
+
+
+_SORT_TIMES: dict[Order, Callable[[Lease], float]] = {
+    Order.ARRIVAL: operator.attrgetter("arrived_at"),
+    Order.END: lambda lease: -lease.ended_at,
+    Order.DURATION: lambda lease: lease.arrived_at - lease.ended_at,
+}
 
 
 class RequestQuery(NamedTuple):
     listing: Listing
+    order: Order
     size: int
     after: SortKey | None
     pool: str = ""
     tenant: str = ""
     replica: str = ""
+    ending: int = 0
 
 
 class Page(NamedTuple):
@@ -65,21 +83,28 @@ class RequestViews:
 
     def page(self, query: RequestQuery, now: float) -> Page:
         leases = self._matching(self._leases(query.listing), query)
-        page, last_key = _cut(_next_leases(leases, query), query.size, _lease_key)
+        page, last_key = _next_page(leases, query)
         retried = set(self._legs_before().values() if query.listing is Listing.ENDED else ())
         return Page([_summary(lease, now, retried=lease in retried) for lease in page], last_key, len(leases))
 
-    def explain(self, request_id: str, now: float) -> Fields | None:
-        """Explains the latest leg of an open or recent request."""
-        leases = chain(
-            self._leases(Listing.WAITING), self._leases(Listing.RUNNING), reversed(self._dispatcher.recent)
-        )
-        named = (each for each in leases if each.acquire.request_id == request_id)
-        if not (lease := next((each for each in named if not each.acquire.is_prefill), None)):
+    def explain(self, request_id: str, now: float, key: str = "") -> Fields | None:
+        """Explains the leg with that key, or else the latest leg of an open or recent request."""
+        running, ended = self._leases(Listing.RUNNING), self._leases(Listing.ENDED)
+        leases = [*self._leases(Listing.WAITING), *running, *reversed(ended)]
+        if key:  # The id may come from a list, where it was cut.
+            start = request_id[:MAX_TEXT_LENGTH]
+            named = [e for e in leases if e.acquire.request_id.startswith(start) and _key(e) == key]
+        else:
+            named = [each for each in leases if each.acquire.request_id == request_id]
+        named = [each for each in named if not each.acquire.is_prefill]
+        if not (lease := max(named, key=lambda each: _until(each, math.inf), default=None)):
             return None
         queue = self._dispatcher.queues.get(lease.pool) if lease.pool else None
-        fields = explanation(lease, queue, now, recovering=not self._dispatcher.granting)
-        before, earlier = self._legs_before(), fields.setdefault("earlier_attempts", [])
+        fields, before = explanation(lease, queue, now), self._legs_before()
+        others = (each for each in chain(running, ended) if not each.acquire.is_prefill)
+        fields["why_waited"] = why_waited(lease, queue, others, now, recovering=not self._dispatcher.granting)
+        fields["summary"] = _summary(lease, now, retried=lease in before.values())
+        earlier = fields["earlier_attempts"] = []
         while lease in before:
             lease = before[lease]
             earlier.insert(0, _summary(lease, now, retried=True))
@@ -99,7 +124,7 @@ class RequestViews:
             return list(chain.from_iterable(queue.waiting for queue in self._dispatcher.queues.values()))
         if listing is Listing.RUNNING:  # These go by replica, since a lease's pool may be gone.
             return list(chain.from_iterable(replica.leases for replica in self._fleet.replicas.values()))
-        return [lease for lease in self._dispatcher.recent if lease.state not in ("waiting", "running")]
+        return [*self._dispatcher.rejected, *self._dispatcher.recent]
 
     def _matching(self, leases: list[Lease], query: RequestQuery) -> list[Lease]:
         if url := query.replica:
@@ -110,34 +135,43 @@ class RequestViews:
             leases = [lease for lease in leases if lease.acquire.pool == query.pool]
         if query.tenant:
             leases = [lease for lease in leases if lease.acquire.tenant == query.tenant]
+        if query.ending:
+            leases = [lease for lease in leases if ending(lease)[0] == query.ending]
         return leases
 
     def _legs_before(self) -> dict[Lease, Lease]:
         """Finds the leg before each recent retry. Callers may reuse an id, so that alone does not tell."""
         before: dict[Lease, Lease] = {}
         unmatched: dict[tuple[Session, str], Lease] = {}
-        for lease in reversed(self._dispatcher.recent):
+        open_leases = chain(self._leases(Listing.WAITING), self._leases(Listing.RUNNING))
+        for lease in chain(open_leases, reversed(self._dispatcher.recent)):
             if unmatched or lease.acquire.is_retry:
                 key = lease.session, lease.acquire.request_id
-                if key in unmatched and lease.release and lease.release.outcome is not Outcome.SERVED:
+                release = lease.release if lease.replica else None
+                if key in unmatched and release and release.outcome is not Outcome.SERVED:
                     before[unmatched.pop(key)] = lease
-                if lease.acquire.is_retry:
+                if lease.acquire.is_retry and not lease.acquire.is_prefill:
                     unmatched[key] = lease
         return before
 
 
-def _next_leases(leases: list[Lease], query: RequestQuery) -> list[Lease]:
+def _next_page(leases: list[Lease], query: RequestQuery) -> tuple[list[Lease], SortKey | None]:
     """Sorts those that are near the page. Each lease is read once, since the cost is in cache misses."""
-    newest_first, after = query.listing is Listing.ENDED, query.after
-    sign = -1 if newest_first else 1
-    times = [sign * lease.arrived_at for lease in leases]
-    start = sign * after[0] if after else -math.inf
+    time_of, after = _SORT_TIMES[query.order], query.after
+    sign = -1 if query.order is Order.END else 1
+
+    def key(lease: Lease) -> SortKey:
+        return time_of(lease), lease.session.id, sign * lease.acquire.lease
+
+    times = list(map(time_of, leases))
+    start = after[0] if after else -math.inf
     end = max(heapq.nsmallest(query.size + 1, [time for time in times if time > start]), default=start)
     near = [leases[index] for index, time in enumerate(times) if start <= time <= end]
-    if after:
-        is_past = operator.lt if newest_first else operator.gt
-        near = [lease for lease in near if is_past(_lease_key(lease), after)]
-    return sorted(near, key=_lease_key, reverse=newest_first)
+    return _cut(sorted((each for each in near if key(each) > (after or ())), key=key), query.size, key)
+
+
+def _until(lease: Lease, now: float) -> float:
+    return now if lease.state in ("waiting", "running") else lease.ended_at
 
 
 def _cut(
@@ -153,6 +187,8 @@ def _summary(lease: Lease, now: float, *, retried: bool) -> Fields:
     )
     if release and release.prompt_tokens:
         prompt_tokens, cached_tokens = release.prompt_tokens, release.cached_tokens
+    kind, why_ended = ending(lease)
+    until = _until(lease, now)
     return {
         **legs(lease),
         "request_id": acquire.request_id[:MAX_TEXT_LENGTH],
@@ -169,9 +205,21 @@ def _summary(lease: Lease, now: float, *, retried: bool) -> Fields:
         "cached_tokens": cached_tokens,
         "outcome": release.outcome.value if release else 0,
         "retried": retried,
-        "ran_s": (lease.ended_at or now) - lease.wait_ended_at if lease.replica else None,
-        "refusal": lease.refusal[:MAX_TEXT_LENGTH],
+        "ran_s": until - lease.wait_ended_at if lease.replica else None,
+        "refusal": why_ended[:MAX_TEXT_LENGTH] if lease.state == "refused" else "",
+        "key": _key(lease),
+        "ending": kind.value,
+        "why_ended": why_ended[:MAX_TEXT_LENGTH],
+        "status": release.status if release else 0,
+        "duration_s": until - lease.arrived_at,
+        "is_prefill": acquire.is_prefill,
     }
+
+
+def _key(lease: Lease) -> str:
+    """Names a lease. A prefill lease is numbered right after its request's, and has the same name."""
+    number = lease.acquire.lease - lease.acquire.is_prefill
+    return xxh3_64_hexdigest(f"{lease.session.id} {number} {lease.arrived_at}".encode())
 
 
 def _session(session: Session, waiting: int, now: float) -> Fields:

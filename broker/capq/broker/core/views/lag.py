@@ -1,0 +1,189 @@
+"""Finds the replicas that pass their probes, but are silent or far slower than their peers.
+
+A replica is judged by its latest requests, open ones included, since one that has hung finishes none. Each
+request multiplies the evidence by its time over twice the peers' mean. For a replica that is like its peers,
+that product reaches N with a chance of under 1 in N, however the times are spread. So one long answer proves
+little, and the slower a replica is, the fewer requests it takes to tell.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from statistics import fmean, median_low
+from typing import Any, NamedTuple
+
+from capq.broker.core.fleet.members import Pool, Replica
+from capq.broker.core.ledger import Lease
+from capq.protocol.messages import Outcome, ReplicaState
+
+TOLERATED = 2  # A replica may take this many times as long as its peers without any evidence against it.
+PROOF = 1000
+PROOF_WHEN_FULL = 100  # A full replica gets no more requests, so it can give no more evidence.
+ACQUITTAL = 0.2  # Three usual answers in a row bring the product under this, which clears a replica.
+SLOWER, NOTICEABLY_SLOWER_S = 3, 0.25
+SHORTEST_S = 0.025  # Times under this are noise.
+MAX_AGE_S = 60.0
+MAX_PEERS = 15
+ENOUGH_ANSWERS = 5
+GRACE_S = 2.0  # An open request says nothing before this age, since any process may pause.
+# These need no peers. A stream is never silent for long, but a whole answer may take minutes.
+SILENT_STREAM_S, SILENT_S = 10.0, 60.0
+FAR_LONGER = 30  # A replica with room may be silent for this many of its peers' whole answers.
+
+
+class Lag(NamedTuple):
+    """Its fields are those of the message in broker.proto."""
+
+    requests: int
+    unanswered: int
+    took_s: float
+    usual_s: float
+    streams: bool
+
+
+class _Timing(NamedTuple):
+    """The time from a grant to the first token, or to the whole answer if that is not streamed."""
+
+    granted_at: float
+    took_s: float
+    streams: bool
+    is_answered: bool  # If not, it is open or was given up, and would have taken longer.
+    is_open: bool
+    output_tokens: int
+    prefill_s: float
+
+
+class _Pace(NamedTuple):
+    mean_s: float
+    output_tokens: float
+    answers: int
+
+
+def lags(pool: Pool, now: float) -> dict[Replica, Lag]:
+    """Compares each replica that is up with those that have its role and its first model."""
+    groups: dict[tuple[str, str], list[Replica]] = defaultdict(list)
+    for replica in pool.replicas:
+        if replica.state is ReplicaState.UP:
+            groups[replica.role, next(iter(replica.facts.models), "")].append(replica)
+    return dict(chain.from_iterable(_lags_among(group, now) for group in groups.values()))
+
+
+def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, Lag]]:
+    used = [each for each in replicas if each.leases or now - each.used_at < MAX_AGE_S]
+    peers = {each: _timings(each, now) for each in used[:: len(used) // MAX_PEERS + 1]}
+    paces = {streams: _paces(peers, streams) for streams in (True, False)}
+    for replica in used:
+        usual = {streams: _usual(paces[streams], replica) for streams in (True, False)}
+        if _may_lag(replica, usual, now):
+            timings = peers.get(replica) or _timings(replica, now)
+            proof = PROOF if replica.has_room else PROOF_WHEN_FULL
+            slow = (_slowness(timings, pace, streams, proof) for streams, pace in usual.items() if pace)
+            if lag := next(filter(None, slow), None) or _silence(replica, usual, now):
+                yield replica, lag
+
+
+def _may_lag(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> bool:
+    """Spares most replicas of a large fleet a look at all their requests."""
+    oldest = next(iter(replica.leases.values()), None)
+    if oldest and now - max(oldest.granted_at, replica.health.progress_at) > GRACE_S:
+        return True
+    latest = chain(islice(reversed(replica.ended), 2), islice(reversed(replica.leases), 2))
+    return any(
+        (pace := usual[each.streams]) and each.took_s > TOLERATED * pace.mean_s
+        for each in _timings_of(latest, replica, now)
+    )
+
+
+def _timings(replica: Replica, now: float) -> list[_Timing]:
+    return sorted(_timings_of(chain(replica.ended, replica.leases), replica, now), reverse=True)
+
+
+def _timings_of(leases: Iterable[Any], replica: Replica, now: float) -> Iterator[_Timing]:
+    for lease in leases:
+        release, granted_at = lease.release, lease.wait_ended_at
+        if lease.prefill or (release and now - lease.ended_at > MAX_AGE_S):
+            continue  # A decode leg's first token also waits for another replica.
+        streams, until = lease.acquire.streaming, lease.ended_at if release else now
+        is_served = bool(release and release.outcome is Outcome.SERVED)
+        if streams and lease.plan.decoding and not lease.first_token_s:
+            continue  # It began before this broker did.
+        if streams:
+            took_s, is_answered = lease.first_token_s or until - granted_at, bool(lease.first_token_s)
+        elif release:
+            took_s, is_answered = until - granted_at, is_served
+        else:  # A long answer is no fault while the replica shows other signs of life.
+            took_s, is_answered = now - max(granted_at, replica.health.progress_at), False
+        if is_answered or took_s > GRACE_S:
+            tokens = release.output_tokens if is_served and not streams else 0
+            is_open = not (release or is_answered)
+            yield _Timing(
+                granted_at, took_s, streams, is_answered, is_open, tokens, _expected_prefill_s(lease)
+            )
+
+
+def _expected_prefill_s(lease: Lease) -> float:
+    """Gives the time that the prompts at its grant accounted for, which is not the replica's fault."""
+    return lease.plan.work_to_first_token * lease.plan.state.estimates.work_s if lease.plan else 0.0
+
+
+def _paces(peers: dict[Replica, list[_Timing]], streams: bool) -> dict[Replica, _Pace]:
+    paces = {}
+    for replica, timings in peers.items():
+        alike = [each for each in timings if each.streams == streams]
+        if answers := sum(each.is_answered for each in alike):
+            took_s, tokens = sum(each.took_s for each in alike), sum(each.output_tokens for each in alike)
+            paces[replica] = _Pace(took_s / answers, tokens / answers, answers)
+    return paces
+
+
+def _usual(paces: dict[Replica, _Pace], replica: Replica) -> _Pace | None:
+    others = [pace for peer, pace in paces.items() if peer is not replica]
+    return median_low(others) if sum(pace.answers for pace in others) >= ENOUGH_ANSWERS else None
+
+
+def _slowness(timings: list[_Timing], usual: _Pace, streams: bool, proof: float) -> Lag | None:
+    """Weighs a replica's requests of one kind, from the latest back."""
+    evidence, weighed = 1.0, []
+    for timing in timings:
+        length = max(1.0, timing.output_tokens / usual.output_tokens) if usual.output_tokens else 1.0
+        ratio = timing.took_s / (TOLERATED * max(usual.mean_s * length, timing.prefill_s, SHORTEST_S))
+        if timing.streams == streams and (timing.is_answered or ratio > 1):
+            evidence *= min(max(ratio, 1 / TOLERATED), proof / TOLERATED)  # One request is never proof.
+            weighed.append(timing)
+            if evidence >= proof or evidence < ACQUITTAL:
+                break
+    took_s = fmean(each.took_s for each in weighed) if evidence >= proof else 0.0
+    if took_s <= max(SLOWER * usual.mean_s, usual.mean_s + NOTICEABLY_SLOWER_S):
+        return None
+    unanswered = [each.took_s for each in timings if each.streams == streams and each.is_open]
+    if all(each.is_open for each in weighed):
+        return Lag(len(unanswered), len(unanswered), fmean(unanswered), usual.mean_s, streams)
+    return Lag(len(weighed), sum(each.is_open for each in weighed), took_s, usual.mean_s, streams)
+
+
+def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> Lag | None:
+    """Tells of a replica that has sent nothing for long. Only a frontend reports the bytes of a stream."""
+    leases: list[Any] = list(replica.leases)
+    leases = [each for each in leases if not (each.prefill and each.prefill.state == "running")]
+    streams = [each for each in leases if each.acquire.streaming and each.session.is_frontend]
+    pace, is_urgent = usual[bool(streams)], bool(streams) or not replica.has_room
+    if not ((waiting := streams or leases) and (is_urgent or pace)):
+        return None
+    silent_s = now - max(waiting[0].wait_ended_at, replica.health.progress_at)
+    usual_s = pace.mean_s * (SLOWER if is_urgent else FAR_LONGER) if pace else 0.0
+    patience_s = max(SILENT_STREAM_S if streams else SILENT_S, usual_s)
+    prefill_s = max(
+        (
+            _expected_prefill_s(each) * SLOWER or replica.leases[each].prefill_step_s
+            for each in waiting
+            if not each.plan.decoding
+        ),
+        default=0.0,
+    )
+    return (
+        Lag(len(leases), len(leases), silent_s, 0.0, bool(streams))
+        if silent_s > patience_s + prefill_s
+        else None
+    )

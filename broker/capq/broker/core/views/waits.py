@@ -1,0 +1,122 @@
+"""Puts into words why a request waits, or waited.
+
+Who went ahead of it is worked out from the other leases when someone asks, so that a grant records nothing.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from capq.broker.core.fleet.members import Pool, Replica, Replicas
+from capq.broker.core.ledger import Lease
+from capq.broker.core.placement.plan import HoldReason
+from capq.broker.core.queue.queue import Queue
+from capq.protocol.messages import DECODE, PREFILL, ReplicaState
+
+NOTICEABLE_WAIT_S = 0.001
+
+_HOLDS = {
+    HoldReason.PREFILL: "its best replica, {}, was busy with other prompts; cheaper prompts go first",
+    HoldReason.SLOT: "{} had its prompt cached but no free slot, and waiting cost less than recomputing",
+    HoldReason.MEMORY: "its best replica, {}, had no room in its KV memory",
+    HoldReason.MODEL: "the replicas that had its model loaded were full, and others would have to load it",
+    HoldReason.PREFILL_SLOT: "every prefill replica was full",
+    HoldReason.DECODE_MEMORY: "no decode replica had room in its KV memory",
+    HoldReason.WARM_CACHES: "it would have evicted conversations that were about to return to {}",
+}
+_RECOVERY = "the broker had just started, and was waiting for frontends to declare what they run"
+
+
+def obstacle(lease: Lease, queue: Queue, *, recovering: bool) -> str:
+    """Says what keeps a waiter from a token now."""
+    group, pool = queue.waiting[lease].lane.group, queue.pool
+    if recovering:
+        return "the broker has just started, and waits for frontends to declare what they run"
+    if not group.replicas:
+        return _why_none(pool, group.needs.only)
+    if not pool.has_room_among(group.replicas):
+        return _why_full(pool, group.replicas)
+    # Only a hold leaves a slot free. If none is recorded, the waiter stands behind one that is held.
+    return _hold(lease) or "slots are free, but the replicas are busy with the prompts ahead of it"
+
+
+def why_waited(
+    lease: Lease, queue: Queue | None, others: Iterable[Lease], now: float, *, recovering: bool
+) -> str:
+    """Gives every reason for a lease's wait. `others` are the leases that may have been granted meanwhile."""
+    if queue and lease in queue.waiting:
+        reasons = [*_overtaken(lease, others, now), obstacle(lease, queue, recovering=recovering)]
+    elif lease.waited_s(now) < NOTICEABLE_WAIT_S:
+        reasons = [_hold(lease)]
+    else:
+        reasons = [
+            _RECOVERY * lease.met_recovery,
+            "no replica that could serve it was up" * (lease.lacked_replica and not lease.met_recovery),
+            *_overtaken(lease, others, lease.wait_ended_at),
+            _hold(lease),
+        ]
+        if lease.lowered_limit:
+            reasons.append(_held_to("its replica was", lease.lowered_limit))
+        elif not any(reasons):
+            reasons.append(f"no replica that could serve it had a free slot{_learned([lease.replica])}")
+    return "; ".join(filter(None, reasons))
+
+
+def _hold(lease: Lease) -> str:
+    hold = lease.plan and lease.plan.hold
+    return _HOLDS[hold.reason].format(hold.rank and hold.rank.replica.url) if hold else ""
+
+
+def _overtaken(lease: Lease, others: Iterable[Lease], until: float) -> Iterator[str]:
+    """Counts the requests that came later than a lease, and were granted a replica of its kind before it."""
+    own, outranking, rivals = lease.acquire, 0, Counter[str]()
+    serving = lease.pool.serving(own.model) if lease.pool else {}
+    for other in others:
+        has_passed = lease.arrived_at <= other.arrived_at < other.wait_ended_at < until
+        if has_passed and other.pool is lease.pool and other.replica in serving:
+            if other.acquire.priority > own.priority:
+                outranking += 1
+            elif other.acquire.tenant != own.tenant:
+                rivals[other.acquire.tenant] += 1
+    if outranking:
+        yield f"{_requests(outranking)} of a higher priority went first"
+    if rivals:
+        name = rivals.most_common(1)[0][0]
+        whose = f"tenant {name}" if len(rivals) == 1 else f"other tenants, most of them {name}'s,"
+        yield f"tenants take turns, and {_requests(rivals.total())} of {whose} went first"
+
+
+def _why_none(pool: Pool, only: Replica | None) -> str:
+    if only:
+        return f"only {only.url} can serve it, and that is not up"
+    if any(each.needs_prefiller and each.limit for each in pool.replicas):
+        return "no prefill replica is up, and the decode replicas need one"
+    if not any(each.state is ReplicaState.UP for each in pool.replicas):
+        return "no replica of its pool is up"
+    return "no replica that can serve it is up"
+
+
+def _why_full(pool: Pool, replicas: Replicas) -> str:
+    if lowered := next((each for each in replicas if each.limit < each.capacity), None):
+        return f"no slot is free, and {_held_to(f'{lowered.url} is', lowered.limit)}"
+    kind = "decode replica" if all(each.role == DECODE for each in replicas) else "replica"
+    has_other_room = any(each.role != PREFILL for each in pool.free)
+    slots_are_free = ", though others have free slots" if has_other_room else ""
+    return f"every {kind} that can serve it is at its capacity{slots_are_free}{_learned(replicas)}"
+
+
+def _held_to(subject: str, limit: int) -> str:
+    return f"{subject} held to {_requests(limit)} at once, having just joined, failed or refused one"
+
+
+def _learned(replicas: Iterable[Replica | None]) -> str:
+    """Tells of a capacity that nobody has configured, since that may be a surprise."""
+    replica = next((each for each in replicas if each and each.limiter.learner), None)
+    return (
+        f" (the capacity of {replica.url} is {replica.capacity}: {replica.limiter.source})" if replica else ""
+    )
+
+
+def _requests(count: int) -> str:
+    return f"{count:,} request{'s' * (count != 1)}"

@@ -214,7 +214,8 @@ def _crowding(pool: pb.PoolStatus) -> _Found | None:
         if each.name != sender.name
     )
     stands_out = (
-        sent + sender.recent.requests > 2 * max(others, default=0) + CHANCE or sent > SURE_FLOOD * running
+        sent + sender.recent.requests > 2 * max(others, default=0) + CHANCE
+        or sent > SURE_FLOOD * running + CHANCE
     )
     if is_most and stands_out and sender.in_flight and sent > FLOOD * running:
         text = f"{_title(sender)} sent {sent:,} of the {all_open:,} requests open in pool {pool.name}."

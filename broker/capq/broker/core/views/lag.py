@@ -20,7 +20,7 @@ from capq.protocol.messages import Outcome, ReplicaState
 
 TOLERATED = 2  # A replica may take this many times as long as its peers without any evidence against it.
 PROOF = 1000
-PROOF_WHEN_FULL = 100  # A full replica gets no more requests, so it can give no more evidence.
+PROOF_WHEN_CLOGGED = 100  # A replica that is full and does not answer can give no more evidence.
 ACQUITTAL = 0.2  # Three usual answers in a row bring the product under this, which clears a replica.
 SLOWER, NOTICEABLY_SLOWER_S = 3, 0.25
 SHORTEST_S = 0.025  # Times under this are noise.
@@ -78,7 +78,8 @@ def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, 
         usual = {streams: _usual(paces[streams], replica) for streams in (True, False)}
         if _may_lag(replica, usual, now):
             timings = peers.get(replica) or _timings(replica, now)
-            proof = PROOF if replica.has_room else PROOF_WHEN_FULL
+            is_clogged = not replica.has_room and any(each.is_open for each in timings)
+            proof = PROOF_WHEN_CLOGGED if is_clogged else PROOF
             slow = (_slowness(timings, pace, streams, proof) for streams, pace in usual.items() if pace)
             if lag := next(filter(None, slow), None) or _silence(replica, usual, now):
                 yield replica, lag

@@ -83,6 +83,8 @@ class Handover(NamedTuple):
     """Gives what to set in the request to the prefill replica, by its route. None removes a field."""
     decode_fields: Callable[[dict[str, object], bytes], dict[str, object]]
     """Gives the same for the decode replica, from those fields and the prefill replica's answer."""
+    discard_request: TestRequest | None = None
+    """With the decode fields added, it makes a decode replica free the prompt, and do nothing else."""
 
 
 async def _tells_nothing(fetch: Fetch) -> EngineFacts:

@@ -72,14 +72,23 @@ def _canonical_model(name: str) -> str:
     return name.partition(":")[2] or name
 
 
-def _room_fields(route: str, prefiller: Prefiller) -> dict[str, object]:
+def _prefill_fields(route: str, prefiller: Prefiller) -> dict[str, object]:
     """Names a new room for the two replicas to meet in. The room's number also tells the prefill's rank."""
     ranks = max(1, prefiller.ranks)
     return {
         "bootstrap_host": f"[{prefiller.host}]" if ":" in prefiller.host else prefiller.host,
         "bootstrap_port": prefiller.bootstrap_port or DEFAULT_BOOTSTRAP_PORT,
         "bootstrap_room": secrets.randbelow((1 << 62) // ranks) * ranks + prefiller.rank,
+        # Each further sequence takes the next room, which would point to another rank.
+        "disagg_prefill_dp_rank": prefiller.rank if ranks > 1 else None,
+        # A stream would say 200 whatever happened.
+        "stream": False,
+        "stream_options": None,
     }
+
+
+def _decode_fields(prefill_fields: dict[str, object], answer: bytes) -> dict[str, object]:
+    return {name: value for name, value in prefill_fields.items() if name != "stream"}
 
 
 ENGINE = Engine(
@@ -113,6 +122,6 @@ ENGINE = Engine(
     takes_cache_salt=True,
     continues=True,
     completion_tokens=16,
-    handover=Handover(_SPLIT_ROUTES, True, _room_fields, lambda fields, _: fields),
+    handover=Handover(_SPLIT_ROUTES, True, _prefill_fields, _decode_fields),
     length_errors=("context length", "exceeds the maximum allowed length"),
 )

@@ -23,6 +23,8 @@ _ONE_TOKEN: dict[str, dict[str, object]] = {
     "/v1/messages": {"max_tokens": 1},
     "/v1/responses": {"max_output_tokens": 1, "store": False},
 }
+# There is no call to free a prompt's blocks, but a decode replica frees those of a request that it rejects.
+_DISCARD = TestRequest("/v1/completions", {"model": "capq-discards-this-prompt", "prompt": "."})
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
@@ -107,7 +109,7 @@ ENGINE = Engine(
     takes_cache_salt=True,
     continues=True,
     completion_tokens=16,
-    handover=Handover(list(_ONE_TOKEN), False, _prefill_fields, _decode_fields),
+    handover=Handover(list(_ONE_TOKEN), False, _prefill_fields, _decode_fields, _DISCARD),
     leaving_errors=("cannot schedule new futures after",),
     dying_errors=("EngineCore encountered an issue",),
     length_errors=("maximum context length", "max_model_len", "maximum model length", "is too large"),

@@ -105,7 +105,7 @@ def acquire_for(
     if endpoint.dialect.stores_answers and not request.is_preflight:
         acquire.pin = key_of(endpoint.stored_id) or summary.pin
     if routes.prefillers_of(pool):
-        acquire.splits = _may_split(routes, pool, endpoint, summary) and not acquire.pin
+        acquire.splits = may_split(routes, pool, request, endpoint, summary) and not acquire.pin
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
     if pool.outside_router:  # Its replicas trust these headers, so no client may set one.
@@ -113,9 +113,16 @@ def acquire_for(
     return acquire
 
 
-def _may_split(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, summary: BodySummary) -> bool:
+def may_split(
+    routes: RouteTable, pool: PoolRoute, request: Request, endpoint: Endpoint, summary: BodySummary
+) -> bool:
     """Says whether one replica can compute a request's prompt for another."""
     if not summary.prompt or summary.is_background or not endpoint.is_route_under(pool.route_prefix):
+        return False
+    is_compressed = any(
+        name == b"content-encoding" and value != b"identity" for name, value in request.headers
+    )
+    if is_compressed or (pool.trust_clients and summary.unsafe_fields):  # Its client may hand it over itself.
         return False
     handovers = [engine.handover for engine in routes.engines_of(pool) if engine.handover]
     is_single = not summary.prompt.sequences

@@ -298,9 +298,25 @@ class Ticket:
             )
         elif self._reaches_control_route(lease):
             self._listener.fail(paths.not_allowed(self.pool))
+        elif not lease.prefill and self._lacks_prefill(lease):
+            self._driver.release(lease, remarks=Remarks(continues=True))
+            self.acquire = replace(self.acquire, splits=True)
+            self.queued_s += lease.granted_at - lease.asked_at
+            self._ask(replace(lease.acquire, splits=True, waited_s=self.queued_s))
         else:
             self.queued_s += lease.granted_at - lease.asked_at
             self._listener.granted(lease)
+
+    def _lacks_prefill(self, lease: Lease) -> bool:
+        """Finds a request that queued before the engines had told their roles, and that must be split."""
+        routes = self._routes
+        return (
+            routes.needs_prefiller(lease.replica)
+            and not (lease.acquire.splits or lease.acquire.pin)
+            and routing.may_split(
+                routes, routes.pools.get(self.pool.name, self.pool), self.request, self.endpoint, self.summary
+            )
+        )
 
     def _reaches_control_route(self, lease: Lease) -> bool:
         """Checks the path again, since the request may have queued before any engine was known."""

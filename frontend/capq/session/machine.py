@@ -18,10 +18,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from capq.engines import engine_named
 from capq.protocol.acquires import prefill_of
 from capq.protocol.messages import (
-    DECODE,
     HASH_VERSION,
     NO_REMARKS,
     NO_USAGE,
@@ -355,8 +353,8 @@ class Session:
         if not urls and not self.stream and (pool.when_down != "wait" or pool.fallback):
             self._refuse_alone(lease, RefusalReason.NO_REPLICA, f"no replica of pool {pool.name!r} is up")
             return True
-        if acquire.splits:  # Only the broker pairs replicas.
-            urls = [url for url in urls if not _needs_prefiller(self.routes.replicas[url])]
+        if not acquire.tokenless and self.routes.prefillers_of(pool):  # Only the broker pairs replicas.
+            urls = [url for url in urls if not self.routes.needs_prefiller(url)]
         if not acquire.tokenless:
             urls = self.shares.with_room(pool, urls)
         if not urls:
@@ -394,10 +392,6 @@ class Session:
 def _needs_pin(acquire: Acquire) -> bool:
     """Says whether only the broker knows the replica. It knows once other workers have told it their pins."""
     return bool(acquire.pin and not (acquire.knows_pin or (acquire.replica and not acquire.tenant)))
-
-
-def _needs_prefiller(info: ReplicaInfo) -> bool:
-    return info.role == DECODE and not engine_named(info.engine).decodes_alone
 
 
 def _aged(lease: Lease, now: float) -> Acquire:

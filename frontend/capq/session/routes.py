@@ -13,7 +13,7 @@ from capq.engines import engine_named
 from capq.engines.engine import Engine
 from capq.engines.models import ModelNames, has_no_model, may_serve
 from capq.net.addresses import replica_key, replica_url
-from capq.protocol.messages import PREFILL, PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
+from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
 MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
 
@@ -138,6 +138,10 @@ class RouteTable:
             infos = filter(None, map(self.replicas.get, pool.replicas))
             urls = self._prefillers[pool.name] = [info.url for info in infos if info.role == PREFILL]
         return urls
+
+    def needs_prefiller(self, url: str) -> bool:
+        info = self.replicas.get(url)
+        return bool(info and info.role == DECODE and not engine_named(info.engine).decodes_alone)
 
     def up(self, pool: PoolRoute, model: str, *, prefilling: bool = False) -> list[str]:
         """Lists the URLs of the pool's replicas that are up and answer for the model, or prefill for it."""

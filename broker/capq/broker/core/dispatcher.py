@@ -170,10 +170,8 @@ class Dispatcher:
             self._stop_waiting(lease, "cancelled", now)
             return
         assert lease.plan
-        if (
-            lease.prefill and lease.prefill.state == "running"
-        ):  # Its frontend may never have heard of that one.
-            self.end(lease.prefill, now)
+        if lease.prefill and lease.prefill.state == "running":
+            self.end(lease.prefill, now)  # Its frontend may never have heard of that one.
         del lease.session.leases[lease.acquire.lease]
         lease.state, lease.release, lease.ended_at = "finished", release, now
         if release.outcome is Outcome.SERVED and not lease.plan.decoding:
@@ -181,8 +179,10 @@ class Dispatcher:
         if pool:
             pool.leases.remove(lease)
             pool.releases += not lease.acquire.is_prefill
-        self._fleet.return_token(replica, lease, release, now)
-        self._eased(self._placement.ended(lease.plan, release, now))
+        # The cached tokens of a split request were those of its prefill replica.
+        own = replace(release, cached_tokens=0) if lease.prefill else release
+        self._fleet.return_token(replica, lease, own, now)
+        self._eased(self._placement.ended(lease.plan, own, now))
         if self.finished is not None and not lease.acquire.is_prefill:
             self.finished.append(FinishedLease(lease.acquire, release, lease.arrived_at))
         if charge := lease.charge:
@@ -365,10 +365,8 @@ class Dispatcher:
         prefill = Lease(
             lease.session, prefill_of(lease.acquire), lease.pool, lease.arrived_at, plan=lease.plan
         )
-        if known := lease.session.leases.get(
-            prefill.acquire.lease
-        ):  # Its frontend has not kept the number free.
-            self.end(known, now)
+        if known := lease.session.leases.get(prefill.acquire.lease):
+            self.end(known, now)  # Its frontend has not kept the number free.
         lease.prefill = lease.session.leases[prefill.acquire.lease] = prefill
         lease.plan = self._placement.plan_decode(lease.plan)
         self._start(prefill, place, now, is_granted=True)
@@ -377,7 +375,7 @@ class Dispatcher:
         assert lease.plan
         lease.state, lease.replica, lease.wait_ended_at = "running", place.replica, now
         acquire, replica = lease.acquire, place.replica
-        work = Work(now, _listed_model(lease), streams=acquire.streaming)
+        work = Work(now, _listed_model(lease), streams=acquire.streaming, is_handed_over=bool(lease.prefill))
         if acquire.sequences > 1 and (acquire.generates or engine_named(replica.facts.engine).counts_inputs):
             work.slots = acquire.sequences
         if lease.plan.decoding:
@@ -405,6 +403,8 @@ class Dispatcher:
         """Blames the replica that answered a request with a server error, since the request works here."""
         if lease.acquire.doubted and (replica := self._fleet.find(lease.acquire.doubted)):
             self._fleet.blame(replica, _listed_model(lease), now)
+        if (prefill := lease.prefill) and prefill.replica and prefill.release and prefill.release.is_in_doubt:
+            self._fleet.blame(prefill.replica, _listed_model(lease), now)
 
     def _eased(self, rank: Rank) -> None:
         """Has the waiters that a rank could serve offered again, now that it has less to do."""

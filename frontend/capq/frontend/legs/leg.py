@@ -141,6 +141,10 @@ class Leg:
         """What has been read of an answer that the client has."""
         return self.read_to_date().answer if self.status else None
 
+    @property
+    def has_sent(self) -> bool:
+        return self._is_sending
+
     def silent_s(self, now: float) -> float:
         """Says for how long it has waited for a replica that has all of the request."""
         is_waiting = self._is_sending and self._outgoing.body.is_complete

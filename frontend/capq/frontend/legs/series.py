@@ -26,7 +26,7 @@ from capq.frontend.downstream.interface import Downstream
 from capq.frontend.filters.held import Holdable
 from capq.frontend.filters.usage import UsageHider
 from capq.frontend.legs.background import hold_until_done
-from capq.frontend.legs.handover import PrefillLeg
+from capq.frontend.legs.handover import FRESH_S, PrefillLeg, discard
 from capq.frontend.legs.leg import Leg, Outgoing, Result, Timeouts
 from capq.frontend.legs.resuming import Resumer
 from capq.frontend.retry import Decision, Failure, RetryBudget, Situation
@@ -92,6 +92,7 @@ class Series:
         self._preparing: asyncio.Task[None] | None = None
         self._prefill: PrefillLeg | None = None
         self._handed_over: dict[str, object] = {}  # The fields by which a decode replica finds a prefill.
+        self._prefilled_at = 0.0
         self._rewritten: tuple[Request, bytes] | None = (
             None  # What the leg sends, if not the client's request.
         )
@@ -114,6 +115,8 @@ class Series:
                 self._new_resumer() if ticket.acquire.streaming and replica.engine.continues else None
             )
         self._rewritten = None
+        if self._handed_over and lease.granted_at - self._prefilled_at > FRESH_S:
+            self._discard_prompt()
         if self.has_answered or lease.prefill or self._handed_over:
             self._preparing = self._shared.admission.start_task(self._prepare(lease, replica))
             return None
@@ -126,7 +129,7 @@ class Series:
 
     def check_timers(self, now: float) -> None:
         if self._prefill:
-            self._check_prefill(self._prefill)
+            self._check_prefill(self._prefill, now)
         if not (leg := self.leg):
             return
         if leg.has_heard and leg.status:  # An engine that has stalled still sends a stream's opening.
@@ -166,6 +169,8 @@ class Series:
             client.abort()
 
     def close(self, outcome: Outcome) -> None:
+        if self._handed_over and not (self.leg and self.leg.has_sent):
+            self._discard_prompt()
         if self._ticket.lease:
             self._release(outcome)
         del self._listener  # The cycle would wait for the garbage collector.
@@ -206,17 +211,20 @@ class Series:
             and not self._prefill
             and (prefiller := self._shared.replicas.get(lease.prefill.replica, ticket.pool))
         ):
+            dialect = OPENAI if self.has_answered else ticket.endpoint.dialect
             prefill = self._prefill = PrefillLeg(
-                self._shared.admission.driver, lease.prefill, prefiller, route
+                self._shared.admission.driver, lease.prefill, prefiller, dialect
             )
             headers = without(self._headers(prefiller, lease.prefill.rank), [b"accept-encoding"])
-            self._handed_over = await prefill.run(request, headers, data, ticket.pool.first_byte_timeout_s)
+            self._handed_over = await prefill.run(request, route, headers, data)
+            self._prefilled_at = monotonic()
             self._record.prefilled(lease.prefill)
             # The prompt may be what has killed that replica. The decode replica now tries it alone.
             self._runs += prefill.outcome is Outcome.FAILED and not self._runs
         self._rewritten = request, Edit(added=self._handed_over).apply(data) if self._handed_over else data
         self._preparing = None
-        self._send(lease, replica, may_reuse=True)
+        # A prompt can be fetched only once, so its request takes no chance on an old connection.
+        self._send(lease, replica, may_reuse=not self._handed_over)
 
     def _send(self, lease: Lease, replica: ReplicaClient, *, may_reuse: bool) -> None:
         ticket, resumer, settings = self._ticket, self._resumer, self._shared.admission.settings
@@ -320,14 +328,28 @@ class Series:
 
     # Leaving a leg.
 
-    def _check_prefill(self, prefill: PrefillLeg) -> None:
-        info = self._shared.admission.driver.session.routes.replicas.get(prefill.lease.replica)
-        if info and info.state is ReplicaState.DOWN:
-            prefill.stop(Outcome.FAILED)
-        if prefill.is_simultaneous and prefill.has_failed and self.leg and not self.leg.status:
-            # The decode replica would wait for minutes, through no fault of its own.
-            error = errors.replica_failed(prefill.lease.replica, Failure.PREFILL_FAILED.cause)
-            self.leg_ended(Result(error.status, Outcome.UNSPECIFIED, error, Failure.PREFILL_FAILED))
+    def _check_prefill(self, prefill: PrefillLeg, now: float) -> None:
+        pool = self._ticket.pool
+        prefill.check_timers(pool, now)
+        error, failure = prefill.rejection, None
+        if now - prefill.lease.granted_at >= (pool.total_timeout_s or math.inf):
+            error = errors.timed_out("total", pool.total_timeout_s)
+        elif not (prefill.is_simultaneous and self.leg and not self.leg.status):
+            return
+        elif prefill.has_failed:  # The decode replica would wait for minutes, through no fault of its own.
+            failure = Failure.PREFILL_FAILED
+            error = errors.replica_failed(prefill.lease.replica, failure.cause)
+        if error:
+            self.leg_ended(Result(error.status, Outcome.UNSPECIFIED, error, failure))
+
+    def _discard_prompt(self) -> None:
+        """Frees a prefill that no decode replica has been told of."""
+        ticket, fields, self._handed_over = self._ticket, self._handed_over, {}
+        urls = [info.url for info in ticket.other_replicas()] or [
+            ticket.lease.replica if ticket.lease else ""
+        ]
+        if decoder := self._shared.replicas.get(urls[0], ticket.pool):
+            self._shared.admission.start_task(discard(decoder, self._headers(decoder, None), fields))
 
     def _check_replica(self, leg: Leg, now: float) -> None:
         """Leaves a replica that is being emptied, or that is down and silent."""
@@ -360,8 +382,8 @@ class Series:
         can_be_tested = "died" in pool.retry_on and pool.retries > 0 and not ticket.acquire.replica
         is_in_doubt = failure is Failure.ERRORED and can_be_tested
         self._remarks = Remarks(decision is Decision.MOVE, is_in_doubt, failure is Failure.LEAVING)
-        if failure.may_have_run or failure is Failure.NOT_FETCHED:
-            self._handed_over = {}  # Else another decode replica can still fetch the prompt, and so free it.
+        if failure is not Failure.UNREACHABLE:
+            self._handed_over = {}  # A decode replica frees the prompt even if it refuses the request.
         if decision is Decision.RESEND and leg:
             leg.stop()
             self.leg = None
@@ -384,7 +406,7 @@ class Series:
         self._listener.moving()
         self._release(failure.outcome)
         if prefill and failure is Failure.PREFILL_FAILED:
-            ticket.tried = (*ticket.tried[:-1], prefill.lease.replica)
+            ticket.tried = (*ticket.tried[:-1], doubted := prefill.lease.replica)
         self._record.retried(ticket.pool.name, is_resumed=self.has_answered)
         ticket.body.is_spare = False
         ticket.move(
@@ -458,7 +480,8 @@ class Series:
         if self._preparing:
             self._preparing.cancel()
         if self._prefill:
-            usage = usage._replace(cached_tokens=0)  # A decode replica may count all that it has fetched.
+            # A decode replica may count all that it has fetched as cached.
+            usage = usage._replace(cached_tokens=min(self._prefill.cached_tokens, usage.prompt_tokens))
             self._prefill.stop()
         remarks, self._remarks, self._prefill, self._preparing = self._remarks, NO_REMARKS, None, None
         was_open = bool(leg and leg.stop()) or bool(lease.prefill)

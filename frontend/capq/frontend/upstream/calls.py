@@ -27,25 +27,34 @@ async def call(
     replica: ReplicaClient, method: bytes, target: bytes, headers: Headers, body: bytes, timeout_s: float
 ) -> Reply:
     """Makes a request on a new connection, and waits for the whole answer."""
-    listener = _Call(replica, Request(method, target, headers, {}, len(body)), body)
+    started = Call(replica, method, target, headers, body)
     try:
-        return await asyncio.wait_for(listener.reply, timeout_s)
+        return await asyncio.wait_for(started.reply, timeout_s)
     except TimeoutError:
         return NO_REPLY
     finally:
-        listener.upstream.close()
+        started.close()
 
 
-class _Call:
-    def __init__(self, replica: ReplicaClient, request: Request, body: bytes) -> None:
+class Call:
+    """A request on a connection of its own, which closes when `reply` is done."""
+
+    def __init__(
+        self, replica: ReplicaClient, method: bytes, target: bytes, headers: Headers, body: bytes
+    ) -> None:
+        self.is_sent = False
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self.upstream = replica.new_upstream()
-        self._request, self._body = request, body
+        self._request, self._body = Request(method, target, headers, {}, len(body)), body
         self._head, self._received = NO_REPLY, bytearray()
         self.upstream.listener, self.upstream.may_be_reused = self, False
         self.upstream.connect(is_opaque=False)
 
+    def close(self) -> None:
+        self._end(NO_REPLY)
+
     def upstream_ready(self) -> None:
+        self.is_sent = True
         self.upstream.begin(self._request, self._request.headers, len(self._body), self._body, True)
 
     def upstream_head(self, status: int, headers: Headers, fields: dict[bytes, bytes], sized: bool) -> None:
@@ -69,5 +78,6 @@ class _Call:
         pass
 
     def _end(self, reply: Reply) -> None:
+        self.upstream.close()
         if not self.reply.done():
             self.reply.set_result(reply)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from capq.broker.core.fleet.work import Work
 from capq.engines.engine import EngineLoad
 from capq.protocol.messages import Release
 
@@ -14,15 +15,19 @@ class CacheHits:
     def __init__(self) -> None:
         self.source = ""  # It is empty while nothing tells of hits.
         self.prompt_tokens = self.cached_tokens = 0
+        self.has_fetched = False  # Its counters take a prompt that another replica has computed for a hit.
 
-    def released(self, release: Release) -> None:
-        if self.source != COUNTERS:
+    def released(self, release: Release, work: Work) -> None:
+        if self.source != COUNTERS and not work.is_handed_over:
             self.prompt_tokens += release.prompt_tokens
             self.cached_tokens += release.cached_tokens
             if release.cached_tokens:
                 self.source = USAGE
 
-    def read(self, old: EngineLoad | None, new: EngineLoad) -> None:
+    def read(self, old: EngineLoad | None, new: EngineLoad, *, is_decoder: bool) -> None:
+        if is_decoder or self.has_fetched:
+            self.source = USAGE if self.cached_tokens else ""
+            return
         if new.prompt_tokens is None:
             return
         self.source = COUNTERS

@@ -12,9 +12,10 @@ from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.fleet.model_health import ModelHealth
 from capq.broker.core.fleet.work import Work
 from capq.config.pools import PoolConfig, ReplicaConfig
+from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.net.addresses import replica_key
-from capq.protocol.messages import Outcome, PoolRoute, Release, ReplicaState
+from capq.protocol.messages import DECODE, PREFILL, Outcome, PoolRoute, Release, ReplicaState
 
 MAX_EXPECTED_POOLS = 10_000
 OCCUPANCY_LOOK_S = 0.25
@@ -156,7 +157,7 @@ class Fleet:
                 health.progress_at = now
             if load.is_asleep and not (old and old.is_asleep):
                 self._news().emptied[replica] = None
-            replica.cache_hits.read(old, load)
+            replica.cache_hits.read(old, load, is_decoder=replica.role == DECODE)
             replica.limiter.read(old, load, now)
             replica.load, replica.load_read_at = load, now
             self._set_loaded_models(replica, load.loaded_models)
@@ -200,6 +201,7 @@ class Fleet:
         """Counts a lease on a replica. One that is granted on an ejected replica is its trial."""
         replica.leases[lease] = work
         replica.slots_used += work.slots
+        replica.cache_hits.has_fetched |= work.is_handed_over
         replica.update_free()
         if replica.loaded_models is not None and work.model:
             replica.loaded_models |= {work.model}
@@ -219,7 +221,7 @@ class Fleet:
         had_room, work, health = replica.has_room, replica.leases.pop(lease), replica.health
         replica.slots_used -= work.slots
         replica.used_at = now
-        replica.cache_hits.released(release)
+        replica.cache_hits.released(release, work)
         if release.outcome is Outcome.SERVED:
             health.progress_at = now
             replica.model_health.served(work.model)
@@ -328,9 +330,10 @@ class Fleet:
 def _is_last(replica: Replica) -> bool:
     """Says whether one of its pools has no other replica up for its base model, which engines list first."""
     model = next(iter(replica.facts.models), "")
+    prefilling = replica.role == PREFILL and not engine_named(replica.facts.engine).decodes_alone
+    peers = (pool.serving(model, prefilling=prefilling) for pool in replica.pools)
     return any(
-        not any(other is not replica and other.state is ReplicaState.UP for other in pool.serving(model))
-        for pool in replica.pools
+        not any(other is not replica and other.state is ReplicaState.UP for other in each) for each in peers
     )
 
 

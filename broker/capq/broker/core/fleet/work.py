@@ -12,5 +12,6 @@ class Work(Struct, gc=False):
     model: str = ""  # As its pool lists it.
     slots: int = 1  # Engines give each of a request's sequences its own.
     streams: bool = False
+    is_handed_over: bool = False  # Another replica computes its prompt.
     prefill_step_s: float = 0.0  # The longest that its prefill may keep the engine silent.
     first_token_at: float = math.inf

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from capq.broker.core.fleet.members import Replicas
+from capq.broker.core.fleet.members import Replica, Replicas
 from capq.broker.core.placement import plain
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.costs import memory_lacking
@@ -10,6 +10,7 @@ from capq.broker.core.placement.estimates import Estimates, prefill_work
 from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.plan import Plan
 from capq.broker.core.placement.rank import Rank
+from capq.engines import engine_named
 
 
 def choose_decoder(
@@ -31,11 +32,13 @@ def choose_decoder(
     return (best, cached[best]) if best else None
 
 
-def is_worth_splitting(plan: Plan, cached_on_decoder: int) -> bool:
-    """Says whether computing a prompt would take its decode replica longer than a handover does.
+def splits(plan: Plan, decoder: Replica, cached_on_decoder: int) -> bool:
+    """Says whether a request is split: where there is a choice, if its own prefill would outlast a handover.
 
     Until both times are learned it is, since that is what the replicas were set apart for.
     """
+    if not engine_named(decoder.facts.engine).decodes_alone:
+        return decoder.needs_prefiller
     state = plan.state
     own_s = prefill_work(cached_on_decoder, plan.size) * state.estimates.work_s
     return not (plan.tip and state.estimates.work_s) or own_s > state.handover_s.value

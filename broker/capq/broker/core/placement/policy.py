@@ -92,7 +92,7 @@ class Placement:
         if not (choice := pairs.choose_decoder(plan, decoders, self.index, decoding)):
             return Hold(HoldReason.DECODE_MEMORY, now + LOOK_AGAIN_S)
         decoder, cached = choice
-        if not (decoder.replica.needs_prefiller or pairs.is_worth_splitting(plan, cached)):
+        if not pairs.splits(plan, decoder.replica, cached):
             plan.options = ()
             return Place(decoder.replica, decoder.number)
         if not plan.state.pool.has_room_among(prefillers):

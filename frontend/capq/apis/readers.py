@@ -10,7 +10,7 @@ import msgspec
 
 from capq.apis.dialect import UNDECODABLE, Answer, Dialect
 from capq.apis.errors import HttpError
-from capq.apis.events import LineSplitter, SseSplitter
+from capq.apis.events import LineSplitter, RawEvent, SseSplitter
 
 MAX_EVENT_BYTES = 16 << 20
 MAX_DOCUMENT_BYTES = 1 << 20
@@ -55,24 +55,31 @@ class EventReader(Reader):
         return bool(self._splitter.unfinished)
 
     def feed(self, data: bytes, end: bool) -> None:
+        self._read(self._splitter.feed(data))
+        answer = self.answer
+        if end:  # The end may complete one more event. No client that could be resumed has got that one.
+            answer.transcript = None
+            self._read(self._splitter.feed(b"", end=True), may_be_cut=answer.promises_end)
+        self.has_content = answer.content_events > 0
+        if len(self._splitter.unfinished) > MAX_EVENT_BYTES:
+            del self._splitter.unfinished[1:-1]  # What is left of it will not decode.
+            answer.promises_end = False  # It may have been the last event.
+
+    def _read(self, events: list[RawEvent], *, may_be_cut: bool = False) -> None:
         answer, decode, read = self.answer, self._dialect.decode, self._dialect.read
-        if end and answer.transcript:  # An event that only the stream's end completes has reached no client.
-            self.feed(data, False)
-            data, answer.transcript = b"", None
-        for name, payload in self._splitter.feed(data, end):
+        for name, payload in events:
             if name == b"error":
                 answer.fail(_error_in(payload))
                 continue
             try:
                 event = decode(payload)
             except UNDECODABLE:
+                content_events = answer.content_events
                 self._dialect.read_foreign(payload, answer)
+                if may_be_cut:  # Half an event is no content.
+                    answer.content_events = content_events
             else:
                 read(event, answer)
-        self.has_content = answer.content_events > 0
-        if len(self._splitter.unfinished) > MAX_EVENT_BYTES:
-            del self._splitter.unfinished[1:-1]  # What is left of it will not decode.
-            answer.promises_end = False  # It may have been the last event.
 
     def error_frame(self, error: HttpError, dialect: Dialect) -> bytes:
         if self.is_mid_event:

@@ -54,7 +54,7 @@ class Gate(Filter):
         return self._has_failed and bool(self._withheld)
 
     def take_withheld(self) -> bytes:
-        """Lets go of what is withheld. Returns that if it has the replica's own error."""
+        """Lets go of what is withheld. Returns that if it is how the replica itself ended the stream."""
         withheld, self._withheld = self._withheld, b""
         return withheld if self._has_failed else b""
 
@@ -83,8 +83,13 @@ class Gate(Filter):
                 self._withheld += event
         if len(self._withheld) + len(self._unfinished) > MAX_EVENT_BYTES:
             self._open("one of its events is too large")
-        if end and self._unfinished and self._judge(self._unfinished).error_status:
-            self._has_failed, self._withheld = True, self._withheld + self._unfinished
+        if end and not (self.is_complete or self._is_open):
+            last = self._judge(self._unfinished)
+            self.is_complete = last.has_ended and not (
+                last.is_closing or last.error_status or self._has_failed
+            )
+            if not self.is_complete and (self._withheld or last.error_status or last.has_ended):
+                self._has_failed, self._withheld = True, self._withheld + self._unfinished
         if self._is_open or (end and not self._has_failed):
             passed, self._withheld, self._unfinished = passed + self._withheld + self._unfinished, b"", b""
         self._is_clear = not (self._withheld or self._unfinished or self._has_failed)

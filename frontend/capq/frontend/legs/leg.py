@@ -268,9 +268,10 @@ class Leg:
         self._look()
         answer = self._reader.answer
         if answer.promises_end and not (answer.has_ended or answer.error_status):
+            transcript = self._outgoing.transcript
             if not head:
                 self._client.send(None, data, False)
-            elif self._reader.has_content:
+            elif transcript.events if transcript else self._reader.has_content:
                 self._open(data, False)
             self._fail(Failure.DIED, self._error("its stream ended before the answer did"))
         elif not head:

@@ -132,7 +132,8 @@ class Splice(Filter):
         self._write(self._seam.feed("", end=True))
         if self.has_stopped:
             ending = Ending("stop", self._seam.stop_string)
-        ending.finish_reason, ending.usage = ending.finish_reason or "length", self.usage(of_leg)
+        ending.finish_reason = ending.finish_reason or ("length" if self.is_muted else "stop")
+        ending.usage = self.usage(of_leg)
         self._client.send(None, self._continuation.last_events(ending), True)
 
     def _read(self, chunk: dict[str, Any]) -> None:

@@ -307,6 +307,8 @@ class Series:
             self._client.send(None, b"", True)
             return Result(200, Outcome.SERVED)
         elif not result.error and (splice or resumer.gate.withholds_error):
+            if result.outcome is Outcome.SERVED:  # It ended after its text, but without its last event.
+                result = Result(502, Outcome.FAILED)
             error = HttpError(
                 max(result.status, 400), result.error_code or "replica_failed", f"replica {url} failed"
             )
@@ -438,7 +440,7 @@ class Series:
                 if self._ticket.pool.never_resumes
                 else "its engine or its API cannot continue, or its body is too large"
             )
-        if self.leg:
+        if self.leg and self.leg.status:
             self.leg.read_to_date()
         return self._resumer.obstacle()
 

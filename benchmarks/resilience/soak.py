@@ -16,9 +16,12 @@ import psutil
 
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
 from testbed.client import Client
+from testbed.engine import TEXT
 from testbed.prompts import chat, prose
+from testbed.replica import MODEL
 
 USERS = 16
+MAX_CAPACITY = 6
 MAX_GROWTH = 0.05  # of memory, over the last quarter of the run
 MAX_MORE_DESCRIPTORS = 2 * USERS  # a connection to each side for every user
 
@@ -27,13 +30,16 @@ class Soak:
     def __init__(self, minutes):
         self.counts = Counter()
         self.samples = []
+        self.most_open = 0
         self._seconds = 60 * minutes
         self._random = Random(0)
         self._prompts = [prose(2000) for _ in range(200)]
 
     async def run(self, lab):
         self._lab = lab
-        fleet = await lab.replicas(3)
+        fleet = await lab.replicas(
+            3, models=[{"id": MODEL, "owned_by": "vllm"}]
+        )  # capq resumes only a known engine.
         fleet.follow(self._stream_slowly)
         pools = self._pools(capacity=4)
         self._stack = await lab.stack(pools=pools, link="remote", frontends=2, settings=DEFAULT_TIMERS)
@@ -54,6 +60,11 @@ class Soak:
         return {"chat": {"capacity": capacity, "replicas": list(self._lab.fleet)}}
 
     async def _stream_slowly(self, call):
+        if call.path == "/tokenize":
+            call.reply(200, {"tokens": call.json["prompt"].split()})
+            return
+        self.counts["resumed"] += "continue_final_message" in call.json
+        self.most_open = max(self.most_open, call.replica.peak)
         for _ in range(2):
             await asyncio.sleep(0.05)
             call.stream()
@@ -73,7 +84,10 @@ class Soak:
             else:
                 await answer.until_over()
                 ending = "cut" if answer.status == 200 else f"status {answer.status}"
-                self.counts["served" if answer.is_whole_chat_stream else ending] += 1
+                text = "".join(
+                    c["delta"].get("content", "") for e in answer.events for c in e.get("choices", ())
+                )
+                self.counts["served" if answer.is_whole_chat_stream and text == TEXT else ending] += 1
             await client.close()
             await asyncio.sleep(random.random() * 0.2)
 
@@ -93,7 +107,7 @@ class Soak:
         self.counts["replica restarts"] += 1
 
     async def _reload(self):
-        self._lab.configure(pools=self._pools(capacity=self._random.randint(2, 6)))
+        self._lab.configure(pools=self._pools(capacity=self._random.randint(2, MAX_CAPACITY)))
         for process in self._processes().values():
             if process.output:  # one that is still starting has no handler yet
                 process.signal(signal.SIGHUP)
@@ -131,7 +145,9 @@ async def main(minutes):
     async with audited_lab() as lab:
         await soak.run(lab)
     print(*(f"{count:7} {name}" for name, count in soak.counts.most_common()), sep="\n")
-    print("All counts are at zero.")
+    print(
+        f"All counts are at zero. No replica had more than {soak.most_open} open, of at most {MAX_CAPACITY}."
+    )
     return f"Still growing: {', '.join(soak.leaks())}" if soak.leaks() else None
 
 

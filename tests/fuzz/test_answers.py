@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from capq.apis.dialect import Transcript
 from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import HttpError
 from capq.apis.openai import OPENAI
@@ -164,3 +165,21 @@ def test_any_answer_gives_a_usage_that_fits_a_release_and_a_verdict_that_no_spli
     prompt, cached, output = in_pieces.usage
     assert 0 <= cached <= prompt <= UINT32_MAX and 0 <= output <= UINT32_MAX
     assert in_pieces == at_once
+
+
+@pytest.mark.parametrize("api", [api for api in APIS if api.media_type == "text/event-stream"], ids=repr)
+@given(st.lists(st.sampled_from([*MISLEADING_TEXTS, "", "data: ", "é"]), max_size=4), st.data())
+def test_events_that_are_read_at_once_say_what_they_say_one_by_one(api, texts, data):
+    odd = data.draw(st.sampled_from([b"", b": ping\n\n", api.calls_tool({}), api.server_error, api.ending]))
+    events = b"".join(map(api.says, texts)).replace(b'"delta": {"type', b'"index": 0, "delta": {"type') + odd
+
+    def read(*pieces):
+        reader = reader_for(
+            endpoint_of(api.path.encode(), {}).dialect, {b"content-type": b"text/event-stream"}
+        )
+        reader.answer.transcript = Transcript()
+        for piece in (api.opening, *pieces):
+            reader.feed(piece, False)
+        return reader.answer
+
+    assert read(events) == read(events[:1], events[1:])

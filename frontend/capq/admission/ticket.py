@@ -189,8 +189,7 @@ class Ticket:
         if body.is_duplex or not body.received_bytes:
             self.summary = BodySummary(model=routing.model_in_query(self.request))
         elif self.summary is _UNREAD and routing.reads_body(routes, endpoint):
-            self._read_body()
-            return False
+            return self._read_body() and self._read_model()
         elif not body.is_complete and routing.needs_whole_body(routes, endpoint, self.summary, self.tenant):
             self.summary = _UNREAD
             self._listener.needs_whole_body()
@@ -217,8 +216,8 @@ class Ticket:
             self._is_edited = True
             if edit := edits.body_edit(routes, pool, endpoint, self.summary, tenant):
                 self.hides_usage = "stream_options" in edit.added
-                self._read_body(edit)
-                return False
+                if not self._read_body(edit):
+                    return False
         edits.edit_headers(pool, request, endpoint, tenant)
         self.acquire = routing.acquire_for(
             routes, pool, request, endpoint, self.summary, tenant, self._request_id
@@ -228,8 +227,8 @@ class Ticket:
     def _await_routes(self) -> None:
         self._admission.awaiting_routes[self._route] = None
 
-    def _read_body(self, edit: Edit | None = None) -> None:
-        """Summarizes the body, after an edit if there is one, and then routes again. Raises HttpError."""
+    def _read_body(self, edit: Edit | None = None) -> bool:
+        """Summarizes the body, after an edit if there is one. Raises HttpError."""
         body, encoding = self.body, self.request.fields.get(b"content-encoding", b"").lower()
         if encoding not in ENCODINGS:
             if self.tenant.name and self.endpoint.takes_slot:
@@ -240,13 +239,16 @@ class Ticket:
         if not encoding and body.held_bytes < LARGE_BODY_BYTES:
             data = body.peek()
             if len(data) < 2 * MANY_VALUES or sum(map(data.count, b",[{")) < MANY_VALUES:
-                return self._body_read(summarize(data, query), 1)
+                self._body_read(summarize(data, query), 1)
+                return True
         chunks = body.chunks.copy()
 
         async def read_elsewhere() -> None:
             self._body_read(await self._admission.summarize_large(chunks, query), len(chunks))
+            self._route()
 
-        return self._start(read_elsewhere)
+        self._start(read_elsewhere)
+        return False
 
     def _body_read(self, summary: BodySummary, chunk_count: int) -> None:
         if summary.edited:
@@ -255,7 +257,6 @@ class Ticket:
             self.summary.prompt = summary.prompt or self.summary.prompt  # An alias shares its model's cache.
         else:
             self.summary = summary
-        self._route()
 
     def _start(self, step: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:

@@ -3,9 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from capq.apis.dialect import ABORTED, NOT_PLAIN_TEXT, Answer, Counts, Dialect, Event, Transcript, typed_error
+from msgspec import Struct
+from msgspec.json import Decoder
+
+from capq.apis.dialect import (
+    ABORTED,
+    NOT_PLAIN_TEXT,
+    Answer,
+    Counts,
+    Dialect,
+    Event,
+    TextEvent,
+    Transcript,
+    typed_error,
+)
 from capq.apis.errors import HttpError
 from capq.engines.engine import RouteKind
 
@@ -27,12 +40,29 @@ class _MessageEvent(Event, gc=False):
     stop_reason: str | None = None
 
 
+class _TextDelta(Struct, gc=False):
+    text: str
+
+
+class _TextEvent(TextEvent, gc=False, kw_only=True):
+    type: Literal["content_block_delta"]
+    index: Literal[0]
+    delta: _TextDelta
+
+
+_decode_text_events = Decoder(_TextEvent).decode_lines
+
+
 class Anthropic(Dialect):
     routes: ClassVar[Mapping[str, RouteKind]] = {
         "/v1/messages": RouteKind.GENERATION,
         "/v1/messages/count_tokens": RouteKind.FREE,
     }
     event_type = _MessageEvent
+    text_event_start = b"event: content_block_delta\ndata: "
+
+    def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
+        return [event.delta.text for event in _decode_text_events(lines)]
 
     def has_content(self, event: _MessageEvent, answer: Answer) -> bool:
         if event.type == "message_start":

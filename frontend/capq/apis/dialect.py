@@ -44,9 +44,9 @@ class Transcript:
     last_number: int | None = None  # Where the API numbers its events.
     obstacle: str = ""  # Why the stream cannot be continued, if it cannot.
 
-    def add(self, text: str) -> None:
+    def add(self, text: str, events: int = 1) -> None:
         self.text += text.encode()
-        self.events += 1
+        self.events += events
 
     def spoil(self, obstacle: str) -> None:
         self.text.clear()
@@ -129,6 +129,15 @@ class Event(Struct, gc=False):
     timings: Timings | None = None
 
 
+class TextEvent(Struct, gc=False):
+    """The base of an event that has only text. It does not decode if it has any field of `Event`."""
+
+    error: None = None
+    usage: None = None
+    meta_info: None = None
+    timings: None = None
+
+
 class Dialect:
     """The dialect of plain JSON, which also serves engines' own routes. Each API overrides what differs."""
 
@@ -156,6 +165,8 @@ class Dialect:
     count_keys: ClassVar[tuple[str, ...]] = ("usage", "meta_info", "timings")
     """The keys under which a whole answer has its counts of tokens."""
     stores_answers = False
+    text_event_start = b""
+    """How an event that has only text begins, up to its JSON, if `read_texts` can read such events."""
     streams_by_default = False
     streams_sse = True
 
@@ -177,6 +188,13 @@ class Dialect:
             answer.count(timings.prompt_n + timings.cache_n, timings.cache_n, timings.predicted_n)
         if counts := event.usage or event.meta_info:
             self.count(counts, answer)
+
+    def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
+        """Decodes the JSON of many events at once, one on each line, and gives the texts of those with content.
+
+        Nearly all events have text and nothing else. For any other it raises one of `UNDECODABLE`.
+        """
+        raise NotImplementedError
 
     def has_content(self, event: Any, answer: Answer) -> bool:
         """Says whether an event carries output, and notes an end or a failure that it tells of."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from capq.apis.anthropic import ANTHROPIC
 from capq.apis.dialect import PLAIN, Dialect
@@ -20,7 +20,7 @@ DIALECTS = (PLAIN, OPENAI, RESPONSES, ANTHROPIC, OLLAMA, JOBS)
 MAX_ROUTE_LENGTH = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Endpoint:
     path: str
     dialect: Dialect = PLAIN
@@ -29,11 +29,11 @@ class Endpoint:
     prefix: str = ""  # What the path has before that route.
     stored_id: str = ""  # What it has in place of `{id}`.
 
-    @property
+    @cached_property
     def generates(self) -> bool:
         return self.kind is RouteKind.GENERATION
 
-    @property
+    @cached_property
     def takes_slot(self) -> bool:
         return self.kind in (RouteKind.GENERATION, RouteKind.INFERENCE)
 
@@ -42,7 +42,7 @@ class Endpoint:
 
         Any other path, such as /invoices/42/generate, only ends like one. It may mean anything to its server.
         """
-        return self.kind is not None and self.prefix in ("", route_prefix.rstrip("/"))
+        return self.kind is not None and (not self.prefix or self.prefix == route_prefix.rstrip("/"))
 
 
 _ROUTES = {route: (dialect, kind) for dialect in DIALECTS for route, kind in dialect.routes.items()}

@@ -100,12 +100,17 @@ def origin_form(target: bytes) -> bytes:
 
 
 def end_to_end(headers: Headers, fields: dict[bytes, bytes], dropped: Set[bytes]) -> Headers:
-    """Removes `dropped`, and the headers that `Connection` names."""
+    """Removes `dropped`, and the headers that `Connection` names. `fields` must be made of `headers`."""
     if b"connection" in fields:
         named = b",".join([value for name, value in headers if name == b"connection"]).lower()
         if named != b"keep-alive":
             dropped = dropped | {name for each in named.split(b",") if (name := each.strip()) not in _FRAMING}
-    return without(headers, dropped)
+    if len(headers) != len(fields):  # Some name is repeated.
+        return without(headers, dropped)
+    kept = fields.copy()
+    for name in fields.keys() & dropped:
+        del kept[name]
+    return list(kept.items())
 
 
 def without(headers: Headers, names: Container[bytes]) -> Headers:

@@ -6,8 +6,18 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from msgspec import Struct
+from msgspec.json import Decoder
 
-from capq.apis.dialect import ABORTED, NOT_PLAIN_TEXT, UNDECODABLE, Answer, Dialect, Event, Transcript
+from capq.apis.dialect import (
+    ABORTED,
+    NOT_PLAIN_TEXT,
+    UNDECODABLE,
+    Answer,
+    Dialect,
+    Event,
+    TextEvent,
+    Transcript,
+)
 from capq.apis.events import parse_whole
 from capq.engines.engine import RouteKind
 
@@ -22,6 +32,28 @@ class _Choice(Struct, gc=False):
 
 class _Chunk(Event, gc=False):
     choices: list[_Choice] | None = None
+
+
+class _TextDelta(Struct, gc=False, forbid_unknown_fields=True):
+    content: str
+    # Some engines spell these out as null.
+    role: None = None
+    reasoning: None = None
+    reasoning_content: None = None
+    tool_calls: None = None
+
+
+class _TextChoice(Struct, gc=False):
+    delta: _TextDelta | None = None
+    text: str = ""
+    finish_reason: None = None
+
+
+class _TextChunk(TextEvent, gc=False, kw_only=True):
+    choices: tuple[_TextChoice]
+
+
+_decode_text_chunks = Decoder(_TextChunk).decode_lines
 
 
 class OpenAI(Dialect):
@@ -39,6 +71,11 @@ class OpenAI(Dialect):
         ),
     }
     event_type = _Chunk
+    text_event_start = b"data: "
+
+    def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
+        choices = [chunk.choices[0] for chunk in _decode_text_chunks(lines)]
+        return list(filter(None, [each.delta.content if each.delta else each.text for each in choices]))
 
     def has_content(self, event: _Chunk, answer: Answer) -> bool:
         if event.choices is None:

@@ -6,6 +6,7 @@ import re
 import zlib
 from contextlib import suppress
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -31,6 +32,7 @@ ENCODINGS = (b"", b"identity", b"gzip", b"x-gzip", b"deflate")
 _OBJECT_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*+\{")
 _UNSAFE_PATHS = {path: path.split(".") for engine in ENGINES for path in engine.unsafe_fields}
 _UNSAFE_ROOTS = sorted({root for root, *_ in _UNSAFE_PATHS.values()})
+_unsafe_roots = attrgetter(*_UNSAFE_ROOTS)
 _PROMPT_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("tools") :]
 _Checked = msgspec.defstruct("Checked", [(name, Any, None) for name in _UNSAFE_ROOTS], bases=(Body,))
 _Skimmed = msgspec.defstruct(
@@ -108,7 +110,7 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
         pin=key_of(name) if type(name := body.previous_response_id or body.input_file_id) is str else 0,
         stream=None if body.stream is None else _is_true(body.stream),
         wants_usage=type(options) is dict and _is_true(options.get("include_usage")),
-        is_background=_is_true(body.background),
+        is_background=body.background is not None and _is_true(body.background),
         priority=None if body.priority is None else to_number(body.priority),
         cache_salt=sha256(ascii(body.cache_salt).encode()).hexdigest() if body.cache_salt else "",
         unsafe_fields=unsafe_fields,
@@ -124,7 +126,9 @@ def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:
     try:
         if not is_huge:
             checked: Any = _decode(data)
-            return checked, _unsafe_fields({name: getattr(checked, name) for name in _UNSAFE_ROOTS}), True
+            if _unsafe_roots(checked).count(None) == len(_UNSAFE_ROOTS):
+                return checked, (), True
+            return checked, _unsafe_fields(msgspec.structs.asdict(checked)), True
         document = msgspec.structs.asdict(_skim(data))
     except UNDECODABLE:
         if not _OBJECT_START.match(data):
@@ -143,8 +147,6 @@ def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:
 
 
 def _unsafe_fields(document: dict[str, Any]) -> tuple[str, ...]:
-    if all(document.get(name) is None for name in _UNSAFE_ROOTS):
-        return ()
     return tuple(path for path, names in _UNSAFE_PATHS.items() if _has(document, names))
 
 

@@ -47,11 +47,12 @@ def describe(body: Body, model: str, salt: int = 0) -> Prompt:
 def count_sequences(body: Body) -> int:
     """Counts the sequences that an engine will run: the choices times the prompts. 0 stands for 1."""
     choices = _choices(body) if body.n or body.best_of or body.n_cmpl or body.sampling_params else 1
-    prompts = body.prompt or body.text or body.inputs or body.input_ids or body.input or body.texts
     if body.messages:  # A batch of chats is a list of lists, each of which was taken for a message.
-        prompts = [each.content for each in body.messages if each.role == BATCHED]
-    is_batch = type(prompts) is list and prompts and type(prompts[0]) in (str, list)
-    count = choices * (len(prompts) if is_batch else 1)
+        count = choices * (len(body.messages) if body.messages[0].role == BATCHED else 1)
+    else:
+        prompts = body.prompt or body.text or body.inputs or body.input_ids or body.input or body.texts
+        is_batch = type(prompts) is list and prompts and type(prompts[0]) in (str, list)
+        count = choices * (len(prompts) if is_batch else 1)
     return min(count, UINT32_MAX) if count > 1 else 0
 
 

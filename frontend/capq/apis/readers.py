@@ -55,8 +55,9 @@ class EventReader(Reader):
         return bool(self._splitter.unfinished)
 
     def feed(self, data: bytes, end: bool) -> None:
-        self._read(self._splitter.feed(data))
         answer = self.answer
+        if not (answer.promises_end and self._read_texts(data)):
+            self._read(self._splitter.feed(data))
         if end:  # The end may complete one more event. No client that could be resumed has got that one.
             answer.transcript = None
             self._read(self._splitter.feed(b"", end=True), may_be_cut=answer.promises_end)
@@ -64,6 +65,21 @@ class EventReader(Reader):
         if len(self._splitter.unfinished) > MAX_EVENT_BYTES:
             del self._splitter.unfinished[1:-1]  # What is left of it will not decode.
             answer.promises_end = False  # It may have been the last event.
+
+    def _read_texts(self, data: bytes) -> bool:
+        """Reads whole events in one call if all of them are only text, and says whether it did."""
+        answer, start = self.answer, self._dialect.text_event_start
+        is_whole = start and data.startswith(start) and data.endswith(b"\n\n") and not self.is_mid_event
+        if not is_whole or answer.is_closing or answer.error_status:
+            return False
+        try:
+            texts = self._dialect.read_texts(data[len(start) :].replace(b"\n\n" + start, b"\n"), answer)
+        except UNDECODABLE:
+            return False
+        answer.content_events += len(texts)
+        if answer.transcript and not answer.transcript.obstacle:
+            answer.transcript.add("".join(texts), len(texts))
+        return True
 
     def _read(self, events: list[RawEvent], *, may_be_cut: bool = False) -> None:
         answer, decode, read = self.answer, self._dialect.decode, self._dialect.read

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from capq.apis.dialect import ABORTED, NOT_PLAIN_TEXT, Answer, Dialect, Event, Transcript, error_status
+from msgspec.json import Decoder
+
+from capq.apis.dialect import (
+    ABORTED,
+    NOT_PLAIN_TEXT,
+    Answer,
+    Dialect,
+    Event,
+    TextEvent,
+    Transcript,
+    error_status,
+)
 from capq.apis.jobs import UNFINISHED
 from capq.engines.engine import RouteKind
 
@@ -31,6 +42,16 @@ class _ResponseEvent(_Response, gc=False):
     sequence_number: Any = None
 
 
+class _TextEvent(TextEvent, gc=False, kw_only=True):
+    type: Literal["response.output_text.delta"]
+    delta: str
+    output_index: Literal[0] = 0
+    sequence_number: int | None = None
+
+
+_decode_text_events = Decoder(_TextEvent).decode_lines
+
+
 class Responses(Dialect):
     routes: ClassVar[Mapping[str, RouteKind]] = {
         "/v1/responses": RouteKind.GENERATION,
@@ -40,6 +61,13 @@ class Responses(Dialect):
     }
     event_type = _ResponseEvent
     stores_answers = True
+    text_event_start = b"event: response.output_text.delta\ndata: "
+
+    def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
+        events = _decode_text_events(lines)
+        if events and answer.transcript:
+            answer.transcript.last_number = events[-1].sequence_number
+        return [event.delta for event in events]
 
     def has_content(self, event: _ResponseEvent, answer: Answer) -> bool:
         kind, response = event.type, event.response or event

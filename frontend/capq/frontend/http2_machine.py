@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import struct
 from typing import Any
 
 from h2.config import H2Configuration
@@ -12,6 +13,7 @@ from hpack import Encoder
 from hyperframe.frame import GoAwayFrame
 
 MAX_ANSWER_HEAD_BYTES = 256 << 10
+_DATA_HEAD = struct.Struct(">IBI")  # A length of 24 bits with the type 0, the flags, and the stream.
 _NO_LIMIT = (1 << 31) - 1
 _NOT_INDEXED = frozenset([b"x-request-id", b"content-length", b"date", b"traceparent", b"authorization"])
 
@@ -67,6 +69,22 @@ class Machine(H2Connection):
                 return
             self.send_data(stream_id, bytes(unsent[:size]), end_stream=end and size == len(unsent))
             del unsent[:size]
+
+    def data_frame(self, stream_id: int, data: bytes) -> bytes:
+        """Takes data off the windows, and frames it. Gives nothing if it does not fit in one frame.
+
+        A frame in the middle of a stream changes no state, and `send_data` would double an event's cost.
+        """
+        stream, size = self.streams[stream_id], len(data)
+        if size > min(
+            self.outbound_flow_control_window,
+            stream.outbound_flow_control_window,
+            self.max_outbound_frame_size,
+        ):
+            return b""
+        self.outbound_flow_control_window -= size
+        stream.outbound_flow_control_window -= size
+        return _DATA_HEAD.pack(size << 8, 0, stream_id) + data
 
     def graceful_goaway(self) -> bytes:
         """Gives a GOAWAY that h2 does not know of, since it would refuse to send anything after one."""

@@ -24,7 +24,7 @@ class WriteCoalescer:
         self.pending: dict[asyncio.Transport, bytes] = {}
         self._open_requests = open_requests
         self._loop = asyncio.get_running_loop()
-        self._flushes_soon = False
+        self._flushes_soon = self._flushes_later = False
 
     def write_now(self, transport: asyncio.Transport, data: bytes) -> None:
         if transport in self.pending:
@@ -46,19 +46,19 @@ class WriteCoalescer:
     def write_event(self, transport: asyncio.Transport, data: bytes) -> None:
         """Writes within `CROWDED_WAIT_S`, since streamed events rarely share an iteration of the loop."""
         pending = self.pending
-        if (
-            len(self._open_requests) < CROWDED_REQUESTS
-            or len(data) > MAX_PENDING_BYTES
-            or transport in pending
-        ):
-            self.write_now(transport, data)
+        if transport in pending:
+            data = pending.pop(transport) + data
+        if len(self._open_requests) < CROWDED_REQUESTS or len(data) > MAX_PENDING_BYTES:
+            if data and not transport.is_closing():
+                transport.write(data)
             return
-        if not pending:
+        if not self._flushes_later:
+            self._flushes_later = True
             self._loop.call_later(CROWDED_WAIT_S, self._flush)
         pending[transport] = data
 
     def _flush(self) -> None:
-        pending, self._flushes_soon = self.pending, False
+        pending, self._flushes_soon, self._flushes_later = self.pending, False, False
         for transport in list(pending):
             if (data := pending.pop(transport, None)) and not transport.is_closing():
                 transport.write(data)

@@ -119,6 +119,9 @@ class Http1Connection(Connection):
         incoming = self._incoming
         if incoming is None or self._is_closing:
             return
+        if self._is_chunked and data and not (head or end):  # This is the path of a streamed event.
+            self._writes.write_event(self.transport, b"%x\r\n%b\r\n" % (len(data), data))
+            return
         if head:
             data = self._with_head(head, b"" if incoming.request.method == b"HEAD" else data, end, incoming)
         elif self._is_chunked:

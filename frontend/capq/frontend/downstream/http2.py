@@ -73,6 +73,17 @@ class Http2Connection(Connection):
     def _stalled_streams(self) -> list[Http2Stream]:
         return [each for each in self._streams.values() if each.stalled_since < math.inf]
 
+    def send_event(self, stream_id: int, data: bytes) -> bool:
+        """Sends a piece in the middle of an answer if nothing holds it back, and says whether it did."""
+        if (
+            self._flush_is_due
+            or self.stalled_since < math.inf
+            or not (frame := self.machine.data_frame(stream_id, data))
+        ):
+            return False
+        self._writes.write_event(self.transport, frame)
+        return True
+
     def flush_soon(self) -> None:
         """Sends all that this iteration of the event loop has for the client in one write."""
         if not self._flush_is_due:

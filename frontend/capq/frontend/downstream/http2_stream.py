@@ -37,6 +37,8 @@ class Carrier(Protocol):
 
     stalled_since: float
 
+    def send_event(self, stream_id: int, data: bytes) -> bool: ...
+
     def flush_soon(self) -> None: ...
 
     def forget(self, stream_id: int) -> None: ...
@@ -152,6 +154,11 @@ class Http2Stream:
     # Downstream
 
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
+        is_event = data and not (
+            head or end or self._unsent or self._is_closed or self._request.method == b"HEAD"
+        )
+        if is_event and self._connection.send_event(self._id, data):
+            return
         if head:
             headers = [(b":status", b"%d" % head.status), *stamped(head.headers)]
             if end and not data and not trailers:

@@ -34,8 +34,12 @@ class Gate(Filter):
 
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         """This runs for each streamed event. The searches only rule out; decoded events decide."""
-        is_text = data.endswith(b"\n\n") and data.find(b"error") < 0 and not self._may_close(data)
-        if self._is_clear and is_text and not end:
+        if (
+            self._is_clear
+            and data[-2:] == b"\n\n"
+            and data.find(b"error") < 0
+            and not (end or self._may_close(data))
+        ):
             self._client.send(None, data, False)
             return
         if head:

@@ -141,6 +141,10 @@ class Leg:
         """What has been read of an answer that the client has."""
         return self.read_to_date().answer if self.status else None
 
+    @property
+    def has_sent(self) -> bool:
+        return self._is_sending
+
     def silent_s(self, now: float) -> float:
         """Says for how long it has waited for a replica that has all of the request."""
         is_waiting = self._is_sending and self._outgoing.body.is_complete
@@ -268,9 +272,10 @@ class Leg:
         self._look()
         answer = self._reader.answer
         if answer.promises_end and not (answer.has_ended or answer.error_status):
+            transcript = self._outgoing.transcript
             if not head:
                 self._client.send(None, data, False)
-            elif self._reader.has_content:
+            elif transcript.events if transcript else self._reader.has_content:
                 self._open(data, False)
             self._fail(Failure.DIED, self._error("its stream ended before the answer did"))
         elif not head:

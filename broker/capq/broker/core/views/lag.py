@@ -74,8 +74,9 @@ def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, 
     used = [each for each in replicas if each.leases or now - each.used_at < MAX_AGE_S]
     peers = {each: _timings(each, now) for each in used[:: len(used) // MAX_PEERS + 1]}
     paces = {streams: _paces(peers, streams) for streams in (True, False)}
+    of_all = {streams: _usual(paces[streams], None) for streams in paces}
     for replica in used:
-        usual = {streams: _usual(paces[streams], replica) for streams in (True, False)}
+        usual = {each: _usual(paces[each], replica) for each in paces} if replica in peers else of_all
         if _may_lag(replica, usual, now):
             timings = peers.get(replica) or _timings(replica, now)
             is_clogged = not replica.has_room and any(each.is_open for each in timings)
@@ -90,6 +91,8 @@ def _may_lag(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> b
     oldest = next(iter(replica.leases.values()), None)
     if oldest and now - max(oldest.granted_at, replica.health.progress_at) > GRACE_S:
         return True
+    if not any(usual.values()):
+        return False
     latest = chain(islice(reversed(replica.ended), 2), islice(reversed(replica.leases), 2))
     return any(
         (pace := usual[each.streams]) and each.took_s > TOLERATED * pace.mean_s
@@ -139,7 +142,7 @@ def _paces(peers: dict[Replica, list[_Timing]], streams: bool) -> dict[Replica, 
     return paces
 
 
-def _usual(paces: dict[Replica, _Pace], replica: Replica) -> _Pace | None:
+def _usual(paces: dict[Replica, _Pace], replica: Replica | None) -> _Pace | None:
     others = [pace for peer, pace in paces.items() if peer is not replica]
     return median_low(others) if sum(pace.answers for pace in others) >= ENOUGH_ANSWERS else None
 

@@ -17,7 +17,8 @@ LOOKS = 40
 
 
 async def check_flood(lab, engine, slots):
-    stack, count = await serve(lab, [engine]), USERS_PER_SLOT * slots
+    # On a busy machine the flood would wait so long that it rose to the urgent request's class.
+    stack = await serve(lab, [engine], settings={"defaults.priority_ageing": 3600})
 
     async def tokens_out():
         return (await stack.broker.replica(engine)).in_flight
@@ -27,7 +28,7 @@ async def check_flood(lab, engine, slots):
         status = await stack.broker.replica(engine)
         return slots < status.in_flight == status.capacity <= slots + MOST_INSIDE
 
-    async with Users(stack.frontend.url, count, tokens=(6, 16)) as users:
+    async with Users(stack.frontend.url, USERS_PER_SLOT * slots, tokens=(8, 20)) as users:
         await users.until_served_by(engine)
         await eventually(has_settled, timeout=PATIENCE_S)
         seen, loads = [], []
@@ -43,7 +44,7 @@ async def check_flood(lab, engine, slots):
         urgent = await users.ask(streams=True, headers={"x-capq-priority": "high"})
         passed = sum(not chat.has_ended for chat in flood)
         print(f"The urgent request passed {passed} of {len(flood)}")
-        assert not urgent.error and passed >= len(flood) // 3
+        assert not urgent.error and passed >= len(flood) // 2
 
     assert users.failed == []
 

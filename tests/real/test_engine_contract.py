@@ -617,6 +617,25 @@ async def test_a_pause_aborts_open_answers_and_holds_new_ones(engine, stop, go_o
 
 
 @on(VLLM)
+async def test_an_abort_before_the_first_token_hardly_shows(engine):
+    for _ in range(SLOTS):
+        await engine.open_endless()
+    shapes = [(CHAT, True), (COMPLETIONS, True), (RESPONSES, False), (MESSAGES, False)]
+    asks = asyncio.gather(*(engine.ask(path, stream=streams) for path, streams in shapes))
+    await eventually(engine.load, equals=(SLOTS, len(shapes)))
+    try:
+        await engine.client.post("/pause?mode=abort")
+        chat, completion, response, message = await asks
+    finally:
+        await engine.client.post("/resume")
+
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks_of(chat)] == [None]
+    assert completion.text == "data: [DONE]\n\n"
+    assert (response.json()["status"], response.json()["usage"]["output_tokens"]) == ("completed", 0)
+    assert (message.json().get("stop_reason"), message.json()["usage"]["output_tokens"]) == (None, 0)
+
+
+@on(VLLM)
 async def test_a_stalled_vllm_looks_healthy_and_idle_and_a_draining_one_refuses_with_500(engine):
     """Two things in one test, since each start of a real server is dear."""
     server = engine.server

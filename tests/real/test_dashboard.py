@@ -1,20 +1,25 @@
 """The dashboard in a real browser."""
 
+import math
 import re
 import signal
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from capq.broker.core import Probe
+from capq.broker.election.state import ElectionState
 from capq.cli.demo import CAPACITY, PEOPLE, REPLICAS
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.protocol.messages import Acquire
+from capq.protocol.messages import Acquire, Outcome, Rejection
 from testbed.outside.programs import require
 from testbed.prompts import chat
 from testbed.waiting import PATIENCE_S, eventually
-from tests.core.stage import A
+from tests.core.stage import A, B
+from tests.engines.support import ask, serve
 from tests.inspection.support import Observed
+from tests.inspection.traffic import TENANTS, Traffic, urls_of
 
 pytestmark = pytest.mark.anyio
 
@@ -37,6 +42,18 @@ async def page(browser):
     page.on("pageerror", lambda error: page.errors.append(error.message))
     yield page
     await page.close()
+
+
+def card(page, name):
+    return page.get_by_label(name, exact=True)
+
+
+def headline(page):
+    return page.get_by_label("What to look at first")
+
+
+def choose_pool(page, name):
+    return page.get_by_label("Pool", exact=True).select_option(name)
 
 
 async def test_it_shows_the_demo_lose_a_replica_and_its_queue_grow(lab, page):
@@ -103,7 +120,20 @@ async def test_after_a_login_names_stay_text_and_it_tells_of_a_standby_and_of_no
         fleet.core.stand_by(fleet.now)
         fleet.now += 1  # past the shared answers
         await expect(page.get_by_role("alert")).to_contain_text("This broker is a standby")
+        for election, words in [
+            (ElectionState(), "No broker leads yet"),
+            (ElectionState(leader="other:7771"), "other:7771 leads"),
+            (ElectionState(trouble="etcd is away"), "the election cannot be held: etcd is away"),
+        ]:
+            fleet.observer.election = election
+            fleet.now += 1
+            await expect(page.get_by_role("alert")).to_contain_text(words)
+        await expect(page.locator("#suspects .badge")).to_have_count(0)
         assert page.errors == []
+
+        stranger = await page.context.browser.new_page(http_credentials={"username": "me", "password": "no"})
+        assert (await stranger.goto(url)).status == 401
+        await stranger.close()
 
     await expect(page.get_by_role("alert")).to_contain_text("The broker does not answer")
 
@@ -117,6 +147,188 @@ async def test_it_shows_what_an_engine_tells_and_a_dash_for_the_rest(page):
         await page.goto(url)
         dash = "\N{EN DASH}"
         await expect(page.locator("#engines tbody td")).to_have_text(
-            ["a", "vllm", "configured", "4", "0", "50%", dash, "2,048", dash, "/metrics, 0 ms ago"]
+            ["a", "vllm", "configured", "4", "0", "50%", dash, dash, "2,048", dash, "/metrics, 0 ms ago"]
         )
         assert page.errors == []
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "streaming", "seconds"), [(math.inf, True, 8), (100, True, 14), (40, False, 60)]
+)
+async def test_a_replica_that_passes_its_probes_but_lags_is_named(page, slowdown, streaming, seconds):
+    fleet = Traffic(2, 4)
+    fleet.load(0.5, streaming=streaming)
+    fleet.run(10)
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        await expect(headline(page)).to_contain_text("Nothing looks wrong")
+        fleet.slowdown["http://code-1"] = slowdown
+        fleet.run(seconds)
+        await expect(headline(page)).to_contain_text("capq replica drain http://code-1")
+        await expect(page.locator("#replicas tbody tr").first).to_contain_text(re.compile("code-1.*slow"))
+
+
+@pytest.mark.timeout(900)
+async def test_a_real_vllm_that_is_stopped_is_named_and_cleared_once_it_goes_on(lab, page, vllm):
+    stack = await serve(lab, [vllm])
+    await page.goto(await stack.frontend.process.announced("Dashboard"))
+    await expect(headline(page)).to_contain_text("Nothing looks wrong")
+
+    vllm.signal_engine_core(signal.SIGSTOP)
+    try:
+        answer = await stack.client().send(ask(stream=True))
+        await expect(card(page, "Replicas")).to_contain_text(
+            f"{vllm.url} is down: its engine has stalled", timeout=240_000
+        )
+        await expect(headline(page)).to_contain_text(vllm.url)
+    finally:
+        vllm.signal_engine_core(signal.SIGCONT)
+
+    await answer
+    await expect(page.locator("#replicas .badge")).to_have_text("up", timeout=240_000)
+
+
+async def test_every_verdict_and_figure_follows_the_chosen_pool(page):
+    fleet = Traffic(2, 4)
+    fleet.load(9, ["batch"], "chat")
+    fleet.load(3, ["search"], "code")
+    fleet.run(4)
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        await choose_pool(page, "code")
+        await expect(card(page, "Tenants").locator(".finding")).to_have_text(
+            [re.compile("Tenant search sent")]
+        )
+        await expect(page.locator("#tenants tbody td:first-child")).to_have_text(["search"])
+
+        for replica in urls_of("chat", 5) + fleet.urls:
+            fleet.probe(replica, Probe.FAILED, times=5)
+        fleet.run(1)
+        await expect(headline(page)).to_contain_text("Pool code has no replica up: 2 down")
+        await expect(card(page, "Replicas")).to_contain_text(re.compile("Trouble0 of 2 up"))
+        assert page.errors == []
+
+        await page.goto(f"{url}?pool=nosuch")
+        await expect(page.get_by_role("alert")).to_contain_text("There is no pool named nosuch")
+        await expect(page.get_by_role("main")).to_be_hidden()
+        await choose_pool(page, "chat")
+        await expect(card(page, "Replicas")).to_contain_text("1 of 6 up")
+
+
+async def test_a_full_queue_is_trouble_beside_a_tenant_over_its_rate_and_so_is_a_lost_frontend(page):
+    fleet = Traffic(2, 4, max_waiting=0)
+    fleet.set_tenants({name: {} for name in TENANTS} | {"ads": {"requests_per_minute": 1}})
+    fleet.load(9, ["ads"], "chat")
+    fleet.load(2, ["search", "batch"], "code")
+    fleet.run(4)
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        await expect(card(page, "Queue")).to_contain_text(re.compile("Trouble.*Pool code refused"))
+        fleet.peer.breaks()
+        fleet.now += 1
+        await expect(headline(page)).to_contain_text("No frontend is connected")
+
+
+async def test_the_holder_of_the_slots_is_blamed_and_an_open_explanation_follows_its_request(page):
+    fleet = Observed({A: 2}, tenants={"batch": {}, "search": {}}, when_down="wait")
+    fleet.ask_many(2, "batch")
+    low = fleet.ask("search", "low", request_id="low")
+    fleet.pass_time(2)
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        await expect(headline(page)).to_contain_text("Tenant batch holds 2 of the 2 slots")
+        await page.get_by_role("button", name="Waiting").press("Enter")
+        await page.get_by_role("button", name="low", exact=True).press("Enter")
+        dialog = page.get_by_role("dialog")
+        await expect(dialog).to_contain_text("at its capacity")
+
+        fleet.ask("batch")
+        fleet.wait(0.5)
+        fleet.serve(1)
+        fleet.probe(A, Probe.FAILED, times=5)
+        fleet.wait(1)
+        await expect(dialog).to_contain_text("a higher priority went first; no replica of its pool is up")
+
+        fleet.end(low, Outcome.UNSPECIFIED, status=504, error="deadline_timeout")
+        fleet.wait(1)
+        await expect(dialog).to_contain_text("timed out: its deadline passed")
+        await page.keyboard.press("Escape")
+        await expect(page.locator("#requests .note")).to_have_text("None")
+
+        await page.get_by_label("Queue wait over time").press("ArrowLeft")
+        await expect(page.get_by_label("Slot use over time")).to_have_attribute(
+            "aria-valuetext", re.compile("s ago: 100%")
+        )
+        assert page.errors == []
+
+
+async def test_a_request_is_found_by_its_duration_its_filters_or_its_page_and_a_click_opens_that_one(page):
+    fleet = Observed({A: 1, B: 1}, tenants={"batch": {}, "search": {}})
+    slow = fleet.ask("batch", request_id="same", replica=A)
+    fleet.wait(5)
+    fleet.end(slow, Outcome.UNSPECIFIED, status=400)
+    for request_id in [*map(str, range(20)), "same"]:
+        fleet.wait(0.1)
+        fleet.end(fleet.ask("search", request_id=request_id, replica=B))
+    fleet.peer.says(Rejection("stranger", status=401, error="no_key", ago_s=60))
+    rows = page.locator("#requests tbody tr")
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        await page.get_by_role("button", name="Next").click()
+        await expect(page.locator("#requests .note")).to_contain_text("13 to 23 of 23")
+        await expect(rows.last).to_contain_text("strangerrefused")
+        await page.get_by_role("button", name="same").click()
+        await expect(page.get_by_role("dialog")).to_contain_text(re.compile("batch.*bad request.*status 400"))
+        await page.get_by_role("button", name="Close").click()
+
+        await page.get_by_role("button", name="Slowest").click()
+        await expect(rows.first).to_contain_text("samebad request5 s")
+        for name, value in {"Tenant": "batch", "Replica": A, "End": "ENDING_BAD_REQUEST"}.items():
+            await page.get_by_label(f"{name} of the requests").select_option(value)
+            await expect(rows).to_have_count(1)
+            await page.get_by_label(f"{name} of the requests").select_option("")
+            await expect(rows).to_have_count(12)
+        assert page.errors == []
+
+
+DIFFERENCES_IN_VIEW = """() => [...document.querySelectorAll("#replicas .long-name > :nth-child(2)")]
+  .filter((part) => part.getBoundingClientRect().right <= part.closest("td").getBoundingClientRect().right)
+  .map((part) => part.textContent)"""
+LOWEST_CONTRAST = """() => {
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d");
+  const luminance = (colour) => {
+    canvas.fillStyle = colour;
+    canvas.fillRect(0, 0, 1, 1);
+    const channels = [...canvas.getImageData(0, 0, 1, 1).data];
+    const [r, g, b] = channels.map((v) => ((v / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const badge = document.querySelector("#link");
+  return Math.min(...["good", "warning", "severe", "blue", "quiet"].map((tone) => {
+    badge.className = `badge ${tone}`;
+    const { color, backgroundColor } = getComputedStyle(badge);
+    const ratio = luminance(color) / luminance(backgroundColor);
+    return Math.max(ratio, 1 / ratio);
+  }));
+}"""
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(360, "light"), (1280, "dark")])
+async def test_long_names_keep_what_differs_and_badges_have_contrast(page, width, scheme):
+    numbers = [str(number) for number in range(13)]
+    fleet = Observed(
+        {f"http://vllm-llama-70b-instruct-{n}.inference.svc.cluster.local:8000": 1 for n in numbers}
+    )
+    await page.set_viewport_size({"width": width, "height": 800})
+    await page.emulate_media(color_scheme=scheme)
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        await eventually(lambda: page.evaluate(DIFFERENCES_IN_VIEW), equals=numbers)
+        assert await page.evaluate("document.documentElement.scrollWidth") == width
+        assert await page.evaluate(LOWEST_CONTRAST) >= 4.5

@@ -20,7 +20,7 @@ from capq.protocol.messages import Outcome, ReplicaState
 
 TOLERATED = 2  # A replica may take this many times as long as its peers without any evidence against it.
 PROOF = 1000
-PROOF_WHEN_CLOGGED = 100  # A replica that is full and does not answer can give no more evidence.
+PROOF_WHEN_CLOGGED = 100  # A replica that is full and finishes nothing can give no more evidence.
 ACQUITTAL = 0.2  # Three usual answers in a row bring the product under this, which clears a replica.
 SLOWER, NOTICEABLY_SLOWER_S = 3, 0.25
 SHORTEST_S = 0.025  # Times under this are noise.
@@ -79,7 +79,7 @@ def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, 
         usual = {each: _usual(paces[each], replica) for each in paces} if replica in peers else of_all
         if _may_lag(replica, usual, now):
             timings = peers.get(replica) or _timings(replica, now)
-            is_clogged = not replica.has_room and any(each.is_open for each in timings)
+            is_clogged = not replica.has_room and now - replica.used_at > GRACE_S
             proof = PROOF_WHEN_CLOGGED if is_clogged else PROOF
             slow = (_slowness(timings, pace, streams, proof) for streams, pace in usual.items() if pace)
             if lag := next(filter(None, slow), None) or _silence(replica, usual, now):

@@ -12,6 +12,7 @@ from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.ledger import Lease
 from capq.broker.core.placement.plan import HoldReason
 from capq.broker.core.queue.queue import Queue
+from capq.engines.models import may_serve
 from capq.protocol.messages import DECODE, PREFILL, ReplicaState
 
 NOTICEABLE_WAIT_S = 0.001
@@ -71,14 +72,17 @@ def _hold(lease: Lease) -> str:
 def _overtaken(lease: Lease, others: Iterable[Lease], until: float) -> Iterator[str]:
     """Counts the requests that came later than a lease, and were granted a replica of its kind before it."""
     own, outranking, rivals = lease.acquire, 0, Counter[str]()
-    serving = lease.pool.serving(own.model) if lease.pool else {}
+    model = lease.pool.models.find(own.model) if lease.pool else ""
     for other in others:
         has_passed = lease.arrived_at <= other.arrived_at < other.wait_ended_at < until
-        if has_passed and other.pool is lease.pool and other.replica in serving:
-            if other.acquire.priority > own.priority:
-                outranking += 1
-            elif other.acquire.tenant != own.tenant:
-                rivals[other.acquire.tenant] += 1
+        if not (has_passed and other.pool is lease.pool and other.replica):
+            continue
+        if model and not may_serve(other.replica.facts, model):
+            continue
+        if other.acquire.priority > own.priority:
+            outranking += 1
+        elif other.acquire.tenant != own.tenant:
+            rivals[other.acquire.tenant] += 1
     if outranking:
         yield f"{_requests(outranking)} of a higher priority went first"
     if rivals:

@@ -1,8 +1,10 @@
-// The four charts of the history. Pointing at one shows that moment's values in all of them.
+// The four charts of the history.
+// Pointing at one, or the arrow keys, show that moment's values in all of them.
 
 import { count, element, percent, seconds, update } from "./elements.js";
 
 const SHORTEST_SPAN_S = 30;
+const STEP_S = 2; // The samples are this far apart.
 const MARGIN = { left: 46, right: 2, top: 8, bottom: 18 };
 const SHORTEST_AXIS_S = 0.01;
 
@@ -39,11 +41,13 @@ export class Charts {
     this.cards = CHARTS.map((chart) => {
       const when = element("span", { class: "note" });
       const legend = element("div", { class: "legend" });
-      const svg = element("svg", { role: "img", "aria-label": `${chart.title} over time` });
+      const svg = element("svg", { role: "slider", tabindex: 0, "aria-label": `${chart.title} over time` });
       const heading = element("div", { class: "heading" }, element("h2", {}, chart.title), when);
       parent.append(element("article", {}, heading, legend, svg));
       svg.addEventListener("pointermove", (event) => this.#point(svg, event.clientX));
       svg.addEventListener("pointerleave", () => this.#point(svg, null));
+      svg.addEventListener("blur", () => this.#point(svg, null));
+      svg.addEventListener("keydown", (event) => this.#step(event));
       return { chart, when, legend, svg };
     });
     addEventListener("resize", () => this.#draw());
@@ -65,6 +69,15 @@ export class Charts {
     this.#draw();
   }
 
+  #step(event) {
+    const age = this.#pointedAge ?? 0;
+    const ages = { ArrowLeft: age + STEP_S, ArrowRight: age - STEP_S, Home: Infinity, End: 0 };
+    if (!(event.key in ages)) return;
+    event.preventDefault();
+    this.#pointedAge = Math.max(0, Math.min(this.#samples[0]?.age_s ?? 0, ages[event.key]));
+    this.#draw();
+  }
+
   #draw() {
     const [span, samples] = [this.#span, this.#samples];
     const distance = (sample) => Math.abs(sample.age_s - (this.#pointedAge ?? 0));
@@ -73,6 +86,9 @@ export class Charts {
     for (const { chart, when, legend, svg } of this.cards) {
       when.textContent = pointed ? `${Math.round(pointed.age_s)} s ago` : "";
       update(legend, legendOf(chart, shown));
+      const figures = [...legend.children].map((each) => each.textContent).join(", ");
+      svg.ariaValueText = `${when.textContent || "now"}: ${figures}`;
+      [svg.ariaValueMin, svg.ariaValueNow, svg.ariaValueMax] = [-span, -(pointed?.age_s ?? 0), 0].map(Math.round);
       svg.replaceChildren(...plot(chart, samples, span, pointed, svg.getBoundingClientRect()));
     }
   }

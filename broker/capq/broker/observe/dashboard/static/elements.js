@@ -39,6 +39,14 @@ export function fillTable(table, columns, rows, rowAttributes = () => ({})) {
   update(table, [element("thead", {}, element("tr", {}, ...shown.map(header))), element("tbody", {}, ...lines)]);
 }
 
+// Fills a menu whose first entry chooses nothing. What is chosen stays in it, though it may be gone from `values`.
+export function fillChoices(select, anything, values, label = (value) => value, chosen = select.value) {
+  const listed = chosen && !values.includes(chosen) ? [...values, chosen] : values;
+  const options = listed.map((value) => element("option", { value }, label(value)));
+  update(select, [element("option", { value: "" }, anything), ...options]);
+  if (select.value !== chosen) select.value = chosen;
+}
+
 export const toned = (tone, text) => element("span", { class: tone }, text);
 export const badge = (tone, text) => toned(`badge ${tone}`, text);
 

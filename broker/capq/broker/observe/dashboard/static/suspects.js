@@ -1,18 +1,25 @@
-// The four cards that answer "why is it slow?": a figure each, and the broker's findings.
+// The first finding with its advice, and four cards that have a figure and the findings for each suspect.
 
 import { badge, count, element, percent, plural, rate, seconds, sum, update } from "./elements.js";
 
 const MOST_FINDINGS = 3;
+const VERDICTS = { good: "OK", warning: "Check", severe: "Trouble" };
 
-export function showSuspects(parent, status, pools, replicas, newestSample) {
-  const isWholeFleet = pools.length === status.pools.length;
-  const inView = new Set([...pools.map((pool) => pool.name), ...replicas.map((replica) => replica.url)]);
+const toneOf = (findings) => (findings.some((each) => each.severe) ? "severe" : findings.length ? "warning" : "good");
+
+export function showHeadline(section, { findings, standby }) {
+  const [tone, [first]] = [toneOf(findings), findings];
+  Object.assign(section, { className: tone, hidden: standby && !first });
+  const text = element("b", {}, first?.text ?? "Nothing looks wrong.");
+  const advice = (first?.advice ?? "").split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+  update(section, [badge(tone, VERDICTS[tone]), element("div", {}, text, element("p", {}, ...advice))]);
+}
+
+export function showSuspects(parent, status, replicas) {
   const card = (title, suspect, { figure, unit, remark }) => {
-    const findings = status.findings.filter(
-      (each) => each.suspect === suspect && (isWholeFleet || suspect === "SUSPECT_TENANT" || inView.has(each.subject)),
-    );
-    const tone = findings.length ? (findings[0].severe ? "severe" : "warning") : "good";
-    const verdict = status.standby ? "" : badge(tone, { good: "OK", warning: "Check", severe: "Trouble" }[tone]);
+    const findings = status.findings.filter((each) => each.suspect === suspect);
+    const tone = toneOf(findings);
+    const verdict = status.standby ? "" : badge(tone, VERDICTS[tone]);
     const texts = findings.slice(0, MOST_FINDINGS).map((each) => element("p", { class: "finding" }, each.text));
     if (findings.length > MOST_FINDINGS) texts.push(element("p", {}, "The tables below have more."));
     return element(
@@ -24,19 +31,18 @@ export function showSuspects(parent, status, pools, replicas, newestSample) {
     );
   };
   update(parent, [
-    card("Queue", "SUSPECT_QUEUE", queue(pools)),
+    card("Queue", "SUSPECT_QUEUE", queue(status)),
     card("Replicas", "SUSPECT_REPLICA", fleet(replicas)),
-    card("Tenants", "SUSPECT_TENANT", tenants(status.tenants)),
-    card("Cache", "SUSPECT_CACHE", cache(replicas, newestSample)),
+    card("Tenants", "SUSPECT_TENANT", tenants(status)),
+    card("Cache", "SUSPECT_CACHE", cache(replicas, status.recent)),
   ]);
 }
 
-function queue(pools) {
+function queue({ pools, recent }) {
   const waiting = sum(pools, (pool) => pool.waiting);
-  const requests = pools.length ? rate(sum(pools, (pool) => pool.recent.requests), pools[0].recent) : "0";
   const longest = seconds(Math.max(0, ...pools.map((pool) => pool.longest_wait_s)));
   const unit = waiting ? `waiting, up to ${longest}` : "waiting";
-  return { figure: count(waiting), unit, remark: `${requests} grants a second.` };
+  return { figure: count(waiting), unit, remark: `${rate(recent.requests, recent)} grants a second.` };
 }
 
 function fleet(replicas) {
@@ -49,19 +55,21 @@ function fleet(replicas) {
   };
 }
 
-function tenants(all) {
-  if (all.length === 0) return { figure: "0", unit: "configured", remark: "Callers need no key." };
+function tenants({ tenants: all, pools, pool_names }) {
+  if (pools.length < pool_names.length) {
+    return { figure: count(all.length), unit: "active", remark: "None crowds this pool or is over its limits." };
+  }
+  if (all.length === 0) return { figure: "0", unit: "active", remark: "No request names a tenant." };
   const active = all.filter((tenant) => tenant.in_flight || tenant.waiting || tenant.recent.requests);
   return { figure: count(active.length), unit: `of ${count(all.length)} active`, remark: "None is over its limits." };
 }
 
-// Replicas' shares cannot be summed without their token counts, so the newest sample gives the figure.
-function cache(replicas, newest) {
+function cache(replicas, recent) {
   const promptTokens = sum(replicas, (replica) => replica.prompt_tokens);
   const usual = sum(replicas, (replica) => replica.cached_tokens) / promptTokens;
   return {
-    figure: percent(newest?.recent.cache_hits ?? null),
-    unit: "hits",
+    figure: percent(recent.cache_hits),
+    unit: "hits in 30 s",
     remark: promptTokens ? `${percent(usual)} since the broker started.` : "No answer has reported its usage yet.",
   };
 }

@@ -1,18 +1,17 @@
 // The tables: their columns, their order, and how much of a large fleet they show.
 
 import { NONE, badge, count, element, fillTable, meter, percent, plural, rate, seconds, toned } from "./elements.js";
+import { namer, withoutScheme } from "./names.js";
 
 // A column's `kind` holds classes of style.css. A phone leaves out `wide` and `detail`; a tablet, only `detail`.
 
 export const MOST_ROWS = 100;
 
 const REPLICA_TONES = { up: "good", down: "severe", ejected: "severe", drained: "quiet" };
-const REQUEST_TONES = { served: "good", running: "blue", waiting: "warning", cancelled: "quiet", ended: "quiet" };
 
-const stateOf = (replica) => replica.state.replace("REPLICA_STATE_", "").toLowerCase();
-const short = (url) => url.replace(/^http:\/\//, "");
+const stateOf = (replica) => (replica.lag ? "slow" : replica.state.replace("REPLICA_STATE_", "").toLowerCase());
 const nonzero = (tone, value) => (value ? toned(tone, count(value)) : toned("quiet", "0"));
-const optional = (title, key, kind) => ({ title, kind, cell: (row) => row[key], when: (row) => row[key] });
+export const optional = (title, key, kind) => ({ title, kind, cell: (row) => row[key], when: (row) => row[key] });
 
 const SLOTS = {
   title: "Slots",
@@ -53,9 +52,9 @@ const POOL_COLUMNS = [
 ];
 
 const REPLICA_COLUMNS = [
-  { title: "Replica", kind: "name", cell: (replica) => short(replica.url) },
-  optional("Pool", "poolNames", "detail"),
-  optional("Zone", "zone", "wide"),
+  optional("Pool", "poolNames", "detail cut"),
+  optional("Role", "role", "wide"),
+  optional("Zone", "zone", "detail"),
   { title: "State", cell: (replica) => badge(REPLICA_TONES[stateOf(replica)] ?? "warning", stateOf(replica)) },
   SLOTS,
   { title: "Pending prefill", kind: "number wide prefill", hint: "Sent, not yet computed", cell: pendingPrefill },
@@ -73,12 +72,12 @@ const told = (title, key, kind, hint, format = count) => ({
 });
 
 const ENGINE_COLUMNS = [
-  { title: "Replica", kind: "name", cell: (replica) => short(replica.url) },
   optional("Engine", "engine", "wide"),
-  optional("Capacity is", "capacity_source", "wide"),
+  optional("Capacity is", "capacity_source", "wide cut"),
   told("Running", "running", "", "Sequences, by the engine's own count"),
   told("Waiting", "waiting", "", "Inside the engine, where capq cannot reorder them"),
   told("KV", "kv_use", "", "The part of its KV memory in use", percent),
+  told("Silent", "silent_s", "detail", "How long it has had requests and made no token", seconds),
   told("Preempted", "preemptions", "detail", "Since the engine started"),
   { title: "Context", kind: "number detail", hint: "Tokens", cell: (r) => count(r.context_length || null) },
   { title: "Hits from", kind: "detail", cell: (replica) => replica.cache_source || NONE },
@@ -95,22 +94,7 @@ const TENANT_COLUMNS = [
   { ...HITS, kind: "wide" },
 ];
 
-const REQUEST_COLUMNS = [
-  { title: "Request", cell: (request) => element("button", { class: "name" }, request.request_id || NONE) },
-  { title: "State", cell: fateBadge },
-  { title: "Age", kind: "number wide", cell: (request) => seconds(request.age_s) },
-  { title: "Waited", kind: "number", cell: (request) => seconds(request.waited_s) },
-  { title: "First token", kind: "number wide", hint: "From the grant", cell: (r) => seconds(r.first_token_s) },
-  { title: "Ran", kind: "number detail", hint: "From the grant", cell: (request) => seconds(request.ran_s) },
-  { title: "Prompt", kind: "number detail", hint: "Tokens", cell: (r) => count(r.prompt_tokens || null) },
-  { title: "Cached", kind: "number wide", cell: cachedShare },
-  { title: "Replica", kind: "name wide cut", cell: (request) => short(request.replica), when: (r) => r.replica },
-  optional("Tenant", "tenant", "wide"),
-  optional("Model", "model", "detail cut"),
-];
-
 const FRONTEND_COLUMNS = [
-  { title: "Name", kind: "name", cell: (frontend) => frontend.name },
   { title: "Kind", kind: "wide", cell: (frontend) => (frontend.is_frontend ? "frontend" : "client") },
   optional("Zone", "zone", "wide"),
   { title: "Link", cell: (frontend) => (frontend.connected ? badge("good", "up") : badge("severe", "broken")) },
@@ -118,13 +102,14 @@ const FRONTEND_COLUMNS = [
   WAITING,
 ];
 
+function nameColumn(title, rows, nameOf) {
+  const show = namer(rows.map(nameOf));
+  return { title, kind: "name first", cell: (row) => show(nameOf(row)) };
+}
+
 function pendingPrefill({ pending_prefill_tokens: tokens, pending_prefill_s: duration }) {
   if (!tokens) return toned("quiet", "0");
   return `${count(tokens)} tokens${duration ? `, ${seconds(duration)}` : ""}`;
-}
-
-function cachedShare({ prompt_tokens, cached_tokens }) {
-  return percent(prompt_tokens ? cached_tokens / prompt_tokens : null);
 }
 
 function reading({ load }) {
@@ -133,22 +118,13 @@ function reading({ load }) {
   return `${load.source}, ${seconds(load.age_s)} ago${loaded}`;
 }
 
-function notes({ detail, limit, capacity, engine, models, ejected_models }) {
+function notes({ detail, lag, limit, capacity, engine, models, ejected_models }) {
   if (detail) return detail;
+  if (lag) return lag.usual_s ? `${seconds(lag.took_s)}, not ${seconds(lag.usual_s)}` : `silent for ${seconds(lag.took_s)}`;
   if (ejected_models.length) return `ejected here: ${ejected_models.join(", ")}`;
   if (limit && limit < capacity) return `held to ${limit} for now`;
   const listed = models.length > 2 ? [...models.slice(0, 2), `${models.length - 2} more`] : models;
   return [engine, listed.join(", ")].filter(Boolean).join(": ");
-}
-
-function fateBadge(request) {
-  const fate = fateOf(request);
-  return request.retried ? badge("warning", `${fate}, retried`) : badge(REQUEST_TONES[fate] ?? "severe", fate);
-}
-
-export function fateOf({ state, outcome }) {
-  if (state !== "finished") return state;
-  return outcome === "OUTCOME_UNSPECIFIED" ? "ended" : outcome.replace("OUTCOME_", "").toLowerCase();
 }
 
 function fill(id, columns, rows, note, rowAttributes) {
@@ -173,22 +149,23 @@ function toneBy(findings, subject, ...suspects) {
 }
 
 export function showPools(pools, findings) {
-  const toneOf = (pool) => toneBy(findings, pool.name, "SUSPECT_QUEUE", "SUSPECT_CACHE");
+  const toneOf = (pool) => toneBy(findings, pool.name, "SUSPECT_QUEUE", "SUSPECT_REPLICA", "SUSPECT_CACHE");
   fillWorstFirst("pools", POOL_COLUMNS, pools, toneOf, (pool) => pool.longest_wait_s).hidden = pools.length < 2;
 }
 
 export function showReplicas(replicas, findings, filter) {
   const toneOf = (replica) =>
-    REPLICA_TONES[stateOf(replica)] === "severe" ? "severe" : toneBy(findings, replica.url, "SUSPECT_REPLICA");
-  const words = (replica) => [replica.url, replica.zone, stateOf(replica), ...replica.models].join(" ").toLowerCase();
+    REPLICA_TONES[stateOf(replica)] === "severe" ? "severe" : toneBy(findings, replica.url, "SUSPECT_REPLICA") || (replica.lag ? "warning" : "");
+  const words = (replica) => [replica.url, replica.zone, replica.role, stateOf(replica), ...replica.models].join(" ").toLowerCase();
   const rows = replicas.filter((replica) => words(replica).includes(filter.trim().toLowerCase()));
   const load = ({ recent, pending_prefill_s, in_flight, capacity }) =>
     recent.failures + recent.first_token_mean_s + pending_prefill_s + in_flight / capacity;
   const ifNone = replicas.length ? "None matches" : "None yet. Add one with: capq replica add URL";
-  fillWorstFirst("replicas", REPLICA_COLUMNS, rows, toneOf, load, rows.length ? "" : ifNone);
+  const name = nameColumn("Replica", replicas, (replica) => withoutScheme(replica.url));
+  fillWorstFirst("replicas", [name, ...REPLICA_COLUMNS], rows, toneOf, load, rows.length ? "" : ifNone);
   const engines = rows.filter((replica) => replica.engine);
   const waitingInside = (replica) => replica.load?.waiting ?? 0;
-  fillWorstFirst("engines", ENGINE_COLUMNS, engines, () => "", waitingInside).hidden = engines.length === 0;
+  fillWorstFirst("engines", [name, ...ENGINE_COLUMNS], engines, () => "", waitingInside).hidden = engines.length === 0;
 }
 
 export function showTenants(tenants, findings) {
@@ -197,15 +174,7 @@ export function showTenants(tenants, findings) {
   fillWorstFirst("tenants", TENANT_COLUMNS, tenants, toneOf, load).hidden = tenants.length === 0;
 }
 
-export function showRequests({ requests, waiters, leases, total }, hasManyFrontends) {
-  const rows = requests ?? waiters ?? leases;
-  const frontend = optional("Frontend", "frontend", "name detail cut");
-  const columns = hasManyFrontends ? [...REQUEST_COLUMNS, frontend] : REQUEST_COLUMNS;
-  const note = total > rows.length ? `The ${requests ? "newest" : "oldest"} ${rows.length} of ${count(total)}` : "";
-  fill("requests", columns, rows, total ? note : "None", (request) => ({ "data-id": request.request_id }));
-}
-
 export function showFrontends({ frontends, total }) {
   const note = total > frontends.length ? `The first ${frontends.length} of ${count(total)}` : plural(total, "session");
-  fill("frontends", FRONTEND_COLUMNS, frontends, note);
+  fill("frontends", [nameColumn("Name", frontends, (each) => each.name), ...FRONTEND_COLUMNS], frontends, note);
 }

@@ -1,0 +1,152 @@
+// The list of requests: its tabs, filters and pages.
+
+import { call } from "./broker.js";
+import { NONE, badge, count, element, fillChoices, fillTable, percent, seconds } from "./elements.js";
+import { namer, withoutScheme } from "./names.js";
+import { optional } from "./tables.js";
+
+const PAGE_SIZE = 12;
+const LISTS = {
+  recent: { method: "ListRecentRequests", order: "the last to end first", hasEnded: true },
+  slowest: {
+    method: "ListRecentRequests",
+    fields: { order: "REQUEST_ORDER_DURATION" },
+    order: "the slowest first",
+    hasEnded: true,
+  },
+  waiting: { method: "ListWaiters", order: "the oldest first" },
+  running: { method: "ListLeases", order: "the oldest first" },
+};
+const ENDINGS = ["SERVED", "FAILED", "TIMED_OUT", "REFUSED", "BAD_REQUEST", "CANCELLED", "MOVED", "LOST"];
+const TONES = {
+  served: "good",
+  running: "blue",
+  waiting: "warning",
+  "bad request": "warning",
+  cancelled: "quiet",
+  moved: "quiet",
+  ended: "quiet",
+};
+
+const inWords = (ending) => ending.replace("ENDING_", "").replace("_", " ").toLowerCase();
+const number = (title, kind, hint, cell) => ({ title, kind: `number ${kind}`, hint, cell });
+
+export function fateOf({ state, ending }) {
+  if (ending !== "ENDING_UNSPECIFIED") return inWords(ending);
+  return state === "finished" ? "ended" : state;
+}
+
+export class Requests {
+  #section = document.getElementById("requests");
+  #filters = Object.fromEntries([...this.#section.querySelectorAll("select")].map((each) => [each.name, each]));
+  #list = LISTS.recent;
+  #tokens = []; // One for each page before this one.
+  #nextToken = "";
+  #isNewChoice = false;
+
+  constructor(refresh, explain) {
+    const on = (id, kind, act) =>
+      document.getElementById(id).addEventListener(kind, (event) => {
+        act(event.target);
+        this.#isNewChoice = true;
+        refresh();
+      });
+    on("lists", "click", (tab) => {
+      if (!tab.value) return;
+      for (const each of tab.parentNode.children) each.setAttribute("aria-pressed", each === tab);
+      this.#list = LISTS[tab.value];
+      this.rewind();
+    });
+    on("filters", "change", () => this.rewind());
+    on("previous", "click", () => this.#tokens.pop());
+    on("next", "click", () => this.#nextToken && this.#tokens.at(-1) !== this.#nextToken && this.#tokens.push(this.#nextToken));
+    this.#section.addEventListener("click", ({ target }) => {
+      const { id, key } = target.closest("tr")?.dataset ?? {};
+      if (key && getSelection().isCollapsed) explain(id, key);
+    });
+  }
+
+  rewind() {
+    [this.#tokens, this.#nextToken] = [[], ""];
+  }
+
+  // A focused row holds the list still, so the focus moves to the table once an explanation is closed.
+  resume() {
+    const table = this.#section.querySelector("table");
+    if (table.contains(document.activeElement)) table.focus({ preventScroll: true });
+  }
+
+  ask(pool) {
+    const { tenant, replica, ending } = this.#filters;
+    return call(this.#list.method, {
+      ...this.#list.fields,
+      page_size: PAGE_SIZE,
+      page_token: this.#tokens.at(-1) ?? "",
+      "filter.pool": pool,
+      "filter.tenant": tenant.value,
+      "filter.replica": this.#list === LISTS.waiting ? "" : replica.value,
+      "filter.ending": (this.#list.hasEnded && ending.value) || "ENDING_UNSPECIFIED",
+    });
+  }
+
+  show({ requests, waiters, leases, total, next_page_token }, tenants, replicas, hasManyFrontends) {
+    this.#showFilters(tenants, replicas);
+    const note = this.#section.querySelector(".note");
+    if (this.#isPointedAt() && !this.#isNewChoice) {
+      note.textContent = "Paused while you point at it";
+      return;
+    }
+    const [rows, before] = [requests ?? waiters ?? leases, this.#tokens.length * PAGE_SIZE];
+    const attributes = (request) => ({ "data-id": request.request_id, "data-key": request.key });
+    fillTable(this.#section.querySelector("table"), columns(rows, replicas, hasManyFrontends), rows, attributes);
+    const range = `${count(before + 1)} to ${count(before + rows.length)} of ${count(total)}`;
+    note.textContent = rows.length ? `${range}, ${this.#list.order}` : "None";
+    [this.#nextToken, this.#isNewChoice] = [next_page_token, false];
+    document.getElementById("previous").disabled = !before;
+    document.getElementById("next").disabled = !next_page_token;
+  }
+
+  #showFilters(tenants, replicas) {
+    const { tenant, replica, ending } = this.#filters;
+    fillChoices(tenant, "Any tenant", tenants.map(({ name }) => name).filter(Boolean));
+    fillChoices(replica, "Any replica", replicas.map(({ url }) => url), withoutScheme);
+    fillChoices(ending, "Any end", ENDINGS.map((each) => `ENDING_${each}`), inWords);
+    tenant.hidden = tenant.options.length < 2;
+    replica.hidden = this.#list === LISTS.waiting;
+    ending.hidden = !this.#list.hasEnded;
+  }
+
+  // A row must not turn into another request just as it is clicked. A touch leaves :hover behind, so it does not count.
+  #isPointedAt() {
+    const selector = matchMedia("(hover: hover)").matches ? "tbody:hover, td :focus-visible" : "td :focus-visible";
+    return this.#section.querySelector(selector) !== null;
+  }
+}
+
+function columns(rows, replicas, hasManyFrontends) {
+  const id = namer(rows.map((row) => row.request_id));
+  const replica = namer([...replicas.map(({ url }) => url), ...rows.map((row) => row.replica)].map(withoutScheme));
+  const frontend = namer(rows.map((row) => row.frontend));
+  return [
+    { title: "Request", kind: "id", cell: (row) => element("button", { class: "name" }, row.request_id ? id(row.request_id) : NONE) },
+    { title: "State", cell: fateBadge },
+    number("Took", "", "From its arrival", (row) => seconds(row.duration_s)),
+    number("Waited", "wide", "In the queue", (row) => seconds(row.waited_s)),
+    number("First token", "wide", "From the grant", (row) => seconds(row.first_token_s)),
+    number("Age", "detail", "Since it arrived", (row) => seconds(row.age_s)),
+    number("Prompt", "detail", "Tokens", (row) => count(row.prompt_tokens || null)),
+    number("Cached", "detail", "", (row) => percent(row.prompt_tokens ? row.cached_tokens / row.prompt_tokens : null)),
+    { ...optional("Replica", "replica", "name wide cut"), cell: (row) => replica(withoutScheme(row.replica)) },
+    optional("Tenant", "tenant", "wide cut"),
+    optional("Model", "model", "detail cut"),
+    { title: "Frontend", kind: "name detail cut", cell: (row) => frontend(row.frontend), when: () => hasManyFrontends },
+  ];
+}
+
+function fateBadge(request) {
+  const fate = fateOf(request);
+  const remark = (request.retried && "retried") || (request.resumed && "resumed") || (request.is_prefill && "prefill");
+  const node = badge(request.retried ? "warning" : (TONES[fate] ?? "severe"), remark ? `${fate}, ${remark}` : fate);
+  node.title = request.why_ended;
+  return node;
+}

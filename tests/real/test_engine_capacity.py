@@ -18,7 +18,7 @@ LOOKS = 40
 
 async def check_flood(lab, engine, slots):
     # On a busy machine the flood would wait so long that it rose to the urgent request's class.
-    stack = await serve(lab, [engine], settings={"defaults.priority_ageing": 3600})
+    stack = await serve(lab, [engine])
 
     async def tokens_out():
         return (await stack.broker.replica(engine)).in_flight

@@ -52,7 +52,7 @@ def is_allowed(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
     lists_stored = endpoint.dialect.stores_answers and request.reads and not endpoint.stored_id
     if endpoint.is_route_under(pool.route_prefix) and not (lists_stored and not request.is_websocket):
         return True
-    if request.is_preflight:
+    if request.asks_options:
         return True
     return _is_listed(endpoint.path, pool.allow_paths + pool.free_paths) and not _hides_route(pool, endpoint)
 
@@ -65,7 +65,7 @@ def not_allowed(pool: PoolRoute) -> HttpError:
 
 
 def is_free(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
-    if request.is_preflight or (not endpoint.takes_slot and endpoint.is_route_under(pool.route_prefix)):
+    if request.asks_options or (not endpoint.takes_slot and endpoint.is_route_under(pool.route_prefix)):
         return True
     return bool(pool.free_paths) and _is_listed(endpoint.path, pool.free_paths)
 

@@ -190,7 +190,7 @@ class Dialect:
             self.count(counts, answer)
 
     def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
-        """Decodes the JSON of many events at once, one on each line, and gives the texts of those with content.
+        """Decodes many events' JSON at once, one on each line, and gives the texts of those with content.
 
         Nearly all events have text and nothing else. For any other it raises one of `UNDECODABLE`.
         """

@@ -50,11 +50,13 @@ class Request(Struct, gc=False):
         return self.method in (b"GET", b"HEAD")
 
     @property
+    def asks_options(self) -> bool:
+        return self.method == b"OPTIONS" and self.length == 0
+
+    @property
     def is_preflight(self) -> bool:
         """Whether a browser asks if its page may make a request. It sends no credentials with that."""
-        return (
-            self.method == b"OPTIONS" and b"access-control-request-method" in self.fields and self.length == 0
-        )
+        return self.asks_options and b"access-control-request-method" in self.fields
 
     @property
     def expects_continue(self) -> bool:

@@ -19,6 +19,7 @@ from capq.protocol.messages import ReplicaInfo
 
 MAX_ANSWER_BYTES = 16 << 20
 TEST_TIMEOUT_S = 60.0
+LOAD_TIMEOUT_S = 2.5  # A stall is found only when a read ends, so reads of a frozen server must end soon.
 
 _NO_SUCH_PATH = (404, 405, 501)
 
@@ -98,7 +99,7 @@ async def describe(http: aiohttp.ClientSession, replica: ReplicaView, *, search:
 
 async def read_load(http: aiohttp.ClientSession, replica: ReplicaView) -> EngineLoad | None:
     """Gives None if the engine does not tell its load. Raises TimeoutError."""
-    with anyio.fail_after(replica.settings.health.timeout):
+    with anyio.fail_after(min(replica.settings.health.timeout, LOAD_TIMEOUT_S)):
         fetch = partial(_fetch, http, replica.access)
         return await recognition.read_load(fetch, engine_named(replica.facts.engine))
 

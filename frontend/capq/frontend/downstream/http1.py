@@ -21,7 +21,7 @@ from capq.frontend.downstream.http2 import PREFACE, Http2Connection
 from capq.frontend.downstream.interface import RequestHandler
 from capq.frontend.downstream.stamp import stamped
 
-MAX_PIPELINED_BYTES = 1 << 20
+MAX_PIPELINED_BYTES, MAX_PIPELINED_REQUESTS = 1 << 20, 1000
 LINGER_S = 10.0
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -89,6 +89,8 @@ class Http1Connection(Connection):
                 self._parser.feed(data)
             except HttpError as error:
                 self._error = error
+        if len(self._parser.requests) > MAX_PIPELINED_REQUESTS:
+            self.pause_upload()
         self._advance()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -134,7 +136,7 @@ class Http1Connection(Connection):
         if not self._keeps_alive or self._is_drained:
             self._close_gently(incoming.is_complete and not self._parser.requests)
             return
-        if self._is_paused:
+        if self._is_paused and len(self._parser.requests) < MAX_PIPELINED_REQUESTS:
             self.resume_upload()
         if self._parser.requests or self._parser.in_head or self._error:
             asyncio.get_running_loop().call_soon(self._advance)  # once this request's token is released
@@ -178,16 +180,16 @@ class Http1Connection(Connection):
         if (incoming := self._incoming) and self._handler:
             self._hand_over_body(incoming, self._handler)
         requests = self._parser.requests
-        while requests and not self._incoming and not self._is_closing:
+        if requests and not self._incoming and not self._is_closing:  # Its answer's end starts the next.
             if self.stalled_since < math.inf:
                 self.pause_upload()  # it sends requests, and reads no answers
                 return
             self._start(requests.popleft())
         if self._is_closing:
             return
-        if not self._incoming:
+        if not (self._incoming or requests):
             self._await_request()
-        elif self._error and self._handler and not self._incoming.is_complete:
+        elif self._error and self._handler and self._incoming and not self._incoming.is_complete:
             self._handler.fail(self._error)
 
     def _start(self, incoming: Incoming) -> None:

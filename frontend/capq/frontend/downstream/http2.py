@@ -15,6 +15,7 @@ from capq.frontend.downstream.http2_stream import Http2Stream
 from capq.frontend.http2_machine import Machine
 from capq.frontend.writes import undelivered_bytes
 
+READ_STEP_BYTES = 32 << 10
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 CONNECTION_WINDOW = 16 << 20
 UNREAD_BYTES_PER_STREAM = 1 << 20
@@ -110,6 +111,18 @@ class Http2Connection(Connection):
     # asyncio.Protocol
 
     def data_received(self, data: bytes) -> None:
+        """Reads a large piece in steps, since thousands of small frames would stall other connections."""
+        if len(data) > READ_STEP_BYTES and not self.transport.is_closing():
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_rest, data[READ_STEP_BYTES:])
+        self._read(data[:READ_STEP_BYTES])
+
+    def _read_rest(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self.data_received(data)
+
+    def _read(self, data: bytes) -> None:
         if self._is_lingering:
             return
         try:

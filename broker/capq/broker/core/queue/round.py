@@ -52,7 +52,15 @@ class Round:
 
     def granted(self) -> None:
         """Goes on after the waiter has left the queue."""
-        self._lane.group.last_served = self._lane.account
+        group, queue = self._lane.group, self._queue
+        group.last_served = self._lane.account
+        was_below_top = self._top_priority is not None and group.priority < self._top_priority
+        if was_below_top or not queue.ageing_counts:
+            queue.ageing_counts = not queue.ageing_counts
+            self._cursors = [
+                (self._precedence(lane, passed), passed, lane) for _, passed, lane in self._cursors
+            ]
+            heapq.heapify(self._cursors)
         self._step()
 
     def held(self, hold: Hold) -> None:
@@ -93,12 +101,13 @@ class Round:
     def _precedence(self, lane: Lane, index: int) -> tuple[float, ...]:
         """Gives a waiter's sort key. Ageing lifts it only to the top priority that waits.
 
-        If it went higher, an old flood would pass a light tenant.
+        If it went higher, an old flood would pass a light tenant. It counts only for every other grant, or
+        a flood that has waited long would keep a request of a higher class behind all of it.
         """
         if self._top_priority is None:
             return ()  # A lone lane has no rival.
         waiter, priority = lane.waiters[index], float(lane.group.priority)
-        if priority < self._top_priority:
+        if priority < self._top_priority and self._queue.ageing_counts:
             aged = (self._now - waiter.lease.arrived_at) // self._pool.settings.priority_ageing
             priority = min(self._top_priority, priority + aged)
         return -priority, lane.standing.position, *waiter.order

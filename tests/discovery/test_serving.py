@@ -54,6 +54,7 @@ async def site(shared_lab):
             "file": {"file": str(file)},
             "srv": {"srv": "_llm._tcp.test"} | asked,
             "https": {"dns": f"https://replica.test:{secure.port}"} | asked,
+            "split": {"dns": "decode.test:8000", "prefill": "prefill.test:8000"} | asked,
             "registered": {"registration": True},
             "brief": {"dns": "brief.test:8000", "grace": 0} | asked,
         }
@@ -61,7 +62,7 @@ async def site(shared_lab):
             name: {"route_prefix": name, "discovery": QUICK | source} for name, source in sources.items()
         }
         pools["https"]["tls"] = {"ca": str(lab.directory / "ca.pem")}
-        pools["brief"]["protocol"] = "none"
+        pools["brief"]["protocol"] = pools["split"]["protocol"] = "none"
         lab.configure(pools=pools)
         broker, frontend = await lab.serve("--config", lab.config_file, settings=SETTINGS)
         client = lab.client(frontend.url)
@@ -193,3 +194,20 @@ async def test_a_sidecar_and_the_frontends_outlast_a_broker(lab):
     assert (await answer).status == 200
     assert await sidecar.exit_code() == 0
     await until_pool_is(broker, "chat")
+
+
+async def test_a_second_name_finds_the_prefill_replicas(site):
+    async def roles():
+        return {each.url: each.role for each in (await site.broker.pool("split")).replicas}
+
+    await site.dns.set("decode.test", "127.0.0.2", "127.0.0.3")
+    await site.dns.set("prefill.test", "127.0.0.3", "127.0.0.4")
+
+    await eventually(
+        roles,
+        equals={
+            "http://127.0.0.2:8000": "decode",
+            "http://127.0.0.3:8000": "prefill",
+            "http://127.0.0.4:8000": "prefill",
+        },
+    )

@@ -48,6 +48,8 @@ class BrokerHost(Process):
         for url, replica in list(core._fleet.replicas.items()):
             if self._world.replicas[url].is_learned and self._world.replicas[url].is_up:
                 self._read_engine(url)
+            if engine := self._world.splitting_engine:
+                core.described(url, EngineFacts(engine), now)
             if replica.health.passing != (is_up := self._world.replicas[url].is_up):
                 core.probed(url, Probe.PASSED if is_up else Probe.FAILED, "", now)
         core.tick(now)

@@ -111,8 +111,8 @@ class Checker:
 
     # The limits on a replica.
 
-    def check_covered(self, grant):
-        url, capacity = grant.replica, self._capacity_since(grant, grant.replica)
+    def check_covered(self, grant, url):
+        capacity = self._capacity_since(grant, url)
         covered = [
             f"{watch.worker}#{lease}" for watch in self.watches.values() for lease in watch.covered_on(url)
         ]
@@ -189,10 +189,10 @@ class WorkerWatch:
 
     def heard(self, messages, stream):
         self._timer_runs()
-        self._fresh_grants = (
-            {each.lease: each for each in messages if type(each) is Grant},
-            self._timeline.now,
-        )
+        grants = [each for each in messages if type(each) is Grant]
+        tokens = {(each.lease, each.replica): each for each in grants}
+        tokens |= {(each.lease + 1, each.prefill_replica): each for each in grants if each.prefill_replica}
+        self._fresh_grants = tokens, self._timeline.now
         for message in messages if stream is self._stream else ():
             if type(message) is Ack:
                 self._lapses_at = self._beats_sent_at[message.beat] + TIMERS.timeout / self.worker.clock_rate
@@ -205,13 +205,13 @@ class WorkerWatch:
 
     def opened(self, lease, pool, url):
         grants, heard_at = self._fresh_grants
-        grant = grants.get(lease) if heard_at == self._timeline.now else None
-        covered = grant is not None and grant.replica == url and self._timer_runs()
+        grant = grants.get((lease, url)) if heard_at == self._timeline.now else None
+        covered = grant is not None and self._timer_runs()
         if not covered:
             self._check_may_start_alone(lease, pool, url)
         self.open[lease] = Open(url, covered)
         if covered:
-            self._checker.check_covered(grant)
+            self._checker.check_covered(grant, url)
 
     def closed(self, lease):
         del self.open[lease]

@@ -112,6 +112,21 @@ def a_limit_that_never_falls(limit, limiter, now):
     return limiter.highest
 
 
+@mutant(Dispatcher, "end")
+def a_release_that_leaves_the_prefill(end, dispatcher, lease, now, *release):
+    """It waits for the frontend to release that token, though the grant may have crossed a cancel."""
+    lease.prefill = None
+    end(dispatcher, lease, now, *release)
+
+
+@mutant(Session, "_start_prefill")
+def a_prefill_that_is_never_declared(start_prefill, session, lease, grant, now):
+    prefill = start_prefill(session, lease, grant, now)
+    del session.running[prefill.acquire.lease]
+    session.shares.ended(prefill.replica)
+    return prefill
+
+
 @mutant(Broker, "leads")
 def ignoring_the_end_of_its_own_lease(_, broker, now):
     """It leads until the store tells it otherwise."""

@@ -24,6 +24,8 @@ BREAKS = {
     "raising_a_share_before_the_answer": "shares over capacity",
     "one_request_on_each_replica": "over its share",
     "a_limit_that_never_falls": "over capacity",
+    "a_release_that_leaves_the_prefill": "lost token",
+    "a_prefill_that_is_never_declared": "over capacity",
     "ignoring_the_end_of_its_own_lease": "two leaders",
     "timing_the_lease_from_the_answer": "two leaders",
     "a_recovery_window_from_start_up": "over capacity",

@@ -26,6 +26,7 @@ class Request:
     outcome: Outcome = Outcome.SERVED  # of its next attempt
     claim: Lease | None = None
     is_open: bool = False
+    prefill: Lease | None = None  # while it is open
 
 
 class WorkerHost(Process):
@@ -69,12 +70,34 @@ class WorkerHost(Process):
         self.timeline.note(self, "opens lease", claim.acquire.lease, "on", claim.replica)
         request.is_open = True
         self._watch.opened(claim.acquire.lease, claim.acquire.pool, claim.replica)
+        if claim.prefill:
+            self._open_prefill(request, claim.prefill)
         if not self._world.replicas[claim.replica].is_up:
             self.later(0.01, self._end_attempt, request, Outcome.UNREACHABLE)
         elif request.takes_s < math.inf:
             if request.acquire.streaming:
                 self.later(request.takes_s / 4, self._first_token, claim)
             self.later(request.takes_s, self._end_attempt, request, request.outcome)
+
+    def _open_prefill(self, request, prefill):
+        """Its decode leg may end first."""
+        self.timeline.note(self, "opens lease", prefill.acquire.lease, "on", prefill.replica)
+        request.prefill = prefill
+        self._watch.opened(prefill.acquire.lease, prefill.acquire.pool, prefill.replica)
+        outcome = request.outcome if self._world.replicas[prefill.replica].is_up else Outcome.UNREACHABLE
+        self.later(
+            request.takes_s * self._world.random.random() * 1.2, self._end_prefill, request, prefill, outcome
+        )
+
+    def _end_prefill(self, request, prefill, outcome):
+        if request.prefill is prefill:
+            self._close_prefill(request)
+            self.session.release(prefill, outcome, USAGE, self.clock)
+
+    def _close_prefill(self, request):
+        self.timeline.note(self, "closes lease", request.prefill.acquire.lease)
+        self._watch.closed(request.prefill.acquire.lease)
+        request.prefill = None
 
     def _first_token(self, claim):
         if not claim.released:
@@ -90,6 +113,8 @@ class WorkerHost(Process):
 
     def _release(self, request, outcome):
         usage = USAGE if request.is_open else NO_USAGE
+        if request.prefill:
+            self._close_prefill(request)  # The session releases it with the other.
         if request.is_open:
             self.timeline.note(self, "closes lease", request.claim.acquire.lease)
             request.is_open = False

@@ -27,6 +27,7 @@ class Replica:
     is_up: bool = True
     is_listed: bool = True
     is_learned: bool = False  # Its capacity is not configured. Its engine has one slot fewer, for the spare.
+    role: str = "both"
 
 
 class World:
@@ -38,7 +39,17 @@ class World:
         self.replicas = {url: Replica(url, random.choice((1, 1, 2, 3))) for url in urls}
         if seed % 5 == 4:
             self.replicas[urls[0]] = Replica(urls[0], random.choice((2, 3)), is_learned=True)
-        self._members = {"main": urls} | ({"side": urls[-1:]} if random.random() < 0.2 else {})
+        self.splitting_engine = random.choice(("vllm", "sglang")) if seed % 5 == 2 else ""
+        if self.splitting_engine:
+            prefillers = ["http://p", "http://q"][: random.choice((1, 2))]
+            for replica in self.replicas.values():
+                replica.role = "decode"
+            self.replicas |= {
+                url: Replica(url, random.choice((1, 1, 2)), role="prefill") for url in prefillers
+            }
+            urls = prefillers + urls
+        side = [url for url in urls if url == urls[-1] or self.replicas[url].role == "prefill"]
+        self._members = {"main": urls} | ({"side": side} if random.random() < 0.2 else {})
         self._placement = random.choice(("cache-aware", "least-loaded", "round-robin"))
         self._max_waiting = random.choice((2, 1000, 1000, 1000))
         self._modes = random.choice((MODES, MODES, ["share"], ["share"], ["wait"], ["abort"]))
@@ -107,7 +118,9 @@ class World:
         listed = {u: None if r.is_learned else r.capacity for u, r in self.replicas.items() if r.is_listed}
         return {
             name: _pool(
-                tuple((u, listed[u]) for u in urls if u in listed), self._placement, self._max_waiting
+                tuple((u, listed[u], self.replicas[u].role) for u in urls if u in listed),
+                self._placement,
+                self._max_waiting,
             )
             for name, urls in self._members.items()
         }
@@ -133,6 +146,7 @@ class World:
         if random.random() < 0.2:
             acquire.block_hashes, acquire.block_ends = _prompt(random.randrange(3), random.randint(1, 4))
             acquire.streaming = True
+        acquire.splits = bool(self.splitting_engine) and random.random() < 0.9
         request = Request(acquire, random.random() * random.choice(self._longest_s))
         if random.random() < 0.1 and not self.checker.expects_no_faults:
             request.outcome = random.choice((Outcome.FAILED, Outcome.FAILED, Outcome.REFUSED))
@@ -149,7 +163,8 @@ class World:
 
     def _audit(self):
         """With the faults over, all is served, each replica fills to its capacity, and all is freed."""
-        checker, capacities = self.checker, self.capacities()
+        checker, all_capacities = self.checker, self.capacities()
+        capacities = {url: n for url, n in all_capacities.items() if self.replicas[url].role != "prefill"}
         self._until("not served", self._unserved, [])
         self._until(
             "out of touch", lambda: [str(w) for w, c in checker.watches.items() if not c.is_in_touch()], []
@@ -171,7 +186,9 @@ class World:
             worker.step(worker.cancel, request)
         self._until("lost token", self._counts, {})
         if any(watch.holds_live_shares() for watch in checker.watches.values()):
-            self._until("lost share", lambda: {url: checker.shares_on(url) for url in capacities}, capacities)
+            self._until(
+                "lost share", lambda: {u: checker.shares_on(u) for u in all_capacities}, all_capacities
+            )
 
     def _unserved(self):
         return [(str(worker), request.claim) for worker in self.workers for request in worker.requests]
@@ -234,8 +251,8 @@ def world_of(seed):
 
 
 @functools.cache
-def _pool(capacities, placement, max_waiting):
-    replicas = [{"url": url, "capacity": capacity} for url, capacity in capacities]
+def _pool(entries, placement, max_waiting):
+    replicas = [{"url": url, "capacity": capacity, "role": role} for url, capacity, role in entries]
     return PoolConfig(replicas=replicas, placement=placement, max_waiting=max_waiting, health=HEALTH)
 
 

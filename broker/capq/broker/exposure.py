@@ -77,10 +77,13 @@ def _to_frontends(settings: BrokerConfig) -> str:
 
 def _to_discovered(pool: PoolConfig) -> str:
     """Judges the sources whose settings say that they find http:// replicas."""
-    if not (pool.api_key and (source := pool.discovery)):
+    if not (pool.api_key and pool.discovery):
         return ""
-    url = source.dns or source.srv or (f"{source.kubernetes.scheme}://pods" if source.kubernetes else "")
-    if not url.startswith("http:") or _is_local(url):
+    urls = [
+        source.dns or source.srv or (f"{source.kubernetes.scheme}://pods" if source.kubernetes else "")
+        for source in pool.discovery.by_role().values()
+    ]
+    if all(not url.startswith("http:") or _is_local(url) for url in urls):
         return ""
     return f"its key would cross the network to discovered replicas without TLS. Use https, {OR_INSECURE}"
 

@@ -6,7 +6,7 @@ import ipaddress
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from capq.config.sections import Section
 from capq.config.values import DNS_LABEL, File, HttpUrl, Seconds, Timer, listed
@@ -78,6 +78,8 @@ class DiscoveryConfig(Section):
     kubernetes: KubernetesService | None = None
     registration: bool = False
     """Replicas put themselves in the pool, with `capq replica register` or `RegisterReplica`."""
+    prefill: str | None = None
+    """A second name for `dns` or `srv`, or a second Service. Its replicas prefill, and the others decode."""
     interval: Timer = 2
     """The time between reads of the file or of DNS, and before a source that failed is asked again."""
     grace: Seconds = 30
@@ -89,4 +91,23 @@ class DiscoveryConfig(Section):
             raise ValueError("set exactly one of " + ", ".join(f"`{source}`" for source in _SOURCES))
         if self.nameservers and not (self.dns or self.srv):
             raise ValueError("`nameservers` needs `dns` or `srv`")
+        if self.prefill and (self.file or self.registration):
+            raise ValueError(
+                "`prefill` needs `dns`, `srv` or `kubernetes`; other replicas each have a `role`"
+            )
+        try:
+            self.by_role()
+        except ValidationError as error:
+            raise ValueError(f"`prefill`: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
         return self
+
+    def by_role(self) -> dict[str, DiscoveryConfig]:
+        """Gives each source, under the role of its replicas. That is empty where they have their own."""
+        if not self.prefill:
+            return {"": self}
+        fields = self.model_dump(exclude={"prefill"})
+        if self.kubernetes:
+            fields["kubernetes"]["service"] = self.prefill
+        else:
+            fields["dns" if self.dns else "srv"] = self.prefill
+        return {"decode": self, "prefill": DiscoveryConfig.model_validate(fields)}

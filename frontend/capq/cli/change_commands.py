@@ -25,6 +25,11 @@ _url = click.argument("url", type=replica_url)
 _name = click.argument("name")
 _size = click.argument("capacity", metavar="N", type=_CAPACITY)
 _pool = click.option("--pool", metavar="NAME", help="[default: each pool that has it, or the only pool]")
+_role = click.option(
+    "--role",
+    type=click.Choice(["prefill", "decode", "both"]),
+    help="A prefill replica only computes prompts, for the others. [default: both, or what its engine tells]",
+)
 _wait = click.option("--wait", is_flag=True, help="Return only when its last request has ended.")
 
 
@@ -49,10 +54,11 @@ def replica() -> None:
 @_url
 @_pool
 @click.option("--capacity", type=_CAPACITY, metavar="N", help="[default: the pool's]")
+@_role
 @broker_option
-def add_replica(url: str, pool: str | None, capacity: int | None, remote: Remote) -> None:
+def add_replica(url: str, pool: str | None, capacity: int | None, role: str | None, remote: Remote) -> None:
     """Add a replica. It gets requests once a probe passes."""
-    remote.call("SetReplica", url=url, pool=pool, capacity=capacity)
+    remote.call("SetReplica", url=url, pool=pool, capacity=capacity, role=role)
     click.echo(f"{url} is in the pool, and gets requests while its probes pass")
 
 
@@ -61,6 +67,7 @@ def add_replica(url: str, pool: str | None, capacity: int | None, remote: Remote
 @click.option("--pool", metavar="NAME", help="[default: the only pool that takes registrations]")
 @click.option("--capacity", type=_CAPACITY, metavar="N", help="[default: the pool's]")
 @click.option("--zone", metavar="NAME", help="Where the replica stands.")
+@_role
 @click.option(
     "--ttl",
     "ttl_s",
@@ -77,6 +84,7 @@ def register_replica(
     pool: str | None,
     capacity: int | None,
     zone: str | None,
+    role: str | None,
     ttl_s: float,
     wait: bool,
     remote: Remote,
@@ -91,7 +99,13 @@ def register_replica(
         while not wait_for_stop(pause_s):
             try:
                 remote.call_all(
-                    "RegisterReplica", url=url, pool=pool, capacity=capacity, zone=zone, ttl_s=ttl_s
+                    "RegisterReplica",
+                    url=url,
+                    pool=pool,
+                    capacity=capacity,
+                    zone=zone,
+                    role=role,
+                    ttl_s=ttl_s,
                 )
                 message, pause_s = f"Registered {url}", min(RENEW_S, ttl_s / 3)
             except click.ClickException as error:

@@ -162,6 +162,8 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
     rows.add_column("Replica", overflow=overflow)
     if has_zones:
         rows.add_column("Zone", no_wrap=True)
+    if has_roles := any(each.role for each in replicas):
+        rows.add_column("Role", no_wrap=True)
     for name in ("State", "Slots"):
         rows.add_column(name, no_wrap=True)
     for name in ("Prefill", "1st token", "Hits"):
@@ -173,6 +175,7 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
         rows.add_row(
             Text(replica.url if is_wide else replica.url.removeprefix("http://"), no_wrap=truncate),
             *([_zone(replica.zone, 20 if is_wide else 8)] if has_zones else []),
+            *([replica.role or "both"] if has_roles else []),
             Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow")),
             _slots(replica, BAR_WIDTH if is_wide else BAR_WIDTH // 2),
             _prefill(replica),

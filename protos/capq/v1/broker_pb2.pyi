@@ -1315,6 +1315,7 @@ class SetReplicaRequest(google.protobuf.message.Message):
     API_KEY_FIELD_NUMBER: builtins.int
     MUST_EXIST_FIELD_NUMBER: builtins.int
     MOVE_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     pool: builtins.str
     """May be left out where there is one pool, or where the replica is known already: then it means each of its pools."""
     url: builtins.str
@@ -1326,6 +1327,8 @@ class SetReplicaRequest(google.protobuf.message.Message):
     """Fail with NOT_FOUND rather than add the replica."""
     move: builtins.bool
     """With `drained`: its streams are resumed on other replicas where they can be, and the rest finish."""
+    role: builtins.str
+    """"prefill", "decode" or "both"."""
     def __init__(
         self,
         *,
@@ -1336,15 +1339,18 @@ class SetReplicaRequest(google.protobuf.message.Message):
         api_key: builtins.str | None = ...,
         must_exist: builtins.bool = ...,
         move: builtins.bool = ...,
+        role: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained", "move", b"move", "must_exist", b"must_exist", "pool", b"pool", "url", b"url"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "_role", b"_role", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained", "role", b"role"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "_role", b"_role", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained", "move", b"move", "must_exist", b"must_exist", "pool", b"pool", "role", b"role", "url", b"url"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_api_key", b"_api_key"]) -> typing.Literal["api_key"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drained", b"_drained"]) -> typing.Literal["drained"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_role", b"_role"]) -> typing.Literal["role"] | None: ...
 
 global___SetReplicaRequest = SetReplicaRequest
 
@@ -1398,6 +1404,7 @@ class RegisterReplicaRequest(google.protobuf.message.Message):
     CAPACITY_FIELD_NUMBER: builtins.int
     ZONE_FIELD_NUMBER: builtins.int
     TTL_S_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     pool: builtins.str
     """May be left out where there is one pool."""
     url: builtins.str
@@ -1406,6 +1413,8 @@ class RegisterReplicaRequest(google.protobuf.message.Message):
     zone: builtins.str
     ttl_s: builtins.float
     """30 if left out; at most 3,600."""
+    role: builtins.str
+    """"prefill", "decode", or "both" if left out."""
     def __init__(
         self,
         *,
@@ -1414,9 +1423,10 @@ class RegisterReplicaRequest(google.protobuf.message.Message):
         capacity: builtins.int | None = ...,
         zone: builtins.str = ...,
         ttl_s: builtins.float = ...,
+        role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "capacity", b"capacity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "capacity", b"capacity", "pool", b"pool", "ttl_s", b"ttl_s", "url", b"url", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "capacity", b"capacity", "pool", b"pool", "role", b"role", "ttl_s", b"ttl_s", "url", b"url", "zone", b"zone"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
 
 global___RegisterReplicaRequest = RegisterReplicaRequest

@@ -169,8 +169,10 @@ class Dispatcher:
         if replica is None:
             self._stop_waiting(lease, "cancelled", now)
             return
+        if lease.state == "finished":  # A prefill ends with its request, which may have come first.
+            return
         assert lease.plan
-        if lease.prefill and lease.prefill.state == "running":
+        if lease.prefill:
             self.end(lease.prefill, now)  # Its frontend may never have heard of that one.
         del lease.session.leases[lease.acquire.lease]
         lease.state, lease.release, lease.ended_at = "finished", release, now

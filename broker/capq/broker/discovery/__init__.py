@@ -18,9 +18,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from capq.broker.core import FleetViews
-from capq.broker.discovery.membership import Membership
+from capq.broker.discovery.membership import Membership, Memberships
 from capq.broker.discovery.registrations import Registrations
-from capq.broker.discovery.source import Answers, DiscoveryError
+from capq.broker.discovery.source import Answers, DiscoveryError, with_role
 from capq.broker.overlay import Overlay
 from capq.config.discovery import DiscoveryConfig
 
@@ -48,7 +48,7 @@ def answers(settings: DiscoveryConfig, protocol: str) -> Answers:
 class _Followed:
     settings: DiscoveryConfig
     protocol: str
-    members: Membership | Registrations
+    members: Memberships | Registrations
     scope: anyio.CancelScope | None = None
     absent_since: dict[str, float] = field(default_factory=dict)  # For replicas with run-time changes.
     was_empty: bool = False
@@ -100,9 +100,11 @@ class Discovery:
 
     def _start(self, name: str, settings: DiscoveryConfig, protocol: str, was: _Followed | None) -> _Followed:
         """Sets up a pool's source. Replicas found under earlier settings stay until the new one answers."""
-        members: Membership | Registrations
+        members: Memberships | Registrations
         if not settings.registration:
-            members = Membership(self._overlay.discovered(name), settings.grace, monotonic())
+            members = Memberships(
+                settings.by_role(), self._overlay.discovered(name), settings.grace, monotonic()
+            )
         elif was and was.settings.registration and was.protocol == protocol:
             members = was.members
         else:
@@ -151,17 +153,23 @@ class Discovery:
         self.troubles[name], followed.was_empty = members.trouble, is_empty
 
 
-async def _listen(followed: _Followed, membership: Membership, scope: anyio.CancelScope) -> None:
+async def _listen(followed: _Followed, members: Memberships, scope: anyio.CancelScope) -> None:
     with scope:
-        while True:
-            try:
-                async with aclosing(answers(followed.settings, followed.protocol)) as source:
-                    async for found in source:
-                        membership.answered(found)
-            except DiscoveryError as error:
-                membership.failed(str(error))
-            except Exception as error:  # A fault in a source or its library must not stop the broker.
-                if membership.trouble != (cause := f"it failed with {type(error).__name__}"):
-                    log.exception("Discovery failed unexpectedly")
-                membership.failed(cause)
-            await anyio.sleep(followed.settings.interval)
+        async with anyio.create_task_group() as tasks:
+            for role, settings in followed.settings.by_role().items():
+                tasks.start_soon(_listen_to, settings, followed.protocol, role, members.by_role[role])
+
+
+async def _listen_to(settings: DiscoveryConfig, protocol: str, role: str, membership: Membership) -> None:
+    while True:
+        try:
+            async with aclosing(answers(settings, protocol)) as source:
+                async for found in source:
+                    membership.answered(with_role(found, role))
+        except DiscoveryError as error:
+            membership.failed(str(error))
+        except Exception as error:  # A fault in a source or its library must not stop the broker.
+            if membership.trouble != (cause := f"it failed with {type(error).__name__}"):
+                log.exception("Discovery failed unexpectedly")
+            membership.failed(cause)
+        await anyio.sleep(settings.interval)

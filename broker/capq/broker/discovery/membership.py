@@ -8,7 +8,9 @@ grace time, or until the old replicas are all down anyway.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import or_
 
 from capq.broker.discovery.source import Found
 
@@ -52,3 +54,32 @@ class Membership:
         return not any(map(is_passing, answer)) and any(
             key not in answer and is_passing(key) is not False for key in self.replicas
         )
+
+
+class Memberships:
+    """A pool's sources, by the role of their replicas. A replica that two name takes the later role."""
+
+    def __init__(self, roles: Iterable[str], known: Found, grace_s: float, now: float) -> None:
+        self.by_role = {
+            role: Membership(
+                {key: each for key, each in known.items() if role in ("", each.role)}, grace_s, now
+            )
+            for role in roles
+        }
+
+    @property
+    def replicas(self) -> Found:
+        return reduce(or_, (each.replicas for each in self.by_role.values()))
+
+    @property
+    def is_settled(self) -> bool:
+        return all(each.is_settled for each in self.by_role.values())
+
+    @property
+    def trouble(self) -> str:
+        troubles = ((role, each.trouble) for role, each in self.by_role.items() if each.trouble)
+        return "; ".join(f"{role}: {trouble}" if role else trouble for role, trouble in troubles)
+
+    def review(self, is_passing: IsPassing, now: float) -> None:
+        for each in self.by_role.values():
+            each.review(is_passing, now)

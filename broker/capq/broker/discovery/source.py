@@ -26,6 +26,10 @@ def by_key(replicas: Iterable[ReplicaConfig]) -> Found:
     return found
 
 
+def with_role(found: Found, role: str) -> Found:
+    return {key: each.model_copy(update={"role": role}) for key, each in found.items()} if role else found
+
+
 def at_ip(scheme: str, ip: str, port: int, path: str, host_name: str, **fields: Any) -> ReplicaConfig:
     """Describes one server behind a host name. Its URL has the address, but its certificate has the name."""
     if scheme == "https":

@@ -7,12 +7,15 @@ from collections import deque
 from collections.abc import Hashable
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from capq.broker.core import PoolView
 from capq.config.pools import DEFAULT_CAPACITY
-from capq.protocol.messages import ReplicaState
+from capq.protocol.messages import DECODE, PREFILL, ReplicaState
 
 SAMPLES = 30
 MIN_LOAD = 0.001  # That of a second whose requests all ended, or were refused, before its sample.
+FULL_KV = 0.8  # Past this share of an engine's KV memory, a long prompt no longer fits.
 ROUNDING = 1e-9
 
 
@@ -28,16 +31,27 @@ class Demand:
         for pool in pools:
             demand = self._pools[pool.identity]
             demand.loads.append(demand.measure(pool))
+            if demand.roles or any(replica.role for replica in pool.replicas):
+                for role, part in _by_role(pool).items():
+                    each = demand.roles.setdefault(role, _PoolDemand())
+                    each.loads.append(each.measure(part))
 
     def wanted_replicas(self, pool: PoolView) -> int:
+        if by_role := self.wanted_by_role(pool):
+            return sum(by_role.values())
         demand = self._pools.get(pool.identity)
-        load = fmean(demand.loads) if demand else _PoolDemand().measure(pool)
-        return math.ceil(load / pool.settings.target_use - ROUNDING)
+        return _replicas_for(fmean(demand.loads) if demand else _PoolDemand().measure(pool), pool)
+
+    def wanted_by_role(self, pool: PoolView) -> dict[str, int]:
+        """Gives nothing for a pool that has never had a role."""
+        roles = demand.roles if (demand := self._pools.get(pool.identity)) else {}
+        return {role: _replicas_for(fmean(each.loads), pool) for role, each in roles.items()}
 
 
 class _PoolDemand:
     def __init__(self) -> None:
         self.loads: deque[float] = deque(maxlen=SAMPLES)
+        self.roles: dict[str, _PoolDemand] = {}
         self._capacity = 0.0  # The mean of its replicas, when it last had one up.
         self._requests = 0
 
@@ -48,6 +62,24 @@ class _PoolDemand:
         was_asked = self._requests > requests_before and not pool.settings.drained
         load = _load(pool, self._capacity or pool.settings.capacity or DEFAULT_CAPACITY)
         return max(load, MIN_LOAD if was_asked else 0.0)
+
+
+def _replicas_for(load: float, pool: PoolView) -> int:
+    return math.ceil(load / pool.settings.target_use - ROUNDING)
+
+
+def _by_role(pool: PoolView) -> dict[str, PoolView]:
+    """Divides a pool in two. Its waiters wait for prefill, unless every decode replica is full."""
+    prefillers = [replica for replica in pool.replicas if replica.role == PREFILL]
+    decoders = [replica for replica in pool.replicas if replica.role != PREFILL]
+    has_room = any(
+        each.in_flight < each.limit and not (each.load and (each.load.kv_use or 0) >= FULL_KV)
+        for each in decoders
+    )
+    return {
+        PREFILL: replace(pool, replicas=prefillers, in_flight=0, waiting=pool.waiting * has_room),
+        DECODE: replace(pool, replicas=decoders, in_flight=0, waiting=pool.waiting * (not has_room)),
+    }
 
 
 def _load(pool: PoolView, capacity: float) -> float:

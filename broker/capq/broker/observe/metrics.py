@@ -104,6 +104,12 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
     if not observer.core.recovering:
         meaning = "Replicas that its load needs at `target_use`."
         yield family("wanted_replicas", meaning, lambda pool: observer.wanted_replicas(pool) or 0)
+        wanted = [
+            ([each.name, role], n)
+            for each in fleet.pools
+            for role, n in observer.wanted_by_role(each).items()
+        ]
+        yield _Family("capq_role_wanted_replicas", "The same for each role.", ["pool", "role"], wanted, int)
     states = {pool.name: Counter(each.state for each in pool.replicas) for pool in fleet.pools}
     counts = [([name, state.name.lower()], states[name][state]) for name in states for state in _STATES]
     yield _Family("capq_pool_replicas", "Its replicas, by state.", ["pool", "state"], counts, int)

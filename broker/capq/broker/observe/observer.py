@@ -84,6 +84,9 @@ class Observer:
         """Gives None on a standby and in the recovery window, where the ledger is not whole."""
         return None if self.core.recovering or self.core.is_standby else self._demand.wanted_replicas(pool)
 
+    def wanted_by_role(self, pool: PoolView) -> dict[str, int]:
+        return self._demand.wanted_by_role(pool)
+
     def sample_demand(self) -> None:
         self._demand.sample([] if self.core.recovering or self.core.is_standby else self.fleet().pools)
 

@@ -42,7 +42,9 @@ class AdministrationMethods:
                 overlay.set_pool(DEFAULT_POOL, {})
                 pools = [DEFAULT_POOL]
             for pool in pools or [self._existing_pool(request.pool)]:
-                overlay.set_replica(pool, {"url": url} | _given(request, "capacity", "drained", "api_key"))
+                overlay.set_replica(
+                    pool, {"url": url} | _given(request, "capacity", "drained", "api_key", "role")
+                )
 
         await self._apply(change, f"replica {url} was set")
         if request.move:

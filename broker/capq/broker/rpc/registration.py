@@ -12,6 +12,7 @@ from capq.broker.discovery.source import DiscoveryError
 from capq.broker.errors import RpcError
 from capq.broker.rpc.arguments import canonical_url, checked_ttl_s
 from capq.config.pools import ReplicaConfig
+from capq.protocol.messages import DECODE, PREFILL
 from capq.v1 import broker_pb2 as pb
 
 MAX_ZONE_LENGTH = 256
@@ -28,8 +29,10 @@ class RegistrationMethods:
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"url: {url!r} must start with http:// or https://")
         if len(request.zone) > MAX_ZONE_LENGTH:
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"zone: at most {MAX_ZONE_LENGTH} characters")
+        if (role := request.role or "both") not in (PREFILL, DECODE, "both"):
+            raise RpcError(StatusCode.INVALID_ARGUMENT, "role: prefill, decode or both")
         try:
-            replica = ReplicaConfig(url=url, capacity=capacity, zone=request.zone)
+            replica = ReplicaConfig(url=url, capacity=capacity, zone=request.zone, role=role)
             has_changed = registrations.add(replica, ttl_s, monotonic())
         except ValueError:
             raise RpcError(StatusCode.INVALID_ARGUMENT, "capacity: from 1 to 10,000,000") from None

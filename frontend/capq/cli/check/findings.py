@@ -11,8 +11,10 @@ from capq.broker.core import PoolView, ReplicaView
 from capq.cli.check.survey import Socket, Survey
 from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
+from capq.engines import engine_named
 from capq.net.addresses import is_loopback, replica_key
 from capq.process.preflight import broker_host_obstacles, exposed_secrets, frontend_obstacles, unguarded_ports
+from capq.protocol.messages import DECODE, PREFILL
 
 MAX_NAMED = 5
 
@@ -72,6 +74,7 @@ def in_fleet(survey: Survey) -> Iterator[Finding]:
         elif discovery and not discovery.registration and not pool.replicas:
             yield Finding("warning", f"pool {name}: discovery finds no replica")
         yield from _about_models(pool)
+        yield from _about_roles(pool)
     urls: dict[Finding, list[str]] = defaultdict(list)  # Replicas with the same fault share one line.
     for replica in survey.fleet.replicas:
         for finding in _about_replica(replica):
@@ -110,6 +113,23 @@ def _about_models(pool: PoolView) -> Iterator[Finding]:
         if counts and model not in counts:
             cause = f"the alias {alias} stands for {model}, which no replica lists"
             yield Finding("error", f"pool {pool.name}: {cause}; they list {abbreviate(counts)}")
+
+
+def _about_roles(pool: PoolView) -> Iterator[Finding]:
+    roles = {replica.role for replica in pool.replicas}
+    if roles == {PREFILL}:
+        yield Finding("error", f"pool {pool.name}: it has only prefill replicas, so none can answer")
+    elif DECODE in roles and PREFILL not in roles:
+        is_stuck = any(not engine_named(each.facts.engine).decodes_alone for each in pool.replicas)
+        yield Finding("error" if is_stuck else "warning", f"pool {pool.name}: it has no prefill replica")
+    for replica in pool.replicas:
+        facts, engine = replica.facts, engine_named(replica.facts.engine)
+        if replica.role == PREFILL and replica.is_passing and not engine.handover:
+            yield Finding(
+                "error", f"{replica.url}: capq knows no handover for its engine, so it gets no request"
+            )
+        elif not engine.decodes_alone and replica.role != facts.role:
+            yield Finding("error", f"{replica.url}: its engine was not started for the role {replica.role}")
 
 
 def _about_aliased_hosts(survey: Survey) -> Iterator[Finding]:

@@ -64,7 +64,7 @@ def _row(replica: ReplicaView) -> tuple[str, ...]:
     return (
         replica.url,
         replica.state.name.lower() if is_probed else "not probed",
-        facts.engine or "-",
+        (facts.engine or "-") + (f" ({replica.role})" if replica.role else ""),
         f"{replica.capacity} ({replica.capacity_source})",
         str(facts.context_length or "-"),
         _load(replica.load) if replica.load else "-",

@@ -13,7 +13,7 @@ import anyio
 
 from capq.broker.core import Broker, FleetView, ReplicaView
 from capq.broker.discovery import answers
-from capq.broker.discovery.source import DiscoveryError, Found
+from capq.broker.discovery.source import DiscoveryError, Found, with_role
 from capq.broker.election.elector import open_store
 from capq.broker.election.store import StoreError
 from capq.broker.overlay import Overlay
@@ -74,8 +74,9 @@ async def _discover(name: str, overlay: Overlay, into: Survey) -> None:
     try:
         if pool.discovery and not pool.discovery.registration:
             with anyio.fail_after(DISCOVERY_S):
-                async with aclosing(answers(pool.discovery, pool.protocol)) as source:
-                    replicas = await anext(source)
+                for role, settings in pool.discovery.by_role().items():
+                    async with aclosing(answers(settings, pool.protocol)) as source:
+                        replicas |= with_role(await anext(source), role)
     except DiscoveryError as error:
         into.discovery_failures[name] = str(error)
     except TimeoutError:

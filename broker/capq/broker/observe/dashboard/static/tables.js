@@ -55,6 +55,7 @@ const POOL_COLUMNS = [
 const REPLICA_COLUMNS = [
   { title: "Replica", kind: "name", cell: (replica) => short(replica.url) },
   optional("Pool", "poolNames", "detail"),
+  optional("Role", "role"),
   optional("Zone", "zone", "wide"),
   { title: "State", cell: (replica) => badge(REPLICA_TONES[stateOf(replica)] ?? "warning", stateOf(replica)) },
   SLOTS,

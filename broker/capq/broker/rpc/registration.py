@@ -32,7 +32,9 @@ class RegistrationMethods:
         if (role := request.role or "both") not in (PREFILL, DECODE, "both"):
             raise RpcError(StatusCode.INVALID_ARGUMENT, "role: prefill, decode or both")
         try:
-            replica = ReplicaConfig(url=url, capacity=capacity, zone=request.zone, role=role)
+            replica = ReplicaConfig.model_validate(
+                {"url": url, "capacity": capacity, "zone": request.zone, "role": role}
+            )
             has_changed = registrations.add(replica, ttl_s, monotonic())
         except ValueError:
             raise RpcError(StatusCode.INVALID_ARGUMENT, "capacity: from 1 to 10,000,000") from None

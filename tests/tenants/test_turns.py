@@ -112,6 +112,17 @@ def test_a_flood_that_has_aged_does_not_pass_a_light_tenant():
     assert desk.serve(1) == [light]
 
 
+@pytest.mark.parametrize("tenants", [EQUALS, {}], ids=["with tenants", "without"])
+def test_a_high_request_waits_for_at_most_one_of_a_flood_that_has_aged(tenants):
+    desk = Desk(tenants, priority_ageing=1)
+    desk.ask_many(50, "a")
+    desk.wait(5)
+
+    high = desk.ask_many(2, "a", "high")
+
+    assert desk.serve(4)[1::2] == high
+
+
 def test_a_full_queue_sheds_the_lowest_class_newest_first():
     desk = Desk(EQUALS, max_waiting=3)
     desk.ask("a")

@@ -101,6 +101,41 @@ tests:
         exp_samples:
           - {labels: '{alertname="CapqReplicaSlow", pool="chat", replica="slow"}', value: 1}
 
+  - name: engines, roles and streams
+    interval: 1m
+    input_series:
+      - {series: capq_broker_leader, values: 1x120}
+      - {series: 'capq_replica_stalled{replica="stalled"}', values: 0x110 1x9}
+      - {series: 'capq_replica_stalled{replica="recovered"}', values: 1x110 0x9}
+      - {series: 'capq_replica_lagging{replica="hung"}', values: 0x110 1 1 1 1 0 1 1 1 1 1}
+      - {series: 'capq_replica_lagging{replica="hiccup"}', values: 0x117 1 0 0}
+      - {series: 'capq_replica_info{pool="split", replica="p", role="prefill"}', values: 1x120}
+      - {series: 'capq_replica_info{pool="split", replica="d1", role="decode"}', values: 1x120}
+      - {series: 'capq_replica_info{pool="split", replica="d2", role="decode"}', values: 1x120}
+      - {series: 'capq_replica_up{replica="p"}', values: 0x120}
+      - {series: 'capq_replica_up{replica="d1"}', values: 0x120}
+      - {series: 'capq_replica_up{replica="d2"}', values: 1x120}
+      - {series: 'capq_replica_capacity{replica="shrunk"}', values: 64x99 16x20}
+      - {series: 'capq_replica_capacity_learned{replica="shrunk"}', values: 1x120}
+      - {series: 'capq_replica_capacity{replica="just-learned"}', values: 256x99 16x20}
+      - {series: 'capq_replica_capacity_learned{replica="just-learned"}', values: 0x99 1x20}
+      - {series: 'capq_replica_capacity{replica="resized"}', values: 64x99 16x20}
+      - {series: 'capq_replica_capacity_learned{replica="resized"}', values: 0x120}
+      - {series: 'capq_streams_not_resumed_total{pool="bad", reason="tools"}', values: 0+1x120}
+      - {series: 'capq_streams_not_resumed_total{pool="once", reason="tools"}', values: 0x115 9x4}
+      - {series: 'capq_resumes_total{pool="bad"}', values: 0+1x120}
+      - {series: 'capq_resumes_total{pool="once"}', values: 0x115 9x4}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 120m
+        exp_samples:
+          - {labels: '{alertname="CapqReplicaStalled", replica="stalled"}', value: 1}
+          - {labels: '{alertname="CapqReplicaLagging", replica="hung"}', value: 1}
+          - {labels: '{alertname="CapqRoleDown", pool="split", role="prefill"}', value: 1}
+          - {labels: '{alertname="CapqLearnedCapacityFell", replica="shrunk"}', value: 1}
+          - {labels: '{alertname="CapqStreamsCut", pool="bad", reason="tools"}', value: 1}
+          - {labels: '{alertname="CapqStreamsResuming", pool="bad"}', value: 1}
+
   - name: caches go cold, and a tenant stays over its rate
     interval: 1m
     input_series:

@@ -47,6 +47,19 @@ async def test_a_request_that_is_passed_over_is_told_by_whom(tenant, priority, r
     assert await why(fleet) == reason
 
 
+async def test_a_request_that_mostly_stood_in_line_is_told_that_first():
+    fleet = Observed(tenants={"batch": {}, "search": {}})
+    fleet.ask_many(4, "batch")
+    fleet.wait(0.1)
+    fleet.ask("batch", request_id="it")
+    fleet.ask("search")
+    for _ in range(5):
+        fleet.wait(0.1)
+        fleet.serve(1)
+
+    assert "had a free slot, with 3 requests ahead of it; tenants take turns" in await why(fleet)
+
+
 @pytest.mark.parametrize("dies_first", [True, False])
 async def test_a_wait_for_a_replica_to_come_up_is_not_called_a_lack_of_slots(dies_first):
     fleet = Observed(when_down="wait")

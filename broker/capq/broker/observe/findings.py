@@ -174,7 +174,7 @@ def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
         advice = f"See to tenant {crowding.subject or '(unnamed)'} first, or add replicas."
         yield crowding
     else:
-        advice = _how_to_grow(pool)
+        advice = "See to its replicas first. " * bool(ailing) + _how_to_grow(pool)
     yield from _queue(pool, advice)
     yield from _cache(pool)
     for tenant in sorted(pool.tenants, key=lambda each: -each.recent.refusals):

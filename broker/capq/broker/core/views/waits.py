@@ -47,21 +47,29 @@ def why_waited(
 ) -> str:
     """Gives every reason for a lease's wait. `others` are the leases that may have been granted meanwhile."""
     if queue and lease in queue.waiting:
-        reasons = [*_overtaken(lease, others, now), obstacle(lease, queue, recovering=recovering)]
+        reasons = [
+            *_overtaken(lease, _granted_meanwhile(lease, others, now)),
+            obstacle(lease, queue, recovering=recovering),
+        ]
     elif lease.waited_s(now) < NOTICEABLE_WAIT_S:
         reasons = [_hold(lease)]
     else:
-        reasons = [
-            _RECOVERY * lease.met_recovery,
-            "no replica that could serve it was up" * (lease.lacked_replica and not lease.met_recovery),
-            *_overtaken(lease, others, lease.wait_ended_at),
-            _hold(lease),
-        ]
-        if lease.lowered_limit:
-            reasons.append(_held_to("its replica was", lease.lowered_limit))
-        elif not any(reasons):
-            reasons.append(f"no replica that could serve it had a free slot{_learned([lease.replica])}")
+        reasons = _past_reasons(lease, _granted_meanwhile(lease, others, lease.wait_ended_at))
     return "; ".join(filter(None, reasons))
+
+
+def _past_reasons(lease: Lease, granted: list[Lease]) -> list[str]:
+    reasons = [
+        _RECOVERY * lease.met_recovery,
+        "no replica that could serve it was up" * (lease.lacked_replica and not lease.met_recovery),
+        _hold(lease),
+        _held_to("its replica was", lease.lowered_limit) if lease.lowered_limit else "",
+    ]
+    earlier = sum(each.arrived_at < lease.arrived_at for each in granted)
+    if not any(reasons) and 2 * earlier >= len(granted):  # It mostly stood in line.
+        ahead = f", with {_requests(earlier)} ahead of it" if earlier else ""
+        reasons.append(f"no replica that could serve it had a free slot{ahead}{_learned([lease.replica])}")
+    return [*reasons, *_overtaken(lease, granted)]
 
 
 def _hold(lease: Lease) -> str:
@@ -69,23 +77,27 @@ def _hold(lease: Lease) -> str:
     return _HOLDS[hold.reason].format(hold.rank and hold.rank.replica.url) if hold else ""
 
 
-def _overtaken(lease: Lease, others: Iterable[Lease], until: float) -> Iterator[str]:
-    """Counts the requests that came later than a lease, and were granted a replica of its kind before it."""
-    own, outranking, rivals = lease.acquire, 0, Counter[str]()
-    model = lease.pool.models.find(own.model) if lease.pool else ""
-    for other in others:
-        has_passed = lease.arrived_at <= other.arrived_at < other.wait_ended_at < until
-        if not (has_passed and other.pool is lease.pool and other.replica):
-            continue
-        if model and not may_serve(other.replica.facts, model):
-            continue
-        if other.acquire.priority > own.priority:
-            outranking += 1
-        elif other.acquire.tenant != own.tenant:
-            rivals[other.acquire.tenant] += 1
-    if outranking:
+def _granted_meanwhile(lease: Lease, others: Iterable[Lease], until: float) -> list[Lease]:
+    """Lists the requests that got a replica for a lease's model while that lease waited."""
+    model = lease.pool.models.find(lease.acquire.model) if lease.pool else ""
+    return [
+        each
+        for each in others
+        if lease.arrived_at < each.wait_ended_at < until
+        and each.pool is lease.pool
+        and each.replica
+        and (not model or may_serve(each.replica.facts, model))
+    ]
+
+
+def _overtaken(lease: Lease, granted: list[Lease]) -> Iterator[str]:
+    """Says who came later than a lease and went first, and by what right."""
+    own, later = lease.acquire, [each.acquire for each in granted if each.arrived_at >= lease.arrived_at]
+    if outranking := sum(each.priority > own.priority for each in later):
         yield f"{_requests(outranking)} of a higher priority went first"
-    if rivals:
+    if rivals := Counter(
+        each.tenant for each in later if each.priority <= own.priority and each.tenant != own.tenant
+    ):
         name = rivals.most_common(1)[0][0]
         whose = f"tenant {name}" if len(rivals) == 1 else f"other tenants, most of them {name}'s,"
         yield f"tenants take turns, and {_requests(rivals.total())} of {whose} went first"

@@ -64,7 +64,7 @@ function factsOf({ summary, ...answer }) {
 function show(id, facts, candidates) {
   const known = Object.entries(facts).filter(([, text]) => text);
   const name = namer(candidates.map((each) => withoutScheme(each.replica)));
-  const first = { title: "Candidate", kind: "name first", cell: (each) => name(withoutScheme(each.replica)) };
+  const first = { title: "Candidate", kind: "name", cell: (each) => name(withoutScheme(each.replica)) };
   update(dialog.querySelector("h2"), [`Request ${id}`]);
   update(dialog.querySelector("dl"), known.flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]));
   fillTable(dialog.querySelector("table"), [first, ...CANDIDATE_COLUMNS], candidates);

@@ -59,7 +59,10 @@ export class Requests {
     });
     on("filters", "change", () => this.rewind());
     on("previous", "click", () => this.#tokens.pop());
-    on("next", "click", () => this.#nextToken && this.#tokens.at(-1) !== this.#nextToken && this.#tokens.push(this.#nextToken));
+    on("next", "click", () => {
+      if (this.#nextToken) this.#tokens.push(this.#nextToken);
+      this.#nextToken = ""; // A second click must wait for the next answer.
+    });
     this.#section.addEventListener("click", ({ target }) => {
       const { id, key } = target.closest("tr")?.dataset ?? {};
       if (key && getSelection().isCollapsed) explain(id, key);
@@ -127,8 +130,9 @@ function columns(rows, replicas, hasManyFrontends) {
   const id = namer(rows.map((row) => row.request_id));
   const replica = namer([...replicas.map(({ url }) => url), ...rows.map((row) => row.replica)].map(withoutScheme));
   const frontend = namer(rows.map((row) => row.frontend));
+  const button = (row) => element("button", { class: "name" }, row.request_id ? id(row.request_id) : NONE);
   return [
-    { title: "Request", kind: "id", cell: (row) => element("button", { class: "name" }, row.request_id ? id(row.request_id) : NONE) },
+    { title: "Request", kind: "id", cell: button },
     { title: "State", cell: fateBadge },
     number("Took", "", "From its arrival", (row) => seconds(row.duration_s)),
     number("Waited", "wide", "In the queue", (row) => seconds(row.waited_s)),

@@ -52,7 +52,7 @@ const POOL_COLUMNS = [
 ];
 
 const REPLICA_COLUMNS = [
-  optional("Pool", "poolNames", "detail cut"),
+  optional("Pool", "poolNames", "detail"),
   optional("Role", "role", "wide"),
   optional("Zone", "zone", "detail"),
   { title: "State", cell: (replica) => badge(REPLICA_TONES[stateOf(replica)] ?? "warning", stateOf(replica)) },
@@ -104,7 +104,7 @@ const FRONTEND_COLUMNS = [
 
 function nameColumn(title, rows, nameOf) {
   const show = namer(rows.map(nameOf));
-  return { title, kind: "name first", cell: (row) => show(nameOf(row)) };
+  return { title, kind: "name", cell: (row) => show(nameOf(row)) };
 }
 
 function pendingPrefill({ pending_prefill_tokens: tokens, pending_prefill_s: duration }) {

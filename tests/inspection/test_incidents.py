@@ -165,6 +165,28 @@ async def test_one_very_long_answer_is_no_fault_of_its_replica(streaming):
     assert not fleet.findings()
 
 
+async def test_a_full_replica_whose_answers_always_take_minutes_is_not_silent():
+    fleet = Traffic(1, 1, spread=0.01)
+    for _ in range(2):
+        fleet.send("batch", length=100)
+    fleet.run(90)
+
+    fleet.run(75)
+
+    assert SUSPECT_REPLICA not in [each.suspect for each in fleet.findings()]
+
+
+async def test_one_stream_that_has_begun_may_be_held_up_by_its_client():
+    fleet = Traffic(1, 4)
+    fleet.send("batch", length=1000, streaming=True)
+    fleet.run(1)
+    fleet.slowdown[fleet.urls[0]] = math.inf
+
+    fleet.run(30)
+
+    assert not fleet.findings()
+
+
 async def test_the_slower_a_replica_is_the_sooner_it_is_named_and_it_is_cleared_when_it_recovers():
     def named_after_s(slowdown):
         fleet = Traffic(2, 4)

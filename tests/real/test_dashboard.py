@@ -179,13 +179,13 @@ async def test_a_real_vllm_that_is_stopped_is_named_and_cleared_once_it_goes_on(
     try:
         answer = await stack.client().send(ask(stream=True))
         await expect(card(page, "Replicas")).to_contain_text(
-            f"{vllm.url} is down: its engine has stalled", timeout=240_000
+            f"{vllm.url} is down: its engine has requests", timeout=240_000
         )
         await expect(headline(page)).to_contain_text(vllm.url)
     finally:
         vllm.signal_engine_core(signal.SIGCONT)
 
-    await answer
+    await answer.until_over()
     await expect(page.locator("#replicas .badge")).to_have_text("up", timeout=240_000)
 
 

@@ -14,10 +14,11 @@ import yaml
 from testbed.lab import QUICK_SESSIONS, Lab
 from testbed.outside.programs import require
 from testbed.process import START_PATIENCE_S
-from testbed.prompts import Conversation
+from testbed.prompts import CHAT, Conversation
 from testbed.replica import Call
 from testbed.waiting import eventually
 from tests.real.commands import ROOT, run
+from tests.resuming import writer
 from tests.tenants.support import bearer, signed, with_keys
 
 pytestmark = pytest.mark.anyio
@@ -79,7 +80,7 @@ class Prometheus:
 
 @dataclasses.dataclass
 class Watched:
-    """A broker, a frontend of two workers, two tenants, and three replicas of which one is down."""
+    """A broker, a frontend of two workers, two tenants, three replicas of which one is down, and two that decode."""
 
     lab: Lab
     prometheus: Prometheus
@@ -103,7 +104,7 @@ class Watched:
         return [(await each.get("/metrics", headers=bearer(READ_TOKEN))).text for each in clients]
 
     async def _send_traffic(self):
-        """A conversation, a request that is tried again, and one over its tenant's rate."""
+        """A conversation, a retried request, one over its tenant's rate, and two streams that break."""
         client, conversation = self.lab.client(self.frontend_url), Conversation()
         for _ in range(2):
             turn = conversation.next_turn(stream=True, stream_options={"include_usage": True})
@@ -112,6 +113,18 @@ class Watched:
             replica.script = self._refuse_once
         await client.post(headers=signed("search"))
         await client.post(headers=signed("batch"))
+        for fields in ({}, {"n": 2}):  # Only the first can be resumed.
+            self.lab.fleet.follow(self._break_once)
+            answer = await client.send(writer.request(CHAT, **fields), headers=signed("search"))
+            await answer.until_over()
+            answer.connection.close()
+        self.lab.fleet.follow(Call.answer)
+
+    def _break_once(self, call):
+        self.lab.fleet.follow(writer.write_whole)
+        call.begin()
+        call.write(b"".join(writer.events_for(call)[:3]))
+        call.die()
 
     def _refuse_once(self, call):
         for replica in self.lab.fleet:
@@ -127,8 +140,15 @@ async def watched(shared_lab):
     async with contextlib.aclosing(Prometheus(lab, admin_port.address, http_port.address)) as prometheus:
         replicas = await lab.replicas(3)
         await replicas[0].stop()
+        decoders = [
+            {"url": each.url, "role": "decode"} for each in await lab.replicas(2, models=[writer.MODEL])
+        ]
+        patient = {"retry_budget": 1, "health": {"eject_after": 1000}}
         lab.configure(
-            pools={"chat": {"replicas": list(replicas), "retry_budget": 1, "health": {"eject_after": 1000}}},
+            pools={
+                "chat": {"replicas": list(replicas), **patient},
+                "split": {"replicas": decoders, **patient},
+            },
             tenants=with_keys(search={}, batch={"requests_per_minute": 1}),
             broker={"token": "the-token", "read_token": READ_TOKEN},
             frontend={"workers": 2},

@@ -185,16 +185,14 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
         rows.add_column("Models, or trouble", overflow=overflow)
     shared_length = _shared_length([each.url for each in replicas])
     for replica in replicas:
-        state, recent = ReplicaState(replica.state), replica.recent
+        recent = replica.recent
         name = replica.url if is_wide else replica.url.removeprefix("http://")
         differs_at = len(name) - len(replica.url) + shared_length
         rows.add_row(
             Shortened(name, differs_at) if truncate else name,
             *([_zone(replica.zone, 20 if is_wide else 8)] if has_zones else []),
             *([replica.role or "both"] if has_roles else []),
-            Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow"))
-            if not replica.lag.requests
-            else Text("slow", style="yellow"),
+            _state(replica),
             _slots(replica, BAR_WIDTH if is_wide else BAR_WIDTH // 2),
             _prefill(replica),
             seconds(recent.first_token_mean_s) if recent.first_tokens else "-",
@@ -202,6 +200,13 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
             *([Text(_notes(replica), no_wrap=truncate)] if is_wide else []),
         )
     return rows
+
+
+def _state(replica: pb.ReplicaStatus) -> Text:
+    if replica.HasField("lag"):
+        return Text("slow", style="yellow")
+    state = ReplicaState(replica.state)
+    return Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow"))
 
 
 def _shared_length(names: list[str]) -> int:

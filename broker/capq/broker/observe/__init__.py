@@ -5,6 +5,7 @@ methods.py       the calls that only read
 status.py        pools, replicas and tenants as the messages of GetStatus
 activity.py      what happened between two views
 findings.py      what looks wrong in each pool, and what to do about it
+crowding.py      which tenant causes a queue
 autoscaling.py   how many replicas each pool wants
 admin_http.py    the port of the dashboard/ and of metrics.py
 replica_log.py, recorder.py   the log of replicas' states, and the trace for `capq simulate`

@@ -11,17 +11,13 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from capq.broker.core import BOUNDS_S
+from capq.broker.observe.crowding import crowding
 from capq.protocol.messages import DECODE, PREFILL, ReplicaState
 from capq.v1 import broker_pb2 as pb
 
 MAX_FOR_A_SUSPECT = 5
 LONG_WAIT_S = 1.0
 MUCH_OF_A_POOL = 0.25  # The loss of this part of its replicas explains a queue.
-NEARLY_ALL = 0.9
-MOST = 2 / 3
-FLOOD = 1.5  # A tenant floods a pool if it has this many requests open for each that the pool runs.
-SURE_FLOOD = 5
-CHANCE = 5  # Two tenants may differ by so many requests for no reason.
 USEFUL_CACHE_HITS = 0.2
 FALLEN_HITS = 0.5  # This is a part of the usual share.
 ENOUGH_REQUESTS = 10
@@ -74,9 +70,8 @@ def findings(status: pb.GetStatusResponse, *, has_rivals: bool) -> list[pb.Findi
             finding = pb.Finding(
                 suspect=suspect, subject=subject, text=text, severe=is_severe, pool=pool.name, advice=advice
             )
-            ranked.setdefault(
-                text, (kind > last_severe, kind, finding)
-            )  # A cause is as urgent as its symptom.
+            is_minor = kind > last_severe  # A cause is as urgent as its symptom.
+            ranked.setdefault(text, (is_minor, kind, finding))
     ordered = [finding for *_, finding in sorted(ranked.values(), key=lambda each: each[:2])]
     return [*_frontends(status), *_cut(ordered)]
 
@@ -117,13 +112,11 @@ def _availability(pool: pb.PoolStatus) -> Iterator[_Found]:
     advice = "Bring one back, or add one with `capq replica add URL`."
     if not roles_up and (is_asked or not is_expected):
         counts = ", ".join(f"{count:,} {state.name.lower()}" for state, count in states.items())
-        text = (
-            f"Pool {pool.name} has no replica up: {counts}."
-            if states
-            else f"Pool {pool.name} has no replica."
-        )
+        text = f"Pool {pool.name} has no replica" + (f" up: {counts}." if states else ".")
         if states[ReplicaState.DRAINED] or states[ReplicaState.DRAINING]:
             advice = "Undrain the pool, or one of its replicas."
+        elif lost := next((each for each in pool.replicas if each.state in _LOST and each.detail), None):
+            advice = f"Start with {lost.url}: {lost.detail}."
         yield _Found(_Kind.NO_REPLICA, pool.name, text, advice, is_severe=True)
     elif (missing := (roles - roles_up) & {PREFILL, DECODE}) and not is_expected:
         text = f"Pool {pool.name} has no {missing.pop()} replica up."
@@ -151,7 +144,8 @@ def _replica(replica: pb.ReplicaStatus) -> Iterator[_Found]:
             _Kind.FAILING_REPLICA, url, f"{name} failed {_lately(recent.failures, recent)}.", "Read its log."
         )
     if lag.requests:
-        is_hung = lag.unanswered == lag.requests and (lag.streams or lag.requests > 1)
+        # Without streams or peers to go by, silence may be only a long answer.
+        is_hung = lag.unanswered == lag.requests and (lag.streams or lag.usual_s > 0)
         yield _Found(_Kind.LAGGING_REPLICA, url, f"{name} {_lateness(lag)}.", _DRAIN.format(url), is_hung)
 
 
@@ -168,59 +162,22 @@ def _lateness(lag: pb.Lag) -> str:
 
 def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
     ailing = sum(each.state in _LOST or each.HasField("lag") for each in pool.replicas)
+    is_queueing = pool.longest_wait_s > LONG_WAIT_S or pool.recent.queue_refusals
     if not pool.capacity or ailing >= MUCH_OF_A_POOL * len(pool.replicas):
         advice = "See to its replicas first."
-    elif has_rivals and (crowding := _crowding(pool)):
-        advice = f"See to tenant {crowding.subject or '(unnamed)'} first, or add replicas."
-        yield crowding
+    elif has_rivals and is_queueing and (crowd := crowding(pool)):
+        advice = f"See to tenant {_tenant(crowd.tenant)} first, or add replicas."
+        text = f"Tenant {_tenant(crowd.tenant)} {crowd.deed}."
+        yield _Found(_Kind.CROWDING_TENANT, crowd.tenant, text, crowd.advice)
     else:
         advice = "See to its replicas first. " * bool(ailing) + _how_to_grow(pool)
     yield from _queue(pool, advice)
     yield from _cache(pool)
     for tenant in sorted(pool.tenants, key=lambda each: -each.recent.refusals):
         if refusals := tenant.recent.refusals:
-            text = f"{_title(tenant)} was over its limits in pool {pool.name}"
+            text = f"Tenant {_tenant(tenant.name)} was over its limits in pool {pool.name}"
             text += f" with {_lately(refusals, tenant.recent)}."
             yield _Found(_Kind.LIMITED_TENANT, tenant.name, text, "Raise its limits, or have it slow down.")
-
-
-def _crowding(pool: pb.PoolStatus) -> _Found | None:
-    """Finds the tenant that causes a queue: one that keeps others from the slots, or one that floods."""
-    tenants = [each for each in pool.tenants if each.in_flight or each.waiting]
-    running = sum(each.in_flight for each in tenants)
-    if not (running and (pool.longest_wait_s > LONG_WAIT_S or pool.recent.queue_refusals)):
-        return None
-    weights = sum(each.weight for each in tenants)
-    advice = "Limit it with `max_concurrent` or a rate, or lower its weight."
-
-    holder = max(tenants, key=lambda each: each.in_flight)
-    is_starving = any(each.waiting > each.recent.requests for each in tenants if each is not holder)
-    if (
-        is_starving
-        and holder.in_flight > 1
-        and holder.in_flight / running >= max(NEARLY_ALL, holder.weight / weights)
-    ):
-        held = f"{holder.in_flight:,} of the {running:,} slots in use"
-        text = f"{_title(holder)} holds {held} in pool {pool.name}, while others wait."
-        return _Found(_Kind.CROWDING_TENANT, holder.name, text, "Limit it with `max_concurrent`.")
-
-    sender = max(tenants, key=lambda each: each.in_flight + each.waiting)
-    sent, all_open = sender.in_flight + sender.waiting, running + pool.waiting
-    is_most = sent / all_open >= max(MOST, sender.weight / weights)
-    # Among tenants that ask for as much, chance alone can leave one with most of a short queue.
-    others = (
-        each.in_flight + each.waiting + each.recent.requests
-        for each in pool.tenants
-        if each.name != sender.name
-    )
-    stands_out = (
-        sent + sender.recent.requests > 2 * max(others, default=0) + CHANCE
-        or sent > SURE_FLOOD * running + CHANCE
-    )
-    if is_most and stands_out and sender.in_flight and sent > FLOOD * running:
-        text = f"{_title(sender)} sent {sent:,} of the {all_open:,} requests open in pool {pool.name}."
-        return _Found(_Kind.CROWDING_TENANT, sender.name, text, advice)
-    return None
 
 
 def _how_to_grow(pool: pb.PoolStatus) -> str:
@@ -230,11 +187,9 @@ def _how_to_grow(pool: pb.PoolStatus) -> str:
     full = {each.role for each in up} - {each.role for each in up if each.in_flight < each.limit}
     if len(full) == 1 and (role := full.pop()):
         return f"Add {role} replicas."
-    return (
-        f"Add replicas: its load calls for {pool.wanted_replicas:,}."
-        if pool.wanted_replicas > len(up)
-        else "Add replicas if this goes on."
-    )
+    if pool.wanted_replicas > len(up):
+        return f"Add replicas: its load calls for {pool.wanted_replicas:,}."
+    return "Add replicas if this goes on."
 
 
 def _queue(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
@@ -266,8 +221,8 @@ def _cache(pool: pb.PoolStatus) -> Iterator[_Found]:
         yield _Found(_Kind.FALLEN_CACHE, pool.name, text, advice)
 
 
-def _title(tenant: pb.TenantStatus) -> str:
-    return f"Tenant {tenant.name or '(unnamed)'}"
+def _tenant(name: str) -> str:
+    return name or "(unnamed)"
 
 
 def _count(requests: int) -> str:

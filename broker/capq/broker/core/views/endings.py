@@ -39,7 +39,7 @@ def ending(lease: Lease) -> tuple[Ending, str]:
         return Ending.UNSPECIFIED, "it needed no slot, so its end is not reported" * (
             lease.state == "finished"
         )
-    if release is NO_RELEASE:
+    if release is NO_RELEASE and (lease.replica or lease.session.generation):  # Else a unary call has ended.
         return Ending.LOST, "the broker lost touch with its frontend or client"
     kind, cause = _released(lease, release)
     details = [f"status {release.status}" * (release.status not in (0, CLIENT_LEFT)), release.error]

@@ -168,26 +168,35 @@ def _slowness(timings: list[_Timing], usual: _Pace, streams: bool, proof: float)
 
 
 def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> Lag | None:
-    """Tells of a replica that has sent nothing for long. Only a frontend reports the bytes of a stream."""
+    """Tells of a replica that has sent nothing for long, unless its engine tells whether it has stalled."""
+    if replica.load and replica.load.progress is not None:
+        return None
     leases: list[Any] = list(replica.leases)
     leases = [each for each in leases if not (each.prefill and each.prefill.state == "running")]
+    # Only a frontend reports the bytes of a stream. One that has begun may be held up by its own client.
     streams = [each for each in leases if each.acquire.streaming and each.session.is_frontend]
-    pace, is_urgent = usual[bool(streams)], bool(streams) or not replica.has_room
-    if not ((waiting := streams or leases) and (is_urgent or pace)):
+    has_streams = len(streams) > 1 or any(not each.plan.decoding for each in streams)
+    waiting = streams if has_streams else leases
+    pace, is_urgent = usual[has_streams], has_streams or not replica.has_room
+    if not (waiting and (is_urgent or pace)):
         return None
+    patience_s = max(
+        SILENT_STREAM_S if has_streams else SILENT_S,
+        pace.mean_s * (SLOWER if is_urgent else FAR_LONGER) if pace else 0.0,
+        SLOWER * _longest_answer_s(replica.ended),
+    )
+    prefills_s = (
+        SLOWER * _expected_prefill_s(each) or replica.leases[each].prefill_step_s
+        for each in waiting
+        if not each.plan.decoding
+    )
     silent_s = now - max(waiting[0].wait_ended_at, replica.health.progress_at)
-    usual_s = pace.mean_s * (SLOWER if is_urgent else FAR_LONGER) if pace else 0.0
-    patience_s = max(SILENT_STREAM_S if streams else SILENT_S, usual_s)
-    prefill_s = max(
-        (
-            _expected_prefill_s(each) * SLOWER or replica.leases[each].prefill_step_s
-            for each in waiting
-            if not each.plan.decoding
-        ),
-        default=0.0,
-    )
-    return (
-        Lag(len(leases), len(leases), silent_s, 0.0, bool(streams))
-        if silent_s > patience_s + prefill_s
-        else None
-    )
+    if silent_s <= patience_s + max(prefills_s, default=0.0):
+        return None
+    return Lag(len(leases), len(leases), silent_s, 0.0, has_streams)
+
+
+def _longest_answer_s(ended: Iterable[Any]) -> float:
+    """Gives the longest that a replica has lately been silent over a request that it then served."""
+    served = (each for each in ended if each.release.outcome is Outcome.SERVED)
+    return max((each.first_token_s or each.ended_at - each.wait_ended_at for each in served), default=0.0)

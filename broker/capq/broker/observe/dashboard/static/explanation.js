@@ -66,6 +66,7 @@ function show(id, facts, candidates) {
   const name = namer(candidates.map((each) => withoutScheme(each.replica)));
   const first = { title: "Candidate", kind: "name", cell: (each) => name(withoutScheme(each.replica)) };
   update(dialog.querySelector("h2"), [`Request ${id}`]);
-  update(dialog.querySelector("dl"), known.flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]));
+  const entries = known.flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]);
+  update(dialog.querySelector("dl"), entries);
   fillTable(dialog.querySelector("table"), [first, ...CANDIDATE_COLUMNS], candidates);
 }

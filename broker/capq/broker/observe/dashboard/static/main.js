@@ -66,7 +66,8 @@ function show({ status, samples, listed, frontends, lacksPool }) {
 
 function showRole(status) {
   if (status.standby && status.election_trouble) {
-    showLink("severe", "No election", `This broker is a standby; the election cannot be held: ${status.election_trouble}`);
+    const why = `the election cannot be held: ${status.election_trouble}`;
+    showLink("severe", "No election", `This broker is a standby; ${why}`);
   } else if (status.standby) {
     const who = status.leader ? `${status.leader} leads: open that broker's dashboard` : "No broker leads yet";
     showLink("warning", "Standby", `This broker is a standby and sees no requests. ${who}.`);

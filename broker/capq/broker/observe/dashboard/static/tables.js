@@ -120,7 +120,8 @@ function reading({ load }) {
 
 function notes({ detail, lag, limit, capacity, engine, models, ejected_models }) {
   if (detail) return detail;
-  if (lag) return lag.usual_s ? `${seconds(lag.took_s)}, not ${seconds(lag.usual_s)}` : `silent for ${seconds(lag.took_s)}`;
+  if (lag?.usual_s) return `takes ${seconds(lag.took_s)}, others ${seconds(lag.usual_s)}`;
+  if (lag) return `silent for ${seconds(lag.took_s)}`;
   if (ejected_models.length) return `ejected here: ${ejected_models.join(", ")}`;
   if (limit && limit < capacity) return `held to ${limit} for now`;
   const listed = models.length > 2 ? [...models.slice(0, 2), `${models.length - 2} more`] : models;
@@ -155,8 +156,11 @@ export function showPools(pools, findings) {
 
 export function showReplicas(replicas, findings, filter) {
   const toneOf = (replica) =>
-    REPLICA_TONES[stateOf(replica)] === "severe" ? "severe" : toneBy(findings, replica.url, "SUSPECT_REPLICA") || (replica.lag ? "warning" : "");
-  const words = (replica) => [replica.url, replica.zone, replica.role, stateOf(replica), ...replica.models].join(" ").toLowerCase();
+    (REPLICA_TONES[stateOf(replica)] === "severe" && "severe") ||
+    toneBy(findings, replica.url, "SUSPECT_REPLICA") ||
+    (replica.lag ? "warning" : "");
+  const words = (replica) =>
+    [replica.url, replica.zone, replica.role, stateOf(replica), ...replica.models].join(" ").toLowerCase();
   const rows = replicas.filter((replica) => words(replica).includes(filter.trim().toLowerCase()));
   const load = ({ recent, pending_prefill_s, in_flight, capacity }) =>
     recent.failures + recent.first_token_mean_s + pending_prefill_s + in_flight / capacity;

@@ -130,7 +130,10 @@ async def test_a_request_outlives_its_decode_replica(split, engine, fault):
     assert [(await answer).is_whole_chat_stream for answer in answers] == [True] * 2
     assert all(streamed_text(answer).startswith(TEXT[:7]) for answer in answers)
     # A prompt is computed again unless no decode replica has heard of it.
-    assert len(pool.prefiller.requests) == (2 if (engine, fault) == ("vllm", "gone") else 3)
+    expected = {2} if (engine, fault) == ("vllm", "gone") else {3}
+    if engine == "sglang" and fault in ("gone", 503):
+        expected = {2, 3}  # Its legs start together, so one can fail before the other is sent.
+    assert len(pool.prefiller.requests) in expected
 
 
 async def test_a_decode_replica_computes_a_prompt_that_it_cannot_fetch(split):

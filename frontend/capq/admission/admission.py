@@ -12,7 +12,7 @@ from capq.config.frontend import FrontendConfig
 from capq.protocol.messages import PoolRoute
 from capq.session.driver import SessionDriver
 
-StartTask = Callable[[Awaitable[None]], asyncio.Task[None]]
+StartTask = Callable[[Awaitable[object]], asyncio.Task[object]]
 """Runs work in the background, so that a drain waits for it."""
 
 

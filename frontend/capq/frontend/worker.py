@@ -82,7 +82,7 @@ class Worker:
         self.routes = routes = self.driver.session.routes
         self._settings = settings
         self._exchanges: set[Exchange] = set()
-        self._background: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[object]] = set()
         self._has_ended = self._withholds_keys = False
         self._drain = Drain(folder)
         self._metrics = Metrics(folder)
@@ -144,7 +144,7 @@ class Worker:
             await self.driver.leave()
             tasks.cancel_scope.cancel()
 
-    def _start_task(self, work: Awaitable[None]) -> asyncio.Task[None]:
+    def _start_task(self, work: Awaitable[object]) -> asyncio.Task[object]:
         """Runs work in the background. A drain waits for it."""
         task = asyncio.ensure_future(work)
         self._background.add(task)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 from time import monotonic
+from urllib.parse import quote
 
+from capq.admission.admission import Admission
+from capq.admission.ticket import Ticket
 from capq.apis.dialect import UNDECODABLE, Answer, Dialect
-from capq.apis.http import Headers
+from capq.apis.http import Headers, without
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import Outcome
@@ -19,9 +22,25 @@ POLL_TIMEOUT_S = 10.0
 MAX_FAILED_POLLS = 3  # In a row. The replica has then died, or has lost the work.
 
 _BUSY = (429, 503)
+_NOT_FOR_POLLS = (b"content-type", b"content-encoding", b"accept-encoding")
 
 
-async def hold_until_done(
+def hold_token(
+    admission: Admission, ticket: Ticket, replica: ReplicaClient, headers: Headers, answer_id: str
+) -> None:
+    """Leaves the ticket's lease to a task that waits for the end of the work that the request has started."""
+    endpoint = ticket.endpoint
+    path = ticket.request.target.partition(b"?")[0].removesuffix(b"/")
+    if endpoint.stored_id:
+        path = path.partition(b"/" + endpoint.stored_id.encode())[0]
+    target, headers = b"%b/%b" % (path, quote(answer_id).encode()), without(headers, _NOT_FOR_POLLS)
+    max_s = ticket.pool.total_timeout_s or ticket.pool.first_byte_timeout_s
+    admission.start_task(
+        _poll(admission.driver, ticket.take_lease(), replica, endpoint.dialect, target, headers, max_s)
+    )
+
+
+async def _poll(
     driver: SessionDriver,
     lease: Lease,
     replica: ReplicaClient,

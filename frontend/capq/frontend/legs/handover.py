@@ -1,114 +1,116 @@
-"""Has a prefill replica compute a prompt, for the decode replica to fetch."""
+"""Follows a prompt from the prefill replica that computes it to the decode replica that fetches it."""
 
 from __future__ import annotations
 
-import asyncio
 import json
-from contextlib import suppress
+import math
 from time import monotonic
-from urllib.parse import urlsplit
 
-from capq.apis.dialect import ERROR_BODIES, UNDECODABLE, Answer, Dialect
+from capq.admission.admission import Admission
+from capq.admission.ticket import Ticket
+from capq.apis import errors
+from capq.apis.dialect import Dialect
 from capq.apis.editing import Edit
-from capq.apis.errors import HttpError
-from capq.apis.http import Headers, Request
-from capq.engines.engine import UNEXPECTED_ANSWER, Prefiller
-from capq.frontend.upstream.calls import Call, Reply, call
-from capq.frontend.upstream.replicas import ReplicaClient
-from capq.protocol.messages import NO_USAGE, Outcome, PoolRoute, Remarks, ReplicaState
-from capq.session.driver import SessionDriver
+from capq.apis.http import Request, without
+from capq.frontend.legs.headers import headers_for
+from capq.frontend.legs.leg import Leg, Result
+from capq.frontend.legs.prefill import PrefillLeg
+from capq.frontend.retry import Failure
+from capq.frontend.telemetry.records import Record
+from capq.frontend.upstream.calls import call
+from capq.frontend.upstream.replicas import ReplicaClient, ReplicaClients
+from capq.protocol.messages import Outcome, Usage
 from capq.session.leases import Lease
 
 FRESH_S = 10.0  # vLLM keeps a prompt's blocks for 30 s, and may then give them to another.
 DISCARD_TIMEOUT_S = 5.0
 
-_FULL = (429, 503)
 
+class Handover:
+    """It outlives a decode leg that reached no replica, so that the next one can fetch the same prompt."""
 
-class PrefillLeg:
-    """One request to a prefill replica. It releases its own lease as soon as that replica has answered."""
+    def __init__(
+        self, admission: Admission, replicas: ReplicaClients, ticket: Ticket, record: Record
+    ) -> None:
+        self.prefill: PrefillLeg | None = None  # Under the lease that the request holds now.
+        self.fields: dict[str, object] = {}  # A decode replica finds the prompt by them.
+        self._admission = admission
+        self._replicas = replicas
+        self._ticket = ticket
+        self._record = record
+        self._prefilled_at = 0.0
 
-    def __init__(self, driver: SessionDriver, lease: Lease, replica: ReplicaClient, dialect: Dialect) -> None:
-        assert replica.engine.handover
-        self.lease = lease
-        self.outcome = Outcome.UNSPECIFIED
-        self.cached_tokens = 0
-        self.rejection: HttpError | None = None  # The replica has found fault with the request itself.
-        self.is_simultaneous = replica.engine.handover.is_simultaneous
-        self._handover = replica.engine.handover
-        self._driver = driver
-        self._replica = replica
-        self._dialect = dialect
-        self._call: Call | None = None
+    async def run(self, lease: Lease, request: Request, route: str, dialect: Dialect, body: bytes) -> bool:
+        """Has the prompt computed, once for each lease. It says whether the prefill replica failed."""
+        if self.prefill or not (replica := self._replicas.get(lease.replica, self._ticket.pool)):
+            return False
+        prefill = self.prefill = PrefillLeg(self._admission.driver, lease, replica, dialect)
+        headers = without(headers_for(replica, self._ticket, self._record, lease.rank), [b"accept-encoding"])
+        self.fields = await prefill.run(request, route, headers, body)
+        self._prefilled_at = monotonic()
+        self._record.prefilled(lease)
+        return prefill.outcome is Outcome.FAILED
 
-    @property
-    def has_failed(self) -> bool:
-        return self.outcome not in (Outcome.UNSPECIFIED, Outcome.SERVED)
+    def edit(self, body: bytes) -> bytes:
+        """Gives the decode replica's request. With no prompt to fetch, that replica computes it."""
+        return Edit(added=self.fields).apply(body) if self.fields else body
 
-    async def run(self, request: Request, route: str, headers: Headers, body: bytes) -> dict[str, object]:
-        """Starts the prefill, and gives the fields for the decode request. They are none if it has failed."""
-        info = self._replica.info
-        host = urlsplit(info.url).hostname or ""
-        prefiller = Prefiller(host, info.bootstrap_port, self.lease.rank or 0, info.ranks)
-        fields = self._handover.prefill_fields(route, prefiller)
-        added = {name: value for name, value in fields.items() if value is not None}
-        body = Edit(dropped=tuple(fields.keys() - added.keys()), added=added).apply(body)
-        self._call = Call(self._replica, b"POST", request.target, headers, body)
-        reply = self._call.reply
-        reply.add_done_callback(lambda _: self._replied(reply.result()))
-        if self.is_simultaneous:
-            return self._handover.decode_fields(added, b"")
-        try:
-            return self._handover.decode_fields(added, (await asyncio.shield(reply)).body)
-        except UNEXPECTED_ANSWER:
-            return {}
+    def check_timers(self, decode: Leg | None, now: float) -> Result | None:
+        """Gives the result with which the decode leg must end, if the prefill has doomed it."""
+        if not (prefill := self.prefill):
+            return None
+        pool = self._ticket.pool
+        prefill.check_timers(pool, now)
+        error, failure = prefill.rejection, None
+        if now - prefill.lease.granted_at >= (pool.total_timeout_s or math.inf):
+            error = errors.timed_out("total", pool.total_timeout_s)
+        elif not (prefill.is_simultaneous and decode and not decode.status):
+            return None
+        elif prefill.has_failed:  # The decode replica would wait for minutes, through no fault of its own.
+            failure = Failure.PREFILL_FAILED
+            error = errors.replica_failed(prefill.lease.replica, failure.cause)
+        return Result(error.status, Outcome.UNSPECIFIED, error, failure) if error else None
 
-    def check_timers(self, pool: PoolRoute, now: float) -> None:
-        """Gives up a replica that is down or too slow."""
-        info, age_s = (
-            self._driver.session.routes.replicas.get(self.lease.replica),
-            now - self.lease.granted_at,
-        )
-        is_sent = self._call and self._call.is_sent
-        if age_s >= (pool.first_byte_timeout_s if is_sent else pool.connect_timeout_s):
-            self.stop(Outcome.FAILED if is_sent else Outcome.UNREACHABLE)
-        elif info and info.state is ReplicaState.DOWN:
-            self.stop(Outcome.FAILED)
+    def decode_failed(self, failure: Failure) -> Failure:
+        """Gives what the failure of a decode leg means, where that leg was to fetch a prompt."""
+        is_simultaneous = bool(self.prefill and self.prefill.is_simultaneous)
+        if failure is Failure.ERRORED and self.fields:
+            failure = Failure.PREFILL_FAILED if is_simultaneous else Failure.NOT_FETCHED
+        if is_simultaneous or failure is not Failure.UNREACHABLE:
+            self.forget()  # A decode replica frees the prompt even if it refuses the request.
+        return failure
 
-    def stop(self, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
-        """Closes its connection, which makes the engine free the prompt's blocks."""
-        if self._call and not self._call.reply.done():
-            self._call.close()
-            self.outcome = outcome
-            self._driver.release_soon(self.lease, outcome, NO_USAGE, Remarks())
+    def stop(self, usage: Usage) -> Usage:
+        """Ends the prefill with its lease, and corrects the usage that the decode replica gave."""
+        prefill, self.prefill = self.prefill, None
+        if not prefill:
+            return usage
+        prefill.stop()
+        # A decode replica may count all that it has fetched as cached.
+        return usage._replace(cached_tokens=min(prefill.cached_tokens, usage.prompt_tokens))
 
-    def _replied(self, reply: Reply) -> None:
-        if self.lease.released:
-            return
-        answer, dialect = Answer(), self._dialect if reply.status == 200 else ERROR_BODIES
-        with suppress(*UNDECODABLE):
-            dialect.read(dialect.decode(reply.body), answer)
-        is_leaving = reply.status >= 500 and answer.error_message.startswith(
-            self._replica.engine.leaving_errors
-        )
-        if reply.status == 200:
-            self.outcome, self.cached_tokens = Outcome.SERVED, answer.usage.cached_tokens
-            self._driver.first_token(self.lease, monotonic())
-        elif reply.status in _FULL or is_leaving:
-            self.outcome = Outcome.REFUSED
-        elif 400 <= reply.status < 500:
-            cause = answer.error_message or f"replica {self.lease.replica} rejected the request"
-            self.rejection = HttpError(reply.status, "prefill_rejected", cause)
-        else:
-            self.outcome = reply.failure.outcome if reply.failure else Outcome.FAILED
-        is_in_doubt = self.outcome is Outcome.FAILED and reply.status >= 500
-        remarks = Remarks(is_in_doubt=is_in_doubt, is_leaving=is_leaving)
-        self._driver.release_soon(self.lease, self.outcome, answer.usage, remarks)
+    def forget(self) -> None:
+        """Leaves the prompt to the decode replica that has been told of it."""
+        self.fields = {}
 
+    def discard_if_stale(self, now: float) -> None:
+        if now - self._prefilled_at > FRESH_S:
+            self.discard()
 
-async def discard(decoder: ReplicaClient, headers: Headers, fields: dict[str, object]) -> None:
-    """Has a decode replica free a prompt that nobody will fetch. That takes none of its slots."""
-    handover = decoder.engine.handover
-    if handover and (request := handover.discard_request):
-        body = json.dumps({**(request.body or {}), **fields}).encode()
-        await call(decoder, b"POST", request.path.encode(), headers, body, DISCARD_TIMEOUT_S)
+    def discard(self) -> None:
+        """Has a decode replica free a prompt that nobody will fetch. That takes none of its slots."""
+        fields, self.fields = self.fields, {}
+        decoder = self._any_decoder() if fields else None
+        if decoder and (handover := decoder.engine.handover) and (request := handover.discard_request):
+            body = json.dumps({**(request.body or {}), **fields}).encode()
+            headers = headers_for(decoder, self._ticket, self._record)
+            self._admission.start_task(
+                call(decoder, b"POST", request.path.encode(), headers, body, DISCARD_TIMEOUT_S)
+            )
+
+    def _any_decoder(self) -> ReplicaClient | None:
+        """Prefers another than the request's own, which may be why the prompt was not fetched."""
+        ticket = self._ticket
+        if others := ticket.other_replicas():
+            return self._replicas.get(others[0].url, ticket.pool)
+        return self._replicas.get(ticket.lease.replica, ticket.pool) if ticket.lease else None

@@ -7,18 +7,22 @@ from contextlib import suppress
 from typing import Any
 
 from capq.admission.bodies import RequestBody
+from capq.apis import errors
 from capq.apis.continuation.continuation import CannotResume, Continuation, Ending, ToolCall
 from capq.apis.continuation.seam import Seam
 from capq.apis.dialect import Dialect, Transcript
+from capq.apis.errors import HttpError
 from capq.apis.events import SseSplitter
 from capq.apis.http import Head, Headers
 from capq.engines.engine import UNEXPECTED_ANSWER
 from capq.frontend.downstream.interface import Downstream
 from capq.frontend.filters.filter import Filter
 from capq.frontend.filters.gate import Gate
+from capq.frontend.legs.leg import Leg, Result
+from capq.frontend.retry import Failure
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
-from capq.protocol.messages import NO_USAGE, Usage
+from capq.protocol.messages import NO_USAGE, Outcome, Usage
 
 MAX_TEXT_BYTES = 4 << 20
 TOKENIZE_TIMEOUT_S = 2.0
@@ -83,6 +87,25 @@ class Resumer:
         default_limit = replica.engine.completion_tokens if self.route == "/v1/completions" else None
         request, self.splice.is_muted = continuation.request(seam.prompt_text, tokens, default_limit)
         return request
+
+    def leg_ended(self, result: Result, leg: Leg) -> Result:
+        """Ends the stream if it is whole. Else it gives an error, since the client awaits more."""
+        splice, url = self.splice, leg.replica.info.url
+        if splice and splice.is_spoiled:
+            error = errors.replica_failed(url, "it did not continue the text")
+            return Result(502, Outcome.UNSPECIFIED, error)
+        if splice and result.outcome is Outcome.SERVED:
+            splice.finish(leg.usage())
+        elif self.gate.is_complete and result.error:  # Only the end of the connection was lost.
+            self._client.send(None, b"", True)
+            return Result(200, Outcome.SERVED)
+        elif not result.error and (splice or self.gate.withholds_error):
+            if result.outcome is Outcome.SERVED:  # It ended after its text, but without its last event.
+                result = Result(502, Outcome.FAILED)
+            status, code = max(result.status, 400), result.error_code or "replica_failed"
+            failure = Failure.DIED if result.outcome is Outcome.FAILED else None
+            return Result(status, result.outcome, HttpError(status, code, f"replica {url} failed"), failure)
+        return result
 
 
 class Splice(Filter):

@@ -1,4 +1,4 @@
-"""CPU for a 1 KB request over HTTP/2 beside the peers, and with each of capq's options. Needs h2load.
+"""CPU over HTTP/2 beside the peers, and for a 1 KB request with each of capq's options. Needs h2load.
 
 python -m benchmarks.cost.features
 """
@@ -8,32 +8,42 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.cost.rig import instant_replicas, rig
+from benchmarks.cost.replica import EVENTS
+from benchmarks.cost.rig import KEY, instant_replicas, rig
 from benchmarks.routers import LLM_ROUTERS
 from testbed.certificates import Authority
 
-BODY = json.dumps({"model": "m", "messages": [{"role": "user", "content": "lorem ipsum " * 80}]})
-KEY = "a-key-for-the-benchmark"
-HTTP1, HTTP2 = ["--h1", "-c64"], ["-c4", "-m16"]
-SECONDS = 4
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "lorem ipsum " * 80}]}
+BODY, STREAMED_BODY = json.dumps(CHAT), json.dumps(CHAT | {"stream": True}, separators=(",", ":"))
+HTTP1, HTTP2, HTTP2_STREAMS = ["--h1", "-c64"], ["-c4", "-m16"], ["-c6", "-m50"]
+SECONDS, STREAM_SECONDS = 4, 7
 
 
 def cpu_us(name, replicas, protocol, flags=(), scheme="http"):
     with rig(name, replicas, flags) as router:
         router.url = router.url.replace("http", scheme)
-        load = [*protocol, "-H", f"authorization: Bearer {KEY}"]
-        return router.h2load(load, BODY, 1) and router.h2load(load, BODY, SECONDS)
+        return router.h2load(protocol, BODY, 1) and router.h2load(protocol, BODY, SECONDS)
+
+
+def http2_cpu_us(name, replicas):
+    """Returns the CPU for a request and for a streamed event; None if the router does not speak HTTP/2."""
+    with rig(name, replicas) as router:
+        if not router.h2load(HTTP2, BODY, 1):
+            return None
+        stream_us = router.h2load(HTTP2_STREAMS, STREAMED_BODY, STREAM_SECONDS)
+        return router.h2load(HTTP2, BODY, SECONDS), stream_us / EVENTS
 
 
 def compare_http2(replicas):
-    figures = {
-        name: cpu_us(name, replicas, HTTP2) for name in ("capq", "capq-split", *LLM_ROUTERS, "haproxy")
-    }
-    best = min(filter(None, map(figures.get, LLM_ROUTERS)), default=figures["haproxy"])
-    for name, us in figures.items():
-        print(
-            f"HTTP/2, {name:12}", f"{us:6.0f} µs  {us / best:.2f}" if us else "does not speak it", flush=True
-        )
+    figures = {name: http2_cpu_us(name, replicas) for name in ("capq", "capq-split", *LLM_ROUTERS, "haproxy")}
+    peers = [figures[name] for name in LLM_ROUTERS if figures[name]] or [figures["haproxy"]]
+    best = [min(column) for column in zip(*peers, strict=True)]
+    for name, row in figures.items():
+        cells = [
+            f"{what} {us:5.0f} µs, {us / least:.2f}"
+            for what, us, least in zip(("request", "event"), row or (), best, strict=False)
+        ]
+        print(f"HTTP/2, {name:12}", "; ".join(cells) or "does not speak it", flush=True)
 
 
 def compare_options(replicas, folder):

@@ -2,6 +2,7 @@
 
     python -m benchmarks.cost.overhead capq capq-split sglang smg vllm haproxy --rounds 3 --plot cost.svg
 
+It leads with the streamed tokens a second that one core can relay.
 CPU and memory are summed over a router's processes.
 """
 
@@ -14,6 +15,8 @@ from benchmarks.cost.replica import EVENTS
 from benchmarks.cost.rig import chats, instant_replicas, rig
 from benchmarks.routers import LLM_ROUTERS, NAMES
 
+EVENT = "CPU, streamed event"
+
 
 def measure(name):
     with instant_replicas() as replicas, rig(name, replicas) as router:
@@ -21,23 +24,23 @@ def measure(name):
         return {
             "CPU, 1 KB request": router.wrk(chats(80, 1), 64, 4)[0],
             "Latency, one client": router.wrk(chats(80, 1), 1, 2)[1],
-            "CPU, streamed event": router.wrk(chats(80, 1, stream=True), 300, 7)[0] / EVENTS,
+            EVENT: router.wrk(chats(80, 1, stream=True), 300, 7)[0] / EVENTS,
             "CPU, 64 KB request": router.wrk(chats(340, 16), 64, 4)[0],
             "Memory": router.memory() / 2**20,
         }
 
 
 def one_round(names):
-    """Returns the ratios, by figure and then by router."""
+    """Returns the figures, by router."""
     figures = {}
     for name in names:
         figures[name] = measure(name)
         print(f"{name:12}", *(f"{key}: {value:.1f};" for key, value in figures[name].items()), flush=True)
-    peers = [figures[name] for name in names if name in LLM_ROUTERS]
-    return {
-        key: {name: figures[name][key] / min(peer[key] for peer in peers) for name in names}
-        for key in peers[0]
-    }
+    return figures
+
+
+def ratio(figures, name, key):
+    return figures[name][key] / min(figures[peer][key] for peer in figures if peer in LLM_ROUTERS)
 
 
 def main():
@@ -50,8 +53,13 @@ def main():
         parser.error(f"name one of the peers too: {', '.join(LLM_ROUTERS)}")
     print("Times are in µs, and memory is in MiB.")
     rounds = [one_round(args.routers) for _ in range(args.rounds)]
-    ratios = {key: {name: [each[key][name] for each in rounds] for name in args.routers} for key in rounds[0]}
+    keys = sorted(rounds[0][args.routers[0]], key=lambda key: key != EVENT)
+    ratios = {
+        key: {name: [ratio(each, name, key) for each in rounds] for name in args.routers} for key in keys
+    }
     print("\n| |", " | ".join(args.routers), "|")
+    rates = (1e6 / median(each[name][EVENT] for each in rounds) for name in args.routers)
+    print("| Streamed tokens a second for one core |", " | ".join(f"{rate:,.0f}" for rate in rates), "|")
     for key, row in ratios.items():
         cells = (f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in row.values())
         print(f"| {key} |", " | ".join(cells), "|")

@@ -9,7 +9,7 @@ def bars(ratios):
     panel_height = TITLE_HEIGHT + ROW_HEIGHT * len(next(iter(ratios.values())))
     width, height = COLUMNS * PANEL_WIDTH, -(-len(ratios) // COLUMNS) * panel_height + 36
     shapes = [f'<rect width="{width}" height="{height}" fill="white"/>']
-    for index, (title, row) in enumerate(sorted(ratios.items())):
+    for index, (title, row) in enumerate(ratios.items()):
         x, y = index % COLUMNS * PANEL_WIDTH, index // COLUMNS * panel_height
         shapes += [f'<g transform="translate({x} {y})">', *_panel(title, row), "</g>"]
     note = "Ratios to the best of the LLM routers (dashed line). Less is better."

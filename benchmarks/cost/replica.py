@@ -7,13 +7,25 @@ import httptools
 import uvloop
 
 EVENTS, EVENT_GAP_S, SLOW_GAP_S = 100, 0.02, 2
-CHOICE = b'{"id":"c","object":"chat.completion%b","created":0,"model":"m","choices":[{"index":0,%b}]}'
-ANSWER = CHOICE % (b"", b'"message":{"role":"assistant","content":"ok"},"finish_reason":"stop"')
-EVENT = b"data: %b\n\n" % (CHOICE % (b".chunk", b'"delta":{"content":" word"},"finish_reason":null'))
+CHOICE = b'{"id":"c","object":"chat.completion%b","created":0,"model":"m","choices":[{"index":0,%b}]%b}'
+USAGE = b',"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}'
+MESSAGE = b'"message":{"role":"assistant","content":"ok"},"logprobs":null,"finish_reason":"stop"'
+DELTA = b'"delta":{"content":"%b"},"logprobs":null,"finish_reason":%b'
+WORDS = (b" the", b" model", b" answers", b",", b" na\xc3\xafvely", b".\\n")
+TEXT_EVENTS = [b"data: %b\n\n" % (CHOICE % (b".chunk", DELTA % (word, b"null"), b"")) for word in WORDS]
 MODELS = (
     b'{"object":"list","data":[{"id":"m","object":"model","owned_by":"vllm"}],'
     b'"model_path":"m","served_model_name":"m","is_generation":true}'
 )
+
+
+def usage(body, output_tokens):
+    prompt_tokens = len(body) // 4
+    return USAGE % (prompt_tokens, output_tokens, prompt_tokens + output_tokens)
+
+
+def chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
 
 
 class InstantReplica(asyncio.Protocol):
@@ -34,22 +46,25 @@ class InstantReplica(asyncio.Protocol):
         if b'"stream":true' in body:
             self.begin(b"text/event-stream", b"transfer-encoding: chunked")
             self.gap_s = SLOW_GAP_S if b'"slow":true' in body else EVENT_GAP_S
+            self.usage = usage(body, EVENTS)
             self.stream(EVENTS)
         else:
-            answer = ANSWER if body else MODELS
+            answer = CHOICE % (b"", MESSAGE, usage(body, 1)) if body else MODELS
             self.begin(b"application/json", b"content-length: %d" % len(answer), answer)
 
     def begin(self, kind, framing, body=b""):
-        self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\n%b\r\n\r\n%b" % (kind, framing, body))
+        head = b"HTTP/1.1 200 OK\r\ndate: Thu, 01 Jan 2026 00:00:00 GMT\r\nserver: uvicorn\r\n"
+        self.transport.write(b"%bcontent-type: %b\r\n%b\r\n\r\n%b" % (head, kind, framing, body))
 
     def stream(self, left):
         if self.transport.is_closing():
             return
         if left:
-            self.transport.write(b"%x\r\n%b\r\n" % (len(EVENT), EVENT))
+            self.transport.write(chunk(TEXT_EVENTS[left % len(TEXT_EVENTS)]))
             asyncio.get_running_loop().call_later(self.gap_s, self.stream, left - 1)
         else:
-            self.transport.write(b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n")
+            last = CHOICE % (b".chunk", DELTA % (b"", b'"length"'), self.usage)
+            self.transport.write(chunk(b"data: %b\n\ndata: [DONE]\n\n" % last) + chunk(b""))
 
 
 async def serve(ports):

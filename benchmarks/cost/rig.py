@@ -11,13 +11,35 @@ import psutil
 from benchmarks.routers import free_port, router, started
 from testbed.outside.programs import require
 
+# What OpenAI's SDK sends. A gateway in front adds an id that never repeats.
+SDK_HEADERS = {
+    "accept": "application/json",
+    "accept-encoding": "gzip, deflate",
+    "content-type": "application/json",
+    "user-agent": "AsyncOpenAI/Python 2.8.0",
+    "x-stainless-arch": "x64",
+    "x-stainless-lang": "python",
+    "x-stainless-os": "Linux",
+    "x-stainless-package-version": "2.8.0",
+    "x-stainless-read-timeout": "600",
+    "x-stainless-retry-count": "0",
+    "x-stainless-runtime": "CPython",
+}
+KEY = "a-key-for-the-benchmark"
+HEADER_FLAGS = [
+    flag
+    for name, value in {**SDK_HEADERS, "authorization": f"Bearer {KEY}"}.items()
+    for flag in ("-H", f"{name}: {value}")
+]
+
 # Each request opens with one of 1,000 texts and ends with a new one, like a chat's next turn.
 SCRIPT = """
 local n = 0
 local middle = string.rep('{"role":"user","content":"' .. string.rep("lorem ipsum ", %d) .. '"},', %d)
 request = function()
   n = n + 1
-  return wrk.format("POST", "/v1/chat/completions", {["Content-Type"] = "application/json"},
+  wrk.headers["x-request-id"] = "gateway-" .. n
+  return wrk.format("POST", "/v1/chat/completions", nil,
     '{"model":"m","stream":%s,"messages":[{"role":"user","content":"chat ' .. n %% 1000 .. '"},'
     .. middle .. '{"role":"user","content":"turn ' .. n .. '"}]}')
 end
@@ -52,7 +74,7 @@ class Rig:
 
     def h2load(self, flags, body, seconds):
         """Returns the microseconds of CPU for each request; None if the router does not serve them."""
-        flags = [*flags, f"-D{seconds}", "-H", "content-type: application/json"]
+        flags = [*flags, f"-D{seconds}"]
         report, cpu_us = self._load("h2load", [*flags, f"{self.url}/v1/chat/completions", "-d"], body)
         served, *others = map(int, re.findall(r"(\d+) [2-5]xx", report))
         return cpu_us / served if served and not any(others) else None
@@ -64,7 +86,7 @@ class Rig:
             file.flush()
             before = self.cpu_s()
             report = subprocess.check_output(
-                [require(program), *arguments, file.name], text=True, stderr=subprocess.STDOUT
+                [require(program), *HEADER_FLAGS, *arguments, file.name], text=True, stderr=subprocess.STDOUT
             )
             return report, (self.cpu_s() - before) * 1e6
 

@@ -6,6 +6,7 @@ The broker is killed only in the first half, so that its last life is long enoug
 import argparse
 import asyncio
 import itertools
+import math
 import signal
 import sys
 import time
@@ -22,6 +23,7 @@ from testbed.replica import MODEL
 
 USERS = 16
 MAX_CAPACITY = 6
+RECOVERY_S = 6  # A new broker is exact again after its recovery window.
 MAX_GROWTH = 0.05  # of memory, over the last quarter of the run
 MAX_MORE_DESCRIPTORS = 2 * USERS  # a connection to each side for every user
 
@@ -30,16 +32,16 @@ class Soak:
     def __init__(self, minutes):
         self.counts = Counter()
         self.samples = []
-        self.most_open = 0
+        self.most_open = Counter()  # By whether a broker had just been killed.
+        self._recovered_at = 0.0
         self._seconds = 60 * minutes
         self._random = Random(0)
         self._prompts = [prose(2000) for _ in range(200)]
 
     async def run(self, lab):
         self._lab = lab
-        fleet = await lab.replicas(
-            3, models=[{"id": MODEL, "owned_by": "vllm"}]
-        )  # capq resumes only a known engine.
+        # capq resumes only on an engine that it knows.
+        fleet = await lab.replicas(3, models=[{"id": MODEL, "owned_by": "vllm"}])
         fleet.follow(self._stream_slowly)
         pools = self._pools(capacity=4)
         self._stack = await lab.stack(pools=pools, link="remote", frontends=2, settings=DEFAULT_TIMERS)
@@ -64,7 +66,8 @@ class Soak:
             call.reply(200, {"tokens": call.json["prompt"].split()})
             return
         self.counts["resumed"] += "continue_final_message" in call.json
-        self.most_open = max(self.most_open, call.replica.peak)
+        is_recovering = time.monotonic() < self._recovered_at
+        self.most_open[is_recovering] = max(self.most_open[is_recovering], len(call.replica.open))
         for _ in range(2):
             await asyncio.sleep(0.05)
             call.stream()
@@ -114,7 +117,9 @@ class Soak:
         self.counts["reloads"] += 1
 
     async def _restart_broker(self):
+        self._recovered_at = math.inf
         await self._lab.restart(self._stack.broker, signal.SIGKILL)
+        self._recovered_at = time.monotonic() + RECOVERY_S
         self.counts["broker restarts"] += 1
 
     def _processes(self):
@@ -145,9 +150,11 @@ async def main(minutes):
     async with audited_lab() as lab:
         await soak.run(lab)
     print(*(f"{count:7} {name}" for name, count in soak.counts.most_common()), sep="\n")
-    print(
-        f"All counts are at zero. No replica had more than {soak.most_open} open, of at most {MAX_CAPACITY}."
-    )
+    steady, recovering = soak.most_open[False], soak.most_open[True]
+    print(f"All counts are at zero. A replica had at most {steady} open, of at most {MAX_CAPACITY}.")
+    print(f"Within {RECOVERY_S} s of a broker's restart it had at most {recovering}.")
+    if steady > MAX_CAPACITY:
+        return "The cap was broken."
     return f"Still growing: {', '.join(soak.leaks())}" if soak.leaks() else None
 
 

@@ -80,7 +80,7 @@ class Ticket:
         self._is_edited = False
         self.body = body
         self._request_id = request_id
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[object] | None = None
         self._last_error: HttpError | None = None
         self._is_submitted = False
 

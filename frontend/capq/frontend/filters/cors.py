@@ -41,7 +41,7 @@ class Origins:
         self._replicas = replicas
         self._start_task = start_task
         self._known: dict[_Key, _Permission] = {}
-        self._asking: dict[_Key, asyncio.Task[None]] = {}
+        self._asking: dict[_Key, asyncio.Task[object]] = {}
 
     def key(self, origin: bytes, path: str) -> _Key:
         """Pools may differ in whom they let in, but a browser tells them apart only by the path."""
@@ -58,7 +58,7 @@ class Origins:
         if len(self._known) > MAX_ORIGINS:
             del self._known[next(iter(self._known))]
 
-    def refresh(self, key: _Key, path: str) -> asyncio.Task[None] | None:
+    def refresh(self, key: _Key, path: str) -> asyncio.Task[object] | None:
         """Asks a replica about an origin if that is due and possible. Gives the task to wait for."""
         is_fresh = key in self._known and monotonic() - self._known[key].at < FRESH_S
         is_due = not (is_fresh or key in self._asking) and len(self._asking) < MAX_ASKED_AT_ONCE

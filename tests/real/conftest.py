@@ -32,6 +32,12 @@ class Engines:
             self.started[name] = self._cleanup.enter_context(make(port, self._logs / f"{name}.log"))
         return self.started[name]
 
+    def vllm(self, core, flags, env):
+        """The one on that core, which starts anew with these settings. It does not wait."""
+        server = self.get(f"vllm-{core}", functools.partial(VllmServer, core=core, slots=SLOTS))
+        server.start(flags, env)
+        return server
+
     def vllms(self, count, flags=()):
         """Each on a core of its own, started side by side. With `flags`, each is started anew."""
         servers = [

@@ -13,7 +13,8 @@ import xxhash
 from aiohttp import web
 
 from capq.protocol.acquires import BYTES_PER_TOKEN
-from capq.sim.engine import Engine, Hardware, Job
+from capq.sim.engine import Engine, Job
+from capq.sim.hardware import Hardware
 from capq.sim.workload import BLOCK_TOKENS
 
 MODEL = "model"
@@ -84,11 +85,16 @@ class Replica:
 
     async def metrics(self, _):
         engine, labels = self.engine, f'engine="0",model_name="{MODEL}"'
-        cache = f'block_size="{BLOCK_TOKENS}",enable_prefix_caching="True",num_gpu_blocks="{engine.size}"'
+        counters, blocks = engine.counters, engine.hardware.kv_tokens // BLOCK_TOKENS
+        cache = f'block_size="{BLOCK_TOKENS}",enable_prefix_caching="True",num_gpu_blocks="{blocks}"'
         return web.Response(
             text=f"vllm:num_requests_running{{{labels}}} {len(engine.running)}\n"
             f"vllm:num_requests_waiting{{{labels}}} {len(engine.waiting)}\n"
-            f"vllm:kv_cache_usage_perc{{{labels}}} {engine.blocks_in_use / engine.size}\n"
+            f"vllm:kv_cache_usage_perc{{{labels}}} {1 - engine.free_tokens / engine.hardware.kv_tokens}\n"
+            f"vllm:num_preemptions_total{{{labels}}} {counters.preemptions}\n"
+            f"vllm:prefix_cache_queries_total{{{labels}}} {counters.prompt_tokens}\n"
+            f"vllm:prefix_cache_hits_total{{{labels}}} {counters.cached_tokens}\n"
+            f"vllm:external_prefix_cache_hits_total{{{labels}}} {counters.offloaded_tokens}\n"
             f"vllm:cache_config_info{{{cache}}} 1\n"
         )
 

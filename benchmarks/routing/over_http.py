@@ -1,10 +1,11 @@
 """Replays a trace through real routers to engine models, over HTTP. Each router takes about 90 s.
 
-Times are in model seconds, 15 to 30 times faster than the clock, so a router's own delay counts that
+Times are in model seconds, 10 to 25 times faster than the clock, so a router's own delay counts that
 many times over. Compare figures only within one run, on an idle machine.
 """
 
 import argparse
+import json
 import math
 import sys
 from pathlib import Path
@@ -14,15 +15,16 @@ import uvloop
 
 from benchmarks.routers import NAMES, free_port, router, started
 from benchmarks.routing.users import replay
-from benchmarks.routing.workloads import AGENTS, CHATS, named
-from capq.sim.engine import Hardware
+from benchmarks.routing.workloads import AGENTS, CHATS, host_tokens, named
+from capq.sim.hardware import Hardware
 from capq.sim.score import Target, score
 from capq.sim.trace import read_trace
 
 
 def contest(name, workload, speed, args):
     ports = [free_port() for _ in range(args.replicas)]
-    fleet = [sys.executable, "-m", "benchmarks.routing.fleet", "--speed", speed, "--hardware", args.hardware]
+    hardware = json.dumps({"host_tokens": host_tokens(args.workload)} | json.loads(args.hardware))
+    fleet = [sys.executable, "-m", "benchmarks.routing.fleet", "--speed", speed, "--hardware", hardware]
     capacity = msgspec.json.decode(args.hardware, type=Hardware).max_seqs
     with (
         started([*fleet, "--ports", *ports], ports[-1]),
@@ -43,7 +45,7 @@ def main():
     parser.add_argument("workload", choices=[*CHATS, *AGENTS])
     parser.add_argument("routers", nargs="+", choices=NAMES)
     parser.add_argument("--replicas", type=int, default=8)
-    parser.add_argument("--hardware", default="{}", help="JSON: fields of capq.sim.engine.Hardware")
+    parser.add_argument("--hardware", default="{}", help="JSON: fields of capq.sim.hardware.Hardware")
     parser.add_argument("--copies", type=int, default=1, help="routers side by side")
     parser.add_argument("--completions", action="store_true", help="send prompts, not messages")
     parser.add_argument("--no-session-ids", action="store_true")

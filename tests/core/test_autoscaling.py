@@ -12,7 +12,7 @@ from capq.broker.observe.observer import Observer
 from capq.config.pools import PoolConfig
 from capq.protocol.messages import Acquire
 from capq.sim.broker_router import BrokerRouter
-from capq.sim.engine import Hardware
+from capq.sim.hardware import Hardware
 from capq.sim.replay import Replay
 from capq.sim.synthetic import chats
 from tests.core.stage import MARGIN, POOL, A, B, BrokerStage, T, running
@@ -172,7 +172,7 @@ class SamplingRouter(BrokerRouter):
 @pytest.mark.parametrize("replicas", [3, 12])
 def test_long_prompts_want_the_replicas_that_their_prefill_needs_whatever_the_fleet_has(replicas):
     """They would fit in the slots of one replica, and their prefill takes about two."""
-    fleet = [Hardware()] * replicas
+    fleet = [Hardware(prefill_s=4e-5, attention_s=1.3e-9)] * replicas
     router = SamplingRouter(fleet)
 
     Replay(router, fleet).run(chats(300, per_second=3, turns=1.3, opening_tokens=10_000))

@@ -9,11 +9,17 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
+from capq.broker.core.placement.cache_aware import costs, holding
 from capq.cli import simulate as command
-from capq.sim.contest import ROUTERS, contest
-from capq.sim.engine import Hardware
+from capq.protocol.acquires import BYTES_PER_TOKEN
+from capq.sim.broker_router import BrokerRouter
+from capq.sim.contest import FLOOR, ROUTERS, contest
+from capq.sim.hardware import Hardware, Reports
+from capq.sim.replay import HOP_S, Replay
+from capq.sim.score import Target, score
 from capq.sim.synthetic import chats
 from capq.sim.trace import block_tokens_of, read_trace
+from capq.sim.workload import Turn, chain
 
 ROWS = [
     json.dumps(
@@ -25,8 +31,8 @@ ROWS = [
 
 def scaled(times, **changes):
     usual = Hardware()
-    costs = ("step_s", "prefill_s", "attention_s", "kv_read_s")
-    return replace(usual, **{cost: getattr(usual, cost) * times for cost in costs}, **changes)
+    names = ("step_s", "prefill_s", "attention_s", "kv_read_s")
+    return replace(usual, **{cost: getattr(usual, cost) * times for cost in names}, **changes)
 
 
 @pytest.mark.parametrize("times", [0.1, 1, 30])
@@ -46,25 +52,62 @@ def test_a_mixed_fleet_does_better_than_by_least_load(streaming):
     assert ours.mean_first_token_s < 0.7 * theirs.mean_first_token_s
 
 
+def long_chats():
+    workload = chats(40, per_second=0.6, opening_tokens=30_000, turns=20, think_s=5, answer_tokens=100)
+    return [turns for turns in workload if turns[-1].prompt < 90_000]
+
+
 def test_conversations_that_outgrow_the_caches_do_not_thrash_them(monkeypatch):
-    workload = chats(40, per_second=0.4, opening_tokens=30_000, turns=20, think_s=5, answer_tokens=100)
-    workload = [turns for turns in workload if turns[-1].prompt < 90_000]
     fleet = [Hardware(kv_tokens=150_000)] * 2
-    protected = contest("capq", workload, fleet)
-    monkeypatch.setattr("capq.broker.core.placement.cache_aware.holding.PROTECTION_PREFILLS", 0)
-    unprotected = contest("capq", workload, fleet)
+    protected = contest("capq", long_chats(), fleet)
+    monkeypatch.setattr(holding, "PROTECTION", 0)
+    monkeypatch.setattr(costs, "EVICTION", 0)
+    unprotected = contest("capq", long_chats(), fleet)
     assert protected.cached > unprotected.cached + 0.03
     assert protected.mean_finish_s < unprotected.mean_finish_s
 
 
-def test_nobody_waits_for_warm_caches_where_recomputing_is_quick(monkeypatch):
-    workload = chats(40, per_second=0.4, opening_tokens=30_000, turns=20, think_s=5, answer_tokens=100)
-    workload = [turns for turns in workload if turns[-1].prompt < 90_000]
-    fleet = [Hardware(kv_tokens=150_000, prefill_s=5e-6, attention_s=1.6e-10)] * 2
-    as_needed = contest("capq", workload, fleet)
-    monkeypatch.setattr("capq.broker.core.placement.cache_aware.holding._need_of_caches", lambda *_: 1)
-    always = contest("capq", workload, fleet)
-    assert as_needed.mean_first_token_s < 0.8 * always.mean_first_token_s
+def learned(workload, fleet):
+    """Returns the score, and what the pool has learned."""
+    router = BrokerRouter(fleet)
+    result = score(Replay(router, fleet).run(workload), Target())
+    (state,) = router.broker._placement._pools.values()
+    return result, state.estimates
+
+
+@pytest.mark.parametrize("reports", Reports)
+@pytest.mark.parametrize("load_s", [1e-6, 8e-6])
+def test_host_memory_and_its_speed_are_learned_whatever_the_engine_reports(reports, load_s):
+    fleet = [Hardware(kv_tokens=150_000, host_tokens=900_000, load_s=load_s, reports=reports)] * 2
+    result, estimates = learned(long_chats(), fleet)
+    assert result.cached > contest(FLOOR, long_chats(), fleet).cached - 0.02
+    assert estimates.hits.rates[:2] == [1, 1]
+    token_s = estimates.hits.load_work.value * estimates.work_s * BYTES_PER_TOKEN
+    assert token_s == pytest.approx(load_s, rel=0.3, abs=1e-6)
+
+
+@pytest.mark.parametrize("reports", Reports)
+def test_the_lack_of_host_memory_is_learned_whatever_the_engine_reports(reports):
+    _, estimates = learned(long_chats(), [Hardware(kv_tokens=150_000, reports=reports)] * 2)
+    assert estimates.hits.rates[0] > 0.9 and estimates.hits.rates[1] < 0.2
+    assert estimates.hits.accuracy is None if reports is Reports.NOTHING else estimates.hits.accuracy > 0.9
+
+
+def test_an_engine_preempts_when_its_answers_outgrow_its_memory():
+    fleet = [Hardware(kv_tokens=5000)]
+    replay = Replay(router := ROUTERS["round-robin"](fleet), fleet)
+    requests = replay.run([[Turn(0, chain([0], user), 600, 2000)] for user in range(4)])
+    assert all(each.first_token_at < 1 and each.done_at < math.inf for each in requests)
+    (engine,) = router.engines
+    assert engine.counters.preemptions > 0
+    assert (engine.counters.prompt_tokens, engine.free_tokens) == (2400, 5000)
+
+
+def test_the_floor_is_what_a_lone_user_meets():
+    workload, fleet = long_chats()[:1], [Hardware()]
+    alone, floor = (contest(name, workload, fleet) for name in ("round-robin", FLOOR))
+    assert alone.cached == floor.cached
+    assert alone.mean_first_token_s == pytest.approx(floor.mean_first_token_s + 2 * HOP_S)
 
 
 def simulate(*arguments):
@@ -73,7 +116,7 @@ def simulate(*arguments):
 
 def test_the_report_has_every_router():
     output = simulate("--requests", 40).output
-    assert tuple(ROUTERS) == command.ROUTERS
+    assert (*ROUTERS, FLOOR) == command.ROUTERS
     assert "40 requests" in output
     assert all(output.count(f" {name} ") == 2 for name in ROUTERS)
 
@@ -146,7 +189,7 @@ def test_small_blocks_give_the_share_that_is_really_shared(tmp_path, length):
     result = simulate(trace_of(tmp_path / "trace", [length] * 50, ids_of), "--replicas", 1, "--json")
 
     cached = [figures["cached"] for figures in json.loads(result.stdout).values()]
-    assert cached == pytest.approx([0.125 * 49 / 50] * len(ROUTERS), abs=0.001)
+    assert cached == pytest.approx([0.125 * 49 / 50] * len(command.ROUTERS), abs=0.001)
 
 
 def test_ids_that_fit_no_size_need_the_flag(tmp_path):
@@ -158,6 +201,34 @@ def test_ids_that_fit_no_size_need_the_flag(tmp_path):
 def test_a_trace_without_ids_is_replayed_with_nothing_cached(tmp_path):
     trace = trace_of(tmp_path / "trace", [2000] * 20, lambda *_: {})
     assert json.loads(simulate(trace, "--json").stdout)["capq"]["cached"] == 0
+
+
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_wekas_sessions_are_read_as_published(tmp_path, is_folder):
+    requests = [
+        {"t": 0, "type": "s", "in": 1024, "out": 5, "hash_ids": [*range(16)]},
+        {"t": 1, "type": "subagent", "requests": []},
+        {
+            "t": 9,
+            "type": "n",
+            "in": 2048,
+            "out": 5,
+            "hash_ids": [*range(12), *range(20, 40)],
+            "think_time": 2,
+        },
+        {"t": 12, "type": "n", "in": 200_000, "out": 5, "hash_ids": []},
+    ]
+    session = {"id": "a", "block_size": 64, "requests": requests}
+    (tmp_path / "a.json").write_text(json.dumps(session, indent=1 if is_folder else None))
+    trace = tmp_path if is_folder else tmp_path / "a.json"
+    figures = json.loads(simulate(trace, "--json", "--users", 2, "--turns", 4, "--stock").output)
+    assert figures["capq"]["cached"] == pytest.approx(512 / 3072, abs=0.001)
+
+
+def test_a_folder_without_sessions_is_named(tmp_path):
+    assert "no .json file" in simulate(tmp_path).output
+    (tmp_path / "a.json").write_text("[]")
+    assert "a.json is not one of WEKA's sessions" in simulate(tmp_path).output
 
 
 def test_a_trace_of_conversations(tmp_path):

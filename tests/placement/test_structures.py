@@ -9,7 +9,7 @@ import pytest
 
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.placement.cache.match import Match
-from capq.broker.core.placement.cache.model import PAGE
+from capq.broker.core.placement.cache.model import DEPTHS, PAGE
 from capq.broker.core.placement.cache.tree import PrefixTree
 from capq.broker.core.placement.ewma import SAMPLES, Distribution, Regression
 from capq.broker.core.placement.rank import Rank
@@ -52,9 +52,9 @@ def test_the_cache_model_is_an_lru_of_blocks_that_evicts_tails_first(seed):
         tip = tree.acquire(*blocks(names).values(), turn)
         match = Match(tip, 3)
         for rank, cache in naive.items():
-            assert round(match.cached(rank.cache) / BLOCK) == cache.cached(names)
+            assert round(match.found(rank.cache).in_kv / BLOCK) == cache.cached(names)
         rank, cache = rng.choice(list(naive.items()))
-        rank.cache.finish(rank.cache.start(tip, 25 * BLOCK, turn), turn)
+        rank.cache.finish(rank.cache.start(tip, 25 * BLOCK, DEPTHS, turn), turn)
         tree.release(tip)
         cache.use(names)
         while len(cache.blocks) > 25:
@@ -64,24 +64,24 @@ def test_the_cache_model_is_an_lru_of_blocks_that_evicts_tails_first(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
     rng, tree = random.Random(seed), PrefixTree()
-    cache, running = Rank(tree, Replica("r"), 0, 0).cache, []
+    cache, running, size = Rank(tree, Replica("r"), 0, 0).cache, [], (20 if seed % 2 else 4) * BLOCK
     for turn in range(300):
         if rng.random() < 0.5 and running:
             entry = running.pop(rng.randrange(len(running)))
             cache.finish(entry, turn)
             tree.release(entry.tip)
         elif len(running) < 6:
-            running.append(
-                cache.start(tree.acquire(*blocks(random_names(rng)).values(), turn), 20 * BLOCK, turn)
-            )
+            tip = tree.acquire(*blocks(random_names(rng)).values(), turn)
+            running.append(cache.start(tip, size, 2 + turn // 40 % (DEPTHS - 1), turn))
         owned = Counter()
         for node in nodes(tree._tops):
             if owner := node.holders.get(cache.key):
                 owned[owner] += node.size
                 assert node.parent is None or cache.key in node.parent.holders
         assert all(cache.key in entry.tip.holders for entry in running)
-        assert +Counter({entry: entry.size for entry in cache.entries}) == owned
-        assert cache.used == owned.total() + PAGE * len(cache.entries)
+        assert +Counter({entry: entry.size for each in cache._entries_at for entry in each}) == owned
+        used = [sum(entry.size + PAGE for entry in each) for each in cache._entries_at]
+        assert [cache.used, *cache._used_at[1:]] == used
         assert cache.pinned == sum(entry.size for entry in running)
     cache.clear()
     for entry in running:
@@ -134,7 +134,8 @@ def test_nonsense_from_a_client_breaks_nothing_and_leaks_nothing(seed):
     rig.send(*map(Release, leases))
     for replica in list(rig.index):
         assert all(
-            (rank.running, rank.context, rank.cache.pinned) == (0, 0, 0) for rank in rig.index[replica]
+            not (rank.running or rank.context or rank.awaited or rank.cache.pinned)
+            for rank in rig.index[replica]
         )
         rig.broker._placement.forget(replica)
     rig.index.sweep()

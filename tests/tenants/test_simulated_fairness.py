@@ -6,14 +6,15 @@ from statistics import fmean
 import pytest
 
 from capq.sim.contest import contest
-from capq.sim.engine import Hardware
+from capq.sim.hardware import Hardware
 from capq.sim.score import Target, score
 from capq.sim.synthetic import chats
 from tests.tenants.simulated import RAMP_S, Simulation
 
-FEW_SLOTS = [Hardware(max_seqs=4)] * 2
-MANY_SLOTS = [Hardware(max_seqs=128)] * 2
-LITTLE_MEMORY = [Hardware(kv_tokens=60_000)] * 2
+SLOW = {"prefill_s": 4e-5, "attention_s": 1.3e-9}  # So that few users keep an engine busy.
+FEW_SLOTS = [Hardware(max_seqs=4, **SLOW)] * 2
+MANY_SLOTS = [Hardware(max_seqs=128, **SLOW)] * 2
+LITTLE_MEMORY = [Hardware(kv_tokens=60_000, **SLOW)] * 2
 
 # The fleet, each tenant's users, the run's seconds, and their requests.
 BOTTLENECKS = {

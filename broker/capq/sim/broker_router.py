@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
-from capq.engines.engine import EngineFacts
+from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import (
     HASH_VERSION,
@@ -23,12 +23,14 @@ from capq.protocol.messages import (
     Outcome,
     Release,
 )
-from capq.sim.engine import Hardware
+from capq.sim.engine import Engine
+from capq.sim.hardware import Hardware, Reports
 from capq.sim.replay import Router
 from capq.sim.score import SimulatedRequest
 
 POOL = "simulated"
 MAX_COUNT = 10_000_000  # The settings allow no larger count.
+READ_EVERY_S = 1.0
 FINEST_STEP_TOKENS = 128  # Frontends hash a long text in no smaller steps.
 
 
@@ -38,17 +40,15 @@ class BrokerRouter(Router):
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         super().__init__(fleet)
         self._numbers = {f"http://replica-{number}": number for number in range(len(fleet))}
-        replicas = [
-            ReplicaConfig(url=url, capacity=min(fleet[n].max_seqs, MAX_COUNT))
-            for url, n in self._numbers.items()
-        ]
+        replicas = [_replica(url, fleet[number]) for url, number in self._numbers.items()]
         pool = PoolConfig(replicas=tuple(replicas), max_waiting=MAX_COUNT, timeouts=Timeouts(queue=1e15))
         self.broker = Broker(POOL, BrokerConfig(), {POOL: pool}, 0.0, recover=False)
         for url, number in self._numbers.items():
-            self.broker.described(url, EngineFacts(kv_tokens=fleet[number].kv_tokens), 0.0)
+            self.broker.described(url, EngineFacts(engine="vllm", kv_tokens=fleet[number].kv_tokens), 0.0)
             self.broker.probed(url, Probe.PASSED, "", 0.0)
         self._block_tokens = fleet[0].block_tokens
         self._link = Link()
+        self._read_at = 0.0
         self._waiting: dict[int, SimulatedRequest] = {}
         self._granted_at: dict[SimulatedRequest, float] = {}
         self._send(Hello(session=POOL, hash_version=HASH_VERSION), 0.0)
@@ -62,17 +62,27 @@ class BrokerRouter(Router):
 
     def done(self, request: SimulatedRequest, now: float) -> None:
         del self._granted_at[request]
-        turn = request.turn
-        self._send(Release(request.number, Outcome.SERVED, turn.prompt, request.cached, turn.output), now)
+        turn, reports = request.turn, self.engines[request.replica].hardware.reports
+        cached = request.cached if reports is Reports.USAGE else 0
+        self._send(Release(request.number, Outcome.SERVED, turn.prompt, cached, turn.output), now)
 
     def wake(self, now: float) -> None:
+        self._read_engines(now)
         self.broker.receive(self._link, [Beat()], now)
         self.broker.tick(now)
         self._flush(now)
 
     def _send(self, message: FrontendMessage, now: float) -> None:
+        self._read_engines(now)
         self.broker.receive(self._link, [message], now)
         self._flush(now)
+
+    def _read_engines(self, now: float) -> None:
+        """Reads the metrics that are due. That waits for the next event, so an idle fleet costs nothing."""
+        if now >= self._read_at:
+            self._read_at = now + READ_EVERY_S
+            for url, engine in zip(self._numbers, self.engines, strict=False):
+                self.broker.load_read(url, _load(engine), now)
 
     def _flush(self, now: float) -> None:
         ready = self.broker.flush(now)
@@ -82,6 +92,26 @@ class BrokerRouter(Router):
                 request.replica, self._granted_at[request] = self._numbers[grant.replica], now
                 self.placed.append(request)
         self.wake_at = max(now, ready.wake_at) if self._waiting else math.inf
+
+
+def _replica(url: str, hardware: Hardware) -> ReplicaConfig:
+    if hardware.reports is Reports.USAGE:
+        return ReplicaConfig(url=url, capacity=min(hardware.max_seqs, MAX_COUNT))
+    return ReplicaConfig(url=url)
+
+
+def _load(engine: Engine) -> EngineLoad:
+    counters, hardware = engine.counters, engine.hardware
+    return EngineLoad(
+        source="/metrics",
+        running=(len(engine.running),),
+        waiting=(len(engine.waiting),),
+        kv_use=1 - engine.free_tokens / hardware.kv_tokens,
+        preemptions=counters.preemptions,
+        prompt_tokens=None if hardware.reports is Reports.NOTHING else counters.prompt_tokens,
+        cached_tokens=counters.cached_tokens,
+        offloaded_tokens=counters.offloaded_tokens,
+    )
 
 
 def _acquire(request: SimulatedRequest, block_tokens: int) -> Acquire:

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from capq.sim.engine import Engine, Hardware, Job
+from capq.sim.engine import Engine, Job
+from capq.sim.hardware import Hardware
 from capq.sim.score import SimulatedRequest
 from capq.sim.workload import Turn, Workload
 
@@ -21,6 +22,7 @@ class Router:
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         self.placed: list[SimulatedRequest] = []
         self.wake_at = math.inf
+        self.engines: Sequence[Engine] = ()  # The replay sets them, so that their metrics can be read.
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         raise NotImplementedError
@@ -40,7 +42,7 @@ class Replay:
         self, router: Router, fleet: Sequence[Hardware], on_done: Callable[[], object] = lambda: None
     ) -> None:
         self._router = router
-        self._engines = [Engine(hardware) for hardware in fleet]
+        self._engines = router.engines = [Engine(hardware) for hardware in fleet]
         self._on_done = on_done
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._order = itertools.count()

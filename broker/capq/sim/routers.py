@@ -1,17 +1,17 @@
 """Other routers' published rules, as baselines. Each chooses when the request arrives.
 
 These are the rules, not the products. Each has one exact view of the fleet's load, and all but
-SGLang's know the size of each cache.
+SGLang's know the size of each cache, with its host memory.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import OrderedDict
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from capq.sim.engine import Hardware
+from capq.sim.block_cache import BlockCache
+from capq.sim.hardware import Hardware
 from capq.sim.replay import Router
 from capq.sim.score import SimulatedRequest
 from capq.sim.workload import Turn
@@ -23,7 +23,7 @@ class View:
 
     number: int
     hardware: Hardware
-    blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    cache: BlockCache
     prefilling: dict[SimulatedRequest, int] = field(default_factory=dict)  # The uncached tokens of each.
     running: int = 0
     context: int = 0
@@ -33,8 +33,7 @@ class View:
         return sum(self.prefilling.values())
 
     def cached(self, turn: Turn) -> int:
-        hits = bisect_left(turn.blocks, True, key=lambda block: block not in self.blocks)
-        return hits * self.hardware.block_tokens
+        return self.cache.hits(turn.blocks) * self.hardware.block_tokens
 
     def uncached(self, turn: Turn) -> int:
         return turn.prompt - self.cached(turn)
@@ -43,11 +42,12 @@ class View:
 class Rule(Router):
     """A router that keeps a `View` of each replica, and never queues. A subclass supplies `choose`."""
 
-    evicts_blocks = True
-
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         super().__init__(fleet)
-        self._views = [View(number, hardware) for number, hardware in enumerate(fleet)]
+        self._views = [View(n, each, BlockCache(self.cache_blocks(each))) for n, each in enumerate(fleet)]
+
+    def cache_blocks(self, hardware: Hardware) -> float:
+        return max(hardware.kv_tokens, hardware.host_tokens) // hardware.block_tokens
 
     def choose(self, turn: Turn, views: list[View]) -> View:
         raise NotImplementedError
@@ -58,11 +58,7 @@ class Rule(Router):
         view.prefilling[request] = view.uncached(turn)
         view.running += 1
         view.context += turn.prompt
-        for block in reversed(turn.blocks):
-            view.blocks[block] = None
-            view.blocks.move_to_end(block)
-        while self.evicts_blocks and len(view.blocks) > view.hardware.kv_tokens // view.hardware.block_tokens:
-            view.blocks.popitem(last=False)
+        view.cache.store(turn.blocks)
         request.replica = view.number
         self.placed.append(request)
 
@@ -89,7 +85,8 @@ class LeastLoaded(Rule):
 class SGLang(Rule):
     """Picks the longest match if it is over 30% of the prompt, unless loads differ by 64 and 1.5 times."""
 
-    evicts_blocks = False
+    def cache_blocks(self, hardware: Hardware) -> float:
+        return math.inf
 
     def choose(self, turn: Turn, views: list[View]) -> View:
         idlest = min(views, key=lambda view: view.running)

@@ -1,4 +1,4 @@
-"""Workloads from traces: JSON lines, plain or gzipped. docs/placement.md describes the two kinds of row."""
+"""Workloads from traces: JSON lines, plain or gzipped. docs/placement.md describes the kinds of row."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import json
+import operator
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Annotated
 
 import msgspec
 
+from capq.sim.weka import WekaSession
 from capq.sim.workload import BLOCK_TOKENS, Turn, Workload, chain
 
 # Recorded sessions have lunch breaks and a few huge answers, which would leave the fleet idle.
@@ -66,12 +68,17 @@ def read_trace(
     """Reads a trace's requests or its sessions. The first row decides which, so one list is empty.
 
     A row that was cut short, as by a full disk, is left out, and `on_torn_line` gets its line's number.
+    A folder has one of WEKA's sessions in each of its JSON files.
     """
+    if path.is_dir():
+        return [], _read_folder(path)
     requests: list[RequestRow] = []
     sessions: list[Session] = []
     for number, text in _rows(path, on_torn_line):
         try:  # Exports of tables write a count as 1300.0 or as "1300", so the types are not strict.
-            if sessions or (not requests and '"turns"' in text):
+            if not requests and '"requests"' in text:
+                sessions += _from_weka(text)
+            elif sessions or (not requests and '"turns"' in text):
                 sessions.append(msgspec.json.decode(text, type=Session, strict=False))
             else:
                 requests.append(msgspec.json.decode(text, type=RequestRow, strict=False))
@@ -81,6 +88,28 @@ def read_trace(
     if not (requests or sessions):
         raise TraceError(f"{path} has no requests; {_FORMAT}")
     return sorted(requests, key=lambda row: row.timestamp), sessions
+
+
+def _read_folder(folder: Path) -> list[Session]:
+    sessions: list[Session] = []
+    for path in sorted(folder.glob("*.json")):
+        try:
+            sessions += _from_weka("".join(line for _, line in _lines(path)))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise TraceError(f"{path} is not one of WEKA's sessions: {error}") from None
+    if not sessions:
+        raise TraceError(f"{folder} has no .json file with one of WEKA's sessions")
+    return sessions
+
+
+def _from_weka(text: str) -> list[Session]:
+    """Gives the session, or none if even its first prompt is too long."""
+    turns, last = [], list[int]()
+    for think_s, prompt, output, blocks in msgspec.json.decode(text, type=WekaSession).turns():
+        keep = sum(itertools.takewhile(bool, map(operator.eq, last, blocks)))
+        turns.append(SessionTurn(think_s, prompt, output, keep, blocks[keep:]))
+        last = blocks
+    return [Session(turns)] if turns else []
 
 
 def block_tokens_of(requests: list[RequestRow]) -> int:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from capq.sim.engine import Hardware
+    from capq.sim.hardware import Hardware
     from capq.sim.score import Score
     from capq.sim.workload import Workload
 
-ROUTERS = ("capq", "round-robin", "least-loaded", "sglang", "dynamo", "lmetric", "llm-d")
+ROUTERS = ("capq", "round-robin", "least-loaded", "sglang", "dynamo", "lmetric", "llm-d", "floor")
 SYNTHETIC_CHATS_PER_S = 12.0
 
 
@@ -30,11 +30,12 @@ class _Number(click.FloatRange):
 _option = partial(click.option, show_default=True)
 _SECONDS = _Number(0, 1e6, min_open=True)
 _COUNT = click.IntRange(1, 10**9)
+_SIZE = click.IntRange(0, 10**9)
 _COST_S = _Number(1e-15, 1e3)
 
 
 @click.command()
-@click.argument("trace", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("trace", required=False, type=click.Path(exists=True, path_type=Path))
 @_option("--replicas", type=click.IntRange(1, 1024), default=8, help="The size of the fleet.")
 @_option(
     "--size-for",
@@ -60,8 +61,10 @@ _COST_S = _Number(1e-15, 1e3)
     "settings",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Of the engine model: kv_tokens, max_seqs, step_tokens, step_s, prefill_s, attention_s, kv_read_s.",
+    help="Of the engine model: kv_tokens, host_tokens, max_seqs, step_tokens, step_s, prefill_s, attention_s,"
+    " kv_read_s, load_s.",
 )
+@_option("--stock", is_flag=True, help="capq is told no capacity, and `usage` has no cached tokens.")
 @_option("--router", "routers", type=click.Choice(ROUTERS), multiple=True, help="Default: all.")
 @_option("--json", "as_json", is_flag=True, help="Print JSON.")
 def simulate(
@@ -76,25 +79,27 @@ def simulate(
     turns: int,
     block_tokens: int | None,
     settings: tuple[str, ...],
+    stock: bool,
     routers: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Replay a trace through capq's broker and other routers' rules.
 
-    TRACE is a Mooncake trace or one that capq recorded; without it, synthetic chats. Time is virtual,
-    and the engines are a model whose default costs are estimates for an 8B model on one H100.
+    TRACE is a Mooncake trace or one that capq recorded, or a folder of WEKA's sessions; without it,
+    synthetic chats. Time is virtual, and the engines are a model whose default costs are fitted to
+    published timings of an 8B model on one H100.
     """
     from rich.console import Console
     from rich.progress import Progress
 
     from capq.sim import report
-    from capq.sim.contest import contest
+    from capq.sim.contest import FLOOR, contest
     from capq.sim.score import Target
     from capq.sim.sizing import fewest_replicas
     from capq.sim.synthetic import chats
     from capq.sim.workload import first_requests
 
-    hardware, target = _hardware(settings), Target(first_token, next_token)
+    hardware, target = _hardware(settings, is_stock=stock), Target(first_token, next_token)
     if trace:
         workload, block_tokens = _replay_of(trace, rate, users, turns, block_tokens)
         hardware = dataclasses.replace(hardware, block_tokens=block_tokens)
@@ -111,10 +116,13 @@ def simulate(
             return contest(name, workload, [hardware] * count, target, partial(progress.advance, task))
 
         if size_for:
-            sizings = {name: fewest_replicas(partial(run, name), size_for / 100, replicas) for name in names}
-            scores = {name: sizing.tried[replicas] for name, sizing in sizings.items()}
+            sized = (name for name in names if name != FLOOR)
+            sizings = {name: fewest_replicas(partial(run, name), size_for / 100, replicas) for name in sized}
         else:
-            sizings, scores = {}, {name: run(name, replicas) for name in names}
+            sizings = {}
+        scores = {
+            name: sizings[name].tried[replicas] if name in sizings else run(name, replicas) for name in names
+        }
 
     if as_json:
         needed = {name: {"replicas_needed": sizing.replicas} for name, sizing in sizings.items()}
@@ -126,26 +134,28 @@ def simulate(
         f"{total:,} requests on {replicas} modelled replicas, beside other routers' published rules."
     )
     console.print(f"On target: the first token in {first_token:g} s, then {next_token:g} s for each.")
+    if FLOOR in names:
+        console.print("The floor has each request run alone, with one cache for the whole fleet.")
     console.print(report.score_table(scores), report.first_token_plot(scores))
-    if size_for:
+    if size_for and sizings:
         console.print("", report.sizing_plot(sizings, size_for / 100))
 
 
-def _hardware(settings: tuple[str, ...]) -> Hardware:
-    from capq.sim.engine import Hardware
+def _hardware(settings: tuple[str, ...], *, is_stock: bool) -> Hardware:
+    from capq.sim.hardware import Hardware, Reports
 
     values = dataclasses.asdict(Hardware())
-    del values["block_tokens"]  # It follows the trace.
+    del values["block_tokens"], values["reports"]  # They have flags of their own.
     for setting in settings:
         key, _, text = setting.partition("=")
         if key not in values:
             raise click.BadParameter(f"{key!r} is not one of {', '.join(values)}.", param_hint="--hardware")
-        allowed: Any = _COUNT if isinstance(values[key], int) else _COST_S
+        allowed: Any = _SIZE if key == "host_tokens" else _COUNT if isinstance(values[key], int) else _COST_S
         try:
             values[key] = allowed.convert(text, None, None)
         except click.BadParameter as error:
             raise click.BadParameter(f"{key}: {error.message}", param_hint="--hardware") from None
-    return Hardware(**values)
+    return Hardware(**values, reports=Reports.COUNTERS if is_stock else Reports.USAGE)
 
 
 def _replay_of(

@@ -166,6 +166,8 @@ def _activity_line(pool: pb.PoolStatus) -> Text:
         terms.append(f"first token {seconds(recent.first_token_mean_s)}")
     if recent.HasField("cache_hits"):
         terms.append(f"cache hits {_hits(recent)}")
+        if pool.HasField("cache_accuracy"):
+            terms[-1] += f" ({pool.cache_accuracy:.0%} as predicted)"
     return Text(f"  {', '.join(terms)}", style="dim")
 
 

@@ -150,6 +150,8 @@ class Broker:
         """Takes what an engine says that it is doing, or None if it gave no answer in time."""
         if replica := self._fleet.find(url):
             self._fleet.load_read(replica, load, now)
+            if load:
+                self._placement.load_read(replica, load)
 
     def passed_test(self, url: str, now: float) -> None:
         """Notes that an engine has answered a test request, and so has not stalled."""

@@ -34,6 +34,7 @@ def add_pool(
         waits_when_down=pool.settings.when_down == "wait" and not pool.settings.drained,
         queue_wait=_histogram(pool.queue_waits),
         first_token=_histogram(pool.first_tokens),
+        cache_accuracy=pool.cache_accuracy,
     )
 
 

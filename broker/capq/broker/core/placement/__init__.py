@@ -8,6 +8,6 @@ loaded.py      narrows the choice to replicas that have the model loaded
 pairs.py       chooses a decode replica, and says whether a prefill replica is worth using
 zones.py       when the frontend's own zone is good enough
 rank.py        one engine's cache, load and speed; index.py has them all
-cache/         what engines are believed to have cached
+cache/         what engines are believed to have cached, and how far that has been right
 estimates.py   what a pool has learned, with the statistics of ewma.py
 """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+from capq.broker.core.placement.cache.hits import Found, Hits
 from capq.broker.core.placement.ewma import Distribution, Ratio, Regression
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import Release
@@ -12,13 +13,12 @@ MIN_BYTES_PER_TOKEN = 0.5  # with fewer, the engine added to the prompt, as from
 # Attention makes a token cost more the later it comes. In common transformers the cost has doubled
 # at about 32,000 tokens, whatever the hardware.
 DOUBLING_BYTES = 128_000
-MIN_GAP_S = 1e-9  # only so that a batch does not divide by zero
 STEP_WORK = 8_000  # about what an engine batches into one step: 2,000 tokens
 
 _ATTENTION = 1 / (2 * DOUBLING_BYTES)
 
 
-def prefill_work(cached: int, size: int) -> float:
+def prefill_work(cached: float, size: float) -> float:
     """Gives the work of computing a prompt from `cached` on. Its unit is one byte at a prompt's start."""
     return (size - cached) * (1 + (size + cached) * _ATTENTION)
 
@@ -36,15 +36,19 @@ class Estimates:
         self.bytes_per_token = Ratio(BYTES_PER_TOKEN, weight=100)
         self.reports_cached = False
         """Whether `usage` has ever counted cached tokens. Many engines always say 0."""
-        self.away_s = Ratio()
-        """From the end of a conversation's turn to its next."""
+        self.hits = Hits()
         self.returning = Ratio()
-        """The share of arriving text that continues a cached conversation."""
-        self.cold_work_per_s = Ratio()
-        """The prefill that would arrive if no conversation were cached."""
-        self._arrived_at = 0.0
-        self._aways_s = Distribution()
+        """The share of arriving text that continues a remembered conversation."""
+        self.lost = Ratio()
+        """The share of returning conversations' text that has been evicted."""
+        self._aways_s = Distribution()  # From the end of a conversation's turn to its next.
         self._whole_answer = Regression()
+
+    def work_of(self, found: Found, size: int) -> float:
+        """Gives the work that a prompt is expected to take, with the loading of what left the KV memory."""
+        hits = self.hits
+        loaded = found.below * hits.rates[found.depth]
+        return prefill_work(found.in_kv * hits.rates[0] + loaded, size) + loaded * hits.load_work.value
 
     def arrived(self, work: float, own_bytes: int, away_s: float | None) -> None:
         """Learns from a new prompt. `away_s` is None unless that continues a cached conversation."""
@@ -52,18 +56,30 @@ class Estimates:
         if own_bytes:
             self.returning.add(0 if away_s is None else own_bytes, own_bytes)
         if away_s is not None:
-            self.away_s.add(away_s)
             self._aways_s.add(away_s)
-
-    def offered(self, cold_work: float, now: float) -> None:
-        """Learns the rate of work. Gaps are capped, or a quiet night would hide the morning's load."""
-        gap_s, self._arrived_at = now - self._arrived_at, now
-        if self.running_s.value > 0:
-            self.cold_work_per_s.add(cold_work, min(max(gap_s, MIN_GAP_S), self.running_s.value))
 
     def timed(self, work: float, first_token_s: float) -> None:
         self.first_token.add(work, first_token_s)
         self.work_s = self.first_token.slope or self._whole_answer.slope
+
+    def timed_match(self, found: Found, known_work: float, first_token_s: float) -> bool:
+        """Learns from a first token what the deepest part of a match cost. Says whether it seems a miss.
+
+        `known_work` is all else that came before that token.
+        """
+        hits, start = self.hits, found.in_kv if found.below else 0
+        miss_work = prefill_work(start, found.in_kv + found.below)
+        if miss_work < known_work:  # The error in that would hide the difference.
+            return False
+        work = self.first_token.x_at(first_token_s) - known_work
+        if work > 2 * miss_work:  # Something else held it up.
+            return False
+        is_hit, depth = work < miss_work / 2, found.depth if found.below else 0
+        if hits.accuracy is None:  # An engine's own count is better.
+            hits.saw(depth, float(is_hit))
+        if found.below and (is_hit or (hits.accuracy is not None and hits.rates[depth] == 1)):
+            hits.load_work.add(max(0.0, work), found.below)
+        return not is_hit
 
     def ended(self, size: int, untimed_work: float, release: Release, running_s: float) -> None:
         """Learns from a release. `untimed_work` is the work up to a first token that was not reported."""

@@ -37,6 +37,10 @@ class Regression:
         self.error = 0.0
         self._count = self._x = self._y = self._xx = self._xy = self._yy = 0.0
 
+    def x_at(self, y: float) -> float:
+        """Reads the line backwards. It must have a slope."""
+        return self._x + (y - self._y) / self.slope
+
     def add(self, x: float, y: float) -> None:
         count = self._count = self._count * _KEPT + 1
         dx, dy = x - self._x, y - self._y

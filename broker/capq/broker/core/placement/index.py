@@ -7,6 +7,7 @@ from collections import OrderedDict, deque
 
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.placement.cache.tree import CacheEntry, Node, PrefixTree
+from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.rank import Rank
 
 HOMES_SHARE = 0.1
@@ -51,7 +52,7 @@ class Index(dict[Replica, list[Rank]]):
         swept = 0
         while self._to_sweep and swept < SWEPT_AT_ONCE:
             rank = self._to_sweep.pop()
-            swept += len(rank.cache.entries)
+            swept += rank.cache.entry_count
             rank.cache.clear()
 
     def home_of(self, conversation: int) -> Rank | None:
@@ -64,9 +65,10 @@ class Index(dict[Replica, list[Rank]]):
         if len(self._homes) > self._max_homes:
             self._homes.popitem(last=False)
 
-    def start(self, tip: Node, rank: Rank, bytes_per_token: float, now: float) -> CacheEntry:
+    def start(self, tip: Node, rank: Rank, estimates: Estimates, now: float) -> CacheEntry:
         """Puts a prompt in a rank's cache, pinned until that cache's `finish`."""
-        entry = rank.cache.start(tip, rank.cache_tokens * bytes_per_token, now)
+        size = rank.cache_tokens * estimates.bytes_per_token.value
+        entry = rank.cache.start(tip, size, estimates.hits.depths, now)
         if self.tree.memory > self._tree_memory:
             self._shrink(rank, now)
         return entry

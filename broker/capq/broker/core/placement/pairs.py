@@ -25,7 +25,8 @@ def choose_decoder(
     if not plan.tip:
         return min(ranks, key=lambda rank: (rank.running, rank.last_chosen)), 0
     match = Match(plan.tip, len(decoders))
-    cached = {rank: match.cached(rank.cache) for rank in ranks if not memory_lacking(match, rank, decoding)}
+    roomy = (rank for rank in ranks if not memory_lacking(match, rank, decoding))
+    cached = {rank: match.found(rank.cache).in_kv for rank in roomy}
     best = min(
         cached, key=lambda rank: (rank.context - cached[rank], rank.running, rank.last_chosen), default=None
     )

@@ -11,6 +11,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
+from capq.broker.core.placement.cache.hits import NOTHING, Found
 from capq.broker.core.placement.cache.tree import CacheEntry, Node
 from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.ewma import Ratio
@@ -53,7 +54,7 @@ class Option(Struct, gc=False):
     rank: Rank
     cost: float
     tie_break: int
-    cached: int  # In bytes.
+    found: Found
     wait: float
     prefill: float
 
@@ -85,7 +86,9 @@ class Plan:
     tip: Node | None = None
     size: int = 0  # Of the prompt, in bytes.
     shared: int = 0  # How much of it many conversations start with.
-    cached: int = 0  # How much of it its best rank has.
+    found: Found = NOTHING  # What the model of its best rank's cache has of it.
+    cached: int = 0  # How much of it that rank is expected to have.
+    work: float = 0.0  # What its prefill is expected to take there.
     home: Rank | None = None  # Where its conversation is.
     awaits: CacheEntry | None = None  # Its conversation's last turn.
     options: Sequence[Option] = ()  # The cheapest few, when it was last offered a token.
@@ -99,10 +102,16 @@ class Plan:
     is_handed_over: bool = False  # Another replica computes its prompt.
     decoding: bool = False
     mark: float = 0.0  # Its place in the rank's prefill.
-    work_to_first_token: float = 0.0
+    work_ahead: float | None = None  # The prefill before its own, where that is known.
+
+    def expect(self, found: Found) -> None:
+        estimates = self.state.estimates
+        self.found, self.cached = found, estimates.hits.expected(found)
+        self.work = estimates.work_of(found, self.size)
 
     def stop_waiting(self) -> None:
         self.state.waiting -= self.is_waiting
         self.is_waiting = False
         if self.awaits:
+            self.awaits.owner.awaited -= self.size
             self.awaits.awaited, self.awaits = False, None

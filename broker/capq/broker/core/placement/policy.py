@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.placement import loaded, pairs, plain
+from capq.broker.core.placement.cache.counters import Tally
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
 from capq.broker.core.placement.estimates import prefill_work
@@ -14,6 +15,7 @@ from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.plan import Hold, HoldReason, Place, Plan, PoolState
 from capq.broker.core.placement.rank import Rank
 from capq.config.pools import PoolConfig
+from capq.engines.engine import EngineLoad
 from capq.protocol.messages import DECODE, Acquire, Release
 
 AGEING = 10.0  # A request lets cheaper ones pass for this many times its own prefill.
@@ -38,6 +40,7 @@ class Placement:
     def __init__(self, memory_bytes: int) -> None:
         self.index = Index(memory_bytes)
         self._pools: dict[Pool, PoolState] = {}
+        self._tallies: defaultdict[Replica, Tally] = defaultdict(Tally)
         self._no_pool = PoolState(Pool("", PoolConfig(placement="least-loaded")))
 
     # A request's life.
@@ -62,11 +65,13 @@ class Placement:
         if not (plan.tip and estimates.work_s):
             return plan.arrived_at
         match = Match(plan.tip, len(state.pool.replicas))
-        if entry := match.continued:
-            entry.awaited, plan.awaits = True, entry
-        work = prefill_work(match.longest, plan.size)
+        found, entry = match.longest_found(), match.continued
+        work = estimates.work_of(found, plan.size)
         estimates.arrived(work, plan.size - match.shared, now - entry.used_at if entry else None)
-        estimates.offered(prefill_work(match.shared, plan.size), now)
+        if entry:
+            entry.awaited, plan.awaits = True, entry
+            entry.owner.awaited += plan.size
+            estimates.lost.add(match.longest - estimates.hits.expected(found), match.longest)
         return plan.arrived_at + AGEING * work * estimates.work_s
 
     def prompt_tokens(self, acquire: Acquire, pool: Pool) -> float:
@@ -115,7 +120,7 @@ class Placement:
         if hold.reason is not HoldReason.ALL_BUSY:  # That only prolongs the last hold.
             plan.hold = hold
         if hold.awaits_rank and hold.rank:
-            hold.rank.promised += prefill_work(plan.cached, plan.size)
+            hold.rank.promised += plan.work
 
     def woken(self, rank: Rank) -> None:
         """Notes that the waiters that were parked for a rank are back in the queue."""
@@ -142,23 +147,29 @@ class Placement:
         if not plan.tip:
             return
         if not plan.options:
-            plan.cached = Match(plan.tip, 0).cached(rank.cache)
-        if not (plan.decoding or plan.is_handed_over):
-            plan.mark = rank.send(prefill_work(plan.cached, plan.size), estimates.work_s, now)
-            if plan.options:  # A declared request cannot be timed, since its start is not known.
-                plan.work_to_first_token = rank.backlog
-        plan.entry = index.start(plan.tip, rank, estimates.bytes_per_token.value, now)
+            plan.expect(Match(plan.tip, 0).found(rank.cache))
+        if plan.is_handed_over:
+            self._tallies.pop(place.replica, None)  # The engine counts what it is handed as a hit.
+        elif not plan.decoding:
+            self._prefill_sent(plan, rank, now)
+        plan.entry = index.start(plan.tip, rank, estimates, now)
+
+    def _prefill_sent(self, plan: Plan, rank: Rank, now: float) -> None:
+        # A declared request cannot be timed, since its start is not known.
+        may_time = plan.options and rank.is_backlog_sure
+        plan.mark = rank.send(plan.work, plan.state.estimates.work_s, now, is_sure=_is_sure(plan))
+        plan.work_ahead = rank.backlog - plan.work if may_time else None
+        if tally := self._tallies.get(rank.replica):
+            tally.sent(plan.size, plan.found, plan.cached)
 
     def first_token(self, plan: Plan, after_s: float | None, now: float) -> Rank:
         """Notes that a request's prefill is done, `after_s` from its grant. Returns its rank."""
-        rank, estimates, plan.decoding = plan.rank, plan.state.estimates, True
+        rank, plan.decoding = plan.rank, True
         assert rank
         rank.answered(plan.mark, now)
         self._eased(plan.state, rank)
-        if plan.work_to_first_token and after_s is not None:
-            after_s = min(after_s, now - plan.started_at)
-            estimates.timed(plan.work_to_first_token, after_s)
-            rank.timed(plan.work_to_first_token, after_s, estimates.first_token.slope)
+        if plan.work_ahead is not None and after_s is not None:
+            _learn_from_first_token(plan, rank, plan.work_ahead, min(after_s, now - plan.started_at))
         return rank
 
     def ended(self, plan: Plan, release: Release, now: float) -> Rank:
@@ -175,10 +186,11 @@ class Placement:
         self.index.tree.release(entry.tip)
         if not plan.decoding:
             rank.reached(plan.mark, now)
-        untimed_work = 0.0 if plan.decoding else plan.work_to_first_token
+        untimed_work = 0.0 if plan.decoding or plan.work_ahead is None else plan.work_ahead + plan.work
         estimates.ended(plan.size, untimed_work, release, now - plan.started_at)
-        if estimates.reports_cached and release.prompt_tokens and plan.size:
-            rank.checked(plan.cached / plan.size, release.cached_tokens / release.prompt_tokens)
+        if estimates.reports_cached and release.prompt_tokens and plan.size and plan.options:
+            cached = plan.size * release.cached_tokens / release.prompt_tokens
+            estimates.hits.counted(plan.found.by_depth(), plan.cached, cached, plan.size, 1)
         return rank
 
     def recall(self, acquire: Acquire, replica: Replica, rank_number: int, now: float) -> None:
@@ -190,9 +202,7 @@ class Placement:
         if acquire.conversation:
             index.set_home(acquire.conversation, rank)
         if plan.tip:
-            rank.cache.finish(
-                index.start(plan.tip, rank, plan.state.estimates.bytes_per_token.value, now), now
-            )
+            rank.cache.finish(index.start(plan.tip, rank, plan.state.estimates, now), now)
             index.tree.release(plan.tip)
 
     # The fleet.
@@ -213,8 +223,15 @@ class Placement:
         for rank in self.index[replica]:
             rank.describe()
 
+    def load_read(self, replica: Replica, load: EngineLoad) -> None:
+        """Checks the cache model against an engine's counters, where its answers do not count hits."""
+        if replica.pools and not (estimates := self._state(replica.pools[0]).estimates).reports_cached:
+            tally = self._tallies[replica]
+            tally.read(load, len(replica.leases), estimates.hits, estimates.bytes_per_token.value)
+
     def forget(self, replica: Replica) -> list[Rank]:
         """Empties a replica's caches, and returns the ranks that it had. Requests may still be open on it."""
+        self._tallies.pop(replica, None)
         return self.index.forget(replica)
 
     def tick(self) -> None:
@@ -229,6 +246,9 @@ class Placement:
             seconds = max(seconds, ahead * estimates.work_s * rank.slowness)  # Ranks work side by side.
         return round(work / estimates.bytes_per_token.value), seconds
 
+    def cache_accuracy(self, pool: Pool) -> float | None:
+        return self._pools.get(pool, self._no_pool).estimates.hits.accuracy
+
     def _state(self, pool: Pool) -> PoolState:
         return self._pools.get(pool) or self._pools.setdefault(pool, PoolState(pool))
 
@@ -239,3 +259,21 @@ class Placement:
     def _eased(self, state: PoolState, rank: Rank) -> None:
         if state.waiting and len(state.pool.replicas) > LARGE_POOL and len(state.pool.free) > plain.SAMPLE:
             state.eased[rank.replica] = None
+
+
+def _learn_from_first_token(plan: Plan, rank: Rank, work_ahead: float, after_s: float) -> None:
+    """Learns what the request's match was worth, and the speed if its work is not in doubt."""
+    estimates, found = plan.state.estimates, plan.found
+    is_sure = _is_sure(plan)
+    if estimates.first_token.slope and found.in_kv + found.below:
+        known_work = work_ahead + prefill_work(found.in_kv + found.below, plan.size)
+        is_miss = estimates.timed_match(found, known_work, after_s / rank.slowness)
+        is_sure &= bool(found.below) or not is_miss
+    if is_sure:
+        estimates.timed(work_ahead + plan.work, after_s)
+        rank.timed(work_ahead + plan.work, after_s, estimates.first_token.slope)
+
+
+def _is_sure(plan: Plan) -> bool:
+    """Says whether a request's work is known well enough to learn the speed from."""
+    return not (plan.found.below and plan.state.estimates.hits.rates[plan.found.depth])

@@ -8,10 +8,7 @@ from capq.broker.core.placement.cache.tree import PrefixTree
 from capq.broker.core.placement.ewma import Regression
 from capq.engines import engine_named
 
-# Where the size is not told, guess high: a hit that fails to come costs less than a cache passed over.
-UNTOLD_CACHE_TOKENS = 1_000_000
-MIN_CACHE_TOKENS = 16_000
-MAX_CACHE_GROWTH = 8  # engines may spill their cache to main memory
+UNTOLD_CACHE_TOKENS = 128_000  # The cache model remembers 16 times as much, and learns how much of it hits.
 SAME_SPEED = 0.15
 
 
@@ -25,14 +22,16 @@ class Rank:
         self.last_chosen = last_chosen  # It is counted in grants, and makes ties rotate.
         self.running = 0
         self.context = 0  # the bytes of its running prompts
+        self.awaited = 0  # the bytes of the waiters whose conversations it has
         self.kv_tokens = 0
-        self.cache_tokens: float = UNTOLD_CACHE_TOKENS
+        self.cache_tokens = UNTOLD_CACHE_TOKENS
         self.slowness = 1.0  # against the rest of its pool
         self.promised = 0.0  # The work of the waiters that are parked for it.
         self.backlog = 0.0  # prefill work not yet done at `backlog_at`
         self.backlog_at = 0.0
         self._sent = 0.0  # all the work ever sent
         self._answered = 0.0  # the furthest mark that a first token has come for
+        self._doubted = 0.0  # the mark of the last prefill whose work was a guess
         self._first_token = Regression()
         self.describe()
 
@@ -46,22 +45,29 @@ class Rank:
 
     def describe(self) -> None:
         facts = self.replica.facts
-        kv_tokens = 0 if engine_named(facts.engine).caches_outside_kv else facts.kv_tokens
-        if kv_tokens != self.kv_tokens:
-            self.kv_tokens, self.cache_tokens = kv_tokens, kv_tokens or UNTOLD_CACHE_TOKENS
+        self.kv_tokens = 0 if engine_named(facts.engine).caches_outside_kv else facts.kv_tokens
+        self.cache_tokens = self.kv_tokens or UNTOLD_CACHE_TOKENS
 
     def ahead(self, work_s: float, now: float) -> float:
         """Gives the prefill work that a request sent now would wait for."""
         return max(0.0, self.backlog - (now - self.backlog_at) / (work_s * self.slowness))
 
-    def send(self, work: float, work_s: float, now: float) -> float:
+    @property
+    def is_backlog_sure(self) -> bool:
+        return self._doubted <= self._answered
+
+    def send(self, work: float, work_s: float, now: float, *, is_sure: bool) -> float:
         """Adds a prefill to the backlog, and returns its mark for `reached`."""
         self.backlog, self.backlog_at = work + (self.ahead(work_s, now) if work_s else self.backlog), now
         self._sent += work
+        if not is_sure:
+            self._doubted = self._sent
         return self._sent
 
     def reached(self, mark: float, now: float) -> None:
         """Notes that the work up to a mark is done."""
+        if mark >= self._doubted:
+            self._doubted = 0.0
         left = self._sent - mark
         if left < self.backlog:
             self.backlog, self.backlog_at = left, now
@@ -79,13 +85,3 @@ class Rank:
         line.add(work, after_s)
         differs = abs(line.slope - usual_work_s) > SAME_SPEED * usual_work_s + 2 * line.error
         self.slowness = line.slope / usual_work_s if differs and line.slope and usual_work_s else 1.0
-
-    def checked(self, expected: float, cached: float) -> None:
-        """Corrects the cache's size by the share of a prompt that the engine found cached."""
-        if cached < expected - 0.5:
-            self.cache_tokens = max(self.cache_tokens * 0.9, self.kv_tokens or MIN_CACHE_TOKENS)
-        elif cached > expected + 0.5:
-            most = MAX_CACHE_GROWTH * (self.kv_tokens or UNTOLD_CACHE_TOKENS)
-            self.cache_tokens = min(self.cache_tokens * 1.1, most)
-        elif expected > 0.5 and not self.kv_tokens and self.cache_tokens < UNTOLD_CACHE_TOKENS:
-            self.cache_tokens *= 1.005  # a guess that is too low would never be shown wrong

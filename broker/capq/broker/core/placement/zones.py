@@ -26,13 +26,18 @@ def local_replica(best: Replica, free: list[Replica], zone: str) -> Replica | No
     return local if local and is_nearly_as_free(local, best) else None
 
 
+def most_cost(best_cost: float) -> float:
+    """Gives the most that an option in the zone may cost, beside a cheaper one elsewhere."""
+    return best_cost * (1 + EXTRA_SHARE) + EXTRA_WORK
+
+
 def put_local_first(options: list[Option], zone: str) -> bool:
     """Moves an option in the zone before cheaper ones if it costs little more, and says whether it did."""
     best = options[0]
     if best.rank.replica.zone == zone:
         return False
     for place, option in enumerate(options):
-        if option.cost > best.cost * (1 + EXTRA_SHARE) + EXTRA_WORK:
+        if option.cost > most_cost(best.cost):
             break
         # Short prompts add little to a replica's cost, so cost alone would fill the zone before any other.
         if option.rank.replica.zone == zone and is_nearly_as_free(option.rank.replica, best.rank.replica):

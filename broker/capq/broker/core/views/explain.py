@@ -72,7 +72,7 @@ def _why_there(plan: Plan) -> str:
         return f"it had the lowest cost, with {plan.cached / plan.size:.0%} of the prompt cached"
     if at_home:
         return "it had the lowest cost, and its conversation was there"
-    if any(option.cached > plan.shared for option in plan.options):
+    if any(_cached(option, plan) > plan.shared for option in plan.options):
         return (
             "it had the lowest cost: recomputing there was cheaper than the load where the prompt was cached"
         )
@@ -80,12 +80,16 @@ def _why_there(plan: Plan) -> str:
     return f"it had the lowest cost, and no replica had the prompt cached{beyond}"
 
 
+def _cached(option: Option, plan: Plan) -> int:
+    return plan.state.estimates.hits.expected(option.found)
+
+
 def _candidate(option: Option, plan: Plan) -> Fields:
     work_s = plan.state.estimates.first_token.slope or NOMINAL_WORK_S
     return {
         "replica": option.rank.replica.url,
         "rank": option.rank.number,
-        "cached_tokens": tokens_in(option.cached, plan),
+        "cached_tokens": tokens_in(_cached(option, plan), plan),
         "cost_s": option.cost * work_s,
         "wait_s": option.wait * work_s,
         "prefill_s": option.prefill * work_s,

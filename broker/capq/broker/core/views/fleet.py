@@ -87,6 +87,7 @@ class PoolView(View, frozen=True, eq=False, gc=False):
     tenants: list[TenantView]  # What each does in this pool alone.
     queue_waits: Histogram
     first_tokens: Histogram
+    cache_accuracy: float | None
 
 
 class TenantView(View, frozen=True, eq=False, gc=False):
@@ -243,6 +244,7 @@ class FleetViews:
             tenants=self._tenants_in(pool),
             queue_waits=pool.queue_waits.copy(),
             first_tokens=pool.first_tokens.copy(),
+            cache_accuracy=self._placement.cache_accuracy(pool),
         )
 
     def _tenants_in(self, pool: Pool) -> list[TenantView]:

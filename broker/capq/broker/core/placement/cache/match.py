@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import chain, islice
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
+from capq.broker.core.placement.cache.hits import NOTHING, Found
 from capq.broker.core.placement.cache.model import CacheModel
 from capq.broker.core.placement.cache.tree import CacheEntry, Node
 
@@ -12,7 +14,7 @@ SHARED_STARTS = 2
 # A prefix is worth copying until its share of the replicas is this many times its share of the requests.
 # Copying every prefix that several conversations use would fill each cache with the same documents.
 COPIES = 2.0
-MAX_HOLDERS = 8
+MAX_HOLDERS = 6
 
 
 class Match:
@@ -55,11 +57,20 @@ class Match:
             return next(reversed(self._steps[0].holders.values()))
         return None
 
-    def cached(self, cache: CacheModel) -> int:
+    def found(self, cache: CacheModel) -> Found:
         for node in self._steps:
-            if cache.key in node.holders:
-                return cache.held(node) if cache.overflow else node.end
-        return 0
+            if entry := node.holders.get(cache.key):
+                if not (entry.depth or entry is cache.partly_evicted):
+                    return Found(node.end)
+                in_kv = cache.in_kv(node)
+                return Found(in_kv, node.end - in_kv, entry.depth or 1)
+        return NOTHING
+
+    def longest_found(self) -> Found:
+        """Gives what the cache has that last used the longest match."""
+        if not self._steps:
+            return NOTHING
+        return self.found(next(reversed(self._steps[0].holders.values())).owner.cache)
 
     def pinned(self, cache: CacheModel) -> int:
         """Says how much of the prompt running requests keep in a cache already."""
@@ -68,7 +79,16 @@ class Match:
                 return node.end
         return self.shared
 
-    def holders(self) -> list[Any]:
-        """Lists the owners of a few caches that have more than is shared, the longest match first."""
-        entries = chain.from_iterable(node.holders.values() for node in self._steps if node.end > self.shared)
-        return [entry.owner for entry in islice(entries, MAX_HOLDERS)]
+    def holders(self, rates: Sequence[float]) -> list[Any]:
+        """Lists the owners of a few caches that have more than is shared, at a depth that hits."""
+        owners: list[Any] = []
+        for node in self._steps:
+            if node.end <= self.shared or len(owners) >= MAX_HOLDERS:
+                break
+            # The least recently used go first, so that they take turns, unless those have lost the prompt.
+            entries = node.holders.values()
+            in_order = entries if rates[next(iter(entries)).depth] else reversed(entries)
+            owners += [
+                each.owner for each in islice(in_order, MAX_HOLDERS - len(owners)) if rates[each.depth]
+            ]
+        return owners

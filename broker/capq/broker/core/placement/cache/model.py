@@ -2,6 +2,9 @@
 
 Each cached node belongs to the last entry that used it, and the LRU is over entries. An entry uses all
 that is above its tip, so a node is never older than its children, and evicting in order takes tails first.
+
+An engine may keep more than its KV memory holds, so what leaves that memory is not forgotten at once. It
+sinks through depths that each double the text that is remembered. Depth 0 is the KV memory.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from collections import OrderedDict
 
 from capq.broker.core.placement.cache.tree import CacheEntry, Node, PrefixTree
 
+DEPTHS = 5  # The last ends at 16 times the KV memory.
 PAGE = 256  # what a prompt's last, partly filled page wastes. It also bounds the number of entries
 ENTRY_MEMORY = 260
 EVICTIONS_AT_ONCE = 32
@@ -24,25 +28,33 @@ class CacheModel:
 
     def __init__(self, tree: PrefixTree, owner: object) -> None:
         self.key = next(_keys)  # stands for it in nodes, where the collector would follow the cache itself
-        self.used = 0
+        self.used = 0  # of the KV memory
         self.pinned = 0  # the part of `used` that belongs to running entries
         self.overflow = 0.0  # how much of the oldest entry is gone already: engines evict by the page
+        self.partly_evicted: CacheEntry | None = None  # that entry
         self.entries: OrderedDict[CacheEntry, None] = OrderedDict()
+        self._entries_at = [self.entries, *(OrderedDict() for _ in range(1, DEPTHS))]
+        self._used_at = [0] * DEPTHS  # for the depths from 1 on
         self._tree = tree
         self._owner = owner
 
     @property
     def oldest_at(self) -> float:
-        return next(iter(self.entries)).used_at if self.entries else math.inf
+        entry = self._oldest()
+        return entry.used_at if entry else math.inf
 
-    def start(self, tip: Node, size: float, now: float) -> CacheEntry:
-        """Adds a running prompt, and evicts what no longer fits in `size`."""
+    @property
+    def entry_count(self) -> int:
+        return sum(map(len, self._entries_at))
+
+    def start(self, tip: Node, size: float, depths: int, now: float) -> CacheEntry:
+        """Adds a running prompt. What no longer fits in a KV memory of `size` sinks, or is forgotten."""
         entry, entries = CacheEntry(self._owner, tip), self.entries
         entries[entry] = None
         self.used += PAGE
         self._tree.memory += ENTRY_MEMORY
         self._touch(entry, now)
-        self.overflow, evictions = 0.0, 0
+        self.overflow, self.partly_evicted, evictions = 0.0, None, 0
         while self.used > size and evictions < EVICTIONS_AT_ONCE:
             evictions += 1
             oldest = next(iter(entries))
@@ -51,9 +63,9 @@ class CacheModel:
                     break
                 self._touch(oldest, now)
             elif self.used - size >= oldest.size:
-                self._evict(oldest)
+                self._sink(oldest, size, depths)
             else:
-                self.overflow = self.used - size
+                self.overflow, self.partly_evicted = self.used - size, oldest
                 break
         return entry
 
@@ -68,25 +80,61 @@ class CacheModel:
         self.pinned -= entry.size
         entry.running = False
 
-    def held(self, node: Node) -> int:
-        """Says how much is left of the text up to the end of a node that this cache holds."""
+    def in_kv(self, node: Node | None) -> int:
+        """Says how much the KV memory has of the text up to the end of a node that this cache holds."""
+        while node and node.holders[self.key].depth:
+            node = node.parent
+        if node is None:
+            return 0
         entry = node.holders[self.key]
-        if entry.running or entry is not next(iter(self.entries)):
+        if entry is not self.partly_evicted:
             return node.end
         return min(node.end, entry.tip.end - min(entry.size, int(self.overflow)))
 
     def evict_oldest(self, now: float) -> None:
         """Evicts the least recently used entry. A running one is made the most recently used instead."""
-        entry, self.overflow = next(iter(self.entries)), 0.0
+        if not (entry := self._oldest()):
+            return
+        if not entry.depth:
+            self.overflow, self.partly_evicted = 0.0, None
         if entry.running:
             self._touch(entry, now)
         else:
             self._evict(entry)
 
     def clear(self) -> None:
-        for entry in list(self.entries):
+        for entry in list(itertools.chain(*reversed(self._entries_at))):
             self._evict(entry)
-        self.pinned, self.overflow = 0, 0.0
+        self.pinned, self.overflow, self.partly_evicted = 0, 0.0, None
+
+    def _oldest(self) -> CacheEntry | None:
+        for entries in reversed(self._entries_at):
+            if entries:
+                return next(iter(entries))
+        return None
+
+    def _sink(self, entry: CacheEntry, size: float, depths: int) -> None:
+        """Moves the oldest entry out of the KV memory, and passes on what then overflows each depth."""
+        entries_at, used_at = self._entries_at, self._used_at
+        del self.entries[entry]
+        self.used -= entry.size + PAGE
+        entry.depth, entries_at[1][entry] = 1, None
+        used_at[1] += entry.size + PAGE
+        for depth in range(1, DEPTHS):
+            entries = entries_at[depth]
+            for _ in range(EVICTIONS_AT_ONCE):
+                if used_at[depth] <= size:
+                    break
+                oldest = next(iter(entries))
+                # An entry may own the start of a deeper one's prompt, so it cannot be forgotten first.
+                if depth + 1 >= depths and not any(entries_at[depth + 1 :]):
+                    self._evict(oldest)
+                    continue
+                del entries[oldest]
+                used_at[depth] -= oldest.size + PAGE
+                oldest.depth, entries_at[depth + 1][oldest] = depth + 1, None
+                used_at[depth + 1] += oldest.size + PAGE
+            size = 2 * size if depth + 1 < depths else 0
 
     def _touch(self, entry: CacheEntry, now: float) -> None:
         """Makes a running entry's whole prompt the most recently used."""
@@ -104,22 +152,27 @@ class CacheModel:
                 owner.whole = False
                 if owner.running:
                     self.pinned -= node.size
-                elif owner.tip is node:
-                    self._remove(owner)
+                elif owner.depth:
+                    self._used_at[owner.depth] -= node.size
+                    self.used += node.size
+                if owner.tip is node and not owner.running:
+                    self._remove(owner, 0)
             node = node.parent
         self.pinned += entry.tip.end - entry.size
         entry.size, entry.whole, entry.used_at = entry.tip.end, True, now
 
     def _evict(self, entry: CacheEntry) -> None:
-        self._remove(entry)
-        self.used -= entry.size
+        self._remove(entry, entry.size)
         node: Node | None = entry.tip
         while node and node.holders.get(self.key) is entry:
             del node.holders[self.key]
             node = node.parent
         self._tree.prune(entry.tip)
 
-    def _remove(self, entry: CacheEntry) -> None:
-        del self.entries[entry]
-        self.used -= PAGE
+    def _remove(self, entry: CacheEntry, freed: int) -> None:
+        del self._entries_at[entry.depth][entry]
+        if entry.depth:
+            self._used_at[entry.depth] -= freed + PAGE
+        else:
+            self.used -= freed + PAGE
         self._tree.memory -= ENTRY_MEMORY

@@ -50,6 +50,7 @@ class CacheEntry(Struct, eq=False, gc=False):
     size: int = 0  # Of the nodes that belong to it.
     whole: bool = False  # All of its prompt belongs to it.
     used_at: float = 0.0
+    depth: int = 0  # It is 0 in the KV memory.
     running: bool = True
     awaited: bool = False  # The next turn of its conversation is in the queue.
 

@@ -6,6 +6,7 @@ from capq.broker.core.fleet.members import Replica, Replicas
 from capq.broker.core.placement import plain, zones
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware import costs, holding
+from capq.broker.core.placement.estimates import STEP_WORK
 from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.plan import Hold, HoldReason, Option, Place, Plan, PoolState
 from capq.broker.core.placement.rank import Rank
@@ -36,13 +37,14 @@ def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pla
     plan.home = named_home or match.home
     if len(free) < len(eligible) or any(replica.facts.ranks > 1 for replica in free):
         _add_holders(ranks, plan, match, eligible, now if may_hold else None)
-    options = costs.options(match, ranks, plan.home, estimates, now)
+    options = costs.options(plan, match, ranks, now)
     if plan.zone:
         plan.zone_decided = options[0].rank is not named_home and zones.put_local_first(options, plan.zone)
     best = options[0]
-    plan.options, plan.shared, plan.cached = options[:OPTIONS_KEPT], match.shared, best.cached
+    plan.options, plan.shared = options[:OPTIONS_KEPT], match.shared
+    plan.expect(best.found)
     if may_hold and (hold := holding.hold(plan, match, best.rank, now)):
-        return _with_parking(hold, options, match, is_large=len(eligible) > LARGE_POOL)
+        return _with_parking(hold, plan, options, now, is_large=len(eligible) > LARGE_POOL)
     return Place(best.rank.replica, best.rank.number)
 
 
@@ -75,18 +77,23 @@ def _hold_while_all_are_busy(plan: Plan, ranks: list[Rank], now: float) -> Hold 
 
 def _add_holders(ranks: list[Rank], plan: Plan, match: Match, eligible: Replicas, now: float | None) -> None:
     """Adds the ranks that have the prompt. With `now`, a full one counts while it is worth a wait."""
-    for rank in [plan.home, *match.holders()] if plan.home else match.holders():
+    holders = match.holders(plan.state.estimates.hits.rates)
+    for rank in [plan.home, *holders] if plan.home else holders:
         if rank in ranks or rank.replica not in eligible:
             continue
         if rank.has_room or (now is not None and now < holding.slot_deadline(plan, match, rank)):
             ranks.append(rank)
 
 
-def _with_parking(hold: Hold, options: list[Option], match: Match, *, is_large: bool) -> Hold:
-    """Has the waiter parked if only time, or a change at its best engine, can end the hold."""
-    waits_for_best = options[0].cached > match.shared and (is_large or costs.is_unrivalled(options))
+def _with_parking(hold: Hold, plan: Plan, options: list[Option], now: float, *, is_large: bool) -> Hold:
+    """Has the waiter parked if only time, or a change at its best engine, is likely to end the hold."""
+    waits_for_best = plan.cached > plan.shared and (is_large or costs.is_unrivalled(options))
     if hold.reason is HoldReason.WARM_CACHES:
         hold.parks = True
     elif hold.reason is HoldReason.SLOT or waits_for_best:
         hold.parks = hold.awaits_rank = True
+    elif hold.reason is HoldReason.MEMORY and plan.work > STEP_WORK and not plan.shares_queue:
+        # Such waits are long, and it loses little if it looks elsewhere only once in each of its prefills.
+        hold.parks = hold.awaits_rank = True
+        hold.until = min(hold.until, now + plan.work * plan.state.estimates.work_s)
     return hold

@@ -2,51 +2,70 @@
 
 from __future__ import annotations
 
+import math
 from itertools import islice
 from operator import attrgetter
 
+from capq.broker.core.placement import zones
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
-from capq.broker.core.placement.plan import Option
+from capq.broker.core.placement.plan import Option, Plan
 from capq.broker.core.placement.rank import Rank
 
-# The weights come from `capq simulate`, over both public traces, several fleets and synthetic chats.
+# The weights come from the sweep in benchmarks/routing/simulated.py.
 RECOMPUTE = 4.0  # prefill also delays all that come after it, so it counts for more than a wait does
 EVICTION = 14.0  # for each byte of `eviction_harm`
 DECODE = 0.025  # for each byte of context that is being decoded
 REQUEST = 50.0  # for each running request, on top of that
-# How much more load a conversation puts up with to stay where it is. Near-ties would scatter it otherwise.
+# How much more load a conversation puts up with to stay where it is. Near-ties would scatter it otherwise,
+# and a cache that was given up for lost would never be found to hit.
 HOME_LOAD, HOME_LOAD_PER_BYTE = 1000.0, 0.1
 
-USABLE_KV = 0.97
 MAX_VICTIMS = 16
 
+_CHEAPEST_FIRST = attrgetter("cost", "tie_break")
 
-def options(
-    match: Match, ranks: list[Rank], home: Rank | None, estimates: Estimates, now: float
-) -> list[Option]:
+
+def options(plan: Plan, match: Match, ranks: list[Rank], now: float) -> list[Option]:
     """Costs each rank, and puts the cheapest first."""
-    size, shared = match.size, match.shared
+    estimates, size, shared = plan.state.estimates, match.size, match.shared
     cold_work = prefill_work(shared, size)  # what is worth copying counts as cached everywhere
     result: list[Option] = []
     for rank in ranks:
-        cached, slowness = match.cached(rank.cache), rank.slowness
-        prefill = (prefill_work(cached, size) if cached > shared else cold_work) * (RECOMPUTE - 1 + slowness)
-        if estimates.work_s:
-            wait = _wait(match, rank, estimates, now)
-            if size > STEP_WORK:
-                prefill += EVICTION * eviction_harm(rank, size - max(cached, shared), estimates, now)
-        else:
-            wait = rank.backlog
+        found, slowness = match.found(rank.cache), rank.slowness
+        is_warm = found.in_kv + found.below > shared
+        work = min(cold_work, estimates.work_of(found, size)) if is_warm else cold_work
+        prefill = work * (RECOMPUTE - 1 + slowness)
+        wait = _wait(plan, match, rank, now) if estimates.work_s else rank.backlog
         load = wait + (DECODE * rank.context + REQUEST * rank.running) * slowness
-        if rank is not home:
-            result.append(Option(rank, load + prefill, rank.last_chosen, cached, wait, prefill))
+        if rank is not plan.home:
+            result.append(Option(rank, load + prefill, rank.last_chosen, found, wait, prefill))
         elif (load := load - (HOME_LOAD + HOME_LOAD_PER_BYTE * size)) > 0:
-            result.append(Option(rank, load + prefill, 0, cached, min(wait, load), prefill))
+            result.append(Option(rank, load + prefill, 0, found, min(wait, load), prefill))
         else:
-            result.append(Option(rank, prefill, 0, cached, 0.0, prefill))
-    result.sort(key=attrgetter("cost", "tie_break"))
+            result.append(Option(rank, prefill, 0, found, 0.0, prefill))
+    result.sort(key=_CHEAPEST_FIRST)
+    if estimates.work_s and size > STEP_WORK:
+        _add_evictions(plan, result, shared, now)
     return result
+
+
+def _add_evictions(plan: Plan, options: list[Option], shared: int, now: float) -> None:
+    """Adds what each option would evict. That is slow to find, so those that cannot win go without it."""
+    estimates, out_of_reach = plan.state.estimates, math.inf
+    # What it has waited counts as paid, or it could wait for ever where it harms nobody.
+    paid = (now - plan.arrived_at) / estimates.work_s
+    for option in options:
+        if option.cost > out_of_reach:
+            break
+        harm = eviction_harm(option.rank, plan.size - max(option.found.in_kv, shared), estimates, now)
+        if (extra := EVICTION * harm - paid) > 0:
+            option.cost += extra
+            option.prefill += extra
+        out_of_reach = min(out_of_reach, zones.most_cost(option.cost) if plan.zone else option.cost)
+        if not (harm or plan.zone):
+            break
+    options.sort(key=_CHEAPEST_FIRST)
 
 
 def is_unrivalled(options: list[Option]) -> bool:
@@ -58,7 +77,7 @@ def memory_lacking(match: Match, rank: Rank, estimates: Estimates) -> float:
     """Says how many bytes of running prompts must finish before this one fits beside the rest."""
     if not (rank.kv_tokens and rank.running):
         return 0.0
-    for_prompts = rank.kv_tokens * USABLE_KV - (rank.running + 1) * estimates.output_tokens.value
+    for_prompts = rank.kv_tokens - (rank.running + 1) * estimates.output_tokens.value
     lacking = rank.cache.pinned + match.size - for_prompts * estimates.bytes_per_token.value
     return max(0.0, lacking - match.pinned(rank.cache)) if lacking > 0 else 0.0
 
@@ -67,8 +86,11 @@ def eviction_harm(rank: Rank, needed: int, estimates: Estimates, now: float) -> 
     """Estimates the bytes that a prompt would evict and that will be wanted again.
 
     Recomputing them evicts others in turn. That is what makes a cache thrash, and it happens only as
-    far as conversations return at all.
+    far as conversations return at all. What only sinks to host memory is no loss.
     """
+    rates = estimates.hits.rates
+    if not (loss := rates[0] - rates[1]):
+        return 0.0
     excess = min(needed, rank.cache.used + needed - rank.cache_tokens * estimates.bytes_per_token.value)
     if excess <= 0:
         return 0.0
@@ -81,15 +103,17 @@ def eviction_harm(rank: Rank, needed: int, estimates: Estimates, now: float) -> 
             chance = 1.0 if entry.awaited else estimates.chance_of_return(now - entry.used_at)
             warm += chance * min(excess, size)
             excess -= size
-    return warm * estimates.returning.value
+    return warm * loss * estimates.returning.value
 
 
-def _wait(match: Match, rank: Rank, estimates: Estimates, now: float) -> float:
+def _wait(plan: Plan, match: Match, rank: Rank, now: float) -> float:
     """Estimates the wait for the prefill ahead, for a token, for KV memory, and for earlier waiters."""
+    estimates = plan.state.estimates
     wait = rank.ahead(estimates.work_s, now) * rank.slowness if rank.backlog else 0.0
     turnover = estimates.running_s.value / estimates.work_s
     if not rank.has_room:
         wait += turnover / max(1, rank.running)
     if lacking := memory_lacking(match, rank, estimates):
-        wait += turnover * max(1 / rank.running, lacking / (rank.cache.pinned + lacking))
+        rivals = rank.awaited - (plan.size if plan.awaits and plan.awaits.owner is rank else 0)
+        wait += turnover * max(1 / rank.running, (lacking + rivals) / (rank.cache.pinned + lacking))
     return wait + rank.promised if wait else 0.0

@@ -2,10 +2,12 @@
 
 python -m benchmarks.routing.over_http TRACE WORKLOAD capq sglang   real routers in front of engine models
 python -m benchmarks.routing.simulated CHAT_TRACE AGENTS_TRACE      many fleets and workloads, in virtual time
+python -m benchmarks.routing.most_load CHAT_TRACE AGENTS_TRACE      the load served with 90% on target
+python -m benchmarks.routing.real_vllm capq sglang                  real routers in front of vLLM
 python -m benchmarks.routing.slot_use                               how busy plain services are kept
 python -m benchmarks.routing.llama_cpp capq sglang                  real routers in front of llama.cpp
 
 The chat workloads are made for the conversation trace of kvcache-ai/Mooncake, and the agent workloads
 for the sessions of callanjfox/kv-cache-tester, in the formats of docs/placement.md. The engines' costs
-are estimates for an 8B model on one H100, not measurements of a GPU.
+are fitted to published timings of an 8B model on one H100. They are a model, not a GPU.
 """

@@ -102,7 +102,8 @@ class Plan:
     is_handed_over: bool = False  # Another replica computes its prompt.
     decoding: bool = False
     mark: float = 0.0  # Its place in the rank's prefill.
-    work_ahead: float | None = None  # The prefill before its own, where that is known.
+    work_to_first_token: float = 0.0  # Its own and all before it.
+    is_timed: bool = False  # The work before its own is known well enough to learn from its times.
 
     def expect(self, found: Found) -> None:
         estimates = self.state.estimates

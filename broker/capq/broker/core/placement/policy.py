@@ -155,10 +155,10 @@ class Placement:
         plan.entry = index.start(plan.tip, rank, estimates, now)
 
     def _prefill_sent(self, plan: Plan, rank: Rank, now: float) -> None:
-        # A declared request cannot be timed, since its start is not known.
-        may_time = plan.options and rank.is_backlog_sure
+        is_backlog_sure = rank.is_backlog_sure
         plan.mark = rank.send(plan.work, plan.state.estimates.work_s, now, is_sure=_is_sure(plan))
-        plan.work_ahead = rank.backlog - plan.work if may_time else None
+        if plan.options:  # A declared request cannot be timed, since its start is not known.
+            plan.work_to_first_token, plan.is_timed = rank.backlog, is_backlog_sure
         if tally := self._tallies.get(rank.replica):
             tally.sent(plan.size, plan.found, plan.cached)
 
@@ -168,8 +168,8 @@ class Placement:
         assert rank
         rank.answered(plan.mark, now)
         self._eased(plan.state, rank)
-        if plan.work_ahead is not None and after_s is not None:
-            _learn_from_first_token(plan, rank, plan.work_ahead, min(after_s, now - plan.started_at))
+        if plan.is_timed and after_s is not None:
+            _learn_from_first_token(plan, rank, min(after_s, now - plan.started_at))
         return rank
 
     def ended(self, plan: Plan, release: Release, now: float) -> Rank:
@@ -186,7 +186,7 @@ class Placement:
         self.index.tree.release(entry.tip)
         if not plan.decoding:
             rank.reached(plan.mark, now)
-        untimed_work = 0.0 if plan.decoding or plan.work_ahead is None else plan.work_ahead + plan.work
+        untimed_work = plan.work_to_first_token if plan.is_timed and not plan.decoding else 0.0
         estimates.ended(plan.size, untimed_work, release, now - plan.started_at)
         if estimates.reports_cached and release.prompt_tokens and plan.size and plan.options:
             cached = plan.size * release.cached_tokens / release.prompt_tokens
@@ -261,17 +261,17 @@ class Placement:
             state.eased[rank.replica] = None
 
 
-def _learn_from_first_token(plan: Plan, rank: Rank, work_ahead: float, after_s: float) -> None:
+def _learn_from_first_token(plan: Plan, rank: Rank, after_s: float) -> None:
     """Learns what the request's match was worth, and the speed if its work is not in doubt."""
     estimates, found = plan.state.estimates, plan.found
     is_sure = _is_sure(plan)
     if estimates.first_token.slope and found.in_kv + found.below:
-        known_work = work_ahead + prefill_work(found.in_kv + found.below, plan.size)
+        known_work = plan.work_to_first_token - plan.work + prefill_work(found.in_kv + found.below, plan.size)
         is_miss = estimates.timed_match(found, known_work, after_s / rank.slowness)
         is_sure &= bool(found.below) or not is_miss
     if is_sure:
-        estimates.timed(work_ahead + plan.work, after_s)
-        rank.timed(work_ahead + plan.work, after_s, estimates.first_token.slope)
+        estimates.timed(plan.work_to_first_token, after_s)
+        rank.timed(plan.work_to_first_token, after_s, estimates.first_token.slope)
 
 
 def _is_sure(plan: Plan) -> bool:

@@ -67,7 +67,8 @@ class Soak:
             return
         self.counts["resumed"] += "continue_final_message" in call.json
         is_recovering = time.monotonic() < self._recovered_at
-        self.most_open[is_recovering] = max(self.most_open[is_recovering], len(call.replica.open))
+        self.most_open[is_recovering] = max(self.most_open[is_recovering], call.replica.peak)
+        call.replica.peak = 0
         for _ in range(2):
             await asyncio.sleep(0.05)
             call.stream()

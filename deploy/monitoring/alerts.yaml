@@ -70,6 +70,49 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pool {{ $labels.pool }} has {{ $value }} down or ejected. `capq status` says why.
+      - alert: CapqReplicaStalled
+        expr: capq_replica_stalled == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} has stalled or is paused, so it gets no requests. Restart it."
+      - alert: CapqReplicaLagging
+        # The broker clears a replica whose evidence is a minute old, so the gauge may flicker.
+        expr: avg_over_time(capq_replica_lagging[5m]) > 0.5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} passes its probes, but is silent or far slower than its peers."
+      - alert: CapqRoleDown
+        expr: |
+          max by (namespace, pool, role) (
+            capq_replica_info{role!=""} * on (job, instance, replica) group_left () capq_replica_up
+          ) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Pool {{ $labels.pool }} has no {{ $labels.role }} replica up.
+      - alert: CapqLearnedCapacityFell
+        expr: |
+          capq_replica_capacity
+            < quantile_over_time(0.5, (capq_replica_capacity and capq_replica_capacity_learned == 1)[6h:5m]) / 2
+          and capq_replica_capacity_learned == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} runs under half as many requests as usual. It may lack KV memory."
+      - alert: CapqStreamsCut
+        expr: sum by (namespace, pool, reason) (rate(capq_streams_not_resumed_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Streams of pool {{ $labels.pool }} keep failing and are not resumed: {{ $labels.reason }}."
+      - alert: CapqStreamsResuming
+        expr: sum by (namespace, pool) (rate(capq_resumes_total[5m])) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: Streams of pool {{ $labels.pool }} keep breaking. They are resumed, so clients see only pauses.
       - alert: CapqReplicaSlow
         expr: |
           capq:replica_time_to_first_token_seconds:mean5m > 1

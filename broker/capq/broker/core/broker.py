@@ -39,6 +39,7 @@ from capq.protocol.messages import (
     Outcome,
     Pin,
     Recall,
+    Rejection,
     Release,
     Routes,
     Running,
@@ -122,6 +123,7 @@ class Broker:
     def stand_by(self, now: float) -> None:
         """Forgets every session, since another broker may change all that they hold."""
         self.is_standby, self._dispatcher.granting, self._leads_until = True, False, math.inf
+        self._sessions.has_had_frontend = False
         for session in self._sessions.all():
             self._sessions.end(session, now)
 
@@ -148,6 +150,8 @@ class Broker:
         """Takes what an engine says that it is doing, or None if it gave no answer in time."""
         if replica := self._fleet.find(url):
             self._fleet.load_read(replica, load, now)
+            if load:
+                self._placement.load_read(replica, load)
 
     def passed_test(self, url: str, now: float) -> None:
         """Notes that an engine has answered a test request, and so has not stalled."""
@@ -193,6 +197,8 @@ class Broker:
                 self._dispatcher.recall(session, message, now)
             case UsageReport():
                 self._dispatcher.count_usage(session, message)
+            case Rejection():
+                self._dispatcher.reject(session, message, now)
             case Pin():
                 self._dispatcher.pin(message)
             case SharesHeld():

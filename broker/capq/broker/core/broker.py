@@ -11,11 +11,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from msgspec import Struct
 
 from capq.broker.core.dispatcher import Dispatcher, FinishedLease
 from capq.broker.core.fleet.health import Probe
+from capq.broker.core.fleet.members import Replicas
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.ledger import Link, Outgoing, Session
 from capq.broker.core.pins import Pins
@@ -48,6 +50,7 @@ from capq.protocol.messages import (
 )
 
 TICK_S = 0.1
+LOGGED_AT_ONCE = 200  # A reload may change every replica. The rest follow in the next flushes.
 PINS_SHARE_OF_INDEX = 0.125
 TRUSTED_PART_OF_LEASE = 0.8  # The rest allows for a clock that runs slower than the store's.
 
@@ -76,7 +79,7 @@ class Broker:
         self._window_s = self._timers.timeout + self._timers.margin
         self._recovered_at = now + self._window_s if recover else now
         self._ticked_at, self._chores_at = now, now + TICK_S
-        self._changed_replicas: list[ReplicaView] = []
+        self._to_log: Replicas = {}
         self._to_probe: list[str] = []
 
         pin_memory = int(settings.index_memory * PINS_SHARE_OF_INDEX)
@@ -100,7 +103,7 @@ class Broker:
     @property
     def has_queue_work(self) -> bool:
         """Whether `flush` would go through a queue. That is cheaper once, after all that arrives together."""
-        return self._dispatcher.has_work or self._fleet.changes is not None
+        return self._dispatcher.has_work or self._fleet.states.changes is not None
 
     # The election.
 
@@ -140,21 +143,21 @@ class Broker:
 
     def probed(self, url: str, probe: Probe, detail: str, now: float) -> None:
         if replica := self._fleet.find(url):
-            self._fleet.probed(replica, probe, detail, now)
+            self._fleet.evidence.probed(replica, probe, detail, now)
 
     def described(self, url: str, facts: EngineFacts, now: float) -> None:
         if replica := self._fleet.find(url):
-            self._fleet.described(replica, facts, now)
+            self._fleet.evidence.described(replica, facts, now)
 
     def load_read(self, url: str, load: EngineLoad | None, now: float) -> None:
         """Takes what an engine says that it is doing, or None if it gave no answer in time."""
         if replica := self._fleet.find(url):
-            self._fleet.load_read(replica, load, now)
+            self._fleet.evidence.load_read(replica, load, now)
 
     def passed_test(self, url: str, now: float) -> None:
         """Notes that an engine has answered a test request, and so has not stalled."""
         if replica := self._fleet.find(url):
-            self._fleet.passed_test(replica, now)
+            self._fleet.evidence.passed_test(replica, now)
 
     def evacuate(self, url: str) -> None:
         """Has frontends resume a drained replica's streams elsewhere. That lasts as long as the drain."""
@@ -164,7 +167,7 @@ class Broker:
     def eject(self, url: str, cause: str, now: float) -> None:
         if replica := self._fleet.find(url):
             replica.health.eject(cause, now)
-            self._fleet.review(replica, now)
+            self._fleet.states.review(replica, now)
 
     # Sessions.
 
@@ -172,7 +175,7 @@ class Broker:
         if not self.leads(now):
             self._outgoing.close(link)
         for message in messages:
-            if self._fleet.changes:
+            if self._fleet.states.changes:
                 self._follow_fleet(now)
             if link.session:
                 self._receive(link.session, message, now)
@@ -243,20 +246,25 @@ class Broker:
         if dispatcher.has_work:
             dispatcher.dispatch(now)
             self._follow_fleet(now)
-        changed, self._changed_replicas = self._changed_replicas, []
+        changed = self._take_to_log(now) if self._to_log else []
         to_probe, self._to_probe = self._to_probe, []
         if finished := dispatcher.finished or []:
             dispatcher.finished = []
-        return Ready(
-            *self._outgoing.take(), changed, to_probe, finished, min(self._chores_at, dispatcher.wake_at)
-        )
+        wake_at = now if self._to_log else min(self._chores_at, dispatcher.wake_at)
+        return Ready(*self._outgoing.take(), changed, to_probe, finished, wake_at)
+
+    def _take_to_log(self, now: float) -> list[ReplicaView]:
+        replicas = list(islice(self._to_log, LOGGED_AT_ONCE))
+        for replica in replicas:
+            del self._to_log[replica]
+        return [self.views.of_replica(each, now) for each in replicas]
 
     def _follow_fleet(self, now: float) -> None:
         """Passes the fleet's changes on. Frontends must hear of a replica before any grant on it."""
-        if changes := self._fleet.take_changes():
+        if changes := self._fleet.states.take_changes():
             self._sessions.announce_replicas(changes.replicas)
             self._dispatcher.fleet_changed(changes, now)
-            self._changed_replicas += [self.views.of_replica(each, now) for each in changes.replicas]
+            self._to_log |= changes.replicas
             self._to_probe += [each.url for each in changes.suspects]
 
     def _announce_routes(self) -> None:
@@ -270,7 +278,7 @@ class Broker:
             self._dispatcher.granting = True
             self._fleet.stop_expecting()
             self._sessions.announce_recovery()
-        self._fleet.tick(now)
+        self._fleet.states.tick(now)
         self._follow_fleet(now)
         self._dispatcher.time_out_waiters(now)
         if self._sessions.shares.has_work and not self.recovering:

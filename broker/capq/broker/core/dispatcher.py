@@ -12,7 +12,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from capq.broker.core.fleet.members import Needs, Pool, Replica, Replicas
-from capq.broker.core.fleet.registry import Fleet, FleetChanges
+from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.fleet.states import FleetChanges
 from capq.broker.core.fleet.work import Work
 from capq.broker.core.ledger import NO_RELEASE, Lease, LeaseState, Outgoing, Session, rejected_lease
 from capq.broker.core.pins import Pins
@@ -193,7 +194,7 @@ class Dispatcher:
                 pool.tenants[lease.acquire.tenant].ended(release)
         # The cached tokens of a split request were those of its prefill replica.
         own = replace(release, cached_tokens=0) if lease.prefill else release
-        self._fleet.return_token(replica, lease, own, now)
+        self._fleet.evidence.return_token(replica, lease, own, now)
         self._eased(self._placement.ended(lease.plan, own, now))
         if self.finished is not None and not lease.acquire.is_prefill:
             self.finished.append(FinishedLease(lease.acquire, release, lease.arrived_at))
@@ -395,7 +396,7 @@ class Dispatcher:
         if lease.plan.decoding:
             work.first_token_at = now
         work.prefill_step_s = self._placement.longest_step_s(lease.plan)
-        self._fleet.take_token(replica, lease, work, is_granted=is_granted)
+        self._fleet.evidence.take_token(replica, lease, work, is_granted=is_granted)
         if lease.pool:
             lease.pool.leases.add(lease)
             if lease.charge:
@@ -411,16 +412,16 @@ class Dispatcher:
                 self._placement.handed_over(lease.plan, after_s - lease.prefill.first_token_s)
             if lease.pool and not (lease.acquire.is_prefill or lease.acquire.priority == RESUMING_PRIORITY):
                 lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + after_s)
-        self._fleet.first_token(lease.replica, lease, after_s, now)
+        self._fleet.evidence.first_token(lease.replica, lease, after_s, now)
         self._settle_doubt(lease, now)
         self._eased(self._placement.first_token(lease.plan, after_s, now))
 
     def _settle_doubt(self, lease: Lease, now: float) -> None:
         """Blames the replica that answered a request with a server error, since the request works here."""
         if lease.acquire.doubted and (replica := self._fleet.find(lease.acquire.doubted)):
-            self._fleet.blame(replica, _listed_model(lease), now)
+            self._fleet.evidence.blame(replica, _listed_model(lease), now)
         if (prefill := lease.prefill) and prefill.replica and prefill.release and prefill.release.is_in_doubt:
-            self._fleet.blame(prefill.replica, _listed_model(lease), now)
+            self._fleet.evidence.blame(prefill.replica, _listed_model(lease), now)
 
     def _eased(self, rank: Rank) -> None:
         """Has the waiters that a rank could serve offered again, now that it has less to do."""

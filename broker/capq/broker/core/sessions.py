@@ -77,7 +77,7 @@ class Sessions:
         self.beat(session, Beat(), now)
         for url, slots in hello.learned_slots.items():
             if replica := self._fleet.find(url):
-                self._fleet.recall_slots(replica, slots, now)
+                self._fleet.evidence.recall_slots(replica, slots, now)
         self._infos = {
             each: self._infos.get(each) or replica_info(each) for each in self._fleet.replicas.values()
         }

@@ -1,6 +1,8 @@
 """Which pools and replicas exist, and how many requests each replica may run.
 
-registry.py       makes them match the settings, and derives each replica's state
+registry.py       makes them match the settings
+evidence.py       takes what probes and requests show of a replica
+states.py         derives each replica's state from both, and collects the changes
 members.py        the records of a pool and of a replica
 health.py         whether a replica should get requests; stall.py and model_health.py are parts of that
 limiter.py        how many; where nobody says, learning.py finds out, from the engine or from occupancy.py

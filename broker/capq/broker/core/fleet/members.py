@@ -54,7 +54,7 @@ class Replica:
     cache_hits: CacheHits = field(default_factory=CacheHits)
     failures: int = 0  # Requests that it failed, refused, or could not be reached for.
     first_tokens: Histogram = field(default_factory=Histogram)  # These are timed from the grant.
-    # `Fleet.review` derives the rest.
+    # `States.review` derives the rest.
     state: ReplicaState = ReplicaState.UNSPECIFIED
     capacity: int = 0
     limit: int = 0  # The tokens that may be out now. It is zero if the replica cannot be used.

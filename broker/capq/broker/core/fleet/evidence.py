@@ -1,0 +1,194 @@
+"""What probes and requests show of a replica."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from capq.broker.core.fleet.health import Probe
+from capq.broker.core.fleet.members import Replica
+from capq.broker.core.fleet.model_health import ModelHealth
+from capq.broker.core.fleet.states import States
+from capq.broker.core.fleet.work import Work
+from capq.engines import engine_named
+from capq.engines.engine import EngineFacts, EngineLoad
+from capq.protocol.messages import DECODE, PREFILL, Outcome, Release, ReplicaState
+
+MODELS_OF_A_BAD_REPLICA = 3  # If so many of its models fail, the fault is the replica's.
+
+
+class Evidence:
+    """Records each finding on its replica, and has the replica's state reviewed."""
+
+    def __init__(self, states: States) -> None:
+        self._states = states
+
+    # What the broker sees of a replica.
+
+    def probed(self, replica: Replica, probe: Probe, detail: str, now: float) -> None:
+        health = replica.health
+        was_passing, was_away = health.passing, health.last_probe in (Probe.FAILED, Probe.LOADING)
+        health.probed(probe, detail, now, is_last=probe is Probe.TIMED_OUT and _is_last(replica))
+        if health.passing and was_passing is False:
+            self._states.news().emptied[replica] = None
+        if was_away and probe is Probe.PASSED:
+            self._restarted(replica)
+        self._states.review(replica, now)
+
+    def described(self, replica: Replica, facts: EngineFacts, now: float) -> None:
+        if facts == replica.facts:
+            return
+        old, replica.facts = replica.facts, facts
+        replica.limiter.described(facts)
+        self._states.news().described[replica] = None
+        if facts.ranks != old.ranks or (old.started and facts.started and old.started != facts.started):
+            self._states.news().emptied[replica] = None
+            self._restarted(replica)
+        if facts.engine != old.engine:
+            replica.load = replica.loaded_models = None
+        if _announced(facts) != _announced(old):
+            self._states.changed(replica)
+        self._states.review(replica, now)
+
+    def load_read(self, replica: Replica, load: EngineLoad | None, now: float) -> None:
+        """Takes what an engine says that it is doing, or None if it gave no answer in time."""
+        old, health, stall = replica.load, replica.health, replica.stall
+        if load:
+            if old and (load.prompt_tokens or 0) < (old.prompt_tokens or 0):
+                self._restarted(replica)
+            if old and load.progress is not None and stall.compare(old, load):
+                health.progress_at = now
+            if load.is_asleep and not (old and old.is_asleep):
+                self._states.news().emptied[replica] = None
+            replica.cache_hits.read(old, load, is_decoder=replica.role == DECODE)
+            replica.limiter.read(old, load, replica.slots_used, now)
+            replica.load, replica.load_read_at = load, now
+            self._set_loaded_models(replica, load.loaded_models)
+        is_frozen = not load and health.last_probe is Probe.TIMED_OUT
+        if replica.load and replica.load.progress is not None and (load or is_frozen):
+            stall.look(replica.leases.values(), health.progress_at, now, is_frozen=is_frozen)
+        self._states.review(replica, now)
+
+    def passed_test(self, replica: Replica, now: float) -> None:
+        replica.stall.lives()
+        self._states.review(replica, now)
+
+    def recall_slots(self, replica: Replica, slots: int, now: float) -> None:
+        if not replica.limiter.learned_slots:
+            replica.limiter.recall(slots)
+            self._states.review(replica, now)
+
+    def _set_loaded_models(self, replica: Replica, loaded: frozenset[str] | None) -> None:
+        if (loaded is None) != (replica.loaded_models is None):
+            self._states.news().regrouped.update(dict.fromkeys(replica.pools))
+        replica.loaded_models = None if loaded is None else loaded.union(_models_in_use(replica))
+
+    def _restarted(self, replica: Replica) -> None:
+        """Gives a replica a fresh start, since what was seen of its last process says nothing of this one."""
+        if replica.model_health.ejected_until:
+            self._states.changed(replica)
+        replica.model_health = ModelHealth()
+        replica.health.readmit()
+        replica.stall.lives()
+        replica.limiter.restarted()
+
+    # What its requests show.
+
+    def take_token(self, replica: Replica, lease: Hashable, work: Work, *, is_granted: bool) -> None:
+        """Counts a lease on a replica. One that is granted on an ejected replica is its trial."""
+        replica.leases[lease] = work
+        replica.slots_used += work.slots
+        replica.cache_hits.has_fetched |= work.is_handed_over
+        replica.update_free()
+        if replica.loaded_models is not None and work.model:
+            replica.loaded_models |= {work.model}
+        if is_granted and replica.health.ejections:
+            replica.health.trial = lease
+        if replica.state is not ReplicaState.UP:
+            self._states.review(replica, work.granted_at)
+
+    def first_token(self, replica: Replica, lease: Hashable, after_s: float | None, now: float) -> None:
+        replica.leases[lease].first_token_at = replica.health.progress_at = now
+        if after_s is not None:
+            replica.first_tokens.add(after_s)
+            replica.limiter.occupancy.first_token(after_s)
+
+    def return_token(self, replica: Replica, lease: Hashable, release: Release, now: float) -> None:
+        """Frees a lease's token, and learns from its outcome."""
+        had_room, work, health = replica.has_room, replica.leases.pop(lease), replica.health
+        replica.slots_used -= work.slots
+        replica.used_at = now
+        replica.ended.append(lease)
+        replica.cache_hits.released(release, work)
+        if release.outcome is Outcome.SERVED:
+            health.progress_at = now
+            replica.model_health.served(work.model)
+            replica.limiter.served(work, replica.leases.values(), release.output_tokens, now)
+            if not health.ejections or lease is health.trial:
+                health.readmit()
+        elif release.outcome is not Outcome.UNSPECIFIED:
+            self._failed(replica, lease, work, release, now)
+        if lease is health.trial:
+            health.trial = None
+        is_routine = release.outcome is Outcome.SERVED and replica.state is ReplicaState.UP
+        if not is_routine or replica.limiter.capacity != replica.capacity:
+            self._states.review(replica, now)
+        elif not had_room:
+            replica.update_free()
+
+    def blame(self, replica: Replica, model: str, now: float) -> None:
+        """Ejects a replica in doubt, or one model of it, now that another has served what it failed."""
+        health, models, listed = replica.health, replica.model_health, replica.facts.models
+        errors = models.errors[model]
+        if errors < health.settings.eject_after or health.ejections or model in models.ejected_until:
+            return
+        if model in listed and len(models.ejected_until) + 1 < min(len(listed), MODELS_OF_A_BAD_REPLICA):
+            models.eject(model, health.settings, now)
+            self._states.changed(replica)
+        elif not _is_last(replica):
+            health.eject(f"{errors} requests in a row failed", now)
+        self._states.review(replica, now)
+
+    def _failed(self, replica: Replica, lease: Hashable, work: Work, release: Release, now: float) -> None:
+        health, outcome = replica.health, release.outcome
+        replica.failures += 1
+        if outcome is Outcome.UNREACHABLE:
+            health.unreachable()
+            self._states.news().suspects[replica] = None
+        elif release.is_leaving:
+            health.leaving(lease, now)
+        elif outcome is Outcome.REFUSED and (replica.leases or not replica.is_probed):
+            # Without a queue, a lower limit would only refuse more.
+            if any(pool.settings.max_waiting for pool in replica.pools):
+                replica.limiter.refused(replica.slots_used, now)
+        elif release.is_in_doubt and lease is not health.trial:
+            replica.model_health.errors[work.model] += 1
+        else:  # That includes an idle replica that refuses, which is not full but broken.
+            health.failed(lease, now, is_last=_is_last(replica))
+
+
+def _is_last(replica: Replica) -> bool:
+    """Says whether one of its pools has no other replica up for its base model, which engines list first."""
+    model = next(iter(replica.facts.models), "")
+    prefilling = replica.role == PREFILL and not engine_named(replica.facts.engine).decodes_alone
+    peers = (pool.serving(model, prefilling=prefilling) for pool in replica.pools)
+    return any(
+        not any(other is not replica and other.state is ReplicaState.UP for other in each) for each in peers
+    )
+
+
+def _models_in_use(replica: Replica) -> set[str]:
+    return {work.model for work in replica.leases.values() if work.model}
+
+
+def _announced(facts: EngineFacts) -> tuple[object, ...]:
+    """Picks the facts that frontends route by. A model's entry has the time in it, so only names count."""
+    return (
+        facts.engine,
+        facts.ranks,
+        facts.role,
+        facts.bootstrap_port,
+        set(facts.models),
+        facts.lists_models,
+        facts.context_length,
+        facts.listings,
+    )

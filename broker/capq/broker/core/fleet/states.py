@@ -1,0 +1,108 @@
+"""Derives each replica's state and limit from all that is known of it, and collects what has changed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from capq.broker.core.fleet.members import Pool, Replica, Replicas
+from capq.net.addresses import replica_key
+from capq.protocol.messages import ReplicaState
+
+OCCUPANCY_LOOK_S = 0.25
+
+
+@dataclass(slots=True)
+class FleetChanges:
+    """What has changed since the last `States.take_changes`."""
+
+    replicas: Replicas = field(default_factory=dict)  # Their state, capacity, access or models changed.
+    described: Replicas = field(default_factory=dict)  # Their facts changed.
+    emptied: Replicas = field(default_factory=dict)  # They restarted or were removed, and lost their caches.
+    suspects: Replicas = field(default_factory=dict)  # A frontend could not reach them.
+    regrouped: dict[Pool, None] = field(default_factory=dict)  # Other replicas now serve their models.
+    roomier: dict[Pool, None] = field(default_factory=dict)  # A replica's limit rose.
+    removed: list[Pool] = field(default_factory=list)
+
+
+class States:
+    """Keeps the states true. What others must do about a change, they learn from `take_changes`."""
+
+    def __init__(self, replicas: dict[str, Replica]) -> None:
+        """`replicas` is the fleet's own table. A removed replica leaves it here, with its last lease."""
+        self.changes: FleetChanges | None = None
+        self.first_urls: set[str] | None = None  # The replicas that the broker started with.
+        self._replicas = replicas
+        self._unsteady: Replicas = {}
+        self._looked_at = -math.inf
+
+    def take_changes(self) -> FleetChanges | None:
+        changes, self.changes = self.changes, None
+        for pool in changes.regrouped if changes else ():
+            pool.regroup()
+        return changes
+
+    def tick(self, now: float) -> None:
+        for replica in list(self._unsteady):
+            self.review(replica, now)
+        if now - self._looked_at >= OCCUPANCY_LOOK_S:
+            self._looked_at = now
+            for replica in [each for each in self._replicas.values() if each.leases]:
+                if replica.limiter.needs_occupancy:
+                    replica.limiter.look(replica.leases.values(), now)
+                    self.review(replica, now)
+
+    def review(self, replica: Replica, now: float) -> None:
+        """Derives a replica's state, capacity and limit. Nothing else sets them."""
+        health, limiter = replica.health, replica.limiter
+        was_halted, health.halted_for = health.halted_for, _halted_for(replica)
+        if was_halted and not health.halted_for:
+            health.readmit()  # The halt explains the requests that it failed.
+        if replica.model_health.ejected_until and replica.model_health.readmit_due(now):
+            self.changed(replica)
+        state = health.state
+        if replica.drained:
+            state = ReplicaState.DRAINING if replica.leases else ReplicaState.DRAINED
+        if state is ReplicaState.UP and replica.state is not state and self._joins_busy_pool(replica):
+            limiter.start_slowly(now, health.settings.slow_start)
+        limit = 0 if replica.drained else health.allowed(limiter.limit(now), replica.slots_used, now)
+        if (state, limit > 0) != (replica.state, replica.limit > 0):
+            self.changed(replica)
+        elif limiter.capacity != replica.capacity:
+            self.news().replicas[replica] = None
+        if limit > replica.limit:
+            self.news().roomier.update(dict.fromkeys(replica.pools))
+        replica.state, replica.capacity, replica.limit = state, limiter.capacity, limit
+        replica.update_free()
+        for pool in replica.pools:
+            (pool.starting.add if state is ReplicaState.STARTING else pool.starting.discard)(replica)
+        self._unsteady.pop(replica, None)
+        if not replica.pools and not replica.leases:
+            self.news().emptied[replica] = None
+            self._replicas.pop(replica_key(replica.url), None)
+        elif health.ejections or replica.model_health.ejected_until or not limiter.is_steady(now):
+            self._unsteady[replica] = None
+
+    def changed(self, replica: Replica) -> None:
+        """Notes a change that frontends must hear of, and that may alter which requests a replica serves."""
+        self.news().replicas[replica] = None
+        self.news().regrouped.update(dict.fromkeys(replica.pools))
+
+    def news(self) -> FleetChanges:
+        if self.changes is None:
+            self.changes = FleetChanges()
+        return self.changes
+
+    def _joins_busy_pool(self, replica: Replica) -> bool:
+        if replica.state is ReplicaState.STARTING and replica.url in (self.first_urls or ()):
+            return False  # It was there before this broker.
+        return any(
+            pool.leases and any(other.state is ReplicaState.UP for other in pool.replicas)
+            for pool in replica.pools
+        )
+
+
+def _halted_for(replica: Replica) -> str:
+    if replica.load and replica.load.is_asleep:
+        return "its engine is asleep"
+    return "its engine has requests, and makes no tokens" if replica.stall.is_stalled else ""

@@ -63,7 +63,7 @@ class Runtime:
         self._was_standby = self.core.is_standby
         self._loop = asyncio.get_running_loop()
         keep_up_with_grpc(self._loop)
-        self._probes = Probes(self.core, self._flush_soon)
+        self._probes = Probes(self.core, self._flush_if_changed)
         self._peers: dict[Link, _Peer] = {}
         self._replica_log = ReplicaLog()
         self._timer: asyncio.TimerHandle | None = None
@@ -182,6 +182,15 @@ class Runtime:
         with self.link(lambda messages: deliver(messages), closed.set) as link:
             deliver = opened(lambda messages: self.receive(link, messages))
             await closed.wait()
+
+    def _flush_if_changed(self) -> None:
+        """Follows a probe, though most find nothing new.
+
+        A change costs a pass over its whole pool. So it waits for a tick, which rests after a long one, and
+        then takes all the replicas that have come up meanwhile.
+        """
+        if self.core.has_queue_work and (now := monotonic()) < self._timer_at:
+            self._set_timer(now)
 
     def _flush_soon(self) -> None:
         """Flushes now, unless a queue needs a pass. Inputs that arrive together then share one flush."""

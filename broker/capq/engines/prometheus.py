@@ -17,6 +17,8 @@ class Metrics:
         while (start := text.find(f"\n{name}", end)) >= 0:
             end = text.index("\n", start + 1)
             lines.append(text[start:end])
+        if not lines:
+            return []
         parsed = (
             each for family in text_string_to_metric_families("".join(lines)) for each in family.samples
         )

@@ -1,1 +1,6 @@
-"""Asks replicas how they are. scheduler.py and loads.py say when; http_probe.py and grpc_probe.py say how."""
+"""Asks replicas how they are.
+
+scheduler.py   when to probe each, and to read its facts; loads.py says when to read its load
+http_probe.py  what to ask over HTTP, and what the answers mean; grpc_probe.py is the same for gRPC
+requests.py    how an HTTP request is sent; plain_get.py is its cheap path
+"""

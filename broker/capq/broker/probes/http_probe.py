@@ -5,33 +5,21 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 import anyio
 
 from capq.broker.core import Probe, ReplicaView
+from capq.broker.probes.requests import NoAnswer, request
 from capq.engines import engine_named, recognition
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.net.proxies import proxy_for
-from capq.net.tls import client_context, replica_files
 from capq.protocol.messages import ReplicaInfo
 
-MAX_ANSWER_BYTES = 16 << 20
 TEST_TIMEOUT_S = 60.0
 LOAD_TIMEOUT_S = 2.5  # A stall is found only when a read ends, so reads of a frozen server must end soon.
 
 _NO_SUCH_PATH = (404, 405, 501)
-
-
-class _BadTlsFiles(aiohttp.ClientError):
-    pass
-
-
-def new_http_session() -> aiohttp.ClientSession:
-    """Makes a session that connects anew each time, which tests more and has no keep-alive race."""
-    connector = aiohttp.TCPConnector(limit=0, force_close=True, use_dns_cache=False)
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
 
 async def probe_http(
@@ -45,16 +33,16 @@ async def probe_http(
     path = settings.path or paths[0]
     try:
         with anyio.fail_after(settings.timeout):
-            status, _ = await _request(http, replica.access, path)
+            status, _ = await request(http, replica.access, path)
             while status in _NO_SUCH_PATH and len(paths) > 1 and not settings.path:
                 del paths[0]
-                status, _ = await _request(http, replica.access, path := paths[0])
+                status, _ = await request(http, replica.access, path := paths[0])
     except TimeoutError:
         is_doubtful = replica.url.startswith("https:") and not replica.was_ever_up
         hint = "; does it speak plain http://?" if is_doubtful else ""
         return Probe.TIMED_OUT, f"GET {path} got no answer in {settings.timeout:g} s{hint}"
-    except aiohttp.ClientError as error:
-        return Probe.FAILED, _failure(error)
+    except NoAnswer as error:
+        return Probe.FAILED, str(error)
     if status == 407:
         return Probe.FAILED, "its proxy wants a login"
     if status in _NO_SUCH_PATH:
@@ -83,8 +71,8 @@ async def describe(http: aiohttp.ClientSession, replica: ReplicaView, *, search:
             pages[path] = await _fetch(http, replica.access, path)
         return pages[path]
 
-    with suppress(aiohttp.ClientError), anyio.move_on_after(replica.settings.health.timeout):
-        status, body = await _request(http, replica.access, "/v1/models")
+    with suppress(NoAnswer), anyio.move_on_after(replica.settings.health.timeout):
+        status, body = await request(http, replica.access, "/v1/models")
         if status == 503:
             return Description(facts)  # It is still loading.
         facts = replace(facts, refuses_key=status in (401, 403))
@@ -107,9 +95,9 @@ async def read_load(http: aiohttp.ClientSession, replica: ReplicaView) -> Engine
 async def passes_test(http: aiohttp.ClientSession, replica: ReplicaView) -> bool:
     """Sends an engine a request that makes it work, and waits. If it takes none of them, it passes."""
     model = {"model": next(iter(replica.facts.models), None)}
-    with suppress(aiohttp.ClientError), anyio.move_on_after(TEST_TIMEOUT_S):
+    with suppress(NoAnswer), anyio.move_on_after(TEST_TIMEOUT_S):
         for path, body in engine_named(replica.facts.engine).test_requests:
-            status, _ = await _request(http, replica.access, path, body and {**body, **model})
+            status, _ = await request(http, replica.access, path, body and {**body, **model})
             if not 400 <= status < 500:
                 return status < 400
         return True
@@ -117,42 +105,7 @@ async def passes_test(http: aiohttp.ClientSession, replica: ReplicaView) -> bool
 
 
 async def _fetch(http: aiohttp.ClientSession, access: ReplicaInfo, path: str) -> bytes:
-    with suppress(aiohttp.ClientError):
-        status, body = await _request(http, access, path)
+    with suppress(NoAnswer):
+        status, body = await request(http, access, path)
         return body if status == 200 else b""
     return b""
-
-
-async def _request(
-    http: aiohttp.ClientSession, access: ReplicaInfo, path: str, json: object = None
-) -> tuple[int, bytes]:
-    """Makes a GET, or with `json` a POST, and gives the answer's status and body."""
-    url, body = access.advertised_url or access.url, bytearray()
-    options: Any = {"headers": access.headers, "proxy": proxy_for(url, access.proxy) or None}
-    if url.startswith("https:"):
-        options["server_hostname"] = access.tls_name or None
-        try:
-            options["ssl"] = client_context(replica_files(access), "http/1.1")
-        except OSError as error:
-            raise _BadTlsFiles(f"its pool's tls files cannot be used: {error}") from None
-    method = "POST" if json else "GET"
-    async with http.request(method, url + path, json=json, allow_redirects=False, **options) as answer:
-        while len(body) < MAX_ANSWER_BYTES and (data := await answer.content.readany()):
-            body += data
-        return answer.status, bytes(body)
-
-
-def _failure(error: aiohttp.ClientError) -> str:
-    """Names a failure without the error's own text, which may repeat the request's headers."""
-    if isinstance(error, _BadTlsFiles):
-        return str(error)
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return "its certificate was not accepted; the pool's tls.ca names another authority to trust"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "the TLS handshake failed; does it speak plain http://?"
-    if isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):
-        return "its proxy cannot be reached, or refuses to connect to it"
-    if isinstance(error, aiohttp.ClientConnectorError):
-        refused = isinstance(error.os_error, ConnectionRefusedError)
-        return "it refuses connections" if refused else f"connecting failed ({error.os_error.strerror})"
-    return "it closed the connection, or did not answer in HTTP"

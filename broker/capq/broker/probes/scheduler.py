@@ -17,15 +17,17 @@ from anyio.abc import TaskGroup
 from capq.broker.core import Broker, Probe, ReplicaView
 from capq.broker.pacer import Pacer
 from capq.broker.probes.grpc_probe import probe_grpc
-from capq.broker.probes.http_probe import describe, new_http_session, probe_http
+from capq.broker.probes.http_probe import describe, probe_http
 from capq.broker.probes.loads import LoadReader
+from capq.broker.probes.requests import new_http_session
 from capq.engines import PLAIN_SERVICE, engine_named
 from capq.net.descriptors import is_own_want
 
 MIN_PAUSE_S = 0.1
 UNTIL_FIRST_UP_S = 0.5
 START_GAP_S = 0.002  # Between the first probes of replicas, so that a large fleet does not stall the loop.
-STARTS_AT_ONCE = 4
+STARTS_AT_ONCE = 16
+WAKING_STEP = 0.02  # As a part of the pause between two probes.
 # A probe costs as much CPU as several grants. So replicas that are busy answering share this rate among them.
 BUSY_PROBES_PER_S = 100
 
@@ -38,7 +40,8 @@ class _Watch:
 
     replica: ReplicaView  # As it was when it was last looked at.
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    hurried: asyncio.Event = field(default_factory=asyncio.Event)
+    woken: asyncio.Event = field(default_factory=asyncio.Event)  # Its pause is over.
+    is_hurried: bool = False
     probed_at: float = -math.inf
     facts_due_at: float = -math.inf
     has_searched: bool = False  # It has been asked every engine's questions.
@@ -67,20 +70,22 @@ class Probes:
         if self._running is None:
             return
         tasks, http = self._running
-        replicas = self._core.views.replicas(monotonic())
-        wanted = {each.identity: each for each in replicas if each.pools and each.settings.protocol != "none"}
+        wanted, now = self._core.views.to_probe(), monotonic()
         for identity in self._watches.keys() - wanted.keys():
             self._watches.pop(identity).scope.cancel()
-        for index, replica in enumerate(
-            [each for each in wanted.values() if each.identity not in self._watches]
-        ):
+        added = [
+            self._core.views.replica(url, now) for key, url in wanted.items() if key not in self._watches
+        ]
+        for index, replica in enumerate(filter(None, added)):
             watch = self._watches[replica.identity] = _Watch(replica)
             tasks.start_soon(self._keep_probing, watch, http, index * START_GAP_S)
 
     def hurry(self, url: str) -> None:
         """Has a replica probed now."""
         if (replica := self._core.views.replica(url, monotonic())) and replica.identity in self._watches:
-            self._watches[replica.identity].hurried.set()
+            watch = self._watches[replica.identity]
+            watch.is_hurried = True
+            watch.woken.set()
 
     async def _keep_probing(self, watch: _Watch, http: aiohttp.ClientSession, delay_s: float) -> None:
         with watch.scope:
@@ -90,20 +95,31 @@ class Probes:
             while True:
                 replica = self._look(watch)
                 is_recent = monotonic() - watch.probed_at < len(self._watches) / BUSY_PROBES_PER_S
-                if watch.hurried.is_set():
+                if watch.is_hurried:
                     await self._probe(watch, http)
                 elif not (is_recent and replica.is_answering):
                     await self._pacers[replica.is_answering].wait()
                     await self._probe(watch, http)
-                replica = self._look(watch)
-                interval_s = replica.probe_interval_s
-                await anyio.sleep(min(interval_s, MIN_PAUSE_S))
-                pause_s = interval_s if replica.was_ever_up else min(interval_s, UNTIL_FIRST_UP_S)
-                with anyio.move_on_after(pause_s * random.uniform(0.9, 1) - MIN_PAUSE_S):
-                    await watch.hurried.wait()
+                await self._pause(watch)
+
+    async def _pause(self, watch: _Watch) -> None:
+        """Waits for a replica's next probe. One that is hurried has only the least pause."""
+        replica, now = watch.replica, monotonic()
+        interval_s = replica.probe_interval_s
+        earliest = now + min(interval_s, MIN_PAUSE_S)
+        if not watch.is_hurried:
+            pause_s = interval_s if replica.was_ever_up else min(interval_s, UNTIL_FIRST_UP_S)
+            watch.woken.clear()
+            timer = asyncio.get_running_loop().call_later(_end_of_pause(now, pause_s) - now, watch.woken.set)
+            try:
+                await watch.woken.wait()
+            finally:
+                timer.cancel()
+        if (left_s := earliest - monotonic()) > 0:
+            await anyio.sleep(left_s)
 
     async def _probe(self, watch: _Watch, http: aiohttp.ClientSession) -> None:
-        watch.hurried.clear()
+        watch.is_hurried = False
         watch.probed_at, replica = monotonic(), watch.replica
         if replica.settings.protocol == "grpc":
             probe, detail = await probe_grpc(replica.access, replica.settings.health)
@@ -123,6 +139,7 @@ class Probes:
             await self._read_facts(watch, http)  # It must never be admitted on a wrong capacity.
         self._core.probed(replica.url, probe, detail, monotonic())
         self._flush()
+        self._look(watch)
 
     async def _read_facts(self, watch: _Watch, http: aiohttp.ClientSession) -> None:
         if (replica := self._look(watch)).settings.protocol == "grpc":
@@ -144,3 +161,12 @@ class Probes:
     def _look(self, watch: _Watch) -> ReplicaView:
         watch.replica = self._core.views.replica(watch.replica.url, monotonic()) or watch.replica
         return watch.replica
+
+
+def _end_of_pause(now: float, pause_s: float) -> float:
+    """Ends a pause up to a tenth early, at random, so that a fleet's probes spread out.
+
+    It ends with the others of its step, since waking the process costs about as much as a probe.
+    """
+    step_s = pause_s * WAKING_STEP
+    return (now + pause_s * random.uniform(0.9 + WAKING_STEP, 1)) // step_s * step_s

@@ -141,6 +141,10 @@ class FleetViews:
     def replicas(self, now: float) -> list[ReplicaView]:
         return [self.of_replica(replica, now) for replica in self._fleet.replicas.values()]
 
+    def to_probe(self) -> dict[Hashable, str]:
+        """Gives the URL of each replica that is probed, by its identity."""
+        return {each: each.url for each in self._fleet.replicas.values() if each.pools and each.is_probed}
+
     def to_read(self) -> dict[str, bool]:
         """Lists the replicas whose load may have changed, and for each whether its capacity hangs on that."""
         return {

@@ -10,12 +10,12 @@ from time import monotonic
 import anyio
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from anyio.lowlevel import checkpoint
 
 from capq.broker.access import may_be_rebound, may_scrape
 from capq.broker.observe import dashboard
 from capq.broker.observe.metrics import CONTENT_TYPE, metrics_text
 from capq.broker.observe.observer import Observer
+from capq.broker.pacer import give_way
 from capq.config.broker import BrokerConfig
 
 # A scrape lets others work this often. With a turn for each piece, it would take minutes on a busy loop.
@@ -50,7 +50,7 @@ async def admin_server(
             for piece in metrics_text(observer) if request.method == "GET" else ():
                 await response.write(piece)
                 if monotonic() > turn_ends_at:
-                    await checkpoint()
+                    await give_way()
                     turn_ends_at = monotonic() + SCRAPE_TURN_S
         return response
 

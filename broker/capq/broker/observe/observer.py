@@ -16,6 +16,7 @@ from capq.broker.observe.activity import Reading, Tally, changes_since, of_fleet
 from capq.broker.observe.autoscaling import Demand
 from capq.broker.observe.findings import findings
 from capq.broker.observe.status import add_pool, add_replica, add_tenant
+from capq.broker.pacer import give_way
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
@@ -69,9 +70,12 @@ class Observer:
         """
         for number in count(1):
             await anyio.sleep(DEMAND_SAMPLE_S)
-            self.sample_demand()
+            fleet = self.fleet()
+            await give_way()
+            self.sample_demand(fleet)
             if number % round(SAMPLE_S / DEMAND_SAMPLE_S) == 0:
-                self.sample()
+                await give_way()
+                self.sample(fleet)
 
     def close(self) -> None:
         """Ends every `watch`."""
@@ -87,11 +91,12 @@ class Observer:
     def wanted_by_role(self, pool: PoolView) -> dict[str, int]:
         return self._demand.wanted_by_role(pool)
 
-    def sample_demand(self) -> None:
-        self._demand.sample([] if self.core.recovering or self.core.is_standby else self.fleet().pools)
+    def sample_demand(self, fleet: FleetView | None = None) -> None:
+        is_whole = not (self.core.recovering or self.core.is_standby)
+        self._demand.sample((fleet or self.fleet()).pools if is_whole else [])
 
-    def sample(self) -> None:
-        fleet, readings = self.fleet(), self._readings
+    def sample(self, fleet: FleetView | None = None) -> None:
+        fleet, readings = fleet or self.fleet(), self._readings
         reading, old = Reading(fleet), readings[-min(SMOOTHING_SAMPLES, len(readings))]
         changes, pools = changes_since(old, reading, fleet), fleet.pools
         points = {

@@ -27,9 +27,10 @@ from capq.protocol.outbox import Outbox
 from testbed.traffic import CAPACITY, MODEL, POOL, Traffic
 
 SLOWDOWN = 6  # of the engines, for a load that the broker can carry
-OVERLOAD_SLOWDOWN = 0.5
+OVERLOAD_SLOWDOWN = 0.1
 REPLACED = 100  # replicas, by the reload
 SETTINGS = DEFAULT_TIMERS | {"broker.index_memory": "16MiB"}  # so that it evicts from the start
+IDLE_S = 20  # Each replica has its facts read twice in this time.
 WATCH_BEAT_S, PATIENCE_S = 0.01, 60
 MODELS = json.dumps({"data": [{"id": MODEL, "owned_by": "vllm"}]}).encode()
 METRICS = b'vllm:cache_config_info{num_gpu_blocks="28125",block_size="16"} 1\n'
@@ -74,7 +75,8 @@ class Frontend:
             helpers = [asyncio.create_task(job) for job in (self.outbox.drain_into(call.write), self._beat())]
             try:
                 async for data in call:
-                    for message in codec.to_frontend.decode(data):
+                    messages, self.outbox.gap_s = codec.decode_with_gap(data)
+                    for message in messages:
                         self._receive(message)
             finally:
                 for task in helpers:
@@ -153,6 +155,13 @@ class Trial:
             flush=True,
         )
 
+    async def idle_cores(self):
+        process = psutil.Process(self.broker.process.pid)
+        await until(lambda: self.broker.process.log.count(" is up") >= LARGE.replicas)
+        cpu_s = sum(process.cpu_times()[:2])
+        await asyncio.sleep(IDLE_S)
+        return (sum(process.cpu_times()[:2]) - cpu_s) / IDLE_S
+
     async def worst_beat(self):
         self.pipe.send(None)
         return await asyncio.to_thread(self.pipe.recv)
@@ -188,6 +197,7 @@ class Trial:
             traffic.ask()
         self.configure(self.urls[: LARGE.replicas])
         self.broker = await self.lab.broker("--config", self.lab.config_file, settings=SETTINGS)
+        print(f"Watching {LARGE.replicas:,} idle replicas takes {await self.idle_cores():.0%} of a core")
         self.pipe = spawn(watch, self.broker.address, self.broker.process.pid)
         await self.worst_beat()
 

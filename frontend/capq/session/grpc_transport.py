@@ -72,17 +72,20 @@ class GrpcTransport:
             outbox = Outbox(codec.to_broker)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(_write, outbox, call)
-                await _read(call, opened(outbox.put))
+                await _read(call, outbox, opened(outbox.put))
                 tasks.cancel_scope.cancel()
             if await call.code() not in _NO_CAUSE:
                 kind = TurnedAway if await call.code() in _REFUSALS else BrokerUnavailable
                 raise kind(f"{broker.name} said: {connect_failure(await call.details())}")
 
 
-async def _read(call: grpc.aio.StreamStreamCall[bytes, bytes], receive: Receive) -> None:
+async def _read(
+    call: grpc.aio.StreamStreamCall[bytes, bytes], outbox: Outbox[FrontendMessage], receive: Receive
+) -> None:
     with suppress(grpc.aio.AioRpcError):
         async for data in call:
-            receive(codec.to_frontend.decode(data))
+            messages, outbox.gap_s = codec.decode_with_gap(data)
+            receive(messages)
 
 
 async def _write(outbox: Outbox[FrontendMessage], call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:

@@ -90,7 +90,10 @@ class Codec(Generic[M]):
 
     def decode(self, data: bytes) -> list[M]:
         """Raises protobuf's DecodeError."""
-        batch, decoders = self._batch_type.FromString(data), self._decoders
+        return self.messages_of(self._batch_type.FromString(data))
+
+    def messages_of(self, batch: Any) -> list[M]:
+        decoders = self._decoders
         if packed := batch.packed:
             try:
                 return list(chain.from_iterable(chain.from_iterable(map(astuple, self._unpack(packed)))))
@@ -101,6 +104,17 @@ class Codec(Generic[M]):
             for envelope in batch.messages
             if (field := envelope.WhichOneof("kind"))
         ]
+
+
+def with_gap(batch: bytes, gap_s: float) -> bytes:
+    """Adds to a batch of the broker's the gap that it asks for between the frontend's batches."""
+    return batch + session_pb2.SessionResponse(batch_gap_s=gap_s).SerializeToString() if gap_s else batch
+
+
+def decode_with_gap(data: bytes) -> tuple[list[BrokerMessage], float]:
+    """Decodes a batch of the broker's, and the gap that it asks for. Raises protobuf's DecodeError."""
+    batch = session_pb2.SessionResponse.FromString(data)
+    return to_frontend.messages_of(batch), batch.batch_gap_s
 
 
 def _message_decoder(kind: type[Message]) -> _Convert:

@@ -10,12 +10,13 @@ from capq.protocol.codec import Codec, M
 
 
 class Outbox(Generic[M]):
-    """What is put during a write goes out as the next batch.
+    """What is put during a write, or in the gap after it, goes out as the next batch.
 
     The session's timer bounds it: a peer that does not read loses its stream.
     """
 
     def __init__(self, codec: Codec[M]) -> None:
+        self.gap_s = 0.0  # The broker chooses it. It is zero unless the broker is busy.
         self._codec = codec
         self._messages: list[M] = []
         self._ready = asyncio.Event()
@@ -31,3 +32,5 @@ class Outbox(Generic[M]):
             messages, self._messages = self._messages, []
             for batch in self._codec.encode(messages):
                 await write(batch)
+            if self.gap_s:
+                await asyncio.sleep(self.gap_s)

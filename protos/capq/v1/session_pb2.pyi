@@ -156,8 +156,13 @@ class SessionResponse(google.protobuf.message.Message):
 
     MESSAGES_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
+    BATCH_GAP_S_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
     """As in SessionRequest, for a batch of only Grant. Used only if the Hello says `takes_packed`."""
+    batch_gap_s: builtins.float
+    """A busy broker asks for fewer, larger batches: at least so many seconds from each to the next. It holds until
+    the broker's next batch. A frontend that ignores it only costs the broker more.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BrokerMessage]: ...
     def __init__(
@@ -165,8 +170,9 @@ class SessionResponse(google.protobuf.message.Message):
         *,
         messages: collections.abc.Iterable[global___BrokerMessage] | None = ...,
         packed: builtins.bytes = ...,
+        batch_gap_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "packed", b"packed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_gap_s", b"batch_gap_s", "messages", b"messages", "packed", b"packed"]) -> None: ...
 
 global___SessionResponse = SessionResponse
 

@@ -62,7 +62,7 @@ async def grpc_server(
 ) -> AsyncIterator[int]:
     """Serves within the block, and yields the port. Raises OSError if it cannot listen."""
     groups = (
-        SessionMethods(runtime, admits_frontends=admits_frontends),
+        SessionMethods(runtime, admits_frontends=admits_frontends, beat_s=settings.session.beat),
         LeaseMethods(runtime),
         InspectionMethods(runtime.observer),
         AdministrationMethods(runtime),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -11,20 +13,24 @@ from google.protobuf.message import DecodeError
 
 from capq.broker.errors import RpcError
 from capq.broker.pacer import Pacer
+from capq.broker.rpc.crowding import Crowding
 from capq.broker.runtime import Runtime
 from capq.protocol import codec
 from capq.protocol.messages import BrokerMessage, FrontendMessage, Hello
 from capq.protocol.outbox import Outbox
 
+LONGEST_GAP_IN_BEATS = 0.25  # A beat and its answer may each wait for a gap.
+
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class SessionMethods:
-    def __init__(self, runtime: Runtime, *, admits_frontends: bool) -> None:
+    def __init__(self, runtime: Runtime, *, admits_frontends: bool, beat_s: float) -> None:
         self._runtime = runtime
         # A broker without a recovery window admits only its own workers, which use the Unix socket.
         self._admits_frontends = admits_frontends
         self._hellos = Pacer(3)  # All frontends may connect at once, each declaring hundreds of leases.
+        self._crowding = Crowding(LONGEST_GAP_IN_BEATS * beat_s)
 
     async def Session(self, _: object, context: Context) -> None:
         messages = await _read(context, self._hellos)
@@ -41,13 +47,26 @@ class SessionMethods:
             await context.send_initial_metadata(())
         outbox = Outbox(codec.to_frontend if hello.takes_packed else codec.to_frontend_unpacked)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_write, outbox, context)
+            tasks.start_soon(self._write, outbox, context)
             with self._runtime.link(outbox.put, tasks.cancel_scope.cancel) as link:
                 # The end of the stream frees no lease, since a cancelled call looks like a normal end.
                 while messages is not None:
+                    self._note_arrival()
                     self._runtime.receive(link, messages)
                     messages = await _read(context)
             tasks.cancel_scope.cancel()
+
+    def _note_arrival(self) -> None:
+        if self._crowding.arrived(monotonic()):
+            asyncio.get_running_loop().call_soon(lambda: self._crowding.turn_ended(monotonic()))
+
+    async def _write(self, outbox: Outbox[BrokerMessage], context: Context) -> None:
+        async def write(batch: bytes) -> None:
+            outbox.gap_s = self._crowding.gap_s
+            await context.write(codec.with_gap(batch, outbox.gap_s))
+
+        with suppress(grpc.aio.BaseError):  # The reading side notices a broken stream too.
+            await outbox.drain_into(write)
 
 
 async def _read(context: Context, pacer: Pacer | None = None) -> list[FrontendMessage] | None:
@@ -59,8 +78,3 @@ async def _read(context: Context, pacer: Pacer | None = None) -> list[FrontendMe
         return codec.to_broker.decode(data) if isinstance(data, bytes) else None
     except DecodeError:
         return None
-
-
-async def _write(outbox: Outbox[BrokerMessage], context: Context) -> None:
-    with suppress(grpc.aio.BaseError):  # The reading side notices a broken stream too.
-        await outbox.drain_into(context.write)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+from time import monotonic
 
 GIVE_WAY_S = 0.005  # Relaying an event, or answering a beat, takes several iterations.
+LONG_STEP_S = 0.03
+MOST_TRIES = 4  # A loop that is always busy must still get to the step.
 
 
 async def give_way() -> None:
-    """Lets the loop finish what came during a long step, before the next one."""
-    await asyncio.sleep(GIVE_WAY_S)
+    """Goes before a long step. It waits for a short lull, so that no two such steps add up to one stall."""
+    for _ in range(MOST_TRIES):
+        started_at = monotonic()
+        await asyncio.sleep(GIVE_WAY_S)
+        if monotonic() - started_at < LONG_STEP_S:
+            return
 
 
 class Pacer:

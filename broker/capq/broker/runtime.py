@@ -22,6 +22,8 @@ from capq.broker.election.folder import ChangesInFolder
 from capq.broker.observe.observer import Observer
 from capq.broker.observe.replica_log import ReplicaLog
 from capq.broker.overlay import Overlay
+from capq.broker.pacer import give_way
+from capq.broker.pool_steps import next_step
 from capq.broker.probes.scheduler import Probes
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
@@ -67,6 +69,7 @@ class Runtime:
         self._peers: dict[Link, _Peer] = {}
         self._replica_log = ReplicaLog()
         self._timer: asyncio.TimerHandle | None = None
+        self._has_steps_left = asyncio.Event()  # Of a change of the pools.
         self._timer_at = -math.inf  # Outside `run`, this value keeps `flush` from setting a timer.
         self._no_tick_before = 0.0
         self._is_closing = self._will_flush = False
@@ -83,6 +86,7 @@ class Runtime:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self.discovery.run)
                 tasks.start_soon(self.observer.run)
+                tasks.start_soon(self._take_remaining_steps)
                 if self._elector:
                     tasks.start_soon(self._elector.run)
                 if self._in_folder:
@@ -91,6 +95,7 @@ class Runtime:
             raise RuntimeError("the broker's tasks ended unasked")  # It must not stop silently.
         finally:
             self._timer_at = -math.inf
+            self._has_steps_left.clear()
             if self._timer:
                 self._timer.cancel()
 
@@ -115,18 +120,31 @@ class Runtime:
             await stored.make(change)
         else:
             change(self.overlay)
-        return self.apply_overlay()
+        has_changed = self.apply_overlay()
+        while self._has_steps_left.is_set():
+            await give_way()
+        return has_changed
 
     def apply_overlay(self) -> bool:
-        """Gives the core the pools as they are now, and says whether that changed anything."""
-        pools = self._pools()
-        if list(pools.items()) == list(self.core.views.pool_settings().items()):
+        """Gives the core the pools as they are now, and says whether that changed anything.
+
+        Of a very large change it makes only the first step, and the others follow by themselves.
+        """
+        current = self.core.views.pool_settings()
+        pools, is_last = next_step(current, self._pools())
+        (self._has_steps_left.clear if is_last else self._has_steps_left.set)()
+        if list(pools.items()) == list(current.items()):
             return False
         self.core.configure(pools, monotonic())
         self._probes.follow_fleet()
         self.discovery.follow_pools()
         self.flush()
         return True
+
+    async def _take_remaining_steps(self) -> None:
+        while await self._has_steps_left.wait():
+            await give_way()
+            self.apply_overlay()
 
     def _check_exposure(self, change: Callable[[Overlay], None]) -> None:
         """Refuses only what the change adds, so that a fleet with older changes can still be managed."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from anyio import to_thread
 
+from capq.broker.pacer import give_way
 from capq.config.document import ConfigError, file_bytes
 from capq.config.pools import PoolConfig
 from capq.config.schema import Config
@@ -39,6 +40,7 @@ class Reloader:
             self.asked.clear()
             try:
                 config, text = await to_thread.run_sync(self._load_whole, abandon_on_cancel=True)
+                await give_way()
                 if servers.broker:
                     self._check(servers.config, config, has_frontend=bool(servers.frontend))
                 for part in reversed(servers.parts):  # Only the broker's reload can fail, so it goes first.

@@ -46,6 +46,7 @@ async def admin_server(
         response = web.StreamResponse(headers={"content-type": CONTENT_TYPE})
         with suppress(ConnectionError):
             await response.prepare(request)
+            await give_way()
             turn_ends_at = 0.0
             for piece in metrics_text(observer) if request.method == "GET" else ():
                 await response.write(piece)

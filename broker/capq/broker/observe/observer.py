@@ -70,6 +70,7 @@ class Observer:
         """
         for number in count(1):
             await anyio.sleep(DEMAND_SAMPLE_S)
+            await give_way()
             fleet = self.fleet()
             await give_way()
             self.sample_demand(fleet)

@@ -46,23 +46,39 @@ class Fleet:
         self._expected = {}
 
     def configure(self, settings: Mapping[str, PoolConfig], now: float) -> None:
-        """Makes the fleet match the settings."""
-        self.states.news().removed += [pool for name, pool in self.pools.items() if name not in settings]
+        """Makes the fleet match the settings. A pool whose settings are the same object is left alone."""
+        old, news = self.pools, self.states.news()
+        removed = [pool for name, pool in old.items() if name not in settings]
         self.pools = {
-            name: self.pools.get(name) or self._expected.pop(name, None) or Pool(name, each)
+            name: old.get(name) or self._expected.pop(name, None) or Pool(name, each)
             for name, each in settings.items()
         }
-        entries: dict[Replica, list[tuple[Pool, ReplicaConfig]]] = {r: [] for r in self.replicas.values()}
-        for name, pool in self.pools.items():
-            pool.settings, pool.replicas, pool.free, pool.starting = settings[name], {}, {}, set()
-            for entry in pool.settings.replicas:
-                replica = self.find_or_add(entry.url)
-                pool.replicas[replica] = None
-                entries.setdefault(replica, []).append((pool, entry))
-            self.states.news().regrouped[pool] = None
+        # A replica follows the first of its pools, so their order counts too.
+        is_in_order = [name for name in old if name in settings] == [name for name in settings if name in old]
+        changed = {
+            pool: None
+            for name, pool in self.pools.items()
+            if not (is_in_order and name in old and pool.settings is settings[name])
+        }
+        entries: dict[Replica, list[tuple[Pool, ReplicaConfig]]] = {
+            replica: [] for pool in (*removed, *changed) for replica in pool.replicas
+        }
+        for pool in changed:
+            pool.settings, pool.free, pool.starting = settings[pool.name], {}, set()
+            pool.replicas = {self.find_or_add(entry.url): None for entry in pool.settings.replicas}
+            entries |= {replica: [] for replica in pool.replicas}
+        for pool in self.pools.values():
+            for entry in () if entries.keys().isdisjoint(pool.replicas) else pool.settings.replicas:
+                if (replica := self.find_or_add(entry.url)) in entries:
+                    entries[replica].append((pool, entry))
         for replica, its_entries in entries.items():
             self._configure_replica(replica, its_entries, now)
-        self.routes = {name: pool_route(pool) for name, pool in self.pools.items()}
+        self.routes = {
+            name: pool_route(pool) if pool in changed else self.routes[name]
+            for name, pool in self.pools.items()
+        }
+        news.removed += removed
+        news.regrouped |= changed
         if self.states.first_urls is None:
             self.states.first_urls = {replica.url for replica in entries}
 

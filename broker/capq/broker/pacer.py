@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
 from time import monotonic
+from typing import TypeVar
 
 GIVE_WAY_S = 0.005  # Relaying an event, or answering a beat, takes several iterations.
 LONG_STEP_S = 0.03
 MOST_TRIES = 4  # A loop that is always busy must still get to the step.
+
+T = TypeVar("T")
 
 
 async def give_way() -> None:
@@ -17,6 +21,16 @@ async def give_way() -> None:
         await asyncio.sleep(GIVE_WAY_S)
         if monotonic() - started_at < LONG_STEP_S:
             return
+
+
+async def in_turns(steps: Iterator[T | None]) -> T:
+    """Takes short steps until one gives a result, and gives way whenever they have added up to a long one."""
+    turn_ends_at = monotonic() + LONG_STEP_S
+    while (result := next(steps)) is None:
+        if monotonic() > turn_ends_at:
+            await give_way()
+            turn_ends_at = monotonic() + LONG_STEP_S
+    return result
 
 
 class Pacer:

@@ -121,9 +121,13 @@ class Runtime:
         else:
             change(self.overlay)
         has_changed = self.apply_overlay()
+        await self.until_applied()
+        return has_changed
+
+    async def until_applied(self) -> None:
+        """Waits for the last step of a large change."""
         while self._has_steps_left.is_set():
             await give_way()
-        return has_changed
 
     def apply_overlay(self) -> bool:
         """Gives the core the pools as they are now, and says whether that changed anything.

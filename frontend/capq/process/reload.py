@@ -49,6 +49,8 @@ class Reloader:
                 log.error("Reload failed, so nothing changed: %s", error)
             else:
                 servers.config, self._text = config, text
+                if servers.broker and servers.broker.runtime:
+                    await servers.broker.runtime.until_applied()
                 self._log_reload(config)
 
     def _read(self) -> bytes:

@@ -16,7 +16,7 @@ from capq.broker.observe.activity import Reading, Tally, changes_since, of_fleet
 from capq.broker.observe.autoscaling import Demand
 from capq.broker.observe.findings import findings
 from capq.broker.observe.status import add_pool, add_replica, add_tenant
-from capq.broker.pacer import give_way
+from capq.broker.pacer import give_way, in_turns
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
@@ -70,8 +70,7 @@ class Observer:
         """
         for number in count(1):
             await anyio.sleep(DEMAND_SAMPLE_S)
-            await give_way()
-            fleet = self.fleet()
+            fleet = await in_turns(self.core.views.fleet_in_steps(self.now()))
             await give_way()
             self.sample_demand(fleet)
             if number % round(SAMPLE_S / DEMAND_SAMPLE_S) == 0:

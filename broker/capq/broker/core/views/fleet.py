@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
@@ -155,19 +155,29 @@ class FleetViews:
         }
 
     def fleet(self, now: float) -> FleetView:
-        replicas = {replica: self.of_replica(replica, now) for replica in self._fleet.replicas.values()}
+        return next(filter(None, self.fleet_in_steps(now)))
+
+    def fleet_in_steps(self, now: float) -> Iterator[FleetView | None]:
+        """Yields None wherever the caller may let the core work, and then the view.
+
+        Its members are those of the first step. Their figures are those of their own.
+        """
+        members = {pool: list(pool.replicas) for pool in self._fleet.pools.values()}
+        replicas, pools = {}, []
+        for replica in list(self._fleet.replicas.values()):
+            replicas[replica] = self.of_replica(replica, now)
+            yield None
         leaving: dict[Pool | None, list[ReplicaView]] = {}
         for replica in (each for each in replicas if not each.pools):
             for pool in {lease.pool for lease in replica.leases if isinstance(lease, Lease)}:
                 leaving.setdefault(pool, []).append(replicas[replica])
-        pools = [
-            self._of_pool(pool, [replicas[each] for each in pool.replicas], leaving.get(pool, []), now)
-            for pool in self._fleet.pools.values()
-        ]
+        for pool, own in members.items():
+            pools.append(self._of_pool(pool, [replicas[each] for each in own], leaving.get(pool, []), now))
+            yield None
         sessions = self._sessions.streaming.values()
         connected = sum(each.is_frontend and each.link is not None for each in sessions)
         frontends = connected if self._sessions.has_had_frontend else None
-        return FleetView(now, pools, list(replicas.values()), self._of_tenants(), len(sessions), frontends)
+        yield FleetView(now, pools, list(replicas.values()), self._of_tenants(), len(sessions), frontends)
 
     def lags(self, pool: str, now: float) -> dict[str, Lag]:
         """Finds a pool's replicas that are silent or slow, by URL."""
@@ -238,7 +248,7 @@ class FleetViews:
             in_flight=len(pool.leases),
             waiting=len(queue.waiting) if queue else 0,
             most_waiting=queue.most_waiting if queue else 0,
-            longest_wait_s=queue.longest_wait_s(now) if queue else 0.0,
+            longest_wait_s=max(0.0, queue.longest_wait_s(now)) if queue else 0.0,
             grants=pool.grants,
             releases=pool.releases,
             timeouts=pool.timeouts,

@@ -65,7 +65,7 @@ def _blocks(children):
 
 def main():
     gc.freeze()
-    gc.set_threshold(20_000, 20, 20)  # as capq's processes do
+    gc.set_threshold(20_000, 5, 80)  # as capq's processes do
     print("The core's CPU for each grant, from its acquire to its release")
     for name, sizes in CASES.items():
         cpus_s = []

@@ -11,7 +11,7 @@ from functools import cache
 from capq.config.pools import PoolConfig
 from capq.net.addresses import replica_key
 
-ENTRIES_IN_A_STEP = 3000  # Pools and their replicas. They take the core about 60 ms.
+ENTRIES_IN_A_STEP = 2000  # Pools and their replicas. A step takes about 0.1 s.
 
 Pools = Mapping[str, PoolConfig]
 

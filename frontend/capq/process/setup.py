@@ -19,8 +19,9 @@ MAX_DESCRIPTORS = 1 << 20
 def run_process(main: Callable[[], Awaitable[None]], log_level: int = logging.INFO) -> None:
     _raise_descriptor_limit()
     # The collector can run seldom: requests leave no cycles, and imported objects live for ever.
+    # The middle generation stays small, since collecting it stalls every stream.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
+    gc.set_threshold(20_000, 5, 80)
     try:
         with spooled_output():
             start_logging(log_level)

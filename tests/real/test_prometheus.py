@@ -80,7 +80,7 @@ class Prometheus:
 
 @dataclasses.dataclass
 class Watched:
-    """A broker, a frontend of two workers, two tenants, three replicas of which one is down, and two that decode."""
+    """A broker, a frontend of two workers, two tenants, and five replicas: one is down, and two decode."""
 
     lab: Lab
     prometheus: Prometheus
@@ -115,7 +115,9 @@ class Watched:
         await client.post(headers=signed("batch"))
         for fields in ({}, {"n": 2}):  # Only the first can be resumed.
             self.lab.fleet.follow(self._break_once)
-            answer = await client.send(writer.request(CHAT, **fields), headers=signed("search"))
+            answer = await client.send(
+                writer.request(CHAT, model="writer", **fields), headers=signed("search")
+            )
             await answer.until_over()
             answer.connection.close()
         self.lab.fleet.follow(Call.answer)
@@ -141,7 +143,8 @@ async def watched(shared_lab):
         replicas = await lab.replicas(3)
         await replicas[0].stop()
         decoders = [
-            {"url": each.url, "role": "decode"} for each in await lab.replicas(2, models=[writer.MODEL])
+            {"url": each.url, "role": "decode"}
+            for each in await lab.replicas(2, models=[writer.MODEL | {"id": "writer"}])
         ]
         patient = {"retry_budget": 1, "health": {"eject_after": 1000}}
         lab.configure(

@@ -58,7 +58,7 @@ async def test_a_client_that_leaves_between_the_legs_frees_the_prompt(split):
 @pytest.mark.parametrize("timer", ["first_byte", "total"])
 @pytest.mark.parametrize("side", ["prefiller", "decoder"])
 async def test_a_timer_ends_a_leg_that_hangs(split, engine, side, timer):
-    pool = await split(engine, pool={"timeouts": {timer: 1.5}})
+    pool = await split(engine, pool={"timeouts": {timer: 3}})
     getattr(pool, side).hold()
 
     answer = await pool.client.post(body_for(stream=True))

@@ -88,10 +88,12 @@ class BrokerRouter(Router):
         ready = self.broker.flush(now)
         for grant in ready.messages.get(self._link, ()):
             if type(grant) is Grant:
-                request = self._waiting.pop(grant.lease)
-                request.replica, self._granted_at[request] = self._numbers[grant.replica], now
-                self.placed.append(request)
+                self._granted(self._waiting.pop(grant.lease), grant, now)
         self.wake_at = max(now, ready.wake_at) if self._waiting else math.inf
+
+    def _granted(self, request: SimulatedRequest, grant: Grant, now: float) -> None:
+        request.replica, self._granted_at[request] = self._numbers[grant.replica], now
+        self.placed.append(request)
 
 
 def _replica(url: str, hardware: Hardware) -> ReplicaConfig:

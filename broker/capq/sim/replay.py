@@ -78,7 +78,12 @@ class Replay:
         self._router.arrived(request, now)
 
     def _submit(self, request: SimulatedRequest, now: float) -> None:
-        turn, engine = request.turn, self._engines[request.replica]
+        engine = self._engines[request.replica]
+        engine.submit(self._job_of(request), now)
+        self._watch(engine)
+
+    def _job_of(self, request: SimulatedRequest) -> Job:
+        turn = request.turn
         job: Job = Job(
             turn.blocks,
             turn.prompt,
@@ -86,8 +91,7 @@ class Replay:
             on_first=lambda at: self._at(at + HOP_S, partial(self._first_token, request)),
             on_done=lambda at: self._at(at + HOP_S, partial(self._done, request, job)),
         )
-        engine.submit(job, now)
-        self._watch(engine)
+        return job
 
     def _watch(self, engine: Engine) -> None:
         if engine.run:

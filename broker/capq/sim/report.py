@@ -12,6 +12,7 @@ from rich.text import Text
 
 from capq.sim.score import Score
 from capq.sim.sizing import Sizing
+from capq.sim.split import SplitScore
 
 PLOT_WIDTH = 60
 _BANDS = ((0.5, "█"), (0.9, "▒"), (0.99, "─"))
@@ -25,6 +26,17 @@ def score_table(scores: Mapping[str, Score]) -> Table:
         times_s = score.mean_first_token_s, score.first_token_s(0.5), score.first_token_s(0.99)
         cells = [f"{seconds:.2f} s" for seconds in (*times_s, score.mean_finish_s)]
         table.add_row(name, f"{score.on_target:.1%}", f"{score.cached:.1%}", *cells, style=_style(name))
+    return table
+
+
+def split_table(scores: Mapping[str, SplitScore]) -> Table:
+    table = Table("prefill\n+decode", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("on target", "first token\nmean", "p99", "longest gap\nmedian", "p99", "finish\nmean"):
+        table.add_column(heading, justify="right")
+    for name, split in scores.items():
+        score, gaps_s = split.score, (split.gap_s(0.5), split.gap_s(0.99))
+        times_s = score.mean_first_token_s, score.first_token_s(0.99), *gaps_s, score.mean_finish_s
+        table.add_row(name, f"{score.on_target:.1%}", *(f"{seconds:.2f} s" for seconds in times_s))
     return table
 
 

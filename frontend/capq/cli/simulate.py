@@ -12,7 +12,7 @@ import click
 
 if TYPE_CHECKING:
     from capq.sim.hardware import Hardware
-    from capq.sim.score import Score
+    from capq.sim.score import Score, Target
     from capq.sim.workload import Workload
 
 ROUTERS = ("capq", "round-robin", "least-loaded", "sglang", "dynamo", "lmetric", "llm-d", "floor")
@@ -66,6 +66,7 @@ _COST_S = _Number(1e-15, 1e3)
 )
 @_option("--stock", is_flag=True, help="capq is told no capacity, and `usage` has no cached tokens.")
 @_option("--router", "routers", type=click.Choice(ROUTERS), multiple=True, help="Default: all.")
+@_option("--splits", is_flag=True, help="Compare mixed replicas with separate ones for prefill and decode.")
 @_option("--json", "as_json", is_flag=True, help="Print JSON.")
 def simulate(
     trace: Path | None,
@@ -81,6 +82,7 @@ def simulate(
     settings: tuple[str, ...],
     stock: bool,
     routers: tuple[str, ...],
+    splits: bool,
     as_json: bool,
 ) -> None:
     """Replay a trace through capq's broker and other routers' rules.
@@ -99,6 +101,8 @@ def simulate(
     from capq.sim.synthetic import chats
     from capq.sim.workload import first_requests
 
+    if splits and (routers or size_for):
+        raise click.UsageError("--splits runs only capq on one fleet, so it takes no --router or --size-for.")
     hardware, target = _hardware(settings, is_stock=stock), Target(first_token, next_token)
     if trace:
         workload, block_tokens = _replay_of(trace, rate, users, turns, block_tokens)
@@ -106,6 +110,9 @@ def simulate(
     else:
         workload = chats(800, per_second=SYNTHETIC_CHATS_PER_S * rate)
     workload = first_requests(workload, requests)
+    if splits:
+        _compare_splits(workload, [hardware] * replicas, target, as_json=as_json)
+        return
     names, total = dict.fromkeys(routers or ROUTERS), sum(map(len, workload))
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
@@ -139,6 +146,27 @@ def simulate(
     console.print(report.score_table(scores), report.first_token_plot(scores))
     if size_for and sizings:
         console.print("", report.sizing_plot(sizings, size_for / 100))
+
+
+def _compare_splits(workload: Workload, fleet: list[Hardware], target: Target, *, as_json: bool) -> None:
+    from rich.console import Console
+    from rich.progress import track
+
+    from capq.sim.report import split_table
+    from capq.sim.split import score_split, splits_of
+
+    errors, scores = Console(stderr=True), {}
+    for count in track(splits_of(len(fleet)), console=errors, transient=True, disable=not errors.is_terminal):
+        name = f"{count}+{len(fleet) - count}" if count else "mixed"
+        scores[name] = score_split(count, workload, fleet, target)
+    if as_json:
+        click.echo(json.dumps({name: score.figures() for name, score in scores.items()}, indent=2))
+        return
+    console = Console(highlight=False)
+    console.print(f"{sum(map(len, workload)):,} requests on {len(fleet)} modelled replicas.")
+    console.print(
+        "The longest gap is the longest pause between two tokens of one answer.", split_table(scores)
+    )
 
 
 def _hardware(settings: tuple[str, ...], *, is_stock: bool) -> Hardware:

@@ -7,7 +7,6 @@ so a delay is the broker's loop and not this one's.
 import asyncio
 import contextlib
 import gc
-import json
 import multiprocessing
 import signal
 import time
@@ -18,13 +17,14 @@ import psutil
 import uvloop
 
 from benchmarks.broker_scale.core import LARGE
+from benchmarks.broker_scale.engines import serve_engines
 from benchmarks.resilience.rig import DEFAULT_TIMERS, TIMERS, audited_lab
 from capq.net.channels import CLIENT_OPTIONS, SERVICE
 from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol import codec
 from capq.protocol.messages import Ack, Beat, Grant, Hello, Refusal, Shares, SharesHeld
 from capq.protocol.outbox import Outbox
-from testbed.traffic import CAPACITY, MODEL, POOL, Traffic
+from testbed.traffic import CAPACITY, POOL, Traffic
 
 SLOWDOWN = 6  # of the engines, for a load that the broker can carry
 OVERLOAD_SLOWDOWN = 0.1
@@ -32,28 +32,6 @@ REPLACED = 100  # replicas, by the reload
 SETTINGS = DEFAULT_TIMERS | {"broker.index_memory": "16MiB"}  # so that it evicts from the start
 IDLE_S = 20  # Each replica has its facts read twice in this time.
 WATCH_BEAT_S, PATIENCE_S = 0.01, 60
-MODELS = json.dumps({"data": [{"id": MODEL, "owned_by": "vllm"}]}).encode()
-METRICS = b'vllm:cache_config_info{num_gpu_blocks="28125",block_size="16"} 1\n'
-
-
-class Engine(asyncio.Protocol):
-    def connection_made(self, transport):
-        self.transport = transport
-
-    def data_received(self, data):
-        body = METRICS if data.startswith(b"GET /metrics") else MODELS
-        self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
-        self.transport.close()
-
-
-def serve_engines(pipe):
-    async def serve():
-        loop = asyncio.get_running_loop()
-        engines = [await loop.create_server(Engine, "127.0.0.1", 0) for _ in range(LARGE.replicas + REPLACED)]
-        pipe.send([f"http://127.0.0.1:{engine.sockets[0].getsockname()[1]}" for engine in engines])
-        await asyncio.Event().wait()
-
-    uvloop.run(serve())
 
 
 class Frontend:
@@ -256,7 +234,7 @@ def spawn(function, *arguments):
 async def run():
     keep_up_with_grpc(asyncio.get_running_loop())
     async with audited_lab() as lab:
-        await Trial(lab, spawn(serve_engines).recv()).run()
+        await Trial(lab, spawn(serve_engines, LARGE.replicas + REPLACED).recv()).run()
 
 
 def main():

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
+
+KEPT_LINES = 8192  # Most lines are as they were at the last read, and an idle engine's all are.
+LONGEST_KEPT_LINE = 2048
 
 
 class Metrics:
@@ -17,11 +22,7 @@ class Metrics:
         while (start := text.find(f"\n{name}", end)) >= 0:
             end = text.index("\n", start + 1)
             lines.append(text[start:end])
-        if not lines:
-            return []
-        parsed = (
-            each for family in text_string_to_metric_families("".join(lines)) for each in family.samples
-        )
+        parsed = (each for line in lines for each in _samples_in(line))
         return [each for each in parsed if each.name == name and labels.items() <= each.labels.items()]
 
     def values(self, name: str, **labels: str) -> list[float]:
@@ -34,3 +35,14 @@ class Metrics:
         """Sums a series over its labels. Gives None if the page lacks it."""
         counts = self.counts(name, **labels)
         return sum(counts) if counts else None
+
+
+def _samples_in(line: str) -> list[Sample]:
+    return _parse(line) if len(line) > LONGEST_KEPT_LINE else _parse_once(line)
+
+
+def _parse(line: str) -> list[Sample]:
+    return [each for family in text_string_to_metric_families(line) for each in family.samples]
+
+
+_parse_once = lru_cache(KEPT_LINES)(_parse)

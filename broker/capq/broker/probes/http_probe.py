@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -32,7 +33,7 @@ async def probe_http(
     settings = replica.settings.health
     path = settings.path or paths[0]
     try:
-        with anyio.fail_after(settings.timeout):
+        async with asyncio.timeout(settings.timeout):
             status, _ = await request(http, replica.access, path)
             while status in _NO_SUCH_PATH and len(paths) > 1 and not settings.path:
                 del paths[0]

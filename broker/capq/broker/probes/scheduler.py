@@ -27,7 +27,7 @@ MIN_PAUSE_S = 0.1
 UNTIL_FIRST_UP_S = 0.5
 START_GAP_S = 0.002  # Between the first probes of replicas, so that a large fleet does not stall the loop.
 STARTS_AT_ONCE = 8
-WAKING_STEP = 0.02  # As a part of the pause between two probes.
+WAKING_STEP = 0.05  # As a part of the pause between two probes.
 # A probe costs as much CPU as several grants. So replicas that are busy answering share this rate among them.
 BUSY_PROBES_PER_S = 100
 

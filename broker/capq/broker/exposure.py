@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
@@ -11,11 +10,10 @@ from capq.config.broker import BrokerConfig
 from capq.config.election import election_target
 from capq.config.pools import PoolConfig, ReplicaConfig
 from capq.net.addresses import at_address, is_loopback
+from capq.net.credentials import has_credential
 from capq.net.proxies import proxy_for
 
 OR_INSECURE = "or, on a network that you trust, pass --insecure (`broker.insecure: true`)"
-
-_CREDENTIAL = re.compile("auth|key|token|secret|cookie|password")
 
 
 class Exposed(Exception):
@@ -23,7 +21,7 @@ class Exposed(Exception):
 
 
 def has_key(pool: PoolConfig, replica: ReplicaConfig) -> bool:
-    return bool(pool.api_key or replica.api_key or any(map(_CREDENTIAL.search, replica.headers)))
+    return bool(pool.api_key or replica.api_key or has_credential(replica.headers))
 
 
 def has_keys(pool: PoolConfig) -> bool:

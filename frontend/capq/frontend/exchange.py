@@ -219,12 +219,8 @@ class Exchange:
 
     def routed(self) -> None:
         self._enter(State.WAITING)
-        ticket, record, client, self._endpoint = (
-            self._ticket,
-            self._record,
-            self._client,
-            self._ticket.endpoint,
-        )
+        ticket, record, client = self._ticket, self._record, self._client
+        self._endpoint = ticket.endpoint
         dialect, every_s = self._endpoint.dialect, ticket.pool.stream_keep_alive_s
         self._services.retry_budget.earn(ticket.pool, ticket.tenant.name)
         if every_s and ticket.acquire.streaming and dialect.streams_sse:

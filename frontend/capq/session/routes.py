@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -13,13 +12,12 @@ from capq.engines import engine_named
 from capq.engines.engine import Engine
 from capq.engines.models import ModelNames, has_no_model, may_serve
 from capq.net.addresses import replica_key, replica_url
+from capq.net.credentials import has_credential
 from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
 MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
 
 Question = tuple[str, str, tuple[str, ...]]  # a path, a model, and the pools of the tenant
-
-_CREDENTIAL = re.compile("auth|key|token|secret|cookie|password")
 
 
 class RouteTable:
@@ -130,7 +128,7 @@ class RouteTable:
         """Says whether capq sends any of the pool's replicas a header that looks like a credential."""
         if (adds := self._adds_keys.get(pool.name)) is None:
             names = (name for url in pool.replicas for name in self.replicas[url].headers)
-            adds = self._adds_keys[pool.name] = any(map(_CREDENTIAL.search, names))
+            adds = self._adds_keys[pool.name] = has_credential(names)
         return adds
 
     def prefillers_of(self, pool: PoolRoute) -> list[str]:

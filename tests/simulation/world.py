@@ -181,7 +181,15 @@ class World:
         for request in held:
             worker.submit(request)
         self._until("not learned", lambda: {url: checker.capacity_of(url) for url in capacities}, capacities)
-        self._until("lost token", lambda: [u for u in capacities if checker.open_on(u) < capacities[u]], [])
+
+        def unfilled():
+            # A learned limit that rose for a while has left its replica with more than its part.
+            while len(held) <= sum(max(checker.open_on(url), n) for url, n in capacities.items()):
+                held.append(Request(Acquire(pool="main"), math.inf))
+                worker.submit(held[-1])
+            return [url for url in capacities if checker.open_on(url) < capacities[url]]
+
+        self._until("lost token", unfilled, [])
         for request in held:
             worker.step(worker.cancel, request)
         self._until("lost token", self._counts, {})

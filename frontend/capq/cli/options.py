@@ -61,7 +61,7 @@ CAPACITY = Flag(
     "--capacity",
     ("defaults.capacity", "pools.*.capacity"),
     "N",
-    "The most requests open on each replica. [default: what the engine tells, else 64]",
+    "The most requests open on each replica. [default: read from the engine, or learned]",
 )
 
 

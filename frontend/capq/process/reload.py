@@ -43,6 +43,7 @@ class Reloader:
                 await give_way()
                 if servers.broker:
                     self._check(servers.config, config, has_frontend=bool(servers.frontend))
+                    await give_way()
                 for part in reversed(servers.parts):  # Only the broker's reload can fail, so it goes first.
                     part.reload(config)
             except ConfigError as error:

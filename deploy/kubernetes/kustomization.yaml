@@ -6,7 +6,7 @@ labels:
   - pairs: {app.kubernetes.io/name: capq}
     includeSelectors: true
 images:
-  - {name: capq, newName: registry.example.com/capq, newTag: 0.1.0}
+  - {name: capq, newName: registry.example.com/capq, newTag: 0.2.0}
 # Its name holds a hash of the file, so a change rolls the brokers.
 configMapGenerator:
   - {name: capq-broker, files: [config/broker.yaml]}

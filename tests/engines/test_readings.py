@@ -49,6 +49,16 @@ async def test_other_engines_hits_come_from_usage_or_are_not_shown(lab, start, m
     assert (status.cache_source, status.recent.HasField("cache_hits")) == (source, bool(source))
 
 
+async def test_the_last_load_of_a_dead_engine_is_not_shown_as_its_load_now(lab, start):
+    (engine,) = await start(MockVllm())
+    stack = await serve(lab, [engine], settings=QUICK_PROBES)
+    await until_told(stack, engine, lambda each: each.HasField("load"), True)
+
+    await engine.stop()
+
+    await until_told(stack, engine, lambda each: each.HasField("load"), False)
+
+
 async def test_a_flooded_vllm_is_learned_and_every_view_says_so(lab, start):
     vllm, ollama = await start(MockVllm(slots=2), MockOllama(models=["other"]))
     ollama.loaded, vllm.kv_usage, vllm.preemptions = ["other:latest"], 0.25, 7

@@ -47,6 +47,13 @@ async def test_a_request_that_is_passed_over_is_told_by_whom(tenant, priority, r
     assert await why(fleet) == reason
 
 
+async def test_a_retry_that_is_granted_at_once_is_not_said_to_have_lacked_a_slot():
+    fleet = Observed(tenants={"batch": {}})
+    fleet.ask("batch", request_id="it", waited_s=0.2)
+
+    assert (await why(fleet)).startswith("it waited before an earlier try")
+
+
 async def test_a_request_that_mostly_stood_in_line_is_told_that_first():
     fleet = Observed(tenants={"batch": {}, "search": {}})
     fleet.ask_many(4, "batch")

@@ -138,6 +138,7 @@ broker_option = click.option(
     metavar="HOST:PORT",
     default=f"127.0.0.1:{BROKER_PORT}",
     envvar="CAPQ_BROKER",
+    show_envvar=True,
     show_default=True,
     help="The broker's address. Its token, if it has one, comes from CAPQ_TOKEN.",
 )

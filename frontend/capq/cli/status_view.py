@@ -167,7 +167,7 @@ def _activity_line(pool: pb.PoolStatus) -> Text:
     if recent.HasField("cache_hits"):
         terms.append(f"cache hits {_hits(recent)}")
         if pool.HasField("cache_accuracy"):
-            terms[-1] += f" ({pool.cache_accuracy:.0%} as predicted)"
+            terms[-1] += f" (predictions {pool.cache_accuracy:.0%} right)"
     return Text(f"  {', '.join(terms)}", style="dim")
 
 

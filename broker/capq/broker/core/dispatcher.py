@@ -301,7 +301,7 @@ class Dispatcher:
 
     def _enqueue(self, lease: Lease, queue: Queue, needs: Needs, due: float, now: float) -> None:
         pool, waiter = queue.pool, queue.add(lease, needs, due)
-        self._due[queue], lease.met_recovery = None, not self.granting
+        self._due[queue], lease.has_queued, lease.met_recovery = None, True, not self.granting
         if not waiter.lane.group.replicas and pool.refuses_when_down and not pool.is_starting:
             self._refuse_for_no_replica(lease, pool, now)
         elif queue.is_overfull:

@@ -34,6 +34,7 @@ class Lease:
     plan: Plan | None = None  # Set unless it was refused on arrival.
     prefill: Lease | None = None  # The lease on the replica that computes its prompt, if that is another.
     # These explain its wait afterwards.
+    has_queued: bool = False  # Else all of its wait came before it reached this broker.
     met_recovery: bool = False
     lacked_replica: bool = False
     lowered_limit: int = 0  # Its replica's limit when it left the queue, if that was under the capacity.

@@ -145,7 +145,7 @@ def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
     yield family("capacity_learned", "1 if its capacity was learned.", lambda each: each.learned_slots > 0)
     yield family("ejected_models", "Models that are out on it.", lambda each: len(each.ejected_models))
     for suffix, meaning, read in _READINGS:
-        values = (([each.url], read(each.load)) for each in fleet.replicas if each.load)
+        values = (([each.url], read(load)) for each in fleet.replicas if (load := each.shown_load))
         told = [(labels, value) for labels, value in values if value is not None]
         yield _Family(f"capq_replica_{suffix}", meaning, ["replica"], told, float)
     members = [

@@ -75,7 +75,7 @@ def add_replica(
 
 
 def _load(replica: ReplicaView) -> pb.EngineLoad | None:
-    if not (load := replica.load):
+    if not (load := replica.shown_load):
         return None
     return pb.EngineLoad(
         source=load.source,

@@ -24,6 +24,8 @@ from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import PoolRoute, RefusalReason, ReplicaInfo, ReplicaState, TenantInfo
 
+STALE_LOAD_S = 5.0  # An older reading of a replica that is down tells of a server that has gone.
+
 
 class View(Struct, frozen=True, eq=False, gc=False):
     identity: Hashable  # It differs if the thing was removed and added again, so that its counters restarted.
@@ -66,6 +68,10 @@ class ReplicaView(View, frozen=True, eq=False, gc=False):
     failures: int
     first_tokens: int
     first_token_sum_s: float
+
+    @property
+    def shown_load(self) -> EngineLoad | None:
+        return None if self.state is ReplicaState.DOWN and self.load_age_s > STALE_LOAD_S else self.load
 
 
 class PoolView(View, frozen=True, eq=False, gc=False):

@@ -53,6 +53,8 @@ def why_waited(
         ]
     elif lease.waited_s(now) < NOTICEABLE_WAIT_S:
         reasons = [_hold(lease)]
+    elif not lease.has_queued:
+        reasons = ["it waited before an earlier try, or for the broker, and then got its slot at once"]
     else:
         reasons = _past_reasons(lease, _granted_meanwhile(lease, others, lease.wait_ended_at))
     return "; ".join(filter(None, reasons))

@@ -5,7 +5,12 @@ import pytest
 from testbed.cut_streams import APIS, cut_and_resume
 from testbed.outside.llama import LlamaServer
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.timeout(900),
+    # OpenAI's SDK warns of /v1/completions, which engines still serve.
+    pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
+]
 
 MAX_TOKENS = 16
 POINTS = [(api, events) for number, api in enumerate(APIS) for events in (1 + number, 8 + number)]

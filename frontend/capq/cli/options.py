@@ -61,7 +61,7 @@ CAPACITY = Flag(
     "--capacity",
     ("defaults.capacity", "pools.*.capacity"),
     "N",
-    "The most requests open on each replica. [default: what the engine tells, else 64]",
+    "The most requests open on each replica. [default: read from the engine, or learned]",
 )
 
 
@@ -138,6 +138,7 @@ broker_option = click.option(
     metavar="HOST:PORT",
     default=f"127.0.0.1:{BROKER_PORT}",
     envvar="CAPQ_BROKER",
+    show_envvar=True,
     show_default=True,
     help="The broker's address. Its token, if it has one, comes from CAPQ_TOKEN.",
 )

@@ -18,9 +18,9 @@ class SessionTimers(Section):
     beat: Timer = 0.5
     """The time between heartbeats."""
     timeout: Timer = 3
-    """T: how long a frontend may rely on its tokens after it sent a heartbeat that was answered."""
+    """How long a frontend may rely on its tokens after it sent a heartbeat that was answered."""
     margin: Timer = 1
-    """How much longer than T the broker waits before it frees a silent frontend's tokens."""
+    """How much longer than `timeout` the broker waits before it frees a silent frontend's tokens."""
 
     @model_validator(mode="after")
     def _beats_fit(self) -> Self:

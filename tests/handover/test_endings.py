@@ -131,8 +131,10 @@ async def test_a_request_outlives_its_decode_replica(split, engine, fault):
     assert all(streamed_text(answer).startswith(TEXT[:7]) for answer in answers)
     # A prompt is computed again unless no decode replica has heard of it.
     expected = {2} if (engine, fault) == ("vllm", "gone") else {3}
+    if fault == 503:
+        expected = {3, 4}  # It refuses at once, so the second request may try it too.
     if engine == "sglang" and fault in ("gone", 503):
-        expected = {2, 3}  # Its legs start together, so one can fail before the other is sent.
+        expected = {2, 3, 4}  # Its legs start together, so one can fail before the other is sent.
     assert len(pool.prefiller.requests) in expected
 
 

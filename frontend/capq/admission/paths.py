@@ -52,7 +52,7 @@ def is_allowed(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
     lists_stored = endpoint.dialect.stores_answers and request.reads and not endpoint.stored_id
     if endpoint.is_route_under(pool.route_prefix) and not (lists_stored and not request.is_websocket):
         return True
-    if request.asks_options:
+    if request.is_preflight:
         return True
     return _is_listed(endpoint.path, pool.allow_paths + pool.free_paths) and not _hides_route(pool, endpoint)
 

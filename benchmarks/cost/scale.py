@@ -23,6 +23,7 @@ from testbed.client import Client
 from testbed.outside.programs import require
 
 STREAMS, AT_ONCE, SPARE_DESCRIPTORS = 10_000, 250, 200
+CLIENTS_PART = 0.4  # capq refuses clients before they take half of its descriptors.
 LARGE_BYTES = 20 << 20
 
 
@@ -32,7 +33,8 @@ def chat(content, **fields):
 
 async def bytes_per_stream(router, descriptors):
     """Returns that, and how many of the streams had a connection of their own."""
-    over_http1 = min(STREAMS, (descriptors - SPARE_DESCRIPTORS - STREAMS) // AT_ONCE * AT_ONCE)
+    connections = min(descriptors * CLIENTS_PART, descriptors - SPARE_DESCRIPTORS - STREAMS)
+    over_http1 = min(STREAMS, int(connections) // AT_ONCE * AT_ONCE)
     http1, http2, answers = Client(router.url), Client(router.url, "h2"), []
     before = router.memory()
     while len(answers) < STREAMS:

@@ -121,7 +121,7 @@ class Ledger(RuleBasedStateMachine):
 
         fleet = self.broker.core._fleet
         pool = fleet.pools[POOL]
-        queue = self.broker.core._dispatcher.queues.get(pool)
+        queue = self.broker.core._waiting.queues.get(pool)
         ledger = [(lease, url) for url, replica in fleet.replicas.items() for lease in replica.leases]
         assert {lease for lease, _ in ledger} == pool.leases
         ledger += [(lease, WAITING) for lease in (queue.waiting if queue else ())]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from capq.broker.core import Broker
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.limiter import Limiter
+from capq.broker.core.running import RunningLeases
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.shares import ShareAllocator
 from capq.protocol.messages import Grant, Running
@@ -112,11 +113,11 @@ def a_limit_that_never_falls(limit, limiter, now):
     return limiter.highest
 
 
-@mutant(Dispatcher, "end")
-def a_release_that_leaves_the_prefill(end, dispatcher, lease, now, *release):
+@mutant(RunningLeases, "end")
+def a_release_that_leaves_the_prefill(end, running, lease, release, now):
     """It waits for the frontend to release that token, though the grant may have crossed a cancel."""
     lease.prefill = None
-    end(dispatcher, lease, now, *release)
+    end(running, lease, release, now)
 
 
 @mutant(Session, "_start_prefill")

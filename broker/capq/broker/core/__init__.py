@@ -8,8 +8,12 @@ Each of these uses only those below it:
     broker.py       the door
     views/          read-only copies of what is inside
     sessions.py     who may speak, and when their leases end; shares.py is for when they cannot
-    dispatcher.py   the life of a lease: wait, grant, release
+    arrivals.py     checks a request, and makes its lease; pins.py knows where stored answers are
+    dispatcher.py   grants tokens, and takes releases
+    running.py      the leases that hold a token
+    waiting.py      the leases that have none, and their refusals
     queue/          who is offered a token next
+    history.py      the leases that have ended
     ledger.py       the records of sessions and leases
     placement/      where a request goes, and whether it should wait for a better place
     tenants/        limits and usage
@@ -17,9 +21,9 @@ Each of these uses only those below it:
 """
 
 from capq.broker.core.broker import TICK_S, Broker, Ready
-from capq.broker.core.dispatcher import RECENT_LEASES, FinishedLease
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.histogram import BOUNDS_S, Histogram
+from capq.broker.core.history import RECENT_LEASES, FinishedLease
 from capq.broker.core.ledger import Link
 from capq.broker.core.views.fleet import FleetView, FleetViews, PoolView, ReplicaView, TenantView
 from capq.broker.core.views.lag import Lag

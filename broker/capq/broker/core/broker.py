@@ -15,17 +15,21 @@ from itertools import islice
 
 from msgspec import Struct
 
-from capq.broker.core.dispatcher import Dispatcher, FinishedLease
+from capq.broker.core.arrivals import Arrivals
+from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Replicas
 from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.history import FinishedLease, History
 from capq.broker.core.ledger import Link, Outgoing, Session
 from capq.broker.core.pins import Pins
 from capq.broker.core.placement.policy import Placement
+from capq.broker.core.running import RunningLeases
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.tenants.accounts import Tenants
 from capq.broker.core.views.fleet import FleetViews, ReplicaView
 from capq.broker.core.views.requests import RequestViews
+from capq.broker.core.waiting import WaitingLeases
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
@@ -83,16 +87,17 @@ class Broker:
         self._to_probe: list[str] = []
 
         pin_memory = int(settings.index_memory * PINS_SHARE_OF_INDEX)
-        self._fleet, self._tenants, self._outgoing = Fleet(), Tenants(), Outgoing()
-        self._placement = Placement(settings.index_memory - pin_memory)
-        self._dispatcher = Dispatcher(
-            self._fleet, self._placement, self._tenants, self._outgoing, Pins(pin_memory)
-        )
-        self._dispatcher.granting = not (recover or settings.elect)
-        self._dispatcher.finished = [] if settings.record_trace else None
-        self._sessions = Sessions(name, settings.session, self._fleet, self._dispatcher, self._outgoing)
-        self.views = FleetViews(self._fleet, self._placement, self._tenants, self._dispatcher, self._sessions)
-        self.requests = RequestViews(self._fleet, self._dispatcher, self._sessions)
+        fleet, tenants, outgoing = self._fleet, self._tenants, self._outgoing = Fleet(), Tenants(), Outgoing()
+        placement = self._placement = Placement(settings.index_memory - pin_memory)
+        history = self._history = History(records_trace=bool(settings.record_trace))
+        waiting = self._waiting = WaitingLeases(placement, outgoing, history)
+        running = self._running = RunningLeases(fleet, placement, waiting, history)
+        dispatcher = self._dispatcher = Dispatcher(fleet, placement, tenants, outgoing, waiting, running)
+        dispatcher.granting = not (recover or settings.elect)
+        self._arrivals = Arrivals(fleet, placement, tenants, Pins(pin_memory), waiting, running, dispatcher)
+        self._sessions = Sessions(name, settings.session, fleet, self._arrivals, dispatcher, outgoing)
+        self.views = FleetViews(fleet, placement, tenants, waiting, dispatcher, self._sessions)
+        self.requests = RequestViews(fleet, waiting, history, dispatcher, self._sessions)
         self.configure(pools, now)
 
     @property
@@ -103,7 +108,7 @@ class Broker:
     @property
     def has_queue_work(self) -> bool:
         """Whether `flush` would go through a queue. That is cheaper once, after all that arrives together."""
-        return self._dispatcher.has_work or self._fleet.states.changes is not None
+        return bool(self._waiting.due) or self._fleet.states.changes is not None
 
     # The election.
 
@@ -187,23 +192,24 @@ class Broker:
     def _receive(self, session: Session, message: FrontendMessage, now: float) -> None:
         match message:
             case Acquire():
-                self._dispatcher.acquire(session, message, now)
+                self._arrivals.acquire(session, message, now)
             case Release():
                 self._dispatcher.release(session, message, now)
             case FirstToken():
-                self._dispatcher.first_token(session, message, now)
+                if lease := session.leases.get(message.lease):
+                    self._running.first_token(lease, message.after_s, now)
             case Beat():
                 self._sessions.beat(session, message, now)
             case Running():
-                self._dispatcher.declare(session, message, now)
+                self._arrivals.declare(session, message, now)
             case Recall():
-                self._dispatcher.recall(session, message, now)
+                self._arrivals.recall(session, message, now)
             case UsageReport():
-                self._dispatcher.count_usage(session, message)
+                self._tenants.count_usage(session.id, message, self._fleet.pools.get(message.pool))
             case Rejection():
-                self._dispatcher.reject(session, message, now)
+                self._history.add_rejection(session, message, now)
             case Pin():
-                self._dispatcher.pin(message)
+                self._arrivals.pin(message)
             case SharesHeld():
                 self._sessions.shares.answered(session, message.version)
             case Goodbye():
@@ -237,22 +243,20 @@ class Broker:
         self._ticked_at = now
         self.leads(now)
         self._placement.tick()
-        self._dispatcher.wake(now)
+        self._waiting.wake(now)
         if now >= self._chores_at - TICK_S / 2:  # Held waiters may ask for a tick each millisecond.
             self._do_chores(now)
 
     def flush(self, now: float) -> Ready:
-        dispatcher = self._dispatcher
         self.leads(now)
         self._follow_fleet(now)
-        if dispatcher.has_work:
-            dispatcher.dispatch(now)
+        if self._waiting.due:
+            self._dispatcher.dispatch(now)
             self._follow_fleet(now)
         changed = self._take_to_log(now) if self._to_log else []
         to_probe, self._to_probe = self._to_probe, []
-        if finished := dispatcher.finished or []:
-            dispatcher.finished = []
-        wake_at = now if self._to_log else min(self._chores_at, dispatcher.wake_at)
+        finished = self._history.take_finished() if self._history.finished else []
+        wake_at = now if self._to_log else min(self._chores_at, self._waiting.wake_at)
         return Ready(*self._outgoing.take(), changed, to_probe, finished, wake_at)
 
     def _take_to_log(self, now: float) -> list[ReplicaView]:
@@ -282,7 +286,7 @@ class Broker:
             self._sessions.announce_recovery()
         self._fleet.states.tick(now)
         self._follow_fleet(now)
-        self._dispatcher.time_out_waiters(now)
+        self._waiting.time_out(now)
         if self._sessions.shares.has_work and not self.recovering:
             self._sessions.shares.allot(replica for replica in self._fleet.replicas.values() if replica.pools)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from capq.broker.core.fleet.members import Pool, Replica
 from capq.broker.core.placement.plan import Plan
 from capq.broker.core.tenants.accounts import Charge
-from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, BrokerMessage, Hello, Refusal, Rejection, Release
+from capq.protocol.messages import Acquire, BrokerMessage, Hello, Refusal, Release
 
 LeaseState = Literal["waiting", "running", "finished", "cancelled", "refused"]
 
@@ -42,6 +44,10 @@ class Lease:
     def waited_s(self, now: float) -> float:
         return (now if self.state == "waiting" else self.wait_ended_at) - self.arrived_at
 
+    def listed_model(self) -> str:
+        """Gives its model as its pool lists it. Clients could make up other names without end."""
+        return self.pool.models.find(self.acquire.model) if self.pool else ""
+
 
 @dataclass(eq=False, slots=True)
 class Link:
@@ -68,23 +74,8 @@ class Session:
     leases: dict[int, Lease] = field(default_factory=dict)
 
 
-def rejected_lease(session: Session, rejection: Rejection, now: float) -> Lease:
-    """Makes the record of a request that never asked for a token."""
-    texts = rejection.pool, rejection.model, rejection.request_id, rejection.tenant, rejection.error
-    pool, model, request_id, tenant, error = (each[:MAX_NAME_LENGTH] for each in texts)
-    ended_at = now - rejection.ago_s
-    acquire, arrived_at = Acquire(0, pool, model, request_id, tenant=tenant), ended_at - rejection.took_s
-    release = Release(status=rejection.status, error=error)
-    return Lease(
-        session,
-        acquire,
-        None,
-        arrived_at,
-        "refused",
-        wait_ended_at=arrived_at,
-        release=release,
-        ended_at=ended_at,
-    )
+def without_hashes(acquire: Acquire) -> Acquire:
+    return replace(acquire, block_hashes=b"", block_ends=b"")
 
 
 class Outgoing:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from capq.broker.core.arrivals import Arrivals
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.announcements import replica_info
 from capq.broker.core.fleet.members import Replica
@@ -34,7 +35,13 @@ class Sessions:
     """Opens, renews and ends sessions, and tells them of the fleet. A unary lease is a session of one."""
 
     def __init__(
-        self, name: str, timers: SessionTimers, fleet: Fleet, dispatcher: Dispatcher, outgoing: Outgoing
+        self,
+        name: str,
+        timers: SessionTimers,
+        fleet: Fleet,
+        arrivals: Arrivals,
+        dispatcher: Dispatcher,
+        outgoing: Outgoing,
     ) -> None:
         self.broker_name = name  # Frontends retell their prompts to a broker with a new name.
         self.streaming: dict[str, Session] = {}
@@ -43,6 +50,7 @@ class Sessions:
         self.shares = ShareAllocator(outgoing)
         self._timers = timers
         self._fleet = fleet
+        self._arrivals = arrivals
         self._dispatcher = dispatcher
         self._outgoing = outgoing
         self._routes = Routes()
@@ -89,10 +97,10 @@ class Sessions:
         for lease in [lease for number, lease in session.leases.items() if number not in running]:
             self._dispatcher.end(lease, now)
         for each in running.values():
-            self._dispatcher.declare(session, each, now)
+            self._arrivals.declare(session, each, now)
         for part in parts:
             for acquire in part.waiting:
-                self._dispatcher.acquire(session, acquire, now, is_new=False)
+                self._arrivals.acquire(session, acquire, now, is_new=False)
 
     def beat(self, session: Session, beat: Beat, now: float) -> None:
         session.expires_at, session.last_beat = now + self._timers.timeout + self._timers.margin, beat.number
@@ -158,7 +166,7 @@ class Sessions:
 
     def open_lease(self, link: Link, lease_id: str, acquire: Acquire, now: float) -> None:
         link.session = self.unary[lease_id] = Session(lease_id, math.inf, link=link)
-        self._dispatcher.acquire(link.session, acquire, now)
+        self._arrivals.acquire(link.session, acquire, now)
 
     def renew_lease(self, lease_id: str, replica_url: str, ttl_s: float, now: float) -> bool:
         session = self.unary.get(lease_id)
@@ -167,7 +175,7 @@ class Sessions:
                 return False
             session = self.unary.setdefault(lease_id, Session(lease_id, now))
             acquire = Acquire(pool=replica.pools[0].name if replica.pools else "", request_id=lease_id)
-            self._dispatcher.declare(session, Running(acquire, replica.url, decoding=True), now)
+            self._arrivals.declare(session, Running(acquire, replica.url, decoding=True), now)
         session.expires_at = now + ttl_s
         return True
 

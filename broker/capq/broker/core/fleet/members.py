@@ -140,9 +140,11 @@ class Pool:
         return self.settings.is_discovering or bool(self.starting)
 
     @property
-    def refuses_when_down(self) -> bool:
+    def refuses_unserved(self) -> bool:
+        """Whether a request that no replica can serve is refused now, and does not wait for one."""
         settings = self.settings
-        return settings.when_down == "refuse" or settings.drained or settings.fallback is not None
+        refuses = settings.when_down == "refuse" or settings.drained or settings.fallback is not None
+        return refuses and not self.is_starting
 
     def serving(self, model: str, *, prefilling: bool = False) -> Replicas:
         """Finds the usable replicas that answer for a model, however it is spelled, or prefill for it."""

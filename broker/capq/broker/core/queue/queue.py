@@ -79,14 +79,14 @@ class Queue:
             for waiter in [waiter for lane in self._lanes() for waiter in lane.parked]:
                 waiter.lane.unpark(waiter)
 
-    def regroup(self) -> list[Lease]:
+    def regroup(self) -> list[Waiter]:
         """Finds each group's replicas anew, and returns the waiters that have none."""
         self.unpark_all()
         for group in self.groups.values():
             group.replicas = self.pool.eligible(group.needs)
-        unserved = [each.lease for lane in self._lanes() if not lane.group.replicas for each in lane.waiters]
-        for lease in unserved:
-            lease.lacked_replica = True
+        unserved = [each for lane in self._lanes() if not lane.group.replicas for each in lane.waiters]
+        for waiter in unserved:
+            waiter.lease.lacked_replica = True
         return unserved
 
     def place_of(self, lease: Lease) -> int:

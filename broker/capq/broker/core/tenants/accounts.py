@@ -12,11 +12,21 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from capq.broker.core.fleet.members import Pool
 from capq.broker.core.tenants.rates import RateBucket
 from capq.config.tenants import TenantConfig
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.keys import key_of
-from capq.protocol.messages import PRIORITIES, Acquire, Outcome, Refusal, RefusalReason, Release, TenantInfo
+from capq.protocol.messages import (
+    PRIORITIES,
+    Acquire,
+    Outcome,
+    Refusal,
+    RefusalReason,
+    Release,
+    TenantInfo,
+    UsageReport,
+)
 
 FIRST_OUTPUT_TOKENS = 256.0  # the estimate of an answer, until the tenant has had some
 OUTPUT_LEARNING = 0.1
@@ -167,6 +177,14 @@ class Tenants:
         if len(self._serials) > MAX_SESSIONS_REMEMBERED:
             self._serials.popitem(last=False)
         return True
+
+    def count_usage(self, session_id: str, report: UsageReport, pool: Pool | None) -> None:
+        """Counts the usage that a frontend reports without a lease."""
+        if self.is_new_usage(session_id, report.serial) and (account := self.accounts.get(report.tenant)):
+            model = pool.models.find(report.model) if pool else OTHER_MODELS
+            account.count(
+                model, report.requests, report.prompt_tokens, report.cached_tokens, report.output_tokens
+            )
 
     def configure(self, settings: Mapping[str, TenantConfig], now: float) -> None:
         """Applies the settings. Tenants that stay keep their buckets."""

@@ -20,6 +20,7 @@ from capq.broker.core.sessions import Sessions
 from capq.broker.core.tenants.accounts import OTHER_MODELS, Tenants, UsageTotals
 from capq.broker.core.views.lag import Lag, lags
 from capq.broker.core.views.waits import obstacle
+from capq.broker.core.waiting import WaitingLeases
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import PoolRoute, RefusalReason, ReplicaInfo, ReplicaState, TenantInfo
@@ -120,11 +121,18 @@ class FleetViews:
     """Makes the views above, and answers the shell's questions about the fleet."""
 
     def __init__(
-        self, fleet: Fleet, placement: Placement, tenants: Tenants, dispatcher: Dispatcher, sessions: Sessions
+        self,
+        fleet: Fleet,
+        placement: Placement,
+        tenants: Tenants,
+        waiting: WaitingLeases,
+        dispatcher: Dispatcher,
+        sessions: Sessions,
     ) -> None:
         self._fleet = fleet
         self._placement = placement
         self._tenants = tenants
+        self._waiting = waiting
         self._dispatcher = dispatcher
         self._sessions = sessions
 
@@ -191,7 +199,7 @@ class FleetViews:
 
     def why_waiting(self, pool: str) -> str:
         """Says why a pool's oldest waiter waits."""
-        if not ((queue := self._dispatcher.queues.get(self._fleet.pools[pool])) and queue.waiting):
+        if not ((queue := self._waiting.queues.get(self._fleet.pools[pool])) and queue.waiting):
             return ""
         oldest = min(queue.waiting, key=attrgetter("arrived_at"))
         return obstacle(oldest, queue, recovering=not self._dispatcher.granting)
@@ -243,7 +251,7 @@ class FleetViews:
     def _of_pool(
         self, pool: Pool, replicas: list[ReplicaView], leaving: list[ReplicaView], now: float
     ) -> PoolView:
-        queue = self._dispatcher.queues.get(pool)
+        queue = self._waiting.queues.get(pool)
         return PoolView(
             identity=pool,
             name=pool.name,
@@ -269,7 +277,7 @@ class FleetViews:
 
     def _tenants_in(self, pool: Pool) -> list[TenantView]:
         """Lists the tenants that have used a pool or wait in it. Their usage is not by model."""
-        queue, accounts, views = self._dispatcher.queues.get(pool), self._tenants.accounts, []
+        queue, accounts, views = self._waiting.queues.get(pool), self._tenants.accounts, []
         groups = queue.groups.values() if queue else ()
         waiting = {each.name: lane.standing.waiting for g in groups for each, lane in g.lanes.items() if each}
         for name in {**pool.tenants, **waiting}:
@@ -284,7 +292,7 @@ class FleetViews:
 
     def _of_tenants(self) -> list[TenantView]:
         """Leaves out the account of callers that name no tenant, until it is used."""
-        queues, views = [queue for queue in self._dispatcher.queues.values() if queue.waiting], []
+        queues, views = [queue for queue in self._waiting.queues.values() if queue.waiting], []
         for account in self._tenants.accounts.values():
             if account.name or account.open or account.usage:
                 waiting = sum(queue.fairness.of(account).waiting for queue in queues) if account.open else 0

@@ -19,11 +19,13 @@ from xxhash import xxh3_64_hexdigest
 
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.history import History
 from capq.broker.core.ledger import Lease, Session
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.views.endings import ending
 from capq.broker.core.views.explain import Fields, explanation, legs, tokens_in
 from capq.broker.core.views.waits import why_waited
+from capq.broker.core.waiting import WaitingLeases
 from capq.protocol.messages import Outcome
 
 MAX_TEXT_LENGTH = 256
@@ -73,8 +75,17 @@ class Page(NamedTuple):
 class RequestViews:
     """Lists and explains leases, and lists the sessions that hold them."""
 
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, sessions: Sessions) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        waiting: WaitingLeases,
+        history: History,
+        dispatcher: Dispatcher,
+        sessions: Sessions,
+    ) -> None:
         self._fleet = fleet
+        self._waiting = waiting
+        self._history = history
         self._dispatcher = dispatcher
         self._sessions = sessions
 
@@ -99,7 +110,7 @@ class RequestViews:
         named = [each for each in named if not each.acquire.is_prefill]
         if not (lease := max(named, key=lambda each: _until(each, math.inf), default=None)):
             return None
-        queue = self._dispatcher.queues.get(lease.pool) if lease.pool else None
+        queue = self._waiting.queues.get(lease.pool) if lease.pool else None
         fields, before = explanation(lease, queue, now), self._legs_before()
         others = (each for each in chain(running, ended) if not each.acquire.is_prefill)
         fields["why_waited"] = why_waited(lease, queue, others, now, recovering=not self._dispatcher.granting)
@@ -121,10 +132,10 @@ class RequestViews:
 
     def _leases(self, listing: Listing) -> list[Any]:
         if listing is Listing.WAITING:
-            return list(chain.from_iterable(queue.waiting for queue in self._dispatcher.queues.values()))
+            return list(chain.from_iterable(queue.waiting for queue in self._waiting.queues.values()))
         if listing is Listing.RUNNING:  # These go by replica, since a lease's pool may be gone.
             return list(chain.from_iterable(replica.leases for replica in self._fleet.replicas.values()))
-        return [*self._dispatcher.rejected, *self._dispatcher.recent]
+        return [*self._history.rejected, *self._history.recent]
 
     def _matching(self, leases: list[Lease], query: RequestQuery) -> list[Lease]:
         if url := query.replica:
@@ -144,7 +155,7 @@ class RequestViews:
         before: dict[Lease, Lease] = {}
         unmatched: dict[tuple[Session, str], Lease] = {}
         open_leases = chain(self._leases(Listing.WAITING), self._leases(Listing.RUNNING))
-        for lease in chain(open_leases, reversed(self._dispatcher.recent)):
+        for lease in chain(open_leases, reversed(self._history.recent)):
             if unmatched or lease.acquire.is_retry:
                 key = lease.session, lease.acquire.request_id
                 release = lease.release if lease.replica else None

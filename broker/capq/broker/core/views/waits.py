@@ -81,7 +81,7 @@ def _hold(lease: Lease) -> str:
 
 def _granted_meanwhile(lease: Lease, others: Iterable[Lease], until: float) -> list[Lease]:
     """Lists the requests that got a replica for a lease's model while that lease waited."""
-    model = lease.pool.models.find(lease.acquire.model) if lease.pool else ""
+    model = lease.listed_model()
     return [
         each
         for each in others

@@ -1,0 +1,148 @@
+"""Checks what frontends ask for or declare, and makes a lease of it."""
+
+from __future__ import annotations
+
+import math
+
+from capq.broker.core.dispatcher import Dispatcher
+from capq.broker.core.fleet.members import Needs, Pool, Replica
+from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.ledger import Lease, Session, without_hashes
+from capq.broker.core.pins import Pins
+from capq.broker.core.placement.plan import Place
+from capq.broker.core.placement.policy import Placement
+from capq.broker.core.running import RunningLeases
+from capq.broker.core.tenants.accounts import Tenants
+from capq.broker.core.waiting import WaitingLeases
+from capq.protocol.messages import (
+    END_BYTES,
+    HASH_BYTES,
+    MAX_BLOCKS,
+    Acquire,
+    Pin,
+    Recall,
+    Refusal,
+    RefusalReason,
+    Running,
+)
+
+
+class Arrivals:
+    """Refuses the leases that may not wait, and hands the others to the dispatcher."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        placement: Placement,
+        tenants: Tenants,
+        pins: Pins,
+        waiting: WaitingLeases,
+        running: RunningLeases,
+        dispatcher: Dispatcher,
+    ) -> None:
+        self._fleet = fleet
+        self._placement = placement
+        self._tenants = tenants
+        self._pins = pins
+        self._waiting = waiting
+        self._running = running
+        self._dispatcher = dispatcher
+
+    def acquire(self, session: Session, acquire: Acquire, now: float, *, is_new: bool = True) -> None:
+        """Takes a request for a lease. It is not new if a Hello has brought it back."""
+        if acquire.lease in session.leases:
+            return None
+        pool = self._fleet.pools.get(acquire.pool) or self._expected_pool(acquire.pool)
+        is_valid = _has_valid_blocks(acquire)
+        readable = acquire if is_valid and session.same_hashing else without_hashes(acquire)
+        lease = Lease(session, readable, pool, now - acquire.waited_s)
+        if pool is None:
+            cause = f"there is no pool {acquire.pool!r}"
+            return self._waiting.refuse(lease, RefusalReason.UNKNOWN_POOL, cause, now)
+        if not (is_valid and 0 <= acquire.waited_s < math.inf):
+            cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
+            return self._waiting.refuse(lease, RefusalReason.INVALID, cause, now)
+        if acquire.pin and acquire.tenant and not self._pins.may_name(acquire):
+            cause = "nothing is stored under this id"
+            return self._waiting.refuse(lease, RefusalReason.NOT_FOUND, cause, now)
+        needs = self._needs(acquire, pool)
+        if acquire.tokenless:
+            return self._dispatcher.locate(lease, pool, needs, now)
+        if self._tenants.accounts and (refusal := self._charge(lease, pool, now)):
+            return self._waiting.send_refusal(lease, refusal, now)
+
+        session.leases[acquire.lease] = lease
+        plan = lease.plan = self._placement.plan(readable, pool, lease.arrived_at)
+        plan.zone, plan.shares_queue = session.zone, lease.charge is not None
+        due = self._placement.arrived(plan, now)
+        return self._dispatcher.submit(lease, pool, needs, due, now, is_new=is_new)
+
+    def declare(self, session: Session, running: Running, now: float) -> None:
+        """Records a request that is open already. The frontend owns that truth, so it is never refused."""
+        acquire = running.acquire
+        if known := session.leases.get(acquire.lease):
+            if known.replica and known.replica is self._fleet.find(running.replica):
+                if running.decoding:  # Its first token may have come while there was no stream.
+                    self._running.first_token(known, None, now)
+                return
+            self._dispatcher.end(known, now)
+        replica = self._fleet.find_or_add(running.replica)
+        pool = self._fleet.pools.get(acquire.pool) or self._expected_pool(acquire.pool)
+        lease = session.leases[acquire.lease] = Lease(session, _readable(session, acquire), pool, now)
+        lease.plan = self._placement.plan(lease.acquire, pool, now)
+        lease.plan.decoding = running.decoding
+        if not acquire.is_prefill and (account := self._tenants.accounts.get(acquire.tenant)):
+            lease.charge = account.estimate(acquire)
+            account.reserve(lease.charge, now)
+        rank = running.rank if 0 < running.rank < replica.facts.ranks else 0
+        self._running.start(lease, Place(replica, rank), now, is_granted=False)
+
+    def recall(self, session: Session, recall: Recall, now: float) -> None:
+        """Tells placement of a prompt that ran before this broker started."""
+        replica = self._fleet.find(recall.replica)
+        if replica and replica.pools:
+            self._placement.recall(_readable(session, recall.acquire), replica, recall.rank, now)
+
+    def pin(self, pin: Pin) -> None:
+        """Records which replica stores an answer, for the requests that will name it."""
+        if replica := self._fleet.find(pin.replica):
+            self._pins.add(pin.key, replica.url, pin.tenant)
+
+    def _expected_pool(self, name: str) -> Pool | None:
+        """Gives a stand-in for an unknown pool during recovery, since it may be about to be added again."""
+        return None if self._dispatcher.granting else self._fleet.expect(name)
+
+    def _needs(self, acquire: Acquire, pool: Pool) -> Needs:
+        length = 0
+        if len(pool.context_lengths) > 1:
+            length = pool.context_length_for(
+                self._placement.prompt_tokens(acquire, pool) + acquire.max_tokens
+            )
+        if not (acquire.pin or acquire.replica or acquire.exclude):
+            return Needs(acquire.model, context_length=length)
+        url = acquire.replica or self._pins.find(acquire.pin)
+        only = (self._fleet.find(url) or Replica(url)) if url else None
+        excluded = frozenset(filter(None, map(self._fleet.find, acquire.exclude)))
+        return Needs(acquire.model, only, excluded, length)
+
+    def _charge(self, lease: Lease, pool: Pool, now: float) -> Refusal | None:
+        """Reserves the lease's estimate from its tenant's buckets, or says why it cannot."""
+        acquire, account = lease.acquire, self._tenants.accounts.get(lease.acquire.tenant)
+        if account is None or (account.settings.pools and pool.name not in account.settings.pools):
+            cause = f"tenant {acquire.tenant!r} is not known, or may not use pool {pool.name!r}"
+            return Refusal(acquire.lease, RefusalReason.FORBIDDEN, cause)
+        charge = account.estimate(acquire)
+        if not (refusal := account.refusal(acquire.lease, charge, now)):
+            lease.charge = charge
+            account.reserve(charge, now)
+        return refusal
+
+
+def _has_valid_blocks(acquire: Acquire) -> bool:
+    blocks, rest = divmod(len(acquire.block_hashes), HASH_BYTES)
+    return not rest and blocks <= MAX_BLOCKS and len(acquire.block_ends) == blocks * END_BYTES
+
+
+def _readable(session: Session, acquire: Acquire) -> Acquire:
+    """Drops hashes that placement could misread."""
+    return acquire if session.same_hashing and _has_valid_blocks(acquire) else without_hashes(acquire)

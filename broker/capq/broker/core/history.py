@@ -1,0 +1,57 @@
+"""The leases that have lately ended, which are kept for inspection and for a trace."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from capq.broker.core.ledger import Lease, Session, without_hashes
+from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, Rejection, Release
+
+RECENT_LEASES = 10_000
+RECENT_REJECTIONS = 1000  # They are kept apart, so that strangers cannot push real requests out.
+KEPT_HASH_BYTES = 256  # An ended lease keeps so many, since dropping them would cost more than it saves.
+
+
+class FinishedLease(NamedTuple):
+    acquire: Acquire
+    release: Release
+    arrived_at: float
+
+
+class History:
+    def __init__(self, *, records_trace: bool) -> None:
+        self.recent: deque[Lease] = deque(maxlen=RECENT_LEASES)  # In the order of their ends.
+        self.rejected: deque[Lease] = deque(maxlen=RECENT_REJECTIONS)
+        self.finished: list[FinishedLease] = []  # For the trace, until `take_finished`.
+        self._records_trace = records_trace
+
+    def add(self, lease: Lease) -> None:
+        """Keeps a lease that has ended, without a long prompt's hashes. A prefill counts with its request."""
+        acquire = lease.acquire
+        if not acquire.is_prefill:
+            self.recent.append(lease)
+            if self._records_trace and lease.replica and lease.release:
+                self.finished.append(FinishedLease(acquire, lease.release, lease.arrived_at))
+        if len(acquire.block_hashes) > KEPT_HASH_BYTES:
+            lease.acquire = without_hashes(acquire)
+            if lease.plan:
+                lease.plan.acquire = lease.acquire
+
+    def add_rejection(self, session: Session, rejection: Rejection, now: float) -> None:
+        """Keeps a request that its frontend has refused by itself, as if it had been a lease."""
+        if min(rejection.took_s, rejection.ago_s) < 0 or not math.isfinite(
+            rejection.took_s + rejection.ago_s
+        ):
+            return
+        texts = rejection.pool, rejection.model, rejection.request_id, rejection.tenant, rejection.error
+        pool, model, request_id, tenant, error = (each[:MAX_NAME_LENGTH] for each in texts)
+        acquire, ended_at = Acquire(0, pool, model, request_id, tenant=tenant), now - rejection.ago_s
+        lease = Lease(session, acquire, None, ended_at - rejection.took_s, "refused", ended_at=ended_at)
+        lease.wait_ended_at, lease.release = lease.arrived_at, Release(status=rejection.status, error=error)
+        self.rejected.append(lease)
+
+    def take_finished(self) -> list[FinishedLease]:
+        finished, self.finished = self.finished, []
+        return finished

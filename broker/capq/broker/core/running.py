@@ -1,0 +1,100 @@
+"""The leases that hold a token, from their start to their end."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec.structs import replace
+
+from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.fleet.work import Work
+from capq.broker.core.history import History
+from capq.broker.core.ledger import NO_RELEASE, Lease
+from capq.broker.core.placement.plan import Place
+from capq.broker.core.placement.policy import Placement
+from capq.broker.core.tenants.accounts import OTHER_MODELS
+from capq.broker.core.waiting import WaitingLeases
+from capq.engines import engine_named
+from capq.protocol.messages import RESUMING_PRIORITY, Outcome, Release
+
+
+class RunningLeases:
+    """Tells a lease's replica, pool, tenant and placement when it starts, has its first token, and ends."""
+
+    def __init__(self, fleet: Fleet, placement: Placement, waiting: WaitingLeases, history: History) -> None:
+        self._fleet = fleet
+        self._placement = placement
+        self._waiting = waiting
+        self._history = history
+
+    def start(self, lease: Lease, place: Place, now: float, *, is_granted: bool) -> None:
+        """Counts a lease on its replica. If it is not granted, its frontend has declared it."""
+        assert lease.plan
+        lease.state, lease.replica, lease.wait_ended_at = "running", place.replica, now
+        acquire, replica = lease.acquire, place.replica
+        work = Work(now, lease.listed_model(), streams=acquire.streaming, is_handed_over=bool(lease.prefill))
+        if acquire.sequences > 1 and (acquire.generates or engine_named(replica.facts.engine).counts_inputs):
+            work.slots = acquire.sequences
+        if lease.plan.decoding:
+            work.first_token_at = now
+        work.prefill_step_s = self._placement.longest_step_s(lease.plan)
+        self._fleet.evidence.take_token(replica, lease, work, is_granted=is_granted)
+        if lease.pool:
+            lease.pool.leases.add(lease)
+            if lease.charge:
+                lease.pool.tenants[acquire.tenant].in_flight += 1
+        self._placement.started(lease.plan, place, work.slots, now)
+
+    def first_token(self, lease: Lease, after_s: float | None, now: float) -> None:
+        """Notes that a lease's answer has begun, `after_s` from its grant if that is known."""
+        if not (lease.replica and lease.plan) or lease.plan.decoding:
+            return
+        if after_s is not None and 0 <= after_s < math.inf:
+            lease.first_token_s = after_s
+            if lease.prefill and lease.prefill.first_token_s:
+                self._placement.handed_over(lease.plan, after_s - lease.prefill.first_token_s)
+            if lease.pool and not (lease.acquire.is_prefill or lease.acquire.priority == RESUMING_PRIORITY):
+                lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + after_s)
+        else:
+            after_s = None
+        self._fleet.evidence.first_token(lease.replica, lease, after_s, now)
+        if lease.acquire.doubted or lease.prefill:
+            self._settle_doubt(lease, now)
+        self._waiting.eased(self._placement.first_token(lease.plan, after_s, now))
+
+    def end(self, lease: Lease, release: Release, now: float) -> None:
+        """Frees a lease's token, and settles its charge."""
+        if lease.state == "finished":  # A prefill ends with its request, which may have come first.
+            return
+        replica, pool = lease.replica, lease.pool
+        assert replica and lease.plan
+        if lease.prefill:
+            self.end(lease.prefill, NO_RELEASE, now)  # Its frontend may never have heard of that one.
+        del lease.session.leases[lease.acquire.lease]
+        lease.state, lease.release, lease.ended_at = "finished", release, now
+        if release.outcome is Outcome.SERVED and not lease.plan.decoding:
+            self._settle_doubt(lease, now)
+        if pool:
+            pool.leases.remove(lease)
+            pool.releases += not lease.acquire.is_prefill
+            if lease.charge:
+                pool.tenants[lease.acquire.tenant].ended(release)
+        # The cached tokens of a split request were those of its prefill replica.
+        own = replace(release, cached_tokens=0) if lease.prefill else release
+        self._fleet.evidence.return_token(replica, lease, own, now)
+        self._waiting.eased(self._placement.ended(lease.plan, own, now))
+        if charge := lease.charge:
+            if release is NO_RELEASE and lease.session.generation:
+                charge.account.abandon(charge)
+            else:
+                charge.account.settle(charge, lease.listed_model() or OTHER_MODELS, release, now)
+            if pool and (queue := self._waiting.queues.get(pool)):
+                queue.fairness.settled(charge)
+        self._history.add(lease)
+
+    def _settle_doubt(self, lease: Lease, now: float) -> None:
+        """Blames the replica that answered a request with a server error, since the request works here."""
+        if lease.acquire.doubted and (replica := self._fleet.find(lease.acquire.doubted)):
+            self._fleet.evidence.blame(replica, lease.listed_model(), now)
+        if (prefill := lease.prefill) and prefill.replica and prefill.release and prefill.release.is_in_doubt:
+            self._fleet.evidence.blame(prefill.replica, lease.listed_model(), now)

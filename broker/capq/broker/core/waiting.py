@@ -1,0 +1,140 @@
+"""The leases that have no token: when they are offered one, and how they end without one."""
+
+from __future__ import annotations
+
+import math
+
+from capq.broker.core.fleet.members import Needs, Pool
+from capq.broker.core.history import History
+from capq.broker.core.ledger import Lease, LeaseState, Outgoing
+from capq.broker.core.placement.plan import Hold
+from capq.broker.core.placement.policy import Placement
+from capq.broker.core.placement.rank import Rank
+from capq.broker.core.queue.lanes import Waiter
+from capq.broker.core.queue.parking import Parking
+from capq.broker.core.queue.queue import Queue
+from capq.protocol.messages import Refusal, RefusalReason
+
+
+class WaitingLeases:
+    """Keeps each pool's queue, knows which queues are due to be served, and sends every refusal."""
+
+    def __init__(self, placement: Placement, outgoing: Outgoing, history: History) -> None:
+        self.queues: dict[Pool, Queue] = {}
+        self.due: dict[Queue, None] = {}  # Something has happened that may let their waiters go.
+        self.wake_at = math.inf  # When a waiter should be offered again, if nothing happens before.
+        self._placement = placement
+        self._outgoing = outgoing
+        self._history = history
+        self._parking = Parking()
+        self._paused: set[Queue] = set()
+
+    # The queues.
+
+    def add_queue(self, pool: Pool) -> Queue:
+        return self.queues.setdefault(pool, Queue(pool))
+
+    def remove_queue(self, pool: Pool, now: float) -> None:
+        for lease in list(queue.waiting) if (queue := self.queues.get(pool)) else ():
+            self.refuse(lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} was removed", now)
+        self.queues.pop(pool, None)
+
+    def add(self, lease: Lease, queue: Queue, needs: Needs, due: float, now: float) -> None:
+        """Queues a lease. It is refused if no replica can serve it, and its pool does not wait for one."""
+        pool, waiter = queue.pool, queue.add(lease, needs, due)
+        self.due[queue], lease.has_queued = None, True
+        if not waiter.lane.group.replicas and pool.refuses_unserved:
+            self.refuse_for_no_replica(lease, pool, needs, now)
+
+    def regroup(self, pool: Pool, now: float) -> None:
+        """Finds each waiter's replicas anew, and treats one that has none as `add` does."""
+        unserved = queue.regroup() if (queue := self.queues.get(pool)) else []
+        for waiter in unserved if pool.refuses_unserved else ():
+            self.refuse_for_no_replica(waiter.lease, pool, waiter.lane.group.needs, now)
+
+    # When waiters are offered a token.
+
+    def take_due(self) -> list[Queue]:
+        """Lists the queues to serve now. Pools may share a replica, so the one that is due first leads."""
+        queues = [queue for queue in self.due if queue.waiting and queue not in self._paused]
+        self.due.clear()
+        if len(queues) > 1:
+            queues.sort(key=Queue.first_due)
+        return queues
+
+    def make_due(self, pool: Pool) -> None:
+        if (queue := self.queues.get(pool)) and queue.waiting:
+            self.due[queue] = None
+
+    def hold(self, waiter: Waiter, queue: Queue, hold: Hold, now: float) -> None:
+        """Keeps a waiter back as placement has decided, and notes when to offer it again."""
+        assert waiter.lease.plan
+        self._placement.held(waiter.lease.plan, hold)
+        if hold.parks:
+            queue.park(waiter)
+            self._parking.add(waiter, hold, now)
+        self.wake_at = min(self.wake_at, hold.until, self._parking.wake_at)
+
+    def pause(self, queue: Queue, now: float) -> None:
+        """Leaves the rest of a queue to the next tick, after many grants at once."""
+        self._paused.add(queue)
+        self.wake_at = now
+
+    def eased(self, rank: Rank) -> None:
+        """Has the waiters that a rank could serve offered again, now that it has less to do."""
+        self._parking.wake(rank)
+        self._placement.woken(rank)
+        for pool in rank.replica.pools:
+            self.make_due(pool)
+
+    def wake(self, now: float) -> None:
+        """Has every waiter offered again, since time has passed."""
+        for rank in self._parking.wake_due(now):
+            self.eased(rank)
+        self.wake_at = self._parking.wake_at
+        self._paused.clear()
+        self.due.update((queue, None) for queue in self.queues.values() if queue.waiting)
+
+    # Ending without a token.
+
+    def time_out(self, now: float) -> None:
+        for pool, queue in self.queues.items():
+            for lease in queue.overdue(now):
+                pool.timeouts += 1
+                cause = (
+                    f"the queue timer of pool {pool.name!r} ran out after {pool.settings.timeouts.queue:g} s"
+                )
+                self.refuse(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
+
+    def refuse_for_no_replica(self, lease: Lease, pool: Pool, needs: Needs, now: float) -> None:
+        which = f" for model {needs.model!r}" if pool.models.find(needs.model) else ""
+        cause = f"no replica of pool {pool.name!r} is up{which}"
+        if pool.settings.drained:
+            cause = f"pool {pool.name!r} is drained"
+        elif needs.only:
+            cause = "the only replica that can serve this request is not up"
+        self.refuse(lease, RefusalReason.NO_REPLICA, cause, now)
+
+    def refuse(self, lease: Lease, reason: RefusalReason, cause: str, now: float) -> None:
+        self.send_refusal(lease, Refusal(lease.acquire.lease, reason, cause), now)
+
+    def send_refusal(self, lease: Lease, refusal: Refusal, now: float) -> None:
+        self.end(lease, "refused", now)
+        lease.refusal = refusal
+        if lease.pool:
+            lease.pool.refusals[refusal.reason] += 1
+            if refusal.reason is RefusalReason.RATE_LIMITED:
+                lease.pool.tenants[lease.acquire.tenant].rate_limited += 1
+        self._outgoing.send(lease.session, refusal)
+
+    def end(self, lease: Lease, state: LeaseState, now: float) -> None:
+        """Takes a lease out of its queue, if it came so far, and refunds its charge."""
+        lease.state, lease.wait_ended_at, lease.ended_at = state, now, now
+        if lease.plan and lease.pool and (queue := self.queues.get(lease.pool)):
+            del lease.session.leases[lease.acquire.lease]
+            queue.remove(lease)
+            self._placement.left(lease.plan)
+            self.make_due(queue.pool)
+        if lease.charge:
+            lease.charge.account.refund(lease.charge, now)
+        self._history.add(lease)

@@ -111,10 +111,17 @@ async def test_a_request_that_only_the_prefill_replica_rejects_does_not_hang(spl
 @pytest.mark.parametrize("fault", ["gone", "dies", "dies in mid-stream", 503])
 async def test_a_request_outlives_its_decode_replica(split, engine, fault):
     pool = await split(engine, decoders=2, pool={"placement": "least-loaded", **UNPROBED})
+    computed = pool.prefiller.ranks[0].finished
+
+    async def refuse_after_both_prefills(job):
+        """An earlier refusal would race with the prefill leg, and leave room for the second request."""
+        await eventually(lambda: len(computed) >= 2)
+        raise Refusal(fault, "It will not.")
+
     if fault == "gone":
         await pool.decoder.stop()
     elif fault == 503:
-        refuse_with(pool.decoder, fault)
+        pool.decoder._before_generating = refuse_after_both_prefills
     for each in pool.decoders:
         each.hold(after=2 if fault == "dies in mid-stream" else 0)
 
@@ -130,12 +137,7 @@ async def test_a_request_outlives_its_decode_replica(split, engine, fault):
     assert [(await answer).is_whole_chat_stream for answer in answers] == [True] * 2
     assert all(streamed_text(answer).startswith(TEXT[:7]) for answer in answers)
     # A prompt is computed again unless no decode replica has heard of it.
-    expected = {2} if (engine, fault) == ("vllm", "gone") else {3}
-    if fault == 503:
-        expected = {3, 4}  # It refuses at once, so the second request may try it too.
-    if engine == "sglang" and fault in ("gone", 503):
-        expected = {2, 3, 4}  # Its legs start together, so one can fail before the other is sent.
-    assert len(pool.prefiller.requests) in expected
+    assert len(computed) == (2 if fault == "gone" else 3)
 
 
 async def test_a_decode_replica_computes_a_prompt_that_it_cannot_fetch(split):

@@ -195,3 +195,16 @@ async def test_nothing_else_reaches_the_service(stack, client):
 async def test_health_is_the_json_string_ok(client, path):
     answer = await client.get(path)
     assert (answer.status, answer.headers["content-type"], answer.text) == (200, "application/json", '"OK"')
+
+
+async def test_envelopes_are_freed_when_their_answers_end(lab):
+    stack = await start_forwarder(lab)
+    stack.replica.script = replying(200, {})
+    client, process, args = stack.client(), stack.frontend.process, {"image": "x" * (1 << 20)}
+    await predict(client, args)
+    before = process.memory
+
+    for _ in range(60):
+        assert (await predict(client, args)).status == 200
+
+    assert process.memory - before < 20 << 20

@@ -67,7 +67,7 @@ class Translation:
         self._route = route
         self._hooks = hooks
         self._id = services.telemetry.request_id(request)
-        self._body = self._new_body()  # the envelope, and later the answer
+        self._body = RequestBody(services.bodies, request.length, self.fail)  # Later it holds the answer.
         self._body_timer: asyncio.TimerHandle | None = None
         self._callback: Callback | None = None
         self._exchange: Exchange | None = None
@@ -117,7 +117,7 @@ class Translation:
         request = Request(
             b"POST", self._route.path.encode(), headers, dict(headers), len(payload), self._request.peer
         )
-        self._body = self._new_body()
+        self._body = RequestBody(self._services.bodies, None, self.fail)
         self._exchange = Exchange(self._services, self, request, self._note_error)
         self._exchange.start(payload, True)
 
@@ -212,14 +212,12 @@ class Translation:
             self._client.send(*dialect.error_answer(error, self._id), True)
 
     def _finish(self) -> None:
-        self._is_finished, self._exchange = True, None
+        """Drops all that refers back here, since a cycle would keep the envelope until a collection."""
+        self._is_finished, self._exchange, self._error = True, None, None
         self._stop_timer()
-        self._body.drop()
+        self._body.close()
 
     def _stop_timer(self) -> None:
         if self._body_timer:
             self._body_timer.cancel()
             self._body_timer = None
-
-    def _new_body(self) -> RequestBody:
-        return RequestBody(self._services.bodies, self._request.length, self.fail)

@@ -8,9 +8,8 @@ from testbed.waiting import Changes
 class Answer:
     """Fills in as bytes arrive. `await answer` waits for a clean end, and returns the answer."""
 
-    def __init__(self, connection, method, stream_id=None):
+    def __init__(self, connection, stream_id=None):
         self.connection = connection
-        self.method = method
         self.stream_id = stream_id
         self.interim = []
         self.status = None

@@ -11,7 +11,7 @@ _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)
 
 
 class Broker:
-    """`process` is `capq broker`, or the `capq serve` that embeds it."""
+    """Calls a running broker. `process` is `capq broker`, or the `capq serve` that embeds it."""
 
     def __init__(self, process, address, token=None):
         self.process = process

@@ -11,7 +11,7 @@ PROTOCOLS = {"h1": Http1Connection, "h2": Http2Connection}
 
 
 class Client:
-    """Each request has a connection of its own, unless `over` names one from `connect`."""
+    """Sends requests. Each has a connection of its own, unless `over` names one from `connect`."""
 
     def __init__(self, url, protocol="h1"):
         self.url = url

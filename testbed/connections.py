@@ -45,7 +45,7 @@ class Connection(asyncio.Protocol):
 
 
 class Http1Connection(Connection):
-    """Use `request`; or `write` any bytes, and `expect` an answer for each request in them."""
+    """An HTTP/1.1 connection. Use `request`; or `write` any bytes, and `expect` each answer to them."""
 
     def __init__(self, authority):
         super().__init__(authority)
@@ -71,7 +71,7 @@ class Http1Connection(Connection):
         parser = h11.Connection(h11.CLIENT)
         parser.send(h11.Request(method=method, target="/", headers=[("host", self.authority)]))
         parser.send(h11.EndOfMessage())
-        answer = Answer(self, method)
+        answer = Answer(self)
         self._expected.append((answer, parser))
         self.data_received(b"")
         if self.closed:
@@ -124,7 +124,7 @@ class Http1Connection(Connection):
 
 
 class Http2Connection(Connection):
-    """Goes on after a GOAWAY, which h2 itself cannot. Its error code is kept in `goaway`."""
+    """An HTTP/2 connection. Unlike h2 it goes on after a GOAWAY, and keeps the error code in `goaway`."""
 
     _GOAWAY = 7
     _WINDOW = 1 << 20
@@ -135,7 +135,6 @@ class Http2Connection(Connection):
             h2.config.H2Configuration(header_encoding="latin-1", validate_outbound_headers=False)
         )
         self.goaway = None
-        self.settings_received = False
         self._answers = {}
         self._uploads = {}
         self._starved = {}
@@ -150,7 +149,7 @@ class Http2Connection(Connection):
         if end and body:
             headers.setdefault("content-length", len(body))
         pseudo = {":method": method, ":scheme": "http", ":authority": authority, ":path": target}
-        answer = Answer(self, method, self.h2.get_next_available_stream_id())
+        answer = Answer(self, self.h2.get_next_available_stream_id())
         answer.cut = self.closed
         self._answers[answer.stream_id] = answer
         fields = [(name, str(value)) for name, value in (pseudo | headers).items()]
@@ -199,8 +198,6 @@ class Http2Connection(Connection):
         self.flush()
 
     def _handle(self, event):
-        if isinstance(event, h2.events.RemoteSettingsChanged):
-            self.settings_received = True
         answer = self._answers.get(getattr(event, "stream_id", None))
         if answer is None:
             return

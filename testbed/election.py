@@ -6,7 +6,7 @@ from testbed.waiting import eventually
 
 
 async def until_one_leads(brokers):
-    """Returns that broker. It may still be in its recovery window."""
+    """Waits for a broker to lead, and returns it. It may still be in its recovery window."""
     __tracebackhide__ = True
 
     async def leaders():

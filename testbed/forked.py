@@ -21,7 +21,7 @@ _CONTEXT.set_forkserver_preload(
 
 
 class Forked:
-    """What `Process` uses of `subprocess.Popen`."""
+    """A forked `capq`, with the members of `subprocess.Popen` that `Process` uses."""
 
     def __init__(self, command, stdout, stderr, env):
         arguments = [str(each) for each in command], stdout.name, stderr.name, env, Path.cwd()

@@ -1,4 +1,4 @@
-"""Starts what a test needs, checks the books when it ends, and stops everything."""
+"""Starts what a test needs, checks that nothing is left open when it ends, and stops everything."""
 
 import asyncio
 import dataclasses
@@ -56,8 +56,14 @@ class Stack:
         return answer, call
 
     def clients(self, protocol="h1"):
-        """One for each frontend."""
+        """Makes a client for each frontend."""
         return [self.lab.client(frontend.url, protocol) for frontend in self.frontends]
+
+    async def until_serving(self, *servers):
+        """Waits until each frontend lists the servers as up."""
+        for client in self.clients():
+            for server in servers:
+                await client.until_body_has("/health", f"{server.url} UP")
 
 
 class Lab:
@@ -113,15 +119,13 @@ class Lab:
         """Starts `capq serve`, and returns its `Broker` and `Frontend` once they listen."""
         ports = ("--port", 0, "--broker-port", 0, "--admin-port", 0)
         process = self.spawn("serve", *arguments, *ports, settings=settings, env=env)
-        return await self._broker_in(process, settings), Frontend(
-            process, await process.announced("Frontend")
-        )
+        return await self.broker_in(process, settings), Frontend(process, await process.announced("Frontend"))
 
     async def broker(self, *arguments, port=None, settings=None, env=None):
         """Starts `capq broker` on a port that stays reserved, so that it can be restarted there."""
         ports = ("--port", (port or self.port()).number, "--admin-port", 0)
         settings = QUICK_SESSIONS | (settings or {})
-        return await self._broker_in(
+        return await self.broker_in(
             self.spawn("broker", *arguments, *ports, settings=settings, env=env), settings
         )
 
@@ -153,7 +157,12 @@ class Lab:
             fleet = await self.replicas(replicas) if isinstance(replicas, int) else Fleet(replicas)
             arguments = fleet.urls
         arguments += ["--capacity", capacity] if capacity else []
-        if link == "embedded":
+        frontends = 0 if link == "embedded" else frontends
+        return await self.stack_before(fleet, *arguments, frontends=frontends, settings=settings, env=env)
+
+    async def stack_before(self, fleet, *arguments, frontends=0, settings=None, env=None):
+        """Starts `capq serve`, or a broker and that many frontends, and waits until the fleet is served."""
+        if not frontends:
             broker, *started = await self.serve(*arguments, settings=settings, env=env)
         else:
             port = self.port()
@@ -183,8 +192,7 @@ class Lab:
         await stack.broker.until(recovering=False)
         for client in stack.clients():
             await client.until_status("/-/healthz", 200)
-            for replica in stack.fleet:
-                await client.until_body_has("/health", f"{replica.url} UP")
+        await stack.until_serving(*stack.fleet)
 
     async def audit(self):
         """The last check of every test: the brokers' counts and the replicas' own agree, at zero."""
@@ -214,7 +222,8 @@ class Lab:
         for port in self._ports:
             port.close()
 
-    async def _broker_in(self, process, settings):
+    async def broker_in(self, process, settings=None):
+        """Waits for a process to announce its broker, and includes that broker in the audit."""
         token = (settings or {}).get("broker.token")
         self._brokers.append(Broker(process, await process.announced("Broker"), token))
         return self._brokers[-1]

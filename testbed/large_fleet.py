@@ -38,7 +38,7 @@ class Run:
         self._call(self.broker.receive, self._links[frontend], [message], self.now)
 
     def serve(self, grants):
-        """Goes on for so many more grants."""
+        """Runs until the broker has made that many more grants."""
         until = self.traffic.grants + grants
         while self.traffic.grants < until:
             tick_at = max(self._wake_at, self._ticked_at + TIMER_S, self.now)

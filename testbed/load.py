@@ -4,11 +4,12 @@ import asyncio
 import itertools
 import time
 
+from testbed.client import statuses
 from testbed.waiting import eventually
 
 
 def taking(seconds):
-    """A replica's script."""
+    """Makes a script with which a replica answers after that many seconds."""
 
     async def script(call):
         await asyncio.sleep(seconds)
@@ -51,7 +52,7 @@ class Load:
         )
 
     async def until_turned_over(self):
-        """Long enough for each user's turn in the queue to come round."""
+        """Waits until each user's turn in the queue has come round."""
         await self.until_each_served(self._users + 1)
 
     async def peaks_from_now(self, at_least):
@@ -74,7 +75,7 @@ class Load:
         return fleet.peaks
 
     def longest_pause_s(self, since):
-        """Between two answers of one frontend."""
+        """Returns the longest time between two answers of one frontend."""
         return max(
             later - earlier
             for times in self._served_at.values()
@@ -96,3 +97,13 @@ class Load:
 async def until_in_touch(stack):
     for client in stack.clients():
         await client.until_body_has("/metrics", "workers_in_touch 1.0")
+
+
+async def until_shares_known(stack):
+    """Waits until each frontend has its shares.
+
+    The broker sends shares within a tick of a change, and a grant that it sends later arrives after them.
+    """
+    await until_in_touch(stack)
+    await asyncio.sleep(0.3)
+    assert await statuses([await client.send() for client in stack.clients()]) == [200] * len(stack.frontends)

@@ -18,7 +18,7 @@ START_PATIENCE_S = 60
 
 
 class Process:
-    """Its output goes to files, so it never blocks on a pipe. It leads a process group, with its workers."""
+    """A `capq` process that leads a group with its workers. Its output goes to files, so it never blocks."""
 
     def __init__(self, arguments, stem, env=None):
         self.arguments = [str(argument) for argument in arguments]
@@ -78,7 +78,7 @@ class Process:
         self._popen.send_signal(number)
 
     def kill(self):
-        """SIGKILL, for its workers too."""
+        """Sends SIGKILL to the process and its workers."""
         if self._popen.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -87,7 +87,7 @@ class Process:
 
 
 def _start(command, stdout, stderr, env):
-    """Benchmarks get no fork, since they measure memory."""
+    """Forks under pytest, which is quicker. Benchmarks start from nothing, since they measure memory."""
     is_usual = command[0] == _OUR_CAPQ and env.get("PYTHONPATH") == os.environ.get("PYTHONPATH")
     if is_usual and "PYTEST_CURRENT_TEST" in env:
         return Forked(command, stdout, stderr, env)

@@ -2,7 +2,7 @@
 
 import uuid
 
-from testbed.engine import TEXT
+from testbed.canned import TEXT
 from testbed.replica import MODEL
 
 CHAT = "/v1/chat/completions"

@@ -12,7 +12,7 @@ import json
 
 import h11
 
-from testbed.engine import WORDS, Engine
+from testbed.canned import WORDS, CannedAnswers
 from testbed.sockets import LOOPBACK, ReservedPort, close_server, count_connected, reset
 from testbed.waiting import Changes, eventually
 
@@ -58,7 +58,7 @@ class Call:
     def answer(self):
         """Answers as an engine would, or sends the rest of the stream that `stream` began."""
         if self._unsent is None:
-            status, content = self.replica.engine.answer(self)
+            status, content = self.replica.answers.answer(self)
             if not isinstance(content, list):
                 return self.reply(status, content)
             self.begin()
@@ -69,7 +69,7 @@ class Call:
     def stream(self, events=1):
         """Sends the next few events of an engine's streamed answer, and returns their bytes."""
         if self._unsent is None:
-            _, self._unsent = self.replica.engine.answer(self)
+            _, self._unsent = self.replica.answers.answer(self)
             self.begin()
         data, self._unsent = b"".join(self._unsent[:events]), self._unsent[events:]
         self.write(data)
@@ -130,7 +130,7 @@ class Call:
 
 
 def stay_silent(call):
-    """The script of a replica that is held."""
+    """Answers nothing. It is the script of a replica that is held."""
 
 
 def replying(status, body=b"", headers=None):
@@ -139,7 +139,7 @@ def replying(status, body=b"", headers=None):
 
 
 class Replica:
-    """`routes` maps the paths in PROBES to scripts. Those without one get 404."""
+    """A scripted replica. `routes` maps the paths in PROBES to scripts, and those without one get 404."""
 
     def __init__(self, *, models=(MODEL,), api_key=None, tls=None, host=LOOPBACK, bind=LOOPBACK):
         self._port = ReservedPort()
@@ -152,7 +152,7 @@ class Replica:
         self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
         self.models = list(models)
         self.api_key = api_key
-        self.engine = Engine()
+        self.answers = CannedAnswers()
         self.connections = set()
         self.connections_made = 0
         self.open = []
@@ -197,7 +197,7 @@ class Replica:
         if self._server:
             await close_server(self._server)
         self._server = None
-        self.engine = Engine()
+        self.answers = CannedAnswers()
         await self.hang_up()
 
     async def hang_up(self):
@@ -260,7 +260,7 @@ def _is_probe(call):
 
 
 class _Connection(asyncio.Protocol):
-    """h11 is strict, so each test also checks that capq speaks proper HTTP/1.1 to replicas."""
+    """A connection from capq. h11 is strict, so each test also checks that capq speaks proper HTTP/1.1."""
 
     def __init__(self, replica):
         self.replica = replica

@@ -1,4 +1,4 @@
-"""Ports that no parallel test can take, and the rude ways to end a connection."""
+"""Ports that no parallel test can take, and ways to end connections and servers."""
 
 import asyncio
 import select
@@ -27,7 +27,7 @@ class ReservedPort:
 
 
 async def close_server(server):
-    """asyncio leaks a connection that it has accepted but not yet set up, so those get their turns first."""
+    """Closes a server once its accepted connections are set up, since asyncio would leak the others."""
     for listener in server.sockets:
         asyncio.get_running_loop().remove_reader(listener.fileno())
     for _ in range(3):
@@ -44,7 +44,7 @@ def reset(transport):
 
 
 def count_connected(transports):
-    """How many have a peer that has not hung up, by the kernel's word. The event loop may not know yet."""
+    """Counts the transports whose peer has not hung up. It asks the kernel, which knows before the loop."""
     live = [transport for transport in transports if not transport.is_closing()]
     poll = select.poll()
     for transport in live:

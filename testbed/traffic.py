@@ -123,7 +123,7 @@ class Traffic:
         return frontend, acquire
 
     def granted(self, frontend, grant, now):
-        """An engine prefills first come, first served, and remembers each chat's last turn."""
+        """Schedules a request's first token and end. An engine prefills in order, and caches last turns."""
         acquire, chat = self.waiting[frontend].pop(grant.lease)
         self.running[frontend][grant.lease] = Running(acquire, grant.replica, decoding=True)
         size, cached = chat.ends[-1], chat.cached if chat.replica == grant.replica else SYSTEM_BYTES

@@ -16,8 +16,8 @@ from random import Random
 import psutil
 
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
+from testbed.canned import TEXT
 from testbed.client import Client
-from testbed.engine import TEXT
 from testbed.prompts import chat, prose
 from testbed.replica import MODEL
 

@@ -4,7 +4,7 @@ import itertools
 import time
 import uuid
 
-from testbed.engine import DONE, event
+from testbed.canned import DONE, event, typed
 from testbed.engines.scheduler import text_of
 
 
@@ -30,7 +30,7 @@ class Api:
         return given[0] if given else (None, None)
 
     def opening(self):
-        """What can be sent while the request still waits for a slot."""
+        """The frames that can be sent while the request still waits for a slot."""
         return []
 
     def step(self, step):
@@ -40,7 +40,7 @@ class Api:
         return []
 
     def failure(self, error):
-        """How a stream that has its 200 ends with the body of an error."""
+        """The frames that end a stream with an error, once it has its 200."""
         return [event(error)]
 
     def whole(self):
@@ -257,10 +257,6 @@ class Responses(Api):
         if self.numbers_events:
             fields["sequence_number"] = next(self._numbers)
         return typed(f"response.{name}", **fields)
-
-
-def typed(name, **fields):
-    return event({"type": name, **fields}, name)
 
 
 def _text_block(text):

@@ -8,14 +8,12 @@ import time
 
 from aiohttp import web
 
-from testbed.engine import CHARS_PER_TOKEN, WORDS
+from testbed.canned import CHARS_PER_TOKEN, WORDS
 from testbed.engines.scheduler import Job, Rank, Scheduler
 from testbed.sockets import LOOPBACK, ReservedPort, close_server
 from testbed.waiting import eventually
 
 MODEL = "smol"
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 
 
@@ -62,7 +60,7 @@ class MockEngine(Scheduler):
         await self.close()
 
     async def start(self):
-        """As a new process: with a new start time, no cache, and counters at zero."""
+        """Starts as a new process does: with a new start time, no cache, and counters at zero."""
         self.started_at = time.time()
         self.ranks = {key: Rank() for key in self.ranks}
         self._boot()
@@ -75,7 +73,7 @@ class MockEngine(Scheduler):
         return self
 
     async def close_port(self):
-        """What SIGTERM does to vLLM and llama.cpp: the port refuses, and open requests hang."""
+        """Does what SIGTERM does to vLLM and llama.cpp: the port refuses, and open requests hang."""
         self.stall()
         if self._listener:
             await close_server(self._listener)
@@ -109,7 +107,7 @@ class MockEngine(Scheduler):
             job.steps.put_nowait(Refusal(status, message, kind, late=True))
 
     async def load(self):
-        """As the real servers of testbed.outside tell it."""
+        """Returns how many sequences run and how many wait, as the real servers of testbed.outside do."""
         return self.running, self.waiting
 
     async def until(self, running=0, waiting=0):

@@ -3,7 +3,8 @@
 from aiohttp import web
 
 from testbed.engines import apis
-from testbed.engines.base import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Metrics, MockEngine, Refusal
+from testbed.engines.base import Metrics, MockEngine, Refusal
+from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 
 class _Choices:

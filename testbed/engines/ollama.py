@@ -8,7 +8,8 @@ from datetime import UTC, datetime, timedelta
 from aiohttp import web
 
 from testbed.engines import apis
-from testbed.engines.base import CHAT, COMPLETIONS, MESSAGES, RESPONSES, MockEngine, Refusal
+from testbed.engines.base import MockEngine, Refusal
+from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 VERSION = "0.24.0"
 _JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")

@@ -5,7 +5,7 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from testbed.engine import CHARS_PER_TOKEN, WORDS
+from testbed.canned import CHARS_PER_TOKEN, WORDS
 
 
 def text_of(tokens):

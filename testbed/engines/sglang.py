@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from aiohttp import web
 
 from testbed.engines import apis
-from testbed.engines.base import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Metrics, MockEngine, Refusal
+from testbed.engines.base import Metrics, MockEngine, Refusal
+from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 VERSION = "1.0.1"
 # A prompt must leave this many tokens of the context free.

@@ -5,7 +5,8 @@ import contextlib
 from aiohttp import web
 
 from testbed.engines import apis
-from testbed.engines.base import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Metrics, MockEngine, Refusal
+from testbed.engines.base import Metrics, MockEngine, Refusal
+from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 VERSION = "0.32.0"
 BUSY = (

@@ -35,7 +35,7 @@ class Collector:
         )
 
     async def trace(self, trace_id):
-        """Its spans in the order of their start, once the request's own has come."""
+        """Waits for a request's own span, and returns the spans of its trace in the order of their start."""
         await eventually(lambda: any(span.kind == span.SPAN_KIND_SERVER for span in self.spans(trace_id)))
         return self.spans(trace_id)
 

@@ -28,7 +28,7 @@ def running_cluster(directory):
 
 
 class Cluster:
-    """Its methods block, for some milliseconds with `api` and for a tenth of a second with `kubectl`."""
+    """An API server. Its methods block, for milliseconds with `api` and for 0.1 s with `kubectl`."""
 
     def __init__(self, directory, etcd):
         self._programs = {name: require(name) for name in ("kube-apiserver", "kubectl")}
@@ -88,7 +88,7 @@ class Cluster:
         self._port.close()
 
     def namespace(self, labels=None):
-        """The name of a new one."""
+        """Creates a namespace, and returns its name."""
         name = f"test-{next(self._numbers)}"
         self.create("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels or {}}})
         return name
@@ -157,7 +157,7 @@ class Cluster:
         return file
 
     def compact(self):
-        """A watch from any version seen so far then gets 410 Gone. One that is open goes on.
+        """Makes a new watch from any version seen so far get 410 Gone. A watch that is open goes on.
 
         To expire a client's watch, give it a kubeconfig with a relay's address. Then `drop` that with
         `and_refuse`, compact, and `resume`.

@@ -32,7 +32,7 @@ class OllamaServer(EngineServer):
         self.start(env)
 
     def add_model(self, name):
-        """As `ollama pull` would. A running server sees it at once."""
+        """Adds the small model under a name, as `ollama pull` would. A running server sees it at once."""
         (original,) = self._installed.glob(f"manifests/*/library/{MODEL}/latest")
         manifest = json.loads(original.read_text())
         blobs = self._home / "models/blobs"

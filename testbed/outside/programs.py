@@ -44,7 +44,7 @@ def require_folder(folder: Path) -> Path:
 
 
 def start_server(program, flags, log, is_ready):
-    """Returns its `Popen` once it is ready. It blocks, so a fixture of any scope can call it."""
+    """Starts a server, and returns its `Popen` once it is ready. It blocks, for fixtures of any scope."""
     command = [program, *(f"--{name}={value}" for name, value in flags.items())]
     with log.open("ab") as output:
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
@@ -90,7 +90,7 @@ class EngineServer:
         return self._process.poll() is None
 
     def wait_until_loaded(self):
-        """It blocks, so a fixture of any scope can call it."""
+        """Waits until its health check passes. It blocks, so a fixture of any scope can call it."""
         deadline = time.monotonic() + self.start_patience_s
         with httpx.Client(timeout=PATIENCE_S, trust_env=False, verify=False) as client:
             while True:
@@ -108,7 +108,7 @@ class EngineServer:
         self._process.send_signal(number)
 
     def processes(self):
-        """Those of its group that are alive, orphans included."""
+        """Lists the live processes of its group, orphans included."""
         members = []
         for process in psutil.process_iter() if self._guard else ():
             with contextlib.suppress(ProcessLookupError, psutil.Error):

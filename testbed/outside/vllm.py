@@ -74,7 +74,7 @@ class VllmServer(EngineServer):
         self._launch(command, _ENVIRONMENT | {"PATH": path} | (env or {}))
 
     async def restart(self, flags=(), env=None):
-        """With these in place of the last run's `flags` and `env`."""
+        """Restarts it with these in place of the last run's `flags` and `env`, and waits for it."""
         self.start(flags, env)
         await self.until_loaded()
 

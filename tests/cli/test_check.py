@@ -2,27 +2,17 @@
 
 import asyncio
 import re
-from functools import partial
 
 import pytest
-from click.testing import CliRunner
 
-from capq.cli import main
 from capq.cli.check import survey
 from testbed.replica import replying
 from testbed.waiting import PATIENCE_S
+from tests.cli.support import check
 
 pytestmark = pytest.mark.anyio
 
 SECRET = "sk-never-shown"
-
-
-async def check(*arguments):
-    """In a thread, since it runs a loop of its own, and the replicas live on this one."""
-    env = {"CAPQ_TOKEN": None, "CAPQ_CONFIG": None}
-    arguments = ["check", *map(str, arguments)]
-    invoke = partial(CliRunner().invoke, main, arguments, env=env, catch_exceptions=False)
-    return await asyncio.get_running_loop().run_in_executor(None, invoke)
 
 
 async def llama(lab, **options):

@@ -74,7 +74,7 @@ class BrokerStage:
         self.flush()
 
     def wait(self, seconds, *, silent=()):
-        """All peers beat meanwhile, but for the silent ones."""
+        """Moves the clock on. All peers beat meanwhile, but for the silent ones."""
         for _ in range(round(seconds / TICK_S)):
             self.now += TICK_S
             for peer in self.peers:
@@ -84,7 +84,7 @@ class BrokerStage:
             self.flush()
 
     def stall(self, seconds):
-        """It wakes to its timer, before it reads a socket."""
+        """Pauses the broker, which then runs its timer before it reads a socket."""
         self.now += seconds
         self.core.tick(self.now)
         self.flush()

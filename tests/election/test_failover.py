@@ -15,10 +15,9 @@ from capq.config.schema import Config
 from capq.process import serve
 from testbed.election import capacities, until_one_leads
 from testbed.lab import Stack
-from testbed.load import Load, until_in_touch
+from testbed.load import Load, until_in_touch, until_shares_known
 from testbed.outside.etcd import Etcd
 from testbed.waiting import PATIENCE_S, eventually
-from tests.faults.test_broker_loss import until_dealt
 
 pytestmark = pytest.mark.anyio
 
@@ -92,7 +91,7 @@ async def test_no_request_fails_when_the_leader_loses_etcd_and_then_etcd_stops(l
         *(lab.frontend(",".join(port.address for port in ports)) for _ in range(2)),
     )
     stack = Stack(lab, None, [one, other], fleet)
-    await until_dealt(stack)
+    await until_shares_known(stack)
 
     async def until_standby(broker):
         async def is_standby():

@@ -1,7 +1,6 @@
 """What the tests of capq before mock engines and before real ones share."""
 
 from testbed.engines import MODEL
-from testbed.lab import Stack
 from testbed.prompts import chat
 from testbed.replica import Fleet
 from testbed.waiting import eventually
@@ -22,10 +21,7 @@ async def serve(lab, engines, *arguments, settings=None, **config):
         lab.configure(**config)
         arguments += ("--config", lab.config_file)
     urls = [] if "pools" in config else [engine.url for engine in engines]
-    broker, frontend = await lab.serve(*urls, *arguments, settings=settings)
-    stack = Stack(lab, broker, [frontend], Fleet(engines))
-    await lab.until_ready(stack)
-    return stack
+    return await lab.stack_before(Fleet(engines), *urls, *arguments, settings=settings)
 
 
 async def answers(stack, count, body=None, **options):

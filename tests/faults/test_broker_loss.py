@@ -1,23 +1,15 @@
 """The broker is killed, stopped or cut off, under real processes."""
 
-import asyncio
 import signal
 
 import pytest
 
 from testbed.client import statuses
-from testbed.load import Load, until_in_touch
+from testbed.load import Load, until_in_touch, until_shares_known
 from testbed.prompts import RESPONSES, Conversation, prose
 from testbed.replica import MODEL
 
 pytestmark = pytest.mark.anyio
-
-
-async def until_dealt(stack):
-    """A grant that is sent after a deal arrives after it, and a deal follows a change within a tick."""
-    await until_in_touch(stack)
-    await asyncio.sleep(0.3)
-    assert await statuses([await client.send() for client in stack.clients()]) == [200] * len(stack.frontends)
 
 
 @pytest.mark.parametrize(
@@ -25,7 +17,7 @@ async def until_dealt(stack):
 )
 async def test_no_request_fails_when_the_broker_is_killed_and_restarted(lab, frontends, replicas, capacity):
     stack = await lab.stack(replicas, capacity=capacity, link="remote", frontends=frontends)
-    await until_dealt(stack)
+    await until_shares_known(stack)
 
     async with Load(stack, users=4) as load:
         await load.until_turned_over()
@@ -43,7 +35,7 @@ async def test_no_request_fails_when_the_broker_is_killed_and_restarted(lab, fro
 
 async def test_no_request_fails_when_the_broker_is_stopped_and_continued(lab):
     stack = await lab.stack(capacity=4, link="remote", frontends=2)
-    await until_dealt(stack)
+    await until_shares_known(stack)
 
     async with Load(stack, users=4) as load:
         await load.until_turned_over()
@@ -62,7 +54,7 @@ async def test_no_request_fails_when_the_broker_is_stopped_and_continued(lab):
 async def test_conversations_and_stored_responses_keep_their_replicas_through_a_restart(lab):
     stack = await lab.stack(3, link="remote", frontends=2)
     (one, other), conversations = stack.clients(), [Conversation() for _ in range(6)]
-    await until_dealt(stack)
+    await until_shares_known(stack)
     homes = [(await one.post(each.next_turn())).replica for each in conversations]
     assert len(set(homes)) > 1
 

@@ -11,14 +11,14 @@ LOOPBACK = ("--host", "127.0.0.1")
 
 
 async def start_forwarder(lab, settings=None, *, service=None, flags=LOOPBACK, ready=True):
-    """`settings` become `--set` flags, so the file itself stays as llm-engine has it."""
+    """Starts the forwarder. `settings` become `--set` flags, so the file stays as llm-engine has it."""
     service = service or await lab.replica()
     reach = {"user_hostname": "127.0.0.1", "user_port": service.port, "healthcheck_route": "/health"}
     base = {f"forwarder.{name}.{key}": value for name in ("sync", "stream") for key, value in reach.items()}
     process = lab.spawn(
         "forwarder", "--config", SAMPLE, "--port", 0, *flags, settings=base | (settings or {})
     )
-    broker = await lab._broker_in(process, None)
+    broker = await lab.broker_in(process)
     stack = Stack(lab, broker, [Frontend(process, await process.announced("Frontend"))], Fleet([service]))
     if ready:
         await stack.client().until_status("/readyz", 200)
@@ -30,7 +30,7 @@ async def predict(client, args=None, **fields):
 
 
 async def open_stream(stack, client):
-    """At a service that is held, up to the first event. Returns both ends."""
+    """Starts a stream at a held service, up to its first event. Returns both its ends."""
     answer = await client.send({"args": {}}, path="/stream")
     call = await stack.replica.next_call()
     call.begin()

@@ -12,7 +12,7 @@ from capq.apis.errors import HttpError
 from capq.apis.openai import OPENAI
 from capq.apis.readers import MAX_DOCUMENT_BYTES, reader_for
 from capq.protocol.messages import UINT32_MAX
-from testbed.engine import DONE, chat_event, event
+from testbed.canned import DONE, chat_event, event
 from tests.fuzz.strategies import cuts, mutated, short_text, split
 from tests.serving.streams import (
     ANTHROPIC,

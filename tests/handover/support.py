@@ -7,7 +7,6 @@ from testbed.engines.split import MockNixl, MockSplitSglang
 from testbed.lab import Stack
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, prose
 from testbed.waiting import eventually
-from tests.safety.support import until_serving
 from tests.tenants.support import start
 
 TEXT = text_of(5)
@@ -54,7 +53,7 @@ class Splitter:
         pools = {"main": {"replicas": entries, "capacity": 2, **(pool or {})}}
         if ready:
             stack = await start(self._lab, pools=pools, **config)
-            await until_serving(stack, *self._engines)
+            await stack.until_serving(*self._engines)
         else:
             self._lab.configure(pools=pools)
             broker, frontend = await self._lab.serve("--config", self._lab.config_file)

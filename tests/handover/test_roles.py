@@ -10,7 +10,7 @@ from capq.config.discovery import DiscoveryConfig
 from testbed.engines import MockVllm
 from testbed.engines.split import MockSplitSglang
 from testbed.waiting import eventually
-from tests.cli.test_check import check
+from tests.cli.support import check
 
 pytestmark = pytest.mark.anyio
 

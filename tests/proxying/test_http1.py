@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from testbed.engine import DONE
+from testbed.canned import DONE
 from testbed.prompts import CHAT, chat
 from testbed.replica import replying
 

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from testbed.engine import DONE, chat_event, event
+from testbed.canned import DONE, chat_event, event
 from testbed.prompts import MESSAGES, chat
 from testbed.replica import replying
 from testbed.waiting import eventually

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from testbed.engine import chat_event
+from testbed.canned import chat_event
 from testbed.prompts import chat
 
 pytestmark = pytest.mark.anyio

@@ -26,20 +26,20 @@ class Engines:
         self.started = {}
 
     def get(self, name, make):
-        """`make` takes a port and a log."""
+        """Returns the named server. The first time, `make` starts it from a port and a log."""
         if name not in self.started:
             port = self._cleanup.enter_context(contextlib.closing(ReservedPort()))
             self.started[name] = self._cleanup.enter_context(make(port, self._logs / f"{name}.log"))
         return self.started[name]
 
     def vllm(self, core, flags, env):
-        """The one on that core, which starts anew with these settings. It does not wait."""
+        """Starts the server of that core anew with these settings. It does not wait."""
         server = self.get(f"vllm-{core}", functools.partial(VllmServer, core=core, slots=SLOTS))
         server.start(flags, env)
         return server
 
     def vllms(self, count, flags=()):
-        """Each on a core of its own, started side by side. With `flags`, each is started anew."""
+        """Returns loaded servers, each on a core of its own. With `flags`, each is started anew."""
         servers = [
             self.get(f"vllm-{core}", functools.partial(VllmServer, core=core, slots=SLOTS))
             for core in range(count)

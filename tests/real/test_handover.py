@@ -11,7 +11,6 @@ from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, prose
 from testbed.sockets import ReservedPort
 from testbed.waiting import eventually
 from tests.handover.support import body_for, streamed_text
-from tests.safety.support import until_serving
 from tests.tenants.support import start
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
@@ -52,7 +51,7 @@ async def stack(lab, pair):
         {"url": each.url, "role": role} for each, role in zip(pair, ("prefill", "decode"), strict=True)
     ]
     stack = await start(lab, pools={"main": {"replicas": replicas, **POOL}})
-    await until_serving(stack, *pair)
+    await stack.until_serving(*pair)
     return stack
 
 

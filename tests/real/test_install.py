@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from testbed.engine import TEXT
+from testbed.canned import TEXT
 from testbed.outside.programs import require
 from testbed.prompts import chat
 from testbed.waiting import eventually

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from testbed.engine import chat_event
+from testbed.canned import chat_event
 from testbed.outside.programs import require
 from testbed.waiting import eventually
 from tests.real.commands import ROOT

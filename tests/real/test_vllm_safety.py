@@ -15,7 +15,7 @@ from testbed.outside.vllm import BLOCK_TOKENS
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, prose
 from testbed.replica import Replica, replying
 from testbed.waiting import eventually
-from tests.safety.support import until_serving, usage_of
+from tests.safety.support import usage_of
 from tests.tenants.support import key, signed, start, with_keys
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(600)]
@@ -51,7 +51,7 @@ def engine(real_engines):
 
 async def with_tenants(lab, engine):
     stack = await start(lab, pools={"main": {"replicas": [engine.url], "capacity": 2}}, tenants=TENANTS)
-    await until_serving(stack, engine)
+    await stack.until_serving(engine)
     return stack
 
 

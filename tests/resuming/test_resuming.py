@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from testbed.engine import DONE
+from testbed.canned import DONE
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from testbed.waiting import eventually
 from tests.resuming.writer import (

@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from testbed.engine import DONE
+from testbed.canned import DONE
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 TOKENS = ["Café", ":", "\n", "\n", "   ", " if", " ☕", " error", "."]

@@ -4,7 +4,7 @@ import gzip
 import json
 import zlib
 
-from testbed.engine import event
+from testbed.canned import typed
 from testbed.replica import MODEL
 from testbed.waiting import eventually
 from tests.tenants.support import status_of
@@ -14,13 +14,6 @@ OWNERS = {"vllm": "vllm", "sglang": "sglang", "ollama": "library", "llama.cpp": 
 
 async def posing_as(lab, engine, model=MODEL):
     return await lab.replica(models=[{"id": model, "object": "model", "owned_by": OWNERS[engine]}])
-
-
-async def until_serving(stack, *servers):
-    """Waits for servers that are not in the lab's fleet."""
-    for server in servers:
-        for client in stack.clients():
-            await client.until_body_has("/health", f"{server.url} UP")
 
 
 async def usage_of(stack, tenant):
@@ -35,7 +28,7 @@ async def until_usage(stack, tenant, *counts):
 
 
 def response_event(kind, **response):
-    return event({"type": f"response.{kind}", "response": response}, f"response.{kind}")
+    return typed(f"response.{kind}", response=response)
 
 
 def text_of(document):

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from testbed.engine import event
+from testbed.canned import event
 from testbed.prompts import RESPONSES, chat
 from testbed.replica import MODEL
 from testbed.waiting import eventually

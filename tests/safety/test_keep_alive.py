@@ -3,7 +3,7 @@
 import pytest
 
 from capq.frontend.filters.keep_alive import COMMENT
-from testbed.engine import TEXT, WORDS
+from testbed.canned import TEXT, WORDS
 from testbed.prompts import CHAT, MESSAGES, RESPONSES, chat
 from testbed.replica import replying
 from tests.safety.support import posing_as

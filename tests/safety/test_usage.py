@@ -6,13 +6,13 @@ import signal
 
 import pytest
 
+from testbed.canned import DONE, chat_event, event
 from testbed.client import statuses
-from testbed.engine import DONE, chat_event, event
 from testbed.engines import MockLlamaCpp, MockOllama, MockSglang, MockVllm
 from testbed.lab import Stack
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, chat
 from testbed.replica import MODEL, replying
-from tests.safety.support import SPELLINGS, posing_as, spelled, text_of, until_serving, until_usage, usage_of
+from tests.safety.support import SPELLINGS, posing_as, spelled, text_of, until_usage, usage_of
 from tests.tenants.support import signed, start, status_of, with_keys
 
 pytestmark = pytest.mark.anyio
@@ -56,7 +56,7 @@ def counts_if_asked(call):
 async def test_every_api_of_every_engine_is_counted_exactly(lab, kind):
     async with kind() as engine:
         stack = await start(lab, pools={"main": {"replicas": [engine.url]}}, tenants=with_keys(team={}))
-        await until_serving(stack, engine)
+        await stack.until_serving(engine)
         for path in engine.apis:
             for stream in (False, True):
                 body = BODIES[path] | {"model": engine.models[0], "stream": stream}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from testbed.engine import DONE, chat_event, event
+from testbed.canned import DONE, chat_event, event
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 70, 5

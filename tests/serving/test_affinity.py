@@ -6,8 +6,8 @@ import uuid
 
 import pytest
 
+from testbed.canned import TEXT
 from testbed.client import statuses
-from testbed.engine import TEXT
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Conversation, chat, prose
 from testbed.replica import MODEL
 

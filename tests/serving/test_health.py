@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from testbed.canned import chat_event
 from testbed.client import statuses
-from testbed.engine import chat_event
 from testbed.prompts import Conversation, chat
 from testbed.replica import Call, replying, stay_silent
 from testbed.waiting import eventually

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from capq.frontend.upstream.connection import ROUND_TRIP_SLACK_S
+from testbed.canned import DONE, event
 from testbed.client import statuses
-from testbed.engine import DONE, event
 from testbed.prompts import CHAT, Conversation, chat
 from testbed.replica import Call, replying
 from testbed.waiting import eventually

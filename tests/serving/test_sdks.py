@@ -6,7 +6,7 @@ They take seconds to import, so only the process that runs these tests does it.
 import httpx2
 import pytest
 
-from testbed.engine import TEXT
+from testbed.canned import TEXT
 from testbed.replica import MODEL
 
 pytestmark = pytest.mark.anyio

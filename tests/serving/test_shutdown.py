@@ -7,8 +7,8 @@ import socket
 import pytest
 from h2.errors import ErrorCodes
 
+from testbed.canned import chat_event
 from testbed.client import statuses
-from testbed.engine import chat_event
 from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from testbed.engine import DONE, chat_event, event
+from testbed.canned import DONE, chat_event, event
 from testbed.prompts import CHAT, MESSAGES, RESPONSES, chat
 from testbed.replica import replying
 from testbed.waiting import eventually

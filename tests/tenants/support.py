@@ -1,9 +1,6 @@
 """Stacks with tenants, and what their tests share."""
 
-import asyncio
 import signal
-
-from testbed.lab import Stack
 
 
 def key(tenant):
@@ -26,18 +23,9 @@ def with_keys(**tenants):
 async def start(lab, *, frontends=0, settings=None, **config):
     """Starts `capq serve`, or a broker with that many frontends, from a whole configuration."""
     lab.configure(**config)
-    file = ("--config", lab.config_file)
-    if frontends:
-        port = lab.port()
-        broker, *started = await asyncio.gather(
-            lab.broker(*file, port=port, settings=settings),
-            *(lab.frontend(port.address, settings=settings) for _ in range(frontends)),
-        )
-    else:
-        broker, *started = await lab.serve(*file, settings=settings)
-    stack = Stack(lab, broker, started, lab.fleet)
-    await lab.until_ready(stack)
-    return stack
+    return await lab.stack_before(
+        lab.fleet, "--config", lab.config_file, frontends=frontends, settings=settings
+    )
 
 
 async def reload(process, expecting="Reloaded"):

@@ -5,7 +5,7 @@ import importlib
 import httpx2
 import pytest
 
-from testbed.engine import TEXT
+from testbed.canned import TEXT
 from testbed.replica import MODEL
 from tests.tenants.support import key, start, status_of, with_keys
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from testbed.canned import DONE, WORDS, chat_event
 from testbed.client import statuses
-from testbed.engine import DONE, WORDS, chat_event
 from testbed.prompts import chat, prose
 from testbed.replica import MODEL, Call
 from tests.tenants.support import signed, start, status_of, with_keys

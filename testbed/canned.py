@@ -1,4 +1,7 @@
-"""What a model server would answer: the OpenAI and Anthropic shapes, a prefix cache and stored responses."""
+"""The default answers of a scripted replica, in OpenAI's and Anthropic's shapes, and events to script with.
+
+The answers imitate no particular engine. testbed.engines has the mocks that do.
+"""
 
 import hashlib
 import json
@@ -16,6 +19,11 @@ def event(data, name=None):
     return f"{head}data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode()
 
 
+def typed(name, **fields):
+    """An event that has its name as its `type` too, as those of Messages and Responses do."""
+    return event({"type": name, **fields}, name)
+
+
 def chat_event(text, finish_reason=None):
     choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish_reason}
     return event({"id": "chatcmpl-1", "object": "chat.completion.chunk", "choices": [choice]})
@@ -24,7 +32,9 @@ def chat_event(text, finish_reason=None):
 DONE = event("[DONE]")
 
 
-class Engine:
+class CannedAnswers:
+    """Answers with TEXT, and keeps a prefix cache and the stored responses."""
+
     def __init__(self):
         self._blocks = set()
         self._responses = {}
@@ -84,12 +94,12 @@ class Engine:
         }
         empty = {"id": "msg_1", "type": "message", "role": "assistant", "content": [], "usage": usage}
         events = [
-            _typed("message_start", message=empty),
-            _typed("content_block_start", index=0, content_block={"type": "text", "text": ""}),
-            *(_typed("content_block_delta", index=0, delta={"type": "text_delta", "text": w}) for w in WORDS),
-            _typed("content_block_stop", index=0),
-            _typed("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": len(WORDS)}),
-            _typed("message_stop"),
+            typed("message_start", message=empty),
+            typed("content_block_start", index=0, content_block={"type": "text", "text": ""}),
+            *(typed("content_block_delta", index=0, delta={"type": "text_delta", "text": w}) for w in WORDS),
+            typed("content_block_stop", index=0),
+            typed("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": len(WORDS)}),
+            typed("message_stop"),
         ]
         return empty | {"content": [{"type": "text", "text": TEXT}], "stop_reason": "end_turn"}, events
 
@@ -107,14 +117,10 @@ class Engine:
             "usage": usage,
         }
         return whole, [
-            _typed("response.created", response=begun),
-            *(_typed("response.output_text.delta", delta=word) for word in WORDS),
-            _typed("response.completed", response=whole),
+            typed("response.created", response=begun),
+            *(typed("response.output_text.delta", delta=word) for word in WORDS),
+            typed("response.completed", response=whole),
         ]
-
-
-def _typed(name, **fields):
-    return event({"type": name, **fields}, name)
 
 
 def _text(value):

@@ -3,7 +3,7 @@
 import pytest
 from pydantic import ValidationError
 
-from capq.broker.change_record import rebase
+from capq.broker.changes.record import rebase
 from capq.broker.discovery.membership import Membership
 from capq.broker.discovery.registrations import Registrations
 from capq.broker.discovery.source import by_key

@@ -4,9 +4,10 @@ import contextlib
 
 import pytest
 
-from capq.broker.change_record import Unreadable
-from capq.broker.election.changes import MAX_RECORD_BYTES, StoredChanges, TooLarge
-from capq.broker.election.store import Holder, StoreError
+from capq.broker.changes.record import Unreadable
+from capq.broker.changes.storage import StoreError
+from capq.broker.changes.stored import MAX_RECORD_BYTES, StoredChanges, TooLarge
+from capq.broker.election.store import Holder
 from capq.broker.overlay import Overlay
 from capq.config.schema import Config
 from testbed.waiting import eventually

@@ -5,8 +5,8 @@ import secrets
 
 import pytest
 
+from capq.broker.changes.storage import StoreError
 from capq.broker.election.etcd import EtcdStore
-from capq.broker.election.store import StoreError
 from capq.config.broker import BrokerConfig
 from capq.config.election import EtcdAccess, election_target
 from capq.net.tls import TlsFiles

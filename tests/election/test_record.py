@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from capq.broker import change_record as record
+from capq.broker.changes import record
 from capq.broker.overlay import Overlay
 from capq.config.pools import ReplicaConfig
 from capq.config.schema import Config

@@ -6,8 +6,8 @@ import contextlib
 import grpc
 import pytest
 
+from capq.broker.changes.storage import StoreError
 from capq.broker.election.kubernetes import KubernetesStore
-from capq.broker.election.store import StoreError
 from capq.config.election import election_target
 from testbed.election import capacities, until_one_leads
 from testbed.waiting import PATIENCE_S, eventually

@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from capq.broker import change_record
+from capq.broker.changes import record
 from capq.broker.overlay import Overlay
 from capq.config.schema import Config
 from capq.v1.session_pb2 import REPLICA_STATE_DRAINED
@@ -93,5 +93,5 @@ async def test_what_the_first_release_stored_opens_whole(lab, folder, store):
 def test_no_setting_that_the_first_release_stored_is_lost():
     overlay = Overlay(Config.model_validate({"pools": RELEASED_POOLS}))
 
-    assert change_record.restore(RELEASED, overlay) == []
-    assert json.loads(change_record.encode(overlay)) == json.loads(RELEASED)
+    assert record.restore(RELEASED, overlay) == []
+    assert json.loads(record.encode(overlay)) == json.loads(RELEASED)

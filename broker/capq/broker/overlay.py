@@ -20,6 +20,8 @@ Fields = dict[str, Any]
 
 
 class Overlay:
+    """Holds the three layers, and merges them in `pools`."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.pool_changes: dict[str, Fields | None] = {}  # None: removed
@@ -62,6 +64,9 @@ class Overlay:
         keys = [key for key, fields in changes.items() if key not in found and "url" not in (fields or ())]
         listed = _entries(self._current(pool)) if keys else {}
         return [key for key in keys if key not in listed]
+
+    def forget_change(self, pool: str, key: str) -> None:
+        del self.replica_changes[pool][key]
 
     def set_pool(self, name: str, fields: Fields) -> None:
         """Adds or changes a pool. Raises pydantic's ValidationError, and then changes nothing."""

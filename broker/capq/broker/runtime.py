@@ -15,10 +15,10 @@ from typing import NamedTuple
 import anyio
 
 from capq.broker import exposure
+from capq.broker.changes.folder import ChangesInFolder
 from capq.broker.core import TICK_S, Broker, FinishedLease, Link
 from capq.broker.discovery import Discovery
 from capq.broker.election.elector import Elector
-from capq.broker.election.folder import ChangesInFolder
 from capq.broker.observe.observer import Observer
 from capq.broker.observe.replica_log import ReplicaLog
 from capq.broker.overlay import Overlay

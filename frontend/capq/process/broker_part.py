@@ -12,8 +12,8 @@ import anyio
 import click
 from anyio.abc import TaskGroup, TaskStatus
 
-from capq.broker import change_record
-from capq.broker.election.store import StoreError
+from capq.broker.changes.record import rebase
+from capq.broker.changes.storage import StoreError
 from capq.broker.observe.admin_http import admin_server
 from capq.broker.observe.recorder import recording
 from capq.broker.overlay import Overlay
@@ -48,7 +48,7 @@ class BrokerPart:
         self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
 
     def reload(self, config: Config) -> None:
-        change_record.rebase(self._overlay, config)
+        rebase(self._overlay, config)
         if self.runtime:
             self.runtime.reload()
 

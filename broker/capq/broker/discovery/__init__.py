@@ -138,7 +138,7 @@ class Discovery:
         followed.absent_since = {key: followed.absent_since.get(key, now) for key in absent}
         gone = [key for key, since in followed.absent_since.items() if now - since >= followed.settings.grace]
         for key in gone:
-            del self._overlay.replica_changes[name][key]
+            self._overlay.forget_change(name, key)
         return bool(gone)
 
     def _report(self, name: str, followed: _Followed) -> None:

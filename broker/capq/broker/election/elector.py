@@ -11,13 +11,14 @@ from time import monotonic
 
 import anyio
 
-from capq.broker.change_record import Unreadable
+from capq.broker.changes.record import Unreadable
+from capq.broker.changes.storage import StoreError
+from capq.broker.changes.stored import StoredChanges
 from capq.broker.core import Broker
-from capq.broker.election.changes import StoredChanges
 from capq.broker.election.etcd import EtcdStore
 from capq.broker.election.kubernetes import KubernetesStore
 from capq.broker.election.state import ElectionState
-from capq.broker.election.store import Store, StoreError
+from capq.broker.election.store import Store
 from capq.broker.overlay import Overlay
 from capq.config.broker import BrokerConfig
 from capq.config.election import election_target

@@ -13,7 +13,8 @@ import aiohttp
 import msgspec
 from msgspec import Struct, field
 
-from capq.broker.election.store import Holder, Stored, StoreError
+from capq.broker.changes.storage import Stored, StoreError
+from capq.broker.election.store import Holder
 from capq.config.election import ElectionTarget, EtcdAccess
 from capq.net.tls import client_context
 

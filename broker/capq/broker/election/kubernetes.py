@@ -18,7 +18,8 @@ import aiohttp
 import anyio
 import msgspec
 
-from capq.broker.election.store import Holder, Stored, StoreError
+from capq.broker.changes.storage import Stored, StoreError
+from capq.broker.election.store import Holder
 from capq.broker.kubernetes import KubernetesError, api_client
 from capq.config.election import ElectionTarget
 

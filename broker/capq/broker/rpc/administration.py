@@ -12,9 +12,9 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 from pydantic import ValidationError
 
-from capq.broker.change_record import Unreadable
-from capq.broker.election.changes import TooLarge
-from capq.broker.election.store import StoreError
+from capq.broker.changes.record import Unreadable
+from capq.broker.changes.storage import StoreError
+from capq.broker.changes.stored import TooLarge
 from capq.broker.errors import RpcError
 from capq.broker.exposure import Exposed
 from capq.broker.overlay import Overlay

@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 import anyio
 
+from capq.broker.changes.storage import StoreError
 from capq.broker.core import Broker, FleetView, ReplicaView
 from capq.broker.discovery import answers
 from capq.broker.discovery.source import DiscoveryError, Found, with_role
 from capq.broker.election.elector import open_store
-from capq.broker.election.store import StoreError
 from capq.broker.overlay import Overlay
 from capq.broker.probes import scheduler
 from capq.config.schema import Config

@@ -11,9 +11,9 @@ from pathlib import Path
 import anyio
 from anyio import to_thread
 
-from capq.broker.change_record import Unreadable
-from capq.broker.election.changes import StoredChanges
-from capq.broker.election.store import Stored, StoreError
+from capq.broker.changes.record import Unreadable
+from capq.broker.changes.storage import Stored, StoreError
+from capq.broker.changes.stored import StoredChanges
 from capq.broker.overlay import Overlay
 
 FILE_NAME = "changes.json"
@@ -28,7 +28,7 @@ class ChangesInFolder(StoredChanges):
         super().__init__(_File(self._path), overlay, lambda: True, on_restored)
 
     async def run(self) -> None:
-        """Keeps the file true: reloads and discovery drop changes, and someone may delete it."""
+        """Keeps the file up to date, since reloads and discovery drop changes, and someone may delete it."""
         while True:
             await anyio.sleep(SYNC_S)
             with suppress(StoreError, Unreadable, OSError):
@@ -59,7 +59,7 @@ class _File:
         return True
 
     def _replace(self, data: bytes) -> None:
-        """Leaves the old record or the new, whatever happens. Only its owner can read it, as it has keys."""
+        """Replaces the file atomically. Only its owner can read it, since it may hold keys."""
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(prefix="changes-", dir=self._path.parent)
         try:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import anyio
 
-from capq.broker import change_record
-from capq.broker.change_record import Unreadable
-from capq.broker.election.store import Record, StoreError
+from capq.broker.changes import record
+from capq.broker.changes.record import Unreadable
+from capq.broker.changes.storage import Storage, StoreError
 from capq.broker.overlay import Overlay
 
 MAX_RECORD_BYTES = 700 << 10  # In base64 this is under 1 MiB, which both stores accept.
@@ -25,10 +25,12 @@ class TooLarge(Exception):
 
 
 class StoredChanges:
+    """Keeps the overlay and the stored record in step. Only a broker that leads writes the record."""
+
     max_record_bytes = MAX_RECORD_BYTES
 
     def __init__(
-        self, store: Record, overlay: Overlay, leads: Callable[[], bool], on_restored: Callable[[], object]
+        self, store: Storage, overlay: Overlay, leads: Callable[[], bool], on_restored: Callable[[], object]
     ) -> None:
         self._store = store
         self._overlay = overlay
@@ -42,7 +44,7 @@ class StoredChanges:
         """Stores a change, then applies it. Raises StoreError, Unreadable, TooLarge or `change`'s error."""
         async with self._lock:
             change(draft := self._overlay.draft())
-            if len(data := change_record.encode(draft)) > self.max_record_bytes:
+            if len(data := record.encode(draft)) > self.max_record_bytes:
                 raise TooLarge(f"all run-time changes together may take {self.max_record_bytes >> 10} KiB")
             await self._save(data)
             change(self._overlay)
@@ -65,7 +67,7 @@ class StoredChanges:
     async def repair(self) -> None:
         """Stores the leader's changes again. Reloads and discovery drop some, and a failed write may land."""
         async with self._lock:
-            await self._save(change_record.encode(self._overlay))
+            await self._save(record.encode(self._overlay))
 
     async def _save(self, data: bytes) -> None:
         if data == self._stored:
@@ -89,7 +91,7 @@ class StoredChanges:
         except Unreadable:
             self._stored = None
             return False
-        left_out = change_record.restore(data, self._overlay)
+        left_out = record.restore(data, self._overlay)
         if left_out and data != self._stored:
             more = f" and {len(left_out) - MAX_NAMED} more" if len(left_out) > MAX_NAMED else ""
             names = ", ".join(left_out[:MAX_NAMED]) + more
@@ -100,7 +102,7 @@ class StoredChanges:
 
     def _check(self, data: bytes) -> None:
         try:
-            change_record.restore(data, self._overlay.draft())
+            record.restore(data, self._overlay.draft())
         except Unreadable as error:
             if data != self._unreadable:
                 log.error("The stored run-time changes are left alone, and not applied: %s", error)

@@ -13,7 +13,7 @@ import xxhash
 from aiohttp import web
 
 from capq.protocol.acquires import BYTES_PER_TOKEN
-from capq.sim.engine import Engine, Job
+from capq.sim.engine import EngineModel, Job
 from capq.sim.hardware import Hardware
 from capq.sim.workload import BLOCK_TOKENS
 
@@ -36,7 +36,7 @@ def event(chat, text, finish=None, **extra):
 
 class Replica:
     def __init__(self, hardware, speed):
-        self.engine = Engine(hardware)
+        self.engine = EngineModel(hardware)
         self.speed = speed
         self.timer = None
 

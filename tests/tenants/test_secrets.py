@@ -2,7 +2,7 @@
 
 import pytest
 
-from capq.broker.access import Role, may_scrape, role_of
+from capq.broker.access import Access, access_of, may_scrape
 from capq.config.broker import BrokerConfig
 from testbed.prompts import chat
 from testbed.replica import replying
@@ -51,14 +51,14 @@ async def test_a_frontend_with_the_read_only_token_gets_no_routes(stack):
     frontend.process.kill()
 
 
-def test_with_a_token_and_certificates_the_lesser_role_holds():
+def test_with_a_token_and_certificates_the_lesser_access_holds():
     tls = {"ca": __file__, "cert": __file__}
     settings = BrokerConfig(token=TOKEN, read_token=READ_TOKEN, tls=tls, read_only_names=["reader"])
 
-    assert role_of(settings, f"Bearer {TOKEN}", ["operator"]) is Role.OPERATOR
-    assert role_of(settings, f"Bearer {TOKEN}", ["reader"]) is Role.READER
-    assert role_of(settings, f"Bearer {READ_TOKEN}", ["operator"]) is Role.READER
-    assert role_of(settings, "", ["operator"]) is Role.NONE
+    assert access_of(settings, f"Bearer {TOKEN}", ["operator"]) is Access.OPERATOR
+    assert access_of(settings, f"Bearer {TOKEN}", ["reader"]) is Access.READER
+    assert access_of(settings, f"Bearer {READ_TOKEN}", ["operator"]) is Access.READER
+    assert access_of(settings, "", ["operator"]) is Access.NONE
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Who may call the broker, and with which role."""
+"""Who may call the broker, and what each caller may do."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ from capq.config.broker import BrokerConfig
 from capq.net.addresses import is_loopback
 
 
-class Role(IntEnum):
+class Access(IntEnum):
     NONE = 0
     READER = 1  # may inspect, but neither acquire nor administer
     OPERATOR = 2
 
 
-def role_of(settings: BrokerConfig, authorization: str, certificate_names: Iterable[str] = ()) -> Role:
-    """Returns the lesser of the roles of the token and of the client's certificate, which TLS has checked."""
+def access_of(settings: BrokerConfig, authorization: str, certificate_names: Iterable[str] = ()) -> Access:
+    """Returns the lesser of what the token and the client's certificate allow. TLS has checked the latter."""
     given = _bearer_token(authorization)
     if _matches(given, settings.read_token):
-        return Role.READER
+        return Access.READER
     if settings.token and not _matches(given, settings.token):
-        return Role.NONE
-    return Role.OPERATOR if set(settings.read_only_names).isdisjoint(certificate_names) else Role.READER
+        return Access.NONE
+    return Access.OPERATOR if set(settings.read_only_names).isdisjoint(certificate_names) else Access.READER
 
 
 def may_scrape(settings: BrokerConfig, authorization: str) -> bool:

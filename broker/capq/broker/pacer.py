@@ -9,14 +9,14 @@ from typing import TypeVar
 
 GIVE_WAY_S = 0.005  # Relaying an event, or answering a beat, takes several iterations.
 LONG_STEP_S = 0.03
-MOST_TRIES = 4  # A loop that is always busy must still get to the step.
+MAX_TRIES = 4  # A loop that is always busy must still get to the step.
 
 T = TypeVar("T")
 
 
 async def give_way() -> None:
-    """Goes before a long step. It waits for a short lull, so that no two such steps add up to one stall."""
-    for _ in range(MOST_TRIES):
+    """Waits for a lull in the loop. Call it before a long step, so that two never add up to one stall."""
+    for _ in range(MAX_TRIES):
         started_at = monotonic()
         await asyncio.sleep(GIVE_WAY_S)
         if monotonic() - started_at < LONG_STEP_S:
@@ -34,6 +34,8 @@ async def in_turns(steps: Iterator[T | None]) -> T:
 
 
 class Pacer:
+    """Lets at most `at_once` of its waiters go on in each iteration of the loop."""
+
     def __init__(self, at_once: int) -> None:
         self._slots = asyncio.Semaphore(at_once)
 

@@ -54,7 +54,7 @@ class Runtime:
         self.core.configure_tenants(overlay.config.tenants, monotonic())
         self.discovery = Discovery(overlay, self.core.views, self.apply_overlay)
         self.observer = Observer(self.core, discovery_troubles=self.discovery.troubles)
-        self.role_changed = asyncio.Event()  # The task that waits for it clears it.
+        self.leadership_changed = asyncio.Event()  # The task that waits for it clears it.
         self.on_finished: Callable[[FinishedLease], None] = lambda _: None
         self._elector = (
             Elector(settings, self.core, overlay, self.apply_overlay, self.flush, self.observer.election)
@@ -69,7 +69,7 @@ class Runtime:
         self._peers: dict[Link, _Peer] = {}
         self._replica_log = ReplicaLog()
         self._timer: asyncio.TimerHandle | None = None
-        self._has_steps_left = asyncio.Event()  # Of a change of the pools.
+        self._has_steps_left = asyncio.Event()  # A large change of the pools is under way.
         self._timer_at = -math.inf  # Outside `run`, this value keeps `flush` from setting a timer.
         self._no_tick_before = 0.0
         self._is_closing = self._will_flush = False
@@ -161,7 +161,7 @@ class Runtime:
         return found | set(exposure.of_stored_changes(self._settings, overlay))
 
     def _pools(self) -> dict[str, PoolConfig]:
-        """Leaves out each discovered replica whose key would be exposed, since nobody can be refused."""
+        """Gives the overlay's pools, without the discovered replicas whose keys would be exposed."""
         pools, causes = self.overlay.pools(), set[str]()
         for name, pool in pools.items():
             if (found := self.overlay.discovered(name)) and exposure.has_keys(pool):
@@ -206,10 +206,10 @@ class Runtime:
             await closed.wait()
 
     def _flush_if_changed(self) -> None:
-        """Follows a probe, though most find nothing new.
+        """Asks for an early tick if a probe has changed something.
 
-        A change costs a pass over its whole pool. So it waits for a tick, which rests after a long one, and
-        then takes all the replicas that have come up meanwhile.
+        A change costs a pass over its whole pool, so it is not flushed at once. Ticks pause after a long one,
+        and the next takes together all the replicas that have changed meanwhile.
         """
         if self.core.has_queue_work and (now := monotonic()) < self._timer_at:
             self._set_timer(now)
@@ -241,8 +241,8 @@ class Runtime:
             self.on_finished(lease)
         if self._elector and self.core.is_standby != self._was_standby:
             self._was_standby = self.core.is_standby
-            self.role_changed.set()
-            self._elector.log_role()
+            self.leadership_changed.set()
+            self._elector.log_leadership()
 
     def _tick(self) -> None:
         core = self.core

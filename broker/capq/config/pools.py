@@ -15,13 +15,13 @@ from capq.config.values import (
     HeaderValue,
     HostName,
     HttpUrl,
-    Path,
     PathPrefix,
     PathPrefixes,
     Proxy,
     ReplicaUrl,
     Seconds,
     Timer,
+    UrlPath,
     listed,
 )
 from capq.net.addresses import http_url
@@ -83,7 +83,7 @@ class Timeouts(Section):
 class Health(Section):
     """How the broker tells that a replica works. A replica in several pools follows the first."""
 
-    path: Path | None = None
+    path: UrlPath | None = None
     """What to probe; in a gRPC pool, a method. Default: the engine's cheap probe, else `/health` or gRPC's
     standard check, where a replica that lacks it passes."""
     interval: Timer = 2

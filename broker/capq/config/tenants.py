@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from capq.config.sections import Section
-from capq.config.values import Count, Key, KeyHash, listed
+from capq.config.values import ApiKey, Count, KeyHash, listed
 
 Priority = Literal["low", "normal", "high"]
 Rate = Annotated[int, Field(ge=1, le=10**15)]
@@ -17,7 +17,7 @@ Rate = Annotated[int, Field(ge=1, le=10**15)]
 class TenantConfig(Section):
     """A team or an application. Its limits hold over all frontends."""
 
-    keys: Annotated[tuple[Key, ...], BeforeValidator(listed)] = Field(default=(), repr=False)
+    keys: Annotated[tuple[ApiKey, ...], BeforeValidator(listed)] = Field(default=(), repr=False)
     """Its API keys. List the old and the new one while you rotate."""
     key_hashes: Annotated[tuple[KeyHash, ...], BeforeValidator(listed)] = ()
     """The same as SHA-256 in hex, so that the file holds no secret."""

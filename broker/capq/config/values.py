@@ -48,7 +48,7 @@ def _header_value(text: str) -> str:
     return text
 
 
-def _key(text: str) -> str:
+def _api_key(text: str) -> str:
     if not (text := _header_value(text)):
         raise ValueError("must not be empty")
     return text
@@ -81,13 +81,13 @@ Timer = Annotated[float, BeforeValidator(as_seconds), Field(gt=0, allow_inf_nan=
 Size = Annotated[int, BeforeValidator(as_bytes), Field(gt=0)]
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 Port = Annotated[int, Field(ge=0, le=65535)]
-Path = Annotated[str, AfterValidator(_path)]
+UrlPath = Annotated[str, AfterValidator(_path)]
 PathPrefix = Annotated[str, AfterValidator(_prefix)]
 PathPrefixes = Annotated[tuple[PathPrefix, ...], BeforeValidator(listed)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 HeaderValue = Annotated[str, AfterValidator(_header_value)]
 ReplicaUrl = Annotated[str, AfterValidator(replica_url)]
-Key = Annotated[str, AfterValidator(_key)]
+ApiKey = Annotated[str, AfterValidator(_api_key)]
 KeyHash = Annotated[str, AfterValidator(_key_hash)]
 File = Annotated[str, AfterValidator(_file)]
 HostName = Annotated[str, AfterValidator(_host_name)]

@@ -57,8 +57,8 @@ class EngineLoad:
     loaded_models: frozenset[str] | None = None  # Only where models are loaded on demand.
 
 
-class TestRequest(NamedTuple):
-    """The smallest request that makes an engine work. It is a POST if it has a body."""
+class SmallRequest(NamedTuple):
+    """A request that capq itself sends to an engine. It is a POST if it has a body."""
 
     path: str
     body: Mapping[str, object] | None = None
@@ -83,7 +83,7 @@ class Handover(NamedTuple):
     """Gives what to set in the request to the prefill replica, by its route. None removes a field."""
     decode_fields: Callable[[dict[str, object], bytes], dict[str, object]]
     """Gives the same for the decode replica, from those fields and the prefill replica's answer."""
-    discard_request: TestRequest | None = None
+    discard_request: SmallRequest | None = None
     """With the decode fields added, it makes a decode replica free the prompt, and do nothing else."""
 
 
@@ -107,7 +107,7 @@ class Engine:
     """Whether `read_load` changes how it behaves. It is then read seldom, and never while it is idle."""
     probe_paths: Sequence[str] = ("/health", "/v1/health/ready", "/v2/health/ready", "/ready", "/v1/models")
     """The first of these that the server has is its probe. A plain service's follow an engine's own."""
-    test_requests: Sequence[TestRequest] = ()
+    test_requests: Sequence[SmallRequest] = ()
     """They are tried in turn when it seems to have stalled, until it takes one."""
 
     # Its capacity and its cache.

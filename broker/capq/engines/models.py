@@ -9,7 +9,7 @@ from capq.engines import engine_named
 from capq.engines.engine import Engine
 
 
-class Lister(Protocol):
+class ListsModels(Protocol):
     """A replica's engine and models, as the broker or a frontend has them."""
 
     @property
@@ -23,7 +23,7 @@ class Lister(Protocol):
 class ModelNames:
     """The models of a group of replicas."""
 
-    def __init__(self, replicas: Iterable[Lister] = ()) -> None:
+    def __init__(self, replicas: Iterable[ListsModels] = ()) -> None:
         self.listed: set[str] = set()
         self._by_spelling: dict[Engine, dict[str, str]] = {}
         for replica in replicas:
@@ -40,7 +40,7 @@ class ModelNames:
         return next(filter(None, found), "")
 
 
-def may_serve(replica: Lister, listed_name: str) -> bool:
+def may_serve(replica: ListsModels, listed_name: str) -> bool:
     """Says whether a replica has a model that its pool lists. One without a list is taken to have any."""
     if listed_name in replica.models or not (replica.models or replica.lists_models):
         return True
@@ -48,5 +48,5 @@ def may_serve(replica: Lister, listed_name: str) -> bool:
     return spell is not str and spell(listed_name) in map(spell, replica.models)
 
 
-def has_no_model(replica: Lister) -> bool:
+def has_no_model(replica: ListsModels) -> bool:
     return replica.lists_models and not replica.models

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 KEPT_LINES = 8192  # Most lines are as they were at the last read, and an idle engine's all are.
-LONGEST_KEPT_LINE = 2048
+MAX_KEPT_LINE_LENGTH = 2048
 
 
 class Metrics:
@@ -38,7 +38,7 @@ class Metrics:
 
 
 def _samples_in(line: str) -> list[Sample]:
-    return _parse(line) if len(line) > LONGEST_KEPT_LINE else _parse_once(line)
+    return _parse(line) if len(line) > MAX_KEPT_LINE_LENGTH else _parse_once(line)
 
 
 def _parse(line: str) -> list[Sample]:

@@ -15,7 +15,7 @@ from capq.engines.engine import (
     Fetch,
     Handover,
     Prefiller,
-    TestRequest,
+    SmallRequest,
     routes_of,
 )
 from capq.protocol.messages import DECODE, PREFILL
@@ -97,7 +97,7 @@ ENGINE = Engine(
     read_facts=_read_facts,
     read_load=_read_load,
     probe_paths=("/ready", "/health"),  # Its /health runs a generation, and takes a second or more.
-    test_requests=(TestRequest("/health_generate"),),
+    test_requests=(SmallRequest("/health_generate"),),
     usual_slots=256,
     routes={
         **routes_of(

@@ -11,7 +11,7 @@ from capq.engines.engine import (
     Fetch,
     Handover,
     Prefiller,
-    TestRequest,
+    SmallRequest,
     routes_of,
 )
 from capq.engines.prometheus import Metrics
@@ -24,7 +24,7 @@ _ONE_TOKEN: dict[str, dict[str, object]] = {
     "/v1/responses": {"max_output_tokens": 1, "store": False},
 }
 # There is no call to free a prompt's blocks, but a decode replica frees those of a request that it rejects.
-_DISCARD = TestRequest("/v1/completions", {"model": "capq-discards-this-prompt", "prompt": "."})
+_DISCARD = SmallRequest("/v1/completions", {"model": "capq-discards-this-prompt", "prompt": "."})
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
@@ -87,8 +87,8 @@ ENGINE = Engine(
     read_load=_read_load,
     probe_paths=("/health",),
     test_requests=(
-        TestRequest("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
-        TestRequest("/pooling", {"input": "Hi"}),
+        SmallRequest("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
+        SmallRequest("/pooling", {"input": "Hi"}),
     ),
     usual_slots=256,
     routes={

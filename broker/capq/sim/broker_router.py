@@ -23,7 +23,7 @@ from capq.protocol.messages import (
     Outcome,
     Release,
 )
-from capq.sim.engine import Engine
+from capq.sim.engine import EngineModel
 from capq.sim.hardware import Hardware, Reports
 from capq.sim.replay import Router
 from capq.sim.score import SimulatedRequest
@@ -102,7 +102,7 @@ def _replica(url: str, hardware: Hardware) -> ReplicaConfig:
     return ReplicaConfig(url=url)
 
 
-def _load(engine: Engine) -> EngineLoad:
+def _load(engine: EngineModel) -> EngineLoad:
     counters, hardware = engine.counters, engine.hardware
     return EngineLoad(
         source="/metrics",
@@ -117,7 +117,7 @@ def _load(engine: Engine) -> EngineLoad:
 
 
 def _acquire(request: SimulatedRequest, block_tokens: int) -> Acquire:
-    """Builds an Acquire from the trace's block ids. A partial last block matches nothing, as in `Engine`."""
+    """Builds an Acquire from the trace's block ids. A partial last block matches nothing."""
     turn, step = request.turn, math.ceil(FINEST_STEP_TOKENS / block_tokens)
     hashes = turn.blocks[step - 1 :: step][: MAX_BLOCKS - 1]
     block_bytes = step * block_tokens * BYTES_PER_TOKEN

@@ -57,7 +57,7 @@ class Counters:
     preemptions: int = 0
 
 
-class Engine:
+class EngineModel:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         self.waiting: deque[Job] = deque()

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from capq.sim.engine import Engine, Job
+from capq.sim.engine import EngineModel, Job
 from capq.sim.hardware import Hardware
 from capq.sim.score import SimulatedRequest
 from capq.sim.workload import Turn, Workload
@@ -22,7 +22,7 @@ class Router:
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         self.placed: list[SimulatedRequest] = []
         self.wake_at = math.inf
-        self.engines: Sequence[Engine] = ()  # The replay sets them, so that their metrics can be read.
+        self.engines: Sequence[EngineModel] = ()  # The replay sets them, so that their metrics can be read.
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         raise NotImplementedError
@@ -42,7 +42,7 @@ class Replay:
         self, router: Router, fleet: Sequence[Hardware], on_done: Callable[[], object] = lambda: None
     ) -> None:
         self._router = router
-        self._engines = router.engines = [Engine(hardware) for hardware in fleet]
+        self._engines = router.engines = [EngineModel(hardware) for hardware in fleet]
         self._on_done = on_done
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._order = itertools.count()
@@ -93,11 +93,11 @@ class Replay:
         )
         return job
 
-    def _watch(self, engine: Engine) -> None:
+    def _watch(self, engine: EngineModel) -> None:
         if engine.run:
             self._at(engine.run.end, partial(self._advance, engine))
 
-    def _advance(self, engine: Engine, now: float) -> None:
+    def _advance(self, engine: EngineModel, now: float) -> None:
         if engine.run and engine.run.end <= now:  # Otherwise this event is for a run that was cut short.
             engine.advance(now)
             self._watch(engine)

@@ -18,7 +18,7 @@ from capq.sim.workload import Turn
 
 
 @dataclass(eq=False)
-class View:
+class KnownReplica:
     """What a router knows of one replica."""
 
     number: int
@@ -40,16 +40,18 @@ class View:
 
 
 class Rule(Router):
-    """A router that keeps a `View` of each replica, and never queues. A subclass supplies `choose`."""
+    """A router that tracks what it has sent to each replica, and never queues. Subclasses add `choose`."""
 
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         super().__init__(fleet)
-        self._views = [View(n, each, BlockCache(self.cache_blocks(each))) for n, each in enumerate(fleet)]
+        self._views = [
+            KnownReplica(n, each, BlockCache(self.cache_blocks(each))) for n, each in enumerate(fleet)
+        ]
 
     def cache_blocks(self, hardware: Hardware) -> float:
         return max(hardware.kv_tokens, hardware.host_tokens) // hardware.block_tokens
 
-    def choose(self, turn: Turn, views: list[View]) -> View:
+    def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         raise NotImplementedError
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
@@ -73,12 +75,12 @@ class Rule(Router):
 
 
 class RoundRobin(Rule):
-    def choose(self, turn: Turn, views: list[View]) -> View:
+    def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         return views[0]
 
 
 class LeastLoaded(Rule):
-    def choose(self, turn: Turn, views: list[View]) -> View:
+    def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         return min(views, key=lambda view: view.running)
 
 
@@ -88,7 +90,7 @@ class SGLang(Rule):
     def cache_blocks(self, hardware: Hardware) -> float:
         return math.inf
 
-    def choose(self, turn: Turn, views: list[View]) -> View:
+    def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         idlest = min(views, key=lambda view: view.running)
         most = max(view.running for view in views)
         if most - idlest.running > 64 and most > 1.5 * idlest.running:
@@ -100,21 +102,21 @@ class SGLang(Rule):
 class Dynamo(Rule):
     """Picks the smallest sum of pending prefill, this request's uncached part and the running context."""
 
-    def choose(self, turn: Turn, views: list[View]) -> View:
+    def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         return min(views, key=lambda view: view.pending + view.uncached(turn) + view.context)
 
 
 class LMetric(Rule):
     """Picks the smallest product of prefill tokens and running requests (arXiv 2603.15202)."""
 
-    def choose(self, turn: Turn, views: list[View]) -> View:
+    def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         return min(views, key=lambda view: (view.pending + view.uncached(turn)) * (view.running + 1))
 
 
 class LlmD(Rule):
     """Picks an 80% match unless it waits 18 s longer, and otherwise the fewest uncached tokens in flight."""
 
-    def choose(self, turn: Turn, views: list[View]) -> View:
+    def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         idlest = min(views, key=lambda view: view.pending + view.uncached(turn))
         warm = [view for view in views if view.cached(turn) >= 0.8 * turn.prompt]
         best = min(warm, key=lambda view: view.pending, default=idlest)

@@ -19,7 +19,7 @@ from capq.protocol.messages import (
     Release,
 )
 from capq.sim.broker_router import POOL, BrokerRouter
-from capq.sim.engine import Engine, Job
+from capq.sim.engine import EngineModel, Job
 from capq.sim.hardware import Hardware, Reports
 from capq.sim.replay import HOP_S, Replay
 from capq.sim.score import Score, SimulatedRequest, Target, score
@@ -50,8 +50,8 @@ def score_split(prefillers: int, workload: Workload, fleet: Sequence[Hardware], 
     return SplitScore(score(replay.run(workload), target), sorted(replay.gaps_s))
 
 
-class _SplitEngine(Engine):
-    """It need not compute the prompts in `fetched`, and it measures the pauses of its answers."""
+class _SplitEngine(EngineModel):
+    """An engine that need not compute the prompts in `fetched`, and measures the pauses of its answers."""
 
     def __init__(self, hardware: Hardware) -> None:
         super().__init__(hardware)

@@ -56,7 +56,7 @@ class SessionTurn(msgspec.Struct):
     add: list[int]
 
 
-class Session(msgspec.Struct):
+class SessionRow(msgspec.Struct):
     """A row that is a whole conversation."""
 
     turns: Annotated[list[SessionTurn], msgspec.Meta(min_length=1)]
@@ -64,7 +64,7 @@ class Session(msgspec.Struct):
 
 def read_trace(
     path: Path, on_torn_line: Callable[[int], object] = lambda _: None
-) -> tuple[list[RequestRow], list[Session]]:
+) -> tuple[list[RequestRow], list[SessionRow]]:
     """Reads a trace's requests or its sessions. The first row decides which, so one list is empty.
 
     A row that was cut short, as by a full disk, is left out, and `on_torn_line` gets its line's number.
@@ -73,13 +73,13 @@ def read_trace(
     if path.is_dir():
         return [], _read_folder(path)
     requests: list[RequestRow] = []
-    sessions: list[Session] = []
+    sessions: list[SessionRow] = []
     for number, text in _rows(path, on_torn_line):
         try:  # Exports of tables write a count as 1300.0 or as "1300", so the types are not strict.
             if not requests and '"requests"' in text:
                 sessions += _from_weka(text)
             elif sessions or (not requests and '"turns"' in text):
-                sessions.append(msgspec.json.decode(text, type=Session, strict=False))
+                sessions.append(msgspec.json.decode(text, type=SessionRow, strict=False))
             else:
                 requests.append(msgspec.json.decode(text, type=RequestRow, strict=False))
         except (msgspec.DecodeError, RecursionError) as error:
@@ -90,8 +90,8 @@ def read_trace(
     return sorted(requests, key=lambda row: row.timestamp), sessions
 
 
-def _read_folder(folder: Path) -> list[Session]:
-    sessions: list[Session] = []
+def _read_folder(folder: Path) -> list[SessionRow]:
+    sessions: list[SessionRow] = []
     for path in sorted(folder.glob("*.json")):
         try:
             sessions += _from_weka("".join(line for _, line in _lines(path)))
@@ -102,14 +102,14 @@ def _read_folder(folder: Path) -> list[Session]:
     return sessions
 
 
-def _from_weka(text: str) -> list[Session]:
+def _from_weka(text: str) -> list[SessionRow]:
     """Gives the session, or none if even its first prompt is too long."""
     turns, last = [], list[int]()
     for think_s, prompt, output, blocks in msgspec.json.decode(text, type=WekaSession).turns():
         keep = sum(itertools.takewhile(bool, map(operator.eq, last, blocks)))
         turns.append(SessionTurn(think_s, prompt, output, keep, blocks[keep:]))
         last = blocks
-    return [Session(turns)] if turns else []
+    return [SessionRow(turns)] if turns else []
 
 
 def block_tokens_of(requests: list[RequestRow]) -> int:
@@ -140,14 +140,14 @@ def open_loop(requests: list[RequestRow], rate: float = 1.0, block_tokens: int =
 
 
 def closed_loop(
-    sessions: list[Session], users: int, turns_each: int, block_tokens: int = BLOCK_TOKENS
+    sessions: list[SessionRow], users: int, turns_each: int, block_tokens: int = BLOCK_TOKENS
 ) -> Workload:
     """Makes users who each work through recorded sessions until they have sent `turns_each` turns."""
     endless = (_turns_of(user, users, sessions, block_tokens) for user in range(users))
     return [list(itertools.islice(turns, turns_each)) for turns in endless]
 
 
-def _turns_of(user: int, users: int, sessions: list[Session], block_tokens: int) -> Iterator[Turn]:
+def _turns_of(user: int, users: int, sessions: list[SessionRow], block_tokens: int) -> Iterator[Turn]:
     first_delay_s: float | None = user * RAMP_S / users
     for index in itertools.count(user, users):
         blocks: list[int] = []

@@ -10,11 +10,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from capq.config.frontend import FrontendConfig
 from capq.config.pools import Timeouts
 from capq.config.sections import Section
-from capq.config.values import Count, Path, Port, listed
+from capq.config.values import Count, Port, UrlPath, listed
 from capq.forwarder.callbacks import Destination, allowed_host
 from capq.net.addresses import join, replica_url
 
-Paths = Annotated[tuple[Path, ...], BeforeValidator(listed)]
+Paths = Annotated[tuple[UrlPath, ...], BeforeValidator(listed)]
 Hook = Annotated[Literal["callback", "logging"], BeforeValidator(lambda name: str(name).lower())]
 
 
@@ -24,8 +24,8 @@ class Service(Section):
     user_port: Annotated[int, Field(ge=1, le=65535)] = 5005
     user_hostname: str = "localhost"
     use_grpc: bool = False
-    predict_route: Path = "/predict"
-    healthcheck_route: Path = "/readyz"
+    predict_route: UrlPath = "/predict"
+    healthcheck_route: UrlPath = "/readyz"
     batch_route: str | None = None
     model_engine_unwrap: bool = True
     serialize_results_as_string: bool = False

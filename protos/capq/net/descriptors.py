@@ -1,4 +1,4 @@
-"""Tells this process's own want of descriptors from a fault of whoever it tried to reach."""
+"""Tells whether a connection failed because this process is short of descriptors or of memory."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ SPARE = 4  # A name lookup and a TLS connection need about this many at once.
 _CAUSES = [os.strerror(each) for each in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)]
 
 
-def is_own_want(failure: str) -> bool:
-    """Judges a failure that has just happened, by its text.
+def is_local_shortage(failure: str) -> bool:
+    """Says whether a failure that has just happened was this process's own, from the failure's text.
 
     Resolvers and gRPC hide the cause, so it also looks whether descriptors can be had now.
     """

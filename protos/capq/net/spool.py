@@ -13,7 +13,7 @@ LAST_WRITE_S = 2.0
 
 
 class Spool:
-    """It owns the descriptor. What cannot be written, or cannot wait, is lost, and `on_loss` is told why."""
+    """Queues writes to a descriptor that it owns. If data has to be dropped, `on_loss` is told why."""
 
     def __init__(self, descriptor: int, on_loss: Callable[[str], None] = lambda _: None) -> None:
         self._descriptor = descriptor

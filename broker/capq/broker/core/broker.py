@@ -76,7 +76,7 @@ class Broker:
     def __init__(
         self, name: str, settings: BrokerConfig, pools: Mapping[str, PoolConfig], now: float, *, recover: bool
     ) -> None:
-        """`name` differs for each start. Without `recover`, no frontend can have outlived the last broker."""
+        """`name` must differ for each start. `recover` may be false only if no frontend can hold a token."""
         self.is_standby = bool(settings.elect)
         self._name, self._terms, self._leads_until = name, 0, math.inf
         self._timers = settings.session
@@ -107,7 +107,7 @@ class Broker:
 
     @property
     def has_queue_work(self) -> bool:
-        """Whether `flush` would go through a queue. That is cheaper once, after all that arrives together."""
+        """Whether `flush` would go through a queue. If so, the shell flushes once for several inputs."""
         return bool(self._waiting.due) or self._fleet.states.changes is not None
 
     # The election.

@@ -76,7 +76,7 @@ class Dispatcher:
     def release(self, session: Session, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
             if release.serial:
-                self._tenants.is_new_usage(session.id, release.serial)
+                self._tenants.note_serial(session.id, release.serial)
             self.end(lease, now, release)
             age_s = now - lease.arrived_at
             queue = self._waiting.queues.get(lease.pool) if lease.pool else None

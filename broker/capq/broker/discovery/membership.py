@@ -20,6 +20,8 @@ IsPassing = Callable[[str], bool | None]  # by replica key; None before the firs
 
 
 class Membership:
+    """Keeps the replicas of one source, and holds back an answer that would leave none up."""
+
     def __init__(self, known: Found, grace_s: float, now: float) -> None:
         self.replicas = known
         self.is_settled = bool(known)  # Until it is true, an empty pool may only mean no answer yet.

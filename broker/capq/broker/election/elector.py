@@ -46,6 +46,8 @@ def open_store(settings: BrokerConfig) -> Store:
 
 
 class Elector:
+    """Tries for the lease in rounds, and keeps the stored run-time changes in step meanwhile."""
+
     def __init__(
         self,
         settings: BrokerConfig,
@@ -83,8 +85,8 @@ class Elector:
             with anyio.CancelScope(shield=True):
                 await self._store.close()
 
-    def log_role(self) -> None:
-        """Logs a change of role. The runtime calls this, since the core may see the lease expire first."""
+    def log_leadership(self) -> None:
+        """Logs a change of leadership. The runtime calls this, as the core may see the lease end first."""
         if not self._core.is_standby:
             log.info("Elected; this broker leads, and grants after its recovery window")
         elif self._is_resigning:

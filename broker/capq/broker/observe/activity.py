@@ -11,7 +11,7 @@ from capq.broker.core import BOUNDS_S, FleetView, PoolView, ReplicaView, TenantV
 from capq.v1 import broker_pb2 as pb
 
 
-class Tally(Struct, gc=False):
+class Counts(Struct, gc=False):
     """Counts of one pool, replica or tenant. Only pools have buckets, since replicas may be thousands."""
 
     requests: int = 0
@@ -27,8 +27,8 @@ class Tally(Struct, gc=False):
     queue_refusals: int = 0
     no_replica_refusals: int = 0
 
-    def since(self, old: Tally) -> Tally:
-        return Tally(
+    def since(self, old: Counts) -> Counts:
+        return Counts(
             self.requests - old.requests,
             self.refusals - old.refusals,
             self.failures - old.failures,
@@ -43,7 +43,7 @@ class Tally(Struct, gc=False):
             self.no_replica_refusals - old.no_replica_refusals,
         )
 
-    def count_replicas(self, replicas: Iterable[Tally]) -> None:
+    def count_replicas(self, replicas: Iterable[Counts]) -> None:
         """Adds what the core counts only for replicas. Those come and go, so it sums their changes."""
         for replica in replicas:
             self.failures += replica.failures
@@ -75,7 +75,7 @@ class Reading:
 
     def __init__(self, fleet: FleetView) -> None:
         self.at = fleet.at
-        self.totals: dict[Hashable, Tally] = {
+        self.totals: dict[Hashable, Counts] = {
             **{replica.identity: _of_replica(replica) for replica in fleet.replicas},
             **{pool.identity: _of_pool(pool) for pool in fleet.pools},
             **{tenant.identity: _of_tenant(tenant) for tenant in fleet.tenants},
@@ -83,7 +83,7 @@ class Reading:
         }
 
 
-def changes_since(old: Reading, new: Reading, fleet: FleetView) -> dict[Hashable, Tally]:
+def changes_since(old: Reading, new: Reading, fleet: FleetView) -> dict[Hashable, Counts]:
     """Gives what each pool, replica and tenant did between two readings, by its identity."""
     changes = {
         identity: total.since(old.totals.get(identity, _NOTHING)) for identity, total in new.totals.items()
@@ -94,13 +94,13 @@ def changes_since(old: Reading, new: Reading, fleet: FleetView) -> dict[Hashable
 
 
 _NO_BUCKETS = (0,) * (len(BOUNDS_S) + 1)
-_NOTHING = Tally(first_token_buckets=_NO_BUCKETS, queue_wait_buckets=_NO_BUCKETS)
+_NOTHING = Counts(first_token_buckets=_NO_BUCKETS, queue_wait_buckets=_NO_BUCKETS)
 
 
-def of_fleet(changes: dict[Hashable, Tally], fleet: FleetView) -> Tally:
+def of_fleet(changes: dict[Hashable, Counts], fleet: FleetView) -> Counts:
     """Sums the changes. A replica that is in two pools counts once."""
     pools = [changes[pool.identity] for pool in fleet.pools]
-    total = Tally(
+    total = Counts(
         requests=sum(pool.requests for pool in pools),
         refusals=sum(pool.refusals for pool in pools),
         queue_refusals=sum(pool.queue_refusals for pool in pools),
@@ -116,7 +116,7 @@ def of_fleet(changes: dict[Hashable, Tally], fleet: FleetView) -> Tally:
 
 
 def quantile(buckets: Sequence[int], share: float) -> float:
-    """Estimates as Prometheus does: evenly spread within a bucket, and never beyond the last bound."""
+    """Estimates a quantile as Prometheus does: by interpolation in a bucket, and at most the last bound."""
     wanted, lower = share * sum(buckets), 0.0
     for upper, count in zip(BOUNDS_S, buckets, strict=False):
         if count >= wanted > 0:
@@ -129,8 +129,8 @@ def _summed(buckets: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
     return tuple(map(sum, zip(*buckets, strict=True)))
 
 
-def _of_replica(replica: ReplicaView) -> Tally:
-    return Tally(
+def _of_replica(replica: ReplicaView) -> Counts:
+    return Counts(
         failures=replica.failures,
         prompt_tokens=replica.prompt_tokens if replica.cache_source else 0,
         cached_tokens=replica.cached_tokens,
@@ -139,8 +139,8 @@ def _of_replica(replica: ReplicaView) -> Tally:
     )
 
 
-def _of_pool(pool: PoolView) -> Tally:
-    return Tally(
+def _of_pool(pool: PoolView) -> Counts:
+    return Counts(
         requests=pool.grants,
         refusals=pool.refusals,
         queue_refusals=pool.queue_refusals,
@@ -153,10 +153,10 @@ def _of_pool(pool: PoolView) -> Tally:
     )
 
 
-def _of_tenant(tenant: TenantView) -> Tally:
+def _of_tenant(tenant: TenantView) -> Counts:
     usage = tenant.usage.values()
     cached_tokens = sum(each.cached_tokens for each in usage)
-    return Tally(
+    return Counts(
         requests=sum(each.requests for each in usage),
         refusals=tenant.rate_limited,
         prompt_tokens=sum(each.prompt_tokens for each in usage) if cached_tokens else 0,  # 0 may mean untold.

@@ -20,7 +20,7 @@ ROUNDING = 1e-9
 
 
 class Demand:
-    """Keeps each pool's latest loads. It means nothing while the ledger is not whole, as in recovery."""
+    """Keeps each pool's latest loads. They are too low until all frontends have declared their leases."""
 
     def __init__(self) -> None:
         self._pools: dict[Hashable, _PoolDemand] = {}

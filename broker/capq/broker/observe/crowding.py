@@ -14,12 +14,12 @@ CHANCE = 5  # Two tenants may differ by so many requests for no reason.
 
 class Crowding(NamedTuple):
     tenant: str
-    deed: str  # It completes a sentence that starts with the tenant.
+    behaviour: str  # It completes a sentence that starts with the tenant.
     advice: str
 
 
 def crowding(pool: pb.PoolStatus) -> Crowding | None:
-    """Looks at who holds the slots first, since the tenant with the most waiters may be the victim."""
+    """Finds that tenant. Slots are looked at first, since the one with the most waiters may be the victim."""
     if not (running := sum(each.in_flight for each in pool.tenants)):
         return None
     return _holder(pool, running) or _flooder(pool, running)
@@ -31,10 +31,10 @@ def _holder(pool: pb.PoolStatus, running: int) -> Crowding | None:
         return None
     if not any(each.waiting > each.recent.requests for each in pool.tenants if each.name != tenant.name):
         return None  # The others are getting their turns.
-    deed = (
+    behaviour = (
         f"holds {tenant.in_flight:,} of the {running:,} slots in use in pool {pool.name}, while others wait"
     )
-    return Crowding(tenant.name, deed, "Limit it with `max_concurrent`.")
+    return Crowding(tenant.name, behaviour, "Limit it with `max_concurrent`.")
 
 
 def _flooder(pool: pb.PoolStatus, running: int) -> Crowding | None:
@@ -46,8 +46,8 @@ def _flooder(pool: pb.PoolStatus, running: int) -> Crowding | None:
     others = max((_asked(each) for each in pool.tenants if each.name != tenant.name), default=0)
     if _asked(tenant) <= 2 * others + CHANCE and sent <= SURE_FLOOD * running + CHANCE:
         return None
-    deed = f"sent {sent:,} of the {total:,} requests open in pool {pool.name}"
-    return Crowding(tenant.name, deed, "Limit it with `max_concurrent` or a rate, or lower its weight.")
+    behaviour = f"sent {sent:,} of the {total:,} requests open in pool {pool.name}"
+    return Crowding(tenant.name, behaviour, "Limit it with `max_concurrent` or a rate, or lower its weight.")
 
 
 def _fair_share(tenant: pb.TenantStatus, pool: pb.PoolStatus) -> float:

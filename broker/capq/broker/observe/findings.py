@@ -58,7 +58,7 @@ class _Found(NamedTuple):
 
 
 def findings(status: pb.GetStatusResponse, *, has_rivals: bool) -> list[pb.Finding]:
-    """`has_rivals` says whether there are several tenants. A lone one is never to blame for a queue."""
+    """Lists what looks wrong, the most urgent first. A tenant is blamed for a queue only if it has rivals."""
     ranked: dict[str, tuple[bool, _Kind, pb.Finding]] = {}  # By text, since pools may share a replica.
     for pool in status.pools:
         found = [*_availability(pool), *(each for replica in pool.replicas for each in _replica(replica))]
@@ -167,7 +167,7 @@ def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
         advice = "See to its replicas first."
     elif has_rivals and is_queueing and (crowd := crowding(pool)):
         advice = f"See to tenant {_tenant(crowd.tenant)} first, or add replicas."
-        text = f"Tenant {_tenant(crowd.tenant)} {crowd.deed}."
+        text = f"Tenant {_tenant(crowd.tenant)} {crowd.behaviour}."
         yield _Found(_Kind.CROWDING_TENANT, crowd.tenant, text, crowd.advice)
     else:
         advice = "See to its replicas first. " * bool(ailing) + _how_to_grow(pool)

@@ -60,10 +60,9 @@ def metrics_text(observer: Observer) -> Iterator[bytes]:
     """
     fleet = observer.fleet()
     families: Iterable[_Family] = list(_broker(observer, fleet))
-    if (
-        not observer.core.is_standby
-    ):  # These are made one by one, since listing their subjects takes time too.
+    if not observer.core.is_standby:
         lagging = {url for pool in fleet.pools for url in observer.lags(pool)}
+        # These are made one by one, since listing their subjects takes time too.
         families = chain(families, _pools(observer, fleet), _replicas(fleet, lagging), _tenants(fleet))
     for family in families:
         for start in range(0, len(family.subjects) or 1, SUBJECTS_AT_ONCE):

@@ -12,7 +12,7 @@ import anyio
 
 from capq.broker.core import Broker, FleetView, Lag, PoolView
 from capq.broker.election.state import ElectionState
-from capq.broker.observe.activity import Reading, Tally, changes_since, of_fleet
+from capq.broker.observe.activity import Counts, Reading, changes_since, of_fleet
 from capq.broker.observe.autoscaling import Demand
 from capq.broker.observe.findings import findings
 from capq.broker.observe.status import add_pool, add_replica, add_tenant
@@ -35,7 +35,7 @@ class _Point(NamedTuple):
     waiting: int
     capacity: int
     longest_wait_s: float
-    change: Tally
+    change: Counts
 
 
 class _Sample(NamedTuple):
@@ -152,7 +152,7 @@ class Observer:
         return answer
 
     def _add_pool(
-        self, answer: pb.GetStatusResponse, pool: PoolView, recent: dict[Hashable, Tally], span_s: float
+        self, answer: pb.GetStatusResponse, pool: PoolView, recent: dict[Hashable, Counts], span_s: float
     ) -> None:
         row = add_pool(answer, pool, self.wanted_replicas(pool), self.discovery_troubles.get(pool.name, ""))
         row.why_waiting, lags = self.core.views.why_waiting(pool.name), self.lags(pool)

@@ -22,7 +22,7 @@ from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import END_BYTES, HASH_BYTES, Acquire
 
 BLOCK_BYTES = 512 * BYTES_PER_TOKEN
-MAX_BLOCKS = 20_000
+MAX_TRACE_BLOCKS = 20_000
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def _blocks(acquire: Acquire, salt: int) -> tuple[int, list[int]]:
     """Maps the prompt to the trace's even blocks. Each gets the id of the first hash that covers it."""
     ends = struct.unpack(f"<{len(acquire.block_ends) // END_BYTES}I", acquire.block_ends)
     ids = []
-    for offset in range(BLOCK_BYTES, min(ends[-1], MAX_BLOCKS * BLOCK_BYTES) + 1, BLOCK_BYTES):
+    for offset in range(BLOCK_BYTES, min(ends[-1], MAX_TRACE_BLOCKS * BLOCK_BYTES) + 1, BLOCK_BYTES):
         start = bisect_left(ends, offset) * HASH_BYTES
         ids.append(xxh3_64_intdigest(acquire.block_hashes[start : start + HASH_BYTES], salt + offset) >> 1)
     return ends[-1], ids

@@ -34,6 +34,6 @@ class ReplicaLog:
 
 
 def _is_news(replica: ReplicaView, state: ReplicaState | None, capacity: int) -> bool:
-    """A learned capacity may move all the time, so only a large step counts."""
+    """Says whether a replica differs from what was logged. A learned capacity must differ by much."""
     step = LEARNED_STEP * capacity if replica.learned_slots else 0
     return replica.state is not state or abs(replica.capacity - capacity) > step

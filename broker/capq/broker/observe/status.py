@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from capq.broker.core import BOUNDS_S, Histogram, Lag, PoolView, ReplicaView, TenantView
-from capq.broker.observe.activity import Tally
+from capq.broker.observe.activity import Counts
 from capq.protocol.messages import ReplicaState
 from capq.v1 import broker_pb2 as pb
 from capq.v1 import session_pb2
@@ -39,7 +39,7 @@ def add_pool(
 
 
 def add_replica(
-    pool: pb.PoolStatus, replica: ReplicaView, lag: Lag | None, recent: Tally, span_s: float
+    pool: pb.PoolStatus, replica: ReplicaView, lag: Lag | None, recent: Counts, span_s: float
 ) -> None:
     row = pool.replicas.add(
         url=replica.url,
@@ -65,7 +65,7 @@ def add_replica(
         lag=pb.Lag(**lag._asdict()) if lag else None,
     )
     if replica.state in _NOT_SERVING:  # Its cache and its speed may be gone with it.
-        recent = Tally(failures=recent.failures)
+        recent = Counts(failures=recent.failures)
     else:
         row.pending_prefill_tokens, row.pending_prefill_s = (
             replica.pending_prefill_tokens,

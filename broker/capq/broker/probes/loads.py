@@ -21,15 +21,13 @@ from capq.engines import engine_named
 ROUND_S = 0.25  # An engine whose capacity is being learned is read in every round.
 USUAL_S = 1.0
 SELDOM_S = 10.0  # For an engine that a read disturbs, or that has told nothing.
-READS_IN_A_ROUND = (
-    25  # In a large fleet each engine is read less often, so that the broker's work is bounded.
-)
+READS_IN_A_ROUND = 25  # This bounds the broker's work. In a large fleet, each engine is read less often.
 
 
 class LoadReader:
-    def __init__(self, core: Broker, flush: Callable[[], object], http: aiohttp.ClientSession) -> None:
+    def __init__(self, core: Broker, on_result: Callable[[], object], http: aiohttp.ClientSession) -> None:
         self._core = core
-        self._flush = flush
+        self._on_result = on_result
         self._http = http
         self._read_at: dict[str, float] = {}  # By URL. It lies in the future for one that is to rest.
         self._being_tested: set[str] = set()
@@ -64,7 +62,7 @@ class LoadReader:
             else:
                 if load:
                     self._core.load_read(url, load, monotonic())
-            self._flush()
+            self._on_result()
             if (replica := self._core.views.replica(url, monotonic())) and replica.load:
                 rest_s = SELDOM_S if engine.is_disturbed_by_reads else 0.0
                 if replica.needs_test and url not in self._being_tested:
@@ -75,5 +73,5 @@ class LoadReader:
     async def _test(self, replica: ReplicaView) -> None:
         if await passes_test(self._http, replica):
             self._core.passed_test(replica.url, monotonic())
-            self._flush()
+            self._on_result()
         self._being_tested.remove(replica.url)

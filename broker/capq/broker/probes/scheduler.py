@@ -21,7 +21,7 @@ from capq.broker.probes.http_probe import describe, probe_http
 from capq.broker.probes.loads import LoadReader
 from capq.broker.probes.requests import new_http_session
 from capq.engines import PLAIN_SERVICE, engine_named
-from capq.net.descriptors import is_own_want
+from capq.net.descriptors import is_local_shortage
 
 MIN_PAUSE_S = 0.1
 UNTIL_FIRST_UP_S = 0.5
@@ -49,11 +49,11 @@ class _Watch:
 
 
 class Probes:
-    """Tells the core what it finds, and calls `flush` after each probe."""
+    """Tells the core what it finds, and calls `on_result` after each probe."""
 
-    def __init__(self, core: Broker, flush: Callable[[], object]) -> None:
+    def __init__(self, core: Broker, on_result: Callable[[], object]) -> None:
         self._core = core
-        self._flush = flush
+        self._on_result = on_result
         self._watches: dict[Hashable, _Watch] = {}
         self._running: tuple[TaskGroup, aiohttp.ClientSession] | None = None
         # By whether a replica is answering requests, so that no new or doubtful one waits behind those.
@@ -63,7 +63,7 @@ class Probes:
         async with new_http_session() as http, anyio.create_task_group() as tasks:
             self._running = tasks, http
             self.follow_fleet()
-            await LoadReader(self._core, self._flush, http).run()
+            await LoadReader(self._core, self._on_result, http).run()
 
     def follow_fleet(self) -> None:
         """Starts and stops tasks, after replicas were added or removed."""
@@ -129,23 +129,23 @@ class Probes:
                 dict.fromkeys([*own_paths, *PLAIN_SERVICE.probe_paths])  # A wrapper may move its probe.
             )
             probe, detail = await probe_http(http, replica, watch.probe_paths)
-        if probe in (Probe.FAILED, Probe.TIMED_OUT) and is_own_want(detail):
+        if probe in (Probe.FAILED, Probe.TIMED_OUT) and is_local_shortage(detail):
             return  # It says nothing of the replica.
         if probe is Probe.FAILED:
             watch.probe_paths = []
         if probe in (Probe.FAILED, Probe.LOADING):
             watch.facts_due_at, watch.has_searched = -math.inf, False  # It may come back as something else.
         elif probe is Probe.PASSED and monotonic() >= watch.facts_due_at:
-            await self._read_facts(watch, http)  # It must never be admitted on a wrong capacity.
+            await self._read_facts(watch, http)  # First, or it could be admitted with a wrong capacity.
         self._core.probed(replica.url, probe, detail, monotonic())
-        self._flush()
+        self._on_result()
         self._look(watch)
 
     async def _read_facts(self, watch: _Watch, http: aiohttp.ClientSession) -> None:
         if (replica := self._look(watch)).settings.protocol == "grpc":
             return
         facts, load, is_whole = await describe(http, replica, search=not watch.has_searched)
-        if facts != replica.facts and is_own_want(""):
+        if facts != replica.facts and is_local_shortage(""):
             return  # Some questions may not have been asked.
         if facts.refuses_key and not replica.facts.refuses_key:
             log.warning("Replica %s refused to list its models; check its api_key", replica.url)

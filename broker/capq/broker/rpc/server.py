@@ -1,4 +1,4 @@
-"""The gRPC server: the broker's methods behind a check of the caller's role, plus reflection and health."""
+"""The gRPC server: the broker's methods behind a check of the caller's access, plus reflection and health."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from capq.broker.access import Role, role_of
+from capq.broker.access import Access, access_of
 from capq.broker.errors import RpcError, standing_by
 from capq.broker.observe.methods import InspectionMethods
 from capq.broker.rpc.administration import AdministrationMethods
@@ -106,7 +106,7 @@ async def grpc_server(
             server.add_insecure_port(f"unix:{own_socket}")
     except RuntimeError:
         raise OSError("gRPC could not bind the address") from None
-    upkeep = [asyncio.create_task(_report_role(runtime, checks))]
+    upkeep = [asyncio.create_task(_report_leadership(runtime, checks))]
     if own_socket:
         upkeep.append(asyncio.create_task(keep_own_socket(anyio.Path(own_socket))))
     try:
@@ -121,25 +121,25 @@ async def grpc_server(
             await asyncio.gather(*(each.stop(STOP_S) for each in servers))
 
 
-async def _report_role(runtime: Runtime, checks: health.aio.HealthServicer) -> None:
+async def _report_leadership(runtime: Runtime, checks: health.aio.HealthServicer) -> None:
     """Reports the service as healthy only while this broker leads. Callers find the leader that way."""
     states = health_pb2.HealthCheckResponse
     while True:
-        runtime.role_changed.clear()
+        runtime.leadership_changed.clear()
         await checks.set(SERVICE, states.NOT_SERVING if runtime.core.is_standby else states.SERVING)
-        await runtime.role_changed.wait()
+        await runtime.leadership_changed.wait()
 
 
 def _handler(
     method: MethodDescriptor, serve: Callable[..., Awaitable[Any]], settings: BrokerConfig, runtime: Runtime
 ) -> grpc.RpcMethodHandler[Any, Any]:
-    """Wraps a method with the checks of role and leadership. A streaming method also gets the context."""
-    needed = Role.READER if hasattr(InspectionMethods, method.name) else Role.OPERATOR
+    """Wraps a method with the checks of access and leadership. A streaming method also gets the context."""
+    needed = Access.READER if hasattr(InspectionMethods, method.name) else Access.OPERATOR
 
     async def call(request: Any, context: Context) -> Any:
         try:
-            _check_role(context, settings, needed)
-            if needed is Role.OPERATOR and not runtime.core.leads(monotonic()):
+            _check_access(context, settings, needed)
+            if needed is Access.OPERATOR and not runtime.core.leads(monotonic()):
                 if hasattr(RegistrationMethods, method.name):
                     # A standby records the call in case it is elected, but sends the caller on to the leader.
                     with suppress(RpcError):
@@ -158,16 +158,16 @@ def _handler(
     return grpc.unary_unary_rpc_method_handler(call, decode, encode)
 
 
-def _check_role(context: Context, settings: BrokerConfig, needed: Role) -> None:
+def _check_access(context: Context, settings: BrokerConfig, needed: Access) -> None:
     given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
     certificate = context.auth_context()
     names = (*certificate.get("x509_common_name", ()), *certificate.get("x509_subject_alternative_name", ()))
-    role = role_of(settings, str(given), (name.decode(errors="replace") for name in names))
-    if role is Role.NONE:
+    access = access_of(settings, str(given), (name.decode(errors="replace") for name in names))
+    if access is Access.NONE:
         cause = "the token is wrong" if given else "this broker needs a token"
         fix = "set CAPQ_TOKEN, or send `authorization: Bearer`"
         raise RpcError(grpc.StatusCode.UNAUTHENTICATED, f"{cause}; {fix}")
-    if role < needed:
+    if access < needed:
         raise RpcError(grpc.StatusCode.PERMISSION_DENIED, "these credentials may only inspect the broker")
 
 

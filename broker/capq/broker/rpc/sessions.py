@@ -13,13 +13,13 @@ from google.protobuf.message import DecodeError
 
 from capq.broker.errors import RpcError
 from capq.broker.pacer import Pacer
-from capq.broker.rpc.crowding import Crowding
+from capq.broker.rpc.batch_gap import BatchGap
 from capq.broker.runtime import Runtime
 from capq.protocol import codec
 from capq.protocol.messages import BrokerMessage, FrontendMessage, Hello
 from capq.protocol.outbox import Outbox
 
-LONGEST_GAP_IN_BEATS = 0.25  # A beat and its answer may each wait for a gap.
+MAX_GAP_IN_BEATS = 0.25  # A beat and its answer may each wait for a gap.
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -30,7 +30,7 @@ class SessionMethods:
         # A broker without a recovery window admits only its own workers, which use the Unix socket.
         self._admits_frontends = admits_frontends
         self._hellos = Pacer(3)  # All frontends may connect at once, each declaring hundreds of leases.
-        self._crowding = Crowding(LONGEST_GAP_IN_BEATS * beat_s)
+        self._gap = BatchGap(MAX_GAP_IN_BEATS * beat_s)
 
     async def Session(self, _: object, context: Context) -> None:
         messages = await _read(context, self._hellos)
@@ -57,12 +57,12 @@ class SessionMethods:
             tasks.cancel_scope.cancel()
 
     def _note_arrival(self) -> None:
-        if self._crowding.arrived(monotonic()):
-            asyncio.get_running_loop().call_soon(lambda: self._crowding.turn_ended(monotonic()))
+        if self._gap.arrived(monotonic()):
+            asyncio.get_running_loop().call_soon(lambda: self._gap.turn_ended(monotonic()))
 
     async def _write(self, outbox: Outbox[BrokerMessage], context: Context) -> None:
         async def write(batch: bytes) -> None:
-            outbox.gap_s = self._crowding.gap_s
+            outbox.gap_s = self._gap.gap_s
             await context.write(codec.with_gap(batch, outbox.gap_s))
 
         with suppress(grpc.aio.BaseError):  # The reading side notices a broken stream too.

@@ -11,7 +11,7 @@ from capq.apis.http import Headers, Request
 from capq.frontend.retry import Failure
 from capq.frontend.upstream.dialing import Address, dial, dial_failure
 from capq.frontend.writes import WriteCoalescer, undelivered_bytes
-from capq.net.descriptors import is_own_want
+from capq.net.descriptors import is_local_shortage
 
 ROUND_TRIP_SLACK_S = 0.05  # For the event loops at both ends to get to the socket.
 
@@ -122,7 +122,7 @@ class Upstream(asyncio.Protocol):
         if task.cancelled() or not (error := task.exception()):
             return
         cause, listener = dial_failure(error), self.listener
-        if listener and not isinstance(error, ConnectionError) and is_own_want(str(error)):
+        if listener and not isinstance(error, ConnectionError) and is_local_shortage(str(error)):
             self.close()
             listener.upstream_not_tried(HttpError(503, "open_files", "this frontend is out of open files"))
         else:

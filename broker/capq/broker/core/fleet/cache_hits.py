@@ -10,12 +10,12 @@ COUNTERS, USAGE = "the engine's counters", "usage"
 
 
 class CacheHits:
-    """Totals since the broker started. Many engines always say 0 in `usage`, so 0 tells nothing."""
+    """Keeps the totals since the broker started. Many engines always say 0 in `usage`, which is no source."""
 
     def __init__(self) -> None:
         self.source = ""  # It is empty while nothing tells of hits.
         self.prompt_tokens = self.cached_tokens = 0
-        self.has_fetched = False  # Its counters take a prompt that another replica has computed for a hit.
+        self.has_fetched = False  # It was handed a prompt, which its counters would count as a hit.
 
     def released(self, release: Release, work: Work) -> None:
         if self.source != COUNTERS and not work.is_handed_over:

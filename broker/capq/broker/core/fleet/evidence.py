@@ -29,7 +29,7 @@ class Evidence:
         was_passing, was_away = health.passing, health.last_probe in (Probe.FAILED, Probe.LOADING)
         health.probed(probe, detail, now, is_last=probe is Probe.TIMED_OUT and _is_last(replica))
         if health.passing and was_passing is False:
-            self._states.news().emptied[replica] = None
+            self._states.pending().emptied[replica] = None
         if was_away and probe is Probe.PASSED:
             self._restarted(replica)
         self._states.review(replica, now)
@@ -39,9 +39,9 @@ class Evidence:
             return
         old, replica.facts = replica.facts, facts
         replica.limiter.described(facts)
-        self._states.news().described[replica] = None
+        self._states.pending().described[replica] = None
         if facts.ranks != old.ranks or (old.started and facts.started and old.started != facts.started):
-            self._states.news().emptied[replica] = None
+            self._states.pending().emptied[replica] = None
             self._restarted(replica)
         if facts.engine != old.engine:
             replica.load = replica.loaded_models = None
@@ -58,7 +58,7 @@ class Evidence:
             if old and load.progress is not None and stall.compare(old, load):
                 health.progress_at = now
             if load.is_asleep and not (old and old.is_asleep):
-                self._states.news().emptied[replica] = None
+                self._states.pending().emptied[replica] = None
             replica.cache_hits.read(old, load, is_decoder=replica.role == DECODE)
             replica.limiter.read(old, load, replica.slots_used, now)
             replica.load, replica.load_read_at = load, now
@@ -69,7 +69,7 @@ class Evidence:
         self._states.review(replica, now)
 
     def passed_test(self, replica: Replica, now: float) -> None:
-        replica.stall.lives()
+        replica.stall.reset()
         self._states.review(replica, now)
 
     def recall_slots(self, replica: Replica, slots: int, now: float) -> None:
@@ -79,7 +79,7 @@ class Evidence:
 
     def _set_loaded_models(self, replica: Replica, loaded: frozenset[str] | None) -> None:
         if (loaded is None) != (replica.loaded_models is None):
-            self._states.news().regrouped.update(dict.fromkeys(replica.pools))
+            self._states.pending().regrouped.update(dict.fromkeys(replica.pools))
         replica.loaded_models = None if loaded is None else loaded.union(_models_in_use(replica))
 
     def _restarted(self, replica: Replica) -> None:
@@ -88,7 +88,7 @@ class Evidence:
             self._states.changed(replica)
         replica.model_health = ModelHealth()
         replica.health.readmit()
-        replica.stall.lives()
+        replica.stall.reset()
         replica.limiter.restarted()
 
     # What its requests show.
@@ -153,7 +153,7 @@ class Evidence:
         replica.failures += 1
         if outcome is Outcome.UNREACHABLE:
             health.unreachable()
-            self._states.news().suspects[replica] = None
+            self._states.pending().suspects[replica] = None
         elif release.is_leaving:
             health.leaving(lease, now)
         elif outcome is Outcome.REFUSED and (replica.leases or not replica.is_probed):

@@ -13,7 +13,7 @@ SLOTS_PER_SPARE = 64  # There is one spare request, and one more for so many slo
 SLOTS_PER_EXTRA = 8  # If the spare ones prove too few, there are more, up to one for so many slots.
 SETTLE_S = 1.0  # Requests wait for less than this in any burst, until their prefill starts.
 FORGET_S = 30.0  # After requests have waited for so long, an older peak no longer counts.
-UNSEEN = 1.25  # Unstreamed answers seldom show all of a large number at once.
+UNSEEN = 1.25  # Unstreamed answers show only some of the requests that run, so their count is scaled up.
 MAX_SLOTS = 1 << 16
 
 
@@ -41,7 +41,7 @@ class SlotLearner:
         self._peak, self._waiting_since = 0, math.inf
 
     def ran(self, running: int) -> None:
-        """Notes that at least so many ran at once. It adds little, since nothing may correct a guess."""
+        """Notes that at least so many ran at once. The slots rise little, as nothing may lower them again."""
         self._peak = max(self._peak, running)
         if (slots := int(running * UNSEEN)) > self.slots:
             self.learn(slots)

@@ -13,7 +13,7 @@ from capq.config.pools import Health
 
 
 class ModelHealth:
-    """An ejected model returns by itself, still in doubt."""
+    """Keeps one replica's errors and ejections by model. A model that returns keeps its count of errors."""
 
     def __init__(self) -> None:
         self.errors: Counter[str] = Counter()  # In a row, by model.

@@ -19,7 +19,7 @@ KEPT_ANSWERS = 64
 
 
 class Occupancy:
-    """Errs low on both counts, so that doubt changes no capacity.
+    """Estimates the requests that run and that wait. Both err low, so that doubt changes no capacity.
 
     Engines admit each model's requests in order. So a request runs if a later one has passed it, and waits
     if an earlier one does.

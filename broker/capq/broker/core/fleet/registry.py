@@ -42,12 +42,12 @@ class Fleet:
         return self._expected.get(name)
 
     def stop_expecting(self) -> None:
-        self.states.news().removed += self._expected.values()
+        self.states.pending().removed += self._expected.values()
         self._expected = {}
 
     def configure(self, settings: Mapping[str, PoolConfig], now: float) -> None:
         """Makes the fleet match the settings. A pool whose settings are the same object is left alone."""
-        old, news = self.pools, self.states.news()
+        old, changes = self.pools, self.states.pending()
         removed = [pool for name, pool in old.items() if name not in settings]
         self.pools = {
             name: old.get(name) or self._expected.pop(name, None) or Pool(name, each)
@@ -77,8 +77,8 @@ class Fleet:
             name: pool_route(pool) if pool in changed else self.routes[name]
             for name, pool in self.pools.items()
         }
-        news.removed += removed
-        news.regrouped |= changed
+        changes.removed += removed
+        changes.regrouped |= changed
         if self.states.first_urls is None:
             self.states.first_urls = {replica.url for replica in entries}
 
@@ -100,7 +100,7 @@ class Fleet:
             replica.health.settings = replica.settings.health
             if (access := replica_access(replica, entries)) != replica.access:
                 replica.access = access
-                self.states.news().replicas[replica] = None
+                self.states.pending().replicas[replica] = None
             if not replica.is_probed:
                 replica.health.probed(Probe.PASSED, "", now, is_last=False)
         self.states.review(replica, now)

@@ -26,10 +26,10 @@ class FleetChanges:
 
 
 class States:
-    """Keeps the states true. What others must do about a change, they learn from `take_changes`."""
+    """Keeps each replica's state up to date. The rest of the core learns of changes from `take_changes`."""
 
     def __init__(self, replicas: dict[str, Replica]) -> None:
-        """`replicas` is the fleet's own table. A removed replica leaves it here, with its last lease."""
+        """`replicas` is the fleet's own table. `review` deletes a removed replica once it has no lease."""
         self.changes: FleetChanges | None = None
         self.first_urls: set[str] | None = None  # The replicas that the broker started with.
         self._replicas = replicas
@@ -69,26 +69,27 @@ class States:
         if (state, limit > 0) != (replica.state, replica.limit > 0):
             self.changed(replica)
         elif limiter.capacity != replica.capacity:
-            self.news().replicas[replica] = None
+            self.pending().replicas[replica] = None
         if limit > replica.limit:
-            self.news().roomier.update(dict.fromkeys(replica.pools))
+            self.pending().roomier.update(dict.fromkeys(replica.pools))
         replica.state, replica.capacity, replica.limit = state, limiter.capacity, limit
         replica.update_free()
         for pool in replica.pools:
             (pool.starting.add if state is ReplicaState.STARTING else pool.starting.discard)(replica)
         self._unsteady.pop(replica, None)
         if not replica.pools and not replica.leases:
-            self.news().emptied[replica] = None
+            self.pending().emptied[replica] = None
             self._replicas.pop(replica_key(replica.url), None)
         elif health.ejections or replica.model_health.ejected_until or not limiter.is_steady(now):
             self._unsteady[replica] = None
 
     def changed(self, replica: Replica) -> None:
         """Notes a change that frontends must hear of, and that may alter which requests a replica serves."""
-        self.news().replicas[replica] = None
-        self.news().regrouped.update(dict.fromkeys(replica.pools))
+        self.pending().replicas[replica] = None
+        self.pending().regrouped.update(dict.fromkeys(replica.pools))
 
-    def news(self) -> FleetChanges:
+    def pending(self) -> FleetChanges:
+        """Gives the changes that have yet to be taken, for the caller to add to."""
         if self.changes is None:
             self.changes = FleetChanges()
         return self.changes

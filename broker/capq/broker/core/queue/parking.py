@@ -17,6 +17,8 @@ MAX_PARKED_S = 2.0  # Timers are never cancelled, so this bounds how many there 
 
 
 class Parking:
+    """Unparks a waiter when its time has come, or when the rank that it waits for has less to do."""
+
     def __init__(self) -> None:
         self._timers: list[tuple[float, int, Waiter]] = []
         self._parked: dict[Waiter, tuple[float, Rank | None]] = {}

@@ -29,7 +29,7 @@ class Queue:
         self.fairness = Fairness()
         self.lifo = AdaptiveLifo()
         self.most_waiting = 0
-        self.ageing_counts = True  # It does for every other grant.
+        self.ageing_counts = True  # For every other grant. `Round._precedence` says why.
         self._has_parked = False
         self._to_shed: list[Lane] = []
         self._sheds_left = 0  # Until `_to_shed` is made anew.

@@ -19,7 +19,7 @@ GRANTS_AT_ONCE = 50  # A whole queue may be granted at once. It goes in steps, s
 
 
 class Round:
-    """After each waiter that `next` gives, call `granted` or `held`."""
+    """Gives a queue's waiters one by one. After each that `next` gives, call `granted` or `held`."""
 
     _lane: Lane  # That of the last waiter.
 

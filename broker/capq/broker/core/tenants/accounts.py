@@ -168,7 +168,7 @@ class Tenants:
         self.accounts: dict[str, Account] = {}  # It is empty if no key is needed.
         self.infos: dict[str, TenantInfo] = {}  # What frontends need to know.
 
-    def is_new_usage(self, session_id: str, serial: int) -> bool:
+    def note_serial(self, session_id: str, serial: int) -> bool:
         """Notes a session's `Release.serial`, and says whether that is the first time."""
         if serial <= self._serials.get(session_id, 0):
             return False
@@ -180,7 +180,7 @@ class Tenants:
 
     def count_usage(self, session_id: str, report: UsageReport, pool: Pool | None) -> None:
         """Counts the usage that a frontend reports without a lease."""
-        if self.is_new_usage(session_id, report.serial) and (account := self.accounts.get(report.tenant)):
+        if self.note_serial(session_id, report.serial) and (account := self.accounts.get(report.tenant)):
             model = pool.models.find(report.model) if pool else OTHER_MODELS
             account.count(
                 model, report.requests, report.prompt_tokens, report.cached_tokens, report.output_tokens

@@ -161,7 +161,7 @@ class FleetViews:
         return {each: each.url for each in self._fleet.replicas.values() if each.pools and each.is_probed}
 
     def to_read(self) -> dict[str, bool]:
-        """Lists the replicas whose load may have changed, and for each whether its capacity hangs on that."""
+        """Lists the replicas whose load may have changed, each with whether its capacity is being learned."""
         return {
             replica.url: _is_learning_now(replica)
             for replica in self._fleet.replicas.values()
@@ -174,7 +174,7 @@ class FleetViews:
     def fleet_in_steps(self, now: float) -> Iterator[FleetView | None]:
         """Yields None wherever the caller may let the core work, and then the view.
 
-        Its members are those of the first step. Their figures are those of their own.
+        The view has the pools and replicas of the first step. Each has the figures of its own step.
         """
         members = {pool: list(pool.replicas) for pool in self._fleet.pools.values()}
         replicas, pools = {}, []
@@ -291,7 +291,7 @@ class FleetViews:
         return views
 
     def _of_tenants(self) -> list[TenantView]:
-        """Leaves out the account of callers that name no tenant, until it is used."""
+        """Lists the tenants. The account of callers that name no tenant is left out until it is used."""
         queues, views = [queue for queue in self._waiting.queues.values() if queue.waiting], []
         for account in self._tenants.accounts.values():
             if account.name or account.open or account.usage:

@@ -21,7 +21,7 @@ from capq.protocol.messages import Outcome, ReplicaState
 TOLERATED = 2  # A replica may take this many times as long as its peers without any evidence against it.
 PROOF = 1000
 PROOF_WHEN_CLOGGED = 100  # A replica that is full and finishes nothing can give no more evidence.
-ACQUITTAL = 0.2  # Three usual answers in a row bring the product under this, which clears a replica.
+CLEARED_BELOW = 0.2  # Three usual answers in a row bring the product under this, which clears a replica.
 SLOWER, NOTICEABLY_SLOWER_S = 3, 0.25
 SHORTEST_S = 0.025  # Times under this are noise.
 MAX_AGE_S = 60.0
@@ -87,7 +87,7 @@ def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, 
 
 
 def _may_lag(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> bool:
-    """Spares most replicas of a large fleet a look at all their requests."""
+    """Says cheaply whether a replica may lag, so that most need no look at all their requests."""
     oldest = next(iter(replica.leases.values()), None)
     if oldest and now - max(oldest.granted_at, replica.health.progress_at) > GRACE_S:
         return True
@@ -156,7 +156,7 @@ def _slowness(timings: list[_Timing], usual: _Pace, streams: bool, proof: float)
         if timing.streams == streams and (timing.is_answered or ratio > 1):
             evidence *= min(max(ratio, 1 / TOLERATED), proof / TOLERATED)  # One request is never proof.
             weighed.append(timing)
-            if evidence >= proof or evidence < ACQUITTAL:
+            if evidence >= proof or evidence < CLEARED_BELOW:
                 break
     took_s = fmean(each.took_s for each in weighed) if evidence >= proof else 0.0
     if took_s <= max(SLOWER * usual.mean_s, usual.mean_s + NOTICEABLY_SLOWER_S):

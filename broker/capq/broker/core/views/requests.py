@@ -167,7 +167,7 @@ class RequestViews:
 
 
 def _next_page(leases: list[Lease], query: RequestQuery) -> tuple[list[Lease], SortKey | None]:
-    """Sorts those that are near the page. Each lease is read once, since the cost is in cache misses."""
+    """Gives a page and its last key. Only leases near the page are read twice, to avoid cache misses."""
     time_of, after = _SORT_TIMES[query.order], query.after
     sign = -1 if query.order is Order.END else 1
 

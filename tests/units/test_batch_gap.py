@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from capq.broker.rpc.crowding import Crowding
+from capq.broker.rpc.batch_gap import BatchGap
 from capq.protocol import codec
 from capq.protocol.messages import Ack, Grant, Release
 from capq.protocol.outbox import Outbox
@@ -12,31 +12,31 @@ from capq.protocol.outbox import Outbox
 BATCH_S, MAX_GAP_S = 0.0002, 0.1
 
 
-def gap_after(crowding, now, *, batches, turns, idle_s=0.0):
+def gap_after(gap, now, *, batches, turns, idle_s=0.0):
     for _ in range(turns):
         now += idle_s
         for _ in range(batches):
-            crowding.arrived(now)
+            gap.arrived(now)
             now += BATCH_S
-        crowding.turn_ended(now)
-    return crowding.gap_s
+        gap.turn_ended(now)
+    return gap.gap_s
 
 
 def test_a_lone_session_gets_no_gap_however_busy_it_is():
-    assert gap_after(Crowding(MAX_GAP_S), 0, batches=1, turns=10_000) == 0
+    assert gap_after(BatchGap(MAX_GAP_S), 0, batches=1, turns=10_000) == 0
 
 
 def test_a_few_batches_that_meet_in_a_quiet_broker_cause_no_gap():
-    assert gap_after(Crowding(MAX_GAP_S), 0, batches=3, turns=100, idle_s=0.1) == 0
+    assert gap_after(BatchGap(MAX_GAP_S), 0, batches=3, turns=100, idle_s=0.1) == 0
 
 
 def test_the_gap_grows_with_the_crowd_up_to_its_bound_and_ends_with_it():
-    crowding = Crowding(MAX_GAP_S)
-    small = gap_after(crowding, 0, batches=5, turns=1000)
-    large = gap_after(crowding, 10, batches=500, turns=100)
+    gap = BatchGap(MAX_GAP_S)
+    small = gap_after(gap, 0, batches=5, turns=1000)
+    large = gap_after(gap, 10, batches=500, turns=100)
 
     assert 0 < small < large <= MAX_GAP_S
-    assert gap_after(crowding, 30, batches=1, turns=1) == 0
+    assert gap_after(gap, 30, batches=1, turns=1) == 0
 
 
 @pytest.mark.parametrize("message", [Grant(1, "http://a"), Ack(1)])

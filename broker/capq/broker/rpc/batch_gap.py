@@ -15,7 +15,7 @@ MEMORY_S = 0.25  # The time constant of the mean wait.
 MIN_GAP_S = 0.001  # Event loops cannot wake sooner.
 
 
-class Crowding:
+class BatchGap:
     """Measures how long the last batch of each turn of the loop has waited for the others."""
 
     def __init__(self, max_gap_s: float) -> None:

@@ -70,7 +70,7 @@ async def main():
     await report("The status as JSON for pages", partial(run, lambda: msgspec.json.encode(plain(status))))
     await report("A sample, every two seconds", partial(run, observer.sample))
     for _ in range(KEPT_SAMPLES):
-        observer.sample()
+        observer.sample(observer.fleet())
     await report("GetHistory", partial(call, "GetHistory"))
     for method in ("ListWaiters", "ListLeases", "ListFrontends"):
         await report(method, partial(call, method))

@@ -30,7 +30,7 @@ class ObservedStage(BrokerStage):
 
 def wanted(stage, *, after_s=SAMPLES, pool=POOL):
     for _ in range(after_s):
-        stage.observer.sample_demand()
+        stage.observer.sample_demand(stage.observer.fleet())
     return stage.observer.wanted_replicas(stage.pool(pool))
 
 
@@ -146,7 +146,7 @@ def test_the_queue_of_a_recovery_window_is_not_counted():
     peer = stage.hello("worker", running=(running(0),))
     peer.asks(*range(1, 16))
     for _ in range(SAMPLES):
-        stage.observer.sample_demand()
+        stage.observer.sample_demand(stage.observer.fleet())
 
     stage.wait(T + MARGIN + 0.2)
 
@@ -164,7 +164,7 @@ class SamplingRouter(BrokerRouter):
     def arrived(self, request, now):
         self._now = now
         while len(self.wanted) < now:
-            self._observer.sample_demand()
+            self._observer.sample_demand(self._observer.fleet())
             self.wanted += map(self._observer.wanted_replicas, self._observer.fleet().pools)
         super().arrived(request, now)
 

@@ -88,7 +88,7 @@ def wanted(stage, requests):
         stage.ask(9)
     observer = Observer(stage.core, lambda: stage.now)
     for _ in range(SAMPLES):
-        observer.sample_demand()
+        observer.sample_demand(observer.fleet())
     by_role = observer.wanted_by_role(stage.pool())
     assert observer.wanted_replicas(stage.pool()) == sum(by_role.values())
     assert b'capq_role_wanted_replicas{pool="main",role="prefill"}' in b"".join(metrics_text(observer))

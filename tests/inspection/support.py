@@ -24,7 +24,7 @@ class Observed(Desk):
     def pass_time(self, seconds):
         for _ in range(round(seconds / SAMPLE_S)):
             self.wait(SAMPLE_S)
-            self.observer.sample()
+            self.observer.sample(self.observer.fleet())
 
     def answer(self, count, *, first_token_s=0.1, cached_tokens=0, **fields):
         """Serves that many prompts of 100 tokens, one after another."""

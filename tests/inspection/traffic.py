@@ -66,7 +66,7 @@ class Traffic(Observed):
             sending = {url for url in self._decoding.values() if self.slowdown.get(url) != math.inf}
             self._say(Beat(active_replicas=tuple(sending)))
             if round(self.now / TICK_S) % 20 == 0:
-                self.observer.sample()
+                self.observer.sample(self.observer.fleet())
 
     def findings(self, pool=""):
         return self.observer.status(pool).findings

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from capq.config.discovery import DiscoveryConfig
 from capq.config.sections import Section, Tls
 from capq.config.values import (
+    MAX_COUNT,
     Address,
     Count,
     HeaderName,
@@ -118,7 +119,7 @@ class PoolSettings(Section):
     """The key for each replica that has none of its own."""
     placement: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"
     """How replicas are chosen."""
-    max_waiting: Annotated[int, Field(ge=0, le=10_000_000)] = 10_000
+    max_waiting: Annotated[int, Field(ge=0, le=MAX_COUNT)] = 10_000
     """The most requests that may wait in the queue."""
     retries: Annotated[int, Field(ge=0, le=100)] = 3
     """How many other replicas a request may try."""

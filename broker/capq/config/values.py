@@ -12,6 +12,7 @@ from capq.config.quantities import seconds, size
 from capq.net.addresses import at_address, broker_addresses, http_url, replica_url
 from capq.net.proxies import proxy_setting
 
+MAX_COUNT = 10_000_000
 DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")  # Kubernetes names its objects so.
 _HTTP_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
@@ -79,7 +80,7 @@ def listed(value: object) -> object:
 Seconds = Annotated[float, BeforeValidator(as_seconds), Field(ge=0, allow_inf_nan=False)]
 Timer = Annotated[float, BeforeValidator(as_seconds), Field(gt=0, allow_inf_nan=False)]
 Size = Annotated[int, BeforeValidator(as_bytes), Field(gt=0)]
-Count = Annotated[int, Field(ge=1, le=10_000_000)]
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 UrlPath = Annotated[str, AfterValidator(_path)]
 PathPrefix = Annotated[str, AfterValidator(_prefix)]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
+from capq.config.values import MAX_COUNT
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import (
@@ -29,7 +30,6 @@ from capq.sim.replay import Router
 from capq.sim.score import SimulatedRequest
 
 POOL = "simulated"
-MAX_COUNT = 10_000_000  # The settings allow no larger count.
 READ_EVERY_S = 1.0
 FINEST_STEP_TOKENS = 128  # Frontends hash a long text in no smaller steps.
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import json
 import random
-from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
 from aiohttp import web
+
+from capq.sim.block_cache import BlockCache
 
 MODEL = "demo"
 CHARS_PER_TOKEN = 4
@@ -26,7 +27,7 @@ _WORDS = "a mock replica has no model so it only strings these few words togethe
 
 class MockReplica:
     def __init__(self) -> None:
-        self._cache: OrderedDict[int, None] = OrderedDict()
+        self._cache = BlockCache(CACHE_BLOCKS)
         self._prefilling = asyncio.Lock()  # Prompts are prefilled one at a time, as in an engine.
 
     @asynccontextmanager
@@ -80,13 +81,9 @@ class MockReplica:
             blocks.append(hash((blocks[-1], prompt[start : start + size])))
         tokens = len(prompt) // CHARS_PER_TOKEN + 1
         async with self._prefilling:
-            cached = BLOCK_TOKENS * sum(block in self._cache for block in blocks[1:])
+            cached = BLOCK_TOKENS * self._cache.hits(blocks[1:])
             await asyncio.sleep((tokens - cached) * PREFILL_S)
-            for block in reversed(blocks[1:]):  # This order evicts a prompt's tail first.
-                self._cache[block] = None
-                self._cache.move_to_end(block)
-            while len(self._cache) > CACHE_BLOCKS:
-                self._cache.popitem(last=False)
+            self._cache.store(blocks[1:])
         return {
             "prompt_tokens": tokens,
             "completion_tokens": output_tokens,

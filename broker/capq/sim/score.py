@@ -49,8 +49,7 @@ class Score:
         return fmean(self.first_tokens_s)
 
     def first_token_s(self, quantile: float) -> float:
-        times = self.first_tokens_s
-        return times[min(int(len(times) * quantile), len(times) - 1)]
+        return at_quantile(self.first_tokens_s, quantile)
 
     def figures(self) -> dict[str, float]:
         figures = {
@@ -62,6 +61,10 @@ class Score:
             "finish_mean_s": self.mean_finish_s,
         }
         return {name: round(value, 4) for name, value in figures.items()}
+
+
+def at_quantile(ordered: Sequence[float], quantile: float) -> float:
+    return ordered[min(int(len(ordered) * quantile), len(ordered) - 1)]
 
 
 def score(requests: Sequence[SimulatedRequest], target: Target) -> Score:

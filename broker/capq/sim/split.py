@@ -22,7 +22,7 @@ from capq.sim.broker_router import POOL, BrokerRouter
 from capq.sim.engine import EngineModel, Job
 from capq.sim.hardware import Hardware, Reports
 from capq.sim.replay import HOP_S, Replay
-from capq.sim.score import Score, SimulatedRequest, Target, score
+from capq.sim.score import Score, SimulatedRequest, Target, at_quantile, score
 from capq.sim.workload import Workload
 
 MAX_SPLITS = 7  # A larger fleet is divided in so many even steps.
@@ -34,7 +34,7 @@ class SplitScore:
     gaps_s: list[float]  # The longest pause of each answer, sorted.
 
     def gap_s(self, quantile: float) -> float:
-        return self.gaps_s[min(int(len(self.gaps_s) * quantile), len(self.gaps_s) - 1)]
+        return at_quantile(self.gaps_s, quantile)
 
     def figures(self) -> dict[str, float]:
         return self.score.figures() | {f"longest_gap_p{p}_s": round(self.gap_s(p / 100), 4) for p in (50, 99)}

@@ -84,19 +84,21 @@ class Observer:
     def fleet(self) -> FleetView:
         return self.core.views.fleet(self.now())
 
+    @property
+    def _knows_all_leases(self) -> bool:
+        return not (self.core.recovering or self.core.is_standby)
+
     def wanted_replicas(self, pool: PoolView) -> int | None:
-        """Gives None on a standby and in the recovery window, where the ledger is not whole."""
-        return None if self.core.recovering or self.core.is_standby else self._demand.wanted_replicas(pool)
+        return self._demand.wanted_replicas(pool) if self._knows_all_leases else None
 
     def wanted_by_role(self, pool: PoolView) -> dict[str, int]:
         return self._demand.wanted_by_role(pool)
 
-    def sample_demand(self, fleet: FleetView | None = None) -> None:
-        is_whole = not (self.core.recovering or self.core.is_standby)
-        self._demand.sample((fleet or self.fleet()).pools if is_whole else [])
+    def sample_demand(self, fleet: FleetView) -> None:
+        self._demand.sample(fleet.pools if self._knows_all_leases else [])
 
-    def sample(self, fleet: FleetView | None = None) -> None:
-        fleet, readings = fleet or self.fleet(), self._readings
+    def sample(self, fleet: FleetView) -> None:
+        readings = self._readings
         reading, old = Reading(fleet), readings[-min(SMOOTHING_SAMPLES, len(readings))]
         changes, pools = changes_since(old, reading, fleet), fleet.pools
         points = {

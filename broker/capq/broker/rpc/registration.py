@@ -12,6 +12,7 @@ from capq.broker.discovery.source import DiscoveryError
 from capq.broker.errors import RpcError
 from capq.broker.rpc.arguments import canonical_url, checked_ttl_s
 from capq.config.pools import ReplicaConfig
+from capq.config.values import MAX_COUNT
 from capq.protocol.messages import DECODE, PREFILL
 from capq.v1 import broker_pb2 as pb
 
@@ -37,7 +38,7 @@ class RegistrationMethods:
             )
             has_changed = registrations.add(replica, ttl_s, monotonic())
         except ValueError:
-            raise RpcError(StatusCode.INVALID_ARGUMENT, "capacity: from 1 to 10,000,000") from None
+            raise RpcError(StatusCode.INVALID_ARGUMENT, f"capacity: from 1 to {MAX_COUNT:,}") from None
         except DiscoveryError as error:
             raise RpcError(StatusCode.RESOURCE_EXHAUSTED, str(error)) from None
         if has_changed:

@@ -18,6 +18,10 @@ class ReplicaLog:
 
     def changed(self, replica: ReplicaView) -> None:
         state, url, capacity = replica.state, replica.url, replica.capacity
+        if not (replica.pools or replica.in_flight):
+            log.info("Replica %s is removed", url)
+            self._logged.pop(url, None)
+            return
         if state is ReplicaState.STARTING or not _is_news(replica, *self._logged.get(url, (None, 0))):
             return
         self._logged[url] = state, capacity
@@ -26,11 +30,8 @@ class ReplicaLog:
             log.info("Replica %s is up: %scapacity %d (%s)", url, engine, capacity, replica.capacity_source)
         elif state in (ReplicaState.DOWN, ReplicaState.EJECTED):
             log.warning("Replica %s is %s: %s", url, state.name.lower(), replica.detail)
-        elif replica.pools or replica.in_flight:
-            log.info("Replica %s is %s", url, state.name.lower())
         else:
-            log.info("Replica %s is removed", url)
-            del self._logged[url]
+            log.info("Replica %s is %s", url, state.name.lower())
 
 
 def _is_news(replica: ReplicaView, state: ReplicaState | None, capacity: int) -> bool:

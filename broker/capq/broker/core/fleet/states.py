@@ -16,7 +16,7 @@ OCCUPANCY_LOOK_S = 0.25
 class FleetChanges:
     """What has changed since the last `States.take_changes`."""
 
-    replicas: Replicas = field(default_factory=dict)  # Their state, capacity, access or models changed.
+    replicas: Replicas = field(default_factory=dict)  # They changed in any way that is shown, or are gone.
     described: Replicas = field(default_factory=dict)  # Their facts changed.
     emptied: Replicas = field(default_factory=dict)  # They restarted or were removed, and lost their caches.
     suspects: Replicas = field(default_factory=dict)  # A frontend could not reach them.
@@ -78,7 +78,7 @@ class States:
             (pool.starting.add if state is ReplicaState.STARTING else pool.starting.discard)(replica)
         self._unsteady.pop(replica, None)
         if not replica.pools and not replica.leases:
-            self.pending().emptied[replica] = None
+            self.pending().emptied[replica] = self.pending().replicas[replica] = None
             self._replicas.pop(replica_key(replica.url), None)
         elif health.ejections or replica.model_health.ejected_until or not limiter.is_steady(now):
             self._unsteady[replica] = None

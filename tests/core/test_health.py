@@ -30,6 +30,16 @@ def test_probes_take_a_replica_down_and_up_only_when_they_agree_in_a_row():
     assert broker.state() is ReplicaState.UP
 
 
+def test_a_replica_that_is_still_up_shows_that_its_last_probe_failed():
+    broker = BrokerStage({A: 1})
+
+    broker.core.probed(A, Probe.FAILED, "it refuses connections", broker.now)
+    assert broker.state() is ReplicaState.UP
+    assert broker.replica().detail == "its last probe failed: it refuses connections"
+    broker.probe(A, Probe.PASSED)
+    assert broker.replica().detail == ""
+
+
 def test_going_down_refuses_the_waiters_and_zeroes_no_count():
     broker = BrokerStage({A: 1})
     ann = broker.hello("ann")

@@ -34,7 +34,7 @@ class ReplicaHealth:
 
     def __init__(self) -> None:
         self.settings = _DEFAULTS
-        self._down_for = self._ejected_for = ""
+        self._probe_failure = self._ejected_for = ""
         self.passing: bool | None = None  # None until the first probe ends
         self.was_ever_up = False
         self.last_probe = Probe.PASSED
@@ -58,8 +58,10 @@ class ReplicaHealth:
     @property
     def detail(self) -> str:
         if not self.passing:
-            return self._down_for
-        return self.halted_for or (self._ejected_for if self.ejections else "")
+            return self._probe_failure
+        if self.halted_for or self.ejections:
+            return self.halted_for or self._ejected_for
+        return f"its last probe failed: {self._probe_failure}" if self._contrary_probes else ""
 
     @property
     def probe_interval_s(self) -> float:
@@ -87,6 +89,8 @@ class ReplicaHealth:
         if probe is Probe.TIMED_OUT:  # a busy engine may starve its own probe
             recently_s = settings.timeout + settings.fall * settings.interval
             passed = now - self.progress_at < recently_s or bool(is_last and self.passing)
+        if self.passing is not False:  # While it is down, the cause that took it down stays.
+            self._probe_failure = detail
         if passed == self.passing:
             self._contrary_probes = 0
             return
@@ -94,7 +98,7 @@ class ReplicaHealth:
         confirmed = suspect and probe in (Probe.FAILED, Probe.LOADING)
         needed = 1 if confirmed or not self.was_ever_up else settings.rise if passed else settings.fall
         if self._contrary_probes >= needed:
-            self.passing, self._down_for, self._contrary_probes = passed, detail, 0
+            self.passing, self._contrary_probes = passed, 0
             self.was_ever_up |= passed
 
     def unreachable(self) -> None:

@@ -1,4 +1,4 @@
-"""The broker of a process: its runtime, gRPC server, metrics port and trace."""
+"""The broker of a process: its runtime, gRPC server, admin port and trace."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class BrokerPart:
         await self._tasks.start(self._run, ejected, recover or self._is_shared)
 
     async def suspend(self) -> list[str]:
-        """Stops the broker for a successor. Returns the ejected replicas, which probes would pass."""
+        """Stops the broker for a successor. Returns the ejected replicas, which its probes would readmit."""
         runtime, self.runtime = self.runtime, None
         assert runtime
         self._scope.cancel()
@@ -76,7 +76,7 @@ class BrokerPart:
         with self._scope:
             async with AsyncExitStack() as stack:
                 await self._serve_grpc(runtime, stack)
-                await self._serve_metrics(runtime, stack)
+                await self._serve_admin_port(runtime, stack)
                 self.runtime = runtime
                 task_status.started()
                 await runtime.run()
@@ -96,7 +96,7 @@ class BrokerPart:
         except OSError as error:
             raise click.ClickException(f"cannot start the broker: {error}") from None
 
-    async def _serve_metrics(self, runtime: Runtime, stack: AsyncExitStack) -> None:
+    async def _serve_admin_port(self, runtime: Runtime, stack: AsyncExitStack) -> None:
         settings = self._settings
         try:
             port = ADMIN_PORT if settings.admin_port is None else settings.admin_port

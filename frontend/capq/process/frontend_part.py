@@ -7,7 +7,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,8 +18,10 @@ from capq.config.schema import Config
 from capq.frontend.telemetry.metrics import snapshots
 from capq.frontend.worker import POLL_S, Application, Stop, Worker, proxy
 from capq.process.listening import address_of, listen
-from capq.process.run_dir import RunDir, hand_over
-from capq.process.supervisor import Supervisor, WorkerConfig
+from capq.process.run_dir import RunDir
+from capq.process.supervisor import Supervisor
+from capq.process.take_over import ControlSocket, claim, send_sockets
+from capq.process.worker_main import WorkerConfig
 from capq.session.driver import Receive, Send
 from capq.session.grpc_transport import GrpcTransport
 from capq.session.routes import RouteTable
@@ -51,14 +53,14 @@ class FrontendPart:
                 Path(settings.run_dir or stack.enter_context(tempfile.TemporaryDirectory("-capq")))
             )
             self.run_dir.create(for_sockets=True)
-        self.handover = self.run_dir.take_handover(take_over=take_over) if self.run_dir else None
+        self.predecessor = claim(self.run_dir, take_over=take_over) if self.run_dir else None
         ports = {"Frontend": (settings.port, "--port"), "gRPC": (settings.grpc_port, "--grpc-port")}
         self._listeners = {
             name: [stack.enter_context(each) for each in self._listen(port, flag)]
             for name, (port, flag) in ports.items()
             if port is not None
         }
-        for unused in self.handover.sockets if self.handover else ():
+        for unused in self.predecessor.sockets if self.predecessor else ():
             unused.close()
         scheme = "https" if settings.tls.cert else "http"
         self.addresses = {name: f"{scheme}://{address_of(each[0])}" for name, each in self._listeners.items()}
@@ -83,8 +85,8 @@ class FrontendPart:
             if folder:
                 tasks.start_soon(folder.keep)
             if folder and settings.run_dir:
-                tasks.start_soon(self._run_handovers, folder, broker)
-            is_successor = self.handover is not None
+                tasks.start_soon(self._serve_take_overs, folder, broker)
+            is_successor = self.predecessor is not None
             if folder and settings.workers > 1:
                 config = WorkerConfig(
                     settings, address, self._token, folder.path, self._application, is_successor
@@ -101,7 +103,7 @@ class FrontendPart:
 
     def _listen(self, port: int, flag: str) -> list[socket.socket]:
         """Takes the predecessor's sockets on the port, or binds new ones."""
-        spare = self.handover.sockets if self.handover else []
+        spare = self.predecessor.sockets if self.predecessor else []
         port = port or (spare[0].getsockname()[1] if spare else 0)
         inherited = [each for each in spare if each.getsockname()[1] == port]
         spare[:] = [each for each in spare if each not in inherited]
@@ -116,22 +118,24 @@ class FrontendPart:
             for n in range(count)
         ]
 
-    async def _run_handovers(self, folder: RunDir, broker: BrokerPart | None) -> None:
+    async def _serve_take_overs(self, folder: RunDir, broker: BrokerPart | None) -> None:
         """Completes the take-over from a predecessor, if any, and then waits for a successor."""
-        if self.handover:
+        if self.predecessor:
             while not await self._are_workers_in_touch(folder):
                 await anyio.sleep(POLL_S)
             if isinstance(self._server, Supervisor):
                 self._server.has_taken_over()
             log.info("Took over from the frontend that ran in %s", folder.path)
         sockets = [each for group in self._listeners.values() for each in group]
-        with folder.listening(self.handover):
+        with closing(ControlSocket(folder.control_socket)) as control:
+            if self.predecessor:
+                self.predecessor.dismiss()
             while True:
-                with await folder.next_successor() as successor:
+                with await control.next_successor() as successor:
                     if self.stop.asked.is_set():
                         continue
                     ejected = await broker.suspend() if broker else []
-                    if await hand_over(successor, sockets, ejected):
+                    if await send_sockets(successor, sockets, ejected):
                         break
                 log.warning("The successor did not start, so this frontend goes on")
                 if broker:

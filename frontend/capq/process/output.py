@@ -1,4 +1,4 @@
-"""Keeps the log, the banner and all else that a server prints from waiting for whoever reads it."""
+"""Spools standard output and error, so that a slow reader of them cannot block the event loop."""
 
 from __future__ import annotations
 

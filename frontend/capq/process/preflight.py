@@ -61,9 +61,9 @@ def broker_host_obstacles(config: Config) -> Iterator[str]:
         yield from _tls_obstacles(f"pools.{name}.tls", pool.tls)
 
 
-def frontend_obstacles(config: Config, *, is_alone: bool) -> Iterator[str]:
+def frontend_obstacles(config: Config, *, has_remote_broker: bool) -> Iterator[str]:
     yield from _tls_obstacles("frontend.tls", config.frontend.tls)
-    if is_alone:
+    if has_remote_broker:
         yield from _tls_obstacles("frontend.broker_tls", config.frontend.broker_tls)
     if (path := config.frontend.access_log) and (cause := why_unwritable(path)):
         yield f"cannot write the access log {path}: {cause}"

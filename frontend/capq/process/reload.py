@@ -28,7 +28,7 @@ _AWAITS_VALUE = re.compile(rb"\s*(-|[^#]*:)")
 
 class Reloader:
     def __init__(self, load: Callable[[], Config], file: Path | None) -> None:
-        """`load` reads `file`, if there is one. Raises ConfigError."""
+        """Loads the first configuration, or raises ConfigError. `load` reads `file`, if there is one."""
         self.asked = asyncio.Event()
         self._load, self._file = load, file
         self._text = self._read()  # of the configuration in force
@@ -55,7 +55,7 @@ class Reloader:
                 self._log_reload(config)
 
     def _read(self) -> bytes:
-        """Gives nothing for a pipe, which can be read only once."""
+        """Reads the file. A pipe counts as empty, since it can be read only once."""
         return file_bytes(self._file) if self._file and _is_file(self._file) else b""
 
     def _load_whole(self) -> tuple[Config, bytes]:
@@ -105,7 +105,7 @@ def _names_servers(pool: PoolConfig) -> bool:
 
 
 def _check_ending(old: bytes, new: bytes) -> None:
-    """Refuses a file that ends as one does that was cut short. Such a file is often valid YAML."""
+    """Refuses a file whose end suggests that it was cut short. Such a file is often valid YAML."""
     last_line = _last_line(new)
     if last_line != _last_line(old) and _AWAITS_VALUE.fullmatch(last_line):
         raise ConfigError("the file ends where a value should follow; if it is whole, write {} or [] there")

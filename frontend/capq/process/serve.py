@@ -24,22 +24,22 @@ if TYPE_CHECKING:
     from capq.frontend.worker import Application
     from capq.process.frontend_part import FrontendPart
 
-Role = Literal["serve", "broker", "frontend"]
+Command = Literal["serve", "broker", "frontend"]
 
 
-def run(sources: Sources, role: Role, *, take_over: bool = False) -> None:
+def run(sources: Sources, command: Command, *, take_over: bool = False) -> None:
     try:
         reloader = Reloader(sources.load, sources.file)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
     config = reloader.started_with
-    if role == "serve" and not config.pools and not sources.file:
+    if command == "serve" and not config.pools and not sources.file:
         raise click.UsageError(
             "Name some replicas, as in `capq serve http://gpu-1:8000`, or a --config with pools."
         )
     if take_over and not config.frontend.run_dir:
         raise click.UsageError("--take-over needs the --run-dir of the frontend that it replaces.")
-    run_process(partial(_main, reloader, role, None, take_over))
+    run_process(partial(_main, reloader, command, None, take_over))
 
 
 def run_config(config: Config, application: Application) -> None:
@@ -47,11 +47,13 @@ def run_config(config: Config, application: Application) -> None:
     run_process(partial(_main, Reloader(lambda: config, None), "serve", application, False))
 
 
-async def _main(reloader: Reloader, role: Role, application: Application | None, take_over: bool) -> None:
+async def _main(
+    reloader: Reloader, command: Command, application: Application | None, take_over: bool
+) -> None:
     config = reloader.started_with
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # The command has held it back so far.
-        async with start(config, role, application, take_over=take_over) as servers:
+        async with start(config, command, application, take_over=take_over) as servers:
             servers.tasks.start_soon(partial(banner.show, servers, config, offers_chat=application is None))
             servers.tasks.start_soon(reloader.run, servers)
             servers.tasks.start_soon(_handle_signals, signals, servers, reloader)
@@ -60,39 +62,40 @@ async def _main(reloader: Reloader, role: Role, application: Application | None,
 
 @asynccontextmanager
 async def start(
-    config: Config, role: Role, application: Application | None = None, *, take_over: bool = False
+    config: Config, command: Command, application: Application | None = None, *, take_over: bool = False
 ) -> AsyncIterator[Servers]:
-    """Starts the servers of a role, and stops them without a drain when the block ends."""
-    for obstacle in _obstacles(config, role):
+    """Starts the servers of a command, and stops them without a drain when the block ends."""
+    for obstacle in _obstacles(config, command):
         raise click.ClickException(obstacle)
     with ExitStack() as stack:
         async with anyio.create_task_group() as tasks:
             servers, frontend = Servers(tasks, config), None
             # Only the parts that run are imported, and both before a take-over stops the old broker.
-            if role != "broker":
+            if command != "broker":
                 from capq.process.frontend_part import FrontendPart
-            if role != "frontend":
+            if command != "frontend":
                 from capq.process.broker_part import BrokerPart
-            if role != "broker":
+            if command != "broker":
                 frontend = servers.frontend = FrontendPart(config, application, stack, take_over=take_over)
-            if role != "frontend":
+            if command != "frontend":
                 own_socket = frontend.run_dir.broker_socket if frontend and frontend.run_dir else None
-                handover = frontend.handover if frontend else None
-                servers.broker = BrokerPart(config, tasks, own_socket, is_embedded=role == "serve")
-                await servers.broker.resume(handover.ejected if handover else (), recover=bool(handover))
+                predecessor = frontend.predecessor if frontend else None
+                servers.broker = BrokerPart(config, tasks, own_socket, is_embedded=command == "serve")
+                ejected = predecessor.ejected if predecessor else ()
+                await servers.broker.resume(ejected, recover=bool(predecessor))
             if frontend:
                 tasks.start_soon(_serve_frontend, frontend, servers)
             yield servers
             tasks.cancel_scope.cancel()
 
 
-def _obstacles(config: Config, role: Role) -> Iterator[str]:
-    if role == "serve" and config.broker.elect:
+def _obstacles(config: Config, command: Command) -> Iterator[str]:
+    if command == "serve" and config.broker.elect:
         yield "broker.elect is for `capq broker`: the frontend of `capq serve` knows only its own broker"
-    if role != "frontend":
-        yield from broker_obstacles(config, has_frontend=role == "serve")
-    if role != "broker":
-        yield from frontend_obstacles(config, is_alone=role == "frontend")
+    if command != "frontend":
+        yield from broker_obstacles(config, has_frontend=command == "serve")
+    if command != "broker":
+        yield from frontend_obstacles(config, has_remote_broker=command == "frontend")
 
 
 async def _serve_frontend(frontend: FrontendPart, servers: Servers) -> None:

@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 
 from capq.config.schema import Config
 
-if TYPE_CHECKING:  # Each is imported only by the roles that have it.
+if TYPE_CHECKING:  # Each is imported only by the commands that run it.
     from capq.process.broker_part import BrokerPart
     from capq.process.frontend_part import FrontendPart
 

@@ -60,7 +60,7 @@ def _about_replica_list(pool: PoolConfig, is_shared: bool) -> Iterator[str]:
 
 
 def on_this_host(config: Config) -> Iterator[Finding]:
-    for text in (*broker_host_obstacles(config), *frontend_obstacles(config, is_alone=True)):
+    for text in (*broker_host_obstacles(config), *frontend_obstacles(config, has_remote_broker=True)):
         yield Finding("error", text)
 
 

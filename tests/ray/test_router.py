@@ -74,12 +74,12 @@ async def broker(shared_lab):
 async def rig(request, shared_lab, broker):
     rig = Rig(shared_lab, broker, request.node.name)
     yield rig
-    links = [handle.router._link for handle in rig.handles]
-    for link in links:
-        link.close()
+    sessions = [handle.router._broker for handle in rig.handles]
+    for session in sessions:
+        session.close()
     try:
         async with asyncio.timeout(PATIENCE_S):
-            await asyncio.gather(*(link._task for link in links))  # they end once every token is back
+            await asyncio.gather(*(each._task for each in sessions))  # They end once every token is back.
         await shared_lab.audit()
     finally:
         await shared_lab.tidy()
@@ -364,7 +364,9 @@ async def test_faults_end_in_power_of_two_choices_until_the_broker_is_found_agai
 async def test_a_waiter_falls_back_when_the_broker_goes_silent(rig):
     relay = await rig.lab.relay(rig.broker.address)
     handle = rig.handle(*rig.replicas(1), broker=relay.address, max_fault_retries=3)
-    await eventually(lambda: handle.router._link.present.is_set() and handle.router._link._session.in_touch)
+    await eventually(
+        lambda: handle.router._broker.present.is_set() and handle.router._broker._session.in_touch
+    )
 
     relay.go_silent()
     call = await handle.call()
@@ -383,7 +385,7 @@ async def test_a_router_that_is_dropped_ends_its_session(rig):
     await rig.broker.until(sessions=0)
     rig.handle(*rig.replicas(1))
     await rig.broker.until(sessions=1)
-    task = rig.handles.pop().router._link._task
+    task = rig.handles.pop().router._broker._task
     gc.collect()
     await task
     await rig.broker.until(sessions=0)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from capq.cli.options import broker_option
+from capq.cli.options import CAPACITY_RANGE, broker_option
 from capq.cli.signals import stop_signals
 from capq.net.addresses import replica_key, replica_url
 
@@ -20,10 +20,9 @@ if TYPE_CHECKING:
 POLL_S = 0.2
 RENEW_S = 3.0  # Whatever the TTL, a new broker must hear of the replica within its recovery window.
 RETRY_S = 0.5
-_CAPACITY = click.IntRange(1, 10_000_000)
 _url = click.argument("url", type=replica_url)
 _name = click.argument("name")
-_size = click.argument("capacity", metavar="N", type=_CAPACITY)
+_size = click.argument("capacity", metavar="N", type=CAPACITY_RANGE)
 _pool = click.option("--pool", metavar="NAME", help="[default: each pool that has it, or the only pool]")
 _role = click.option(
     "--role",
@@ -53,7 +52,7 @@ def replica() -> None:
 @replica.command("add")
 @_url
 @_pool
-@click.option("--capacity", type=_CAPACITY, metavar="N", help="[default: the pool's]")
+@click.option("--capacity", type=CAPACITY_RANGE, metavar="N", help="[default: the pool's]")
 @_role
 @broker_option
 def add_replica(url: str, pool: str | None, capacity: int | None, role: str | None, remote: Remote) -> None:
@@ -65,7 +64,7 @@ def add_replica(url: str, pool: str | None, capacity: int | None, role: str | No
 @replica.command("register")
 @_url
 @click.option("--pool", metavar="NAME", help="[default: the only pool that takes registrations]")
-@click.option("--capacity", type=_CAPACITY, metavar="N", help="[default: the pool's]")
+@click.option("--capacity", type=CAPACITY_RANGE, metavar="N", help="[default: the pool's]")
 @click.option("--zone", metavar="NAME", help="Where the replica stands.")
 @_role
 @click.option(
@@ -167,7 +166,7 @@ def pool() -> None:
 
 @pool.command("add")
 @_name
-@click.option("--capacity", type=_CAPACITY, metavar="N", help="For each of its replicas.")
+@click.option("--capacity", type=CAPACITY_RANGE, metavar="N", help="For each of its replicas.")
 @click.option("--route-prefix", metavar="PATH", help="The paths that it serves. [default: /]")
 @broker_option
 def add_pool(name: str, capacity: int | None, route_prefix: str | None, remote: Remote) -> None:

@@ -1,4 +1,7 @@
-"""Flags that stand for configuration keys. Each is also a variable: --broker-port is CAPQ_BROKER_PORT."""
+"""The options that commands share.
+
+A `Flag` stands for configuration keys, and is also a variable: --broker-port is CAPQ_BROKER_PORT.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,7 @@ _ALL_VARIABLES = (
     *("GRPC_PORT", "HOST", "INSECURE", "ON_BROKER_LOSS", "PORT", "RECORD_TRACE", "RUN_DIR", "TRACES"),
     *("WORKERS", "ZONE", *(name.removeprefix("CAPQ_") for name in _VARIABLES)),
 )
+CAPACITY_RANGE = click.IntRange(1, 10_000_000)
 _MIN_SIMILARITY = 0.75  # difflib gives this ratio to PORT with two letters swapped.
 
 

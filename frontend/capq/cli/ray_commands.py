@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from capq.cli.options import broker_option
+from capq.cli.options import CAPACITY_RANGE, broker_option
 from capq.cli.signals import stop_signals
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def ray() -> None:
 )
 @click.option(
     "--capacity",
-    type=click.IntRange(1, 10_000_000),
+    type=CAPACITY_RANGE,
     metavar="N",
     help="For each replica. [default: its max_ongoing_requests]",
 )

@@ -56,9 +56,9 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
     return Sanitized(*parts, *([] if status.pools else [_NO_POOLS]))
 
 
-def glance(status: pb.GetStatusResponse, trouble: str, width: int, height: int) -> RenderableType:
-    """Renders the worst of the status on one screen. `trouble` says why the status cannot be trusted."""
-    head = [Text(trouble, style="bold red")] if trouble else []
+def glance(status: pb.GetStatusResponse, warning: str, width: int, height: int) -> RenderableType:
+    """Renders the worst of the status on one screen. `warning` says why the status cannot be trusted."""
+    head = [Text(warning, style="bold red")] if warning else []
     suspects = dict.fromkeys(each.suspect for each in status.findings)
     by_suspect = ([each for each in status.findings if each.suspect == suspect] for suspect in suspects)
     interleaved = [_finding(each) for group in zip_longest(*by_suspect) for each in group if each]
@@ -73,7 +73,7 @@ def glance(status: pb.GetStatusResponse, trouble: str, width: int, height: int) 
     if tenants:
         shown, more = _fit(tenants, max_tenants, "tenants")
         parts += ["", _tenant_table(shown), *more]
-    return Sanitized(*map(_one_line, head), *(Styled(part, "dim" if trouble else "") for part in parts))
+    return Sanitized(*map(_one_line, head), *(Styled(part, "dim" if warning else "") for part in parts))
 
 
 def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[RenderableType]:

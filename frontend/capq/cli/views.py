@@ -35,7 +35,7 @@ class Sanitized:
 
 
 class Shortened:
-    """A name on one line. If it is too long, the place where it differs from its like stays in view."""
+    """A name on one line. If it is cut to fit, the place where it differs from other names stays in view."""
 
     def __init__(self, name: str, differs_at: int) -> None:
         self._name, self._differs_at = name, differs_at

@@ -35,7 +35,7 @@ class Refused(Exception):
         self.reason = reason
 
     def __reduce__(self) -> tuple[type[Refused], tuple[str, str]]:
-        """Lets it cross from a worker process. A pool breaks on an exception that it cannot rebuild."""
+        """Makes it picklable, since a process pool breaks on an exception that it cannot rebuild."""
         return Refused, (self.reason, str(self))
 
 
@@ -100,7 +100,7 @@ class Client:
         """Opens the session. Raises ConnectionError if no broker answers in time."""
         if self._driver:
             raise RuntimeError("this client is open already; share it without a second `async with`")
-        if Client._grpc_pid not in (None, os.getpid()):  # It would take events from its parent's sockets.
+        if Client._grpc_pid not in (None, os.getpid()):  # A fork would steal its parent's gRPC events.
             raise RuntimeError(
                 "gRPC cannot work in a fork of a process that has used it; "
                 'start this process with `multiprocessing.get_context("spawn")`'

@@ -2,7 +2,7 @@
 
     router.py         the plug-in: asks for a token, and falls back to Ray's own rule without a broker
     hints.py          what a request prefers: a model, a place, a cached prefix
-    link.py           the session with the broker
+    broker_session.py the session with the broker
     registration.py   keeps the broker's pool equal to the deployment
     granted.py        ties a token to the one call that uses it
     applications.py   the controller's target groups as pools, for `capq ray follow`

@@ -39,7 +39,7 @@ class BrokerSession:
         self.away, self.present = asyncio.Event(), asyncio.Event()
         self.present.set()
         self._transport = GrpcTransport(addresses, token, tls)
-        self._broker: BrokerAddress | None = None
+        self._leader: BrokerAddress | None = None
         self._token, self._tls = token, tls
         self._grace_s = grace_s
         self._asked_at = -math.inf
@@ -87,9 +87,9 @@ class BrokerSession:
 
     async def _carry(self, opened: Callable[[Send], Receive]) -> None:
         """Registers the pool and then runs a stream, whose Hello refers to that pool."""
-        self._broker = await self._transport.leader()
-        await self.registration.send(self._broker, self._token, self._tls)
-        await self._transport.carry(self._broker, opened)
+        self._leader = await self._transport.leader()
+        await self.registration.send(self._leader, self._token, self._tls)
+        await self._transport.carry(self._leader, opened)
 
     async def _watch_broker(self) -> None:
         seen_at = monotonic()
@@ -112,11 +112,11 @@ class BrokerSession:
         while True:
             with anyio.move_on_after(REPAIR_S):
                 await self.registration.is_due.wait()
-            if not (self._session.stream and self._broker):
+            if not (self._session.stream and self._leader):
                 await anyio.sleep(TICK_S)  # The next stream starts with a registration.
             elif self.registration.is_due.is_set() or self._needs_repair():
                 try:
-                    await self.registration.send(self._broker, self._token, self._tls)
+                    await self.registration.send(self._leader, self._token, self._tls)
                 except BrokerUnavailable as error:
                     log.warning("%s", error)
                     await anyio.sleep(REPAIR_S)

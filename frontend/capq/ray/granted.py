@@ -17,17 +17,17 @@ from ray.serve._private.replica_result import ReplicaResult
 from ray.serve.request_router import PendingRequest, RunningReplica
 
 from capq.protocol.messages import Outcome
-from capq.ray.link import BrokerSession
+from capq.ray.broker_session import BrokerSession
 from capq.session.leases import Lease
 
 
 class GrantedReplica:
     """Stands in for a `RunningReplica` during one attempt, and releases the token however that ends."""
 
-    def __init__(self, replica: RunningReplica, lease: Lease, link: BrokerSession) -> None:
+    def __init__(self, replica: RunningReplica, lease: Lease, broker: BrokerSession) -> None:
         self._replica = replica
         self._lease = lease
-        self._link = link
+        self._broker = broker
         self._loop = asyncio.get_running_loop()
 
     def __getattr__(self, name: str) -> Any:
@@ -85,4 +85,4 @@ class GrantedReplica:
         self._loop.call_soon_threadsafe(self._release, outcome)
 
     def _release(self, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
-        self._link.release(self._lease, outcome)
+        self._broker.release(self._lease, outcome)

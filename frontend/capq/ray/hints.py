@@ -52,7 +52,7 @@ def _has_prompt(fields: dict[str, Any]) -> bool:
 
 
 class Preferences:
-    """Ranks replicas as Ray does.
+    """Orders replicas as Ray does.
 
     With a multiplexed model, those that hold it come first, then those that hold the fewest models.
     Without one, those on this node come first, then those in this zone.

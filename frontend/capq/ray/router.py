@@ -16,9 +16,9 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 from capq.net.addresses import BROKER_PORT, broker_addresses
 from capq.net.tls import broker_files
 from capq.protocol.messages import Acquire, RefusalReason
+from capq.ray.broker_session import BrokerSession
 from capq.ray.granted import GrantedReplica
 from capq.ray.hints import Preferences, describe, url_of
-from capq.ray.link import BrokerSession
 from capq.ray.registration import Registration
 from capq.session.leases import Lease
 
@@ -43,7 +43,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         registration = Registration(
             pool or f"{self._deployment_id.app_name}/{self._deployment_id.name}", pool_settings or {}
         )
-        self._link = BrokerSession(
+        self._broker = BrokerSession(
             broker_addresses(broker or os.environ.get("CAPQ_BROKER") or str(BROKER_PORT)),
             os.environ.get("CAPQ_TOKEN", "").strip(),
             broker_files(os.environ),
@@ -54,7 +54,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         self._preferences = self._preferences_now()
         # The replicas that each request was sent to. The key is the request's future, as ids are not unique.
         self._tried: weakref.WeakKeyDictionary[object, list[str]] = weakref.WeakKeyDictionary()
-        weakref.finalize(self, self._link.close).atexit = False  # Ray never tells a router to stop.
+        weakref.finalize(self, self._broker.close).atexit = False  # Ray never tells a router to stop.
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
@@ -67,7 +67,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
     def _replicas_changed(self) -> None:
         self._by_url = {url_of(replica): replica for replica in self.curr_replicas.values()}
         self._preferences = self._preferences_now()
-        self._link.registration.set({url: each.max_ongoing_requests for url, each in self._by_url.items()})
+        self._broker.registration.set({url: each.max_ongoing_requests for url, each in self._by_url.items()})
 
     def _preferences_now(self) -> Preferences:
         return Preferences(
@@ -83,16 +83,16 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         tried = self._tried.setdefault(pending_request.future, [])
         if len(tried) >= max(1, len(self._by_url)):  # The broker sees room that the replicas do not have.
             await self._backoff(len(tried) - len(self._by_url))
-        acquire = describe(pending_request, self._link.registration.pool)
+        acquire = describe(pending_request, self._broker.registration.pool)
         avoid = tuple(tried[-1:]) if len(self._by_url) > 1 else ()
         lease = None
         while lease is None:
-            if self._link.away.is_set():
+            if self._broker.away.is_set():
                 lease = await self._choose_alone(pending_request, acquire)
             else:
                 lease = await self._ask_broker(pending_request, acquire, avoid)
         tried.append(lease.replica)
-        return cast(RunningReplica, GrantedReplica(self._by_url[lease.replica], lease, self._link))
+        return cast(RunningReplica, GrantedReplica(self._by_url[lease.replica], lease, self._broker))
 
     async def _ask_broker(
         self, request: PendingRequest, acquire: Acquire, avoid: tuple[str, ...]
@@ -100,14 +100,14 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         """Gets a lease on a replica that this router knows. Returns None if the broker goes away first."""
         since = request.created_at
         refusals = itertools.count()
-        while not self._link.away.is_set():
+        while not self._broker.away.is_set():
             acquire.prefer = self._preferences.for_model(request.metadata.multiplexed_model_id)
             acquire.exclude, acquire.waited_s = avoid, max(0.0, time.time() - since)
-            lease = await self._link.acquire(acquire, AVOID_S if avoid else None)
+            lease = await self._broker.acquire(acquire, AVOID_S if avoid else None)
             if lease.replica in self._by_url:
                 self._record_queue_wait_time(request)
                 return lease
-            self._link.release(lease)
+            self._broker.release(lease)
             # Another router may have heard of a new replica before this one.
             avoid = (*avoid, lease.replica) if lease.replica else ()
             if lease.refusal:  # A refusal is retried, since only Ray's caller sets deadlines.
@@ -123,11 +123,11 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         """
         attempt = dataclasses.replace(request, future=asyncio.Future())
         choice = asyncio.create_task(super()._choose_replica_for_request(attempt))
-        back = asyncio.create_task(self._link.present.wait())
+        back = asyncio.create_task(self._broker.present.wait())
         try:
             await asyncio.wait([choice, back], return_when=asyncio.FIRST_COMPLETED)
             if choice.done() and (url := url_of(choice.result())) in self._by_url:
-                return self._link.declare(acquire, url)
+                return self._broker.declare(acquire, url)
             return None
         finally:
             choice.cancel()

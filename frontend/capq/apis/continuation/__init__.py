@@ -1,4 +1,4 @@
-"""Goes on with a stream that was cut. Nothing here does I/O.
+"""Continues a stream that was cut. Nothing here does I/O.
 
 Engines can continue only a chat or a completion. So a request of any API is continued as one of those, and
 the new text is written as that API's events.

@@ -47,7 +47,7 @@ class MessagesContinuation(Continuation):
         return b"".join(events) + _event("message_stop")
 
     def _read_opening(self, events: list[Json]) -> None:
-        """No later event has an id."""
+        """Takes nothing, since no later event has an id."""
 
     def _translate(self, request: Json) -> Json:
         chat = shared_fields(request, _TRANSLATED + _IGNORED)

@@ -25,21 +25,24 @@ SAMPLING = (
 )
 """Fields that mean the same in every API that has them."""
 
+_GUIDED = "its output is guided"
+_MORE_THAN_TEXT = "it asks for more than text"
+_SEVERAL_CHOICES = "it asks for several choices"
 _OBSTACLES = {
-    "its output is guided": (
+    _GUIDED: (
         *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         *("structural_tag", "grammar", "json_schema", "regex", "ebnf", "function_call", "bad_words"),
     ),
-    "it asks for more than text": (
+    _MORE_THAN_TEXT: (
         *("logprobs", "top_logprobs", "n_probs", "return_token_ids", "return_tokens", "echo", "audio"),
     ),
     "its prompt cannot be extended": ("suffix", "prompt_embeds", "truncate_prompt_tokens", "input_ids"),
-    "it asks for several choices": ("use_beam_search",),
+    _SEVERAL_CHOICES: ("use_beam_search",),
 }
 
 
 class CannotResume(Exception):
-    """The message says why."""
+    """A stream cannot be continued. The message says why."""
 
 
 @dataclass
@@ -75,8 +78,8 @@ class Continuation(ABC):
             stops = self._request.get("stop") or []
             self.stop_strings = [str(each) for each in ([stops] if type(stops) is str else stops)]
             _check(self._request)
-            self._extended("text")
-        except (*UNEXPECTED_ANSWER, StopIteration):
+            self._extended("text")  # A trial, so that a prompt that cannot be extended is refused now.
+        except UNEXPECTED_ANSWER:
             raise CannotResume("its request or its first events have an unknown shape") from None
 
     @property
@@ -84,7 +87,7 @@ class Continuation(ABC):
         return self._request.get("model")
 
     def request(self, text: str, tokens: int, default_limit: int | None) -> tuple[bytes, bool]:
-        """Writes the request for what follows `text`, and says whether its `tokens` are at the limit."""
+        """Writes the request for what follows `text`, and says whether `tokens` has reached the limit."""
         request: Json = (
             self._request | self._extended(text) | {"stream": True, "stream_options": {"include_usage": True}}
         )
@@ -157,12 +160,12 @@ def _check(request: Json) -> None:
         if any(map(request.get, keys)):
             raise CannotResume(obstacle)
     if (request.get("response_format") or {}).get("type", "text") != "text":
-        raise CannotResume("its output is guided")
+        raise CannotResume(_GUIDED)
     if request.get("tool_choice") not in (None, "auto", "none"):
-        raise CannotResume("its output is guided")
+        raise CannotResume(_GUIDED)
     if any(type(request.get(key)) is int for key in ("logprobs", "prompt_logprobs")):
-        raise CannotResume("it asks for more than text")
+        raise CannotResume(_MORE_THAN_TEXT)
     if any(request.get(key) not in (None, 1) for key in ("n", "best_of")):
-        raise CannotResume("it asks for several choices")
+        raise CannotResume(_SEVERAL_CHOICES)
     if request.get("seed") not in (None, -1) and request.get("temperature") != 0:
         raise CannotResume("it is a seeded sample")

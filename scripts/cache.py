@@ -5,7 +5,7 @@ from pathlib import Path
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capq"
 CONDA_PREFIX = FOLDER / "programs"
-MODEL = FOLDER / "SmolLM2-135M-Instruct-Q8_0.gguf"
+GGUF_MODEL = FOLDER / "SmolLM2-135M-Instruct-Q8_0.gguf"
 OLLAMA_PREFIX = FOLDER / "ollama"
 OLLAMA_MODELS = FOLDER / "ollama-models"
 VLLM_ENVIRONMENT = FOLDER / "vllm"

@@ -22,17 +22,17 @@ OLDEST_PYTHON = (3, 11)
 
 
 def product():
-    """capq and what it needs to run, at the versions that the tests ran with. Returns the `bin` folder."""
+    """Sets up capq and what it needs, at the versions that the tests ran with. Returns the `bin` folder."""
     return _environment(TOOLS / "product", ["--constraints", LOCK_FILE.name, "--editable", "."])
 
 
 def development():
-    """capq with its test and lint tools."""
+    """Sets up capq with its test and lint tools."""
     return _environment(ROOT / ".venv", ["--requirements", LOCK_FILE.name, "--editable", "."])
 
 
 def stub_generator():
-    """Stubs refuse to import under a grpcio older than their generator, so this is the oldest we support."""
+    """Sets up the oldest grpcio-tools that capq supports, since stubs refuse a grpcio older than that."""
     # This grpcio-tools has no wheels past Python 3.13. There, uv finds or fetches that one.
     python = sys.executable if sys.version_info < (3, 14) else "3.13"
     return _environment(TOOLS / "stubs", ["grpcio-tools==1.70.0", "mypy-protobuf==3.6.0"], python)
@@ -73,7 +73,7 @@ def _environment(home, requirements, python=sys.executable):
 
 
 def _fingerprint(requirements):
-    """Changes when the dependencies do, or when the clone moves and its editable install points nowhere."""
+    """Hashes the dependencies, and the clone's path, which an editable install points to."""
     digest = hashlib.sha256(repr((ROOT, requirements)).encode())
     for file in (ROOT / "pyproject.toml", LOCK_FILE):
         digest.update(file.read_bytes())
@@ -100,20 +100,20 @@ def _pip(scratch):
 
 
 def _with_pip_index():
-    """uv does not read pip's settings, and behind a company's mirror no other index may be reachable."""
+    """Gives uv's environment with pip's index, since a company's mirror may be the only one in reach."""
     index = os.environ.get("PIP_INDEX_URL") or _pip_setting("index-url")
     return {"UV_INDEX_URL": index.split()[-1], **os.environ} if index else None
 
 
 def _pip_setting(name):
-    """From pip's configuration files. Empty if it is not set."""
+    """Reads a setting from pip's configuration files. It is empty if it is not set."""
     command = [sys.executable, "-m", "pip", "config", "get", f"global.{name}"]
     return subprocess.run(command, capture_output=True, encoding="utf-8").stdout.strip()
 
 
 @contextlib.contextmanager
 def _exclusively(name):
-    """A broker and a frontend may be started from a fresh clone at the same moment."""
+    """Holds a lock, since a broker and a frontend may be started from a fresh clone at the same moment."""
     TOOLS.mkdir(exist_ok=True)
     with (TOOLS / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -121,7 +121,7 @@ def _exclusively(name):
 
 
 def _run(command, env=None):
-    """Silent unless it fails."""
+    """Runs a command, and shows its output only if it fails."""
     result = _capture(command, env)
     if result.returncode != 0:
         sys.exit(f"{result.stdout}\nSetup failed at: {' '.join(map(str, command))}")

@@ -1,4 +1,4 @@
-"""Downloads SmolLM2-135M-Instruct and writes it as a GGUF file for llama.cpp: `make_gguf.py OUTPUT`.
+"""Writes SmolLM2-135M-Instruct as a GGUF file for llama.cpp: `make_gguf.py MODEL_FOLDER OUTPUT`.
 
 llama.cpp's own converter needs PyTorch, which is ten times the size of this model. This one needs numpy.
 """
@@ -12,18 +12,17 @@ from typing import Any
 
 import gguf
 import numpy as np
-from huggingface_hub import hf_hub_download
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 QUANTIZATION = gguf.GGMLQuantizationType.Q8_0
 
 Json = dict[str, Any]
 
 
 def convert(source: Path, output: Path) -> None:
-    config, tokenizer, tokenizer_config = (json.loads((source / name).read_bytes()) for name in FILES[:3])
+    config, tokenizer, tokenizer_config = (json.loads((source / name).read_bytes()) for name in JSON_FILES)
     writer = gguf.GGUFWriter(output, arch="llama")
+    writer.add_name(source.name)
     add_architecture(writer, config)
     add_tokenizer(writer, tokenizer, config)
     writer.add_chat_template(tokenizer_config["chat_template"])
@@ -35,7 +34,6 @@ def convert(source: Path, output: Path) -> None:
 
 
 def add_architecture(writer: gguf.GGUFWriter, config: Json) -> None:
-    writer.add_name(REPOSITORY.partition("/")[2])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -77,7 +75,7 @@ def add_weights(writer: gguf.GGUFWriter, safetensors: Path, config: Json) -> Non
 
 
 def read_tensors(safetensors: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """The format is the length of a JSON index in eight bytes, the index, and the data."""
+    """Reads a safetensors file: the length of a JSON index in eight bytes, the index, and the data."""
     with safetensors.open("rb") as file:
         index = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data = memoryview(file.read())
@@ -91,7 +89,7 @@ def read_tensors(safetensors: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def pair_rotary_rows(weights: np.ndarray, rows_per_head: int) -> np.ndarray:
-    """Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+    """Reorders rows, as Transformers rotates row i of a head with i + half, and llama.cpp neighbours."""
     rows = np.arange(len(weights)).reshape(-1, 2, rows_per_head // 2)
     return weights[rows.transpose(0, 2, 1).ravel()]
 
@@ -100,15 +98,13 @@ def head_size(config: Json) -> int:
     return config["hidden_size"] // config["num_attention_heads"]
 
 
-def main(output: Path) -> None:
+def main(source: Path, output: Path) -> None:
     # The file gets its name only once it is whole, so an interrupted run leaves no broken model.
     with tempfile.TemporaryDirectory(dir=output.parent) as folder:
-        scratch = Path(folder)
-        for name in FILES:
-            hf_hub_download(REPOSITORY, name, local_dir=scratch)
-        convert(scratch, scratch / output.name)
-        (scratch / output.name).replace(output)
+        scratch = Path(folder, output.name)
+        convert(source, scratch)
+        scratch.replace(output)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*map(Path, sys.argv[1:]))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def drop_http_socket():
-    """A child that kept the API server's socket would hold the port open after that server closed it."""
+    """Drops a child's copy of the API server's socket, which would keep the port open after a close."""
     port = int(sys.argv[sys.argv.index("--port") + 1])
     for name in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):

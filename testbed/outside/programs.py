@@ -19,7 +19,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from scripts.cache import CONDA_PREFIX, MODEL, OLLAMA_PREFIX, STAMP
+from scripts.cache import CONDA_PREFIX, GGUF_MODEL, OLLAMA_PREFIX, STAMP
 from testbed.waiting import PATIENCE_S
 
 # Pinned copies come before the user's own. Debian puts nginx in /usr/sbin, which only root has on its PATH.
@@ -35,7 +35,7 @@ def require(name: str) -> str:
 
 def require_model() -> str:
     """The path of a small chat model that llama.cpp can load."""
-    return str(MODEL) if MODEL.exists() else _missing(MODEL.name)
+    return str(GGUF_MODEL) if GGUF_MODEL.exists() else _missing(GGUF_MODEL.name)
 
 
 def require_folder(folder: Path) -> Path:

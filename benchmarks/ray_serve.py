@@ -11,14 +11,12 @@ import asyncio
 import dataclasses
 import logging
 import statistics
-import tempfile
 import time
-from pathlib import Path
 from random import Random
 
 import psutil
 
-from testbed.lab import Lab
+from benchmarks.resilience.rig import audited_lab
 from testbed.outside.ray_cluster import local_cluster
 
 SLOTS = 2
@@ -44,7 +42,7 @@ class Request:
 
 
 def routers(broker_address):
-    """The deployment options for each."""
+    """Returns the deployment options for each router."""
     from ray.serve.config import DeploymentActorConfig, RequestRouterConfig
 
     def router(name, **kwargs):
@@ -108,7 +106,7 @@ def p99(values):
 
 
 def cpu_s(process):
-    """The whole process, with what it spends on heartbeats and idle threads."""
+    """Returns the CPU time of the whole process, with what it spends on heartbeats and idle threads."""
     return sum(process.cpu_times()[:2]) if process else 0
 
 
@@ -143,12 +141,9 @@ async def compare(options, lab):
 
 
 async def run(options):
-    with tempfile.TemporaryDirectory() as folder:
-        lab = Lab(Path(folder))
-        try:
-            return await compare(options, lab)
-        finally:
-            await lab.close()
+    async with audited_lab() as lab:
+        for row in await compare(options, lab):
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 def main():
@@ -161,9 +156,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=20, help="measured for each router")
     options = parser.parse_args()
     with local_cluster():
-        rows = asyncio.run(run(options))
-    for row in rows:
-        print(f"| {' | '.join(row)} |")
+        asyncio.run(run(options))
 
 
 if __name__ == "__main__":

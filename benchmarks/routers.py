@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from scripts import cache
 from testbed.outside.programs import require
 
 # name: what to install from PyPI, the module to run, and its flags
@@ -19,7 +20,7 @@ LLM_ROUTERS = {
     "vllm": ("vllm-router==0.1.17", "vllm_router.launch_router", ""),
 }
 NAMES = ("capq", "capq-split", "capq-least-loaded", "capq-round-robin", *LLM_ROUTERS, "haproxy")
-PEERS = Path(os.environ.get("CAPQ_PEERS", Path.home() / ".cache" / "capq" / "peers"))
+PEERS = Path(os.environ.get("CAPQ_PEERS", cache.FOLDER / "peers"))
 CAPQ = [sys.executable, "-m", "capq.cli"]
 START_S = 60
 SETTLE_S = 5  # for the first probes, and a new broker's recovery window
@@ -81,7 +82,7 @@ def _listens(port):
 
 
 def _llm_router(name, replicas):
-    """It is installed from PyPI on first use."""
+    """Returns a peer's command, and installs the peer from PyPI on first use."""
     requirement, module, own_flags = LLM_ROUTERS[name]
     home = PEERS / requirement
     python = home / "bin" / "python"

@@ -32,7 +32,7 @@ def timed(size):
 
 
 def full_collection_s(run):
-    """With the index at its budget, and the fleet and the queue full."""
+    """Times a garbage collection, with the index at its budget and the fleet and the queue full."""
     placement, replicas = run.broker._placement, list(run.broker._fleet.replicas.values())
     tree, before = placement.index.tree, -1
     while tree.memory > before * 1.001:
@@ -47,7 +47,7 @@ def full_collection_s(run):
 
 
 def bytes_per_block():
-    """What emptying every cache frees, over the blocks that went."""
+    """Measures what emptying every cache frees for each block: as allocated, and as the index counts."""
     tracemalloc.start()
     run = Run(SMALL).serve(1000)
     index = run.broker._placement.index

@@ -47,7 +47,7 @@ class Frontend:
         self.task = asyncio.create_task(self._run(address))
 
     async def _run(self, address):
-        """Until it is cancelled."""
+        """Runs a session until it is cancelled, and starts another if the broker expires it."""
         async with grpc.aio.insecure_channel(address, CLIENT_OPTIONS) as channel:
             call = channel.stream_stream(f"/{SERVICE}/Session")()
             helpers = [asyncio.create_task(job) for job in (self.outbox.drain_into(call.write), self._beat())]
@@ -224,7 +224,7 @@ async def until(condition):
 
 
 def spawn(function, *arguments):
-    """Runs it in a process that ends with this one. Returns our end of the pipe that it gets."""
+    """Runs a function in a process that ends with this one. Returns our end of the pipe that it gets."""
     ours, theirs = multiprocessing.Pipe()
     context = multiprocessing.get_context("spawn")
     context.Process(target=function, args=(*arguments, theirs), daemon=True).start()

@@ -4,5 +4,6 @@ python -m benchmarks.resilience.distance
 python -m benchmarks.resilience.failover
 python -m benchmarks.resilience.outages
 python -m benchmarks.resilience.overload
+python -m benchmarks.resilience.resuming
 python -m benchmarks.resilience.soak
 """

@@ -26,7 +26,7 @@ MEASURED_S = {0.1: 6, 1.0: 12}  # by the mean length of a request
 
 
 def delay(source, sink, delay_s):
-    """Threads, since an event loop's timers are no finer than a millisecond."""
+    """Copies bytes with a delay. It uses threads, since a loop's timers are no finer than a millisecond."""
     in_transit = queue.SimpleQueue()
 
     def read():
@@ -56,7 +56,7 @@ def relay(listener, port, delay_s):
 
 @contextlib.contextmanager
 def at_a_distance(address, round_trip_ms):
-    """Yields another address for it. Not every kernel has netem, so a process of its own holds bytes back."""
+    """Yields the address of a relay process that delays bytes, since not every kernel has netem."""
     if not round_trip_ms:
         yield address
         return
@@ -95,7 +95,7 @@ async def lone_latency_ms(stack):
 
 
 async def slot_use(stack, mean_s):
-    """With a queue that is never empty."""
+    """Measures the share of slots that are busy, with a queue that is never empty."""
     served, slots = [], REPLICAS * CAPACITY
 
     async def work(call):

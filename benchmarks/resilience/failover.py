@@ -36,7 +36,7 @@ TOKEN = "benchmark"
 
 @dataclass
 class Sample:
-    """One broker's status, as it was at some time between the two."""
+    """One broker's count of grants, at some time between `asked_at` and `answered_at`."""
 
     asked_at: float
     answered_at: float
@@ -69,7 +69,7 @@ class Site:
         self.brokers[Broker(process, await process.announced("Broker"), TOKEN)] = host
 
     async def until_exact(self, candidates):
-        """One of them grants, and every frontend takes its tokens from it."""
+        """Waits until one of these brokers grants, and every frontend takes its tokens from it."""
         await (await until_one_leads(candidates)).until(sessions=FRONTENDS, recovering=False)
         await until_in_touch(self.stack)
 
@@ -83,7 +83,7 @@ class Site:
         while True:
             await asyncio.gather(*map(sample, self.brokers), asyncio.sleep(SAMPLE_S))
 
-    def handovers_s(self):
+    def grant_gaps_s(self):
         """For each change of the granting broker, the least time for which neither granted."""
         spells = sorted(
             (earlier.asked_at, later.answered_at, process.pid)
@@ -174,8 +174,8 @@ FAULTS = {
 }
 
 
-async def strike(site, load, fault):
-    """Prints a row, and returns whether all was well."""
+async def run_fault(site, load, fault):
+    """Causes a fault, prints its row, and returns whether all was well."""
     leader = await until_one_leads(list(site.brokers))
     (standby,) = set(site.brokers) - {leader}
     await eventually(lambda: "Standing by" in standby.process.log)
@@ -202,11 +202,11 @@ async def main(network):
             print(f"{'failed':>39}{'longest pause':>15}{'most open':>11}{'after':>7}{'exact cap in':>16}")
             async with Load(site.stack, USERS, TAKES_S) as load:
                 await load.until_turned_over()
-                results = [await strike(site, load, fault) for fault in FAULTS]
+                results = [await run_fault(site, load, fault) for fault in FAULTS]
             sampling.cancel()
             for broker in site.brokers:
                 await broker.until(in_flight=0, waiting=0)
-        gaps_s = site.handovers_s()
+        gaps_s = site.grant_gaps_s()
         print(f"{len(lab.fleet.arrivals)} requests; between two brokers' grants at least {min(gaps_s):.2f} s")
         assert all(results) and min(gaps_s) > 0, "a promise was broken"
 

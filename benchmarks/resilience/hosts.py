@@ -37,7 +37,7 @@ class Host:
 
     @contextlib.contextmanager
     def cut_from(self, *others):
-        """Packets vanish both ways, and nobody is told."""
+        """Drops all packets between this host and the others, with no error to either side."""
         pairs = [pair for other in others for pair in ((self, other), (other, self))]
         for near, far in pairs:
             near.ip("neigh", "replace", far.address, "dev", "eth0", "lladdr", NOWHERE, "nud", "permanent")
@@ -47,7 +47,7 @@ class Host:
 
 
 class Network:
-    """`hub` holds the bridge, and is a host too."""
+    """A set of hosts on one bridge. `hub` holds the bridge, and is a host too."""
 
     def __init__(self):
         self.hosts = []
@@ -89,6 +89,6 @@ class Network:
 
 
 def _enter(namespace):
-    """os.setns needs Python 3.12."""
+    """Calls setns through ctypes, since os.setns needs Python 3.12."""
     if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

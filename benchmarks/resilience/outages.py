@@ -27,11 +27,8 @@ async def stop_and_continue(stack):
 
 
 async def lose_broker(outage, rounds, *, frontends, replicas, capacity):
-    print(
-        f"{outage.__name__} the broker: {frontends} frontends, {replicas} x {capacity} slots".replace(
-            "_", " "
-        )
-    )
+    name = outage.__name__.replace("_", " ")
+    print(f"{name} the broker: {frontends} frontends, {replicas} x {capacity} slots")
     async with audited_lab() as lab:
         stack = await lab.stack(
             replicas, capacity=capacity, link="remote", frontends=frontends, settings=DEFAULT_TIMERS

@@ -25,7 +25,7 @@ CASES = {
 
 
 async def goodput(stack, per_s, patience_s, seconds):
-    """Arrivals are Poisson, and do not wait for answers."""
+    """Measures answers a second, under Poisson arrivals that do not wait for answers."""
     served_at, random = [], Random(0)
 
     async def ask():

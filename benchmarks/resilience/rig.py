@@ -1,4 +1,4 @@
-"""The tests' lab, with capq's default timers."""
+"""The tests' lab for benchmarks, and the settings that give it capq's default timers."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ DEFAULT_TIMERS = {f"broker.session.{name}": seconds for name, seconds in TIMERS}
 
 @contextlib.asynccontextmanager
 async def audited_lab():
-    """Fails at the end unless every count is zero and no process logged a traceback."""
+    """Yields a lab, and fails at the end unless every count is zero and no process logged a traceback."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 10_000), most_files))
     with tempfile.TemporaryDirectory(prefix="capq-") as directory:

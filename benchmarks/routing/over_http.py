@@ -1,4 +1,4 @@
-"""Replays a trace through real routers to engine models, over HTTP. Each router takes about 90 s.
+"""Replays a trace through real routers to engine models, over HTTP. Each router takes 35 to 90 s.
 
 Times are in model seconds, 10 to 25 times faster than the clock, so a router's own delay counts that
 many times over. Compare figures only within one run, on an idle machine.

@@ -15,7 +15,7 @@ REPLICAS, SLOTS = 4, 4
 
 
 class Service:
-    """Requests past its slots queue, as in a server with a pool of workers."""
+    """A plain service. Requests past its slots queue, as in a server with a pool of workers."""
 
     def __init__(self, mean_s):
         self.mean_s = mean_s

@@ -45,7 +45,7 @@ def request_body(turn, chat):
 
 
 async def replay(workload, urls, speed, *, chat, session_ids):
-    """Requests take the routers' addresses in turn, as behind a plain TCP balancer."""
+    """Sends the workload. Requests take the routers in turn, as behind a plain TCP balancer."""
     requests, routers = [], itertools.cycle(urls)
     path = "/v1/chat/completions" if chat else "/v1/completions"
 

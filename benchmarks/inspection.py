@@ -65,12 +65,15 @@ async def main():
     async def run(function):
         function()
 
+    def sample():
+        observer.sample(observer.fleet())
+
     await report("GetStatus", partial(call, "GetStatus"))
     await report("WatchStatus, for each further watcher", partial(run, status.SerializeToString))
     await report("The status as JSON for pages", partial(run, lambda: msgspec.json.encode(plain(status))))
-    await report("A sample, every two seconds", partial(run, observer.sample))
+    await report("A sample, every two seconds", partial(run, sample))
     for _ in range(KEPT_SAMPLES):
-        observer.sample(observer.fleet())
+        sample()
     await report("GetHistory", partial(call, "GetHistory"))
     for method in ("ListWaiters", "ListLeases", "ListFrontends"):
         await report(method, partial(call, method))

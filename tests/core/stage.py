@@ -166,12 +166,12 @@ class SessionStage:
         return self.session.acquire(acquire(**fields), lambda _: None, self.now)
 
     def runs(self, url=A, **fields):
-        claim = self.asks(**fields)
-        self.hears(Grant(claim.acquire.lease, url))
-        return claim
+        lease = self.asks(**fields)
+        self.hears(Grant(lease.acquire.lease, url))
+        return lease
 
-    def releases(self, claim, outcome=Outcome.SERVED):
-        self.session.release(claim, outcome, NO_USAGE, self.now)
+    def releases(self, lease, outcome=Outcome.SERVED):
+        self.session.release(lease, outcome, NO_USAGE, self.now)
 
     def wait(self, seconds):
         self.now += seconds

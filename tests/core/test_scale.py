@@ -16,7 +16,7 @@ from testbed.large_fleet import SMALL, Run
 from testbed.traffic import Size
 from tests.core.stage import MARGIN, A, BrokerStage, T, acquire, running
 from tests.placement.rig import Rig
-from tests.tenants.desk import Desk
+from tests.tenants.stage import TenantStage
 
 LARGE = Size(replicas=120, frontends=12, waiters=600)
 
@@ -48,18 +48,18 @@ def test_the_work_for_a_grant_hardly_grows_with_replicas_waiters_and_tenants():
 
 def test_a_thousand_tenants_cost_no_more_than_twenty_and_take_turns():
     def serve(count):
-        desk = Desk({str(number): {} for number in range(count)}, max_waiting=2 * count - 1)
+        stage = TenantStage({str(number): {} for number in range(count)}, max_waiting=2 * count - 1)
         for tenant in list(map(str, range(count))) * 2:
-            desk.ask(tenant)
+            stage.ask(tenant)
         turns = []
 
         def overload():
             for number in range(100):
-                desk.ask_many(2, str(number % count))
-                turns.extend(desk.turns(1))
+                stage.ask_many(2, str(number % count))
+                turns.extend(stage.turns(1))
 
         calls = calls_of(overload)
-        assert len(desk.refused) == 101
+        assert len(stage.refused) == 101
         assert len(set(turns[:19])) == 19
         return calls
 

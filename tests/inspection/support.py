@@ -9,10 +9,10 @@ from capq.broker.observe.observer import SAMPLE_S, Observer
 from capq.config.broker import BrokerConfig
 from capq.protocol.messages import FirstToken
 from capq.v1 import broker_pb2 as pb
-from tests.tenants.desk import Desk
+from tests.tenants.stage import TenantStage
 
 
-class Observed(Desk):
+class Observed(TenantStage):
     def __init__(self, capacities=None, tenants=None, **settings):
         super().__init__(tenants or {}, capacities, **settings)
         self.observer = Observer(self.core, lambda: self.now)

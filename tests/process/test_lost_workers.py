@@ -53,6 +53,8 @@ async def test_a_run_dir_that_was_deleted_works_again(lab, folder):
 def test_workers_share_one_socket_where_the_kernel_would_not_spread_connections(monkeypatch):
     monkeypatch.setattr(listening, "KERNEL_SPREADS", False)
 
-    (only,) = listening.listen("127.0.0.1", 0, "--port", copies=4)
+    sockets = listening.listen("127.0.0.1", 0, "--port", copies=4)
 
-    only.close()
+    for each in sockets:
+        each.close()
+    assert len(sockets) == 1

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from testbed.canned import DONE, chat_event, event
+from testbed.canned import DONE, chat_event, event, typed
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 70, 5
@@ -38,10 +38,6 @@ class Api:
 
     def __repr__(self):
         return self.path
-
-
-def typed(name, **fields):
-    return event({"type": name, **fields}, name)
 
 
 def line(**fields):

@@ -24,7 +24,7 @@ class Request:
     acquire: Acquire
     takes_s: float  # infinite: until it is cancelled
     outcome: Outcome = Outcome.SERVED  # of its next attempt
-    claim: Lease | None = None
+    lease: Lease | None = None
     is_open: bool = False
     prefill: Lease | None = None  # while it is open
 
@@ -54,29 +54,29 @@ class WorkerHost(Process):
 
     def _ask(self, request):
         if request in self.requests:
-            request.claim = self.session.acquire(
-                replace(request.acquire), lambda claim: self._claim_changed(request, claim), self.clock
+            request.lease = self.session.acquire(
+                replace(request.acquire), lambda lease: self._lease_changed(request, lease), self.clock
             )
 
-    def _claim_changed(self, request, claim):
-        if claim.aborted:
+    def _lease_changed(self, request, lease):
+        if lease.aborted:
             self.cancel(request)
-        elif claim.refusal:
+        elif lease.refusal:
             self.later(RETRY_S, self._ask, request)
         else:
-            self._open(request, claim)
+            self._open(request, lease)
 
-    def _open(self, request, claim):
-        self.timeline.note(self, "opens lease", claim.acquire.lease, "on", claim.replica)
+    def _open(self, request, lease):
+        self.timeline.note(self, "opens lease", lease.acquire.lease, "on", lease.replica)
         request.is_open = True
-        self._watch.opened(claim.acquire.lease, claim.acquire.pool, claim.replica)
-        if claim.prefill:
-            self._open_prefill(request, claim.prefill)
-        if not self._world.replicas[claim.replica].is_up:
+        self._watch.opened(lease.acquire.lease, lease.acquire.pool, lease.replica)
+        if lease.prefill:
+            self._open_prefill(request, lease.prefill)
+        if not self._world.replicas[lease.replica].is_up:
             self.later(0.01, self._end_attempt, request, Outcome.UNREACHABLE)
         elif request.takes_s < math.inf:
             if request.acquire.streaming:
-                self.later(request.takes_s / 4, self._first_token, claim)
+                self.later(request.takes_s / 4, self._first_token, lease)
             self.later(request.takes_s, self._end_attempt, request, request.outcome)
 
     def _open_prefill(self, request, prefill):
@@ -99,9 +99,9 @@ class WorkerHost(Process):
         self._watch.closed(request.prefill.acquire.lease)
         request.prefill = None
 
-    def _first_token(self, claim):
-        if not claim.released:
-            self.session.first_token(claim, self.clock)
+    def _first_token(self, lease):
+        if not lease.released:
+            self.session.first_token(lease, self.clock)
 
     def _end_attempt(self, request, outcome):
         self._release(request, outcome)
@@ -116,11 +116,11 @@ class WorkerHost(Process):
         if request.prefill:
             self._close_prefill(request)  # The session releases it with the other.
         if request.is_open:
-            self.timeline.note(self, "closes lease", request.claim.acquire.lease)
+            self.timeline.note(self, "closes lease", request.lease.acquire.lease)
             request.is_open = False
-            self._watch.closed(request.claim.acquire.lease)
-        if request.claim:
-            self.session.release(request.claim, outcome, usage, self.clock)
+            self._watch.closed(request.lease.acquire.lease)
+        if request.lease:
+            self.session.release(request.lease, outcome, usage, self.clock)
 
     # The stream.
 
@@ -163,10 +163,10 @@ class WorkerHost(Process):
                 messages, session.outbox = session.outbox, []
                 self._watch.said(messages)
                 self.stream.to_broker(messages)
-            claims, session.changed = session.changed, []
-            for claim in claims:
-                if not claim.released:
-                    claim.listener(claim)
+            leases, session.changed = session.changed, []
+            for lease in leases:
+                if not lease.released:
+                    lease.listener(lease)
 
     # The end.
 

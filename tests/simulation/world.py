@@ -199,7 +199,7 @@ class World:
             )
 
     def _unserved(self):
-        return [(str(worker), request.claim) for worker in self.workers for request in worker.requests]
+        return [(str(worker), request.lease) for worker in self.workers for request in worker.requests]
 
     def _counts(self):
         fleet = self.broker.core.views.fleet(self.broker.clock)

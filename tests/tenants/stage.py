@@ -8,7 +8,7 @@ from capq.protocol.messages import PRIORITIES, Grant, Outcome, Refusal, Release
 from tests.core.stage import A, BrokerStage
 
 
-class Desk(BrokerStage):
+class TenantStage(BrokerStage):
     def __init__(self, tenants, capacities=None, **settings):
         super().__init__(capacities or {A: 1}, **settings)
         self.set_tenants(tenants)

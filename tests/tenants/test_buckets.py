@@ -4,36 +4,36 @@ import pytest
 
 from capq.protocol.messages import Outcome, RefusalReason, Running
 from tests.core.stage import POOL, A, B, acquire
-from tests.tenants.desk import Desk
+from tests.tenants.stage import TenantStage
 
 TOKENS = {"tokens_per_minute": 6000}
 
 
 def desk_for(capacity=1000, **limits):
-    return Desk({"team": limits, "other": {}}, {A: capacity})
+    return TenantStage({"team": limits, "other": {}}, {A: capacity})
 
 
-def tokens_left(desk):
-    return desk.core._tenants.accounts["team"].tokens.level(desk.now)
+def tokens_left(stage):
+    return stage.core._tenants.accounts["team"].tokens.level(stage.now)
 
 
 def test_a_burst_is_admitted_and_then_the_rate():
-    desk = desk_for(requests_per_minute=600, request_burst=20)
+    stage = desk_for(requests_per_minute=600, request_burst=20)
 
-    assert desk.admitted(50, "team") == 20
-    desk.wait(0.5)
-    assert desk.admitted(50, "team") == 5
-    desk.wait(10)
-    assert desk.admitted(50, "team") == 20
-    assert desk.status("team").rate_limited == 105
-    assert desk.admitted(50, "other") == 50
+    assert stage.admitted(50, "team") == 20
+    stage.wait(0.5)
+    assert stage.admitted(50, "team") == 5
+    stage.wait(10)
+    assert stage.admitted(50, "team") == 20
+    assert stage.status("team").rate_limited == 105
+    assert stage.admitted(50, "other") == 50
 
 
 def test_a_refusal_says_when_to_come_back_and_that_is_enough():
-    desk = desk_for(requests_per_minute=60, **TOKENS)
-    desk.ask("team", prompt_tokens=5900)
+    stage = desk_for(requests_per_minute=60, **TOKENS)
+    stage.ask("team", prompt_tokens=5900)
 
-    refusal = desk.refused[desk.ask("team", prompt_tokens=300)]
+    refusal = stage.refused[stage.ask("team", prompt_tokens=300)]
 
     assert (refusal.reason, refusal.retry_after_s) == (RefusalReason.RATE_LIMITED, 2)
     assert refusal.rates == {
@@ -44,26 +44,26 @@ def test_a_refusal_says_when_to_come_back_and_that_is_enough():
         "remaining-tokens": "100",
         "reset-tokens": "59.000s",
     }
-    desk.wait(2)
-    assert desk.admitted(1, "team", prompt_tokens=300) == 1
+    stage.wait(2)
+    assert stage.admitted(1, "team", prompt_tokens=300) == 1
 
 
 def test_waiters_count_as_concurrent():
-    desk = desk_for(capacity=1, max_concurrent=3)
+    stage = desk_for(capacity=1, max_concurrent=3)
 
-    assert desk.admitted(5, "team") == 3
-    assert (desk.status("team").in_flight, desk.status("team").waiting) == (1, 2)
-    desk.serve(1)
-    assert desk.admitted(5, "team") == 1
+    assert stage.admitted(5, "team") == 3
+    assert (stage.status("team").in_flight, stage.status("team").waiting) == (1, 2)
+    stage.serve(1)
+    assert stage.admitted(5, "team") == 1
 
 
 @pytest.mark.parametrize(("max_tokens", "estimate"), [(0, 256), (10, 10), (100_000, 256)])
 def test_max_tokens_only_caps_the_estimate(max_tokens, estimate):
-    desk = desk_for(**TOKENS)
+    stage = desk_for(**TOKENS)
 
-    desk.ask("team", prompt_tokens=1000, generates=True, max_tokens=max_tokens)
+    stage.ask("team", prompt_tokens=1000, generates=True, max_tokens=max_tokens)
 
-    assert tokens_left(desk) == 5000 - estimate
+    assert tokens_left(stage) == 5000 - estimate
 
 
 @pytest.mark.parametrize(
@@ -79,20 +79,20 @@ def test_max_tokens_only_caps_the_estimate(max_tokens, estimate):
     ids=["usage", "only events", "no word", "the client left", "unreachable", "refused"],
 )
 def test_a_request_is_settled_by_what_is_known(outcome, usage, cost):
-    desk = desk_for(**TOKENS)
+    stage = desk_for(**TOKENS)
 
-    desk.end(desk.ask("team", prompt_tokens=1000, generates=True), outcome, **usage)
+    stage.end(stage.ask("team", prompt_tokens=1000, generates=True), outcome, **usage)
 
-    assert tokens_left(desk) == 6000 - cost
-    assert sum(each.prompt_tokens + each.output_tokens for each in desk.status("team").usage) == cost
+    assert tokens_left(stage) == 6000 - cost
+    assert sum(each.prompt_tokens + each.output_tokens for each in stage.status("team").usage) == cost
 
 
 def test_a_debt_delays_the_next_request():
-    desk = desk_for(**TOKENS)
+    stage = desk_for(**TOKENS)
 
-    desk.end(desk.ask("team", prompt_tokens=10), prompt_tokens=10, output_tokens=6990)
+    stage.end(stage.ask("team", prompt_tokens=10), prompt_tokens=10, output_tokens=6990)
 
-    assert desk.refused[desk.ask("team", prompt_tokens=100)].retry_after_s == 11
+    assert stage.refused[stage.ask("team", prompt_tokens=100)].retry_after_s == 11
 
 
 def test_a_request_larger_than_the_bucket_passes_when_that_is_full():
@@ -102,84 +102,84 @@ def test_a_request_larger_than_the_bucket_passes_when_that_is_full():
 @pytest.mark.parametrize("ending", ["cancelled", "shed", "timed out", "disconnected"])
 def test_a_waiter_that_never_runs_is_refunded(ending):
     limits = {"requests_per_minute": 1, "tokens_per_minute": 1, "token_burst": 500, "max_concurrent": 1}
-    desk = Desk({"team": limits, "other": {}}, max_waiting=1, timeouts={"queue": 0.2})
-    desk.ask("other")
-    lease = desk.ask("team", "low", prompt_tokens=500)
+    stage = TenantStage({"team": limits, "other": {}}, max_waiting=1, timeouts={"queue": 0.2})
+    stage.ask("other")
+    lease = stage.ask("team", "low", prompt_tokens=500)
 
     if ending == "cancelled":
-        desk.cancel(lease)
+        stage.cancel(lease)
     elif ending == "shed":
-        desk.cancel(desk.ask("other"))
+        stage.cancel(stage.ask("other"))
     elif ending == "timed out":
-        desk.wait(0.3)
+        stage.wait(0.3)
     else:
-        desk.peer.breaks()
-        desk.peer = desk.hello("worker", 2, running=(Running(acquire(1, tenant="other"), A),))
+        stage.peer.breaks()
+        stage.peer = stage.hello("worker", 2, running=(Running(acquire(1, tenant="other"), A),))
 
-    assert desk.admitted(2, "team", prompt_tokens=500) == 1
+    assert stage.admitted(2, "team", prompt_tokens=500) == 1
 
 
 def test_a_retry_is_admitted_before_its_first_try_is_released_and_costs_nothing_twice():
-    desk = Desk({"team": {"requests_per_minute": 2, "max_concurrent": 1}}, {A: 1, B: 1})
-    first = desk.ask("team", replica=A)
+    stage = TenantStage({"team": {"requests_per_minute": 2, "max_concurrent": 1}}, {A: 1, B: 1})
+    first = stage.ask("team", replica=A)
 
-    retry = desk.ask("team", exclude=(A,), is_retry=True)
-    desk.end(first, Outcome.REFUSED)
+    retry = stage.ask("team", exclude=(A,), is_retry=True)
+    stage.end(first, Outcome.REFUSED)
 
-    assert desk.running == [retry]
-    desk.end(retry)
-    desk.end(last := desk.ask("team"))
-    assert last in desk.granted
-    assert desk.admitted(1, "team") == 0
+    assert stage.running == [retry]
+    stage.end(retry)
+    stage.end(last := stage.ask("team"))
+    assert last in stage.granted
+    assert stage.admitted(1, "team") == 0
 
 
 def test_a_reload_keeps_levels_and_open_requests():
-    desk = desk_for(requests_per_minute=10)
-    desk.ask_many(8, "team")
+    stage = desk_for(requests_per_minute=10)
+    stage.ask_many(8, "team")
 
-    desk.set_tenants({"team": {"requests_per_minute": 100, "keys": ["a-new-key"]}})
+    stage.set_tenants({"team": {"requests_per_minute": 100, "keys": ["a-new-key"]}})
 
-    assert desk.admitted(10, "team") == 2
-    assert desk.status("team").in_flight == 10
+    assert stage.admitted(10, "team") == 2
+    assert stage.status("team").in_flight == 10
 
 
 def test_a_removed_tenant_finishes_what_it_has_and_gets_no_more():
-    desk = desk_for(capacity=1)
-    _, waiter = desk.ask_many(2, "team")
+    stage = desk_for(capacity=1)
+    _, waiter = stage.ask_many(2, "team")
 
-    desk.set_tenants({"other": {}})
+    stage.set_tenants({"other": {}})
 
-    assert desk.refused[desk.ask("team")].reason is RefusalReason.FORBIDDEN
-    assert desk.serve(2) == [waiter]
+    assert stage.refused[stage.ask("team")].reason is RefusalReason.FORBIDDEN
+    assert stage.serve(2) == [waiter]
 
 
 def test_the_broker_checks_a_tenants_pools_too():
-    desk = Desk({"inside": {"pools": [POOL]}, "outside": {"pools": ["another"]}})
+    stage = TenantStage({"inside": {"pools": [POOL]}, "outside": {"pools": ["another"]}})
 
-    assert desk.refused[desk.ask("outside")].reason is RefusalReason.FORBIDDEN
-    assert desk.ask("inside") in desk.granted
+    assert stage.refused[stage.ask("outside")].reason is RefusalReason.FORBIDDEN
+    assert stage.ask("inside") in stage.granted
 
 
 def test_after_a_restart_buckets_are_full_but_for_what_still_runs():
-    desk = desk_for(requests_per_minute=10)
+    stage = desk_for(requests_per_minute=10)
     running = tuple(Running(acquire(lease, tenant="team"), A) for lease in range(101, 105))
 
-    desk.hello("survivor", running=running)
-    desk.hello("survivor", 2, running=running)
+    stage.hello("survivor", running=running)
+    stage.hello("survivor", 2, running=running)
 
-    assert desk.admitted(10, "team") == 6
+    assert stage.admitted(10, "team") == 6
 
 
 def test_unlisted_models_share_one_line_of_usage():
-    desk = desk_for()
+    stage = desk_for()
 
     for number in range(20):
-        desk.end(desk.ask("team", model=f"made-up-{number}"))
+        stage.end(stage.ask("team", model=f"made-up-{number}"))
 
-    assert [(each.model, each.requests) for each in desk.status("team").usage] == [("", 20)]
+    assert [(each.model, each.requests) for each in stage.status("team").usage] == [("", 20)]
 
 
 def test_avoiding_a_replica_is_no_way_around_a_rate():
-    desk = Desk({"team": {"requests_per_minute": 2}}, {A: 10, B: 10})
+    stage = TenantStage({"team": {"requests_per_minute": 2}}, {A: 10, B: 10})
 
-    assert desk.admitted(5, "team", exclude=(A,)) == 2
+    assert stage.admitted(5, "team", exclude=(A,)) == 2

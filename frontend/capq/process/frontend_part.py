@@ -20,7 +20,7 @@ from capq.frontend.worker import POLL_S, Application, Stop, Worker, proxy
 from capq.process.listening import address_of, listen
 from capq.process.run_dir import RunDir
 from capq.process.supervisor import Supervisor
-from capq.process.take_over import ControlSocket, claim, send_sockets
+from capq.process.take_over import ControlSocket, send_sockets, take_sockets
 from capq.process.worker_main import WorkerConfig
 from capq.session.driver import Receive, Send
 from capq.session.grpc_transport import GrpcTransport
@@ -53,7 +53,7 @@ class FrontendPart:
                 Path(settings.run_dir or stack.enter_context(tempfile.TemporaryDirectory("-capq")))
             )
             self.run_dir.create(for_sockets=True)
-        self.predecessor = claim(self.run_dir, take_over=take_over) if self.run_dir else None
+        self.predecessor = take_sockets(self.run_dir, take_over=take_over) if self.run_dir else None
         ports = {"Frontend": (settings.port, "--port"), "gRPC": (settings.grpc_port, "--grpc-port")}
         self._listeners = {
             name: [stack.enter_context(each) for each in self._listen(port, flag)]

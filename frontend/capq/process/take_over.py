@@ -43,7 +43,7 @@ class Predecessor:
             self.connection.sendall(_DONE)
 
 
-def claim(folder: RunDir, *, take_over: bool) -> Predecessor | None:
+def take_sockets(folder: RunDir, *, take_over: bool) -> Predecessor | None:
     """Takes the sockets of the frontend that runs in the folder. If none runs, it deletes stale metrics."""
     if (peer := folder.connect()) is None:
         for stale in folder.path.glob("*.metrics"):

@@ -156,6 +156,10 @@ class Engine:
         """Whether a decode replica can compute a prompt itself."""
         return not (self.handover and self.handover.is_simultaneous)
 
+    def is_leaving(self, status: int, message: str) -> bool:
+        """Says whether an error is the engine turning a request away because it is shutting down."""
+        return status >= 500 and message.startswith(self.leaving_errors)
+
 
 def routes_of(**paths: str) -> dict[str, RouteKind | str]:
     """Builds `Engine.routes` from paths with spaces between them, under the lower-case name of their kind."""

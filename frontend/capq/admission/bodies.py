@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError, over_limit
@@ -48,7 +49,7 @@ class BodyBudget:
             victim.shed()
 
 
-class Owner(NamedTuple):
+class Owner(Struct, frozen=True, gc=False):
     priority: int = 0
     tenant: str = ""
 
@@ -78,7 +79,8 @@ class RequestBody:
         self._on_shed: Callable[[HttpError], None] | None = on_shed
 
     def has_enough_to_route(self, request: Request, endpoint: Endpoint) -> bool:
-        if self.is_complete or self.is_duplex:
+        """Says whether it can be routed before its end has come."""
+        if self.is_duplex:
             return True
         wanted = self._budget.limits.buffered_body_size
         if not endpoint.kind and b"json" not in (kind := request.fields.get(b"content-type", b"")):

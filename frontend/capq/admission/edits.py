@@ -28,13 +28,15 @@ def must_read(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:
     """Says whether a body may reach the pool only once capq has seen all its fields."""
     if tenant.name:
         return True
-    return not pool.trust_clients and any(engine.unsafe_fields for engine in routes.engines_of(pool))
+    return not pool.trust_clients and any(engine.unsafe_fields for engine in routes.facts(pool).engines)
 
 
 def body_edit(
     routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, summary: BodySummary, tenant: TenantInfo
-) -> Edit:
-    """Raises HttpError for a body that might hide what has to be changed."""
+) -> Edit | None:
+    """Says how a body must change, if at all. Raises HttpError for one that might hide what has to."""
+    if not (tenant.name or pool.aliases or summary.unsafe_fields or summary.is_opaque):
+        return None
     edit = Edit(pool.aliases.get(summary.model, ""))
     # Behind an unknown prefix, `/generate` may mean anything, but a tenant's `/v1/messages` is what it seems.
     is_known = endpoint.is_route_under(pool.route_prefix) or (tenant.name and endpoint.dialect is not PLAIN)
@@ -60,7 +62,7 @@ def _edit_for_tenant(
     summary: BodySummary,
     tenant: TenantInfo,
 ) -> None:
-    engines, priority = routes.engines_of(pool), summary.priority
+    engines, priority = routes.facts(pool).engines, summary.priority
     if priority is not None and not pool.trust_clients:
         signs = {engine.priority_sign for engine in engines} or {-1, 1}
         if any(_is_above(sign * priority, tenant) for sign in signs):

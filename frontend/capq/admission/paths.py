@@ -12,8 +12,8 @@ from capq.apis.errors import HttpError
 from capq.apis.grpc import GRPC
 from capq.apis.http import Request, is_under
 from capq.engines import ENGINES
-from capq.protocol.messages import PoolRoute
-from capq.session.routes import RouteTable
+from capq.protocol.messages import PoolRoute, TenantInfo
+from capq.session.routes import PoolFacts, RouteTable
 
 # A server might read a path with one of these as another path than capq does.
 _AMBIGUOUS = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
@@ -27,7 +27,7 @@ def with_engine_routes(routes: RouteTable, request: Request, endpoint: Endpoint)
         if endpoint.is_route_under(pool.route_prefix):
             break
         if found := engine_endpoint(
-            endpoint.path, pool.route_prefix, routes.engines_of(pool), reads=request.reads
+            endpoint.path, pool.route_prefix, routes.facts(pool).engines, reads=request.reads
         ):
             return found
     return endpoint
@@ -35,13 +35,16 @@ def with_engine_routes(routes: RouteTable, request: Request, endpoint: Endpoint)
 
 def lacking_route(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint) -> tuple[str, ...]:
     """Lists the replicas whose engine lacks a route that is another's own, in a pool that mixes engines."""
-    engines = routes.engines_of(pool)
-    if len(engines) < 2:
-        return ()
+    engines = routes.facts(pool).engines
     lacking = {engine.name for engine in engines if endpoint.route not in engine.routes}
     if len(lacking) == len(engines):
         return ()
     return tuple(url for url in pool.replicas if routes.replicas[url].engine in lacking)
+
+
+def is_guarded(pool: PoolRoute, facts: PoolFacts, tenant: TenantInfo) -> bool:
+    """Says whether a pool takes only listed paths."""
+    return bool(tenant.name or facts.adds_keys or (facts.engines and not pool.trust_clients))
 
 
 def is_allowed(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:

@@ -54,7 +54,7 @@ def needs_whole_body(
         pool.aliases or routes.has_many_models(pool) for pool in pools
     ):
         return True
-    is_edited = any(edits.must_read(routes, pool, tenant) or routes.prefillers_of(pool) for pool in pools)
+    is_edited = any(edits.must_read(routes, pool, tenant) or routes.facts(pool).prefillers for pool in pools)
     return is_edited and not summary.is_readable
 
 
@@ -97,14 +97,16 @@ def acquire_for(
         prompt.size, prompt.generates = min(summary.size, UINT32_MAX), True
     acquire = build_acquire(pool, tenant, summary.model, request_id, prompt, _conversation(pool, request))
     acquire.tokenless = paths.is_free(pool, request, endpoint)
-    acquire.exclude = paths.lacking_route(routes, pool, endpoint)
+    facts = routes.facts(pool)
+    if len(facts.engines) > 1:
+        acquire.exclude = paths.lacking_route(routes, pool, endpoint)
     acquire.priority = priority_of(request, tenant)
     acquire.streaming = endpoint.generates and (
         endpoint.dialect.streams_by_default if summary.stream is None else summary.stream
     )
     if endpoint.dialect.stores_answers and not request.is_preflight:
         acquire.pin = key_of(endpoint.stored_id) or summary.pin
-    if routes.prefillers_of(pool):
+    if facts.prefillers:
         acquire.splits = may_split(routes, pool, request, endpoint, summary) and not acquire.pin
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
@@ -124,14 +126,9 @@ def may_split(
     )
     if is_compressed or (pool.trust_clients and summary.unsafe_fields):  # Its client may hand it over itself.
         return False
-    handovers = [engine.handover for engine in routes.engines_of(pool) if engine.handover]
+    handovers = [engine.handover for engine in routes.facts(pool).engines if engine.handover]
     is_single = not summary.prompt.sequences
     return any(endpoint.route in each.routes and (is_single or each.is_simultaneous) for each in handovers)
-
-
-def is_guarded(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:
-    """Says whether a pool takes only listed paths."""
-    return bool(tenant.name or routes.adds_keys(pool) or (routes.engines_of(pool) and not pool.trust_clients))
 
 
 def is_for_fallback(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
@@ -147,7 +144,9 @@ def _http_pool(routes: RouteTable, question: Question, route: str) -> PoolRoute 
     if not pools:
         raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
     if not model:  # An engine's own route goes to a pool that has that engine.
-        pools = [each for each in pools if any(route in e.routes for e in routes.engines_of(each))] or pools
+        pools = [
+            each for each in pools if any(route in e.routes for e in routes.facts(each).engines)
+        ] or pools
     if pool := routes.choose(pools, model):
         routes.remember(question, pool)  # Choosing among several pools takes a look at every replica.
     elif not routes.is_starting(pools):
@@ -199,6 +198,8 @@ def priority_of(request: Request, tenant: TenantInfo) -> int:
 def _conversation(pool: PoolRoute, request: Request) -> int:
     if pool.affinity == "client-address":
         return key_of(request.peer)
-    if name := next(filter(None, map(request.fields.get, _CONVERSATION_HEADERS)), None):
-        return key_of(name + request.fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.
-    return 0
+    fields = request.fields
+    if fields.keys().isdisjoint(_CONVERSATION_HEADERS):
+        return 0
+    name = next(filter(None, map(fields.get, _CONVERSATION_HEADERS)), b"")
+    return key_of(name and name + fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.

@@ -69,6 +69,7 @@ class Ticket:
         self.tenant = keys.ANYONE
         self.pool = _UNROUTED
         self.endpoint = endpoint  # It is refined once the engines behind its path are known.
+        self.is_known_route = False  # It is a route of an API or an engine, under its pool's prefix.
         self.summary = _UNREAD
         self.hides_usage = False  # The answer's usage was asked for by capq, and not by the client.
         self.lease: Lease | None = None
@@ -171,7 +172,7 @@ class Ticket:
             if pool is None:
                 self._await_routes()
             elif self._prepare_for(pool):
-                self.pool = pool
+                self.pool, self.is_known_route = pool, self.endpoint.is_route_under(pool.route_prefix)
                 self._listener.routed()
                 self._ask_first()
         except HttpError as error:
@@ -185,6 +186,8 @@ class Ticket:
             self._await_routes()
             return False
         self.authenticate()
+        if self.endpoint.takes_slot and not self.endpoint.prefix:  # No engine or catalog has a say in it.
+            return True
         self.endpoint = paths.with_engine_routes(routes, request, self.endpoint)
         if listing := catalog.answer(routes, request, self.endpoint, self.tenant):
             self._listener.answered(*listing)
@@ -194,26 +197,25 @@ class Ticket:
         routes, endpoint, body = self._routes, self.endpoint, self.body
         if body.is_duplex or not body.received_bytes:
             self.summary = BodySummary(model=routing.model_in_query(self.request))
-        elif self.summary is _UNREAD and routing.reads_body(routes, endpoint):
-            return self._read_body() and self._read_model()
-        elif not body.is_complete and routing.needs_whole_body(routes, endpoint, self.summary, self.tenant):
+            return True
+        if self.summary is _UNREAD and routing.reads_body(routes, endpoint) and not self._read_body():
+            return False
+        if not body.is_complete and routing.needs_whole_body(routes, endpoint, self.summary, self.tenant):
             self.summary = _UNREAD
             self._listener.needs_whole_body()
             return False
-        elif not self.summary.is_readable and routing.model_decides_pool(routes, endpoint):
+        if not self.summary.is_readable and routing.model_decides_pool(routes, endpoint):
             raise errors.malformed("the pool depends on the model, and the body is no JSON object or form")
         return True
 
     def _prepare_for(self, pool: PoolRoute) -> bool:
         """Checks and edits the request, and builds its acquire."""
         routes, request, endpoint, tenant = self._routes, self.request, self.endpoint, self.tenant
-        if routes.adds_keys(pool) and not routes.tenants and self._admission.settings.lets_anyone_in:
+        facts = routes.facts(pool)
+        if facts.adds_keys and not routes.tenants and self._admission.settings.lets_anyone_in:
             raise HttpError(403, "open_frontend", OPEN_FRONTEND)
-        engines = routes.engines_of(pool)
-        is_refused = routing.is_guarded(routes, pool, tenant) and not paths.is_allowed(
-            pool, request, endpoint
-        )
-        if (is_refused or tenant.name) and not engines and routes.is_starting([pool]):
+        is_refused = paths.is_guarded(pool, facts, tenant) and not paths.is_allowed(pool, request, endpoint)
+        if (is_refused or tenant.name) and not facts.engines and routes.is_starting([pool]):
             self._await_routes()  # Its engine has routes of its own, and may take a cache salt.
             return False
         if is_refused:
@@ -303,7 +305,7 @@ class Ticket:
             self._listener.fail(
                 HttpError(503, "broker_lost", "the broker is away, and on_broker_loss is abort")
             )
-        elif self._reaches_control_route(lease):
+        elif not self.is_known_route and self._reaches_control_route(lease):
             self._listener.fail(paths.not_allowed(self.pool))
         elif not lease.prefill and self._lacks_prefill(lease):
             self._driver.release(lease, remarks=Remarks(continues=True))
@@ -327,10 +329,8 @@ class Ticket:
 
     def _reaches_control_route(self, lease: Lease) -> bool:
         """Checks the path again, since the request may have queued before any engine was known."""
-        if self.endpoint.is_route_under(self.pool.route_prefix) or self.pool.trust_clients:
-            return False
         routes, request = self._routes, self.request
-        if not ((info := routes.replicas.get(lease.replica)) and info.engine):
+        if self.pool.trust_clients or not ((info := routes.replicas.get(lease.replica)) and info.engine):
             return False
         return not paths.is_allowed(
             self.pool, request, paths.with_engine_routes(routes, request, self.endpoint)

@@ -7,7 +7,6 @@ error, an end or a count.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import msgspec
@@ -35,11 +34,10 @@ _STATUS_OF_KIND = {
 }
 
 
-@dataclass(slots=True)
-class Transcript:
+class Transcript(Struct, gc=False):
     """The text that a stream has given its client, kept so that another replica can go on from there."""
 
-    text: bytearray = field(default_factory=bytearray)  # In UTF-8.
+    text: bytearray = bytearray()  # In UTF-8.
     events: int = 0
     last_number: int | None = None  # Where the API numbers its events.
     obstacle: str = ""  # Why the stream cannot be continued, if it cannot.
@@ -53,8 +51,7 @@ class Transcript:
         self.obstacle = self.obstacle or obstacle
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(Struct, gc=False):
     """What has been read of one answer."""
 
     id: str = ""  # The name by which a later request may refer to it.
@@ -77,7 +74,7 @@ class Answer:
         """Takes an engine's counts. One that is missing or zero leaves the earlier count standing."""
         old = self.usage
         prompt = _bounded(prompt or old.prompt_tokens)
-        cached = min(_bounded(cached or old.cached_tokens), prompt)
+        cached = _bounded(cached or old.cached_tokens, prompt)
         self.usage = Usage(prompt, cached, _bounded(output or old.output_tokens))
 
 
@@ -251,8 +248,8 @@ def error_status(error: Any) -> int:
     return 422 if fields.get("http_status_code") == 422 else 500
 
 
-def _bounded(count: int) -> int:
-    return max(0, min(count, UINT32_MAX))
+def _bounded(count: int, most: int = UINT32_MAX) -> int:
+    return 0 if count < 0 else most if count > most else count
 
 
 class _FlatError(Event, gc=False):

@@ -47,13 +47,13 @@ class SseSplitter(LineSplitter):
     _ended_in_cr = False
 
     def feed(self, data: bytes, end: bool = False) -> list[RawEvent]:
-        if data and (self._ended_in_cr or b"\r" in data):
+        if data and (self._ended_in_cr or data.find(b"\r") >= 0):
             is_rest_of_crlf = self._ended_in_cr and data.startswith(b"\n")
             self._ended_in_cr = data.endswith(b"\r")
             data = data[is_rest_of_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         events = []
         for block in self._split(data, end):
-            if block.startswith(b"data: ") and b"\n" not in block:  # Nearly every event is like this.
+            if block.startswith(b"data: ") and block.find(b"\n") < 0:  # Nearly every event is like this.
                 events.append((b"", block[6:]))
             elif event := _parse(block):
                 events.append(event)

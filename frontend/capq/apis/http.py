@@ -24,7 +24,8 @@ HOP_BY_HOP = frozenset(
         b"upgrade",
     ]
 )
-NOT_FORWARDED = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+NOT_FORWARDED = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"x-request-id"}
+BUSY = (429, 503)  # With these statuses a server says that it has no room, and has done no work.
 CHUNKED = (b"transfer-encoding", b"chunked")
 UPGRADE = (b"connection", b"upgrade"), (b"upgrade", b"websocket")
 _ABSOLUTE_FORM = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
@@ -44,6 +45,10 @@ class Request(Struct, gc=False):
     length: int | None  # The body's. None if only its end will tell.
     peer: str = ""  # The client's address.
     is_websocket: bool = False  # Its body is then all that the client sends after the head.
+
+    @property
+    def path(self) -> bytes:
+        return self.target.partition(b"?")[0]
 
     @property
     def reads(self) -> bool:
@@ -88,6 +93,11 @@ def is_under(path: str, prefix: str) -> bool:
 def is_valid_header(name: bytes, value: bytes) -> bool:
     """Says whether a header can be written into an HTTP/1.1 head without ending a line."""
     return bool(_NAME.fullmatch(name)) and not _BAD_VALUE.search(value)
+
+
+def head_bytes(headers: Headers) -> int:
+    """Measures headers as HTTP/1.1 writes them."""
+    return sum(len(name) + len(value) + 4 for name, value in headers)
 
 
 def chunk(data: bytes, end: bool) -> bytes:

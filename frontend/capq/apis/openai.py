@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -54,6 +55,7 @@ class _TextChunk(TextEvent, gc=False, kw_only=True):
 
 
 _decode_text_chunks = Decoder(_TextChunk).decode_lines
+_choices_of = attrgetter("choices")
 
 
 class OpenAI(Dialect):
@@ -74,8 +76,8 @@ class OpenAI(Dialect):
     text_event_start = b"data: "
 
     def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
-        choices = [chunk.choices[0] for chunk in _decode_text_chunks(lines)]
-        return list(filter(None, [each.delta.content if each.delta else each.text for each in choices]))
+        choices = map(_choices_of, _decode_text_chunks(lines))
+        return list(filter(None, [each.delta.content if each.delta else each.text for (each,) in choices]))
 
     def has_content(self, event: _Chunk, answer: Answer) -> bool:
         if event.choices is None:

@@ -56,11 +56,12 @@ class EventReader(Reader):
 
     def feed(self, data: bytes, end: bool) -> None:
         answer = self.answer
-        if not (answer.promises_end and self._read_texts(data)):
+        if data and not (answer.promises_end and self._read_texts(data)):
             self._read(self._splitter.feed(data))
         if end:  # The end may complete one more event. No client that could be resumed has got that one.
             answer.transcript = None
-            self._read(self._splitter.feed(b"", end=True), may_be_cut=answer.promises_end)
+            if self.is_mid_event:
+                self._read(self._splitter.feed(b"", end=True), may_be_cut=answer.promises_end)
         self.has_content = answer.content_events > 0
         if len(self._splitter.unfinished) > MAX_EVENT_BYTES:
             del self._splitter.unfinished[1:-1]  # What is left of it will not decode.

@@ -36,7 +36,7 @@ class Forwarder:
         }
 
     def __call__(self, client: Downstream, request: Request) -> RequestHandler:
-        services, path = self._services, request.target.partition(b"?")[0].decode("latin-1").removesuffix("/")
+        services, path = self._services, request.path.decode("latin-1").removesuffix("/")
         is_get = request.method in (b"GET", b"HEAD")
         if is_get and path == "/healthz":
             return _LocalAnswer(client, lambda: True)

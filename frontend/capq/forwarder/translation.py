@@ -113,9 +113,10 @@ class Translation:
             self._callback = self._hooks.callback_for(envelope)
         payload = envelope.payload(self._service)
         headers = [header for header in self._request.headers if header[0] in _TO_SERVICE]
-        headers += (b"content-type", _JSON), (b"x-request-id", self._id)
+        headers.append((b"content-type", _JSON))
+        fields = dict(headers) | {b"x-request-id": self._id}
         request = Request(
-            b"POST", self._route.path.encode(), headers, dict(headers), len(payload), self._request.peer
+            b"POST", self._route.path.encode(), headers, fields, len(payload), self._request.peer
         )
         self._body = RequestBody(self._services.bodies, None, self.fail)
         self._exchange = Exchange(self._services, self, request, self._note_error)
@@ -140,6 +141,9 @@ class Translation:
                 self._gather(data, end)
         except HttpError as error:
             self.fail(error)
+
+    def send_event(self, data: bytes) -> None:
+        self.send(None, data, False)
 
     def abort(self) -> None:
         if self._error:

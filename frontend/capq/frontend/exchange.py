@@ -53,12 +53,15 @@ class State(IntEnum):
     DONE = auto()
 
 
+# Python 3.11 finds a global ten times sooner than a member of an enum.
+READING, ROUTING, WAITING, SENDING, RELAYING, DONE = State
+
 _NEXT_STATES = {
-    State.READING: (State.ROUTING, State.DONE),
-    State.ROUTING: (State.WAITING, State.READING, State.DONE),
-    State.WAITING: (State.SENDING, State.DONE),
-    State.SENDING: (State.RELAYING, State.WAITING, State.DONE),
-    State.RELAYING: (State.WAITING, State.DONE),
+    READING: (ROUTING, DONE),
+    ROUTING: (WAITING, READING, DONE),
+    WAITING: (SENDING, DONE),
+    SENDING: (RELAYING, WAITING, DONE),
+    RELAYING: (WAITING, DONE),
 }
 
 
@@ -85,7 +88,7 @@ class Exchange:
     def __init__(
         self, services: Services, client: Downstream, request: Request, shape_error: ErrorShaper | None = None
     ) -> None:
-        self.state = State.READING
+        self.state = READING
         self._services = services
         self._request = request
         self._endpoint = endpoint = endpoint_of(request.target, request.fields, services.root_path)
@@ -114,28 +117,27 @@ class Exchange:
 
     def start(self, data: bytes, end: bool) -> None:
         services, request = self._services, self._request
-        if not self._endpoint.kind and services.own_routes.answer(
-            request, self._endpoint.path, self._client.send
-        ):
-            return self._enter(State.DONE)  # Probes and scrapes leave no record.
+        endpoint = self._endpoint
+        if not endpoint.kind and services.own_routes.answer(request, endpoint.path, self._client.send):
+            return self._enter(DONE)  # Probes and scrapes leave no record.
         self._record.begin()
         try:
             if services.drain.refuses:
                 raise HttpError(503, "draining", "this frontend is being drained")
             services.exchanges.add(self)
-            if (deadline_ms := request.fields.get(b"x-capq-deadline-ms")) is not None:
-                self._deadline_s = _deadline_s(deadline_ms)
+            if b"x-capq-deadline-ms" in request.fields:
+                self._deadline_s = _deadline_s(request.fields[b"x-capq-deadline-ms"])
             if not end or services.bodies.lacks_room(len(data)):
                 self._ticket.authenticate()  # A stranger's body must take no memory, and shed no other.
         except HttpError as error:
             return self.fail(error)
         self.client_data(data, end)
-        if not (end or self.state is State.DONE) and request.expects_continue:
+        if not (end or self.state is DONE) and request.expects_continue:
             self._client.invite_body()
         return None
 
     def client_data(self, data: bytes, end: bool) -> None:
-        if self.state is State.DONE:
+        if self.state is DONE:
             return None
         try:
             self._body.add(data, end)
@@ -143,25 +145,20 @@ class Exchange:
             return self.fail(error)
         if self._series and self._series.leg and self._series.leg.forward_body():
             return None
-        if self.state is State.READING and not self._has_enough_to_route():
+        if self.state is READING and not (end or self._has_enough_to_route()):
             return self._timer.set("body", self._services.admission.settings.timeouts.body)
         if not end and self._body.held_bytes:
             self._client.pause_upload()
-        if self.state is State.READING:
-            self._enter(State.ROUTING)
-            self._timer.set(
-                "routes", CATALOG_TIMEOUT_S if catalog.lists_models(self._endpoint) else ROUTES_TIMEOUT_S
-            )
+        if self.state is READING:
+            self._enter(ROUTING)
             self._ticket.submit(self)
+            if self.state is ROUTING:
+                is_catalog = catalog.lists_models(self._endpoint)
+                self._timer.set("routes", CATALOG_TIMEOUT_S if is_catalog else ROUTES_TIMEOUT_S)
         return None
 
     def _has_enough_to_route(self) -> bool:
-        body = self._body
-        return (
-            body.is_complete
-            if self._needs_whole_body
-            else body.has_enough_to_route(self._request, self._endpoint)
-        )
+        return not self._needs_whole_body and self._body.has_enough_to_route(self._request, self._endpoint)
 
     def client_gone(self) -> None:
         series = self._series
@@ -181,11 +178,11 @@ class Exchange:
 
     def fail(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         """Ends the request with one of capq's own errors."""
-        if self.state is State.DONE:
+        if self.state is DONE:
             return
         error, dialect = self._shape_error(error) if self._shape_error else (error, self._endpoint.dialect)
         series = self._series
-        last_leg = series.leg if series and self.state is State.RELAYING else None
+        last_leg = series.leg if series and self.state is RELAYING else None
         self.finish(error.status, outcome, error.code)
         if series:
             series.send_error(error, dialect, last_leg)
@@ -196,9 +193,9 @@ class Exchange:
 
     def check_timers(self, now: float) -> None:
         series, ticket = self._series, self._ticket
-        if self._keep_alive and self.state in (State.WAITING, State.SENDING):
+        if self._keep_alive and self.state in (WAITING, SENDING):
             self._keep_alive.tick(now)
-        if series and self.state is not State.WAITING:
+        if series and self.state is not WAITING:
             series.check_timers(now)
             if self._outlives_client and series.work_that_goes_on():
                 self.finish(CLIENT_LEFT)  # vLLM never ends the stream of a job that is cancelled.
@@ -206,19 +203,19 @@ class Exchange:
             self.fail(errors.timed_out("deadline", self._deadline_s))
         elif ticket.awaits_routes and self._services.admission.driver.is_turned_away:
             self.fail(HttpError(503, "no_broker", "the broker refuses this frontend, whose log says why"))
-        elif (self.state is State.READING or ticket.awaits_routes) and self._timer.has_run_out(now):
+        elif (self.state is READING or ticket.awaits_routes) and self._timer.has_run_out(now):
             self.fail(errors.timed_out(self._timer.name, self._timer.seconds))
 
     # The ticket calls these.
 
     def needs_whole_body(self) -> None:
-        self._enter(State.READING)
+        self._enter(READING)
         self._needs_whole_body = True
         self._client.resume_upload()
         self.client_data(b"", self._body.is_complete)
 
     def routed(self) -> None:
-        self._enter(State.WAITING)
+        self._enter(WAITING)
         ticket, record, client = self._ticket, self._record, self._client
         self._endpoint = ticket.endpoint
         dialect, every_s = self._endpoint.dialect, ticket.pool.stream_keep_alive_s
@@ -237,21 +234,21 @@ class Exchange:
 
     def granted(self, lease: Lease) -> None:
         assert self._series
-        self._enter(State.SENDING)
+        self._enter(SENDING)
         self._series.start_leg(lease)
 
     # The series calls these.
 
     def relaying(self) -> None:
-        self._enter(State.RELAYING)
+        self._enter(RELAYING)
 
     def moving(self) -> None:
-        self._enter(State.WAITING)
+        self._enter(WAITING)
 
     def finish(self, status: int, outcome: Outcome = Outcome.UNSPECIFIED, error_code: str = "") -> None:
-        if self.state is State.DONE:
+        if self.state is DONE:
             return
-        self._enter(State.DONE)
+        self._enter(DONE)
         ticket, had_lease = self._ticket, self._ticket.lease is not None
         ticket.close()
         if self._series:

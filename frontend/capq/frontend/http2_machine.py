@@ -76,10 +76,10 @@ class Machine(H2Connection):
         A frame in the middle of a stream changes no state, and `send_data` would double an event's cost.
         """
         stream, size = self.streams[stream_id], len(data)
-        if size > min(
-            self.outbound_flow_control_window,
-            stream.outbound_flow_control_window,
-            self.max_outbound_frame_size,
+        if (
+            size > self.outbound_flow_control_window
+            or size > stream.outbound_flow_control_window
+            or size > self.max_outbound_frame_size
         ):
             return b""
         self.outbound_flow_control_window -= size

@@ -38,6 +38,7 @@ class OutsideRouter:
         added = {
             name.lower().encode(): value.encode() for name, value in (choice.request_headers or {}).items()
         }
+        added.pop(b"x-request-id", None)  # A replica gets the id that capq's records have.
         if not all(is_valid_header(*header) and header[0] not in NOT_FORWARDED for header in added.items()):
             raise _failed("asked for a header that is not valid")
         request.headers = without(request.headers, added) + list(added.items())
@@ -75,7 +76,9 @@ class OutsideRouter:
 
 def _question(request: Request, *, has_body: bool) -> list[tuple[str, str]]:
     dropped = {b"accept-encoding"} if has_body else {b"accept-encoding", b"content-encoding"}
-    headers = [*request.headers, (OUTSIDE_ROUTER_PREFIX + b"request-path", request.target.partition(b"?")[0])]
+    headers = [*request.headers, (OUTSIDE_ROUTER_PREFIX + b"request-path", request.path)]
+    if request_id := request.fields.get(b"x-request-id"):
+        headers.append((b"x-request-id", request_id))
     return [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from time import monotonic
 
+from msgspec import Struct
 
-@dataclass(slots=True)
-class Timer:
+
+class Timer(Struct, gc=False):
     name: str = ""
     seconds: float = math.inf
     started_at: float = 0.0

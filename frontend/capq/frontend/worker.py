@@ -41,7 +41,7 @@ from capq.session.driver import SessionDriver, Transport
 SWEEP_S = 0.25
 POLL_S = 0.02
 LAST_SHARE_S = 2.0
-HANDOVER_S = 2.0  # For busy clients to be told to reconnect, before idle connections are closed.
+MAKE_WAY_S = 2.0  # For busy clients to be told to reconnect, before idle connections are closed.
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ class Stop:
     asked: anyio.Event = field(default_factory=anyio.Event)
     has_successor: bool = False
 
-    def hand_over(self) -> None:
+    def make_way(self) -> None:
+        """Asks it to leave its sockets to a successor."""
         self.has_successor = True
         self.asked.set()
 
@@ -134,7 +135,7 @@ class Worker:
                 for each in () if stop.asked.is_set() else sockets:
                     listeners.append(await self._accept_on(each))
                 await stop.asked.wait()
-                await (self._hand_over(listeners) if stop.has_successor else self._stop_being_ready())
+                await (self._make_way(listeners) if stop.has_successor else self._stop_being_ready())
                 await self._finish_open_requests()
             finally:
                 for listener in listeners:
@@ -179,7 +180,7 @@ class Worker:
     def _log_withheld_keys(self) -> None:
         routes = self.routes
         is_open = self._settings.lets_anyone_in and not routes.tenants
-        withholds = is_open and any(map(routes.adds_keys, routes.pools.values()))
+        withholds = is_open and any(routes.facts(pool).adds_keys for pool in routes.pools.values())
         if withholds and not self._withholds_keys:
             log.error("Refusing requests to pools that have keys: %s", OPEN_FRONTEND)
         self._withholds_keys = withholds
@@ -224,12 +225,12 @@ class Worker:
         await anyio.sleep(self._settings.drain_delay)
         self.server.closes_connections = self._drain.refuses = True
 
-    async def _hand_over(self, listeners: list[asyncio.Server | TlsListener]) -> None:
+    async def _make_way(self, listeners: list[asyncio.Server | TlsListener]) -> None:
         """Stops accepting. A connection that seems idle stays, since a request may be on its way."""
         for listener in listeners:
             listener.close()
         self.server.closes_connections = True
-        await anyio.sleep(HANDOVER_S)
+        await anyio.sleep(MAKE_WAY_S)
 
     async def _finish_open_requests(self) -> None:
         connections = self.server.connections

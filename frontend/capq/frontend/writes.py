@@ -48,14 +48,13 @@ class WriteCoalescer:
         pending = self.pending
         if transport in pending:
             data = pending.pop(transport) + data
-        if len(self._open_requests) < CROWDED_REQUESTS or len(data) > MAX_PENDING_BYTES:
-            if data and not transport.is_closing():
-                transport.write(data)
-            return
-        if not self._flushes_later:
+        if not self._flushes_later and len(self._open_requests) >= CROWDED_REQUESTS:
             self._flushes_later = True
             self._loop.call_later(CROWDED_WAIT_S, self._flush)
-        pending[transport] = data
+        if self._flushes_later and len(data) <= MAX_PENDING_BYTES:
+            pending[transport] = data
+        elif data and not transport.is_closing():
+            transport.write(data)
 
     def _flush(self) -> None:
         pending, self._flushes_soon, self._flushes_later = self.pending, False, False

@@ -141,7 +141,7 @@ class FrontendPart:
                 if broker:
                     await _resume(broker, ejected)
         log.info("A successor has taken over; finishing the open requests")
-        self.stop.hand_over()
+        self.stop.make_way()
 
     async def _are_workers_in_touch(self, folder: RunDir) -> bool:
         pids = self._server.pids if isinstance(self._server, Supervisor) else [os.getpid()]

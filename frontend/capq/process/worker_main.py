@@ -66,7 +66,7 @@ async def _run_worker() -> None:
                 update = WorkerConfig.from_line(line)
                 worker.reconfigure(update.settings)
                 if update.has_successor:
-                    stop.hand_over()
+                    stop.make_way()
         tasks.cancel_scope.cancel()
 
     async def beat() -> None:

@@ -144,7 +144,7 @@ class Session:
         if lease.prefill and not lease.prefill.released:  # The broker ends them together too.
             self.release(lease.prefill, Outcome.UNSPECIFIED, NO_USAGE, now)
         acquire = lease.acquire
-        release = Release(acquire.lease, outcome, *(*usage, *remarks))
+        release = Release(acquire.lease, outcome, *(usage + remarks))
         if self.running.pop(acquire.lease, None):
             self.shares.ended(lease.replica)
             if acquire.tenant and not release.is_free:
@@ -366,7 +366,7 @@ class Session:
                 lease, RefusalReason.NO_REPLICA, f"no replica of pool {pool.name!r} is up", now
             )
             return True
-        if not acquire.tokenless and self.routes.prefillers_of(pool):  # Only the broker pairs replicas.
+        if not acquire.tokenless and self.routes.facts(pool).prefillers:  # Only the broker pairs replicas.
             urls = [url for url in urls if not self.routes.needs_prefiller(url)]
         if not acquire.tokenless:
             urls = self.shares.with_room(pool, urls)

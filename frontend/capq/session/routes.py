@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from capq.apis.http import is_under
 from capq.engines import engine_named
-from capq.engines.engine import Engine
 from capq.engines.models import ModelNames, has_no_model, may_serve
 from capq.net.addresses import replica_key, replica_url
 from capq.net.credentials import has_credential
@@ -18,6 +17,17 @@ from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, Repl
 MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
 
 Question = tuple[str, str, tuple[str, ...]]  # a path, a model, and the pools of the tenant
+
+
+class PoolFacts:
+    """What the replicas of one pool come to, taken together."""
+
+    def __init__(self, replicas: Sequence[ReplicaInfo]) -> None:
+        self.models = ModelNames(replicas)
+        self.engines = frozenset(engine for each in replicas if (engine := engine_named(each.engine)).name)
+        self.prefillers = [each.url for each in replicas if each.role == PREFILL]
+        self.adds_keys = has_credential(name for each in replicas for name in each.headers)
+        """Whether capq sends any of them a header that looks like a credential."""
 
 
 class RouteTable:
@@ -34,10 +44,7 @@ class RouteTable:
         self.is_populated = False
         self.has_seen_replica = False
         self._by_prefix: dict[str, list[PoolRoute]] = {}
-        self._models: dict[str, ModelNames] = {}
-        self._engines: dict[str, frozenset[Engine]] = {}
-        self._prefillers: dict[str, list[str]] = {}
-        self._adds_keys: dict[str, bool] = {}
+        self._facts: dict[str, PoolFacts] = {}  # since the last change
 
     def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
         """Replaces the pools and tenants.
@@ -109,33 +116,20 @@ class RouteTable:
         )
 
     def has_models(self, pool: PoolRoute) -> bool:
-        return bool(pool.aliases or self._models_of(pool).listed)
+        return bool(pool.aliases or self.facts(pool).models.listed)
 
     def has_many_models(self, pool: PoolRoute) -> bool:
-        return len(self._models_of(pool).listed) > 1
+        return len(self.facts(pool).models.listed) > 1
 
     def lists(self, pool: PoolRoute, model: str) -> bool:
-        return model in pool.aliases or bool(self._models_of(pool).find(model))
+        return model in pool.aliases or bool(self.facts(pool).models.find(model))
 
-    def engines_of(self, pool: PoolRoute) -> frozenset[Engine]:
-        """Gives the known engines among a pool's replicas."""
-        if (engines := self._engines.get(pool.name)) is None:
-            found = (engine_named(self.replicas[url].engine) for url in pool.replicas if url in self.replicas)
-            engines = self._engines[pool.name] = frozenset(engine for engine in found if engine.name)
-        return engines
-
-    def adds_keys(self, pool: PoolRoute) -> bool:
-        """Says whether capq sends any of the pool's replicas a header that looks like a credential."""
-        if (adds := self._adds_keys.get(pool.name)) is None:
-            names = (name for url in pool.replicas for name in self.replicas[url].headers)
-            adds = self._adds_keys[pool.name] = has_credential(names)
-        return adds
-
-    def prefillers_of(self, pool: PoolRoute) -> list[str]:
-        if (urls := self._prefillers.get(pool.name)) is None:
-            infos = filter(None, map(self.replicas.get, pool.replicas))
-            urls = self._prefillers[pool.name] = [info.url for info in infos if info.role == PREFILL]
-        return urls
+    def facts(self, pool: PoolRoute) -> PoolFacts:
+        if (facts := self._facts.get(pool.name)) is None:
+            urls = self.pools[pool.name].replicas if pool.name in self.pools else ()
+            replicas = [self.replicas[url] for url in urls]
+            facts = self._facts[pool.name] = PoolFacts(replicas)
+        return facts
 
     def needs_prefiller(self, url: str) -> bool:
         info = self.replicas.get(url)
@@ -143,7 +137,7 @@ class RouteTable:
 
     def up(self, pool: PoolRoute, model: str, *, prefilling: bool = False) -> list[str]:
         """Lists the URLs of the pool's replicas that are up and answer for the model, or prefill for it."""
-        listed = self._models_of(pool).find(pool.aliases.get(model, model))
+        listed = self.facts(pool).models.find(pool.aliases.get(model, model))
         infos = (self.replicas[url] for url in (() if pool.drained else pool.replicas))
         up = [
             info for info in infos if info.state is ReplicaState.UP and (info.role == PREFILL) == prefilling
@@ -163,11 +157,6 @@ class RouteTable:
             (u for u in pool.replicas if self.replicas[u].name == name or replica_key(u) == key), None
         )
 
-    def _models_of(self, pool: PoolRoute) -> ModelNames:
-        if (models := self._models.get(pool.name)) is None:
-            models = self._models[pool.name] = ModelNames(self.replicas[url] for url in pool.replicas)
-        return models
-
     def _with_known_replicas(self, pool: PoolRoute) -> PoolRoute:
         """Keeps the replicas that a new broker has not discovered yet. They may be needed until it grants."""
         if pool.discovering and (old := self.pools.get(pool.name)):
@@ -176,8 +165,5 @@ class RouteTable:
 
     def _changed(self) -> None:
         self.version += 1
-        self._models.clear()
-        self._engines.clear()
-        self._prefillers.clear()
-        self._adds_keys.clear()
+        self._facts.clear()
         self.chosen.clear()

@@ -15,9 +15,8 @@ class OwnShares:
         self._random = random
 
     def ended(self, url: str) -> None:
-        self.in_use[url] -= 1
-        if not self.in_use[url]:
-            del self.in_use[url]  # Replicas come and go, and their entries must not pile up.
+        if count := self.in_use.pop(url) - 1:  # Replicas come and go, and their entries must not pile up.
+            self.in_use[url] = count
 
     def with_room(self, pool: PoolRoute, urls: list[str]) -> list[str]:
         """Returns those of `urls` where one more request may start."""

@@ -117,12 +117,14 @@ class Http1Connection(Connection):
 
     # Downstream
 
+    def send_event(self, data: bytes) -> None:
+        if self._incoming and not self._is_closing:
+            framed = b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked and data else data
+            self._writes.write_event(self.transport, framed)
+
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         incoming = self._incoming
         if incoming is None or self._is_closing:
-            return
-        if self._is_chunked and data and not (head or end):  # This is the path of a streamed event.
-            self._writes.write_event(self.transport, b"%x\r\n%b\r\n" % (len(data), data))
             return
         if head:
             data = self._with_head(head, b"" if incoming.request.method == b"HEAD" else data, end, incoming)

@@ -8,7 +8,16 @@ import httptools
 from msgspec import Struct
 
 from capq.apis.errors import HttpError, malformed, over_limit
-from capq.apis.http import NOT_FORWARDED, Headers, Request, end_to_end, message, origin_form, without
+from capq.apis.http import (
+    NOT_FORWARDED,
+    Headers,
+    Request,
+    end_to_end,
+    head_bytes,
+    message,
+    origin_form,
+    without,
+)
 
 
 class Incoming(Struct, gc=False):
@@ -29,7 +38,7 @@ class RequestParser:
         self._parser = httptools.HttpRequestParser(self)
         self._headers: Headers = []
         self._current: Incoming | None = None
-        self._head_bytes = 0
+        self._read_bytes = 0  # Of the reads that the head spans. Only if they are many is it measured.
         self._unparsed_bytes = 0  # since the last progress; httptools would buffer them without limit
 
     def close(self) -> None:
@@ -42,6 +51,7 @@ class RequestParser:
                 self._current.chunks.append(data)
                 return
             self._unparsed_bytes += len(data)
+            self._read_bytes = len(data) + (self._read_bytes if self.in_head else 0)
             try:
                 self._parser.feed_data(data)
                 break
@@ -72,20 +82,22 @@ class RequestParser:
     # httptools
 
     def on_message_begin(self) -> None:
-        self.in_head, self.target, self._headers, self._head_bytes, self._current = True, b"", [], 0, None
+        self.in_head, self.target, self._headers, self._current = True, b"", [], None
 
     def on_url(self, piece: bytes) -> None:
         self.target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self.in_head:  # else it is a trailer
-            self._head_bytes += len(name) + len(value) + 4
-            self._headers.append((name.lower(), value.rstrip()))
+        """Takes trailers too. Those come after the request has got its own list, so they go nowhere."""
+        self._headers.append((name.lower(), value.rstrip()))
 
     def on_headers_complete(self) -> None:
         parser, headers, target = self._parser, self._headers, self.target
         self.in_head, self._unparsed_bytes = False, 0
-        if self._head_bytes + len(target) > self._max_head_bytes:
+        if (
+            self._read_bytes > self._max_head_bytes
+            and head_bytes(headers) + len(target) > self._max_head_bytes
+        ):
             raise self._head_too_large()
         method, version, fields = parser.get_method(), parser.get_http_version(), dict(headers)
         if not target.startswith(b"/") and not (target := origin_form(target)).startswith(b"/"):

@@ -18,6 +18,7 @@ from capq.apis.http import (
     Headers,
     Request,
     end_to_end,
+    head_bytes,
     is_valid_header,
     origin_form,
 )
@@ -153,12 +154,12 @@ class Http2Stream:
 
     # Downstream
 
+    def send_event(self, data: bytes) -> None:
+        is_held_up = self._unsent or self._is_closed or self._request.method == b"HEAD"
+        if is_held_up or not (data and self._connection.send_event(self._id, data)):
+            self.send(None, data, False)
+
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        is_event = data and not (
-            head or end or self._unsent or self._is_closed or self._request.method == b"HEAD"
-        )
-        if is_event and self._connection.send_event(self._id, data):
-            return
         if head:
             headers = [(b":status", b"%d" % head.status), *stamped(head.headers)]
             if end and not data and not trailers:
@@ -201,7 +202,7 @@ def _request(block: Headers, max_head_bytes: int) -> tuple[Request, HttpError | 
     method, target = pseudo.get(b":method", b""), origin_form(pseudo.get(b":path", b""))
     lengths = {value for name, value in headers if name == b"content-length"}
     error = None
-    if sum(len(name) + len(value) + 4 for name, value in block) > max_head_bytes:
+    if head_bytes(block) > max_head_bytes:
         error = over_limit(431, "head_size", "the request's headers are too large", max_head_bytes)
     elif len(pseudo) + len(headers) < len(block) or not (
         _METHOD.fullmatch(method) and _TARGET.fullmatch(target)

@@ -15,6 +15,9 @@ class Downstream(Protocol):
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         """Sends the next part of the answer. Only gRPC has trailers, so only HTTP/2 sends them."""
 
+    def send_event(self, data: bytes) -> None:
+        """Does what `send` does for some bytes from the middle of the answer, but sooner."""
+
     def abort(self) -> None:
         """Ends the answer so that no client can take it for complete."""
 

@@ -32,16 +32,14 @@ class Gate(Filter):
         self._withheld = b""
         self._has_failed = False
 
+    def send_event(self, data: bytes) -> None:
+        """Passes on whole events that can only be text. The searches only rule out; decoded events decide."""
+        if self._is_clear and data[-2:] == b"\n\n" and data.find(b"error") < 0 and not self._may_close(data):
+            self._client.send_event(data)
+        else:
+            self.send(None, data, False)
+
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        """This runs for each streamed event. The searches only rule out; decoded events decide."""
-        if (
-            self._is_clear
-            and data[-2:] == b"\n\n"
-            and data.find(b"error") < 0
-            and not (end or self._may_close(data))
-        ):
-            self._client.send(None, data, False)
-            return
         if head:
             self._read_head(head, data)
         if not self._is_open:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from capq.admission.admission import Admission
 from capq.admission.ticket import Ticket
 from capq.apis.dialect import UNDECODABLE, Answer, Dialect
-from capq.apis.http import Headers, without
+from capq.apis.http import BUSY, Headers, without
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import Outcome
@@ -21,7 +21,6 @@ FIRST_POLL_S, MAX_POLL_S = 0.1, 1.0
 POLL_TIMEOUT_S = 10.0
 MAX_FAILED_POLLS = 3  # In a row. The replica has then died, or has lost the work.
 
-_BUSY = (429, 503)
 _NOT_FOR_POLLS = (b"content-type", b"content-encoding", b"accept-encoding")
 
 
@@ -30,7 +29,7 @@ def hold_token(
 ) -> None:
     """Leaves the ticket's lease to a task that waits for the end of the work that the request has started."""
     endpoint = ticket.endpoint
-    path = ticket.request.target.partition(b"?")[0].removesuffix(b"/")
+    path = ticket.request.path.removesuffix(b"/")
     if endpoint.stored_id:
         path = path.partition(b"/" + endpoint.stored_id.encode())[0]
     target, headers = b"%b/%b" % (path, quote(answer_id).encode()), without(headers, _NOT_FOR_POLLS)
@@ -58,7 +57,7 @@ async def _poll(
             await asyncio.sleep(pause_s)
             pause_s, failed_polls = min(2 * pause_s, MAX_POLL_S), failed_polls + 1
             reply = await call(replica, b"GET", target, headers, b"", POLL_TIMEOUT_S)
-            if reply.status in _BUSY:
+            if reply.status in BUSY:
                 failed_polls = 0
             elif reply.status == 200:
                 with suppress(*UNDECODABLE):

@@ -10,4 +10,5 @@ from capq.frontend.upstream.replicas import ReplicaClient
 
 def headers_for(replica: ReplicaClient, ticket: Ticket, record: Record, rank: int | None = None) -> Headers:
     headers = replica.headers_for(ticket.request, record.request_id, rank, ticket.pool)
-    return headers + record.headers_for_replica()
+    headers += record.headers_for_replica()
+    return headers

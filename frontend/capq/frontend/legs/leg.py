@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import math
 from time import monotonic
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from capq.admission.bodies import RequestBody
 from capq.apis import errors, grpc
 from capq.apis.dialect import ABORTED, ERROR_BODIES, PLAIN, Answer, Dialect, Transcript
 from capq.apis.errors import HttpError
-from capq.apis.http import HOP_BY_HOP, Head, Headers, Request, end_to_end
+from capq.apis.http import BUSY, HOP_BY_HOP, Head, Headers, Request, end_to_end
 from capq.apis.readers import Reader, reader_for
+from capq.config.frontend import FrontendConfig
 from capq.frontend.downstream.interface import Downstream
 from capq.frontend.retry import Failure
 from capq.frontend.timer import Timer
@@ -31,10 +34,9 @@ READ_BATCH_BYTES = 4096  # Decoding events in batches costs a fraction of decodi
 
 _NOT_RELAYED = HOP_BY_HOP | {b"x-request-id", b"x-capq-replica", b"x-capq-queue-ms", b"x-accel-buffering"}
 _LOCATIONS = {b"location", b"content-location"}
-_FULL = (429, 503)
 
 
-class Outgoing(NamedTuple):
+class Outgoing(Struct, gc=False):
     """What a leg sends, and how it is to read the answer."""
 
     request: Request
@@ -47,16 +49,15 @@ class Outgoing(NamedTuple):
     transcript: Transcript | None = None  # For the answer's text.
 
 
-class Timeouts(NamedTuple):
+class Timeouts(Struct, gc=False):
     pool: PoolRoute
-    body_s: float
-    min_upload_bytes: float  # So much of a body must come within each `body_s`.
+    frontend: FrontendConfig
     granted_at: float
     send_by: float  # The client's deadline.
     deadline_s: float
 
 
-class Result(NamedTuple):
+class Result(Struct, gc=False):
     status: int
     outcome: Outcome
     error: HttpError | None = None  # For the client, unless another leg follows.
@@ -213,8 +214,9 @@ class Leg:
             body = self._outgoing.body
             self._upstream.write(body.take(), body.is_complete)
             # It holds a token, so a trickle of bytes must not keep its timer from running out.
-            is_enough = body.received_bytes - self._timed_bytes >= self._timeouts.min_upload_bytes
-            if is_enough or body.is_complete or self._is_tunnel:
+            settings = self._timeouts.frontend
+            min_bytes = settings.timeouts.body * settings.limits.min_upload_rate
+            if body.received_bytes - self._timed_bytes >= min_bytes or body.is_complete or self._is_tunnel:
                 self._time_upload()
         return self._is_sending
 
@@ -234,7 +236,7 @@ class Leg:
         elif self._outgoing.body.is_complete or self._is_replica_slow:
             self._timer.set("first_byte", timeouts.pool.first_byte_timeout_s)
         else:
-            self._timer.set("body", timeouts.body_s)
+            self._timer.set("body", timeouts.frontend.timeouts.body)
 
     # The answer.
 
@@ -264,7 +266,7 @@ class Leg:
         self._unread += data
         if len(self._unread) > READ_BATCH_BYTES:
             self.read_to_date()
-        return self._client.send(None, data, False)
+        return self._client.send_event(data)
 
     def upstream_end(self, data: bytes, trailers: Headers | None = None) -> None:
         self._upstream, head = None, self._head
@@ -320,10 +322,7 @@ class Leg:
     def _holds_opening(self, head: Head) -> bool:
         reader = self._reader
         has_verdict = (
-            head.status in _FULL
-            or reader.has_content
-            or reader.answer.error_status
-            or reader.answer.has_ended
+            head.status in BUSY or reader.has_content or reader.answer.error_status or reader.answer.has_ended
         )
         is_held = self._outgoing.is_inference and not self._is_tunnel
         return is_held and not has_verdict and len(self._held) < MAX_OPENING_BYTES
@@ -341,13 +340,14 @@ class Leg:
         return True
 
     def _failure_in_opening(self, head: Head) -> Failure | None:
-        status, engine = self._status_meant(head.status), self.replica.engine
-        if status in _FULL:
-            return Failure.REFUSED
-        if status < 400 or not self._outgoing.is_inference:
+        if (status := self._status_meant(head.status)) < 400:
             return None
-        message = self._reader.answer.error_message
-        if status >= 500 and message.startswith(engine.leaving_errors):
+        if status in BUSY:
+            return Failure.REFUSED
+        if not self._outgoing.is_inference:
+            return None
+        message, engine = self._reader.answer.error_message, self.replica.engine
+        if engine.is_leaving(status, message):
             return Failure.LEAVING
         if any(words in message for words in engine.length_errors):
             return Failure.TOO_LONG
@@ -360,14 +360,15 @@ class Leg:
 
     def _status_meant(self, status: int) -> int:
         """Gives the status of an error inside a successful answer. Only inference is judged so."""
-        is_judged = status < 300 and self._outgoing.is_inference
-        meant = (is_judged and self._reader.answer.error_status) or status
+        answer = self._reader.answer
+        if not (answer.error_status and status < 300 and self._outgoing.is_inference):
+            return status
         # A replica that has given content has not refused, whatever it says later.
-        return ABORTED if meant != status and meant in _FULL and self._reader.answer.content_events else meant
+        return ABORTED if answer.error_status in BUSY and answer.content_events else answer.error_status
 
     def _result(self, last_headers: Headers | None) -> Result:
         status = self._status_meant(self.status)
-        if status in _FULL or (self._is_tunnel and last_headers and grpc.UNAVAILABLE in last_headers):
+        if status in BUSY or (self._is_tunnel and last_headers and grpc.UNAVAILABLE in last_headers):
             outcome = Outcome.REFUSED
         elif status < 400:
             outcome = Outcome.SERVED

@@ -10,15 +10,13 @@ from urllib.parse import urlsplit
 from capq.apis.dialect import ERROR_BODIES, UNDECODABLE, Answer, Dialect
 from capq.apis.editing import Edit
 from capq.apis.errors import HttpError
-from capq.apis.http import Headers, Request
+from capq.apis.http import BUSY, Headers, Request
 from capq.engines.engine import UNEXPECTED_ANSWER, Prefiller
 from capq.frontend.upstream.calls import Call, Reply
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import NO_USAGE, Outcome, PoolRoute, Remarks, ReplicaState
 from capq.session.driver import SessionDriver
 from capq.session.leases import Lease
-
-_FULL = (429, 503)
 
 
 class PrefillLeg:
@@ -82,13 +80,11 @@ class PrefillLeg:
         answer, dialect = Answer(), self._dialect if reply.status == 200 else ERROR_BODIES
         with suppress(*UNDECODABLE):
             dialect.read(dialect.decode(reply.body), answer)
-        is_leaving = reply.status >= 500 and answer.error_message.startswith(
-            self._replica.engine.leaving_errors
-        )
+        is_leaving = self._replica.engine.is_leaving(reply.status, answer.error_message)
         if reply.status == 200:
             self.outcome, self.cached_tokens = Outcome.SERVED, answer.usage.cached_tokens
             self._driver.first_token(self.lease, monotonic())
-        elif reply.status in _FULL or is_leaving:
+        elif reply.status in BUSY or is_leaving:
             self.outcome = Outcome.REFUSED
         elif 400 <= reply.status < 500:
             cause = answer.error_message or f"replica {self.lease.replica} rejected the request"

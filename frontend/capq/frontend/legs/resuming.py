@@ -48,9 +48,8 @@ class Resumer:
     def account(self) -> None:
         """Counts what it keeps in the bodies' budget, and lets go of all of it if that has no room."""
         transcript, body = self.transcript, self._body
-        if len(transcript.text) > MAX_TEXT_BYTES or not body.keep(
-            len(transcript.text) + len(self.gate.opening)
-        ):
+        text_bytes = len(transcript.text)
+        if text_bytes > MAX_TEXT_BYTES or not body.keep(text_bytes + len(self.gate.opening)):
             transcript.obstacle = transcript.obstacle or "there was no room to keep its request and its text"
         if transcript.obstacle and not self.splice:
             transcript.text.clear()
@@ -180,7 +179,7 @@ class Splice(Filter):
     def _write(self, text: str) -> None:
         if text:
             self._transcript.add(text)
-            self._client.send(None, self._continuation.text_event(text), False)
+            self._client.send_event(self._continuation.text_event(text))
 
     @staticmethod
     def _add_to_call(call: ToolCall, part: dict[str, Any]) -> None:

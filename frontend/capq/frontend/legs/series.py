@@ -81,7 +81,6 @@ class Series:
         self._record = record
         self._listener = listener
         self._deadline_s = deadline_s  # How long the client will wait for a replica to get the request.
-        self._is_inference = ticket.endpoint.is_route_under(ticket.pool.route_prefix)
         self._is_client_slow = False
         self._runs = 0
         self._remarks = NO_REMARKS  # For the release of the lease that it holds.
@@ -129,7 +128,7 @@ class Series:
         if leg.has_heard and leg.status:  # An engine that has stalled still sends a stream's opening.
             self._shared.admission.driver.session.active_replicas.add(leg.replica.info.url)
         leg.check_timers(now)
-        if leg is self.leg and self._is_inference:
+        if leg is self.leg and self._ticket.is_known_route:
             self._check_replica(leg, now)
         if leg is self.leg and leg.status and (resumer := self._resumer):
             resumer.account()
@@ -185,7 +184,7 @@ class Series:
         if (
             kind
             and is_kept
-            and self._is_inference
+            and ticket.is_known_route
             and not (ticket.pool.never_resumes or ticket.summary.is_background)
         ):
             return Resumer(self._client, ticket.endpoint.dialect, kind, body)
@@ -196,7 +195,7 @@ class Series:
         ticket, resumer = self._ticket, self._resumer
         request, route, data = ticket.request, ticket.endpoint.route, ticket.body.peek()
         if self.has_answered and resumer:
-            prefix = request.target.partition(b"?")[0].removesuffix(b"/").removesuffix(route.encode())
+            prefix = request.path.removesuffix(b"/").removesuffix(route.encode())
             data = await resumer.prepare(replica, prefix, headers_for(replica, ticket, self._record))
             route = resumer.route
             request = replace(request, target=prefix + route.encode())
@@ -210,7 +209,7 @@ class Series:
         self._send(lease, replica, may_reuse=not self._has_prompt)
 
     def _send(self, lease: Lease, replica: ReplicaClient, *, may_reuse: bool) -> None:
-        ticket, resumer, settings = self._ticket, self._resumer, self._shared.admission.settings
+        ticket, resumer = self._ticket, self._resumer
         endpoint, splice = ticket.endpoint, resumer and resumer.splice
         request, data = self._rewritten or (ticket.request, None)
         outgoing = Outgoing(
@@ -219,24 +218,16 @@ class Series:
             ticket.body,
             OPENAI if splice else endpoint.dialect,
             # A stored answer that had failed says nothing of the replica that hands it out.
-            is_inference=self._is_inference and not endpoint.stored_id,
-            is_malformed=endpoint.generates and not ticket.summary.is_well_formed,
+            is_inference=ticket.is_known_route and not endpoint.stored_id,
+            is_malformed=not ticket.summary.is_well_formed and endpoint.generates,
             data=data,
             transcript=resumer.transcript if resumer and not splice else None,
         )
-        body_s = settings.timeouts.body
         send_by = math.inf if self.has_answered else self._record.started_at + self._deadline_s
-        timeouts = Timeouts(
-            ticket.pool,
-            body_s,
-            body_s * settings.limits.min_upload_rate,
-            lease.granted_at,
-            send_by,
-            self._deadline_s,
-        )
-        self.leg = Leg(
-            replica, outgoing, timeouts, splice or (resumer.gate if resumer else self._client), self
-        )
+        settings = self._shared.admission.settings
+        timeouts = Timeouts(ticket.pool, settings, lease.granted_at, send_by, self._deadline_s)
+        client = splice or (resumer.gate if resumer else self._client)
+        self.leg = Leg(replica, outgoing, timeouts, client, self)
         self.leg.start(may_reuse=may_reuse, is_client_slow=self._is_client_slow)
 
     # The leg calls these.

@@ -29,7 +29,7 @@ def situation_of(
         runs=runs,
         replicas_tried=len(ticket.tried) + 1,
         is_committed=is_committed,
-        is_inference=ticket.endpoint.is_route_under(ticket.pool.route_prefix),
+        is_inference=ticket.is_known_route,
         has_whole_body=ticket.body.is_whole,
         names_replica=bool(ticket.acquire.replica),
         is_pinned=bool(ticket.acquire.pin),

@@ -142,7 +142,7 @@ class Record:
             request_id=self.request_id.decode(),
             client=request.peer,
             method=request.method[:MAX_PATH_LENGTH].decode("latin-1"),
-            path=request.target.partition(b"?")[0][:MAX_PATH_LENGTH].decode(errors="replace"),
+            path=request.path[:MAX_PATH_LENGTH].decode(errors="replace"),
             status=status,
             model=lease.acquire.model if lease else "",
             replica=lease.replica if lease else "",

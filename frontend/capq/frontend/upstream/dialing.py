@@ -15,7 +15,6 @@ from capq.net.tls import client_context, replica_files
 from capq.protocol.messages import ReplicaInfo
 
 MAX_PROXY_HEAD_BYTES = 16 << 10
-SET_BY_CAPQ = frozenset([b"x-request-id", b"x-capq-replica"])
 
 
 class Address:
@@ -36,7 +35,7 @@ class Address:
 
         configured = {name.encode(): value.encode() for name, value in info.headers.items()}
         self.authority = configured.get(b"host", self.authority)
-        self.own_headers = without(list(configured.items()), NOT_FORWARDED | SET_BY_CAPQ)
+        self.own_headers = without(list(configured.items()), NOT_FORWARDED)
         # In HTTP/1.1, these two stand around the target of each request.
         is_read_by_proxy = self.proxy and not self.tls
         self.before_target = self.url.encode() if is_read_by_proxy else self.base_path

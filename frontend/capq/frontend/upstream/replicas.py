@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from capq.apis.http import Headers, Request, without
 from capq.engines import engine_named
 from capq.frontend.upstream.connection import IdleConnections, Upstream
-from capq.frontend.upstream.dialing import SET_BY_CAPQ, Address
+from capq.frontend.upstream.dialing import Address
 from capq.frontend.upstream.http1 import Http1Upstream
 from capq.frontend.upstream.http2 import Http2Upstream
 from capq.frontend.writes import WriteCoalescer
@@ -33,17 +33,18 @@ class ReplicaClient:
         self.idle = IdleConnections()
         self._writes = writes
         self._address = Address(info, "h2" if speaks_http2 else "http/1.1")
-        self._dropped = SET_BY_CAPQ | {name for name, _ in self._address.own_headers}
+        self._dropped = {b"x-capq-replica", *(name for name, _ in self._address.own_headers)}
         if "authorization" in info.headers:
-            self._dropped |= {b"x-api-key"}
+            self._dropped.add(b"x-api-key")
         if info.ranks > 1:
-            self._dropped |= {RANK_HEADER}
+            self._dropped.add(RANK_HEADER)
         self._dropped_unless_trusted = self._dropped | {name.encode() for name in self.engine.unsafe_headers}
 
     def headers_for(self, request: Request, request_id: bytes, rank: int | None, pool: PoolRoute) -> Headers:
         """Lists what a request carries besides the headers that are configured for the replica."""
         dropped = self._dropped if pool.trust_clients else self._dropped_unless_trusted
-        headers = request.headers if dropped.isdisjoint(request.fields) else without(request.headers, dropped)
+        is_clean = request.fields.keys().isdisjoint(dropped)
+        headers = request.headers if is_clean else without(request.headers, dropped)
         headers = [*headers, (b"x-request-id", request_id)]
         if self.info.ranks > 1 and rank is not None:
             headers.append((RANK_HEADER, b"%d" % rank))

@@ -119,7 +119,7 @@ class Evidence:
         replica.used_at = now
         replica.ended.append(lease)
         replica.cache_hits.released(release, work)
-        if release.outcome is Outcome.SERVED:
+        if is_served := release.outcome is Outcome.SERVED:
             health.progress_at = now
             replica.model_health.served(work.model)
             replica.limiter.served(work, replica.leases.values(), release.output_tokens, now)
@@ -129,7 +129,7 @@ class Evidence:
             self._failed(replica, lease, work, release, now)
         if lease is health.trial:
             health.trial = None
-        is_routine = release.outcome is Outcome.SERVED and replica.state is ReplicaState.UP
+        is_routine = is_served and replica.state is ReplicaState.UP
         if not is_routine or replica.limiter.capacity != replica.capacity:
             self._states.review(replica, now)
         elif not had_room:

@@ -7,7 +7,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from capq.broker.core.fleet.cache_hits import CacheHits
 from capq.broker.core.fleet.health import ReplicaHealth
@@ -89,7 +90,7 @@ class Replica:
 Replicas = dict[Replica, None]  # An ordered set.
 
 
-class Needs(NamedTuple):
+class Needs(Struct, frozen=True):
     """What narrows the replicas that may serve a request."""
 
     model: str
@@ -177,10 +178,10 @@ class Pool:
         return lengths[index] if index > 0 else 0
 
     def eligible(self, needs: Needs, *, prefilling: bool = False) -> Replicas:
-        model, only, excluded, context_length = needs
+        only, excluded, context_length = needs.only, needs.excluded, needs.context_length
         if only and not prefilling:
             return {only: None} if only in self.serving("") and only not in excluded else {}
-        replicas = self.serving(model, prefilling=prefilling)
+        replicas = self.serving(needs.model, prefilling=prefilling)
         if excluded:
             replicas = {each: None for each in replicas if each not in excluded}
         if context_length and replicas:  # The size is an estimate, so if it fits nowhere the largest try.

@@ -26,7 +26,9 @@ def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pla
     may_hold = bool(estimates.first_token.slope) and state.waiting <= state.pool.settings.max_waiting
     may_hold &= plan.acquire.priority != RESUMING_PRIORITY  # Its client is in the middle of an answer.
     free = _free_replicas(plan, eligible, index, now)
-    ranks = [rank for replica in free for rank in index[replica] if rank.has_room]
+    all_ranks = [rank for replica in free for rank in index[replica]]
+    # A free replica that is one rank has room in it.
+    ranks = all_ranks if len(all_ranks) == len(free) else [rank for rank in all_ranks if rank.has_room]
     if may_hold and len(eligible) > LARGE_POOL and (hold := _hold_while_all_are_busy(plan, ranks, now)):
         return hold
     if may_hold:
@@ -35,7 +37,7 @@ def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pla
     match = Match(plan.tip, len(eligible))
     named_home = plan.home if plan.acquire.conversation else None
     plan.home = named_home or match.home
-    if len(free) < len(eligible) or any(replica.facts.ranks > 1 for replica in free):
+    if len(free) < len(eligible) or len(ranks) < len(all_ranks):
         _add_holders(ranks, plan, match, eligible, now if may_hold else None)
     options = costs.options(plan, match, ranks, now)
     if plan.zone:

@@ -168,8 +168,9 @@ def test_any_answer_gives_a_usage_that_fits_a_release_and_a_verdict_that_no_spli
 
 
 @pytest.mark.parametrize("api", [api for api in APIS if api.media_type == "text/event-stream"], ids=repr)
+@pytest.mark.parametrize("keeps_text", [True, False])
 @given(st.lists(st.sampled_from([*MISLEADING_TEXTS, "", "data: ", "é"]), max_size=4), st.data())
-def test_events_that_are_read_at_once_say_what_they_say_one_by_one(api, texts, data):
+def test_events_that_are_read_at_once_say_what_they_say_one_by_one(api, keeps_text, texts, data):
     odd = data.draw(st.sampled_from([b"", b": ping\n\n", api.calls_tool({}), api.server_error, api.ending]))
     events = b"".join(map(api.says, texts)).replace(b'"delta": {"type', b'"index": 0, "delta": {"type') + odd
 
@@ -177,9 +178,34 @@ def test_events_that_are_read_at_once_say_what_they_say_one_by_one(api, texts, d
         reader = reader_for(
             endpoint_of(api.path.encode(), {}).dialect, {b"content-type": b"text/event-stream"}
         )
-        reader.answer.transcript = Transcript()
+        reader.answer.transcript = Transcript() if keeps_text else None
         for piece in (api.opening, *pieces):
             reader.feed(piece, False)
         return reader.answer
 
     assert read(events) == read(events[:1], events[1:])
+
+
+@given(
+    st.lists(
+        st.fixed_dictionaries(
+            {},
+            optional={
+                "role": st.sampled_from([None, "assistant"]),
+                "content": st.sampled_from([None, "", "a"]),
+                "reasoning": st.sampled_from([None, "", "b"]),
+                "reasoning_content": st.sampled_from([None, "", "c"]),
+                "tool_calls": st.sampled_from([None, [], [{"index": 0}]]),
+                "audio": st.just({"data": "d"}),
+            },
+        ),
+        max_size=3,
+    )
+)
+def test_reasoning_and_tool_calls_count_as_content_and_empty_deltas_do_not(deltas):
+    events = b"".join(event({"choices": [{"delta": delta}]}) for delta in deltas)
+
+    answer = read([chat_event("Hello"), events])
+
+    contents = [delta for delta in deltas if any(value for key, value in delta.items() if key != "role")]
+    assert answer.content_events == 1 + len(contents)

@@ -46,7 +46,8 @@ class ReplicaConfig(Section):
     drained: bool = False
     """Send it no new requests."""
     role: Literal["prefill", "decode", "both"] = "both"
-    """A prefill replica only computes prompts, for the others. `both` yields to what its engine tells."""
+    """A prefill replica only computes prompts, for the others. With `both`, a role that the engine reports
+    applies."""
     name: str = ""
     """What `x-capq-replica` and an outside router may call it, besides its URL."""
     zone: Annotated[str, AfterValidator(str.strip)] = ""
@@ -72,7 +73,8 @@ class Timeouts(Section):
     connect: Timer = 10
     """Connecting to a replica, with TLS."""
     first_byte: Timer = 3600
-    """From the request to the first byte of the answer's body: all of an answer that is not streamed."""
+    """From the request to the answer's headers, or on inference routes to its first content. For an answer
+    that is not streamed, that is all of it."""
     gap: Timer = 600
     """Silence in the middle of an answer."""
     total: Timer | None = None
@@ -86,7 +88,7 @@ class Health(Section):
 
     path: UrlPath | None = None
     """What to probe; in a gRPC pool, a method. Default: the engine's cheap probe, else `/health` or gRPC's
-    standard check, where a replica that lacks it passes."""
+    standard check. A replica that has no such default route counts as healthy."""
     interval: Timer = 2
     """The time between probes."""
     interval_changing: Timer | None = None
@@ -124,7 +126,8 @@ class PoolSettings(Section):
     retries: Annotated[int, Field(ge=0, le=100)] = 3
     """How many other replicas a request may try."""
     retry_budget: Annotated[float, Field(ge=0, le=100)] = 0.2
-    """Retries that a worker earns with each request, up to a reserve of 100. A failed connect is free."""
+    """Retries that each request earns its tenant on one worker, up to a reserve of 100. A failed connect is
+    free."""
     retry_on: Annotated[tuple[Literal["unreachable", "refused", "died"], ...], BeforeValidator(listed)] = (
         "unreachable",
         "refused",
@@ -150,8 +153,8 @@ class PoolSettings(Section):
     resume: bool = True
     """Continue a stream on another replica when its own fails, where that gives a right answer."""
     stream_keep_alive: Timer | None = None
-    """A streamed request that has waited so long gets its head, and an SSE comment each such time. A later
-    refusal can then only be an error event. Default: off."""
+    """A streamed request that has waited so long is sent status 200, and then an SSE comment at this
+    interval. A later refusal can then only be an error event. Default: off."""
     priority_ageing: Timer = 10
     """A waiting request counts as one class higher for each such time that it has waited."""
     target_use: Annotated[float, Field(ge=0.01, le=1)] = 0.8

@@ -44,12 +44,16 @@ class _TextDelta(Struct, gc=False):
     text: str
 
 
-class _TextEvent(TextEvent, gc=False, kw_only=True):
+class _ContentEvent(TextEvent, gc=False, kw_only=True):
     type: Literal["content_block_delta"]
+
+
+class _TextEvent(_ContentEvent, gc=False, kw_only=True):
     index: Literal[0]
     delta: _TextDelta
 
 
+_decode_content_events = Decoder(_ContentEvent).decode_lines
 _decode_text_events = Decoder(_TextEvent).decode_lines
 
 
@@ -63,6 +67,9 @@ class Anthropic(Dialect):
 
     def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
         return [event.delta.text for event in _decode_text_events(lines)]
+
+    def count_contents(self, lines: bytes, answer: Answer) -> int:
+        return len(_decode_content_events(lines))
 
     def has_content(self, event: _MessageEvent, answer: Answer) -> bool:
         if event.type == "message_start":

@@ -127,7 +127,7 @@ class Event(Struct, gc=False):
 
 
 class TextEvent(Struct, gc=False):
-    """The base of an event that has only text. It does not decode if it has any field of `Event`."""
+    """The base of an event that has only content. It does not decode if it has any field of `Event`."""
 
     error: None = None
     usage: None = None
@@ -192,6 +192,10 @@ class Dialect:
         Nearly all events have text and nothing else. For any other it raises one of `UNDECODABLE`.
         """
         raise NotImplementedError
+
+    def count_contents(self, lines: bytes, answer: Answer) -> int:
+        """Counts those with content, where their text is not wanted. It may take reasoning and calls too."""
+        return len(self.read_texts(lines, answer))
 
     def has_content(self, event: Any, answer: Answer) -> bool:
         """Says whether an event carries output, and notes an end or a failure that it tells of."""

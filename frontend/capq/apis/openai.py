@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, ClassVar
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import Decoder
+from msgspec.structs import astuple
 
 from capq.apis.dialect import (
     ABORTED,
@@ -54,6 +55,25 @@ class _TextChunk(TextEvent, gc=False, kw_only=True):
     choices: tuple[_TextChoice]
 
 
+class _ContentDelta(Struct, gc=False, forbid_unknown_fields=True):
+    role: None = None
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Raw] | None = None
+
+
+class _ContentChoice(Struct, gc=False):
+    delta: _ContentDelta | None = None
+    text: str = ""
+    finish_reason: None = None
+
+
+class _ContentChunk(TextEvent, gc=False, kw_only=True):
+    choices: tuple[_ContentChoice]
+
+
+_decode_content_chunks = Decoder(_ContentChunk).decode_lines
 _decode_text_chunks = Decoder(_TextChunk).decode_lines
 _choices_of = attrgetter("choices")
 
@@ -78,6 +98,10 @@ class OpenAI(Dialect):
     def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
         choices = map(_choices_of, _decode_text_chunks(lines))
         return list(filter(None, [each.delta.content if each.delta else each.text for (each,) in choices]))
+
+    def count_contents(self, lines: bytes, answer: Answer) -> int:
+        choices = map(_choices_of, _decode_content_chunks(lines))
+        return sum([any(astuple(each.delta)) if each.delta else bool(each.text) for (each,) in choices])
 
     def has_content(self, event: _Chunk, answer: Answer) -> bool:
         if event.choices is None:

@@ -56,7 +56,7 @@ class EventReader(Reader):
 
     def feed(self, data: bytes, end: bool) -> None:
         answer = self.answer
-        if data and not (answer.promises_end and self._read_texts(data)):
+        if data and not (answer.promises_end and self._read_at_once(data)):
             self._read(self._splitter.feed(data))
         if end:  # The end may complete one more event. No client that could be resumed has got that one.
             answer.transcript = None
@@ -67,19 +67,22 @@ class EventReader(Reader):
             del self._splitter.unfinished[1:-1]  # What is left of it will not decode.
             answer.promises_end = False  # It may have been the last event.
 
-    def _read_texts(self, data: bytes) -> bool:
-        """Reads whole events in one call if all of them are only text, and says whether it did."""
+    def _read_at_once(self, data: bytes) -> bool:
+        """Reads whole events in one call if all of them are only content, and says whether it did."""
         answer, start = self.answer, self._dialect.text_event_start
         is_whole = start and data.startswith(start) and data.endswith(b"\n\n") and not self.is_mid_event
         if not is_whole or answer.is_closing or answer.error_status:
             return False
+        lines = data[len(start) :].replace(b"\n\n" + start, b"\n")
         try:
-            texts = self._dialect.read_texts(data[len(start) :].replace(b"\n\n" + start, b"\n"), answer)
+            if answer.transcript and not answer.transcript.obstacle:
+                texts = self._dialect.read_texts(lines, answer)
+                answer.content_events += len(texts)
+                answer.transcript.add("".join(texts), len(texts))
+            else:
+                answer.content_events += self._dialect.count_contents(lines, answer)
         except UNDECODABLE:
             return False
-        answer.content_events += len(texts)
-        if answer.transcript and not answer.transcript.obstacle:
-            answer.transcript.add("".join(texts), len(texts))
         return True
 
     def _read(self, events: list[RawEvent], *, may_be_cut: bool = False) -> None:

@@ -34,7 +34,9 @@ class Gate(Filter):
 
     def send_event(self, data: bytes) -> None:
         """Passes on whole events that can only be text. The searches only rule out; decoded events decide."""
-        if self._is_clear and data[-2:] == b"\n\n" and data.find(b"error") < 0 and not self._may_close(data):
+        if self._is_open or (
+            self._is_clear and data[-2:] == b"\n\n" and data.find(b"error") < 0 and not self._may_close(data)
+        ):
             self._client.send_event(data)
         else:
             self.send(None, data, False)

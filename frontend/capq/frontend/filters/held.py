@@ -23,6 +23,12 @@ class Holdable(Filter):
         else:
             self._held.append(partial(self._client.send, head, data, end, trailers))
 
+    def send_event(self, data: bytes) -> None:
+        if self._held is None:
+            self._client.send_event(data)
+        else:
+            self.send(None, data, False)
+
     def abort(self) -> None:
         if self._held is None:
             self._client.abort()

@@ -44,6 +44,12 @@ class KeepAlive(Filter):
         self._client.send(None if self._has_head else Head(200, headers, sized=False), COMMENT, False)
         self._due_at, self._has_head = now + self._every_s, True
 
+    def send_event(self, data: bytes) -> None:
+        if self._error is None:
+            self._client.send_event(data)
+        else:
+            self.send(None, data, False)
+
     def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         if head and self._has_head:
             if head.status >= 300 or not dict(head.headers).get(b"content-type", b"").startswith(

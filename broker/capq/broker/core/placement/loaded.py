@@ -7,10 +7,9 @@ model only if no replica has its own, or once it has waited and that replica has
 from __future__ import annotations
 
 from capq.broker.core.fleet.members import Replica, Replicas
-from capq.broker.core.placement.plan import Hold, HoldReason, Plan
+from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, Plan
 
 PATIENCE_S = 10.0
-LOOK_AGAIN_S = 1.0
 
 
 def narrow(plan: Plan, eligible: Replicas, now: float) -> Replicas | Hold:

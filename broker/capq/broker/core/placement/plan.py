@@ -18,6 +18,8 @@ from capq.broker.core.placement.ewma import Ratio
 from capq.broker.core.placement.rank import Rank
 from capq.protocol.messages import Acquire
 
+LOOK_AGAIN_S = 1.0  # For a hold that the end of another request will most likely end first.
+
 
 class Place(Struct, gc=False):
     """The request goes to this replica, which has room, now."""

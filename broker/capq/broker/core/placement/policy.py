@@ -12,7 +12,7 @@ from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
 from capq.broker.core.placement.estimates import prefill_work
 from capq.broker.core.placement.index import Index
-from capq.broker.core.placement.plan import Hold, HoldReason, Place, Plan, PoolState
+from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, Place, Plan, PoolState
 from capq.broker.core.placement.rank import Rank
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineLoad
@@ -22,7 +22,6 @@ AGEING = 10.0  # A request lets cheaper ones pass for this many times its own pr
 LARGEST_STEP_WORK = 16_000  # Engines that are slow enough to matter take about 4,000 tokens at a time.
 SLOWEST_WORK_S = 1 / 400  # This is 100 tokens a second, as on a CPU. It stands until the speed is learned.
 STEP_TOLERANCE = 3
-LOOK_AGAIN_S = 1.0  # For a hold that the end of another request will most likely end first.
 
 Rule = Callable[[Plan, Replicas, Index, float], Place | Hold]
 """Decides for a waiter among its eligible replicas, of which at least one has room."""

@@ -186,7 +186,7 @@ class Http1Connection(Connection):
             if self.stalled_since < math.inf:
                 self.pause_upload()  # it sends requests, and reads no answers
                 return
-            self._start(requests.popleft())
+            self._start(requests.pop(0))
         if self._is_closing:
             return
         if not (self._incoming or requests):

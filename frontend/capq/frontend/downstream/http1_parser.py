@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 import httptools
 from msgspec import Struct
 
@@ -31,7 +29,7 @@ class Incoming(Struct, gc=False):
 class RequestParser:
     def __init__(self, max_head_bytes: int) -> None:
         self.peer = ""
-        self.requests: deque[Incoming] = deque()
+        self.requests: list[Incoming] = []
         self.in_head = False
         self.target = b""
         self._max_head_bytes = max_head_bytes

@@ -38,6 +38,8 @@ class Listener(Protocol):
 
 
 class Upstream(asyncio.Protocol):
+    """Keep each subclass under 29 attributes. With more, CPython gives every instance 1.5 KB of dict."""
+
     transport: asyncio.Transport
 
     def __init__(self, address: Address, writes: WriteCoalescer, idle: IdleConnections) -> None:
@@ -51,7 +53,8 @@ class Upstream(asyncio.Protocol):
         self._is_reused = False
         self._has_answered = False  # A byte of this request's answer has come.
         self._is_undelivered = False  # The replica closed it before all of this request had arrived.
-        self._round_trip_s = self._dialed_at = self._sent_at = 0.0
+        self._round_trip_s = 0.0
+        self._sent_at = 0.0  # Of the request. Until there is one, of the attempt to connect.
 
     def begin(self, request: Request, headers: Headers, length: int | None, data: bytes, end: bool) -> None:
         """Sends a request's head and the start of its body. `length` is None if only the end will tell."""
@@ -65,7 +68,7 @@ class Upstream(asyncio.Protocol):
 
     def connect(self, *, is_opaque: bool) -> None:
         """Starts to connect. With `is_opaque` a forward proxy must tunnel it, since it could not read it."""
-        self._dialed_at = monotonic()
+        self._sent_at = monotonic()
         self._connecting = asyncio.create_task(dial(self._address, self, is_opaque=is_opaque))
         self._connecting.add_done_callback(self._connect_ended)
 
@@ -79,7 +82,7 @@ class Upstream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.is_connected = cast(asyncio.Transport, transport), True
-        self._round_trip_s = monotonic() - self._dialed_at
+        self._round_trip_s = monotonic() - self._sent_at
         if self.listener:
             self.listener.upstream_ready()
         else:

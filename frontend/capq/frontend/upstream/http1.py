@@ -12,6 +12,7 @@ from capq.frontend.upstream.dialing import Address
 from capq.frontend.writes import WriteCoalescer
 
 MAX_HEAD_BYTES = 256 << 10
+_SWITCHED = 101
 _NO_BODY = (204, 304)
 
 
@@ -23,7 +24,6 @@ class Http1Upstream(Upstream):
         self._parser = httptools.HttpResponseParser(self)
         self._is_head_request = self._is_chunked = self._is_sent = self._is_paused = False
         self._before_switch: list[bytes] | None = None  # a WebSocket's bytes, until the replica agrees to it
-        self._has_switched = False
         self._head_bytes = self._status = 0
         self._headers: Headers = []
         self._has_told_head = False
@@ -61,7 +61,7 @@ class Http1Upstream(Upstream):
         listener = self.listener
         if listener is None:
             return self.close()  # an idle connection has nothing to say
-        if self._has_switched:
+        if self._status == _SWITCHED:
             return listener.upstream_data(data)
         try:
             self._parser.feed_data(data)
@@ -122,10 +122,11 @@ class Http1Upstream(Upstream):
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._lose("its headers are too large")
             return False
-        self._has_told_head, fields = True, dict(self._headers)
+        headers, self._headers = self._headers, []
+        self._has_told_head, fields = True, dict(headers)
         sized = b"content-length" in fields or self._is_head_request or status in _NO_BODY
         self._ends_at_close = not sized and b"chunked" not in fields.get(b"transfer-encoding", b"").lower()
-        listener.upstream_head(status, self._headers, fields, sized)
+        listener.upstream_head(status, headers, fields, sized)
         return True
 
     def _ask_to_switch(self, request: Request, headers: Headers, data: bytes) -> None:
@@ -135,8 +136,8 @@ class Http1Upstream(Upstream):
         self._send(message(line, [(b"host", address.authority), *address.own_headers, *UPGRADE, *headers]))
 
     def _switch(self, listener: Listener, from_client: bytes, from_replica: bytes) -> None:
-        self._before_switch, self._has_switched, self._ends_at_close = None, True, True
-        listener.upstream_head(101, self._headers, dict(self._headers), True)
+        self._before_switch, self._status, self._ends_at_close = None, _SWITCHED, True
+        listener.upstream_head(_SWITCHED, self._headers, dict(self._headers), True)
         listener.upstream_data(from_replica)
         self.resume_writing()
         self._send(from_client)

@@ -51,7 +51,7 @@ async def test_a_retry_that_is_granted_at_once_is_not_said_to_have_lacked_a_slot
     fleet = Observed(tenants={"batch": {}})
     fleet.ask("batch", request_id="it", waited_s=0.2)
 
-    assert (await why(fleet)).startswith("it waited before an earlier try")
+    assert (await why(fleet)).startswith("it did not queue here")
 
 
 async def test_a_request_that_mostly_stood_in_line_is_told_that_first():

@@ -64,6 +64,37 @@ async def test_a_drain_is_done_only_when_the_last_request_is(lab):
     assert {(await client.post()).replica for _ in range(10)} == {drained.url, other.url}
 
 
+async def test_an_undrain_is_done_only_when_the_replica_is_up_so_a_rolling_restart_fails_nothing(lab):
+    stack = await lab.stack(2)
+    broker, (restarted, other) = stack.broker, stack.fleet
+    await restarted.stop()
+    await broker.until_state(restarted, "DOWN")
+    await capq(stack, "replica", "drain", restarted.url, "--wait")
+
+    undrain = lab.spawn("replica", "undrain", restarted.url, "--wait", "--broker", broker.address)
+    await broker.until_state(restarted, "DOWN")
+    assert undrain.running
+    await restarted.start()
+    assert await undrain.exit_code() == 0
+    await capq(stack, "replica", "drain", other.url, "--wait")
+
+    assert (await stack.client().post()).replica == restarted.url
+
+
+async def test_the_commands_say_when_nothing_can_take_requests(lab):
+    stack = await lab.stack()
+    await stack.replica.stop()
+    await stack.broker.until_state(stack.replica, "DOWN")
+
+    drain = lab.spawn("replica", "drain", stack.replica.url, "--broker", stack.broker.address)
+    assert await drain.exit_code() == 0
+    undrained = await capq(stack, "replica", "undrain", stack.replica.url)
+
+    assert "now has no replica that is up" in drain.log
+    assert "takes no requests yet: it refuses connections" in undrained
+    assert "was set (drained=False)" in stack.broker.process.log
+
+
 async def test_a_removed_replica_finishes_its_stream_and_is_then_left_alone(lab, link):
     stack = await lab.stack(2, link=link)
     client = stack.client()

@@ -143,8 +143,7 @@ class Document:
         if escape:
             return match[0][1:]
         if (value := self._environment.get(name) or fallback) is None:
-            fix = f"export it, or write ${{{name}:-default}}"
-            raise ConfigError(f"{self.origin(key)}: {dotted(key)}: the variable {name} is not set; {fix}")
+            raise ConfigError(f"{self.origin(key)}: {dotted(key)}: the variable {name} is not set; export it")
         return str(value)
 
 

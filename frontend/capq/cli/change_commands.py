@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,11 +16,12 @@ from capq.net.addresses import replica_key, replica_url
 
 if TYPE_CHECKING:
     from capq.cli.remote import Remote
-    from capq.v1.broker_pb2 import PoolStatus
+    from capq.v1.broker_pb2 import PoolStatus, ReplicaStatus
 
 POLL_S = 0.2
 RENEW_S = 3.0  # Whatever the TTL, a new broker must hear of the replica within its recovery window.
 RETRY_S = 0.5
+RISE_S = 10.0  # With the default probes, a replica is up within half of this after its engine serves.
 _url = click.argument("url", type=replica_url)
 _name = click.argument("name")
 _size = click.argument("capacity", metavar="N", type=CAPACITY_RANGE)
@@ -45,7 +47,7 @@ def replica() -> None:
     """Change a replica while the broker runs.
 
     A change lasts until the broker restarts, or until a reload finds that replica changed in the file.
-    With --elect it outlasts the broker.
+    With --run-dir or --elect it outlasts the broker.
     """
 
 
@@ -143,16 +145,28 @@ def resize_replica(url: str, capacity: int, remote: Remote) -> None:
 def drain_replica(url: str, move: bool, wait: bool, remote: Remote) -> None:
     """Send a replica no new requests."""
     remote.call("SetReplica", url=url, drained=True, move=move, must_exist=True)
+    for each in remote.status().pools:
+        if _rows_of(url, each) and not any(_state(row) == "up" for row in each.replicas):
+            click.echo(f"Warning: pool {each.name} now has no replica that is up", err=True)
     _report_drain(remote, url, partial(_open_on, url), wait)
 
 
 @replica.command("undrain")
 @_url
+@click.option("--wait", is_flag=True, help=f"Wait for as long as it is down. [default: up to {RISE_S:g} s]")
 @broker_option
-def undrain_replica(url: str, remote: Remote) -> None:
-    """Send a drained replica requests again."""
+def undrain_replica(url: str, wait: bool, remote: Remote) -> None:
+    """Send a drained replica requests again. It returns when that is up, so the next can be drained."""
     remote.call("SetReplica", url=url, drained=False, must_exist=True)
-    click.echo(f"{url} takes requests again")
+    give_up_at = math.inf if wait else time.monotonic() + RISE_S
+    while (row := _row_of(url, remote)) and _state(row) in ("starting", "down"):
+        if time.monotonic() >= give_up_at:
+            break
+        time.sleep(POLL_S)
+    if row and _state(row) != "up":
+        click.echo(f"{url} is undrained, but takes no requests yet: {row.detail or f'it is {_state(row)}'}")
+    else:
+        click.echo(f"{url} takes requests again")
 
 
 @click.group(short_help="Add, remove, resize or drain a pool while the broker runs.")
@@ -160,7 +174,7 @@ def pool() -> None:
     """Change a pool while the broker runs.
 
     A change lasts until the broker restarts, or until a reload finds that pool changed in the file.
-    With --elect it outlasts the broker.
+    With --run-dir or --elect it outlasts the broker.
     """
 
 
@@ -214,7 +228,21 @@ def undrain_pool(name: str, remote: Remote) -> None:
 
 
 def _open_on(url: str, pool: PoolStatus) -> int:
-    return sum(each.in_flight for each in pool.replicas if replica_key(each.url) == replica_key(url))
+    return sum(row.in_flight for row in _rows_of(url, pool))
+
+
+def _rows_of(url: str, pool: PoolStatus) -> list[ReplicaStatus]:
+    return [row for row in pool.replicas if replica_key(row.url) == replica_key(url)]
+
+
+def _row_of(url: str, remote: Remote) -> ReplicaStatus | None:
+    return next((row for pool in remote.status().pools for row in _rows_of(url, pool)), None)
+
+
+def _state(row: ReplicaStatus) -> str:
+    from capq.protocol.messages import ReplicaState
+
+    return ReplicaState(row.state).name.lower()
 
 
 def _report_drain(remote: Remote, what: str, open_in: Callable[[PoolStatus], int], wait: bool) -> None:

@@ -55,7 +55,7 @@ async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
         _row("", "(It grants only while it leads the election. Its log and `capq status` tell.)")
     elif servers.broker and servers.broker.runtime and servers.broker.runtime.core.recovering:
         recovery_s = config.broker.session.timeout + config.broker.session.margin
-        _row("", f"(The broker grants its first token {recovery_s:g} s after it starts.)")
+        _row("", f"(The broker lets requests through from {recovery_s:g} s after it starts.)")
 
 
 async def first_probes(servers: Servers) -> None:

@@ -23,6 +23,8 @@ from capq.broker.runtime import Runtime
 from capq.config.pools import DEFAULT_POOL
 from capq.v1 import broker_pb2 as pb
 
+_LOGGED_SETTINGS = ("capacity", "drained", "role", "route_prefix")
+
 log = logging.getLogger(__name__)
 
 
@@ -36,17 +38,17 @@ class AdministrationMethods:
         if request.move and not request.drained:
             raise RpcError(StatusCode.INVALID_ARGUMENT, "`move` needs `drained: true`")
 
+        settings = _given(request, "capacity", "drained", "api_key", "role")
+
         def change(overlay: Overlay) -> None:
             pools = self._pools_with(url, request.pool, must_exist=request.must_exist)
             if not pools and not request.pool and not self._views.pool_settings():
                 overlay.set_pool(DEFAULT_POOL, {})
                 pools = [DEFAULT_POOL]
             for pool in pools or [self._existing_pool(request.pool)]:
-                overlay.set_replica(
-                    pool, {"url": url} | _given(request, "capacity", "drained", "api_key", "role")
-                )
+                overlay.set_replica(pool, {"url": url} | settings)
 
-        await self._apply(change, f"replica {url} was set")
+        await self._apply(change, f"replica {url} was set{_shown(settings)}")
         if request.move:
             self._runtime.core.evacuate(url)
             self._runtime.flush()
@@ -73,7 +75,7 @@ class AdministrationMethods:
         def change(overlay: Overlay) -> None:
             overlay.set_pool(self._existing_pool(name) if request.must_exist else name, settings)
 
-        await self._apply(change, f"pool {name!r} was set")
+        await self._apply(change, f"pool {name!r} was set{_shown(settings)}")
         return pb.SetPoolResponse()
 
     async def RemovePool(self, request: pb.RemovePoolRequest) -> pb.RemovePoolResponse:
@@ -122,3 +124,9 @@ class AdministrationMethods:
 
 def _given(request: Message, *names: str) -> dict[str, Any]:
     return {name: getattr(request, name) for name in names if request.HasField(name)}
+
+
+def _shown(settings: dict[str, Any]) -> str:
+    """Describes a change for the log. It leaves out the settings that may hold a key."""
+    shown = ", ".join(f"{name}={settings[name]!r}" for name in _LOGGED_SETTINGS if name in settings)
+    return f" ({shown})" if shown else ""

@@ -54,7 +54,7 @@ def why_waited(
     elif lease.waited_s(now) < NOTICEABLE_WAIT_S:
         reasons = [_hold(lease)]
     elif not lease.has_queued:
-        reasons = ["it waited before an earlier try, or for the broker, and then got its slot at once"]
+        reasons = ["it did not queue here; the wait came before an earlier try, or while the broker was away"]
     else:
         reasons = _past_reasons(lease, _granted_meanwhile(lease, others, lease.wait_ended_at))
     return "; ".join(filter(None, reasons))

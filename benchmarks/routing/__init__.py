@@ -6,7 +6,6 @@ python -m benchmarks.routing.most_load CHAT_TRACE AGENTS_TRACE      the load ser
 python -m benchmarks.routing.real_vllm capq sglang                  real routers in front of vLLM
 python -m benchmarks.routing.slot_use                               how busy plain services are kept
 python -m benchmarks.routing.llama_cpp capq sglang                  real routers in front of llama.cpp
-PYTHONPATH=broker python benchmarks/routing/gpu_costs.py            the engine model's costs on a GPU
 
 The chat workloads are made for the conversation trace of kvcache-ai/Mooncake, and the agent workloads
 for the sessions of callanjfox/kv-cache-tester, in the formats of docs/placement.md. The engines' costs

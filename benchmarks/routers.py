@@ -26,10 +26,18 @@ START_S = 60
 SETTLE_S = 5  # for the first probes, and a new broker's recovery window
 
 
+_given_ports = set()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Never gives a port twice, as the kernel may while nothing listens on it yet."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in _given_ports:
+            _given_ports.add(port)
+            return port
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from capq.net.tls import client_context, replica_files
 from capq.protocol.messages import ReplicaInfo
 
 MAX_PROXY_HEAD_BYTES = 16 << 10
+REPLICA_HEADER = b"x-capq-replica"  # It is between capq and its clients, so no replica gets it.
 
 
 class Address:
@@ -35,7 +36,7 @@ class Address:
 
         configured = {name.encode(): value.encode() for name, value in info.headers.items()}
         self.authority = configured.get(b"host", self.authority)
-        self.own_headers = without(list(configured.items()), NOT_FORWARDED)
+        self.own_headers = without(list(configured.items()), NOT_FORWARDED | {REPLICA_HEADER})
         # In HTTP/1.1, these two stand around the target of each request.
         is_read_by_proxy = self.proxy and not self.tls
         self.before_target = self.url.encode() if is_read_by_proxy else self.base_path

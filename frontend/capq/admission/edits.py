@@ -33,10 +33,8 @@ def must_read(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:
 
 def body_edit(
     routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, summary: BodySummary, tenant: TenantInfo
-) -> Edit | None:
+) -> Edit:
     """Says how a body must change, if at all. Raises HttpError for one that might hide what has to."""
-    if not (tenant.name or pool.aliases or summary.unsafe_fields or summary.is_opaque):
-        return None
     edit = Edit(pool.aliases.get(summary.model, ""))
     # Behind an unknown prefix, `/generate` may mean anything, but a tenant's `/v1/messages` is what it seems.
     is_known = endpoint.is_route_under(pool.route_prefix) or (tenant.name and endpoint.dialect is not PLAIN)

@@ -36,6 +36,8 @@ def with_engine_routes(routes: RouteTable, request: Request, endpoint: Endpoint)
 def lacking_route(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint) -> tuple[str, ...]:
     """Lists the replicas whose engine lacks a route that is another's own, in a pool that mixes engines."""
     engines = routes.facts(pool).engines
+    if len(engines) < 2:
+        return ()
     lacking = {engine.name for engine in engines if endpoint.route not in engine.routes}
     if len(lacking) == len(engines):
         return ()

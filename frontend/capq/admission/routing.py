@@ -97,16 +97,14 @@ def acquire_for(
         prompt.size, prompt.generates = min(summary.size, UINT32_MAX), True
     acquire = build_acquire(pool, tenant, summary.model, request_id, prompt, _conversation(pool, request))
     acquire.tokenless = paths.is_free(pool, request, endpoint)
-    facts = routes.facts(pool)
-    if len(facts.engines) > 1:
-        acquire.exclude = paths.lacking_route(routes, pool, endpoint)
+    acquire.exclude = paths.lacking_route(routes, pool, endpoint)
     acquire.priority = priority_of(request, tenant)
     acquire.streaming = endpoint.generates and (
         endpoint.dialect.streams_by_default if summary.stream is None else summary.stream
     )
     if endpoint.dialect.stores_answers and not request.is_preflight:
         acquire.pin = key_of(endpoint.stored_id) or summary.pin
-    if facts.prefillers:
+    if routes.facts(pool).prefillers:
         acquire.splits = may_split(routes, pool, request, endpoint, summary) and not acquire.pin
     if pool.named_replicas and (name := request.fields.get(b"x-capq-replica")):
         acquire.replica = _named_replica(routes, pool, name)
@@ -198,8 +196,6 @@ def priority_of(request: Request, tenant: TenantInfo) -> int:
 def _conversation(pool: PoolRoute, request: Request) -> int:
     if pool.affinity == "client-address":
         return key_of(request.peer)
-    fields = request.fields
-    if fields.keys().isdisjoint(_CONVERSATION_HEADERS):
-        return 0
-    name = next(filter(None, map(fields.get, _CONVERSATION_HEADERS)), b"")
-    return key_of(name and name + fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.
+    if name := next(filter(None, map(request.fields.get, _CONVERSATION_HEADERS)), None):
+        return key_of(name + request.fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.
+    return 0

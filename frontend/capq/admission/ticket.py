@@ -186,8 +186,6 @@ class Ticket:
             self._await_routes()
             return False
         self.authenticate()
-        if self.endpoint.takes_slot and not self.endpoint.prefix:  # No engine or catalog has a say in it.
-            return True
         self.endpoint = paths.with_engine_routes(routes, request, self.endpoint)
         if listing := catalog.answer(routes, request, self.endpoint, self.tenant):
             self._listener.answered(*listing)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
@@ -45,16 +45,6 @@ class _TextDelta(Struct, gc=False, forbid_unknown_fields=True):
     tool_calls: None = None
 
 
-class _TextChoice(Struct, gc=False):
-    delta: _TextDelta | None = None
-    text: str = ""
-    finish_reason: None = None
-
-
-class _TextChunk(TextEvent, gc=False, kw_only=True):
-    choices: tuple[_TextChoice]
-
-
 class _ContentDelta(Struct, gc=False, forbid_unknown_fields=True):
     role: None = None
     content: str | None = None
@@ -63,18 +53,21 @@ class _ContentDelta(Struct, gc=False, forbid_unknown_fields=True):
     tool_calls: list[Raw] | None = None
 
 
-class _ContentChoice(Struct, gc=False):
-    delta: _ContentDelta | None = None
+_Delta = TypeVar("_Delta", _TextDelta, _ContentDelta)
+
+
+class _ContentChoice(Struct, Generic[_Delta], gc=False):
+    delta: _Delta | None = None
     text: str = ""
     finish_reason: None = None
 
 
-class _ContentChunk(TextEvent, gc=False, kw_only=True):
-    choices: tuple[_ContentChoice]
+class _ContentChunk(TextEvent, Generic[_Delta], gc=False, kw_only=True):
+    choices: tuple[_ContentChoice[_Delta]]
 
 
-_decode_content_chunks = Decoder(_ContentChunk).decode_lines
-_decode_text_chunks = Decoder(_TextChunk).decode_lines
+_decode_content_chunks = Decoder(_ContentChunk[_ContentDelta]).decode_lines
+_decode_text_chunks = Decoder(_ContentChunk[_TextDelta]).decode_lines
 _choices_of = attrgetter("choices")
 
 

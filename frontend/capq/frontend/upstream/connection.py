@@ -38,8 +38,9 @@ class Listener(Protocol):
 
 
 class Upstream(asyncio.Protocol):
-    """Keep each subclass under 29 attributes. With more, CPython gives every instance 1.5 KB of dict."""
+    """Connects, and judges how a connection failed. Each subclass speaks one version of HTTP."""
 
+    # Each subclass stays under 29 attributes, since with more CPython gives every instance 1.5 KB of dict.
     transport: asyncio.Transport
 
     def __init__(self, address: Address, writes: WriteCoalescer, idle: IdleConnections) -> None:

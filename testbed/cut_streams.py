@@ -107,7 +107,7 @@ class Sdks:
             return Said(message.content[0].text, prompt_tokens, message.usage.output_tokens)
         if api == "responses":
             stream = await self._openai.responses.create(
-                input=TASK, max_output_tokens=limit, stream=True, **common
+                input=TASK, max_output_tokens=limit, store=False, stream=True, **common
             )
             events = [event async for event in stream]
             text = "".join(event.delta for event in events if event.type == "response.output_text.delta")

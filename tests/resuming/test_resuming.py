@@ -66,7 +66,9 @@ def chunk(finish_reason=None, **delta):
 
 
 def continuations(stack):
-    return [call for call in stack.fleet.arrivals if call.json.get("continue_final_message")]
+    return [
+        call for call in stack.fleet.arrivals if call.path == CHAT and call.json.get("continue_final_message")
+    ]
 
 
 async def logged(stack, answer):
@@ -90,6 +92,13 @@ async def explained(stack, answer):
         (CHAT, ERROR + DONE),
         (CHAT, chunk("abort", content="lost") + DONE),
         (COMPLETIONS, ERROR.replace(b"500", b"503") + DONE),
+        (CHAT, chunk("server_interrupted") + DONE),
+        (
+            MESSAGES,
+            sse({"type": "content_block_stop"})
+            + sse({"type": "message_delta", "delta": {"stop_reason": None}})
+            + sse({"type": "message_stop"}),
+        ),
         (MESSAGES, sse({"type": "error", "error": {"type": "api_error"}}, "error")),
         (RESPONSES, sse({"type": "response.failed", "response": {"error": {"code": "server_error"}}})),
     ],
@@ -134,15 +143,6 @@ async def test_a_stream_that_is_cut_at_its_limit_gets_no_more_text(stack):
     assert heard(MESSAGES, await answer) == Heard("".join(TOKENS[:2]), PROMPT_TOKENS, 2, is_limited=True)
 
 
-async def test_a_stop_string_across_the_seam_ends_the_answer(stack):
-    answer, call = await begin(stack, tokens=1, stop=["é:"])
-
-    call.die()
-
-    said = heard(CHAT, await answer)
-    assert (said.text, said.is_limited) == (TOKENS[0], False)
-
-
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
 async def test_a_tool_call_after_the_seam_comes_whole(stack, path):
     parts = [
@@ -166,7 +166,6 @@ async def test_a_tool_call_after_the_seam_comes_whole(stack, path):
             MESSAGES,
             {
                 "system": [{"type": "text", "text": "Be brief."}],
-                "tools": [{"name": "f", "input_schema": {}}],
                 "messages": [
                     {
                         "role": "assistant",
@@ -183,7 +182,6 @@ async def test_a_tool_call_after_the_seam_comes_whole(stack, path):
             RESPONSES,
             {
                 "instructions": "Be brief.",
-                "tools": [{"type": "function", "name": "f", "parameters": {}}],
                 "input": [
                     {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
                     {"type": "function_call_output", "call_id": "c", "output": "4"},
@@ -200,7 +198,6 @@ async def test_an_agents_conversation_is_continued_as_the_same_chat(stack, path,
     assert heard(path, await answer) == WHOLE
     (second,) = continuations(stack)
     tool_call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    assert second.json["tools"] == [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     assert second.json["messages"] == [
         {"role": "system", "content": "Be brief."},
         {"role": "assistant", "content": "", "tool_calls": [tool_call]},
@@ -218,6 +215,13 @@ async def test_an_agents_conversation_is_continued_as_the_same_chat(stack, path,
         (CHAT, {"n": 2}, "several choices"),
         (CHAT, {"logprobs": True}, "more than text"),
         (CHAT, {"seed": 1}, "seeded"),
+        (CHAT, {"stop": ["User:"]}, "inside a token"),
+        (CHAT, {"stop_regex": "a+"}, "span the cut"),
+        (CHAT, {"frequency_penalty": 2}, "penalties"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tool call"),
+        (CHAT, {"include_reasoning": False}, "hidden"),
+        (MESSAGES, {"system": [{"type": "text", "text": "A"}] * 2}, "system blocks"),
+        (RESPONSES, {"store": True}, "store"),
         (COMPLETIONS, {"logprobs": 0}, "more than text"),
         (COMPLETIONS, {"echo": True}, "more than text"),
         (MESSAGES, {"thinking": {"type": "enabled"}}, "a field that a chat lacks"),
@@ -287,14 +291,14 @@ async def test_a_resume_that_is_refused_moves_on(stack):
     assert heard(CHAT, await answer) == WHOLE and len(continuations(stack)) == 2
 
 
-async def test_without_a_tokenizer_the_events_are_counted(stack):
-    answer, call = await begin(
-        stack, then=lambda call: call.reply(404) if call.path == "/tokenize" else write_whole(call)
-    )
+@pytest.mark.parametrize("reply", [(404,), (200, {"tokens": [7]})], ids=["no tokenizer", "another prompt"])
+async def test_without_proof_of_the_new_prompt_the_stream_ends_in_an_error(stack, reply):
+    answer, call = await begin(stack, then=lambda call: call.reply(*reply))
 
     call.die()
 
-    assert heard(CHAT, await answer) == WHOLE
+    assert (await answer.until_over()).cut and answer.events[-1]["type"] == "error"
+    assert not continuations(stack)
 
 
 @pytest.mark.parametrize("waits_for", ["/tokenize", CHAT])
@@ -327,8 +331,8 @@ async def test_a_resumed_stream_goes_before_all_that_wait(lab):
     write_whole(other)
 
     assert [heard(CHAT, await each) for each in (answer, *others)] == [WHOLE] * 5
-    assert [each.path for each in other.replica.arrivals[1:3]] == ["/tokenize", CHAT]
-    assert other.replica.arrivals[2] in continuations(stack)
+    assert [each.path for each in other.replica.arrivals[1:5]] == ["/tokenize"] * 3 + [CHAT]
+    assert other.replica.arrivals[4] in continuations(stack)
     assert stack.fleet.peaks == [1, 1]
 
 

@@ -17,7 +17,7 @@ REQUESTS = {
     CHAT: {"messages": _USER, "stream_options": {"include_usage": True}},
     COMPLETIONS: {"prompt": PROMPT, "stream_options": {"include_usage": True}},
     MESSAGES: {"messages": _USER, "max_tokens": 100},
-    RESPONSES: {"input": PROMPT},
+    RESPONSES: {"input": PROMPT, "store": False},
 }
 
 
@@ -100,9 +100,15 @@ def _responses(call, name, tokens, prompt_tokens, is_limited):
     yield event("completed", response={"id": name, "status": status, "output": output, "usage": usage})
 
 
+def tokenize(body):
+    last = (body.get("messages") or [{}])[-1]
+    text = body.get("prompt", PROMPT + (last["content"] if last.get("role") == "assistant" else ""))
+    return [0] * PROMPT_TOKENS * text.startswith(PROMPT) + [1] * count_tokens(text.removeprefix(PROMPT))
+
+
 def write_whole(call):
     if call.path == "/tokenize":
-        return call.reply(200, {"tokens": [0] * count_tokens(call.json["prompt"])})
+        return call.reply(200, {"tokens": tokenize(call.json)})
     call.begin()
     call.write(b"".join(events_for(call)))
     return call.end()

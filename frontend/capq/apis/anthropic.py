@@ -85,6 +85,12 @@ class Anthropic(Dialect):
         )
         if is_empty and event.usage and event.usage.shows_abort:
             answer.error_status = ABORTED
+        if (
+            event.type == "message_delta"
+            and type(event.delta) is dict
+            and not event.delta.get("stop_reason", 1)
+        ):
+            answer.error_status = ABORTED  # This is all that vLLM says of a stream that it has aborted.
         return event.type not in _WITHOUT_CONTENT
 
     def transcribe(self, event: _MessageEvent, transcript: Transcript) -> None:

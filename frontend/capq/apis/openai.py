@@ -23,7 +23,7 @@ from capq.apis.dialect import (
 from capq.apis.events import parse_whole
 from capq.engines.engine import RouteKind
 
-_FAILED_FINISHES = {"abort": ABORTED, "error": 500}
+_FAILED_FINISHES = {"abort": ABORTED, "server_interrupted": ABORTED, "error": 500}
 
 
 class _Choice(Struct, gc=False):

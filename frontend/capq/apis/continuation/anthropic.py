@@ -6,6 +6,7 @@ import json
 import re
 
 from capq.apis.continuation.continuation import (
+    CannotResume,
     Continuation,
     Ending,
     Json,
@@ -53,6 +54,8 @@ class MessagesContinuation(Continuation):
         chat = shared_fields(request, _TRANSLATED + _IGNORED)
         chat["messages"] = [each for message in request["messages"] for each in _chat_messages(message)]
         if system := request.get("system"):
+            if type(system) is not str and (len(system) > 1 or system[0]["text"].startswith("x-anthropic-")):
+                raise CannotResume("engines join its system blocks in different ways")
             text = system if type(system) is str else "".join(block["text"] for block in system)
             chat["messages"].insert(0, {"role": "system", "content": text})
         chat["max_tokens"], chat["stop"] = request["max_tokens"], request.get("stop_sequences") or []

@@ -38,6 +38,9 @@ _OBSTACLES = {
     ),
     "its prompt cannot be extended": ("suffix", "prompt_embeds", "truncate_prompt_tokens", "input_ids"),
     _SEVERAL_CHOICES: ("use_beam_search",),
+    "its text may end inside a token, or a stop may span the cut": ("stop", "stop_regex"),
+    "its penalties count only new output": ("frequency_penalty", "presence_penalty"),
+    "a parser may take the rest of its text for a tool call": ("tools",),
 }
 
 
@@ -99,6 +102,10 @@ class Continuation(ABC):
         if type(request.get("min_tokens")) is int:
             request["min_tokens"] = max(0, request["min_tokens"] - tokens)
         return json.dumps(request).encode(), is_at_limit
+
+    def prompts(self, text: str) -> tuple[Json, Json]:
+        """Gives the request as it was, and with the text at the end of its prompt."""
+        return self._request, self._request | self._extended(text)
 
     @abstractmethod
     def text_event(self, text: str) -> bytes: ...
@@ -167,5 +174,7 @@ def _check(request: Json) -> None:
         raise CannotResume(_MORE_THAN_TEXT)
     if any(request.get(key) not in (None, 1) for key in ("n", "best_of")):
         raise CannotResume(_SEVERAL_CHOICES)
+    if request.get("include_reasoning") is False:
+        raise CannotResume("its reasoning is hidden")
     if request.get("seed") not in (None, -1) and request.get("temperature") != 0:
         raise CannotResume("it is a seeded sample")

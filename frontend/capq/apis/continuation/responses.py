@@ -54,8 +54,7 @@ class ResponsesContinuation(Continuation):
         response = self._response | {"status": "completed", "output": output, "usage": _usage(ending)}
         if ending.finish_reason == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        # Engines send this event for an incomplete response too, and OpenAI's SDK waits for it.
-        return b"".join(events) + self._event("completed", response=response)
+        return b"".join(events) + self._event(response["status"], response=response)
 
     def _read_opening(self, events: list[Json]) -> None:
         by_type = {event["type"].removeprefix("response."): event for event in events}
@@ -63,6 +62,8 @@ class ResponsesContinuation(Continuation):
         self._place = {key: value for key, value in by_type["output_text.delta"].items() if key in _PLACE}
 
     def _translate(self, request: Json) -> Json:
+        if request.get("store") is not False:
+            raise CannotResume("the engine may have been about to store it")
         chat, given = shared_fields(request, _TRANSLATED + _IGNORED), request["input"]
         messages = chat["messages"] = []
         if instructions := request.get("instructions"):

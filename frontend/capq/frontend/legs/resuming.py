@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from contextlib import suppress
 from typing import Any
 
 from capq.admission.bodies import RequestBody
@@ -70,17 +69,33 @@ class Resumer:
         return transcript.obstacle
 
     async def prepare(self, replica: ReplicaClient, prefix: bytes, headers: Headers) -> bytes:
-        """Makes a new splice, and gives the request for its leg."""
+        """Makes a new splice, and gives the request for its leg. Raises CannotResume."""
+        if not replica.engine.continues:
+            raise CannotResume("the replica that it got cannot continue a text")
         continuation = self._continuation
         assert continuation
         seam = Seam(self.transcript.text.decode(), continuation.stop_strings)
-        # An event may carry several tokens, so the engine counts them. Engines name the text differently.
-        question = {"model": continuation.model, "prompt": seam.prompt_text, "content": seam.prompt_text}
-        body = json.dumps(question | {"add_special_tokens": False}).encode()
-        reply = await call(replica, b"POST", prefix + b"/tokenize", headers, body, TOKENIZE_TIMEOUT_S)
-        tokens = self.transcript.events
-        with suppress(*UNEXPECTED_ANSWER):
-            tokens = len(json.loads(reply.body)["tokens"])
+
+        async def post(path: bytes, question: dict[str, Any]) -> Any:
+            body = json.dumps(question).encode()
+            return json.loads(
+                (await call(replica, b"POST", prefix + path, headers, body, TOKENIZE_TIMEOUT_S)).body
+            )
+
+        async def tokenize(request: dict[str, Any]) -> list[int]:
+            if replica.engine.name == "llama.cpp":
+                rendered = await post(b"/apply-template", request) if "messages" in request else request
+                request = {"content": rendered["prompt"]}
+            return list((await post(b"/tokenize", request | {"add_special_tokens": False}))["tokens"])
+
+        try:
+            old, new = [await tokenize(each) for each in continuation.prompts(seam.prompt_text)]
+            added = await tokenize({"model": continuation.model, "prompt": seam.prompt_text})
+        except UNEXPECTED_ANSWER:
+            raise CannotResume("the replica did not tokenize its prompt") from None
+        if new != old + added:
+            raise CannotResume("its new prompt would not be the old one followed by its text")
+        tokens = len(added)
         self.gate.take_withheld()
         self.splice = Splice(self._client, continuation, seam, self.transcript, tokens)
         default_limit = replica.engine.completion_tokens if self.route == "/v1/completions" else None

@@ -14,6 +14,7 @@ from capq.admission.admission import Admission
 from capq.admission.ticket import LARGE_BODY_BYTES, Ticket
 from capq.apis import errors, grpc
 from capq.apis.continuation import CONTINUATIONS
+from capq.apis.continuation.continuation import CannotResume
 from capq.apis.dialect import Dialect
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Request
@@ -196,9 +197,15 @@ class Series:
         request, route, data = ticket.request, ticket.endpoint.route, ticket.body.peek()
         if self.has_answered and resumer:
             prefix = request.path.removesuffix(b"/").removesuffix(route.encode())
-            data = await resumer.prepare(replica, prefix, headers_for(replica, ticket, self._record))
-            route = resumer.route
-            request = replace(request, target=prefix + route.encode())
+            try:
+                data = await resumer.prepare(replica, prefix, headers_for(replica, ticket, self._record))
+            except CannotResume as obstacle:
+                self._preparing = None
+                self._note_obstacle(str(obstacle))
+                error = HttpError(502, "replica_failed", f"the stream was cut, and {obstacle}")
+                return self._listener.fail(error, Outcome.UNSPECIFIED)
+            route, query = resumer.route, request.target[len(request.path) :]
+            request = replace(request, target=prefix + route.encode() + query)
         if handover := self._handover:
             dialect = OPENAI if self.has_answered else ticket.endpoint.dialect
             if lease.prefill and await handover.run(lease.prefill, request, route, dialect, data):
@@ -206,7 +213,7 @@ class Series:
             data = handover.edit(data)
         self._rewritten, self._preparing = (request, data), None
         # A prompt can be fetched only once, so its request takes no chance on an old connection.
-        self._send(lease, replica, may_reuse=not self._has_prompt)
+        return self._send(lease, replica, may_reuse=not self._has_prompt)
 
     def _send(self, lease: Lease, replica: ReplicaClient, *, may_reuse: bool) -> None:
         ticket, resumer = self._ticket, self._resumer

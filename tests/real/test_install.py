@@ -21,7 +21,7 @@ from tests.real.commands import ROOT, attempt, run
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
 
 DEMO = ("demo", "--port", 0, "--broker-port", 0, "--admin-port", 0)
-SOURCE_ROOTS = ("protos", "broker", "frontend")
+SOURCE_ROOTS = ("protos", "common", "broker", "frontend", "app")
 # The pins keep a new release of a dependency from failing these tests.
 PINNED = ("--constraints", ROOT / "requirements-dev.txt")
 

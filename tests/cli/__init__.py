@@ -1,0 +1,1 @@
+"""The commands, their settings and their manual, as a person meets them."""

@@ -6,9 +6,9 @@ import re
 import pytest
 
 from capq.cli.check import survey
+from testbed.check_command import check
 from testbed.replica import replying
 from testbed.waiting import PATIENCE_S
-from tests.cli.support import check
 
 pytestmark = pytest.mark.anyio
 

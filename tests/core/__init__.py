@@ -1,0 +1,1 @@
+"""The broker's core alone, in virtual time."""

@@ -10,7 +10,7 @@ from capq.broker.core import Probe
 from capq.broker.probes.loads import ROUND_S, USUAL_S
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import Beat, FirstToken, Outcome, Release, ReplicaInfo
-from tests.core.stage import A, BrokerStage, acquire
+from testbed.core.stage import A, BrokerStage, acquire
 
 STEP_S = 0.05  # The engine makes one token for each request in this time.
 TEST = 0  # The lease number that stands for the broker's test request.

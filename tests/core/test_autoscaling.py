@@ -15,7 +15,7 @@ from capq.sim.broker_router import BrokerRouter
 from capq.sim.hardware import Hardware
 from capq.sim.replay import Replay
 from capq.sim.synthetic import chats
-from tests.core.stage import MARGIN, POOL, A, B, BrokerStage, T, running
+from testbed.core.stage import MARGIN, POOL, A, B, BrokerStage, T, running
 
 
 class ObservedStage(BrokerStage):

@@ -15,8 +15,8 @@ from capq.protocol.messages import (
     RefusalReason,
     Running,
 )
-from tests.core.stage import MARGIN, A, B, BrokerStage, Peer, T, acquire, running
-from tests.placement.rig import Rig, prompt
+from testbed.core.rig import Rig, prompt
+from testbed.core.stage import MARGIN, A, B, BrokerStage, Peer, T, acquire, running
 
 
 def test_a_release_passes_the_token_on_once_however_often_it_is_sent():

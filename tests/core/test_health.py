@@ -4,7 +4,7 @@ from capq.broker.core import Probe
 from capq.broker.core.fleet.limiter import FULL_FOR_S
 from capq.config.pools import Health
 from capq.protocol.messages import Outcome, RefusalReason, ReplicaState
-from tests.core.stage import A, B, BrokerStage
+from testbed.core.stage import A, B, BrokerStage
 
 HEALTH = Health()
 

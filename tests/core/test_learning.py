@@ -2,8 +2,8 @@
 
 import pytest
 
+from testbed.core.stage import A
 from tests.core.engine_stage import Engine, EngineStage
-from tests.core.stage import A
 
 VARIED = (20, 100)
 

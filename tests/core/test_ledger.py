@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from capq.broker.core import Link
 from capq.protocol.messages import Goodbye, Grant, Outcome, Refusal
-from tests.core.stage import MARGIN, POOL, A, B, BrokerStage, T, acquire, running
+from testbed.core.stage import MARGIN, POOL, A, B, BrokerStage, T, acquire, running
 
 WAITING = None
 

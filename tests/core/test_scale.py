@@ -12,11 +12,11 @@ from capq.broker.core.queue import queue
 from capq.broker.core.queue.round import GRANTS_AT_ONCE
 from capq.protocol import codec
 from capq.protocol.messages import Ack, Grant, Refusal, ReplicaInfo, Routes, Shares, SharesHeld
+from testbed.core.rig import Rig
+from testbed.core.stage import MARGIN, A, BrokerStage, T, acquire, running
+from testbed.core.tenant_stage import TenantStage
 from testbed.large_fleet import SMALL, Run
 from testbed.traffic import Size
-from tests.core.stage import MARGIN, A, BrokerStage, T, acquire, running
-from tests.placement.rig import Rig
-from tests.tenants.stage import TenantStage
 
 LARGE = Size(replicas=120, frontends=12, waiters=600)
 

@@ -1,7 +1,7 @@
 """How the broker deals shares."""
 
 from capq.protocol.messages import Goodbye, Shares, SharesHeld
-from tests.core.stage import MARGIN, A, B, BrokerStage, T
+from testbed.core.stage import MARGIN, A, B, BrokerStage, T
 
 
 def join(broker, name, holding=None):

@@ -7,8 +7,8 @@ import pytest
 
 from capq.broker.core import Probe
 from capq.protocol.messages import ReplicaState
+from testbed.core.stage import A
 from tests.core.engine_stage import Engine, EngineStage
-from tests.core.stage import A
 
 UP, DOWN = ReplicaState.UP, ReplicaState.DOWN
 

@@ -1,0 +1,1 @@
+"""Finding replicas in files and in DNS."""

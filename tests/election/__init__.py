@@ -1,3 +1,1 @@
-import pytest
-
-pytest.register_assert_rewrite("tests.election.contract")
+"""Standby brokers, and the stores through which they elect a leader."""

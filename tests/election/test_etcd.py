@@ -12,8 +12,8 @@ from capq.config.election import EtcdAccess, election_target
 from capq.net.tls import TlsFiles
 from testbed.certificates import Authority
 from testbed.outside.etcd import Etcd
+from testbed.store_contract import LONG_LEASE_S, Contract, adding, closing_all, take_over
 from testbed.waiting import PATIENCE_S
-from tests.election.contract import LONG_LEASE_S, Contract, adding, closing_all, take_over
 
 pytestmark = pytest.mark.anyio
 

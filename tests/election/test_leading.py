@@ -5,7 +5,7 @@ import pytest
 from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.protocol.messages import Ack, Beat, Outcome
-from tests.core.stage import MARGIN, A, BrokerStage, T, acquire, pools, running
+from testbed.core.stage import MARGIN, A, BrokerStage, T, acquire, pools, running
 
 LONG_S = 1000
 

@@ -1,0 +1,1 @@
+"""What capq reads of each engine and does about it, against mock engines."""

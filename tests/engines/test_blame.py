@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from testbed.client import statuses
+from testbed.engine_stacks import answers, ask, outcomes, serve
 from testbed.engines import MODEL, MockOllama
 from testbed.engines.base import Refusal
 from testbed.waiting import eventually
-from tests.engines.support import answers, ask, outcomes, serve
 
 pytestmark = pytest.mark.anyio
 

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from aiohttp import web
 
+from testbed.engine_stacks import QUICK_PROBES, answers, ask, outcomes, serve
 from testbed.engines import MockLlamaCpp, MockOllama, MockSglang, MockVllm, text_of
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, chat
 from testbed.waiting import eventually
-from tests.engines.support import QUICK_PROBES, answers, ask, outcomes, serve
 
 pytestmark = pytest.mark.anyio
 

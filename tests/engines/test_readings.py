@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from testbed.engine_stacks import QUICK_PROBES, answers, ask, serve, until_told
 from testbed.engines import MockLlamaCpp, MockOllama, MockVllm
 from testbed.outside.programs import totals
-from tests.engines.support import QUICK_PROBES, answers, ask, serve, until_told
 
 pytestmark = pytest.mark.anyio
 

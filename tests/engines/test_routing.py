@@ -7,9 +7,9 @@ import json
 import pytest
 
 from testbed.client import statuses
+from testbed.engine_stacks import AS_TEAM, QUICK_PROBES, TENANTS, answers, ask, outcomes, serve
 from testbed.engines import MODEL, MockLlamaCpp, MockOllama, MockSglang, MockVllm
 from testbed.waiting import eventually
-from tests.engines.support import AS_TEAM, QUICK_PROBES, TENANTS, answers, ask, outcomes, serve
 
 pytestmark = pytest.mark.anyio
 

@@ -1,0 +1,1 @@
+"""`capq forwarder`, which stands in for llm-engine's."""

@@ -9,7 +9,7 @@ from capq.config.frontend import FrontendConfig
 from capq.frontend.downstream.http1 import Http1Connection
 from capq.frontend.upstream.http2 import Http2Upstream
 from capq.frontend.worker import Worker
-from tests.core.stage import A, BrokerStage, Peer
+from testbed.core.stage import A, BrokerStage, Peer
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 SETTINGS = FrontendConfig()

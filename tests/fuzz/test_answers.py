@@ -13,8 +13,7 @@ from capq.apis.openai import OPENAI
 from capq.apis.readers import MAX_DOCUMENT_BYTES, reader_for
 from capq.protocol.messages import UINT32_MAX
 from testbed.canned import DONE, chat_event, event
-from tests.fuzz.strategies import cuts, mutated, short_text, split
-from tests.serving.streams import (
+from testbed.streams import (
     ANTHROPIC,
     APIS,
     MISLEADING_ARGUMENTS,
@@ -24,6 +23,7 @@ from tests.serving.streams import (
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
 )
+from tests.fuzz.strategies import cuts, mutated, short_text, split
 
 USAGE = {"prompt_tokens": 70, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 64}}
 JSON = "application/json"

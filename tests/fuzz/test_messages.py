@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from capq.protocol import codec
 from capq.protocol.messages import BrokerMessage, FrontendMessage, Grant, Hello, Message
-from tests.core.stage import MARGIN, POOL, A, B, BrokerStage, Peer, SessionStage, T, acquire
+from testbed.core.stage import MARGIN, POOL, A, B, BrokerStage, Peer, SessionStage, T, acquire
 from tests.fuzz.strategies import mutated
 
 # Few values, so that messages refer to each other.

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.handover.support import Splitter
+from testbed.handover import Splitter
 
 
 @pytest.fixture

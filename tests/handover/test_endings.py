@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from testbed.engines.base import Refusal
+from testbed.handover import TEXT, body_for, streamed_text
 from testbed.waiting import eventually
-from tests.handover.support import TEXT, body_for, streamed_text
 
 pytestmark = pytest.mark.anyio
 

@@ -8,7 +8,7 @@ from capq.broker.observe.observer import Observer
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
 from capq.protocol.messages import FirstToken, Grant, Outcome, Release
-from tests.core.stage import POOL, A, B, BrokerStage
+from testbed.core.stage import POOL, A, B, BrokerStage
 
 PREFILL_S_PER_BYTE, HANDOVER_S, BLOCK = 2e-5, 0.05, 512
 

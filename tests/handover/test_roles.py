@@ -7,10 +7,10 @@ from pydantic import ValidationError
 
 from capq.broker.discovery.file import parse_replicas
 from capq.config.discovery import DiscoveryConfig
+from testbed.check_command import check
 from testbed.engines import MockVllm
 from testbed.engines.split import MockSplitSglang
 from testbed.waiting import eventually
-from tests.cli.support import check
 
 pytestmark = pytest.mark.anyio
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from testbed.handover import TEXT, body_for, streamed_text
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, prose
+from testbed.spellings import spelled
+from testbed.tenants import signed, status_of, until_usage, with_keys
 from testbed.waiting import eventually
-from tests.handover.support import TEXT, body_for, streamed_text
-from tests.safety.support import spelled, until_usage
-from tests.tenants.support import signed, status_of, with_keys
 
 pytestmark = pytest.mark.anyio
 

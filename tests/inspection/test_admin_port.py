@@ -6,8 +6,8 @@ import aiohttp
 import pytest
 
 from capq.broker.observe.dashboard.api import SHARED_FOR_S
-from tests.core.stage import POOL
-from tests.inspection.support import Observed
+from testbed.core.observed import Observed
+from testbed.core.stage import POOL
 
 pytestmark = pytest.mark.anyio
 

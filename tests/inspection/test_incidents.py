@@ -8,7 +8,7 @@ from capq.broker.core import Probe
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.v1.broker_pb2 import SUSPECT_FRONTEND, SUSPECT_QUEUE, SUSPECT_REPLICA, SUSPECT_TENANT
-from tests.inspection.traffic import TENANTS, Traffic, urls_of
+from testbed.core.observed_traffic import TENANTS, Traffic, urls_of
 
 pytestmark = pytest.mark.anyio
 

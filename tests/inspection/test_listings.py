@@ -14,8 +14,8 @@ from capq.broker.observe.methods import MAX_PAGE_SIZE, USUAL_PAGE_SIZE
 from capq.cli import views
 from capq.protocol.messages import Outcome
 from capq.v1 import broker_pb2 as pb
-from tests.core.stage import POOL, A, B
-from tests.inspection.support import Observed
+from testbed.core.observed import Observed
+from testbed.core.stage import POOL, A, B
 from tests.inspection.test_terminal import lines_of
 
 pytestmark = pytest.mark.anyio

@@ -12,10 +12,10 @@ from capq.engines.engine import EngineFacts
 from capq.protocol.messages import Outcome, Rejection
 from capq.session.machine import REJECTIONS_PER_BEAT
 from capq.v1 import broker_pb2 as pb
+from testbed.core.observed import Observed
+from testbed.core.stage import POOL, A, B, SessionStage
 from testbed.prompts import chat
 from testbed.waiting import eventually
-from tests.core.stage import POOL, A, B, SessionStage
-from tests.inspection.support import Observed
 
 pytestmark = pytest.mark.anyio
 

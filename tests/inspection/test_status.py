@@ -11,9 +11,9 @@ from capq.broker.observe.activity import quantile
 from capq.broker.observe.methods import MAX_WATCHERS
 from capq.protocol.messages import Outcome
 from capq.v1 import broker_pb2 as pb
+from testbed.core.observed import Observed
+from testbed.core.stage import POOL, A, B
 from testbed.waiting import eventually
-from tests.core.stage import POOL, A, B
-from tests.inspection.support import Observed
 
 pytestmark = pytest.mark.anyio
 

@@ -1,0 +1,1 @@
+"""Discovery, elections and the manifests, against a real kube-apiserver."""

@@ -10,8 +10,8 @@ from capq.broker.changes.storage import StoreError
 from capq.broker.election.kubernetes import KubernetesStore
 from capq.config.election import election_target
 from testbed.election import capacities, until_one_leads
+from testbed.store_contract import LONG_LEASE_S, Contract, closing_all
 from testbed.waiting import PATIENCE_S, eventually
-from tests.election.contract import LONG_LEASE_S, Contract, closing_all
 
 pytestmark = pytest.mark.anyio
 

@@ -1,0 +1,1 @@
+"""Which replica of a pool gets a request."""

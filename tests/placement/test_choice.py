@@ -4,7 +4,7 @@ import pytest
 
 from capq.engines.engine import EngineFacts
 from capq.protocol.messages import Acquire, Recall
-from tests.placement.rig import Rig, prompt
+from testbed.core.rig import Rig, prompt
 
 SYSTEM = ("system", 20_000)
 RULES = ["cache-aware", "least-loaded", "round-robin"]

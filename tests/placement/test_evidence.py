@@ -4,7 +4,7 @@ import pytest
 
 from capq.broker.observe.observer import Observer
 from capq.engines.engine import EngineFacts, EngineLoad
-from tests.placement.rig import Rig
+from testbed.core.rig import Rig
 
 CHAT_BYTES, CHAT_TOKENS = 40_000, 10_000
 ROOM_FOR_THREE = EngineFacts(kv_tokens=31_000)

@@ -15,7 +15,7 @@ from capq.broker.core.placement.ewma import SAMPLES, Distribution, Regression
 from capq.broker.core.placement.rank import Rank
 from capq.engines.engine import EngineFacts
 from capq.protocol.messages import Acquire, FirstToken, Recall, Release, Running
-from tests.placement.rig import Rig, prompt
+from testbed.core.rig import Rig, prompt
 
 BLOCK = 1 << 20  # so large that the page which each prompt wastes never evicts a block
 

@@ -3,7 +3,7 @@
 import pytest
 
 from capq.broker.core.placement import zones
-from tests.placement.rig import Rig
+from testbed.core.rig import Rig
 
 RULES = ["cache-aware", "least-loaded"]
 DOCUMENT = ("document", 20_000)

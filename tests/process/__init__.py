@@ -1,0 +1,1 @@
+"""How capq's processes start, stop and outlast trouble on their host."""

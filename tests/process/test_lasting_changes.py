@@ -12,9 +12,9 @@ from capq.broker.changes import record
 from capq.broker.overlay import Overlay
 from capq.config.schema import Config
 from capq.v1.session_pb2 import REPLICA_STATE_DRAINED
+from testbed.node import Node
 from testbed.outside.etcd import Etcd
 from testbed.waiting import eventually
-from tests.compat.node import Node
 
 pytestmark = pytest.mark.anyio
 

@@ -13,13 +13,13 @@ from capq.cli.demo import CAPACITY, PEOPLE, REPLICAS
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import Acquire, Outcome, Rejection
+from testbed.core.observed import Observed
+from testbed.core.observed_traffic import TENANTS, Traffic, urls_of
+from testbed.core.stage import A, B
+from testbed.engine_stacks import ask, serve
 from testbed.outside.programs import require
 from testbed.prompts import chat
 from testbed.waiting import PATIENCE_S, eventually
-from tests.core.stage import A, B
-from tests.engines.support import ask, serve
-from tests.inspection.support import Observed
-from tests.inspection.traffic import TENANTS, Traffic, urls_of
 
 pytestmark = pytest.mark.anyio
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from testbed.engine_stacks import serve
 from testbed.waiting import eventually
-from tests.engines.support import serve
 from tests.real.users import PATIENCE_S, Users
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]

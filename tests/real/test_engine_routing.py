@@ -5,11 +5,11 @@ import contextlib
 
 import pytest
 
+from testbed.engine_stacks import AS_TEAM, TENANTS, answers, ask, outcomes, serve, until_told
 from testbed.engines import MODEL
 from testbed.outside.ollama import OllamaServer
 from testbed.outside.vllm import BLOCK_TOKENS
 from testbed.waiting import eventually
-from tests.engines.support import AS_TEAM, TENANTS, answers, ask, outcomes, serve, until_told
 from tests.real.users import PATIENCE_S
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]

@@ -7,11 +7,11 @@ import signal
 import pytest
 
 from capq.engines.vllm import ENGINE
+from testbed.handover import body_for, streamed_text
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, prose
 from testbed.sockets import ReservedPort
+from testbed.tenants import start
 from testbed.waiting import eventually
-from tests.handover.support import body_for, streamed_text
-from tests.tenants.support import start
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 

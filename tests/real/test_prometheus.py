@@ -11,15 +11,15 @@ import httpx
 import pytest
 import yaml
 
+from testbed import writer
 from testbed.lab import QUICK_SESSIONS, Lab
 from testbed.outside.programs import require
 from testbed.process import START_PATIENCE_S
 from testbed.prompts import CHAT, Conversation
 from testbed.replica import Call
+from testbed.tenants import bearer, signed, with_keys
 from testbed.waiting import eventually
 from tests.real.commands import ROOT, run
-from tests.resuming import writer
-from tests.tenants.support import bearer, signed, with_keys
 
 pytestmark = pytest.mark.anyio
 

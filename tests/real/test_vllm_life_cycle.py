@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from testbed.engine_stacks import serve
 from testbed.waiting import eventually
-from tests.engines.support import serve
 from tests.real.conftest import SLOTS
 from tests.real.users import PATIENCE_S, Users
 

@@ -14,9 +14,8 @@ from testbed.outside.programs import require
 from testbed.outside.vllm import BLOCK_TOKENS
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, prose
 from testbed.replica import Replica, replying
+from testbed.tenants import key, signed, start, usage_of, with_keys
 from testbed.waiting import eventually
-from tests.safety.support import usage_of
-from tests.tenants.support import key, signed, start, with_keys
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(600)]
 

@@ -1,0 +1,1 @@
+"""Streams that go on at another replica when theirs is cut."""

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from testbed.prompts import CHAT
-from tests.resuming.writer import MODEL, REQUESTS, WHOLE, events_for, heard, request, write_whole
+from testbed.writer import MODEL, REQUESTS, WHOLE, events_for, heard, request, write_whole
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(600)]
 

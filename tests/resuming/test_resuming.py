@@ -6,8 +6,9 @@ import pytest
 
 from testbed.canned import DONE
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from testbed.tenants import signed, start, with_keys
 from testbed.waiting import eventually
-from tests.resuming.writer import (
+from testbed.writer import (
     MODEL,
     PROMPT,
     PROMPT_TOKENS,
@@ -21,7 +22,6 @@ from tests.resuming.writer import (
     sse,
     write_whole,
 )
-from tests.tenants.support import signed, start, with_keys
 
 pytestmark = pytest.mark.anyio
 

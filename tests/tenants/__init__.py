@@ -1,0 +1,1 @@
+"""Keys, rates, fairness and usage, and the walls between tenants."""

@@ -3,8 +3,8 @@
 import pytest
 
 from capq.protocol.messages import Outcome, RefusalReason, Running
-from tests.core.stage import POOL, A, B, acquire
-from tests.tenants.stage import TenantStage
+from testbed.core.stage import POOL, A, B, acquire
+from testbed.core.tenant_stage import TenantStage
 
 TOKENS = {"tokens_per_minute": 6000}
 

@@ -8,7 +8,7 @@ import pytest
 from testbed.client import statuses
 from testbed.load import until_in_touch
 from testbed.prompts import chat
-from tests.tenants.support import bearer, signed, start, with_keys
+from testbed.tenants import bearer, signed, start, with_keys
 
 pytestmark = pytest.mark.anyio
 

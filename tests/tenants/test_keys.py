@@ -5,8 +5,8 @@ import hashlib
 import pytest
 
 from testbed.prompts import CHAT, MESSAGES, chat
+from testbed.tenants import bearer, key, reload, signed, start, status_of, with_keys
 from testbed.waiting import eventually
-from tests.tenants.support import bearer, key, reload, signed, start, status_of, with_keys
 
 pytestmark = pytest.mark.anyio
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from capq.protocol.messages import Outcome, Release
-from tests.placement.rig import Rig
+from testbed.core.rig import Rig
 
 SLOTS, SERVICE_S = 4, 0.4
 CAPACITY_PER_S = SLOTS / SERVICE_S

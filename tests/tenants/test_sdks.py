@@ -7,7 +7,7 @@ import pytest
 
 from testbed.canned import TEXT
 from testbed.replica import MODEL
-from tests.tenants.support import key, start, status_of, with_keys
+from testbed.tenants import key, start, status_of, with_keys
 
 pytestmark = pytest.mark.anyio
 

@@ -9,7 +9,7 @@ from testbed.canned import DONE, WORDS, chat_event
 from testbed.client import statuses
 from testbed.prompts import chat, prose
 from testbed.replica import MODEL, Call
-from tests.tenants.support import signed, start, status_of, with_keys
+from testbed.tenants import signed, start, status_of, with_keys
 
 pytestmark = pytest.mark.anyio
 

@@ -3,8 +3,8 @@
 import pytest
 
 from capq.protocol.messages import RefusalReason
-from tests.core.stage import A, B
-from tests.tenants.stage import TenantStage
+from testbed.core.stage import A, B
+from testbed.core.tenant_stage import TenantStage
 
 EQUALS = {"a": {}, "b": {}, "c": {}}
 

@@ -1,0 +1,1 @@
+"""Probes, and how a replica is judged up or down."""

@@ -1,0 +1,1 @@
+"""capq as an HTTP proxy: framing, headers, streams, timers and limits."""

@@ -1,0 +1,1 @@
+"""The cap on each replica, and the requests that wait for a slot."""

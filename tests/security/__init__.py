@@ -1,0 +1,1 @@
+"""Secrets, TLS, and what a client must not reach or use up."""

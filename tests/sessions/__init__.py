@@ -1,0 +1,1 @@
+"""The link between a frontend and its broker, and the loss of either."""

@@ -1,0 +1,1 @@
+"""Settings that change under traffic, by a reload or by a command."""

@@ -1,0 +1,1 @@
+"""Draining a node, and handing its port to a successor."""

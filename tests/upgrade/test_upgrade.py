@@ -1,0 +1,44 @@
+"""Reloads and `--take-over` under load: no connection is refused, no stream is cut, and the cap holds."""
+
+import signal
+
+import pytest
+
+from testbed.node import CAPACITY
+from tests.upgrade.wrk import Wrk
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize(
+    ("role", "workers", "new_workers", "most_open"),
+    [
+        ("frontend", 2, 2, CAPACITY),
+        ("serve", 1, 2, CAPACITY),
+        # Its broker restarts. Meanwhile one worker may hold every token, and the other fills its share.
+        ("serve", 2, 1, CAPACITY + CAPACITY // 2),
+    ],
+)
+async def test_nothing_is_lost_under_load(start_node, role, workers, new_workers, most_open):
+    node = await start_node(role, workers=workers)
+    stack = node.stack
+    stack.replica.hold()
+    streams = [await stack.open_stream(stack.client(protocol)) for protocol in ("h1", "h2")]
+
+    with Wrk(stack) as wrk:
+        for times in (1, 2):
+            await wrk.until_served()
+            node.process.signal(signal.SIGHUP)
+            await node.process.until_logged("Reloaded", times)
+        predecessor = await node.upgrade({"frontend.workers": new_workers})
+        await wrk.until_served()
+        for answer, call in streams:
+            await answer.until_body_has(call.stream())
+            call.answer()
+        assert await predecessor.exit_code() == 0
+        await wrk.until_served()
+
+    assert wrk.failures == []
+    assert [(await answer).is_whole_chat_stream for answer, _ in streams] == [True, True]
+    assert CAPACITY <= stack.replica.peak <= most_open
+    await stack.broker.until(in_flight=0, waiting=0, sessions=new_workers)

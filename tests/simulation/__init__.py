@@ -4,7 +4,8 @@
     python -m tests.simulation --seed 17          # replays one, with its trace
 
 world.py        one run: a random fleet under load, faults, and then the audit; for every fifth seed,
-                one replica's capacity is learned, and so moves; for another fifth, prefill is split off
+                one replica's capacity is learned, and so moves; for another fifth, prefill is split off;
+                for every third, a tenant pays, and the pools have a fallback server
 faults.py       what can go wrong
 election.py     for every fourth seed: a store, two brokers that claim its lease, and their own faults
 checker.py      the promise; it sees only the wire and the replicas

@@ -14,6 +14,7 @@ class BrokerHost(Process):
         super().__init__(world.timeline, name, TICK_S)
         self.seat = seat  # its successor takes it
         self.core = Broker(name, settings, world.pools(), self.clock, recover=recover)
+        self.core.configure_tenants(world.tenants, self.clock)
         self._world = world
         self._links = {}
         self._streams = {}
@@ -40,6 +41,7 @@ class BrokerHost(Process):
         """A host that loses power resets no connection."""
         self.timeline.note(self, "vanishes" if silently else "is killed")
         self.alive = False
+        self._world.checker.may_have_lost_usage = True
         for stream in () if silently else self._streams.values():
             stream.close_at_broker()
 

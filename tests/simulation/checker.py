@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from itertools import chain
 
-from capq.protocol.messages import Ack, Beat, Grant, Hello, Shares, SharesHeld
+from capq.protocol.messages import Ack, Beat, Grant, Hello, Routes, Shares, SharesHeld
 from tests.simulation.timeline import EXPIRY_S, MAX_DRIFT, TIMERS
 
 STALL_S = 0.2  # between a broker's ticks
@@ -34,6 +34,8 @@ class Checker:
         self.timeline = timeline
         self.watches = {}  # of the living workers
         self.expects_no_faults = False
+        self.output_tokens = 0  # that a tenant must pay for
+        self.may_have_lost_usage = False
         self.always_in = {}  # by pool: the URLs that it has listed throughout
         self._capacities = [(0.0, {})]  # since when, and by URL
         self._issued_at = {}  # of each Grant and Shares, by identity
@@ -151,6 +153,7 @@ class WorkerWatch:
         self._has_told_a_ready_broker = False
         self._fresh_grants = {}, -math.inf  # those of the last batch, and when it came
         self._deals = {}  # by version
+        self._pools = set()  # that it has heard of
         self._was_dealt = self._shares_are_live = False
 
     def is_in_touch(self):
@@ -200,6 +203,8 @@ class WorkerWatch:
                 self._has_told_a_ready_broker = not message.recovering
             elif type(message) is Shares:
                 self._deals[message.version] = message
+            elif type(message) is Routes and self._is_running:
+                self._pools = {pool.name for pool in message.pools}
 
     # The replicas.
 
@@ -213,11 +218,21 @@ class WorkerWatch:
         if covered:
             self._checker.check_covered(grant, url)
 
+    def opened_on_fallback(self, lease, url):
+        """It takes no slot and needs no share. But only the broker knows the tenant's rates."""
+        if (lease, url) not in self._fresh_grants[0] and self.is_in_touch():
+            raise Violation("rates skipped", f"{self.worker} opened lease {lease} on {url} without a grant")
+
+    def asked_for_fallback(self, lease):
+        if not (lease.replica or self._stream) and lease.acquire.pool in self._pools:
+            raise Violation("fallback waits", f"{self.worker} has no stream, and holds back {lease}")
+
     def closed(self, lease):
         del self.open[lease]
 
     def died(self):
         del self._checker.watches[self.worker]
+        self._checker.may_have_lost_usage = True
 
     def had_its_turn(self):
         """The worker has just looked at its clock."""

@@ -5,6 +5,7 @@ from unittest.mock import patch
 from msgspec.structs import replace
 
 from capq.broker.core import Broker
+from capq.broker.core.arrivals import Arrivals
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.limiter import Limiter
 from capq.broker.core.running import RunningLeases
@@ -13,6 +14,7 @@ from capq.broker.core.shares import ShareAllocator
 from capq.protocol.messages import Grant, Running
 from capq.session.machine import Session
 from capq.session.shares import OwnShares
+from capq.session.usage import UnconfirmedUsage
 
 MUTANTS = {}
 
@@ -126,6 +128,25 @@ def a_prefill_that_is_never_declared(start_prefill, session, lease, grant, now):
     del session.running[prefill.acquire.lease]
     session.shares.ended(prefill.replica)
     return prefill
+
+
+@mutant(Arrivals, "declare")
+def a_declared_fallback_that_stays_unknown(declare, arrivals, session, running, now):
+    if not running.acquire.to_fallback:
+        declare(arrivals, session, running, now)
+
+
+@mutant(Session, "_try_alone")
+def a_fallback_that_needs_a_share(try_alone, session, lease, pool, now):
+    return session.shares.by_replica is not None and try_alone(session, lease, pool, now)
+
+
+@mutant(UnconfirmedUsage, "take_unsent")
+def a_report_that_is_sent_only_once(take_unsent, usage, last_beat):
+    reports = take_unsent(usage, last_beat)
+    for _ in reports:
+        usage._sent.pop()
+    return reports
 
 
 @mutant(Broker, "leads")

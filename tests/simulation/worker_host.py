@@ -6,7 +6,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from capq.protocol.messages import NO_USAGE, Acquire, Outcome
+from capq.protocol.messages import NO_USAGE, Acquire, Outcome, RefusalReason, Remarks, Usage
 from capq.session.leases import Lease
 from capq.session.machine import Session
 from tests.simulation.network import Direction, Stream
@@ -14,7 +14,7 @@ from tests.simulation.timeline import TIMERS, Process
 
 TICK_S = TIMERS.beat * 0.6
 RETRY_S = 0.25
-USAGE = (500, 0, 20)
+USAGE = Usage(500, 0, 20)
 
 
 @dataclass(eq=False)
@@ -52,15 +52,22 @@ class WorkerHost(Process):
             del self.requests[request]
             self._release(request, Outcome.UNSPECIFIED)
 
-    def _ask(self, request):
+    def _ask(self, request, to_fallback=False):
         if request in self.requests:
+            acquire = replace(request.acquire)
+            if to_fallback or acquire.to_fallback:
+                acquire = Acquire(pool=acquire.pool, tenant=acquire.tenant, to_fallback=True)
             request.lease = self.session.acquire(
-                replace(request.acquire), lambda lease: self._lease_changed(request, lease), self.clock
+                acquire, lambda lease: self._lease_changed(request, lease), self.clock
             )
+            if acquire.to_fallback:
+                self._watch.asked_for_fallback(request.lease)
 
     def _lease_changed(self, request, lease):
         if lease.aborted:
             self.cancel(request)
+        elif lease.refusal and lease.refusal.reason is RefusalReason.NO_REPLICA and request.acquire.tenant:
+            self._ask(request, to_fallback=True)
         elif lease.refusal:
             self.later(RETRY_S, self._ask, request)
         else:
@@ -69,10 +76,13 @@ class WorkerHost(Process):
     def _open(self, request, lease):
         self.timeline.note(self, "opens lease", lease.acquire.lease, "on", lease.replica)
         request.is_open = True
-        self._watch.opened(lease.acquire.lease, lease.acquire.pool, lease.replica)
+        if lease.acquire.to_fallback:
+            self._watch.opened_on_fallback(lease.acquire.lease, lease.replica)
+        else:
+            self._watch.opened(lease.acquire.lease, lease.acquire.pool, lease.replica)
         if lease.prefill:
             self._open_prefill(request, lease.prefill)
-        if not self._world.replicas[lease.replica].is_up:
+        if not (lease.acquire.to_fallback or self._world.replicas[lease.replica].is_up):
             self.later(0.01, self._end_attempt, request, Outcome.UNREACHABLE)
         elif request.takes_s < math.inf:
             if request.acquire.streaming:
@@ -118,7 +128,13 @@ class WorkerHost(Process):
         if request.is_open:
             self.timeline.note(self, "closes lease", request.lease.acquire.lease)
             request.is_open = False
-            self._watch.closed(request.lease.acquire.lease)
+            if not request.lease.acquire.to_fallback:
+                self._watch.closed(request.lease.acquire.lease)
+            if request.acquire.tenant and outcome not in (Outcome.UNREACHABLE, Outcome.REFUSED):
+                self._world.checker.output_tokens += usage.output_tokens
+                if outcome is Outcome.FAILED:  # A stream was cut, and no lease is found for its rest.
+                    self.session.release(request.lease, outcome, usage, self.clock, Remarks(continues=True))
+                    self.session.report_usage(request.lease.acquire, usage)
         if request.lease:
             self.session.release(request.lease, outcome, usage, self.clock)
 

@@ -7,6 +7,7 @@ import struct
 from dataclasses import dataclass
 
 from capq.config.pools import Health, PoolConfig
+from capq.config.tenants import TenantConfig
 from capq.protocol.messages import Acquire, Outcome
 from tests.simulation import election, faults
 from tests.simulation.broker_host import BrokerHost
@@ -16,6 +17,7 @@ from tests.simulation.worker_host import Request, WorkerHost
 
 LOAD_S = 3.0
 PATIENCE_S = 30.0
+TENANT = "team"
 MODES = ("share", "wait", "abort")
 HEALTH = Health(rise=1, fall=2, eject_after=2, eject_for=0.1, slow_start=0.2)
 
@@ -50,6 +52,8 @@ class World:
             urls = prefillers + urls
         side = [url for url in urls if url == urls[-1] or self.replicas[url].role == "prefill"]
         self._members = {"main": urls} | ({"side": side} if random.random() < 0.2 else {})
+        self.fallback = random.choice(("http://f", urls[-1])) if seed % 3 == 1 else None
+        self.tenants = {TENANT: TenantConfig()} if self.fallback else {}
         self._placement = random.choice(("cache-aware", "least-loaded", "round-robin"))
         self._max_waiting = random.choice((2, 1000, 1000, 1000))
         self._modes = random.choice((MODES, MODES, ["share"], ["share"], ["wait"], ["abort"]))
@@ -121,6 +125,7 @@ class World:
                 tuple((u, listed[u], self.replicas[u].role) for u in urls if u in listed),
                 self._placement,
                 self._max_waiting,
+                self.fallback,
             )
             for name, urls in self._members.items()
         }
@@ -147,6 +152,8 @@ class World:
             acquire.block_hashes, acquire.block_ends = _prompt(random.randrange(3), random.randint(1, 4))
             acquire.streaming = True
         acquire.splits = bool(self.splitting_engine) and random.random() < 0.9
+        if self.fallback:
+            acquire.tenant, acquire.to_fallback = TENANT, random.random() < 0.2
         request = Request(acquire, random.random() * random.choice(self._longest_s))
         if random.random() < 0.1 and not self.checker.expects_no_faults:
             request.outcome = random.choice((Outcome.FAILED, Outcome.FAILED, Outcome.REFUSED))
@@ -178,7 +185,8 @@ class World:
 
         count = sum(max(capacities[url], checker.capacity_of(url)) for url in capacities) + 1
         held = [Request(Acquire(pool="main"), math.inf) for _ in range(count)]
-        for request in held:
+        beside = [Request(Acquire(pool="main", to_fallback=True), math.inf)] if self.fallback else []
+        for request in beside + held:
             worker.submit(request)
         self._until("not learned", lambda: {url: checker.capacity_of(url) for url in capacities}, capacities)
 
@@ -190,13 +198,22 @@ class World:
             return [url for url in capacities if checker.open_on(url) < capacities[url]]
 
         self._until("lost token", unfilled, [])
-        for request in held:
+        for request in beside + held:
             worker.step(worker.cancel, request)
         self._until("lost token", self._counts, {})
+        self._audit_usage()
         if any(watch.holds_live_shares() for watch in checker.watches.values()):
             self._until(
                 "lost share", lambda: {u: checker.shares_on(u) for u in all_capacities}, all_capacities
             )
+
+    def _audit_usage(self):
+        """Nothing is counted twice, and usage is lost only with a broker or a worker that held it."""
+        tenants = self.broker.core.views.fleet(self.broker.clock).tenants
+        counted = sum(totals.output_tokens for each in tenants if each.name for totals in each.usage.values())
+        used = self.checker.output_tokens
+        if counted > used or (counted < used and not self.checker.may_have_lost_usage):
+            raise Violation("wrong usage", f"{counted} tokens are counted, and {used} were used")
 
     def _unserved(self):
         return [(str(worker), request.lease) for worker in self.workers for request in worker.requests]
@@ -205,9 +222,9 @@ class World:
         fleet = self.broker.core.views.fleet(self.broker.clock)
         counts = {replica.url: replica.in_flight for replica in fleet.replicas}
         counts |= {pool.name: pool.waiting + pool.in_flight for pool in fleet.pools}
-        counts |= {
-            str(w): len(w.session.waiting) + sum(w.session.shares.in_use.values()) for w in self.workers
-        }
+        counts |= {f"tenant {each.name}": each.waiting + each.in_flight for each in fleet.tenants}
+        for worker, session in ((each, each.session) for each in self.workers):
+            counts[str(worker)] = len(session.waiting) + len(session.running) + len(session.shares.in_use)
         return {name: count for name, count in counts.items() if count}
 
     def _until(self, rule, probe, wanted):
@@ -242,6 +259,7 @@ class ElectedWorld(World):
 
     def _start_brokers(self):
         self.store = election.Store(self)
+        self.checker.may_have_lost_usage = True
         for seat in (0, 1):
             self._start_candidate(seat)
         self.timeline.run_until(EXPIRY_S)
@@ -259,9 +277,11 @@ def world_of(seed):
 
 
 @functools.cache
-def _pool(entries, placement, max_waiting):
+def _pool(entries, placement, max_waiting, fallback):
     replicas = [{"url": url, "capacity": capacity, "role": role} for url, capacity, role in entries]
-    return PoolConfig(replicas=replicas, placement=placement, max_waiting=max_waiting, health=HEALTH)
+    return PoolConfig(
+        replicas=replicas, placement=placement, max_waiting=max_waiting, fallback=fallback, health=HEALTH
+    )
 
 
 def _prompt(conversation, blocks):

@@ -194,7 +194,7 @@ class PoolConfig(PoolSettings):
     application: str | None = None
     """In a gRPC pool, the `application` metadata that chooses it. Default: the pool's name."""
     fallback: HttpUrl | None = None
-    """A server that takes the pool's requests, without tokens, while no replica is up."""
+    """A server that takes the pool's requests while no replica is up. They take no slot, but tenants pay."""
     outside_router: OutsideRouterConfig | None = None
     managed_by: str = ""
     """A label that `GetStatus` shows, by which a program that adds pools knows its own."""

@@ -98,6 +98,10 @@ class SessionDriver:
         lease.released = True
         self._loop.call_soon(self.release, lease, outcome, usage, remarks)
 
+    def report_usage(self, acquire: Acquire, usage: Usage) -> None:
+        self._flush_soon()
+        self.session.report_usage(acquire, usage)
+
     def pin(self, pin: Pin, then: Callable[[], None]) -> None:
         self._flush_soon()
         self.session.pin(pin, then, monotonic())

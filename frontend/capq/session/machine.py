@@ -146,7 +146,8 @@ class Session:
         acquire = lease.acquire
         release = Release(acquire.lease, outcome, *(usage + remarks))
         if self.running.pop(acquire.lease, None):
-            self.shares.ended(lease.replica)
+            if not acquire.to_fallback:
+                self.shares.ended(lease.replica)
             if acquire.tenant and not release.is_free:
                 if self.stream:
                     self._usage.sent(acquire, release, self._beats_sent)
@@ -156,14 +157,23 @@ class Session:
                 self._history.add_prompt(acquire, lease.replica, lease.rank or 0)
         elif not self._stop_waiting(acquire.lease):
             return
+        if self.stream:
+            self.outbox.append(release)
+        if acquire.to_fallback:
+            return
         if outcome is Outcome.UNREACHABLE and lease.replica in self.routes.replicas:
             self._unreachable.add(lease.replica, now)
         elif self._unreachable.pauses and outcome is Outcome.SERVED:
             self._unreachable.remove(lease.replica)
-        if self.stream:
-            self.outbox.append(release)
         if not self.in_touch and lease.replica:
             self._serve_alone(now, only_one=True)  # a long queue is not worth a pass for each release
+
+    def report_usage(self, acquire: Acquire, usage: Usage) -> None:
+        """Counts, once, a request that no lease has paid for."""
+        if acquire.tenant:
+            self._usage.missed(acquire, Release(0, Outcome.UNSPECIFIED, *usage))
+            if self.stream:
+                self.outbox += self._usage.take_unsent(self._beats_sent)
 
     def pin(self, pin: Pin, then: Callable[[], None], now: float) -> None:
         """Calls `then` once the broker has the pin, or is found to be away."""
@@ -242,8 +252,9 @@ class Session:
         if self.covered_until > -math.inf:
             self.covered_until = -math.inf
             for lease in self.running.values() if self._aborts else ():
-                lease.aborted = True
-                self.changed.append(lease)
+                if not lease.acquire.to_fallback:  # It holds no slot that the broker could give to another.
+                    lease.aborted = True
+                    self.changed.append(lease)
         if now >= self._opened_at + self._last_ack.timeout_s:
             self.disconnected(self.stream, now)
 
@@ -298,12 +309,14 @@ class Session:
 
     def _start(self, lease: Lease, replica: str, rank: int | None, now: float) -> None:
         acquire = lease.acquire
-        lease.replica, lease.rank, lease.granted_at = replica, None if acquire.tokenless else rank, now
+        lease.replica, lease.granted_at = replica, now
         del self.waiting[acquire.lease]
         self._waiting_in[acquire.pool] -= 1
         if not acquire.tokenless:
             self.running[acquire.lease] = lease
-            self.shares.in_use[replica] += 1
+            if not acquire.to_fallback:
+                lease.rank = rank
+                self.shares.in_use[replica] += 1
         self.changed.append(lease)
 
     def _start_prefill(self, lease: Lease, grant: Grant, now: float) -> Lease:
@@ -344,6 +357,7 @@ class Session:
                 acquire.replica,
                 acquire.exclude,
                 acquire.tokenless,
+                acquire.to_fallback,
             )
             pool = self.routes.pools.get(acquire.pool)
             if not pool or lane in full:
@@ -356,6 +370,14 @@ class Session:
     def _try_alone(self, lease: Lease, pool: PoolRoute, now: float) -> bool:
         """Starts or refuses a waiter if that needs no broker, and says whether it did."""
         acquire = lease.acquire
+        if acquire.to_fallback:
+            if pool.fallback:
+                self._start_alone(lease, pool.fallback, now)
+            elif not self.stream:
+                self._refuse_alone(
+                    lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} has no fallback", now
+                )
+            return acquire.lease not in self.waiting
         if _needs_pin(acquire):
             return False
         if not acquire.tokenless and self.shares.by_replica is None:
@@ -373,10 +395,13 @@ class Session:
         if not urls:
             return False
         home = self._history.home_of(acquire) if acquire.block_hashes else None
-        self._start(lease, self.shares.choose(urls, home), None, now)
-        if self.stream and not acquire.tokenless:
-            self.outbox.append(_declaration(lease))
+        self._start_alone(lease, self.shares.choose(urls, home), now)
         return True
+
+    def _start_alone(self, lease: Lease, url: str, now: float) -> None:
+        self._start(lease, url, None, now)
+        if self.stream and not lease.acquire.tokenless:
+            self.outbox.append(_declaration(lease))
 
     def _avoid_unreachable(self, acquire: Acquire, now: float) -> None:
         if pool := self.routes.pools.get(acquire.pool):

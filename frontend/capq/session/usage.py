@@ -26,7 +26,7 @@ class UnconfirmedUsage:
         self._sent.append((last_beat, _add(report, acquire, release)))
 
     def missed(self, acquire: Acquire, release: Release) -> None:
-        """Keeps the usage of a release that cannot be sent."""
+        """Keeps usage that no release can carry."""
         key = acquire.tenant, acquire.pool, acquire.model if len(self._unsent) < MAX_LINES else ""
         _add(self._unsent.setdefault(key, UsageReport(0, *key)), acquire, release)
 
@@ -36,11 +36,15 @@ class UnconfirmedUsage:
 
     def for_new_stream(self) -> list[UsageReport]:
         """Gives all that the broker may lack, to be sent before the stream's first beat."""
-        reports = [report for _, report in self._sent]
-        for report in self._unsent.values():
+        self._sent = deque((0, report) for _, report in self._sent)
+        return [report for _, report in self._sent] + self.take_unsent(0)
+
+    def take_unsent(self, last_beat: int) -> list[UsageReport]:
+        """Numbers what was missed, which is about to be sent."""
+        reports, self._unsent = list(self._unsent.values()), {}
+        for report in reports:
             report.serial = next(self._serials)
-            reports.append(report)
-        self._sent, self._unsent = deque((0, report) for report in reports), {}
+            self._sent.append((last_beat, report))
         return reports
 
 

@@ -118,6 +118,7 @@ class Acquire(Message):
     knows_pin: bool = False
     splits: bool = False
     is_prefill: bool = False
+    to_fallback: bool = False
 
 
 class Running(Message):

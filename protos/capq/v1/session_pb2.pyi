@@ -436,6 +436,7 @@ class Acquire(google.protobuf.message.Message):
     KNOWS_PIN_FIELD_NUMBER: builtins.int
     SPLITS_FIELD_NUMBER: builtins.int
     IS_PREFILL_FIELD_NUMBER: builtins.int
+    TO_FALLBACK_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -478,6 +479,8 @@ class Acquire(google.protobuf.message.Message):
     """Another replica may compute its prompt. The next number after `lease` then names the lease on that replica."""
     is_prefill: builtins.bool
     """This is that other lease. It is only ever declared, since a Grant makes it."""
+    to_fallback: builtins.bool
+    """Asks for the pool's fallback server. Its tenant pays as usual, but it takes no slot and never queues."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -514,8 +517,9 @@ class Acquire(google.protobuf.message.Message):
         knows_pin: builtins.bool = ...,
         splits: builtins.bool = ...,
         is_prefill: builtins.bool = ...,
+        to_fallback: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "sequences", b"sequences", "splits", b"splits", "streaming", b"streaming", "tenant", b"tenant", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "sequences", b"sequences", "splits", b"splits", "streaming", b"streaming", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
 
 global___Acquire = Acquire
 
@@ -658,7 +662,7 @@ global___Rejection = Rejection
 
 @typing.final
 class UsageReport(google.protobuf.message.Message):
-    """Usage that the broker may have missed while it was away. It skips a serial that it has had already."""
+    """Usage that no Release has told the broker of. It skips a serial that it has had already."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -10,7 +10,7 @@ Each of these uses only those below it:
     sessions.py     who may speak, and when their leases end; shares.py is for when they cannot
     arrivals.py     checks a request, and makes its lease; pins.py knows where stored answers are
     dispatcher.py   grants tokens, and takes releases
-    running.py      the leases that hold a token
+    running.py      the leases that hold a slot, or run on a fallback server
     waiting.py      the leases that have none, and their refusals
     queue/          who is offered a token next
     history.py      the leases that have ended

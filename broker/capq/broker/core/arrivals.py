@@ -14,6 +14,7 @@ from capq.broker.core.placement.policy import Placement
 from capq.broker.core.running import RunningLeases
 from capq.broker.core.tenants.accounts import Tenants
 from capq.broker.core.waiting import WaitingLeases
+from capq.net.addresses import replica_key
 from capq.protocol.messages import (
     END_BYTES,
     HASH_BYTES,
@@ -70,6 +71,8 @@ class Arrivals:
             return self._dispatcher.locate(lease, pool, needs, now)
         if self._tenants.accounts and (refusal := self._charge(lease, pool, now)):
             return self._waiting.send_refusal(lease, refusal, now)
+        if acquire.to_fallback:
+            return self._dispatcher.grant_fallback(lease, pool, now)
 
         session.leases[acquire.lease] = lease
         plan = lease.plan = self._placement.plan(readable, pool, lease.arrived_at)
@@ -81,19 +84,22 @@ class Arrivals:
         """Records a request that is open already. The frontend owns that truth, so it is never refused."""
         acquire = running.acquire
         if known := session.leases.get(acquire.lease):
-            if known.replica and known.replica is self._fleet.find(running.replica):
+            if known.replica and replica_key(known.replica.url) == replica_key(running.replica):
                 if running.decoding:  # Its first token may have come while there was no stream.
                     self._running.first_token(known, None, now)
                 return
             self._dispatcher.end(known, now)
-        replica = self._fleet.find_or_add(running.replica)
         pool = self._fleet.pools.get(acquire.pool) or self._expected_pool(acquire.pool)
         lease = session.leases[acquire.lease] = Lease(session, _readable(session, acquire), pool, now)
-        lease.plan = self._placement.plan(lease.acquire, pool, now)
-        lease.plan.decoding = running.decoding
         if not acquire.is_prefill and (account := self._tenants.accounts.get(acquire.tenant)):
             lease.charge = account.estimate(acquire)
             account.reserve(lease.charge, now)
+        if acquire.to_fallback:
+            self._running.start_on_fallback(lease, running.replica, now)
+            return
+        replica = self._fleet.find_or_add(running.replica)
+        lease.plan = self._placement.plan(lease.acquire, pool, now)
+        lease.plan.decoding = running.decoding
         rank = running.rank if 0 < running.rank < replica.facts.ranks else 0
         self._running.start(lease, Place(replica, rank), now, is_granted=False)
 

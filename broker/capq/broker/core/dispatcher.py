@@ -62,11 +62,25 @@ class Dispatcher:
     def locate(self, lease: Lease, pool: Pool, needs: Needs, now: float) -> None:
         """Names a replica for a request that needs no token. A draining one answers for what it stores."""
         replicas = [needs.only] if needs.only and needs.only.health.passing else pool.eligible(needs)
-        if replica := min(replicas, key=lambda each: len(each.leases), default=None):
+        if lease.acquire.to_fallback:
+            self.grant_fallback(lease, pool, now)
+        elif replica := min(replicas, key=lambda each: len(each.leases), default=None):
             self._waiting.end(lease, "finished", now)
             self._outgoing.send(lease.session, Grant(lease.acquire.lease, replica.url))
         else:
             self._waiting.refuse_for_no_replica(lease, pool, needs, now)
+
+    def grant_fallback(self, lease: Lease, pool: Pool, now: float) -> None:
+        """Grants a pool's fallback server at once. It has no capacity, so the recovery window is no bar."""
+        if not pool.fallback:
+            cause = f"pool {pool.name!r} {'is drained' if pool.settings.drained else 'has no fallback'}"
+            self._waiting.refuse(lease, RefusalReason.NO_REPLICA, cause, now)
+            return
+        if lease.acquire.tokenless:
+            self._waiting.end(lease, "finished", now)
+        else:
+            self._running.start_on_fallback(lease, pool.fallback, now)
+        self._outgoing.send(lease.session, Grant(lease.acquire.lease, pool.fallback))
 
     def dispatch(self, now: float) -> None:
         """Grants what can be granted after the events since the last call."""
@@ -79,7 +93,7 @@ class Dispatcher:
                 self._tenants.note_serial(session.id, release.serial)
             self.end(lease, now, release)
             age_s = now - lease.arrived_at
-            queue = self._waiting.queues.get(lease.pool) if lease.pool else None
+            queue = self._waiting.queues.get(lease.pool) if lease.pool and lease.plan else None
             if queue and queue.waiting and lease.wait_ended_at - lease.arrived_at > age_s / 2:
                 client_left = release.outcome is Outcome.UNSPECIFIED
                 queue.lifo.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)

@@ -32,7 +32,7 @@ class History:
         acquire = lease.acquire
         if not acquire.is_prefill:
             self.recent.append(lease)
-            if self._records_trace and lease.replica and lease.release:
+            if self._records_trace and lease.plan and lease.replica and lease.release:
                 self.finished.append(FinishedLease(acquire, lease.release, lease.arrived_at))
         if len(acquire.block_hashes) > KEPT_HASH_BYTES:
             lease.acquire = without_hashes(acquire)

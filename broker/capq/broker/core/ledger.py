@@ -33,7 +33,7 @@ class Lease:
     ended_at: float = 0.0
     refusal: Refusal | None = None
     charge: Charge | None = None  # Set where there are tenants.
-    plan: Plan | None = None  # Set unless it was refused on arrival.
+    plan: Plan | None = None  # Set unless it was refused on arrival, or is for a fallback server.
     prefill: Lease | None = None  # The lease on the replica that computes its prompt, if that is another.
     # These explain its wait afterwards.
     has_queued: bool = False  # Else all of its wait came before it reached this broker.

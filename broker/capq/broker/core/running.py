@@ -1,11 +1,13 @@
-"""The leases that hold a token, from their start to their end."""
+"""The leases that hold a slot or run on a fallback server, from their start to their end."""
 
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from msgspec.structs import replace
 
+from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.work import Work
 from capq.broker.core.history import History
@@ -26,6 +28,7 @@ class RunningLeases:
         self._placement = placement
         self._waiting = waiting
         self._history = history
+        self._fallback_at = lru_cache(Replica)  # These only carry a URL, and the fleet never has them.
 
     def start(self, lease: Lease, place: Place, now: float, *, is_granted: bool) -> None:
         """Counts a lease on its replica. If it is not granted, its frontend has declared it."""
@@ -45,18 +48,26 @@ class RunningLeases:
                 lease.pool.tenants[acquire.tenant].in_flight += 1
         self._placement.started(lease.plan, place, work.slots, now)
 
+    def start_on_fallback(self, lease: Lease, url: str, now: float) -> None:
+        """Starts a lease that only its tenant and its session count, whichever pool may list that URL."""
+        lease.state, lease.replica, lease.wait_ended_at = "running", self._fallback_at(url), now
+        lease.session.leases[lease.acquire.lease] = lease
+
     def first_token(self, lease: Lease, after_s: float | None, now: float) -> None:
         """Notes that a lease's answer has begun, `after_s` from its grant if that is known."""
-        if not (lease.replica and lease.plan) or lease.plan.decoding:
+        if not lease.replica or (lease.plan and lease.plan.decoding):
             return
         if after_s is not None and 0 <= after_s < math.inf:
             lease.first_token_s = after_s
+        else:
+            after_s = None
+        if not lease.plan:
+            return
+        if after_s is not None:
             if lease.prefill and lease.prefill.first_token_s:
                 self._placement.handed_over(lease.plan, after_s - lease.prefill.first_token_s)
             if lease.pool and not (lease.acquire.is_prefill or lease.acquire.priority == RESUMING_PRIORITY):
                 lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + after_s)
-        else:
-            after_s = None
         self._fleet.evidence.first_token(lease.replica, lease, after_s, now)
         if lease.acquire.doubted or lease.prefill:
             self._settle_doubt(lease, now)
@@ -66,12 +77,22 @@ class RunningLeases:
         """Frees a lease's token, and settles its charge."""
         if lease.state == "finished":  # A prefill ends with its request, which may have come first.
             return
-        replica, pool = lease.replica, lease.pool
-        assert replica and lease.plan
         if lease.prefill:
             self.end(lease.prefill, NO_RELEASE, now)  # Its frontend may never have heard of that one.
         del lease.session.leases[lease.acquire.lease]
         lease.state, lease.release, lease.ended_at = "finished", release, now
+        if charge := lease.charge:
+            if release is NO_RELEASE and lease.session.generation:
+                charge.account.abandon(charge)
+            else:
+                charge.account.settle(charge, _usage_model(lease, release), release, now)
+        if not lease.acquire.to_fallback:
+            self._free_slot(lease, release, now)
+        self._history.add(lease)
+
+    def _free_slot(self, lease: Lease, release: Release, now: float) -> None:
+        replica, pool = lease.replica, lease.pool
+        assert replica and lease.plan
         if release.outcome is Outcome.SERVED and not lease.plan.decoding:
             self._settle_doubt(lease, now)
         if pool:
@@ -83,14 +104,8 @@ class RunningLeases:
         own = replace(release, cached_tokens=0) if lease.prefill else release
         self._fleet.evidence.return_token(replica, lease, own, now)
         self._waiting.eased(self._placement.ended(lease.plan, own, now))
-        if charge := lease.charge:
-            if release is NO_RELEASE and lease.session.generation:
-                charge.account.abandon(charge)
-            else:
-                charge.account.settle(charge, lease.listed_model() or OTHER_MODELS, release, now)
-            if pool and (queue := self._waiting.queues.get(pool)):
-                queue.fairness.settled(charge)
-        self._history.add(lease)
+        if lease.charge and pool and (queue := self._waiting.queues.get(pool)):
+            queue.fairness.settled(lease.charge)
 
     def _settle_doubt(self, lease: Lease, now: float) -> None:
         """Blames the replica that answered a request with a server error, since the request works here."""
@@ -98,3 +113,10 @@ class RunningLeases:
             self._fleet.evidence.blame(replica, lease.listed_model(), now)
         if (prefill := lease.prefill) and prefill.replica and prefill.release and prefill.release.is_in_doubt:
             self._fleet.evidence.blame(prefill.replica, lease.listed_model(), now)
+
+
+def _usage_model(lease: Lease, release: Release) -> str:
+    was_answered = release.prompt_tokens + release.output_tokens > 0
+    return (
+        lease.pool.usage_model(lease.acquire.model, was_answered=was_answered) if lease.pool else OTHER_MODELS
+    )

@@ -66,7 +66,7 @@ def pool_route(pool: Pool) -> PoolRoute:
         name=pool.name,
         replicas=tuple(replica.url for replica in pool.replicas),
         application=settings.application or pool.name,
-        fallback="" if settings.drained else settings.fallback or "",
+        fallback=pool.fallback,
         when_down="refuse" if settings.drained else settings.when_down,
         outside_router=router.url if router else "",
         outside_router_gets_body=bool(router and router.send_body),

@@ -141,11 +141,23 @@ class Pool:
         return self.settings.is_discovering or bool(self.starting)
 
     @property
+    def fallback(self) -> str:
+        """The URL of its fallback server. It is empty if it has none, or is drained."""
+        return "" if self.settings.drained else self.settings.fallback or ""
+
+    @property
     def refuses_unserved(self) -> bool:
         """Whether a request that no replica can serve is refused now, and does not wait for one."""
         settings = self.settings
         refuses = settings.when_down == "refuse" or settings.drained or settings.fallback is not None
         return refuses and not self.is_starting
+
+    def usage_model(self, model: str, *, was_answered: bool) -> str:
+        """Gives the name under which a model's usage counts. It is empty for a name that may be made up.
+
+        A fallback server lists no models, so only an answer shows that it has one.
+        """
+        return self.models.find(model) or (model if was_answered and self.settings.fallback else "")
 
     def serving(self, model: str, *, prefilling: bool = False) -> Replicas:
         """Finds the usable replicas that answer for a model, however it is spelled, or prefill for it."""

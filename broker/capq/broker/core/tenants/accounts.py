@@ -181,7 +181,8 @@ class Tenants:
     def count_usage(self, session_id: str, report: UsageReport, pool: Pool | None) -> None:
         """Counts the usage that a frontend reports without a lease."""
         if self.note_serial(session_id, report.serial) and (account := self.accounts.get(report.tenant)):
-            model = pool.models.find(report.model) if pool else OTHER_MODELS
+            was_answered = report.output_tokens > 0
+            model = pool.usage_model(report.model, was_answered=was_answered) if pool else OTHER_MODELS
             account.count(
                 model, report.requests, report.prompt_tokens, report.cached_tokens, report.output_tokens
             )

@@ -28,7 +28,7 @@ def explanation(lease: Lease, queue: Queue | None, now: float) -> Fields:
         "place_in_queue": queue.place_of(lease) if queue else 0,
         "prefill_s": _prefill_s(lease.prefill, now) if lease.prefill else None,
         "replica": lease.replica.url if lease.replica else "",
-        "why_there": _why_there(plan) if plan and lease.replica and lease.pool else "",
+        "why_there": _why_there(plan) if lease.replica and lease.pool else "",
         "candidates": [_candidate(option, placed) for option in placed.options] if placed else [],
         "prompt_tokens": tokens_in(plan.size, plan) if plan else 0,
         "outcome": lease.release.outcome.value if lease.release else 0,
@@ -52,7 +52,9 @@ def _prefill_s(prefill: Lease, now: float) -> float:
     return (now if prefill.state == "running" else prefill.ended_at) - prefill.wait_ended_at
 
 
-def _why_there(plan: Plan) -> str:
+def _why_there(plan: Plan | None) -> str:
+    if plan is None:
+        return "it is the pool's fallback server, where a request takes no slot"
     if plan.acquire.replica:
         return "the request named this replica"
     if plan.is_handed_over:

@@ -133,8 +133,10 @@ class RequestViews:
     def _leases(self, listing: Listing) -> list[Any]:
         if listing is Listing.WAITING:
             return list(chain.from_iterable(queue.waiting for queue in self._waiting.queues.values()))
-        if listing is Listing.RUNNING:  # These go by replica, since a lease's pool may be gone.
-            return list(chain.from_iterable(replica.leases for replica in self._fleet.replicas.values()))
+        if listing is Listing.RUNNING:
+            return [
+                each for session in self._sessions.all() for each in session.leases.values() if each.replica
+            ]
         return [*self._history.rejected, *self._history.recent]
 
     def _matching(self, leases: list[Lease], query: RequestQuery) -> list[Lease]:

@@ -88,6 +88,7 @@ def _granted_meanwhile(lease: Lease, others: Iterable[Lease], until: float) -> l
         if lease.arrived_at < each.wait_ended_at < until
         and each.pool is lease.pool
         and each.replica
+        and not each.acquire.to_fallback
         and (not model or may_serve(each.replica.facts, model))
     ]
 

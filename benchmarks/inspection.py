@@ -8,14 +8,14 @@ from time import process_time
 import anyio
 import msgspec
 
-from capq.broker.core import Broker, Link, Probe
 from capq.broker.observe.dashboard.api import plain
 from capq.broker.observe.methods import InspectionMethods
 from capq.broker.observe.observer import KEPT_SAMPLES, Observer
-from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
-from capq.protocol.messages import HASH_VERSION, Acquire, FirstToken, Hello, Outcome, Release
+from capq.engines.engine import EngineFacts
+from capq.protocol.messages import Acquire, FirstToken, Outcome, Release
+from capq.sim.core_driver import CoreDriver
 from capq.v1 import broker_pb2 as pb
 
 REPLICAS, CAPACITY, FRONTENDS, TENANTS, WAITERS, ENDED = 1000, 32, 100, 20, 10_000, 10_000
@@ -25,22 +25,18 @@ REPEATS = 9
 def busy_broker():
     urls = [f"http://gpu-{number}:8000" for number in range(REPLICAS)]
     pools = {"chat": PoolConfig(replicas=urls, capacity=CAPACITY, max_waiting=2 * WAITERS)}
-    core = Broker("broker", BrokerConfig(), pools, 0.0, recover=False)
-    core.configure_tenants({f"team-{n}": TenantConfig(keys=[f"key-{n}"]) for n in range(TENANTS)}, 0.0)
+    driver = CoreDriver(pools)
+    driver.core.configure_tenants({f"team-{n}": TenantConfig(keys=[f"key-{n}"]) for n in range(TENANTS)}, 0.0)
     for url in urls:
-        core.probed(url, Probe.PASSED, "", 0.0)
-    links = [Link() for _ in range(FRONTENDS)]
-    for number, link in enumerate(links):
-        hello = Hello(f"session-{number}", 1, f"web-{number}:1", True, HASH_VERSION)
-        core.receive(link, [hello], 0.0)
-    observer = Observer(core, lambda: 2.0)
+        driver.bring_up(url, EngineFacts())
+    links = [driver.connect(f"session-{n}", name=f"web-{n}:1", frontend=True) for n in range(FRONTENDS)]
+    observer = Observer(driver.core, lambda: 2.0)
     for number in range(ENDED + REPLICAS * CAPACITY + WAITERS):
-        link, now = random.choice(links), number / 1e5
+        link, driver.now = random.choice(links), number / 1e5
         tenant = f"team-{number % TENANTS}"
-        core.receive(link, [Acquire(number, "chat", request_id=f"request-{number}", tenant=tenant)], now)
-        core.flush(now)
+        driver.send(link, Acquire(number, "chat", request_id=f"request-{number}", tenant=tenant))
         if number < ENDED:
-            core.receive(link, [FirstToken(number, 0.1), Release(number, Outcome.SERVED, 900, 600, 50)], now)
+            driver.send(link, FirstToken(number, 0.1), Release(number, Outcome.SERVED, 900, 600, 50))
     return observer
 
 

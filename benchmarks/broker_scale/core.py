@@ -24,7 +24,7 @@ def timed(size):
     traffic = run.traffic
     run.cpu_s = run.local_grants = traffic.grants = traffic.prompt_bytes = traffic.cached_bytes = 0
     run.serve(TIMED_GRANTS)
-    (pool,) = run.broker.views.fleet(run.now).pools
+    (pool,) = run.core.views.fleet(run.now).pools
     notes = f"{pool.waiting:6,} waiting, {traffic.cached_bytes / traffic.prompt_bytes:.0%} cached"
     if size.zones:
         notes += f", {run.local_grants / traffic.grants:.0%} in the zone"
@@ -33,7 +33,7 @@ def timed(size):
 
 def full_collection_s(run):
     """Times a garbage collection, with the index at its budget and the fleet and the queue full."""
-    placement, replicas = run.broker._placement, list(run.broker._fleet.replicas.values())
+    placement, replicas = run.core._placement, list(run.core._fleet.replicas.values())
     tree, before = placement.index.tree, -1
     while tree.memory > before * 1.001:
         before = tree.memory
@@ -50,10 +50,10 @@ def bytes_per_block():
     """Measures what emptying every cache frees for each block: as allocated, and as the index counts."""
     tracemalloc.start()
     run = Run(SMALL).serve(1000)
-    index = run.broker._placement.index
+    index = run.core._placement.index
     blocks, traced, counted = _blocks(index.tree._tops), tracemalloc.get_traced_memory()[0], index.tree.memory
     for replica in list(index):
-        run.broker._placement.forget(replica)
+        run.core._placement.forget(replica)
     blocks, traced = blocks - _blocks(index.tree._tops), traced - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     return traced / blocks, (counted - index.tree.memory) / blocks

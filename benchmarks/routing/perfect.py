@@ -13,7 +13,7 @@ from capq.sim.score import Target, score
 def contest_with_perfect_knowledge(workload, fleet):
     """Each lookup in the cache model is answered by the engine. Its hit rates are the true ones."""
     router, turns = BrokerRouter(fleet), {}
-    placement = router.broker._placement
+    placement = router.driver.core._placement
     plan, start_match, modelled = placement.plan, Match.__init__, Match.found
     prompts = {}  # The turn of each match, by the match's id.
 

@@ -44,7 +44,7 @@ class Traffic(Observed):
         slots = self.slots if pool == "code" else 12
         self._sources.append((use * slots / ANSWER_S, tenants, pool, fields))
 
-    def send(self, tenant, pool="code", *, length=1.0, priority="normal", **fields):
+    def request(self, tenant, pool="code", *, length=1.0, priority="normal", **fields):
         """Sends a request that takes `length` times as long as usual."""
         lease = next(self._leases)
         acquire = Acquire(lease, pool, tenant=tenant, priority=PRIORITIES[priority], **fields)
@@ -57,7 +57,7 @@ class Traffic(Observed):
             for rate, tenants, pool, fields in self._sources:
                 at = start
                 while (at := at + self._random.expovariate(rate)) < start + TICK_S:
-                    self._at(at, self.send, self._random.choice(tenants), pool, **fields)
+                    self._at(at, self.request, self._random.choice(tenants), pool, **fields)
             while self._events and self._events[0][0] <= start + TICK_S:
                 self.now, _, action = heapq.heappop(self._events)
                 action()

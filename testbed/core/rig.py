@@ -1,4 +1,4 @@
-"""A broker core with one session and a clock that the test moves."""
+"""A broker core with one session, for tests of where requests go."""
 
 import hashlib
 import heapq
@@ -6,11 +6,11 @@ import itertools
 import struct
 from collections import Counter
 
-from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import HASH_VERSION, Acquire, Beat, FirstToken, Grant, Hello, Outcome, Release
+from capq.protocol.messages import Acquire, FirstToken, Outcome, Release
+from capq.sim.core_driver import CoreDriver
 from capq.v1.broker_pb2 import ExplainResponse
 
 BYTE_S = 1e-5  # the prefill speed that `learn` teaches
@@ -24,47 +24,44 @@ def prompt(*parts):
     return {"block_hashes": b"".join(hashes), "block_ends": struct.pack(f"<{len(parts)}I", *ends)}
 
 
-class Rig:
+class Rig(CoreDriver):
     def __init__(self, capacities, *, facts=None, memory=1 << 28, zones=(), own_zone="", **settings):
         self.urls = [f"http://replica-{n}" for n in range(len(capacities))]
         replicas = [{"url": url, "capacity": each} for url, each in zip(self.urls, capacities, strict=True)]
         for replica, zone in zip(replicas, zones, strict=False):
             replica["zone"] = zone
-        pools = {"p": PoolConfig(replicas=replicas, **settings)}
-        self.now = 0.0
-        self.broker = Broker("b", BrokerConfig(index_memory=memory), pools, 0.0, recover=False)
-        self.index = self.broker._placement.index
+        super().__init__({"p": PoolConfig(replicas=replicas, **settings)}, BrokerConfig(index_memory=memory))
+        self.index = self.core._placement.index
         for url in self.urls:
-            self.broker.described(url, facts or EngineFacts(), 0.0)
-            self.broker.probed(url, Probe.PASSED, "", 0.0)
+            self.bring_up(url, facts or EngineFacts())
         self.grants = {}
         self.on_grant = lambda lease: None
-        self._link = Link()
         self._leases = itertools.count(1)
         self._timers = []
-        self.send(Hello(session="s", hash_version=HASH_VERSION, zone=own_zone))
+        self._link = None  # The Hello flushes.
+        self._link = self.connect("s", zone=own_zone)
 
     @property
     def pool(self):
-        (pool,) = self.broker.views.fleet(self.now).pools
+        (pool,) = self.core.views.fleet(self.now).pools
         return pool
 
-    def send(self, *messages):
-        self.broker.receive(self._link, messages, self.now)
-        ready = self.broker.flush(self.now)
-        self._wake_at = ready.wake_at
-        for grant in ready.messages.get(self._link, ()):
-            if type(grant) is Grant:
-                self.grants[grant.lease] = grant
-                self.on_grant(grant.lease)
+    def says(self, *messages):
+        self.send(self._link, *messages)
+
+    def flush(self):
+        super().flush()
+        for grant in self.take_grants(self._link):
+            self.grants[grant.lease] = grant
+            self.on_grant(grant.lease)
 
     def acquire(self, *parts, **fields):
         lease = next(self._leases)
-        self.send(Acquire(lease, "p", request_id=str(lease), streaming=True, **(prompt(*parts) | fields)))
+        self.says(Acquire(lease, "p", request_id=str(lease), streaming=True, **(prompt(*parts) | fields)))
         return lease
 
     def release(self, lease, **usage):
-        self.send(Release(lease, Outcome.SERVED, **usage))
+        self.says(Release(lease, Outcome.SERVED, **usage))
 
     def serve(self, *parts, **fields):
         """A request that is granted and ends at once. Returns its replica's number."""
@@ -76,27 +73,26 @@ class Rig:
         return self.urls.index(self.grants[lease].replica) if lease in self.grants else None
 
     def open_counts(self):
-        return [replica.in_flight for replica in self.broker.views.replicas(self.now)]
+        return [replica.in_flight for replica in self.core.views.replicas(self.now)]
 
     def spread(self, numbers):
         counts = Counter(numbers)
         return [counts[number] for number in range(len(self.urls))]
 
     def explain(self, lease):
-        return ExplainResponse(**self.broker.requests.explain(str(lease), self.now))
+        return ExplainResponse(**self.core.requests.explain(str(lease), self.now))
 
     def later(self, seconds, *messages):
         heapq.heappush(self._timers, (self.now + seconds, next(self._leases), messages))
 
     def wait(self, seconds):
         end = self.now + seconds
-        while (at := min(self._wake_at, self._timers[0][0] if self._timers else end)) < end:
+        while (at := min(self.wake_at, self._timers[0][0] if self._timers else end)) < end:
             self.now = at
             if self._timers and self._timers[0][0] <= at:
-                self.send(*heapq.heappop(self._timers)[2])
+                self.says(*heapq.heappop(self._timers)[2])
             else:
-                self.broker.tick(at)
-                self.send(Beat())
+                self.tick([self._link])
         self.now = end
 
     def learn(self, first_token_s=lambda size: size * BYTE_S):
@@ -105,6 +101,6 @@ class Rig:
             size = 500 + 300 * number
             lease = self.acquire((f"lesson {number}", size))
             self.wait(first_token_s(size))
-            self.send(FirstToken(lease, first_token_s(size)))
+            self.says(FirstToken(lease, first_token_s(size)))
             self.release(lease)
         return self

@@ -1,19 +1,15 @@
 """Each state machine alone, with the test speaking for the other side and moving the clock."""
 
-from collections import defaultdict
 from random import Random
 
-from capq.broker.core import TICK_S, Broker, Link, Probe
-from capq.config.broker import BrokerConfig, SessionTimers
+from capq.broker.core import Link, Probe
+from capq.config.broker import SessionTimers
 from capq.config.pools import PoolConfig
 from capq.protocol.messages import (
-    HASH_VERSION,
     NO_USAGE,
     Ack,
     Acquire,
-    Beat,
     Grant,
-    Hello,
     Outcome,
     PoolRoute,
     Refusal,
@@ -25,6 +21,7 @@ from capq.protocol.messages import (
     Shares,
 )
 from capq.session.machine import Session
+from capq.sim.core_driver import CoreDriver
 
 A, B = "http://a", "http://b"
 POOL = "main"
@@ -44,24 +41,17 @@ def pools(capacities, **settings):
     return {POOL: PoolConfig(replicas=replicas, **settings)}
 
 
-class BrokerStage:
+class BrokerStage(CoreDriver):
+    """A broker with one pool, whose replicas are up."""
+
     def __init__(self, capacities, *, recover=False, **settings):
-        self.now = self.wake_at = 0.0
-        self.core = Broker("broker", BrokerConfig(), pools(capacities, **settings), self.now, recover=recover)
+        super().__init__(pools(capacities, **settings), recover=recover)
         self.peers = []
-        self.inboxes = defaultdict(list)
         for url in capacities:
             self.probe(url, Probe.PASSED)
 
-    def flush(self):
-        ready = self.core.flush(self.now)
-        self.wake_at = ready.wake_at
-        for link, messages in ready.messages.items():
-            self.inboxes[link] += messages
-
     def hello(self, session, generation=1, **fields):
-        self.peers.append(Peer(self))
-        self.peers[-1].says(Hello(session, generation, hash_version=HASH_VERSION, **fields))
+        self.peers.append(Peer(self, self.connect(session, generation=generation, **fields)))
         return self.peers[-1]
 
     def probe(self, url, result, times=1):
@@ -75,19 +65,14 @@ class BrokerStage:
 
     def wait(self, seconds, *, silent=()):
         """Moves the clock on. All peers beat meanwhile, but for the silent ones."""
-        for _ in range(round(seconds / TICK_S)):
-            self.now += TICK_S
-            for peer in self.peers:
-                if peer not in silent:
-                    peer.says(Beat())
-            self.core.tick(self.now)
-            self.flush()
+        beating = [peer.link for peer in self.peers if peer not in silent]
+        self.advance_to(self.now + seconds, beating)
+        self.tick(beating)
 
     def stall(self, seconds):
         """Pauses the broker, which then runs its timer before it reads a socket."""
         self.now += seconds
-        self.core.tick(self.now)
-        self.flush()
+        self.tick()
 
     def pool(self, name=POOL):
         (pool,) = (pool for pool in self.core.views.fleet(self.now).pools if pool.name == name)
@@ -106,14 +91,13 @@ class BrokerStage:
 class Peer:
     """One stream to the broker."""
 
-    def __init__(self, stage):
-        self.link = Link()
+    def __init__(self, stage, link=None):
+        self.link = link or Link()
         self.inbox = stage.inboxes[self.link]
         self._stage = stage
 
     def says(self, *messages):
-        self._stage.core.receive(self.link, messages, self._stage.now)
-        self._stage.flush()
+        self._stage.send(self.link, *messages)
 
     def asks(self, *leases, **fields):
         self.says(*(acquire(lease, **fields) for lease in leases))

@@ -159,7 +159,7 @@ class SamplingRouter(BrokerRouter):
     def __init__(self, fleet):
         super().__init__(fleet)
         self.wanted, self._now = [], 0.0
-        self._observer = Observer(self.broker, lambda: self._now)
+        self._observer = Observer(self.driver.core, lambda: self._now)
 
     def arrived(self, request, now):
         self._now = now

@@ -2,9 +2,7 @@
 
 from msgspec.structs import replace
 
-from capq.broker.core import Link
 from capq.protocol.messages import (
-    HASH_VERSION,
     Ack,
     Acquire,
     Beat,
@@ -89,10 +87,8 @@ def test_a_first_token_that_came_during_a_reconnect_is_learned_from_the_hello():
     declared = Running(Acquire(lease, "p", streaming=True, **prompt(("long", 100_000))), rig.urls[0])
 
     def pending_prefill_s_after(generation, running):
-        rig.broker.receive(
-            Link(), [Hello("s", generation, hash_version=HASH_VERSION, running=(running,))], rig.now
-        )
-        replica = rig.broker.views.replica(rig.urls[0], rig.now)
+        rig.connect("s", generation=generation, running=(running,))
+        replica = rig.core.views.replica(rig.urls[0], rig.now)
         assert replica.in_flight == 1
         return replica.pending_prefill_s
 

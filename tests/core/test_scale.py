@@ -83,8 +83,7 @@ def test_a_long_queue_is_granted_in_steps():
     peer.asks(count)
     steps = [len(peer.hears(Grant))]
     while stage.wake_at <= stage.now:
-        stage.core.tick(stage.now)
-        stage.flush()
+        stage.tick()
         steps.append(len(peer.hears(Grant)))
     assert steps == [GRANTS_AT_ONCE] * 3 + [0]
 
@@ -107,8 +106,7 @@ def test_many_sessions_expire_in_steps_with_no_pause_between(monkeypatch):
     stage.wait(T + MARGIN - 0.1, silent=peers)
     stage.now, left = stage.now + 0.2, []
     while stage.wake_at <= stage.now:
-        stage.core.tick(stage.now)
-        stage.flush()
+        stage.tick()
         left.append(stage.pool().in_flight)
     assert left == [40, 20, 0]
 
@@ -153,10 +151,10 @@ def test_the_caches_of_removed_replicas_are_freed_in_steps(monkeypatch):
     rig = Rig([4] * 3)
     for number in range(30):
         rig.serve((number, 1000))
-    rig.broker.configure({}, rig.now)
+    rig.core.configure({}, rig.now)
     memory = [rig.index.tree.memory]
     for _ in range(3):
-        rig.broker.tick(rig.now)
+        rig.core.tick(rig.now)
         memory.append(rig.index.tree.memory)
     assert memory == [memory[0] * left // 3 for left in (3, 2, 1, 0)] != [0] * 4
 

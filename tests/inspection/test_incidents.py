@@ -37,7 +37,7 @@ def an_engine_stalls(fleet, use):
     url = fleet.urls[1]
     fleet.core.described(url, EngineFacts("vllm"), fleet.now)
     fleet.slowdown[url] = math.inf
-    fleet.send("search", replica=url)
+    fleet.request("search", replica=url)
     fleet.load(use)
     for _ in range(14):
         fleet.core.load_read(url, EngineLoad("/metrics", (1,), (0,), progress=7), fleet.now)
@@ -79,7 +79,7 @@ def a_tenant_floods(fleet, use):
 
 def a_tenant_holds_every_slot(fleet, use):
     for _ in range(fleet.slots):
-        fleet.send("batch", length=1000)
+        fleet.request("batch", length=1000)
     fleet.load(use, ["search"])
     fleet.run(8)
     return SUSPECT_TENANT, "batch"
@@ -158,7 +158,7 @@ async def test_a_healthy_fleet_gets_no_finding_about_a_replica_or_a_tenant(size,
 async def test_one_very_long_answer_is_no_fault_of_its_replica(streaming):
     fleet = Traffic(2, 4)
     fleet.load(0.1, streaming=streaming, replica=fleet.urls[0])
-    fleet.send("batch", length=1000, streaming=streaming, replica=fleet.urls[1])
+    fleet.request("batch", length=1000, streaming=streaming, replica=fleet.urls[1])
 
     fleet.run(120 if streaming else 50)  # In the end, silence cannot be told from a hang.
 
@@ -168,7 +168,7 @@ async def test_one_very_long_answer_is_no_fault_of_its_replica(streaming):
 async def test_a_full_replica_whose_answers_always_take_minutes_is_not_silent():
     fleet = Traffic(1, 1, spread=0.01)
     for _ in range(2):
-        fleet.send("batch", length=100)
+        fleet.request("batch", length=100)
     fleet.run(90)
 
     fleet.run(75)
@@ -178,7 +178,7 @@ async def test_a_full_replica_whose_answers_always_take_minutes_is_not_silent():
 
 async def test_one_stream_that_has_begun_may_be_held_up_by_its_client():
     fleet = Traffic(1, 4)
-    fleet.send("batch", length=1000, streaming=True)
+    fleet.request("batch", length=1000, streaming=True)
     fleet.run(1)
     fleet.slowdown[fleet.urls[0]] = math.inf
 
@@ -252,7 +252,7 @@ async def test_a_pool_that_is_scaled_to_zero_is_in_trouble_only_once_a_request_w
     fleet = Traffic(0, 4, when_down="wait")
     assert not fleet.findings()
 
-    fleet.send("search")
+    fleet.request("search")
     fleet.run(2)
 
     assert fleet.findings()[0].text == "Pool code has no replica."

@@ -101,9 +101,9 @@ def test_each_rank_has_a_cache_of_its_own():
 
 def test_a_recalled_prompt_is_found_in_a_large_pool_until_its_replica_restarts():
     rig = Rig([8] * 200, facts=EngineFacts(started="first"))
-    rig.send(Recall(Acquire(**prompt(SYSTEM)), rig.urls[150]))
+    rig.says(Recall(Acquire(**prompt(SYSTEM)), rig.urls[150]))
     assert rig.serve(SYSTEM, ("more", 100)) == 150
-    rig.broker.described(rig.urls[150], EngineFacts(started="second"), rig.now)
+    rig.core.described(rig.urls[150], EngineFacts(started="second"), rig.now)
     assert rig.serve(SYSTEM, ("more", 100)) != 150
 
 

@@ -30,7 +30,7 @@ class Counting:
         self.read(url)
 
     def read(self, url):
-        self.rig.broker.load_read(url, EngineLoad("/metrics", (0,), (0,), **self._counts[url]), self.rig.now)
+        self.rig.core.load_read(url, EngineLoad("/metrics", (0,), (0,), **self._counts[url]), self.rig.now)
 
 
 def cached_tokens_expected(rig, chat):
@@ -86,5 +86,5 @@ def test_status_shows_how_well_hits_are_predicted():
     engines = Counting(rig := Rig([8], facts=ROOM_FOR_THREE))
     for is_hit in (False, True, True, False):
         engines.serve("chat", is_hit=is_hit)
-    (pool,) = Observer(rig.broker, lambda: rig.now).status().pools
+    (pool,) = Observer(rig.core, lambda: rig.now).status().pools
     assert pool.cache_accuracy == pytest.approx(0.75, abs=0.01)

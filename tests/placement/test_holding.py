@@ -19,7 +19,7 @@ def test_the_cheapest_prompt_goes_first_once_the_engine_is_free():
     assert rig.open_counts() == [1]
     assert "busy with other prompts" in rig.explain(dear).why_waited
     rig.wait(1.2)
-    rig.send(FirstToken(first, 1.2))
+    rig.says(FirstToken(first, 1.2))
     assert (rig.where(cheap), rig.where(dear)) == (0, None)
 
 
@@ -83,8 +83,8 @@ def test_a_request_does_not_wait_for_a_replica_that_went_down():
     home = rig.where(rig.acquire(LONG))
     second = rig.acquire(LONG, ("more", 100))
     for _ in range(3):
-        rig.broker.probed(rig.urls[home], Probe.FAILED, "", rig.now)
-    rig.send()
+        rig.core.probed(rig.urls[home], Probe.FAILED, "", rig.now)
+    rig.says()
     assert rig.where(second) == 1 - home
 
 
@@ -92,7 +92,7 @@ def test_a_request_waits_for_kv_memory():
     rig = Rig([8], facts=EngineFacts(kv_tokens=40_000)).learn()
     first = rig.acquire(LONG)
     rig.wait(1.4)
-    rig.send(FirstToken(first, 1.4))
+    rig.says(FirstToken(first, 1.4))
     second, small = rig.acquire(("as long", 100_000)), rig.acquire(("small", 1000))
     assert "KV memory" in rig.explain(second).why_waited
     assert rig.where(small) == 0

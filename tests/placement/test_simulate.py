@@ -71,7 +71,7 @@ def learned(workload, fleet):
     """Returns the score, and what the pool has learned."""
     router = BrokerRouter(fleet)
     result = score(Replay(router, fleet).run(workload), Target())
-    (state,) = router.broker._placement._pools.values()
+    (state,) = router.driver.core._placement._pools.values()
     return result, state.estimates
 
 

@@ -116,28 +116,28 @@ def test_nonsense_from_a_client_breaks_nothing_and_leaks_nothing(seed):
         match rng.randrange(12):
             case 0:
                 acquire = Acquire(number * 1000, rng.choice(["p", "gone"]), **fields)
-                rig.send(Running(acquire, rng.choice([url, "http://gone"]), rng.randrange(3)))
+                rig.says(Running(acquire, rng.choice([url, "http://gone"]), rng.randrange(3)))
                 leases.append(acquire.lease)
             case 1:
-                rig.send(Recall(Acquire(**fields), url, rng.randrange(3)))
+                rig.says(Recall(Acquire(**fields), url, rng.randrange(3)))
             case 2:
                 facts = EngineFacts(kv_tokens=rng.choice(odd), ranks=rng.randint(1, 2), started=str(number))
-                rig.broker.described(url, facts, rig.now)
+                rig.core.described(url, facts, rig.now)
             case 3 | 4 if leases:
-                rig.send(FirstToken(rng.choice(leases), rng.choice([0.1, -1, float("nan"), float("inf")])))
+                rig.says(FirstToken(rng.choice(leases), rng.choice([0.1, -1, float("nan"), float("inf")])))
             case 5 | 6 | 7 | 8 if leases:
                 rig.release(leases.pop(rng.randrange(len(leases))), **{key: rng.choice(odd) for key in usage})
             case _:
                 leases.append(rig.acquire(**fields))
                 rig.explain(leases[-1])
         rig.wait(0.02)
-    rig.send(*map(Release, leases))
+    rig.says(*map(Release, leases))
     for replica in list(rig.index):
         assert all(
             not (rank.running or rank.context or rank.awaited or rank.cache.pinned)
             for rank in rig.index[replica]
         )
-        rig.broker._placement.forget(replica)
+        rig.core._placement.forget(replica)
     rig.index.sweep()
     assert rig.index.tree.memory == 0
 

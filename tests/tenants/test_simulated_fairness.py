@@ -56,9 +56,7 @@ def test_a_light_tenant_beside_a_flood_waits_for_about_one_slot(output):
     )
 
     def slots_freed_during_wait(request):
-        return sum(
-            request.sent_at < each.done_at <= simulation.granted_at[request] for each in requests["flood"]
-        )
+        return sum(request.sent_at < each.done_at <= request.granted_at for each in requests["flood"])
 
     light, flood = ([r for r in requests[name] if r.sent_at > RAMP_S] for name in ("light", "flood"))
     freed = [slots_freed_during_wait(request) for request in light]

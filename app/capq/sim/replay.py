@@ -41,9 +41,9 @@ class Replay:
     def __init__(
         self, router: Router, fleet: Sequence[Hardware], on_done: Callable[[], object] = lambda: None
     ) -> None:
-        self._router = router
-        self._engines = router.engines = [EngineModel(hardware) for hardware in fleet]
-        self._on_done = on_done
+        self._router, self._on_done = router, on_done
+        self._engines: Sequence[EngineModel] = [EngineModel(hardware) for hardware in fleet]
+        router.engines = self._engines
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._order = itertools.count()
         self._requests: list[SimulatedRequest] = []

@@ -18,6 +18,8 @@ class SimulatedRequest:
     number: int
     sent_at: float
     replica: int = -1
+    prefiller: int = -1  # The replica that computes its prompt, if that is another.
+    granted_at: float = math.inf
     first_token_at: float = math.inf
     done_at: float = math.inf
     cached: int = 0

@@ -6,21 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from msgspec.structs import replace
-
-from capq.protocol.messages import (
-    DECODE,
-    PREFILL,
-    Acquire,
-    FirstToken,
-    FrontendMessage,
-    Grant,
-    Outcome,
-    Release,
-)
-from capq.sim.broker_router import POOL, BrokerRouter
+from capq.sim.broker_router import BrokerRouter
 from capq.sim.engine import EngineModel, Job
-from capq.sim.hardware import Hardware, Reports
+from capq.sim.hardware import Hardware
 from capq.sim.replay import HOP_S, Replay
 from capq.sim.score import Score, SimulatedRequest, Target, at_quantile, score
 from capq.sim.workload import Workload
@@ -46,7 +34,7 @@ def splits_of(replicas: int) -> list[int]:
 
 
 def score_split(prefillers: int, workload: Workload, fleet: Sequence[Hardware], target: Target) -> SplitScore:
-    replay = _SplitReplay(_SplitRouter(fleet, prefillers), fleet)
+    replay = _SplitReplay(BrokerRouter(fleet, prefillers), fleet)
     return SplitScore(score(replay.run(workload), target), sorted(replay.gaps_s))
 
 
@@ -76,60 +64,21 @@ class _SplitEngine(EngineModel):
             job.to_compute = 1
 
 
-class _SplitRouter(BrokerRouter):
-    def __init__(self, fleet: Sequence[Hardware], prefillers: int) -> None:
-        self.prefiller_of: dict[SimulatedRequest, int] = {}
-        self._splits = prefillers > 0
-        super().__init__(fleet)
-        if prefillers:
-            pool = self.broker.views.pool_settings()[POOL]
-            roles = [PREFILL] * prefillers + [DECODE] * (len(fleet) - prefillers)
-            replicas = [
-                each.model_copy(update={"role": role})
-                for each, role in zip(pool.replicas, roles, strict=True)
-            ]
-            self.broker.configure({POOL: pool.model_copy(update={"replicas": tuple(replicas)})}, 0.0)
-
-    def arrived(self, request: SimulatedRequest, now: float) -> None:
-        request.number *= 2  # The next number names the lease of its prefill.
-        super().arrived(request, now)
-
-    def prefilled(self, request: SimulatedRequest, now: float) -> None:
-        reports, lease = self.engines[self.prefiller_of[request]].hardware.reports, request.number + 1
-        cached = request.cached if reports is Reports.USAGE else 0
-        self._send(FirstToken(lease, now - self._granted_at[request]), now)
-        self._send(Release(lease, Outcome.SERVED, request.turn.prompt, cached, 1), now)
-
-    def _send(self, message: FrontendMessage, now: float) -> None:
-        super()._send(replace(message, splits=self._splits) if type(message) is Acquire else message, now)
-
-    def _granted(self, request: SimulatedRequest, grant: Grant, now: float) -> None:
-        super()._granted(request, grant, now)
-        if grant.prefill_replica:
-            self.prefiller_of[request] = self._numbers[grant.prefill_replica]
-
-
 class _SplitReplay(Replay):
     """Hands prompts over as vLLM does. A transfer costs `load_s` for each token, and stalls nobody."""
 
-    def __init__(self, router: _SplitRouter, fleet: Sequence[Hardware]) -> None:
+    def __init__(self, router: BrokerRouter, fleet: Sequence[Hardware]) -> None:
         super().__init__(router, fleet)
         self.gaps_s: list[float] = []
         self._pairing = router
-        self._split_engines = router.engines = [_SplitEngine(hardware) for hardware in fleet]
-        self._engines = list(self._split_engines)
+        self._engines = router.engines = self._split_engines = [_SplitEngine(each) for each in fleet]
 
     def _submit(self, request: SimulatedRequest, now: float) -> None:
-        if request not in self._pairing.prefiller_of:
+        if request.prefiller < 0:
             return super()._submit(request, now)
-        engine = self._split_engines[self._pairing.prefiller_of[request]]
-        job: Job = Job(
-            request.turn.blocks,
-            request.turn.prompt,
-            1,
-            on_first=lambda _: None,
-            on_done=lambda at: self._at(at + HOP_S, partial(self._prefilled, request, job)),
-        )
+        engine, job = self._engines[request.prefiller], self._job_of(request)
+        job.output, job.on_first = 1, lambda _: None
+        job.on_done = lambda at: self._at(at + HOP_S, partial(self._prefilled, request, job))
         engine.submit(job, now)
         return self._watch(engine)
 
@@ -147,6 +96,6 @@ class _SplitReplay(Replay):
 
     def _done(self, request: SimulatedRequest, job: Job, now: float) -> None:
         self.gaps_s.append(self._split_engines[request.replica].gaps_s.pop(job, 0.0))
-        if request in self._pairing.prefiller_of:
+        if request.prefiller >= 0:
             job.cached = request.cached
         super()._done(request, job, now)

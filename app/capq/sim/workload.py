@@ -17,6 +17,7 @@ class Turn:
     output: int
     session: int = 0
     streaming: bool = True
+    tenant: str = ""
 
 
 Workload = list[list[Turn]]

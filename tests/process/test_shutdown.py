@@ -1,9 +1,9 @@
 """SIGTERM drains a frontend: readiness falls, idle connections close, and open requests finish."""
 
-import asyncio
 import signal
 import socket
 
+import psutil
 import pytest
 from h2.errors import ErrorCodes
 
@@ -38,6 +38,16 @@ async def test_open_and_queued_requests_finish_before_the_process_exits(lab, lin
     assert await process.exit_code() == 0
 
 
+def has_hung_up(process, connection):
+    """Whether it has closed its side. The client cannot tell, since that news waits behind the answer."""
+    client = connection.transport.get_extra_info("sockname")
+    try:
+        sockets = psutil.Process(process.pid).net_connections("tcp")
+    except psutil.NoSuchProcess:
+        return True
+    return not any(each.raddr == client and each.status == psutil.CONN_ESTABLISHED for each in sockets)
+
+
 async def test_a_slow_reader_gets_the_end_of_its_answer(lab, protocol):
     stack = await lab.stack()
     stack.replica.hold()
@@ -51,7 +61,7 @@ async def test_a_slow_reader_gets_the_end_of_its_answer(lab, protocol):
     call.answer()
 
     stack.frontend.process.signal(signal.SIGTERM)
-    await asyncio.sleep(1)
+    await eventually(lambda: has_hung_up(stack.frontend.process, answer.connection))
     answer.connection.resume_reading()
 
     assert (await answer).is_whole_chat_stream

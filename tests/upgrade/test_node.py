@@ -1,6 +1,5 @@
 """`capq node drain` and `undrain`, and what a node keeps over reloads and upgrades."""
 
-import asyncio
 import signal
 
 import pytest
@@ -20,6 +19,13 @@ async def readiness(client):
     }
 
 
+async def report_of_a_second_drain(node, *arguments):
+    """It does not wait, and answers only once a drain that waits has had its first chance to end."""
+    second = node.command("drain", *arguments)
+    assert await second.exit_code() == 0
+    return second.output
+
+
 async def test_a_drain_waits_for_a_predecessors_requests_too(start_node):
     node = await start_node()
     stack, client = node.stack, node.stack.client()
@@ -29,7 +35,7 @@ async def test_a_drain_waits_for_a_predecessors_requests_too(start_node):
 
     drain = node.command("drain", "--wait")
     await eventually(lambda: readiness(client), equals={DRAINED})
-    await asyncio.sleep(1)
+    assert await report_of_a_second_drain(node) == "Draining: 1 requests are open\n"
     assert drain.running
     call.answer()
 
@@ -44,7 +50,7 @@ async def test_a_drain_serves_for_its_shortest_period_until_it_is_undone(start_n
     drain = node.command("drain", "--wait", "--at-least", 3600)
     await eventually(lambda: readiness(client), equals={DRAINED})
     assert (await client.post()).status == 200
-    await asyncio.sleep(1)
+    assert (await report_of_a_second_drain(node, "--at-least", 3600)).startswith("Draining: ")
     assert await node.command("undrain").exit_code() == 0
 
     await client.until_status("/-/healthz", 200)

@@ -235,7 +235,7 @@ class Lab:
                 counts[f"waiting in {pool.name} at {broker.address}"] = pool.waiting
                 counts[f"in flight in {pool.name} at {broker.address}"] = pool.in_flight
                 counts |= {
-                    f"tokens for {each.url} at {broker.address}": each.in_flight for each in pool.replicas
+                    f"slots for {each.url} at {broker.address}": each.in_flight for each in pool.replicas
                 }
         return {name: count for name, count in counts.items() if count}
 

@@ -69,7 +69,7 @@ class Site:
         self.brokers[Broker(process, await process.announced("Broker"), TOKEN)] = host
 
     async def until_exact(self, candidates):
-        """Waits until one of these brokers grants, and every frontend takes its tokens from it."""
+        """Waits until one of these brokers grants, and every frontend takes its slots from it."""
         await (await until_one_leads(candidates)).until(sessions=FRONTENDS, recovering=False)
         await until_in_touch(self.stack)
 

@@ -1,4 +1,4 @@
-"""How long answers pause, and tokens are away, when a process is killed or stopped under load."""
+"""How long answers pause, and slots are away, when a process is killed or stopped under load."""
 
 import argparse
 import asyncio
@@ -64,7 +64,7 @@ async def lose_frontend(how, rounds):
             victim.process.signal(how)
             while len(stack.replica.arrivals) < arrivals + 4:
                 await asyncio.sleep(0.005)
-            print(f"  its tokens were in use again after {time.monotonic() - began_at:.2f} s", flush=True)
+            print(f"  its slots were in use again after {time.monotonic() - began_at:.2f} s", flush=True)
             victim.process.kill()
             stack.replica.release()
             assert await statuses(waiting) == [200] * 4

@@ -1,4 +1,4 @@
-"""Work that outlives its request's connection holds a token until it has ended."""
+"""Work that outlives its request's connection holds a slot until it has ended."""
 
 import signal
 import uuid
@@ -75,7 +75,7 @@ async def test_the_next_request_waits_for_the_job_whose_usage_is_counted(stack, 
 
 
 @pytest.mark.parametrize("status", ["cancelled", "failed", "incomplete"])
-async def test_any_end_frees_the_token(stack, jobs, status):
+async def test_any_end_frees_the_slot(stack, jobs, status):
     await stack.client().post(JOB, path=RESPONSES, headers=TEAM)
 
     jobs.finish(status)
@@ -83,7 +83,7 @@ async def test_any_end_frees_the_token(stack, jobs, status):
     await stack.broker.until(in_flight=0)
 
 
-async def test_a_busy_replica_keeps_the_token_and_one_that_has_lost_the_job_does_not(stack, jobs):
+async def test_a_busy_replica_keeps_the_slot_and_one_that_has_lost_the_job_does_not(stack, jobs):
     jobs.poll_status = 503
     await stack.client().post(JOB, path=RESPONSES, headers=TEAM)
     await jobs.until_polled(4)
@@ -107,7 +107,7 @@ async def test_a_batchs_output_belongs_to_its_tenant(stack, jobs):
 
 @pytest.mark.parametrize("flag", [True, "true", 1])
 @pytest.mark.parametrize("how", ["left before its answer", "left in mid-stream", "cut in mid-stream"])
-async def test_a_stream_that_breaks_off_does_not_free_the_token(stack, client, flag, how):
+async def test_a_stream_that_breaks_off_does_not_free_the_slot(stack, client, flag, how):
     requests, prompt, output = await usage_of(stack, "team")
     stack.replica.hold()
     answer = await client.send(JOB | {"background": flag, "stream": True}, path=RESPONSES, headers=TEAM)

@@ -71,7 +71,7 @@ def test_the_compose_file_starts_a_frontend_that_fits_its_broker():
     assert {target for job in scraped for target in job["static_configs"][0]["targets"]} <= ports
 
 
-def test_the_compose_file_has_no_default_token():
+def test_the_compose_file_has_no_default_secret():
     done = compose_config({})
 
     assert done.returncode != 0

@@ -78,7 +78,7 @@ async def test_clients_share_one_cap_and_one_queue(stack):
     assert order == [1, 2]
 
 
-async def test_an_exception_frees_the_token_and_a_cancel_frees_the_place(stack):
+async def test_an_exception_frees_the_slot_and_a_cancel_frees_the_place(stack):
     async with client_of(stack) as client:
         with pytest.raises(KeyError):
             async with client.acquire(pool="single"):
@@ -122,7 +122,7 @@ async def test_closing_wakes_a_waiter_and_ends_the_session(stack):
         await stack.broker.until(in_flight=1, waiting=0, sessions=1)
 
 
-async def test_a_wrong_token_is_named_as_the_cause(stack):
+async def test_a_wrong_secret_is_named_as_the_cause(stack):
     async def cause():
         with pytest.raises(ConnectionError) as error:
             async with Client(stack.broker.address, token="wrong", connect_timeout_s=0.5):

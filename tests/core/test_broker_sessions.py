@@ -17,7 +17,7 @@ from testbed.core.rig import Rig, prompt
 from testbed.core.stage import MARGIN, A, B, BrokerStage, Peer, T, acquire, running
 
 
-def test_a_release_passes_the_token_on_once_however_often_it_is_sent():
+def test_a_release_passes_the_slot_on_once_however_often_it_is_sent():
     broker = BrokerStage({A: 1})
     ann = broker.hello("ann")
 
@@ -28,7 +28,7 @@ def test_a_release_passes_the_token_on_once_however_often_it_is_sent():
     assert ann.grants() == {2: A}
 
 
-def test_a_release_that_crosses_its_grant_frees_the_token():
+def test_a_release_that_crosses_its_grant_frees_the_slot():
     broker = BrokerStage({A: 1})
     ann = broker.hello("ann")
 

@@ -1,4 +1,4 @@
-"""What probes and outcomes do to a replica's tokens."""
+"""What probes and outcomes do to a replica's slots."""
 
 from capq.broker.core import Probe
 from capq.broker.core.fleet.limiter import FULL_FOR_S

@@ -131,7 +131,7 @@ class Ledger(RuleBasedStateMachine):
 
         counts = Counter(self.model.values())
         has_room = any(counts[url] < capacity for url, capacity in self.capacities.items())
-        assert not (counts[WAITING] and has_room), "a token lies idle while a request waits"
+        assert not (counts[WAITING] and has_room), "a slot lies idle while a request waits"
 
 
 TestLedger = Ledger.TestCase

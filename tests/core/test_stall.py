@@ -63,7 +63,7 @@ def test_a_long_prefill_on_a_slow_engine_is_no_stall(prompt_tokens, streamed_par
     assert stage.run_until(DOWN, 200) == math.inf
 
 
-def test_a_token_that_is_held_for_no_work_is_no_stall():
+def test_a_slot_that_is_held_for_no_work_is_no_stall():
     """The engine has finished an answer that its client is slow to read."""
     stage = busy(users=0)
     stage.peer.asks(1)

@@ -167,7 +167,7 @@ async def test_no_rank_is_named_that_a_restarted_engine_lacks(lab, start):
 
 
 @pytest.mark.parametrize("headers", [{}, AS_TEAM], ids=["open", "with tenants"])
-async def test_read_only_routes_take_no_token_and_lists_are_the_union(lab, start, headers):
+async def test_read_only_routes_take_no_slot_and_lists_are_the_union(lab, start, headers):
     fleet = await start(MockOllama(models=["a", "both"]), MockOllama(models=["b", "both"]))
     stack = await serve(lab, fleet, "--capacity", 1, **({"tenants": TENANTS} if headers else {}))
     client = stack.client()

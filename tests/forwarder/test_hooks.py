@@ -70,7 +70,7 @@ async def test_the_default_password_goes_only_to_the_default_host(stack, receive
         assert credentials(await receiver.next_call()) == expected
 
 
-async def test_a_callback_delays_no_answer_and_holds_no_token(stack, receivers):
+async def test_a_callback_delays_no_answer_and_holds_no_slot(stack, receivers):
     receivers[0].hold()
     for _ in range(3):
         assert (await predict(stack.client())).status == 200

@@ -84,7 +84,7 @@ def test_any_bytes_are_refused_or_give_messages_that_could_be_sent(data):
 
 
 @given(st.lists(batches, min_size=2, max_size=6))
-def test_the_broker_outlives_any_session_with_all_its_tokens(batches):
+def test_the_broker_outlives_any_session_with_all_its_slots(batches):
     broker = BrokerStage({A: 1, B: 1}, health={"eject_for": 0.1, "slow_start": 0})
     peer = broker.hello("ann", wants_shares=True)
 

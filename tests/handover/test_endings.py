@@ -165,7 +165,7 @@ async def test_with_no_prefill_replica_up(split, engine):
     assert len(pool.decoder.requests) == 1
 
 
-async def test_a_new_broker_learns_of_both_tokens(split, engine):
+async def test_a_new_broker_learns_of_both_slots(split, engine):
     pool = await split(engine, frontends=1)
     pool.prefiller.hold()
     answer = await pool.client.send(body_for(stream=True))

@@ -65,7 +65,7 @@ def test_nothing_is_skipped_where_a_decode_replica_cannot_prefill():
     assert stage.ask(1).prefill_replica == A
 
 
-def test_a_waiter_takes_both_tokens_or_neither():
+def test_a_waiter_takes_both_slots_or_neither():
     stage = Stage(prefill_slots=1)
     first = stage.ask(9)
 

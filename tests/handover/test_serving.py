@@ -58,7 +58,7 @@ async def test_the_cap_holds_on_both_sides(split, engine):
     assert {each.most_running for each in pool.prefillers + pool.decoders} <= {1, 2}
 
 
-async def test_the_prefill_token_is_free_while_the_answer_goes_on(split, engine):
+async def test_the_prefill_slot_is_free_while_the_answer_goes_on(split, engine):
     pool = await split(engine)
     pool.decoder.hold(after=1)
     answer = await (await pool.client.send(body_for(stream=True))).until_head()

@@ -40,7 +40,7 @@ async def preflight(client, origin=PAGE, path=CHAT, asked="authorization"):
     return await client.get(path, "OPTIONS", headers={"origin": origin} | headers)
 
 
-async def test_a_preflight_needs_no_key_and_no_token_but_another_options_does(stack, client):
+async def test_a_preflight_needs_no_key_and_no_slot_but_another_options_does(stack, client):
     allowed, refused = await preflight(client), await preflight(client, STRANGER)
 
     assert (allowed.status, allowed.headers[ALLOWED]) == (200, PAGE)

@@ -1,4 +1,4 @@
-"""A client that leaves frees its token and its replica, whenever and however it leaves."""
+"""A client that leaves frees its slot and its replica, whenever and however it leaves."""
 
 import pytest
 
@@ -19,7 +19,7 @@ async def shared_stack(lab_for_link, link):
     )
 
 
-async def assert_no_token_was_lost_or_made(stack, client):
+async def assert_no_slot_was_lost_or_made(stack, client):
     await stack.broker.until(in_flight=0, waiting=0)
     await stack.replica.until_open(0)
     stack.replica.hold()
@@ -36,7 +36,7 @@ async def test_leaving_during_the_upload(stack, client, how):
     for answer in await client.send_many(50, b'{"model": ', headers={"content-length": 500}, end=False):
         answer.leave(how)
 
-    await assert_no_token_was_lost_or_made(stack, client)
+    await assert_no_slot_was_lost_or_made(stack, client)
     assert all(call.uploaded for call in stack.replica.arrivals)
 
 
@@ -50,7 +50,7 @@ async def test_leaving_during_an_upload_that_streams_through(stack, client, how)
         await call.until_abandoned()
         assert not call.uploaded
 
-    await assert_no_token_was_lost_or_made(stack, client)
+    await assert_no_slot_was_lost_or_made(stack, client)
 
 
 @every_way_to_leave
@@ -67,7 +67,7 @@ async def test_a_request_that_leaves_the_queue_never_arrives(stack, client, how)
     stack.replica.release()
 
     assert await statuses(running) == [200] * CAPACITY
-    await assert_no_token_was_lost_or_made(stack, client)
+    await assert_no_slot_was_lost_or_made(stack, client)
     assert len(stack.replica.arrivals) == CAPACITY + CAPACITY + 1
 
 
@@ -95,7 +95,7 @@ async def test_leaving_before_the_head_closes_the_replicas_connection(stack, cli
         answer.leave(how)
         await call.until_abandoned()
 
-    await assert_no_token_was_lost_or_made(stack, client)
+    await assert_no_slot_was_lost_or_made(stack, client)
 
 
 @every_way_to_leave
@@ -106,7 +106,7 @@ async def test_leaving_a_silent_stream_closes_the_replicas_connection(stack, cli
         answer.leave(how)
         await call.until_abandoned()
 
-    await assert_no_token_was_lost_or_made(stack, client)
+    await assert_no_slot_was_lost_or_made(stack, client)
 
 
 @every_way_to_leave
@@ -116,10 +116,10 @@ async def test_leaving_right_after_sending(stack, client, how):
         (await client.send()).leave(how)
 
     await client.get("/-/live")
-    await assert_no_token_was_lost_or_made(stack, client)
+    await assert_no_slot_was_lost_or_made(stack, client)
 
 
-async def test_a_reset_in_the_same_packet_as_the_request_takes_no_token(stack):
+async def test_a_reset_in_the_same_packet_as_the_request_takes_no_slot(stack):
     client = stack.client("h2")
     connection = await client.connect()
     grants = (await stack.broker.counts())["grants"]
@@ -157,4 +157,4 @@ async def test_closing_a_connection_ends_all_its_streams(stack):
 
     connection.close()
 
-    await assert_no_token_was_lost_or_made(stack, client)
+    await assert_no_slot_was_lost_or_made(stack, client)

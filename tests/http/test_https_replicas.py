@@ -116,7 +116,7 @@ class TestAHandshakeThatHangs:
 
         return start
 
-    async def test_leaving_while_capq_connects_frees_the_token(self, start):
+    async def test_leaving_while_capq_connects_frees_the_slot(self, start):
         stack, relay = await start(connect_timeout="10m")
 
         for protocol, how in [("h1", "fin"), ("h1", "rst"), ("h2", "h2-reset")] * 5:

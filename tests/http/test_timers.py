@@ -116,7 +116,7 @@ async def test_a_steady_stream_outlasts_every_other_timer(stack, client):
     assert (await answer).is_whole_chat_stream
 
 
-async def test_a_client_that_never_reads_loses_its_token(stack, client):
+async def test_a_client_that_never_reads_loses_its_slot(stack, client):
     answer, call = await stack.open_stream(client, streamed("queue"))
 
     answer.connection.stop_reading()
@@ -130,7 +130,7 @@ async def test_a_client_that_never_reads_loses_its_token(stack, client):
     await stack.broker.until(in_flight=0)
 
 
-async def test_an_http2_stream_whose_window_never_opens_loses_its_token(stack):
+async def test_an_http2_stream_whose_window_never_opens_loses_its_slot(stack):
     answer, call = await stack.open_stream(stack.client("h2"), streamed("queue"))
 
     answer.connection.starve(answer)

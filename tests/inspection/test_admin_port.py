@@ -45,7 +45,7 @@ def basic(login):
         ("", 401),
     ],
 )
-async def test_beyond_loopback_everything_needs_a_token(http, authorization, status):
+async def test_beyond_loopback_everything_needs_a_secret(http, authorization, status):
     settings = {"admin_host": "0.0.0.0", "token": "operator", "read_token": "read:only"}
     async with Observed().admin_port(**settings) as url:
         headers = {"authorization": authorization, "host": "broker.example", **BROWSER}

@@ -101,7 +101,7 @@ async def test_control_calls_pass_a_full_worker_while_inference_waits_for_it(sta
     assert [(await answer).replica for answer in answers] == [workers[0].url] * 2
 
 
-async def test_a_log_streams_raw_and_holds_no_token(stack, client, workers):
+async def test_a_log_streams_raw_and_holds_no_slot(stack, client, workers):
     workers.hold()
     answer = await client.send(b"", method="GET", path="/serveLogs/1?follow=true", headers=at(1))
     call = await workers[1].next_call()

@@ -112,7 +112,7 @@ async def test_a_client_streams(application, channel, count):
     assert channel.stream_unary("/test.App/Upload")(iter(pieces), **MAIN) == b"".join(pieces)
 
 
-async def test_both_stream_in_turn_under_one_token(stack, application, talk):
+async def test_both_stream_in_turn_under_one_slot(stack, application, talk):
     call, say = talk()
 
     say(b"again")

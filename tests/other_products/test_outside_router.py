@@ -81,7 +81,7 @@ async def test_a_client_cannot_set_them_for_the_fallback_either(client, add_pool
     assert ("x-serve-router-token" in call.headers, router.arrivals) == (False, [])
 
 
-async def test_its_choice_still_waits_for_a_token(stack, router, fleet):
+async def test_its_choice_still_waits_for_a_slot(stack, router, fleet):
     router.script = choosing(fleet[0])
     fleet.hold()
 

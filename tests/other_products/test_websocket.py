@@ -82,7 +82,7 @@ async def test_a_close_code_passes_either_way(application, connect):
     assert (await socket.receive(timeout=PATIENCE_S))[:2] == (WSMsgType.CLOSE, GOODBYE)
 
 
-async def test_it_holds_a_token_until_it_closes(stack, application, connect):
+async def test_it_holds_a_slot_until_it_closes(stack, application, connect):
     first = await connect()
     second = asyncio.create_task(connect())
     await stack.broker.until(in_flight=1, waiting=1)

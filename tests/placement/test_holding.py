@@ -1,4 +1,4 @@
-"""When requests wait at the broker although a token is free, and when they must not."""
+"""When requests wait at the broker although a slot is free, and when they must not."""
 
 import random
 

@@ -23,7 +23,7 @@ def test_light_traffic_stays_in_the_zone_and_explain_says_why(rule, with_prompts
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_the_zone_leads_by_a_quarter_of_its_capacity_and_no_token_is_left_unused(rule):
+def test_the_zone_leads_by_a_quarter_of_its_capacity_and_no_slot_is_left_unused(rule):
     rig = far_far_near(placement=rule)
     for number in range(48):
         assert rig.where(rig.acquire((number, 50))) is not None

@@ -80,7 +80,7 @@ async def test_readiness_falls_while_requests_are_still_served(lab):
     assert (await client.post()).status == 200
 
 
-async def test_the_hard_stop_cuts_what_is_left_and_frees_its_tokens(lab):
+async def test_the_hard_stop_cuts_what_is_left_and_frees_its_slots(lab):
     settings = {"frontend.drain_timeout": "300ms"}
     stack = await lab.stack(link="remote", settings=settings)
     stack.replica.hold()

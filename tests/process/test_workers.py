@@ -48,7 +48,7 @@ async def test_workers_share_the_port_and_the_cap_and_drain_together(lab, link):
     assert not any(worker.is_running() for worker in workers)
 
 
-async def test_a_dead_worker_is_replaced_and_its_tokens_come_back(lab):
+async def test_a_dead_worker_is_replaced_and_its_slots_come_back(lab):
     stack = await start(lab, "embedded")
     client = stack.client()
     stack.replica.hold()

@@ -73,7 +73,7 @@ async def test_a_replica_in_two_pools_has_one_cap(lab):
     assert replica.peak == 3
 
 
-async def test_tokens_are_the_only_limit_on_open_requests(lab):
+async def test_slots_are_the_only_limit_on_open_requests(lab):
     stack = await lab.stack(capacity=500)
     stack.replica.hold()
 

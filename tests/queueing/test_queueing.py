@@ -1,4 +1,4 @@
-"""What takes a token, what does not, and what happens to those that must wait."""
+"""What takes a slot, what does not, and what happens to those that must wait."""
 
 import pytest
 
@@ -19,7 +19,7 @@ async def shared_stack(lab_for_link, link):
 
 
 async def fill(stack, client, waiting=MAX_WAITING):
-    """Takes the only token, and queues more requests behind it."""
+    """Takes the only slot, and queues more requests behind it."""
     stack.replica.hold()
     answers = [await client.send()]
     await stack.replica.next_call()
@@ -44,7 +44,7 @@ async def test_like_requests_are_served_in_the_order_that_they_came(stack, clien
     ("method", "path"),
     [("POST", "/generate"), ("POST", "/v1/embeddings"), ("GET", "/render?text=hi"), ("POST", "/logsmith")],
 )
-async def test_an_unfamiliar_path_needs_a_token_too(stack, client, method, path):
+async def test_an_unfamiliar_path_needs_a_slot_too(stack, client, method, path):
     answers = await fill(stack, client, waiting=0)
 
     answers.append(await client.send(b"", method=method, path=path))

@@ -118,7 +118,7 @@ async def until_held(gate, count):
     await eventually(lambda: len(list(gate.parent.glob("held-*"))), equals=count)
 
 
-async def test_every_way_that_a_call_ends_returns_its_token(handle, broker, gate):
+async def test_every_way_that_a_call_ends_returns_its_slot(handle, broker, gate):
     assert await handle.hold.remote()
     with pytest.raises(ZeroDivisionError):
         await handle.fail.remote()
@@ -141,7 +141,7 @@ async def test_every_way_that_a_call_ends_returns_its_token(handle, broker, gate
 
 
 async def test_a_replica_that_is_full_of_other_work_rejects_and_later_serves(handle, broker, gate):
-    others = asyncio.gather(*(handle.broadcast("hold", gate).results_async() for _ in range(2)))  # no tokens
+    others = asyncio.gather(*(handle.broadcast("hold", gate).results_async() for _ in range(2)))  # no slots
     await until_held(gate, 2)
     before = (await broker.pool(POOL)).releases
     response = handle.hold.remote()

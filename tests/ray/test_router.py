@@ -79,7 +79,7 @@ async def rig(request, shared_lab, broker):
         session.close()
     try:
         async with asyncio.timeout(PATIENCE_S):
-            await asyncio.gather(*(each._task for each in sessions))  # They end once every token is back.
+            await asyncio.gather(*(each._task for each in sessions))  # They end once every slot is back.
         await shared_lab.audit()
     finally:
         await shared_lab.tidy()
@@ -117,7 +117,7 @@ async def test_a_router_takes_its_tls_files_from_the_environment(rig, tmp_path, 
         await lab.close()
 
 
-async def test_a_call_that_fails_or_is_cancelled_releases_its_token(rig):
+async def test_a_call_that_fails_or_is_cancelled_releases_its_slot(rig):
     handle = rig.handle(*rig.replicas(1))
     (await handle.call()).end(RuntimeError())
     running = await handle.call()
@@ -130,7 +130,7 @@ async def test_a_call_that_fails_or_is_cancelled_releases_its_token(rig):
     await rig.until(in_flight=0, grants=2, releases=2)
 
 
-async def test_a_cancel_that_crosses_the_grant_releases_the_token(rig):
+async def test_a_cancel_that_crosses_the_grant_releases_the_slot(rig):
     relay = await rig.lab.relay(rig.broker.address)
     (replica,) = rig.replicas(1)
     handle = rig.handle(replica, broker=relay.address)
@@ -224,7 +224,7 @@ async def test_a_rejected_request_goes_elsewhere_and_the_replica_counts_as_fulle
         call.end()
 
 
-async def test_an_ended_call_frees_no_token_but_its_own(rig):
+async def test_an_ended_call_frees_no_slot_but_its_own(rig):
     """The calls share a request id and a replica, and the rejected ones end too."""
     (replica,) = rig.replicas(1, slots=3)
     handle = rig.handle(replica)
@@ -325,7 +325,7 @@ async def test_arguments_that_are_not_json_are_routed_all_the_same(rig):
     await rig.until(grants=2)
 
 
-async def test_a_long_call_keeps_its_token_past_the_timers_and_a_broker_restart(rig):
+async def test_a_long_call_keeps_its_slot_past_the_timers_and_a_broker_restart(rig):
     (replica,) = rig.replicas(1)
     handle = rig.handle(replica)
     running = await handle.call()

@@ -20,7 +20,7 @@ async def check_flood(lab, engine, slots):
     # On a busy machine the flood would wait so long that it rose to the urgent request's class.
     stack = await serve(lab, [engine])
 
-    async def tokens_out():
+    async def slots_out():
         return (await stack.broker.replica(engine)).in_flight
 
     async def has_settled():
@@ -33,10 +33,10 @@ async def check_flood(lab, engine, slots):
         await eventually(has_settled, timeout=PATIENCE_S)
         seen, loads = [], []
         for _ in range(LOOKS):
-            seen.append(await tokens_out())
+            seen.append(await slots_out())
             loads += [await engine.load()] if hasattr(engine, "load") else []
             await asyncio.sleep(0.2)
-        print(f"Tokens out: {Counter(seen)}. Running and waiting inside: {Counter(loads)}")
+        print(f"Slots out: {Counter(seen)}. Running and waiting inside: {Counter(loads)}")
         assert slots <= min(seen) and max(seen) <= slots + MOST_INSIDE
         assert not loads or max(running for running, _ in loads) == slots
 

@@ -92,7 +92,7 @@ async def test_it_reads_the_queue_under_load(stack, grpcurl):
     assert (pool["in_flight"], pool["waiting"]) == (0, 0), "zeros must be shown, not left out"
 
 
-async def test_it_acquires_renews_and_releases_a_token(stack, grpcurl):
+async def test_it_acquires_renews_and_releases_a_slot(stack, grpcurl):
     lease = await grpcurl.call("Acquire", ttl_s=60)
     assert (lease["replica"], lease["ttl_s"]) == (stack.replica.url, 60)
     assert (await grpcurl.pool())["in_flight"] == 1
@@ -105,7 +105,7 @@ async def test_it_acquires_renews_and_releases_a_token(stack, grpcurl):
     assert "NotFound" in await grpcurl.error_of("Renew", lease_id=lease["lease_id"])
 
 
-async def test_http_requests_wait_for_the_tokens_that_it_holds(stack, grpcurl):
+async def test_http_requests_wait_for_the_slots_that_it_holds(stack, grpcurl):
     leases = [await grpcurl.call("Acquire", ttl_s=60) for _ in range(CAPACITY)]
     answer = await stack.client().send()
     await stack.broker.until(in_flight=CAPACITY, waiting=1)

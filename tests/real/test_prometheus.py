@@ -33,7 +33,7 @@ READ_TOKEN = "the-read-token"
 
 
 class Prometheus:
-    """With the shipped configuration. Only its targets, its token's file and its pace differ."""
+    """With the shipped configuration. Only its targets, its secret's file and its pace differ."""
 
     def __init__(self, lab, broker_address, frontend_address):
         config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())

@@ -134,7 +134,7 @@ async def test_streams_of_numbers_are_held_to_the_rate(stack, engine):
     assert statuses == [200, 200, *[429] * 5]
 
 
-async def test_background_responses_hold_their_tokens(stack, engine, sdk):
+async def test_background_responses_hold_their_slots(stack, engine, sdk):
     responses = sdk("owner").responses
 
     def begin():
@@ -153,7 +153,7 @@ async def test_background_responses_hold_their_tokens(stack, engine, sdk):
         await responses.cancel(response.id)
 
 
-async def test_a_background_stream_holds_its_token_after_its_client_has_left(stack, engine, sdk):
+async def test_a_background_stream_holds_its_slot_after_its_client_has_left(stack, engine, sdk):
     body = ENDLESS | {"background": True, "stream": True}
     answer = await stack.client().send(body, path=RESPONSES, headers=signed("owner"))
     await answer.until_body_has(b"output_text.delta")

@@ -4,7 +4,7 @@ import asyncio
 
 import grpc
 
-from capq.net.channels import CLIENT_OPTIONS, token_metadata
+from capq.net.channels import CLIENT_OPTIONS, secret_metadata
 from capq.net.tls import TlsFiles
 from capq.v1 import broker_pb2, broker_pb2_grpc
 from testbed.waiting import PATIENCE_S
@@ -18,7 +18,7 @@ _REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNAVAILABLE")
 _HARMLESS = {"Acquire": {"pool": "missing"}, "SetPool": {"name": "missing", "must_exist": True}}
 
 
-async def refusals(address, token=None, **tls):
+async def refusals(address, secret=None, **tls):
     """The methods that do not let the caller in, with their codes. No call changes anything."""
 
     def call_all():
@@ -30,7 +30,7 @@ async def refusals(address, token=None, **tls):
             channel = grpc.insecure_channel(address, CLIENT_OPTIONS)
         with channel:
             stub = broker_pb2_grpc.BrokerServiceStub(channel)
-            codes = {method: _call(stub, method, token) for method in METHODS}
+            codes = {method: _call(stub, method, secret) for method in METHODS}
         return {method: code for method, code in codes.items() if code in _REFUSALS}
 
     return await asyncio.to_thread(call_all)
@@ -40,8 +40,8 @@ def everywhere(code, *, but=()):
     return {method: code for method in METHODS if method not in but}
 
 
-def _call(stub, method, token):
-    options = {"timeout": PATIENCE_S, "metadata": token_metadata(token)}
+def _call(stub, method, secret):
+    options = {"timeout": PATIENCE_S, "metadata": secret_metadata(secret)}
     try:
         if method == "Session":
             list(stub.Session(iter(()), **options))

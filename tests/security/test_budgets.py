@@ -1,4 +1,4 @@
-"""Nobody can starve the rest of memory for bodies, of the event loop, or of tokens by a slow upload."""
+"""Nobody can starve the rest of memory for bodies, of the event loop, or of slots by a slow upload."""
 
 import asyncio
 import gzip
@@ -27,7 +27,7 @@ def of_size(size):
 
 
 async def full_of(lab, priority, other_priority):
-    """Gives a stack whose one token is taken, and the requests of `flood` that fill its budget."""
+    """Gives a stack whose one slot is taken, and the requests of `flood` that fill its budget."""
     pools = {"main": {"replicas": [await lab.replica()], "capacity": 1}}
     tenants = with_keys(flood={"priority": priority}, other={"priority": other_priority})
     stack = await start(lab, pools=pools, tenants=tenants, settings=BUDGET)
@@ -115,7 +115,7 @@ async def test_many_tiny_values_are_read_off_the_event_loop(lab, messages):
 
 
 @pytest.mark.parametrize("is_sized", [False, True], ids=["chunked", "with a length"])
-async def test_uploads_that_trickle_lose_their_tokens(lab, protocol, is_sized):
+async def test_uploads_that_trickle_lose_their_slots(lab, protocol, is_sized):
     settings = {"frontend.timeouts.body": 2, "frontend.limits.buffered_body_size": 1000}
     stack = await lab.stack(capacity=2, settings=settings)
     client = stack.client(protocol)

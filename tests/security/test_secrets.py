@@ -1,4 +1,4 @@
-"""The broker's tokens, and that no secret or prompt is shown anywhere. Each secret has MARKER in it."""
+"""The broker's secrets, and that no secret or prompt is shown anywhere. Each secret has MARKER in it."""
 
 import pytest
 
@@ -27,7 +27,7 @@ async def shared_stack(shared_lab):
 
 
 @pytest.mark.parametrize(
-    ("token", "refused"),
+    ("secret", "refused"),
     [
         (None, everywhere("UNAUTHENTICATED")),
         ("MARKER-wrong", everywhere("UNAUTHENTICATED")),
@@ -37,11 +37,11 @@ async def shared_stack(shared_lab):
     ],
     ids=["missing", "wrong", "a tenant's key", "read-only", "right"],
 )
-async def test_each_rpc_is_refused_as_documented(stack, token, refused):
-    assert await refusals(stack.broker.address, token) == refused
+async def test_each_rpc_is_refused_as_documented(stack, secret, refused):
+    assert await refusals(stack.broker.address, secret) == refused
 
 
-async def test_a_frontend_with_the_read_only_token_gets_no_routes(stack):
+async def test_a_frontend_with_the_read_only_secret_gets_no_routes(stack):
     frontend = await stack.lab.frontend(stack.broker.address, settings={"broker.token": READ_TOKEN})
 
     await frontend.process.until_logged("may only inspect")
@@ -51,7 +51,7 @@ async def test_a_frontend_with_the_read_only_token_gets_no_routes(stack):
     frontend.process.kill()
 
 
-def test_with_a_token_and_certificates_the_lesser_access_holds():
+def test_with_a_secret_and_certificates_the_lesser_access_holds():
     tls = {"ca": __file__, "cert": __file__}
     settings = BrokerConfig(token=TOKEN, read_token=READ_TOKEN, tls=tls, read_only_names=["reader"])
 
@@ -69,9 +69,9 @@ def test_with_a_token_and_certificates_the_lesser_access_holds():
         ({"tls": {"ca": __file__, "cert": __file__}}, []),
         ({"token": TOKEN, "admin_host": "127.0.0.1"}, ["", TOKEN, READ_TOKEN]),
     ],
-    ids=["tokens", "certificates and a token", "only certificates", "loopback"],
+    ids=["secrets", "certificates and a secret", "only certificates", "loopback"],
 )
-def test_metrics_beyond_loopback_need_a_token(settings, admitted):
+def test_metrics_beyond_loopback_need_a_secret(settings, admitted):
     broker = BrokerConfig(**{"admin_host": "0.0.0.0"} | settings)
 
     assert [each for each in ("", TOKEN, READ_TOKEN) if may_scrape(broker, f"Bearer {each}")] == admitted

@@ -1,4 +1,4 @@
-"""A frontend is killed or stopped while it holds tokens, under real processes."""
+"""A frontend is killed or stopped while it holds slots, under real processes."""
 
 import signal
 
@@ -11,7 +11,7 @@ from testbed.load import Load, until_in_touch
 pytestmark = pytest.mark.anyio
 
 
-async def test_the_tokens_of_a_killed_frontend_go_to_the_one_that_is_under_load(lab):
+async def test_the_slots_of_a_killed_frontend_go_to_the_one_that_is_under_load(lab):
     stack = await lab.stack(capacity=3, link="remote", frontends=2)
     doomed, survivor = stack.frontends
     await until_in_touch(stack)
@@ -30,7 +30,7 @@ async def test_the_tokens_of_a_killed_frontend_go_to_the_one_that_is_under_load(
     assert load.failures == []
 
 
-async def test_a_stopped_frontend_loses_its_tokens_and_declares_its_streams_when_it_wakes(lab):
+async def test_a_stopped_frontend_loses_its_slots_and_declares_its_streams_when_it_wakes(lab):
     stack = await lab.stack(
         capacity=2, link="remote", frontends=2, settings={"frontend.on_broker_loss": "wait"}
     )

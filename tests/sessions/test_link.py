@@ -32,7 +32,7 @@ async def test_a_grant_that_crosses_a_cancel_is_handed_back(lab):
     assert len(stack.replica.arrivals) == 3
 
 
-async def test_a_dead_frontends_tokens_and_places_come_back(lab):
+async def test_a_dead_frontends_slots_and_places_come_back(lab):
     stack = await lab.stack(capacity=2, link="remote", frontends=2)
     doomed, survivor = stack.clients()
     stack.replica.hold()
@@ -49,7 +49,7 @@ async def test_a_dead_frontends_tokens_and_places_come_back(lab):
     assert stack.replica.peak == 2
 
 
-async def test_a_silent_request_keeps_its_token_and_an_idle_link_stays_up(lab):
+async def test_a_silent_request_keeps_its_slot_and_an_idle_link_stays_up(lab):
     stack, relay = await lab.stack_with_relay(capacity=1)
     stack.replica.hold()
     answers = await stack.client().send_many(2)

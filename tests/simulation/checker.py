@@ -100,7 +100,7 @@ class Checker:
             self._heard_at[stream.worker.name] = self.timeline.now
 
     def broker_ticked(self, broker, holders):
-        """`holders` are the workers that have a token in its ledger."""
+        """`holders` are the workers that have a slot in its ledger."""
         now = self.timeline.now
         ticked_at, woke_at = self._ticks.get(broker, (now, now))
         if now - ticked_at > STALL_S:
@@ -109,7 +109,7 @@ class Checker:
         if now - woke_at > TIMERS.margin / (1 - MAX_DRIFT):
             for name in holders:
                 if (silent_s := now - self._heard_at[name]) > EXPIRY_S / (1 - MAX_DRIFT):
-                    raise Violation("lost token", f"{name} holds one after {silent_s:.2f} s of silence")
+                    raise Violation("lost slot", f"{name} holds one after {silent_s:.2f} s of silence")
 
     # The limits on a replica.
 
@@ -193,9 +193,9 @@ class WorkerWatch:
     def heard(self, messages, stream):
         self._timer_runs()
         grants = [each for each in messages if type(each) is Grant]
-        tokens = {(each.lease, each.replica): each for each in grants}
-        tokens |= {(each.lease + 1, each.prefill_replica): each for each in grants if each.prefill_replica}
-        self._fresh_grants = tokens, self._timeline.now
+        slots = {(each.lease, each.replica): each for each in grants}
+        slots |= {(each.lease + 1, each.prefill_replica): each for each in grants if each.prefill_replica}
+        self._fresh_grants = slots, self._timeline.now
         for message in messages if stream is self._stream else ():
             if type(message) is Ack:
                 self._lapses_at = self._beats_sent_at[message.beat] + TIMERS.timeout / self.worker.clock_rate

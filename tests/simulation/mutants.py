@@ -82,7 +82,7 @@ def a_release_that_only_dequeues(release, dispatcher, session, message, now):
 
 
 @mutant(Broker, "disconnect")
-def a_broken_stream_frees_tokens(disconnect, broker, link, now):
+def a_broken_stream_frees_slots(disconnect, broker, link, now):
     for lease in list(link.session.leases.values()) if link.session else ():
         broker._dispatcher.end(lease, now)
     disconnect(broker, link, now)
@@ -117,7 +117,7 @@ def a_limit_that_never_falls(limit, limiter, now):
 
 @mutant(RunningLeases, "end")
 def a_release_that_leaves_the_prefill(end, running, lease, release, now):
-    """It waits for the frontend to release that token, though the grant may have crossed a cancel."""
+    """It waits for the frontend to release that slot, though the grant may have crossed a cancel."""
     lease.prefill = None
     end(running, lease, release, now)
 

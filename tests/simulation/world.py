@@ -197,10 +197,10 @@ class World:
                 worker.submit(held[-1])
             return [url for url in capacities if checker.open_on(url) < capacities[url]]
 
-        self._until("lost token", unfilled, [])
+        self._until("lost slot", unfilled, [])
         for request in beside + held:
             worker.step(worker.cancel, request)
-        self._until("lost token", self._counts, {})
+        self._until("lost slot", self._counts, {})
         self._audit_usage()
         if any(watch.holds_live_shares() for watch in checker.watches.values()):
             self._until(

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.anyio
     [
         ("frontend", 2, 2, CAPACITY),
         ("serve", 1, 2, CAPACITY),
-        # Its broker restarts. Meanwhile one worker may hold every token, and the other fills its share.
+        # Its broker restarts. Meanwhile one worker may hold every slot, and the other fills its share.
         ("serve", 2, 1, CAPACITY + CAPACITY // 2),
     ],
 )

@@ -19,7 +19,7 @@ from rich.live import Live
 
 from capq.broker.observe.observer import Observer
 from capq.cli import status_view, views
-from capq.cli.demo_chats import Chats, Turn
+from capq.cli.demo_chats import Chats, ChatTurn
 from capq.config.schema import Config
 from capq.net.addresses import ADMIN_PORT, BROKER_PORT, FRONTEND_PORT
 from capq.net.channels import SERVICE
@@ -107,7 +107,7 @@ def _print_hints(addresses: dict[str, str]) -> None:
 
 async def _show(observer: Observer, chats: Chats, dashboard: str) -> None:
     footer = f"{_WHAT_IT_SHOWS}\nSee more at {dashboard}"  # The first lines may have scrolled away.
-    console, recent = views.console(), deque[Turn](maxlen=TURNS_SHOWN)
+    console, recent = views.console(), deque[ChatTurn](maxlen=TURNS_SHOWN)
     with Live(console=console, auto_refresh=False) as live:
         while True:
             await anyio.sleep(REFRESH_S if console.is_terminal else PIPED_REFRESH_S)
@@ -121,7 +121,7 @@ async def _show(observer: Observer, chats: Chats, dashboard: str) -> None:
                 console.print(view, "")
 
 
-def _turn_table(turns: deque[Turn]) -> RenderableType:
+def _turn_table(turns: deque[ChatTurn]) -> RenderableType:
     table = views.table(
         "Request", "Chat", "Turn", "Replica", "Queued", "First token", "Cached", numbers_from=1
     )

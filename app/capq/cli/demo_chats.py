@@ -20,7 +20,7 @@ MIN_ACTIVE_SHARE = 0.35
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChatTurn:
     chat: int
     number: int
     request_id: str
@@ -33,7 +33,7 @@ class Turn:
 
 class Chats:
     def __init__(self, url: str) -> None:
-        self.turns: list[Turn] = []  # finished since the reader last cleared it
+        self.turns: list[ChatTurn] = []  # finished since the reader last cleared it
         self._url = f"{url}/v1/chat/completions"
         self._chats = 0
         self._started_at = monotonic()
@@ -79,7 +79,7 @@ class Chats:
             raise aiohttp.ClientPayloadError("its replica was killed")
         usage, headers = events[-1]["usage"], answer.headers
         self.turns.append(
-            Turn(
+            ChatTurn(
                 chat,
                 number,
                 headers["x-request-id"],

@@ -144,7 +144,7 @@ broker_option = click.option(
     envvar="CAPQ_BROKER",
     show_envvar=True,
     show_default=True,
-    help="The broker's address. Its token, if it has one, comes from CAPQ_TOKEN.",
+    help="The broker's address. Its secret, if it has one, comes from CAPQ_TOKEN.",
 )
 
 

@@ -14,7 +14,7 @@ import click
 import grpc
 
 from capq.net.addresses import BROKER_PORT, broker_addresses
-from capq.net.channels import BrokerAddress, token_metadata
+from capq.net.channels import BrokerAddress, secret_metadata
 from capq.net.leader import Poll, poll_brokers, rivalry
 from capq.net.tls import broker_files
 from capq.v1 import broker_pb2, broker_pb2_grpc
@@ -97,7 +97,7 @@ def _start(channel: grpc.Channel, method: str, fields: dict[str, Any], timeout_s
     """Starts a call. Returns a future, or for a method that streams, its answers."""
     request = getattr(broker_pb2, f"{method}Request")(**fields)
     try:
-        metadata = token_metadata(os.environ.get("CAPQ_TOKEN"))
+        metadata = secret_metadata(os.environ.get("CAPQ_TOKEN"))
     except ValueError as error:
         raise click.ClickException(str(error)) from None
     stub = getattr(broker_pb2_grpc.BrokerServiceStub(channel), method)

@@ -98,7 +98,7 @@ def broker(sources: Sources) -> None:
     run(sources, "broker")
 
 
-@click.command(short_help="Run a frontend that takes its tokens from a shared broker.")
+@click.command(short_help="Run a frontend that takes its slots from a shared broker.")
 @with_settings(
     Flag(
         "--broker",

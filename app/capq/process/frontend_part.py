@@ -44,7 +44,7 @@ class FrontendPart:
         )
         self.stop = Stop()
         self.routes: RouteTable | None = None
-        self._token = config.broker.token
+        self._secret = config.broker.token
         self._application = application
         self._server: Worker | Supervisor | None = None
         self.run_dir: RunDir | None = None
@@ -75,7 +75,7 @@ class FrontendPart:
         """Serves requests until the frontend has drained."""
         settings, folder = self._settings, self.run_dir
         address = f"unix:{folder.broker_socket}" if broker and folder else settings.broker
-        remote = GrpcTransport(address.split(","), self._token, settings.broker_tls.files)
+        remote = GrpcTransport(address.split(","), self._secret, settings.broker_tls.files)
 
         async def transport(opened: Callable[[Send], Receive]) -> None:
             """Uses this process's broker in memory, until a successor's broker takes its place."""
@@ -89,7 +89,7 @@ class FrontendPart:
             is_successor = self.predecessor is not None
             if folder and settings.workers > 1:
                 config = WorkerConfig(
-                    settings, address, self._token, folder.path, self._application, is_successor
+                    settings, address, self._secret, folder.path, self._application, is_successor
                 )
                 self._server = Supervisor(config)
                 await self._server.serve(self._sockets_by_worker(), self.stop)

@@ -23,7 +23,7 @@ from capq.process.worker_main import BEAT_S, WorkerConfig
 POLL_S = 0.05
 MIN_LIFE_S = 1.0  # A worker that keeps dying is restarted at most this often.
 EXIT_S = 5.0  # A worker's last lines of output may wait that long for a reader.
-SILENCE_S = 5.0  # By then the broker has freed a silent worker's tokens.
+SILENCE_S = 5.0  # By then the broker has freed a silent worker's slots.
 START_S = 60.0
 
 log = logging.getLogger(__name__)

@@ -32,7 +32,7 @@ MAX_CONFIG_BYTES = 64 << 20
 class WorkerConfig:
     settings: FrontendConfig
     broker: str
-    token: str | None
+    secret: str | None
     folder: Path
     application: Application | None
     is_successor: bool
@@ -55,7 +55,7 @@ async def _run_worker() -> None:
     config = WorkerConfig.from_line(first)
     worker = Worker(
         config.settings,
-        GrpcTransport(config.broker.split(","), config.token, config.settings.broker_tls.files),
+        GrpcTransport(config.broker.split(","), config.secret, config.settings.broker_tls.files),
         config.folder,
         config.application or proxy,
     )

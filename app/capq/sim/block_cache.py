@@ -7,7 +7,7 @@ from collections import OrderedDict
 
 
 class BlockCache:
-    """Evicts the least recently used block. A prompt's tail goes before its start."""
+    """A cache that evicts the least recently used block. A prompt's tail goes before its start."""
 
     def __init__(self, size: float) -> None:
         self._size = size  # In blocks.

@@ -18,9 +18,9 @@ class SessionTimers(Section):
     beat: Timer = 0.5
     """The time between heartbeats."""
     timeout: Timer = 3
-    """How long a frontend may rely on its tokens after it sent a heartbeat that was answered."""
+    """How long a frontend may rely on its slots after it sent a heartbeat that was answered."""
     margin: Timer = 1
-    """How much longer than `timeout` the broker waits before it frees a silent frontend's tokens."""
+    """How much longer than `timeout` the broker waits before it frees a silent frontend's slots."""
 
     @model_validator(mode="after")
     def _beats_fit(self) -> Self:
@@ -37,7 +37,7 @@ class BrokerConfig(Section):
     port: Port = BROKER_PORT
     """The port for gRPC."""
     admin_host: str = "127.0.0.1"
-    """The address for the dashboard and metrics. Beyond loopback, callers must send one of the tokens."""
+    """The address for the dashboard and metrics. Beyond loopback, callers must send one of the secrets."""
     admin_port: Port | None = None
     """The port for the dashboard and metrics. Default: 7772 if it is free."""
     token: HeaderValue | None = Field(default=None, repr=False)
@@ -48,7 +48,7 @@ class BrokerConfig(Section):
     read_only_names: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """Client certificates with one of these names may only inspect."""
     insecure: bool = False
-    """Trust the network: listen beyond loopback with neither a token nor client certificates, and send keys
+    """Trust the network: listen beyond loopback with neither a secret nor client certificates, and send keys
     and etcd's password without TLS. It implies `frontend.insecure`."""
     run_dir: str | None = None
     """A private folder in which run-time changes outlive a restart. With `elect` they are in its store."""

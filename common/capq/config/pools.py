@@ -69,7 +69,7 @@ class Timeouts(Section):
     """The timers of a request. An error names the one that ran out."""
 
     queue: Timer = 300
-    """Waiting for a capacity token, over all attempts."""
+    """Waiting for a slot, over all attempts."""
     connect: Timer = 10
     """Connecting to a replica, with TLS."""
     first_byte: Timer = 3600
@@ -143,7 +143,7 @@ class PoolSettings(Section):
     proxy: Proxy | None = Field(default=None, repr=False)
     """The URL of an HTTP forward proxy, or `environment` for `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`."""
     free_paths: PathPrefixes = ()
-    """Path prefixes that are forwarded at once, without a token."""
+    """Path prefixes that are forwarded at once, without a slot."""
     allow_paths: PathPrefixes = ()
     """The path prefixes that are forwarded besides inference and read-only routes, where the replicas are a
     known engine, or where capq checks keys or adds one."""
@@ -179,7 +179,7 @@ class PoolConfig(PoolSettings):
     """Replicas that can serve the same requests, with one queue."""
 
     protocol: Literal["http", "grpc", "none"] = "http"
-    """How frontends call its replicas. With `none`, only clients take tokens, and nothing is probed."""
+    """How frontends call its replicas. With `none`, only clients take slots, and nothing is probed."""
     replicas: Annotated[
         tuple[ReplicaConfig, ...], BeforeValidator(listed), Field(max_length=MAX_REPLICAS)
     ] = ()

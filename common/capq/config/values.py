@@ -14,7 +14,7 @@ from capq.net.proxies import proxy_setting
 
 MAX_COUNT = 10_000_000
 DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")  # Kubernetes names its objects so.
-_HTTP_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HTTP_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 def as_seconds(value: object) -> object:
@@ -37,7 +37,7 @@ def _prefix(text: str) -> str:
 
 
 def _header_name(text: str) -> str:
-    if not _HTTP_TOKEN.fullmatch(text):
+    if not _HTTP_NAME.fullmatch(text):
         raise ValueError(f"{text!r} is not a header name")
     return text.lower()
 

@@ -79,13 +79,13 @@ def open_channel(
     return api.secure_channel(target, grpc.ssl_channel_credentials(*tls.pem()), options)
 
 
-def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
-    """Makes a call's metadata. Raises ValueError for a token that gRPC would refuse without a reason."""
-    if not (token := (token or "").strip()):
+def secret_metadata(secret: str | None) -> tuple[tuple[str, str], ...]:
+    """Makes a call's metadata. Raises ValueError for a secret that gRPC would refuse without a reason."""
+    if not (secret := (secret or "").strip()):
         return ()
-    if not (token.isascii() and token.isprintable()):
+    if not (secret.isascii() and secret.isprintable()):
         raise ValueError("CAPQ_TOKEN may hold only printable ASCII: no accents or line breaks")
-    return (("authorization", f"Bearer {token}"),)
+    return (("authorization", f"Bearer {secret}"),)
 
 
 def connect_failure(details: str | None) -> str:

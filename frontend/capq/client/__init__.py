@@ -1,4 +1,4 @@
-"""Capacity tokens for programs that call replicas themselves. See docs/python-client.md.
+"""Slots for programs that call replicas themselves. See docs/python-client.md.
 
 Only the names below are public.
 """

@@ -128,7 +128,7 @@ class Client:
         for held in list(driver.session.waiting.values()):
             driver.release(held)
             held.listener(held)
-        if not driver.session.running:  # Open requests keep their tokens until the session expires.
+        if not driver.session.running:  # Open requests keep their slots until the session expires.
             await driver.leave()
         self._task.cancel()
         with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
@@ -146,7 +146,7 @@ class Client:
         request_id: str = "",
         tenant: str = "",
     ) -> AsyncIterator[Lease]:
-        """Waits for a token, and frees it when the block ends, however it ends. Raises `Refused`.
+        """Waits for a slot, and frees it when the block ends, however it ends. Raises `Refused`.
 
         `body` is the chat, completions, Responses or Messages request that will be sent. It gives the
         model and prefix affinity; only hashes of it leave this process.

@@ -33,14 +33,14 @@ class BrokerSession:
     """
 
     def __init__(
-        self, addresses: Sequence[str], token: str, tls: TlsFiles, registration: Registration, grace_s: float
+        self, addresses: Sequence[str], secret: str, tls: TlsFiles, registration: Registration, grace_s: float
     ) -> None:
         self.registration = registration
         self.away, self.present = asyncio.Event(), asyncio.Event()
         self.present.set()
-        self._transport = GrpcTransport(addresses, token, tls)
+        self._transport = GrpcTransport(addresses, secret, tls)
         self._leader: BrokerAddress | None = None
-        self._token, self._tls = token, tls
+        self._secret, self._tls = secret, tls
         self._grace_s = grace_s
         self._asked_at = -math.inf
         self._closed = asyncio.Event()
@@ -88,7 +88,7 @@ class BrokerSession:
     async def _carry(self, opened: Callable[[Send], Receive]) -> None:
         """Registers the pool and then runs a stream, whose Hello refers to that pool."""
         self._leader = await self._transport.leader()
-        await self.registration.send(self._leader, self._token, self._tls)
+        await self.registration.send(self._leader, self._secret, self._tls)
         await self._transport.carry(self._leader, opened)
 
     async def _watch_broker(self) -> None:
@@ -116,7 +116,7 @@ class BrokerSession:
                 await anyio.sleep(TICK_S)  # The next stream starts with a registration.
             elif self.registration.is_due.is_set() or self._needs_repair():
                 try:
-                    await self.registration.send(self._leader, self._token, self._tls)
+                    await self.registration.send(self._leader, self._secret, self._tls)
                 except BrokerUnavailable as error:
                     log.warning("%s", error)
                     await anyio.sleep(REPAIR_S)

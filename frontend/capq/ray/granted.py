@@ -1,9 +1,9 @@
-"""Ties a token to the one call that uses it.
+"""Ties a slot to the one call that uses it.
 
 This uses private parts of Ray, so pyproject.toml has an upper bound on it. If one moves, the import fails.
 
 Ray's `on_request_completed` names a call by its replica and request id. Calls that fan out from one request
-share that id, as do a rejected attempt and its retry, so a release by it could free another call's token.
+share that id, as do a rejected attempt and its retry, so a release by it could free another call's slot.
 It is also never called for a reservation that goes unused.
 """
 
@@ -22,7 +22,7 @@ from capq.session.leases import Lease
 
 
 class GrantedReplica:
-    """Stands in for a `RunningReplica` during one attempt, and releases the token however that ends."""
+    """Stands in for a `RunningReplica` during one attempt, and releases the slot however that ends."""
 
     def __init__(self, replica: RunningReplica, lease: Lease, broker: BrokerSession) -> None:
         self._replica = replica
@@ -80,7 +80,7 @@ class GrantedReplica:
         result.get_rejection_response = read_verdict  # type: ignore[method-assign]
 
     def _ended(self, value: object) -> None:
-        """Releases the token, from one of Ray's threads. An error may be the caller's, so none is blamed."""
+        """Releases the slot, from one of Ray's threads. An error may be the caller's, so none is blamed."""
         outcome = Outcome.UNSPECIFIED if isinstance(value, BaseException) else Outcome.SERVED
         self._loop.call_soon_threadsafe(self._release, outcome)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from capq.net.channels import BrokerAddress, token_metadata
+from capq.net.channels import BrokerAddress, secret_metadata
 from capq.net.closing import closing
 from capq.net.tls import TlsFiles
 from capq.session.driver import BrokerUnavailable
@@ -40,13 +40,13 @@ class Registration:
             self.capacities = capacities
             self.is_due.set()
 
-    async def send(self, broker: BrokerAddress, token: str, tls: TlsFiles) -> None:
+    async def send(self, broker: BrokerAddress, secret: str, tls: TlsFiles) -> None:
         async with self._lock:
             self.is_due.clear()
             try:
                 async with closing(broker.channel(grpc.aio, tls)) as channel:
                     stub = BrokerServiceStub(channel)
-                    await stub.SetPool(self._request(), timeout=CALL_S, metadata=token_metadata(token))  # type: ignore[misc]
+                    await stub.SetPool(self._request(), timeout=CALL_S, metadata=secret_metadata(secret))  # type: ignore[misc]
             except OSError as error:
                 raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
             except grpc.aio.AioRpcError as error:

@@ -39,7 +39,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
         pool_settings: dict[str, Any] | None = None,
         max_fault_retries: int = 3,
     ) -> None:
-        """Takes `request_router_kwargs`. Ray displays those, so the token comes from CAPQ_TOKEN instead."""
+        """Takes `request_router_kwargs`. Ray displays those, so the secret comes from CAPQ_TOKEN instead."""
         registration = Registration(
             pool or f"{self._deployment_id.app_name}/{self._deployment_id.name}", pool_settings or {}
         )

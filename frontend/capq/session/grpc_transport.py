@@ -10,7 +10,7 @@ from contextlib import suppress
 import anyio
 import grpc
 
-from capq.net.channels import SERVICE, BrokerAddress, connect_failure, token_metadata
+from capq.net.channels import SERVICE, BrokerAddress, connect_failure, secret_metadata
 from capq.net.closing import closing
 from capq.net.leader import poll_brokers, rivalry
 from capq.net.tls import TlsFiles
@@ -38,7 +38,7 @@ class GrpcTransport:
     def __init__(self, addresses: Sequence[str], token: str | None, tls: TlsFiles = _NO_TLS) -> None:
         self._addresses = addresses
         self._tls = tls
-        self._metadata = token_metadata(token)
+        self._metadata = secret_metadata(token)
         self._rivals_check: asyncio.Task[None] | None = None
         self._last_warning = ""
 

@@ -1,4 +1,3 @@
-# Field 9 of `Release` had another meaning in commits that were never released.
 version: v2
 modules:
   - path: protos

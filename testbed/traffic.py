@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import (
     HASH_BYTES,
-    HASH_VERSION,
+    PROTOCOL,
     Acquire,
     Beat,
     FirstToken,
@@ -79,9 +79,8 @@ class Traffic:
             session=f"frontend-{frontend}",
             generation=generation,
             frontend=True,
-            hash_version=HASH_VERSION,
             wants_shares=True,
-            takes_packed=True,
+            protocol=PROTOCOL,
             zone=self.size.zone(frontend),
             running=tuple(self.running[frontend].values()),
             waiting=tuple(acquire for acquire, _ in self.waiting[frontend].values()),

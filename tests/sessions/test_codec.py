@@ -106,21 +106,23 @@ def test_a_message_means_the_same_packed_or_not(kind):
 
 
 def test_a_frontend_that_knows_only_protobuf_can_read_its_grants():
-    (data,) = codec.to_frontend_unpacked.encode([Grant(7, "http://a")])
+    (data,) = codec.to_frontend.encode([Grant(7, "http://a")], packs=False)
 
     assert session_pb2.SessionResponse.FromString(data).messages[0].grant.lease == 7
 
 
-@pytest.mark.parametrize("release", [{"lease": -1}, {"output_tokens": 1 << 32}, {"lease": "1"}, 5])
-def test_a_packed_batch_holds_nothing_that_protobuf_could_not(release):
+@pytest.mark.parametrize(
+    "release", [{"lease": -1}, {"output_tokens": 1 << 32}, {"lease": "1"}, {"outcome": 99}, 5]
+)
+def test_a_packed_batch_holds_only_values_that_its_fields_may_have(release):
     with pytest.raises(DecodeError):
         codec.to_broker.decode(packed_batch([{"release": [release]}]))
 
 
 def test_what_a_newer_peer_adds_to_a_packed_batch_is_skipped():
-    data = packed_batch([{"novelty": {}}, {"release": [{"lease": 1, "outcome": 99, "novelty": 1}]}])
+    data = packed_batch([{"novelty": {}}, {"release": [{"lease": 1, "novelty": 1}]}])
 
-    assert codec.to_broker.decode(data) == [Release(1, Outcome.UNSPECIFIED)]
+    assert codec.to_broker.decode(data) == [Release(1)]
 
 
 def test_a_large_batch_is_split_and_keeps_its_order():

@@ -13,7 +13,7 @@ TIMERS = SessionTimers(beat=0.3, timeout=0.9, margin=0.3)
 EXPIRY_S = TIMERS.timeout + TIMERS.margin
 MAX_DRIFT = 0.1  # the margin allows for 14%
 
-_DULL = {"block_hashes", "block_ends", "pools", "session", "hash_version", "timeout_s", "beat_s", "recall"}
+_DULL = {"block_hashes", "block_ends", "pools", "session", "protocol", "timeout_s", "beat_s", "recall"}
 
 
 class Timeline:

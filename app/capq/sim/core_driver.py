@@ -10,7 +10,7 @@ from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import HASH_VERSION, Beat, BrokerMessage, FrontendMessage, Grant, Hello
+from capq.protocol.messages import Beat, BrokerMessage, FrontendMessage, Grant, Hello
 
 
 class CoreDriver:
@@ -28,7 +28,7 @@ class CoreDriver:
         self.core.probed(url, Probe.PASSED, "", self.now)
 
     def connect(self, session: str, **fields: Any) -> Link:
-        self.send(link := Link(), Hello(session=session, hash_version=HASH_VERSION, **fields))
+        self.send(link := Link(), Hello(session=session, **fields))
         return link
 
     def send(self, link: Link, *messages: FrontendMessage) -> None:

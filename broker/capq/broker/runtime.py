@@ -8,6 +8,7 @@ import math
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import anyio
 
 from capq.broker import exposure
 from capq.broker.changes.folder import ChangesInFolder
-from capq.broker.core import TICK_S, Broker, FinishedLease, Link
+from capq.broker.core import TICK_S, Broker, FinishedLease, Link, protocol_needed
 from capq.broker.discovery import Discovery
 from capq.broker.election.elector import Elector
 from capq.broker.observe.observer import Observer
@@ -30,6 +31,8 @@ from capq.config.pools import PoolConfig
 from capq.net.addresses import replica_key
 from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol.messages import BrokerMessage, FrontendMessage
+
+MAX_REFUSALS_REMEMBERED = 1024
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +53,10 @@ class Runtime:
         self.overlay = overlay
         self._settings = settings
         self._left_out: set[str] = set()
-        self.core = Broker(secrets.token_hex(8), settings, self._pools(), monotonic(), recover=recover)
+        self.core = Broker(
+            secrets.token_hex(8), settings, pools := self._pools(), monotonic(), recover=recover
+        )
+        self.core.require_protocol(protocol_needed(overlay.config, pools), monotonic())
         self.core.configure_tenants(overlay.config.tenants, monotonic())
         self.discovery = Discovery(overlay, self.core.views, self.apply_overlay)
         self.observer = Observer(self.core, discovery_troubles=self.discovery.troubles)
@@ -68,6 +74,7 @@ class Runtime:
         self._probes = Probes(self.core, self._flush_if_changed)
         self._peers: dict[Link, _Peer] = {}
         self._replica_log = ReplicaLog()
+        self._warn_once = lru_cache(MAX_REFUSALS_REMEMBERED)(log.warning)  # A refused peer keeps trying.
         self._timer: asyncio.TimerHandle | None = None
         self._has_steps_left = asyncio.Event()  # A large change of the pools is under way.
         self._timer_at = -math.inf  # Outside `run`, this value keeps `flush` from setting a timer.
@@ -134,8 +141,9 @@ class Runtime:
 
         Of a very large change it makes only the first step, and the others follow by themselves.
         """
-        current = self.core.views.pool_settings()
-        pools, is_last = next_step(current, self._pools())
+        current, wanted = self.core.views.pool_settings(), self._pools()
+        self.core.require_protocol(protocol_needed(self.overlay.config, wanted), monotonic())
+        pools, is_last = next_step(current, wanted)
         (self._has_steps_left.clear if is_last else self._has_steps_left.set)()
         if list(pools.items()) == list(current.items()):
             return False
@@ -231,6 +239,8 @@ class Runtime:
             if peer := self._peers.get(link):
                 peer.send(messages)
         for link in ready.closed:
+            if link.refusal:
+                self._warn_once("Refusing the session of %r: %s", link.peer, link.refusal)
             if peer := self._peers.get(link):
                 peer.close()
         for replica in ready.changed_replicas:

@@ -2,7 +2,7 @@
 
 The chain follows what the engine will see, not how the client spelled it. So it leaves out what
 changes between the turns of one conversation: key order, string against list of parts, cache marks,
-reasoning and billing nonces. Changing any of this needs a new HASH_VERSION.
+reasoning and billing nonces. Frontends of the last release must give the same hashes.
 """
 
 from __future__ import annotations

@@ -20,9 +20,9 @@ from msgspec.structs import replace
 
 from capq.protocol.acquires import prefill_of
 from capq.protocol.messages import (
-    HASH_VERSION,
     NO_REMARKS,
     NO_USAGE,
+    PROTOCOL,
     Ack,
     Acquire,
     Beat,
@@ -85,10 +85,9 @@ class Session:
             session=f"{random.getrandbits(128):032x}",
             name=name,
             frontend=frontend,
-            hash_version=HASH_VERSION,
             wants_shares=on_broker_loss == "share",
             zone=zone,
-            takes_packed=True,
+            protocol=PROTOCOL,
         )
         self._aborts = on_broker_loss == "abort"
         self._waiting_in: defaultdict[str, int] = defaultdict(int)  # by pool

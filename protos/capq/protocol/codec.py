@@ -54,10 +54,10 @@ class Codec(Generic[M]):
         run: Any = msgspec.defstruct("Run", fields, gc=False)
         self._unpack = msgspec.msgpack.Decoder(list[run]).decode
 
-    def encode(self, messages: Sequence[M]) -> Iterator[bytes]:
+    def encode(self, messages: Sequence[M], *, packs: bool = True) -> Iterator[bytes]:
         """Splits by size, since one oversized batch would end the whole stream."""
         runs = groupby(messages, type)
-        if self._packed.issuperset(map(type, messages)):
+        if packs and self._packed.issuperset(map(type, messages)):
             packed = _pack([{self._fields[kind]: list(run)} for kind, run in runs])
             data = self._batch_type(packed=packed).SerializeToString()
         else:  # two protobuf batches, one after the other, are one batch
@@ -70,7 +70,7 @@ class Codec(Generic[M]):
             return
         step = max(1, len(messages) * BATCH_BYTES // len(data) // 2)
         for start in range(0, len(messages), step):
-            yield from self.encode(messages[start : start + step])
+            yield from self.encode(messages[start : start + step], packs=packs)
 
     def _serialize(self, messages: Iterable[M]) -> bytes:
         envelopes = [{self._fields[type(each)]: each} for each in messages]
@@ -150,4 +150,3 @@ to_broker: Codec[FrontendMessage] = Codec(
     session_pb2.SessionRequest, get_args(FrontendMessage), (Acquire, FirstToken, Release)
 )
 to_frontend: Codec[BrokerMessage] = Codec(session_pb2.SessionResponse, get_args(BrokerMessage), (Grant,))
-to_frontend_unpacked: Codec[BrokerMessage] = Codec(session_pb2.SessionResponse, get_args(BrokerMessage), ())

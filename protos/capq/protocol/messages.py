@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-HASH_VERSION = 1
+PROTOCOL = 2  # Raise it when a frontend learns something that a broker or its settings may rely on.
 HASH_BYTES = 8
 END_BYTES = 4
 MAX_BLOCKS = 1024
@@ -56,10 +56,6 @@ class Outcome(IntEnum):
     FAILED = 2
     REFUSED = 3
     UNREACHABLE = 4
-
-    @classmethod
-    def _missing_(cls, value: object) -> Outcome:
-        return cls.UNSPECIFIED  # from a newer peer
 
 
 class RefusalReason(IntEnum):
@@ -139,14 +135,13 @@ class Hello(Message):
     generation: int = 0
     name: str = ""
     frontend: bool = False
-    hash_version: int = 0
     wants_shares: bool = False
     shares: dict[str, int] = {}
     running: tuple[Running, ...] = ()
     waiting: tuple[Acquire, ...] = ()
     more: bool = False
     zone: str = ""
-    takes_packed: bool = False
+    protocol: int = 0
     learned_slots: dict[str, int] = {}
 
 

@@ -15,9 +15,9 @@ class Outbox(Generic[M]):
     The session's timer bounds it: a peer that does not read loses its stream.
     """
 
-    def __init__(self, codec: Codec[M]) -> None:
+    def __init__(self, codec: Codec[M], *, packs: bool = True) -> None:
         self.gap_s = 0.0  # The broker chooses it. It is zero unless the broker is busy.
-        self._codec = codec
+        self._codec, self._packs = codec, packs
         self._messages: list[M] = []
         self._ready = asyncio.Event()
 
@@ -30,7 +30,7 @@ class Outbox(Generic[M]):
             await self._ready.wait()
             self._ready.clear()
             messages, self._messages = self._messages, []
-            for batch in self._codec.encode(messages):
+            for batch in self._codec.encode(messages, packs=self._packs):
                 await write(batch)
             if self.gap_s:
                 await asyncio.sleep(self.gap_s)

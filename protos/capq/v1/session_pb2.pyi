@@ -158,7 +158,7 @@ class SessionResponse(google.protobuf.message.Message):
     PACKED_FIELD_NUMBER: builtins.int
     BATCH_GAP_S_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
-    """As in SessionRequest, for a batch of only Grant. Used only if the Hello says `takes_packed`."""
+    """As in SessionRequest, for a batch of only Grant. Never sent to a Hello that has no `protocol`."""
     batch_gap_s: builtins.float
     """A busy broker asks for fewer, larger batches: at least so many seconds from each to the next. It holds until
     the broker's next batch. A frontend that ignores it only costs the broker more.
@@ -322,14 +322,13 @@ class Hello(google.protobuf.message.Message):
     GENERATION_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     FRONTEND_FIELD_NUMBER: builtins.int
-    HASH_VERSION_FIELD_NUMBER: builtins.int
     WANTS_SHARES_FIELD_NUMBER: builtins.int
     SHARES_FIELD_NUMBER: builtins.int
     RUNNING_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     ZONE_FIELD_NUMBER: builtins.int
-    TAKES_PACKED_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
     LEARNED_SLOTS_FIELD_NUMBER: builtins.int
     session: builtins.str
     """Chosen at random when the worker starts."""
@@ -339,16 +338,17 @@ class Hello(google.protobuf.message.Message):
     """For people: host and process."""
     frontend: builtins.bool
     """True for an HTTP frontend, false for a program that calls replicas itself."""
-    hash_version: builtins.int
-    """Prompt hashes of another version are ignored: they cost affinity, never correctness."""
     wants_shares: builtins.bool
     """Whether the worker uses shares while the broker is away."""
     more: builtins.bool
     """More parts follow, with further leases. The Hello takes effect with the last."""
     zone: builtins.str
     """Where the worker stands. Replicas there are preferred when that costs little."""
-    takes_packed: builtins.bool
-    """The frontend reads `SessionResponse.packed`."""
+    protocol: builtins.int
+    """What the peer can do. capq 0.2.0 speaks 1, and 2 adds `Acquire.to_fallback`. A peer that leaves it out speaks 1
+    in protobuf alone. The call fails with FAILED_PRECONDITION if the number is above the broker's own, or if it
+    is a frontend's and the broker's settings need a higher one.
+    """
     @property
     def shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The shares that it holds now, by replica URL."""
@@ -368,17 +368,16 @@ class Hello(google.protobuf.message.Message):
         generation: builtins.int = ...,
         name: builtins.str = ...,
         frontend: builtins.bool = ...,
-        hash_version: builtins.int = ...,
         wants_shares: builtins.bool = ...,
         shares: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         running: collections.abc.Iterable[global___Running] | None = ...,
         waiting: collections.abc.Iterable[global___Acquire] | None = ...,
         more: builtins.bool = ...,
         zone: builtins.str = ...,
-        takes_packed: builtins.bool = ...,
+        protocol: builtins.int = ...,
         learned_slots: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "hash_version", b"hash_version", "learned_slots", b"learned_slots", "more", b"more", "name", b"name", "running", b"running", "session", b"session", "shares", b"shares", "takes_packed", b"takes_packed", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "learned_slots", b"learned_slots", "more", b"more", "name", b"name", "protocol", b"protocol", "running", b"running", "session", b"session", "shares", b"shares", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
 
 global___Hello = Hello
 

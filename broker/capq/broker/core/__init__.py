@@ -8,6 +8,7 @@ Each of these uses only those below it:
     broker.py       the door
     views/          read-only copies of what is inside
     sessions.py     who may speak, and when their leases end; shares.py is for when they cannot
+    versions.py     which protocol they must speak
     arrivals.py     checks a request, and makes its lease; pins.py knows where stored answers are
     dispatcher.py   grants tokens, and takes releases
     running.py      the leases that hold a slot, or run on a fallback server
@@ -25,6 +26,7 @@ from capq.broker.core.fleet.health import Probe
 from capq.broker.core.histogram import BOUNDS_S, Histogram
 from capq.broker.core.history import RECENT_LEASES, FinishedLease
 from capq.broker.core.ledger import Link
+from capq.broker.core.versions import protocol_needed
 from capq.broker.core.views.fleet import FleetView, FleetViews, PoolView, ReplicaView, TenantView
 from capq.broker.core.views.lag import Lag
 from capq.broker.core.views.requests import Listing, Order, RequestQuery
@@ -48,4 +50,5 @@ __all__ = [
     "ReplicaView",
     "RequestQuery",
     "TenantView",
+    "protocol_needed",
 ]

@@ -55,7 +55,7 @@ class Arrivals:
             return None
         pool = self._fleet.pools.get(acquire.pool) or self._expected_pool(acquire.pool)
         is_valid = _has_valid_blocks(acquire)
-        readable = acquire if is_valid and session.same_hashing else without_hashes(acquire)
+        readable = acquire if is_valid else without_hashes(acquire)
         lease = Lease(session, readable, pool, now - acquire.waited_s)
         if pool is None:
             cause = f"there is no pool {acquire.pool!r}"
@@ -90,7 +90,7 @@ class Arrivals:
                 return
             self._dispatcher.end(known, now)
         pool = self._fleet.pools.get(acquire.pool) or self._expected_pool(acquire.pool)
-        lease = session.leases[acquire.lease] = Lease(session, _readable(session, acquire), pool, now)
+        lease = session.leases[acquire.lease] = Lease(session, _readable(acquire), pool, now)
         if not acquire.is_prefill and (account := self._tenants.accounts.get(acquire.tenant)):
             lease.charge = account.estimate(acquire)
             account.reserve(lease.charge, now)
@@ -103,11 +103,11 @@ class Arrivals:
         rank = running.rank if 0 < running.rank < replica.facts.ranks else 0
         self._running.start(lease, Place(replica, rank), now, is_granted=False)
 
-    def recall(self, session: Session, recall: Recall, now: float) -> None:
+    def recall(self, recall: Recall, now: float) -> None:
         """Tells placement of a prompt that ran before this broker started."""
         replica = self._fleet.find(recall.replica)
         if replica and replica.pools:
-            self._placement.recall(_readable(session, recall.acquire), replica, recall.rank, now)
+            self._placement.recall(_readable(recall.acquire), replica, recall.rank, now)
 
     def pin(self, pin: Pin) -> None:
         """Records which replica stores an answer, for the requests that will name it."""
@@ -149,6 +149,6 @@ def _has_valid_blocks(acquire: Acquire) -> bool:
     return not rest and blocks <= MAX_BLOCKS and len(acquire.block_ends) == blocks * END_BYTES
 
 
-def _readable(session: Session, acquire: Acquire) -> Acquire:
+def _readable(acquire: Acquire) -> Acquire:
     """Drops hashes that placement could misread."""
-    return acquire if session.same_hashing and _has_valid_blocks(acquire) else without_hashes(acquire)
+    return acquire if _has_valid_blocks(acquire) else without_hashes(acquire)

@@ -27,6 +27,7 @@ from capq.broker.core.placement.policy import Placement
 from capq.broker.core.running import RunningLeases
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.tenants.accounts import Tenants
+from capq.broker.core.versions import ProtocolNeed
 from capq.broker.core.views.fleet import FleetViews, ReplicaView
 from capq.broker.core.views.requests import RequestViews
 from capq.broker.core.waiting import WaitingLeases
@@ -146,6 +147,10 @@ class Broker:
         self._tenants.configure(tenants, now)
         self._announce_routes()
 
+    def require_protocol(self, need: ProtocolNeed, now: float) -> None:
+        """Refuses older frontends from now on. Call it before they can hear of the settings that need it."""
+        self._sessions.require(need, now)
+
     def probed(self, url: str, probe: Probe, detail: str, now: float) -> None:
         if replica := self._fleet.find(url):
             self._fleet.evidence.probed(replica, probe, detail, now)
@@ -203,7 +208,7 @@ class Broker:
             case Running():
                 self._arrivals.declare(session, message, now)
             case Recall():
-                self._arrivals.recall(session, message, now)
+                self._arrivals.recall(message, now)
             case UsageReport():
                 self._tenants.count_usage(session.id, message, self._fleet.pools.get(message.pool))
             case Rejection():

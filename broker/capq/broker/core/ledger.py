@@ -56,6 +56,8 @@ class Link:
     closed: bool = False
     session: Session | None = None
     hello_parts: list[Hello] = field(default_factory=list)
+    peer: str = ""  # The name in its Hello.
+    refusal: str = ""  # Why it was closed, if its peer speaks the wrong protocol.
 
 
 @dataclass(eq=False, slots=True)
@@ -67,10 +69,10 @@ class Session:
     name: str = ""
     zone: str = ""
     is_frontend: bool = False
+    protocol: int = 0
     generation: int = 0  # That of its stream. It stays 0 for a unary lease.
     link: Link | None = None
     last_beat: int = 0
-    same_hashing: bool = True
     leases: dict[int, Lease] = field(default_factory=dict)
 
 

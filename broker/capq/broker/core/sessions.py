@@ -12,9 +12,10 @@ from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.ledger import Link, Outgoing, Session
 from capq.broker.core.shares import ShareAllocator
+from capq.broker.core.versions import ProtocolNeed, why_refused
 from capq.config.broker import SessionTimers
 from capq.protocol.messages import (
-    HASH_VERSION,
+    MAX_NAME_LENGTH,
     Ack,
     Acquire,
     Beat,
@@ -54,6 +55,7 @@ class Sessions:
         self._dispatcher = dispatcher
         self._outgoing = outgoing
         self._routes = Routes()
+        self._need = ProtocolNeed()
         self._infos: dict[Replica, ReplicaInfo] = {}  # All sessions get these, which are encoded once.
 
     def all(self) -> list[Session]:
@@ -70,6 +72,11 @@ class Sessions:
     def hello(self, link: Link, parts: list[Hello], now: float) -> None:
         """Opens a stream, and replaces all that is known of its session with what the parts declare."""
         hello = parts[0]
+        link.peer = hello.name[:MAX_NAME_LENGTH]
+        link.refusal = why_refused(hello.protocol, self._need, is_frontend=hello.frontend)
+        if link.refusal:
+            self._outgoing.close(link)
+            return
         session = self.streaming.setdefault(hello.session, Session(hello.session, now, generation=-1))
         if hello.generation <= session.generation:
             self._outgoing.close(link)
@@ -78,9 +85,8 @@ class Sessions:
             self._outgoing.close(session.link)
         link.session, session.link = session, link
         session.generation, session.name = hello.generation, hello.name
-        session.zone, session.is_frontend = hello.zone, hello.frontend
+        session.zone, session.is_frontend, session.protocol = hello.zone, hello.frontend, hello.protocol
         self.has_had_frontend |= hello.frontend
-        session.same_hashing = hello.hash_version == HASH_VERSION
 
         self.beat(session, Beat(), now)
         for url, slots in hello.learned_slots.items():
@@ -101,6 +107,15 @@ class Sessions:
         for part in parts:
             for acquire in part.waiting:
                 self._arrivals.acquire(session, acquire, now, is_new=False)
+
+    def require(self, need: ProtocolNeed, now: float) -> None:
+        """Closes the streams of frontends that are too old. Their slots stay taken until they expire."""
+        self._need = need
+        for session in self.streaming.values():
+            if link := session.link:
+                link.refusal = why_refused(session.protocol, need, is_frontend=session.is_frontend)
+                if link.refusal:
+                    self.disconnect(link, now)
 
     def beat(self, session: Session, beat: Beat, now: float) -> None:
         session.expires_at, session.last_beat = now + self._timers.timeout + self._timers.margin, beat.number

@@ -45,7 +45,7 @@ class SessionMethods:
         # If the first write sent the metadata and was cancelled, gRPC would resend it and log a traceback.
         with suppress(grpc.aio.BaseError):
             await context.send_initial_metadata(())
-        outbox = Outbox(codec.to_frontend if hello.takes_packed else codec.to_frontend_unpacked)
+        outbox = Outbox(codec.to_frontend, packs=hello.protocol > 0)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._write, outbox, context)
             with self._runtime.link(outbox.put, tasks.cancel_scope.cancel) as link:
@@ -55,6 +55,8 @@ class SessionMethods:
                     self._runtime.receive(link, messages)
                     messages = await _read(context)
             tasks.cancel_scope.cancel()
+        if link.refusal:
+            raise RpcError(grpc.StatusCode.FAILED_PRECONDITION, link.refusal)
 
     def _note_arrival(self) -> None:
         if self._gap.arrived(monotonic()):

@@ -1,0 +1,37 @@
+"""Says which protocol the settings need, and why a peer of another is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from capq.config.pools import PoolConfig
+from capq.config.schema import Config
+from capq.protocol.messages import PROTOCOL
+
+
+class ProtocolNeed(NamedTuple):
+    """The oldest protocol that a frontend may speak, and the setting that makes it so."""
+
+    protocol: int = 1
+    setting: str = ""
+
+
+def protocol_needed(config: Config, pools: Mapping[str, PoolConfig]) -> ProtocolNeed:
+    """Gives the need of the settings. `pools` have the run-time changes, which `config` lacks.
+
+    The first protocol carries every setting so far. One that older frontends would ignore must raise it here.
+    """
+    return ProtocolNeed()
+
+
+def why_refused(protocol: int, need: ProtocolNeed, *, is_frontend: bool) -> str:
+    """Gives the cause in words, or nothing if the peer may have a session. Only frontends apply settings."""
+    protocol = protocol or 1
+    if protocol > PROTOCOL:
+        cause = f"the caller speaks protocol {protocol}, and the broker only {PROTOCOL}"
+        return f"{cause}; upgrade the brokers first"
+    if is_frontend and protocol < need.protocol:
+        cause = f"the frontend speaks protocol {protocol}, and {need.setting} needs {need.protocol}"
+        return f"{cause}; upgrade the frontend, or remove that setting"
+    return ""

@@ -42,7 +42,7 @@ def drain(run_dir: Path, wait: bool, at_least: float) -> None:
     while True:
         if (age_s := marked_s(marker)) is None:
             raise click.ClickException("the frontend was undrained meanwhile")
-        count = int(sum(each.status.requests_open for each in snapshots(marker.parent).values()))
+        count = int(sum(each.gauges.requests_open for each in snapshots(marker.parent).values()))
         is_drained = not count and age_s >= at_least
         if age_s >= NOTICED_S and (is_drained or not wait):
             click.echo("Drained" if is_drained else f"Draining: {count} requests are open")

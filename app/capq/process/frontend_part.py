@@ -146,7 +146,7 @@ class FrontendPart:
     async def _are_workers_in_touch(self, folder: RunDir) -> bool:
         pids = self._server.pids if isinstance(self._server, Supervisor) else [os.getpid()]
         published = await anyio.to_thread.run_sync(snapshots, folder.path, abandon_on_cancel=True)
-        in_touch = [pid for pid in pids if pid in published and published[pid].status.workers_in_touch]
+        in_touch = [pid for pid in pids if pid in published and published[pid].gauges.workers_in_touch]
         return len(in_touch) == self._settings.workers
 
 

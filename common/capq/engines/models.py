@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Mapping
+from typing import Protocol, TypeVar
 
 from capq.engines import engine_named
 from capq.engines.engine import Engine
+
+_Replica = TypeVar("_Replica")
 
 
 class ListsModels(Protocol):
@@ -39,6 +41,16 @@ class ModelNames:
         found = (names.get(engine.canonical_model(name)) for engine, names in self._by_spelling.items())
         return next(filter(None, found), "")
 
+    def who_may_serve(self, name: str, replicas: Mapping[_Replica, ListsModels]) -> list[_Replica]:
+        """Narrows some of the group's replicas to those that may get a request for the model."""
+        if listed := self.find(name):
+            return [each for each, facts in replicas.items() if may_serve(facts, listed)]
+        # Some engines take any name, and the others will say what is wrong. One with no model comes last.
+        able = [
+            each for each, facts in replicas.items() if not name or facts.models or not facts.lists_models
+        ]
+        return able or list(replicas)
+
 
 def may_serve(replica: ListsModels, listed_name: str) -> bool:
     """Says whether a replica has a model that its pool lists. One without a list is taken to have any."""
@@ -46,7 +58,3 @@ def may_serve(replica: ListsModels, listed_name: str) -> bool:
         return True
     spell = engine_named(replica.engine).canonical_model
     return spell is not str and spell(listed_name) in map(spell, replica.models)
-
-
-def has_no_model(replica: ListsModels) -> bool:
-    return replica.lists_models and not replica.models

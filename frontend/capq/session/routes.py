@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from capq.apis.http import is_under
 from capq.engines import engine_named
-from capq.engines.models import ModelNames, has_no_model, may_serve
+from capq.engines.models import ModelNames
 from capq.net.addresses import replica_key, replica_url
 from capq.net.credentials import has_credential
 from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
@@ -137,16 +137,9 @@ class RouteTable:
 
     def up(self, pool: PoolRoute, model: str, *, prefilling: bool = False) -> list[str]:
         """Lists the URLs of the pool's replicas that are up and answer for the model, or prefill for it."""
-        listed = self.facts(pool).models.find(pool.aliases.get(model, model))
         infos = (self.replicas[url] for url in (() if pool.drained else pool.replicas))
-        up = [
-            info for info in infos if info.state is ReplicaState.UP and (info.role == PREFILL) == prefilling
-        ]
-        if listed:
-            up = [info for info in up if may_serve(info, listed)]
-        elif model:
-            up = [info for info in up if not has_no_model(info)] or up
-        return [info.url for info in up]
+        up = {e.url: e for e in infos if e.state is ReplicaState.UP and (e.role == PREFILL) == prefilling}
+        return self.facts(pool).models.who_may_serve(pool.aliases.get(model, model), up)
 
     def named(self, pool: PoolRoute, name: str) -> str | None:
         """Finds the URL of the pool's replica that has this name or URL."""

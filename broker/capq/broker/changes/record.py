@@ -122,10 +122,7 @@ def _restore_replicas(record: _Record, overlay: Overlay) -> list[str]:
 
 
 def _pool_settings(base: PoolConfig, fields: Fields) -> Fields:
-    """Gives only what was changed, also inside a section.
-
-    Otherwise every record would hold each setting that a newer capq adds, and an older capq could read none.
-    """
+    """Gives only what was changed, also inside a section, so that the rest follows the defaults."""
     return {key: _difference(getattr(base, key), value) for key, value in fields.items()}
 
 

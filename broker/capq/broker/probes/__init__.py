@@ -2,5 +2,5 @@
 
 scheduler.py   when to probe each, and to read its facts; loads.py says when to read its load
 http_probe.py  what to ask over HTTP, and what the answers mean; grpc_probe.py is the same for gRPC
-requests.py    how an HTTP request is sent; plain_get.py is its cheap path
+requests.py    how an HTTP request is sent
 """

@@ -68,11 +68,11 @@ class WorkerStatus(msgspec.Struct):
 
 
 class Snapshot(msgspec.Struct):
-    """What a worker leaves in the shared folder."""
+    """What a worker leaves in the shared folder. A successor reads it too, so its fields keep their names."""
 
     counters: dict[str, list[tuple[tuple[str | int, ...], int]]]
     histograms: dict[str, dict[str, list[float]]]  # by pool: a count for each bucket, then the sum
-    status: WorkerStatus = msgspec.field(name="gauges")
+    gauges: WorkerStatus
     cpu_s: float = 0.0
 
 
@@ -182,7 +182,7 @@ def _read(path: Path) -> Snapshot:
     """Reads a snapshot. A dead worker's counts stay in the sum, but its status does not."""
     snapshot = msgspec.msgpack.decode(path.read_bytes(), type=Snapshot)
     if time.time() - path.stat().st_mtime > GAUGES_EXPIRE_S:
-        snapshot.status = WorkerStatus()
+        snapshot.gauges = WorkerStatus()
     return snapshot
 
 
@@ -205,7 +205,7 @@ class _Sum(Collector):
         yield build
 
     def _gauge(self, name: str) -> float:
-        return sum(getattr(snapshot.status, name) for snapshot in self._snapshots)
+        return sum(getattr(snapshot.gauges, name) for snapshot in self._snapshots)
 
     def _counter(self, name: str) -> Metric:
         meaning, label_names = _COUNTERS[name]

@@ -20,7 +20,7 @@ from capq.broker.core.histogram import Histogram
 from capq.config.pools import PoolConfig
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.engines.models import ModelNames, has_no_model, may_serve
+from capq.engines.models import ModelNames
 from capq.protocol.messages import DECODE, PREFILL, RefusalReason, Release, ReplicaInfo, ReplicaState
 
 ENDED_LEASES = 16
@@ -172,14 +172,9 @@ class Pool:
                 usable = [each for each in usable if engine_named(each.facts.engine).handover]
             elif any(each.needs_prefiller for each in usable) and not self.serving(model, prefilling=True):
                 usable = [each for each in usable if not each.needs_prefiller]
+            usable = self.models.who_may_serve(model, {each: each.facts for each in usable})
             if listed:
-                usable = [
-                    each
-                    for each in usable
-                    if may_serve(each.facts, listed) and listed not in each.model_health.ejected_until
-                ]
-            elif model:  # Some engines take any name, and the others will say what is wrong.
-                usable = [each for each in usable if not has_no_model(each.facts)] or usable
+                usable = [each for each in usable if listed not in each.model_health.ejected_until]
             replicas = self._serving[key] = dict.fromkeys(usable)
         return replicas
 

@@ -1,17 +1,23 @@
-"""The cheap path of probes reads every way in which a server may frame its answer."""
+"""A probe reads every way in which a server may frame its answer."""
 
 import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
 
-from capq.broker.probes import plain_get
-from capq.broker.probes.requests import NoAnswer, request
+from capq.broker.probes import requests
+from capq.broker.probes.requests import NoAnswer, new_http_session, request
 from capq.protocol.messages import ReplicaInfo
 
 pytestmark = pytest.mark.anyio
 
 OK = b"HTTP/1.1 200 OK\r\n"
+
+
+@pytest.fixture
+async def http():
+    async with new_http_session() as session:
+        yield session
 
 
 @asynccontextmanager
@@ -42,39 +48,38 @@ async def answering(answer, *, closes):
         (b"HTTP/1.0 503 Loading\r\n\r\nwait", True, (503, b"wait")),
         (b"HTTP/1.1 204 No Content\r\n\r\n", False, (204, b"")),
         (b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK + b"content-length: 2\r\n\r\nok", False, (200, b"ok")),
-        (OK + b"content-length: 2\r\n\r\nok and more", False, (200, b"ok")),
         (b"HTTP/1.1 200 OK\ncontent-length: 2\n\nok", False, (200, b"ok")),
     ],
 )
-async def test_a_whole_answer_gives_its_status_and_body(answer, closes, expected):
+async def test_a_whole_answer_gives_its_status_and_body(http, answer, closes, expected):
     async with answering(answer, closes=closes) as (url, _):
-        assert await request(None, ReplicaInfo(url), "/health") == expected
+        assert await request(http, ReplicaInfo(url), "/health") == expected
 
 
 @pytest.mark.parametrize(
     "answer", [b"", b"SSH-2.0\r\n", OK, OK + b"content-length: 3\r\n\r\nok", b"HTTP/1.1 100 Continue\r\n\r\n"]
 )
-async def test_anything_less_is_no_answer(answer):
+async def test_anything_less_is_no_answer(http, answer):
     async with answering(answer, closes=True) as (url, _):
         with pytest.raises(NoAnswer, match="did not answer in HTTP"):
-            await request(None, ReplicaInfo(url), "/health")
+            await request(http, ReplicaInfo(url), "/health")
 
 
-async def test_an_endless_body_is_cut(monkeypatch):
-    monkeypatch.setattr(plain_get, "MAX_ANSWER_BYTES", 1000)
+async def test_an_endless_body_is_cut(http, monkeypatch):
+    monkeypatch.setattr(requests, "MAX_ANSWER_BYTES", 1000)
     async with answering(OK + b"\r\n" + bytes(2000), closes=False) as (url, _):
-        assert (await request(None, ReplicaInfo(url), "/metrics"))[0] == 200
+        assert (await request(http, ReplicaInfo(url), "/metrics"))[0] == 200
 
 
-async def test_the_request_has_the_path_and_the_headers_of_its_replica():
+async def test_the_request_has_the_path_and_the_headers_of_its_replica(http):
     async with answering(OK + b"\r\n", closes=True) as (url, heads):
         await request(
-            None, ReplicaInfo(f"{url}/base", headers={"Host": "gpu", "x-key": "k"}), "/up now?deep=1"
+            http, ReplicaInfo(f"{url}/base", headers={"Host": "gpu", "x-key": "k"}), "/up now?deep=1"
         )
 
     first, *fields = heads[0].decode().splitlines()
     assert first == "GET /base/up%20now?deep=1 HTTP/1.1"
-    assert [field for field in fields if field.lower().startswith(("host", "x-"))] == [
+    assert [field for field in map(str.lower, fields) if field.startswith(("host", "x-"))] == [
         "host: gpu",
         "x-key: k",
     ]

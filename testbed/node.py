@@ -16,10 +16,11 @@ class Node:
         self._settings = QUICK_SESSIONS | {"frontend.workers": workers} | settings
         self._port, self._broker_port = lab.port(), lab.port()
 
-    async def start(self, replicas):
+    async def start(self, replicas, env=None):
+        """`env` is for the first frontend alone."""
         fleet, lab = await self.lab.replicas(replicas), self.lab
         lab.configure(pools={"main": {"replicas": fleet, "capacity": CAPACITY}})
-        process = self.spawn()
+        process = self.spawn(env=env)
         if self._role == "serve":
             broker = Broker(process, await process.announced("Broker"))
         else:
@@ -32,7 +33,7 @@ class Node:
     def process(self):
         return self.stack.frontend.process
 
-    def spawn(self, *arguments, settings=None):
+    def spawn(self, *arguments, settings=None, env=None):
         if self._role == "serve":
             own = [
                 "--config",
@@ -46,7 +47,7 @@ class Node:
             own = ["--set", f"frontend.broker={self._broker_port.address}"]
         common = ["--port", self._port.number, "--run-dir", self.run_dir]
         return self.lab.spawn(
-            self._role, *own, *common, *arguments, settings=self._settings | (settings or {})
+            self._role, *own, *common, *arguments, settings=self._settings | (settings or {}), env=env
         )
 
     async def upgrade(self, settings=None):

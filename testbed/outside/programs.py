@@ -173,7 +173,10 @@ def totals(page, **labels):
 
 
 def _missing(name: str) -> NoReturn:
-    reason = f"needs {name}; scripts/install-programs installs it"
+    skip_or_fail(f"needs {name}; scripts/install-programs installs it")
+
+
+def skip_or_fail(reason: str) -> NoReturn:
     if os.environ.get("CI") == "true":
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)

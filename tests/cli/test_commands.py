@@ -128,12 +128,12 @@ async def test_a_broker_with_a_token_serves_only_those_who_have_it(lab):
     member = await lab.frontend(address, env=secret)
 
     assert await statuses([await lab.client(member.url).send()]) == [200]
-    await eventually(lambda: "the token is wrong" in stranger.process.log)
+    await eventually(lambda: "the secret is wrong" in stranger.process.log)
     assert "refuses this frontend" in (await lab.client(stranger.url).post()).text
     await lab.client(stranger.url).until_status("/-/healthz", 503)
     status = lab.spawn("status", "--broker", address)
     assert await status.exit_code() == 1
-    assert "this broker needs a token" in status.log
+    assert "this broker needs a secret" in status.log
 
 
 async def test_a_recorded_trace_has_no_text_and_can_be_simulated(lab):

@@ -127,7 +127,7 @@ async def test_a_wrong_secret_is_named_as_the_cause(stack):
         with pytest.raises(ConnectionError) as error:
             async with Client(stack.broker.address, token="wrong", connect_timeout_s=0.5):
                 pass
-        return "token" in str(error.value)
+        return "secret is wrong" in str(error.value)
 
     await eventually(cause)  # on a busy machine the broker may not answer in that time
 

@@ -20,8 +20,8 @@ class Access(IntEnum):
 
 
 def access_of(settings: BrokerConfig, authorization: str, certificate_names: Iterable[str] = ()) -> Access:
-    """Returns the lesser of what the token and the client's certificate allow. TLS has checked the latter."""
-    given = _bearer_token(authorization)
+    """Gives the lesser of what the secret and the client's certificate allow. TLS has checked the latter."""
+    given = _bearer_secret(authorization)
     if _matches(given, settings.read_token):
         return Access.READER
     if settings.token and not _matches(given, settings.token):
@@ -30,15 +30,15 @@ def access_of(settings: BrokerConfig, authorization: str, certificate_names: Ite
 
 
 def may_scrape(settings: BrokerConfig, authorization: str) -> bool:
-    """Says whether a caller may read the dashboard and metrics. They are plain HTTP, so only tokens count."""
+    """Says whether a caller may read the dashboard and metrics. Over plain HTTP, only secrets count."""
     if is_loopback(settings.admin_host) or not settings.checks_callers:
         return True
-    given = _bearer_token(authorization) or _basic_password(authorization)
+    given = _bearer_secret(authorization) or _basic_password(authorization)
     return _matches(given, settings.token) or _matches(given, settings.read_token)
 
 
 def may_be_rebound(settings: BrokerConfig, host_header: str) -> bool:
-    """Detects DNS rebinding. Loopback needs no token, and any web site can point its name at 127.0.0.1."""
+    """Detects DNS rebinding. Loopback needs no secret, and any web site can point its name at 127.0.0.1."""
     if not is_loopback(settings.admin_host):
         return False
     try:
@@ -50,7 +50,7 @@ def may_be_rebound(settings: BrokerConfig, host_header: str) -> bool:
     return False
 
 
-def _bearer_token(authorization: str) -> bytes:
+def _bearer_secret(authorization: str) -> bytes:
     scheme, _, given = authorization.partition(" ")
     return given.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
 
@@ -64,5 +64,5 @@ def _basic_password(authorization: str) -> bytes:
         return b""
 
 
-def _matches(given: bytes, token: str | None) -> bool:
-    return bool(token and hmac.compare_digest(given, token.encode()))
+def _matches(given: bytes, secret: str | None) -> bool:
+    return bool(secret and hmac.compare_digest(given, secret.encode()))

@@ -268,7 +268,7 @@ class Runtime:
             self._no_tick_before = now + min(now - started_at, TICK_S)
             self._set_timer(min(self._timer_at, now + TICK_S))
         if was_recovering and not (core.recovering or core.is_standby):
-            log.info("The recovery window is over; granting tokens")
+            log.info("The recovery window is over; granting slots")
 
     def _set_timer(self, at: float) -> None:
         if self._timer:

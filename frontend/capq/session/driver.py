@@ -116,7 +116,7 @@ class SessionDriver:
                 self._flush()
 
     async def leave(self) -> None:
-        """Frees the session's tokens and shares now, rather than when it expires."""
+        """Frees the session's slots and shares now, rather than when it expires."""
         self._leaving = True
         if self.session.stream:
             self.session.goodbye()

@@ -35,10 +35,10 @@ _NO_TLS = TlsFiles()
 class GrpcTransport:
     """Opens each stream to the current leader, on a new channel: after silence the old socket may be dead."""
 
-    def __init__(self, addresses: Sequence[str], token: str | None, tls: TlsFiles = _NO_TLS) -> None:
+    def __init__(self, addresses: Sequence[str], secret: str | None, tls: TlsFiles = _NO_TLS) -> None:
         self._addresses = addresses
         self._tls = tls
-        self._metadata = secret_metadata(token)
+        self._metadata = secret_metadata(secret)
         self._rivals_check: asyncio.Task[None] | None = None
         self._last_warning = ""
 

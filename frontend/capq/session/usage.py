@@ -12,7 +12,7 @@ MAX_LINES = 100_000  # Of tenant, pool and model. Past this, further models of a
 
 
 class UnconfirmedUsage:
-    """A message is confirmed when a beat that was sent after it is answered."""
+    """The usage that the broker may not have yet. An answer to a later beat confirms a message."""
 
     def __init__(self) -> None:
         self._serials = itertools.count(1)

@@ -81,7 +81,7 @@ class ReplicaState(IntEnum):
 
 
 class Message(Struct, omit_defaults=True, gc=False):
-    """A message must not change once it is sent, since an embedded broker gets the sender's own object."""
+    """The base of all messages. A sent one must not change, since an embedded broker gets that object."""
 
 
 class Preference(Message):

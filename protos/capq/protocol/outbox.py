@@ -10,7 +10,7 @@ from capq.protocol.codec import Codec, M
 
 
 class Outbox(Generic[M]):
-    """What is put during a write, or in the gap after it, goes out as the next batch.
+    """The messages to send. What is put during a write, or in the gap after it, is the next batch.
 
     The session's timer bounds it: a peer that does not read loses its stream.
     """

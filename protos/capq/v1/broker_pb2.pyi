@@ -571,7 +571,7 @@ class PoolStatus(google.protobuf.message.Message):
     CACHE_ACCURACY_FIELD_NUMBER: builtins.int
     name: builtins.str
     in_flight: builtins.int
-    """This pool's requests that hold a token."""
+    """This pool's requests that hold a slot."""
     waiting: builtins.int
     capacity: builtins.int
     """The sum over the replicas that are up."""
@@ -694,7 +694,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     detail: builtins.str
     """Why it is in that state, in words."""
     limit: builtins.int
-    """The tokens that may be out now: under `capacity` in slow start and after a refusal."""
+    """The slots that may be out now: under `capacity` in slow start and after a refusal."""
     engine: builtins.str
     """vllm, sglang, llama.cpp, ollama, tgi or tei, where it could be told."""
     prompt_tokens: builtins.int
@@ -1267,7 +1267,7 @@ class RequestSummary(google.protobuf.message.Message):
     refusal: builtins.str
     """Why it was refused."""
     ran_s: builtins.float
-    """How long it has held its token, or held it."""
+    """How long it has held its slot, or held it."""
     retried: builtins.bool
     """Its frontend made another attempt after this one."""
     resumed: builtins.bool
@@ -1348,7 +1348,7 @@ class FrontendStatus(google.protobuf.message.Message):
     is_frontend: builtins.bool
     """False for a client, such as the Python one or Ray Serve's router."""
     connected: builtins.bool
-    """If not, its stream broke. Its tokens are freed after `expires_in_s`, unless it returns."""
+    """If not, its stream broke. Its slots are freed after `expires_in_s`, unless it returns."""
     expires_in_s: builtins.float
     in_flight: builtins.int
     waiting: builtins.int

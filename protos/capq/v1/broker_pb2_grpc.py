@@ -27,8 +27,8 @@ if _version_not_supported:
 
 
 class BrokerServiceStub(object):
-    """Hands out capacity tokens: the right to have one request open on a replica.
-    Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    """Hands out slots: the right to have one request open on a replica.
+    Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
     A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
@@ -131,8 +131,8 @@ class BrokerServiceStub(object):
 
 
 class BrokerServiceServicer(object):
-    """Hands out capacity tokens: the right to have one request open on a replica.
-    Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    """Hands out slots: the right to have one request open on a replica.
+    Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
     A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
@@ -144,7 +144,7 @@ class BrokerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Acquire(self, request, context):
-        """Waits for a token, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
+        """Waits for a slot, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
         Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full, or
         the tenant is over its rate), PERMISSION_DENIED (tenant) or DEADLINE_EXCEEDED (the pool's queue timer).
         """
@@ -160,7 +160,7 @@ class BrokerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Frees a token, or ends a wait. Harmless when repeated.
+        """Frees a slot, or ends a wait. Harmless when repeated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -189,14 +189,14 @@ class BrokerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListWaiters(self, request, context):
-        """The requests that wait for a token, oldest first.
+        """The requests that wait for a slot, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListLeases(self, request, context):
-        """The requests that hold a token, oldest first.
+        """The requests that hold a slot, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -368,8 +368,8 @@ def add_BrokerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BrokerService(object):
-    """Hands out capacity tokens: the right to have one request open on a replica.
-    Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    """Hands out slots: the right to have one request open on a replica.
+    Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
     A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 

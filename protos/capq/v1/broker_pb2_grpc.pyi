@@ -19,8 +19,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class BrokerServiceStub:
-    """Hands out capacity tokens: the right to have one request open on a replica.
-    Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    """Hands out slots: the right to have one request open on a replica.
+    Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
     A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
@@ -35,7 +35,7 @@ class BrokerServiceStub:
         capq.v1.broker_pb2.AcquireRequest,
         capq.v1.broker_pb2.AcquireResponse,
     ]
-    """Waits for a token, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
+    """Waits for a slot, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
     Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full, or
     the tenant is over its rate), PERMISSION_DENIED (tenant) or DEADLINE_EXCEEDED (the pool's queue timer).
     """
@@ -50,7 +50,7 @@ class BrokerServiceStub:
         capq.v1.broker_pb2.ReleaseRequest,
         capq.v1.broker_pb2.ReleaseResponse,
     ]
-    """Frees a token, or ends a wait. Harmless when repeated."""
+    """Frees a slot, or ends a wait. Harmless when repeated."""
 
     GetStatus: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.GetStatusRequest,
@@ -76,13 +76,13 @@ class BrokerServiceStub:
         capq.v1.broker_pb2.ListWaitersRequest,
         capq.v1.broker_pb2.ListWaitersResponse,
     ]
-    """The requests that wait for a token, oldest first."""
+    """The requests that wait for a slot, oldest first."""
 
     ListLeases: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.ListLeasesRequest,
         capq.v1.broker_pb2.ListLeasesResponse,
     ]
-    """The requests that hold a token, oldest first."""
+    """The requests that hold a slot, oldest first."""
 
     ListRecentRequests: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.ListRecentRequestsRequest,
@@ -141,8 +141,8 @@ class BrokerServiceStub:
     """Removes a pool. Its open requests finish, and its waiters are refused."""
 
 class BrokerServiceAsyncStub:
-    """Hands out capacity tokens: the right to have one request open on a replica.
-    Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    """Hands out slots: the right to have one request open on a replica.
+    Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
     A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
@@ -156,7 +156,7 @@ class BrokerServiceAsyncStub:
         capq.v1.broker_pb2.AcquireRequest,
         capq.v1.broker_pb2.AcquireResponse,
     ]
-    """Waits for a token, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
+    """Waits for a slot, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
     Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full, or
     the tenant is over its rate), PERMISSION_DENIED (tenant) or DEADLINE_EXCEEDED (the pool's queue timer).
     """
@@ -171,7 +171,7 @@ class BrokerServiceAsyncStub:
         capq.v1.broker_pb2.ReleaseRequest,
         capq.v1.broker_pb2.ReleaseResponse,
     ]
-    """Frees a token, or ends a wait. Harmless when repeated."""
+    """Frees a slot, or ends a wait. Harmless when repeated."""
 
     GetStatus: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.GetStatusRequest,
@@ -197,13 +197,13 @@ class BrokerServiceAsyncStub:
         capq.v1.broker_pb2.ListWaitersRequest,
         capq.v1.broker_pb2.ListWaitersResponse,
     ]
-    """The requests that wait for a token, oldest first."""
+    """The requests that wait for a slot, oldest first."""
 
     ListLeases: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.ListLeasesRequest,
         capq.v1.broker_pb2.ListLeasesResponse,
     ]
-    """The requests that hold a token, oldest first."""
+    """The requests that hold a slot, oldest first."""
 
     ListRecentRequests: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.ListRecentRequestsRequest,
@@ -262,8 +262,8 @@ class BrokerServiceAsyncStub:
     """Removes a pool. Its open requests finish, and its waiters are refused."""
 
 class BrokerServiceServicer(metaclass=abc.ABCMeta):
-    """Hands out capacity tokens: the right to have one request open on a replica.
-    Where the broker has a token, send it as the metadata `authorization: Bearer TOKEN`.
+    """Hands out slots: the right to have one request open on a replica.
+    Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
     A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
     """
 
@@ -281,7 +281,7 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         request: capq.v1.broker_pb2.AcquireRequest,
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.AcquireResponse, collections.abc.Awaitable[capq.v1.broker_pb2.AcquireResponse]]:
-        """Waits for a token, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
+        """Waits for a slot, for grpcurl and simple clients. The lease ends after its TTL unless it is renewed.
         Fails with NOT_FOUND (pool), UNAVAILABLE (no replica is up), RESOURCE_EXHAUSTED (the queue is full, or
         the tenant is over its rate), PERMISSION_DENIED (tenant) or DEADLINE_EXCEEDED (the pool's queue timer).
         """
@@ -300,7 +300,7 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         request: capq.v1.broker_pb2.ReleaseRequest,
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.ReleaseResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ReleaseResponse]]:
-        """Frees a token, or ends a wait. Harmless when repeated."""
+        """Frees a slot, or ends a wait. Harmless when repeated."""
 
     @abc.abstractmethod
     def GetStatus(
@@ -334,7 +334,7 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         request: capq.v1.broker_pb2.ListWaitersRequest,
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.ListWaitersResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ListWaitersResponse]]:
-        """The requests that wait for a token, oldest first."""
+        """The requests that wait for a slot, oldest first."""
 
     @abc.abstractmethod
     def ListLeases(
@@ -342,7 +342,7 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         request: capq.v1.broker_pb2.ListLeasesRequest,
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.ListLeasesResponse, collections.abc.Awaitable[capq.v1.broker_pb2.ListLeasesResponse]]:
-        """The requests that hold a token, oldest first."""
+        """The requests that hold a slot, oldest first."""
 
     @abc.abstractmethod
     def ListRecentRequests(

@@ -406,7 +406,7 @@ global___Beat = Beat
 
 @typing.final
 class Acquire(google.protobuf.message.Message):
-    """Asks for a capacity token. It describes the prompt by hashes, never by text."""
+    """Asks for a slot. It describes the prompt by hashes, never by text."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -458,7 +458,7 @@ class Acquire(google.protobuf.message.Message):
     waited_s: builtins.float
     """How long the request has waited so far, so that it keeps its place."""
     tokenless: builtins.bool
-    """Only name a replica, at once. No token is taken, and nothing needs to be released."""
+    """Only name a replica, at once. No slot is taken, and nothing needs to be released."""
     tenant: builtins.str
     """Whose limits and turn it uses."""
     priority: builtins.int
@@ -563,7 +563,7 @@ global___FirstToken = FirstToken
 
 @typing.final
 class Release(google.protobuf.message.Message):
-    """Removes a waiter or frees a token. Harmless when repeated."""
+    """Removes a waiter or frees a slot. Harmless when repeated."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -794,7 +794,7 @@ global___SharesHeld = SharesHeld
 
 @typing.final
 class Goodbye(google.protobuf.message.Message):
-    """Ends the session and frees all its tokens at once."""
+    """Ends the session and frees all its slots at once."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -844,7 +844,7 @@ global___Ack = Ack
 
 @typing.final
 class Grant(google.protobuf.message.Message):
-    """A lease holds a token."""
+    """A lease holds a slot."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -861,7 +861,7 @@ class Grant(google.protobuf.message.Message):
     is_doubted: builtins.bool
     """The replica has answered so many requests in a row with a server error that the next is to be repeated elsewhere."""
     prefill_replica: builtins.str
-    """For an Acquire that `splits`: the replica that is to compute its prompt, if any. That token is granted too."""
+    """For an Acquire that `splits`: the replica that is to compute its prompt, if any. That slot is granted too."""
     prefill_rank: builtins.int
     def __init__(
         self,
@@ -879,7 +879,7 @@ global___Grant = Grant
 
 @typing.final
 class Refusal(google.protobuf.message.Message):
-    """A lease will never hold a token."""
+    """A lease will never hold a slot."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1263,7 +1263,7 @@ global___PoolRoute = PoolRoute
 
 @typing.final
 class Shares(google.protobuf.message.Message):
-    """The tokens that the worker may use by itself while it cannot reach the broker."""
+    """The slots that the worker may use by itself while it cannot reach the broker."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

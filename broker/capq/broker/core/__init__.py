@@ -10,10 +10,10 @@ Each of these uses only those below it:
     sessions.py     who may speak, and when their leases end; shares.py is for when they cannot
     versions.py     which protocol they must speak
     arrivals.py     checks a request, and makes its lease; pins.py knows where stored answers are
-    dispatcher.py   grants tokens, and takes releases
+    dispatcher.py   grants slots, and takes releases
     running.py      the leases that hold a slot, or run on a fallback server
     waiting.py      the leases that have none, and their refusals
-    queue/          who is offered a token next
+    queue/          who is offered a slot next
     history.py      the leases that have ended
     ledger.py       the records of sessions and leases
     placement/      where a request goes, and whether it should wait for a better place

@@ -7,7 +7,7 @@ import math
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.members import Needs, Pool, Replica
 from capq.broker.core.fleet.registry import Fleet
-from capq.broker.core.ledger import Lease, Session, without_hashes
+from capq.broker.core.ledger import LeaseRecord, SessionRecord, without_hashes
 from capq.broker.core.pins import Pins
 from capq.broker.core.placement.plan import Place
 from capq.broker.core.placement.policy import Placement
@@ -49,14 +49,14 @@ class Arrivals:
         self._running = running
         self._dispatcher = dispatcher
 
-    def acquire(self, session: Session, acquire: Acquire, now: float, *, is_new: bool = True) -> None:
+    def acquire(self, session: SessionRecord, acquire: Acquire, now: float, *, is_new: bool = True) -> None:
         """Takes a request for a lease. It is not new if a Hello has brought it back."""
         if acquire.lease in session.leases:
             return None
         pool = self._fleet.pools.get(acquire.pool) or self._expected_pool(acquire.pool)
         is_valid = _has_valid_blocks(acquire)
         readable = acquire if is_valid else without_hashes(acquire)
-        lease = Lease(session, readable, pool, now - acquire.waited_s)
+        lease = LeaseRecord(session, readable, pool, now - acquire.waited_s)
         if pool is None:
             cause = f"there is no pool {acquire.pool!r}"
             return self._waiting.refuse(lease, RefusalReason.UNKNOWN_POOL, cause, now)
@@ -80,7 +80,7 @@ class Arrivals:
         due = self._placement.arrived(plan, now)
         return self._dispatcher.submit(lease, pool, needs, due, now, is_new=is_new)
 
-    def declare(self, session: Session, running: Running, now: float) -> None:
+    def declare(self, session: SessionRecord, running: Running, now: float) -> None:
         """Records a request that is open already. The frontend owns that truth, so it is never refused."""
         acquire = running.acquire
         if known := session.leases.get(acquire.lease):
@@ -90,7 +90,7 @@ class Arrivals:
                 return
             self._dispatcher.end(known, now)
         pool = self._fleet.pools.get(acquire.pool) or self._expected_pool(acquire.pool)
-        lease = session.leases[acquire.lease] = Lease(session, _readable(acquire), pool, now)
+        lease = session.leases[acquire.lease] = LeaseRecord(session, _readable(acquire), pool, now)
         if not acquire.is_prefill and (account := self._tenants.accounts.get(acquire.tenant)):
             lease.charge = account.estimate(acquire)
             account.reserve(lease.charge, now)
@@ -131,7 +131,7 @@ class Arrivals:
         excluded = frozenset(filter(None, map(self._fleet.find, acquire.exclude)))
         return Needs(acquire.model, only, excluded, length)
 
-    def _charge(self, lease: Lease, pool: Pool, now: float) -> Refusal | None:
+    def _charge(self, lease: LeaseRecord, pool: Pool, now: float) -> Refusal | None:
         """Reserves the lease's estimate from its tenant's buckets, or says why it cannot."""
         acquire, account = lease.acquire, self._tenants.accounts.get(lease.acquire.tenant)
         if account is None or (account.settings.pools and pool.name not in account.settings.pools):

@@ -20,8 +20,8 @@ from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Replicas
 from capq.broker.core.fleet.registry import Fleet
-from capq.broker.core.history import FinishedLease, History
-from capq.broker.core.ledger import Link, Outgoing, Session
+from capq.broker.core.history import EndedLeases, FinishedLease
+from capq.broker.core.ledger import Link, Outgoing, SessionRecord
 from capq.broker.core.pins import Pins
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.running import RunningLeases
@@ -72,12 +72,12 @@ class Ready(Struct, gc=False):
 
 
 class Broker:
-    """Decides who holds each capacity token, from messages, probes and the time."""
+    """Decides who holds each slot, from messages, probes and the time."""
 
     def __init__(
         self, name: str, settings: BrokerConfig, pools: Mapping[str, PoolConfig], now: float, *, recover: bool
     ) -> None:
-        """`name` must differ for each start. `recover` may be false only if no frontend can hold a token."""
+        """`name` must differ for each start. `recover` may be false only if no frontend can hold a slot."""
         self.is_standby = bool(settings.elect)
         self._name, self._terms, self._leads_until = name, 0, math.inf
         self._timers = settings.session
@@ -90,7 +90,7 @@ class Broker:
         pin_memory = int(settings.index_memory * PINS_SHARE_OF_INDEX)
         fleet, tenants, outgoing = self._fleet, self._tenants, self._outgoing = Fleet(), Tenants(), Outgoing()
         placement = self._placement = Placement(settings.index_memory - pin_memory)
-        history = self._history = History(records_trace=bool(settings.record_trace))
+        history = self._history = EndedLeases(records_trace=bool(settings.record_trace))
         waiting = self._waiting = WaitingLeases(placement, outgoing, history)
         running = self._running = RunningLeases(fleet, placement, waiting, history)
         dispatcher = self._dispatcher = Dispatcher(fleet, placement, tenants, outgoing, waiting, running)
@@ -194,7 +194,7 @@ class Broker:
             elif type(message) is Hello and not link.closed:
                 self._sessions.hello_part(link, message, now)
 
-    def _receive(self, session: Session, message: FrontendMessage, now: float) -> None:
+    def _receive(self, session: SessionRecord, message: FrontendMessage, now: float) -> None:
         match message:
             case Acquire():
                 self._arrivals.acquire(session, message, now)
@@ -232,7 +232,7 @@ class Broker:
             self._outgoing.close(link)
 
     def renew_lease(self, lease_id: str, replica_url: str, ttl_s: float, now: float) -> bool:
-        """Renews a unary lease, or declares it on that replica. Says whether it now holds a token."""
+        """Renews a unary lease, or declares it on that replica. Says whether it now holds a slot."""
         self._follow_fleet(now)
         return self.leads(now) and self._sessions.renew_lease(lease_id, replica_url, ttl_s, now)
 

@@ -1,6 +1,6 @@
 """Moves leases from waiting to running, and out of either.
 
-`_grant` is the only place where the broker takes a token, and it takes one only from a replica with room.
+`_grant` is the only place where the broker takes a slot, and it takes one only from a replica with room.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from capq.broker.core.fleet.members import Needs, Pool, Replicas
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.states import FleetChanges
-from capq.broker.core.ledger import NO_RELEASE, Lease, Outgoing, Session
+from capq.broker.core.ledger import NO_RELEASE, LeaseRecord, Outgoing, SessionRecord
 from capq.broker.core.placement.plan import Hold, Place
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.queue.queue import Queue
@@ -21,7 +21,7 @@ from capq.protocol.messages import Grant, Outcome, RefusalReason, Release
 
 
 class Dispatcher:
-    """Offers tokens to waiters in their order, and grants where placement says."""
+    """Offers slots to waiters in their order, and grants where placement says."""
 
     def __init__(
         self,
@@ -40,10 +40,12 @@ class Dispatcher:
         self._waiting = waiting
         self._running = running
 
-    def submit(self, lease: Lease, pool: Pool, needs: Needs, due: float, now: float, *, is_new: bool) -> None:
+    def submit(
+        self, lease: LeaseRecord, pool: Pool, needs: Needs, due: float, now: float, *, is_new: bool
+    ) -> None:
         """Grants or queues a lease. Those that a Hello brings back all join the queue, in order."""
         queue = self._waiting.queues.get(pool) or self._waiting.add_queue(pool)
-        # The usual case needs no queue, since nobody is owed a token first.
+        # The usual case needs no queue, since nobody is owed a slot first.
         if is_new and self.granting and not (queue.waiting or self._waiting.due):
             eligible = pool.eligible(needs)
             if pool.has_room_among(eligible):
@@ -54,13 +56,13 @@ class Dispatcher:
         lease.met_recovery = not self.granting
         self._waiting.add(lease, queue, needs, due, now)
         if lease.state == "waiting" and queue.is_overfull:
-            self._serve(queue, now)  # Tokens that were freed earlier in this batch may make room.
+            self._serve(queue, now)  # Slots that were freed earlier in this batch may make room.
             if lease in queue.waiting and queue.is_overfull:
                 cause = f"the queue of pool {pool.name!r} is full ({pool.settings.max_waiting} waiting)"
                 self._waiting.refuse(queue.first_to_shed(lease), RefusalReason.QUEUE_FULL, cause, now)
 
-    def locate(self, lease: Lease, pool: Pool, needs: Needs, now: float) -> None:
-        """Names a replica for a request that needs no token. A draining one answers for what it stores."""
+    def locate(self, lease: LeaseRecord, pool: Pool, needs: Needs, now: float) -> None:
+        """Names a replica for a request that needs no slot. A draining one answers for what it stores."""
         replicas = [needs.only] if needs.only and needs.only.health.passing else pool.eligible(needs)
         if lease.acquire.to_fallback:
             self.grant_fallback(lease, pool, now)
@@ -70,7 +72,7 @@ class Dispatcher:
         else:
             self._waiting.refuse_for_no_replica(lease, pool, needs, now)
 
-    def grant_fallback(self, lease: Lease, pool: Pool, now: float) -> None:
+    def grant_fallback(self, lease: LeaseRecord, pool: Pool, now: float) -> None:
         """Grants a pool's fallback server at once. It has no capacity, so the recovery window is no bar."""
         if not pool.fallback:
             cause = f"pool {pool.name!r} {'is drained' if pool.settings.drained else 'has no fallback'}"
@@ -87,7 +89,7 @@ class Dispatcher:
         for queue in self._waiting.take_due():
             self._serve(queue, now)
 
-    def release(self, session: Session, release: Release, now: float) -> None:
+    def release(self, session: SessionRecord, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
             if release.serial:
                 self._tenants.note_serial(session.id, release.serial)
@@ -98,8 +100,8 @@ class Dispatcher:
                 client_left = release.outcome is Outcome.UNSPECIFIED
                 queue.lifo.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)
 
-    def end(self, lease: Lease, now: float, release: Release = NO_RELEASE) -> None:
-        """Frees a lease's token or its place in the queue, whichever it has."""
+    def end(self, lease: LeaseRecord, now: float, release: Release = NO_RELEASE) -> None:
+        """Frees a lease's slot or its place in the queue, whichever it has."""
         if lease.replica:
             self._running.end(lease, release, now)
         else:
@@ -123,7 +125,7 @@ class Dispatcher:
             self._placement.pool_removed(pool)
 
     def _serve(self, queue: Queue, now: float) -> None:
-        """Offers a queue's waiters a token in their order, and grants or holds each as placement decides."""
+        """Offers a queue's waiters a slot in their order, and grants or holds each as placement decides."""
         if not self.granting:
             return
         if queue.is_overfull:
@@ -142,7 +144,7 @@ class Dispatcher:
             self._waiting.pause(queue, now)
         queue.most_waiting = max(queue.most_waiting, len(queue.waiting))
 
-    def _choose(self, lease: Lease, needs: Needs, eligible: Replicas, now: float) -> Place | Hold:
+    def _choose(self, lease: LeaseRecord, needs: Needs, eligible: Replicas, now: float) -> Place | Hold:
         assert lease.plan and lease.pool
         if lease.acquire.splits and (prefillers := lease.pool.eligible(needs, prefilling=True)):
             return self._placement.choose_pair(lease.plan, eligible, prefillers, now)
@@ -152,7 +154,7 @@ class Dispatcher:
                 return self._placement.choose(lease.plan, preferred, now)
         return self._placement.choose(lease.plan, eligible, now)
 
-    def _grant(self, lease: Lease, queue: Queue, place: Place, now: float) -> None:
+    def _grant(self, lease: LeaseRecord, queue: Queue, place: Place, now: float) -> None:
         assert place.replica.has_room and lease.plan
         if lease in queue.waiting:
             queue.remove(lease)
@@ -176,10 +178,10 @@ class Dispatcher:
             grant.prefill_replica, grant.prefill_rank = place.prefill.replica.url, place.prefill.rank
         self._outgoing.send(lease.session, grant)
 
-    def _start_prefill(self, lease: Lease, place: Place, now: float) -> None:
-        """Takes a second token for a request, under a lease that gets the plan by which it has waited."""
+    def _start_prefill(self, lease: LeaseRecord, place: Place, now: float) -> None:
+        """Takes a second slot for a request, under a lease that gets the plan by which it has waited."""
         assert place.replica.has_room and lease.plan
-        prefill = Lease(
+        prefill = LeaseRecord(
             lease.session, prefill_of(lease.acquire), lease.pool, lease.arrived_at, plan=lease.plan
         )
         if known := lease.session.leases.get(prefill.acquire.lease):

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from capq.broker.core.ledger import Lease, Session, without_hashes
+from capq.broker.core.ledger import LeaseRecord, SessionRecord, without_hashes
 from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, Rejection, Release
 
 RECENT_LEASES = 10_000
@@ -20,14 +20,14 @@ class FinishedLease(NamedTuple):
     arrived_at: float
 
 
-class History:
+class EndedLeases:
     def __init__(self, *, records_trace: bool) -> None:
-        self.recent: deque[Lease] = deque(maxlen=RECENT_LEASES)  # In the order of their ends.
-        self.rejected: deque[Lease] = deque(maxlen=RECENT_REJECTIONS)
+        self.recent: deque[LeaseRecord] = deque(maxlen=RECENT_LEASES)  # In the order of their ends.
+        self.rejected: deque[LeaseRecord] = deque(maxlen=RECENT_REJECTIONS)
         self.finished: list[FinishedLease] = []  # For the trace, until `take_finished`.
         self._records_trace = records_trace
 
-    def add(self, lease: Lease) -> None:
+    def add(self, lease: LeaseRecord) -> None:
         """Keeps a lease that has ended, without a long prompt's hashes. A prefill counts with its request."""
         acquire = lease.acquire
         if not acquire.is_prefill:
@@ -39,7 +39,7 @@ class History:
             if lease.plan:
                 lease.plan.acquire = lease.acquire
 
-    def add_rejection(self, session: Session, rejection: Rejection, now: float) -> None:
+    def add_rejection(self, session: SessionRecord, rejection: Rejection, now: float) -> None:
         """Keeps a request that its frontend has refused by itself, as if it had been a lease."""
         if min(rejection.took_s, rejection.ago_s) < 0 or not math.isfinite(
             rejection.took_s + rejection.ago_s
@@ -48,7 +48,7 @@ class History:
         texts = rejection.pool, rejection.model, rejection.request_id, rejection.tenant, rejection.error
         pool, model, request_id, tenant, error = (each[:MAX_NAME_LENGTH] for each in texts)
         acquire, ended_at = Acquire(0, pool, model, request_id, tenant=tenant), now - rejection.ago_s
-        lease = Lease(session, acquire, None, ended_at - rejection.took_s, "refused", ended_at=ended_at)
+        lease = LeaseRecord(session, acquire, None, ended_at - rejection.took_s, "refused", ended_at=ended_at)
         lease.wait_ended_at, lease.release = lease.arrived_at, Release(status=rejection.status, error=error)
         self.rejected.append(lease)
 

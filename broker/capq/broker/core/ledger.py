@@ -18,10 +18,10 @@ NO_RELEASE = Release()  # It stands for the release of a lease that its owner ne
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
-    """One request's right to be served: first a place in a queue, and then a capacity token."""
+class LeaseRecord:
+    """One request's right to be served: first a place in a queue, and then a slot."""
 
-    session: Session
+    session: SessionRecord
     acquire: Acquire
     pool: Pool | None  # None if it names a pool that does not exist here.
     arrived_at: float
@@ -34,7 +34,7 @@ class Lease:
     refusal: Refusal | None = None
     charge: Charge | None = None  # Set where there are tenants.
     plan: Plan | None = None  # Set unless it was refused on arrival, or is for a fallback server.
-    prefill: Lease | None = None  # The lease on the replica that computes its prompt, if that is another.
+    prefill: LeaseRecord | None = None  # That on the replica that computes its prompt, if that is another.
     # These explain its wait afterwards.
     has_queued: bool = False  # Else all of its wait came before it reached this broker.
     met_recovery: bool = False
@@ -54,14 +54,14 @@ class Link:
     """One stream to a frontend. To the shell it is only a name for that stream."""
 
     closed: bool = False
-    session: Session | None = None
+    session: SessionRecord | None = None
     hello_parts: list[Hello] = field(default_factory=list)
     peer: str = ""  # The name in its Hello.
     refusal: str = ""  # Why it was closed, if its peer speaks the wrong protocol.
 
 
 @dataclass(eq=False, slots=True)
-class Session:
+class SessionRecord:
     """A frontend's worker, a client, or the holder of one unary lease."""
 
     id: str
@@ -73,7 +73,7 @@ class Session:
     generation: int = 0  # That of its stream. It stays 0 for a unary lease.
     link: Link | None = None
     last_beat: int = 0
-    leases: dict[int, Lease] = field(default_factory=dict)
+    leases: dict[int, LeaseRecord] = field(default_factory=dict)
 
 
 def without_hashes(acquire: Acquire) -> Acquire:
@@ -87,7 +87,7 @@ class Outgoing:
         self._messages: dict[Link, list[BrokerMessage]] = {}
         self._closed: list[Link] = []
 
-    def send(self, session: Session, *messages: BrokerMessage) -> None:
+    def send(self, session: SessionRecord, *messages: BrokerMessage) -> None:
         if link := session.link:
             self._messages.setdefault(link, []).extend(messages)
 

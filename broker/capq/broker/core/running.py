@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.work import Work
-from capq.broker.core.history import History
-from capq.broker.core.ledger import NO_RELEASE, Lease
+from capq.broker.core.history import EndedLeases
+from capq.broker.core.ledger import NO_RELEASE, LeaseRecord
 from capq.broker.core.placement.plan import Place
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.tenants.accounts import OTHER_MODELS
@@ -23,14 +23,16 @@ from capq.protocol.messages import RESUMING_PRIORITY, Outcome, Release
 class RunningLeases:
     """Tells a lease's replica, pool, tenant and placement when it starts, has its first token, and ends."""
 
-    def __init__(self, fleet: Fleet, placement: Placement, waiting: WaitingLeases, history: History) -> None:
+    def __init__(
+        self, fleet: Fleet, placement: Placement, waiting: WaitingLeases, history: EndedLeases
+    ) -> None:
         self._fleet = fleet
         self._placement = placement
         self._waiting = waiting
         self._history = history
         self._fallback_at = lru_cache(Replica)  # These only carry a URL, and the fleet never has them.
 
-    def start(self, lease: Lease, place: Place, now: float, *, is_granted: bool) -> None:
+    def start(self, lease: LeaseRecord, place: Place, now: float, *, is_granted: bool) -> None:
         """Counts a lease on its replica. If it is not granted, its frontend has declared it."""
         assert lease.plan
         lease.state, lease.replica, lease.wait_ended_at = "running", place.replica, now
@@ -41,19 +43,19 @@ class RunningLeases:
         if lease.plan.decoding:
             work.first_token_at = now
         work.prefill_step_s = self._placement.longest_step_s(lease.plan)
-        self._fleet.evidence.take_token(replica, lease, work, is_granted=is_granted)
+        self._fleet.evidence.take_slot(replica, lease, work, is_granted=is_granted)
         if lease.pool:
             lease.pool.leases.add(lease)
             if lease.charge:
                 lease.pool.tenants[acquire.tenant].in_flight += 1
         self._placement.started(lease.plan, place, work.slots, now)
 
-    def start_on_fallback(self, lease: Lease, url: str, now: float) -> None:
+    def start_on_fallback(self, lease: LeaseRecord, url: str, now: float) -> None:
         """Starts a lease that only its tenant and its session count, whichever pool may list that URL."""
         lease.state, lease.replica, lease.wait_ended_at = "running", self._fallback_at(url), now
         lease.session.leases[lease.acquire.lease] = lease
 
-    def first_token(self, lease: Lease, after_s: float | None, now: float) -> None:
+    def first_token(self, lease: LeaseRecord, after_s: float | None, now: float) -> None:
         """Notes that a lease's answer has begun, `after_s` from its grant if that is known."""
         if not lease.replica or (lease.plan and lease.plan.decoding):
             return
@@ -73,8 +75,8 @@ class RunningLeases:
             self._settle_doubt(lease, now)
         self._waiting.eased(self._placement.first_token(lease.plan, after_s, now))
 
-    def end(self, lease: Lease, release: Release, now: float) -> None:
-        """Frees a lease's token, and settles its charge."""
+    def end(self, lease: LeaseRecord, release: Release, now: float) -> None:
+        """Frees a lease's slot, and settles its charge."""
         if lease.state == "finished":  # A prefill ends with its request, which may have come first.
             return
         if lease.prefill:
@@ -90,7 +92,7 @@ class RunningLeases:
             self._free_slot(lease, release, now)
         self._history.add(lease)
 
-    def _free_slot(self, lease: Lease, release: Release, now: float) -> None:
+    def _free_slot(self, lease: LeaseRecord, release: Release, now: float) -> None:
         replica, pool = lease.replica, lease.pool
         assert replica and lease.plan
         if release.outcome is Outcome.SERVED and not lease.plan.decoding:
@@ -102,12 +104,12 @@ class RunningLeases:
                 pool.tenants[lease.acquire.tenant].ended(release)
         # The cached tokens of a split request were those of its prefill replica.
         own = replace(release, cached_tokens=0) if lease.prefill else release
-        self._fleet.evidence.return_token(replica, lease, own, now)
+        self._fleet.evidence.return_slot(replica, lease, own, now)
         self._waiting.eased(self._placement.ended(lease.plan, own, now))
         if lease.charge and pool and (queue := self._waiting.queues.get(pool)):
             queue.fairness.settled(lease.charge)
 
-    def _settle_doubt(self, lease: Lease, now: float) -> None:
+    def _settle_doubt(self, lease: LeaseRecord, now: float) -> None:
         """Blames the replica that answered a request with a server error, since the request works here."""
         if lease.acquire.doubted and (replica := self._fleet.find(lease.acquire.doubted)):
             self._fleet.evidence.blame(replica, lease.listed_model(), now)
@@ -115,7 +117,7 @@ class RunningLeases:
             self._fleet.evidence.blame(prefill.replica, lease.listed_model(), now)
 
 
-def _usage_model(lease: Lease, release: Release) -> str:
+def _usage_model(lease: LeaseRecord, release: Release) -> str:
     was_answered = release.prompt_tokens + release.output_tokens > 0
     return (
         lease.pool.usage_model(lease.acquire.model, was_answered=was_answered) if lease.pool else OTHER_MODELS

@@ -10,7 +10,7 @@ from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.announcements import replica_info
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.registry import Fleet
-from capq.broker.core.ledger import Link, Outgoing, Session
+from capq.broker.core.ledger import Link, Outgoing, SessionRecord
 from capq.broker.core.shares import ShareAllocator
 from capq.broker.core.versions import ProtocolNeed, why_refused
 from capq.config.broker import SessionTimers
@@ -45,8 +45,8 @@ class Sessions:
         outgoing: Outgoing,
     ) -> None:
         self.broker_name = name  # Frontends retell their prompts to a broker with a new name.
-        self.streaming: dict[str, Session] = {}
-        self.unary: dict[str, Session] = {}
+        self.streaming: dict[str, SessionRecord] = {}
+        self.unary: dict[str, SessionRecord] = {}
         self.has_had_frontend = False
         self.shares = ShareAllocator(outgoing)
         self._timers = timers
@@ -58,7 +58,7 @@ class Sessions:
         self._need = ProtocolNeed()
         self._infos: dict[Replica, ReplicaInfo] = {}  # All sessions get these, which are encoded once.
 
-    def all(self) -> list[Session]:
+    def all(self) -> list[SessionRecord]:
         return [*self.streaming.values(), *self.unary.values()]
 
     def hello_part(self, link: Link, part: Hello, now: float) -> None:
@@ -77,7 +77,7 @@ class Sessions:
         if link.refusal:
             self._outgoing.close(link)
             return
-        session = self.streaming.setdefault(hello.session, Session(hello.session, now, generation=-1))
+        session = self.streaming.setdefault(hello.session, SessionRecord(hello.session, now, generation=-1))
         if hello.generation <= session.generation:
             self._outgoing.close(link)
             return
@@ -117,7 +117,7 @@ class Sessions:
                 if link.refusal:
                     self.disconnect(link, now)
 
-    def beat(self, session: Session, beat: Beat, now: float) -> None:
+    def beat(self, session: SessionRecord, beat: Beat, now: float) -> None:
         session.expires_at, session.last_beat = now + self._timers.timeout + self._timers.margin, beat.number
         for url in beat.active_replicas:
             if replica := self._fleet.find(url):
@@ -125,13 +125,13 @@ class Sessions:
         self._acknowledge(session)
 
     def disconnect(self, link: Link, now: float) -> None:
-        """Drops the waiters of a broken stream. It frees no token, since requests may still run."""
+        """Drops the waiters of a broken stream. It frees no slot, since requests may still run."""
         if session := link.session:
             for lease in [lease for lease in session.leases.values() if not lease.replica]:
                 self._dispatcher.end(lease, now)
         self._outgoing.close(link)
 
-    def end(self, session: Session, now: float) -> None:
+    def end(self, session: SessionRecord, now: float) -> None:
         (self.unary if self.unary.get(session.id) is session else self.streaming).pop(session.id)
         if session.link:
             self._outgoing.close(session.link)
@@ -171,7 +171,7 @@ class Sessions:
             self._acknowledge(session)
             self._outgoing.send(session, self._routes)  # Now it replaces the pools that the session knew.
 
-    def _acknowledge(self, session: Session) -> None:
+    def _acknowledge(self, session: SessionRecord) -> None:
         timers, recall = self._timers, RECALLS_PER_BEAT // len(self.streaming) + 1
         recovering = not self._dispatcher.granting
         ack = Ack(session.last_beat, self.broker_name, recovering, timers.timeout, timers.beat, recall)
@@ -180,7 +180,7 @@ class Sessions:
     # Unary leases.
 
     def open_lease(self, link: Link, lease_id: str, acquire: Acquire, now: float) -> None:
-        link.session = self.unary[lease_id] = Session(lease_id, math.inf, link=link)
+        link.session = self.unary[lease_id] = SessionRecord(lease_id, math.inf, link=link)
         self._arrivals.acquire(link.session, acquire, now)
 
     def renew_lease(self, lease_id: str, replica_url: str, ttl_s: float, now: float) -> bool:
@@ -188,7 +188,7 @@ class Sessions:
         if session is None or not any(lease.replica for lease in session.leases.values()):
             if (replica := self._fleet.find(replica_url)) is None:
                 return False
-            session = self.unary.setdefault(lease_id, Session(lease_id, now))
+            session = self.unary.setdefault(lease_id, SessionRecord(lease_id, now))
             acquire = Acquire(pool=replica.pools[0].name if replica.pools else "", request_id=lease_id)
             self._arrivals.declare(session, Running(acquire, replica.url, decoding=True), now)
         session.expires_at = now + ttl_s

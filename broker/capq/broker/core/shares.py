@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from capq.broker.core.fleet.members import Replica
-from capq.broker.core.ledger import Outgoing, Session
+from capq.broker.core.ledger import Outgoing, SessionRecord
 from capq.protocol.messages import ReplicaState, Shares
 
 SHARES_AT_ONCE = 5000  # Replicas times workers. A larger allotment goes on at the next ticks.
@@ -32,28 +32,28 @@ class ShareAllocator:
         self.fleet_changed = self._holdings_changed = False
         self._capacities: dict[str, int] = {}
         self._outgoing = outgoing
-        self._holdings: dict[Session, _Holding] = {}
+        self._holdings: dict[SessionRecord, _Holding] = {}
         self._held: Counter[str] = Counter()  # The sum of all that may be held.
-        self._pending: dict[Session, None] = {}
+        self._pending: dict[SessionRecord, None] = {}
         self._version = 0
 
     @property
     def has_work(self) -> bool:
         return self.fleet_changed or self._holdings_changed or bool(self._pending)
 
-    def join(self, session: Session, held: dict[str, int]) -> None:
+    def join(self, session: SessionRecord, held: dict[str, int]) -> None:
         holding = self._holdings.setdefault(session, _Holding())
         holding.last_sent = None
         self._hold(holding, held)
         self._holdings_changed = True
 
-    def leave(self, session: Session) -> None:
+    def leave(self, session: SessionRecord) -> None:
         if holding := self._holdings.pop(session, None):
             self._hold(holding, {})
             self._pending.pop(session, None)
             self._holdings_changed = True
 
-    def answered(self, session: Session, version: int) -> None:
+    def answered(self, session: SessionRecord, version: int) -> None:
         holding = self._holdings.get(session)
         if (
             holding
@@ -77,7 +77,7 @@ class ShareAllocator:
             if session.link:
                 self._allot_to(session, _fair_shares(capacities, numbers[session], len(numbers)))
 
-    def _allot_to(self, session: Session, fair_shares: dict[str, int]) -> None:
+    def _allot_to(self, session: SessionRecord, fair_shares: dict[str, int]) -> None:
         holding, shares = self._holdings[session], {}
         for url, fair in fair_shares.items():
             held_by_others = self._held[url] - holding.may_hold.get(url, 0)

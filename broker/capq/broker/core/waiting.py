@@ -1,12 +1,12 @@
-"""The leases that have no token: when they are offered one, and how they end without one."""
+"""The leases that have no slot: when they are offered one, and how they end without one."""
 
 from __future__ import annotations
 
 import math
 
 from capq.broker.core.fleet.members import Needs, Pool
-from capq.broker.core.history import History
-from capq.broker.core.ledger import Lease, LeaseState, Outgoing
+from capq.broker.core.history import EndedLeases
+from capq.broker.core.ledger import LeaseRecord, LeaseState, Outgoing
 from capq.broker.core.placement.plan import Hold
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.placement.rank import Rank
@@ -19,7 +19,7 @@ from capq.protocol.messages import Refusal, RefusalReason
 class WaitingLeases:
     """Keeps each pool's queue, knows which queues are due to be served, and sends every refusal."""
 
-    def __init__(self, placement: Placement, outgoing: Outgoing, history: History) -> None:
+    def __init__(self, placement: Placement, outgoing: Outgoing, history: EndedLeases) -> None:
         self.queues: dict[Pool, Queue] = {}
         self.due: dict[Queue, None] = {}  # Something has happened that may let their waiters go.
         self.wake_at = math.inf  # When a waiter should be offered again, if nothing happens before.
@@ -39,7 +39,7 @@ class WaitingLeases:
             self.refuse(lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} was removed", now)
         self.queues.pop(pool, None)
 
-    def add(self, lease: Lease, queue: Queue, needs: Needs, due: float, now: float) -> None:
+    def add(self, lease: LeaseRecord, queue: Queue, needs: Needs, due: float, now: float) -> None:
         """Queues a lease. It is refused if no replica can serve it, and its pool does not wait for one."""
         pool, waiter = queue.pool, queue.add(lease, needs, due)
         self.due[queue], lease.has_queued = None, True
@@ -52,7 +52,7 @@ class WaitingLeases:
         for waiter in unserved if pool.refuses_unserved else ():
             self.refuse_for_no_replica(waiter.lease, pool, waiter.lane.group.needs, now)
 
-    # When waiters are offered a token.
+    # When waiters are offered a slot.
 
     def take_due(self) -> list[Queue]:
         """Lists the queues to serve now. Pools may share a replica, so the one that is due first leads."""
@@ -95,7 +95,7 @@ class WaitingLeases:
         self._paused.clear()
         self.due.update((queue, None) for queue in self.queues.values() if queue.waiting)
 
-    # Ending without a token.
+    # Ending without a slot.
 
     def time_out(self, now: float) -> None:
         for pool, queue in self.queues.items():
@@ -106,7 +106,7 @@ class WaitingLeases:
                 )
                 self.refuse(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
 
-    def refuse_for_no_replica(self, lease: Lease, pool: Pool, needs: Needs, now: float) -> None:
+    def refuse_for_no_replica(self, lease: LeaseRecord, pool: Pool, needs: Needs, now: float) -> None:
         which = f" for model {needs.model!r}" if pool.models.find(needs.model) else ""
         cause = f"no replica of pool {pool.name!r} is up{which}"
         if pool.settings.drained:
@@ -115,10 +115,10 @@ class WaitingLeases:
             cause = "the only replica that can serve this request is not up"
         self.refuse(lease, RefusalReason.NO_REPLICA, cause, now)
 
-    def refuse(self, lease: Lease, reason: RefusalReason, cause: str, now: float) -> None:
+    def refuse(self, lease: LeaseRecord, reason: RefusalReason, cause: str, now: float) -> None:
         self.send_refusal(lease, Refusal(lease.acquire.lease, reason, cause), now)
 
-    def send_refusal(self, lease: Lease, refusal: Refusal, now: float) -> None:
+    def send_refusal(self, lease: LeaseRecord, refusal: Refusal, now: float) -> None:
         self.end(lease, "refused", now)
         lease.refusal = refusal
         if lease.pool:
@@ -127,7 +127,7 @@ class WaitingLeases:
                 lease.pool.tenants[lease.acquire.tenant].rate_limited += 1
         self._outgoing.send(lease.session, refusal)
 
-    def end(self, lease: Lease, state: LeaseState, now: float) -> None:
+    def end(self, lease: LeaseRecord, state: LeaseState, now: float) -> None:
         """Takes a lease out of its queue, if it came so far, and refunds its charge."""
         lease.state, lease.wait_ended_at, lease.ended_at = state, now, now
         if lease.plan and lease.pool and (queue := self.queues.get(lease.pool)):

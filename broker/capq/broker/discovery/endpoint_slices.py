@@ -82,7 +82,7 @@ async def follow_service(settings: KubernetesService) -> Answers:
     namespace = settings.namespace or own_namespace()
     try:
         async with api_client() as client:
-            watch = _Watch(client, settings, namespace)
+            watch = _SliceWatch(client, settings, namespace)
             while True:
                 await watch.list()
                 yield watch.replicas()
@@ -103,7 +103,7 @@ async def follow_service(settings: KubernetesService) -> Answers:
         raise DiscoveryError("the Kubernetes API answered with something other than EndpointSlices") from None
 
 
-class _Watch:
+class _SliceWatch:
     def __init__(self, client: Any, settings: KubernetesService, namespace: str) -> None:
         from kubernetes_asyncio.client import DiscoveryV1Api
 

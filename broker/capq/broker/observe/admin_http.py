@@ -72,8 +72,8 @@ def _check_caller(request: web.Request, settings: BrokerConfig) -> None:
     headers = request.headers
     if not may_scrape(settings, headers.get("authorization", "")):
         raise web.HTTPUnauthorized(
-            text="send one of the broker's tokens as `authorization: Bearer`, or as any user's password",
-            headers={"www-authenticate": 'Basic realm="capq: the password is a token", charset="UTF-8"'},
+            text="send one of the broker's secrets as `authorization: Bearer`, or as any user's password",
+            headers={"www-authenticate": 'Basic realm="capq: the password is a secret", charset="UTF-8"'},
         )
     # A scraper may know this host by any name. Browsers tell their language, and no page can stop them.
     is_scraper = request.path == "/metrics" and "accept-language" not in headers

@@ -82,11 +82,11 @@ def _broker(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
 def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
     family = _families("capq_pool", ["pool"], [([pool.name], pool) for pool in fleet.pools])
     troubles = observer.discovery_troubles
-    yield family("in_flight", "Requests that hold a capacity token.", lambda pool: pool.in_flight)
+    yield family("in_flight", "Requests that hold a slot.", lambda pool: pool.in_flight)
     yield family("waiting", "Requests in the queue.", lambda pool: pool.waiting)
     yield family("capacity", "Capacity of the replicas that are up.", lambda pool: pool.capacity)
     yield family("longest_wait_seconds", "Age of the oldest waiter.", lambda pool: pool.longest_wait_s)
-    yield family("grants_total", "Tokens granted.", lambda pool: pool.grants)
+    yield family("grants_total", "Slots granted.", lambda pool: pool.grants)
     yield family("refusals_total", "Acquires refused, timeouts included.", lambda pool: pool.refusals)
     yield family("timeouts_total", "Waiters whose queue timer ran out.", lambda pool: pool.timeouts)
     yield family("discovery_failing", "1 while discovery fails.", lambda pool: bool(troubles.get(pool.name)))
@@ -118,7 +118,7 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
 def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
     family = _families("capq_replica", ["replica"], [([each.url], each) for each in fleet.replicas])
     yield family("up", "1 if it takes requests.", lambda each: each.state is ReplicaState.UP)
-    yield family("in_flight", "Requests that hold one of its tokens.", lambda each: each.in_flight)
+    yield family("in_flight", "Requests that hold one of its slots.", lambda each: each.in_flight)
     yield family("capacity", "Its capacity.", lambda each: each.capacity)
     meaning = "The estimated time of the prefill that it has yet to do."
     yield family("pending_prefill_seconds", meaning, lambda each: each.pending_prefill_s)
@@ -163,7 +163,7 @@ def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
 
 def _tenants(fleet: FleetView) -> Iterator[_Family]:
     family = _families("capq_tenant", ["tenant"], [([each.name], each) for each in fleet.tenants])
-    yield family("in_flight", "Its requests that hold a capacity token.", lambda each: each.in_flight)
+    yield family("in_flight", "Its requests that hold a slot.", lambda each: each.in_flight)
     yield family("waiting", "Its requests in a queue.", lambda each: each.waiting)
     yield family("rate_limited_total", "Its requests that were over a rate.", lambda each: each.rate_limited)
     usages = [([each.name, model], usage) for each in fleet.tenants for model, usage in each.usage.items()]

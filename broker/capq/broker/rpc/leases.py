@@ -51,7 +51,7 @@ class LeaseMethods:
         ttl_s, url = checked_ttl_s(request.ttl_s), request.replica and canonical_url(request.replica)
         if not self._core.renew_lease(_lease_id(request.lease_id), url, ttl_s, monotonic()):
             cause = f"there is no replica {url}" if url else "name its `replica` to declare it again"
-            raise RpcError(StatusCode.NOT_FOUND, f"the lease {request.lease_id!r} holds no token; {cause}")
+            raise RpcError(StatusCode.NOT_FOUND, f"the lease {request.lease_id!r} holds no slot; {cause}")
         self._runtime.flush()
         return pb.RenewResponse(ttl_s=ttl_s)
 

@@ -164,7 +164,7 @@ def _check_access(context: Context, settings: BrokerConfig, needed: Access) -> N
     names = (*certificate.get("x509_common_name", ()), *certificate.get("x509_subject_alternative_name", ()))
     access = access_of(settings, str(given), (name.decode(errors="replace") for name in names))
     if access is Access.NONE:
-        cause = "the token is wrong" if given else "this broker needs a token"
+        cause = "the secret is wrong" if given else "this broker needs a secret"
         fix = "set CAPQ_TOKEN, or send `authorization: Bearer`"
         raise RpcError(grpc.StatusCode.UNAUTHENTICATED, f"{cause}; {fix}")
     if access < needed:

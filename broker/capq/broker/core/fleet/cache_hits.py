@@ -10,7 +10,7 @@ COUNTERS, USAGE = "the engine's counters", "usage"
 
 
 class CacheHits:
-    """Keeps the totals since the broker started. Many engines always say 0 in `usage`, which is no source."""
+    """The cache hits since the broker started. Many engines always say 0 in `usage`, which is no source."""
 
     def __init__(self) -> None:
         self.source = ""  # It is empty while nothing tells of hits.

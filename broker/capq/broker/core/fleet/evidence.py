@@ -93,7 +93,7 @@ class Evidence:
 
     # What its requests show.
 
-    def take_token(self, replica: Replica, lease: Hashable, work: Work, *, is_granted: bool) -> None:
+    def take_slot(self, replica: Replica, lease: Hashable, work: Work, *, is_granted: bool) -> None:
         """Counts a lease on a replica. One that is granted on an ejected replica is its trial."""
         replica.leases[lease] = work
         replica.slots_used += work.slots
@@ -112,8 +112,8 @@ class Evidence:
             replica.first_tokens.add(after_s)
             replica.limiter.occupancy.first_token(after_s)
 
-    def return_token(self, replica: Replica, lease: Hashable, release: Release, now: float) -> None:
-        """Frees a lease's token, and learns from its outcome."""
+    def return_slot(self, replica: Replica, lease: Hashable, release: Release, now: float) -> None:
+        """Frees a lease's slot, and learns from its outcome."""
         had_room, work, health = replica.has_room, replica.leases.pop(lease), replica.health
         replica.slots_used -= work.slots
         replica.used_at = now

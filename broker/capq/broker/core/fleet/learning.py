@@ -1,6 +1,6 @@
 """Finds how many requests an engine runs at once, where it does not tell.
 
-capq sends an engine a little more than that number. The spare requests keep it full while a freed token is
+capq sends an engine a little more than that number. The spare requests keep it full while a freed slot is
 on its way, and they test the number: if they run too, it was too low. If instead requests go on waiting
 inside the engine, the number is the most that it was seen to run.
 """
@@ -47,7 +47,7 @@ class SlotLearner:
             self.learn(slots)
 
     def held_back(self, is_so: bool, now: float) -> None:
-        """Notes whether all tokens are out while nothing waits inside. The spare ones are then in transit."""
+        """Notes whether it is at its limit while nothing waits inside. The spares are then in transit."""
         self._held_back_since = min(self._held_back_since, now) if is_so else math.inf
         if now - self._held_back_since >= SETTLE_S:
             self._extra, self._held_back_since = min(2 * self._extra + 1, self.slots), now

@@ -109,7 +109,7 @@ class Limiter:
             learner.observe(running, waiting, now, is_short_of_memory=is_short)
 
     def limit(self, now: float) -> int:
-        """Gives the number of tokens that may be out now. It is at most the capacity, and at least 1."""
+        """Gives the number of slots that may be out now. It is at most the capacity, and at least 1."""
         limit = self.capacity
         if now < self._ramp_ends_at:
             progress = (now - self._ramp_started_at) / (self._ramp_ends_at - self._ramp_started_at)

@@ -30,7 +30,7 @@ _DEFAULT_SETTINGS = PoolConfig()
 
 @dataclass(eq=False, slots=True)
 class Replica:
-    """A server, and the leases that hold its capacity tokens."""
+    """A server, and the leases that hold its slots."""
 
     url: str
     health: ReplicaHealth = field(default_factory=ReplicaHealth)
@@ -58,7 +58,7 @@ class Replica:
     # `States.review` derives the rest.
     state: ReplicaState = ReplicaState.UNSPECIFIED
     capacity: int = 0
-    limit: int = 0  # The tokens that may be out now. It is zero if the replica cannot be used.
+    limit: int = 0  # The slots that may be out now. It is zero if the replica cannot be used.
 
     @property
     def has_room(self) -> bool:
@@ -79,7 +79,7 @@ class Replica:
         return self.settings.protocol != "none"
 
     def update_free(self) -> None:
-        """Tells its pools whether it has a token to give. It goes to the back, so that ties rotate."""
+        """Tells its pools whether it has a slot to give. It goes to the back, so that ties rotate."""
         has_room = self.has_room
         for pool in self.pools:
             pool.free.pop(self, None)
@@ -123,12 +123,12 @@ class Pool:
         self.name = name
         self.settings = settings
         self.replicas: Replicas = {}
-        self.free: Replicas = {}  # Those with a token to give, the least recently touched first.
+        self.free: Replicas = {}  # Those with a slot to give, the least recently touched first.
         self.starting: set[Replica] = set()
         self.models = ModelNames()
         self.context_lengths: list[int] = []  # Those of its replicas, in order.
         self.loads_models = False  # Some of its replicas load models on demand.
-        self.leases: set[Hashable] = set()  # Those that hold a token.
+        self.leases: set[Hashable] = set()  # Those that hold a slot.
         self.grants = self.releases = self.timeouts = 0
         self.refusals: Counter[RefusalReason] = Counter()
         self.tenants: defaultdict[str, TenantCounts] = defaultdict(TenantCounts)

@@ -22,7 +22,7 @@ LOOK_AGAIN_S = 1.0  # For a hold that the end of another request will most likel
 
 
 class Place(Struct, gc=False):
-    """The request goes to this replica, which has room, now."""
+    """The choice to send a request now to this replica, which has room."""
 
     replica: Replica
     rank: int = 0
@@ -41,7 +41,7 @@ class HoldReason(Enum):
 
 
 class Hold(Struct, gc=False):
-    """The request waits though a token is free. It is offered again at `until`, if not before."""
+    """The choice to keep a request waiting though a slot is free. It is offered one again by `until`."""
 
     reason: HoldReason
     until: float
@@ -93,7 +93,7 @@ class Plan:
     work: float = 0.0  # What its prefill is expected to take there.
     home: Rank | None = None  # Where its conversation is.
     awaits: CacheEntry | None = None  # Its conversation's last turn.
-    options: Sequence[Option] = ()  # The cheapest few, when it was last offered a token.
+    options: Sequence[Option] = ()  # The cheapest few, when it was last offered a slot.
     offered_at: float = math.inf  # When it first could have had one.
     hold: Hold | None = None  # The last one.
     zone_decided: bool = False  # Its replica is not the best, but close to it and in the frontend's zone.

@@ -126,14 +126,14 @@ class Placement:
         rank.promised = 0.0
 
     def left(self, plan: Plan) -> None:
-        """Notes that a waiter left without a token."""
+        """Notes that a waiter left without a slot."""
         plan.stop_waiting()
         if plan.tip:
             self.index.tree.release(plan.tip)
             plan.tip = None
 
     def started(self, plan: Plan, place: Place, slots: int, now: float) -> None:
-        """Notes that a request holds a token: it was granted, or declared without having arrived."""
+        """Notes that a request holds a slot: it was granted, or declared without having arrived."""
         index, estimates = self.index, plan.state.estimates
         plan.stop_waiting()
         rank = plan.rank = index[place.replica][place.rank]
@@ -172,7 +172,7 @@ class Placement:
         return rank
 
     def ended(self, plan: Plan, release: Release, now: float) -> Rank:
-        """Notes that a request has given its token back. Returns its rank."""
+        """Notes that a request has given its slot back. Returns its rank."""
         rank, entry, estimates = plan.rank, plan.entry, plan.state.estimates
         assert rank
         rank.running -= plan.slots

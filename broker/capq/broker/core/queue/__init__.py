@@ -1,4 +1,4 @@
-"""Who is offered a token next.
+"""Who is offered a slot next.
 
 queue.py      a pool's waiters, in the lanes of lanes.py
 round.py      one pass over them, in the order in which they are to be served

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from capq.broker.core.fleet.members import Needs, Replicas
-from capq.broker.core.ledger import Lease
+from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.queue.fairness import Standing
 from capq.broker.core.tenants.accounts import Account
 
@@ -21,7 +21,7 @@ _entries = itertools.count()
 
 @dataclass(eq=False, slots=True)
 class Waiter:
-    lease: Lease
+    lease: LeaseRecord
     lane: Lane
     order: tuple[float, int]  # When it is due, and its number among the arrivals.
 

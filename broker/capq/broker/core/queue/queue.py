@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from capq.broker.core.fleet.members import Needs, Pool
-from capq.broker.core.ledger import Lease
+from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.queue.fairness import Fairness, Standing
 from capq.broker.core.queue.lanes import Lane, LaneGroup, Waiter
 from capq.broker.core.queue.overload import AdaptiveLifo
@@ -24,7 +24,7 @@ class Queue:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.waiting: dict[Lease, Waiter] = {}
+        self.waiting: dict[LeaseRecord, Waiter] = {}
         self.groups: dict[tuple[Needs, int], LaneGroup] = {}  # By needs and priority.
         self.fairness = Fairness()
         self.lifo = AdaptiveLifo()
@@ -40,7 +40,7 @@ class Queue:
     def is_overfull(self) -> bool:
         return len(self.waiting) > self.pool.settings.max_waiting
 
-    def add(self, lease: Lease, needs: Needs, due: float) -> Waiter:
+    def add(self, lease: LeaseRecord, needs: Needs, due: float) -> Waiter:
         account, priority = lease.charge.account if lease.charge else None, lease.acquire.priority
         if (group := self.groups.get((needs, priority))) is None:
             group = self.groups[needs, priority] = LaneGroup(needs, priority, self.pool.eligible(needs))
@@ -57,7 +57,7 @@ class Queue:
         self._none_before = min(self._none_before, lease.arrived_at)
         return waiter
 
-    def remove(self, lease: Lease) -> None:
+    def remove(self, lease: LeaseRecord) -> None:
         waiter = self.waiting.pop(lease)
         lane, group = waiter.lane, waiter.lane.group
         lane.remove(waiter)
@@ -89,14 +89,14 @@ class Queue:
             waiter.lease.lacked_replica = True
         return unserved
 
-    def place_of(self, lease: Lease) -> int:
+    def place_of(self, lease: LeaseRecord) -> int:
         """Counts a waiter's place among its own tenant's, since other tenants take turns with it."""
         own = self.waiting[lease]
         return 1 + sum(
             each.lane.account is own.lane.account and each.order < own.order for each in self.waiting.values()
         )
 
-    def first_to_shed(self, newest: Lease) -> Lease:
+    def first_to_shed(self, newest: LeaseRecord) -> LeaseRecord:
         """Chooses the last waiter of the lowest priority, and of the tenant with the most for its weight.
 
         With many lanes, the choice is from a shortlist that serves for a number of calls.
@@ -125,7 +125,7 @@ class Queue:
     def longest_wait_s(self, now: float) -> float:
         return now - min((lease.arrived_at for lease in self.waiting), default=now)
 
-    def overdue(self, now: float) -> list[Lease]:
+    def overdue(self, now: float) -> list[LeaseRecord]:
         arrived_by = now - self.pool.settings.timeouts.queue
         if self._none_before > arrived_by:
             return []

@@ -1,4 +1,4 @@
-"""One pass over a queue, which names the waiters in the order in which they are to be offered a token.
+"""One pass over a queue, which names the waiters in the order in which they are to be offered a slot.
 
 A group whose replicas are all full is skipped, so a saturated model never blocks an idle one. Among lanes,
 the higher priority goes first, then the tenant whose turn it is, and then the waiter that is due first.

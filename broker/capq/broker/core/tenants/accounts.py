@@ -189,7 +189,7 @@ class Tenants:
 
     def configure(self, settings: Mapping[str, TenantConfig], now: float) -> None:
         """Applies the settings. Tenants that stay keep their buckets."""
-        # Callers that hold the broker's own token may name no tenant. They take turns as one.
+        # Callers that hold the broker's own secret may name no tenant. They take turns as one.
         everyone = {**settings, "": TenantConfig()} if settings else {}
         self.accounts = {
             name: self.accounts.get(name) or Account(name, each) for name, each in everyone.items()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from capq.broker.core.ledger import NO_RELEASE, Lease
+from capq.broker.core.ledger import NO_RELEASE, LeaseRecord
 from capq.protocol.messages import CLIENT_LEFT, Outcome, RefusalReason, Release
 
 
 class Ending(IntEnum):
-    """Mirrors the enum in broker.proto."""
+    """How a request ended for its client. It mirrors the enum in broker.proto."""
 
     UNSPECIFIED = 0
     SERVED = 1
@@ -30,7 +30,7 @@ _OUTCOMES = {
 }
 
 
-def ending(lease: Lease) -> tuple[Ending, str]:
+def ending(lease: LeaseRecord) -> tuple[Ending, str]:
     """Gives the kind of its end, and the cause in words."""
     if refusal := lease.refusal:
         is_timeout = refusal.reason is RefusalReason.QUEUE_TIMEOUT
@@ -46,7 +46,7 @@ def ending(lease: Lease) -> tuple[Ending, str]:
     return kind, f"{cause} ({', '.join(filter(None, details))})" if any(details) else cause
 
 
-def _released(lease: Lease, release: Release) -> tuple[Ending, str]:
+def _released(lease: LeaseRecord, release: Release) -> tuple[Ending, str]:
     status = release.status
     if status == CLIENT_LEFT:
         return Ending.CANCELLED, "its client left"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from capq.broker.core.ledger import Lease
+from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.plan import Option, Plan
 from capq.broker.core.queue.queue import Queue
 from capq.protocol.messages import DECODE, RESUMING_PRIORITY, UINT32_MAX
@@ -16,7 +16,7 @@ Fields = dict[str, Any]
 """The fields of a message of broker.proto, by name."""
 
 
-def explanation(lease: Lease, queue: Queue | None, now: float) -> Fields:
+def explanation(lease: LeaseRecord, queue: Queue | None, now: float) -> Fields:
     plan, queue = lease.plan, queue if queue and lease in queue.waiting else None
     placed = lease.prefill.plan if lease.prefill else plan
     return {
@@ -35,7 +35,7 @@ def explanation(lease: Lease, queue: Queue | None, now: float) -> Fields:
     }
 
 
-def legs(lease: Lease) -> Fields:
+def legs(lease: LeaseRecord) -> Fields:
     """Says how a lease stands to the other legs of its request."""
     return {
         "resumed": lease.acquire.priority == RESUMING_PRIORITY,
@@ -48,7 +48,7 @@ def tokens_in(size: int, plan: Plan) -> int:
     return min(round(size / plan.state.estimates.bytes_per_token.value), UINT32_MAX)
 
 
-def _prefill_s(prefill: Lease, now: float) -> float:
+def _prefill_s(prefill: LeaseRecord, now: float) -> float:
     return (now if prefill.state == "running" else prefill.ended_at) - prefill.wait_ended_at
 
 

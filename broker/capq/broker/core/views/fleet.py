@@ -14,7 +14,7 @@ from capq.broker.core.fleet.members import Pool, Replica, TenantCounts
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.stall import TEST_AFTER_S
 from capq.broker.core.histogram import Histogram
-from capq.broker.core.ledger import Lease
+from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.tenants.accounts import OTHER_MODELS, Tenants, UsageTotals
@@ -183,7 +183,7 @@ class FleetViews:
             yield None
         leaving: dict[Pool | None, list[ReplicaView]] = {}
         for replica in (each for each in replicas if not each.pools):
-            for pool in {lease.pool for lease in replica.leases if isinstance(lease, Lease)}:
+            for pool in {lease.pool for lease in replica.leases if isinstance(lease, LeaseRecord)}:
                 leaving.setdefault(pool, []).append(replicas[replica])
         for pool, own in members.items():
             pools.append(self._of_pool(pool, [replicas[each] for each in own], leaving.get(pool, []), now))

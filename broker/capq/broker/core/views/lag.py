@@ -15,7 +15,7 @@ from statistics import fmean, median_low
 from typing import Any, NamedTuple
 
 from capq.broker.core.fleet.members import Pool, Replica
-from capq.broker.core.ledger import Lease
+from capq.broker.core.ledger import LeaseRecord
 from capq.protocol.messages import Outcome, ReplicaState
 
 TOLERATED = 2  # A replica may take this many times as long as its peers without any evidence against it.
@@ -34,7 +34,7 @@ FAR_LONGER = 30  # A replica with room may be silent for this many of its peers'
 
 
 class Lag(NamedTuple):
-    """Its fields are those of the message in broker.proto."""
+    """How far one replica is behind its peers. Its fields are those of the message in broker.proto."""
 
     requests: int
     unanswered: int
@@ -127,7 +127,7 @@ def _timings_of(leases: Iterable[Any], replica: Replica, now: float) -> Iterator
             )
 
 
-def _expected_prefill_s(lease: Lease) -> float:
+def _expected_prefill_s(lease: LeaseRecord) -> float:
     """Gives the time that the prompts at its grant accounted for, which is not the replica's fault."""
     return lease.plan.work_to_first_token * lease.plan.state.estimates.work_s if lease.plan else 0.0
 

@@ -19,8 +19,8 @@ from xxhash import xxh3_64_hexdigest
 
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.registry import Fleet
-from capq.broker.core.history import History
-from capq.broker.core.ledger import Lease, Session
+from capq.broker.core.history import EndedLeases
+from capq.broker.core.ledger import LeaseRecord, SessionRecord
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.views.endings import ending
 from capq.broker.core.views.explain import Fields, explanation, legs, tokens_in
@@ -48,7 +48,7 @@ class Order(Enum):
     DURATION = auto()  # The longest first. Only an ended lease has a duration that stays as it is.
 
 
-_SORT_TIMES: dict[Order, Callable[[Lease], float]] = {
+_SORT_TIMES: dict[Order, Callable[[LeaseRecord], float]] = {
     Order.ARRIVAL: operator.attrgetter("arrived_at"),
     Order.END: lambda lease: -lease.ended_at,
     Order.DURATION: lambda lease: lease.arrived_at - lease.ended_at,
@@ -79,7 +79,7 @@ class RequestViews:
         self,
         fleet: Fleet,
         waiting: WaitingLeases,
-        history: History,
+        history: EndedLeases,
         dispatcher: Dispatcher,
         sessions: Sessions,
     ) -> None:
@@ -139,7 +139,7 @@ class RequestViews:
             ]
         return [*self._history.rejected, *self._history.recent]
 
-    def _matching(self, leases: list[Lease], query: RequestQuery) -> list[Lease]:
+    def _matching(self, leases: list[LeaseRecord], query: RequestQuery) -> list[LeaseRecord]:
         if url := query.replica:
             replica = self._fleet.find(url)
             url = replica.url if replica else url  # One that was removed still has recent requests.
@@ -152,10 +152,10 @@ class RequestViews:
             leases = [lease for lease in leases if ending(lease)[0] == query.ending]
         return leases
 
-    def _legs_before(self) -> dict[Lease, Lease]:
+    def _legs_before(self) -> dict[LeaseRecord, LeaseRecord]:
         """Finds the leg before each recent retry. Callers may reuse an id, so that alone does not tell."""
-        before: dict[Lease, Lease] = {}
-        unmatched: dict[tuple[Session, str], Lease] = {}
+        before: dict[LeaseRecord, LeaseRecord] = {}
+        unmatched: dict[tuple[SessionRecord, str], LeaseRecord] = {}
         open_leases = chain(self._leases(Listing.WAITING), self._leases(Listing.RUNNING))
         for lease in chain(open_leases, reversed(self._history.recent)):
             if unmatched or lease.acquire.is_retry:
@@ -168,12 +168,12 @@ class RequestViews:
         return before
 
 
-def _next_page(leases: list[Lease], query: RequestQuery) -> tuple[list[Lease], SortKey | None]:
+def _next_page(leases: list[LeaseRecord], query: RequestQuery) -> tuple[list[LeaseRecord], SortKey | None]:
     """Gives a page and its last key. Only leases near the page are read twice, to avoid cache misses."""
     time_of, after = _SORT_TIMES[query.order], query.after
     sign = -1 if query.order is Order.END else 1
 
-    def key(lease: Lease) -> SortKey:
+    def key(lease: LeaseRecord) -> SortKey:
         return time_of(lease), lease.session.id, sign * lease.acquire.lease
 
     times = list(map(time_of, leases))
@@ -183,7 +183,7 @@ def _next_page(leases: list[Lease], query: RequestQuery) -> tuple[list[Lease], S
     return _cut(sorted((each for each in near if key(each) > (after or ())), key=key), query.size, key)
 
 
-def _until(lease: Lease, now: float) -> float:
+def _until(lease: LeaseRecord, now: float) -> float:
     return now if lease.state in ("waiting", "running") else lease.ended_at
 
 
@@ -193,7 +193,7 @@ def _cut(
     return entries[:size], key(entries[size - 1]) if len(entries) > size else None
 
 
-def _summary(lease: Lease, now: float, *, retried: bool) -> Fields:
+def _summary(lease: LeaseRecord, now: float, *, retried: bool) -> Fields:
     acquire, plan, release = lease.acquire, lease.plan, lease.release
     prompt_tokens, cached_tokens = (
         (tokens_in(plan.size, plan), tokens_in(plan.cached, plan)) if plan else (0, 0)
@@ -229,13 +229,13 @@ def _summary(lease: Lease, now: float, *, retried: bool) -> Fields:
     }
 
 
-def _key(lease: Lease) -> str:
+def _key(lease: LeaseRecord) -> str:
     """Names a lease. A prefill lease is numbered right after its request's, and has the same name."""
     number = lease.acquire.lease - lease.acquire.is_prefill
     return xxh3_64_hexdigest(f"{lease.session.id} {number} {lease.arrived_at}".encode())
 
 
-def _session(session: Session, waiting: int, now: float) -> Fields:
+def _session(session: SessionRecord, waiting: int, now: float) -> Fields:
     return {
         "name": session.name[:MAX_TEXT_LENGTH],
         "zone": session.zone[:MAX_TEXT_LENGTH],

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
-from capq.broker.core.ledger import Lease
+from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.plan import HoldReason
 from capq.broker.core.queue.queue import Queue
 from capq.engines.models import may_serve
@@ -29,8 +29,8 @@ _HOLDS = {
 _RECOVERY = "the broker had just started, and was waiting for frontends to declare what they run"
 
 
-def obstacle(lease: Lease, queue: Queue, *, recovering: bool) -> str:
-    """Says what keeps a waiter from a token now."""
+def obstacle(lease: LeaseRecord, queue: Queue, *, recovering: bool) -> str:
+    """Says what keeps a waiter from a slot now."""
     group, pool = queue.waiting[lease].lane.group, queue.pool
     if recovering:
         return "the broker has just started, and waits for frontends to declare what they run"
@@ -43,7 +43,7 @@ def obstacle(lease: Lease, queue: Queue, *, recovering: bool) -> str:
 
 
 def why_waited(
-    lease: Lease, queue: Queue | None, others: Iterable[Lease], now: float, *, recovering: bool
+    lease: LeaseRecord, queue: Queue | None, others: Iterable[LeaseRecord], now: float, *, recovering: bool
 ) -> str:
     """Gives every reason for a lease's wait. `others` are the leases that may have been granted meanwhile."""
     if queue and lease in queue.waiting:
@@ -60,7 +60,7 @@ def why_waited(
     return "; ".join(filter(None, reasons))
 
 
-def _past_reasons(lease: Lease, granted: list[Lease]) -> list[str]:
+def _past_reasons(lease: LeaseRecord, granted: list[LeaseRecord]) -> list[str]:
     reasons = [
         _RECOVERY * lease.met_recovery,
         "no replica that could serve it was up" * (lease.lacked_replica and not lease.met_recovery),
@@ -74,12 +74,12 @@ def _past_reasons(lease: Lease, granted: list[Lease]) -> list[str]:
     return [*reasons, *_overtaken(lease, granted)]
 
 
-def _hold(lease: Lease) -> str:
+def _hold(lease: LeaseRecord) -> str:
     hold = lease.plan and lease.plan.hold
     return _HOLDS[hold.reason].format(hold.rank and hold.rank.replica.url) if hold else ""
 
 
-def _granted_meanwhile(lease: Lease, others: Iterable[Lease], until: float) -> list[Lease]:
+def _granted_meanwhile(lease: LeaseRecord, others: Iterable[LeaseRecord], until: float) -> list[LeaseRecord]:
     """Lists the requests that got a replica for a lease's model while that lease waited."""
     model = lease.listed_model()
     return [
@@ -93,7 +93,7 @@ def _granted_meanwhile(lease: Lease, others: Iterable[Lease], until: float) -> l
     ]
 
 
-def _overtaken(lease: Lease, granted: list[Lease]) -> Iterator[str]:
+def _overtaken(lease: LeaseRecord, granted: list[LeaseRecord]) -> Iterator[str]:
     """Says who came later than a lease and went first, and by what right."""
     own, later = lease.acquire, [each.acquire for each in granted if each.arrived_at >= lease.arrived_at]
     if outranking := sum(each.priority > own.priority for each in later):

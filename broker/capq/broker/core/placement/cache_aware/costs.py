@@ -107,7 +107,7 @@ def eviction_harm(rank: Rank, needed: int, estimates: Estimates, now: float) -> 
 
 
 def _wait(plan: Plan, match: Match, rank: Rank, now: float) -> float:
-    """Estimates the wait for the prefill ahead, for a token, for KV memory, and for earlier waiters."""
+    """Estimates the wait for the prefill ahead, for a slot, for KV memory, and for earlier waiters."""
     estimates = plan.state.estimates
     wait = rank.ahead(estimates.work_s, now) * rank.slowness if rank.backlog else 0.0
     turnover = estimates.running_s.value / estimates.work_s

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 from capq.broker.core import Listing, Order, Probe, RequestQuery
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import FirstToken, Outcome, RefusalReason, Running, UsageReport
+from capq.protocol.messages import FirstToken, Goodbye, Outcome, RefusalReason, Release, Running, UsageReport
 from testbed.core.stage import POOL, A, B, T, acquire, pools
 from testbed.core.tenant_stage import TenantStage
 
@@ -143,6 +143,16 @@ def test_a_new_stream_keeps_it_and_charges_it_once():
     stage.peer = stage.hello("worker", 2, running=(declared,))
 
     assert stage.admitted(3, "team", to_fallback=True) == 1
+
+
+def test_a_release_on_a_stream_that_arrives_after_the_goodbye_is_not_counted_again():
+    stage = stage_for()
+    stage.hello("worker", 3).says(UsageReport(1, "team", POOL, requests=1, output_tokens=7), Goodbye())
+
+    declared = Running(acquire(1, tenant="team", to_fallback=True), SPARE)
+    stage.hello("worker", 2, running=(declared,)).says(Release(1, Outcome.SERVED, output_tokens=7, serial=1))
+
+    assert (usage(stage), stage.status("team").in_flight) == ({"": (1, 7)}, 0)
 
 
 def test_it_ends_with_its_session():

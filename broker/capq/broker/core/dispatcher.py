@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from capq.broker.core.fleet.members import Needs, Pool, Replicas
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.states import FleetChanges
@@ -91,8 +93,8 @@ class Dispatcher:
 
     def release(self, session: SessionRecord, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
-            if release.serial:
-                self._tenants.note_serial(session.id, release.serial)
+            if release.serial and not self._tenants.note_serial(session.id, release.serial):
+                release = replace(release, continues=True)  # A later stream overtook it, and has paid.
             self.end(lease, now, release)
             age_s = now - lease.arrived_at
             queue = self._waiting.queues.get(lease.pool) if lease.pool and lease.plan else None

@@ -17,7 +17,7 @@ REQUESTS = {
     CHAT: {"messages": _USER, "stream_options": {"include_usage": True}},
     COMPLETIONS: {"prompt": PROMPT, "stream_options": {"include_usage": True}},
     MESSAGES: {"messages": _USER, "max_tokens": 100},
-    RESPONSES: {"input": PROMPT, "store": False},
+    RESPONSES: {"input": PROMPT},
 }
 
 
@@ -103,12 +103,25 @@ def _responses(call, name, tokens, prompt_tokens, is_limited):
 def tokenize(body):
     last = (body.get("messages") or [{}])[-1]
     text = body.get("prompt", PROMPT + (last["content"] if last.get("role") == "assistant" else ""))
-    return [0] * PROMPT_TOKENS * text.startswith(PROMPT) + [1] * count_tokens(text.removeprefix(PROMPT))
+    return [0] * PROMPT_TOKENS * text.startswith(PROMPT) + [
+        *range(1, count_tokens(text.removeprefix(PROMPT)) + 1)
+    ]
+
+
+def is_question(call):
+    """Says whether a call is one by which capq checks a replica, and not one for the answer."""
+    return not (call.json or {}).get("stream")
 
 
 def write_whole(call):
     if call.path == "/tokenize":
         return call.reply(200, {"tokens": tokenize(call.json)})
+    if call.path == "/detokenize":
+        return call.reply(200, {"prompt": "".join(["#", *TOKENS][token] for token in call.json["tokens"])})
+    if call.method == "GET":
+        return call.reply(404)
+    if is_question(call):
+        return call.reply(200, {"id": "1", "usage": {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}})
     call.begin()
     call.write(b"".join(events_for(call)))
     return call.end()

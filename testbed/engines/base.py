@@ -204,8 +204,7 @@ class MockEngine(Scheduler):
             raise self._malformed("the body is not a JSON object")
         body = job.json
         api = self.apis[job.path](job, self.reports_cache)
-        job.prompt = _flat([body.get(name) for name in _PROMPT_FIELDS])
-        job.prompt_tokens = max(1, len(job.prompt) // CHARS_PER_TOKEN)
+        job.prompt, job.prompt_tokens = _prompt_of(body), len(_tokens_of(body))
         job.model = body.get("model") or ""
         job.stream = bool(body.get("stream"))
         job.choices = (body.get("n") or 1) if api.has_choices else 1
@@ -216,6 +215,12 @@ class MockEngine(Scheduler):
         stops = self.answer_tokens < limit and not self._ignores_eos(body)
         job.answer_tokens, job.finish_reason = (self.answer_tokens, "stop") if stops else (limit, "length")
         return api
+
+    def _tokenizer_routes(self, text_field):
+        return {
+            "POST /tokenize": lambda job: {"tokens": _tokens_of(job.json)},
+            "POST /detokenize": lambda job: {text_field: "".join(map(chr, job.json["tokens"]))},
+        }
 
     def _ignores_eos(self, body):
         return body.get("ignore_eos")
@@ -249,6 +254,20 @@ async def _steps(job):
             raise step
         unfinished -= bool(step.finish_reason)
         yield step
+
+
+def _prompt_of(body):
+    return _flat([body.get(name) for name in _PROMPT_FIELDS])
+
+
+def _tokens_of(body):
+    """A stand-in for a tokenizer. Only the text of an answer that is continued can be decoded again."""
+    if body.get("continue_final_message"):
+        *earlier, begun = body["messages"]
+        return _tokens_of({"tools": body.get("tools"), "messages": earlier}) + list(
+            map(ord, begun["content"])
+        )
+    return [0] * max(1, len(_prompt_of(body)) // CHARS_PER_TOKEN)
 
 
 def _flat(value):

@@ -55,6 +55,7 @@ class MockSglang(MockEngine):
             MESSAGES: apis.Messages,
         }
         self.routes = {
+            **self._tokenizer_routes("text"),
             "GET /": lambda _: web.json_response("SGLang is running"),
             "GET /health": self._health,
             "GET /health_generate": self._health,

@@ -77,6 +77,7 @@ class MockVllm(MockEngine):
         self.kv_tokens, self.max_queued, self.reports_cache = kv_tokens, max_queued, reports_cache
         self.apis = {CHAT: _Chat, COMPLETIONS: _Completions, RESPONSES: _Responses, MESSAGES: _Messages}
         self.routes = {
+            **self._tokenizer_routes("prompt"),
             "GET /health": lambda _: web.Response(status=503 if self._dead else 200),
             "GET /version": lambda _: {"version": VERSION},
             "GET /v1/models": self._models,

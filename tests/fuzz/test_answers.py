@@ -1,16 +1,19 @@
 """The readers that follow answers, in each dialect."""
 
 import json
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capq.apis.dialect import Transcript
 from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import HttpError
+from capq.apis.neutral import Inexpressible, Piece
 from capq.apis.openai import OPENAI
 from capq.apis.readers import MAX_DOCUMENT_BYTES, reader_for
+from capq.apis.translation import TRANSLATIONS
+from capq.apis.translation.translation import load_event
 from capq.protocol.messages import UINT32_MAX
 from testbed.canned import DONE, chat_event, event
 from testbed.streams import (
@@ -168,20 +171,21 @@ def test_any_answer_gives_a_usage_that_fits_a_release_and_a_verdict_that_no_spli
 
 
 @pytest.mark.parametrize("api", [api for api in APIS if api.media_type == "text/event-stream"], ids=repr)
-@pytest.mark.parametrize("keeps_text", [True, False])
 @given(st.lists(st.sampled_from([*MISLEADING_TEXTS, "", "data: ", "é"]), max_size=4), st.data())
-def test_events_that_are_read_at_once_say_what_they_say_one_by_one(api, keeps_text, texts, data):
+def test_events_that_are_read_at_once_say_what_they_say_one_by_one(api, texts, data):
     odd = data.draw(st.sampled_from([b"", b": ping\n\n", api.calls_tool({}), api.server_error, api.ending]))
-    events = b"".join(map(api.says, texts)).replace(b'"delta": {"type', b'"index": 0, "delta": {"type') + odd
+    events = b"".join(map(api.says, texts)) + odd
 
     def read(*pieces):
-        reader = reader_for(
-            endpoint_of(api.path.encode(), {}).dialect, {b"content-type": b"text/event-stream"}
-        )
-        reader.answer.transcript = Transcript() if keeps_text else None
-        for piece in (api.opening, *pieces):
+        reader = reader_after([api.opening], api)
+        reader.passed, text = [], ""
+        for piece in pieces:
             reader.feed(piece, False)
-        return reader.answer
+        for each in reader.passed:
+            with suppress(Inexpressible):
+                said = [each] if isinstance(each, Piece) else TRANSLATIONS[api.path].read(load_event(each))
+                text += "".join(event.text for event in said if isinstance(event, Piece))
+        return reader.answer, text
 
     assert read(events) == read(events[:1], events[1:])
 

@@ -38,15 +38,13 @@ async def test_odd_bodies_are_handed_over(split, engine):
     body = body_for(
         stream=True, stream_options={"include_usage": True}, min_tokens=3, max_completion_tokens=9
     )
-    spellings = ["escaped keys", "UTF-16", "NaN", "large"]
+    spellings = ["escaped keys", "UTF-16", "NaN", "large", "gzip"]
 
     for spelling in spellings:
         answer = await pool.client.post(**spelled(spelling, body))
 
         assert streamed_text(answer) == TEXT, spelling
     assert [job.generated for job in pool.prefiller.requests] == [[1]] * len(spellings)
-    await pool.client.post(**spelled("gzip", body))
-    assert len(pool.prefiller.requests) == len(spellings)
 
 
 async def test_the_cap_holds_on_both_sides(split, engine):

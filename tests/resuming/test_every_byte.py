@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from testbed.prompts import CHAT
-from testbed.writer import MODEL, REQUESTS, WHOLE, events_for, heard, request, write_whole
+from testbed.writer import MODEL, REQUESTS, WHOLE, events_for, heard, is_question, request, write_whole
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(600)]
 
@@ -26,7 +26,7 @@ async def test_a_stream_survives_a_cut_at_any_byte(stack, path):
 
     def cut_once(call):
         cut = int(call.headers["x-cut"])
-        if cut in cut_already or call.path == "/tokenize":
+        if cut in cut_already or is_question(call):
             return write_whole(call)
         cut_already.add(cut)
         whole = b"".join(events_for(call))

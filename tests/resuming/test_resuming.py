@@ -18,6 +18,7 @@ from testbed.writer import (
     Heard,
     events_for,
     heard,
+    is_question,
     request,
     sse,
     write_whole,
@@ -52,7 +53,7 @@ async def begin(stack, path=CHAT, tokens=2, then=write_whole, headers=None, **fi
 
 def continuing_with(*events):
     def script(call):
-        if call.path == "/tokenize":
+        if is_question(call):
             return write_whole(call)
         call.begin()
         call.write(b"".join(events))
@@ -166,6 +167,7 @@ async def test_a_tool_call_after_the_seam_comes_whole(stack, path):
             MESSAGES,
             {
                 "system": [{"type": "text", "text": "Be brief."}],
+                "tools": [{"name": "f", "input_schema": {}}],
                 "messages": [
                     {
                         "role": "assistant",
@@ -182,6 +184,7 @@ async def test_a_tool_call_after_the_seam_comes_whole(stack, path):
             RESPONSES,
             {
                 "instructions": "Be brief.",
+                "tools": [{"type": "function", "name": "f", "parameters": {}}],
                 "input": [
                     {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
                     {"type": "function_call_output", "call_id": "c", "output": "4"},
@@ -198,6 +201,7 @@ async def test_an_agents_conversation_is_continued_as_the_same_chat(stack, path,
     assert heard(path, await answer) == WHOLE
     (second,) = continuations(stack)
     tool_call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    assert second.json["tools"] == [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     assert second.json["messages"] == [
         {"role": "system", "content": "Be brief."},
         {"role": "assistant", "content": "", "tool_calls": [tool_call]},
@@ -209,24 +213,22 @@ async def test_an_agents_conversation_is_continued_as_the_same_chat(stack, path,
 @pytest.mark.parametrize(
     ("path", "fields", "obstacle"),
     [
-        (CHAT, {"response_format": {"type": "json_object"}}, "guided"),
-        (CHAT, {"structured_outputs": {"regex": "a"}}, "guided"),
-        (CHAT, {"tool_choice": "required"}, "guided"),
-        (CHAT, {"n": 2}, "several choices"),
-        (CHAT, {"logprobs": True}, "more than text"),
-        (CHAT, {"seed": 1}, "seeded"),
-        (CHAT, {"stop": ["User:"]}, "inside a token"),
-        (CHAT, {"stop_regex": "a+"}, "span the cut"),
-        (CHAT, {"frequency_penalty": 2}, "penalties"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tool call"),
-        (CHAT, {"include_reasoning": False}, "hidden"),
-        (MESSAGES, {"system": [{"type": "text", "text": "A"}] * 2}, "system blocks"),
-        (RESPONSES, {"store": True}, "store"),
-        (COMPLETIONS, {"logprobs": 0}, "more than text"),
-        (COMPLETIONS, {"echo": True}, "more than text"),
-        (MESSAGES, {"thinking": {"type": "enabled"}}, "a field that a chat lacks"),
-        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "more than text"),
-        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "guided"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"n": 2}, ": n"),
+        (CHAT, {"logprobs": True}, "logprobs"),
+        (CHAT, {"stop_regex": "a+"}, "stop_regex"),
+        (CHAT, {"frequency_penalty": 2}, "frequency_penalty"),
+        (CHAT, {"include_reasoning": False}, "include_reasoning"),
+        (CHAT, {"skip_special_tokens": False}, "skip_special_tokens"),
+        (CHAT, {"invented_tomorrow": 0}, "invented_tomorrow"),
+        (COMPLETIONS, {"logprobs": 0}, "logprobs"),
+        (COMPLETIONS, {"echo": True}, "echo"),
+        (MESSAGES, {"tool_choice": {"type": "any"}}, "tool_choice"),
+        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "response_format"),
+        (RESPONSES, {"max_tool_calls": 1}, "max_tool_calls"),
     ],
 )
 async def test_a_request_that_could_get_a_wrong_answer_ends_in_an_error(stack, path, fields, obstacle):
@@ -240,8 +242,16 @@ async def test_a_request_that_could_get_a_wrong_answer_ends_in_an_error(stack, p
     assert obstacle in (await explained(stack, answer)).not_resumed
 
 
-@pytest.mark.parametrize("delta", [{"reasoning": "Hm"}, {"tool_calls": [{"index": 0, "id": "c"}]}], ids=str)
-async def test_after_more_than_text_the_client_gets_the_engines_own_error(stack, delta):
+@pytest.mark.parametrize(
+    ("delta", "obstacle"),
+    [
+        ({"reasoning": "Hm"}, "several blocks"),
+        ({"tool_calls": [{"index": 0, "id": "c", "function": {"name": "f"}}]}, "tool call"),
+        ({"audio": {"data": "AA"}}, "more than text"),
+    ],
+    ids=str,
+)
+async def test_after_more_than_text_the_client_gets_the_engines_own_error(stack, delta, obstacle):
     answer, call = await begin(stack)
 
     call.write(rest := chunk(**delta) + ERROR + DONE)
@@ -249,7 +259,7 @@ async def test_after_more_than_text_the_client_gets_the_engines_own_error(stack,
 
     assert (await answer).body.endswith(rest)
     line = await logged(stack, answer)
-    assert (line["status"], line["error"]) == (500, "error_in_answer") and "plain text" in line["not_resumed"]
+    assert (line["status"], line["error"]) == (500, "error_in_answer") and obstacle in line["not_resumed"]
 
 
 async def test_an_error_that_is_the_requests_own_is_passed_on(stack):
@@ -271,7 +281,7 @@ async def test_a_continuation_that_comes_as_reasoning_is_an_error(stack):
 
 async def test_a_request_that_has_killed_two_replicas_gets_no_third(stack):
     answer, call = await begin(
-        stack, then=lambda call: write_whole(call) if call.path == "/tokenize" else call.die()
+        stack, then=lambda call: write_whole(call) if is_question(call) else call.die()
     )
 
     call.die()
@@ -318,7 +328,7 @@ async def pair(lab, **options):
 
 async def test_a_resumed_stream_goes_before_all_that_wait(lab):
     stack = await pair(lab, capacity=1)
-    answer, call = await begin(stack, then=lambda call: call.path != "/tokenize" or write_whole(call))
+    answer, call = await begin(stack, then=lambda call: not is_question(call) or write_whole(call))
     high = {"x-capq-priority": "high"}
     others = await stack.client().send_many(4, request(CHAT), headers=high)
     await stack.broker.until(in_flight=2, waiting=3)
@@ -331,8 +341,8 @@ async def test_a_resumed_stream_goes_before_all_that_wait(lab):
     write_whole(other)
 
     assert [heard(CHAT, await each) for each in (answer, *others)] == [WHOLE] * 5
-    assert [each.path for each in other.replica.arrivals[1:5]] == ["/tokenize"] * 3 + [CHAT]
-    assert other.replica.arrivals[4] in continuations(stack)
+    assert [each.path for each in other.replica.arrivals[1:5]] == ["/tokenize"] * 2 + ["/detokenize"] * 2
+    assert other.replica.arrivals[5] in continuations(stack)
     assert stack.fleet.peaks == [1, 1]
 
 
@@ -368,7 +378,7 @@ async def test_a_stream_that_falls_silent_is_resumed(lab):
     [
         ({"defaults.resume": "false"}, MODEL),
         ({}, "tiny"),
-        ({"frontend.limits.waiting_bodies_size": 300}, MODEL),
+        ({"frontend.limits.waiting_bodies_size": 200}, MODEL),
     ],
     ids=["switched off", "an unknown engine", "no room"],
 )

@@ -9,7 +9,7 @@ from capq.protocol.messages import PoolRoute
 
 GIVE_UP, RESEND, MOVE = Decision.GIVE_UP, Decision.RESEND, Decision.MOVE
 
-POOL = {"retries": 3, "retry_on": ("unreachable", "refused", "died"), "fallback": ""}
+POOL = {"retries": 3, "retry_on": ("unreachable", "refused", "died")}
 FIRST_TRY = Situation(
     runs=0,
     replicas_tried=1,
@@ -19,7 +19,7 @@ FIRST_TRY = Situation(
     names_replica=False,
     is_pinned=False,
     has_other_replica=True,
-    is_on_fallback=False,
+    has_fallback=False,
     is_replica_doubted=True,
     has_budget=True,
 )
@@ -39,6 +39,7 @@ LIKE = {
     Failure.PREFILL_FAILED: Failure.DIED,
     Failure.NOT_FETCHED: Failure.STALE,
     Failure.ERRORED: Failure.DIED,
+    Failure.DIVERGED: Failure.STALE,
 }
 # What differs from a first try, and the decision for each column. `runs` leaves out the leg that failed.
 TABLE = [
@@ -59,10 +60,9 @@ TABLE = [
     ({"retry_on": ("refused",)}, [GIVE_UP, MOVE, GIVE_UP, RESEND, RESEND, GIVE_UP]),
     ({"retry_on": ("died",)}, [GIVE_UP, GIVE_UP, MOVE, RESEND, RESEND, MOVE]),
     ({"names_replica": True}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
-    ({"is_on_fallback": True}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
     ({"is_pinned": True}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
     ({"has_other_replica": False}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
-    ({"has_other_replica": False, "fallback": "http://f"}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"has_other_replica": False, "has_fallback": True}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
 ]
 
 
@@ -73,7 +73,7 @@ def decision(failure, changes):
 
 
 def test_the_table_has_every_failure():
-    assert {*COLUMNS, *LIKE} == set(Failure)
+    assert {*COLUMNS, *LIKE, Failure.UNFIT} == set(Failure)
 
 
 @pytest.mark.parametrize("failure", LIKE)
@@ -86,7 +86,7 @@ def test_a_server_error_moves_only_from_a_replica_in_doubt():
     assert decision(Failure.ERRORED, {"is_replica_doubted": False}) is GIVE_UP
 
 
-@pytest.mark.parametrize("failure", [Failure.LEAVING, Failure.TOO_LONG])
+@pytest.mark.parametrize("failure", [Failure.LEAVING, Failure.TOO_LONG, Failure.UNFIT])
 def test_leaving_a_wrong_replica_needs_no_budget(failure):
     assert decision(failure, {"has_budget": False}) is MOVE
 

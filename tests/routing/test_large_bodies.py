@@ -6,7 +6,7 @@ import json
 import psutil
 import pytest
 
-from capq.admission.ticket import LARGE_BODY_BYTES
+from capq.admission.bodies import LARGE_BODY_BYTES
 from testbed.prompts import MODEL
 from testbed.waiting import eventually
 

@@ -1,8 +1,11 @@
 """A frontend remembers which pool a model goes to, but never past a change of the fleet."""
 
 from capq.admission import routing
+from capq.admission.request import ClientRequest
 from capq.apis.endpoints import endpoint_of
 from capq.apis.http import Request
+from capq.apis.parsing import BodySummary
+from capq.config.frontend import FrontendConfig
 from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 from capq.session.routes import MAX_CHOSEN, RouteTable
 
@@ -18,8 +21,9 @@ def table(*names):
 
 
 def pool_for(routes, model="m", own_pools=()):
-    request = Request(b"POST", CHAT, [], {}, None)
-    return routing.find_pool(routes, request, endpoint_of(CHAT, {}), model, TenantInfo(pools=own_pools)).name
+    request = ClientRequest(Request(b"POST", CHAT, [], {}, None), endpoint_of(CHAT, {}), None, "")
+    request.tenant, request.summary = TenantInfo(pools=own_pools), BodySummary(model=model)
+    return routing.route(routes, FrontendConfig(), request)[0].pool.name
 
 
 def test_the_choice_follows_the_replicas_and_the_tenant():

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Fetch = Callable[[str], Awaitable[bytes]]
 """Gets the body at a path of the server. It is empty unless the status is 200."""
+
+Post = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
+"""Posts a JSON object to a path of the server, and gives the one that it answers with."""
 
 UNEXPECTED_ANSWER = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 """What reading an answer raises when it comes from another engine, or from another version of this one."""
@@ -17,7 +20,7 @@ UNEXPECTED_ANSWER = (ValueError, TypeError, LookupError, AttributeError, Overflo
 class RouteKind(Enum):
     GENERATION = auto()  # It has a prompt to prefill, and may stream.
     INFERENCE = auto()  # It runs the model in another way, as embeddings do.
-    FREE = auto()  # It takes no slot in the engine, and so needs no capacity token.
+    FREE = auto()  # It takes no slot.
     READ_ONLY = auto()  # The same, but only for GET and HEAD.
 
 
@@ -73,7 +76,7 @@ class Prefiller(NamedTuple):
     ranks: int
 
 
-class Handover(NamedTuple):
+class HandoverStyle(NamedTuple):
     """How an engine computes a prompt on one replica, and the answer on another."""
 
     routes: Sequence[str]
@@ -85,6 +88,32 @@ class Handover(NamedTuple):
     """Gives the same for the decode replica, from those fields and the prefill replica's answer."""
     discard_request: SmallRequest | None = None
     """With the decode fields added, it makes a decode replica free the prompt, and do nothing else."""
+
+
+class ChatStyle(NamedTuple):
+    """How an engine turns Messages and Responses into a chat, in the points on which engines differ."""
+
+    between_systems: str = ""  # What it puts between the blocks of a system prompt,
+    between_results: str = "\n"  # and between those of a tool's result.
+    drops_billing: bool = False  # It leaves out the block that Claude Code sends for billing.
+    hoists_system: bool = False  # It moves a later system message into the first.
+    has_codex_tools: bool = True  # It shows the model custom tools, and those in a namespace.
+    custom_input: str = ""  # How it describes the one argument that it gives a custom tool.
+
+
+class Continuing(NamedTuple):
+    """How an engine goes on with half an answer, and shows the prompt that it would use for that."""
+
+    tokenize: Callable[[Post, dict[str, Any]], Awaitable[object]]
+    """Gives the ids of the prompt of a chat or a completion."""
+    styles: Sequence[ChatStyle]
+    """It has one of these. Which, may depend on the model's template."""
+    detokenized_field: str
+    """The field of /detokenize's answer that has the text."""
+    lasting_fields: Sequence[str] = ()
+    """Its own fields that mean the same whether the text so far is output or prompt."""
+    completion_tokens: int | None = None
+    """The limit of a completion that gives none."""
 
 
 async def _tells_nothing(fetch: Fetch) -> EngineFacts:
@@ -122,6 +151,8 @@ class Engine:
     routes: Mapping[str, RouteKind | str] = field(default_factory=dict)
     """Its own paths. Each has a kind, or names the route of `capq.apis` that it stands for. Clients reach
     no other path of a known engine, since the rest can control it."""
+    background_routes: Sequence[str] = ()
+    """Those of them on which `background: true` makes it go on without its client."""
     canonical_model: Callable[[str], str] = str
     """Gives one spelling for all the names that it takes for the same model."""
     unsafe_fields: Sequence[str] = ()
@@ -132,12 +163,11 @@ class Engine:
     takes_cache_salt: bool = False
     counts_unasked: bool = False
     """Whether its streams have their counts of tokens without `include_usage`."""
+    sends_done: bool = False
+    """Whether each whole chat stream ends with `[DONE]`."""
 
-    continues: bool = False
-    """Whether it can go on with half an answer, in a chat and in a completion."""
-    completion_tokens: int | None = None
-    """The limit of a completion that gives none."""
-    handover: Handover | None = None
+    continuing: Continuing | None = None
+    handover: HandoverStyle | None = None
 
     # How it fails.
     leaving_errors: tuple[str, ...] = ()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
-from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, routes_of
+from capq.engines.engine import ChatStyle, Continuing, Engine, EngineFacts, EngineLoad, Fetch, Post, routes_of
 from capq.engines.prometheus import Metrics
 
 
@@ -22,6 +23,12 @@ async def _read_load(fetch: Fetch) -> EngineLoad:
     if not (running := metrics.counts("llamacpp:requests_processing")):
         raise LookupError
     return EngineLoad("/metrics", running, waiting=metrics.counts("llamacpp:requests_deferred"))
+
+
+async def _tokenize(post: Post, request: dict[str, Any]) -> object:
+    rendered = await post("/apply-template", request) if "messages" in request else request
+    question = {"model": request.get("model"), "content": rendered.get("prompt"), "add_special": True}
+    return (await post("/tokenize", question)).get("tokens")
 
 
 ENGINE = Engine(
@@ -46,7 +53,13 @@ ENGINE = Engine(
     },
     unsafe_headers=("x-conversation-id",),  # With it, it goes on working after its client has left.
     counts_unasked=True,
-    continues=True,
+    sends_done=True,
+    continuing=Continuing(
+        _tokenize,
+        [ChatStyle(between_results="", has_codex_tools=False)],
+        "content",
+        lasting_fields=("repeat_penalty", "repeat_last_n", "cache_prompt", "n_predict"),
+    ),
     length_errors=("exceeds the available context size", "larger than the max context size"),
     abandons_requests=True,
     closes_after_stream=True,

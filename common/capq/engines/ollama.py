@@ -42,4 +42,5 @@ ENGINE = Engine(
         read_only="/ /api/version /api/tags /api/ps",
     ),
     canonical_model=_canonical_model,
+    sends_done=True,
 )

@@ -6,14 +6,18 @@ import json
 import secrets
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from capq.engines.engine import (
     UNEXPECTED_ANSWER,
+    ChatStyle,
+    Continuing,
     Engine,
     EngineFacts,
     EngineLoad,
     Fetch,
-    Handover,
+    HandoverStyle,
+    Post,
     Prefiller,
     SmallRequest,
     routes_of,
@@ -72,6 +76,12 @@ def _canonical_model(name: str) -> str:
     return name.partition(":")[2] or name
 
 
+async def _tokenize(post: Post, request: dict[str, Any]) -> object:
+    """Leaves `add_generation_prompt` out. With it, /tokenize does not render as a chat does."""
+    question = {name: value for name, value in request.items() if name != "add_generation_prompt"}
+    return (await post("/tokenize", question)).get("tokens")
+
+
 def _prefill_fields(route: str, prefiller: Prefiller) -> dict[str, object]:
     """Names a new room for the two replicas to meet in. The room's number also tells the prefill's rank."""
     ranks = max(1, prefiller.ranks)
@@ -108,6 +118,7 @@ ENGINE = Engine(
         ),
         "/invocations": "/v1/chat/completions",
     },
+    background_routes=("/generate",),
     canonical_model=_canonical_model,
     unsafe_fields=[
         *(f"bootstrap_{name}" for name in ("host", "port", "room", "pair_key")),
@@ -120,8 +131,8 @@ ENGINE = Engine(
     ],
     priority_sign=1,
     takes_cache_salt=True,
-    continues=True,
-    completion_tokens=16,
-    handover=Handover(_SPLIT_ROUTES, True, _prefill_fields, _decode_fields),
+    sends_done=True,
+    continuing=Continuing(_tokenize, [ChatStyle(between_systems="\n")], "text", completion_tokens=16),
+    handover=HandoverStyle(_SPLIT_ROUTES, True, _prefill_fields, _decode_fields),
     length_errors=("context length", "exceeds the maximum allowed length"),
 )

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
 from capq.engines.engine import (
+    ChatStyle,
+    Continuing,
     Engine,
     EngineFacts,
     EngineLoad,
     Fetch,
-    Handover,
+    HandoverStyle,
+    Post,
     Prefiller,
     SmallRequest,
     routes_of,
@@ -23,6 +27,7 @@ _ONE_TOKEN: dict[str, dict[str, object]] = {
     "/v1/messages": {"max_tokens": 1},
     "/v1/responses": {"max_output_tokens": 1, "store": False},
 }
+_CHAT_STYLE = ChatStyle(drops_billing=True, custom_input="The freeform text payload for this tool.")
 # There is no call to free a prompt's blocks, but a decode replica frees those of a request that it rejects.
 _DISCARD = SmallRequest("/v1/completions", {"model": "capq-discards-this-prompt", "prompt": "."})
 
@@ -67,6 +72,15 @@ async def _read_load(fetch: Fetch) -> EngineLoad:
     )
 
 
+async def _tokenize(post: Post, request: dict[str, Any]) -> object:
+    """Tells the template of the effort as a chat does, since /tokenize has no field for it."""
+    if effort := request.get("reasoning_effort"):
+        given = request.get("chat_template_kwargs") or {}
+        arguments = {"enable_thinking": effort != "none", **given, "reasoning_effort": effort}
+        request = request | {"chat_template_kwargs": arguments}
+    return (await post("/tokenize", request)).get("tokens")
+
+
 def _prefill_fields(route: str, prefiller: Prefiller) -> dict[str, object]:
     """Asks NIXL's connector to keep the prompt's blocks. Only an unstreamed answer says where they are."""
     unknown = dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"])
@@ -107,9 +121,15 @@ ENGINE = Engine(
         for kind in ("kv", "ec")
     ],
     takes_cache_salt=True,
-    continues=True,
-    completion_tokens=16,
-    handover=Handover(list(_ONE_TOKEN), False, _prefill_fields, _decode_fields, _DISCARD),
+    sends_done=True,
+    continuing=Continuing(
+        _tokenize,
+        [_CHAT_STYLE, _CHAT_STYLE._replace(hoists_system=True)],
+        "prompt",
+        lasting_fields=("repetition_penalty", "thinking_token_budget"),
+        completion_tokens=16,
+    ),
+    handover=HandoverStyle(list(_ONE_TOKEN), False, _prefill_fields, _decode_fields, _DISCARD),
     leaving_errors=("cannot schedule new futures after",),
     dying_errors=("EngineCore encountered an issue",),
     length_errors=("maximum context length", "max_model_len", "maximum model length", "is too large"),

@@ -1,11 +1,14 @@
-"""Turns a request's head and body into a granted lease or an error. It opens no socket.
+"""Turns a request's head and body into targets and their leases, or into an error. It opens no socket.
 
-ticket.py     one request's way through the steps below, and its leases
-admission.py  what the tickets of one worker share
+request.py    a request as its client sent it
+intake.py     takes it through the steps below, up to its targets
 keys.py       which tenant it is from
 bodies.py     its body, while that is in memory
-routing.py    which pool it is for, and what to tell the broker
-paths.py      which paths a pool takes, and which of them need no token
-edits.py      what is changed in it before a replica gets it
 catalog.py    the lists of models, which need no replica
+routing.py    where it may go
+paths.py      which paths a pool takes, and which of them need no slot
+ticket.py     its lease at one target after another
+acquires.py   what the broker is told of it
+edits.py      what a replica must get changed
+admission.py  what the requests of one worker share
 """

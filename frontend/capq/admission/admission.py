@@ -1,16 +1,21 @@
-"""What the tickets of one worker share."""
+"""What the requests of one worker share while they are admitted."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from capq.apis.http import Request
+from capq.admission.request import ClientRequest
+from capq.apis.errors import HttpError
+from capq.apis.http import Headers
 from capq.apis.parsing import BodyQuery, BodySummary
 from capq.config.frontend import FrontendConfig
 from capq.protocol.messages import PoolRoute
 from capq.session.driver import SessionDriver
+
+log = logging.getLogger(__name__)
 
 StartTask = Callable[[Awaitable[object]], asyncio.Task[object]]
 """Runs work in the background, so that a drain waits for it."""
@@ -24,8 +29,8 @@ class Admission:
     settings: FrontendConfig
     summarize_large: Callable[[list[bytes], BodyQuery], Awaitable[BodySummary]]
     """Does what `parsing.summarize` does for the chunks of a large body, off the event loop."""
-    ask_outside_router: Callable[[PoolRoute, Request, bytes], Awaitable[str]]
-    """Gives the URL of the replica that the pool's outside router chooses. Raises HttpError."""
+    ask_outside_router: Callable[[PoolRoute, ClientRequest], Awaitable[tuple[str, Headers]]]
+    """Gives the replica that the pool's outside router chooses, and headers for it. Raises HttpError."""
     start_task: StartTask
     awaiting_routes: dict[Callable[[], None], None] = field(default_factory=dict)
     """How to resume each request that the routes cannot place yet."""
@@ -34,3 +39,19 @@ class Admission:
         waiting, self.awaiting_routes = self.awaiting_routes, {}
         for resume in waiting:
             resume()
+
+    def start_step(
+        self, step: Callable[[], Awaitable[None]], fail: Callable[[HttpError], None]
+    ) -> asyncio.Task[object]:
+        """Runs a slow step of a request. Whatever it raises ends that request, which no timer might."""
+
+        async def run() -> None:
+            try:
+                await step()
+            except HttpError as error:
+                fail(error)
+            except Exception:
+                log.exception("A step of a request failed")
+                fail(HttpError(500, "internal_error", "this frontend failed, and its log says why"))
+
+        return self.start_task(run())

@@ -14,6 +14,8 @@ from capq.config.frontend import Limits
 
 # This much of a body that is not JSON is enough to find a form's model, and to replay a small request.
 OTHER_BUFFER_BYTES = 1 << 20
+# Parsing more bytes, or more JSON values, on the event loop would stall other streams.
+LARGE_BODY_BYTES, MANY_VALUES = 2 << 20, 50_000
 
 
 class BodyBudget:
@@ -116,15 +118,18 @@ class RequestBody:
         self.chunks = [data]
         return data
 
-    def rewrite(self, chunk_count: int, data: bytes) -> None:
-        """Replaces the first chunks. Raises HttpError if there is no room for an inflated body."""
-        growth = len(data) - sum(map(len, self.chunks[:chunk_count]))
-        if growth > 0 and self._budget.lacks_room(growth):
-            self._budget.make_room(self, growth)
-        self._budget.held_bytes += growth
-        self.held_bytes += growth
-        self.chunks[:chunk_count] = [data]
-        self.length = self.length and self.length + growth
+    def is_small(self) -> bool:
+        """Says whether it may be parsed on the event loop."""
+        if self.held_bytes < 2 * MANY_VALUES:
+            return True
+        return self.held_bytes < LARGE_BODY_BYTES and sum(map(self.peek().count, b",[{")) < MANY_VALUES
+
+    def make_room_for(self, size: int) -> None:
+        """Counts a copy of `size` bytes in its place, if that is larger. Raises HttpError."""
+        growth = max(0, size - self.held_bytes)
+        if self._budget.lacks_room(growth - self._kept_bytes):
+            self._budget.make_room(self, growth - self._kept_bytes)
+        self.keep(growth)
 
     def take(self) -> bytes:
         data = b"".join(self.chunks)

@@ -1,24 +1,25 @@
-"""Decides what is changed in a request before a replica gets it.
+"""Decides what a replica's copy of a request must have changed.
 
 Without tenants that is only a model's alias, and fields that would make an engine contact another host.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from hashlib import sha256
 
+from capq.admission.request import ClientRequest
 from capq.apis.body import to_number
 from capq.apis.dialect import PLAIN
 from capq.apis.editing import Edit
-from capq.apis.endpoints import Endpoint
-from capq.apis.errors import malformed
-from capq.apis.http import Request, without
+from capq.apis.http import Headers, without
 from capq.apis.openai import OPENAI
-from capq.apis.parsing import BodySummary
+from capq.engines.engine import Engine
 from capq.protocol.messages import PoolRoute, TenantInfo
-from capq.session.routes import RouteTable
+from capq.session.routes import RouteTable, Target
 
 PRIORITY_HEADER = b"x-vllm-priority"
+OUTSIDE_ROUTER_PREFIX = b"x-serve-router-"
 
 # These are not in OpenAI's API, but take its `stream_options`.
 _OWN_ROUTES_WITH_USAGE = ("/inference/v1/generate",)
@@ -31,44 +32,39 @@ def must_read(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:
     return not pool.trust_clients and any(engine.unsafe_fields for engine in routes.facts(pool).engines)
 
 
-def body_edit(
-    routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, summary: BodySummary, tenant: TenantInfo
-) -> Edit:
-    """Says how a body must change, if at all. Raises HttpError for one that might hide what has to."""
-    edit = Edit(pool.aliases.get(summary.model, ""))
+def is_edited(pool: PoolRoute, request: ClientRequest) -> bool:
+    """Says whether capq knows what the fields of a request's body mean to the pool."""
+    endpoint = request.endpoint
     # Behind an unknown prefix, `/generate` may mean anything, but a tenant's `/v1/messages` is what it seems.
-    is_known = endpoint.is_route_under(pool.route_prefix) or (tenant.name and endpoint.dialect is not PLAIN)
-    if not (is_known and endpoint.takes_slot):
-        return edit
-    if summary.is_opaque and must_read(routes, pool, tenant):
-        raise malformed(
-            "the body is not compressed as its Content-Encoding says,"
-            " or has over a million values and is not strict JSON"
-        )
-    if summary.is_json:
+    seems_known = bool(request.tenant.name) and endpoint.dialect is not PLAIN
+    return endpoint.takes_slot and (seems_known or endpoint.is_route_under(pool.route_prefix))
+
+
+def body_edit(routes: RouteTable, request: ClientRequest, target: Target, engine: Engine) -> Edit | None:
+    """Says how the body must change for a replica of this engine, if at all."""
+    summary, pool = request.summary, target.pool
+    if not summary.size or not (
+        request.tenant.name or summary.unsafe_fields or target.model != summary.model
+    ):
+        return None
+    edit = Edit(target.model if target.model != summary.model else "")
+    if summary.is_json and is_edited(pool, request):
         edit.dropped = () if pool.trust_clients else summary.unsafe_fields
-        if tenant.name:
-            _edit_for_tenant(edit, routes, pool, endpoint, summary, tenant)
-    return edit
+        if request.tenant.name:
+            # A server that capq does not know, such as a fallback, may stand before the pool's own engines.
+            _edit_for_tenant(edit, request, target, [engine] if engine.name else routes.facts(pool).engines)
+    return edit or None
 
 
-def _edit_for_tenant(
-    edit: Edit,
-    routes: RouteTable,
-    pool: PoolRoute,
-    endpoint: Endpoint,
-    summary: BodySummary,
-    tenant: TenantInfo,
-) -> None:
-    engines, priority = routes.facts(pool).engines, summary.priority
-    if priority is not None and not pool.trust_clients:
+def _edit_for_tenant(edit: Edit, request: ClientRequest, target: Target, engines: Collection[Engine]) -> None:
+    endpoint, summary, tenant = request.endpoint, request.summary, request.tenant
+    if summary.priority is not None and not target.pool.trust_clients:
         signs = {engine.priority_sign for engine in engines} or {-1, 1}
-        if any(_is_above(sign * priority, tenant) for sign in signs):
+        if any(_is_above(sign * summary.priority, tenant) for sign in signs):
             edit.dropped += ("priority",)
     if endpoint.dialect.stores_answers:
         edit.dropped += ("request_id",)  # vLLM would store the answer under it, perhaps over another's.
-    # A request that waits for a pool's first replica cannot know yet which engine it will meet.
-    may_meet_any = not engines and endpoint.dialect is not PLAIN and not routes.up(pool, "")
+    may_meet_any = target.is_fallback and not engines and endpoint.dialect is not PLAIN
     if may_meet_any or any(engine.takes_cache_salt for engine in engines):
         edit.added["cache_salt"] = sha256(f"{tenant.cache_salt}:{summary.cache_salt}".encode()).hexdigest()
     takes_options = endpoint.dialect is OPENAI or endpoint.route in _OWN_ROUTES_WITH_USAGE
@@ -78,15 +74,20 @@ def _edit_for_tenant(
         edit.dropped += ("stream_options.continuous_usage_stats",)  # It would now put counts in every event.
 
 
-def edit_headers(pool: PoolRoute, request: Request, endpoint: Endpoint, tenant: TenantInfo) -> None:
+def headers_for(pool: PoolRoute, request: ClientRequest) -> Headers:
+    """Gives those of the client's headers that may reach a pool."""
+    headers, fields, endpoint, tenant = request.headers, request.head.fields, request.endpoint, request.tenant
     must_follow = tenant.name or pool.stream_keep_alive_s or endpoint.dialect.stores_answers
-    if must_follow and endpoint.takes_slot and b"accept-encoding" in request.fields:
+    if must_follow and endpoint.takes_slot and b"accept-encoding" in fields:
         # capq can neither read a compressed answer nor add to it.
-        request.headers = [*without(request.headers, [b"accept-encoding"]), (b"accept-encoding", b"identity")]
-    if tenant.name and not pool.trust_clients and PRIORITY_HEADER in request.fields:
-        values = (value for name, value in request.headers if name == PRIORITY_HEADER)
+        headers = [*without(headers, [b"accept-encoding"]), (b"accept-encoding", b"identity")]
+    if tenant.name and not pool.trust_clients and PRIORITY_HEADER in fields:
+        values = (value for name, value in headers if name == PRIORITY_HEADER)
         if any(_is_above(-to_number(value), tenant) for value in values):
-            request.headers = without(request.headers, [PRIORITY_HEADER])
+            headers = without(headers, [PRIORITY_HEADER])
+    if pool.outside_router:  # Its replicas trust these headers, so no client may set one.
+        headers = [each for each in headers if not each[0].startswith(OUTSIDE_ROUTER_PREFIX)]
+    return headers
 
 
 def _is_above(priority: float, tenant: TenantInfo) -> bool:

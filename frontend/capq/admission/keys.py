@@ -6,7 +6,7 @@ from hashlib import sha256
 from ipaddress import IPv6Address, ip_address
 
 from capq.apis.errors import HttpError
-from capq.apis.http import Request, without
+from capq.apis.http import Headers, Request, without
 from capq.config.frontend import FrontendConfig
 from capq.protocol.messages import PRIORITIES, TenantInfo
 from capq.session.routes import RouteTable
@@ -15,12 +15,13 @@ ANYONE = TenantInfo(max_priority=PRIORITIES["high"])
 """The tenant of every request where no key is needed."""
 
 
-def authenticate(routes: RouteTable, settings: FrontendConfig, request: Request) -> TenantInfo:
-    """Finds the tenant, and removes its credentials so that no replica sees them. Raises HttpError."""
+def authenticate(
+    routes: RouteTable, settings: FrontendConfig, request: Request
+) -> tuple[TenantInfo, Headers]:
+    """Gives the tenant, and the headers without its key, which no replica may see. Raises HttpError."""
     header = (settings.tenant_header or "").encode()
     tenant = _by_gateway(routes, settings, request, header) or _by_key(routes, request.fields)
-    request.headers = without(request.headers, (b"authorization", b"x-api-key", header))
-    return tenant
+    return tenant, without(request.headers, (b"authorization", b"x-api-key", header))
 
 
 def _by_gateway(

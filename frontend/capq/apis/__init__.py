@@ -4,8 +4,8 @@ dialect.py     the interface of an API, and what plain JSON services have in com
 openai.py, responses.py, anthropic.py, ollama.py, jobs.py, grpc.py   one dialect each
 endpoints.py   finds the dialect and the kind of a request's path
 body.py, parsing.py, prompts.py   read a request's body, and hash its prompt
-forms.py, editing.py   find the model in a form, and change a body
-readers.py, events.py   read along with an answer
-continuation/  how to go on with a stream that was cut
+forms.py, editing.py   find the model in a form, and write a changed copy of a body
+readers.py, gate.py, events.py   read along with an answer
+neutral.py, translation/   an answer in no API's words, and the way to and from each API
 http.py, errors.py   requests, heads and capq's own errors
 """

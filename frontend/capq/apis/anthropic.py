@@ -2,59 +2,43 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType, defstruct
 from msgspec.json import Decoder
 
-from capq.apis.dialect import (
-    ABORTED,
-    NOT_PLAIN_TEXT,
-    Answer,
-    Counts,
-    Dialect,
-    Event,
-    TextEvent,
-    Transcript,
-    typed_error,
-)
+from capq.apis.dialect import ABORTED, UNDECODABLE, Answer, ContentEvent, Counts, Dialect, Event, typed_error
 from capq.apis.errors import HttpError
+from capq.apis.neutral import CALL, REASONING, TEXT, Piece
 from capq.engines.engine import RouteKind
 
-_WITHOUT_CONTENT = (
-    "message_start",
-    "content_block_start",
-    "content_block_stop",
-    "message_delta",
-    "message_stop",
-    "ping",
-)
+DELTA_FIELDS = {TEXT: "text", REASONING: "thinking", CALL: "partial_json"}
+
+_FRAMING = ("content_block_start", "content_block_stop", "message_delta")
+_WITHOUT_CONTENT = (*_FRAMING, "message_start", "message_stop", "ping")
+
+
+class _Delta(Struct, gc=False):
+    stop_reason: str | UnsetType | None = UNSET
 
 
 class _MessageEvent(Event, gc=False):
     type: str = ""
     message: Event | None = None
-    index: Any = None
-    delta: Any = None
+    delta: _Delta | None = None
     stop_reason: str | None = None
 
 
-class _TextDelta(Struct, gc=False):
-    text: str
+def _batch_decoder(field: str) -> Decoder[Any]:
+    delta = defstruct("Delta", [("text", str)], rename={"text": field}, gc=False)
+    fields: list[Any] = [("type", Literal["content_block_delta"]), ("delta", delta)]
+    return Decoder(defstruct("Content", fields, bases=(ContentEvent,), kw_only=True, gc=False))
 
 
-class _ContentEvent(TextEvent, gc=False, kw_only=True):
-    type: Literal["content_block_delta"]
-
-
-class _TextEvent(_ContentEvent, gc=False, kw_only=True):
-    index: Literal[0]
-    delta: _TextDelta
-
-
-_decode_content_events = Decoder(_ContentEvent).decode_lines
-_decode_text_events = Decoder(_TextEvent).decode_lines
+_BATCH_DECODERS = {kind: _batch_decoder(field) for kind, field in DELTA_FIELDS.items()}
 
 
 class Anthropic(Dialect):
@@ -63,13 +47,14 @@ class Anthropic(Dialect):
         "/v1/messages/count_tokens": RouteKind.FREE,
     }
     event_type = _MessageEvent
-    text_event_start = b"event: content_block_delta\ndata: "
+    framing = re.compile(rb'_(?:start|stop|reason)"')
 
-    def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
-        return [event.delta.text for event in _decode_text_events(lines)]
-
-    def count_contents(self, lines: bytes, answer: Answer) -> int:
-        return len(_decode_content_events(lines))
+    def read_batch(self, lines: bytes) -> tuple[Piece, int] | None:
+        for kind, decoder in _BATCH_DECODERS.items():
+            with suppress(*UNDECODABLE):
+                texts = [event.delta.text for event in decoder.decode_lines(lines)]
+                return Piece(kind, "".join(texts)), len(texts)
+        return None
 
     def has_content(self, event: _MessageEvent, answer: Answer) -> bool:
         if event.type == "message_start":
@@ -77,28 +62,12 @@ class Anthropic(Dialect):
             if event.message and event.message.usage:
                 self.count(event.message.usage, answer)
         elif event.type == "message_stop":
-            answer.has_ended = True
-        elif event.type in ("content_block_stop", "message_delta"):
-            answer.is_closing = True
-        is_empty = event.type in ("message", "message_delta") and not (
-            answer.content_events or event.stop_reason
-        )
-        if is_empty and event.usage and event.usage.shows_abort:
+            answer.has_ended = answer.is_over = True
+        elif event.type in _FRAMING:
+            answer.is_framing = True
+        if _was_aborted(event, answer):
             answer.error_status = ABORTED
-        if (
-            event.type == "message_delta"
-            and type(event.delta) is dict
-            and not event.delta.get("stop_reason", 1)
-        ):
-            answer.error_status = ABORTED  # This is all that vLLM says of a stream that it has aborted.
         return event.type not in _WITHOUT_CONTENT
-
-    def transcribe(self, event: _MessageEvent, transcript: Transcript) -> None:
-        text = event.delta.get("text") if type(event.delta) is dict and not event.index else None
-        if type(text) is str:
-            transcript.add(text)
-        else:
-            transcript.spoil(NOT_PLAIN_TEXT)
 
     def count(self, counts: Counts, answer: Answer) -> None:
         """Adds the cached part of the prompt, which this API's `input_tokens` leave out."""
@@ -110,6 +79,16 @@ class Anthropic(Dialect):
 
     def error_document(self, error: HttpError) -> dict[str, object]:
         return typed_error(error)
+
+
+def _was_aborted(event: _MessageEvent, answer: Answer) -> bool:
+    """Says whether a message ends with no reason, or with no token. vLLM gives no other sign of an abort."""
+    if event.type == "message":
+        return bool(event.usage and event.usage.input_tokens) and not event.stop_reason
+    if event.type != "message_delta":
+        return False
+    is_empty = not answer.content_events and event.usage is not None and event.usage.shows_abort
+    return is_empty or (event.delta is not None and event.delta.stop_reason is None)
 
 
 ANTHROPIC = Anthropic()

@@ -36,6 +36,10 @@ class Body(Struct, gc=False):
     stream_options: Any = None
     background: Any = None
     input_file_id: Any = None
+    temperature: Any = None
+    top_k: Any = None
+    seed: Any = None
+    options: Any = None  # In Ollama's API, those three are in here.
 
     # The conversation.
     previous_response_id: Any = None

@@ -6,6 +6,7 @@ error, an end or a count.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -14,12 +15,12 @@ from msgspec import Struct
 
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, json_answer
+from capq.apis.neutral import Piece
 from capq.engines.engine import RouteKind
 from capq.protocol.messages import NO_USAGE, UINT32_MAX, Usage
 
 UNDECODABLE = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 ABORTED, OVERLOADED = 502, 503
-NOT_PLAIN_TEXT = "the answer has more than plain text, such as reasoning or a tool call"
 
 _STATUS_OF_KIND = {
     "invalid_request_error": 400,
@@ -34,40 +35,24 @@ _STATUS_OF_KIND = {
 }
 
 
-class Transcript(Struct, gc=False):
-    """The text that a stream has given its client, kept so that another replica can go on from there."""
-
-    text: bytearray = bytearray()  # In UTF-8.
-    events: int = 0
-    last_number: int | None = None  # Where the API numbers its events.
-    obstacle: str = ""  # Why the stream cannot be continued, if it cannot.
-
-    def add(self, text: str, events: int = 1) -> None:
-        self.text += text.encode()
-        self.events += events
-
-    def spoil(self, obstacle: str) -> None:
-        self.text.clear()
-        self.obstacle = self.obstacle or obstacle
-
-
 class Answer(Struct, gc=False):
     """What has been read of one answer."""
 
     id: str = ""  # The name by which a later request may refer to it.
     content_events: int = 0  # Each carries about one token.
     promises_end: bool = False  # It is in an API whose streams close with a certain event.
-    is_closing: bool = False  # It has had an event that closes its text.
-    has_ended: bool = False
+    is_framing: bool = False  # An event has opened or closed a part of it.
+    has_ended: bool = False  # It has said why the model stopped,
+    is_over: bool = False  # and it has had its last event.
     goes_on: bool = False  # It says that the replica is still working on what it stores under `id`.
     error_status: int = 0  # The HTTP status that fits an error inside the answer.
     error_message: str = ""
+    tells_error: bool = False  # It says so in a way that SDKs raise. Engines dress an abort up as an end.
     usage: Usage = NO_USAGE
-    transcript: Transcript | None = None
 
     def fail(self, error: Any) -> None:
         """Takes an engine's error object, or its bare message."""
-        self.error_status = error_status(error)
+        self.error_status, self.tells_error = error_status(error), True
         self.error_message = str(error.get("message", "") if isinstance(error, dict) else error)
 
     def count(self, prompt: int | None, cached: int | None, output: int | None) -> None:
@@ -126,7 +111,7 @@ class Event(Struct, gc=False):
     timings: Timings | None = None
 
 
-class TextEvent(Struct, gc=False):
+class ContentEvent(Struct, gc=False):
     """The base of an event that has only content. It does not decode if it has any field of `Event`."""
 
     error: None = None
@@ -162,8 +147,8 @@ class Dialect:
     count_keys: ClassVar[tuple[str, ...]] = ("usage", "meta_info", "timings")
     """The keys under which a whole answer has its counts of tokens."""
     stores_answers = False
-    text_event_start = b""
-    """How an event that has only text begins, up to its JSON, if `read_texts` can read such events."""
+    framing = re.compile(rb"(?!)")
+    """Matches each event that opens or closes a part of an answer, or ends it. It may match others too."""
     streams_by_default = False
     streams_sse = True
 
@@ -176,34 +161,21 @@ class Dialect:
             answer.fail(event.error)
         elif self.has_content(event, answer):
             answer.content_events += 1
-            if (transcript := answer.transcript) and not (transcript.obstacle or answer.error_status):
-                if not answer.is_closing:
-                    self.transcribe(event, transcript)
-                elif not answer.has_ended:  # Text that comes with the end is withheld with it.
-                    transcript.spoil(NOT_PLAIN_TEXT)
         if timings := event.timings:
             answer.count(timings.prompt_n + timings.cache_n, timings.cache_n, timings.predicted_n)
         if counts := event.usage or event.meta_info:
             self.count(counts, answer)
 
-    def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
-        """Decodes many events' JSON at once, one on each line, and gives the texts of those with content.
+    def read_batch(self, lines: bytes) -> tuple[Piece, int] | None:
+        """Decodes many events' JSON at once, one on each line. Gives their text, and how many have any.
 
-        Nearly all events have text and nothing else. For any other it raises one of `UNDECODABLE`.
+        Nearly all events only add to the part that is open. With any other among them, it gives None.
         """
-        raise NotImplementedError
-
-    def count_contents(self, lines: bytes, answer: Answer) -> int:
-        """Counts those with content, where their text is not wanted. It may take reasoning and calls too."""
-        return len(self.read_texts(lines, answer))
+        return None
 
     def has_content(self, event: Any, answer: Answer) -> bool:
         """Says whether an event carries output, and notes an end or a failure that it tells of."""
         return True
-
-    def transcribe(self, event: Any, transcript: Transcript) -> None:
-        """Adds the text of an event that has content."""
-        transcript.spoil(NOT_PLAIN_TEXT)
 
     def count(self, counts: Counts, answer: Answer) -> None:
         counts.add_to(answer)
@@ -211,8 +183,6 @@ class Dialect:
     def read_foreign(self, data: bytes, answer: Answer) -> None:
         """Notes an event that is not this API's JSON. The client may have a use for it, so it is content."""
         answer.content_events += 1
-        if answer.transcript:
-            answer.transcript.spoil(NOT_PLAIN_TEXT)
 
     def error_document(self, error: HttpError) -> dict[str, object]:
         return {"error": {"message": f"capq: {error}", "type": error.kind, "param": None, "code": error.code}}
@@ -225,13 +195,20 @@ class Dialect:
         head.headers += error.advice()
         return head, body
 
-    def error_event(self, error: HttpError) -> bytes:
-        """Gives it as the one server-sent event that makes both the OpenAI and the Anthropic SDK raise."""
+    def error_event(self, error: HttpError, last_event: bytes = b"") -> bytes:
+        """Gives it as a stream's next event, on which both the OpenAI and the Anthropic SDK raise."""
         return b"event: error\ndata: %b\n\n" % msgspec.json.encode(typed_error(error))
 
     def error_line(self, error: HttpError) -> bytes:
         """Gives it as a line for a stream of JSON lines."""
         return msgspec.json.encode({"error": f"capq: {error}"}) + b"\n"
+
+
+def batch_of(piece: Piece, texts: list[Any]) -> tuple[Piece, int]:
+    """Fills a piece with the texts of a batch of events, of which some may have none."""
+    texts = list(filter(None, texts))
+    piece.text = "".join(texts)
+    return piece, len(texts)
 
 
 def typed_error(error: HttpError) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Changes a request's body. Whatever a change does not name keeps its value."""
+"""Writes a changed copy of a request's body. Whatever a change does not name keeps its value."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Edit(Struct, gc=False):
     def apply(self, data: bytes) -> bytes:
         """Changes a JSON object or a form. A new model alone changes no other byte."""
         if not (self.dropped or self.added):
-            return with_model(data, self.model)
+            return with_model(data, self.model) if self.model else data
         fields = raw_fields(data)
         _add(fields, self.added)
         if self.model:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from itertools import pairwise
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_BLANK_LINE = re.compile(rb"\n\n|\r\n\r\n|\r\r")
+_BLANK_LINE = re.compile(rb"\n\n")
+_ANY_BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}(?!(?<=\r\n\r)\Z)")  # At the end, a LF may yet follow.
+_LINE_END = re.compile(rb"\n")
 
 RawEvent = tuple[bytes, bytes]
 """An event's name, which is empty if it has none, and its data."""
@@ -23,62 +24,58 @@ class LineSplitter:
 
     def feed(self, data: bytes, end: bool = False) -> list[RawEvent]:
         """Returns the events that `data` completes. The end of the stream completes one too."""
-        return [(b"", line) for line in self._split(data, end) if line.strip()]
+        blocks = [*self.split(data), self.take_unfinished()] if end else self.split(data)
+        return list(filter(None, map(self.parse, blocks)))
 
-    def _split(self, data: bytes, end: bool) -> list[bytes]:
-        separator, unfinished = self.separator, self.unfinished
-        if end:
-            data += separator
+    def split(self, data: bytes) -> list[bytes]:
+        """Returns the bytes of each event that `data` completes, and of the blank lines between events."""
+        unfinished, blocks, start = self.unfinished, [], 0
+        searched = max(0, len(unfinished) - 3)  # A huge event must not be searched anew for each read.
         if unfinished:
-            searched = len(unfinished) - 1
             unfinished += data
-            if unfinished.find(separator, searched) < 0:  # A huge event must not be copied for each read.
+            if not self._ends(unfinished, searched).search(unfinished, searched):
                 return []
-            data = bytes(unfinished)
-        *whole, rest = data.split(separator)
-        unfinished[:] = rest.lstrip(b"\n")
-        return whole
+            data = self.take_unfinished()
+        for match in self._ends(data, searched).finditer(data, searched):
+            blocks.append(data[start : (start := match.end())])
+        if start < len(data):
+            unfinished += data[start:].lstrip(b"\r\n")
+            if blank := data[start : len(data) - len(unfinished)]:
+                blocks.append(blank)
+        return blocks
+
+    def take_unfinished(self) -> bytes:
+        data = bytes(self.unfinished)
+        self.unfinished.clear()
+        return data
+
+    def parse(self, block: bytes) -> RawEvent | None:
+        """Parses what `split` gave. It gives None for what is no event, such as a comment."""
+        return (b"", block) if block.strip() else None
+
+    def _ends(self, data: bytes | bytearray, start: int) -> re.Pattern[bytes]:
+        return _LINE_END
 
 
 class SseSplitter(LineSplitter):
     """Splits server-sent events as the HTML standard does."""
 
     separator = b"\n\n"
-    _ended_in_cr = False
 
-    def feed(self, data: bytes, end: bool = False) -> list[RawEvent]:
-        if data and (self._ended_in_cr or data.find(b"\r") >= 0):
-            is_rest_of_crlf = self._ended_in_cr and data.startswith(b"\n")
-            self._ended_in_cr = data.endswith(b"\r")
-            data = data[is_rest_of_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        events = []
-        for block in self._split(data, end):
-            if block.startswith(b"data: ") and block.find(b"\n") < 0:  # Nearly every event is like this.
-                events.append((b"", block[6:]))
-            elif event := _parse(block):
-                events.append(event)
-        return events
+    def parse(self, block: bytes) -> RawEvent | None:
+        lines = block.rstrip(b"\r\n").splitlines()
+        if len(lines) == 1 and block.startswith(b"data: "):  # Nearly every event is like this.
+            return b"", lines[0][6:]
+        name, values = b"", []
+        for line in lines:
+            field, _, value = line.removeprefix(_BYTE_ORDER_MARK).partition(b":")
+            if field == b"event":
+                name = value.strip()
+            elif field == b"data":
+                values.append(value.removeprefix(b" "))
+            elif field == b"error":  # Older builds of llama.cpp send their errors so.
+                name, values = field, [value.strip()]
+        return (name, b"\n".join(values)) if values else None
 
-
-def _parse(block: bytes) -> RawEvent | None:
-    name, lines = b"", []
-    for line in block.removeprefix(_BYTE_ORDER_MARK).split(b"\n"):
-        field, _, value = line.partition(b":")
-        if field == b"event":
-            name = value.strip()
-        elif field == b"data":
-            lines.append(value.removeprefix(b" "))
-        elif field == b"error":  # Older builds of llama.cpp send their errors so.
-            name, lines = field, [value.strip()]
-    return (name, b"\n".join(lines)) if lines else None
-
-
-def split_whole(data: bytes) -> tuple[list[bytes], bytes]:
-    """Splits server-sent events without changing a byte. Gives the whole ones, and the start of the next."""
-    ends = [0, *(match.end() for match in _BLANK_LINE.finditer(data))]
-    return [data[start:end] for start, end in pairwise(ends)], data[ends[-1] :]
-
-
-def parse_whole(event: bytes) -> RawEvent | None:
-    """Parses one of those. Gives None for a comment."""
-    return _parse(event.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+    def _ends(self, data: bytes | bytearray, start: int) -> re.Pattern[bytes]:
+        return _BLANK_LINE if data.find(b"\r", start) < 0 else _ANY_BLANK_LINE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -23,6 +24,7 @@ class Ollama(Dialect):
         **dict.fromkeys(["/api/embed", "/api/embeddings"], RouteKind.INFERENCE),
     }
     event_type = _Line
+    framing = re.compile(rb'"done": ?true')
     streams_by_default, streams_sse = True, False
     count_keys = ("prompt_eval_count", "prompt_eval_cached_count", "eval_count")
 
@@ -30,7 +32,7 @@ class Ollama(Dialect):
         answer.promises_end |= event.done is not None
         if event.done is not False:
             answer.count(event.prompt_eval_count, event.prompt_eval_cached_count, event.eval_count)
-        answer.has_ended |= bool(event.done)
+        answer.has_ended = answer.is_over = answer.is_over or bool(event.done)
         return not event.done
 
     def error_document(self, error: HttpError) -> dict[str, object]:

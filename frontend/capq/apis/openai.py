@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, ClassVar, Generic, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.json import Decoder
-from msgspec.structs import astuple
 
-from capq.apis.dialect import (
-    ABORTED,
-    NOT_PLAIN_TEXT,
-    UNDECODABLE,
-    Answer,
-    Dialect,
-    Event,
-    TextEvent,
-    Transcript,
-)
-from capq.apis.events import parse_whole
+from capq.apis.dialect import ABORTED, UNDECODABLE, Answer, ContentEvent, Dialect, Event, batch_of
+from capq.apis.neutral import CALL, REASONING, TEXT, Piece
 from capq.engines.engine import RouteKind
+
+REASONING_FIELDS = ("reasoning", "reasoning_content")
 
 _FAILED_FINISHES = {"abort": ABORTED, "server_interrupted": ABORTED, "error": 500}
 
@@ -36,38 +30,62 @@ class _Chunk(Event, gc=False):
     choices: list[_Choice] | None = None
 
 
-class _TextDelta(Struct, gc=False, forbid_unknown_fields=True):
-    content: str
-    # Some engines spell these out as null.
+class _Delta(Struct, gc=False, forbid_unknown_fields=True):
+    """The base of a delta that has one kind of content. Some engines spell the others out as null."""
+
     role: None = None
+    content: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    tool_calls: Any = None
+
+
+class _TextDelta(_Delta, gc=False):
+    content: str | None = None
     reasoning: None = None
     reasoning_content: None = None
     tool_calls: None = None
 
 
-class _ContentDelta(Struct, gc=False, forbid_unknown_fields=True):
-    role: None = None
-    content: str | None = None
+class _ReasoningDelta(_Delta, gc=False):
+    content: None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Raw] | None = None
+    tool_calls: None = None
 
 
-_Delta = TypeVar("_Delta", _TextDelta, _ContentDelta)
+class _Function(Struct, gc=False):
+    arguments: str
+    name: None = None
 
 
-class _ContentChoice(Struct, Generic[_Delta], gc=False):
-    delta: _Delta | None = None
+class _Call(Struct, gc=False):
+    function: _Function
+
+
+class _CallDelta(_Delta, gc=False, kw_only=True):
+    content: None = None
+    reasoning: None = None
+    reasoning_content: None = None
+    tool_calls: tuple[_Call]
+
+
+_SomeDelta = TypeVar("_SomeDelta", bound=_Delta)
+
+
+class _ContentChoice(Struct, Generic[_SomeDelta], gc=False):
+    delta: _SomeDelta | None = None
     text: str = ""
     finish_reason: None = None
 
 
-class _ContentChunk(TextEvent, Generic[_Delta], gc=False, kw_only=True):
-    choices: tuple[_ContentChoice[_Delta]]
+class _ContentChunk(ContentEvent, Generic[_SomeDelta], gc=False, kw_only=True):
+    choices: tuple[_ContentChoice[_SomeDelta]]
 
 
-_decode_content_chunks = Decoder(_ContentChunk[_ContentDelta]).decode_lines
-_decode_text_chunks = Decoder(_ContentChunk[_TextDelta]).decode_lines
+_decode_texts = Decoder(_ContentChunk[_TextDelta]).decode_lines
+_decode_reasoning = Decoder(_ContentChunk[_ReasoningDelta]).decode_lines
+_decode_arguments = Decoder(_ContentChunk[_CallDelta]).decode_lines
 _choices_of = attrgetter("choices")
 
 
@@ -86,15 +104,23 @@ class OpenAI(Dialect):
         ),
     }
     event_type = _Chunk
-    text_event_start = b"data: "
+    framing = re.compile(rb'finish_reason": ?"')
 
-    def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
-        choices = map(_choices_of, _decode_text_chunks(lines))
-        return list(filter(None, [each.delta.content if each.delta else each.text for (each,) in choices]))
-
-    def count_contents(self, lines: bytes, answer: Answer) -> int:
-        choices = map(_choices_of, _decode_content_chunks(lines))
-        return sum([any(astuple(each.delta)) if each.delta else bool(each.text) for (each,) in choices])
+    def read_batch(self, lines: bytes) -> tuple[Piece, int] | None:
+        with suppress(*UNDECODABLE):
+            choices = map(_choices_of, _decode_texts(lines))
+            texts = [each.delta.content if each.delta else each.text for (each,) in choices]
+            return batch_of(Piece(TEXT, ""), texts)
+        with suppress(*UNDECODABLE):
+            deltas = [each.delta for (each,) in map(_choices_of, _decode_reasoning(lines)) if each.delta]
+            name = " ".join(field for field in REASONING_FIELDS if any(map(attrgetter(field), deltas)))
+            texts = [each.reasoning or each.reasoning_content for each in deltas]
+            return batch_of(Piece(REASONING, "", name=name), texts)
+        with suppress(*UNDECODABLE):
+            deltas = [each.delta for (each,) in map(_choices_of, _decode_arguments(lines)) if each.delta]
+            texts = [each.tool_calls[0].function.arguments for each in deltas]
+            return Piece(CALL, "".join(texts)), len(texts)
+        return None
 
     def has_content(self, event: _Chunk, answer: Answer) -> bool:
         if event.choices is None:
@@ -102,7 +128,7 @@ class OpenAI(Dialect):
         answer.promises_end, has_content = True, False
         for choice in event.choices:
             if reason := choice.finish_reason:
-                answer.has_ended = answer.is_closing = True
+                answer.has_ended = answer.is_framing = True
                 answer.error_status = _FAILED_FINISHES.get(reason, answer.error_status)
             if delta := choice.delta:
                 # Besides text, a delta may carry reasoning, tool calls or audio. A role alone is no content.
@@ -111,25 +137,12 @@ class OpenAI(Dialect):
                 has_content = True
         return has_content
 
-    def transcribe(self, event: _Chunk, transcript: Transcript) -> None:
-        text = None
-        if event.choices:
-            delta = (choice := event.choices[0]).delta
-            if not delta:
-                text = choice.text
-            elif len(delta) == 1 or not any(delta[key] for key in delta if key not in ("role", "content")):
-                text = delta.get("content")
-        if type(text) is str:
-            transcript.add(text)
-        else:
-            transcript.spoil(NOT_PLAIN_TEXT)
-
     def read_foreign(self, data: bytes, answer: Answer) -> None:
         if data == b"[DONE]":
             # This is all that vLLM says of a stream that it aborts before its first token.
             if not (answer.has_ended or answer.content_events or answer.error_status):
                 answer.error_status = ABORTED
-            answer.has_ended = True
+            answer.has_ended = answer.is_over = True
         else:
             super().read_foreign(data, answer)
 
@@ -137,10 +150,10 @@ class OpenAI(Dialect):
 OPENAI = OpenAI()
 
 
-def is_usage_event(event: bytes) -> bool:
-    """Says whether a whole server-sent event is the one that `include_usage` adds."""
+def is_usage_event(payload: bytes) -> bool:
+    """Says whether an event's JSON is that of the one that `include_usage` adds."""
     try:
-        chunk = OPENAI.decode((parse_whole(event) or (b"", b""))[1])
+        chunk = OPENAI.decode(payload) if b"prompt_tokens" in payload else None
     except UNDECODABLE:
         return False
     return isinstance(chunk, _Chunk) and bool(chunk.usage) and not (chunk.choices or chunk.error)

@@ -1,4 +1,4 @@
-"""Reads a request's body for routing. The replica gets the client's own bytes, unless they are edited."""
+"""Reads a request's body for routing. It also writes the changed copy that a replica may get."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ class BodyQuery(Struct, gc=False):
     generates: bool = False  # Its prompt is to be hashed,
     salt: int = 0  # with this.
     encoding: bytes = b""  # Its Content-Encoding, which is one of `ENCODINGS`.
-    edit: Edit | None = None
+    model: str = ""  # Its prompt is hashed as one for this model, and not for the one that it names.
+    edit: Edit | None = None  # With it, only the edited copy is wanted.
 
 
 class BodySummary(Struct, gc=False):
@@ -65,6 +66,7 @@ class BodySummary(Struct, gc=False):
     stream: bool | None = None
     wants_usage: bool = False
     is_background: bool = False
+    may_be_deterministic: bool = False
     priority: float | None = None  # NaN if it is no number.
     cache_salt: str = ""  # The hash of the client's own.
     unsafe_fields: tuple[str, ...] = ()
@@ -79,16 +81,13 @@ def summarize(data: bytes, query: BodyQuery) -> BodySummary:
     """Reads a body, or the start of one. Raises HttpError."""
     try:
         plain = _inflate(data) if query.encoding not in (b"", b"identity") else data
-        if not query.edit:
+        if query.edit is None:
             return _summarize(plain, query)
-        edited = query.edit.apply(plain)
-        summary = _summarize(edited, query) if query.generates else BodySummary()
+        return BodySummary(edited=query.edit.apply(plain))
     except _Opaque:
         return BodySummary(len(data), is_opaque=True)
     except RecursionError:
         raise HttpError(400, "json_too_deep", "the body's JSON is nested too deeply") from None
-    summary.edited = edited
-    return summary
 
 
 def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
@@ -105,12 +104,15 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
         is_readable=True,
         is_json=True,
         is_well_formed=is_well_formed,
-        prompt=describe(body, model, query.salt) if query.generates else None,
+        prompt=describe(body, query.model or model, query.salt) if query.generates else None,
         sequences=0 if query.generates else count_sequences(body),
         pin=key_of(name) if type(name := body.previous_response_id or body.input_file_id) is str else 0,
         stream=None if body.stream is None else _is_true(body.stream),
         wants_usage=type(options) is dict and _is_true(options.get("include_usage")),
         is_background=body.background is not None and _is_true(body.background),
+        may_be_deterministic=body.temperature == 0
+        or body.top_k == 1
+        or (body.seed, body.options) != (None, None),
         priority=None if body.priority is None else to_number(body.priority),
         cache_salt=sha256(ascii(body.cache_salt).encode()).hexdigest() if body.cache_salt else "",
         unsafe_fields=unsafe_fields,

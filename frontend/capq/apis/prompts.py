@@ -26,7 +26,7 @@ MEDIA_BYTES = 4096  # an image or a file stands for about a thousand tokens, how
 _CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
 _MEDIA = ("image", "audio", "video", "file", "document")
-_BILLING_LINE = "x-anthropic-billing-header:"
+BILLING_LINE = "x-anthropic-billing-header:"
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -121,7 +121,7 @@ def _plain_prompt(prompt: Any) -> bytes:
 def _text(content: Any) -> str:
     """Extracts the text of a string, a content part, a tool call, or a list of them."""
     if type(content) is str:
-        return content.partition("\n")[2] if content.startswith(_BILLING_LINE) else content
+        return content.partition("\n")[2] if content.startswith(BILLING_LINE) else content
     if type(content) is list:
         return "".join(map(_text, content))
     if type(content) is not dict:

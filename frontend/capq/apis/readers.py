@@ -1,28 +1,39 @@
-"""Readers follow an answer's body without changing it, and note what its dialect finds in an `Answer`."""
+"""Readers follow an answer's body, and note what its dialect finds in an `Answer`."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
 from capq.apis.dialect import UNDECODABLE, Answer, Dialect
 from capq.apis.errors import HttpError
-from capq.apis.events import LineSplitter, RawEvent, SseSplitter
+from capq.apis.events import LineSplitter, SseSplitter
+from capq.apis.neutral import Piece
 
 MAX_EVENT_BYTES = 16 << 20
 MAX_DOCUMENT_BYTES = 1 << 20
 MAX_COUNTS_BYTES = 2048
+READ_BATCH_BYTES = 4096  # Decoding events in batches costs a fraction of decoding each as it comes.
 
 _SPLITTERS = {b"text/event-stream": SseSplitter, b"application/x-ndjson": LineSplitter}
+_EVENT_START = re.compile(rb"(?:event: (?!error)[\w.]+\n)?data: ")
 _FIRST_ID = re.compile(rb'"id"\s*:\s*"([\w-]{1,200})"')
 _decode_start = json.JSONDecoder().raw_decode
 
 
 class Reader:
     """Reads a body that capq does not look into, such as audio. Any byte of it is content."""
+
+    passed: list[bytes | Piece] | None = None
+    """If it is a list, that gets the JSON of each event that is passed on, or one piece for a batch."""
+    last_event = b""
+    """It ends with the last event that the client has."""
+    is_whole = False
+    """Whether all of the answer has been passed on, though its body may not have ended. Only a gate knows."""
 
     def __init__(self, dialect: Dialect, *, is_stream: bool = False) -> None:
         self.answer = Answer()
@@ -31,12 +42,40 @@ class Reader:
         self._dialect = dialect
 
     @property
-    def is_mid_event(self) -> bool:
-        """Whether it has bytes that it cannot judge until more come."""
+    def may_be_no_events(self) -> bool:
+        """Whether it has bytes that it cannot judge until more come, and that may never make sense."""
         return False
 
-    def feed(self, data: bytes, end: bool) -> None:
+    @property
+    def has_verdict(self) -> bool:
+        """Whether it has seen content, an error or an end."""
+        return self.has_content or self.answer.has_ended or bool(self.answer.error_status)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether a body that has ended has left its client without the end of the answer."""
+        return self.answer.promises_end and not (self.answer.has_ended or self.answer.error_status)
+
+    def feed(self, data: bytes, end: bool) -> bytes:
+        """Reads the next bytes, and gives those that the client may have now."""
         self.has_content |= bool(data)
+        return data
+
+    def relay(self, data: bytes) -> bytes:
+        """Does what `feed` does in mid-answer, but may put the reading off until `catch_up`."""
+        return self.feed(data, False)
+
+    def catch_up(self) -> Answer:
+        """Reads what `relay` has put off."""
+        return self.answer
+
+    def open(self) -> bytes:
+        """Stops withholding, and gives what it has withheld."""
+        return b""
+
+    def take_own_error(self) -> bytes:
+        """Forgets what it has withheld. It gives that if it is an error that the client's SDK would raise."""
+        return b""
 
     def error_frame(self, error: HttpError, dialect: Dialect) -> bytes:
         """Gives an error as the stream's next event. It is empty where no event can follow."""
@@ -49,63 +88,84 @@ class EventReader(Reader):
     def __init__(self, dialect: Dialect, splitter: LineSplitter) -> None:
         super().__init__(dialect, is_stream=True)
         self._splitter = splitter
+        self._unread = bytearray()
 
     @property
     def is_mid_event(self) -> bool:
+        """Whether the client has half an event."""
         return bool(self._splitter.unfinished)
 
-    def feed(self, data: bytes, end: bool) -> None:
-        answer = self.answer
-        if data and not (answer.promises_end and self._read_at_once(data)):
-            self._read(self._splitter.feed(data))
-        if end:  # The end may complete one more event. No client that could be resumed has got that one.
-            answer.transcript = None
-            if self.is_mid_event:
-                self._read(self._splitter.feed(b"", end=True), may_be_cut=answer.promises_end)
+    @property
+    def may_be_no_events(self) -> bool:
+        return self.is_mid_event
+
+    def feed(self, data: bytes, end: bool) -> bytes:
+        self._unread += data
+        answer, splitter = self.catch_up(), self._splitter
+        if end and (self._is_event(last := splitter.take_unfinished()) or not answer.promises_end):
+            self._read_event(last)
+        elif end:
+            splitter.unfinished += last
         self.has_content = answer.content_events > 0
-        if len(self._splitter.unfinished) > MAX_EVENT_BYTES:
-            del self._splitter.unfinished[1:-1]  # What is left of it will not decode.
-            answer.promises_end = False  # It may have been the last event.
+        return data
 
-    def _read_at_once(self, data: bytes) -> bool:
-        """Reads whole events in one call if all of them are only content, and says whether it did."""
-        answer, start = self.answer, self._dialect.text_event_start
-        is_whole = start and data.startswith(start) and data.endswith(b"\n\n") and not self.is_mid_event
-        if not is_whole or answer.is_closing or answer.error_status:
-            return False
-        lines = data[len(start) :].replace(b"\n\n" + start, b"\n")
-        try:
-            if answer.transcript and not answer.transcript.obstacle:
-                texts = self._dialect.read_texts(lines, answer)
-                answer.content_events += len(texts)
-                answer.transcript.add("".join(texts), len(texts))
-            else:
-                answer.content_events += self._dialect.count_contents(lines, answer)
-        except UNDECODABLE:
-            return False
-        return True
+    def relay(self, data: bytes) -> bytes:
+        self._unread += data
+        if len(self._unread) > READ_BATCH_BYTES:
+            self.catch_up()
+        return data
 
-    def _read(self, events: list[RawEvent], *, may_be_cut: bool = False) -> None:
-        answer, decode, read = self.answer, self._dialect.decode, self._dialect.read
-        for name, payload in events:
-            if name == b"error":
-                answer.fail(_error_in(payload))
-                continue
-            try:
-                event = decode(payload)
-            except UNDECODABLE:
-                content_events = answer.content_events
-                self._dialect.read_foreign(payload, answer)
-                if may_be_cut:  # Half an event is no content.
-                    answer.content_events = content_events
-            else:
-                read(event, answer)
+    def catch_up(self) -> Answer:
+        if self._unread:
+            data, splitter = bytes(self._unread), self._splitter
+            self._unread.clear()
+            events = self._read_batch(data) or list(filter(None, map(self._read_event, splitter.split(data))))
+            if self.passed is not None:
+                self.passed += events
+            if events:
+                self.last_event = data[data.rfind(b"\n\n", 0, -2) + 1 :]
+            if len(splitter.unfinished) > MAX_EVENT_BYTES:
+                del splitter.unfinished[1:-1]  # What is left of it will not decode.
+                self.answer.promises_end = False  # It may have been the last event.
+        return self.answer
 
     def error_frame(self, error: HttpError, dialect: Dialect) -> bytes:
+        self.catch_up()
         if self.is_mid_event:
             return b""
         is_sse = isinstance(self._splitter, SseSplitter)
-        return dialect.error_event(error) if is_sse else dialect.error_line(error)
+        return dialect.error_event(error, self.last_event) if is_sse else dialect.error_line(error)
+
+    def _read_batch(self, data: bytes) -> list[bytes | Piece]:
+        """Reads whole events in one call, if all of them only add to one part. Else it gives nothing."""
+        answer, start = self.answer, _EVENT_START.match(data)
+        if not (start and answer.promises_end and data.endswith(b"\n\n")) or self._splitter.unfinished:
+            return []
+        if not (batch := self._dialect.read_batch(data[start.end() :].replace(b"\n\n" + start[0], b"\n"))):
+            return []
+        answer.content_events += batch[1]
+        return [batch[0]]
+
+    def _read_event(self, block: bytes) -> bytes:
+        """Reads one event, and gives its JSON. That is empty for a comment."""
+        name, payload = self._splitter.parse(block) or (None, b"")
+        if name == b"error":
+            self.answer.fail(_error_in(payload))
+        elif name is not None:
+            try:
+                event = self._dialect.decode(payload)
+            except UNDECODABLE:
+                self._dialect.read_foreign(payload, self.answer)
+            else:
+                self._dialect.read(event, self.answer)
+        return payload
+
+    def _is_event(self, block: bytes) -> bool:
+        """Says whether the last bytes of a stream lack no more than their blank line."""
+        name, payload = self._splitter.parse(block) or (b"", b"")
+        with suppress(*UNDECODABLE):
+            return name == b"error" or payload == b"[DONE]" or bool(self._dialect.decode(payload))
+        return False
 
 
 class DocumentReader(Reader):
@@ -117,10 +177,10 @@ class DocumentReader(Reader):
         self._counts: dict[str, object] = {}
 
     @property
-    def is_mid_event(self) -> bool:
+    def may_be_no_events(self) -> bool:
         return bool(self._text)
 
-    def feed(self, data: bytes, end: bool) -> None:
+    def feed(self, data: bytes, end: bool) -> bytes:
         self._text += data
         if self._dialect.stores_answers and not (end or self.answer.id or self.has_content):
             self._find_id()
@@ -129,6 +189,7 @@ class DocumentReader(Reader):
         elif len(self._text) > MAX_DOCUMENT_BYTES:
             self._find_counts()
             self._text, self.has_content = self._text[-MAX_COUNTS_BYTES:], True
+        return data
 
     def _read_whole(self) -> None:
         dialect = self._dialect
@@ -156,14 +217,18 @@ class DocumentReader(Reader):
                     self._counts[key] = _decode_start(value.decode("latin-1").lstrip())[0]
 
 
-def reader_for(dialect: Dialect, fields: dict[bytes, bytes]) -> Reader:
+def reader_for(
+    dialect: Dialect,
+    fields: dict[bytes, bytes],
+    event_reader: Callable[[Dialect, LineSplitter], Reader] = EventReader,
+) -> Reader:
     """Chooses a reader by an answer's headers."""
     media_type = fields.get(b"content-type", b"").partition(b";")[0].strip().lower()
     splitter = _SPLITTERS.get(media_type)
     if fields.get(b"content-encoding", b"identity") != b"identity":
         return Reader(dialect, is_stream=splitter is not None)
     if splitter:
-        return EventReader(dialect, splitter())
+        return event_reader(dialect, splitter())
     return DocumentReader(dialect) if media_type.endswith(b"json") else Reader(dialect)
 
 

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from contextlib import suppress
+from typing import Any, ClassVar
 
-from msgspec.json import Decoder
+import msgspec
 
 from capq.apis.dialect import (
     ABORTED,
-    NOT_PLAIN_TEXT,
+    UNDECODABLE,
     Answer,
+    ContentEvent,
     Dialect,
     Event,
-    TextEvent,
-    Transcript,
     error_status,
+    typed_error,
 )
+from capq.apis.errors import HttpError
 from capq.apis.jobs import UNFINISHED
+from capq.apis.neutral import CALL, REASONING, TEXT, Piece
 from capq.engines.engine import RouteKind
+
+DELTA_KINDS = {
+    "response.output_text.delta": TEXT,
+    "response.reasoning_text.delta": REASONING,
+    "response.function_call_arguments.delta": CALL,
+    "response.custom_tool_call_input.delta": CALL,
+}
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 # These come before the prefill has ended.
@@ -37,19 +48,15 @@ class _ResponseEvent(_Response, gc=False):
     response: _Response | None = None
     code: str | int | None = None
     message: Any = None
-    delta: Any = None
-    output_index: Any = None
-    sequence_number: Any = None
 
 
-class _TextEvent(TextEvent, gc=False, kw_only=True):
-    type: Literal["response.output_text.delta"]
+class _DeltaEvent(ContentEvent, gc=False, kw_only=True):
+    type: str
     delta: str
-    output_index: Literal[0] = 0
-    sequence_number: int | None = None
 
 
-_decode_text_events = Decoder(_TextEvent).decode_lines
+_decode_deltas = msgspec.json.Decoder(_DeltaEvent).decode_lines
+_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
 class Responses(Dialect):
@@ -61,13 +68,14 @@ class Responses(Dialect):
     }
     event_type = _ResponseEvent
     stores_answers = True
-    text_event_start = b"event: response.output_text.delta\ndata: "
+    framing = re.compile(rb'\.(?:added|done|completed|incomplete|failed)"')
 
-    def read_texts(self, lines: bytes, answer: Answer) -> list[str]:
-        events = _decode_text_events(lines)
-        if events and answer.transcript:
-            answer.transcript.last_number = events[-1].sequence_number
-        return [event.delta for event in events]
+    def read_batch(self, lines: bytes) -> tuple[Piece, int] | None:
+        with suppress(*UNDECODABLE):
+            events = _decode_deltas(lines)
+            if len(types := {event.type for event in events}) == 1 and (kind := DELTA_KINDS.get(types.pop())):
+                return Piece(kind, "".join([event.delta for event in events])), len(events)
+        return None
 
     def has_content(self, event: _ResponseEvent, answer: Answer) -> bool:
         kind, response = event.type, event.response or event
@@ -80,27 +88,33 @@ class Responses(Dialect):
         if kind == "error":
             answer.fail({"code": event.code, "message": event.message})
         elif not kind and event.status == "failed":  # A whole answer that gives no cause.
-            answer.error_status = error_status(None)
+            answer.error_status, answer.tells_error = error_status(None), True
         elif kind in _ENDINGS:
-            answer.has_ended = True
+            answer.has_ended = answer.is_over = True
             if response.usage:
                 self.count(response.usage, answer)
             if kind == "response.failed":
                 answer.fail(response.error)
             elif response.status == "cancelled":
                 answer.error_status = ABORTED
-        elif kind.endswith(".done"):
-            answer.is_closing = True
+        elif kind.endswith((".added", ".done")):
+            answer.is_framing = True
         else:
-            return kind not in _OPENINGS and not kind.endswith(".added")
+            return kind not in _OPENINGS
         return False
 
-    def transcribe(self, event: _ResponseEvent, transcript: Transcript) -> None:
-        if event.type == "response.output_text.delta" and type(event.delta) is str and not event.output_index:
-            transcript.add(event.delta)
-            transcript.last_number = event.sequence_number if type(event.sequence_number) is int else None
-        else:
-            transcript.spoil(NOT_PLAIN_TEXT)
+    def error_event(self, error: HttpError, last_event: bytes = b"") -> bytes:
+        """Gives this API's flat error event. OpenAI's SDK raises only on the nested `error`."""
+        event = typed_error(error) | {"code": error.code, "message": f"capq: {error}", "param": None}
+        if (number := next_number(last_event)) is not None:
+            event["sequence_number"] = number
+        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(event)
+
+
+def next_number(events: bytes) -> int | None:
+    """Gives the `sequence_number` of the event after these, if their engine numbers them."""
+    numbers = _NUMBER.findall(events)
+    return int(numbers[-1]) + 1 if numbers else None
 
 
 RESPONSES = Responses()

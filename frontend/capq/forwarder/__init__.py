@@ -3,7 +3,7 @@
     loading.py, settings.py   llm-engine's file and flags, checked
     pools.py                  the capq configuration that they stand for
     application.py            what each path does
-    translation.py            one request: open the envelope, run an exchange, wrap the answer
+    wrapping.py               one request: open the envelope, run an exchange, wrap the answer
     envelopes.py, errors.py   llm-engine's formats
     hooks.py, callbacks.py    what follows an answer, and where it may go
 

@@ -11,8 +11,8 @@ from capq.apis.http import Request, json_answer
 from capq.forwarder.errors import LLM_ENGINE, shape_error
 from capq.forwarder.hooks import Hooks
 from capq.forwarder.settings import Settings
-from capq.forwarder.translation import Route, Translation
-from capq.frontend.downstream.interface import Downstream, RequestHandler
+from capq.forwarder.wrapping import Route, Wrapping
+from capq.frontend.downstream.interface import Downstream, RequestHandler, send_whole
 from capq.frontend.exchange import Exchange, Services
 from capq.protocol.messages import ReplicaState
 
@@ -46,7 +46,7 @@ class Forwarder:
             return Exchange(services, client, request, shape_error)
         if route := self._enveloped.get(path):
             if request.method == b"POST":
-                return Translation(services, client, request, route, self._hooks)
+                return Wrapping(services, client, request, route, self._hooks)
             return _LocalAnswer(client, partial(HttpError, 405, "bad_method", "Method Not Allowed"))
         return _LocalAnswer(client, partial(HttpError, 404, "unknown_path", "Not Found"))
 
@@ -92,16 +92,16 @@ class _LocalAnswer:
         self._decide = decide
         self._is_finished = False
 
-    def start(self, data: bytes, end: bool) -> None:
+    def begin(self, data: bytes, end: bool) -> None:
         if self._is_finished:
             return
         if isinstance(result := self._decide(), HttpError):
             self.fail(result)
         elif result:
             self._is_finished = True
-            self._client.send(*json_answer("OK"), True)
+            send_whole(self._client, *json_answer("OK"))
         else:
-            asyncio.get_running_loop().call_later(POLL_S, self.start, b"", end)
+            asyncio.get_running_loop().call_later(POLL_S, self.begin, b"", end)
 
     def client_data(self, data: bytes, end: bool) -> None:
         pass
@@ -118,4 +118,4 @@ class _LocalAnswer:
             head, body = LLM_ENGINE.error_answer(error)
             if error.status == 405:
                 head.headers.append((b"allow", b"POST"))
-            self._client.send(head, body, True)
+            send_whole(self._client, head, body)

@@ -12,7 +12,7 @@ class _LlmEngine(Dialect):
     def error_document(self, error: HttpError) -> dict[str, object]:
         return {"detail": str(error)}
 
-    def error_event(self, error: HttpError) -> bytes:
+    def error_event(self, error: HttpError, last_event: bytes = b"") -> bytes:
         return b"event: error\ndata: " + self.error_line(error) + b"\n"
 
     def error_line(self, error: HttpError) -> bytes:

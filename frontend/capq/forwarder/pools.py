@@ -29,6 +29,7 @@ def _pool(settings: Settings, service: Service, route_prefix: str) -> PoolConfig
     return PoolConfig(
         replicas=(ReplicaConfig(url=service.url),),
         route_prefix=route_prefix,
+        allow_paths=tuple(route for each in settings.services for route in each.all_routes),
         capacity=settings.max_concurrency,
         max_waiting=0,
         placement="least-loaded",

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import anyio
 import msgspec
 
-from capq.admission.routing import OUTSIDE_ROUTER_PREFIX
+from capq.admission import edits
+from capq.admission.request import ClientRequest
 from capq.apis.errors import HttpError
-from capq.apis.http import NOT_FORWARDED, Request, is_valid_header, without
+from capq.apis.http import NOT_FORWARDED, Headers, is_valid_header
 from capq.net.addresses import join
 from capq.protocol.messages import PoolRoute
 from capq.session.routes import RouteTable
@@ -32,21 +33,20 @@ class OutsideRouter:
         self._routes = routes
         self._http: aiohttp.ClientSession | None = None
 
-    async def choose(self, pool: PoolRoute, request: Request, body: bytes) -> str:
-        """Returns the chosen replica's URL, and sets the router's headers. Raises HttpError."""
-        choice = await self._ask(pool, _question(request, has_body=bool(body)), body)
+    async def choose(self, pool: PoolRoute, request: ClientRequest) -> tuple[str, Headers]:
+        """Returns the chosen replica's URL, and the router's headers for it. Raises HttpError."""
+        body = request.body.peek() if request.body.is_complete and pool.outside_router_gets_body else b""
+        choice = await self._ask(pool, _question(pool, request, has_body=bool(body)), body)
         added = {
             name.lower().encode(): value.encode() for name, value in (choice.request_headers or {}).items()
         }
         added.pop(b"x-request-id", None)  # A replica gets the id that capq's records have.
         if not all(is_valid_header(*header) and header[0] not in NOT_FORWARDED for header in added.items()):
             raise _failed("asked for a header that is not valid")
-        request.headers = without(request.headers, added) + list(added.items())
-        request.fields = request.fields | added
         pool = self._routes.pools.get(pool.name, PoolRoute())
         for name in filter(None, (choice.replica_id, join(choice.host, choice.port))):
             if url := self._routes.named(pool, name):
-                return url
+                return url, list(added.items())
         raise _failed("chose a replica that is not in the pool")
 
     async def close(self) -> None:
@@ -74,10 +74,13 @@ class OutsideRouter:
             raise _failed("gave an answer without a valid host, port and replica_id") from None
 
 
-def _question(request: Request, *, has_body: bool) -> list[tuple[str, str]]:
+def _question(pool: PoolRoute, request: ClientRequest, *, has_body: bool) -> list[tuple[str, str]]:
     dropped = {b"accept-encoding"} if has_body else {b"accept-encoding", b"content-encoding"}
-    headers = [*request.headers, (OUTSIDE_ROUTER_PREFIX + b"request-path", request.path)]
-    if request_id := request.fields.get(b"x-request-id"):
+    headers = [
+        *edits.headers_for(pool, request),
+        (edits.OUTSIDE_ROUTER_PREFIX + b"request-path", request.head.path),
+    ]
+    if request_id := request.head.fields.get(b"x-request-id"):
         headers.append((b"x-request-id", request_id))
     return [(name.decode(), value.decode(errors="replace")) for name, value in headers if name not in dropped]
 

@@ -1,10 +1,11 @@
-"""The probes and metrics that capq answers itself. They need no key and no token."""
+"""The probes and metrics that capq answers itself. They need no key and no slot."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from capq.apis.http import Head, Request, json_answer, whole_answer
+from capq.frontend.downstream.interface import Sink, send_whole
 from capq.frontend.drain import Drain
 from capq.protocol.messages import ReplicaState
 from capq.session.routes import RouteTable
@@ -29,15 +30,15 @@ class OwnRoutes:
             "/-/live": lambda: _text(200, "live"),
         }
 
-    def answer(self, request: Request, path: str, send: Callable[[Head, bytes, bool], None]) -> bool:
-        """Says whether the route is capq's own. If so, it calls `send`, now or later."""
+    def answer(self, request: Request, path: str, sink: Sink) -> bool:
+        """Says whether the route is capq's own. If so, it answers, now or later."""
         if request.method not in (b"GET", b"HEAD"):
             return False
         if (path := path.removesuffix("/")) == "/metrics":
-            self._render_metrics(lambda page: send(*whole_answer(200, _METRICS_TYPE, page), True))
+            self._render_metrics(lambda page: send_whole(sink, *whole_answer(200, _METRICS_TYPE, page)))
             return True
         if handler := self._handlers.get(path):
-            send(*handler(), True)
+            send_whole(sink, *handler())
         return bool(handler)
 
     def _health(self) -> Answer:

@@ -1,6 +1,6 @@
 """Decides whether a request is sent again after a leg has failed. `decide` is the only place that does.
 
-1. Once the client has a byte of the answer, never, unless another replica can continue that stream.
+1. Once the client has a byte of the answer, never, unless another replica can resume that stream.
 2. A request that a replica may have worked on is repeated only if it is inference, which has no side effects.
    That happens once, since the request itself may be what kills replicas.
 3. A replica may close an idle connection just as it is reused. That is no failure of the replica, so the
@@ -33,6 +33,8 @@ class Failure(Enum):
     EVACUATED = auto()  # It works, but is to be emptied at once.
     PREFILL_FAILED = auto()  # It waits for a prompt that its prefill replica will never send.
     NOT_FETCHED = auto()  # It could not fetch the prompt from its prefill replica, but can compute it.
+    UNFIT = auto()  # It cannot resume the stream, though another replica might.
+    DIVERGED = auto()  # Its run did not take up the stream, though another run might.
     # The rest are of a pooled connection on which no answer came.
     STALE = auto()  # It was closed before the request had arrived.
     RESET_AT_ONCE = auto()  # It was reset within a round trip, as when it is closed with the request unread.
@@ -64,12 +66,14 @@ _UNLIKE_A_DEATH = {
     Failure.TOO_LONG: ("refused", Outcome.UNSPECIFIED),
     Failure.EVACUATED: ("refused", Outcome.UNSPECIFIED),
     Failure.PREFILL_FAILED: ("died", Outcome.UNSPECIFIED),
+    Failure.UNFIT: ("died", Outcome.UNSPECIFIED),
+    Failure.DIVERGED: ("died", Outcome.UNSPECIFIED),
 }
 _MAY_HAVE_RUN = {
     *(Failure.DIED, Failure.ERRORED, Failure.SILENT, Failure.PREFILL_FAILED),
     *(Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE),
 }
-_WRONG_REPLICA = (Failure.UNREACHABLE, Failure.LEAVING, Failure.TOO_LONG, Failure.EVACUATED)
+_WRONG_REPLICA = (Failure.UNREACHABLE, Failure.LEAVING, Failure.TOO_LONG, Failure.EVACUATED, Failure.UNFIT)
 _CAUSES = {
     Failure.REFUSED: "it is overloaded",
     Failure.LEAVING: "it is shutting down",
@@ -77,6 +81,8 @@ _CAUSES = {
     Failure.ERRORED: "it answered with a server error",
     Failure.SILENT: "it is down, and has stopped answering",
     Failure.EVACUATED: "it is being drained",
+    Failure.UNFIT: "it could not resume the stream that was cut",
+    Failure.DIVERGED: "it could not resume the stream that was cut",
     Failure.PREFILL_FAILED: "it did not compute the prompt",
 }
 
@@ -93,15 +99,15 @@ class Situation(NamedTuple):
     # The request's progress, which only rises. The leg that has just failed is counted.
     runs: int  # Legs that a replica may have worked on.
     replicas_tried: int
-    is_committed: bool  # The client has part of an answer that cannot be continued.
+    is_committed: bool  # The client has part of an answer that cannot be resumed.
     # The request.
     is_inference: bool
     has_whole_body: bool
     names_replica: bool  # No other replica may take it.
     is_pinned: bool  # It names something that one replica stores.
     # The fleet.
-    has_other_replica: bool  # After TOO_LONG, one with a longer context.
-    is_on_fallback: bool
+    has_other_replica: bool  # At this target or a later one. After TOO_LONG, one with a longer context.
+    has_fallback: bool
     is_replica_doubted: bool
     has_budget: bool
 
@@ -109,7 +115,7 @@ class Situation(NamedTuple):
 def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
     if situation.is_committed or not situation.has_whole_body or situation.runs >= MAX_RUNS:
         return Decision.GIVE_UP
-    if failure in (Failure.STALE, Failure.RESET_AT_ONCE, Failure.NOT_FETCHED):
+    if failure in (Failure.STALE, Failure.RESET_AT_ONCE, Failure.NOT_FETCHED, Failure.DIVERGED):
         return Decision.RESEND
     if situation.runs and not (situation.is_inference and "died" in pool.retry_on):
         return Decision.GIVE_UP
@@ -119,7 +125,7 @@ def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
 
 
 def why_not(situation: Situation) -> str:
-    """Says why `decide` gave up on a stream that could have been continued."""
+    """Says why `decide` gave up on a stream that could have been resumed."""
     if situation.runs >= MAX_RUNS:
         return "two replicas had failed on it"
     if situation.names_replica or situation.is_pinned:
@@ -137,12 +143,12 @@ def _may_move(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
         return False
     if failure is Failure.ERRORED and not situation.is_replica_doubted:
         return False
-    if situation.names_replica or situation.is_on_fallback:
+    if situation.names_replica:
         return False
     if costs_budget(failure, situation.runs) and not situation.has_budget:
         return False
     if failure is Failure.UNREACHABLE:
-        return situation.has_other_replica or bool(pool.fallback)
+        return situation.has_other_replica or situation.has_fallback
     # Only the replica that stores what a pinned request names can answer it, so its refusal is passed on.
     return situation.has_other_replica and not situation.is_pinned
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from capq.apis.http import is_under
@@ -17,6 +18,14 @@ from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, Repl
 MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
 
 Question = tuple[str, str, tuple[str, ...]]  # a path, a model, and the pools of the tenant
+
+
+class Target(Struct, frozen=True, gc=False):
+    """One place where a request may be served."""
+
+    pool: PoolRoute
+    model: str  # Its name there.
+    is_fallback: bool = False  # It is the pool's fallback server, and none of its replicas.
 
 
 class PoolFacts:
@@ -39,7 +48,7 @@ class RouteTable:
         self.applications: dict[str, PoolRoute] = {}  # the gRPC pools
         self.tenants: dict[str, TenantInfo] = {}
         self.tenants_by_key: dict[str, TenantInfo] = {}  # by the key's SHA-256
-        self.chosen: dict[Question, PoolRoute] = {}  # since the last change
+        self.chosen: dict[Question, tuple[Target, ...]] = {}  # since the last change
         self.version = 0
         self.is_populated = False
         self.has_seen_replica = False
@@ -100,11 +109,11 @@ class RouteTable:
             fitting = [pool for pool in able if not self.has_models(pool)]
         return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
 
-    def remember(self, question: Question, pool: PoolRoute) -> None:
+    def remember(self, question: Question, targets: tuple[Target, ...]) -> None:
         if len(self.chosen) >= MAX_CHOSEN:
             self.chosen.clear()
         if len(question[0]) <= MAX_CHOSEN_PATH_LENGTH:
-            self.chosen[question] = pool
+            self.chosen[question] = targets
 
     def is_starting(self, pools: Sequence[PoolRoute]) -> bool:
         """Says whether the pools' lists of models may still be incomplete."""

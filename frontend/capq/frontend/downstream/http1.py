@@ -36,6 +36,7 @@ class Http1Connection(Connection):
         self._incoming: Incoming | None = None  # the request being answered
         self._handler: RequestHandler | None = None
         self._error: HttpError | None = None  # to send after the answers that are owed
+        self._head: Head | None = None  # until the first bytes of its body
         self._pipelined_bytes = 0
         self._is_chunked = self._keeps_alive = self._has_handed_end = False
         self._is_drained = False
@@ -117,22 +118,25 @@ class Http1Connection(Connection):
 
     # Downstream
 
-    def send_event(self, data: bytes) -> None:
-        if self._incoming and not self._is_closing:
-            framed = b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked and data else data
+    def start(self, head: Head) -> None:
+        self._head = head
+
+    def data(self, data: bytes) -> None:
+        if (incoming := self._incoming) is None or self._is_closing:
+            return
+        if self._head:
+            self._writes.write_now(self.transport, self._with_head(self._head, data, False, incoming))
+        elif data:
+            framed = b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data
             self._writes.write_event(self.transport, framed)
 
-    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        incoming = self._incoming
-        if incoming is None or self._is_closing:
+    def end(self, data: bytes, trailers: Headers | None = None) -> None:
+        if (incoming := self._incoming) is None or self._is_closing:
             return
-        if head:
-            data = self._with_head(head, b"" if incoming.request.method == b"HEAD" else data, end, incoming)
+        if self._head:
+            data = self._with_head(self._head, data, True, incoming)
         elif self._is_chunked:
-            data = chunk(data, end)
-        if not end:
-            (self._writes.write_now if head else self._writes.write_event)(self.transport, data)
-            return
+            data = chunk(data, True)
         self._writes.write(self.transport, data)
         self._incoming = self._handler = None
         if not self._keeps_alive or self._is_drained:
@@ -141,7 +145,7 @@ class Http1Connection(Connection):
         if self._is_paused and len(self._parser.requests) < MAX_PIPELINED_REQUESTS:
             self.resume_upload()
         if self._parser.requests or self._parser.in_head or self._error:
-            asyncio.get_running_loop().call_soon(self._advance)  # once this request's token is released
+            asyncio.get_running_loop().call_soon(self._advance)  # once this request's slot is released
 
     def abort(self) -> None:
         if self._incoming and self._incoming.is_http10 and not self.transport.is_closing():
@@ -209,7 +213,7 @@ class Http1Connection(Connection):
         elif self._error and not incoming.is_complete:
             handler.fail(self._error)
         else:
-            handler.start(data, incoming.is_complete)
+            handler.begin(data, incoming.is_complete)
 
     def _hand_over_body(self, incoming: Incoming, handler: RequestHandler) -> None:
         if incoming.chunks or (incoming.is_complete and not self._has_handed_end):
@@ -225,7 +229,8 @@ class Http1Connection(Connection):
             self._is_timing_head, self.deadline = True, monotonic() + self.server.settings.timeouts.head
 
     def _with_head(self, head: Head, data: bytes, end: bool, incoming: Incoming) -> bytes:
-        headers = stamped(head.headers)
+        headers, self._head = stamped(head.headers), None
+        data = b"" if incoming.request.method == b"HEAD" else data
         self._is_chunked = not (head.sized or incoming.is_http10)
         self._keeps_alive = (
             incoming.keep_alive

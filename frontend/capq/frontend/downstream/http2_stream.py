@@ -68,6 +68,7 @@ class Http2Stream:
         self._handler: RequestHandler | None = None
         self._chunks: list[bytes] = []
         self._received_bytes = self._unacknowledged_bytes = 0
+        self._head: Headers | None = None  # until the first bytes of its body
         self._unsent = bytearray()
         self._trailers: Headers | None = None
         self._ending: ErrorCodes | None = None  # how it ends once all is sent
@@ -95,7 +96,7 @@ class Http2Stream:
         if self._error:
             handler.fail(self._error)
         elif is_new:
-            handler.start(data, end)
+            handler.begin(data, end)
         elif data or end:
             handler.client_data(data, end)
         self._acknowledge()
@@ -154,21 +155,26 @@ class Http2Stream:
 
     # Downstream
 
-    def send_event(self, data: bytes) -> None:
-        is_held_up = self._unsent or self._is_closed or self._request.method == b"HEAD"
-        if is_held_up or not (data and self._connection.send_event(self._id, data)):
-            self.send(None, data, False)
+    def start(self, head: Head) -> None:
+        self._head = [(b":status", b"%d" % head.status), *stamped(head.headers)]
 
-    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        if head:
-            headers = [(b":status", b"%d" % head.status), *stamped(head.headers)]
-            if end and not data and not trailers:
-                trailers = headers  # gRPC needs an answer without messages to be one block
-            else:
-                self._send_headers(headers)
+    def data(self, data: bytes) -> None:
+        is_held_up = self._head or self._unsent or self._is_closed or self._request.method == b"HEAD"
+        if is_held_up or (data and not self._connection.send_event(self._id, data)):
+            self._send(data)
+
+    def end(self, data: bytes, trailers: Headers | None = None) -> None:
+        if self._head and not data and not trailers:
+            self._head, trailers = None, self._head  # gRPC needs an answer without messages to be one block
+        self._ending, self._trailers = ErrorCodes.NO_ERROR, trailers
+        self._send(data)
+
+    def _send(self, data: bytes) -> None:
+        if head := self._head:
+            self._head = None
+            self._send_headers(head)
         if not self._is_closed:
             self._unsent += b"" if self._request.method == b"HEAD" else data
-            self._ending, self._trailers = ErrorCodes.NO_ERROR if end else None, trailers
             self.pump()
 
     def abort(self) -> None:

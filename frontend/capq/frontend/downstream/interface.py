@@ -9,17 +9,28 @@ from capq.apis.errors import HttpError
 from capq.apis.http import Head, Headers, Request
 
 
-class Downstream(Protocol):
-    """The client of one request. Every call is harmless once the client has gone."""
+class Sink(Protocol):
+    """Takes one answer. Every call is harmless once the client has gone."""
 
-    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        """Sends the next part of the answer. Only gRPC has trailers, so only HTTP/2 sends them."""
+    def start(self, head: Head) -> None:
+        """Takes the head. `data` or `end` follows at once, so that both can go out in one write."""
 
-    def send_event(self, data: bytes) -> None:
-        """Does what `send` does for some bytes from the middle of the answer, but sooner."""
+    def data(self, data: bytes) -> None: ...
+
+    def end(self, data: bytes, trailers: Headers | None = None) -> None:
+        """Takes the last bytes. Only gRPC has trailers, so only HTTP/2 sends them."""
 
     def abort(self) -> None:
         """Ends the answer so that no client can take it for complete."""
+
+
+def send_whole(sink: Sink, head: Head, body: bytes) -> None:
+    sink.start(head)
+    sink.end(body)
+
+
+class Downstream(Sink, Protocol):
+    """The client of one request."""
 
     def invite_body(self) -> None:
         """Answers `Expect: 100-continue`."""
@@ -32,7 +43,7 @@ class Downstream(Protocol):
 class RequestHandler(Protocol):
     """Takes what a client connection tells of one request."""
 
-    def start(self, data: bytes, end: bool) -> None:
+    def begin(self, data: bytes, end: bool) -> None:
         """Takes as much of the body as came with the head."""
 
     def client_data(self, data: bytes, end: bool) -> None: ...

@@ -6,12 +6,13 @@ capq has no list of origins. It asks a replica, as a browser would, and remember
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from capq.admission.admission import StartTask
 from capq.apis.http import Head, Headers, Request
-from capq.frontend.downstream.interface import Downstream
+from capq.frontend.downstream.interface import Sink
 from capq.frontend.filters.held import Holdable
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient, ReplicaClients
@@ -84,34 +85,35 @@ class Origins:
 class Cors(Holdable):
     """The filter for a request that has an `Origin`."""
 
-    def __init__(self, client: Downstream, request: Request, path: str, origins: Origins) -> None:
-        super().__init__(client)
+    def __init__(self, sink: Sink, request: Request, path: str, origins: Origins) -> None:
+        super().__init__(sink)
         self._request = request
         self._path = path
         self._origins = origins
+        self._drops_body = False
 
-    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        if not head:
-            return super().send(head, data, end, trailers)
+    def start(self, head: Head) -> None:
         key, fields = self._origins.key(self._request.fields[b"origin"], self._path), dict(head.headers)
         if b"x-capq-replica" in fields:
             if head.status < 300 and _PERMISSIONS[0] in fields:  # A refusal may be of a header or a method.
                 self._origins.learn(key, fields)
-            return super().send(head, data, end, trailers)
+            return super().start(head)
         if task := self._origins.refresh(key, self._path):
             self.hold()
-            return task.add_done_callback(lambda _: self._send_own(key, head, data, end))
-        return self._send_own(key, head, data, end)
+            task.add_done_callback(lambda _: self.let_go())
+        return self._pass(partial(self._start_own, key, head))
 
-    def _send_own(self, key: _Key, head: Head, data: bytes, end: bool) -> None:
+    def end(self, data: bytes, trailers: Headers | None = None) -> None:
+        self._pass(lambda: self._sink.end(b"" if self._drops_body else data, trailers))
+
+    def _start_own(self, key: _Key, head: Head) -> None:
         if permissions := self._origins.permissions(key):
             if self._request.is_preflight:  # No replica could answer it. The page is to learn why.
                 asked = self._request.fields
-                head, data = Head(204, []), b""
+                head, self._drops_body = Head(204, []), True
                 head.headers += [
                     (b"access-control-allow-methods", asked[b"access-control-request-method"]),
                     (b"access-control-allow-headers", asked.get(b"access-control-request-headers", b"")),
                 ]
             head.headers += [*permissions, _EXPOSED, (b"vary", b"origin")]
-        self._client.send(head, data, end)
-        self.let_go()
+        self._sink.start(head)

@@ -1,4 +1,4 @@
-"""A client whose answer can be held back for a moment."""
+"""A sink that can hold an answer back for a moment."""
 
 from __future__ import annotations
 
@@ -6,34 +6,30 @@ from collections.abc import Callable
 from functools import partial
 
 from capq.apis.http import Head, Headers
-from capq.frontend.downstream.interface import Downstream
-from capq.frontend.filters.filter import Filter
+from capq.frontend.downstream.interface import Sink
 
 
-class Holdable(Filter):
-    """Passes an answer on to the client, except between `hold` and `let_go`."""
+class Holdable:
+    """Passes an answer on, except between `hold` and `let_go`."""
 
-    def __init__(self, client: Downstream) -> None:
-        super().__init__(client)
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
         self._held: list[Callable[[], None]] | None = None
 
-    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        if self._held is None:
-            self._client.send(head, data, end, trailers)
-        else:
-            self._held.append(partial(self._client.send, head, data, end, trailers))
+    def start(self, head: Head) -> None:
+        self._pass(partial(self._sink.start, head))
 
-    def send_event(self, data: bytes) -> None:
+    def data(self, data: bytes) -> None:
         if self._held is None:
-            self._client.send_event(data)
+            self._sink.data(data)
         else:
-            self.send(None, data, False)
+            self._held.append(partial(self._sink.data, data))
+
+    def end(self, data: bytes, trailers: Headers | None = None) -> None:
+        self._pass(partial(self._sink.end, data, trailers))
 
     def abort(self) -> None:
-        if self._held is None:
-            self._client.abort()
-        else:
-            self._held.append(self._client.abort)
+        self._pass(self._sink.abort)
 
     def hold(self) -> None:
         self._held = self._held or []
@@ -42,3 +38,9 @@ class Holdable(Filter):
         held, self._held = self._held or [], None
         for call in held:
             call()
+
+    def _pass(self, call: Callable[[], None]) -> None:
+        if self._held is None:
+            call()
+        else:
+            self._held.append(call)

@@ -8,8 +8,7 @@ from contextlib import suppress
 from capq.apis.dialect import Dialect
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Headers
-from capq.frontend.downstream.interface import Downstream
-from capq.frontend.filters.filter import Filter
+from capq.frontend.downstream.interface import Sink
 
 COMMENT = b": waiting\n\n"
 MAX_ERROR_BYTES = 64 << 10
@@ -17,13 +16,11 @@ MAX_ERROR_BYTES = 64 << 10
 _EVENT_STREAM = b"text/event-stream"
 
 
-class KeepAlive(Filter):
+class KeepAlive:
     """Sends a stream's head early. An answer that is no stream then becomes an error event."""
 
-    def __init__(
-        self, client: Downstream, dialect: Dialect, request_id: bytes, every_s: float, now: float
-    ) -> None:
-        super().__init__(client)
+    def __init__(self, sink: Sink, dialect: Dialect, request_id: bytes, every_s: float, now: float) -> None:
+        self._sink = sink
         self._dialect = dialect
         self._request_id = request_id
         self._every_s = every_s
@@ -41,31 +38,35 @@ class KeepAlive(Filter):
             (b"x-accel-buffering", b"no"),
             (b"x-request-id", self._request_id),
         ]
-        self._client.send(None if self._has_head else Head(200, headers, sized=False), COMMENT, False)
-        self._due_at, self._has_head = now + self._every_s, True
+        if not self._has_head:
+            self.start(Head(200, headers, sized=False))
+        self._sink.data(COMMENT)
+        self._due_at = now + self._every_s
 
-    def send_event(self, data: bytes) -> None:
+    def start(self, head: Head) -> None:
+        if not self._has_head:
+            self._has_head = True
+            self._sink.start(head)
+        elif head.status >= 300 or not dict(head.headers).get(b"content-type", b"").startswith(_EVENT_STREAM):
+            self._error = head.status, bytearray()
+
+    def data(self, data: bytes) -> None:
         if self._error is None:
-            self._client.send_event(data)
+            self._sink.data(data)
         else:
-            self.send(None, data, False)
+            self._error[1].extend(data[: MAX_ERROR_BYTES - len(self._error[1])])
 
-    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        if head and self._has_head:
-            if head.status >= 300 or not dict(head.headers).get(b"content-type", b"").startswith(
-                _EVENT_STREAM
-            ):
-                self._error = head.status, bytearray()
-            head = None
-        self._has_head = True
-        if self._error is None:
-            self._client.send(head, data, end, trailers)
-            return
-        status, body = self._error
-        body += data[: MAX_ERROR_BYTES - len(body)]
-        if end:
-            error = HttpError(status if status >= 400 else 502, "", _message_in(body, status))
-            self._client.send(None, self._dialect.error_event(error), True)
+    def end(self, data: bytes, trailers: Headers | None = None) -> None:
+        if self._error:
+            self.data(data)
+            status, body = self._error
+            data = self._dialect.error_event(
+                HttpError(status if status >= 400 else 502, "", _message_in(body, status))
+            )
+        self._sink.end(data, trailers)
+
+    def abort(self) -> None:
+        self._sink.abort()
 
 
 def _message_in(body: bytearray, status: int) -> str:

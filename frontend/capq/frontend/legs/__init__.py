@@ -1,9 +1,10 @@
 """The way of one request to its replicas.
 
-series.py      starts a leg for each lease that is granted, and follows one that fails with another
-leg.py         sends the request to one replica, and relays the answer
-resuming.py    lets a leg go on with a stream that an earlier one began
-situation.py   gathers the facts that decide whether another leg follows
+series.py      runs a request's legs in turn: acquire, render, run, decide
+render.py      writes what one leg sends
+leg.py         sends that to one replica, and relays the answer
+verdicts.py    says what an answer means for its replica and its request
 handover.py    has another replica compute the prompt first, through prefill.py
-background.py  keeps the token while work goes on after the answer
+rehearsal.py   finds out whether a stream can safely leave a replica that still works
+background.py  keeps the slot while work goes on after the answer
 """

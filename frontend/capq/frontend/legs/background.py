@@ -1,4 +1,4 @@
-"""Holds a token for work that goes on after its request was answered, such as a background response."""
+"""Holds a slot for work that goes on after its request was answered, such as a background response."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from time import monotonic
 from urllib.parse import quote
 
 from capq.admission.admission import Admission
+from capq.admission.request import ClientRequest
 from capq.admission.ticket import Ticket
 from capq.apis.dialect import UNDECODABLE, Answer, Dialect
 from capq.apis.http import BUSY, Headers, without
+from capq.frontend.legs.leg import Leg
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import Outcome
@@ -24,19 +26,31 @@ MAX_FAILED_POLLS = 3  # In a row. The replica has then died, or has lost the wor
 _NOT_FOR_POLLS = (b"content-type", b"content-encoding", b"accept-encoding")
 
 
-def hold_token(
-    admission: Admission, ticket: Ticket, replica: ReplicaClient, headers: Headers, answer_id: str
+def work_that_goes_on(request: ClientRequest, leg: Leg) -> str:
+    """Gives the id of work that closing the leg would not stop, if there is any."""
+    if not (request.endpoint.dialect.stores_answers and leg.status):
+        return ""
+    answer = leg.reader.catch_up()
+    is_unfinished = answer.promises_end and not answer.has_ended
+    return answer.id if answer.goes_on or (is_unfinished and request.runs_in_background) else ""
+
+
+def hold_slot(
+    admission: Admission,
+    ticket: Ticket,
+    lease: Lease,
+    replica: ReplicaClient,
+    headers: Headers,
+    answer_id: str,
 ) -> None:
-    """Leaves the ticket's lease to a task that waits for the end of the work that the request has started."""
-    endpoint = ticket.endpoint
-    path = ticket.request.path.removesuffix(b"/")
+    """Leaves a lease to a task that waits for the end of the work that its request has started."""
+    endpoint, pool = ticket.request.endpoint, ticket.target.pool
+    path = ticket.request.head.path.removesuffix(b"/")
     if endpoint.stored_id:
         path = path.partition(b"/" + endpoint.stored_id.encode())[0]
     target, headers = b"%b/%b" % (path, quote(answer_id).encode()), without(headers, _NOT_FOR_POLLS)
-    max_s = ticket.pool.total_timeout_s or ticket.pool.first_byte_timeout_s
-    admission.start_task(
-        _poll(admission.driver, ticket.take_lease(), replica, endpoint.dialect, target, headers, max_s)
-    )
+    max_s = pool.total_timeout_s or pool.first_byte_timeout_s
+    admission.start_task(_poll(admission.driver, lease, replica, endpoint.dialect, target, headers, max_s))
 
 
 async def _poll(

@@ -6,15 +6,17 @@ import json
 import math
 from time import monotonic
 
+from msgspec.structs import replace
+
 from capq.admission.admission import Admission
 from capq.admission.ticket import Ticket
 from capq.apis import errors
-from capq.apis.dialect import Dialect
-from capq.apis.editing import Edit
-from capq.apis.http import Request, without
-from capq.frontend.legs.headers import headers_for
-from capq.frontend.legs.leg import Leg, Result
-from capq.frontend.legs.prefill import PrefillLeg
+from capq.apis.http import without
+from capq.frontend.filters.path import ALONG
+from capq.frontend.legs.leg import Leg, Patience
+from capq.frontend.legs.prefill import Prefill
+from capq.frontend.legs.render import ENCODING_HEADERS, Outgoing, headers_for
+from capq.frontend.legs.verdicts import Result
 from capq.frontend.retry import Failure
 from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.calls import call
@@ -27,12 +29,12 @@ DISCARD_TIMEOUT_S = 5.0
 
 
 class Handover:
-    """It outlives a decode leg that reached no replica, so that the next one can fetch the same prompt."""
+    """One request's computed prompt. It outlives a decode leg that reached no replica."""
 
     def __init__(
         self, admission: Admission, replicas: ReplicaClients, ticket: Ticket, record: Record
     ) -> None:
-        self.prefill: PrefillLeg | None = None  # Under the lease that the request holds now.
+        self.prefill: Prefill | None = None  # Under the lease that the request holds now.
         self.fields: dict[str, object] = {}  # A decode replica finds the prompt by them.
         self._admission = admission
         self._replicas = replicas
@@ -40,31 +42,28 @@ class Handover:
         self._record = record
         self._prefilled_at = 0.0
 
-    async def run(self, lease: Lease, request: Request, route: str, dialect: Dialect, body: bytes) -> bool:
+    async def run(self, lease: Lease, outgoing: Outgoing, patience: Patience) -> bool:
         """Has the prompt computed, once for each lease. It says whether the prefill replica failed."""
-        if self.prefill or not (replica := self._replicas.get(lease.replica, self._ticket.pool)):
+        if self.prefill or not (replica := self._replicas.get(lease.replica, self._ticket.target.pool)):
             return False
-        prefill = self.prefill = PrefillLeg(self._admission.driver, lease, replica, dialect)
-        headers = without(headers_for(replica, self._ticket, self._record, lease.rank), [b"accept-encoding"])
-        self.fields = await prefill.run(request, route, headers, body)
+        headers = without(headers_for(self._ticket, self._record, replica, lease.rank), ENCODING_HEADERS)
+        outgoing = replace(outgoing, headers=headers, reading=ALONG, hides_usage=False)
+        prefill = self.prefill = Prefill(self._admission.driver, lease, replica, outgoing, patience)
+        self.fields = await prefill.run()
         self._prefilled_at = monotonic()
         self._record.prefilled(lease)
         return prefill.outcome is Outcome.FAILED
-
-    def edit(self, body: bytes) -> bytes:
-        """Gives the decode replica's request. With no prompt to fetch, that replica computes it."""
-        return Edit(added=self.fields).apply(body) if self.fields else body
 
     def check_timers(self, decode: Leg | None, now: float) -> Result | None:
         """Gives the result with which the decode leg must end, if the prefill has doomed it."""
         if not (prefill := self.prefill):
             return None
-        pool = self._ticket.pool
-        prefill.check_timers(pool, now)
+        pool = self._ticket.target.pool
+        prefill.check_timers(now)
         error, failure = prefill.rejection, None
         if now - prefill.lease.granted_at >= (pool.total_timeout_s or math.inf):
             error = errors.timed_out("total", pool.total_timeout_s)
-        elif not (prefill.is_simultaneous and decode and not decode.status):
+        elif not (prefill.style.is_simultaneous and decode and not decode.status):
             return None
         elif prefill.has_failed:  # The decode replica would wait for minutes, through no fault of its own.
             failure = Failure.PREFILL_FAILED
@@ -73,7 +72,7 @@ class Handover:
 
     def decode_failed(self, failure: Failure) -> Failure:
         """Gives what the failure of a decode leg means, where that leg was to fetch a prompt."""
-        is_simultaneous = bool(self.prefill and self.prefill.is_simultaneous)
+        is_simultaneous = bool(self.prefill and self.prefill.style.is_simultaneous)
         if failure is Failure.ERRORED and self.fields:
             failure = Failure.PREFILL_FAILED if is_simultaneous else Failure.NOT_FETCHED
         if is_simultaneous or failure is not Failure.UNREACHABLE:
@@ -103,7 +102,7 @@ class Handover:
         decoder = self._any_decoder() if fields else None
         if decoder and (handover := decoder.engine.handover) and (request := handover.discard_request):
             body = json.dumps({**(request.body or {}), **fields}).encode()
-            headers = headers_for(decoder, self._ticket, self._record)
+            headers = headers_for(self._ticket, self._record, decoder)
             self._admission.start_task(
                 call(decoder, b"POST", request.path.encode(), headers, body, DISCARD_TIMEOUT_S)
             )
@@ -112,5 +111,5 @@ class Handover:
         """Prefers another than the request's own, which may be why the prompt was not fetched."""
         ticket = self._ticket
         if others := ticket.other_replicas():
-            return self._replicas.get(others[0].url, ticket.pool)
-        return self._replicas.get(ticket.lease.replica, ticket.pool) if ticket.lease else None
+            return self._replicas.get(others[0].url, ticket.target.pool)
+        return self._replicas.get(ticket.lease.replica, ticket.target.pool) if ticket.lease else None

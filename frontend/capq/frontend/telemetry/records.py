@@ -109,7 +109,9 @@ class Record:
 
     def not_resumed(self, pool: str, obstacle: str) -> None:
         self._not_resumed = obstacle
-        self._metrics.count("streams_not_resumed", pool, obstacle)
+        self._metrics.count(
+            "streams_not_resumed", pool, obstacle.partition(": ")[0]
+        )  # A detail may be the client's.
 
     def released(self, lease: Lease, outcome: Outcome, usage: Usage) -> None:
         self._last_lease, self._usage = lease, usage

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from capq.apis.http import Headers, Request, without
+from capq.apis.http import Headers, without
 from capq.engines import engine_named
 from capq.frontend.upstream.connection import IdleConnections, Upstream
 from capq.frontend.upstream.dialing import REPLICA_HEADER, Address
@@ -40,11 +40,17 @@ class ReplicaClient:
             self._dropped.add(RANK_HEADER)
         self._dropped_unless_trusted = self._dropped | {name.encode() for name in self.engine.unsafe_headers}
 
-    def headers_for(self, request: Request, request_id: bytes, rank: int | None, pool: PoolRoute) -> Headers:
-        """Lists what a request carries besides the headers that are configured for the replica."""
+    def headers_for(
+        self,
+        headers: Headers,
+        names: dict[bytes, bytes],
+        request_id: bytes,
+        rank: int | None,
+        pool: PoolRoute,
+    ) -> Headers:
+        """Lists what a request carries besides the configured headers. `names` has those of `headers`."""
         dropped = self._dropped if pool.trust_clients else self._dropped_unless_trusted
-        is_clean = request.fields.keys().isdisjoint(dropped)
-        headers = request.headers if is_clean else without(request.headers, dropped)
+        headers = headers if names.keys().isdisjoint(dropped) else without(headers, dropped)
         headers = [*headers, (b"x-request-id", request_id)]
         if self.info.ranks > 1 and rank is not None:
             headers.append((RANK_HEADER, b"%d" % rank))

@@ -1,6 +1,6 @@
 """One request in an envelope: read it whole, run an exchange with the service, and wrap what comes back.
 
-A `Translation` sits between the two: it is the connection's request handler, and the exchange's client.
+A `Wrapping` sits between the two: it is the connection's request handler, and the exchange's client.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from capq.forwarder.envelopes import Envelope
 from capq.forwarder.errors import shape_error
 from capq.forwarder.hooks import Callback, Hooks
 from capq.forwarder.settings import Service, SyncService
-from capq.frontend.downstream.interface import Downstream
+from capq.frontend.downstream.interface import Downstream, send_whole
 from capq.frontend.exchange import Exchange, Services
 
 _JSON = b"application/json"
@@ -48,7 +48,9 @@ class Route:
         raise HttpError(400, "bad_envelope", f"{self.path} {cause}")
 
 
-class Translation:
+class Wrapping:
+    """One enveloped request."""
+
     # Set once the envelope is open.
     _envelope: Envelope
     _service: Service
@@ -77,7 +79,7 @@ class Translation:
 
     # From the client.
 
-    def start(self, data: bytes, end: bool) -> None:
+    def begin(self, data: bytes, end: bool) -> None:
         self.client_data(data, end)
         if not (end or self._is_finished) and self._request.expects_continue:
             self._client.invite_body()
@@ -120,30 +122,31 @@ class Translation:
         )
         self._body = RequestBody(self._services.bodies, None, self.fail)
         self._exchange = Exchange(self._services, self, request, self._note_error)
-        self._exchange.start(payload, True)
+        self._exchange.begin(payload, True)
 
     # From the exchange.
 
-    def send(self, head: Head | None, data: bytes, end: bool, trailers: Headers | None = None) -> None:
-        if not self._exchange:
-            return
-        if self._error:
-            self.fail(self._error)
-            return
-        if head:
-            self._head = Head(head.status, [header for header in head.headers if header[0] in _TO_CLIENT])
-            if head.status == 200 and not isinstance(self._service, SyncService):
-                self._events = SseSplitter()
+    def start(self, head: Head) -> None:
+        self._head = Head(head.status, [header for header in head.headers if header[0] in _TO_CLIENT])
+        if head.status == 200 and not isinstance(self._service, SyncService):
+            self._events = SseSplitter()
+
+    def data(self, data: bytes) -> None:
+        self._take(data, False)
+
+    def end(self, data: bytes, trailers: Headers | None = None) -> None:
+        self._take(data, True)
+
+    def _take(self, data: bytes, end: bool) -> None:
         try:
-            if self._events:
+            if self._error:
+                self.fail(self._error)
+            elif self._exchange and self._events:
                 self._relay_events(self._events, data, end)
-            else:
+            elif self._exchange:
                 self._gather(data, end)
         except HttpError as error:
             self.fail(error)
-
-    def send_event(self, data: bytes) -> None:
-        self.send(None, data, False)
 
     def abort(self) -> None:
         if self._error:
@@ -158,16 +161,16 @@ class Translation:
         frames = b"".join([envelopes.wrap_event(as_string, event) for _, event in splitter.feed(data, end)])
         if len(splitter.unfinished) > (limit := self._services.bodies.limits.buffered_body_size):
             raise over_limit(502, "buffered_body_size", "an event from the service is too large", limit)
-        head = None
         if not self._has_sent_head:  # The head waits for the first event, so that an error can replace it.
             if not frames and end:
                 raise HttpError(502, "bad_answer", "the service's answer had no server-sent event")
             if not frames:
                 return
-            head, self._has_sent_head = Head(200, _STREAM_HEADERS + self._head.headers, sized=False), True
+            self._has_sent_head = True
+            self._client.start(Head(200, _STREAM_HEADERS + self._head.headers, sized=False))
         if end:
             self._finish()
-        self._client.send(head, frames, end)
+        (self._client.end if end else self._client.data)(frames)
 
     def _gather(self, data: bytes, end: bool) -> None:
         try:
@@ -198,7 +201,7 @@ class Translation:
         head, body = (Head(status, []), b"") if status in _NO_BODY else whole_answer(status, _JSON, body)
         head.headers += self._head.headers
         self._finish()
-        self._client.send(head, body, True)
+        send_whole(self._client, head, body)
 
     def fail(self, error: HttpError) -> None:
         if self._is_finished:
@@ -210,10 +213,10 @@ class Translation:
         else:
             self._services.telemetry.metrics.error("", error.code)
         if self._has_sent_head:
-            self._client.send(None, dialect.error_event(error), False)
+            self._client.data(dialect.error_event(error))
             self._client.abort()
         else:
-            self._client.send(*dialect.error_answer(error, self._id), True)
+            send_whole(self._client, *dialect.error_answer(error, self._id))
 
     def _finish(self) -> None:
         """Drops all that refers back here, since a cycle would keep the envelope until a collection."""

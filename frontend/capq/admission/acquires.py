@@ -1,0 +1,93 @@
+"""Describes a request to the broker, for one of its targets."""
+
+from __future__ import annotations
+
+from capq.admission import paths
+from capq.admission.request import ClientRequest
+from capq.apis.errors import HttpError, malformed
+from capq.apis.http import Request
+from capq.protocol.acquires import Prompt, build_acquire
+from capq.protocol.keys import key_of
+from capq.protocol.messages import PRIORITIES, UINT32_MAX, Acquire, PoolRoute, TenantInfo
+from capq.session.routes import RouteTable, Target
+
+# These name a conversation, the most specific first.
+_CONVERSATION_HEADERS = (
+    b"x-claude-code-session-id",
+    b"thread-id",
+    b"thread_id",
+    b"x-openwebui-chat-id",
+    b"x-session-id",
+    b"session-id",
+    b"session_id",
+)
+
+
+def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> Acquire:
+    """Raises HttpError."""
+    pool, head, endpoint, summary = target.pool, request.head, request.endpoint, request.summary
+    prompt = summary.prompt or _prompt_without_text(request)
+    if not prompt.size and endpoint.generates:  # It was too large to hash, or is in an unknown field.
+        prompt.size, prompt.generates = min(summary.size, UINT32_MAX), True
+    acquire = build_acquire(
+        pool, request.tenant, summary.model, request.id, prompt, _conversation(pool, head)
+    )
+    acquire.tokenless = paths.is_free(pool, head, endpoint)
+    acquire.priority = priority_of(head, request.tenant)
+    acquire.streaming = request.streams
+    if target.is_fallback:
+        acquire.to_fallback, acquire.block_hashes, acquire.block_ends, acquire.pin = True, b"", b"", 0
+        return acquire
+    acquire.exclude = paths.lacking_route(routes, pool, endpoint)
+    if endpoint.dialect.stores_answers and not head.is_preflight:
+        acquire.pin = key_of(endpoint.stored_id) or summary.pin
+    if routes.facts(pool).prefillers:
+        acquire.splits = may_split(routes, pool, request) and not acquire.pin
+    if pool.named_replicas and (name := head.fields.get(b"x-capq-replica")):
+        acquire.replica = _named_replica(routes, pool, name)
+    return acquire
+
+
+def may_split(routes: RouteTable, pool: PoolRoute, request: ClientRequest) -> bool:
+    """Says whether one replica can compute a request's prompt for another."""
+    endpoint, summary = request.endpoint, request.summary
+    if not summary.prompt or request.runs_in_background or not endpoint.is_route_under(pool.route_prefix):
+        return False
+    if pool.trust_clients and summary.unsafe_fields:  # Its client may hand it over itself.
+        return False
+    handovers = [engine.handover for engine in routes.facts(pool).engines if engine.handover]
+    is_single = not summary.prompt.sequences
+    return any(endpoint.route in each.routes and (is_single or each.is_simultaneous) for each in handovers)
+
+
+def priority_of(head: Request, tenant: TenantInfo) -> int:
+    if (name := head.fields.get(b"x-capq-priority")) is None:
+        return tenant.priority
+    if (priority := PRIORITIES.get(name.decode("latin-1").lower())) is None:
+        raise malformed(f"x-capq-priority must be one of: {', '.join(PRIORITIES)}")
+    return min(priority, tenant.max_priority)
+
+
+def _prompt_without_text(request: ClientRequest) -> Prompt:
+    """Describes a request that has no prompt to hash. Its size then stands for its tokens."""
+    endpoint, summary = request.endpoint, request.summary
+    if not endpoint.takes_slot:
+        return Prompt()
+    size = (
+        min(request.head.length or summary.size, UINT32_MAX) if summary.is_json or endpoint.generates else 0
+    )
+    return Prompt(size=size, generates=endpoint.generates, sequences=summary.sequences)
+
+
+def _named_replica(routes: RouteTable, pool: PoolRoute, name: bytes) -> str:
+    if url := routes.named(pool, name.decode("latin-1")):
+        return url
+    raise HttpError(404, "unknown_replica", f"pool {pool.name!r} has no such x-capq-replica")
+
+
+def _conversation(pool: PoolRoute, head: Request) -> int:
+    if pool.affinity == "client-address":
+        return key_of(head.peer)
+    if name := next(filter(None, map(head.fields.get, _CONVERSATION_HEADERS)), None):
+        return key_of(name + head.fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.
+    return 0

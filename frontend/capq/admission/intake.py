@@ -1,0 +1,135 @@
+"""Takes one request from its head and body to its targets: authenticates it, reads it, and routes it."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Protocol
+
+from capq.admission import catalog, keys, paths, routing
+from capq.admission.acquires import priority_of
+from capq.admission.admission import Admission
+from capq.admission.bodies import Owner
+from capq.admission.request import UNREAD, ClientRequest
+from capq.apis import errors
+from capq.apis.errors import HttpError
+from capq.apis.http import Head
+from capq.apis.parsing import ENCODINGS, BodyQuery, BodySummary, summarize
+from capq.session.routes import Target
+
+
+class IntakeListener(Protocol):
+    def needs_whole_body(self) -> None:
+        """The start of the body is not enough. The request is to be submitted again with all of it."""
+
+    def routed(self, targets: tuple[Target, ...]) -> None: ...
+
+    def answered(self, head: Head, body: bytes) -> None:
+        """capq knows the answer itself, so no replica is needed."""
+
+    def fail(self, error: HttpError) -> None: ...
+
+
+class Intake:
+    """Finds one request's tenant and targets. Between `submit` and `close` it reports to its listener."""
+
+    def __init__(self, admission: Admission, request: ClientRequest) -> None:
+        self._admission = admission
+        self._routes = admission.driver.session.routes
+        self._request = request
+        self._listener: IntakeListener | None = None
+        self._task: asyncio.Task[object] | None = None
+        self._hashed_for = ""  # The model, if that is not the one that the body names.
+
+    @property
+    def awaits_routes(self) -> bool:
+        return self._advance in self._admission.awaiting_routes
+
+    def authenticate(self) -> None:
+        """Finds the tenant, if the routes say that there are any. Raises HttpError."""
+        request, head = self._request, self._request.head
+        if self._routes.tenants and request.tenant is keys.ANYONE and not head.is_preflight:
+            request.tenant, request.headers = keys.authenticate(self._routes, self._admission.settings, head)
+        request.body.owner = Owner(priority_of(head, request.tenant), request.tenant.name)
+
+    def submit(self, listener: IntakeListener) -> None:
+        """Starts, once enough of the body has come."""
+        self._listener = listener
+        self._advance()
+
+    def close(self) -> None:
+        self._listener = None  # The cycle would wait for the garbage collector.
+        if self._admission.awaiting_routes:
+            self._admission.awaiting_routes.pop(self._advance, None)
+        if self._task:
+            self._task.cancel()
+
+    def _advance(self) -> None:
+        """Goes as far as it can. After a wait it starts again, since any step may depend on the routes."""
+        routes, request, listener = self._routes, self._request, self._listener
+        if not listener:
+            return None
+        if not routes.is_populated:
+            return self._await_routes()
+        try:
+            self.authenticate()
+            request.endpoint = paths.with_engine_routes(routes, request.head, request.endpoint)
+            if listing := catalog.answer(routes, request.head, request.endpoint, request.tenant):
+                return listener.answered(*listing)
+            if not self._knows_model(listener):
+                return None
+            if not (targets := routing.route(routes, self._admission.settings, request)):
+                return self._await_routes()
+            # An alias shares its model's cache, so its prompt is hashed again.
+            is_renamed = targets[0].model not in (request.summary.model, self._hashed_for)
+            if is_renamed and request.summary.prompt and not self._read_body(listener, targets[0].model):
+                return None
+        except HttpError as error:
+            return listener.fail(error)
+        if request.summary.is_background:
+            endpoint, engines = request.endpoint, routes.facts(targets[0].pool).engines
+            is_own = any(endpoint.route in engine.background_routes for engine in engines)
+            request.runs_in_background = is_own or endpoint.dialect.stores_answers
+        return listener.routed(targets)
+
+    def _await_routes(self) -> None:
+        self._admission.awaiting_routes[self._advance] = None
+
+    def _knows_model(self, listener: IntakeListener) -> bool:
+        """Reads as much of the request as routing needs, and says whether that is done. Raises HttpError."""
+        routes, request = self._routes, self._request
+        endpoint, body = request.endpoint, request.body
+        if body.is_duplex or not body.received_bytes:
+            request.summary = BodySummary(model=routing.model_in_query(request.head))
+            return True
+        if (
+            request.summary is UNREAD
+            and routing.reads_body(routes, endpoint)
+            and not self._read_body(listener)
+        ):
+            return False
+        if not body.is_complete and routing.needs_whole_body(routes, request):
+            request.summary = UNREAD
+            listener.needs_whole_body()
+            return False
+        if not request.summary.is_readable and routing.model_decides_pool(routes, endpoint):
+            raise errors.malformed("the pool depends on the model, and the body is no JSON object or form")
+        return True
+
+    def _read_body(self, listener: IntakeListener, model: str = "") -> bool:
+        """Summarizes the body, and says whether that is done. Raises HttpError."""
+        request, self._hashed_for = self._request, model
+        if (encoding := request.encoding) not in ENCODINGS:
+            if request.tenant.name and request.endpoint.takes_slot:
+                raise HttpError(415, "content_encoding", "a body's Content-Encoding must be gzip or deflate")
+            encoding = b""  # Engines ignore the header, so they would take a plain body that has it.
+        query = BodyQuery(request.endpoint.generates, request.tenant.cache_salt, encoding, model)
+        if not encoding and request.body.is_small():
+            request.summary = summarize(request.body.peek(), query)
+            return True
+
+        async def read_elsewhere() -> None:
+            request.summary = await self._admission.summarize_large(request.body.chunks.copy(), query)
+            self._advance()
+
+        self._task = self._admission.start_step(read_elsewhere, listener.fail)
+        return False

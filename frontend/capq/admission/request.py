@@ -1,0 +1,37 @@
+"""A request as its client sent it. Each leg is written from this, and none changes it."""
+
+from __future__ import annotations
+
+from capq.admission import keys
+from capq.admission.bodies import RequestBody
+from capq.apis.endpoints import Endpoint
+from capq.apis.http import Request
+from capq.apis.parsing import BodySummary
+
+UNREAD = BodySummary()
+
+
+class ClientRequest:
+    """A request's head and body, and what its intake has found out about them."""
+
+    def __init__(self, head: Request, endpoint: Endpoint, body: RequestBody, request_id: str) -> None:
+        self.head = head
+        self.body = body
+        self.id = request_id
+        self.endpoint = endpoint  # It is refined once the engines behind its path are known.
+        self.tenant = keys.ANYONE
+        self.headers = head.headers  # Those that may be passed on, which a tenant's key may not.
+        self.summary = UNREAD
+        self.runs_in_background = False  # Its replica would go on without its client.
+
+    @property
+    def streams(self) -> bool:
+        """Whether it asks for generated output as a stream."""
+        stream = self.summary.stream
+        return self.endpoint.generates and (
+            self.endpoint.dialect.streams_by_default if stream is None else stream
+        )
+
+    @property
+    def encoding(self) -> bytes:
+        return self.head.fields.get(b"content-encoding", b"").lower()

@@ -1,0 +1,134 @@
+"""Writes what one leg sends, for one replica, from the request as its client sent it.
+
+Renaming, salting, the handover and resuming all change a request here, and nowhere else. `draft` is all that
+most legs need. The other steps may have to wait.
+"""
+
+from __future__ import annotations
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capq.admission import edits
+from capq.admission.admission import Admission
+from capq.admission.bodies import LARGE_BODY_BYTES, RequestBody
+from capq.admission.request import ClientRequest
+from capq.admission.ticket import Ticket
+from capq.apis.dialect import PLAIN, Dialect
+from capq.apis.editing import Edit
+from capq.apis.http import Headers, Request, without
+from capq.apis.openai import OPENAI
+from capq.apis.parsing import ENCODINGS, BodyQuery, summarize
+from capq.frontend.filters.path import ALONG, GATED, NOTED, SPLICED, Reading
+from capq.frontend.resuming.plan import Plan, Way
+from capq.frontend.resuming.proof import Witness
+from capq.frontend.resuming.resumer import Resumer
+from capq.frontend.telemetry.records import Record
+from capq.frontend.upstream.replicas import ReplicaClient
+from capq.session.routes import RouteTable, Target
+
+ENCODING_HEADERS = (b"content-encoding", b"accept-encoding")
+
+
+class Outgoing(Struct, gc=False):
+    """What a leg sends, and how it is to read the answer."""
+
+    head: Request
+    headers: Headers
+    body: RequestBody
+    route: str
+    dialect: Dialect
+    reading: Reading
+    is_inference: bool
+    is_malformed: bool  # llama.cpp answers such a body with 500, which is then no failure of its own.
+    edit: Edit | None  # It has yet to be applied.
+    hides_usage: bool  # capq asks for the usage, and the client has not.
+    data: bytes | None = None  # It is sent in place of the first `replaced_bytes` of the body.
+    replaced_bytes: int = 0
+
+
+def draft(
+    routes: RouteTable,
+    ticket: Ticket,
+    record: Record,
+    target: Target,
+    replica: ReplicaClient,
+    rank: int | None,
+) -> Outgoing:
+    """Writes a fresh request. Its `edit` is left to `with_edit` if that is too slow for the event loop."""
+    request, endpoint, body = ticket.request, ticket.request.endpoint, ticket.request.body
+    edit, reading = edits.body_edit(routes, request, target, replica.engine), ALONG
+    # An unknown server's bytes pass as they come, unless a gate would let its stream be replayed.
+    is_followed = ticket.is_known_route and (replica.engine.name or request.summary.may_be_deterministic)
+    if is_followed and request.streams and endpoint.dialect is not PLAIN:
+        is_kept = body.is_complete and body.held_bytes < LARGE_BODY_BYTES
+        reading = (
+            NOTED if is_kept and not (target.pool.never_resumes or request.runs_in_background) else GATED
+        )
+    outgoing = Outgoing(
+        request.head,
+        headers_for(ticket, record, replica, rank),
+        body,
+        endpoint.route,
+        endpoint.dialect,
+        reading,
+        # A stored answer that had failed says nothing of the replica that hands it out.
+        ticket.is_known_route and not endpoint.stored_id,
+        not request.summary.is_well_formed and endpoint.generates,
+        edit,
+        edit is not None and "stream_options" in edit.added,
+    )
+    if edit and not request.encoding and body.is_small():
+        _put(outgoing, summarize(body.peek(), BodyQuery(edit=edit)).edited, body.held_bytes)
+    return outgoing
+
+
+def headers_for(ticket: Ticket, record: Record, replica: ReplicaClient, rank: int | None = None) -> Headers:
+    """Gives the headers of all that is sent to a replica on behalf of one request."""
+    request, pool = ticket.request, ticket.target.pool
+    headers, names = edits.headers_for(pool, request), request.head.fields
+    if added := ticket.router_headers:
+        headers, names = without(headers, dict(added)) + added, names | dict(added)
+    return replica.headers_for(headers, names, record.request_id, rank, pool) + record.headers_for_replica()
+
+
+async def with_edit(admission: Admission, request: ClientRequest, outgoing: Outgoing) -> Outgoing:
+    """Gives the request with its body in `data`, edited and not compressed. Raises HttpError."""
+    if outgoing.data is None:
+        body, encoding = request.body, request.encoding if request.encoding in ENCODINGS else b""
+        size = body.held_bytes
+        if outgoing.edit or encoding:
+            query = BodyQuery(encoding=encoding, edit=outgoing.edit or Edit())
+            data = (await admission.summarize_large(body.chunks.copy(), query)).edited
+            body.make_room_for(len(data))
+        else:
+            data = body.peek()
+        _put(outgoing, data, size)
+        outgoing.headers = without(outgoing.headers, [b"content-encoding"])
+    return outgoing
+
+
+async def with_progress(
+    outgoing: Outgoing, resumer: Resumer, replica: ReplicaClient
+) -> tuple[Outgoing, Plan]:
+    """Writes the request for the rest of a stream that has begun. Raises CannotResume."""
+    head, headers = outgoing.head, without(outgoing.headers, ENCODING_HEADERS)
+    prefix = head.path.removesuffix(b"/").removesuffix(outgoing.route.encode())
+    plan = await resumer.plan(outgoing.data or b"", Witness(replica, prefix, headers))
+    outgoing = replace(outgoing, headers=headers, data=plan.body, reading=SPLICED)
+    if plan.way is Way.CONTINUE:
+        outgoing.route, outgoing.dialect = resumer.translation.chat_route, OPENAI
+        target = prefix + outgoing.route.encode() + head.target[len(head.path) :]
+        outgoing.head = replace(head, target=target)
+    return outgoing, plan
+
+
+def with_fields(outgoing: Outgoing, fields: dict[str, object]) -> Outgoing:
+    """Sets the fields of a handover. None removes one."""
+    added = {name: value for name, value in fields.items() if value is not None}
+    edit = Edit(dropped=tuple(fields.keys() - added.keys()), added=added)
+    return replace(outgoing, data=edit.apply(outgoing.data or b"")) if fields else outgoing
+
+
+def _put(outgoing: Outgoing, data: bytes, replaced_bytes: int) -> None:
+    outgoing.data, outgoing.replaced_bytes, outgoing.edit = data, replaced_bytes, None

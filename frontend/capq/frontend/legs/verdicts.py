@@ -1,0 +1,75 @@
+"""Says whether a replica's answer has failed, whose fault that is, and if another might do better."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from capq.apis.dialect import ABORTED, Answer
+from capq.apis.errors import HttpError
+from capq.apis.http import BUSY
+from capq.engines.engine import Engine
+from capq.frontend.filters.path import NOTED
+from capq.frontend.legs.render import Outgoing
+from capq.frontend.retry import Failure
+from capq.protocol.messages import Outcome
+
+
+class Result(Struct, gc=False):
+    """How a leg has ended."""
+
+    status: int
+    outcome: Outcome
+    error: HttpError | None = None  # For the client, unless another leg follows.
+    failure: Failure | None = None  # Set if another leg might succeed.
+    error_code: str = ""  # For the records, if the replica has told the client of an error itself.
+
+
+def failed(failure: Failure, error: HttpError) -> Result:
+    return Result(error.status, failure.outcome, error, failure)
+
+
+def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> Failure | None:
+    """Judges an answer of which the client has nothing yet."""
+    if (meant := _status_meant(status, answer, outgoing)) < 400:
+        return None
+    if meant in BUSY:
+        return Failure.REFUSED
+    if not outgoing.is_inference:
+        return None
+    message = answer.error_message
+    if engine.is_leaving(meant, message):
+        return Failure.LEAVING
+    if any(words in message for words in engine.length_errors):
+        return Failure.TOO_LONG
+    if meant == ABORTED != status or (meant >= 500 and message.startswith(engine.dying_errors)):
+        return Failure.DIED
+    if not _is_server_error(meant, outgoing):
+        return None
+    # Had the error come one read later, the stream would have been resumed.
+    return (
+        Failure.DIED
+        if outgoing.reading is NOTED and answer.content_events and status < 300
+        else Failure.ERRORED
+    )
+
+
+def result_of(status: int, answer: Answer, outgoing: Outgoing) -> Result:
+    """Judges an answer that has ended."""
+    meant = _status_meant(status, answer, outgoing)
+    if meant < 400:
+        return Result(meant, Outcome.SERVED)
+    is_failed = _is_server_error(meant, outgoing)
+    outcome = Outcome.REFUSED if meant in BUSY else Outcome.FAILED if is_failed else Outcome.UNSPECIFIED
+    return Result(meant, outcome, error_code="" if meant == status else "error_in_answer")
+
+
+def _status_meant(status: int, answer: Answer, outgoing: Outgoing) -> int:
+    """Gives the status of an error inside a successful answer. Only inference is judged so."""
+    if not (answer.error_status and status < 300 and outgoing.is_inference):
+        return status
+    # A replica that has given content has not refused, whatever it says later.
+    return ABORTED if answer.error_status in BUSY and answer.content_events else answer.error_status
+
+
+def _is_server_error(status: int, outgoing: Outgoing) -> bool:
+    return status >= 500 and status != 501 and not outgoing.is_malformed

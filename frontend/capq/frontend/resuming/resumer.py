@@ -1,0 +1,233 @@
+"""Keeps what one stream needs to be resumed, and chooses the first way that applies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+
+from capq.admission.request import ClientRequest
+from capq.apis.editing import load_leniently
+from capq.apis.neutral import CALL, REASONING, TEXT, Inexpressible, Json, Part, Piece, Transcript
+from capq.apis.readers import Reader
+from capq.apis.translation import CHAT, TRANSLATIONS
+from capq.apis.translation.translation import load_event
+from capq.engines.engine import Engine
+from capq.frontend.downstream.interface import Sink
+from capq.frontend.resuming import fields
+from capq.frontend.resuming.plan import CannotResume, Plan, Way
+from capq.frontend.resuming.proof import Prover, Witness
+from capq.frontend.resuming.seams import seams
+from capq.frontend.resuming.splice import Differs, Splice, model_in
+from capq.protocol.messages import PoolRoute, ReplicaInfo, Usage
+
+MAX_TEXT_BYTES = 4 << 20
+
+
+class Resumer:
+    """The transcript of a stream that has begun, and the tries at giving its client the rest."""
+
+    def __init__(self, request: ClientRequest, pool: PoolRoute, reader: Reader, engine: Engine) -> None:
+        """`reader` has read the stream's first leg, which ran on `engine`."""
+        self.translation = TRANSLATIONS.get(request.endpoint.route, CHAT)
+        self.has_moved = False
+        self.last_miss = ""  # Why the last try failed.
+        self._request = request
+        self._reader = reader
+        self._engine = engine
+        self._transcript = Transcript()
+        self._fields: Json | None = None  # The request's, which are parsed only once the stream is cut.
+        self._misses = 0  # Since the client last got anything.
+        self._last_plan: tuple[str, int, Plan] | None = None  # With its replica and its seam.
+        self._events_written = 0
+        self._obstacle = ""
+        if pool.never_resumes:
+            self._obstacle = "its pool does not resume"
+        elif reader.passed is None or request.endpoint.route not in TRANSLATIONS:
+            self._obstacle = "its engine or its API is unknown, or its body is too large"
+
+    def account(self) -> None:
+        """Counts what it keeps in the bodies' budget, and lets go of all of it if it is of no use."""
+        reader, transcript = self._reader, self._transcript
+        reader.catch_up()
+        if reader.passed is None:
+            self._obstacle = self._obstacle or "one of its events is too large"
+        try:
+            for each in () if self._obstacle else reader.passed or ():
+                if isinstance(each, Piece):
+                    transcript.add(each)
+                elif each != b"[DONE]":
+                    transcript.first_event = transcript.first_event or each
+                    for event in self.translation.read(load_event(each)):
+                        transcript.add(event)
+        except Inexpressible as obstacle:
+            self._obstacle = str(obstacle)
+        if transcript.size > MAX_TEXT_BYTES or not self._request.body.keep(transcript.size):
+            self._obstacle = self._obstacle or "there was no room to keep its request and its text"
+        reader.passed = None if self._obstacle else []
+        if self._obstacle:
+            self._transcript = Transcript()
+            self._request.body.drop()
+
+    def obstacle(self) -> str:
+        """Says why no replica could resume the stream, if that is so."""
+        self.account()
+        if not self._obstacle:
+            try:
+                self._ways()
+            except (CannotResume, Inexpressible) as obstacle:
+                return str(obstacle)
+        return self._obstacle
+
+    def suits(self, info: ReplicaInfo) -> bool:
+        """Says whether a replica's engine could resume it. Another engine has other defaults and tokens."""
+        return info.engine == self._engine.name or self._possible_ways() != [Way.CONTINUE]
+
+    def sure_way(self) -> Way | None:
+        """Gives the way to resume that leaves nothing to chance, if there is one."""
+        way = next(iter(self._possible_ways()), None)
+        if way is Way.CONTINUE:
+            return way if len(self._transcript.text_of(TEXT)) in self._seams() else None
+        return way if way is Way.BEGIN_AGAIN else None
+
+    def move(self) -> None:
+        """Notes that the stream has left its replica, whose last words the client will now never get."""
+        self.has_moved = True
+        self._reader.take_own_error()
+
+    def usage_so_far(self) -> Usage:
+        """Estimates the usage of an answer that has not ended, from its events."""
+        answer = self._reader.answer
+        return answer.usage._replace(output_tokens=answer.content_events + self._events_written)
+
+    async def plan(self, body: bytes, witness: Witness) -> Plan:
+        """Plans the next try, from the request as this replica would get it afresh. Raises CannotResume."""
+        try:
+            ways, request, endpoint = self._ways(), load_leniently(body), self._request.endpoint
+            may_store = endpoint.dialect.stores_answers and request.get("store") is not False
+            if may_store and await witness.stores(endpoint.route, request):
+                raise CannotResume("its engine would have stored it, since `store` is not false")
+            if ways[0] is Way.CONTINUE:
+                try:
+                    return await self._plan_to_continue(request, witness)
+                except (CannotResume, Inexpressible):
+                    if len(ways) == 1:
+                        raise
+        except Inexpressible as obstacle:
+            raise CannotResume(str(obstacle)) from None
+        return Plan(ways[-1], body, self._all_that_client_has())
+
+    def splice(self, plan: Plan, sink: Sink, on_miss: Callable[[], None]) -> Splice:
+        transcript, reader = self._transcript, self._reader
+        writer = self.translation.writer(transcript, reader.last_event, self._fields or {})
+
+        def send(events: bytes, is_last: bool) -> None:
+            if is_last:
+                sink.end(events)
+            elif events:
+                reader.last_event, self._misses, self.last_miss = events, 0, ""
+                self._events_written += 1
+                sink.data(events)
+
+        read = (CHAT if plan.way is Way.CONTINUE else self.translation).read
+        return Splice(plan, read, writer, model_in(load_event(transcript.first_event)), send, on_miss)
+
+    def missed(self, splice: Splice) -> bool:
+        """Notes a try that has failed, and says whether another on the same replica could do better."""
+        self.last_miss, is_chance = str(splice.miss), isinstance(splice.miss, Differs)
+        if splice.has_written or (is_chance and splice.plan.way is Way.REPLAY):
+            self._obstacle = self.last_miss
+        elif splice.plan.way is Way.CONTINUE and (is_chance or Way.REPLAY in self._possible_ways()):
+            self._misses += 1 if is_chance else len(self._seams())
+            return True
+        return False
+
+    def _ways(self) -> list[Way]:
+        """Lists the ways that the request and the transcript allow. With none, it raises the reason."""
+        if self._obstacle:
+            raise CannotResume(self._obstacle)
+        request, parts = self._parsed(), self._transcript.parts
+        if not parts:
+            raise CannotResume("it was cut in its opening")
+        if all(part.kind is REASONING for part in parts):
+            return [Way.BEGIN_AGAIN]
+        replay = [Way.REPLAY] if fields.is_deterministic(request) else []
+        try:
+            if any(part.kind is CALL for part in parts):
+                raise CannotResume("it is sampled, and has begun a tool call")
+            if [part.kind for part in parts if part.text] not in (
+                [TEXT],
+                [REASONING, TEXT],
+                [REASONING, REASONING, TEXT],
+            ):
+                raise CannotResume("it is sampled, and has several blocks of text")
+            if not (continuing := self._engine.continuing):
+                raise CannotResume("it is sampled, and its engine cannot continue a text")
+            fields.check_lasting(self._chat(), continuing.lasting_fields)
+            if self._misses >= len(self._seams()):
+                raise Differs
+        except (CannotResume, Inexpressible):
+            if not replay:
+                raise
+            return replay
+        return [Way.CONTINUE, *replay]
+
+    def _possible_ways(self) -> list[Way]:
+        with suppress(CannotResume, Inexpressible):
+            return self._ways()
+        return []
+
+    def _parsed(self) -> Json:
+        if self._fields is None:
+            if not self._request.summary.is_json or self._request.encoding:
+                raise CannotResume("its body is compressed, or no JSON object")
+            self._fields = load_leniently(self._request.body.peek())
+        return self._fields
+
+    def _chat(self) -> Json:
+        assert self._engine.continuing
+        return self.translation.to_chat(self._parsed(), self._engine.continuing.styles[0]).fields
+
+    def _seams(self) -> list[int]:
+        chat = self._chat()
+        return seams(
+            self._transcript.text_of(TEXT), fields.stop_strings(chat), is_greedy=fields.is_greedy(chat)
+        )
+
+    def _all_that_client_has(self) -> tuple[Part | Piece, ...]:
+        events: list[Part | Piece] = []
+        for part in self._transcript.parts:
+            events += [part] if part.kind is CALL else []
+            events += [Piece(part.kind, part.text.decode())] if part.text else []
+        return tuple(events)
+
+    async def _plan_to_continue(self, request: Json, witness: Witness) -> Plan:
+        continuing, translation, url = self._engine.continuing, self.translation, witness.replica.info.url
+        if not continuing or witness.replica.engine is not self._engine:
+            raise CannotResume("the other replica has another engine")
+        reasoning, text = self._transcript.text_of(REASONING), self._transcript.text_of(TEXT)
+        untried = self._seams()[self._misses :]
+        if self._misses and self._last_plan and self._last_plan[:2] == (url, untried[0]):
+            return self._last_plan[2]  # Only the draw is new.
+        prompt_tokens, endpoint = self._reader.answer.usage.prompt_tokens, self._request.endpoint
+        if translation.limit and not prompt_tokens:
+            question = request | {translation.limit: 1}
+            prompt_tokens = await witness.count_prompt(endpoint.route, endpoint.dialect, question) or -1
+        prover = Prover(witness, continuing)
+        await prover.translate(request, translation, prompt_tokens)
+        default_limit = None if "messages" in prover.chat.fields else continuing.completion_tokens
+        obstacle = CannotResume("its text has reached its limit")
+        for seam in dict.fromkeys(untried):
+            try:
+                extension = await prover.extend(reasoning, text, seam)
+            except CannotResume as refusal:
+                obstacle = refusal
+                continue
+            if chat := fields.with_less_to_write(extension.fields, extension.kept_tokens, default_limit):
+                body = json.dumps(chat | {"stream": True, "stream_options": {"include_usage": True}}).encode()
+                # Even an empty piece makes the run begin with text, so no tool parser can have taken that.
+                expected = (Piece(TEXT, text[seam:]),) if seam < len(text) or chat.get("tools") else ()
+                plan = Plan(Way.CONTINUE, body, expected, *extension[1:], prover.chat.tools)
+                self._misses, self._last_plan = self._misses + untried.index(seam), (url, seam, plan)
+                return plan
+        raise obstacle

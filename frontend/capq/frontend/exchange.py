@@ -171,8 +171,8 @@ class Exchange:
         shape, dialect = self._shape_error, self._request.endpoint.dialect
         error, dialect = shape(error) if shape else (error, dialect)
         self.finish(error.status, outcome, error.code)
-        if self._series:
-            self._series.send_error(error, dialect)
+        if self._series and self._series.begun:
+            self._series.begun.break_off(self._path.sink, error, dialect)
         else:
             send_whole(self._path.sink, *dialect.error_answer(error, self._record.request_id))
 

@@ -5,6 +5,7 @@ render.py      writes what one leg sends
 leg.py         sends that to one replica, and relays the answer
 verdicts.py    says what an answer means for its replica and its request
 handover.py    has another replica compute the prompt first, through prefill.py
-rehearsal.py   finds out whether a stream can safely leave a replica that still works
+begun.py       an answer of which the client has a part
+situation.py   gathers the facts that decide whether another leg follows
 background.py  keeps the slot while work goes on after the answer
 """

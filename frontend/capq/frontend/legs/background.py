@@ -13,6 +13,8 @@ from capq.admission.ticket import Ticket
 from capq.apis.dialect import UNDECODABLE, Answer, Dialect
 from capq.apis.http import BUSY, Headers, without
 from capq.frontend.legs.leg import Leg
+from capq.frontend.legs.render import headers_for
+from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import Outcome
@@ -36,19 +38,15 @@ def work_that_goes_on(request: ClientRequest, leg: Leg) -> str:
 
 
 def hold_slot(
-    admission: Admission,
-    ticket: Ticket,
-    lease: Lease,
-    replica: ReplicaClient,
-    headers: Headers,
-    answer_id: str,
+    admission: Admission, ticket: Ticket, lease: Lease, record: Record, replica: ReplicaClient, answer_id: str
 ) -> None:
     """Leaves a lease to a task that waits for the end of the work that its request has started."""
     endpoint, pool = ticket.request.endpoint, ticket.target.pool
     path = ticket.request.head.path.removesuffix(b"/")
     if endpoint.stored_id:
         path = path.partition(b"/" + endpoint.stored_id.encode())[0]
-    target, headers = b"%b/%b" % (path, quote(answer_id).encode()), without(headers, _NOT_FOR_POLLS)
+    target = b"%b/%b" % (path, quote(answer_id).encode())
+    headers = without(headers_for(ticket, record, replica), _NOT_FOR_POLLS)
     max_s = pool.total_timeout_s or pool.first_byte_timeout_s
     admission.start_task(_poll(admission.driver, lease, replica, endpoint.dialect, target, headers, max_s))
 

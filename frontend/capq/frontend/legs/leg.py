@@ -46,10 +46,12 @@ class LegPhase(IntEnum):
     WATCHING = auto()
     # The client gets the answer, which is read in batches.
     RELAYING = auto()
+    # Its listener has stopped it, and hears no more of it.
+    STOPPED = auto()
 
 
 # Python 3.11 finds a global ten times sooner than a member of an enum.
-CONNECTING, SENDING, HOLDING, WATCHING, RELAYING = LegPhase
+CONNECTING, SENDING, HOLDING, WATCHING, RELAYING, STOPPED = LegPhase
 
 
 class Patience(Struct, gc=False):
@@ -101,6 +103,7 @@ class Leg:
         listener: LegListener,
     ) -> None:
         self.phase = CONNECTING
+        self.has_sent = False
         self.status = 0  # Set once the sink has it.
         self.has_heard = False  # Bytes have come since `check_timers` was last called.
         self.replica = replica
@@ -127,7 +130,7 @@ class Leg:
 
     def stop(self) -> bool:
         """Closes its connection, and says whether it still had one."""
-        upstream, self._upstream = self._upstream, None
+        upstream, self._upstream, self.phase = self._upstream, None, STOPPED
         if upstream:
             upstream.close()
         return upstream is not None
@@ -142,7 +145,7 @@ class Leg:
 
     def silent_s(self, now: float) -> float:
         """Says for how long it has waited for a replica that has all of the request."""
-        is_waiting = self.phase is not CONNECTING and self._outgoing.body.is_complete
+        is_waiting = self.has_sent and self._outgoing.body.is_complete
         return now - self._heard_at if is_waiting and not (self._is_client_slow or self._is_tunnel) else 0.0
 
     def result_so_far(self) -> Result | None:
@@ -178,7 +181,7 @@ class Leg:
         if self.status and self.reader.is_whole:
             self._sink.end(b"")
             result = self._result(None)
-        self._listener.leg_ended(result)
+        self._report(result)
 
     # The request.
 
@@ -188,7 +191,7 @@ class Leg:
         assert upstream
         if self._patience.send_by < math.inf and monotonic() >= self._patience.send_by:
             return self._give_up(errors.timed_out("deadline", self._patience.deadline_s))
-        self.phase = SENDING
+        self.phase, self.has_sent = SENDING, True
         if self._is_client_slow:
             upstream.pause_answer(True)
         self._time_upload()
@@ -212,7 +215,7 @@ class Leg:
 
     def forward_body(self) -> bool:
         """Sends on what has come of a body that streams through. Says whether it could."""
-        if self._upstream and self.phase is not CONNECTING:
+        if self._upstream and self.has_sent:
             body = self._outgoing.body
             self._upstream.write(body.take(), body.is_complete)
             # It holds a slot, so a trickle of bytes must not keep its timer from running out.
@@ -220,7 +223,7 @@ class Leg:
             min_bytes = settings.timeouts.body * settings.limits.min_upload_rate
             if body.received_bytes - self._timed_bytes >= min_bytes or body.is_complete or self._is_tunnel:
                 self._time_upload()
-        return self.phase is not CONNECTING
+        return self.has_sent
 
     def upstream_busy(self, busy: bool) -> None:
         if not self._outgoing.body.is_complete:
@@ -288,10 +291,10 @@ class Leg:
             self._end_cut(data)
         elif self.phase is not HOLDING:
             self._sink.end(data, trailers)  # The client must not wait for bookkeeping.
-            self._listener.leg_ended(self._result(trailers))
+            self._report(self._result(trailers))
         elif self._offer():
             self._sink.end(self._held + data, trailers)
-            self._listener.leg_ended(self._result(trailers or self._head.headers))
+            self._report(self._result(trailers or self._head.headers))
 
     def upstream_lost(self, failure: Failure, cause: str) -> None:
         self._upstream = None
@@ -350,6 +353,10 @@ class Leg:
         if self._is_tunnel and last_headers and grpc.UNAVAILABLE in last_headers:
             return Result(self.status, Outcome.REFUSED)
         return result_of(self.status, self.reader.answer, self._outgoing)
+
+    def _report(self, result: Result) -> None:
+        if self.phase is not STOPPED:  # What it last gave the sink may have ended the request.
+            self._listener.leg_ended(result)
 
     def _give_up(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         self.end(Result(error.status, outcome, error))

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Headers
 from capq.engines.engine import UNEXPECTED_ANSWER, Prefiller
-from capq.frontend.legs.leg import CONNECTING, Leg, Patience
+from capq.frontend.legs.leg import Leg, Patience
 from capq.frontend.legs.render import Outgoing, with_fields
 from capq.frontend.legs.verdicts import Result
 from capq.frontend.retry import Failure
@@ -46,19 +46,15 @@ class Prefill:
             urlsplit(info.url).hostname or "", info.bootstrap_port, lease.rank or 0, info.ranks
         )
         self._fields = self.style.prefill_fields(outgoing.route, prefiller)
-        self._leg = Leg(replica, with_fields(outgoing, self._fields), patience, self, self)
+        self.leg = Leg(replica, with_fields(outgoing, self._fields), patience, self, self)
 
     @property
     def has_failed(self) -> bool:
         return self.outcome not in (Outcome.UNSPECIFIED, Outcome.SERVED)
 
-    @property
-    def has_sent(self) -> bool:
-        return self._leg.phase is not CONNECTING
-
     async def run(self) -> dict[str, object]:
         """Starts the leg, and gives the fields for the decode request. They are none if it has failed."""
-        self._leg.start(may_reuse=False, is_client_slow=False)
+        self.leg.start(may_reuse=False, is_client_slow=False)
         if not self.style.is_simultaneous:
             await self._ended.wait()
         try:
@@ -73,7 +69,7 @@ class Prefill:
         if info and info.state is ReplicaState.DOWN:
             self.stop(Outcome.FAILED)
         elif not self._ended.is_set():
-            self._leg.check_timers(now)
+            self.leg.check_timers(now)
 
     def stop(self, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         """Closes its connection, which makes the engine free the prompt's blocks."""
@@ -83,18 +79,18 @@ class Prefill:
         if self._ended.is_set():
             return
         self._ended.set()
-        self._leg.stop()
-        is_leaving, usage = self._failure is Failure.LEAVING, self._leg.usage()
+        self.leg.stop()
+        is_leaving, usage = self._failure is Failure.LEAVING, self.leg.usage()
         self.outcome = Outcome.REFUSED if is_leaving else result.outcome
         if self.outcome is Outcome.SERVED:
             self.cached_tokens = usage.cached_tokens
             self._driver.first_token(self.lease, monotonic())
-        elif self.outcome is Outcome.UNSPECIFIED and 400 <= self._leg.status < 500:
+        elif self.outcome is Outcome.UNSPECIFIED and 400 <= self.leg.status < 500:
             cause = (
-                self._leg.reader.answer.error_message or f"replica {self.lease.replica} rejected the request"
+                self.leg.reader.answer.error_message or f"replica {self.lease.replica} rejected the request"
             )
             self.rejection = HttpError(result.status, "prefill_rejected", cause)
-        is_in_doubt = self.outcome is Outcome.FAILED and self._leg.status >= 500
+        is_in_doubt = self.outcome is Outcome.FAILED and self.leg.status >= 500
         self._driver.release_soon(self.lease, self.outcome, usage, Remarks(False, is_in_doubt, is_leaving))
 
     def leg_opening(self, head: Head, failure: Failure | None) -> bool:

@@ -30,7 +30,6 @@ class Resumer:
     def __init__(self, request: ClientRequest, pool: PoolRoute, reader: Reader, engine: Engine) -> None:
         """`reader` has read the stream's first leg, which ran on `engine`."""
         self.translation = TRANSLATIONS.get(request.endpoint.route, CHAT)
-        self.has_moved = False
         self.last_miss = ""  # Why the last try failed.
         self._request = request
         self._reader = reader
@@ -49,7 +48,6 @@ class Resumer:
     def account(self) -> None:
         """Counts what it keeps in the bodies' budget, and lets go of all of it if it is of no use."""
         reader, transcript = self._reader, self._transcript
-        reader.catch_up()
         if reader.passed is None:
             self._obstacle = self._obstacle or "one of its events is too large"
         try:
@@ -71,6 +69,7 @@ class Resumer:
 
     def obstacle(self) -> str:
         """Says why no replica could resume the stream, if that is so."""
+        self._reader.catch_up()
         self.account()
         if not self._obstacle:
             try:
@@ -89,11 +88,6 @@ class Resumer:
         if way is Way.CONTINUE:
             return way if len(self._transcript.text_of(TEXT)) in self._seams() else None
         return way if way is Way.BEGIN_AGAIN else None
-
-    def move(self) -> None:
-        """Notes that the stream has left its replica, whose last words the client will now never get."""
-        self.has_moved = True
-        self._reader.take_own_error()
 
     def usage_so_far(self) -> Usage:
         """Estimates the usage of an answer that has not ended, from its events."""

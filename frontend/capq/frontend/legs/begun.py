@@ -1,0 +1,93 @@
+"""An answer of which the client has a part. From here on it can only be finished, resumed or broken off."""
+
+from __future__ import annotations
+
+import asyncio
+from functools import cached_property
+from time import monotonic
+
+from msgspec.structs import replace
+
+from capq.admission.admission import Admission
+from capq.admission.ticket import Ticket
+from capq.apis import grpc
+from capq.apis.dialect import Dialect
+from capq.apis.errors import HttpError
+from capq.frontend.downstream.interface import Sink
+from capq.frontend.legs import render
+from capq.frontend.legs.leg import Leg
+from capq.frontend.resuming.plan import CannotResume, Way
+from capq.frontend.resuming.resumer import Resumer
+from capq.frontend.resuming.splice import Splice
+from capq.frontend.telemetry.records import Record
+from capq.frontend.upstream.replicas import ReplicaClients
+from capq.protocol.messages import NO_USAGE, Outcome, Remarks, Usage
+
+
+class Begun:
+    """The progress of a request whose client has an answer's head."""
+
+    splice: Splice | None = None  # Of the leg that is resuming it.
+    has_moved = False
+    _has_failed_rehearsal = False
+
+    def __init__(self, ticket: Ticket, leg: Leg) -> None:
+        self.reader = leg.reader
+        self._engine = leg.replica.engine
+        self._ticket = ticket
+
+    @cached_property
+    def resumer(self) -> Resumer:
+        """A short stream that ends well never needs one."""
+        self._ticket.keep_to_model()
+        return Resumer(self._ticket.request, self._ticket.target.pool, self.reader, self._engine)
+
+    @property
+    def may_be_moved(self) -> bool:
+        """Whether a rehearsal could succeed now."""
+        return not self._has_failed_rehearsal and self.resumer.sure_way() is not None
+
+    def move(self) -> None:
+        """Notes that it has left its replica, whose last words the client will now never get."""
+        self.has_moved = True
+        self.reader.take_own_error()
+
+    def usage(self) -> Usage:
+        """Gives the usage of the whole answer, over all its legs."""
+        return (self.splice and self.splice.usage) or self.resumer.usage_so_far()
+
+    def break_off(self, sink: Sink, error: HttpError, dialect: Dialect) -> None:
+        """Tells the client of an error, in whatever way it can still be told."""
+        if dialect is grpc.GRPC:
+            sink.end(b"", grpc.error_trailers(error))
+        elif own_error := self.reader.take_own_error():
+            sink.end(own_error)
+        else:
+            sink.data(self.reader.error_frame(error, dialect))
+            sink.abort()
+
+    async def rehearse(self, admission: Admission, replicas: ReplicaClients, record: Record) -> bool:
+        """Plans the resume on another replica, and says whether it would leave nothing to chance.
+
+        A stream does so before it leaves a replica that would have finished it. It holds a second slot
+        meanwhile, since a plan may need the engine to run the prompt.
+        """
+        driver, ticket, resumer, changed = admission.driver, self._ticket, self.resumer, asyncio.Event()
+        if not (target := ticket.next_target(resumer.suits)):
+            return False
+        acquire = replace(ticket.acquire_elsewhere(target, resumer.suits), splits=False, waited_s=0.0)
+        lease = driver.acquire(acquire, lambda _: changed.set(), monotonic())
+        try:
+            await changed.wait()
+            if not (replica := replicas.get(lease.replica, target.pool) if lease.replica else None):
+                return False
+            outgoing = render.draft(driver.session.routes, ticket, record, target, replica, lease.rank)
+            outgoing = await render.with_edit(admission, ticket.request, outgoing)
+            _, plan = await render.with_progress(outgoing, resumer, replica)
+            self._has_failed_rehearsal = plan.way is Way.REPLAY
+        except CannotResume:
+            self._has_failed_rehearsal = True
+            return False
+        finally:
+            driver.release_soon(lease, Outcome.UNSPECIFIED, NO_USAGE, Remarks(continues=True))
+        return not resumer.obstacle() and plan.way is resumer.sure_way()

@@ -1,4 +1,4 @@
-"""Lists the fleet's models from the route table. That takes no token, so it works when the fleet is full."""
+"""Lists the fleet's models from the route table. That takes no slot, so it works when the fleet is full."""
 
 from __future__ import annotations
 

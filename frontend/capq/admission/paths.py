@@ -1,4 +1,4 @@
-"""Which paths a pool takes, and which of them need no token."""
+"""Which paths a pool takes, and which of them need no slot."""
 
 from __future__ import annotations
 

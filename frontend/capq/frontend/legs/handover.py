@@ -112,4 +112,5 @@ class Handover:
         ticket = self._ticket
         if others := ticket.other_replicas():
             return self._replicas.get(others[0].url, ticket.target.pool)
-        return self._replicas.get(ticket.lease.replica, ticket.target.pool) if ticket.lease else None
+        url = ticket.lease and ticket.lease.replica  # A lease that still waits has none.
+        return self._replicas.get(url, ticket.target.pool) if url else None

@@ -69,7 +69,8 @@ def _edit_for_tenant(edit: Edit, request: ClientRequest, target: Target, engines
         edit.added["cache_salt"] = sha256(f"{tenant.cache_salt}:{summary.cache_salt}".encode()).hexdigest()
     takes_options = endpoint.dialect is OPENAI or endpoint.route in _OWN_ROUTES_WITH_USAGE
     is_uncounted = takes_options and endpoint.generates and summary.stream and not summary.wants_usage
-    if is_uncounted and not (engines and all(engine.counts_unasked for engine in engines)):
+    counts_unasked = engines and not target.is_fallback and all(engine.counts_unasked for engine in engines)
+    if is_uncounted and not counts_unasked:
         edit.added["stream_options"] = {"include_usage": True}
         edit.dropped += ("stream_options.continuous_usage_stats",)  # It would now put counts in every event.
 

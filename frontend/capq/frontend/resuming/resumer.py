@@ -99,6 +99,8 @@ class Resumer:
         try:
             ways, request, endpoint = self._ways(), load_leniently(body), self._request.endpoint
             may_store = endpoint.dialect.stores_answers and request.get("store") is not False
+            if may_store and witness.replica.engine is not self._engine:
+                raise CannotResume("another engine cannot show whether its own would have stored it")
             if may_store and await witness.stores(endpoint.route, request):
                 raise CannotResume("its engine would have stored it, since `store` is not false")
             if ways[0] is Way.CONTINUE:

@@ -297,6 +297,8 @@ class Series:
                 leg.end(failed(Failure.SILENT, errors.replica_failed(url, Failure.SILENT.cause)))
         elif info.is_evacuated and self._request.streams and not self._task and self._may_leave(leg):
             if not self.begun:
+                if leg.has_sent:  # It met its deadline, and the move is none of its doing.
+                    self._send_by = math.inf
                 self._fail_on(url, Failure.EVACUATED)
             elif self.begun.may_be_moved:
                 rehearsal = partial(self._rehearse, self.begun, leg)

@@ -40,7 +40,7 @@ class Handover:
         self._replicas = replicas
         self._ticket = ticket
         self._record = record
-        self._prefilled_at = 0.0
+        self._prefilled_at, self._prefilled_for = 0.0, ticket.target
 
     async def run(self, lease: Lease, outgoing: Outgoing, patience: Patience) -> bool:
         """Has the prompt computed, once for each lease. It says whether the prefill replica failed."""
@@ -50,7 +50,7 @@ class Handover:
         outgoing = replace(outgoing, headers=headers, reading=ALONG, hides_usage=False)
         prefill = self.prefill = Prefill(self._admission.driver, lease, replica, outgoing, patience)
         self.fields = await prefill.run()
-        self._prefilled_at = monotonic()
+        self._prefilled_at, self._prefilled_for = monotonic(), self._ticket.target
         self._record.prefilled(lease)
         return prefill.outcome is Outcome.FAILED
 
@@ -93,7 +93,7 @@ class Handover:
         self.fields = {}
 
     def discard_if_stale(self, now: float) -> None:
-        if now - self._prefilled_at > FRESH_S:
+        if now - self._prefilled_at > FRESH_S or self._ticket.target is not self._prefilled_for:
             self.discard()
 
     def discard(self) -> None:

@@ -350,6 +350,8 @@ class Series:
         prefill, pool = handover and handover.prefill, ticket.target.pool
         if retry.costs_budget(failure, self._runs):
             self._shared.retry_budget.spend(pool, self._request.tenant.name)
+        if handover and self.begun:  # The next replica may resume from another prompt.
+            handover.discard()
         self._release(failure.outcome)
         if prefill and failure is Failure.PREFILL_FAILED:
             ticket.tried = (*ticket.tried[:-1], doubted := prefill.lease.replica)

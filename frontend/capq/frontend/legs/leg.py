@@ -192,6 +192,7 @@ class Leg:
         if self._patience.send_by < math.inf and monotonic() >= self._patience.send_by:
             return self._give_up(errors.timed_out("deadline", self._patience.deadline_s))
         self.phase, self.has_sent = SENDING, True
+        self._patience.send_by = math.inf  # The other leg of a handover shares it, and must now go too.
         if self._is_client_slow:
             upstream.pause_answer(True)
         self._time_upload()

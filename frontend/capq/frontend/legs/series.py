@@ -177,7 +177,7 @@ class Series:
         except HttpError as error:
             return self._listener.fail(error)
         if outgoing.edit is None and not (self.begun or self._handover):
-            return self._run(lease, replica, outgoing, self._path.sink, may_reuse)
+            return self._run(self._patience(lease), replica, outgoing, self._path.sink, may_reuse)
         rest = partial(self._render_rest, lease, replica, outgoing, may_reuse)
         self._task = self._admission.start_step(rest, self._listener.fail)
         return None
@@ -193,21 +193,23 @@ class Series:
                 self._task, begun.resumer.last_miss = None, str(obstacle)
                 return self._fail_on(lease.replica, Failure.UNFIT)
             sink = begun.splice = begun.resumer.splice(plan, sink, self._missed)
+        patience = self._patience(lease)
         if handover := self._handover:
-            if lease.prefill and await handover.run(lease.prefill, outgoing, self._patience(lease)):
+            if lease.prefill and await handover.run(lease.prefill, outgoing, patience):
                 self._runs = self._runs or 1  # The prompt may be what has killed that replica.
-            if handover.prefill and handover.prefill.leg.has_sent:
-                self._send_by = math.inf
+            self._send_by = patience.send_by
             outgoing = render.with_fields(outgoing, handover.fields)
             # A prompt can be fetched only once, so its request takes no chance on an old connection.
             may_reuse &= not handover.fields
         self._task = None
-        return self._run(lease, replica, outgoing, sink, may_reuse)
+        return self._run(patience, replica, outgoing, sink, may_reuse)
 
     # RUNNING. The leg calls the `leg_*` methods.
 
-    def _run(self, lease: Lease, replica: ReplicaClient, outgoing: Outgoing, sink: Sink, reuse: bool) -> None:
-        self.phase, self.leg = RUNNING, Leg(replica, outgoing, self._patience(lease), sink, self)
+    def _run(
+        self, patience: Patience, replica: ReplicaClient, outgoing: Outgoing, sink: Sink, reuse: bool
+    ) -> None:
+        self.phase, self.leg = RUNNING, Leg(replica, outgoing, patience, sink, self)
         self.leg.start(may_reuse=reuse, is_client_slow=self._is_client_slow)
 
     def _patience(self, lease: Lease) -> Patience:

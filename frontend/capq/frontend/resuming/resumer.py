@@ -86,7 +86,8 @@ class Resumer:
         """Gives the way to resume that leaves nothing to chance, if there is one."""
         way = next(iter(self._possible_ways()), None)
         if way is Way.CONTINUE:
-            return way if len(self._transcript.text_of(TEXT)) in self._seams() else None
+            untried = self._seams()[self._misses :]  # A prompt with none of the text would prove nothing.
+            return way if untried[0] and len(self._transcript.text_of(TEXT)) in untried else None
         return way if way is Way.BEGIN_AGAIN else None
 
     def usage_so_far(self) -> Usage:

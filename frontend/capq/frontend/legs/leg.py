@@ -13,6 +13,7 @@ from capq.apis import errors, grpc
 from capq.apis.errors import HttpError
 from capq.apis.http import BUSY, HOP_BY_HOP, Head, Headers, end_to_end
 from capq.apis.readers import Reader
+from capq.apis.translation import TRANSLATIONS
 from capq.config.frontend import FrontendConfig
 from capq.frontend.downstream.interface import Sink
 from capq.frontend.filters.path import reader_of
@@ -261,6 +262,10 @@ class Leg:
         )
         self.phase = HOLDING
         if status < 300:
+            # A known engine's stream has events, so one that stops before its first has been cut too.
+            reader.answer.promises_end = (
+                reader.is_stream and bool(engine.name) and outgoing.route in TRANSLATIONS
+            )
             self._seeks_token, self._seeks_id = reader.is_stream, outgoing.dialect.stores_answers
         if reader.is_stream or b"x-accel-buffering" in fields:
             head.headers.append((b"x-accel-buffering", fields.get(b"x-accel-buffering", b"no")))

@@ -202,7 +202,8 @@ class Leg:
             rest = (
                 body.peek()[outgoing.replaced_bytes :] if body.held_bytes > outgoing.replaced_bytes else b""
             )
-            chunks, growth, outgoing.data = [data, rest], len(data) - outgoing.replaced_bytes, None
+            # The body may have been shed since the other leg of a handover was sent.
+            chunks, growth, outgoing.data = [data, rest], len(data) + len(rest) - body.held_bytes, None
         length = body.held_bytes + growth if is_complete else body.length and body.length + growth
         self._listener.leg_sent()
         if is_complete and body.held_bytes + growth < COPIED_BYTES:

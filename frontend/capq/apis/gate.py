@@ -109,6 +109,8 @@ class Gate(EventReader):
         if block and self._is_event(block):
             answer.is_framing = False
             self._read_event(block)
+            if block.startswith(b"event:"):  # An SDK drops an event that lacks its blank line.
+                block = block.rstrip(b"\r\n") + self._separator
             self._withheld.append((block, b""))
         elif block and not answer.promises_end:
             self._withheld.append((block, b""))

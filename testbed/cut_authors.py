@@ -19,7 +19,7 @@ LONG_TOKENS = 14
 
 async def start_logging(lab, **config):
     """Starts capq with an access log. However many streams are cut, it retries and ejects no replica."""
-    settings = {"defaults.health.eject_after": 1_000_000, "defaults.retry_budget": 1}
+    settings = {"defaults.health.eject_after": 1_000_000}
     return await start(lab, settings=settings | {"frontend.access_log": _log_file(lab)}, **config)
 
 

@@ -8,8 +8,9 @@ from testbed.author import CHAT, MESSAGES, OLLAMA, OLLAMA_CHAT, RESPONSES, VLLM,
 from testbed.author.requests import SAMPLED, SEEDED
 from testbed.author.templates import CLOSES_THOUGHTS, IGNORES_CONTINUING
 from testbed.canned import DONE
-from testbed.cut_authors import Story, generating_with, serving, start_pairs
+from testbed.cut_authors import Story, generating_with, pool_of, serving, start_pairs
 from testbed.replica import replying
+from testbed.tenants import start
 
 pytestmark = pytest.mark.anyio
 
@@ -105,3 +106,22 @@ async def test_a_replay_that_ends_before_the_cut_adds_nothing(stack, route):
 
     story.assert_ends_in_error(heard)
     assert "not repeat" in await story.why_not_resumed(stack)
+
+
+async def test_resumes_do_not_use_up_the_retries_of_other_requests(lab):
+    pools = {"main": await pool_of(lab, VLLM, VLLM)}
+    stack = await start(lab, pools=pools, settings={"defaults.health.eject_after": 1_000_000})
+    story, whole = Story(CHAT), Story(CHAT, Wish(is_stream=False))
+    for _ in range(150):
+        story.assert_is_uncut(await story.tell(stack, story.dying(4)))
+
+    whole.assert_is_uncut(await whole.tell(stack, lambda call: call.die()))
+
+
+async def test_the_log_blames_a_replica_that_answers_a_question_with_no_json(lab):
+    stack = await start_pairs(lab)
+    story = Story(RESPONSES, Wish(sampling=SAMPLED))
+
+    await story.tell(stack, story.dying(6), generating_with(replying(200), story.author()))
+
+    assert "replica" in await story.why_not_resumed(stack)

@@ -350,7 +350,7 @@ class Series:
     def _move(self, failure: Failure, error: HttpError, decision: Decision, doubted: str) -> None:
         ticket, handover, suits = self.ticket, self._handover, what_suits(failure, self.leg, self.begun)
         prefill, pool = handover and handover.prefill, ticket.target.pool
-        if retry.costs_budget(failure, self._runs):
+        if retry.costs_budget(failure, self._runs) and not self.begun:  # A resume is no new request.
             self._shared.retry_budget.spend(pool, self._request.tenant.name)
         if handover and self.begun:  # The next replica may resume from another prompt.
             handover.discard()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -32,11 +33,10 @@ class Witness:
     async def post(self, path: str, question: Json, timeout_s: float = TOKENIZE_TIMEOUT_S) -> Json:
         body, target = json.dumps(question).encode(), self._prefix + path.encode()
         reply = await call(self.replica, b"POST", target, self._headers, body, timeout_s)
-        if reply.status != 200:
-            raise CannotResume(
-                f"a replica did not answer a question: {path} gave {reply.status or 'no answer'}"
-            )
-        return load_event(reply.body)
+        with suppress(Inexpressible):
+            if reply.status == 200:
+                return load_event(reply.body)
+        raise CannotResume(f"a replica did not answer a question: {path}, status {reply.status or 'none'}")
 
     async def stores(self, route: str, request: Json) -> bool:
         """Says whether it stores responses. vLLM tells that in no other way than by doing it."""

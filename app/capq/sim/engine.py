@@ -23,9 +23,12 @@ class Job:
     output: int
     on_first: Callable[[float], object]
     on_done: Callable[[float], object]
+    is_fetched: bool = False  # Another replica has computed its prompt.
     cached: int = 0  # What it found in either cache when it first started.
     to_compute: int = 0  # The rest of its prefill.
     produced: int = 0
+    last_token_at: float = 0.0
+    longest_gap_s: float = 0.0  # Between two of its tokens.
 
     @property
     def length(self) -> int:
@@ -104,6 +107,8 @@ class EngineModel:
         while (run := self.run) and (end := run.end) <= now:
             for job in run.decoding:
                 job.produced += run.steps
+                job.longest_gap_s = max(job.longest_gap_s, run.start + run.step_s - job.last_token_at)
+                job.last_token_at = end
             self._private_tokens += run.steps * len(run.decoding)
             for job, tokens in run.chunks:
                 job.to_compute -= tokens
@@ -111,6 +116,7 @@ class EngineModel:
                     job.produced += 1
                     self._private_tokens += 1
                     if job.produced == 1:
+                        job.last_token_at = end
                         job.on_first(end)
             self._evict()
             for job in [job for job in self.running if job.produced >= job.output]:
@@ -173,6 +179,8 @@ class EngineModel:
             self._preempted.remove(job)
         else:
             job.cached = found
+            if job.is_fetched:
+                job.to_compute = 1
             self.counters.prompt_tokens += job.prompt
             self.counters.cached_tokens += in_kv
             self.counters.offloaded_tokens += found - in_kv

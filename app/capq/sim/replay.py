@@ -27,6 +27,9 @@ class Router:
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         raise NotImplementedError
 
+    def prefilled(self, request: SimulatedRequest, now: float) -> None:
+        """Called when a request's `prefiller`, if it was given one, has computed the prompt."""
+
     def first_token(self, request: SimulatedRequest, now: float) -> None:
         """Called when a streamed answer begins."""
 
@@ -42,8 +45,7 @@ class Replay:
         self, router: Router, fleet: Sequence[Hardware], on_done: Callable[[], object] = lambda: None
     ) -> None:
         self._router, self._on_done = router, on_done
-        self._engines: Sequence[EngineModel] = [EngineModel(hardware) for hardware in fleet]
-        router.engines = self._engines
+        self._engines = router.engines = [EngineModel(hardware) for hardware in fleet]
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._order = itertools.count()
         self._requests: list[SimulatedRequest] = []
@@ -60,7 +62,8 @@ class Replay:
             else:
                 router.wake(now := router.wake_at)
             for request in router.placed:
-                self._at(now + HOP_S, partial(self._submit, request))
+                first_leg = self._prefill if request.prefiller >= 0 else self._answer
+                self._at(now + HOP_S, partial(first_leg, request))
             router.placed.clear()
         return self._requests
 
@@ -77,12 +80,25 @@ class Replay:
         self._users[request] = user
         self._router.arrived(request, now)
 
-    def _submit(self, request: SimulatedRequest, now: float) -> None:
-        engine = self._engines[request.replica]
-        engine.submit(self._job_of(request), now)
-        self._watch(engine)
+    def _prefill(self, request: SimulatedRequest, now: float) -> None:
+        """Has the prefill replica compute the prompt and one token, as vLLM's handover does."""
+        job: Job = Job(
+            request.turn.blocks,
+            request.turn.prompt,
+            output=1,
+            on_first=lambda _: None,
+            on_done=lambda at: self._at(at + HOP_S, partial(self._transfer, request, job)),
+        )
+        self._submit(job, self._engines[request.prefiller], now)
 
-    def _job_of(self, request: SimulatedRequest) -> Job:
+    def _transfer(self, request: SimulatedRequest, prefill: Job, now: float) -> None:
+        """Moves what the decode replica lacks. That costs `load_s` for each token, and stalls nobody."""
+        request.cached, turn, engine = prefill.cached, request.turn, self._engines[request.replica]
+        self._router.prefilled(request, now)
+        transfer_s = (turn.prompt - engine.hits(turn.blocks)[0]) * engine.hardware.load_s
+        self._at(now + HOP_S + transfer_s, partial(self._answer, request))
+
+    def _answer(self, request: SimulatedRequest, now: float) -> None:
         turn = request.turn
         job: Job = Job(
             turn.blocks,
@@ -90,8 +106,13 @@ class Replay:
             turn.output,
             on_first=lambda at: self._at(at + HOP_S, partial(self._first_token, request)),
             on_done=lambda at: self._at(at + HOP_S, partial(self._done, request, job)),
+            is_fetched=request.prefiller >= 0,
         )
-        return job
+        self._submit(job, self._engines[request.replica], now)
+
+    def _submit(self, job: Job, engine: EngineModel, now: float) -> None:
+        engine.submit(job, now)
+        self._watch(engine)
 
     def _watch(self, engine: EngineModel) -> None:
         if engine.run:
@@ -108,7 +129,9 @@ class Replay:
             self._router.first_token(request, now)
 
     def _done(self, request: SimulatedRequest, job: Job, now: float) -> None:
-        request.done_at, request.cached = now, job.cached
+        request.done_at, request.longest_gap_s = now, job.longest_gap_s
+        if not job.is_fetched:
+            request.cached = job.cached
         self._router.done(request, now)
         self._next_turn(self._users.pop(request), now)
         self._on_done()

@@ -23,6 +23,7 @@ class SimulatedRequest:
     first_token_at: float = math.inf
     done_at: float = math.inf
     cached: int = 0
+    longest_gap_s: float = 0.0
 
 
 @dataclass(frozen=True)

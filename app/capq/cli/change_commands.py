@@ -12,11 +12,12 @@ import click
 
 from capq.cli.options import CAPACITY_RANGE, broker_option
 from capq.cli.signals import stop_signals
+from capq.config.quantities import seconds
 from capq.net.addresses import replica_key, replica_url
 
 if TYPE_CHECKING:
     from capq.cli.remote import Remote
-    from capq.v1.broker_pb2 import PoolStatus, ReplicaStatus
+    from capq.v1.broker_pb2 import GetStatusResponse, PoolStatus, ReplicaStatus
 
 POLL_S = 0.2
 RENEW_S = 3.0  # Whatever the TTL, a new broker must hear of the replica within its recovery window.
@@ -26,6 +27,7 @@ _url = click.argument("url", type=replica_url)
 _name = click.argument("name")
 _size = click.argument("capacity", metavar="N", type=CAPACITY_RANGE)
 _pool = click.option("--pool", metavar="NAME", help="[default: each pool that has it, or the only pool]")
+_capacity = click.option("--capacity", type=CAPACITY_RANGE, metavar="N", help="[default: the pool's]")
 _role = click.option(
     "--role",
     type=click.Choice(["prefill", "decode", "both"]),
@@ -35,8 +37,6 @@ _wait = click.option("--wait", is_flag=True, help="Return only when its last req
 
 
 def _ttl_s(text: str) -> float:
-    from capq.config.quantities import seconds
-
     if not 1 <= (ttl_s := seconds(text)) <= 3600:
         raise ValueError("expected from 1s to 1h")
     return ttl_s
@@ -54,7 +54,7 @@ def replica() -> None:
 @replica.command("add")
 @_url
 @_pool
-@click.option("--capacity", type=CAPACITY_RANGE, metavar="N", help="[default: the pool's]")
+@_capacity
 @_role
 @broker_option
 def add_replica(url: str, pool: str | None, capacity: int | None, role: str | None, remote: Remote) -> None:
@@ -66,7 +66,7 @@ def add_replica(url: str, pool: str | None, capacity: int | None, role: str | No
 @replica.command("register")
 @_url
 @click.option("--pool", metavar="NAME", help="[default: the only pool that takes registrations]")
-@click.option("--capacity", type=CAPACITY_RANGE, metavar="N", help="[default: the pool's]")
+@_capacity
 @click.option("--zone", metavar="NAME", help="Where the replica stands.")
 @_role
 @click.option(
@@ -81,14 +81,7 @@ def add_replica(url: str, pool: str | None, capacity: int | None, role: str | No
 @click.option("--wait", is_flag=True, help="After SIGTERM, exit only when its last request has ended.")
 @broker_option
 def register_replica(
-    url: str,
-    pool: str | None,
-    capacity: int | None,
-    zone: str | None,
-    role: str | None,
-    ttl_s: float,
-    wait: bool,
-    remote: Remote,
+    url: str, pool: str | None, ttl_s: float, wait: bool, remote: Remote, **given: object
 ) -> None:
     """Keep a replica in a pool while this runs beside it. SIGTERM takes it out.
 
@@ -99,22 +92,14 @@ def register_replica(
         pause_s = 0.0
         while not wait_for_stop(pause_s):
             try:
-                remote.call_all(
-                    "RegisterReplica",
-                    url=url,
-                    pool=pool,
-                    capacity=capacity,
-                    zone=zone,
-                    role=role,
-                    ttl_s=ttl_s,
-                )
+                remote.call_all("RegisterReplica", url=url, pool=pool, ttl_s=ttl_s, **given)
                 message, pause_s = f"Registered {url}", min(RENEW_S, ttl_s / 3)
             except click.ClickException as error:
                 message, pause_s = f"Cannot register {url}, and will go on trying: {error.message}", RETRY_S
             if message != last_message:
                 click.echo(last_message := message, err=True)
     remote.call_all("DeregisterReplica", url=url, pool=pool)
-    _report_drain(remote, url, partial(_open_on, url), wait)
+    _report_drain(remote, remote.status(), url, partial(_open_on, url), wait)
 
 
 @replica.command("remove")
@@ -145,10 +130,11 @@ def resize_replica(url: str, capacity: int, remote: Remote) -> None:
 def drain_replica(url: str, move: bool, wait: bool, remote: Remote) -> None:
     """Send a replica no new requests."""
     remote.call("SetReplica", url=url, drained=True, move=move, must_exist=True)
-    for each in remote.status().pools:
+    status = remote.status()
+    for each in status.pools:
         if _rows_of(url, each) and not any(_state(row) == "up" for row in each.replicas):
             click.echo(f"Warning: pool {each.name} now has no replica that is up", err=True)
-    _report_drain(remote, url, partial(_open_on, url), wait)
+    _report_drain(remote, status, url, partial(_open_on, url), wait)
 
 
 @replica.command("undrain")
@@ -215,7 +201,9 @@ def resize_pool(name: str, capacity: int, remote: Remote) -> None:
 def drain_pool(name: str, wait: bool, remote: Remote) -> None:
     """Refuse a pool's waiting and new requests."""
     remote.call("SetPool", name=name, drained=True, must_exist=True)
-    _report_drain(remote, f"Pool {name}", lambda pool: pool.in_flight if pool.name == name else 0, wait)
+    _report_drain(
+        remote, remote.status(), f"Pool {name}", lambda pool: pool.in_flight if pool.name == name else 0, wait
+    )
 
 
 @pool.command("undrain")
@@ -245,7 +233,10 @@ def _state(row: ReplicaStatus) -> str:
     return ReplicaState(row.state).name.lower()
 
 
-def _report_drain(remote: Remote, what: str, open_in: Callable[[PoolStatus], int], wait: bool) -> None:
-    while (count := max(map(open_in, remote.status().pools), default=0)) and wait:
+def _report_drain(
+    remote: Remote, status: GetStatusResponse, what: str, open_in: Callable[[PoolStatus], int], wait: bool
+) -> None:
+    while (count := max(map(open_in, status.pools), default=0)) and wait:
         time.sleep(POLL_S)
+        status = remote.status()
     click.echo(f"{what} is draining: {count} requests are open" if count else f"{what} is drained")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from capq.config.quantities import MAX_COUNT
 from capq.net.addresses import BROKER_PORT
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ _ALL_VARIABLES = (
     *("GRPC_PORT", "HOST", "INSECURE", "ON_BROKER_LOSS", "PORT", "RECORD_TRACE", "RUN_DIR", "TRACES"),
     *("WORKERS", "ZONE", *(name.removeprefix("CAPQ_") for name in _VARIABLES)),
 )
-CAPACITY_RANGE = click.IntRange(1, 10_000_000)
+CAPACITY_RANGE = click.IntRange(1, MAX_COUNT)
 _MIN_SIMILARITY = 0.75  # difflib gives this ratio to PORT with two letters swapped.
 
 

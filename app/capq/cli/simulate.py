@@ -122,11 +122,10 @@ def simulate(
             progress.reset(task, total=total, description=f"{name}, {count} replicas")
             return contest(name, workload, [hardware] * count, target, partial(progress.advance, task))
 
+        sizings = {}
         if size_for:
             sized = (name for name in names if name != FLOOR)
             sizings = {name: fewest_replicas(partial(run, name), size_for / 100, replicas) for name in sized}
-        else:
-            sizings = {}
         scores = {
             name: sizings[name].tried[replicas] if name in sizings else run(name, replicas) for name in names
         }

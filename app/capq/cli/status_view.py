@@ -13,7 +13,7 @@ from rich.text import Text
 
 from capq.broker.election.state import ElectionState
 from capq.cli.views import Sanitized, Shortened, seconds, table
-from capq.protocol.messages import ReplicaState
+from capq.protocol.messages import LOST_STATES, ReplicaState
 from capq.v1 import broker_pb2 as pb
 
 BAR_WIDTH = 10
@@ -30,8 +30,7 @@ _SUSPECTS = {
     pb.SUSPECT_FRONTEND: "Frontends",
 }
 _OK, _CHECK, _TROUBLE = ("ok", "green"), ("CHECK", "bold yellow"), ("TROUBLE", "bold red")
-_LOST = (ReplicaState.DOWN, ReplicaState.EJECTED)
-_STATE_STYLES = {ReplicaState.UP: "green"} | dict.fromkeys(_LOST, "red")
+_STATE_STYLES = {ReplicaState.UP: "green"} | dict.fromkeys(LOST_STATES, "red")
 _NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
 
 
@@ -84,7 +83,7 @@ def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[Ren
         return not is_blamed, -int(pool.longest_wait_s)
 
     def replica_order(replica: pb.ReplicaStatus) -> tuple[float, ...]:
-        is_lost, recent = ReplicaState(replica.state) in _LOST, replica.recent
+        is_lost, recent = replica.state in LOST_STATES, replica.recent
         slowness_s = recent.first_token_mean_s + replica.pending_prefill_s
         use = replica.in_flight / max(1, replica.capacity)
         return not is_lost, replica.url not in blamed, -recent.failures, -slowness_s, -use

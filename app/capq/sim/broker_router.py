@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 
 from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
-from capq.config.values import MAX_COUNT
+from capq.config.quantities import MAX_COUNT
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.acquires import BYTES_PER_TOKEN, Prompt, build_acquire
 from capq.protocol.messages import MAX_BLOCKS, Acquire, FirstToken, Outcome, PoolRoute, Release, TenantInfo

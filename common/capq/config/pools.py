@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from capq.config.discovery import DiscoveryConfig
+from capq.config.quantities import MAX_COUNT
 from capq.config.sections import Section, Tls
 from capq.config.values import (
-    MAX_COUNT,
     Address,
     Count,
     HeaderName,

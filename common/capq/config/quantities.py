@@ -1,10 +1,11 @@
-"""Parses durations and sizes. The CLI's flags use this module too, so it avoids pydantic's slow import."""
+"""Counts, durations and sizes. The CLI's flags use this module too, so it avoids pydantic's slow import."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
 
+MAX_COUNT = 10_000_000
 MAX_QUANTITY_LENGTH = 40
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}

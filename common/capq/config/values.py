@@ -8,11 +8,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from capq.config.quantities import seconds, size
+from capq.config.quantities import MAX_COUNT, seconds, size
 from capq.net.addresses import at_address, broker_addresses, http_url, replica_url
 from capq.net.proxies import proxy_setting
 
-MAX_COUNT = 10_000_000
 DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")  # Kubernetes names its objects so.
 _HTTP_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 

@@ -1,6 +1,6 @@
 """Runs the hooks that follow an answer that is not streamed: the callback and the log record.
 
-Hooks run in the background and hold no token. Warnings name the request and the host, never a body or a path.
+Hooks run in the background and hold no slot. Warnings name the request and the host, never a body or a path.
 """
 
 from __future__ import annotations

@@ -50,10 +50,8 @@ class GrpcTransport:
         poll = await poll_brokers(self._addresses, self._tls, SEARCH_S, awaits_election=True)
         if poll.leader is None:
             raise BrokerUnavailable(poll.why_no_leader())
-        if len(poll.asked) > 1:
-            self._rivals_check = asyncio.create_task(
-                self._warn_of_rivals()
-            )  # The session must not wait for it.
+        if len(poll.asked) > 1:  # The session must not wait for this check.
+            self._rivals_check = asyncio.create_task(self._warn_of_rivals())
         return poll.leader
 
     async def _warn_of_rivals(self) -> None:

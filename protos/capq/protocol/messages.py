@@ -80,6 +80,9 @@ class ReplicaState(IntEnum):
     DRAINED = 6
 
 
+LOST_STATES: tuple[int, ...] = (ReplicaState.DOWN, ReplicaState.EJECTED)
+
+
 class Message(Struct, omit_defaults=True, gc=False):
     """The base of all messages. A sent one must not change, since an embedded broker gets that object."""
 

@@ -54,10 +54,8 @@ class Counts(Struct, gc=False):
         activity.span_s = span_s
         activity.requests, activity.refusals, activity.failures = self.requests, self.refusals, self.failures
         if self.refusals:
-            activity.queue_refusals, activity.no_replica_refusals = (
-                self.queue_refusals,
-                self.no_replica_refusals,
-            )
+            activity.queue_refusals = self.queue_refusals
+            activity.no_replica_refusals = self.no_replica_refusals
         if self.prompt_tokens:
             activity.cache_hits = min(1.0, self.cached_tokens / self.prompt_tokens)
         if self.first_tokens:

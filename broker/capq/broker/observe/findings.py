@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from capq.broker.core import BOUNDS_S
 from capq.broker.observe.crowding import crowding
-from capq.protocol.messages import DECODE, PREFILL, ReplicaState
+from capq.protocol.messages import DECODE, LOST_STATES, PREFILL, ReplicaState
 from capq.v1 import broker_pb2 as pb
 
 MAX_FOR_A_SUSPECT = 5
@@ -23,7 +23,6 @@ FALLEN_HITS = 0.5  # This is a part of the usual share.
 ENOUGH_REQUESTS = 10
 
 _UP: int = ReplicaState.UP
-_LOST: tuple[int, ...] = (ReplicaState.DOWN, ReplicaState.EJECTED)
 _DRAIN = "Restart it, or take it out with `capq replica drain {}`."
 
 
@@ -102,7 +101,7 @@ def _availability(pool: pb.PoolStatus) -> Iterator[_Found]:
     states = Counter(ReplicaState(each.state) for each in pool.replicas)
     if pool.discovery_trouble:
         text = f"Discovery for pool {pool.name}: {pool.discovery_trouble}"
-        is_short = not pool.capacity or any(each in _LOST for each in states)
+        is_short = not pool.capacity or any(each in LOST_STATES for each in states)
         yield _Found(_Kind.DISCOVERY, pool.name, text, "Check its source of replicas.", is_short)
     roles = {each.role for each in pool.replicas}
     roles_up = {each.role for each in pool.replicas if each.state == _UP}
@@ -115,8 +114,8 @@ def _availability(pool: pb.PoolStatus) -> Iterator[_Found]:
         text = f"Pool {pool.name} has no replica" + (f" up: {counts}." if states else ".")
         if states[ReplicaState.DRAINED] or states[ReplicaState.DRAINING]:
             advice = "Undrain the pool, or one of its replicas."
-        elif lost := next((each for each in pool.replicas if each.state in _LOST and each.detail), None):
-            advice = f"Start with {lost.url}: {lost.detail}."
+        elif lost := [each for each in pool.replicas if each.state in LOST_STATES and each.detail]:
+            advice = f"Start with {lost[0].url}: {lost[0].detail}."
         yield _Found(_Kind.NO_REPLICA, pool.name, text, advice, is_severe=True)
     elif (missing := (roles - roles_up) & {PREFILL, DECODE}) and not is_expected:
         text = f"Pool {pool.name} has no {missing.pop()} replica up."
@@ -131,7 +130,7 @@ def _availability(pool: pb.PoolStatus) -> Iterator[_Found]:
 def _replica(replica: pb.ReplicaStatus) -> Iterator[_Found]:
     url, lag, recent = replica.url, replica.lag, replica.recent
     name = f"{replica.role.capitalize()} replica {url}" if replica.role else url
-    if replica.state in _LOST:
+    if replica.state in LOST_STATES:
         text = f"{name} is {ReplicaState(replica.state).name.lower()}: {replica.detail}"
         yield _Found(
             _Kind.LOST_REPLICA, url, text, "Read its log, and restart it if need be.", is_severe=True
@@ -161,7 +160,7 @@ def _lateness(lag: pb.Lag) -> str:
 
 
 def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
-    ailing = sum(each.state in _LOST or each.HasField("lag") for each in pool.replicas)
+    ailing = sum(each.state in LOST_STATES or each.HasField("lag") for each in pool.replicas)
     is_queueing = pool.longest_wait_s > LONG_WAIT_S or pool.recent.queue_refusals
     if not pool.capacity or ailing >= MUCH_OF_A_POOL * len(pool.replicas):
         advice = "See to its replicas first."

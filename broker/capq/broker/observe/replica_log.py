@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from capq.broker.core import ReplicaView
-from capq.protocol.messages import ReplicaState
+from capq.protocol.messages import LOST_STATES, ReplicaState
 
 LEARNED_STEP = 0.4
 
@@ -28,7 +28,7 @@ class ReplicaLog:
         if state is ReplicaState.UP:
             engine = f"{replica.facts.engine}, " if replica.facts.engine else ""
             log.info("Replica %s is up: %scapacity %d (%s)", url, engine, capacity, replica.capacity_source)
-        elif state in (ReplicaState.DOWN, ReplicaState.EJECTED):
+        elif state in LOST_STATES:
             log.warning("Replica %s is %s: %s", url, state.name.lower(), replica.detail)
         else:
             log.info("Replica %s is %s", url, state.name.lower())

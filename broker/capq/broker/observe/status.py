@@ -6,11 +6,9 @@ from typing import cast
 
 from capq.broker.core import BOUNDS_S, Histogram, Lag, PoolView, ReplicaView, TenantView
 from capq.broker.observe.activity import Counts
-from capq.protocol.messages import ReplicaState
+from capq.protocol.messages import LOST_STATES
 from capq.v1 import broker_pb2 as pb
 from capq.v1 import session_pb2
-
-_NOT_SERVING = (ReplicaState.DOWN, ReplicaState.EJECTED)
 
 
 def add_pool(
@@ -64,13 +62,11 @@ def add_replica(
         load=_load(replica),
         lag=pb.Lag(**lag._asdict()) if lag else None,
     )
-    if replica.state in _NOT_SERVING:  # Its cache and its speed may be gone with it.
+    if replica.state in LOST_STATES:  # Its cache and its speed may be gone with it.
         recent = Counts(failures=recent.failures)
     else:
-        row.pending_prefill_tokens, row.pending_prefill_s = (
-            replica.pending_prefill_tokens,
-            replica.pending_prefill_s,
-        )
+        row.pending_prefill_tokens = replica.pending_prefill_tokens
+        row.pending_prefill_s = replica.pending_prefill_s
     recent.describe(row.recent, span_s)
 
 

@@ -12,7 +12,7 @@ from capq.broker.discovery.source import DiscoveryError
 from capq.broker.errors import RpcError
 from capq.broker.rpc.arguments import canonical_url, checked_ttl_s
 from capq.config.pools import ReplicaConfig
-from capq.config.values import MAX_COUNT
+from capq.config.quantities import MAX_COUNT
 from capq.protocol.messages import DECODE, PREFILL
 from capq.v1 import broker_pb2 as pb
 

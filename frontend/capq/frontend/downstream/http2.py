@@ -184,9 +184,7 @@ class Http2Connection(Connection):
         return None
 
     def _open(self, event: events.RequestReceived) -> Http2Stream | None:
-        stream = Http2Stream(
-            self.machine, self, self.server, event.stream_id, event.headers, self.peer, self.refusal
-        )
+        stream = Http2Stream(self, event.stream_id, event.headers)
         if event.stream_id > self._last_stream or len(self._streams) >= self.server.settings.limits.streams:
             stream.reset(ErrorCodes.REFUSED_STREAM)
             return None

@@ -36,6 +36,10 @@ _PSEUDO = (b":method", b":path", b":scheme", b":authority")
 class Carrier(Protocol):
     """What a stream needs of the connection that carries it."""
 
+    machine: Machine
+    server: ServerState
+    peer: str
+    refusal: HttpError | None
     stalled_since: float
 
     def send_event(self, stream_id: int, data: bytes) -> bool: ...
@@ -46,25 +50,16 @@ class Carrier(Protocol):
 
 
 class Http2Stream:
-    def __init__(
-        self,
-        machine: Machine,
-        connection: Carrier,
-        server: ServerState,
-        stream_id: int,
-        headers: Headers,
-        peer: str,
-        refusal: HttpError | None,
-    ) -> None:
+    def __init__(self, connection: Carrier, stream_id: int, headers: Headers) -> None:
         self.is_uploaded = False
         self.stalled_since = math.inf  # when it last made progress, while it has bytes that it cannot send
         self._connection = connection
-        self._machine = machine
-        self._server = server
+        self._machine = connection.machine
+        self._server = connection.server
         self._id = stream_id
-        self._request, self._error = _request(headers, server.settings.limits.head_size)
-        self._error = self._error or refusal
-        self._request.peer = peer
+        self._request, self._error = _request(headers, self._server.settings.limits.head_size)
+        self._error = self._error or connection.refusal
+        self._request.peer = connection.peer
         self._handler: RequestHandler | None = None
         self._chunks: list[bytes] = []
         self._received_bytes = self._unacknowledged_bytes = 0

@@ -39,14 +39,14 @@ _COUNTERS = {
     "streams_not_resumed": ("Streams that failed and were not continued.", ["pool", "reason"]),
 }
 _HISTOGRAMS = {
-    "queue_wait_seconds": "Time spent waiting for a capacity token.",
+    "queue_wait_seconds": "Time spent waiting for a slot.",
     "time_to_first_token_seconds": "From a streamed request's arrival to its first token.",
     "request_duration_seconds": "From a request's arrival to its end.",
 }
 _GAUGES = {
-    "requests_in_flight": "Requests that hold a capacity token.",
+    "requests_in_flight": "Requests that hold a slot.",
     "requests_waiting": "Requests that wait for one.",
-    "requests_open": "All requests being served, with or without a token.",
+    "requests_open": "All requests being served, with or without a slot.",
     "connections": "Open client connections.",
     "body_bytes": "Request bodies held in memory.",
     "workers": "Running workers.",

@@ -31,12 +31,12 @@ class Telemetry:
 
     def __init__(self, settings: FrontendConfig, metrics: Metrics) -> None:
         self.metrics = metrics
-        self._log = AccessLog(settings.access_log) if settings.access_log else None
-        self._tracing: Tracing | None = None
+        self.log = AccessLog(settings.access_log) if settings.access_log else None
+        self.tracing: Tracing | None = None
         if settings.traces:
             from capq.frontend.telemetry import tracing  # It needs an extra.
 
-            self._tracing = tracing.Tracing("https" if settings.tls.cert else "http")
+            self.tracing = tracing.Tracing("https" if settings.tls.cert else "http")
         self._ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
 
     def request_id(self, request: Request) -> bytes:
@@ -44,10 +44,10 @@ class Telemetry:
         return given if given and _USABLE_ID.fullmatch(given) else next(self._ids)
 
     def record(self, request: Request, endpoint: Endpoint) -> Record:
-        return Record(request, endpoint, self.request_id(request), self.metrics, self._log, self._tracing)
+        return Record(self, request, endpoint)
 
     async def close(self) -> None:
-        for each in (self._log, self._tracing):
+        for each in (self.log, self.tracing):
             if each:
                 await each.close()
 
@@ -55,22 +55,14 @@ class Telemetry:
 class Record:
     """What has happened to one request so far."""
 
-    def __init__(
-        self,
-        request: Request,
-        endpoint: Endpoint,
-        request_id: bytes,
-        metrics: Metrics,
-        log: AccessLog | None,
-        tracing: Tracing | None,
-    ) -> None:
-        self.request_id = request_id
+    def __init__(self, telemetry: Telemetry, request: Request, endpoint: Endpoint) -> None:
+        self.request_id = telemetry.request_id(request)
         self.started_at = monotonic()
         self._request = request
         self._endpoint = endpoint
-        self._metrics = metrics
-        self._log = log
-        self._tracing = tracing
+        self._metrics = telemetry.metrics
+        self._log = telemetry.log
+        self._tracing = telemetry.tracing
         self._trace: Trace | None = None
         self._first_token_s: float | None = None
         self._retries = self._resumes = 0
@@ -109,9 +101,8 @@ class Record:
 
     def not_resumed(self, pool: str, obstacle: str) -> None:
         self._not_resumed = obstacle
-        self._metrics.count(
-            "streams_not_resumed", pool, obstacle.partition(": ")[0]
-        )  # A detail may be the client's.
+        reason = obstacle.partition(": ")[0]  # What follows may be the client's words.
+        self._metrics.count("streams_not_resumed", pool, reason)
 
     def released(self, lease: Lease, outcome: Outcome, usage: Usage) -> None:
         self._last_lease, self._usage = lease, usage
@@ -119,7 +110,7 @@ class Record:
             self._trace.released(lease, outcome, monotonic())
 
     def finished(self, status: int, error_code: str, pool: str, tenant: str, queued_s: float | None) -> None:
-        """Tells of the request's end. `queued_s` is None if it never asked for a token."""
+        """Tells of the request's end. `queued_s` is None if it never asked for a slot."""
         now, samples = monotonic(), self._metrics.samples[pool]
         samples.statuses.append(status)
         samples.durations_s.append(now - self.started_at)

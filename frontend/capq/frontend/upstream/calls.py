@@ -42,7 +42,6 @@ class Call:
     def __init__(
         self, replica: ReplicaClient, method: bytes, target: bytes, headers: Headers, body: bytes
     ) -> None:
-        self.is_sent = False
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self.upstream = replica.new_upstream()
         self._request, self._body = Request(method, target, headers, {}, len(body)), body
@@ -54,7 +53,6 @@ class Call:
         self._end(NO_REPLY)
 
     def upstream_ready(self) -> None:
-        self.is_sent = True
         self.upstream.begin(self._request, self._request.headers, len(self._body), self._body, True)
 
     def upstream_head(self, status: int, headers: Headers, fields: dict[bytes, bytes], sized: bool) -> None:

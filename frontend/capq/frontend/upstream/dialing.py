@@ -56,12 +56,12 @@ async def dial(address: Address, protocol: asyncio.Protocol, *, is_opaque: bool)
         await loop.create_connection(
             lambda: protocol, address.host, address.port, ssl=tls, server_hostname=name
         )
-    elif is_opaque or address.tls:
-        await _tunnel(address, proxy.hostname or "", proxy.port or DEFAULT_PORTS["http"], protocol)
+        return
+    host, port = proxy.hostname or "", proxy.port or DEFAULT_PORTS["http"]
+    if is_opaque or address.tls:
+        await _tunnel(address, host, port, protocol)
     else:
-        await loop.create_connection(
-            lambda: protocol, proxy.hostname or "", proxy.port or DEFAULT_PORTS["http"]
-        )
+        await loop.create_connection(lambda: protocol, host, port)
 
 
 def dial_failure(error: BaseException) -> str:

@@ -17,7 +17,7 @@ from benchmarks.routers import NAMES, free_port, router, started
 from benchmarks.routing.users import replay
 from benchmarks.routing.workloads import AGENTS, CHATS, host_tokens, named
 from capq.sim.hardware import Hardware
-from capq.sim.score import Target, score
+from capq.sim.score import LatencyTarget, score
 from capq.sim.trace import read_trace
 
 
@@ -36,7 +36,7 @@ def contest(name, workload, speed, args):
         requests = uvloop.run(sending)
     if all(request.done_at == math.inf for request in requests):
         sys.exit(f"{name} served no request")
-    return score(requests, Target())
+    return score(requests, LatencyTarget())
 
 
 def main():

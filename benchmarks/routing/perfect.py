@@ -7,7 +7,7 @@ from capq.broker.core.placement.cache.match import Match
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.sim.broker_router import BrokerRouter
 from capq.sim.replay import Replay
-from capq.sim.score import Target, score
+from capq.sim.score import LatencyTarget, score
 
 
 def contest_with_perfect_knowledge(workload, fleet):
@@ -42,4 +42,4 @@ def contest_with_perfect_knowledge(workload, fleet):
         patch.multiple(Match, __init__=remember_prompt, found=found),
         patch.object(Hits, "saw", true_rates),
     ):
-        return score(Replay(router, fleet).run(workload), Target())
+        return score(Replay(router, fleet).run(workload), LatencyTarget())

@@ -10,7 +10,7 @@ import pytest
 from capq.forwarder import hooks
 from capq.forwarder.envelopes import Envelope
 from capq.forwarder.settings import HookSettings
-from capq.frontend.telemetry.metrics import Metrics
+from capq.frontend.telemetry.metrics import WorkerMetrics
 from testbed.replica import replying
 from testbed.waiting import eventually
 from tests.forwarder.support import predict, start_forwarder, streaming
@@ -152,7 +152,9 @@ async def test_a_drain_waits_for_the_hooks(lab):
 async def test_pending_deliveries_are_bounded(receivers, monkeypatch, caplog, limit, value):
     monkeypatch.setattr(hooks, limit, value)
     pending = []
-    subject = hooks.Hooks(HookSettings(default_callback_url=receivers[0].url), pending.append, Metrics(None))
+    subject = hooks.Hooks(
+        HookSettings(default_callback_url=receivers[0].url), pending.append, WorkerMetrics(None)
+    )
     envelope = Envelope.parse(b"{}")
 
     for _ in range(2):  # the room comes back

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from capq.cli.simulate import simulate
 from capq.sim.contest import contest
 from capq.sim.hardware import Hardware
-from capq.sim.score import Target
+from capq.sim.score import LatencyTarget
 from capq.sim.split import score_split, splits_of
 from capq.sim.workload import Turn, chain
 
@@ -16,7 +16,7 @@ WORKLOAD = [[Turn(2.0 * user, chain(range(32), user + 1), 16_400, 600)] for user
 
 
 def test_a_split_takes_the_pauses_out_of_answers_and_adds_a_transfer_to_the_first_token():
-    mixed, split = (score_split(count, WORKLOAD, FLEET, Target()) for count in (0, 1))
+    mixed, split = (score_split(count, WORKLOAD, FLEET, LatencyTarget()) for count in (0, 1))
 
     assert mixed.score == contest("capq", WORKLOAD, FLEET)
     assert (mixed.score.failed, split.score.failed, split.score.cached) == (0, 0, 0)

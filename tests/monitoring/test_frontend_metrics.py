@@ -6,11 +6,11 @@ from random import Random
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from capq.frontend.telemetry.metrics import BUCKETS_S, Metrics, WorkerStatus
+from capq.frontend.telemetry.metrics import BUCKETS_S, WorkerMetrics, WorkerStatus
 
 
 def test_every_sample_is_counted_once_in_its_bucket():
-    random, metrics, durations_s = Random(0), Metrics(None), []
+    random, metrics, durations_s = Random(0), WorkerMetrics(None), []
     for _ in range(5):
         batch = [*random.choices(BUCKETS_S, k=5), *(10 ** random.uniform(-4, 4) for _ in range(40))]
         metrics.samples["chat"].durations_s += batch

@@ -16,7 +16,7 @@ from capq.sim.broker_router import BrokerRouter
 from capq.sim.contest import FLOOR, ROUTERS, contest
 from capq.sim.hardware import Hardware, Reports
 from capq.sim.replay import HOP_S, Replay
-from capq.sim.score import Target, score
+from capq.sim.score import LatencyTarget, score
 from capq.sim.synthetic import chats
 from capq.sim.trace import block_tokens_of, read_trace
 from capq.sim.workload import Turn, chain
@@ -70,7 +70,7 @@ def test_conversations_that_outgrow_the_caches_do_not_thrash_them(monkeypatch):
 def learned(workload, fleet):
     """Returns the score, and what the pool has learned."""
     router = BrokerRouter(fleet)
-    result = score(Replay(router, fleet).run(workload), Target())
+    result = score(Replay(router, fleet).run(workload), LatencyTarget())
     (state,) = router.driver.core._placement._pools.values()
     return result, state.estimates
 

@@ -7,7 +7,7 @@ import pytest
 
 from capq.sim.contest import contest
 from capq.sim.hardware import Hardware
-from capq.sim.score import Target, score
+from capq.sim.score import LatencyTarget, score
 from capq.sim.synthetic import chats
 from tests.tenants.simulated import RAMP_S, Simulation
 
@@ -100,7 +100,7 @@ def test_cache_hits_stay_close_to_those_without_tenants():
 
     def hits_with_tenants(users):
         shared = Simulation(fleet, a=1, b=1, c=2).run(a=users[0::3], b=users[1::3], c=users[2::3])
-        return score(list(chain(*shared.values())), Target()).cached
+        return score(list(chain(*shared.values())), LatencyTarget()).cached
 
     alone = fmean(contest("capq", users, fleet).cached for users in workloads)
     assert fmean(map(hits_with_tenants, workloads)) > 0.95 * alone > 0.3

@@ -12,7 +12,7 @@ import click
 
 if TYPE_CHECKING:
     from capq.sim.hardware import Hardware
-    from capq.sim.score import Score, Target
+    from capq.sim.score import LatencyTarget, Score
     from capq.sim.workload import Workload
 
 ROUTERS = ("capq", "round-robin", "least-loaded", "sglang", "dynamo", "lmetric", "llm-d", "floor")
@@ -96,14 +96,14 @@ def simulate(
 
     from capq.sim import report
     from capq.sim.contest import FLOOR, contest
-    from capq.sim.score import Target
+    from capq.sim.score import LatencyTarget
     from capq.sim.sizing import fewest_replicas
     from capq.sim.synthetic import chats
     from capq.sim.workload import first_requests
 
     if splits and (routers or size_for):
         raise click.UsageError("--splits runs only capq on one fleet, so it takes no --router or --size-for.")
-    hardware, target = _hardware(settings, is_stock=stock), Target(first_token, next_token)
+    hardware, target = _hardware(settings, is_stock=stock), LatencyTarget(first_token, next_token)
     if trace:
         workload, block_tokens = _replay_of(trace, rate, users, turns, block_tokens)
         hardware = dataclasses.replace(hardware, block_tokens=block_tokens)
@@ -147,7 +147,9 @@ def simulate(
         console.print("", report.sizing_plot(sizings, size_for / 100))
 
 
-def _compare_splits(workload: Workload, fleet: list[Hardware], target: Target, *, as_json: bool) -> None:
+def _compare_splits(
+    workload: Workload, fleet: list[Hardware], target: LatencyTarget, *, as_json: bool
+) -> None:
     from rich.console import Console
     from rich.progress import track
 

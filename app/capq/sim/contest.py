@@ -9,19 +9,19 @@ from capq.sim.floor import floor
 from capq.sim.hardware import Hardware
 from capq.sim.replay import Replay, Router
 from capq.sim.routers import BASELINES
-from capq.sim.score import Score, Target, score
+from capq.sim.score import LatencyTarget, Score, score
 from capq.sim.workload import Workload
 
 ROUTERS: dict[str, type[Router]] = {"capq": BrokerRouter, **BASELINES}
 FLOOR = "floor"  # It is scored like a router.
-_DEFAULT_TARGET = Target()
+_DEFAULT_TARGET = LatencyTarget()
 
 
 def contest(
     router: str,
     workload: Workload,
     fleet: Sequence[Hardware],
-    target: Target = _DEFAULT_TARGET,
+    target: LatencyTarget = _DEFAULT_TARGET,
     on_done: Callable[[], object] = lambda: None,
 ) -> Score:
     """Replays a workload through one router, and scores it. `on_done` is called after each request."""

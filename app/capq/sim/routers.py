@@ -39,7 +39,7 @@ class KnownReplica:
         return turn.prompt - self.cached(turn)
 
 
-class Rule(Router):
+class Baseline(Router):
     """A router that tracks what it has sent to each replica, and never queues. Subclasses add `choose`."""
 
     def __init__(self, fleet: Sequence[Hardware]) -> None:
@@ -74,17 +74,17 @@ class Rule(Router):
         view.context -= request.turn.prompt
 
 
-class RoundRobin(Rule):
+class RoundRobin(Baseline):
     def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         return views[0]
 
 
-class LeastLoaded(Rule):
+class LeastLoaded(Baseline):
     def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         return min(views, key=lambda view: view.running)
 
 
-class SGLang(Rule):
+class SGLang(Baseline):
     """Picks the longest match if it is over 30% of the prompt, unless loads differ by 64 and 1.5 times."""
 
     def cache_blocks(self, hardware: Hardware) -> float:
@@ -99,21 +99,21 @@ class SGLang(Rule):
         return warmest if warmest.cached(turn) > 0.3 * turn.prompt else idlest
 
 
-class Dynamo(Rule):
+class Dynamo(Baseline):
     """Picks the smallest sum of pending prefill, this request's uncached part and the running context."""
 
     def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         return min(views, key=lambda view: view.pending + view.uncached(turn) + view.context)
 
 
-class LMetric(Rule):
+class LMetric(Baseline):
     """Picks the smallest product of prefill tokens and running requests (arXiv 2603.15202)."""
 
     def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
         return min(views, key=lambda view: (view.pending + view.uncached(turn)) * (view.running + 1))
 
 
-class LlmD(Rule):
+class LlmD(Baseline):
     """Picks an 80% match unless it waits 18 s longer, and otherwise the fewest uncached tokens in flight."""
 
     def choose(self, turn: Turn, views: list[KnownReplica]) -> KnownReplica:
@@ -123,7 +123,7 @@ class LlmD(Rule):
         return best if (best.pending - idlest.pending) * best.hardware.prefill_s <= 18 else idlest
 
 
-BASELINES: dict[str, type[Rule]] = {
+BASELINES: dict[str, type[Baseline]] = {
     "round-robin": RoundRobin,
     "least-loaded": LeastLoaded,
     "sglang": SGLang,

@@ -27,7 +27,7 @@ class SimulatedRequest:
 
 
 @dataclass(frozen=True)
-class Target:
+class LatencyTarget:
     first_token_s: float = 2.0
     next_token_s: float = 0.1
 
@@ -70,7 +70,7 @@ def at_quantile(ordered: Sequence[float], quantile: float) -> float:
     return ordered[min(int(len(ordered) * quantile), len(ordered) - 1)]
 
 
-def score(requests: Sequence[SimulatedRequest], target: Target) -> Score:
+def score(requests: Sequence[SimulatedRequest], target: LatencyTarget) -> Score:
     served = [request for request in requests if request.done_at < math.inf]
     return Score(
         failed=len(requests) - len(served),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from capq.sim.broker_router import BrokerRouter
 from capq.sim.hardware import Hardware
 from capq.sim.replay import Replay
-from capq.sim.score import Score, Target, at_quantile, score
+from capq.sim.score import LatencyTarget, Score, at_quantile, score
 from capq.sim.workload import Workload
 
 MAX_SPLITS = 7  # A larger fleet is divided in so many even steps.
@@ -31,6 +31,8 @@ def splits_of(replicas: int) -> list[int]:
     return sorted({replicas * step // (MAX_SPLITS + 1) for step in range(MAX_SPLITS + 1)})
 
 
-def score_split(prefillers: int, workload: Workload, fleet: Sequence[Hardware], target: Target) -> SplitScore:
+def score_split(
+    prefillers: int, workload: Workload, fleet: Sequence[Hardware], target: LatencyTarget
+) -> SplitScore:
     requests = Replay(BrokerRouter(fleet, prefillers), fleet).run(workload)
     return SplitScore(score(requests, target), sorted(each.longest_gap_s for each in requests))

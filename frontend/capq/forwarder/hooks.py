@@ -22,7 +22,7 @@ from capq.apis.errors import HttpError
 from capq.forwarder.callbacks import AllowList, Destination, basic_auth
 from capq.forwarder.envelopes import Envelope, encode
 from capq.forwarder.settings import HookSettings
-from capq.frontend.telemetry.metrics import Metrics
+from capq.frontend.telemetry.metrics import WorkerMetrics
 
 PAUSES_S = (0, 1, 2)  # before each try
 TRY_TIMEOUT_S = 10
@@ -43,7 +43,7 @@ class Callback:
 
 
 class Hooks:
-    def __init__(self, settings: HookSettings, start_task: StartTask, metrics: Metrics) -> None:
+    def __init__(self, settings: HookSettings, start_task: StartTask, metrics: WorkerMetrics) -> None:
         self._settings = settings
         self._default = Destination.parse(url) if (url := settings.default_callback_url) else None
         hosts = settings.allowed_callback_hosts
@@ -106,7 +106,7 @@ class Hooks:
 class _Backlog:
     """Runs one hook's deliveries with retries, and bounds how many are pending."""
 
-    def __init__(self, hook: str, start_task: StartTask, metrics: Metrics) -> None:
+    def __init__(self, hook: str, start_task: StartTask, metrics: WorkerMetrics) -> None:
         self._start_task = start_task
         self._metrics = metrics
         self._hook = hook

@@ -21,7 +21,7 @@ from capq.net.addresses import replica_key
 SERIALIZE_VARIABLE = "SERIALIZE_RESULTS_AS_STRING"
 
 
-class _File(Document):
+class _ForwarderFile(Document):
     """llm-engine's file, whose settings are at the top or under its only key, whatever that is called."""
 
     def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
@@ -53,7 +53,7 @@ class _File(Document):
 
 def load(path: Path, flags: Sequence[Override], environment: Mapping[str, str] = os.environ) -> Settings:
     """Merges and validates the settings. Raises ConfigError."""
-    file = _File(path, environment)
+    file = _ForwarderFile(path, environment)
     own_hooks = file.settings.get("hooks", {})
     for override in _endpoint_config(environment):
         if isinstance(own_hooks, dict) and override.key[-1] not in own_hooks:
@@ -91,7 +91,7 @@ def _endpoint_config(environment: Mapping[str, str]) -> Iterator[Override]:
             yield Override(("hooks", name), value, str(path))
 
 
-def _check_routes(settings: Settings, file: _File) -> None:
+def _check_routes(settings: Settings, file: _ForwarderFile) -> None:
     """Refuses a path that two different services share, since only the path chooses between them."""
     sync, stream = settings.sync, settings.stream
     if not sync or not stream or replica_key(sync.url) == replica_key(stream.url):
@@ -103,7 +103,7 @@ def _check_routes(settings: Settings, file: _File) -> None:
         )
 
 
-def _check_log_file(hooks: HookSettings, file: _File) -> None:
+def _check_log_file(hooks: HookSettings, file: _ForwarderFile) -> None:
     sink = hooks.log_sink
     if hooks.logs and sink and "://" not in sink and (cause := why_unwritable(sink)):
         raise ConfigError(

@@ -31,7 +31,7 @@ from capq.frontend.large_bodies import LargeBodies
 from capq.frontend.outside_router import OutsideRouter
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.retry import RetryBudget
-from capq.frontend.telemetry.metrics import Metrics, WorkerStatus
+from capq.frontend.telemetry.metrics import WorkerMetrics, WorkerStatus
 from capq.frontend.telemetry.records import Telemetry
 from capq.frontend.upstream.replicas import ReplicaClients
 from capq.frontend.writes import WriteCoalescer
@@ -86,7 +86,7 @@ class Worker:
         self._background: set[asyncio.Task[object]] = set()
         self._has_ended = self._withholds_keys = False
         self._drain = Drain(folder)
-        self._metrics = Metrics(folder)
+        self._metrics = WorkerMetrics(folder)
         self._large_bodies = LargeBodies()
         self._outside_router = OutsideRouter(routes)
         self._certificate = Certificate(settings.tls.files) if settings.tls.cert else None

@@ -25,7 +25,7 @@ class ChangesInFolder(StoredChanges):
 
     def __init__(self, folder: Path, overlay: Overlay, on_restored: Callable[[], object]) -> None:
         self._path = folder / FILE_NAME
-        super().__init__(_File(self._path), overlay, lambda: True, on_restored)
+        super().__init__(_RecordFile(self._path), overlay, lambda: True, on_restored)
 
     async def run(self) -> None:
         """Keeps the file up to date, since reloads and discovery drop changes, and someone may delete it."""
@@ -37,7 +37,7 @@ class ChangesInFolder(StoredChanges):
                 await self.repair()
 
 
-class _File:
+class _RecordFile:
     """A record with one writer, which needs no versions."""
 
     def __init__(self, path: Path) -> None:

@@ -21,7 +21,7 @@ from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Replicas
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.history import EndedLeases, FinishedLease
-from capq.broker.core.ledger import Link, Outgoing, SessionRecord
+from capq.broker.core.ledger import Link, OutgoingMessages, SessionRecord
 from capq.broker.core.pins import Pins
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.running import RunningLeases
@@ -88,7 +88,8 @@ class Broker:
         self._to_probe: list[str] = []
 
         pin_memory = int(settings.index_memory * PINS_SHARE_OF_INDEX)
-        fleet, tenants, outgoing = self._fleet, self._tenants, self._outgoing = Fleet(), Tenants(), Outgoing()
+        fleet, tenants = self._fleet, self._tenants = Fleet(), Tenants()
+        outgoing = self._outgoing = OutgoingMessages()
         placement = self._placement = Placement(settings.index_memory - pin_memory)
         history = self._history = EndedLeases(records_trace=bool(settings.record_trace))
         waiting = self._waiting = WaitingLeases(placement, outgoing, history)

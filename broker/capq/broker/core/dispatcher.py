@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from capq.broker.core.fleet.members import Needs, Pool, Replicas
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.states import FleetChanges
-from capq.broker.core.ledger import NO_RELEASE, LeaseRecord, Outgoing, SessionRecord
+from capq.broker.core.ledger import NO_RELEASE, LeaseRecord, OutgoingMessages, SessionRecord
 from capq.broker.core.placement.plan import Hold, Place
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.queue.queue import Queue
@@ -30,7 +30,7 @@ class Dispatcher:
         fleet: Fleet,
         placement: Placement,
         tenants: Tenants,
-        outgoing: Outgoing,
+        outgoing: OutgoingMessages,
         waiting: WaitingLeases,
         running: RunningLeases,
     ) -> None:

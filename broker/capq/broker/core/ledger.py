@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from capq.broker.core.fleet.members import Pool, Replica
-from capq.broker.core.placement.plan import Plan
+from capq.broker.core.placement.plan import PlacementPlan
 from capq.broker.core.tenants.accounts import Charge
 from capq.protocol.messages import Acquire, BrokerMessage, Hello, Refusal, Release
 
@@ -33,7 +33,7 @@ class LeaseRecord:
     ended_at: float = 0.0
     refusal: Refusal | None = None
     charge: Charge | None = None  # Set where there are tenants.
-    plan: Plan | None = None  # Set unless it was refused on arrival, or is for a fallback server.
+    plan: PlacementPlan | None = None  # Set unless it was refused on arrival, or is for a fallback server.
     prefill: LeaseRecord | None = None  # That on the replica that computes its prompt, if that is another.
     # These explain its wait afterwards.
     has_queued: bool = False  # Else all of its wait came before it reached this broker.
@@ -80,7 +80,7 @@ def without_hashes(acquire: Acquire) -> Acquire:
     return replace(acquire, block_hashes=b"", block_ends=b"")
 
 
-class Outgoing:
+class OutgoingMessages:
     """Collects what the shell is to send, and the links that it is to close."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.announcements import replica_info
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.registry import Fleet
-from capq.broker.core.ledger import Link, Outgoing, SessionRecord
+from capq.broker.core.ledger import Link, OutgoingMessages, SessionRecord
 from capq.broker.core.shares import ShareAllocator
 from capq.broker.core.versions import ProtocolNeed, why_refused
 from capq.config.broker import SessionTimers
@@ -42,7 +42,7 @@ class Sessions:
         fleet: Fleet,
         arrivals: Arrivals,
         dispatcher: Dispatcher,
-        outgoing: Outgoing,
+        outgoing: OutgoingMessages,
     ) -> None:
         self.broker_name = name  # Frontends retell their prompts to a broker with a new name.
         self.streaming: dict[str, SessionRecord] = {}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from capq.broker.core.fleet.members import Replica
-from capq.broker.core.ledger import Outgoing, SessionRecord
+from capq.broker.core.ledger import OutgoingMessages, SessionRecord
 from capq.protocol.messages import ReplicaState, Shares
 
 SHARES_AT_ONCE = 5000  # Replicas times workers. A larger allotment goes on at the next ticks.
@@ -28,7 +28,7 @@ class _Holding:
 class ShareAllocator:
     """Knows what each worker may hold, and sends it new shares when the fleet or the workers change."""
 
-    def __init__(self, outgoing: Outgoing) -> None:
+    def __init__(self, outgoing: OutgoingMessages) -> None:
         self.fleet_changed = self._holdings_changed = False
         self._capacities: dict[str, int] = {}
         self._outgoing = outgoing

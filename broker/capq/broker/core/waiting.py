@@ -6,7 +6,7 @@ import math
 
 from capq.broker.core.fleet.members import Needs, Pool
 from capq.broker.core.history import EndedLeases
-from capq.broker.core.ledger import LeaseRecord, LeaseState, Outgoing
+from capq.broker.core.ledger import LeaseRecord, LeaseState, OutgoingMessages
 from capq.broker.core.placement.plan import Hold
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.placement.rank import Rank
@@ -19,7 +19,7 @@ from capq.protocol.messages import Refusal, RefusalReason
 class WaitingLeases:
     """Keeps each pool's queue, knows which queues are due to be served, and sends every refusal."""
 
-    def __init__(self, placement: Placement, outgoing: Outgoing, history: EndedLeases) -> None:
+    def __init__(self, placement: Placement, outgoing: OutgoingMessages, history: EndedLeases) -> None:
         self.queues: dict[Pool, Queue] = {}
         self.due: dict[Queue, None] = {}  # Something has happened that may let their waiters go.
         self.wake_at = math.inf  # When a waiter should be offered again, if nothing happens before.

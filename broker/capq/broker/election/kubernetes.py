@@ -26,7 +26,7 @@ from capq.config.election import ElectionTarget
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import ApiClient
 
-Document = dict[str, Any]
+ApiObject = dict[str, Any]
 
 CHANGES_KEY = "changes.json"
 WRITE_ANNOTATION = "capq/write"
@@ -40,7 +40,7 @@ class KubernetesStore:
         self._identity = identity
         self._lease_s = lease_s
         self._timeout_s = timeout_s
-        self._seen: Document | None = None  # the Lease's spec
+        self._seen: ApiObject | None = None  # the Lease's spec
         self._seen_at = 0.0
         self._client: ApiClient | None = None
         self._connecting = anyio.Lock()
@@ -86,19 +86,19 @@ class KubernetesStore:
         self._client = None
         await self._connection.pop_all().aclose()
 
-    def _is_ours(self, lease: Document) -> bool:
+    def _is_ours(self, lease: ApiObject) -> bool:
         return bool((lease.get("spec") or {}).get("holderIdentity") == self._identity)
 
-    async def _get(self, path: str) -> Document:
+    async def _get(self, path: str) -> ApiObject:
         """Reads an object. One that does not exist comes back empty, with no version."""
         return await self._call("GET", path, None, none_on=404) or {"metadata": {"name": basename(path)}}
 
-    async def _put(self, path: str, document: Document) -> bool:
+    async def _put(self, path: str, document: ApiObject) -> bool:
         """Creates or replaces an object. Returns False if someone else has written it since it was read."""
         method, path = ("PUT", path) if _version(document) else ("POST", dirname(path))
         return await self._call(method, path, document, none_on=409) is not None
 
-    async def _call(self, method: str, path: str, body: Document | None, none_on: int) -> Document | None:
+    async def _call(self, method: str, path: str, body: ApiObject | None, none_on: int) -> ApiObject | None:
         try:
             client = await self._connected()
             with anyio.fail_after(self._timeout_s):
@@ -125,7 +125,7 @@ class KubernetesStore:
         if response.status == 401:
             await self.close()  # The next call reloads the credentials, which may have expired.
         try:
-            document = msgspec.json.decode(answer, type=Document)
+            document = msgspec.json.decode(answer, type=ApiObject)
         except msgspec.MsgspecError:
             raise StoreError(f"the Kubernetes API answered {response.status} without JSON") from None
         if response.status >= 300 or "metadata" not in document:
@@ -138,5 +138,5 @@ class KubernetesStore:
             return self._client
 
 
-def _version(document: Document) -> str:
+def _version(document: ApiObject) -> str:
     return str(document["metadata"].get("resourceVersion", ""))

@@ -11,7 +11,7 @@ from capq.broker.core import BOUNDS_S, FleetView, PoolView, ReplicaView, TenantV
 from capq.v1 import broker_pb2 as pb
 
 
-class Counts(Struct, gc=False):
+class ActivityCounts(Struct, gc=False):
     """Counts of one pool, replica or tenant. Only pools have buckets, since replicas may be thousands."""
 
     requests: int = 0
@@ -27,8 +27,8 @@ class Counts(Struct, gc=False):
     queue_refusals: int = 0
     no_replica_refusals: int = 0
 
-    def since(self, old: Counts) -> Counts:
-        return Counts(
+    def since(self, old: ActivityCounts) -> ActivityCounts:
+        return ActivityCounts(
             self.requests - old.requests,
             self.refusals - old.refusals,
             self.failures - old.failures,
@@ -43,7 +43,7 @@ class Counts(Struct, gc=False):
             self.no_replica_refusals - old.no_replica_refusals,
         )
 
-    def count_replicas(self, replicas: Iterable[Counts]) -> None:
+    def count_replicas(self, replicas: Iterable[ActivityCounts]) -> None:
         """Adds what the core counts only for replicas. Those come and go, so it sums their changes."""
         for replica in replicas:
             self.failures += replica.failures
@@ -68,12 +68,12 @@ class Counts(Struct, gc=False):
             activity.queue_wait_p95_s = quantile(self.queue_wait_buckets, 0.95)
 
 
-class Reading:
+class FleetReading:
     """Every counter of the fleet at one moment."""
 
     def __init__(self, fleet: FleetView) -> None:
         self.at = fleet.at
-        self.totals: dict[Hashable, Counts] = {
+        self.totals: dict[Hashable, ActivityCounts] = {
             **{replica.identity: _of_replica(replica) for replica in fleet.replicas},
             **{pool.identity: _of_pool(pool) for pool in fleet.pools},
             **{tenant.identity: _of_tenant(tenant) for tenant in fleet.tenants},
@@ -81,7 +81,7 @@ class Reading:
         }
 
 
-def changes_since(old: Reading, new: Reading, fleet: FleetView) -> dict[Hashable, Counts]:
+def changes_since(old: FleetReading, new: FleetReading, fleet: FleetView) -> dict[Hashable, ActivityCounts]:
     """Gives what each pool, replica and tenant did between two readings, by its identity."""
     changes = {
         identity: total.since(old.totals.get(identity, _NOTHING)) for identity, total in new.totals.items()
@@ -92,13 +92,13 @@ def changes_since(old: Reading, new: Reading, fleet: FleetView) -> dict[Hashable
 
 
 _NO_BUCKETS = (0,) * (len(BOUNDS_S) + 1)
-_NOTHING = Counts(first_token_buckets=_NO_BUCKETS, queue_wait_buckets=_NO_BUCKETS)
+_NOTHING = ActivityCounts(first_token_buckets=_NO_BUCKETS, queue_wait_buckets=_NO_BUCKETS)
 
 
-def of_fleet(changes: dict[Hashable, Counts], fleet: FleetView) -> Counts:
+def of_fleet(changes: dict[Hashable, ActivityCounts], fleet: FleetView) -> ActivityCounts:
     """Sums the changes. A replica that is in two pools counts once."""
     pools = [changes[pool.identity] for pool in fleet.pools]
-    total = Counts(
+    total = ActivityCounts(
         requests=sum(pool.requests for pool in pools),
         refusals=sum(pool.refusals for pool in pools),
         queue_refusals=sum(pool.queue_refusals for pool in pools),
@@ -127,8 +127,8 @@ def _summed(buckets: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
     return tuple(map(sum, zip(*buckets, strict=True)))
 
 
-def _of_replica(replica: ReplicaView) -> Counts:
-    return Counts(
+def _of_replica(replica: ReplicaView) -> ActivityCounts:
+    return ActivityCounts(
         failures=replica.failures,
         prompt_tokens=replica.prompt_tokens if replica.cache_source else 0,
         cached_tokens=replica.cached_tokens,
@@ -137,8 +137,8 @@ def _of_replica(replica: ReplicaView) -> Counts:
     )
 
 
-def _of_pool(pool: PoolView) -> Counts:
-    return Counts(
+def _of_pool(pool: PoolView) -> ActivityCounts:
+    return ActivityCounts(
         requests=pool.grants,
         refusals=pool.refusals,
         queue_refusals=pool.queue_refusals,
@@ -151,10 +151,10 @@ def _of_pool(pool: PoolView) -> Counts:
     )
 
 
-def _of_tenant(tenant: TenantView) -> Counts:
+def _of_tenant(tenant: TenantView) -> ActivityCounts:
     usage = tenant.usage.values()
     cached_tokens = sum(each.cached_tokens for each in usage)
-    return Counts(
+    return ActivityCounts(
         requests=sum(each.requests for each in usage),
         refusals=tenant.rate_limited,
         prompt_tokens=sum(each.prompt_tokens for each in usage) if cached_tokens else 0,  # 0 may mean untold.

@@ -12,7 +12,7 @@ import anyio
 
 from capq.broker.core import Broker, FleetView, Lag, PoolView
 from capq.broker.election.state import ElectionState
-from capq.broker.observe.activity import Counts, Reading, changes_since, of_fleet
+from capq.broker.observe.activity import ActivityCounts, FleetReading, changes_since, of_fleet
 from capq.broker.observe.autoscaling import Demand
 from capq.broker.observe.findings import findings
 from capq.broker.observe.status import add_pool, add_replica, add_tenant
@@ -35,7 +35,7 @@ class _Point(NamedTuple):
     waiting: int
     capacity: int
     longest_wait_s: float
-    change: Counts
+    change: ActivityCounts
 
 
 class _Sample(NamedTuple):
@@ -58,7 +58,7 @@ class Observer:
         self.election = ElectionState()
         self.discovery_troubles = {} if discovery_troubles is None else discovery_troubles
         self._demand = Demand()
-        self._readings = deque([Reading(self.fleet())], maxlen=RECENT_SAMPLES)
+        self._readings = deque([FleetReading(self.fleet())], maxlen=RECENT_SAMPLES)
         self._samples: deque[_Sample] = deque(maxlen=KEPT_SAMPLES)
         self._shared: dict[str, tuple[float, pb.WatchStatusResponse]] = {}  # By pool.
         self._closed = anyio.Event()
@@ -99,7 +99,7 @@ class Observer:
 
     def sample(self, fleet: FleetView) -> None:
         readings = self._readings
-        reading, old = Reading(fleet), readings[-min(SMOOTHING_SAMPLES, len(readings))]
+        reading, old = FleetReading(fleet), readings[-min(SMOOTHING_SAMPLES, len(readings))]
         changes, pools = changes_since(old, reading, fleet), fleet.pools
         points = {
             pool.name: _Point(
@@ -130,7 +130,7 @@ class Observer:
 
     def status(self, only_pool: str = WHOLE_FLEET) -> pb.GetStatusResponse:
         fleet, old = self.fleet(), self._readings[0]
-        recent, span_s = changes_since(old, Reading(fleet), fleet), fleet.at - old.at
+        recent, span_s = changes_since(old, FleetReading(fleet), fleet), fleet.at - old.at
         answer = pb.GetStatusResponse(
             recovering=self.core.recovering,
             sessions=fleet.sessions,
@@ -154,7 +154,11 @@ class Observer:
         return answer
 
     def _add_pool(
-        self, answer: pb.GetStatusResponse, pool: PoolView, recent: dict[Hashable, Counts], span_s: float
+        self,
+        answer: pb.GetStatusResponse,
+        pool: PoolView,
+        recent: dict[Hashable, ActivityCounts],
+        span_s: float,
     ) -> None:
         row = add_pool(answer, pool, self.wanted_replicas(pool), self.discovery_troubles.get(pool.name, ""))
         row.why_waiting, lags = self.core.views.why_waiting(pool.name), self.lags(pool)

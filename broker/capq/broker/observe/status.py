@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from capq.broker.core import BOUNDS_S, Histogram, Lag, PoolView, ReplicaView, TenantView
-from capq.broker.observe.activity import Counts
+from capq.broker.observe.activity import ActivityCounts
 from capq.protocol.messages import LOST_STATES
 from capq.v1 import broker_pb2 as pb
 from capq.v1 import session_pb2
@@ -37,7 +37,7 @@ def add_pool(
 
 
 def add_replica(
-    pool: pb.PoolStatus, replica: ReplicaView, lag: Lag | None, recent: Counts, span_s: float
+    pool: pb.PoolStatus, replica: ReplicaView, lag: Lag | None, recent: ActivityCounts, span_s: float
 ) -> None:
     row = pool.replicas.add(
         url=replica.url,
@@ -63,7 +63,7 @@ def add_replica(
         lag=pb.Lag(**lag._asdict()) if lag else None,
     )
     if replica.state in LOST_STATES:  # Its cache and its speed may be gone with it.
-        recent = Counts(failures=recent.failures)
+        recent = ActivityCounts(failures=recent.failures)
     else:
         row.pending_prefill_tokens = replica.pending_prefill_tokens
         row.pending_prefill_s = replica.pending_prefill_s

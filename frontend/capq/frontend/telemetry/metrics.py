@@ -89,7 +89,7 @@ class Samples(msgspec.Struct, gc=False):
     durations_s: list[float] = []
 
 
-class Metrics:
+class WorkerMetrics:
     def __init__(self, shared_folder: Path | None) -> None:
         """Workers on one port leave snapshots in a shared folder, so that any of them can give the sum."""
         self.samples: defaultdict[str, Samples] = defaultdict(Samples)  # by pool; `count_samples` takes them

@@ -13,7 +13,7 @@ from capq.apis.endpoints import Endpoint
 from capq.apis.http import Headers, Request
 from capq.config.frontend import FrontendConfig
 from capq.frontend.telemetry.access_log import AccessLog
-from capq.frontend.telemetry.metrics import Metrics
+from capq.frontend.telemetry.metrics import WorkerMetrics
 from capq.frontend.telemetry.summary import Summary
 from capq.protocol.messages import NO_USAGE, Outcome, Usage
 from capq.session.leases import Lease
@@ -29,7 +29,7 @@ _USABLE_ID = re.compile(rb"[!-~]{1,200}")
 class Telemetry:
     """The places where a worker tells of its requests."""
 
-    def __init__(self, settings: FrontendConfig, metrics: Metrics) -> None:
+    def __init__(self, settings: FrontendConfig, metrics: WorkerMetrics) -> None:
         self.metrics = metrics
         self.log = AccessLog(settings.access_log) if settings.access_log else None
         self.tracing: Tracing | None = None

@@ -9,7 +9,7 @@ from typing import Protocol, cast
 from capq.apis.errors import HttpError
 from capq.apis.http import Headers, Request
 from capq.frontend.retry import Failure
-from capq.frontend.upstream.dialing import Address, dial, dial_failure
+from capq.frontend.upstream.dialing import ReplicaAddress, dial, dial_failure
 from capq.frontend.writes import WriteCoalescer, undelivered_bytes
 from capq.net.descriptors import is_local_shortage
 
@@ -43,7 +43,7 @@ class Upstream(asyncio.Protocol):
     # Each subclass stays under 29 attributes, since with more CPython gives every instance 1.5 KB of dict.
     transport: asyncio.Transport
 
-    def __init__(self, address: Address, writes: WriteCoalescer, idle: IdleConnections) -> None:
+    def __init__(self, address: ReplicaAddress, writes: WriteCoalescer, idle: IdleConnections) -> None:
         self.listener: Listener | None = None
         self.is_connected = False
         self.may_be_reused = True

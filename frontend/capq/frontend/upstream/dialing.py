@@ -18,7 +18,7 @@ MAX_PROXY_HEAD_BYTES = 16 << 10
 REPLICA_HEADER = b"x-capq-replica"  # It is between capq and its clients, so no replica gets it.
 
 
-class Address:
+class ReplicaAddress:
     """Where a replica is, and what every request to it has in common."""
 
     def __init__(self, info: ReplicaInfo, alpn: str) -> None:
@@ -48,7 +48,7 @@ class Address:
         self.after_target = message(b" HTTP/1.1", headers).removesuffix(b"\r\n\r\n")
 
 
-async def dial(address: Address, protocol: asyncio.Protocol, *, is_opaque: bool) -> None:
+async def dial(address: ReplicaAddress, protocol: asyncio.Protocol, *, is_opaque: bool) -> None:
     """Connects by host and port. Cancelling a connect on a ready-made socket can close another descriptor."""
     loop, proxy = asyncio.get_running_loop(), address.proxy
     if proxy is None:
@@ -72,7 +72,9 @@ def dial_failure(error: BaseException) -> str:
     return f"connecting failed ({getattr(error, 'strerror', None) or error or type(error).__name__})"
 
 
-async def _tunnel(address: Address, proxy_host: str, proxy_port: int, protocol: asyncio.Protocol) -> None:
+async def _tunnel(
+    address: ReplicaAddress, proxy_host: str, proxy_port: int, protocol: asyncio.Protocol
+) -> None:
     loop = asyncio.get_running_loop()
     transport, opening = await loop.create_connection(_TunnelOpening, proxy_host, proxy_port)
     try:

@@ -8,7 +8,7 @@ import httptools
 
 from capq.apis.http import CHUNKED, UPGRADE, Headers, Request, chunk, message
 from capq.frontend.upstream.connection import IdleConnections, Listener, Upstream
-from capq.frontend.upstream.dialing import Address
+from capq.frontend.upstream.dialing import ReplicaAddress
 from capq.frontend.writes import WriteCoalescer
 
 MAX_HEAD_BYTES = 256 << 10
@@ -17,7 +17,7 @@ _NO_BODY = (204, 304)
 
 
 class Http1Upstream(Upstream):
-    def __init__(self, address: Address, writes: WriteCoalescer, idle: IdleConnections) -> None:
+    def __init__(self, address: ReplicaAddress, writes: WriteCoalescer, idle: IdleConnections) -> None:
         super().__init__(address, writes, idle)
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append  # for httptools, with no Python call for each event

@@ -15,14 +15,14 @@ from h2.exceptions import H2Error
 from capq.apis.http import Headers, Request
 from capq.frontend.http2_machine import Machine
 from capq.frontend.upstream.connection import IdleConnections, Listener, Upstream
-from capq.frontend.upstream.dialing import Address
+from capq.frontend.upstream.dialing import ReplicaAddress
 from capq.frontend.writes import WriteCoalescer
 
 WINDOW = 1 << 20
 
 
 class Http2Upstream(Upstream):
-    def __init__(self, address: Address, writes: WriteCoalescer, idle: IdleConnections) -> None:
+    def __init__(self, address: ReplicaAddress, writes: WriteCoalescer, idle: IdleConnections) -> None:
         super().__init__(address, writes, idle)
         self._machine = Machine(client_side=True, stream_window=WINDOW, connection_window=WINDOW)
         self._stream = 0

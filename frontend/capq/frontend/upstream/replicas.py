@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from capq.apis.http import Headers, without
 from capq.engines import engine_named
 from capq.frontend.upstream.connection import IdleConnections, Upstream
-from capq.frontend.upstream.dialing import REPLICA_HEADER, Address
+from capq.frontend.upstream.dialing import REPLICA_HEADER, ReplicaAddress
 from capq.frontend.upstream.http1 import Http1Upstream
 from capq.frontend.upstream.http2 import Http2Upstream
 from capq.frontend.writes import WriteCoalescer
@@ -32,7 +32,7 @@ class ReplicaClient:
         self.speaks_http2 = speaks_http2
         self.idle = IdleConnections()
         self._writes = writes
-        self._address = Address(info, "h2" if speaks_http2 else "http/1.1")
+        self._address = ReplicaAddress(info, "h2" if speaks_http2 else "http/1.1")
         self._dropped = {REPLICA_HEADER, *(name for name, _ in self._address.own_headers)}
         if "authorization" in info.headers:
             self._dropped.add(b"x-api-key")

@@ -7,12 +7,12 @@ model only if no replica has its own, or once it has waited and that replica has
 from __future__ import annotations
 
 from capq.broker.core.fleet.members import Replica, Replicas
-from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, Plan
+from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, PlacementPlan
 
 PATIENCE_S = 10.0
 
 
-def narrow(plan: Plan, eligible: Replicas, now: float) -> Replicas | Hold:
+def narrow(plan: PlacementPlan, eligible: Replicas, now: float) -> Replicas | Hold:
     """Gives the replicas to choose from, of which at least one has room."""
     if not (model := plan.state.pool.models.find(plan.acquire.model)):
         return eligible

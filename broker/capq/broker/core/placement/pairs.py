@@ -8,13 +8,13 @@ from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.costs import memory_lacking
 from capq.broker.core.placement.estimates import Estimates, prefill_work
 from capq.broker.core.placement.index import Index
-from capq.broker.core.placement.plan import Plan
+from capq.broker.core.placement.plan import PlacementPlan
 from capq.broker.core.placement.rank import Rank
 from capq.engines import engine_named
 
 
 def choose_decoder(
-    plan: Plan, decoders: Replicas, index: Index, decoding: Estimates
+    plan: PlacementPlan, decoders: Replicas, index: Index, decoding: Estimates
 ) -> tuple[Rank, int] | None:
     """Gives a rank, and how much of the prompt it has. Gives None if no free one has the KV memory.
 
@@ -33,7 +33,7 @@ def choose_decoder(
     return (best, cached[best]) if best else None
 
 
-def splits(plan: Plan, decoder: Replica, cached_on_decoder: int) -> bool:
+def splits(plan: PlacementPlan, decoder: Replica, cached_on_decoder: int) -> bool:
     """Says whether a request is split: where there is a choice, if its own prefill would outlast a handover.
 
     Until both times are learned it is, since that is what the replicas were set apart for.

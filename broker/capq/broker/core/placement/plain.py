@@ -8,12 +8,12 @@ from itertools import filterfalse, islice
 from capq.broker.core.fleet.members import Replica, Replicas
 from capq.broker.core.placement import zones
 from capq.broker.core.placement.index import Index
-from capq.broker.core.placement.plan import Place, Plan, PoolState
+from capq.broker.core.placement.plan import Place, PlacementPlan, PoolState
 
 SAMPLE = 8
 
 
-def least_loaded(plan: Plan, eligible: Replicas, index: Index, now: float) -> Place:
+def least_loaded(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) -> Place:
     """Chooses the emptiest replica, unless the conversation's or the zone's is nearly as free."""
     free, home = sample_free(plan.state, eligible, plan.zone), plan.home
     replica = min(free, key=zones.load)
@@ -24,7 +24,7 @@ def least_loaded(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pl
     return _on_emptiest_rank(replica, index)
 
 
-def round_robin(plan: Plan, eligible: Replicas, index: Index, now: float) -> Place:
+def round_robin(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) -> Place:
     free, rotation = plan.state.pool.free, plan.state.rotation
     if len(free) > 1:  # In a saturated pool the search would be at its longest, and has one answer.
         for _ in range(len(rotation)):

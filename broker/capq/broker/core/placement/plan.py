@@ -76,7 +76,7 @@ class PoolState:
 
 
 @dataclass(eq=False, slots=True)
-class Plan:
+class PlacementPlan:
     """Placement's record of one request. Once that has ended it refers to no node, so Explain can keep it."""
 
     state: PoolState

@@ -12,7 +12,7 @@ from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
 from capq.broker.core.placement.estimates import prefill_work
 from capq.broker.core.placement.index import Index
-from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, Place, Plan, PoolState
+from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, Place, PlacementPlan, PoolState
 from capq.broker.core.placement.rank import Rank
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineLoad
@@ -23,7 +23,7 @@ LARGEST_STEP_WORK = 16_000  # Engines that are slow enough to matter take about 
 SLOWEST_WORK_S = 1 / 400  # This is 100 tokens a second, as on a CPU. It stands until the speed is learned.
 STEP_TOLERANCE = 3
 
-Rule = Callable[[Plan, Replicas, Index, float], Place | Hold]
+Rule = Callable[[PlacementPlan, Replicas, Index, float], Place | Hold]
 """Decides for a waiter among its eligible replicas, of which at least one has room."""
 
 RULES: dict[str, Rule] = {
@@ -44,19 +44,19 @@ class Placement:
 
     # A request's life.
 
-    def plan(self, acquire: Acquire, pool: Pool | None, arrived_at: float) -> Plan:
+    def plan(self, acquire: Acquire, pool: Pool | None, arrived_at: float) -> PlacementPlan:
         """Starts the record of a request. `pool` is None if it was declared for one that does not exist."""
         return self._plan(self._state(pool) if pool else self._no_pool, acquire, arrived_at)
 
-    def _plan(self, state: PoolState, acquire: Acquire, arrived_at: float) -> Plan:
-        plan = Plan(state, acquire, arrived_at)
+    def _plan(self, state: PoolState, acquire: Acquire, arrived_at: float) -> PlacementPlan:
+        plan = PlacementPlan(state, acquire, arrived_at)
         if acquire.block_hashes and state.pool.settings.placement == "cache-aware":
             number = next(state.estimates.prompt_numbers)
             plan.tip = self.index.tree.acquire(acquire.block_hashes, acquire.block_ends, number)
             plan.size = plan.tip.end
         return plan
 
-    def arrived(self, plan: Plan, now: float) -> float:
+    def arrived(self, plan: PlacementPlan, now: float) -> float:
         """Notes a new waiter, and returns when it is due. The queue is in that order."""
         state, estimates = plan.state, plan.state.estimates
         plan.is_waiting = True
@@ -77,13 +77,13 @@ class Placement:
         """Estimates the length of one of a request's prompts."""
         return acquire.prompt_bytes / self._state(pool).estimates.bytes_per_token.value
 
-    def longest_step_s(self, plan: Plan) -> float:
+    def longest_step_s(self, plan: PlacementPlan) -> float:
         """Gives a generous bound on the time that one step of a request's prefill takes."""
         # Short prompts on a busy engine teach a speed that is far too low.
         work_s = STEP_TOLERANCE * min(plan.state.estimates.work_s, SLOWEST_WORK_S) or SLOWEST_WORK_S
         return min(plan.acquire.prompt_bytes, LARGEST_STEP_WORK) * work_s
 
-    def choose(self, plan: Plan, eligible: Replicas, now: float) -> Place | Hold:
+    def choose(self, plan: PlacementPlan, eligible: Replicas, now: float) -> Place | Hold:
         if plan.state.pool.loads_models:
             narrowed = loaded.narrow(plan, eligible, now)
             if isinstance(narrowed, Hold):
@@ -91,7 +91,9 @@ class Placement:
             eligible = narrowed
         return RULES[plan.state.pool.settings.placement](plan, eligible, self.index, now)
 
-    def choose_pair(self, plan: Plan, decoders: Replicas, prefillers: Replicas, now: float) -> Place | Hold:
+    def choose_pair(
+        self, plan: PlacementPlan, decoders: Replicas, prefillers: Replicas, now: float
+    ) -> Place | Hold:
         """Chooses a decode replica, and a prefill replica where that pays. Both are taken, or neither."""
         decoding = self._decoding(plan.state).estimates
         if not (choice := pairs.choose_decoder(plan, decoders, self.index, decoding)):
@@ -105,16 +107,16 @@ class Placement:
         prefill = self.choose(plan, prefillers, now)
         return prefill if isinstance(prefill, Hold) else Place(decoder.replica, decoder.number, prefill)
 
-    def plan_decode(self, prefill: Plan) -> Plan:
+    def plan_decode(self, prefill: PlacementPlan) -> PlacementPlan:
         """Starts the record of a request's decode leg. Its prefill leg keeps the first."""
         plan = self._plan(self._decoding(prefill.state), prefill.acquire, prefill.arrived_at)
         plan.is_handed_over, plan.hold = True, prefill.hold
         return plan
 
-    def handed_over(self, plan: Plan, took_s: float) -> None:
+    def handed_over(self, plan: PlacementPlan, took_s: float) -> None:
         self._state(plan.state.pool).handover_s.add(max(0.0, took_s))
 
-    def held(self, plan: Plan, hold: Hold) -> None:
+    def held(self, plan: PlacementPlan, hold: Hold) -> None:
         """Notes that the queue has kept a waiter back as `choose` said."""
         if hold.reason is not HoldReason.ALL_BUSY:  # That only prolongs the last hold.
             plan.hold = hold
@@ -125,14 +127,14 @@ class Placement:
         """Notes that the waiters that were parked for a rank are back in the queue."""
         rank.promised = 0.0
 
-    def left(self, plan: Plan) -> None:
+    def left(self, plan: PlacementPlan) -> None:
         """Notes that a waiter left without a slot."""
         plan.stop_waiting()
         if plan.tip:
             self.index.tree.release(plan.tip)
             plan.tip = None
 
-    def started(self, plan: Plan, place: Place, slots: int, now: float) -> None:
+    def started(self, plan: PlacementPlan, place: Place, slots: int, now: float) -> None:
         """Notes that a request holds a slot: it was granted, or declared without having arrived."""
         index, estimates = self.index, plan.state.estimates
         plan.stop_waiting()
@@ -153,7 +155,7 @@ class Placement:
             self._prefill_sent(plan, rank, now)
         plan.entry = index.start(plan.tip, rank, estimates, now)
 
-    def _prefill_sent(self, plan: Plan, rank: Rank, now: float) -> None:
+    def _prefill_sent(self, plan: PlacementPlan, rank: Rank, now: float) -> None:
         is_backlog_sure = rank.is_backlog_sure
         plan.mark = rank.send(plan.work, plan.state.estimates.work_s, now, is_sure=_is_sure(plan))
         if plan.options:  # A declared request cannot be timed, since its start is not known.
@@ -161,7 +163,7 @@ class Placement:
         if tally := self._tallies.get(rank.replica):
             tally.sent(plan.size, plan.found, plan.cached)
 
-    def first_token(self, plan: Plan, after_s: float | None, now: float) -> Rank:
+    def first_token(self, plan: PlacementPlan, after_s: float | None, now: float) -> Rank:
         """Notes that a request's prefill is done, `after_s` from its grant. Returns its rank."""
         rank, plan.decoding = plan.rank, True
         assert rank
@@ -171,7 +173,7 @@ class Placement:
             _learn_from_first_token(plan, rank, min(after_s, now - plan.started_at))
         return rank
 
-    def ended(self, plan: Plan, release: Release, now: float) -> Rank:
+    def ended(self, plan: PlacementPlan, release: Release, now: float) -> Rank:
         """Notes that a request has given its slot back. Returns its rank."""
         rank, entry, estimates = plan.rank, plan.entry, plan.state.estimates
         assert rank
@@ -260,7 +262,7 @@ class Placement:
             state.eased[rank.replica] = None
 
 
-def _learn_from_first_token(plan: Plan, rank: Rank, after_s: float) -> None:
+def _learn_from_first_token(plan: PlacementPlan, rank: Rank, after_s: float) -> None:
     """Learns what the request's match was worth, and the speed if its work is not in doubt."""
     estimates, found = plan.state.estimates, plan.found
     is_sure = _is_sure(plan)
@@ -273,6 +275,6 @@ def _learn_from_first_token(plan: Plan, rank: Rank, after_s: float) -> None:
         rank.timed(plan.work_to_first_token, after_s, estimates.first_token.slope)
 
 
-def _is_sure(plan: Plan) -> bool:
+def _is_sure(plan: PlacementPlan) -> bool:
     """Says whether a request's work is known well enough to learn the speed from."""
     return not (plan.found.below and plan.state.estimates.hits.rates[plan.found.depth])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from capq.broker.core.ledger import LeaseRecord
-from capq.broker.core.placement.plan import Option, Plan
+from capq.broker.core.placement.plan import Option, PlacementPlan
 from capq.broker.core.queue.queue import Queue
 from capq.protocol.messages import DECODE, RESUMING_PRIORITY, UINT32_MAX
 
@@ -44,7 +44,7 @@ def legs(lease: LeaseRecord) -> Fields:
     }
 
 
-def tokens_in(size: int, plan: Plan) -> int:
+def tokens_in(size: int, plan: PlacementPlan) -> int:
     return min(round(size / plan.state.estimates.bytes_per_token.value), UINT32_MAX)
 
 
@@ -52,7 +52,7 @@ def _prefill_s(prefill: LeaseRecord, now: float) -> float:
     return (now if prefill.state == "running" else prefill.ended_at) - prefill.wait_ended_at
 
 
-def _why_there(plan: Plan | None) -> str:
+def _why_there(plan: PlacementPlan | None) -> str:
     if plan is None:
         return "it is the pool's fallback server, where a request takes no slot"
     if plan.acquire.replica:
@@ -82,11 +82,11 @@ def _why_there(plan: Plan | None) -> str:
     return f"it had the lowest cost, and no replica had the prompt cached{beyond}"
 
 
-def _cached(option: Option, plan: Plan) -> int:
+def _cached(option: Option, plan: PlacementPlan) -> int:
     return plan.state.estimates.hits.expected(option.found)
 
 
-def _candidate(option: Option, plan: Plan) -> Fields:
+def _candidate(option: Option, plan: PlacementPlan) -> Fields:
     work_s = plan.state.estimates.first_token.slope or NOMINAL_WORK_S
     return {
         "replica": option.rank.replica.url,

@@ -8,7 +8,7 @@ from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware import costs, holding
 from capq.broker.core.placement.estimates import STEP_WORK
 from capq.broker.core.placement.index import Index
-from capq.broker.core.placement.plan import Hold, HoldReason, Option, Place, Plan, PoolState
+from capq.broker.core.placement.plan import Hold, HoldReason, Option, Place, PlacementPlan, PoolState
 from capq.broker.core.placement.rank import Rank
 from capq.protocol.messages import RESUMING_PRIORITY
 
@@ -16,7 +16,7 @@ LARGE_POOL = 32  # With more replicas, events are too many to cost the held wait
 OPTIONS_KEPT = 4  # For Explain.
 
 
-def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Place | Hold:
+def cache_aware(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) -> Place | Hold:
     state, estimates = plan.state, plan.state.estimates
     if plan.acquire.conversation:
         plan.home = index.home_of(plan.acquire.conversation)
@@ -50,7 +50,7 @@ def cache_aware(plan: Plan, eligible: Replicas, index: Index, now: float) -> Pla
     return Place(best.rank.replica, best.rank.number)
 
 
-def _free_replicas(plan: Plan, eligible: Replicas, index: Index, now: float) -> list[Replica]:
+def _free_replicas(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) -> list[Replica]:
     free = plain.sample_free(plan.state, eligible, plan.zone)
     if plan.state.eased and (clear := _clear_replica(plan.state, eligible, index, now)) and clear not in free:
         free.append(clear)
@@ -68,7 +68,7 @@ def _clear_replica(state: PoolState, eligible: Replicas, index: Index, now: floa
     return None
 
 
-def _hold_while_all_are_busy(plan: Plan, ranks: list[Rank], now: float) -> Hold | None:
+def _hold_while_all_are_busy(plan: PlacementPlan, ranks: list[Rank], now: float) -> Hold | None:
     """Keeps a waiter held, without costing it again, while every free replica is busy with other prompts."""
     last = plan.hold
     if not (last and last.reason is HoldReason.PREFILL and not last.parks and now < last.until):
@@ -77,7 +77,9 @@ def _hold_while_all_are_busy(plan: Plan, ranks: list[Rank], now: float) -> Hold 
     return Hold(HoldReason.ALL_BUSY, min(clear_at, last.until)) if clear_at > now + holding.TIMER_S else None
 
 
-def _add_holders(ranks: list[Rank], plan: Plan, match: Match, eligible: Replicas, now: float | None) -> None:
+def _add_holders(
+    ranks: list[Rank], plan: PlacementPlan, match: Match, eligible: Replicas, now: float | None
+) -> None:
     """Adds the ranks that have the prompt. With `now`, a full one counts while it is worth a wait."""
     holders = match.holders(plan.state.estimates.hits.rates)
     for rank in [plan.home, *holders] if plan.home else holders:
@@ -87,7 +89,9 @@ def _add_holders(ranks: list[Rank], plan: Plan, match: Match, eligible: Replicas
             ranks.append(rank)
 
 
-def _with_parking(hold: Hold, plan: Plan, options: list[Option], now: float, *, is_large: bool) -> Hold:
+def _with_parking(
+    hold: Hold, plan: PlacementPlan, options: list[Option], now: float, *, is_large: bool
+) -> Hold:
     """Has the waiter parked if only time, or a change at its best engine, is likely to end the hold."""
     waits_for_best = plan.cached > plan.shared and (is_large or costs.is_unrivalled(options))
     if hold.reason is HoldReason.WARM_CACHES:

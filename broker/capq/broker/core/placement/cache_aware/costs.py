@@ -9,7 +9,7 @@ from operator import attrgetter
 from capq.broker.core.placement import zones
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
-from capq.broker.core.placement.plan import Option, Plan
+from capq.broker.core.placement.plan import Option, PlacementPlan
 from capq.broker.core.placement.rank import Rank
 
 # The weights come from the sweep in benchmarks/routing/simulated.py.
@@ -26,7 +26,7 @@ MAX_VICTIMS = 16
 _CHEAPEST_FIRST = attrgetter("cost", "tie_break")
 
 
-def options(plan: Plan, match: Match, ranks: list[Rank], now: float) -> list[Option]:
+def options(plan: PlacementPlan, match: Match, ranks: list[Rank], now: float) -> list[Option]:
     """Costs each rank, and puts the cheapest first."""
     estimates, size, shared = plan.state.estimates, match.size, match.shared
     cold_work = prefill_work(shared, size)  # what is worth copying counts as cached everywhere
@@ -50,7 +50,7 @@ def options(plan: Plan, match: Match, ranks: list[Rank], now: float) -> list[Opt
     return result
 
 
-def _add_evictions(plan: Plan, options: list[Option], shared: int, now: float) -> None:
+def _add_evictions(plan: PlacementPlan, options: list[Option], shared: int, now: float) -> None:
     """Adds what each option would evict. That is slow to find, so those that cannot win go without it."""
     estimates, out_of_reach = plan.state.estimates, math.inf
     # What it has waited counts as paid, or it could wait for ever where it harms nobody.
@@ -106,7 +106,7 @@ def eviction_harm(rank: Rank, needed: int, estimates: Estimates, now: float) -> 
     return warm * loss * estimates.returning.value
 
 
-def _wait(plan: Plan, match: Match, rank: Rank, now: float) -> float:
+def _wait(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> float:
     """Estimates the wait for the prefill ahead, for a slot, for KV memory, and for earlier waiters."""
     estimates = plan.state.estimates
     wait = rank.ahead(estimates.work_s, now) * rank.slowness if rank.backlog else 0.0

@@ -10,7 +10,7 @@ from __future__ import annotations
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.costs import RECOMPUTE, eviction_harm, memory_lacking
 from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
-from capq.broker.core.placement.plan import Hold, HoldReason, Plan
+from capq.broker.core.placement.plan import Hold, HoldReason, PlacementPlan
 from capq.broker.core.placement.rank import Rank
 
 PATIENCE = 50.0  # the longest hold, in prefills: the request's own or the pool's mean, whichever is longer
@@ -25,7 +25,7 @@ TIMER_S = 0.001  # event loops cannot wake sooner
 PROTECTION = 6.0
 
 
-def hold(plan: Plan, match: Match, rank: Rank, now: float) -> Hold | None:
+def hold(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> Hold | None:
     """Says why a request should not go to its best engine yet, if it should not."""
     if not rank.has_room:
         return Hold(HoldReason.SLOT, slot_deadline(plan, match, rank), rank)
@@ -58,7 +58,7 @@ def clear_at(rank: Rank, estimates: Estimates) -> float:
     return rank.backlog_at + (rank.backlog - LEAD_WORK) * estimates.work_s * rank.slowness
 
 
-def slot_deadline(plan: Plan, match: Match, rank: Rank) -> float:
+def slot_deadline(plan: PlacementPlan, match: Match, rank: Rank) -> float:
     """Says until when a request waits for a full replica that has its prompt: as long as recomputing costs.
 
     That counts from its first offer. From its arrival, a long queue would use it all and scatter every chat.

@@ -101,7 +101,7 @@ async def test_a_watch_that_has_expired_is_replaced_by_a_new_list(cluster, slice
 
 async def test_a_watch_that_the_server_ends_goes_on_from_its_last_version(slices, namespace, monkeypatch):
     monkeypatch.setattr(endpoint_slices, "WATCH_S", (1, 1))
-    asked, ask = [], endpoint_slices._Watch._ask
+    asked, ask = [], endpoint_slices._SliceWatch._ask
 
     async def counted(self, limit_s, **options):
         asked.append(options.get("watch", False))
@@ -109,7 +109,7 @@ async def test_a_watch_that_the_server_ends_goes_on_from_its_last_version(slices
             slices.put("a", pod(2))
         return await ask(self, limit_s, **options)
 
-    monkeypatch.setattr(endpoint_slices._Watch, "_ask", counted)
+    monkeypatch.setattr(endpoint_slices._SliceWatch, "_ask", counted)
     async with following(namespace) as answers:
         assert await anext(answers) == {}
         assert set(await anext(answers)) == {url(2)}

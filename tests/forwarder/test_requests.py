@@ -112,6 +112,24 @@ async def test_an_envelope_may_come_in_parts(stack, client):
     assert [call.json for call in stack.replica.arrivals] == [{"x": 1}]
 
 
+async def test_a_client_that_expects_100_continue_is_told_to_send_its_envelope(stack, client):
+    stack.replica.script = replying(200, {})
+    envelope = b'{"args": {"x": 1}}'
+    headers = {"expect": "100-continue", "content-length": len(envelope)}
+    answer = await client.send(b"", path="/predict", headers=headers, end=False)
+    await answer.changes.until(lambda: answer.interim, "100 Continue")
+    answer.upload(envelope)
+    assert ((await answer).interim, answer.status) == ([100], 200)
+    assert [call.json for call in stack.replica.arrivals] == [{"x": 1}]
+
+
+async def test_an_envelope_that_stops_coming_is_a_408(lab):
+    stack = await start_forwarder(lab, {"frontend.timeouts.body": "200ms"})
+    answer = await stack.client().post(b'{"args": ', path="/predict", end=False)
+    assert (answer.status, answer.json) == (408, {"detail": "the body timer ran out after 0.2 s"})
+    assert stack.replica.arrivals == []
+
+
 async def test_envelopes_answers_and_events_are_bounded(stack):
     client, large = stack.client(), "x" * BODY_SIZE
     assert (await predict(client, {"x": large})).status == 413

@@ -83,7 +83,7 @@ def _facts(answer: pb.ExplainResponse) -> Iterator[tuple[str, str]]:
     if answer.prefill_replica:
         yield "Prefill", f"{seconds(answer.prefill_s)} on {answer.prefill_replica}"
     yield "Replica", _because(answer.replica, answer.why_there)
-    yield "Resumed", "it continues a stream that an earlier attempt began" * answer.resumed
+    yield "Resumed", "it resumes a stream that an earlier attempt began" * answer.resumed
     yield "Not resumed", answer.not_resumed
     if summary.HasField("first_token_s"):
         yield "First token", f"{seconds(summary.first_token_s)} after its grant"

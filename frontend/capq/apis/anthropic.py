@@ -21,14 +21,14 @@ _FRAMING = ("content_block_start", "content_block_stop", "message_delta")
 _WITHOUT_CONTENT = (*_FRAMING, "message_start", "message_stop", "ping")
 
 
-class _Delta(Struct, gc=False):
+class _MessageDelta(Struct, gc=False):
     stop_reason: str | UnsetType | None = UNSET
 
 
 class _MessageEvent(Event, gc=False):
     type: str = ""
     message: Event | None = None
-    delta: _Delta | None = None
+    delta: _MessageDelta | None = None
     stop_reason: str | None = None
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MAX_ANSWER_BYTES = 1 << 20
 
 
-class _Choice(msgspec.Struct):
+class _RouterChoice(msgspec.Struct):
     host: str = ""
     port: int = 0
     replica_id: str = ""
@@ -53,7 +53,7 @@ class OutsideRouter:
         if self._http:
             await self._http.close()
 
-    async def _ask(self, pool: PoolRoute, headers: list[tuple[str, str]], body: bytes) -> _Choice:
+    async def _ask(self, pool: PoolRoute, headers: list[tuple[str, str]], body: bytes) -> _RouterChoice:
         import aiohttp  # only a frontend that has such a pool pays for it
 
         if self._http is None:
@@ -65,7 +65,7 @@ class OutsideRouter:
                 async with self._http.post(url, headers=headers, data=body, allow_redirects=False) as answer:
                     if answer.status != 200:
                         raise _failed(f"answered {answer.status}")
-                    return msgspec.json.decode(await _read(answer), type=_Choice)
+                    return msgspec.json.decode(await _read(answer), type=_RouterChoice)
         except TimeoutError:
             raise _failed(f"did not answer in {pool.outside_router_timeout_s:g} s") from None
         except aiohttp.ClientError:

@@ -130,7 +130,9 @@ def why_not(situation: Situation) -> str:
         return "two replicas had failed on it"
     if situation.names_replica or situation.is_pinned:
         return "only its own replica can serve it"
-    return "its pool's retry settings forbid it" if situation.has_other_replica else "no other replica was up"
+    if not situation.has_other_replica:
+        return "no other replica was up, or none with its engine"
+    return "its pool's retry settings forbid it"
 
 
 def costs_budget(failure: Failure, runs: int) -> bool:

@@ -42,8 +42,12 @@ class Resumer:
         self._obstacle = ""
         if pool.never_resumes:
             self._obstacle = "its pool does not resume"
-        elif reader.passed is None or request.endpoint.route not in TRANSLATIONS:
-            self._obstacle = "its engine or its API is unknown, or its body is too large"
+        elif request.endpoint.route not in TRANSLATIONS or request.runs_in_background:
+            self._obstacle = "capq does not resume its API, or a request in the background"
+        elif reader.passed is None and not engine.name:
+            self._obstacle = "it is sampled, and its engine is unknown"
+        elif reader.passed is None:
+            self._obstacle = "its body is too large, or its answer is no plain stream"
 
     def account(self) -> None:
         """Counts what it keeps in the bodies' budget, and lets go of all of it if it is of no use."""

@@ -54,7 +54,7 @@ function factsOf({ summary, ...answer }) {
     Waited: because(seconds(answer.waited_s), answer.why_waited),
     Prefill: answer.prefill_replica && `${seconds(answer.prefill_s)} on ${answer.prefill_replica}`,
     Replica: because(answer.replica, answer.why_there),
-    Resumed: answer.resumed && "it continues a stream that an earlier attempt began",
+    Resumed: answer.resumed && "it resumes a stream that an earlier attempt began",
     "Not resumed": answer.not_resumed,
     "First token": summary.first_token_s && `${seconds(summary.first_token_s)} after its grant`,
     "In all": seconds(summary.duration_s),

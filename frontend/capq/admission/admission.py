@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from capq.admission.request import ClientRequest
-from capq.apis.errors import HttpError
+from capq.apis.errors import HttpError, internal_error
 from capq.apis.http import Headers
 from capq.apis.parsing import BodyQuery, BodySummary
 from capq.config.frontend import FrontendConfig
@@ -52,6 +52,6 @@ class Admission:
                 fail(error)
             except Exception:
                 log.exception("A step of a request failed")
-                fail(HttpError(500, "internal_error", "this frontend failed, and its log says why"))
+                fail(internal_error())
 
         return self.start_task(run())

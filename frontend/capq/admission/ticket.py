@@ -97,11 +97,10 @@ class Ticket:
         """Asks for another replica, once its lease is given up. If there is none, it fails with `error`."""
         self._last_error = error
         target = self.next_target(suits) or next((t for t in self._later if t.is_fallback), self.target)
+        if target is not self.target:
+            return self._ask_at(target, suits, doubted)
         acquire = self.acquire = self.acquire_elsewhere(target, suits)
-        if target is self.target:
-            self._ask(replace(acquire, doubted=doubted, splits=acquire.splits and not has_prefill))
-        else:
-            self._ask_at(target, replace(acquire, doubted=doubted))
+        return self._ask(replace(acquire, doubted=doubted, splits=acquire.splits and not has_prefill))
 
     def take_lease(self) -> Lease:
         """Gives its lease to the caller, who must release it."""
@@ -119,16 +118,20 @@ class Ticket:
         if self._task:
             self._task.cancel()
 
-    def _ask_at(self, target: Target, acquire: Acquire | None = None) -> None:
+    def _ask_at(self, target: Target, suits: Suits | None = None, doubted: str = "") -> None:
+        """Goes to a target. `suits` is for a request that a replica has failed."""
         pool, request = target.pool, self.request
         try:
-            acquire = self.acquire = acquire or acquire_for(self._routes, request, target)
+            acquire = (
+                self.acquire_elsewhere(target, suits) if suits else acquire_for(self._routes, request, target)
+            )
         except HttpError as error:
             return self._listener.refused(error)
+        self.acquire, acquire.doubted = acquire, doubted
         if target is not self.target:
             self._later = tuple(each for each in self._later if each is not target)
-        if acquire.pin or acquire.replica:  # Only one replica can serve it.
-            self._later = ()
+        if acquire.pin or acquire.replica:  # Only one replica can serve it, which a later pool may have.
+            self._later = tuple(each for each in self._later if acquire.pin and not each.is_fallback)
         self.target, self.is_known_route = target, request.endpoint.is_route_under(pool.route_prefix)
         if not pool.outside_router or acquire.replica or not self.other_replicas():
             return self._ask(acquire)
@@ -181,8 +184,8 @@ class Ticket:
         if refusal.reason is not RefusalReason.NO_REPLICA:
             self._listener.refused(errors.refused(refusal))
         elif self._later:
-            self.queued_s, self.lease, target = lease.waited_s(monotonic()), None, self._later[0]
-            self._ask_at(target, self.acquire_elsewhere(target, lambda _: True) if acquire.is_retry else None)
+            self.queued_s, self.lease = lease.waited_s(monotonic()), None
+            self._ask_at(self._later[0], (lambda _: True) if acquire.is_retry else None)
         elif acquire.tokenless and self.target.pool.when_down == "wait" and not self.tried:
             self.acquire = replace(acquire, tokenless=False)  # Only a request for a slot can queue.
             self._ask(self.acquire)

@@ -82,5 +82,9 @@ def over_limit(status: int, limit: str, what: str, value: int) -> HttpError:
     return HttpError(status, limit, f"{what} (frontend.limits.{limit} is {value})")
 
 
+def internal_error() -> HttpError:
+    return HttpError(500, "internal_error", "this frontend failed, and its log says why")
+
+
 def malformed(cause: str) -> HttpError:
     return HttpError(400, "bad_request", cause)

@@ -123,7 +123,8 @@ class EventReader(Reader):
             if self.passed is not None:
                 self.passed += events
             if events:
-                self.last_event = data[data.rfind(b"\n\n", 0, -2) + 1 :]
+                last = events[-1]
+                self.last_event = last if isinstance(last, bytes) else data[data.rfind(b"\n\n", 0, -2) + 1 :]
             if len(splitter.unfinished) > MAX_EVENT_BYTES:
                 del splitter.unfinished[1:-1]  # What is left of it will not decode.
                 self.answer.promises_end = False  # It may have been the last event.

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from anyio import to_thread
 
 from capq.admission.admission import Admission
 from capq.admission.bodies import BodyBudget
-from capq.apis.errors import HttpError
+from capq.apis.errors import HttpError, internal_error
 from capq.config.frontend import OPEN_FRONTEND, FrontendConfig
 from capq.frontend import http2_machine
 from capq.frontend.downstream.certificate import Certificate
@@ -198,6 +199,9 @@ class Worker:
                     each.check_timers(now)
                 except Exception:  # A fault in one request must not end every other stream.
                     log.exception("Checking a request's timers failed")
+                    if isinstance(each, Exchange):
+                        with suppress(Exception):
+                            each.fail(internal_error())
             self.server.seats.review()
             self.services.replicas.sweep(now)
             self._metrics.count_samples()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -103,9 +104,12 @@ def listed(value: object) -> list[Any]:
 
 def unknown(item: object) -> Inexpressible:
     kind = item.get("type") if isinstance(item, dict) else None
-    return Inexpressible(
-        f"its prompt has what a chat lacks: {str(kind or type(item).__name__)[:MAX_NAME_LENGTH]}"
-    )
+    return Inexpressible(f"its prompt has what a chat lacks: {plain_name(str(kind or type(item).__name__))}")
+
+
+def plain_name(name: str) -> str:
+    """Makes a name that a client has chosen fit for a record."""
+    return re.sub(r"[^\w.-]", "?", name[:MAX_NAME_LENGTH], flags=re.ASCII)
 
 
 def chat_tool(name: str, tool: Json, parameters: object) -> Json:

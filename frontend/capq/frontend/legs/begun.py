@@ -75,19 +75,23 @@ class Begun:
         driver, ticket, resumer, changed = admission.driver, self._ticket, self.resumer, asyncio.Event()
         if not (target := ticket.next_target(resumer.suits)):
             return False
-        acquire = replace(ticket.acquire_elsewhere(target, resumer.suits), splits=False, waited_s=0.0)
-        lease = driver.acquire(acquire, lambda _: changed.set(), monotonic())
+        lease = None
         try:
+            acquire = replace(ticket.acquire_elsewhere(target, resumer.suits), splits=False, waited_s=0.0)
+            lease = driver.acquire(acquire, lambda _: changed.set(), monotonic())
             await changed.wait()
-            if not (replica := replicas.get(lease.replica, target.pool) if lease.replica else None):
+            replica = replicas.get(lease.replica, target.pool) if lease.replica else None
+            if not replica or resumer.obstacle():
                 return False
             outgoing = render.draft(driver.session.routes, ticket, record, target, replica, lease.rank)
             outgoing = await render.with_edit(admission, ticket.request, outgoing)
             _, plan = await render.with_progress(outgoing, resumer, replica)
-            self._has_failed_rehearsal = plan.way is Way.REPLAY
-        except CannotResume:
+            self._has_failed_rehearsal = plan.way is Way.REPLAY or plan.attempt > 0
+        except (CannotResume, HttpError):
             self._has_failed_rehearsal = True
             return False
         finally:
-            driver.release_soon(lease, Outcome.UNSPECIFIED, NO_USAGE, Remarks(continues=True))
-        return not resumer.obstacle() and plan.way is resumer.sure_way()
+            if lease:
+                driver.release_soon(lease, Outcome.UNSPECIFIED, NO_USAGE, Remarks(continues=True))
+        is_proven = plan.way is Way.BEGIN_AGAIN or (plan.kept_tokens > 0 and not self._has_failed_rehearsal)
+        return is_proven and not resumer.obstacle() and plan.way is resumer.sure_way()

@@ -67,7 +67,7 @@ def draft(
         )
     outgoing = Outgoing(
         request.head,
-        headers_for(ticket, record, replica, rank),
+        headers_for(ticket, record, replica, rank, target),
         body,
         endpoint.route,
         endpoint.dialect,
@@ -83,9 +83,15 @@ def draft(
     return outgoing
 
 
-def headers_for(ticket: Ticket, record: Record, replica: ReplicaClient, rank: int | None = None) -> Headers:
+def headers_for(
+    ticket: Ticket,
+    record: Record,
+    replica: ReplicaClient,
+    rank: int | None = None,
+    target: Target | None = None,
+) -> Headers:
     """Gives the headers of all that is sent to a replica on behalf of one request."""
-    request, pool = ticket.request, ticket.target.pool
+    request, pool = ticket.request, (target or ticket.target).pool
     headers, names = edits.headers_for(pool, request), request.head.fields
     if added := ticket.router_headers:
         headers, names = without(headers, dict(added)) + added, names | dict(added)

@@ -279,8 +279,9 @@ class Series:
     def _missed(self) -> None:
         """Leaves a leg whose answer cannot be joined to what the client has."""
         if self.begun and self.begun.splice and self.leg:
-            may_try_again = self.begun.resumer.missed(self.begun.splice)
-            self._fail_on(self.leg.replica.info.url, Failure.DIVERGED if may_try_again else Failure.UNFIT)
+            url = self.leg.replica.info.url
+            may_try_again = self.begun.resumer.missed(self.begun.splice, url)
+            self._fail_on(url, Failure.DIVERGED if may_try_again else Failure.UNFIT)
 
     def _fail_on(self, url: str, failure: Failure, cause: str = "") -> None:
         self.leg_ended(failed(failure, errors.replica_failed(url, cause or failure.cause)))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from capq.apis.neutral import Json
-from capq.apis.translation.translation import MAX_NAME_LENGTH
+from capq.apis.translation.translation import plain_name
 from capq.frontend.resuming.plan import CannotResume
 
 LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
+MAX_STOP_CHARACTERS = 4096
 
 _LASTING = frozenset(
     [
@@ -53,7 +54,7 @@ def check_lasting(chat: Json, own_fields: Collection[str]) -> None:
             or name in own_fields
             or (name == "seed" and is_greedy(chat))
         ):
-            raise CannotResume(f"a field may lose its meaning at the cut: {name[:MAX_NAME_LENGTH]}")
+            raise CannotResume(f"a field may lose its meaning at the cut: {plain_name(name)}")
 
 
 def is_greedy(request: Json) -> bool:
@@ -66,7 +67,10 @@ def is_deterministic(request: Json) -> bool:
 
 def stop_strings(chat: Json) -> list[str]:
     stops = chat.get("stop") or []
-    return [str(each) for each in (stops if isinstance(stops, list) else [stops])]
+    texts = [str(each) for each in (stops if isinstance(stops, list) else [stops])]
+    if sum(map(len, texts)) > MAX_STOP_CHARACTERS:
+        raise CannotResume(f"its stop strings have over {MAX_STOP_CHARACTERS} characters")
+    return texts
 
 
 def with_less_to_write(chat: Json, tokens: int, default_limit: int | None) -> Json | None:

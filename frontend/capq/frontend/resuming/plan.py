@@ -31,3 +31,4 @@ class Plan(Struct, frozen=True):
     prompt_tokens: int = 0  # Of the new prompt, where there is a proof.
     kept_tokens: int = 0  # Those of them that were output.
     tools: dict[str, Part] = {}  # See `Chat.tools`.
+    attempt: int = 0  # The place of its seam among those to try.

@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from capq.admission.request import ClientRequest
 from capq.apis.editing import load_leniently
 from capq.apis.neutral import CALL, REASONING, TEXT, Inexpressible, Json, Part, Piece, Transcript
@@ -37,7 +39,7 @@ class Resumer:
         self._transcript = Transcript()
         self._fields: Json | None = None  # The request's, which are parsed only once the stream is cut.
         self._misses = 0  # Since the client last got anything.
-        self._last_plan: tuple[str, int, Plan] | None = None  # With its replica and its seam.
+        self._last_plan: tuple[str, Plan] | None = None  # The last that ran and missed, with its replica.
         self._events_written = 0
         self._obstacle = ""
         if pool.never_resumes:
@@ -133,13 +135,14 @@ class Resumer:
         read = (CHAT if plan.way is Way.CONTINUE else self.translation).read
         return Splice(plan, read, writer, model_in(load_event(transcript.first_event)), send, on_miss)
 
-    def missed(self, splice: Splice) -> bool:
+    def missed(self, splice: Splice, url: str) -> bool:
         """Notes a try that has failed, and says whether another on the same replica could do better."""
         self.last_miss, is_chance = str(splice.miss), isinstance(splice.miss, Differs)
         if splice.has_written or (is_chance and splice.plan.way is Way.REPLAY):
             self._obstacle = self.last_miss
         elif splice.plan.way is Way.CONTINUE and (is_chance or Way.REPLAY in self._possible_ways()):
-            self._misses += 1 if is_chance else len(self._seams())
+            self._misses = splice.plan.attempt + 1 if is_chance else len(self._seams())
+            self._last_plan = url, splice.plan
             return True
         return False
 
@@ -182,7 +185,12 @@ class Resumer:
         if self._fields is None:
             if not self._request.summary.is_json or self._request.encoding:
                 raise CannotResume("its body is compressed, or no JSON object")
-            self._fields = load_leniently(self._request.body.peek())
+            try:
+                self._fields = load_leniently(self._request.body.peek())
+            except (ValueError, RecursionError):
+                raise CannotResume(
+                    "its body has a number that is too long, or is nested too deeply"
+                ) from None
         return self._fields
 
     def _chat(self) -> Json:
@@ -207,9 +215,10 @@ class Resumer:
         if not continuing or witness.replica.engine is not self._engine:
             raise CannotResume("the other replica has another engine")
         reasoning, text = self._transcript.text_of(REASONING), self._transcript.text_of(TEXT)
-        untried = self._seams()[self._misses :]
-        if self._misses and self._last_plan and self._last_plan[:2] == (url, untried[0]):
-            return self._last_plan[2]  # Only the draw is new.
+        all_seams, (last_url, last) = self._seams(), self._last_plan or ("", None)
+        untried = all_seams[self._misses :]
+        if self._misses and last and (last_url, all_seams[last.attempt]) == (url, untried[0]):
+            return replace(last, attempt=self._misses)  # Only the draw is new.
         prompt_tokens, endpoint = self._reader.answer.usage.prompt_tokens, self._request.endpoint
         if translation.limit and not prompt_tokens:
             question = request | {translation.limit: 1}
@@ -228,7 +237,6 @@ class Resumer:
                 body = json.dumps(chat | {"stream": True, "stream_options": {"include_usage": True}}).encode()
                 # Even an empty piece makes the run begin with text, so no tool parser can have taken that.
                 expected = (Piece(TEXT, text[seam:]),) if seam < len(text) or chat.get("tools") else ()
-                plan = Plan(Way.CONTINUE, body, expected, *extension[1:], prover.chat.tools)
-                self._misses, self._last_plan = self._misses + untried.index(seam), (url, seam, plan)
-                return plan
+                attempt = all_seams.index(seam, self._misses)
+                return Plan(Way.CONTINUE, body, expected, *extension[1:], prover.chat.tools, attempt)
         raise obstacle

@@ -21,12 +21,7 @@ def seams(text: str, stop_strings: Sequence[str], *, is_greedy: bool) -> list[in
     """Lists the lengths of the text to try, in order."""
     whole = [] if stop_strings or text[-1:].isspace() else [len(text)]
     # The engine finds a stop string only in its own output, so it must write any that may have begun.
-    begun = [
-        size
-        for stop in stop_strings
-        for size in range(1, min(len(stop), SEARCHED_CHARACTERS))
-        if text.endswith(stop[:size])
-    ]
+    begun = [size for stop in stop_strings for size in range(1, len(stop)) if text.endswith(stop[:size])]
     last = len(text) - max(begun, default=0)
     ends = (match.start() for match in _WORD_END.finditer(text, max(0, last - SEARCHED_CHARACTERS), last + 1))
     word = max(ends, default=0)

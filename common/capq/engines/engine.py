@@ -97,8 +97,9 @@ class ChatStyle(NamedTuple):
     between_results: str = "\n"  # and between those of a tool's result.
     drops_billing: bool = False  # It leaves out the block that Claude Code sends for billing.
     hoists_system: bool = False  # It moves a later system message into the first.
-    has_codex_tools: bool = True  # It shows the model custom tools, and those in a namespace.
-    custom_input: str = ""  # How it describes the one argument that it gives a custom tool.
+    loads_tools: bool = True  # It tells the template which tools a search has found, and which were added.
+    tells_stop: bool = True  # Its chats say which stop string has ended them, as Messages must.
+    tool_kinds: Sequence[str] = ("custom", "namespace")  # Those that it shows the model, besides functions.
 
 
 class Continuing(NamedTuple):

@@ -56,7 +56,7 @@ ENGINE = Engine(
     sends_done=True,
     continuing=Continuing(
         _tokenize,
-        [ChatStyle(between_results="", has_codex_tools=False)],
+        [ChatStyle(between_results="", loads_tools=False, tells_stop=False, tool_kinds=())],
         "content",
         lasting_fields=("repeat_penalty", "repeat_last_n", "cache_prompt", "n_predict"),
     ),

@@ -27,6 +27,7 @@ from capq.protocol.messages import DECODE, PREFILL
 DEFAULT_BOOTSTRAP_PORT = 8998
 
 _LOADS = "/v1/loads?include=core"
+_CHAT_STYLE = ChatStyle(between_systems="\n", tool_kinds=("custom",))
 _SPLIT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
 
 
@@ -132,7 +133,7 @@ ENGINE = Engine(
     priority_sign=1,
     takes_cache_salt=True,
     sends_done=True,
-    continuing=Continuing(_tokenize, [ChatStyle(between_systems="\n")], "text", completion_tokens=16),
+    continuing=Continuing(_tokenize, [_CHAT_STYLE], "text", completion_tokens=16),
     handover=HandoverStyle(_SPLIT_ROUTES, True, _prefill_fields, _decode_fields),
     length_errors=("context length", "exceeds the maximum allowed length"),
 )

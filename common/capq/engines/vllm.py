@@ -27,7 +27,6 @@ _ONE_TOKEN: dict[str, dict[str, object]] = {
     "/v1/messages": {"max_tokens": 1},
     "/v1/responses": {"max_output_tokens": 1, "store": False},
 }
-_CHAT_STYLE = ChatStyle(drops_billing=True, custom_input="The freeform text payload for this tool.")
 # There is no call to free a prompt's blocks, but a decode replica frees those of a request that it rejects.
 _DISCARD = SmallRequest("/v1/completions", {"model": "capq-discards-this-prompt", "prompt": "."})
 
@@ -124,7 +123,7 @@ ENGINE = Engine(
     sends_done=True,
     continuing=Continuing(
         _tokenize,
-        [_CHAT_STYLE, _CHAT_STYLE._replace(hoists_system=True)],
+        [ChatStyle(drops_billing=True, hoists_system=each) for each in (False, True)],
         "prompt",
         lasting_fields=("repetition_penalty", "thinking_token_budget"),
         completion_tokens=16,

@@ -24,8 +24,10 @@ from capq.apis.translation.translation import (
     Writer,
     chat_call,
     chat_image,
+    chat_result,
     chat_tool,
     listed,
+    nested,
     other_fields,
     sse,
     unknown,
@@ -48,37 +50,38 @@ _DELTA_TYPES = {TEXT: "text_delta", REASONING: "thinking_delta", CALL: "input_js
 
 def to_chat(request: Json, style: ChatStyle) -> Chat:
     chat = other_fields(request, _TRANSLATED + _IGNORED)
-    system, messages = _system_texts(request.get("system"), style), []
+    tools = list(map(_chat_tool, listed(request.get("tools"))))
+    system, messages = _system_texts(request.get("system"), style, tools), []
     for message in listed(request.get("messages")):
         match message:
             case {"role": "system", "content": content} if style.hoists_system:
-                system += _system_texts(content, style)
+                system += _system_texts(content, style, tools)
             case {"role": "system", "content": content}:
-                messages += _system_message(_system_texts(content, style), style)
+                messages += _system_message(_system_texts(content, style, tools), style)
             case {"role": role, "content": str(text)}:
                 messages.append({"role": role, "content": text})
             case {"role": role, "content": list(blocks)}:
                 messages += _chat_messages(role, blocks, style)
             case _:
                 raise unknown(message)
-    chat["messages"] = _system_message(system, style) + messages
-    chat["stop"] = request.get("stop_sequences")
-    chat["tools"] = list(map(_chat_tool, listed(request.get("tools")))) or None
+    chat["messages"], chat["tools"] = _system_message(system, style) + messages, tools or None
+    chat["stop" if style.tells_stop else "stop_sequences"] = request.get("stop_sequences") or None
     match request.get("tool_choice"):
         case {"type": kind, **choice}:
             chat["tool_choice"] = kind
             chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
-    match request.get("output_config"):
-        case dict(config):
-            chat["reasoning_effort"], chat["response_format"] = config.get("effort"), config.get("format")
-    match request.get("thinking"):
-        case {"type": "disabled"}:
-            chat["reasoning_effort"] = "none"
+    thinks = nested(request, "thinking", "type") != "disabled"
+    chat["reasoning_effort"] = nested(request, "output_config", "effort") if thinks else "none"
+    chat["response_format"] = nested(request, "output_config", "format")
     return Chat(other_fields(chat, ()), {})
 
 
-def _system_texts(content: object, style: ChatStyle) -> list[str]:
-    texts = [content] if isinstance(content, str) else list(map(_text_of, listed(content)))
+def _system_texts(content: object, style: ChatStyle, tools: list[Json]) -> list[str]:
+    """Also marks as loaded each of the `tools` that the content adds."""
+    texts, added = _texts_and_names(content)
+    for function in (tool["function"] for tool in tools if style.loads_tools):
+        if function["name"] in added:
+            function.pop("defer_loading", None)
     return [text for text in texts if text and not (style.drops_billing and text.startswith(BILLING_LINE))]
 
 
@@ -86,11 +89,18 @@ def _system_message(texts: list[str], style: ChatStyle) -> list[Json]:
     return [{"role": "system", "content": style.between_systems.join(texts)}] if texts else []
 
 
-def _text_of(block: object) -> str:
-    match block:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise unknown(block)
+def _texts_and_names(content: object) -> tuple[list[str], list[str]]:
+    """Gives the texts of a system prompt or a tool's result, and the tools that it loads."""
+    texts, names = [], []
+    for block in [{"text": content}] if isinstance(content, str) else listed(content):
+        match block:
+            case {"text": str(text)}:
+                texts.append(text)
+            case {"tool_name": str(name)} | {"type": "tool_addition", "tool": {"name": str(name)}}:
+                names.append(name)
+            case _:
+                raise unknown(block)
+    return texts, names
 
 
 def _chat_tool(tool: object) -> Json:
@@ -111,24 +121,24 @@ def _chat_messages(role: str, blocks: list[object], style: ChatStyle) -> list[Js
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": arguments}:
                 calls.append(chat_call(call_id, name, arguments))
             case {"type": "tool_result", "tool_use_id": str(call_id), **rest}:
-                given = rest.get("content")
-                texts = [given] if isinstance(given, str) else map(_text_of, listed(given))
-                results.append(
-                    {"role": "tool", "tool_call_id": call_id, "content": style.between_results.join(texts)}
-                )
+                texts, found = _texts_and_names(rest.get("content"))
+                results.append(chat_result(call_id, style.between_results.join(texts)))
+                if found and style.loads_tools:
+                    references = [{"type": "tool_reference", "name": name} for name in found]
+                    results.append(chat_result(call_id, references))
             case {"type": "image", "source": {"url": str(url)}}:
                 content.append(chat_image(url))
             case {"type": "image", "source": {"media_type": str(media_type), "data": str(data)}}:
                 content.append(chat_image(f"data:{media_type};base64,{data}"))
-            case _ if text := _text_of(block):
-                content.append({"type": "text", "text": text})
+            case {"type": "text", "text": str(text)}:
+                content += [{"type": "text", "text": text}] if text else []
+            case _:
+                raise unknown(block)
     if not (content or calls or reasoning):
         return results
-    message = {
-        "role": role,
-        "content": content[0].get("text", content) if len(content) == 1 else content or "",
-    }
-    return [*results, with_reasoning(message | ({"tool_calls": calls} if calls else {}), reasoning)]
+    said = content[0].get("text", content) if len(content) == 1 else content or ""
+    message = {"role": role, "content": said} | ({"tool_calls": calls} if calls else {})
+    return [*results, with_reasoning(message, reasoning)]
 
 
 def read(event: Json) -> Iterator[NeutralEvent]:
@@ -149,11 +159,8 @@ def read(event: Json) -> Iterator[NeutralEvent]:
             yield Piece(kinds[0], str(delta[DELTA_FIELDS[kinds[0]]] or ""), index)
         case "content_block_stop", _:
             yield Close(index)
-        case "message_delta", {"stop_reason": str(reason), **rest}:
-            yield End(
-                _FINISH_REASONS.get(reason, reason),
-                stop if isinstance(stop := rest.get("stop_sequence"), str) else None,
-            )
+        case "message_delta", {"stop_reason": str(reason)}:
+            yield End(_FINISH_REASONS.get(reason, reason), fields=event["delta"])
         case "message_start" | "message_stop" | "ping", _:
             pass
         case _:
@@ -166,7 +173,7 @@ class MessagesWriter(Writer):
         reason = "stop_sequence" if is_at_stop else _STOP_REASONS.get(end.reason, end.reason)
         prompt, cached, output = usage
         counts = {"input_tokens": prompt - cached, "cache_read_input_tokens": cached} if prompt else {}
-        delta = {"stop_reason": reason, "stop_sequence": end.stop_string}
+        delta = end.fields or {"stop_reason": reason, "stop_sequence": end.stop_string}
         data = self.close() + _event("message_delta", delta=delta, usage=counts | {"output_tokens": output})
         return data + _event("message_stop")
 

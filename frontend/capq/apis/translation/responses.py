@@ -26,8 +26,10 @@ from capq.apis.translation.translation import (
     Writer,
     chat_call,
     chat_image,
+    chat_result,
     chat_tool,
     listed,
+    nested,
     other_fields,
     sse,
     unknown,
@@ -38,6 +40,8 @@ from capq.protocol.messages import Usage
 
 CUSTOM_INPUT = "input"  # A chat has no tool that takes free text, so such a tool gets this one argument.
 
+_CUSTOM_TEXT = {"type": "string", "description": "The freeform text payload for this tool."}  # As engines do.
+_CUSTOM_SCHEMA = {"type": "object", "properties": {CUSTOM_INPUT: _CUSTOM_TEXT}, "required": [CUSTOM_INPUT]}
 _TRANSLATED = ("input", "instructions", "max_output_tokens", "tools", "text", "reasoning", "include")
 _IGNORED = ("store", "client_metadata")
 _PLAIN_EVENTS = (
@@ -51,15 +55,11 @@ def to_chat(request: Json, style: ChatStyle) -> Chat:
     instructions = request.get("instructions")
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else listed(given):
-        _add_item(messages, item)
+        _add_item(messages, item, style)
     tools = [each for tool in listed(request.get("tools")) for each in _chat_tools(tool, chat, style)]
     fields = {"messages": messages, "tools": tools or None, "max_tokens": request.get("max_output_tokens")}
-    match request.get("text"):
-        case {"format": form}:
-            fields["response_format"] = form
-    match request.get("reasoning"):
-        case {"effort": effort}:
-            fields["reasoning_effort"] = effort
+    fields["response_format"] = nested(request, "text", "format")
+    fields["reasoning_effort"] = nested(request, "reasoning", "effort")
     chat.fields.update(other_fields(fields, ()))
     return chat
 
@@ -72,13 +72,13 @@ def _chat_tools(tool: object, chat: Chat, style: ChatStyle, namespace: str = "")
         case {"type": "function", "name": str(name)}:
             chat.tools[flat := _flat_name(name, namespace)] = Part(CALL, name=name, namespace=namespace)
             return [chat_tool(flat, tool, tool.get("parameters"))]
-        case {"type": "namespace", "name": str(name), "tools": list(tools)} if style.has_codex_tools:
+        case {"type": "namespace", "name": str(name), "tools": list(tools)} if (
+            "namespace" in style.tool_kinds
+        ):
             return [each for inner in tools for each in _chat_tools(inner, chat, style, name)]
-        case {"type": "custom", "name": str(name)} if style.has_codex_tools and not namespace:
+        case {"type": "custom", "name": str(name)} if "custom" in style.tool_kinds and not namespace:
             chat.tools[name] = Part(CALL, name=name, is_custom=True)
-            properties = {CUSTOM_INPUT: {"type": "string", "description": style.custom_input}}
-            schema = {"type": "object", "properties": properties, "required": [CUSTOM_INPUT]}
-            return [chat_tool(name, tool, schema | {"additionalProperties": False})]
+            return [chat_tool(name, tool, _CUSTOM_SCHEMA | {"additionalProperties": False})]
     return []
 
 
@@ -86,20 +86,15 @@ def _flat_name(name: str, namespace: object) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _add_item(messages: list[Json], item: object) -> None:
+def _add_item(messages: list[Json], item: object, style: ChatStyle) -> None:
     match item:
         case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": text, **rest}:
-            _add_call(messages, chat_call(call_id, _flat_name(name, rest.get("namespace")), text))
+            namespace = "namespace" in style.tool_kinds and rest.get("namespace")
+            _add_call(messages, call_id, _flat_name(name, namespace), text)
         case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(name), "input": text}:
-            _add_call(
-                messages, chat_call(call_id, name, json.dumps({CUSTOM_INPUT: text}, ensure_ascii=False))
-            )
-        case {
-            "type": "function_call_output" | "custom_tool_call_output",
-            "call_id": call_id,
-            "output": output,
-        }:
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output)})
+            _add_call(messages, call_id, name, json.dumps({CUSTOM_INPUT: text}, ensure_ascii=False))
+        case {"type": "function_call_output" | "custom_tool_call_output", "call_id": key, "output": output}:
+            messages.append(chat_result(key, _content(output)))
         case {"type": "reasoning", "content": [{"text": str(text)}]}:
             messages.append(with_reasoning({"role": "assistant", "content": ""}, text))
         case {"role": "assistant", "content": str(text) | [{"text": str(text)}]}:
@@ -112,10 +107,10 @@ def _add_item(messages: list[Json], item: object) -> None:
             raise unknown(item)
 
 
-def _add_call(messages: list[Json], call: Json) -> None:
+def _add_call(messages: list[Json], call_id: str, name: str, arguments: object) -> None:
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
-    messages[-1].setdefault("tool_calls", []).append(call)
+    messages[-1].setdefault("tool_calls", []).append(chat_call(call_id, name, arguments))
 
 
 def _content(content: object) -> str | list[Json]:

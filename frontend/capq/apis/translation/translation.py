@@ -95,6 +95,10 @@ def other_fields(request: Json, handled: Collection[str]) -> Json:
     return {name: value for name, value in request.items() if name not in handled and value is not None}
 
 
+def nested(document: Json, outer: str, inner: str) -> Any:
+    return value.get(inner) if isinstance(value := document.get(outer), dict) else None
+
+
 def listed(value: object) -> list[Any]:
     """Gives a field that must be a list, or absent."""
     if value is not None and not isinstance(value, list):
@@ -122,6 +126,10 @@ def chat_tool(name: str, tool: Json, parameters: object) -> Json:
 def chat_call(call_id: str, name: str, arguments: object) -> Json:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def chat_result(call_id: object, content: object) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
 def chat_image(url: str) -> Json:

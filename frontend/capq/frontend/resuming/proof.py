@@ -101,7 +101,7 @@ class Prover:
             start, whole = [await self._tokenize(model | {"prompt": each}) for each in (kept, text)]
             if whole[: len(start)] != start:
                 raise CannotResume("its text would be cut inside a token")
-        fields = _extended(fields, reasoning, kept)
+        fields = _extended(fields, reasoning.strip("\n"), kept)  # The template's marks have their own.
         new = await self._tokenize(fields)
         # Tokenizers drop a space at the start of what they decode, so both begin with the same token.
         before, after = [await self._detokenize(tokens[len(old) - 1 :]) for tokens in (old, new)]

@@ -1,9 +1,12 @@
-"""Requests in the shapes that Claude Code and Codex send become the chats that real engines make of them."""
+"""Requests in the shapes that Claude Code and Codex send become the chats that engines make of them.
+
+Those of vLLM and llama.cpp were seen, token for token. SGLang's were read in its source.
+"""
 
 import pytest
 
 from capq.apis.translation import MESSAGES, RESPONSES
-from capq.engines import llama_cpp, vllm
+from capq.engines import llama_cpp, sglang, vllm
 from capq.frontend.resuming.fields import check_lasting
 from capq.frontend.resuming.plan import CannotResume
 
@@ -116,8 +119,8 @@ def continued(translation, request, module, style=0):
 SEARCH = [
     CLAUDE_CODE["messages"][0],
     thought("I lack a tool.") | {"content": "", "tool_calls": [call("a", "Search", "{}")]},
-    result("a", ""),
 ]
+EMPTY = result("a", "")
 FOUND = result("a", [{"type": "tool_reference", "name": "Fetch"}])
 NEWS = {"role": "system", "content": "A tool is new."}
 
@@ -125,9 +128,10 @@ NEWS = {"role": "system", "content": "A tool is new."}
 @pytest.mark.parametrize(
     ("module", "style", "system", "after_search", "is_new_deferred"),
     [
-        (vllm, 0, "Be brief.", [FOUND, NEWS], None),
-        (vllm, 1, "Be brief.A tool is new.", [FOUND], None),
-        (llama_cpp, 0, f"{BILLING}Be brief.", [NEWS], True),
+        (vllm, 0, "Be brief.", [EMPTY, FOUND, NEWS], None),
+        (vllm, 1, "Be brief.A tool is new.", [EMPTY, FOUND], None),
+        (llama_cpp, 0, f"{BILLING}Be brief.", [EMPTY, NEWS], True),
+        (sglang, 0, f"{BILLING}\nBe brief.", [FOUND, NEWS], None),
     ],
 )
 def test_claude_code(module, style, system, after_search, is_new_deferred):
@@ -138,15 +142,19 @@ def test_claude_code(module, style, system, after_search, is_new_deferred):
 
 
 @pytest.mark.parametrize(
-    ("module", "called", "shown"),
-    [(vllm, "goals__get", ["run", "goals__get", "patch"]), (llama_cpp, "get", ["run"])],
+    ("module", "first", "called", "shown"),
+    [
+        (vllm, ("developer", "Be brief."), "goals__get", ["run", "goals__get", "patch"]),
+        (llama_cpp, ("developer", "Be brief."), "get", ["run"]),
+        (sglang, ("system", "Developer instructions:\nBe brief."), "get", ["run", "patch"]),
+    ],
 )
-def test_codex(module, called, shown):
+def test_codex(module, first, called, shown):
     messages, tools = continued(RESPONSES, CODEX, module)
 
     assert list(tools) == shown
     assert messages == [
-        {"role": "developer", "content": [text("Be brief.")]},
+        {"role": first[0], "content": [text(first[1])]},
         thought("Hm.") | {"content": "I look.", "tool_calls": [call("a", called, "{}")]},
         result("a", "None."),
     ]

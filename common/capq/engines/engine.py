@@ -98,6 +98,8 @@ class ChatStyle(NamedTuple):
     drops_billing: bool = False  # It leaves out the block that Claude Code sends for billing.
     hoists_system: bool = False  # It moves a later system message into the first.
     loads_tools: bool = True  # It tells the template which tools a search has found, and which were added.
+    keeps_empty_result: bool = True  # The tools that a search has found follow a result with no text.
+    developer_label: str = ""  # With one, a developer's message becomes a system message that starts so.
     tells_stop: bool = True  # Its chats say which stop string has ended them, as Messages must.
     tool_kinds: Sequence[str] = ("custom", "namespace")  # Those that it shows the model, besides functions.
 

@@ -27,7 +27,12 @@ from capq.protocol.messages import DECODE, PREFILL
 DEFAULT_BOOTSTRAP_PORT = 8998
 
 _LOADS = "/v1/loads?include=core"
-_CHAT_STYLE = ChatStyle(between_systems="\n", tool_kinds=("custom",))
+_CHAT_STYLE = ChatStyle(
+    between_systems="\n",
+    keeps_empty_result=False,
+    developer_label="Developer instructions:\n",
+    tool_kinds=["custom"],
+)
 _SPLIT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
 
 

@@ -13,6 +13,7 @@ from capq.protocol.messages import Usage
 _REPEATED = ("id", "object", "created", "model", "system_fingerprint")
 _IN_CHOICE = ("delta", "text", "finish_reason", "stop_reason", "matched_stop")
 _IN_DELTA = ("role", "content", "tool_calls", *REASONING_FIELDS)
+_IN_CALL = ("index", "id", "type", "function")
 
 
 def to_chat(request: Json, style: ChatStyle) -> Chat:
@@ -27,9 +28,7 @@ def read(chunk: Json) -> Iterator[NeutralEvent]:
         if text := delta.get("content") or choice.get("text"):
             yield Piece(TEXT, _text(text))
         for call in listed(delta.get("tool_calls")):
-            function = _only(
-                _only(call, ("index", "id", "type", "function")).get("function") or {}, ("name", "arguments")
-            )
+            function = _only(_only(call, _IN_CALL).get("function") or {}, ("name", "arguments"))
             if name := function.get("name"):
                 yield Part(CALL, call.get("index"), _text(call.get("id") or ""), _text(name))
             if arguments := function.get("arguments"):
@@ -59,11 +58,8 @@ class ChatWriter(Writer):
         options = self._request.get("stream_options")
         if isinstance(options, dict) and options.get("include_usage"):
             prompt, cached, output = usage
-            counts: Json = {
-                "prompt_tokens": prompt,
-                "completion_tokens": output,
-                "total_tokens": prompt + output,
-            }
+            counts: Json = {"prompt_tokens": prompt, "completion_tokens": output}
+            counts["total_tokens"] = prompt + output
             counts |= {"prompt_tokens_details": {"cached_tokens": cached}} if cached else {}
             data += sse(self._repeated() | {"choices": [], "usage": counts})
         return data + b"data: [DONE]\n\n"
@@ -71,12 +67,10 @@ class ChatWriter(Writer):
     def _begin(self, part: Part, index: int) -> bytes:
         if part.kind is CALL:
             return self._call_chunk(chat_call(part.call_id, part.name, ""))
-        if part.kind is REASONING and index:
+        if index and part.kind is (earlier := self._transcript.parts[index - 1]).kind is REASONING:
             # A chat has one field for all reasoning, so only a blank line can show where a block has closed.
-            earlier = self._transcript.parts[index - 1]
-            if earlier.kind is REASONING:
-                part.name = earlier.name
-                return self._add(part, index, "\n\n")
+            part.name = earlier.name
+            return self._add(part, index, "\n\n")
         return b""
 
     def _add(self, part: Part, index: int, text: str) -> bytes:

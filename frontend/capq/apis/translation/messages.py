@@ -46,6 +46,7 @@ _STOP_REASONS = {
 }
 _FINISH_REASONS = {theirs: ours for ours, theirs in _STOP_REASONS.items()}
 _DELTA_TYPES = {TEXT: "text_delta", REASONING: "thinking_delta", CALL: "input_json_delta"}
+_NO_SIGNATURE = {"type": "signature_delta", "signature": ""}
 
 
 def to_chat(request: Json, style: ChatStyle) -> Chat:
@@ -122,7 +123,8 @@ def _chat_messages(role: str, blocks: list[object], style: ChatStyle) -> list[Js
                 calls.append(chat_call(call_id, name, arguments))
             case {"type": "tool_result", "tool_use_id": str(call_id), **rest}:
                 texts, found = _texts_and_names(rest.get("content"))
-                results.append(chat_result(call_id, style.between_results.join(texts)))
+                if texts or not found or style.keeps_empty_result:
+                    results.append(chat_result(call_id, style.between_results.join(texts)))
                 if found and style.loads_tools:
                     references = [{"type": "tool_reference", "name": name} for name in found]
                     results.append(chat_result(call_id, references))
@@ -189,9 +191,7 @@ class MessagesWriter(Writer):
 
     def _close(self, part: Part, index: int) -> bytes:
         # Clients need a signature to send the block back. Engines make one up, and check none.
-        signature = _event(
-            "content_block_delta", index=index, delta={"type": "signature_delta", "signature": ""}
-        )
+        signature = _event("content_block_delta", index=index, delta=_NO_SIGNATURE)
         return signature * (part.kind is REASONING) + _event("content_block_stop", index=index)
 
 

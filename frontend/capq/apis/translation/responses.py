@@ -101,6 +101,9 @@ def _add_item(messages: list[Json], item: object, style: ChatStyle) -> None:
             if not messages or messages[-1]["role"] != "assistant" or messages[-1]["content"]:
                 messages.append({"role": "assistant"})
             messages[-1]["content"] = text
+        case {"role": "developer", "content": [{"text": str(text)}, *more]} if style.developer_label:
+            labelled = {"type": "input_text", "text": style.developer_label + text}
+            messages.append({"role": "system", "content": _content([labelled, *more])})
         case {"role": role, "content": content}:
             messages.append({"role": role, "content": _content(content)})
         case _:
@@ -199,13 +202,9 @@ class ResponsesWriter(Writer):
 
 def _names(part: Part) -> tuple[str, str]:
     """Gives what the events of a part's text are called, and the field that has that text."""
-    if part.kind is CALL:
-        return (
-            ("custom_tool_call_input", "input")
-            if part.is_custom
-            else ("function_call_arguments", "arguments")
-        )
-    return "output_text" if part.kind is TEXT else "reasoning_text", "text"
+    if part.kind is not CALL:
+        return "output_text" if part.kind is TEXT else "reasoning_text", "text"
+    return ("custom_tool_call_input", "input") if part.is_custom else ("function_call_arguments", "arguments")
 
 
 def _place(part: Part, index: int) -> Json:
@@ -223,9 +222,7 @@ def _item(part: Part, *, is_done: bool) -> Json:
         item |= {"type": "custom_tool_call" if part.is_custom else "function_call", "call_id": part.call_id}
         item |= {"namespace": part.namespace} if part.namespace else {}
         return item | {"name": part.name, _names(part)[1]: part.text.decode()}
-    item |= (
-        {"type": "message", "role": "assistant"}
-        if part.kind is TEXT
-        else {"type": "reasoning", "summary": []}
-    )
-    return item | {"content": [_content_of(part)] if is_done else []}
+    item["content"] = [_content_of(part)] if is_done else []
+    if part.kind is TEXT:
+        return item | {"type": "message", "role": "assistant"}
+    return item | {"type": "reasoning", "summary": []}

@@ -47,13 +47,8 @@ def check_lasting(chat: Json, own_fields: Collection[str]) -> None:
             value == each and isinstance(value, bool) is isinstance(each, bool)
             for each in _IDLE.get(name, ())
         )
-        if not (
-            value is None
-            or is_idle
-            or name in _LASTING
-            or name in own_fields
-            or (name == "seed" and is_greedy(chat))
-        ):
+        lasts = name in _LASTING or name in own_fields or (name == "seed" and is_greedy(chat))
+        if not (value is None or is_idle or lasts):
             raise CannotResume(f"a field may lose its meaning at the cut: {plain_name(name)}")
 
 

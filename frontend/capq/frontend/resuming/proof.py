@@ -77,12 +77,12 @@ class Prover:
 
     async def translate(self, request: Json, translation: Translation, prompt_tokens: int) -> None:
         """Finds the chat whose prompt is as long as the engine has said the request's own is, if it has."""
-        for style in self._continuing.styles if translation.limit else self._continuing.styles[:1]:
+        for style in (styles := self._continuing.styles[: None if translation.limit else 1]):
             self.chat = translation.to_chat(request, style)
             try:
                 self._old = await self._tokenize(self.chat.fields)
             except CannotResume:
-                if style is self._continuing.styles[-1] or not translation.limit:
+                if style is styles[-1]:
                     raise
             else:
                 if prompt_tokens in (0, len(self._old)):
@@ -121,9 +121,8 @@ class Prover:
 
     async def _detokenize(self, tokens: list[int]) -> str:
         question = {"model": self.chat.fields.get("model"), "tokens": tokens, "skip_special_tokens": False}
-        return str(
-            (await self._witness.post("/detokenize", question)).get(self._continuing.detokenized_field)
-        )
+        answer = await self._witness.post("/detokenize", question)
+        return str(answer.get(self._continuing.detokenized_field))
 
 
 def _extended(request: Json, reasoning: str, text: str) -> Json:

@@ -159,11 +159,8 @@ class Resumer:
         try:
             if any(part.kind is CALL for part in parts):
                 raise CannotResume("it is sampled, and has begun a tool call")
-            if [part.kind for part in parts if part.text] not in (
-                [TEXT],
-                [REASONING, TEXT],
-                [REASONING, REASONING, TEXT],
-            ):
+            kinds = [part.kind for part in parts if part.text]
+            if kinds not in ([TEXT], [REASONING, TEXT], [REASONING, REASONING, TEXT]):
                 raise CannotResume("it is sampled, and has several blocks of text")
             if not (continuing := self._engine.continuing):
                 raise CannotResume("it is sampled, and its engine cannot continue a text")
@@ -198,10 +195,8 @@ class Resumer:
         return self.translation.to_chat(self._parsed(), self._engine.continuing.styles[0]).fields
 
     def _seams(self) -> list[int]:
-        chat = self._chat()
-        return seams(
-            self._transcript.text_of(TEXT), fields.stop_strings(chat), is_greedy=fields.is_greedy(chat)
-        )
+        chat, text = self._chat(), self._transcript.text_of(TEXT)
+        return seams(text, fields.stop_strings(chat), is_greedy=fields.is_greedy(chat))
 
     def _all_that_client_has(self) -> tuple[Part | Piece, ...]:
         events: list[Part | Piece] = []

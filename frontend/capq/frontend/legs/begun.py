@@ -33,14 +33,14 @@ class Begun:
 
     def __init__(self, ticket: Ticket, leg: Leg) -> None:
         self.reader = leg.reader
-        self._engine = leg.replica.engine
+        self._replica = leg.replica
         self._ticket = ticket
 
     @cached_property
     def resumer(self) -> Resumer:
         """A short stream that ends well never needs one."""
         self._ticket.keep_to_model()
-        return Resumer(self._ticket.request, self._ticket.target.pool, self.reader, self._engine)
+        return Resumer(self._ticket.request, self._ticket.target.pool, self.reader, self._replica)
 
     @property
     def may_be_moved(self) -> bool:

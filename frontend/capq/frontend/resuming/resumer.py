@@ -14,13 +14,13 @@ from capq.apis.neutral import CALL, REASONING, TEXT, Inexpressible, Json, Part, 
 from capq.apis.readers import Reader
 from capq.apis.translation import CHAT, TRANSLATIONS
 from capq.apis.translation.translation import load_event
-from capq.engines.engine import Engine
 from capq.frontend.downstream.interface import Sink
 from capq.frontend.resuming import fields
 from capq.frontend.resuming.plan import CannotResume, Plan, Way
 from capq.frontend.resuming.proof import Prover, Witness
 from capq.frontend.resuming.seams import seams
 from capq.frontend.resuming.splice import Differs, Splice, model_in
+from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import PoolRoute, ReplicaInfo, Usage
 
 MAX_TEXT_BYTES = 4 << 20
@@ -29,13 +29,13 @@ MAX_TEXT_BYTES = 4 << 20
 class Resumer:
     """The transcript of a stream that has begun, and the tries at giving its client the rest."""
 
-    def __init__(self, request: ClientRequest, pool: PoolRoute, reader: Reader, engine: Engine) -> None:
-        """`reader` has read the stream's first leg, which ran on `engine`."""
+    def __init__(self, request: ClientRequest, pool: PoolRoute, reader: Reader, first: ReplicaClient) -> None:
+        """`reader` has read the stream's first leg, which ran on the replica `first`."""
         self.translation = TRANSLATIONS.get(request.endpoint.route, CHAT)
         self.last_miss = ""  # Why the last try failed.
         self._request = request
         self._reader = reader
-        self._engine = engine
+        self._engine, self._models = first.engine, first.info.models.keys()
         self._transcript = Transcript()
         self._fields: Json | None = None  # The request's, which are parsed only once the stream is cut.
         self._misses = 0  # Since the client last got anything.
@@ -46,7 +46,7 @@ class Resumer:
             self._obstacle = "its pool does not resume"
         elif request.endpoint.route not in TRANSLATIONS or request.runs_in_background:
             self._obstacle = "capq does not resume its API, or a request in the background"
-        elif reader.passed is None and not engine.name:
+        elif reader.passed is None and not first.engine.name:
             self._obstacle = "it is sampled, and its engine is unknown"
         elif reader.passed is None:
             self._obstacle = "its body is too large, or its answer is no plain stream"
@@ -105,6 +105,10 @@ class Resumer:
         """Plans the next try, from the request as this replica would get it afresh. Raises CannotResume."""
         try:
             ways, request, endpoint = self._ways(), load_leniently(body), self._request.endpoint
+            # llama.cpp answers for any name, and its responses name their model only at their end.
+            model = model_in(load_event(self._transcript.first_event))
+            if (self._models & {model} if model else self._models) - witness.replica.info.models.keys():
+                raise CannotResume("the other replica does not list its model")
             may_store = endpoint.dialect.stores_answers and request.get("store") is not False
             if may_store and witness.replica.engine is not self._engine:
                 raise CannotResume("another engine cannot show whether its own would have stored it")

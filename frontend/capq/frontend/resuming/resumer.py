@@ -213,7 +213,9 @@ class Resumer:
         continuing, translation, url = self._engine.continuing, self.translation, witness.replica.info.url
         if not continuing or witness.replica.engine is not self._engine:
             raise CannotResume("the other replica has another engine")
-        reasoning, text = self._transcript.text_of(REASONING), self._transcript.text_of(TEXT)
+        # Of several thoughts, all but the last were broken off before the answer began again.
+        thoughts = [part.text.decode() for part in self._transcript.parts if part.kind is REASONING]
+        reasoning, text = "".join(thoughts[-1:]), self._transcript.text_of(TEXT)
         all_seams, (last_url, last) = self._seams(), self._last_plan or ("", None)
         untried = all_seams[self._misses :]
         if self._misses and last and (last_url, all_seams[last.attempt]) == (url, untried[0]):

@@ -93,7 +93,9 @@ class Resumer:
         way = next(iter(self._possible_ways()), None)
         if way is Way.CONTINUE:
             untried = self._seams()[self._misses :]  # A prompt with none of the text would prove nothing.
-            return way if untried[0] and len(self._transcript.text_of(TEXT)) in untried else None
+            # A run that goes straight to a tool call is refused, and the next must start a word earlier.
+            needed = untried if self._chat().get("tools") else untried[:1]
+            return way if all(needed) and len(self._transcript.text_of(TEXT)) in untried else None
         return way if way is Way.BEGIN_AGAIN else None
 
     def usage_so_far(self) -> Usage:

@@ -9,7 +9,7 @@ another text, and `Author.runs_like` can tell whether one run could have written
 
 tokenizer.py  bytes to tokens, and back
 model.py      which tokens may come next
-templates.py  a chat as a prompt, in three ways
+templates.py  a chat as a prompt, in four ways
 requests.py   one request in the words of each API
 orders.py     what a request of each API asks for
 runs.py       one generation: sampling, limits, stop strings and parsers

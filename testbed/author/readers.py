@@ -47,10 +47,12 @@ def read_answer(route, body, *, is_stream):
             answer.is_whole = True
             return answer
         for name, data in reader.split(body):
-            _require(not answer.is_whole, f"{data[:80]} follows the last event")
+            was_whole = answer.is_whole
             reader.take(name, data)
             if answer.error:
+                answer.is_whole = False
                 break
+            _require(not was_whole, f"{data[:80]} follows the last event")
     except (DecodeError, LookupError, TypeError, AttributeError) as error:
         raise Malformed(f"it has the wrong shape: {error!r}") from error
     return answer
@@ -113,6 +115,10 @@ class _ChoicesReader(_Reader):
         super().__init__()
         self._has_role = False
         self._call_ids = []
+
+    def split(self, body):
+        """An SDK needs nothing of the last event, so that may lack its blank line."""
+        return super().split(body + b"\n\n" if body.rstrip().endswith(b"data: [DONE]") else body)
 
     def take(self, name, data):
         if data != b"[DONE]":
@@ -226,7 +232,7 @@ class _MessagesReader(_Reader):
     def _end(self, ending, usage):
         answer, reason = self.answer, ending.get("stop_reason")
         answer.finish, answer.stop_string = _FINISHES.get(reason, "abort"), ending.get("stop_sequence")
-        _require((reason == "stop_sequence") == bool(answer.stop_string), "its stop sequence is amiss")
+        _require(reason != "stop_sequence" or answer.stop_string, "it does not name its stop sequence")
         prompt = answer.usage[0] if usage.get("input_tokens") is None else _prompt_tokens(usage)
         answer.usage = prompt, usage["output_tokens"]
 
@@ -341,7 +347,10 @@ def _summary(item):
 
 class _OllamaReader(_Reader):
     def split(self, body):
-        return [("", line) for line in body.split(b"\n")[:-1] if line]
+        """An SDK also reads a last line that lacks only its line break."""
+        *lines, last = body.split(b"\n")
+        is_last_whole = b'"done":true' in last and last.endswith(b"}") and b"eval_count" in last
+        return [("", line) for line in [*lines, last * is_last_whole] if line]
 
     def event(self, name, line):
         answer = self.answer

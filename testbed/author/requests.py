@@ -18,7 +18,7 @@ _TOOLS = [{"name": name, "description": "A tool.", "parameters": _SCHEMA} for na
 _CHAT_TOOLS = [{"type": "function", "function": tool} for tool in _TOOLS]
 
 
-class Wish(Struct, frozen=True):
+class Wish(Struct, frozen=True, repr_omit_defaults=True):
     """What a client wants. Each API leaves out what it has no words for."""
 
     question: str = "How is bread made?"

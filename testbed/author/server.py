@@ -48,7 +48,8 @@ class Generation(Reply):
         self.is_stream = self.order.is_stream
         writer = new_writer(steps[-1])
         self.content_type = writer.content_type if self.is_stream else Reply.content_type
-        super().__init__(200, writer.whole())
+        has_document = not self.is_stream or self.order.route == RESPONSES  # A response may be stored.
+        super().__init__(200, writer.whole() if has_document else None)
 
     def frames(self):
         """Gives a stream's events, or else the one document."""

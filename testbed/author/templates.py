@@ -4,6 +4,7 @@ import json
 
 EXACT = "exact"  # It appends the half answer to the prompt, as Llama's does.
 CLOSES_THOUGHTS = "closes thoughts"  # It puts an empty thought before one that has none closed, as Qwen3's.
+DROPS_THOUGHTS = "drops thoughts"  # It leaves out the half answer's reasoning, as R1's.
 IGNORES_CONTINUING = "ignores continuing"  # It ends the half answer as a whole turn, as DeepSeek's.
 
 
@@ -13,6 +14,9 @@ def render(template, messages, tools, *, continues, opens_answer):
     if not continues or template == IGNORES_CONTINUING:
         return prompt + "".join(map(_turn, messages)) + ("<|assistant|>" if opens_answer else "")
     half = text_of(messages[-1]["content"])
+    thought = messages[-1].get("reasoning") or messages[-1].get("reasoning_content")
+    if thought and template != DROPS_THOUGHTS:
+        half = f"<think>{thought}</think>{half}"
     if template == CLOSES_THOUGHTS and "</think>" not in half:
         half = "<think></think>" + half
     return f"{prompt}{''.join(map(_turn, messages[:-1]))}<|{messages[-1]['role']}|>{half}"

@@ -28,7 +28,7 @@ OPEN_JSON, CLOSE_JSON = _tokens('{"q":"', '"}')
 TOOL_NAMES = _tokens("look_up", "weigh")
 FIRST_WORDS = _tokens("Bread", "The", "Salt", "Über")
 WORDS = _tokens(" is", " bake", " baked", " baker", " oven", " the", " in", " café", " 麦", " error")
-ENDINGS = _tokens(".", ",", "ish", "[0]", "{x}")
+ENDINGS = _tokens(".", ",", "ish", "[]", "{}")
 BREAKS = _tokens(".\n\n", "\n", "\n  ")
 HALF_EMOJI, REST_OF_EMOJI = _tokens(" 🍞".encode()[:3], "🍞".encode()[2:])
 _tokens("Bre", "\n\n", " ba")  # The model never writes these, but a text that was cut ends in them.

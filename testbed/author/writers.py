@@ -226,7 +226,7 @@ class MessagesWriter(Writer):
 
     @property
     def _stop_reason(self):
-        if self.run.stop_string:
+        if self.run.stop_string and self.engine != LLAMA_CPP:
             return "stop_sequence"
         return {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}.get(self.run.finish)
 

@@ -1,0 +1,292 @@
+"""The promises of a worker. Each rule has a name, by which a mutant is expected to be caught.
+
+exception        The loop saw none, and no traceback was logged.
+hangs            Every request ends.
+malformed        An answer has the form of its API.
+cut short        An answer is whole, or ends in an error that its SDK raises on.
+wrong answer     One run of the model could have written a whole answer, for the request as it was sent.
+wrong ending     Its finish is that run's.
+wrong usage      Its usage is that run's, and it has one only if it asked.
+not stored       A response that its engine would have stored can be fetched.
+gave up          A request fails only if it has an excuse. liveness.py has the excuses.
+edited body      A replica gets the client's request, but for the documented edits.
+wrong prompt     A decode replica fetches the prompt of its own request.
+begun on fallback, forbidden pool, leaked key
+late             No replica first gets a request after its deadline.
+outlives client  No replica goes on working for a client that has left.
+over capacity    No replica runs more requests than its capacity.
+over rate        A tenant gets no more answers than its rate allows, wherever they come from.
+charged wrongly  A tenant's usage counts each request once, with the tokens of its one answer.
+left over        No slot, lease, connection, body or computed prompt remains.
+"""
+
+from dataclasses import dataclass, field
+
+from testbed.author import (
+    CHAT,
+    COMPLETIONS,
+    LLAMA_CPP,
+    MESSAGES,
+    RESPONSES,
+    SGLANG,
+    VLLM,
+    Answer,
+    Malformed,
+    read_answer,
+)
+from tests.worker_simulation import liveness
+from tests.worker_simulation.scenario import ABORT, ALIAS, MODEL, STALE
+
+SLACK_S = 0.05  # For bytes on their way.
+_LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
+_HANDOVER_FIELDS = {"kv_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
+_SAMPLING_FIELDS = ("temperature", "top_k")
+
+
+class Violation(Exception):
+    def __init__(self, rule, detail):
+        super().__init__(f"{rule}: {detail}")
+        self.rule = rule
+
+
+@dataclass
+class Verdict:
+    """How one request has ended."""
+
+    client: object
+    answer: Answer
+    is_whole: bool = False
+    usages: list = field(default_factory=list)  # Those of the runs that could have written it.
+    had_to_succeed: bool = False
+
+
+def leftovers(world):
+    """Counts all that should be gone once the clients are."""
+    session, services = world.worker.driver.session, world.worker.services
+    connections = [each for replica in world.replicas.values() for each in replica.connections]
+    return {
+        "slots": sum(replica.in_flight for replica in world.fleet.replicas),
+        "waiters": sum(pool.waiting for pool in world.fleet.pools),
+        "requests of tenants": sum(each.in_flight + each.waiting for each in world.fleet.tenants),
+        "leases": len(session.running) + len(session.waiting),
+        "bytes of bodies": services.bodies.held_bytes,
+        "exchanges": len(services.exchanges),
+        "connections of clients": len(world.worker.server.connections),
+        "runs on replicas": sum(each.is_running for each in connections),
+        "connections to replicas": world.has_idled * sum(not c.transport.is_closing() for c in connections),
+    }
+
+
+def check(world, left):
+    """Raises Violation. Else it gives a verdict for each client."""
+    for trouble in world.troubles:
+        cause = trouble if isinstance(trouble, Exception) else None
+        raise Violation("exception", repr(trouble)) from cause
+    verdicts = []
+    for client in world.clients:
+        try:
+            for visit in client.visits:
+                _check_visit(client, visit)
+            verdicts.append(_judge(world, client))
+        except Violation as violation:
+            violation.add_note(f"That is client {client.plan.number}.")
+            raise
+    for tenant in world.fleet.tenants:
+        own = [each for each in verdicts if each.client.plan.tenant.name == tenant.name]
+        _check_tenant(tenant, own, world.reported[tenant.name])
+    went_well = all(each.is_whole and not any(v.fault for v in each.client.visits) for each in verdicts)
+    if went_well and not any(replica.is_dead for replica in world.replicas.values()):
+        left["computed prompts"] = sum(len(replica.kept) for replica in world.replicas.values())
+    _require(not any(left.values()), "left over", {name: count for name, count in left.items() if count})
+    return verdicts
+
+
+def _require(condition, rule, detail):
+    if not condition:
+        raise Violation(rule, detail)
+
+
+# What the client got.
+
+
+def _judge(world, client):
+    _require(client.done.done(), "hangs", "its answer never ended")
+    verdict = Verdict(client, answer := _read(client))
+    if _has_failure_of_fallback(client, answer):
+        return verdict
+    verdict.is_whole = answer.is_whole
+    if answer.is_whole:
+        verdict.usages = _check_answer(client, answer)
+    elif client.status == 200 and client.plan.wish.is_stream and not client.has_left:
+        _require(answer.error, "cut short", f"it has no error event, and ends in {client.body[-120:]}")
+    elif not client.has_left:
+        _require(client.status, "cut short", "it got no answer at all")
+    verdict.had_to_succeed = not liveness.excuse(world, client)
+    if verdict.had_to_succeed:
+        _require(answer.is_whole, "gave up", f"{client.status} {answer.error or client.body[-300:]}")
+    return verdict
+
+
+def _has_failure_of_fallback(client, answer):
+    """capq does not know a fallback's engine, or how that ends a stream. So it may pass on what came."""
+    last = next((visit for visit in reversed(client.visits) if visit.is_leg), None)
+    if not (last and last.replica.plan.is_fallback and last.fault and client.status == 200):
+        return False
+    if answer.error or not client.is_complete:  # Every SDK raises on a connection that breaks.
+        return not answer.is_whole
+    sent = read_answer(client.plan.route, last.sent, is_stream=client.plan.wish.is_stream)
+    is_as_sent = (sent.text, sent.calls, sent.finish) == (answer.text, answer.calls, answer.finish)
+    seems_over = (
+        not sent.has_content or read_answer(client.plan.route, last.sent + b"\n\n", is_stream=True).finish
+    )
+    may_pass = last.fault == ABORT or (seems_over and not answer.is_whole)
+    return is_as_sent and may_pass
+
+
+def _read(client):
+    is_stream = client.plan.wish.is_stream
+    if client.status != 200 or not (is_stream or client.is_complete):
+        return Answer()
+    try:
+        return read_answer(client.plan.route, client.body, is_stream=is_stream)
+    except Malformed as error:
+        raise Violation("malformed", error) from None
+
+
+def _check_answer(client, answer):
+    """Finds the runs that could have written a whole answer, and gives their usages."""
+    plan = client.plan
+    authors = list({visit.replica.plan.build: visit.replica.author for visit in client.visits}.values())
+    runs = [(author, run) for author in authors for run in _runs_like(author, authors, plan, answer)]
+    _require(runs, "wrong answer", (answer.reasoning, answer.text, answer.calls, answer.finish))
+    ended = [(author, run) for author, run in runs if _ends_like(author.engine, run, answer)]
+    told = answer.finish, answer.stop_string, answer.last_event
+    _require(ended, "wrong ending", f"{told}, not {runs[0][1].finish, runs[0][1].stop_string}")
+
+    usages = [run.usage for _, run in ended]
+    is_optional = plan.route in (CHAT, COMPLETIONS) and plan.wish.is_stream and not plan.wish.wants_usage
+    is_unasked = plan.route == COMPLETIONS and any(author.engine == LLAMA_CPP for author in authors)
+    allowed = [None, *usages] if is_optional and is_unasked else [None] if is_optional else usages
+    _require(answer.usage in allowed, "wrong usage", f"{answer.usage}, not {allowed}")
+
+    last = [visit for visit in client.visits if visit.is_leg][-1].replica.author
+    others = (visit.replica.author for visit in client.visits if visit.replica.author is not last)
+    is_lost = any(answer.id in author.stored for author in others)
+    _require(not is_lost, "not stored", f"{answer.id} was to be stored by a replica that did not finish it")
+    return usages
+
+
+def _runs_like(author, authors, plan, answer):
+    """Allows for thoughts that were broken off before the answer began again, as a client may see them."""
+    reasoning, start = answer.reasoning, author.start(plan.route, plan.document)
+    for place in range(len(reasoning) + 1):
+        if place and (place == len(reasoning) or not _are_thoughts(reasoning[:place], authors, plan)):
+            continue
+        if runs := author.runs_like(start, reasoning[place:], answer.text, answer.calls):
+            # A run that repeats the broken thought must not be shown again from its start.
+            return [] if place and reasoning[place:].startswith(reasoning[:place].strip()) else runs
+    return []
+
+
+def _are_thoughts(text, authors, plan):
+    """Says whether a text is the starts of one or more thoughts."""
+    for author in authors:
+        start = author.start(plan.route, plan.document)
+        for run in start.search(lambda run: not run.raw_text and text.startswith(run.reasoning)):
+            rest = text[len(run.reasoning) :].removeprefix("\n\n")  # A chat has no other mark for that.
+            if run.reasoning and (not rest or _are_thoughts(rest, authors, plan)):
+                return True
+    return False
+
+
+def _ends_like(engine, run, answer):
+    route = run.order.route
+    if route == RESPONSES and run.finish == "length":
+        if engine == LLAMA_CPP:  # It says that the response is complete.
+            return True
+        return answer.finish == "length" and (engine != SGLANG or answer.last_event != "completed")
+    return answer.finish == run.finish and (route != MESSAGES or answer.stop_string == run.stop_string)
+
+
+# What the replicas got.
+
+
+def _check_visit(client, visit):
+    plan, replica = client.plan, visit.replica.plan
+    where = f"{replica.name} at {visit.at:.4f}"
+    if tenant := plan.tenant:
+        _require(replica.pool in (tenant.pools or [replica.pool]), "forbidden pool", where)
+        _require(all(tenant.key.encode() not in each for each in visit.headers.values()), "leaked key", where)
+    if visit.method == "POST":
+        _require(visit.document, "edited body", f"{where} got no JSON")
+    if not visit.order:
+        return
+    _check_body(plan, visit, where)
+    _require(visit.fetched_prompt in (None, visit.order.prompt), "wrong prompt", where)
+    _require(visit.others_open < replica.capacity or visit.fault == STALE, "over capacity", where)
+    _require(not (replica.is_fallback and visit.follows_content), "begun on fallback", where)
+    if plan.deadline_s and visit is client.visits[0]:
+        _require(visit.at <= client.sent_at + plan.deadline_s + SLACK_S, "late", where)
+    if client.has_left:
+        _require(visit.ended_at <= client.ended_at + SLACK_S, "outlives client", where)
+
+
+def _check_body(plan, visit, where):
+    own, got, engine = plan.document, visit.document, visit.replica.plan.build.engine
+    if plan.wish.question not in str(got):
+        _require(not visit.is_leg, "edited body", f"{where} got another prompt")
+        return  # It is capq's own request.
+    is_fallback = visit.replica.plan.is_fallback
+    model = MODEL if own["model"] == ALIAS else own["model"]
+    _require(got.get("model") == model, "edited body", f"{where} got the model {got.get('model')}")
+    _require(visit.target.endswith(plan.query) or not visit.is_leg, "edited body", f"{where} lost the query")
+    if engine in (VLLM, SGLANG) and plan.tenant and not is_fallback:
+        _require(got.get("cache_salt"), "edited body", f"{where} got no salt")
+    if engine == VLLM and not is_fallback:
+        _require("from-the-client" not in str(got), "edited body", f"{where} got a router's field")
+
+    if visit.replica.plan.role == "both":
+        handed = {name: got[name] for name in _HANDOVER_FIELDS if got.get(name) not in (None, own.get(name))}
+        _require(not handed, "edited body", f"{where} got {handed}, and is in no handover")
+
+    free = {"model", *_HANDOVER_FIELDS, *(("cache_salt", "stream_options") if plan.tenant else ())}
+    if visit.follows_content:  # It may continue an empty text.
+        free |= {"stream_options", *_LIMITS}
+    if not visit.is_leg:
+        free |= {"stream", "stream_options", "store", *_LIMITS}
+    names = own.keys() | got.keys()
+    if visit.is_continuation_of(plan):  # Its answer shows whether its prompt and its limit are right.
+        names = set(_SAMPLING_FIELDS)
+    changed = sorted(name for name in names - free if got.get(name) != own.get(name))
+    _require(not changed, "edited body", f"{where} got other {changed}")
+
+
+# What the tenant paid.
+
+
+def _may_have_had_a_slot(client):
+    """A request that never came to a replica counts if it was ended between its grant and its sending."""
+    was_ended = client.has_left or b"deadline" in client.body or b"waiting_bodies_size" in client.body
+    return bool(client.visits) or was_ended
+
+
+def _check_tenant(tenant, verdicts, reported):
+    whole = [each for each in verdicts if each.is_whole]
+    begun = [each for each in verdicts if each.answer.has_content or each.is_whole]
+    unsure = [each for each in verdicts if not each.is_whole and _may_have_had_a_slot(each.client)]
+    if verdicts and (burst := verdicts[0].client.plan.tenant.burst):
+        # A cut stream that found no other replica is reported. It counts in the usage, but not in the rate.
+        answers = max(len(whole), len(begun) - reported)
+        _require(answers <= burst, "over rate", f"{answers} answers for a burst of {burst}")
+
+    totals = tenant.usage.values()
+    requests = sum(each.requests for each in totals)
+    least, most = len(begun), len(whole) + len(unsure)
+    _require(least <= requests <= most, "charged wrongly", f"{tenant.name} has {requests} requests")
+    counted = sum(each.prompt_tokens for each in totals), sum(each.output_tokens for each in totals)
+    for side, name in enumerate(("prompt", "output")):
+        least, most = (
+            sum(pick(usage[side] for usage in each.usages) for each in whole) for pick in (min, max)
+        )
+        is_right = least <= counted[side] and (unsure or counted[side] <= most)
+        _require(is_right, "charged wrongly", f"{tenant.name} has {counted[side]} {name} tokens, not {least}")

@@ -1,0 +1,237 @@
+"""Shortcuts that look harmless and break a promise. Each names the rule that must catch it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest.mock import patch
+
+from msgspec.structs import replace
+
+from capq.admission import edits, routing, ticket
+from capq.admission.bodies import RequestBody
+from capq.apis.gate import Gate
+from capq.apis.openai import OpenAI
+from capq.apis.translation import responses
+from capq.apis.translation.translation import Writer
+from capq.frontend import exchange
+from capq.frontend.exchange import Exchange
+from capq.frontend.legs import render
+from capq.frontend.legs.begun import Begun
+from capq.frontend.legs.handover import Handover
+from capq.frontend.legs.series import Series
+from capq.frontend.resuming import fields, proof, resumer
+from capq.frontend.resuming.plan import Way
+from capq.frontend.resuming.proof import Witness
+from capq.frontend.resuming.resumer import Resumer
+from capq.frontend.resuming.splice import Splice
+from capq.protocol.messages import NO_REMARKS, NO_USAGE, Outcome
+from capq.session.driver import SessionDriver
+from tests.worker_simulation.scenario import DRAINS, FALLBACKS, MODELS, OUTAGES, STORES, THOUGHTS
+
+
+class Mutant(NamedTuple):
+    rule: str  # It may break others first.
+    planted: Callable  # Gives a context in which it is patched in.
+    theme: str | None  # Of the seeds that catch it soonest.
+
+
+MUTANTS = {}
+
+
+def mutant(rule, owner, name, theme=None):
+    """The decorated function stands in for a function or a method, and gets the real one first."""
+
+    def register(stand_in):
+        real = getattr(owner, name)
+
+        def patched(*arguments, **options):
+            return stand_in(real, *arguments, **options)
+
+        MUTANTS[stand_in.__name__] = Mutant(rule, lambda: patch.object(owner, name, patched), theme)
+
+    return register
+
+
+# Resuming.
+
+
+@mutant("wrong answer", proof, "_says")
+def trusting_the_template(says, added, reasoning, text):
+    return text in added
+
+
+@mutant("wrong answer", fields, "check_lasting")
+def continuing_with_any_field(check, chat, own_fields):
+    pass
+
+
+@mutant("wrong answer", resumer, "seams")
+def continuing_from_the_last_character(seams, text, stop_strings, *, is_greedy):
+    return [len(text)]
+
+
+@mutant("wrong answer", fields, "with_less_to_write")
+def a_limit_that_starts_again(with_less, chat, tokens, default_limit):
+    return chat
+
+
+@mutant("wrong answer", Resumer, "__init__", MODELS)
+def trusting_events_to_name_their_model(start, self, *arguments):
+    start(self, *arguments)
+    self._models = set()
+
+
+@mutant("wrong answer", Splice, "_skip")
+def skipping_without_comparing(skip, self, event):
+    old = self._expected[0]
+    if isinstance(getattr(old, "text", None), str) and isinstance(event.text, str):
+        wanted = old.text[self._matched : self._matched + len(event.text)]
+        event = replace(event, text=wanted + event.text[len(wanted) :])
+    return skip(self, event)
+
+
+@mutant("wrong answer", Splice, "_differ", THOUGHTS)
+def beginning_again_in_mid_thought(differ, self):
+    del self._skipped[:-1]
+    differ(self)
+
+
+@mutant("wrong answer", OpenAI, "has_content")
+def taking_an_abort_for_a_finish(has_content, dialect, event, answer):
+    status, result = answer.error_status, has_content(dialect, event, answer)
+    answer.error_status = status
+    return result
+
+
+@mutant("wrong usage", Splice, "finish")
+def counting_the_old_text_as_prompt(finish, self, of_leg):
+    self.plan = replace(self.plan, kept_tokens=0)
+    return finish(self, of_leg)
+
+
+@mutant("wrong ending", responses.ResponsesWriter, "end")
+def completing_a_response_at_its_limit(end, writer, ending, usage):
+    return end(writer, replace(ending, reason="stop"), usage)
+
+
+@mutant("malformed", responses, "next_number")
+def numbering_events_anew(next_number, last_event):
+    return 0
+
+
+@mutant("malformed", Writer, "close")
+def leaving_blocks_open(close, writer):
+    close(writer)
+    return b""
+
+
+@mutant("not stored", Witness, "stores", STORES)
+async def assuming_that_nothing_is_stored(stores, witness, route, request):
+    return False
+
+
+@mutant("cut short", Gate, "error_frame")
+def hanging_up_without_an_error(error_frame, gate, error, dialect):
+    return b""
+
+
+@mutant("gave up", Resumer, "obstacle")
+def never_resuming(obstacle, self):
+    return obstacle(self) or "it might go wrong"
+
+
+@mutant("gave up", fields, "is_deterministic")
+def replaying_only_greedy_requests(is_deterministic, request):
+    return fields.is_greedy(request)
+
+
+@mutant("gave up", Begun, "rehearse", DRAINS)
+async def moving_without_a_rehearsal(rehearse, begun, admission, replicas, record):
+    return True
+
+
+@mutant("edited body", render, "with_progress")
+async def losing_the_query(with_progress, outgoing, resumer, replica):
+    outgoing, plan = await with_progress(outgoing, resumer, replica)
+    if plan.way is Way.CONTINUE:
+        outgoing.head = replace(outgoing.head, target=outgoing.head.path)
+    return outgoing, plan
+
+
+# The request path.
+
+
+@mutant("edited body", edits, "body_edit")
+def editing_only_the_first_leg(body_edit, routes, request, target, engine):
+    was_edited, request.was_edited = hasattr(request, "was_edited"), True
+    return None if was_edited else body_edit(routes, request, target, engine)
+
+
+@mutant("begun on fallback", Begun, "__init__", FALLBACKS)
+def taking_the_fallback_for_the_same_model(start, begun, ticket, leg):
+    start(begun, ticket, leg)
+    later = ticket._later
+    begun.resumer._models, ticket._later = set(), later
+
+
+@mutant("gave up", routing, "_http_targets")
+def having_one_target(http_targets, routes, request):
+    targets = http_targets(routes, request)[:1]
+    routes.chosen.clear()
+    return targets
+
+
+@mutant("gave up", routing, "_may_use")
+def choosing_a_pool_before_asking_whose_it_is(may_use, tenant, pool):
+    return True
+
+
+@mutant("over rate", ticket, "acquire_for", OUTAGES)
+def a_fallback_that_is_free(acquire_for, routes, request, target):
+    acquire = acquire_for(routes, request, target)
+    return replace(acquire, tenant="") if target.is_fallback else acquire
+
+
+@mutant("charged wrongly", SessionDriver, "release")
+def paying_for_each_leg(
+    release, driver, lease, outcome=Outcome.UNSPECIFIED, usage=NO_USAGE, remarks=NO_REMARKS
+):
+    release(driver, lease, outcome, usage, remarks._replace(continues=False))
+
+
+@mutant("charged wrongly", SessionDriver, "report_usage")
+def not_paying_for_a_stream_that_found_no_replica(report_usage, driver, acquire, usage):
+    pass
+
+
+@mutant("over capacity", Series, "leg_first_token")
+def freeing_the_slot_at_the_first_token(first_token, self):
+    first_token(self)
+    self._shared.admission.driver.release(self.ticket.lease, Outcome.SERVED)
+
+
+@mutant("late", exchange, "_deadline_s")
+def ignoring_deadlines(deadline_s, milliseconds):
+    return math.inf
+
+
+@mutant("outlives client", Exchange, "client_gone")
+def finishing_for_a_client_that_left(client_gone, self):
+    if not (self._series and self._series.leg):
+        client_gone(self)
+
+
+@mutant("left over", RequestBody, "close")
+def keeping_a_body_that_was_sent(close, body):
+    if not body.is_spare:
+        close(body)
+
+
+@mutant("wrong prompt", Handover, "run")
+async def prefilling_the_request_as_it_came(run, handover, lease, outgoing, patience):
+    request = handover._ticket.request
+    if outgoing.route == request.endpoint.route and not (
+        request.tenant.name or request.summary.unsafe_fields
+    ):
+        outgoing = replace(outgoing, data=request.body.peek().replace(b"nickname", b"toy"))
+    return await run(handover, lease, outgoing, patience)

@@ -337,6 +337,9 @@ class Series:
         is_in_doubt = failure is Failure.ERRORED and can_be_tested
         self._remarks = Remarks(decision is not Decision.GIVE_UP, is_in_doubt, failure is Failure.LEAVING)
         if decision is Decision.GIVE_UP:
+            prefill = self._handover and failure is Failure.PREFILL_FAILED and self._handover.prefill
+            if prefill and not self.begun and (prefill.outcome in _UNPAID or not prefill.leg.has_sent):
+                self._remarks = Remarks(continues=True)  # No replica has worked on it, so it is free.
             if resumer := self.begun and self.begun.resumer:
                 self._note_obstacle(resumer.obstacle() or resumer.last_miss or retry.why_not(situation))
             return False

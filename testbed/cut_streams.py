@@ -1,39 +1,52 @@
-"""Kills a real engine while it holds streams of the official SDKs, each at another point of its answer."""
+"""Holds streams of the official SDKs on a real engine, each at another point of its answer, and cuts them."""
 
 import asyncio
 import contextlib
+import json
 import re
-import signal
+from collections import defaultdict
 from typing import NamedTuple
 
-import httpx2
-
+from testbed.sdks import PATIENCE_S, Question, Said, Sdks
 from testbed.sockets import LOOPBACK, close_server
 from testbed.waiting import eventually
 
-MODEL = "smol"
-APIS = ("chat", "completions", "responses", "messages")
-PATIENCE_S = 1200  # A real engine on a busy machine is slow.
-# Its answers have spaces, blank lines, indentation and characters of several bytes.
-TASK = 'Write a Python function named café that prints "déjà vu".'
-CODE = 'def café():\n    print("déjà vu")\n\n\ndef thé():\n    print("déjà'
-
-_CUT = re.compile(rb"x-cut-after: (\d+)")
-_TEXT_EVENT = re.compile(rb'data: [^\n]*"(?:content|text|delta)": ?"[^"][^\n]*\n\n')
+_HEADER = re.compile(rb"(?im)^(content-length|x-stream): (\S+)")
+_REASONING = rb'"(?:reasoning|reasoning_content|thinking)":|reasoning_text\.delta'
+_CONTENT_EVENT = re.compile(
+    rb'(?m)^(?!.*\.(?:added|done)")(?:data: |\{).*?'
+    rb'"(?:content|text|delta|reasoning|reasoning_content|thinking|arguments|partial_json|response)": ?'
+    rb'("(?:[^"\\\n]|\\.)+").*\n'
+)
 
 
-class Said(NamedTuple):
-    text: str
-    prompt_tokens: int
-    output_tokens: int
+class Run(NamedTuple):
+    """A streamed request that an engine got, and all that it answered."""
+
+    request: dict
+    answer: bytearray
+
+    @property
+    def events(self):
+        """Those with content. The last of a response has all of it again."""
+        return [event for event in _CONTENT_EVENT.finditer(self.answer) if b'"output":' not in event[0]]
+
+    @property
+    def text(self):
+        return "".join(json.loads(event[1]) for event in self.events)
 
 
-class Cutter:
-    """A relay before an engine. It passes `x-cut-after` events with text, and a part of the next."""
+class Tap:
+    """A relay before an engine, and so a replica to capq. It notes the runs of each `x-stream`.
+
+    For a stream in `cuts`, it passes that many events with content and a part of the next, and then waits.
+    """
 
     def __init__(self, engine):
         self.engine = engine
-        self.holding = self.inside_characters = 0
+        self.runs = defaultdict(list)
+        self.cuts = {}
+        self.held = set()
         self._links = set()
 
     async def __aenter__(self):
@@ -42,117 +55,107 @@ class Cutter:
         return self
 
     async def __aexit__(self, *_):
-        await close_server(self._server)
+        await self.die()
+
+    async def die(self):
         for link in self._links:
             link.cancel()
+        await close_server(self._server)
 
     async def _link(self, near_reader, near_writer):
         self._links.add(asyncio.current_task())
+        name = run = None
+
+        async def upload():
+            nonlocal name, run
+            with contextlib.suppress(OSError, EOFError), contextlib.closing(far_writer):
+                while head := await near_reader.readuntil(b"\r\n\r\n"):
+                    headers = {key.lower(): value.decode() for key, value in _HEADER.findall(head)}
+                    body = await near_reader.readexactly(int(headers.get(b"content-length", 0)))
+                    name, run = headers.get(b"x-stream"), None
+                    if name and body and (request := json.loads(body)).get("stream", b" /api/" in head):
+                        self.runs[name].append(run := Run(request, bytearray()))
+                    far_writer.write(head + body)
+
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(near_writer):
             far_reader, far_writer = await asyncio.open_connection(LOOPBACK, self.engine.port.number)
-            cuts, seen = [], bytearray()
-
-            async def upload():
-                with contextlib.suppress(OSError), contextlib.closing(far_writer):
-                    while data := await near_reader.read(1 << 16):
-                        if cut := _CUT.search(data):
-                            cuts.append(int(cut[1]))
-                        far_writer.write(data)
-
-            self._links.add(asyncio.create_task(upload()))
+            self._links.add(uploading := asyncio.create_task(upload()))
             while data := await far_reader.read(1 << 16):
-                start = len(seen)
-                seen += data if cuts else b""
-                if cuts and len(events := list(_TEXT_EVENT.finditer(seen))) > cuts[0]:
-                    near_writer.write(seen[start : self._inside(events[cuts[0]])])
-                    self.holding += 1
-                    while self.engine.is_running:
-                        await asyncio.sleep(0.05)
-                    return
+                if run:
+                    start = len(run.answer)
+                    run.answer.extend(data)
+                    if name in self.cuts and (rest := run.events[self.cuts[name] :]):
+                        near_writer.write(run.answer[start : _inside(rest[0])])
+                        self.held.add(name)
+                        await uploading
                 near_writer.write(data)
 
-    def _inside(self, event):
-        if character := re.search(rb"[\xc2-\xf4]", event[0]):
-            self.inside_characters += 1
-            return event.start() + character.end()
-        return event.start() + len(event[0]) // 2
 
-
-class Sdks:
-    """Asks for the same answer at temperature 0 in each API. The SDKs repeat nothing."""
-
-    def __init__(self, url, max_tokens):
-        import anthropic  # They take seconds to import.
-        import openai
-
-        self._http = httpx2.AsyncClient(trust_env=False, timeout=None)
-        options = {"api_key": "unused", "max_retries": 0, "timeout": PATIENCE_S, "http_client": self._http}
-        self._openai = openai.AsyncOpenAI(base_url=f"{url}/v1", **options)
-        self._anthropic = anthropic.AsyncAnthropic(base_url=url, **options)
-        self._max_tokens = max_tokens
-
-    async def aclose(self):
-        await self._http.aclose()
-
-    async def ask(self, api, cut_after=None):
-        headers = {} if cut_after is None else {"x-cut-after": str(cut_after)}
-        common = {"model": MODEL, "extra_body": {"temperature": 0}, "extra_headers": headers}
-        messages, limit = [{"role": "user", "content": TASK}], self._max_tokens
-        if api == "messages":
-            async with self._anthropic.messages.stream(
-                messages=messages, max_tokens=limit, **common
-            ) as stream:
-                message = await stream.get_final_message()
-            prompt_tokens = message.usage.input_tokens + (message.usage.cache_read_input_tokens or 0)
-            return Said(message.content[0].text, prompt_tokens, message.usage.output_tokens)
-        if api == "responses":
-            stream = await self._openai.responses.create(
-                input=TASK, max_output_tokens=limit, store=False, stream=True, **common
-            )
-            events = [event async for event in stream]
-            text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
-            response = events[-1].response
-            assert response.output_text == text
-            return Said(text, response.usage.input_tokens, response.usage.output_tokens)
-        common |= {"max_tokens": limit, "stream": True, "stream_options": {"include_usage": True}}
-        if api == "chat":
-            chunks = [
-                chunk
-                async for chunk in await self._openai.chat.completions.create(messages=messages, **common)
-            ]
-            text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
-        else:
-            chunks = [chunk async for chunk in await self._openai.completions.create(prompt=CODE, **common)]
-            text = "".join(choice.text for chunk in chunks for choice in chunk.choices)
-        assert len({chunk.id for chunk in chunks}) == 1
-        return Said(text, chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens)
+def _inside(event):
+    """Gives a point inside an event, and inside a character if it has one of several bytes."""
+    character = re.search(rb"[\xc2-\xf4]", event[0])
+    return event.start() + (character.end() if character else len(event[0]) // 2)
 
 
 class Cut(NamedTuple):
     api: str
+    question: Question
     after_events: int
     uncut: Said
-    resumed: Said
+    resumed: Said | None  # None if it ended in an error.
+    not_resumed: str
+    runs: list  # The uncut one, the one that was cut, and each try at resuming.
+
+    @property
+    def way(self):
+        _, first, *_, last = self.runs
+        if last.request != first.request:
+            return "continued"
+        has_only_reasoning = all(re.search(_REASONING, each[0]) for each in first.events[: self.after_events])
+        return "begun again" if has_only_reasoning else "replayed"
 
 
-async def cut_and_resume(lab, victim, survivor, points, max_tokens):
-    """Cuts a stream at each point, with one SIGKILL. Also counts the cuts that split a character."""
-    async with Cutter(victim) as cutter:
-        broker, frontend = await lab.serve(cutter.url, survivor.url, "--capacity", len(points))
-        for replica in (cutter, survivor):
+async def cut_and_resume(lab, victim, survivor, asked, count, kill=None):
+    """Cuts `count` streams, which take turns among the `asked` pairs of an API and a question.
+
+    Their points are spread over each answer. `kill` ends the victim, which may also be the survivor if there
+    is none. A sampled answer that ends before its point is left out.
+    """
+    log = lab.directory / f"access-{lab.port().number}.jsonl"
+    async with Tap(victim) as first, Tap(survivor) as second:
+        broker, frontend = await lab.serve(first.url, second.url, "--capacity", count, "--access-log", log)
+        for replica in (first, second):
             await eventually(lambda each=replica: broker.state_of(each), equals="UP", timeout=PATIENCE_S)
-        async with contextlib.aclosing(Sdks(frontend.url, max_tokens)) as sdks:
-            await broker.call("SetReplica", url=cutter.url, drained=True)
-            uncut = dict(zip(APIS, await asyncio.gather(*map(sdks.ask, APIS)), strict=True))
-            await broker.call("SetReplica", url=cutter.url, drained=False)
-            await broker.call("SetReplica", url=survivor.url, drained=True)
-            asking = [asyncio.create_task(sdks.ask(*point)) for point in points]
+        async with contextlib.aclosing(Sdks(frontend.url)) as sdks:
+
+            def ask(number, name):
+                headers = {"x-stream": name, "x-request-id": name}
+                return asyncio.create_task(sdks.ask(*asked[number % len(asked)], headers))
+
+            await broker.call("SetReplica", url=first.url, drained=True)
+            uncut = [await ask(number, f"uncut-{number}") for number in range(len(asked))]
+            uncut_runs = [second.runs[f"uncut-{number}"][0] for number in range(len(asked))]
+            for number in range(count):
+                events = len(uncut_runs[number % len(asked)].events)
+                first.cuts[f"cut-{number}"] = 1 + (events - 1) * number // count
+            await broker.call("SetReplica", url=first.url, drained=False)
+            await broker.call("SetReplica", url=second.url, drained=True)
+            asking = {name: ask(number, name) for number, name in enumerate(first.cuts)}
             await eventually(
-                lambda: cutter.holding == len(points) or any(t.done() for t in asking), timeout=PATIENCE_S
+                lambda: all(name in first.held or task.done() for name, task in asking.items()),
+                timeout=PATIENCE_S,
             )
-            await broker.call("SetReplica", url=survivor.url, drained=False)
-            victim.signal(signal.SIGKILL)
-            resumed = await asyncio.gather(*asking)
-    assert cutter.holding == len(points)
-    cuts = [Cut(*point, uncut[point[0]], said) for point, said in zip(points, resumed, strict=True)]
-    return cuts, cutter.inside_characters
+            await broker.call("SetReplica", url=second.url, drained=False)
+            if kill:
+                kill()
+            await first.die()
+            resumed = await asyncio.gather(*asking.values())
+    await eventually(lambda: log.read_text().count("\n"), equals=len(asked) + count)
+    records = {record["request_id"]: record for record in map(json.loads, log.read_text().splitlines())}
+    cuts = []
+    for number, (name, point) in enumerate(first.cuts.items()):
+        turn, why = number % len(asked), records[name].get("not_resumed") or ""
+        runs = [uncut_runs[turn], *first.runs[name], *second.runs[name]]
+        if name in first.held:
+            cuts.append(Cut(*asked[turn], point, uncut[turn], resumed[number], why, runs))
+    return cuts

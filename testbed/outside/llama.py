@@ -8,7 +8,7 @@ CONTEXT_TOKENS_PER_SLOT = 4096
 
 
 class LlamaServer(EngineServer):
-    def __init__(self, port, slots, log):
+    def __init__(self, port, slots, log, flags=()):
         super().__init__(port, log)
         self.slots = slots
         self.context_tokens = CONTEXT_TOKENS_PER_SLOT
@@ -17,7 +17,7 @@ class LlamaServer(EngineServer):
         command += ["--parallel", slots, "--ctx-size", slots * CONTEXT_TOKENS_PER_SLOT]
         # With its default pool of HTTP threads, a burst of requests can starve /health.
         command += ["--threads", 1, "--threads-batch", 1, "--threads-http", 32]
-        self._launch(command, {"OMP_NUM_THREADS": "1"})
+        self._launch([*command, *flags], {"OMP_NUM_THREADS": "1"})
 
     async def load(self):
         """How many requests it is running, and how many wait inside it."""

@@ -7,7 +7,7 @@ from random import Random
 from msgspec.structs import replace
 
 from capq.protocol.messages import NO_USAGE, Acquire, Outcome, RefusalReason, Remarks, Usage
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 from capq.session.machine import Session
 from tests.simulation.network import Direction, Stream
 from tests.simulation.timeline import TIMERS, Process
@@ -24,9 +24,9 @@ class Request:
     acquire: Acquire
     takes_s: float  # infinite: until it is cancelled
     outcome: Outcome = Outcome.SERVED  # of its next attempt
-    lease: Lease | None = None
+    lease: OwnLease | None = None
     is_open: bool = False
-    prefill: Lease | None = None  # while it is open
+    prefill: OwnLease | None = None  # while it is open
 
 
 class WorkerHost(Process):

@@ -17,7 +17,7 @@ from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Headers
 from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, RefusalReason, Remarks, ReplicaInfo
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 from capq.session.routes import Target
 
 Suits = Callable[[ReplicaInfo], bool]
@@ -25,7 +25,7 @@ Suits = Callable[[ReplicaInfo], bool]
 
 
 class TicketListener(Protocol):
-    def granted(self, lease: Lease) -> None: ...
+    def granted(self, lease: OwnLease) -> None: ...
 
     def refused(self, error: HttpError) -> None:
         """The request gets no further lease, or must give up the one that it has."""
@@ -47,7 +47,7 @@ class Ticket:
         self.target = targets[0]
         self.is_known_route = False  # It is a route of an API or an engine, under its pool's prefix.
         self.router_headers: Headers = []  # From the pool's outside router.
-        self.lease: Lease | None = None
+        self.lease: OwnLease | None = None
         self.tried: tuple[str, ...] = ()  # The replicas that it has moved away from.
         self.queued_s = 0.0  # Over all its leases that have been granted or given up.
         self._admission = admission
@@ -102,7 +102,7 @@ class Ticket:
         acquire = self.acquire = self.acquire_elsewhere(target, suits)
         return self._ask(replace(acquire, doubted=doubted, splits=acquire.splits and not has_prefill))
 
-    def take_lease(self) -> Lease:
+    def take_lease(self) -> OwnLease:
         """Gives its lease to the caller, who must release it."""
         lease, self.lease = self.lease, None
         assert lease
@@ -148,7 +148,7 @@ class Ticket:
         acquire.waited_s = self.queued_s
         self.lease = self._driver.acquire(acquire, self._lease_changed, monotonic())
 
-    def _lease_changed(self, lease: Lease) -> None:
+    def _lease_changed(self, lease: OwnLease) -> None:
         if lease.refusal:
             return self._refused(lease, lease.refusal)
         if lease.aborted:
@@ -163,7 +163,7 @@ class Ticket:
         self.acquire = replace(self.acquire, splits=True)
         return self._ask(replace(lease.acquire, splits=True))
 
-    def _lacks_prefill(self, lease: Lease) -> bool:
+    def _lacks_prefill(self, lease: OwnLease) -> bool:
         """Finds a request that queued before the engines had told their roles, and that must be split."""
         routes, pool = self._routes, self.target.pool
         return (
@@ -172,14 +172,14 @@ class Ticket:
             and may_split(routes, routes.pools.get(pool.name, pool), self.request)
         )
 
-    def _reaches_control_route(self, lease: Lease) -> bool:
+    def _reaches_control_route(self, lease: OwnLease) -> bool:
         """Checks the path again, since the request may have queued before any engine was known."""
         routes, head, pool = self._routes, self.request.head, self.target.pool
         if pool.trust_clients or not ((info := routes.replicas.get(lease.replica)) and info.engine):
             return False
         return not paths.is_allowed(pool, head, paths.with_engine_routes(routes, head, self.request.endpoint))
 
-    def _refused(self, lease: Lease, refusal: Refusal) -> None:
+    def _refused(self, lease: OwnLease, refusal: Refusal) -> None:
         acquire = self.acquire
         if refusal.reason is not RefusalReason.NO_REPLICA:
             self._listener.refused(errors.refused(refusal))

@@ -42,7 +42,7 @@ class Refused(Exception):
 class Lease:
     """The right to have one request open on the replica at `url`."""
 
-    def __init__(self, driver: SessionDriver, held: leases.Lease) -> None:
+    def __init__(self, driver: SessionDriver, held: leases.OwnLease) -> None:
         info = driver.session.routes.replicas.get(held.replica)
         self.url: str = held.replica
         self.headers: dict[str, str] = dict(info.headers) if info else {}

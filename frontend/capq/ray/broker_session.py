@@ -19,7 +19,7 @@ from capq.protocol.messages import Acquire, Outcome
 from capq.ray.registration import Registration
 from capq.session.driver import TICK_S, BrokerUnavailable, Receive, Send, SessionDriver
 from capq.session.grpc_transport import GrpcTransport
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 
 REPAIR_S = 1.0
 
@@ -49,7 +49,7 @@ class BrokerSession:
         self._session = self._driver.session
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
 
-    async def acquire(self, acquire: Acquire, timeout_s: float | None) -> Lease:
+    async def acquire(self, acquire: Acquire, timeout_s: float | None) -> OwnLease:
         """Waits for an answer, the timeout or the broker's absence. The caller must release the lease."""
         answered = asyncio.Event()
         self._asked_at = monotonic()
@@ -63,11 +63,11 @@ class BrokerSession:
             raise
         return lease
 
-    def declare(self, acquire: Acquire, url: str) -> Lease:
+    def declare(self, acquire: Acquire, url: str) -> OwnLease:
         """Counts a request that started without the broker, which hears of it as soon as it is back."""
         return self._driver.declare(copy.copy(acquire), url)
 
-    def release(self, lease: Lease, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
+    def release(self, lease: OwnLease, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         self._driver.release(lease, outcome)
 
     def close(self) -> None:

@@ -18,13 +18,13 @@ from ray.serve.request_router import PendingRequest, RunningReplica
 
 from capq.protocol.messages import Outcome
 from capq.ray.broker_session import BrokerSession
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 
 
 class GrantedReplica:
     """Stands in for a `RunningReplica` during one attempt, and releases the slot however that ends."""
 
-    def __init__(self, replica: RunningReplica, lease: Lease, broker: BrokerSession) -> None:
+    def __init__(self, replica: RunningReplica, lease: OwnLease, broker: BrokerSession) -> None:
         self._replica = replica
         self._lease = lease
         self._broker = broker

@@ -20,7 +20,7 @@ from capq.ray.broker_session import BrokerSession
 from capq.ray.granted import GrantedReplica
 from capq.ray.hints import Preferences, describe, url_of
 from capq.ray.registration import Registration
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 
 AVOID_S = 0.5  # how long a request waits for other replicas before it considers an avoided one again
 
@@ -96,7 +96,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
 
     async def _ask_broker(
         self, request: PendingRequest, acquire: Acquire, avoid: tuple[str, ...]
-    ) -> Lease | None:
+    ) -> OwnLease | None:
         """Gets a lease on a replica that this router knows. Returns None if the broker goes away first."""
         since = request.created_at
         refusals = itertools.count()
@@ -116,7 +116,7 @@ class CapqRouter(PowerOfTwoChoicesRequestRouter):
                 await self._backoff(next(refusals))
         return None
 
-    async def _choose_alone(self, request: PendingRequest, acquire: Acquire) -> Lease | None:
+    async def _choose_alone(self, request: PendingRequest, acquire: Acquire) -> OwnLease | None:
         """Chooses by Ray's power of two choices. Returns None if the broker comes back first.
 
         Ray's waiters poll for room, so they would starve once a broker hands out each slot as it frees.

@@ -23,7 +23,7 @@ from capq.protocol.messages import (
     Remarks,
     Usage,
 )
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 from capq.session.machine import OnBrokerLoss, Session
 
 TICK_S = 0.05
@@ -71,21 +71,21 @@ class SessionDriver:
         self._leaving = False
         self._reported: set[str] = set()
 
-    def acquire(self, acquire: Acquire, listener: Callable[[Lease], None], now: float) -> Lease:
+    def acquire(self, acquire: Acquire, listener: Callable[[OwnLease], None], now: float) -> OwnLease:
         self._flush_soon()
         return self.session.acquire(acquire, listener, now)
 
-    def declare(self, acquire: Acquire, replica: str) -> Lease:
+    def declare(self, acquire: Acquire, replica: str) -> OwnLease:
         self._flush_soon()
         return self.session.declare(acquire, replica, monotonic())
 
-    def first_token(self, lease: Lease, now: float) -> None:
+    def first_token(self, lease: OwnLease, now: float) -> None:
         self._flush_soon()
         self.session.first_token(lease, now)
 
     def release(
         self,
-        lease: Lease,
+        lease: OwnLease,
         outcome: Outcome = Outcome.UNSPECIFIED,
         usage: Usage = NO_USAGE,
         remarks: Remarks = NO_REMARKS,
@@ -93,7 +93,7 @@ class SessionDriver:
         self._flush_soon()
         self.session.release(lease, outcome, usage, monotonic(), remarks)
 
-    def release_soon(self, lease: Lease, outcome: Outcome, usage: Usage, remarks: Remarks) -> None:
+    def release_soon(self, lease: OwnLease, outcome: Outcome, usage: Usage, remarks: Remarks) -> None:
         """Releases after the callbacks that are already scheduled, such as a socket's close."""
         lease.released = True
         self._loop.call_soon(self.release, lease, outcome, usage, remarks)

@@ -9,15 +9,15 @@ from capq.protocol.messages import Acquire, Refusal
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class OwnLease:
     """One lease as its owner sees it. `listener` is called when it is granted, refused or aborted."""
 
     acquire: Acquire
-    listener: Callable[[Lease], None]
+    listener: Callable[[OwnLease], None]
     asked_at: float
     replica: str = ""
     rank: int | None = None  # None unless the broker has chosen one.
-    prefill: Lease | None = None  # Granted with it, on the replica that is to compute its prompt.
+    prefill: OwnLease | None = None  # Granted with it, on the replica that is to compute its prompt.
     is_doubted: bool = False
     granted_at: float = 0.0
     decoding: bool = False

@@ -49,7 +49,7 @@ from capq.protocol.messages import (
     Usage,
 )
 from capq.session.history import History
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 from capq.session.routes import RouteTable
 from capq.session.shares import OwnShares
 from capq.session.unreachable import Unreachable
@@ -69,8 +69,8 @@ class Session:
         self, name: str, on_broker_loss: OnBrokerLoss, random: Random, *, frontend: bool, zone: str = ""
     ) -> None:
         self.routes = RouteTable()
-        self.waiting: dict[int, Lease] = {}
-        self.running: dict[int, Lease] = {}
+        self.waiting: dict[int, OwnLease] = {}
+        self.running: dict[int, OwnLease] = {}
         self.shares = OwnShares(random)
         self.active_replicas: set[str] = set()  # owners add a replica that sent bytes
         self.stream = 0  # the generation of the open stream; 0 if there is none
@@ -78,7 +78,7 @@ class Session:
         self.covered_until = -math.inf
 
         self.outbox: list[FrontendMessage] = []
-        self.changed: list[Lease] = []
+        self.changed: list[OwnLease] = []
         self.due: list[Callable[[], None]] = []
 
         self._hello = Hello(
@@ -104,7 +104,7 @@ class Session:
 
     # What owners of leases call.
 
-    def acquire(self, acquire: Acquire, listener: Callable[[Lease], None], now: float) -> Lease:
+    def acquire(self, acquire: Acquire, listener: Callable[[OwnLease], None], now: float) -> OwnLease:
         """Takes over `acquire`, and names its lease."""
         acquire.lease = next(self._leases)
         if acquire.splits:
@@ -113,7 +113,7 @@ class Session:
             acquire.replica, acquire.knows_pin = acquire.replica or pin.replica, True
         if self._unreachable.pauses and not (acquire.pin or acquire.replica):
             self._avoid_unreachable(acquire, now)
-        lease = self.waiting[acquire.lease] = Lease(acquire, listener, now)
+        lease = self.waiting[acquire.lease] = OwnLease(acquire, listener, now)
         self._waiting_in[acquire.pool] += 1
         if self.in_touch and not acquire.tokenless:
             self.outbox.append(acquire)
@@ -121,22 +121,22 @@ class Session:
             self._acquire_alone(lease, now)
         return lease
 
-    def declare(self, acquire: Acquire, replica: str, now: float) -> Lease:
+    def declare(self, acquire: Acquire, replica: str, now: float) -> OwnLease:
         """Counts a request that its owner has started without a grant."""
         acquire.lease = next(self._leases)
-        lease = self.running[acquire.lease] = Lease(acquire, lambda _: None, now, replica, granted_at=now)
+        lease = self.running[acquire.lease] = OwnLease(acquire, lambda _: None, now, replica, granted_at=now)
         self.shares.in_use[replica] += 1
         if self.stream:
             self.outbox.append(_declaration(lease))
         return lease
 
-    def first_token(self, lease: Lease, now: float) -> None:
+    def first_token(self, lease: OwnLease, now: float) -> None:
         lease.decoding = True
         if self.stream:
             self.outbox.append(FirstToken(lease.acquire.lease, now - lease.granted_at))
 
     def release(
-        self, lease: Lease, outcome: Outcome, usage: Usage, now: float, remarks: Remarks = NO_REMARKS
+        self, lease: OwnLease, outcome: Outcome, usage: Usage, now: float, remarks: Remarks = NO_REMARKS
     ) -> None:
         """Ends a lease in any state. Harmless when repeated."""
         lease.released = True
@@ -306,7 +306,7 @@ class Session:
                 self.shares.by_replica = message.tokens
                 self.outbox.append(SharesHeld(message.version))
 
-    def _start(self, lease: Lease, replica: str, rank: int | None, now: float) -> None:
+    def _start(self, lease: OwnLease, replica: str, rank: int | None, now: float) -> None:
         acquire = lease.acquire
         lease.replica, lease.granted_at = replica, now
         del self.waiting[acquire.lease]
@@ -318,23 +318,23 @@ class Session:
                 self.shares.in_use[replica] += 1
         self.changed.append(lease)
 
-    def _start_prefill(self, lease: Lease, grant: Grant, now: float) -> Lease:
+    def _start_prefill(self, lease: OwnLease, grant: Grant, now: float) -> OwnLease:
         acquire = prefill_of(lease.acquire)
-        prefill = Lease(
+        prefill = OwnLease(
             acquire, lambda _: None, now, grant.prefill_replica, grant.prefill_rank, granted_at=now
         )
         self.running[acquire.lease] = prefill
         self.shares.in_use[prefill.replica] += 1
         return prefill
 
-    def _stop_waiting(self, number: int) -> Lease | None:
+    def _stop_waiting(self, number: int) -> OwnLease | None:
         if lease := self.waiting.pop(number, None):
             self._waiting_in[lease.acquire.pool] -= 1
         return lease
 
     # Without the broker.
 
-    def _acquire_alone(self, lease: Lease, now: float) -> None:
+    def _acquire_alone(self, lease: OwnLease, now: float) -> None:
         acquire, pool = lease.acquire, self.routes.pools.get(lease.acquire.pool)
         if pool and self._try_alone(lease, pool, now):
             return
@@ -366,7 +366,7 @@ class Session:
             elif only_one:
                 return
 
-    def _try_alone(self, lease: Lease, pool: PoolRoute, now: float) -> bool:
+    def _try_alone(self, lease: OwnLease, pool: PoolRoute, now: float) -> bool:
         """Starts or refuses a waiter if that needs no broker, and says whether it did."""
         acquire = lease.acquire
         if acquire.to_fallback:
@@ -397,7 +397,7 @@ class Session:
         self._start_alone(lease, self.shares.choose(urls, home), now)
         return True
 
-    def _start_alone(self, lease: Lease, url: str, now: float) -> None:
+    def _start_alone(self, lease: OwnLease, url: str, now: float) -> None:
         self._start(lease, url, None, now)
         if self.stream and not lease.acquire.tokenless:
             self.outbox.append(_declaration(lease))
@@ -417,7 +417,7 @@ class Session:
                 cause = f"the queue timer of pool {pool.name!r} ran out after {pool.queue_timeout_s:g} s"
                 self._refuse_alone(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
 
-    def _refuse_alone(self, lease: Lease, reason: RefusalReason, cause: str, now: float) -> None:
+    def _refuse_alone(self, lease: OwnLease, reason: RefusalReason, cause: str, now: float) -> None:
         acquire, number = lease.acquire, lease.acquire.lease
         self._stop_waiting(number)
         lease.refusal = Refusal(number, reason, f"{cause}, and the broker is away")
@@ -434,9 +434,9 @@ def _needs_pin(acquire: Acquire) -> bool:
     return bool(acquire.pin and not (acquire.knows_pin or (acquire.replica and not acquire.tenant)))
 
 
-def _aged(lease: Lease, now: float) -> Acquire:
+def _aged(lease: OwnLease, now: float) -> Acquire:
     return replace(lease.acquire, waited_s=lease.waited_s(now))
 
 
-def _declaration(lease: Lease) -> Running:
+def _declaration(lease: OwnLease) -> Running:
     return Running(lease.acquire, lease.replica, lease.rank or 0, lease.decoding)

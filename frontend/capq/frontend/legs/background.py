@@ -19,7 +19,7 @@ from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import Outcome
 from capq.session.driver import SessionDriver
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 
 FIRST_POLL_S, MAX_POLL_S = 0.1, 1.0
 POLL_TIMEOUT_S = 10.0
@@ -38,7 +38,12 @@ def work_that_goes_on(request: ClientRequest, leg: Leg) -> str:
 
 
 def hold_slot(
-    admission: Admission, ticket: Ticket, lease: Lease, record: Record, replica: ReplicaClient, answer_id: str
+    admission: Admission,
+    ticket: Ticket,
+    lease: OwnLease,
+    record: Record,
+    replica: ReplicaClient,
+    answer_id: str,
 ) -> None:
     """Leaves a lease to a task that waits for the end of the work that its request has started."""
     endpoint, pool = ticket.request.endpoint, ticket.target.pool
@@ -53,7 +58,7 @@ def hold_slot(
 
 async def _poll(
     driver: SessionDriver,
-    lease: Lease,
+    lease: OwnLease,
     replica: ReplicaClient,
     dialect: Dialect,
     target: bytes,

@@ -22,7 +22,7 @@ from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient, ReplicaClients
 from capq.protocol.messages import Outcome, Usage
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 
 FRESH_S = 10.0  # vLLM keeps a prompt's blocks for 30 s, and may then give them to another.
 DISCARD_TIMEOUT_S = 5.0
@@ -42,7 +42,7 @@ class Handover:
         self._record = record
         self._prefilled_at, self._prefilled_for = 0.0, ticket.target
 
-    async def run(self, lease: Lease, outgoing: Outgoing, patience: Patience) -> bool:
+    async def run(self, lease: OwnLease, outgoing: Outgoing, patience: Patience) -> bool:
         """Has the prompt computed, once for each lease. It says whether the prefill replica failed."""
         if self.prefill or not (replica := self._replicas.get(lease.replica, self._ticket.target.pool)):
             return False

@@ -17,7 +17,7 @@ from capq.frontend.upstream.calls import MAX_REPLY_BYTES
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import Outcome, Remarks, ReplicaState
 from capq.session.driver import SessionDriver
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 
 
 class Prefill:
@@ -26,7 +26,7 @@ class Prefill:
     def __init__(
         self,
         driver: SessionDriver,
-        lease: Lease,
+        lease: OwnLease,
         replica: ReplicaClient,
         outgoing: Outgoing,
         patience: Patience,

@@ -38,7 +38,7 @@ from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.replicas import ReplicaClient, ReplicaClients
 from capq.protocol.keys import key_of
 from capq.protocol.messages import NO_REMARKS, NO_USAGE, Outcome, Pin, Remarks, ReplicaState
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 from capq.session.routes import Target
 
 SILENT_ON_DOWN_S = 3.0  # Inference that is silent for so long on a replica that is down will not go on.
@@ -153,7 +153,7 @@ class Series:
 
     # WAITING. The ticket calls these.
 
-    def granted(self, lease: Lease) -> None:
+    def granted(self, lease: OwnLease) -> None:
         self._record.granted(lease)
         if not (replica := self._shared.replicas.get(lease.replica, self.ticket.target.pool)):
             return self._fail_on(lease.replica, Failure.UNREACHABLE, "it was removed")
@@ -170,7 +170,7 @@ class Series:
 
     # RENDERING.
 
-    def _render(self, lease: Lease, replica: ReplicaClient, *, may_reuse: bool) -> None:
+    def _render(self, lease: OwnLease, replica: ReplicaClient, *, may_reuse: bool) -> None:
         ticket, routes, self.phase = self.ticket, self._admission.driver.session.routes, RENDERING
         try:
             outgoing = render.draft(routes, ticket, self._record, ticket.target, replica, lease.rank)
@@ -183,7 +183,7 @@ class Series:
         return None
 
     async def _render_rest(
-        self, lease: Lease, replica: ReplicaClient, draft: Outgoing, may_reuse: bool
+        self, lease: OwnLease, replica: ReplicaClient, draft: Outgoing, may_reuse: bool
     ) -> None:
         outgoing, sink = await render.with_edit(self._admission, self._request, draft), self._path.sink
         if begun := self.begun:
@@ -212,7 +212,7 @@ class Series:
         self.phase, self.leg = RUNNING, Leg(replica, outgoing, patience, sink, self)
         self.leg.start(may_reuse=reuse, is_client_slow=self._is_client_slow)
 
-    def _patience(self, lease: Lease) -> Patience:
+    def _patience(self, lease: OwnLease) -> Patience:
         pool, settings = self.ticket.target.pool, self._admission.settings
         return Patience(pool, settings, lease.granted_at, self._send_by, self._deadline_s)
 

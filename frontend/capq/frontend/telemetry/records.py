@@ -16,7 +16,7 @@ from capq.frontend.telemetry.access_log import AccessLog
 from capq.frontend.telemetry.metrics import WorkerMetrics
 from capq.frontend.telemetry.summary import Summary
 from capq.protocol.messages import NO_USAGE, Outcome, Usage
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 
 if TYPE_CHECKING:
     from capq.frontend.telemetry.tracing import Trace, Tracing
@@ -67,14 +67,14 @@ class Record:
         self._first_token_s: float | None = None
         self._retries = self._resumes = 0
         self._not_resumed = self._prefill_replica = ""
-        self._last_lease: Lease | None = None
+        self._last_lease: OwnLease | None = None
         self._usage = NO_USAGE
 
     def begin(self) -> None:
         if self._tracing:
             self._trace = self._tracing.begin(self._request, self._endpoint, self.started_at)
 
-    def granted(self, lease: Lease) -> None:
+    def granted(self, lease: OwnLease) -> None:
         if self._trace:
             self._trace.granted(lease)
 
@@ -88,7 +88,7 @@ class Record:
         if self._trace:
             self._trace.first_token(now)
 
-    def prefilled(self, lease: Lease) -> None:
+    def prefilled(self, lease: OwnLease) -> None:
         self._prefill_replica = lease.replica
 
     def retried(self, pool: str, *, is_resumed: bool) -> None:
@@ -104,7 +104,7 @@ class Record:
         reason = obstacle.partition(": ")[0]  # What follows may be the client's words.
         self._metrics.count("streams_not_resumed", pool, reason)
 
-    def released(self, lease: Lease, outcome: Outcome, usage: Usage) -> None:
+    def released(self, lease: OwnLease, outcome: Outcome, usage: Usage) -> None:
         self._last_lease, self._usage = lease, usage
         if self._trace:
             self._trace.released(lease, outcome, monotonic())

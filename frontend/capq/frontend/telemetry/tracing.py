@@ -23,7 +23,7 @@ from capq.apis.http import Headers, Request, without
 from capq.frontend.telemetry.span_export import QuietExporter
 from capq.frontend.telemetry.summary import Summary
 from capq.protocol.messages import Outcome
-from capq.session.leases import Lease
+from capq.session.leases import OwnLease
 
 LAST_EXPORT_S = 3.0
 
@@ -102,7 +102,7 @@ class Trace:
         self._leg: Span | None = None
         self.id = f"{self._span.get_span_context().trace_id:032x}"
 
-    def granted(self, lease: Lease) -> None:
+    def granted(self, lease: OwnLease) -> None:
         self._waited(lease, lease.granted_at)
         where = {"capq.replica": lease.replica}
         self._leg = self._tracer.start_span(
@@ -118,7 +118,7 @@ class Trace:
         if self._leg:
             self._leg.add_event("first token", timestamp=self._ns(now))
 
-    def released(self, lease: Lease, outcome: Outcome, now: float) -> None:
+    def released(self, lease: OwnLease, outcome: Outcome, now: float) -> None:
         leg, self._leg = self._leg, None
         if leg is None:
             self._waited(lease, now)
@@ -137,7 +137,7 @@ class Trace:
                 span.set_status(StatusCode.ERROR, summary.error or None)
         span.end(self._ns(now))
 
-    def _waited(self, lease: Lease, until: float) -> None:
+    def _waited(self, lease: OwnLease, until: float) -> None:
         if self._span.is_recording():
             span = self._tracer.start_span("queue", self._context, start_time=self._ns(lease.asked_at))
             span.end(self._ns(until))

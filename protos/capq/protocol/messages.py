@@ -45,6 +45,7 @@ class Remarks(NamedTuple):
     not_resumed: str = ""
     status: int = 0
     error: str = ""
+    is_untaken: bool = False
 
 
 NO_USAGE, NO_REMARKS = Usage(0, 0, 0), Remarks()
@@ -170,12 +171,13 @@ class Release(Message):
     not_resumed: str = ""
     status: Uint32 = 0
     error: str = ""
+    is_untaken: bool = False
     serial: Uint64 = 0
 
     @property
     def is_free(self) -> bool:
         """Whether its tenant pays nothing for it."""
-        return self.continues or self.outcome in (Outcome.UNREACHABLE, Outcome.REFUSED)
+        return self.continues or self.is_untaken or self.outcome in (Outcome.UNREACHABLE, Outcome.REFUSED)
 
 
 class Rejection(Message):
@@ -261,6 +263,8 @@ class ReplicaInfo(Message):
     is_evacuated: bool = False
     role: str = ""
     bootstrap_port: int = 0
+    unsalted_routes: tuple[str, ...] = ()
+    caches_nothing: bool = False
 
 
 class PoolRoute(Message):
@@ -303,6 +307,7 @@ class TenantInfo(Message):
     priority: int = 0
     max_priority: int = 0
     cache_salt: int = 0
+    max_concurrent: int = 0
 
 
 class Routes(Message):

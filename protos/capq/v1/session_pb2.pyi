@@ -577,12 +577,15 @@ class Release(google.protobuf.message.Message):
     IS_LEAVING_FIELD_NUMBER: builtins.int
     NOT_RESUMED_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
+    IS_UNTAKEN_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     lease: builtins.int
     outcome: global___Outcome.ValueType
     prompt_tokens: builtins.int
-    """From the engine's `usage`. Where it gave none they are 0, but for a stream's output, which is its events."""
+    """From the engine's `usage`. Where it gave none they are 0, but for a stream's output, which is its events, and
+    the output of a tenant's answer that was cut off unseen, which is estimated.
+    """
     cached_tokens: builtins.int
     output_tokens: builtins.int
     continues: builtins.bool
@@ -595,6 +598,8 @@ class Release(google.protobuf.message.Message):
     """Why a stream that failed was not resumed."""
     serial: builtins.int
     """Numbers the session's Releases that a tenant pays for, and its UsageReports, from 1."""
+    is_untaken: builtins.bool
+    """No engine has taken the request, so its tenant pays nothing."""
     status: builtins.int
     """For a request that did not end well: its HTTP status, which is 499 if the client left, and the error's code."""
     error: builtins.str
@@ -611,10 +616,11 @@ class Release(google.protobuf.message.Message):
         is_leaving: builtins.bool = ...,
         not_resumed: builtins.str = ...,
         serial: builtins.int = ...,
+        is_untaken: builtins.bool = ...,
         status: builtins.int = ...,
         error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "error", b"error", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "error", b"error", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "is_untaken", b"is_untaken", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial", "status", b"status"]) -> None: ...
 
 global___Release = Release
 
@@ -999,6 +1005,8 @@ class ReplicaInfo(google.protobuf.message.Message):
     IS_EVACUATED_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     BOOTSTRAP_PORT_FIELD_NUMBER: builtins.int
+    UNSALTED_ROUTES_FIELD_NUMBER: builtins.int
+    CACHES_NOTHING_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -1029,6 +1037,8 @@ class ReplicaInfo(google.protobuf.message.Message):
     """"prefill" or "decode". Empty for a replica that does both."""
     bootstrap_port: builtins.int
     """Where decode replicas reach an SGLang prefill replica."""
+    caches_nothing: builtins.bool
+    """It says that its cache of prompts is switched off."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -1040,6 +1050,10 @@ class ReplicaInfo(google.protobuf.message.Message):
     @property
     def listings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The engine's own lists of models, as JSON arrays, by path."""
+
+    @property
+    def unsalted_routes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Routes on which other versions of its engine honour a `cache_salt`, and it does not."""
 
     def __init__(
         self,
@@ -1064,8 +1078,10 @@ class ReplicaInfo(google.protobuf.message.Message):
         is_evacuated: builtins.bool = ...,
         role: builtins.str = ...,
         bootstrap_port: builtins.int = ...,
+        unsalted_routes: collections.abc.Iterable[builtins.str] | None = ...,
+        caches_nothing: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "role", b"role", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "caches_nothing", b"caches_nothing", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "role", b"role", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "unsalted_routes", b"unsalted_routes", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 
@@ -1105,12 +1121,15 @@ class TenantInfo(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     MAX_PRIORITY_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
+    MAX_CONCURRENT_FIELD_NUMBER: builtins.int
     name: builtins.str
     priority: builtins.int
     """As in Acquire: for a request that asks for none, and the highest that one may ask for."""
     max_priority: builtins.int
     cache_salt: builtins.int
     """Mixed into its prompts' hashes, and into the `cache_salt` that engines get."""
+    max_concurrent: builtins.int
+    """Its `max_concurrent`; 0 if it has none. Frontends apply it to the requests that the broker never hears of."""
     @property
     def key_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """SHA-256, in hex. Frontends never get the keys themselves."""
@@ -1128,8 +1147,9 @@ class TenantInfo(google.protobuf.message.Message):
         priority: builtins.int = ...,
         max_priority: builtins.int = ...,
         cache_salt: builtins.int = ...,
+        max_concurrent: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "key_hashes", b"key_hashes", "max_priority", b"max_priority", "name", b"name", "pools", b"pools", "priority", b"priority"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "key_hashes", b"key_hashes", "max_concurrent", b"max_concurrent", "max_priority", b"max_priority", "name", b"name", "pools", b"pools", "priority", b"priority"]) -> None: ...
 
 global___TenantInfo = TenantInfo
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from capq.engines.engine import EngineFacts
+from capq.engines.engine import EngineFacts, model_card
 from capq.engines.recognition import read_engine
 
 VLLM_METRICS = """\
@@ -13,6 +13,7 @@ vllm:num_requests_running{engine="0",model_name="m"} 1.0
 vllm:num_requests_running{engine="1",model_name="m"} 0.0
 vllm:cache_config_info{block_size="16",kv_cache_size_tokens="%s",num_gpu_blocks="100"} 1.0
 """
+M = model_card("m", "vllm")
 RANK = {"max_running_requests": 48, "max_total_num_tokens": 9000}
 OLD_SGLANG = {"max_total_num_tokens": 9000, "internal_states": [{"effective_max_running_requests_per_dp": 7}]}
 
@@ -30,8 +31,8 @@ OLD_SGLANG = {"max_total_num_tokens": 9000, "internal_states": [{"effective_max_
             EngineFacts("sglang", capacity=96, ranks=2, kv_tokens=9000, started="5"),
         ),
         ({"/get_server_info": OLD_SGLANG}, EngineFacts("sglang", capacity=7, kv_tokens=9000)),
-        ({"/metrics": VLLM_METRICS % "1234"}, EngineFacts("vllm", ranks=2, kv_tokens=1234)),
-        ({"/metrics": VLLM_METRICS % "None"}, EngineFacts("vllm", ranks=2, kv_tokens=800)),
+        ({"/metrics": VLLM_METRICS % "1234"}, EngineFacts("vllm", ranks=2, kv_tokens=1234, models=M)),
+        ({"/metrics": VLLM_METRICS % "None"}, EngineFacts("vllm", ranks=2, kv_tokens=800, models=M)),
         ({"/info": {"max_concurrent_requests": 128}}, EngineFacts("tgi", capacity=128)),
         ({"/info": {"max_concurrent_requests": 512, "model_type": {}}}, EngineFacts("tei", capacity=512)),
         ({"/props": {"role": "router"}}, EngineFacts("llama.cpp")),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -31,11 +32,13 @@ class EngineFacts:
     engine: str = ""
     capacity: int = 0
     ranks: int = 1
+    first_rank: int | None = 0  # What a request calls the first of them. With None, no request names one.
     kv_tokens: int = 0  # For each rank.
     context_length: int = 0  # The most tokens that one request may have, with its answer.
     models: dict[str, str] = field(default_factory=dict)  # The entries of /v1/models, as JSON, by id.
     lists_models: bool = False  # If so, it has no model but those, even if they are none.
     listings: dict[str, str] = field(default_factory=dict)  # Its own lists of models, as JSON, by path.
+    lacking_routes: tuple[str, ...] = ()  # Those of its engine that its model cannot serve.
     role: str = ""  # "prefill" or "decode", if it was started for one.
     bootstrap_port: int = 0
     started: str = ""  # An opaque value that changes when the engine restarts.
@@ -154,10 +157,20 @@ class Engine:
     routes: Mapping[str, RouteKind | str] = field(default_factory=dict)
     """Its own paths. Each has a kind, or names the route of `capq.apis` that it stands for. Clients reach
     no other path of a known engine, since the rest can control it."""
+    api_routes: str = ""
+    """The routes of `capq.apis` that it has besides those, with spaces between them."""
     background_routes: Sequence[str] = ()
-    """Those of them on which `background: true` makes it go on without its client."""
+    """Its own routes on which `background: true` makes it go on without its client."""
     canonical_model: Callable[[str], str] = str
     """Gives one spelling for all the names that it takes for the same model."""
+    model_fields: Sequence[str] = ()
+    """The fields, in upper or lower case, in which it looks for the model if `model` is empty."""
+    adapter_field: str = ""
+    """A field that names an adapter, which then serves the request whatever `model` says."""
+    adapter_headers: Mapping[str, bytes] = field(default_factory=dict)
+    """A header that does the same, by route."""
+    hides_wrong_model: bool = False
+    """Whether it takes any name for its model, and its answers look the same from every model."""
     unsafe_fields: Sequence[str] = ()
     """Fields that only a router should send it, with dots between the levels of a nested one."""
     unsafe_headers: Sequence[str] = ()
@@ -197,3 +210,9 @@ class Engine:
 def routes_of(**paths: str) -> dict[str, RouteKind | str]:
     """Builds `Engine.routes` from paths with spaces between them, under the lower-case name of their kind."""
     return {path: RouteKind[kind.upper()] for kind, text in paths.items() for path in text.split()}
+
+
+def model_card(name: str, owner: str) -> dict[str, str]:
+    """Builds `EngineFacts.models` for a server that tells its model elsewhere than in /v1/models."""
+    card = {"id": name, "object": "model", "created": 0, "owned_by": owner}
+    return {name: json.dumps(card)} if name and name.isprintable() else {}

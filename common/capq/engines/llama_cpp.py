@@ -51,6 +51,8 @@ ENGINE = Engine(
         "/responses": "/v1/responses",
         "/audio/transcriptions": "/v1/audio/transcriptions",
     },
+    api_routes="/v1/chat/completions /chat/completions /v1/completions /v1/responses /v1/messages"
+    " /v1/messages/count_tokens /embeddings /v1/embeddings /rerank /v1/rerank /tokenize /detokenize",
     unsafe_headers=("x-conversation-id",),  # With it, it goes on working after its client has left.
     counts_unasked=True,
     sends_done=True,

@@ -41,6 +41,8 @@ ENGINE = Engine(
         free="/api/show",
         read_only="/ /api/version /api/tags /api/ps",
     ),
+    api_routes="/v1/chat/completions /v1/completions /v1/responses /v1/messages /v1/embeddings",
     canonical_model=_canonical_model,
+    model_fields=("model", "name"),
     sends_done=True,
 )

@@ -43,14 +43,17 @@ async def read_engine(fetch: Fetch, known: EngineFacts, *, search: bool) -> Engi
         if engine.name == known.engine or search:
             with suppress(*UNEXPECTED_ANSWER):
                 facts = await engine.read_facts(fetch)
-                if 0 <= facts.capacity <= MAX_CAPACITY and 1 <= facts.ranks <= MAX_RANKS:
+                if 0 <= facts.capacity <= MAX_CAPACITY and _has_sound_ranks(facts):
+                    # Only a whole list replaces a whole list.
+                    tells_models = facts.models and (facts.lists_models or not known.lists_models)
+                    listing = facts if tells_models else known
                     return replace(
                         facts,
                         engine=engine.name,
                         kv_tokens=_bounded(facts.kv_tokens),
                         context_length=_bounded(facts.context_length) or known.context_length,
-                        models=known.models,
-                        lists_models=known.lists_models,
+                        models={name: known.models.get(name, card) for name, card in listing.models.items()},
+                        lists_models=listing.lists_models,
                         refuses_key=known.refuses_key,
                     )
     return known
@@ -67,6 +70,10 @@ async def read_load(fetch: Fetch, engine: Engine) -> EngineLoad | None:
             ):
                 return load
     return None
+
+
+def _has_sound_ranks(facts: EngineFacts) -> bool:
+    return 1 <= facts.ranks <= MAX_RANKS and (facts.first_rank or 0) + facts.ranks <= UINT32_MAX
 
 
 def _texts(value: object) -> list[str]:

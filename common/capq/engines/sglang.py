@@ -124,7 +124,11 @@ ENGINE = Engine(
         ),
         "/invocations": "/v1/chat/completions",
     },
+    api_routes="/v1/chat/completions /v1/completions /v1/responses /v1/messages /v1/messages/count_tokens"
+    " /v1/embeddings /v1/rerank /v1/score /classify /v1/classify /tokenize /v1/tokenize /detokenize"
+    " /v1/detokenize",
     background_routes=("/generate",),
+    adapter_field="lora_path",
     canonical_model=_canonical_model,
     unsafe_fields=[
         *(f"bootstrap_{name}" for name in ("host", "port", "room", "pair_key")),

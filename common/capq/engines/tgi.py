@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import json
 
-from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, routes_of
+from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, model_card, routes_of
 from capq.engines.prometheus import Metrics
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
     info = json.loads(await fetch("/info"))
     context = int(info.get("max_total_tokens", 0))
-    return EngineFacts(capacity=int(info["max_concurrent_requests"]), context_length=context)
+    models = model_card(info.get("model_id", ""), "tgi")  # Old versions have no /v1/models.
+    return EngineFacts(
+        capacity=int(info["max_concurrent_requests"]),
+        context_length=context,
+        models=models,
+        lists_models=bool(models),
+    )
 
 
 async def _read_load(fetch: Fetch) -> EngineLoad:
@@ -31,5 +37,6 @@ ENGINE = Engine(
         free="/chat_tokenize",
         read_only="/info /ping /docs",
     ),
+    api_routes="/v1/chat/completions /v1/completions /tokenize",
     length_errors=("`inputs` tokens + `max_new_tokens` must be", "`inputs` must have less than"),
 )

@@ -16,6 +16,7 @@ from capq.engines.engine import (
     Post,
     Prefiller,
     SmallRequest,
+    model_card,
     routes_of,
 )
 from capq.engines.prometheus import Metrics
@@ -35,13 +36,27 @@ async def _read_facts(fetch: Fetch) -> EngineFacts:
     metrics = Metrics(await fetch("/metrics"))
     running = metrics.samples(_RUNNING)
     cache = (metrics.samples("vllm:cache_config_info") or running)[0].labels
-    ranks = len({sample.labels.get("engine") for sample in running}) or 1
+    numbers = {_label(sample.labels, "engine") for sample in running}
+    ranks = len(numbers) or 1
     blocks = _label(cache, "num_gpu_blocks") // ranks  # It counts those of all ranks.
     return EngineFacts(
         ranks=ranks,
+        first_rank=await _first_rank(fetch, min(numbers)) if ranks > 1 and min(numbers) else 0,
+        # The metrics need no key, though /v1/models may. They leave out its other names and its adapters.
+        models=model_card(running[0].labels.get("model_name", ""), "vllm") if running else {},
         kv_tokens=_label(cache, "kv_cache_size_tokens") or blocks * _label(cache, "block_size"),
         started="".join(map(str, metrics.values("process_start_time_seconds"))),
     )
+
+
+async def _first_rank(fetch: Fetch, in_metrics: int) -> int | None:
+    """Finds how a later node of a data-parallel server wants its ranks named, if its frontend shows that.
+
+    The metrics number the ranks over all nodes, and so does the Rust frontend. The Python one starts at 0.
+    """
+    if b"rust_frontend_version" in await fetch("/version") or b"frontend-rs" in await fetch("/v1/models"):
+        return in_metrics
+    return 0 if b"swagger" in await fetch("/docs") else None
 
 
 def _label(labels: dict[str, str], name: str) -> int:
@@ -100,6 +115,7 @@ ENGINE = Engine(
     read_load=_read_load,
     probe_paths=("/health",),
     test_requests=(
+        SmallRequest("/health_generate"),
         SmallRequest("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
         SmallRequest("/pooling", {"input": "Hi"}),
     ),
@@ -107,13 +123,17 @@ ENGINE = Engine(
     routes={
         **routes_of(
             generation="/inference/v1/generate /cohere/v2/chat",
-            inference="/pooling /v1/realtime /generative_scoring /v1/systemone",
+            inference="/pooling /v1/realtime /generative_scoring /v1/systemone /v1/decisions",
             free="/v1/chat/completions/render /v1/completions/render /v1/messages/render /v1/responses/render"
             " /cohere/v2/chat/render /v1/chat/completions/derender /v1/completions/derender",
             read_only="/version /ping /load /tokenizer_info /docs /redoc /openapi.json",
         ),
         **dict.fromkeys(["/v1/chat/completions/batch", "/invocations"], "/v1/chat/completions"),
     },
+    api_routes="/v1/chat/completions /v1/completions /v1/responses /v1/messages /v1/messages/count_tokens"
+    " /v1/embeddings /v2/embed /rerank /v1/rerank /v2/rerank /score /v1/score /classify"
+    " /tokenize /detokenize",
+    adapter_headers={"/invocations": b"x-amzn-sagemaker-adapter-identifier"},
     unsafe_fields=[
         f"{parent}{kind}_transfer_params"
         for parent in ("", "vllm_xargs.", "sampling_params.extra_args.")

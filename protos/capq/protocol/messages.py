@@ -265,6 +265,8 @@ class ReplicaInfo(Message):
     bootstrap_port: int = 0
     unsalted_routes: tuple[str, ...] = ()
     caches_nothing: bool = False
+    lacking_routes: tuple[str, ...] = ()
+    refuses_key: bool = False
 
 
 class PoolRoute(Message):

@@ -863,7 +863,7 @@ class Grant(google.protobuf.message.Message):
     lease: builtins.int
     replica: builtins.str
     rank: builtins.int
-    """The data-parallel rank, where the replica has several."""
+    """The data-parallel rank, where the replica has several, by the number that a request to it must give."""
     is_doubted: builtins.bool
     """The replica has answered so many requests in a row with a server error that the next is to be repeated elsewhere."""
     prefill_replica: builtins.str
@@ -1007,6 +1007,8 @@ class ReplicaInfo(google.protobuf.message.Message):
     BOOTSTRAP_PORT_FIELD_NUMBER: builtins.int
     UNSALTED_ROUTES_FIELD_NUMBER: builtins.int
     CACHES_NOTHING_FIELD_NUMBER: builtins.int
+    LACKING_ROUTES_FIELD_NUMBER: builtins.int
+    REFUSES_KEY_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -1039,6 +1041,8 @@ class ReplicaInfo(google.protobuf.message.Message):
     """Where decode replicas reach an SGLang prefill replica."""
     caches_nothing: builtins.bool
     """It says that its cache of prompts is switched off."""
+    refuses_key: builtins.bool
+    """It shows its /v1/models only for a key that the broker lacks, so `models` may be some or none of them."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -1054,6 +1058,10 @@ class ReplicaInfo(google.protobuf.message.Message):
     @property
     def unsalted_routes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Routes on which other versions of its engine honour a `cache_salt`, and it does not."""
+
+    @property
+    def lacking_routes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The routes of its engine that its model cannot serve, such as /rerank on a TEI that embeds."""
 
     def __init__(
         self,
@@ -1080,8 +1088,10 @@ class ReplicaInfo(google.protobuf.message.Message):
         bootstrap_port: builtins.int = ...,
         unsalted_routes: collections.abc.Iterable[builtins.str] | None = ...,
         caches_nothing: builtins.bool = ...,
+        lacking_routes: collections.abc.Iterable[builtins.str] | None = ...,
+        refuses_key: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "caches_nothing", b"caches_nothing", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "role", b"role", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "unsalted_routes", b"unsalted_routes", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "caches_nothing", b"caches_nothing", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "lacking_routes", b"lacking_routes", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "refuses_key", b"refuses_key", "role", b"role", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "unsalted_routes", b"unsalted_routes", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 

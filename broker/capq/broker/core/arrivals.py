@@ -100,14 +100,14 @@ class Arrivals:
         replica = self._fleet.find_or_add(running.replica)
         lease.plan = self._placement.plan(lease.acquire, pool, now)
         lease.plan.decoding = running.decoding
-        rank = running.rank if 0 < running.rank < replica.facts.ranks else 0
+        rank = _own_rank(replica, running.rank) or 0
         self._running.start(lease, Place(replica, rank), now, is_granted=False)
 
     def recall(self, recall: Recall, now: float) -> None:
         """Tells placement of a prompt that ran before this broker started."""
         replica = self._fleet.find(recall.replica)
-        if replica and replica.pools:
-            self._placement.recall(_readable(recall.acquire), replica, recall.rank, now)
+        if replica and replica.pools and (rank := _own_rank(replica, recall.rank)) is not None:
+            self._placement.recall(_readable(recall.acquire), replica, rank, now)
 
     def pin(self, pin: Pin) -> None:
         """Records which replica stores an answer, for the requests that will name it."""
@@ -142,6 +142,12 @@ class Arrivals:
             lease.charge = charge
             account.reserve(charge, now)
         return refusal
+
+
+def _own_rank(replica: Replica, named: int) -> int | None:
+    """Counts a rank that a Grant has named from the replica's first. Gives None if it has no such rank."""
+    rank = named - (replica.facts.first_rank or 0)
+    return rank if 0 <= rank < replica.facts.ranks else None
 
 
 def _has_valid_blocks(acquire: Acquire) -> bool:

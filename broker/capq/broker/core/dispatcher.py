@@ -175,9 +175,9 @@ class Dispatcher:
             queue.fairness.granted(lease.charge)
         replica = place.replica
         is_doubted = replica.model_health.is_doubted(replica.leases[lease].model, replica.health.settings)
-        grant = Grant(lease.acquire.lease, replica.url, place.rank, is_doubted)
+        grant = Grant(lease.acquire.lease, replica.url, _named_rank(place), is_doubted)
         if place.prefill:
-            grant.prefill_replica, grant.prefill_rank = place.prefill.replica.url, place.prefill.rank
+            grant.prefill_replica, grant.prefill_rank = place.prefill.replica.url, _named_rank(place.prefill)
         self._outgoing.send(lease.session, grant)
 
     def _start_prefill(self, lease: LeaseRecord, place: Place, now: float) -> None:
@@ -191,3 +191,8 @@ class Dispatcher:
         lease.prefill = lease.session.leases[prefill.acquire.lease] = prefill
         lease.plan = self._placement.plan_decode(lease.plan)
         self._running.start(prefill, place, now, is_granted=True)
+
+
+def _named_rank(place: Place) -> int:
+    """Gives a rank's number as its replica wants it. Inside the broker, each replica's ranks start at 0."""
+    return (place.replica.facts.first_rank or 0) + place.rank

@@ -25,7 +25,9 @@ def replica_info(replica: Replica) -> ReplicaInfo:
         listings=facts.listings,
         context_length=facts.context_length,
         learned_slots=replica.limiter.learned_slots,
-        ranks=facts.ranks,
+        lacking_routes=facts.lacking_routes,
+        refuses_key=facts.refuses_key,
+        ranks=1 if facts.first_rank is None else facts.ranks,  # The engine then chooses the rank itself.
         role=replica.role,
         bootstrap_port=facts.bootstrap_port,
         is_evacuated=replica.is_evacuated,

@@ -185,6 +185,9 @@ def _announced(facts: EngineFacts) -> tuple[object, ...]:
     return (
         facts.engine,
         facts.ranks,
+        facts.first_rank,
+        facts.lacking_routes,
+        facts.refuses_key,
         facts.role,
         facts.bootstrap_port,
         set(facts.models),

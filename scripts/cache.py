@@ -8,6 +8,7 @@ CONDA_PREFIX = FOLDER / "programs"
 GGUF_MODEL = FOLDER / "SmolLM2-135M-Instruct-Q8_0.gguf"
 OLLAMA_PREFIX = FOLDER / "ollama"
 OLLAMA_MODELS = FOLDER / "ollama-models"
+SGLANG_PACKAGES = FOLDER / "sglang"
 VLLM_ENVIRONMENT = FOLDER / "vllm"
 VLLM_MODEL = FOLDER / "SmolLM2-135M-Instruct"
 # The name under which each engine serves the model.

@@ -1,8 +1,7 @@
 """Real engines that the tests of a session share. Each starts on first use, and serves the model "smol".
 
-Leave them idle and awake. A test may signal or kill a vLLM server, or restart it with other flags: the next
-test that takes `vllm` or `vllm_pair` then gets it started anew. A fixture of wider scope calls
-`real_engines.vllms(count)`.
+Leave them idle and awake. A test may signal or kill a vLLM or an SGLang, or restart it with other flags: the
+next test that takes it then gets it started anew. A fixture of wider scope calls `real_engines.vllms(count)`.
 """
 
 import contextlib
@@ -12,6 +11,7 @@ import pytest
 
 from testbed.outside.llama import LlamaServer
 from testbed.outside.ollama import OllamaServer
+from testbed.outside.sglang import SglangServer
 from testbed.outside.vllm import VllmServer
 from testbed.sockets import ReservedPort
 
@@ -40,10 +40,15 @@ class Engines:
 
     def vllms(self, count, flags=()):
         """Returns loaded servers, each on a core of its own. With `flags`, each is started anew."""
-        servers = [
-            self.get(f"vllm-{core}", functools.partial(VllmServer, core=core, slots=SLOTS))
-            for core in range(count)
-        ]
+        makers = {f"vllm-{core}": functools.partial(VllmServer, core=core) for core in range(count)}
+        return self._as_new(makers, flags)
+
+    def sglangs(self, count, flags=()):
+        """Returns loaded servers. With `flags`, each is started anew."""
+        return self._as_new({f"sglang-{number}": SglangServer for number in range(count)}, flags)
+
+    def _as_new(self, makers, flags):
+        servers = [self.get(name, functools.partial(make, slots=SLOTS)) for name, make in makers.items()]
         for server in servers:
             if flags or not server.is_as_new:
                 server.start(flags)
@@ -75,6 +80,17 @@ def vllm(real_engines):
 def vllm_pair(real_engines):
     """One on each of two cores."""
     return real_engines.vllms(2)
+
+
+@pytest.fixture
+def sglang(real_engines):
+    """The first of `sglang_pair`."""
+    return real_engines.sglangs(1)[0]
+
+
+@pytest.fixture
+def sglang_pair(real_engines):
+    return real_engines.sglangs(2)
 
 
 @pytest.fixture(scope="session")

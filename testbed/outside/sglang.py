@@ -1,0 +1,83 @@
+"""A real SGLang server on the CPU, with a small model, in a network namespace of its own."""
+
+import json
+from pathlib import Path
+
+from scripts.cache import MODEL_NAME as MODEL
+from scripts.cache import SGLANG_PACKAGES, VLLM_ENVIRONMENT, VLLM_MODEL
+from testbed.outside.programs import EngineServer, require_folder
+from testbed.sockets import LOOPBACK
+
+CONTEXT_TOKENS = 2048
+ADMIN_KEY = "the-key-of-its-control-routes"
+
+_MAIN = Path(__file__).resolve().parents[2] / "scripts/sglang_main.py"
+_FLAGS = [
+    *("--served-model-name", MODEL, "--host", LOOPBACK, "--context-length", CONTEXT_TOKENS),
+    *("--max-total-tokens", 8192, "--enable-metrics", "--admin-api-key", ADMIN_KEY),
+    # Plain PyTorch, since its own kernels for the CPU need instructions that few processors have.
+    *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"),
+    *("--sampling-backend", "pytorch", "--grammar-backend", "none", "--disable-overlap-schedule"),
+    "--sleep-on-idle",  # Else its scheduler keeps a core busy.
+]
+_ENVIRONMENT = {
+    "PYTHONPATH": SGLANG_PACKAGES,
+    "SGLANG_CACHE_DIR": SGLANG_PACKAGES / "cache",
+    "SGLANG_USE_CPU_ENGINE": 1,
+    "SGLANG_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": 1,
+    "DO_NOT_TRACK": 1,
+    "TORCHDYNAMO_DISABLE": 1,
+    "OMP_NUM_THREADS": 1,
+}
+
+
+class SglangServer(EngineServer):
+    """`flags` and `env` come after the defaults, and so override them. A flag's value may be a dict."""
+
+    health_path = "/ready"
+    start_patience_s = 400
+
+    def __init__(self, port, log, *, slots=4, flags=(), env=None):
+        super().__init__(port, log)
+        self.slots = slots
+        self.context_tokens = CONTEXT_TOKENS
+        self._python = require_folder(VLLM_ENVIRONMENT) / "bin/python"
+        self._model = require_folder(VLLM_MODEL)
+        require_folder(SGLANG_PACKAGES)
+        self.start(flags, env)
+
+    @property
+    def is_as_new(self):
+        """Whether it runs with the default flags and environment, and has had no signal."""
+        return self.is_running and not self._changed
+
+    def start(self, flags=(), env=None):
+        """Kills it if it runs, and starts it on the same port. It does not wait."""
+        self._changed = bool(flags or env)
+        command = [self._python, "-P", _MAIN, "--model-path", self._model, *_FLAGS]
+        command += ["--port", self.port.number, "--max-running-requests", self.slots]
+        command += [json.dumps(flag) if isinstance(flag, dict) else flag for flag in flags]
+        self._launch(command, _ENVIRONMENT | (env or {}))
+
+    async def restart(self, flags=(), env=None):
+        """Restarts it with these in place of the last run's `flags` and `env`, and waits for it."""
+        self.start(flags, env)
+        await self.until_loaded()
+
+    def signal(self, number):
+        """Signals the API server."""
+        self._changed = True
+        super().signal(number)
+
+    def signal_scheduler(self, number):
+        """Signals the child that schedules and runs the model."""
+        self._changed = True
+        (scheduler,) = [each for each in self.processes() if "scheduler" in "".join(each.cmdline()[:1])]
+        scheduler.send_signal(number)
+
+    async def load(self):
+        """How many sequences it is running, and how many wait inside it."""
+        (load,) = (await self.get("/v1/loads")).json()["loads"]
+        return load["num_running_reqs"], load["num_waiting_reqs"]

@@ -125,11 +125,10 @@ class RequestBody:
         return self.held_bytes < LARGE_BODY_BYTES and sum(map(self.peek().count, b",[{")) < MANY_VALUES
 
     def make_room_for(self, size: int) -> None:
-        """Counts a copy of `size` bytes in its place, if that is larger. Raises HttpError."""
-        growth = max(0, size - self.held_bytes)
-        if self._budget.lacks_room(growth - self._kept_bytes):
-            self._budget.make_room(self, growth - self._kept_bytes)
-        self.keep(growth)
+        """Counts a changed copy of `size` bytes beside it. Raises HttpError."""
+        if self._budget.lacks_room(size - self._kept_bytes):
+            self._budget.make_room(self, size - self._kept_bytes)
+        self.keep(size)
 
     def take(self) -> bytes:
         data = b"".join(self.chunks)

@@ -13,7 +13,8 @@ from capq.admission.request import UNREAD, ClientRequest
 from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Head
-from capq.apis.parsing import ENCODINGS, BodyQuery, BodySummary, summarize
+from capq.apis.inflating import ENCODINGS
+from capq.apis.parsing import BodyQuery, BodySummary, summarize
 from capq.session.routes import Target
 
 

@@ -84,7 +84,7 @@ def _objection(
     if request.summary.is_opaque and edits.is_edited(pool, request) and edits.must_read(routes, pool, tenant):
         return malformed(
             "the body is not compressed as its Content-Encoding says,"
-            " or has over a million values and is not strict JSON"
+            " or is large and cannot be checked: send strict JSON in UTF-8, with no setting of over 1 MiB"
         )
     return None
 

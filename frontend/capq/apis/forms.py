@@ -11,8 +11,9 @@ _BOUNDARY = re.compile(rb"(?:\r\n)?(--[^\r\n]{1,200})\r\n")
 _NAMES_MODEL = re.compile(rb'(?i:content-disposition):[^\r\n]*?; ?name=(?:"model"|model(?=[;\r]))')
 
 
-def is_form(data: bytes) -> bool:
-    return _BOUNDARY.match(data) is not None
+def delimiter_of(data: bytes) -> bytes:
+    """Gives what stands between the parts of a form. It is empty if the data starts no form."""
+    return b"\r\n" + opening[1] if (opening := _BOUNDARY.match(data)) else b""
 
 
 def model_span(data: bytes) -> slice | None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-import zlib
-from contextlib import suppress
+from collections.abc import Iterable
 from hashlib import sha256
 from operator import attrgetter
 from typing import Any
@@ -15,18 +14,19 @@ from msgspec import Struct
 from capq.apis import forms
 from capq.apis.body import Body, body_of, model_name, to_number
 from capq.apis.dialect import UNDECODABLE
-from capq.apis.editing import Edit, load_leniently
+from capq.apis.editing import Edit, load_leniently, raw_fields
 from capq.apis.errors import HttpError
+from capq.apis.outline import Gap, Opaque, Outline
 from capq.apis.prompts import count_sequences, describe
 from capq.engines import ENGINES
 from capq.protocol.acquires import Prompt
 from capq.protocol.keys import key_of
+from capq.protocol.messages import UINT32_MAX
 
 # Parsing costs time and memory by the value, not by the byte. Past this, a prompt is not hashed.
 MAX_JSON_VALUES = 1 << 20
-MAX_INFLATED_BYTES = 256 << 20
-MAX_GZIP_MEMBERS = 100
-ENCODINGS = (b"", b"identity", b"gzip", b"x-gzip", b"deflate")
+# Hashing a prompt takes several times its size. From this size on, only a body's outline is parsed.
+LONG_BODY_BYTES = 32 << 20
 
 # Zeros and a byte-order mark may come first, since Python reads JSON in UTF-16 and UTF-32 too.
 _OBJECT_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*+\{")
@@ -34,6 +34,7 @@ _UNSAFE_PATHS = {path: path.split(".") for engine in ENGINES for path in engine.
 _UNSAFE_ROOTS = sorted({root for root, *_ in _UNSAFE_PATHS.values()})
 _unsafe_roots = attrgetter(*_UNSAFE_ROOTS)
 _PROMPT_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("tools") :]
+_BATCH_FIELDS = _PROMPT_FIELDS[_PROMPT_FIELDS.index("messages") :]
 _Checked = msgspec.defstruct("Checked", [(name, Any, None) for name in _UNSAFE_ROOTS], bases=(Body,))
 _Skimmed = msgspec.defstruct(
     "Skimmed", [(name, Any, None) for name in _Checked.__struct_fields__ if name not in _PROMPT_FIELDS]
@@ -46,7 +47,7 @@ class BodyQuery(Struct, gc=False):
 
     generates: bool = False  # Its prompt is to be hashed,
     salt: int = 0  # with this.
-    encoding: bytes = b""  # Its Content-Encoding, which is one of `ENCODINGS`.
+    encoding: bytes = b""  # Its Content-Encoding, which `LargeBodies` undoes.
     model: str = ""  # Its prompt is hashed as one for this model, and not for the one that it names.
     edit: Edit | None = None  # With it, only the edited copy is wanted.
 
@@ -71,27 +72,48 @@ class BodySummary(Struct, gc=False):
     cache_salt: str = ""  # The hash of the client's own.
     unsafe_fields: tuple[str, ...] = ()
     edited: bytes = b""  # The body after the query's edit, and no longer compressed.
-
-
-class _Opaque(Exception):
-    """A body is too costly to read, or is compressed in a way that capq cannot undo."""
+    gaps: tuple[Gap, ...] = ()  # What `edited` lacks of a long body. `outline.fill` puts it back.
 
 
 def summarize(data: bytes, query: BodyQuery) -> BodySummary:
-    """Reads a body, or the start of one. Raises HttpError."""
+    """Reads a body that is not compressed, or the start of one. Raises HttpError."""
     try:
-        plain = _inflate(data) if query.encoding not in (b"", b"identity") else data
-        if query.edit is None:
-            return _summarize(plain, query)
-        return BodySummary(edited=query.edit.apply(plain))
-    except _Opaque:
+        return _summarize(data, query) if query.edit is None else BodySummary(edited=query.edit.apply(data))
+    except Opaque:
         return BodySummary(len(data), is_opaque=True)
     except RecursionError:
         raise HttpError(400, "json_too_deep", "the body's JSON is nested too deeply") from None
 
 
+def summarize_long(chunks: Iterable[bytes], query: BodyQuery) -> BodySummary:
+    """Does the same from the body's outline, so its prompt has a size and no hashes."""
+    try:
+        outline = Outline(chunks)
+    except Opaque:
+        return BodySummary(LONG_BODY_BYTES, is_opaque=True)
+    text, gaps = bytes(outline.text), outline.gaps
+    summary = summarize(text, query)
+    summary.size, summary.gaps = outline.size, tuple(gaps)
+    if not (summary.is_json and gaps):
+        return summary
+    by_mark = {gap.mark: gap for gap in gaps}
+    left_out = {name: by_mark[value] for name, value in raw_fields(text).items() if value in by_mark}
+    if not left_out.keys().isdisjoint(_Skimmed.__struct_fields__):  # An unsafe field could hide in one.
+        return BodySummary(outline.size, is_opaque=True)
+    of_prompt = [gap for name, gap in left_out.items() if name in _PROMPT_FIELDS]
+    batch = max((gap.items for name, gap in left_out.items() if name in _BATCH_FIELDS), default=0)
+    summary.is_well_formed = False  # Nobody has checked what was left out.
+    if prompt := summary.prompt:
+        size = prompt.size + sum(gap.end - gap.start - gap.media_bytes for gap in of_prompt)
+        prompt.block_hashes, prompt.block_ends, prompt.size = b"", b"", min(size, UINT32_MAX)
+        prompt.sequences = min(max(prompt.sequences, 1) * batch, UINT32_MAX) or prompt.sequences
+    else:
+        summary.sequences = batch or summary.sequences
+    return summary
+
+
 def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
-    if forms.is_form(data):
+    if forms.delimiter_of(data):
         span = forms.model_span(data)
         return BodySummary(len(data), model_name(data[span].decode(errors="replace")) if span else "", True)
     body, unsafe_fields, is_well_formed = parse(data)
@@ -122,7 +144,7 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
 def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:
     """Gives the JSON object if it is one, its unsafe fields, and whether any engine would take it as JSON.
 
-    Raises `_Opaque`, or RecursionError past the interpreter's nesting limit.
+    Raises `Opaque`, or RecursionError past the interpreter's nesting limit.
     """
     is_huge = len(data) > 2 * MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES
     try:
@@ -136,7 +158,7 @@ def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:
         if not _OBJECT_START.match(data):
             return None, (), False
         if is_huge:
-            raise _Opaque from None
+            raise Opaque from None
         try:
             document = load_leniently(data)
         except ValueError:
@@ -165,25 +187,3 @@ def _is_true(value: Any) -> bool:
         or value == 1
         or (type(value) is str and value.lower() in ("1", "on", "t", "true", "y", "yes"))
     )
-
-
-def _inflate(data: bytes) -> bytes:
-    # The first takes gzip's header or zlib's. Some clients send `deflate` with neither.
-    for header_bits in (zlib.MAX_WBITS | 32, -zlib.MAX_WBITS):
-        with suppress(zlib.error):
-            return _inflate_members(data, header_bits)
-    raise _Opaque
-
-
-def _inflate_members(data: bytes, header_bits: int) -> bytes:
-    members, room = [], MAX_INFLATED_BYTES
-    for _ in range(MAX_GZIP_MEMBERS):
-        inflater = zlib.decompressobj(header_bits)
-        members.append(inflater.decompress(data, room + 1))
-        if (room := room - len(members[-1])) < 0:
-            raise HttpError(413, "body_size", f"the body inflates to over {MAX_INFLATED_BYTES >> 20} MiB")
-        if not (inflater.eof or header_bits > 0):  # Without a header, only an end shows that it was deflated.
-            break
-        if not (data := inflater.unused_data):
-            return b"".join(members)
-    raise _Opaque

@@ -11,16 +11,18 @@ import logging
 import pickle
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 from capq.apis.errors import HttpError
-from capq.apis.parsing import BodyQuery, BodySummary, summarize
+from capq.apis.inflating import NOT_COMPRESSED, inflate
+from capq.apis.outline import Opaque
+from capq.apis.parsing import LONG_BODY_BYTES, BodyQuery, BodySummary, summarize, summarize_long
 
 log = logging.getLogger(__name__)
-
-_Question = tuple[list[bytes], BodyQuery]
 
 
 class LargeBodies:
@@ -31,16 +33,14 @@ class LargeBodies:
 
     async def summarize(self, chunks: list[bytes], query: BodyQuery) -> BodySummary:
         """Does what `parsing.summarize` does. Tenants take turns, since each has one body in line at most."""
-        question = chunks, query
         try:
             async with self._turns.setdefault(query.salt, asyncio.Lock()):
-                answer = await asyncio.wrap_future(self._thread.submit(self._ask, question))
+                answer = await asyncio.wrap_future(self._thread.submit(self._read, chunks, query))
         except (EOFError, pickle.UnpicklingError):  # What has killed the helper would kill the worker too.
             log.warning("The helper for large bodies died while it read one")
             raise HttpError(503, "body_unread", "there was too little memory to read the body") from None
-        except OSError:
-            log.warning("The helper for large bodies failed, so this worker reads one itself")
-            answer = _answer(question)
+        except Opaque:
+            return BodySummary(sum(map(len, chunks)), is_opaque=True)
         if isinstance(answer, HttpError):
             raise answer
         return answer
@@ -51,14 +51,30 @@ class LargeBodies:
         self._thread.shutdown(cancel_futures=True)
         self._dismiss()
 
-    def _ask(self, question: _Question) -> BodySummary | HttpError:
+    def _read(self, chunks: list[bytes], query: BodyQuery) -> BodySummary | HttpError:
+        """A compressed body is inflated twice, since that is cheaper than to keep it. zlib frees the GIL."""
+
+        def plain() -> Iterator[bytes]:
+            return iter(chunks) if query.encoding in NOT_COMPRESSED else inflate(chunks)
+
+        is_long = sum(map(len, plain())) >= LONG_BODY_BYTES
+        try:
+            return self._ask(plain(), query, is_long)
+        except OSError:
+            log.warning("The helper for large bodies failed, so this worker reads one itself")
+            return _answer(plain(), query, is_long)
+
+    def _ask(self, chunks: Iterable[bytes], query: BodyQuery, is_long: bool) -> BodySummary | HttpError:
         if self._helper is None:
             # In a session of its own, Ctrl-C does not reach it. It ends with its input.
             command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
             self._helper = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
         assert self._helper.stdin and self._helper.stdout
         try:
-            pickle.dump(question, self._helper.stdin)
+            pickle.dump((query, is_long), self._helper.stdin)
+            for chunk in chunks:
+                pickle.dump(chunk, self._helper.stdin)
+            pickle.dump(None, self._helper.stdin)
             self._helper.stdin.flush()
             answer: BodySummary | HttpError = pickle.load(self._helper.stdout)
         except BaseException:
@@ -73,16 +89,19 @@ class LargeBodies:
                 helper.kill()
 
 
-def _answer(question: _Question) -> BodySummary | HttpError:
-    chunks, query = question
+def _answer(chunks: Iterator[bytes], query: BodyQuery, is_long: bool) -> BodySummary | HttpError:
     try:
-        return summarize(b"".join(chunks), query)
+        return summarize_long(chunks, query) if is_long else summarize(b"".join(chunks), query)
     except HttpError as error:
         return error
+    finally:
+        for _ in chunks:  # The next question comes after them.
+            pass
 
 
 if __name__ == "__main__":
+    receive = partial(pickle.load, sys.stdin.buffer)
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # The worker has gone.
-        while True:
-            pickle.dump(_answer(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+        while question := receive():
+            pickle.dump(_answer(iter(receive, None), *question), sys.stdout.buffer)
             sys.stdout.buffer.flush()

@@ -91,9 +91,10 @@ class Leg:
     _held = b""
     _held_at = 0.0
     _seeks_token = _seeks_id = False
-    # These are of a body that streams through.
+    # These are of a large body.
     _is_replica_slow = False
-    _timed_bytes = 0  # How much of it had come when its timer was last started.
+    _unsent: list[bytes] | None = None  # The chunks that are left of a whole one, the next one last.
+    _timed_bytes = 0  # How much of one that streams through had come when its timer was last started.
 
     def __init__(
         self,
@@ -197,24 +198,30 @@ class Leg:
         if self._is_client_slow:
             upstream.pause_answer(True)
         self._time_upload()
-        chunks, is_complete, growth = body.chunks, body.is_complete, 0
-        if (data := outgoing.data) is not None:
-            rest = (
-                body.peek()[outgoing.replaced_bytes :] if body.held_bytes > outgoing.replaced_bytes else b""
-            )
-            # The body may have been shed since the other leg of a handover was sent.
-            chunks, growth, outgoing.data = [data, rest], len(data) + len(rest) - body.held_bytes, None
-        length = body.held_bytes + growth if is_complete else body.length and body.length + growth
-        self._listener.leg_sent()
-        if is_complete and body.held_bytes + growth < COPIED_BYTES:
+        chunks, is_complete = outgoing.take_chunks(), body.is_complete
+        size = sum(map(len, chunks))
+        length = size if is_complete else body.length and body.length + size - body.held_bytes
+        if is_complete and size < COPIED_BYTES:
+            self._listener.leg_sent()
             return upstream.begin(head, headers, length, b"".join(chunks), True)
-        if not is_complete:
-            self._listener.leg_paces_upload(False)
-            body.drop()
+        if is_complete:
+            self._unsent = chunks[::-1]
+            upstream.begin(head, headers, length, b"", False)
+            return self._send_unsent()
+        self._listener.leg_paces_upload(False)
+        body.drop()
         upstream.begin(head, headers, length, b"", False)
-        for number, chunk in enumerate(chunks, 1):
-            upstream.write(chunk, is_complete and number == len(chunks))
+        for chunk in chunks:
+            upstream.write(chunk, False)
         return None
+
+    def _send_unsent(self) -> None:
+        """Sends a whole body only as fast as the replica reads it, since a connection may copy what waits."""
+        while self._unsent and self._upstream and not self._is_replica_slow:
+            chunk = self._unsent.pop()
+            self._upstream.write(chunk, not self._unsent)
+            if not self._unsent:
+                self._listener.leg_sent()
 
     def forward_body(self) -> bool:
         """Sends on what has come of a body that streams through. Says whether it could."""
@@ -229,8 +236,10 @@ class Leg:
         return self.has_sent
 
     def upstream_busy(self, busy: bool) -> None:
-        if not self._outgoing.body.is_complete:
-            self._is_replica_slow = busy
+        self._is_replica_slow = busy
+        if self._outgoing.body.is_complete:
+            self._send_unsent()
+        else:
             self._listener.leg_paces_upload(busy)
             self._time_upload()
 

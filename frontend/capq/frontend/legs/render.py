@@ -6,6 +6,10 @@ most legs need. The other steps may have to wait.
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -17,8 +21,10 @@ from capq.admission.ticket import Ticket
 from capq.apis.dialect import PLAIN, Dialect
 from capq.apis.editing import Edit
 from capq.apis.http import Headers, Request, without
+from capq.apis.inflating import ENCODINGS, NOT_COMPRESSED, inflate
 from capq.apis.openai import OPENAI
-from capq.apis.parsing import ENCODINGS, BodyQuery, summarize
+from capq.apis.outline import fill
+from capq.apis.parsing import LONG_BODY_BYTES, BodyQuery, summarize
 from capq.frontend.filters.path import ALONG, GATED, NOTED, SPLICED, Reading
 from capq.frontend.resuming.plan import Plan, Way
 from capq.frontend.resuming.proof import Witness
@@ -45,6 +51,17 @@ class Outgoing(Struct, gc=False):
     hides_usage: bool  # capq asks for the usage, and the client has not.
     data: bytes | None = None  # It is sent in place of the first `replaced_bytes` of the body.
     replaced_bytes: int = 0
+    fill: Callable[[bytes], list[bytes]] | None = None  # If `data` is an outline, this gives its body.
+
+    def take_chunks(self) -> list[bytes]:
+        """Gives what is to be sent of the body so far, and lets go of its own copy."""
+        body, data, fill_gaps = self.body, self.data, self.fill
+        if data is None:
+            return body.chunks
+        self.data = self.fill = None
+        # The body may have been shed since the other leg of a handover was sent.
+        rest = body.peek()[self.replaced_bytes :] if body.held_bytes > self.replaced_bytes else b""
+        return [*(fill_gaps(data) if fill_gaps else [data]), rest]
 
 
 def draft(
@@ -103,10 +120,15 @@ async def with_edit(admission: Admission, request: ClientRequest, outgoing: Outg
     if outgoing.data is None:
         body, encoding = request.body, request.encoding if request.encoding in ENCODINGS else b""
         size = body.held_bytes
-        if outgoing.edit or encoding:
-            query = BodyQuery(encoding=encoding, edit=outgoing.edit or Edit())
-            data = (await admission.summarize_large(body.chunks.copy(), query)).edited
-            body.make_room_for(len(data))
+        if outgoing.edit or encoding or size >= LONG_BODY_BYTES:
+            chunks, query = body.chunks.copy(), BodyQuery(encoding=encoding, edit=outgoing.edit or Edit())
+            summary = await admission.summarize_large(chunks, query)
+            data, must_inflate = summary.edited, bool(summary.gaps) and encoding not in NOT_COMPRESSED
+            body.make_room_for(summary.size if must_inflate else len(data))
+            if must_inflate:
+                chunks = await asyncio.to_thread(list, inflate(chunks))
+            if summary.gaps:
+                outgoing.fill = partial(fill, gaps=summary.gaps, chunks=chunks)
         else:
             data = body.peek()
         _put(outgoing, data, size)

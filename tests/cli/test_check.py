@@ -132,3 +132,28 @@ async def test_invalid_settings_name_their_line(lab):
     assert done.exit_code == 1
     assert "capq.yaml:3: pools.chat.replica: unknown key; did you mean `replicas`?" in done.output
     assert (await check()).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("", "there is no pool"),
+        ("# pools:\ndefaults: {capacity: 4}\n", "there is no pool"),
+        (
+            "pools: {a: {replicas: [x:1], fallback: Cloud}, Cloud: {replicas: [y:1]}}",
+            "and not the pool cloud",
+        ),
+        ("pools: {a: {replicas: [b]}, b: {replicas: [y:1]}}", "and not the pool b"),
+        ("pools: {a: {replicas: [x:1], aliases: {'claude-*': coder}}}", "no wildcard, so claude-* matches"),
+        ("pools: {a: {replicas: [x:1], allow_paths: [/v1/*/x]}}", "no wildcard, so /v1/*/x matches"),
+        ("pools: {a: {replicas: [x:1], aliases: {fast: big, big: coder}}}", "alias fast stands for big"),
+        ("frontend: {broker: 'b:7771'}", None),
+        ("pools: {cloud: {replicas: ['cloud:8000'], allow_paths: [/own/*], aliases: {a: a}}}", None),
+    ],
+)
+async def test_settings_that_cannot_mean_what_they_seem_to_are_named(tmp_path, text, named):
+    (tmp_path / "capq.yaml").write_text(text)
+
+    done = await check("--config", tmp_path / "capq.yaml", "--offline", "--strict")
+
+    assert (done.exit_code, (named or "nothing wrong") in done.output) == (1 if named else 0, True)

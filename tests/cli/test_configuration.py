@@ -168,3 +168,23 @@ def test_only_a_near_miss_of_a_variable_gets_a_warning():
 
     warnings = [line for line in done.output.splitlines() if "variable" in line]
     assert warnings == ["warning: capq has no variable CAPQ_ELECTT; did you mean CAPQ_ELECT?"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("is_ascii", [True, False])
+def test_json_that_is_no_yaml_is_read_as_json(load, encoding, is_ascii):
+    aliases = {"a\U0001f600": "b\x7f\x85 \u2028c", "x" * 2000: "null", "<<": "~"}
+    pool = {"aliases": aliases, "capacity": 1e16, "timeouts": {"gap": 1e-5}, "resume": False, "api_key": None}
+    document = {"$schema": "capq.schema.json", "pools": {"chat": pool}}
+    text = json.dumps(document, ensure_ascii=is_ascii, indent="\t", separators=(",", "\n:"))
+
+    chat = load(f"\t{text}\t".replace("1e+16", "1E+2").encode(encoding)).pools["chat"]
+
+    assert (chat.aliases, chat.capacity, chat.timeouts.gap, chat.resume) == (aliases, 100, 1e-5, False)
+
+
+def test_a_mistake_in_json_is_named_by_its_line(load):
+    pool = {"aliases": {'"{[': "\\"}, "replicas": [], "retries": None, "capacity": "many"}
+
+    with pytest.raises(ConfigError, match=r"capq\.yaml:9: pools\.chat\.capacity: expected a whole number"):
+        load(json.dumps({"pools": {"chat": pool}}, indent=1))

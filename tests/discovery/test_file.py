@@ -29,6 +29,8 @@ def parse(text, protocol="http"):
         f"{A} {B}",
         f"---\n# the fleet\n- {A}\n- url: {B}\n",
         f"\ufeffreplicas:\r\n  - {A}\r\n  - {B}\r\n",
+        f'["{A}","{B}"]'.replace("/", "\\/"),
+        f'\t[{{"url"\n:"{A}","name":"\\ud83d\\ude00"}},"{B}"]',
         f'["{A}", {{"url": "{B}", "zone": null}}]',
         f'{{\n\t"replicas": [\n\t\t"{A}",\n\t\t"{B}"\n\t]\n}}',
     ],

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import HttpError
+from capq.apis.events import SseSplitter
+from capq.apis.gate import Gate
 from capq.apis.neutral import Inexpressible, Piece
 from capq.apis.openai import OPENAI
 from capq.apis.readers import MAX_DOCUMENT_BYTES, reader_for
@@ -213,3 +215,21 @@ def test_reasoning_and_tool_calls_count_as_content_and_empty_deltas_do_not(delta
 
     contents = [delta for delta in deltas if any(value for key, value in delta.items() if key != "role")]
     assert answer.content_events == 1 + len(contents)
+
+
+@pytest.mark.parametrize("filler", [b"a", b"a\ndata: ", b"a\r\ndata: "])
+def test_each_byte_of_a_huge_event_is_searched_only_a_few_times(filler):
+    searched = []
+
+    class Counting(SseSplitter):
+        def _ends(self, data, start):
+            searched.append(len(data) - start)
+            return super()._ends(data, start)
+
+    gate = Gate(OPENAI, Counting(), hides_usage=False, expects_done=True)
+    event = b"data: %b.\n\n" % (filler * ((2 << 20) // len(filler)))
+
+    passed = [gate.relay(event[at : at + 4096]) for at in range(0, len(event), 4096)]
+
+    assert b"".join(passed) == event
+    assert len(event) <= sum(searched) < 2 * len(event)

@@ -266,3 +266,35 @@ def test_a_bad_trace_is_named(tmp_path, content, complaint):
 @pytest.mark.parametrize("flag", ["--rate=nan", "--hardware=gpus=2", "--hardware=step_s=0", "--replicas=0"])
 def test_a_bad_flag_is_refused(flag):
     assert simulate(flag).exit_code == 2
+
+
+def timed_trace(path, per_second, start_s=0, gap_s=0.1):
+    """The times are text and the newest comes first, as in LMBench's trace."""
+    times = (str(round((start_s + gap_s * n) * per_second, 3)) for n in reversed(range(len(ROWS))))
+    path.write_text("\n".join(json.dumps(json.loads(ROWS[0]) | {"timestamp": each}) for each in times))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("unit", "name", "per_second"),
+    [("s", "seconds", 1), ("us", "microseconds", 1e6), ("ns", "nanoseconds", 1e9)],
+)
+def test_a_trace_in_another_unit_is_replayed_rightly_or_its_unit_is_asked_for(
+    tmp_path, unit, name, per_second
+):
+    def figures(result):
+        return json.loads(result.stdout)["round-robin"]
+
+    flags = "--json", "--router", "round-robin", "--replicas", 1, "--hardware", "prefill_s=1e-3"
+    wanted = pytest.approx(figures(simulate(timed_trace(tmp_path / "ms", 1000), *flags)), rel=1e-3)
+    dated = simulate(timed_trace(tmp_path / "dates", per_second, start_s=1_753_780_607), *flags)
+    from_zero = timed_trace(tmp_path / "from zero", per_second)
+
+    assert figures(dated) == wanted and f"read as {name}" in dated.stderr
+    assert (refused := simulate(from_zero, *flags)).exit_code == 1 and "--time-unit" in refused.stderr
+    assert figures(simulate(from_zero, *flags, "--time-unit", unit)) == wanted
+
+
+def test_a_slow_trace_in_seconds_is_told_how_it_was_read(tmp_path):
+    result = simulate(timed_trace(tmp_path / "trace", 1, gap_s=5), "--json", "--router", "capq")
+    assert "read as milliseconds, which gives a request every 0.005 s" in result.stderr

@@ -13,10 +13,12 @@ import click
 if TYPE_CHECKING:
     from capq.sim.hardware import Hardware
     from capq.sim.score import LatencyTarget, Score
+    from capq.sim.trace import RequestRow
     from capq.sim.workload import Workload
 
 ROUTERS = ("capq", "round-robin", "least-loaded", "sglang", "dynamo", "lmetric", "llm-d", "floor")
 SYNTHETIC_CHATS_PER_S = 12.0
+USUAL_GAPS_MS = 50, 10_000  # With such gaps between requests, no other unit than milliseconds is likely.
 
 
 class _Number(click.FloatRange):
@@ -57,6 +59,11 @@ _COST_S = _Number(1e-15, 1e3)
     help="The tokens that one of the trace's ids stands for. Default: what its lengths show.",
 )
 @_option(
+    "--time-unit",
+    type=click.Choice(["s", "ms", "us", "ns"]),
+    help="Of the trace's timestamps. Default: what dates show, and else ms.",
+)
+@_option(
     "--hardware",
     "settings",
     multiple=True,
@@ -79,6 +86,7 @@ def simulate(
     users: int,
     turns: int,
     block_tokens: int | None,
+    time_unit: str | None,
     settings: tuple[str, ...],
     stock: bool,
     routers: tuple[str, ...],
@@ -105,7 +113,7 @@ def simulate(
         raise click.UsageError("--splits runs only capq on one fleet, so it takes no --router or --size-for.")
     hardware, target = _hardware(settings, is_stock=stock), LatencyTarget(first_token, next_token)
     if trace:
-        workload, block_tokens = _replay_of(trace, rate, users, turns, block_tokens)
+        workload, block_tokens = _replay_of(trace, rate, users, turns, block_tokens, time_unit)
         hardware = dataclasses.replace(hardware, block_tokens=block_tokens)
     else:
         workload = chats(800, per_second=SYNTHETIC_CHATS_PER_S * rate)
@@ -188,7 +196,7 @@ def _hardware(settings: tuple[str, ...], *, is_stock: bool) -> Hardware:
 
 
 def _replay_of(
-    trace: Path, rate: float, users: int, turns: int, block_tokens: int | None
+    trace: Path, rate: float, users: int, turns: int, block_tokens: int | None, time_unit: str | None
 ) -> tuple[Workload, int]:
     """Makes a trace's workload, and gives the size of its blocks."""
     from capq.sim.trace import TraceError, block_tokens_of, closed_loop, open_loop, read_trace
@@ -197,6 +205,8 @@ def _replay_of(
     torn: list[int] = []
     try:
         rows, sessions = read_trace(trace, torn.append)
+        if rows:
+            rate *= _speed_in(time_unit, rows)
         size = block_tokens or block_tokens_of(rows)
     except TraceError as error:
         raise click.ClickException(str(error)) from None
@@ -209,3 +219,14 @@ def _replay_of(
     if rate != 1:
         raise click.UsageError(f"{trace} has whole conversations, so its load is set by --users, not --rate.")
     return closed_loop(sessions, users, turns, size), size
+
+
+def _speed_in(given_unit: str | None, rows: list[RequestRow]) -> float:
+    """Gives the rate at which timestamps play as milliseconds do. It names a unit that is in any doubt."""
+    from capq.sim.trace import PER_SECOND, UNIT_NAMES, mean_gap, time_unit_of
+
+    unit, gap = given_unit or time_unit_of(rows), mean_gap(rows)
+    if gap and not (given_unit or (unit == "ms" and USUAL_GAPS_MS[0] <= gap <= USUAL_GAPS_MS[1])):
+        reading = f"{UNIT_NAMES[unit]}, which gives a request every {gap / PER_SECOND[unit]:.3g} s"
+        click.echo(f"The timestamps are read as {reading}. --time-unit sets another unit.", err=True)
+    return PER_SECOND[unit] / PER_SECOND["ms"]

@@ -12,6 +12,7 @@ from pathlib import Path
 from anyio import to_thread
 
 from capq.broker.pacer import give_way
+from capq.config.differences import Difference, differences
 from capq.config.document import ConfigError, file_bytes
 from capq.config.pools import PoolConfig
 from capq.config.schema import Config
@@ -20,6 +21,7 @@ from capq.process.servers import Servers
 
 SETTLE_S = 0.1
 MAX_READS = 20
+MAX_LOGGED = 100  # Of each kind of difference.
 
 log = logging.getLogger(__name__)
 _LIVE_FRONTEND_KEYS = {"limits", "timeouts", "drain_delay", "drain_timeout", "tenant_header", "gateways"}
@@ -40,6 +42,7 @@ class Reloader:
             self.asked.clear()
             try:
                 config, text = await to_thread.run_sync(self._load_whole, abandon_on_cancel=True)
+                changes = await to_thread.run_sync(list, differences(servers.config, config))
                 await give_way()
                 if servers.broker:
                     self._check(servers.config, config, has_frontend=bool(servers.frontend))
@@ -52,7 +55,7 @@ class Reloader:
                 servers.config, self._text = config, text
                 if servers.broker and servers.broker.runtime:
                     await servers.broker.runtime.until_applied()
-                self._log_reload(config)
+                self._log_reload(config, changes)
 
     def _read(self) -> bytes:
         """Reads the file. A pipe counts as empty, since it can be read only once."""
@@ -84,8 +87,12 @@ class Reloader:
         for exposure in exposed_secrets(new.model_copy(update=fixed), has_frontend=has_frontend):
             raise ConfigError(exposure)
 
-    def _log_reload(self, config: Config) -> None:
-        log.info("Reloaded the configuration")
+    def _log_reload(self, config: Config, changes: list[Difference]) -> None:
+        for kind, level in ("removed", logging.WARNING), ("changed", logging.INFO), ("added", logging.INFO):
+            if texts := [each.text for each in changes if each.kind == kind]:
+                more = f"; and {len(texts) - MAX_LOGGED} more" if len(texts) > MAX_LOGGED else ""
+                log.log(level, "The reload %s %s%s", kind, "; ".join(texts[:MAX_LOGGED]), more)
+        log.info("Reloaded the configuration%s", "" if changes else ", and nothing in it had changed")
         first = self.started_with
         fixed = [f"broker.{key}" for key, value in config.broker if value != getattr(first.broker, key)]
         changed = {key for key, value in config.frontend if value != getattr(first.frontend, key)}

@@ -22,17 +22,23 @@ from capq.sim.workload import BLOCK_TOKENS, Turn, Workload, chain
 MAX_THINK_S = 30.0
 MAX_ANSWER_TOKENS = 4000
 RAMP_S = 60.0
+PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _ROW_START = re.compile(r'(?=\{"timestamp")')
 _FORMAT = (
     "a trace has one JSON object on each line, as in Mooncake's format: "
     '{"timestamp": 0, "input_length": 1300, "output_length": 200, "hash_ids": [0, 1]}'
+    ", with the timestamp as a number of milliseconds"
 )
 _USUAL_BLOCK_TOKENS = (BLOCK_TOKENS, 256, 128, 64, 32, 16, 8, 4, 2, 1, 1024, 2048)
 _MOST_ROWS = 0.9
+_DATES_S = 1.4e9, 4e9  # From 2014 to 2096, in seconds since 1970.
+_LIKELY_GAPS_MS, _FEW_ROWS = (1, 60_000), 20  # The mean time between two requests of a trace.
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=100_000_000)]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e13)]
+_Stamp = Annotated[float, msgspec.Meta(ge=0, le=1e20)]
 
 
 class TraceError(Exception):
@@ -42,7 +48,7 @@ class TraceError(Exception):
 class RequestRow(msgspec.Struct):
     """A row of a Mooncake trace."""
 
-    timestamp: _Time  # in milliseconds
+    timestamp: _Stamp  # In milliseconds, unless `time_unit_of` finds another unit.
     input_length: _Tokens
     output_length: _Tokens
     hash_ids: list[int] = []  # Without them, the prompt shares nothing with another.
@@ -112,6 +118,26 @@ def _from_weka(text: str) -> list[SessionRow]:
     return [SessionRow(turns)] if turns else []
 
 
+def time_unit_of(requests: list[RequestRow]) -> str:
+    """Finds the unit of timestamps that are dates. Others are in milliseconds, unless that is absurd."""
+    first, last = requests[0].timestamp, requests[-1].timestamp
+    for unit, per_second in PER_SECOND.items():
+        if _DATES_S[0] <= first / per_second <= last / per_second <= _DATES_S[1]:
+            return unit
+    gap_ms = mean_gap(requests)
+    if gap_ms and len(requests) >= _FEW_ROWS and not _LIKELY_GAPS_MS[0] <= gap_ms <= _LIKELY_GAPS_MS[1]:
+        raise TraceError(
+            f"if this trace's timestamps are in milliseconds, it has a request every {gap_ms / 1000:.3g} s;"
+            " give their unit as --time-unit s, ms, us or ns (seconds to nanoseconds)"
+        )
+    return "ms"
+
+
+def mean_gap(requests: list[RequestRow]) -> float:
+    """Gives the mean time between two requests, in the unit of their timestamps."""
+    return (requests[-1].timestamp - requests[0].timestamp) / max(1, len(requests) - 1)
+
+
 def block_tokens_of(requests: list[RequestRow]) -> int:
     """Finds how many tokens an id stands for. The format does not say, but the prompts' lengths show it."""
     rows = [(row.input_length, len(row.hash_ids)) for row in requests if row.hash_ids]
@@ -125,7 +151,9 @@ def block_tokens_of(requests: list[RequestRow]) -> int:
         return best
     if largest >= BLOCK_TOKENS:  # The ids cover only the start of each prompt.
         return BLOCK_TOKENS
-    raise TraceError("no one size of block fits this trace's `hash_ids` and lengths; give --block-tokens")
+    mean = max(1, round(sum(length for length, _ in rows) / sum(ids for _, ids in rows)))
+    cause = f"no one size of block fits this trace's `hash_ids` and lengths, and their mean is {mean}"
+    raise TraceError(f"{cause}; give --block-tokens")
 
 
 def open_loop(requests: list[RequestRow], rate: float = 1.0, block_tokens: int = BLOCK_TOKENS) -> Workload:

@@ -9,6 +9,8 @@ from typing import Any
 
 import yaml
 
+from capq.config.json_nodes import NULL_TAG, json_node
+
 MAX_FILE_BYTES = 16 << 20
 MAX_VALUES = 500_000  # YAML aliases can expand a small file into billions of values.
 
@@ -19,7 +21,8 @@ _BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)")
 _NO_BREAK_SPACE = "\xa0".encode()
 _LINE_OPENING = re.compile(rb"^(?:[ -]|\xc2\xa0)*(?:[\w./-]+:(?: |\xc2\xa0)+)?", re.MULTILINE)
 _YAML_RULES = "indent with spaces, and put single quotes around a value that has { } : or \\"
-_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_MERGE = "tag:yaml.org,2002:merge"
+_flatten_mapping = yaml.constructor.SafeConstructor().flatten_mapping
 
 
 class ConfigError(Exception):
@@ -27,7 +30,7 @@ class ConfigError(Exception):
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
-    """Parses with libyaml, which is fast and takes all JSON, but builds the nodes in Python.
+    """Parses with libyaml, which is fast, but builds the nodes in Python.
 
     An older libyaml has no limit on nesting, so the C composer would overflow the stack on a deep file.
     """
@@ -58,6 +61,7 @@ class Document:
         if not isinstance(tree, dict | None):
             raise ConfigError(f"{path}:1: expected `key: value` lines at the top of the file")
         self.tree = tree or {}
+        self.tree.pop("$schema", None)  # By this key an editor finds the schema of a JSON file.
 
     def set(self, key: Key, value: Any, origin: str) -> None:
         """Overrides a value. A text in brackets or braces is read as YAML."""
@@ -81,13 +85,10 @@ class Document:
         self._origins = {(name, *key): origin for key, origin in self._origins.items()}
 
     def parse(self, data: bytes, key: Key, place: str) -> Any:
-        """Parses YAML as the value of `key`. `place` names its source, with `{line}` for the line number."""
-        if _NO_BREAK_SPACE in data:  # YAML that is pasted from a web page has these in place of spaces.
-            data = _LINE_OPENING.sub(lambda match: match[0].replace(_NO_BREAK_SPACE, b" "), data)
+        """Parses JSON or YAML as the value of `key`. `place` names its source, with `{line}` for the line."""
         try:
-            loader = _Loader(data)
-            node = loader.get_single_node()
-            return node and self._value(loader, node, key, place)
+            node = json_node(data) or _Loader(_with_plain_spaces(data)).get_single_node()
+            return node and self._value(node, key, place)
         except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
             line = error.problem_mark.line if error.problem_mark else 0
             start = f", in what starts on line {error.context_mark.line + 1}" if error.context_mark else ""
@@ -112,30 +113,30 @@ class Document:
             for name, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self._forget_origins((*key, name), item)
 
-    def _value(self, loader: _Loader, node: yaml.Node, key: Key, place: str) -> Any:
+    def _value(self, node: yaml.Node, key: Key, place: str) -> Any:
         self._values += 1
         if self._values > MAX_VALUES:
             raise ConfigError(f"{_at(place, node.start_mark.line)}: there are more than {MAX_VALUES} values")
         self._origins.setdefault(key, _at(place, node.start_mark.line))
         if isinstance(node, yaml.SequenceNode):
-            return [self._value(loader, item, (*key, index), place) for index, item in enumerate(node.value)]
+            return [self._value(item, (*key, index), place) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(loader, node, key, place)
-        if node.tag == _NULL:
+            return self._mapping(node, key, place)
+        if node.tag == NULL_TAG:
             return None
         if _BARE_VARIABLE.fullmatch(node.value):  # Taken literally, `$KEY` would be a guessable API key.
             cause = 'a variable needs braces, as in "${NAME}"'
             raise ConfigError(f"{self.origin(key)}: {dotted(key)}: {cause}")
         return _VARIABLE.sub(lambda match: self._expand(match, key), node.value)
 
-    def _mapping(self, loader: _Loader, node: yaml.MappingNode, key: Key, place: str) -> dict[str, Any]:
+    def _mapping(self, node: yaml.MappingNode, key: Key, place: str) -> dict[str, Any]:
         _check_keys(node, key, place)
         merged = yaml.MappingNode(node.tag, list(node.value))
-        loader.flatten_mapping(merged)
+        _flatten_mapping(merged)
         mapping = {}
         for name, value in merged.value:
             self._origins[*key, name.value] = _at(place, name.start_mark.line)
-            mapping[name.value] = self._value(loader, value, (*key, name.value), place)
+            mapping[name.value] = self._value(value, (*key, name.value), place)
         return mapping
 
     def _expand(self, match: re.Match[str], key: Key) -> str:
@@ -160,6 +161,13 @@ def file_bytes(path: Path) -> bytes:
 
 def dotted(key: Key) -> str:
     return "".join(f"[{name}]" if isinstance(name, int) else f".{name}" for name in key).removeprefix(".")
+
+
+def _with_plain_spaces(data: bytes) -> bytes:
+    """Mends YAML that is pasted from a web page, which has no-break spaces in place of spaces."""
+    if _NO_BREAK_SPACE not in data:
+        return data
+    return _LINE_OPENING.sub(lambda match: match[0].replace(_NO_BREAK_SPACE, b" "), data)
 
 
 def _at(place: str, line: int) -> str:

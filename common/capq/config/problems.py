@@ -15,7 +15,7 @@ from capq.config.schema import Config
 
 MAX_PROBLEMS = 5
 
-_SECRETS = {
+SECRETS = {
     "api_key",
     "token",
     "headers",
@@ -69,7 +69,7 @@ def _cause(detail: ErrorDetails, key: Key, schema: type[BaseModel]) -> str:
     if kind == "model_type" and (section := _section_at(key, schema)):
         example = "replicas" if section is PoolConfig else next(iter(section.model_fields))
         expected += f" such as `{example}:`"
-    is_safe = isinstance(value, str) and _SECRETS.isdisjoint(key) and kind not in ("dict_type", "model_type")
+    is_safe = isinstance(value, str) and SECRETS.isdisjoint(key) and kind not in ("dict_type", "model_type")
     shown = f", not {value[:60]!r}" if is_safe else ""
     is_sentence = not expected[:1].islower() and not expected.startswith("'")
     return expected + shown if is_sentence else f"expected {expected}{shown}"

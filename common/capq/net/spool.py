@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-import select
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+
+from capq.net.lines import write_lines
 
 MAX_WAITING = 10_000
 LAST_WRITE_S = 2.0
@@ -40,16 +41,7 @@ class Spool:
             batch = [self._waiting.get(), *(self._waiting.get() for _ in range(self._waiting.qsize()))]
             is_open = None not in batch
             try:
-                self._write_whole(b"".join(filter(None, batch)))
+                write_lines(self._descriptor, b"".join(filter(None, batch)))
             except OSError as error:
                 self._on_loss(str(error.strerror))
         os.close(self._descriptor)
-
-    def _write_whole(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self._descriptor, data) :]
-            except BlockingIOError:  # Any process that shares a pipe can make it non-blocking.
-                poll = select.poll()
-                poll.register(self._descriptor, select.POLLOUT)
-                poll.poll()

@@ -23,6 +23,7 @@ from capq.forwarder.callbacks import AllowList, Destination, basic_auth
 from capq.forwarder.envelopes import Envelope, encode
 from capq.forwarder.settings import HookSettings
 from capq.frontend.telemetry.metrics import WorkerMetrics
+from capq.net.lines import write_lines
 
 PAUSES_S = (0, 1, 2)  # before each try
 TRY_TIMEOUT_S = 10
@@ -160,7 +161,7 @@ async def _append(path: Path, record: bytes) -> str | None:
     def write() -> None:
         # One write keeps workers' records from mixing, and reopening lets the file be rotated.
         with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
-            file.write(record)
+            write_lines(file.fileno(), record)
 
     try:
         await anyio.to_thread.run_sync(write, abandon_on_cancel=True)

@@ -36,8 +36,12 @@ def in_settings(config: Config) -> Iterator[Finding]:
     is_shared = not is_loopback(broker.host or "127.0.0.1")
     if is_shared and broker.insecure and not broker.checks_callers:
         yield Finding("warning", f"anyone who can reach the broker on {broker.host} controls the fleet")
+    is_for_one_part = config.frontend.model_fields_set or broker.model_fields_set - {"token"}
+    if not (config.pools or is_for_one_part):
+        yield Finding("warning", "there is no pool, so nothing would be served; is the file empty?")
+    pools = {name.lower() for name in config.pools}  # As a URL would spell them.
     for name, pool in config.pools.items():
-        for text in _about_replica_list(pool, is_shared):
+        for text in (*_about_replica_list(pool, is_shared), *_about_names(pool, pools)):
             yield Finding("warning", f"pool {name}: {text}")
     for name, tenant in config.tenants.items():
         if unknown := [pool for pool in tenant.pools if pool not in config.pools]:
@@ -57,6 +61,26 @@ def _about_replica_list(pool: PoolConfig, is_shared: bool) -> Iterator[str]:
     direct = [r.url for r in pool.replicas if not (r.advertised_address or r.proxy or pool.proxy)]
     if is_shared and (local := [url for url in direct if is_loopback(urlsplit(url).hostname or "")]):
         yield f"a frontend on another host would look on its own host for {abbreviate(local)}"
+
+
+def _about_names(pool: PoolConfig, pools: set[str]) -> Iterator[str]:
+    """Finds the names that are valid, but cannot mean what they seem to."""
+    urls = {"fallback": [pool.fallback or ""], "replicas": [replica.url for replica in pool.replicas]}
+    for key, listed in urls.items():
+        for url in listed:
+            if (host := url.removeprefix("http://")) in pools:
+                yield f"`{key}` takes servers, so {host} is the host of {url} there, and not the pool {host}"
+    paths = {
+        "route_prefix": [pool.route_prefix],
+        "free_paths": pool.free_paths,
+        "allow_paths": pool.allow_paths,
+    }
+    for key, names in (paths | {"aliases": [*pool.aliases, *pool.aliases.values()]}).items():
+        if starred := [name for name in names if "*" in name]:
+            yield f"`{key}` takes no wildcard, so {abbreviate(starred)} matches only a name with a real *"
+    for alias, model in pool.aliases.items():
+        if pool.aliases.get(model, model) != model:
+            yield f"the alias {alias} stands for {model}, which is not looked up again as an alias"
 
 
 def on_this_host(config: Config) -> Iterator[Finding]:

@@ -25,6 +25,7 @@ from capq.net.addresses import http_url, replica_url
 STILL_S = 0.2  # A file that changes within this time is still being written.
 
 _COMMENT = re.compile(r"(^|\s)#.*")
+_JSON_OPENING = re.compile(r'\s*(\{|\[\s*["{])')
 
 _in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
@@ -46,7 +47,7 @@ async def follow_file(path: Path, protocol: str, interval_s: float) -> Answers:
 
 
 def parse_replicas(data: bytes, name: str, protocol: str) -> Found:
-    """Reads plain URLs if the file starts with one, and else YAML.
+    """Reads plain URLs if the file starts with one, and else JSON or YAML.
 
     One bad entry raises ConfigError for the whole file, which may have been cut short there.
     """
@@ -55,6 +56,8 @@ def parse_replicas(data: bytes, name: str, protocol: str) -> Found:
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise ConfigError(f"{name}:{line}: this is not plain text; save the file as UTF-8") from None
+    if _JSON_OPENING.match(text):
+        return by_key(_entries(text, name, protocol))
     try:
         next(_lines(text, name, protocol), None)
     except ConfigError:

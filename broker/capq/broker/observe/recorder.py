@@ -9,7 +9,7 @@ import struct
 import time
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,7 @@ from anyio import CancelScope, to_thread
 from xxhash import xxh3_64_intdigest
 
 from capq.broker.core import FinishedLease
+from capq.net.lines import end_torn_line
 from capq.net.spool import Spool
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import END_BYTES, HASH_BYTES, Acquire
@@ -63,11 +64,8 @@ async def recording(path: Path) -> AsyncIterator[Callable[[FinishedLease], None]
 
 def _open_at_new_line(path: Path) -> int:
     """Ends a line that an earlier run left torn. Opened for reading too, a named pipe waits for no reader."""
-    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
-    with suppress(OSError):
-        if (size := os.fstat(descriptor).st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
-            os.write(descriptor, b"\n")
-    return descriptor
+    end_torn_line(path)
+    return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
 
 
 def _blocks(acquire: Acquire, salt: int) -> tuple[int, list[int]]:

@@ -14,6 +14,7 @@ import anyio
 import msgspec
 
 from capq.frontend.telemetry.summary import Summary
+from capq.net.lines import end_torn_line, write_lines
 
 STANDARD_OUTPUT = "-"
 WRITE_EVERY_S = 0.25
@@ -43,6 +44,8 @@ class AccessLog:
         await anyio.to_thread.run_sync(self._writer.join, LAST_WRITE_S)
 
     def _keep_writing(self) -> None:
+        if self._path != STANDARD_OUTPUT:
+            end_torn_line(Path(self._path).expanduser())
         while not self._closing.wait(WRITE_EVERY_S):
             self._write()
         self._write()
@@ -54,8 +57,7 @@ class AccessLog:
                 # Opened anew each time, so that logrotate needs no signal.
                 with open(_open_for_appending(self._path), "wb") as file:
                     for piece in _pieces(lines):
-                        file.write(piece)
-                        file.flush()
+                        write_lines(file.fileno(), piece)
                 self._is_failing = False
             except OSError as error:
                 self._lose(str(error.strerror))

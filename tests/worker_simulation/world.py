@@ -14,7 +14,7 @@ from capq.config.tenants import TenantConfig
 from capq.engines.engine import EngineFacts
 from capq.frontend.worker import Stop, Worker
 from capq.protocol.messages import Acquire, Grant, Refusal, Release, UsageReport
-from testbed.author import SGLANG
+from testbed.author import LLAMA_CPP, SGLANG
 from tests.worker_simulation import checker
 from tests.worker_simulation.clients import Client
 from tests.worker_simulation.loop import START_S, VirtualLoop, repeatable
@@ -148,7 +148,9 @@ class World:
     def _describe(self, plan):
         build = plan.build
         role = plan.role if build.engine == SGLANG and plan.role != "both" else ""
-        facts = EngineFacts(build.engine, models={build.model: "{}"}, lists_models=True, role=role)
+        # Only where replicas share a name does one that nobody lists reach them, though their models differ.
+        names = [build.model, "everyones-alias"] if build.engine == LLAMA_CPP else [build.model]
+        facts = EngineFacts(build.engine, models=dict.fromkeys(names, "{}"), lists_models=True, role=role)
         self.core.described(plan.url, facts, self.loop.now)
         self.core.probed(plan.url, Probe.PASSED, "", self.loop.now)
 

@@ -20,6 +20,8 @@ class ListsModels(Protocol):
     def models(self) -> dict[str, str]: ...
     @property
     def lists_models(self) -> bool: ...
+    @property
+    def refuses_key(self) -> bool: ...
 
 
 class ModelNames:
@@ -27,12 +29,28 @@ class ModelNames:
 
     def __init__(self, replicas: Iterable[ListsModels] = ()) -> None:
         self.listed: set[str] = set()
+        self.has_unlisted = False  # Some replica may have a model that it does not list.
+        self.hides_wrong_model = False
         self._by_spelling: dict[Engine, dict[str, str]] = {}
+        lists = []
         for replica in replicas:
+            engine = engine_named(replica.engine)
             self.listed.update(replica.models)
-            if (engine := engine_named(replica.engine)).canonical_model is not str:
+            self.has_unlisted |= _has_unlisted(replica)
+            self.hides_wrong_model |= engine.hides_wrong_model
+            if replica.models:
+                lists.append(replica.models)
+            if engine.canonical_model is not str:
                 spellings = self._by_spelling.setdefault(engine, {})
                 spellings.update((engine.canonical_model(name), name) for name in replica.models)
+        # A replica without a list is taken to be like the others, unless a mistake would never be seen.
+        is_unsure = self.hides_wrong_model and self.has_unlisted
+        self._shared = set() if is_unsure else self.listed.intersection(*lists)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether its replicas share no model, so that only a listed name says which is meant."""
+        return bool(self.listed) and not self._shared
 
     def find(self, name: str) -> str:
         """Gives the name under which the model is listed. It is empty if no replica lists it."""
@@ -44,7 +62,13 @@ class ModelNames:
     def who_may_serve(self, name: str, replicas: Mapping[_Replica, ListsModels]) -> list[_Replica]:
         """Narrows some of the group's replicas to those that may get a request for the model."""
         if listed := self.find(name):
-            return [each for each, facts in replicas.items() if may_serve(facts, listed)]
+            return [
+                each
+                for each, facts in replicas.items()
+                if may_serve(facts, listed) and (facts.models or listed in self._shared)
+            ]
+        if name and self.is_mixed:  # Many engines would answer with whatever model they have.
+            return [each for each, facts in replicas.items() if _has_unlisted(facts)]
         # Some engines take any name, and the others will say what is wrong. One with no model comes last.
         able = [
             each for each, facts in replicas.items() if not name or facts.models or not facts.lists_models
@@ -53,8 +77,12 @@ class ModelNames:
 
 
 def may_serve(replica: ListsModels, listed_name: str) -> bool:
-    """Says whether a replica has a model that its pool lists. One without a list is taken to have any."""
+    """Says whether a replica has a model that its pool lists. One without a list may have any."""
     if listed_name in replica.models or not (replica.models or replica.lists_models):
         return True
     spell = engine_named(replica.engine).canonical_model
     return spell is not str and spell(listed_name) in map(spell, replica.models)
+
+
+def _has_unlisted(replica: ListsModels) -> bool:
+    return replica.refuses_key or not (replica.models or replica.lists_models)

@@ -38,13 +38,13 @@ def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> A
     if target.is_fallback:
         acquire.to_fallback, acquire.block_hashes, acquire.block_ends, acquire.pin = True, b"", b"", 0
         return acquire
-    acquire.exclude = paths.lacking_route(routes, pool, endpoint)
+    acquire.exclude = paths.lacking_route(routes, pool, endpoint, summary.model)
     if endpoint.dialect.stores_answers and not head.is_preflight:
         acquire.pin = key_of(endpoint.stored_id) or summary.pin
     if routes.facts(pool).prefillers:
         acquire.splits = may_split(routes, pool, request) and not acquire.pin
     if pool.named_replicas and (name := head.fields.get(b"x-capq-replica")):
-        acquire.replica = _named_replica(routes, pool, name)
+        acquire.replica, acquire.exclude = _named_replica(routes, pool, name), ()
     return acquire
 
 

@@ -7,9 +7,10 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from capq.admission.catalog import PoolReplica, Told
 from capq.admission.request import ClientRequest
 from capq.apis.errors import HttpError, internal_error
-from capq.apis.http import Headers
+from capq.apis.http import Headers, Request
 from capq.apis.parsing import BodyQuery, BodySummary
 from capq.config.frontend import FrontendConfig
 from capq.protocol.messages import PoolRoute
@@ -31,6 +32,8 @@ class Admission:
     """Does what `parsing.summarize` does for the chunks of a large body, off the event loop."""
     ask_outside_router: Callable[[PoolRoute, ClientRequest], Awaitable[tuple[str, Headers]]]
     """Gives the replica that the pool's outside router chooses, and headers for it. Raises HttpError."""
+    ask_for_models: Callable[[Request, list[PoolReplica]], Awaitable[Told]]
+    """Asks replicas for their lists of models, with the key of a client's request."""
     start_task: StartTask
     awaiting_routes: dict[Callable[[], None], None] = field(default_factory=dict)
     """How to resume each request that the routes cannot place yet."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote
@@ -12,12 +13,18 @@ import msgspec
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Request, is_under, json_answer
-from capq.engines.engine import RouteKind
+from capq.engines.engine import EngineFacts, RouteKind
 from capq.engines.models import ModelNames
+from capq.engines.recognition import with_models
+from capq.net.credentials import has_credential
 from capq.protocol.messages import PoolRoute, TenantInfo
 from capq.session.routes import RouteTable
 
-MODELS_PATH = "/v1/models"
+MODELS_PATH, OLLAMA_LIST_PATH = "/v1/models", "/api/tags"
+MAX_ASKED = 16
+
+PoolReplica = tuple[PoolRoute, str]  # A pool, and the URL of one of its replicas.
+Told = Sequence[tuple[int, bytes]]  # The status and the body with which each replica that was asked answered.
 
 _LENGTHS = ("max_model_len", "context_length", "context_window")
 
@@ -26,8 +33,29 @@ def lists_models(endpoint: Endpoint) -> bool:
     return not endpoint.kind and is_under(endpoint.path, MODELS_PATH)
 
 
+def is_heartbeat(routes: RouteTable, request: Request, endpoint: Endpoint) -> bool:
+    """Says whether a client of Ollama's API only asks if a server is there. It may send no key with that."""
+    if request.method != b"HEAD" or endpoint.route != "/":
+        return False
+    engines = (engine for pool in routes.under(endpoint.path) for engine in routes.facts(pool).engines)
+    return any(OLLAMA_LIST_PATH in engine.routes for engine in engines)
+
+
+def to_ask(routes: RouteTable, request: Request, endpoint: Endpoint, tenant: TenantInfo) -> list[PoolReplica]:
+    """Chooses among the replicas that would list their models only for the client's own key."""
+    if tenant.name or not (lists_models(endpoint) and request.reads):  # No replica may see a tenant's key.
+        return []
+    chosen: dict[tuple[str, ...], PoolReplica] = {}
+    for pool in routes.pools.values():
+        for url in routes.up(pool, "") if routes.facts(pool).refuses_key else ():
+            info = routes.replicas[url]
+            if info.refuses_key and not has_credential(info.headers):
+                chosen.setdefault((pool.name, *info.models), (pool, url))  # One stands for its like.
+    return list(chosen.values())[:MAX_ASKED]
+
+
 def answer(
-    routes: RouteTable, request: Request, endpoint: Endpoint, tenant: TenantInfo
+    routes: RouteTable, request: Request, endpoint: Endpoint, tenant: TenantInfo, told: Told = ()
 ) -> tuple[Head, bytes] | None:
     """Gives a list of models, or one of them. None leaves the answer to a replica. Raises HttpError."""
     if not (request.reads and (lists_models(endpoint) or endpoint.kind is RouteKind.READ_ONLY)):
@@ -37,7 +65,14 @@ def answer(
         return _engine_listing(
             routes, [pool for pool in routes.under(endpoint.path) if pool in pools], endpoint
         )
-    cards = _model_cards(routes, [pool for pool in pools if pool.protocol == "http"])
+    entries = [entry for _, body in told for entry in with_models(EngineFacts(), body).models.items()]
+    cards = _model_cards(routes, [pool for pool in pools if pool.protocol == "http"], entries)
+    if not cards and any(status in (401, 403) for status, _ in told):
+        raise HttpError(
+            401, "invalid_api_key", "the replicas list their models only for a key that they know"
+        )
+    if not cards and not all(status == 200 for status, _ in told):
+        raise HttpError(502, "replica_failed", "no replica gave its list of models")
     page: dict[str, object] = {}
     if b"anthropic-version" in request.fields:
         cards = {name: _for_anthropic(name, card) for name, card in cards.items()}
@@ -68,22 +103,29 @@ def _engine_listing(
         return None
     entries = [entry for text in texts for entry in json.loads(text) if isinstance(entry, dict)]
     by_name = {str(entry.get("name")): entry for entry in reversed(entries)}
-    return json_answer({"models": list(reversed(by_name.values()))})
+    by_name = dict(reversed(by_name.items()))
+    for pool in pools if endpoint.route == OLLAMA_LIST_PATH else ():
+        for alias, model in pool.aliases.items():
+            if entry := by_name.get(routes.facts(pool).models.find(model)):
+                by_name[alias] = entry | {"name": alias, "model": alias}
+    return json_answer({"models": list(by_name.values())})
 
 
-def _model_cards(routes: RouteTable, pools: list[PoolRoute]) -> dict[str, dict[str, Any]]:
+def _model_cards(
+    routes: RouteTable, pools: list[PoolRoute], told: list[tuple[str, str]]
+) -> dict[str, dict[str, Any]]:
     """Joins the replicas' lists. A length is the smallest, since a request may go to any of them."""
     cards: dict[str, dict[str, Any]] = {}
-    for name, text in dict.fromkeys(
-        entry for pool in pools for url in pool.replicas for entry in routes.replicas[url].models.items()
-    ):
+    infos = (routes.replicas[url] for pool in pools for url in pool.replicas)
+    entries = [entry for info in infos if not info.refuses_key for entry in info.models.items()]
+    for name, text in dict.fromkeys(entries + told):
         card, known = msgspec.json.decode(text), cards.get(name, {})
         cards[name] = card | known
         for key in _LENGTHS:
             if type(card.get(key)) is int:
                 cards[name][key] = min(card[key], known[key]) if type(known.get(key)) is int else card[key]
     for pool in pools:
-        cards |= {
-            alias: cards[model] | {"id": alias} for alias, model in pool.aliases.items() if model in cards
-        }
+        for alias, model in pool.aliases.items():
+            if card := cards.get(routes.facts(pool).models.find(model) or model):
+                cards[alias] = card | {"id": alias}
     return cards

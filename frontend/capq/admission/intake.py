@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 from typing import Protocol
 
-from capq.admission import catalog, keys, paths, routing
+from capq.admission import catalog, keys, naming, paths, routing
 from capq.admission.acquires import priority_of
 from capq.admission.admission import Admission
 from capq.admission.bodies import Owner
 from capq.admission.request import UNREAD, ClientRequest
 from capq.apis import errors
 from capq.apis.errors import HttpError
-from capq.apis.http import Head
+from capq.apis.http import Head, whole_answer
 from capq.apis.inflating import ENCODINGS
 from capq.apis.parsing import BodyQuery, BodySummary, summarize
 from capq.session.routes import Target
@@ -39,6 +39,7 @@ class Intake:
         self._request = request
         self._listener: IntakeListener | None = None
         self._task: asyncio.Task[object] | None = None
+        self._told: catalog.Told | None = None
         self._hashed_for = ""  # The model, if that is not the one that the body names.
 
     @property
@@ -72,10 +73,12 @@ class Intake:
         if not routes.is_populated:
             return self._await_routes()
         try:
-            self.authenticate()
             request.endpoint = paths.with_engine_routes(routes, request.head, request.endpoint)
-            if listing := catalog.answer(routes, request.head, request.endpoint, request.tenant):
-                return listener.answered(*listing)
+            if routes.tenants and catalog.is_heartbeat(routes, request.head, request.endpoint):
+                return listener.answered(*whole_answer(200, b"text/plain", b""))
+            self.authenticate()
+            if request.head.reads and self._answers_from_catalog(listener):
+                return None
             if not self._knows_model(listener):
                 return None
             if not (targets := routing.route(routes, self._admission.settings, request)):
@@ -95,12 +98,32 @@ class Intake:
     def _await_routes(self) -> None:
         self._admission.awaiting_routes[self._advance] = None
 
+    def _answers_from_catalog(self, listener: IntakeListener) -> bool:
+        """Says whether capq answers it with a list, now or once replicas have told. Raises HttpError."""
+        routes, request = self._routes, self._request
+        if self._told is None and (
+            asked := catalog.to_ask(routes, request.head, request.endpoint, request.tenant)
+        ):
+
+            async def ask_replicas() -> None:
+                self._told = await self._admission.ask_for_models(request.head, asked)
+                self._advance()
+
+            self._task = self._admission.start_step(ask_replicas, listener.fail)
+            return True
+        if listing := catalog.answer(
+            routes, request.head, request.endpoint, request.tenant, self._told or ()
+        ):
+            listener.answered(*listing)
+        return listing is not None
+
     def _knows_model(self, listener: IntakeListener) -> bool:
         """Reads as much of the request as routing needs, and says whether that is done. Raises HttpError."""
         routes, request = self._routes, self._request
         endpoint, body = request.endpoint, request.body
         if body.is_duplex or not body.received_bytes:
-            request.summary = BodySummary(model=routing.model_in_query(request.head))
+            request.summary = BodySummary()
+            naming.find_in_query(request)
             return True
         if (
             request.summary is UNREAD
@@ -125,7 +148,8 @@ class Intake:
             encoding = b""  # Engines ignore the header, so they would take a plain body that has it.
         query = BodyQuery(request.endpoint.generates, request.tenant.cache_salt, encoding, model)
         if not encoding and request.body.is_small():
-            request.summary = summarize(request.body.peek(), query)
+            request.summary = summarize(data := request.body.peek(), query)
+            naming.find_in_own_places(self._routes, request, data)
             return True
 
         async def read_elsewhere() -> None:

@@ -33,15 +33,18 @@ def with_engine_routes(routes: RouteTable, request: Request, endpoint: Endpoint)
     return endpoint
 
 
-def lacking_route(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint) -> tuple[str, ...]:
-    """Lists the replicas whose engine lacks a route that is another's own, in a pool that mixes engines."""
-    engines = routes.facts(pool).engines
-    if len(engines) < 2:
-        return ()
-    lacking = {engine.name for engine in engines if endpoint.route not in engine.routes}
-    if len(lacking) == len(engines):
-        return ()
-    return tuple(url for url in pool.replicas if routes.replicas[url].engine in lacking)
+def may_have_route(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, model: str) -> bool:
+    """Says whether any of a pool's replicas for a model may have a route."""
+    if not endpoint.is_route_under(pool.route_prefix):
+        return True
+    return routes.facts(pool).may_have_route(endpoint.route, pool.aliases.get(model, model))
+
+
+def lacking_route(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, model: str) -> tuple[str, ...]:
+    """Lists the replicas that lack a route. If all do, one of them is left to say so itself."""
+    lacking = routes.facts(pool).lacking(endpoint.route)
+    is_avoidable = lacking and endpoint.is_route_under(pool.route_prefix)
+    return lacking if is_avoidable and may_have_route(routes, pool, endpoint, model) else ()
 
 
 def is_guarded(pool: PoolRoute, facts: PoolFacts, tenant: TenantInfo) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from capq.admission import keys
 from capq.admission.bodies import RequestBody
 from capq.apis.endpoints import Endpoint
@@ -9,6 +11,13 @@ from capq.apis.http import Request
 from capq.apis.parsing import BodySummary
 
 UNREAD = BodySummary()
+
+
+class NamePlace(NamedTuple):
+    """Where a request names its model, if not in its body's `model`. With neither, it is in the query."""
+
+    field: str = ""
+    header: bytes = b""
 
 
 class ClientRequest:
@@ -22,6 +31,7 @@ class ClientRequest:
         self.tenant = keys.ANYONE
         self.headers = head.headers  # Those that may be passed on, which a tenant's key may not.
         self.summary = UNREAD
+        self.name_place: NamePlace | None = None
         self.runs_in_background = False  # Its replica would go on without its client.
 
     @property

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from urllib.parse import parse_qsl
 
 from capq.admission import edits, paths
 from capq.admission.request import ClientRequest
-from capq.apis.body import model_name
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError, malformed
 from capq.apis.grpc import GRPC
 from capq.apis.http import Request, is_under
 from capq.config.frontend import OPEN_FRONTEND, FrontendConfig
+from capq.engines.engine import RouteKind
+from capq.engines.models import ModelNames
 from capq.protocol.messages import PoolRoute, TenantInfo
 from capq.session.routes import RouteTable, Target
+
+MAX_NAMES_IN_ERROR = 8
 
 
 def route(routes: RouteTable, settings: FrontendConfig, request: ClientRequest) -> tuple[Target, ...]:
@@ -66,12 +68,6 @@ def needs_whole_body(routes: RouteTable, request: ClientRequest) -> bool:
     return is_edited and not summary.is_readable
 
 
-def model_in_query(request: Request) -> str:
-    """Finds the model of a request without a body, such as one for a WebSocket."""
-    query = request.target.partition(b"?")[2].decode("latin-1")
-    return model_name(dict(parse_qsl(query)).get("model")) if "model=" in query else ""
-
-
 def _objection(
     routes: RouteTable, settings: FrontendConfig, request: ClientRequest, pool: PoolRoute
 ) -> HttpError | None:
@@ -99,7 +95,9 @@ def _http_targets(routes: RouteTable, request: ClientRequest) -> tuple[Target, .
     for pool in pools:
         targets += [] if pool in up else [_target(pool, model)]
         targets += [_target(pool, model, is_fallback=True)] if pool.fallback else []
-    routes.remember((path, model, tenant.pools), tuple(targets))  # Choosing takes a look at every replica.
+    # Choosing takes a look at every replica. But a request that needs no model has skipped some checks.
+    if _needs_model(request) or not _has_model(request.endpoint):
+        routes.remember((path, model, tenant.pools), tuple(targets))
     return tuple(targets)
 
 
@@ -110,23 +108,83 @@ def _pools_for(routes: RouteTable, request: ClientRequest) -> Sequence[PoolRoute
     if not (pools := routes.under(endpoint.path)):
         raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
     if not model:  # An engine's own route goes to a pool that has that engine.
-        have_route = [
+        owning = [
             each for each in pools if any(endpoint.route in e.routes for e in routes.facts(each).engines)
         ]
-        pools = have_route or pools
+        pools = _with_route(routes, owning or pools, request)
     own = [pool for pool in pools if _may_use(tenant, pool)]
     if serving := [pool for pool in own if model and routes.lists(pool, model)]:
-        return serving
+        return _with_route(routes, serving, request)
+    if own and endpoint.stored_id:  # Only the broker knows which of them has stored it.
+        return own
     # A tenant's pool that has told no model yet may have this one, whichever other pool lists it.
     is_unheard = bool(own) and not any(routes.has_models(pool) or routes.up(pool, "") for pool in own)
-    if pool := routes.choose(own if is_unheard or (own and not model) else pools, model):
-        return [_permitted(tenant, pool)]
+    if fitting := routes.fitting(own if is_unheard or (own and not model) else pools, model):
+        fitting = [pool for pool in fitting if pool in own] or [_permitted(tenant, fitting[0])]
+        fitting = [pool for pool in fitting if pool.name == model] or fitting
+        pool = next((each for each in fitting if routes.up(each, model)), fitting[0])
+        if _needs_model(request) and (doubt := _doubt(routes, request, pool, fitting)):
+            if routes.is_starting(fitting):
+                return []
+            raise doubt
+        return [pool]
     if routes.is_starting(pools):
         return []
     if empty := next((each for each in pools if not each.replicas), None):
         cause = f"no replica has the model {model!r}, and pool {empty.name!r} has no replica at all"
         raise HttpError(503, "no_replica", cause)
     raise HttpError(404, "model_not_found", f"no pool has the model {model!r}; GET /v1/models lists them")
+
+
+def _with_route(
+    routes: RouteTable, pools: Sequence[PoolRoute], request: ClientRequest
+) -> Sequence[PoolRoute]:
+    """Leaves out the pools that lack a request's route, unless all do."""
+    endpoint, model = request.endpoint, request.summary.model
+    return [pool for pool in pools if paths.may_have_route(routes, pool, endpoint, model)] or pools
+
+
+def _has_model(endpoint: Endpoint) -> bool:
+    """Says whether a route's answer comes from a model, or from its tokenizer."""
+    is_about_stored = endpoint.dialect.stores_answers and not endpoint.generates
+    return endpoint.kind not in (None, RouteKind.READ_ONLY) and not is_about_stored
+
+
+def _needs_model(request: ClientRequest) -> bool:
+    """Says whether the model matters to a request, and nothing else chooses its replica."""
+    summary = request.summary
+    is_placed = summary.pin or b"x-capq-replica" in request.head.fields
+    return _has_model(request.endpoint) and bool(summary.size or summary.model) and not is_placed
+
+
+def _doubt(
+    routes: RouteTable, request: ClientRequest, pool: PoolRoute, fitting: Sequence[PoolRoute]
+) -> HttpError | None:
+    """Gives the error for a request that names no listed model, if chance would decide which model answers.
+
+    `pool` is the one of `fitting` that would get it.
+    """
+    endpoint, model, names = request.endpoint, request.summary.model, routes.facts(pool).models
+    if pool.outside_router or not endpoint.is_route_under(pool.route_prefix):
+        return None
+    rivals = [each for each in fitting if each.replicas and not each.drained]
+    if not model:
+        lacking = {url for each in rivals for url in routes.facts(each).lacking(endpoint.route)}
+        able = (routes.replicas[url] for each in rivals for url in each.replicas if url not in lacking)
+        if names.listed and (choice := ModelNames(each for each in able if each.models)).is_mixed:
+            some = ", ".join(sorted(choice.listed)[:MAX_NAMES_IN_ERROR])
+            return HttpError(400, "model_required", f"the request must name its `model`, such as: {some}")
+    elif len(rivals) > 1 and routes.up(pool, model):
+        some = ", ".join(each.name for each in rivals[:MAX_NAMES_IN_ERROR])
+        cause = f"no pool lists the model {model!r}, and these do not tell their models: {some}"
+        if all(routes.up(each, model) for each in rivals):
+            return HttpError(404, "model_not_found", f"{cause}; name it in the `aliases` of the right one")
+        return HttpError(503, "no_replica", f"{cause}; one of them is down")
+    elif names.is_mixed and not (names.has_unlisted or pool.fallback):
+        return HttpError(
+            404, "model_not_found", f"no replica has the model {model!r}; GET /v1/models lists them"
+        )
+    return None
 
 
 def _target(pool: PoolRoute, model: str, *, is_fallback: bool = False) -> Target:

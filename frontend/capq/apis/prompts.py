@@ -51,6 +51,8 @@ def count_sequences(body: Body) -> int:
         count = choices * (len(body.messages) if body.messages[0].role == BATCHED else 1)
     else:
         prompts = body.prompt or body.text or body.inputs or body.input_ids or body.input or body.texts
+        if type(prompts) is dict and type(sentences := prompts.get("sentences")) is list:
+            prompts = ["", *sentences]  # TEI's /similarity embeds each of them, and the one to compare with.
         is_batch = type(prompts) is list and prompts and type(prompts[0]) in (str, list)
         count = choices * (len(prompts) if is_batch else 1)
     return min(count, UINT32_MAX) if count > 1 else 0

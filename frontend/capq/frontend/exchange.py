@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from time import monotonic
 
-from capq.admission import catalog
+from capq.admission import catalog, keys
 from capq.admission.bodies import BodyBudget, RequestBody
 from capq.admission.intake import Intake
 from capq.admission.request import ClientRequest
@@ -89,6 +89,8 @@ class Exchange:
         self._services = services
         self._client = client
         self._shape_error = shape_error
+        if keys.KEY_PATH in head.target:  # This comes first, so that no record has the key.
+            head = keys.with_key_from_path(head, services.root_path)
         endpoint = endpoint_of(head.target, head.fields, services.root_path)
         self._record = services.telemetry.record(head, endpoint)
         is_duplex = head.is_websocket or endpoint.dialect is grpc.GRPC

@@ -29,6 +29,7 @@ from capq.frontend.drain import Drain
 from capq.frontend.exchange import Exchange, Services
 from capq.frontend.filters.cors import Origins
 from capq.frontend.large_bodies import LargeBodies
+from capq.frontend.model_lists import ask_for_models
 from capq.frontend.outside_router import OutsideRouter
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.retry import RetryBudget
@@ -99,6 +100,7 @@ class Worker:
                 settings,
                 self._large_bodies.summarize,
                 self._outside_router.choose,
+                partial(ask_for_models, replicas),
                 self._start_task,
             ),
             replicas,

@@ -9,13 +9,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capq.apis.http import is_under
-from capq.engines import engine_named
+from capq.engines import ENGINES, engine_named
+from capq.engines.engine import Engine
 from capq.engines.models import ModelNames
 from capq.net.addresses import replica_key, replica_url
 from capq.net.credentials import has_credential
 from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
 MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
+
+_ROUTES_OF = {engine.name: {*engine.routes, *engine.api_routes.split()} for engine in ENGINES}
 
 Question = tuple[str, str, tuple[str, ...]]  # a path, a model, and the pools of the tenant
 
@@ -37,6 +40,26 @@ class PoolFacts:
         self.prefillers = [each.url for each in replicas if each.role == PREFILL]
         self.adds_keys = has_credential(name for each in replicas for name in each.headers)
         """Whether capq sends any of them a header that looks like a credential."""
+        self.refuses_key = any(each.refuses_key for each in replicas)
+        self._replicas = {each.url: each for each in replicas}
+        self._lacking: dict[str, tuple[str, ...]] = {}
+
+    def lacking(self, route: str) -> tuple[str, ...]:
+        """Lists those that lack a known route. Of a route that no engine claims, capq cannot tell that."""
+        if (urls := self._lacking.get(route)) is None:
+            is_claimed = any(route in each for each in _ROUTES_OF.values())
+            urls = self._lacking[route] = tuple(
+                url
+                for url, info in self._replicas.items()
+                if route in info.lacking_routes
+                or (is_claimed and route not in _ROUTES_OF.get(info.engine, [route]))
+            )
+        return urls
+
+    def may_have_route(self, route: str, model: str) -> bool:
+        """Says whether any that could serve the model may have the route, be it up or down."""
+        lacking = self.lacking(route)
+        return not (lacking and set(lacking).issuperset(self.models.who_may_serve(model, self._replicas)))
 
 
 class RouteTable:
@@ -54,6 +77,7 @@ class RouteTable:
         self.has_seen_replica = False
         self._by_prefix: dict[str, list[PoolRoute]] = {}
         self._facts: dict[str, PoolFacts] = {}  # since the last change
+        self._engines_with_choice: list[Engine] | None = None
 
     def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
         """Replaces the pools and tenants.
@@ -94,20 +118,26 @@ class RouteTable:
         return () if longest is None else prefixes[longest]
 
     def choose(self, pools: Sequence[PoolRoute], model: str) -> PoolRoute | None:
-        """Chooses the pool for a model: one that lists it, else a lone pool, else one that lists nothing."""
+        """Chooses the first pool that fits a model and is up, else the first that fits."""
+        fitting = self.fitting(pools, model)
+        return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
+
+    def fitting(self, pools: Sequence[PoolRoute], model: str) -> Sequence[PoolRoute]:
+        """Finds the pools for a model: a lone pool, else those that list it, else those without a list."""
         if len(pools) == 1:
-            return pools[0]
+            return pools
         able = [
             pool
             for pool in pools
             if pool.replicas or pool.discovering or pool.fallback or pool.when_down == "wait"
         ]
-        if len(able) == 1:  # adding an empty pool changes no route
-            return able[0]
-        fitting = [pool for pool in pools if not model or self.lists(pool, model)]
-        if not fitting and not self.is_starting(pools):
-            fitting = [pool for pool in able if not self.has_models(pool)]
-        return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
+        # Adding an empty pool changes no route, unless that pool's requests would get wrong answers unseen.
+        if len(able) == 1 and not (model and self.facts(able[0]).models.hides_wrong_model):
+            return able
+        listing = [pool for pool in pools if not model or self.lists(pool, model)]
+        if listing or self.is_starting(pools):
+            return listing
+        return [pool for pool in able if self.facts(pool).refuses_key or not self.has_models(pool)]
 
     def remember(self, question: Question, targets: tuple[Target, ...]) -> None:
         if len(self.chosen) >= MAX_CHOSEN:
@@ -140,6 +170,15 @@ class RouteTable:
             facts = self._facts[pool.name] = PoolFacts(replicas)
         return facts
 
+    def engines_with_choice(self) -> list[Engine]:
+        """Lists the fleet's engines, unless there is only one pool and one name that a request could mean."""
+        if self._engines_with_choice is None:
+            pools = self.pools.values()
+            has_choice = len(pools) > 1 or any(pool.aliases or self.has_many_models(pool) for pool in pools)
+            names = {info.engine for info in self.replicas.values()} if has_choice else ()
+            self._engines_with_choice = [engine for engine in ENGINES if engine.name in names]
+        return self._engines_with_choice
+
     def needs_prefiller(self, url: str) -> bool:
         info = self.replicas.get(url)
         return bool(info and info.role == DECODE and not engine_named(info.engine).decodes_alone)
@@ -168,4 +207,5 @@ class RouteTable:
     def _changed(self) -> None:
         self.version += 1
         self._facts.clear()
+        self._engines_with_choice = None
         self.chosen.clear()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+from contextlib import suppress
 from time import monotonic
 from urllib.parse import urlsplit
 
@@ -18,6 +20,8 @@ from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import Outcome, Remarks, ReplicaState
 from capq.session.driver import SessionDriver
 from capq.session.leases import OwnLease
+
+log = logging.getLogger(__name__)
 
 
 class Prefill:
@@ -57,11 +61,13 @@ class Prefill:
         self.leg.start(may_reuse=False, is_client_slow=False)
         if not self.style.is_simultaneous:
             await self._ended.wait()
-        try:
-            added = {name: value for name, value in self._fields.items() if value is not None}
+        return self._decode_fields()
+
+    def _decode_fields(self) -> dict[str, object]:
+        added = {name: value for name, value in self._fields.items() if value is not None}
+        with suppress(*UNEXPECTED_ANSWER):
             return self.style.decode_fields(added, bytes(self._answer))
-        except UNEXPECTED_ANSWER:
-            return {}
+        return {}
 
     def check_timers(self, now: float) -> None:
         """Gives up a replica that is down or too slow."""
@@ -82,6 +88,13 @@ class Prefill:
         self.leg.stop()
         is_leaving, usage = self._failure is Failure.LEAVING, self.leg.usage()
         self.outcome = Outcome.REFUSED if is_leaving else result.outcome
+        if self.outcome is Outcome.SERVED and not self._decode_fields():
+            # The prompt will be computed again. A few such failures in a row eject the replica.
+            self.outcome = Outcome.FAILED
+            log.warning(
+                "Prefill replica %s handed no prompt over; start it with vLLM's NixlConnector",
+                self.lease.replica,
+            )
         if self.outcome is Outcome.SERVED:
             self.cached_tokens = usage.cached_tokens
             self._driver.first_token(self.lease, monotonic())

@@ -13,7 +13,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capq.admission import edits
+from capq.admission import edits, naming
 from capq.admission.admission import Admission
 from capq.admission.bodies import LARGE_BODY_BYTES, RequestBody
 from capq.admission.request import ClientRequest
@@ -95,6 +95,10 @@ def draft(
         edit,
         edit is not None and "stream_options" in edit.added,
     )
+    if (place := request.name_place) and target.model != request.summary.model:
+        outgoing.head, outgoing.headers = naming.renamed(
+            place, target.model, request.head, outgoing.headers, edit
+        )
     if edit and not request.encoding and body.is_small():
         _put(outgoing, summarize(body.peek(), BodyQuery(edit=edit)).edited, body.held_bytes)
     return outgoing

@@ -194,3 +194,19 @@ async def test_while_the_broker_is_away(split, engine):
         await pool.stack.lab.restart(pool.broker)
     assert (await later).status == 200
     assert len(pool.prefiller.requests) == (2 if engine == "sglang" else 1)
+
+
+@pytest.mark.parametrize("prefillers", [1, 3])
+async def test_a_request_whose_prefill_replicas_cannot_be_reached_goes_to_the_fallback(
+    split, lab, prefillers
+):
+    fallback = await lab.replica()
+    lab.fleet.remove(fallback)  # It is no replica, so the start must not wait for it.
+    pool = await split("sglang", prefillers=prefillers, pool={"fallback": fallback.url, **UNPROBED})
+    lab.fleet.append(fallback)
+    for each in pool.prefillers:
+        await each.stop()
+
+    answer = await pool.client.post(body_for())
+
+    assert (answer.status, answer.replica) == (200, fallback.url)

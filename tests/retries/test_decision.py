@@ -8,8 +8,9 @@ from capq.frontend.retry import Decision, Failure, Situation, decide
 from capq.protocol.messages import PoolRoute
 
 GIVE_UP, RESEND, MOVE = Decision.GIVE_UP, Decision.RESEND, Decision.MOVE
+FALL_BACK, WAIT = Decision.FALL_BACK, Decision.WAIT
 
-POOL = {"retries": 3, "retry_on": ("unreachable", "refused", "died")}
+POOL = {"retries": 3, "retry_on": ("unreachable", "refused", "died"), "when_down": "refuse"}
 FIRST_TRY = Situation(
     runs=0,
     replicas_tried=1,
@@ -18,6 +19,7 @@ FIRST_TRY = Situation(
     has_whole_body=True,
     names_replica=False,
     is_pinned=False,
+    may_wait=True,
     has_other_replica=True,
     has_fallback=False,
     is_replica_doubted=True,
@@ -32,7 +34,6 @@ COLUMNS = [
     Failure.CLOSED_AT_ONCE,
 ]
 LIKE = {
-    Failure.LEAVING: Failure.REFUSED,
     Failure.TOO_LONG: Failure.REFUSED,
     Failure.EVACUATED: Failure.REFUSED,
     Failure.SILENT: Failure.DIED,
@@ -41,6 +42,7 @@ LIKE = {
     Failure.ERRORED: Failure.DIED,
     Failure.DIVERGED: Failure.STALE,
 }
+ALONE, WAITS = {"has_other_replica": False}, {"when_down": "wait"}
 # What differs from a first try, and the decision for each column. `runs` leaves out the leg that failed.
 TABLE = [
     ({}, [MOVE, MOVE, MOVE, RESEND, RESEND, MOVE]),
@@ -62,7 +64,20 @@ TABLE = [
     ({"names_replica": True}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
     ({"is_pinned": True}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
     ({"has_other_replica": False}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
-    ({"has_other_replica": False, "has_fallback": True}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    (ALONE | {"has_fallback": True}, [FALL_BACK, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    (ALONE | WAITS, [WAIT, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+]
+# The same for a replica that is gone.
+GONE = [
+    ({"has_fallback": True} | WAITS, MOVE),
+    (ALONE, GIVE_UP),
+    (ALONE | {"has_fallback": True} | WAITS, FALL_BACK),
+    ({"replicas_tried": 4, "has_fallback": True}, FALL_BACK),
+    ({"replicas_tried": 4} | WAITS, WAIT),
+    ({"names_replica": True} | WAITS, WAIT),
+    (ALONE | WAITS | {"may_wait": False}, GIVE_UP),
+    (ALONE | WAITS | {"is_pinned": True}, GIVE_UP),
+    (ALONE | WAITS | {"has_fallback": True, "retry_on": ("died",)}, GIVE_UP),
 ]
 
 
@@ -73,7 +88,15 @@ def decision(failure, changes):
 
 
 def test_the_table_has_every_failure():
-    assert {*COLUMNS, *LIKE, Failure.UNFIT} == set(Failure)
+    assert {*COLUMNS, *LIKE, Failure.UNFIT, Failure.LEAVING, Failure.PREFILL_UNREACHABLE} == set(Failure)
+
+
+@pytest.mark.parametrize("failure", [Failure.UNREACHABLE, Failure.PREFILL_UNREACHABLE, Failure.LEAVING])
+@pytest.mark.parametrize(("changes", "wanted"), GONE, ids=str)
+def test_a_request_that_cannot_move_from_a_replica_that_is_gone_acts_as_if_its_pool_were_down(
+    failure, changes, wanted
+):
+    assert decision(failure, changes) is wanted
 
 
 @pytest.mark.parametrize("failure", LIKE)

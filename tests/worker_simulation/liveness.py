@@ -79,8 +79,6 @@ def _without_faults(world, client):
         for each in usable
         if _has_model(each, client)
     )
-    if any(client.sent_at <= at <= client.ended_at for each in usable for at in each.refused_at):
-        return "its last replica was unreachable, and a request waits only for one that is known to be down"
     if len(pools) == 1 and all(pool.waits for pool in pools.values()) and any(is_awaited):
         return ""
     return "no replica is up for it"

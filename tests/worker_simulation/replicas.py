@@ -73,13 +73,11 @@ class Replica:
         options = asdict(plan.build)
         self.author = Author(options.pop("engine"), name=f"{plan.name}-{world.seed}-", **options)
         self.connections = []
-        self.refused_at = []
         self.is_dead = self.is_drained = False
         self.kept = {}  # The prompts that it has computed for a decode replica, by their names.
 
     def accept(self):
         if self.is_dead:
-            self.refused_at.append(self.world.loop.now)
             raise ConnectionRefusedError
         self.connections.append(connection := _Connection(self))
         return connection

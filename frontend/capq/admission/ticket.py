@@ -19,6 +19,7 @@ from capq.apis.http import Headers
 from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, RefusalReason, Remarks, ReplicaInfo
 from capq.session.leases import OwnLease
 from capq.session.routes import Target
+from capq.session.unreachable import FIRST_PAUSE_S
 
 Suits = Callable[[ReplicaInfo], bool]
 """Says whether a replica could do better than the one that has failed."""
@@ -101,6 +102,18 @@ class Ticket:
             return self._ask_at(target, suits, doubted)
         acquire = self.acquire = self.acquire_elsewhere(target, suits)
         return self._ask(replace(acquire, doubted=doubted, splits=acquire.splits and not has_prefill))
+
+    def start_over(self, error: HttpError, granted_at: float) -> None:
+        """Asks for any replica of its target, once the broker has had time to find the last one down."""
+        self._last_error = error
+
+        async def ask_again() -> None:
+            await asyncio.sleep(FIRST_PAUSE_S)
+            self.queued_s += monotonic() - granted_at  # So the queue timer ends a row of failed tries too.
+            self.tried = ()
+            self._ask_at(self.target)  # It asks as a new request, since its tenant has had the charge back.
+
+        self._task = self._admission.start_step(ask_again, self._listener.refused)
 
     def take_lease(self) -> OwnLease:
         """Gives its lease to the caller, who must release it."""

@@ -7,6 +7,8 @@
    request is sent again on a new connection.
 4. A server error goes to the client, unless its replica has given many in a row. Repeating the request
    elsewhere then tells whether the replica or the requests are to blame.
+5. A replica that is gone is only not yet known to be down. So a request that cannot move from it does what it
+   would do in a pool that is down: it goes to the fallback, or it waits.
 """
 
 from __future__ import annotations
@@ -32,6 +34,7 @@ class Failure(Enum):
     SILENT = auto()  # It is down, and sends nothing.
     EVACUATED = auto()  # It works, but is to be emptied at once.
     PREFILL_FAILED = auto()  # It waits for a prompt that its prefill replica will never send.
+    PREFILL_UNREACHABLE = auto()  # The same, since no connection was made to that replica.
     NOT_FETCHED = auto()  # It could not fetch the prompt from its prefill replica, but can compute it.
     UNFIT = auto()  # It cannot resume the stream, though another replica might.
     DIVERGED = auto()  # Its run did not take up the stream, though another run might.
@@ -43,6 +46,10 @@ class Failure(Enum):
     @property
     def may_have_run(self) -> bool:
         return self in _MAY_HAVE_RUN
+
+    @property
+    def is_of_prefill(self) -> bool:
+        return self in (Failure.PREFILL_FAILED, Failure.PREFILL_UNREACHABLE)
 
     @property
     def cause(self) -> str:
@@ -66,6 +73,7 @@ _UNLIKE_A_DEATH = {
     Failure.TOO_LONG: ("refused", Outcome.UNSPECIFIED),
     Failure.EVACUATED: ("refused", Outcome.UNSPECIFIED),
     Failure.PREFILL_FAILED: ("died", Outcome.UNSPECIFIED),
+    Failure.PREFILL_UNREACHABLE: ("unreachable", Outcome.UNSPECIFIED),
     Failure.UNFIT: ("died", Outcome.UNSPECIFIED),
     Failure.DIVERGED: ("died", Outcome.UNSPECIFIED),
 }
@@ -73,7 +81,8 @@ _MAY_HAVE_RUN = {
     *(Failure.DIED, Failure.ERRORED, Failure.SILENT, Failure.PREFILL_FAILED),
     *(Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE),
 }
-_WRONG_REPLICA = (Failure.UNREACHABLE, Failure.LEAVING, Failure.TOO_LONG, Failure.EVACUATED, Failure.UNFIT)
+_GONE = (Failure.UNREACHABLE, Failure.PREFILL_UNREACHABLE, Failure.LEAVING)
+_WRONG_REPLICA = (*_GONE, Failure.TOO_LONG, Failure.EVACUATED, Failure.UNFIT)
 _CAUSES = {
     Failure.REFUSED: "it is overloaded",
     Failure.LEAVING: "it is shutting down",
@@ -84,6 +93,7 @@ _CAUSES = {
     Failure.UNFIT: "it could not resume the stream that was cut",
     Failure.DIVERGED: "it could not resume the stream that was cut",
     Failure.PREFILL_FAILED: "it did not compute the prompt",
+    Failure.PREFILL_UNREACHABLE: "it could not be reached",
 }
 
 
@@ -91,6 +101,8 @@ class Decision(Enum):
     GIVE_UP = auto()
     RESEND = auto()  # To the same replica, on a new connection and under the same lease.
     MOVE = auto()  # To another replica.
+    FALL_BACK = auto()  # To a fallback server.
+    WAIT = auto()  # For any replica of its pool, also one that it has tried.
 
 
 class Situation(NamedTuple):
@@ -105,6 +117,7 @@ class Situation(NamedTuple):
     has_whole_body: bool
     names_replica: bool  # No other replica may take it.
     is_pinned: bool  # It names something that one replica stores.
+    may_wait: bool  # It is at a pool's own replicas, its client has nothing, and its queue timer still runs.
     # The fleet.
     has_other_replica: bool  # At this target or a later one. After TOO_LONG, one with a longer context.
     has_fallback: bool
@@ -121,6 +134,11 @@ def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
         return Decision.GIVE_UP
     if _may_move(failure, situation, pool):
         return Decision.MOVE
+    if failure in _GONE and _may_retry(failure, situation, pool):
+        if situation.has_fallback and not situation.names_replica:
+            return Decision.FALL_BACK
+        if pool.when_down == "wait" and situation.may_wait and not situation.is_pinned:
+            return Decision.WAIT
     return Decision.RESEND if failure is Failure.CLOSED_AT_ONCE else Decision.GIVE_UP
 
 
@@ -140,19 +158,20 @@ def costs_budget(failure: Failure, runs: int) -> bool:
     return failure not in _WRONG_REPLICA or runs > 0
 
 
+def _may_retry(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
+    is_affordable = situation.has_budget or not costs_budget(failure, situation.runs)
+    return failure.setting in pool.retry_on and is_affordable
+
+
 def _may_move(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
-    if failure.setting not in pool.retry_on or situation.replicas_tried > pool.retries:
+    if not _may_retry(failure, situation, pool) or situation.replicas_tried > pool.retries:
         return False
     if failure is Failure.ERRORED and not situation.is_replica_doubted:
         return False
-    if situation.names_replica:
+    if situation.names_replica or not situation.has_other_replica:
         return False
-    if costs_budget(failure, situation.runs) and not situation.has_budget:
-        return False
-    if failure is Failure.UNREACHABLE:
-        return situation.has_other_replica or situation.has_fallback
     # Only the replica that stores what a pinned request names can answer it, so its refusal is passed on.
-    return situation.has_other_replica and not situation.is_pinned
+    return failure is Failure.UNREACHABLE or not situation.is_pinned
 
 
 class RetryBudget:

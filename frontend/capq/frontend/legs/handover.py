@@ -66,7 +66,8 @@ class Handover:
         elif not (prefill.style.is_simultaneous and decode and not decode.status):
             return None
         elif prefill.has_failed:  # The decode replica would wait for minutes, through no fault of its own.
-            failure = Failure.PREFILL_FAILED
+            is_unreachable = prefill.outcome is Outcome.UNREACHABLE
+            failure = Failure.PREFILL_UNREACHABLE if is_unreachable else Failure.PREFILL_FAILED
             error = errors.replica_failed(prefill.lease.replica, failure.cause)
         return Result(error.status, Outcome.UNSPECIFIED, error, failure) if error else None
 

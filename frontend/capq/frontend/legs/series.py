@@ -337,14 +337,15 @@ class Series:
         is_in_doubt = failure is Failure.ERRORED and can_be_tested
         self._remarks = Remarks(decision is not Decision.GIVE_UP, is_in_doubt, failure is Failure.LEAVING)
         if decision is Decision.GIVE_UP:
-            prefill = self._handover and failure is Failure.PREFILL_FAILED and self._handover.prefill
+            prefill = self._handover and failure.is_of_prefill and self._handover.prefill
             if prefill and not self.begun and (prefill.outcome in _UNPAID or not prefill.leg.has_sent):
                 self._remarks = Remarks(continues=True)  # No replica has worked on it, so it is free.
             if resumer := self.begun and self.begun.resumer:
                 self._note_obstacle(resumer.obstacle() or resumer.last_miss or retry.why_not(situation))
             return False
         self._request.body.is_spare = False
-        if decision is Decision.MOVE or not leg or (lease.prefill and not leg.replica.engine.decodes_alone):
+        needs_new_pair = leg and lease.prefill and not leg.replica.engine.decodes_alone
+        if decision is not Decision.RESEND or not leg or needs_new_pair:
             self._move(failure, error, decision, lease.replica if is_in_doubt else "")
         else:
             self._stop_leg()
@@ -356,10 +357,11 @@ class Series:
         prefill, pool = handover and handover.prefill, ticket.target.pool
         if retry.costs_budget(failure, self._runs) and not self.begun:  # A resume is no new request.
             self._shared.retry_budget.spend(pool, self._request.tenant.name)
-        if handover and self.begun:  # The next replica may resume from another prompt.
+        if handover and (self.begun or decision is Decision.WAIT):  # Its next prompt is computed anew.
             handover.discard()
+        granted_at = ticket.lease.granted_at if ticket.lease else monotonic()
         self._release(failure.outcome)
-        if prefill and failure is Failure.PREFILL_FAILED:
+        if prefill and failure.is_of_prefill:
             ticket.tried = (*ticket.tried[:-1], doubted := prefill.lease.replica)
         elif decision is Decision.RESEND:  # Its replica is fine, but needs a new prefill for each run.
             ticket.tried = ticket.tried[:-1]
@@ -367,7 +369,12 @@ class Series:
         if self.begun:
             self.begun.move()
         self.phase = WAITING
-        ticket.move(error, suits, doubted=doubted, has_prefill=bool(handover and handover.fields))
+        if decision is Decision.WAIT:
+            ticket.start_over(error, granted_at)
+        elif decision is Decision.FALL_BACK:
+            ticket.move(error, lambda _: False, doubted="", has_prefill=False)
+        else:
+            ticket.move(error, suits, doubted=doubted, has_prefill=bool(handover and handover.fields))
 
     def _note_obstacle(self, obstacle: str) -> None:
         if self._request.streams:

@@ -13,7 +13,7 @@ def situation_of(
 ) -> Situation:
     assert ticket.lease
     is_committed = bool(begun and begun.resumer.obstacle())
-    if failure is Failure.PREFILL_FAILED:
+    if failure.is_of_prefill:
         has_other_replica = bool(ticket.other_replicas(prefilling=True))
     else:
         has_other_replica = ticket.next_target(what_suits(failure, leg, begun)) is not None
@@ -25,6 +25,8 @@ def situation_of(
         has_whole_body=ticket.request.body.is_whole,
         names_replica=bool(ticket.acquire.replica),
         is_pinned=bool(ticket.acquire.pin),
+        may_wait=not (begun or ticket.target.is_fallback)
+        and ticket.queued_s < ticket.target.pool.queue_timeout_s,
         has_other_replica=has_other_replica,
         has_fallback=ticket.has_fallback,
         is_replica_doubted=ticket.lease.is_doubted or begun is not None,

@@ -1,4 +1,4 @@
-"""SGLang 1.0.1, as its source reads. It has not been compared with a running server."""
+"""SGLang 1.0.1. Several ranks, and the dying of a process, follow its source alone."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
+from testbed.canned import typed
 from testbed.engines import apis
 from testbed.engines.base import Metrics, MockEngine, Refusal
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
@@ -14,9 +15,31 @@ from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 VERSION = "1.0.1"
 # A prompt must leave this many tokens of the context free.
 MARGIN_TOKENS = 6
+QUEUE_FULL = "The request queue is full."
+
+
+class _Completions(apis.Completions):
+    def step(self, step):
+        return [self.chunk(step.index, step.text, step.finish_reason)]
+
+
+class _Messages(apis.Messages):
+    def final_usage(self):
+        return {"output_tokens": self.output_tokens}
+
+    def failure(self, error):
+        start = self.message([], None, 0) | {"usage": {"input_tokens": 0, "output_tokens": 0}}
+        opening = [] if self.tokens else [typed("message_start", message=start)]
+        return [*opening, *super().failure(error), typed("message_stop")]
 
 
 class _Responses(apis.Responses):
+    def failure(self, error):
+        """Whoever is to blame, it is a server's error."""
+        error = {"code": "server_error", "message": error["error"]["message"]}
+        failed = self.response("failed", output=[], usage=None, error=error)
+        return [*([] if self.tokens else self.opening()), self.event("failed", response=failed)]
+
     @property
     def status(self):
         return {"length": "incomplete", "stop": "completed"}.get(self.job.finish_reason, "failed")
@@ -30,7 +53,8 @@ class MockSglang(MockEngine):
     """`slots` is for each rank. `max_queued` is --max-queued-requests, and `metrics` --enable-metrics.
 
     `reports_cache` is --enable-cache-report. /health generates a token, and so takes `health_s`; while the
-    engine is stalled it gives 503 after 20 times that. While `loading`, /health and /ready are 503.
+    engine is stalled it gives 503 after 20 times that, and leaves it `is_marked` as unhealthy until it next
+    passes. /ready is 503 while it is marked, and both are while it is `loading`.
     """
 
     def __init__(
@@ -50,9 +74,9 @@ class MockSglang(MockEngine):
         self.loading, self.health_s = loading, health_s
         self.apis = {
             CHAT: apis.Chat,
-            COMPLETIONS: apis.Completions,
+            COMPLETIONS: _Completions,
             RESPONSES: _Responses,
-            MESSAGES: apis.Messages,
+            MESSAGES: _Messages,
         }
         self.routes = {
             **self._tokenizer_routes("text"),
@@ -84,19 +108,31 @@ class MockSglang(MockEngine):
         super().resume()
 
     def _boot(self):
-        self._draining = False
+        self._draining = self.is_marked = False
         self.preemptions = 0
         self.kv_usage = None
 
     def _ready(self, _):
-        return web.Response(status=503 if self.loading or self._draining or self._paused else 200)
+        is_unready = self.loading or self._draining or self._paused or self.is_marked
+        return web.Response(status=503 if is_unready else 200)
 
     async def _health(self, _):
-        for _ in range(0 if self.loading or self._draining else 20):
+        if self.loading or self._draining:
+            return web.Response(status=503)
+        await asyncio.shield(self._check_health())  # It goes on though its client leaves.
+        return web.Response(status=503 if self.is_marked else 200)
+
+    async def _check_health(self):
+        for _ in range(20):
             await asyncio.sleep(self.health_s)
             if not self._stalled:
-                return web.Response()
-        return web.Response(status=503)
+                break
+        self.is_marked = self._stalled
+
+    def _no_route(self, job):
+        if job.path.startswith(f"{RESPONSES}/"):
+            raise _no_store()
+        return super()._no_route(job)
 
     def _check(self, job, api):
         if api.prompt_field not in job.json:
@@ -107,29 +143,37 @@ class MockSglang(MockEngine):
                 404, f"The model '{job.model}' does not exist", "invalid_request_error", param="model"
             )
         if job.json.get("previous_response_id"):
-            raise Refusal(400, "The response store is disabled.", "invalid_request_error")
-        self._check_lengths(job.prompt_tokens, api.token_limit()[1] or 0)
+            raise _no_store()
+        self._check_lengths(job, api.token_limit()[1] or 0)
         with contextlib.suppress(KeyError, ValueError):
             job.rank = int(job.headers["x-data-parallel-rank"])
         if job.rank is not None and job.rank not in self.ranks:
             raise Refusal(400, f"routed_dp_rank={job.rank} out of range [0, {len(self.ranks)})")
         is_full = self.running >= self.slots * len(self.ranks)
         if self.max_queued is not None and is_full and self.waiting >= self.max_queued:
-            raise Refusal(503, "The request queue is full.", "SERVICE_UNAVAILABLE", late=True)
+            if job.path == RESPONSES and not job.stream:
+                raise Refusal(400, f"503: {QUEUE_FULL}", "invalid_request_error")
+            raise Refusal(503, QUEUE_FULL, "SERVICE_UNAVAILABLE", late=True)
 
-    def _check_lengths(self, prompt, answer):
-        longest = self.context_tokens - MARGIN_TOKENS
+    def _check_lengths(self, job, answer):
+        prompt, longest = job.prompt_tokens, self.context_tokens - MARGIN_TOKENS
+        is_late = job.path in (RESPONSES, MESSAGES)
+        if answer > self.context_tokens and job.path in (CHAT, MESSAGES):
+            message = f"max_completion_tokens is too large: {answer}."
+            raise Refusal(
+                400, f"{message}This model supports at most {self.context_tokens} completion tokens."
+            )
         if prompt > longest:
             message = (
                 f"Input length ({prompt} tokens) exceeds the maximum allowed length ({longest} tokens). "
             )
-            raise Refusal(400, f"{message}{_context_sentence(longest)} Use a shorter input.")
+            raise Refusal(400, f"{message}{_context_sentence(longest)} Use a shorter input.", late=is_late)
         if prompt + answer > self.context_tokens:
             message = "Requested token count exceeds the model's maximum context length. "
             message += (
                 f"{_context_sentence(self.context_tokens)} You requested a total of {prompt + answer} tokens."
             )
-            raise Refusal(400, message)
+            raise Refusal(400, message, late=is_late)
 
     def _malformed(self, problem):
         return Refusal(400, f"1 validation error:\n  {problem}", "Bad Request")
@@ -138,7 +182,7 @@ class MockSglang(MockEngine):
         """On chat and completions the body is flat."""
         error = {"message": refusal.message, "type": refusal.kind or "BadRequestError"}
         if path == MESSAGES:
-            kind = "invalid_request_error" if refusal.status == 400 else "api_error"
+            kind = {400: "invalid_request_error", 503: "overloaded_error"}.get(refusal.status, "api_error")
             return {"type": "error", "error": error | {"type": kind}}
         error |= {"param": refusal.details.get("param"), "code": refusal.status}
         return {"error": error} if path == RESPONSES else {"object": "error", **error}
@@ -215,6 +259,10 @@ class MockSglang(MockEngine):
         if cached := sum(job.cached_tokens for job in finished):
             page.add("sglang:cached_tokens_total", float(cached), cache_source="device", **server)
         return page.response()
+
+
+def _no_store():
+    return Refusal(400, "Response store is disabled.", "invalid_request_error")
 
 
 def _context_sentence(tokens):

@@ -3,10 +3,13 @@
 import json
 from pathlib import Path
 
+import httpx
+
 from scripts.cache import MODEL_NAME as MODEL
 from scripts.cache import SGLANG_PACKAGES, VLLM_ENVIRONMENT, VLLM_MODEL
 from testbed.outside.programs import EngineServer, require_folder
 from testbed.sockets import LOOPBACK
+from testbed.waiting import PATIENCE_S
 
 CONTEXT_TOKENS = 2048
 ADMIN_KEY = "the-key-of-its-control-routes"
@@ -76,6 +79,12 @@ class SglangServer(EngineServer):
         self._changed = True
         (scheduler,) = [each for each in self.processes() if "scheduler" in "".join(each.cmdline()[:1])]
         scheduler.send_signal(number)
+
+    async def control(self, path, **fields):
+        """Posts to one of the routes that need its admin's key."""
+        async with httpx.AsyncClient(timeout=PATIENCE_S, trust_env=False, verify=False) as client:
+            headers = {"authorization": f"Bearer {ADMIN_KEY}"}
+            (await client.post(self.url + path, json=fields, headers=headers)).raise_for_status()
 
     async def load(self):
         """How many sequences it is running, and how many wait inside it."""

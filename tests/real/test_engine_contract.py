@@ -1,6 +1,6 @@
 """What capq relies on in each engine, asked of the real program and of our mock of it, so that the two agree.
 
-capq takes no part here. SGLang needs a GPU, so only its mock is asked.
+capq takes no part here.
 """
 
 import asyncio
@@ -39,14 +39,13 @@ ENDLESS = {"tokens": 1500, "ignore_eos": True}
 LOAD_SERIES = {
     VLLM: ("vllm:num_requests_running", "vllm:num_requests_waiting"),
     LLAMA_CPP: ("llamacpp:requests_processing", "llamacpp:requests_deferred"),
-    SGLANG: ("sglang:num_running_reqs", "sglang:num_queue_reqs"),
 }
 
 
 def on(*kinds):
     """Runs a test on each of these engines and on its mock."""
     names = [f"{make} {kind}" for kind in kinds for make in ("real", "mock")]
-    return pytest.mark.parametrize("engine", [name for name in names if name != "real sglang"], indirect=True)
+    return pytest.mark.parametrize("engine", names, indirect=True)
 
 
 def on_mock(*kinds):
@@ -93,6 +92,16 @@ def names_of(events):
     """A run of deltas counts as one, since an engine may join tokens."""
     assert all(name == data["type"] for name, data in events)
     return list(dict.fromkeys(name for name, _ in events))
+
+
+def error_in_sglangs_stream(response):
+    """Gives the error of a response or a message that has failed before its first token."""
+    events = events_of(response)
+    if response.url.path == RESPONSES:
+        assert names_of(events) == ["response.created", "response.in_progress", "response.failed"]
+        return events[-1][1]["response"]["error"]
+    assert names_of(events) == ["message_start", "error", "message_stop"]
+    return events[1][1]["error"]
 
 
 def fresh_prompt(words):
@@ -150,6 +159,9 @@ class Engine:
         return totals((await self.client.get("/metrics")).text, **labels)
 
     async def load(self):
+        if self.kind == SGLANG:  # Its metrics lag by dozens of tokens.
+            (load,) = (await self.read("/v1/loads"))["loads"]
+            return load["num_running_reqs"], load["num_waiting_reqs"]
         metrics = await self.metrics()
         return tuple(metrics[name] for name in LOAD_SERIES[self.kind])
 
@@ -236,7 +248,7 @@ async def test_where_the_slots_are_told(engine):
         assert [load["max_running_requests"] for load in (await engine.read("/v1/loads"))["loads"]] == [SLOTS]
 
 
-@pytest.mark.parametrize("engine", [f"real {VLLM}", f"real {LLAMA_CPP}"], indirect=True)
+@pytest.mark.parametrize("engine", [f"real {kind}" for kind in (VLLM, LLAMA_CPP, SGLANG)], indirect=True)
 async def test_every_series_of_the_mock_is_a_real_one(engine):
     def series(page):
         samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
@@ -270,7 +282,8 @@ async def test_a_whole_answer_and_a_stream_say_the_same(engine, path):
     assert "".join(texts) == text != ""
     assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [choice["finish_reason"]]
     assert choice["finish_reason"] == "length"
-    assert bool(texts[-1]) == (engine.kind == VLLM), "only vLLM finishes in the chunk of the last token"
+    finishes_with_last_token = engine.kind == VLLM or (engine.kind, path) == (SGLANG, COMPLETIONS)
+    assert bool(texts[-1]) == finishes_with_last_token
     assert whole["usage"]["completion_tokens"] == TOKENS
     assert whole["usage"]["total_tokens"] == whole["usage"]["prompt_tokens"] + TOKENS
     assert bool(whole["usage"].get("prompt_tokens_details")) == (engine.kind == LLAMA_CPP)
@@ -308,7 +321,7 @@ async def test_messages(engine):
     assert whole["usage"]["output_tokens"] == end["usage"]["output_tokens"] == TOKENS
     assert start["usage"]["input_tokens"] > 0
     assert ("cache_read_input_tokens" in start["usage"]) == (engine.kind == LLAMA_CPP)
-    assert ("input_tokens" in end["usage"]) == (engine.kind != LLAMA_CPP)
+    assert ("input_tokens" in end["usage"]) == (engine.kind in (VLLM, OLLAMA))
 
 
 @on_all
@@ -340,7 +353,7 @@ async def test_only_vllm_stores_responses(engine):
 
     statuses = {VLLM: (200, 404), OLLAMA: (200, 200), LLAMA_CPP: (400, 400), SGLANG: (400, 400)}
     assert (known.status_code, unknown.status_code) == statuses[engine.kind]
-    assert await engine.status_of(f"{RESPONSES}/{name}") == (200 if engine.kind == VLLM else 404)
+    assert await engine.status_of(f"{RESPONSES}/{name}") == {VLLM: 200, SGLANG: 400}.get(engine.kind, 404)
 
 
 @on_all
@@ -429,12 +442,18 @@ async def test_an_unknown_model(engine, path):
 
 @on(VLLM, LLAMA_CPP, SGLANG)
 @pytest.mark.parametrize("path", APIS)
-async def test_a_prompt_past_the_context_gets_400_even_as_a_stream(engine, path):
+async def test_a_stream_whose_prompt_is_past_the_context(engine, path):
     context = engine.server.context_tokens
     response = await engine.ask(path, prompt=fresh_prompt(context + 100), stream=True)
 
-    assert response.status_code == 400
-    error = response.json().get("error", response.json())
+    if engine.kind == SGLANG and path in (RESPONSES, MESSAGES):
+        error = error_in_sglangs_stream(response)
+        assert error.get("code", error.get("type")) == (
+            "server_error" if path == RESPONSES else "invalid_request_error"
+        )
+    else:
+        assert response.status_code == 400
+        error = response.json().get("error", response.json())
     if engine.kind == LLAMA_CPP:
         assert (error["type"], error["n_ctx"]) == ("exceed_context_size_error", context)
         assert error["n_prompt_tokens"] > context
@@ -458,6 +477,16 @@ async def test_vllm_refuses_max_tokens_only_past_the_whole_context(engine):
         "max_tokens=2049 cannot be greater than max_model_len"
     )
     assert (await engine.ask(CHAT, tokens=context, stop=[" "])).status_code == 200
+
+
+@on(SGLANG)
+@pytest.mark.parametrize("path", APIS)
+async def test_sglang_refuses_a_limit_past_the_context(engine, path):
+    response = await engine.ask(path, tokens=engine.server.context_tokens + 1)
+
+    words = "max_completion_tokens is too large" if path in (CHAT, MESSAGES) else "Requested token count"
+    assert response.status_code == 400
+    assert response.json().get("error", response.json())["message"].startswith(words)
 
 
 @on(VLLM)
@@ -666,6 +695,60 @@ async def test_a_stalled_vllm_looks_healthy_and_idle_and_a_draining_one_refuses_
         server.kill()
 
 
+@on(SGLANG)
+async def test_what_sglang_says_of_an_abort(engine):
+    chat, message = await engine.open_endless(CHAT), await engine.open_endless(MESSAGES)
+    if engine.is_mock:
+        engine.server.abort()
+    else:
+        await engine.server.control("/abort_request", abort_all=True)
+    await asyncio.gather(chat.task, message.task)
+
+    assert parse_events(chat.text)[-2][1]["choices"][0]["finish_reason"] == "abort"
+    assert parse_events(message.text)[-2][1]["delta"] == {"stop_reason": "end_turn"}, "as if it were whole"
+
+
+@on(SGLANG)
+async def test_how_sglang_is_full_is_marked_unhealthy_and_drains(engine):
+    """Three things in one test, since each start of a real server is dear."""
+    server = engine.server
+    if engine.is_mock:
+        server.max_queued = 1
+    else:
+        await server.restart(["--max-queued-requests", 1], {"SGLANG_HEALTH_CHECK_TIMEOUT": 2})
+
+    server.stall() if engine.is_mock else server.signal_scheduler(signal.SIGSTOP)
+    assert [await engine.status_of(path) for path in ("/ready", "/health", "/ready")] == [200, 503, 503]
+    server.resume() if engine.is_mock else server.signal_scheduler(signal.SIGCONT)
+    await engine.answer(CHAT)
+    assert await engine.status_of("/ready") == 503
+    await eventually(lambda: engine.status_of("/health"), equals=200)
+    assert await engine.status_of("/ready") == 200
+
+    running, _ = [await engine.open_endless() for _ in range(SLOTS)]
+    engine.open(**ENDLESS)
+    await eventually(engine.load, equals=(SLOTS, 1))
+    assert [(await engine.ask(path)).status_code for path in APIS] == [503, 503, 400, 503]
+    assert (await engine.ask(RESPONSES)).json()["error"]["message"] == "503: The request queue is full."
+    assert [chunk["error"]["code"] for chunk in chunks_of(await engine.ask(CHAT, stream=True))] == [503]
+    response, message = [await engine.ask(path, stream=True) for path in (RESPONSES, MESSAGES)]
+    assert error_in_sglangs_stream(response) == {
+        "code": "server_error",
+        "message": "The request queue is full.",
+    }
+    assert error_in_sglangs_stream(message)["type"] == "overloaded_error"
+
+    server.drain() if engine.is_mock else server.signal(signal.SIGTERM)
+    await eventually(lambda: engine.status_of("/ready"), equals=503)
+    assert await engine.status_of("/health") == 503
+    so_far = len(running.text)
+    if engine.is_mock:
+        server.hold(after=2)
+    await eventually(lambda: len(running.text) > so_far)
+    if not engine.is_mock:
+        server.kill()
+
+
 # What only the mocks can be made to do at will
 
 
@@ -692,11 +775,11 @@ async def test_a_crash_ends_a_stream_with_an_error(engine):
     assert (last["error"]["code"], done, await engine.status_of("/health")) == (500, True, 503)
 
 
-@on_mock(VLLM, SGLANG)
+@on_mock(VLLM)
 async def test_a_full_queue_is_503_or_an_event(engine):
     for _ in range(SLOTS):
         await engine.open_endless()
-    engine.server.max_queued = SLOTS if engine.kind == VLLM else 0
+    engine.server.max_queued = SLOTS
 
     assert (await engine.ask(CHAT)).status_code == 503
     assert [chunk["error"]["code"] for chunk in chunks_of(await engine.ask(CHAT, stream=True))] == [503]

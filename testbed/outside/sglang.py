@@ -21,6 +21,7 @@ _FLAGS = [
     # Plain PyTorch, since its own kernels for the CPU need instructions that few processors have.
     *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"),
     *("--sampling-backend", "pytorch", "--grammar-backend", "none", "--disable-overlap-schedule"),
+    *("--load-snapshot-publish-interval", 1),  # The usual 15 steps can take a busy CPU many seconds.
     "--sleep-on-idle",  # Else its scheduler keeps a core busy.
 ]
 _ENVIRONMENT = {

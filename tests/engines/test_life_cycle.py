@@ -98,7 +98,7 @@ async def test_what_still_works_on_a_replica_that_is_down_is_left_to_finish(lab,
     engine.drain()
     plain.routes["/health"] = lambda probe: probe.reply(503)
     await stack.broker.until_state(plain, "DOWN")
-    await stack.broker.until_state(engine, "DOWN")
+    await stack.client().until_body_has("/health", f"{engine.url} DOWN")
 
     assert (await stream).is_whole_chat_stream and (await whole).status == 200
     call.reply()

@@ -144,6 +144,10 @@ class Engine:
     """The first of these that the server has is its probe. A plain service's follow an engine's own."""
     test_requests: Sequence[SmallRequest] = ()
     """They are tried in turn when it seems to have stalled, until it takes one."""
+    drains_while_unready: bool = False
+    """Whether its probe says 503 to ask for no more requests, while it may go on with those that it has."""
+    reviving_path: str = ""
+    """If it has found itself unhealthy, its probe says 503 until a GET of this finds that it works."""
 
     # Its capacity and its cache.
     usual_slots: int = 63
@@ -186,6 +190,8 @@ class Engine:
     handover: HandoverStyle | None = None
 
     # How it fails.
+    full_errors: tuple[str, ...] = ()
+    """How its error messages start when its queue is full. Their status may say something else."""
     leaving_errors: tuple[str, ...] = ()
     """How its error messages start when it turns a request away because it is shutting down."""
     dying_errors: tuple[str, ...] = ()

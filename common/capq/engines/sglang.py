@@ -35,6 +35,15 @@ _CHAT_STYLE = ChatStyle(
 )
 _SPLIT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
 
+# Not /health_generate: if that is late, the server marks itself unhealthy, and then SIGTERM skips its drain.
+_TEST_REQUESTS = (
+    # This host is SGLang's word for a handover with nobody, so a decode replica takes the request too.
+    SmallRequest(
+        "/v1/completions", {"prompt": "Hi", "max_tokens": 1, "bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
+    ),
+    SmallRequest("/encode", {"text": "Hi"}),
+)
+
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
     facts = await _read_sizes(fetch)
@@ -113,7 +122,9 @@ ENGINE = Engine(
     read_facts=_read_facts,
     read_load=_read_load,
     probe_paths=("/ready", "/health"),  # Its /health runs a generation, and takes a second or more.
-    test_requests=(SmallRequest("/health_generate"),),
+    test_requests=_TEST_REQUESTS,
+    drains_while_unready=True,
+    reviving_path="/health_generate",
     usual_slots=256,
     routes={
         **routes_of(
@@ -144,5 +155,10 @@ ENGINE = Engine(
     sends_done=True,
     continuing=Continuing(_tokenize, [_CHAT_STYLE], "text", completion_tokens=16),
     handover=HandoverStyle(_SPLIT_ROUTES, True, _prefill_fields, _decode_fields),
-    length_errors=("context length", "exceeds the maximum allowed length"),
+    full_errors=("The request queue is full", "503: The request queue is full"),
+    length_errors=(
+        "context length",
+        "exceeds the maximum allowed length",
+        "max_completion_tokens is too large",
+    ),
 )

@@ -105,6 +105,13 @@ async def passes_test(http: aiohttp.ClientSession, replica: ReplicaView) -> bool
     return False
 
 
+async def revive(http: aiohttp.ClientSession, replica: ReplicaView) -> None:
+    """Has an engine look at its own health again, once it works. Asked sooner, it would find itself ill."""
+    if await passes_test(http, replica):
+        with anyio.move_on_after(TEST_TIMEOUT_S):
+            await _fetch(http, replica.access, engine_named(replica.facts.engine).reviving_path)
+
+
 async def _fetch(http: aiohttp.ClientSession, access: ReplicaInfo, path: str) -> bytes:
     with suppress(NoAnswer):
         status, body = await request(http, access, path)

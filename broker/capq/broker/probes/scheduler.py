@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 from capq.broker.core import Broker, Probe, ReplicaView
 from capq.broker.pacer import Pacer
 from capq.broker.probes.grpc_probe import probe_grpc
-from capq.broker.probes.http_probe import describe, probe_http
+from capq.broker.probes.http_probe import describe, probe_http, revive
 from capq.broker.probes.loads import LoadReader
 from capq.broker.probes.requests import new_http_session
 from capq.engines import PLAIN_SERVICE, engine_named
@@ -44,6 +44,7 @@ class _Watch:
     is_hurried: bool = False
     probed_at: float = -math.inf
     facts_due_at: float = -math.inf
+    unready_since: float | None = None  # Since then it has been idle, and its probe has said 503.
     has_searched: bool = False  # It has been asked every engine's questions.
     probe_paths: list[str] = field(default_factory=list)  # Those that it has not been found to lack.
 
@@ -139,7 +140,17 @@ class Probes:
             await self._read_facts(watch, http)  # First, or it could be admitted with a wrong capacity.
         self._core.probed(replica.url, probe, detail, monotonic())
         self._on_result()
-        self._look(watch)
+        replica = self._look(watch)
+        engine = engine_named(replica.facts.engine)
+        # What it takes after it has begun to drain delays its end, or meets it.
+        watch.is_hurried |= replica.is_loading and bool(replica.is_passing) and engine.drains_while_unready
+        if not (replica.is_loading and engine.reviving_path) or replica.in_flight:
+            watch.unready_since = None
+        elif watch.unready_since is None:
+            watch.unready_since = monotonic()
+        elif monotonic() - watch.unready_since >= replica.settings.health.models_interval:
+            await revive(http, replica)
+            watch.unready_since = None
 
     async def _read_facts(self, watch: _Watch, http: aiohttp.ClientSession) -> None:
         if (replica := self._look(watch)).settings.protocol == "grpc":

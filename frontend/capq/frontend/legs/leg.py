@@ -368,7 +368,7 @@ class Leg:
     def _result(self, last_headers: Headers | None) -> Result:
         if self._is_tunnel and last_headers and grpc.UNAVAILABLE in last_headers:
             return Result(self.status, Outcome.REFUSED)
-        return result_of(self.status, self.reader.answer, self._outgoing)
+        return result_of(self.status, self.reader.answer, self._outgoing, self.replica.engine)
 
     def _report(self, result: Result) -> None:
         if self.phase is not STOPPED:  # What it last gave the sink may have ended the request.

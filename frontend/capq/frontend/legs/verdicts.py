@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from capq.apis.dialect import ABORTED, Answer
+from capq.apis.dialect import ABORTED, OVERLOADED, Answer
 from capq.apis.errors import HttpError
 from capq.apis.http import BUSY
 from capq.engines.engine import Engine
@@ -30,7 +30,7 @@ def failed(failure: Failure, error: HttpError) -> Result:
 
 def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> Failure | None:
     """Judges an answer of which the client has nothing yet."""
-    if (meant := _status_meant(status, answer, outgoing)) < 400:
+    if (meant := _status_meant(status, answer, outgoing, engine)) < 400:
         return None
     if meant in BUSY:
         return Failure.REFUSED
@@ -53,9 +53,9 @@ def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: 
     )
 
 
-def result_of(status: int, answer: Answer, outgoing: Outgoing) -> Result:
+def result_of(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> Result:
     """Judges an answer that has ended."""
-    meant = _status_meant(status, answer, outgoing)
+    meant = _status_meant(status, answer, outgoing, engine)
     if meant < 400:
         return Result(meant, Outcome.SERVED)
     is_failed = _is_server_error(meant, outgoing)
@@ -63,9 +63,16 @@ def result_of(status: int, answer: Answer, outgoing: Outgoing) -> Result:
     return Result(meant, outcome, error_code="" if meant == status else "error_in_answer")
 
 
-def _status_meant(status: int, answer: Answer, outgoing: Outgoing) -> int:
-    """Gives the status of an error inside a successful answer. Only inference is judged so."""
-    if not (answer.error_status and status < 300 and outgoing.is_inference):
+def _status_meant(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> int:
+    """Gives the status that fits an error, which may be inside a 200. Only inference is judged so."""
+    if not outgoing.is_inference or (status < 300 and not answer.error_status):
+        return status
+    if not answer.content_events:  # SGLang gives all errors of its Responses API alike.
+        if answer.error_message.startswith(engine.full_errors):
+            return OVERLOADED
+        if status < 300 and any(words in answer.error_message for words in engine.length_errors):
+            return 400
+    if status >= 300:
         return status
     # A replica that has given content has not refused, whatever it says later.
     return ABORTED if answer.error_status in BUSY and answer.content_events else answer.error_status

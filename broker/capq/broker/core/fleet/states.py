@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
+from capq.engines import engine_named
 from capq.net.addresses import replica_key
 from capq.protocol.messages import ReplicaState
 
 OCCUPANCY_LOOK_S = 0.25
+WATCHED_S = 30.0  # Even in a large fleet, a busy engine's load is read more often than this.
 
 
 @dataclass(slots=True)
@@ -63,6 +66,8 @@ class States:
         state = health.state
         if replica.drained:
             state = ReplicaState.DRAINING if replica.leases else ReplicaState.DRAINED
+        elif state is ReplicaState.DOWN and _is_finishing(replica, now):
+            state = ReplicaState.EJECTED  # Frontends would take their requests away from one that is down.
         if state is ReplicaState.UP and replica.state is not state and self._joins_busy_pool(replica):
             limiter.start_slowly(now, health.settings.slow_start)
         limit = 0 if replica.drained else health.allowed(limiter.limit(now), replica.slots_used, now)
@@ -101,6 +106,15 @@ class States:
             pool.leases and any(other.state is ReplicaState.UP for other in pool.replicas)
             for pool in replica.pools
         )
+
+
+def _is_finishing(replica: Replica, now: float) -> bool:
+    """Says whether an engine that fails its probe is draining. If it stops working, it is found stalled."""
+    health = replica.health
+    if not (replica.leases and engine_named(replica.facts.engine).drains_while_unready):
+        return False
+    is_watched = now - replica.load_read_at < WATCHED_S
+    return is_watched and not health.halted_for and health.last_probe is not Probe.FAILED
 
 
 def _halted_for(replica: Replica) -> str:

@@ -63,18 +63,30 @@ class _Responses(apis.Responses):
 class MockVllm(MockEngine):
     """`slots` is --max-num-seqs, `ranks` --data-parallel-size and `max_queued` --max-num-queued-reqs.
 
-    `reports_cache` is --enable-prompt-tokens-details. A test may set `preemptions`, `deferred` and
-    `kv_usage`, which the mock never provokes by itself; each rank reports them.
+    `first_rank` is --data-parallel-start-rank. `frontend` is "python", or "rust", which follows its source.
+    `api_key` is --api-key, and `reports_cache` --enable-prompt-tokens-details. A test may set `preemptions`,
+    `deferred` and `kv_usage`, which the mock never provokes by itself; each rank reports them.
     """
 
     block_tokens = 128
     answers_early = True
 
     def __init__(
-        self, *, slots=4, kv_tokens=23296, max_queued=None, reports_cache=False, dev_mode=True, **settings
+        self,
+        *,
+        slots=4,
+        kv_tokens=23296,
+        max_queued=None,
+        reports_cache=False,
+        dev_mode=True,
+        api_key=None,
+        first_rank=0,
+        frontend="python",
+        **settings,
     ):
         super().__init__(slots=slots, **settings)
         self.kv_tokens, self.max_queued, self.reports_cache = kv_tokens, max_queued, reports_cache
+        self.api_key, self.first_rank, self._is_rust = api_key, first_rank, frontend == "rust"
         self.apis = {CHAT: _Chat, COMPLETIONS: _Completions, RESPONSES: _Responses, MESSAGES: _Messages}
         self.routes = {
             **self._tokenizer_routes("prompt"),
@@ -85,6 +97,11 @@ class MockVllm(MockEngine):
             "GET /load": lambda _: {"server_load": 0},
             "GET /kv_event_sources": lambda _: {},
         }
+        if self._is_rust:
+            self.routes["GET /version"] = lambda _: {"version": VERSION, "rust_frontend_version": "0.1.0"}
+        else:
+            self.routes["GET /docs"] = lambda _: web.Response(text='<div id="swagger-ui">')
+            self.routes[f"POST {MESSAGES}/count_tokens"] = lambda _: {"input_tokens": 1}
         if dev_mode:
             self.routes |= {
                 "GET /server_info": self._server_info,
@@ -134,6 +151,9 @@ class MockVllm(MockEngine):
         self.kv_usage = None
 
     def _route(self, job):
+        is_guarded = self.api_key and job.path.startswith("/v1")
+        if is_guarded and job.headers.get("authorization") != f"Bearer {self.api_key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
         if job.method == "GET" and job.path.startswith(f"{RESPONSES}/"):
             return self._stored_response(job.path.split("/")[3])
         return super()._route(job)
@@ -165,7 +185,7 @@ class MockVllm(MockEngine):
         if job.choices > 1 and job.json.get("temperature") == 0:
             raise Refusal(400, f"n must be 1 when using greedy sampling, got {job.choices}.")
         with contextlib.suppress(KeyError, ValueError):
-            job.rank = int(job.headers["x-data-parallel-rank"])
+            job.rank = int(job.headers["x-data-parallel-rank"]) - self.first_rank * self._is_rust
         if job.rank is not None and job.rank not in self.ranks:
             message = f"data_parallel_rank {job.rank} is out of range [0, {len(self.ranks)})."
             job.rank = None
@@ -199,7 +219,8 @@ class MockVllm(MockEngine):
         return {"error": error | {"param": refusal.details.get("param"), "code": refusal.status}}
 
     def _models(self, _):
-        card = {"object": "model", "created": int(self.started_at), "owned_by": "vllm", "parent": None}
+        owner = "vllm-frontend-rs" if self._is_rust else "vllm"
+        card = {"object": "model", "created": int(self.started_at), "owned_by": owner, "parent": None}
         card |= {"root": self.models[0], "max_model_len": self.context_tokens, "permission": []}
         return {"object": "list", "data": [{"id": model} | card for model in self.models]}
 
@@ -221,7 +242,7 @@ class MockVllm(MockEngine):
             page.add(
                 "vllm:admission_rejections_total", float(count), model_name=self.models[0], reason=reason
             )
-        for number, rank in self.ranks.items():
+        for number, rank in enumerate(self.ranks.values(), self.first_rank):
             for name, value, labels in self._series(rank):
                 page.add(f"vllm:{name}", float(value), engine=number, model_name=self.models[0], **labels)
             page.add("vllm:cache_config_info", 1.0, engine=number, **self._cache_config())

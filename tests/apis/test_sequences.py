@@ -75,6 +75,7 @@ async def test_more_of_them_than_slots_still_run(lab):
         ("/", {"inputs": [[1], [2], [3], [4]]}),
         ("/v1/embeddings", {"input": list("abcd")}),
         ("/rerank", {"query": "a", "texts": list("abcd")}),
+        ("/similarity", {"inputs": {"source_sentence": "a", "sentences": list("bcd")}}),
     ],
 )
 async def test_each_input_takes_one_of_teis_permits(lab, path, body):

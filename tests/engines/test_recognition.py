@@ -35,6 +35,10 @@ OLD_SGLANG = {"max_total_num_tokens": 9000, "internal_states": [{"effective_max_
         ({"/metrics": VLLM_METRICS % "None"}, EngineFacts("vllm", ranks=2, kv_tokens=800, models=M)),
         ({"/info": {"max_concurrent_requests": 128}}, EngineFacts("tgi", capacity=128)),
         ({"/info": {"max_concurrent_requests": 512, "model_type": {}}}, EngineFacts("tei", capacity=512)),
+        (
+            {"/info": {"max_concurrent_requests": 9, "model_id": "m"}},
+            EngineFacts("tgi", capacity=9, models=model_card("m", "tgi"), lists_models=True),
+        ),
         ({"/props": {"role": "router"}}, EngineFacts("llama.cpp")),
         ({"/api/version": {"version": "0.9"}}, EngineFacts("ollama")),
         ({"/props": {"total_slots": -1}, "/info": [], "/metrics": "<html>"}, EngineFacts()),

@@ -7,8 +7,9 @@ import json
 import pytest
 
 from testbed.client import statuses
-from testbed.engine_stacks import AS_TEAM, QUICK_PROBES, TENANTS, answers, ask, outcomes, serve
+from testbed.engine_stacks import AS_TEAM, KEY, QUICK_PROBES, TENANTS, answers, ask, outcomes, serve
 from testbed.engines import MODEL, MockLlamaCpp, MockOllama, MockSglang, MockVllm
+from testbed.engines.hugging_face import MockTei
 from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
@@ -151,6 +152,24 @@ async def test_each_rank_has_its_own_room(lab, start, make, told, placement):
     engine.release()
 
 
+@pytest.mark.parametrize("api_key", [None, KEY], ids=["open", "with a key"])
+@pytest.mark.parametrize("frontend", ["python", "rust", "unknown"])
+async def test_a_later_node_is_asked_for_its_ranks_as_it_numbers_them(lab, start, frontend, api_key):
+    (engine,) = await start(MockVllm(slots=2, ranks=2, first_rank=2, frontend=frontend, api_key=api_key))
+    if frontend == "unknown":
+        del engine.routes["GET /docs"]
+    stack = await serve(lab, [engine], "--capacity", 4)
+    engine.hold(after=1)
+
+    sent = await stack.client().send_many(4, ask(), headers=AS_TEAM)
+    await engine.until(running=4)
+    engine.release()
+
+    assert await statuses(sent) == [200] * 4
+    named = {job.headers.get("x-data-parallel-rank") for job in engine.requests}
+    assert named == {"python": {"0", "1"}, "rust": {"2", "3"}, "unknown": {None}}[frontend]
+
+
 async def test_no_rank_is_named_that_a_restarted_engine_lacks(lab, start):
     (engine,) = await start(MockVllm(ranks=3))
     stack = await serve(lab, [engine], settings=QUICK_PROBES)
@@ -188,19 +207,13 @@ async def test_read_only_routes_take_no_slot_and_lists_are_the_union(lab, start,
         host.release()
 
 
-def mock_tei():
-    engine = MockVllm()
-    engine.routes = {"GET /health": lambda _: {}}
-    engine.routes["GET /info"] = lambda _: {"max_concurrent_requests": 8, "model_type": {"embedding": {}}}
-    return engine
-
-
 OWN_ROUTES = {
-    MockVllm: "/v1/chat/completions/batch /invocations /inference/v1/generate /pooling /generative_scoring",
+    MockVllm: "/v1/chat/completions/batch /invocations /inference/v1/generate /pooling /generative_scoring"
+    " /v1/decisions",
     MockLlamaCpp: "/responses /completion /infill /reranking /apply-template",
     MockSglang: "/generate /encode /invocations /api/chat",
     MockOllama: "/api/embed /api/embeddings",
-    mock_tei: "/embed /embed_sparse /embed_all /predict /rerank /similarity /decode",
+    MockTei: "/embed /embed_sparse /embed_all /predict /rerank /similarity /decode",
 }
 
 

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import re
 
 import pytest
 
-from testbed.engine_stacks import AS_TEAM, TENANTS, answers, ask, outcomes, serve, until_told
+from capq.engines import ENGINES, engine_named
+from testbed.engine_stacks import AS_TEAM, KEY, TENANTS, answers, ask, outcomes, serve, until_told
 from testbed.engines import MODEL
 from testbed.outside.ollama import OllamaServer
+from testbed.outside.programs import require
 from testbed.outside.vllm import BLOCK_TOKENS
 from testbed.waiting import eventually
+from tests.real.commands import attempt
 from tests.real.users import PATIENCE_S
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
@@ -73,6 +77,62 @@ async def test_a_clients_mistakes_eject_no_ollama_and_a_restart_readmits_one(lab
     await stack.broker.until_state(broken, "UP")
 
 
+async def test_the_ollama_command_works_for_a_tenant(lab, ollamas):
+    other, host = await ollamas([OTHER], [MODEL])
+    pools = {
+        "first": {"replicas": [other.url]},
+        "second": {"replicas": [host.url], "aliases": {"best": MODEL}},
+    }
+    stack = await serve(
+        lab, [other, host], pools=pools, tenants={"team": {"keys": [KEY], "pools": ["second"]}}
+    )
+
+    async def ollama(*arguments, path=f"/-/key/{KEY}"):
+        env = [f"HOME={lab.directory}", f"OLLAMA_HOST={stack.frontend.url}{path}", "OLLAMA_NO_CLOUD=1"]
+        done = await attempt("env", *env, require("ollama"), *arguments)
+        return done.returncode, (done.stderr if done.returncode else done.stdout).decode()
+
+    _, table = await ollama("list")
+    assert [line.split()[0] for line in table.splitlines()] == ["NAME", "smol:latest", "best"]
+    for name in (MODEL, "best"):
+        assert "llama" in (await ollama("show", name))[1]
+    assert (await ollama("run", "best", ""))[0] == 0  # With no prompt, it only loads the model.
+    assert await host.loaded_models() == ["smol:latest"]
+    assert (await ollama("show", OTHER))[1].startswith("Error: capq: tenant 'team' may not use")
+    assert (await ollama("list", path=""))[0] == 1
+
+
+@pytest.fixture
+def server(request, name):
+    return request.getfixturevalue(name.replace(".", "_"))
+
+
+@pytest.mark.parametrize("name", ["vllm", "llama.cpp", "ollama"])
+async def test_each_engine_has_the_routes_that_capq_believes(server, name):
+    engine, claimed = engine_named(name), {route for each in ENGINES for route in each.api_routes.split()}
+    claimed |= {"/api/chat", "/generate", "/infill"}
+
+    statuses = {route: (await server.post(route, {"model": MODEL})).status_code for route in claimed}
+
+    found = {route for route, status in statuses.items() if status != 404}
+    believed = claimed & {*engine.routes, *engine.api_routes.split()}
+    pooling = {route for route in claimed if re.search("embed|rerank|score|classify", route)}
+    assert found == (believed - pooling if name == "vllm" else believed)  # Its model does not pool.
+
+
+@pytest.mark.parametrize("is_one_pool", [True, False])
+async def test_a_route_that_one_of_two_engines_lacks_goes_to_the_other(lab, vllm, ollama, is_one_pool):
+    for fleet in ([vllm, ollama], [ollama, vllm]):
+        groups = [fleet] if is_one_pool else [[each] for each in fleet]
+        pools = {f"pool-{n}": {"replicas": [each.url for each in group]} for n, group in enumerate(groups)}
+        stack = await serve(lab, fleet, pools=pools, settings={"defaults.placement": "round-robin"})
+
+        chats = await answers(stack, 2, ask(options={"num_predict": 1}), path="/api/chat")
+        counts = await answers(stack, 2, path="/v1/messages/count_tokens")
+
+        assert (outcomes(chats), outcomes(counts)) == ({(200, ollama.url)}, {(200, vllm.url)})
+
+
 async def test_cache_hits_come_from_the_counters_of_a_default_vllm(lab, vllm):
     stack, before = await serve(lab, [vllm]), await vllm.metrics()
     text = ask()["messages"][0]["content"] + " and" * 2 * BLOCK_TOKENS
@@ -112,17 +172,25 @@ async def test_a_request_finds_the_vllm_that_it_fits_and_vllms_own_routes_pass(l
         assert outcomes(await answers(stack, 1, body, path=path, headers=AS_TEAM)) == {(200, small.url)}, path
 
 
-async def test_each_rank_of_vllm_gets_what_it_has_room_for(lab, real_engines):
+async def test_a_vllm_with_ranks_and_a_key_lists_its_model_and_fills_each_rank(lab, real_engines):
+    """Two things in one test, since each start of a real server is dear. Only the client has the key."""
     ranks = ["--data-parallel-size", 2, "--data-parallel-address", "127.0.0.1", "--api-server-count", 1]
-    (vllm,) = real_engines.vllms(1, ranks)
+    (vllm,) = real_engines.vllms(1, [*ranks, "--api-key", KEY])
     stack = await serve(lab, [vllm], "--capacity", 4)
     client, shared = stack.client(), "A shared start draws them to one rank. " * 20
+
+    (card,) = (await client.get("/v1/models", headers=AS_TEAM)).json["data"]
+    assert (card["id"], card["max_model_len"]) == (MODEL, vllm.context_tokens)
+    assert await client.status_of("/v1/models") == 401
+    assert "swagger" in (await vllm.get("/docs")).text  # This tells its frontend from the one in Rust.
 
     async def running():
         return [(await vllm.metrics(engine=rank))["vllm:num_requests_running"] for rank in "01"]
 
     for number in range(4):
-        await client.send(ask(f"{shared}{number}", stream=True, max_tokens=1500, ignore_eos=True))
+        await client.send(
+            ask(f"{shared}{number}", stream=True, max_tokens=1500, ignore_eos=True), headers=AS_TEAM
+        )
     await eventually(running, equals=[2, 2], timeout=PATIENCE_S)
     await client.close()
     vllm.kill()

@@ -25,14 +25,15 @@ POOL = {"placement": "least-loaded", "capacity": 2, "health": {"timeout": 60}}
 @pytest.fixture(scope="module")
 def servers(real_engines):
     with contextlib.closing(ReservedPort()) as one, contextlib.closing(ReservedPort()) as other:
-        pair = [real_engines.vllm(core, **with_nixl(port)) for core, port in enumerate((one, other))]
+        settings = [with_nixl(one, "kv_producer"), with_nixl(other, "kv_consumer")]
+        pair = [real_engines.vllm(core, **each) for core, each in enumerate(settings)]
         for server in pair:
             server.wait_until_loaded()
-        yield [(server, with_nixl(port)) for server, port in zip(pair, (one, other), strict=True)]
+        yield list(zip(pair, settings, strict=True))
 
 
-def with_nixl(port):
-    connector = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+def with_nixl(port, role):
+    connector = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
     return {"flags": ("--kv-transfer-config", connector), "env": {"VLLM_NIXL_SIDE_CHANNEL_PORT": port.number}}
 
 

@@ -14,7 +14,7 @@ from capq.config.frontend import OPEN_FRONTEND, FrontendConfig
 from capq.engines.engine import RouteKind
 from capq.engines.models import ModelNames
 from capq.protocol.messages import PoolRoute, TenantInfo
-from capq.session.routes import RouteTable, Target
+from capq.session.routes import Question, RouteTable, Target
 
 MAX_NAMES_IN_ERROR = 8
 
@@ -88,6 +88,11 @@ def _objection(
 def _http_targets(routes: RouteTable, request: ClientRequest) -> tuple[Target, ...]:
     """Lists the tenant's pools that are up, and then its other pools and the fallbacks."""
     path, model, tenant = request.endpoint.path, request.summary.model, request.tenant
+    question: Question = path, model, tenant.pools
+    if _has_model(request.endpoint) and not _needs_model(request):
+        question = path, model, tenant.pools, "unchecked"  # Its answer may be wrong for other requests.
+        if known := routes.chosen.get(question):
+            return known
     if not (pools := _pools_for(routes, request)):
         return ()
     up = [pool for pool in pools if routes.up(pool, model)]
@@ -95,9 +100,7 @@ def _http_targets(routes: RouteTable, request: ClientRequest) -> tuple[Target, .
     for pool in pools:
         targets += [] if pool in up else [_target(pool, model)]
         targets += [_target(pool, model, is_fallback=True)] if pool.fallback else []
-    # Choosing takes a look at every replica. But a request that needs no model has skipped some checks.
-    if _needs_model(request) or not _has_model(request.endpoint):
-        routes.remember((path, model, tenant.pools), tuple(targets))
+    routes.remember(question, tuple(targets))  # Choosing takes a look at every replica.
     return tuple(targets)
 
 

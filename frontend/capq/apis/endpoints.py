@@ -70,7 +70,8 @@ def engine_endpoint(
     for prefix in dict.fromkeys([route_prefix.rstrip("/"), ""]):
         route = path.removeprefix(prefix).removesuffix("/") or "/"
         for kind in filter(None, (engine.routes.get(route) for engine in engines)):
-            dialect, kind = _ROUTES[kind] if isinstance(kind, str) else (PLAIN, kind)
+            own = OLLAMA if route.startswith("/api/") else PLAIN  # Its clients read no other form of error.
+            dialect, kind = _ROUTES[kind] if isinstance(kind, str) else (own, kind)
             if reads or kind is not RouteKind.READ_ONLY:
                 return Endpoint(path, dialect, route, kind, prefix)
     return None

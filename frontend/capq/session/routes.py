@@ -20,7 +20,8 @@ MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
 
 _ROUTES_OF = {engine.name: {*engine.routes, *engine.api_routes.split()} for engine in ENGINES}
 
-Question = tuple[str, str, tuple[str, ...]]  # a path, a model, and the pools of the tenant
+# A path, a model, the pools of the tenant, and perhaps a word that keeps the answer apart.
+Question = tuple[str, str, tuple[str, ...]] | tuple[str, str, tuple[str, ...], str]
 
 
 class Target(Struct, frozen=True, gc=False):

@@ -188,7 +188,7 @@ class PoolConfig(PoolSettings):
     route_prefix: PathPrefix = "/"
     """The pool serves the paths under this one. The longest prefix wins, and the path is forwarded whole."""
     aliases: dict[str, str] = {}
-    """Other names for models, as `alias: model`. Only the body's `model` value is rewritten."""
+    """Other names for models, as `alias: model`. Only the name in the request is rewritten."""
     drained: bool = False
     """Send its replicas no new requests."""
     application: str | None = None

@@ -5,6 +5,7 @@ intake.py     takes it through the steps below, up to its targets
 keys.py       which tenant it is from
 bodies.py     its body, while that is in memory
 catalog.py    the lists of models, which need no replica
+naming.py     its model, where that is not in the usual place
 routing.py    where it may go
 paths.py      which paths a pool takes, and which of them need no slot
 ticket.py     its lease at one target after another

@@ -11,6 +11,8 @@ from testbed.engines.sglang import MockSglang
 from testbed.engines.vllm import MockVllm
 from testbed.waiting import eventually
 
+NOBODY = "2.2.2.2"  # With this for its other side, SGLang pretends that a handover has taken place.
+
 _numbers = itertools.count(1)
 
 
@@ -100,11 +102,14 @@ class MockSplitSglang(MockSglang):
 
     def _check(self, job, api):
         super()._check(job, api)
-        # The Messages API has no field for a room.
-        if job.json.get("bootstrap_room") is None or job.path.endswith("/messages"):
+        if job.choices > 1:
+            raise Refusal(400, "Parallel sampling (n > 1) is not supported under PD disaggregation.")
+        if job.json.get("bootstrap_room") is None:
             raise Refusal(400, "Invalid request: Disaggregated request received without bootstrap room id.")
 
     async def _generate_for(self, job, request):
+        if job.json.get("bootstrap_host") == NOBODY:
+            return await super()._generate_for(job, request)
         room = job.json.get("bootstrap_room")
         self.rooms_seen.append(room)
         self.kept[room] = job
@@ -116,6 +121,8 @@ class MockSplitSglang(MockSglang):
             del self.kept[room]
 
     async def _before_generating(self, job):
+        if job.json["bootstrap_host"] == NOBODY:
+            return
         room, prefiller = job.json["bootstrap_room"], self._peers[job.json["bootstrap_port"]]
         if self.mode == "decode":
             await eventually(lambda: room in prefiller._computed, timeout=float("inf"))

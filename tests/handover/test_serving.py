@@ -2,6 +2,7 @@
 
 import pytest
 
+from testbed.engines import MockSglang
 from testbed.handover import TEXT, body_for, streamed_text
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, prose
 from testbed.spellings import spelled
@@ -16,7 +17,7 @@ ALWAYS_SPLIT = {"placement": "least-loaded"}
 
 async def test_every_api_is_handed_over_and_the_client_sees_none_of_it(split, engine):
     pool = await split(engine, pool=ALWAYS_SPLIT)
-    paths = [CHAT, COMPLETIONS, RESPONSES] + [MESSAGES] * (engine == "vllm")
+    paths = [CHAT, COMPLETIONS, RESPONSES, MESSAGES]
     cases = [(path, stream) for path in paths for stream in (False, True)]
 
     for path, stream in cases:
@@ -98,6 +99,23 @@ async def test_a_request_that_queued_before_the_roles_were_known_is_split(split)
 
     assert (await answer).status == 200
     assert len(pool.decoder.requests) == 1
+
+
+async def test_several_choices_are_refused_at_once_where_no_replica_can_make_them(split):
+    pool = await split("sglang")
+
+    for path, fields in [(CHAT, {"n": 2}), (COMPLETIONS, {"n": "3", "stream": True})]:
+        answer = await pool.client.post(body_for(path, **fields), path=path)
+        assert (answer.status, answer.json["error"]["code"]) == (400, "choices_not_split")
+    assert pool.prefiller.requests == pool.decoder.requests == []
+    batch = body_for(COMPLETIONS, ["One prompt.", "Another."], n=1)
+    assert (await pool.client.post(batch, path=COMPLETIONS)).status == 200
+
+    async with MockSglang() as whole:
+        await pool.broker.call("SetReplica", pool="main", url=whole.url)
+        await pool.stack.until_serving(whole)
+        answers = [await pool.client.post(body_for(n=2)) for _ in range(4)]
+    assert {(answer.status, answer.replica) for answer in answers} == {(200, whole.url)}
 
 
 async def test_a_clients_own_room_is_not_used(split):

@@ -160,8 +160,6 @@ def _cannot_serve(replica, plan):
     engine = replica.author.engine
     if plan.wish.model == UNLISTED and not replica.author.serves(UNLISTED):
         return True
-    if plan.route == MESSAGES:  # capq does not split these on SGLang, whose decode replicas then reject them.
-        return engine == SGLANG and replica.plan.role == "decode"
     return plan.route.startswith("/api/") and engine != OLLAMA
 
 

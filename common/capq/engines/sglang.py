@@ -33,7 +33,7 @@ _CHAT_STYLE = ChatStyle(
     developer_label="Developer instructions:\n",
     tool_kinds=["custom"],
 )
-_SPLIT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
+_SPLIT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses", "/v1/messages")
 
 # Not /health_generate: if that is late, the server marks itself unhealthy, and then SIGTERM skips its drain.
 _TEST_REQUESTS = (
@@ -104,7 +104,7 @@ def _prefill_fields(route: str, prefiller: Prefiller) -> dict[str, object]:
         "bootstrap_host": f"[{prefiller.host}]" if ":" in prefiller.host else prefiller.host,
         "bootstrap_port": prefiller.bootstrap_port or DEFAULT_BOOTSTRAP_PORT,
         "bootstrap_room": secrets.randbelow((1 << 62) // ranks) * ranks + prefiller.rank,
-        # Each further sequence takes the next room, which would point to another rank.
+        # Each further prompt of a batch takes the next room, which would point to another rank.
         "disagg_prefill_dp_rank": prefiller.rank if ranks > 1 else None,
         # A stream would say 200 whatever happened.
         "stream": False,

@@ -43,6 +43,8 @@ def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> A
         acquire.pin = key_of(endpoint.stored_id) or summary.pin
     if routes.facts(pool).prefillers:
         acquire.splits = may_split(routes, pool, request) and not acquire.pin
+        if prompt.has_choices and not (pool.trust_clients and summary.unsafe_fields):
+            acquire.exclude += _unable_to_give_choices(routes, pool)
     if pool.named_replicas and (name := head.fields.get(b"x-capq-replica")):
         acquire.replica, acquire.exclude = _named_replica(routes, pool, name), ()
     return acquire
@@ -57,7 +59,9 @@ def may_split(routes: RouteTable, pool: PoolRoute, request: ClientRequest) -> bo
         return False
     handovers = [engine.handover for engine in routes.facts(pool).engines if engine.handover]
     is_single = not summary.prompt.sequences
-    return any(endpoint.route in each.routes and (is_single or each.is_simultaneous) for each in handovers)
+    return not summary.prompt.has_choices and any(
+        endpoint.route in each.routes and (is_single or each.is_simultaneous) for each in handovers
+    )
 
 
 def priority_of(head: Request, tenant: TenantInfo) -> int:
@@ -66,6 +70,16 @@ def priority_of(head: Request, tenant: TenantInfo) -> int:
     if (priority := PRIORITIES.get(name.decode("latin-1").lower())) is None:
         raise malformed(f"x-capq-priority must be one of: {', '.join(PRIORITIES)}")
     return min(priority, tenant.max_priority)
+
+
+def _unable_to_give_choices(routes: RouteTable, pool: PoolRoute) -> tuple[str, ...]:
+    """Lists the replicas that serve only what is split. Raises HttpError if the pool has no others."""
+    answering = [url for url in pool.replicas if url not in routes.facts(pool).prefillers]
+    unable = tuple(filter(routes.needs_prefiller, answering))
+    if unable and len(unable) == len(answering):
+        cause = "this model's prefill and decode replicas cannot make several choices; send `n` requests"
+        raise HttpError(400, "choices_not_split", cause)
+    return unable
 
 
 def _prompt_without_text(request: ClientRequest) -> Prompt:

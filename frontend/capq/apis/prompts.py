@@ -34,6 +34,7 @@ def describe(body: Body, model: str, salt: int = 0) -> Prompt:
     """Describes a generation request. Prompts match only if their model and their salt are the same."""
     prompt = _chain(_pieces(body), key_of(f"{model}\0{body.cache_salt or ''}") ^ salt)
     prompt.streaming, prompt.sequences = body.stream is True, count_sequences(body)
+    prompt.has_choices = prompt.sequences > 1 and _choices(body) > 1
     limit = body.max_completion_tokens or body.max_tokens or body.max_output_tokens
     if limit and type(limit) is int and limit > 0:
         prompt.max_tokens = min(limit, UINT32_MAX)

@@ -22,6 +22,7 @@ class Prompt(Struct, gc=False):
     conversation: int = 0
     pin: int = 0
     sequences: int = 0
+    has_choices: bool = False  # It asks for several answers to one prompt.
 
 
 NO_PROMPT = Prompt()

@@ -302,6 +302,8 @@ class ResponsesWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": prompt + output,
         }
+        if self.engine == VLLM:
+            usage["output_tokens_details"]["tool_output_tokens"] = 0
         status = "incomplete" if run.finish == "length" and self.engine != LLAMA_CPP else "completed"
         return self._response(status, [self._item(kind, is_done=True) for kind in has if has[kind]], usage)
 

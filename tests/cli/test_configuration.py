@@ -188,3 +188,5 @@ def test_a_mistake_in_json_is_named_by_its_line(load):
 
     with pytest.raises(ConfigError, match=r"capq\.yaml:9: pools\.chat\.capacity: expected a whole number"):
         load(json.dumps({"pools": {"chat": pool}}, indent=1))
+    with pytest.raises(ConfigError, match=r"capq\.yaml:3: not valid JSON .* no comments"):
+        load('{\n "pools": {},\n // Who may call: \n "tenants": {}\n}')

@@ -62,7 +62,7 @@ def test_entries_have_their_own_settings(monkeypatch):
         (f"{A}\n# caf\xe9".encode("latin-1"), "replicas:2: .* UTF-8"),
         (f"- {A}\n- url: {B}\n  capacty: 2", r"replicas:3: .*did you mean `capacity`"),
         (f"replicas:\n- url: {A}\n  capacity: many", r"replicas:3: .*a whole number"),
-        (f'["{A}",\n"http://gp', "replicas:[23]: not valid YAML"),
+        (f'["{A}",\n"http://gp', "replicas:2: not valid JSON"),
         (f"servers:\n- {A}", "replicas:1: expected only URLs, or a list"),
     ],
 )

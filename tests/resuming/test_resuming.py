@@ -113,6 +113,40 @@ async def test_an_engines_own_failure_is_not_seen(stack, path, failure):
     assert heard(path, await answer) == WHOLE
 
 
+def completed(output_tokens, **details):
+    usage = {"input_tokens": PROMPT_TOKENS, "output_tokens": output_tokens, "output_tokens_details": details}
+    return sse({"type": "response.completed", "response": {"status": "completed", "usage": usage}})
+
+
+async def test_a_response_that_vllm_completes_with_no_token_to_end_it_was_aborted(stack):
+    answer, call = await begin(stack, RESPONSES)
+
+    call.write(completed(2, tool_output_tokens=0))
+    call.end()
+
+    assert heard(RESPONSES, await answer) == WHOLE
+
+
+@pytest.mark.parametrize(
+    ("ending", "fields"),
+    [
+        (completed(3, tool_output_tokens=0), {}),
+        (sse({"type": "response.output_text.delta", "delta": ""}) + completed(3, tool_output_tokens=0), {}),
+        (completed(2, tool_output_tokens=0), {"stop": ["."]}),
+        (completed(2, tool_output_tokens=0), {"include_stop_str_in_output": True}),
+        (completed(2, reasoning_tokens=0), {}),
+    ],
+    ids=["an end token", "as an empty event", "a stop string", "a visible end token", "another server"],
+)
+async def test_a_response_that_may_have_ended_by_itself_is_passed_on(stack, ending, fields):
+    answer, call = await begin(stack, RESPONSES, **fields)
+
+    call.write(ending)
+    call.end()
+
+    assert (await answer).body.endswith(ending) and len(stack.fleet.arrivals) == 1
+
+
 async def test_the_operator_sees_a_resume(stack):
     answer, call = await begin(stack)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from capq.config.json_nodes import NULL_TAG, json_node
+from capq.config.json_nodes import JSON_OPENING, NULL_TAG, json_node
 
 MAX_FILE_BYTES = 16 << 20
 MAX_VALUES = 500_000  # YAML aliases can expand a small file into billions of values.
@@ -21,6 +22,7 @@ _BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)")
 _NO_BREAK_SPACE = "\xa0".encode()
 _LINE_OPENING = re.compile(rb"^(?:[ -]|\xc2\xa0)*(?:[\w./-]+:(?: |\xc2\xa0)+)?", re.MULTILINE)
 _YAML_RULES = "indent with spaces, and put single quotes around a value that has { } : or \\"
+_JSON_RULES = "JSON has no comments, and double quotes around each text"
 _MERGE = "tag:yaml.org,2002:merge"
 _flatten_mapping = yaml.constructor.SafeConstructor().flatten_mapping
 
@@ -87,8 +89,11 @@ class Document:
     def parse(self, data: bytes, key: Key, place: str) -> Any:
         """Parses JSON or YAML as the value of `key`. `place` names its source, with `{line}` for the line."""
         try:
-            node = json_node(data) or _Loader(_with_plain_spaces(data)).get_single_node()
+            node = _node(data)
             return node and self._value(node, key, place)
+        except json.JSONDecodeError as error:
+            cause = f"not valid JSON ({error.msg}: column {error.colno}); {_JSON_RULES}"
+            raise ConfigError(f"{_at(place, error.lineno - 1)}: {cause}") from None
         except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
             line = error.problem_mark.line if error.problem_mark else 0
             start = f", in what starts on line {error.context_mark.line + 1}" if error.context_mark else ""
@@ -161,6 +166,19 @@ def file_bytes(path: Path) -> bytes:
 
 def dotted(key: Key) -> str:
     return "".join(f"[{name}]" if isinstance(name, int) else f".{name}" for name in key).removeprefix(".")
+
+
+def _node(data: bytes) -> yaml.Node | None:
+    """Parses JSON, or else YAML. If it is neither, it raises the error of the one that it looks like."""
+    try:
+        return json_node(data)
+    except ValueError as not_json:
+        try:
+            return _Loader(_with_plain_spaces(data)).get_single_node()
+        except yaml.YAMLError:
+            if isinstance(not_json, json.JSONDecodeError) and JSON_OPENING.match(not_json.doc):
+                raise not_json from None
+            raise
 
 
 def _with_plain_spaces(data: bytes) -> bytes:

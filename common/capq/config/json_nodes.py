@@ -16,18 +16,14 @@ import yaml
 NULL_TAG, _TAG = "tag:yaml.org,2002:null", "json"
 MAX_EXPONENT = 30
 
+JSON_OPENING = re.compile(r'\s*(\{\s*["/]|\[\s*["{])')  # YAML in brackets seldom has quotes there.
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[{]|[^\s,:\]}]+')  # One for each key and each value.
 
 
-def json_node(data: bytes) -> yaml.Node | None:
-    """Gives None if the data is not JSON. Raises RecursionError."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-        value = json.loads(
-            text, object_pairs_hook=tuple, parse_int=str, parse_float=_plain, parse_constant=str
-        )
-    except ValueError:
-        return None
+def json_node(data: bytes) -> yaml.Node:
+    """Raises ValueError if the data is not JSON, or RecursionError."""
+    text = data.decode(json.detect_encoding(data))
+    value = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=_plain, parse_constant=str)
     return _node(value, _marks(text))
 
 

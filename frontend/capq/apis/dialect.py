@@ -41,6 +41,7 @@ class Answer(Struct, gc=False):
     id: str = ""  # The name by which a later request may refer to it.
     content_events: int = 0  # Each carries about one token.
     promises_end: bool = False  # It is in an API whose streams close with a certain event.
+    ends_by_token: bool = False  # Only a limit, or a token that has no text, can finish it.
     is_framing: bool = False  # An event has opened or closed a part of it.
     has_ended: bool = False  # It has said why the model stopped,
     is_over: bool = False  # and it has had its last event.
@@ -65,6 +66,7 @@ class Answer(Struct, gc=False):
 
 class TokenDetails(Struct, gc=False):
     cached_tokens: int | None = None
+    tool_output_tokens: int | None = None  # Only vLLM has this one.
 
 
 class Counts(Struct, gc=False):
@@ -76,6 +78,7 @@ class Counts(Struct, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
     cached_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
@@ -84,6 +87,15 @@ class Counts(Struct, gc=False):
     def shows_abort(self) -> bool:
         """Whether a prompt got no token, not even one to stop. In some APIs vLLM gives no other sign."""
         return bool(self.input_tokens) and self.output_tokens == 0
+
+    def lacks_end_token(self, answer: Answer) -> bool:
+        """Says whether each token has come as an event with text, so that none was left to end the answer.
+
+        vLLM counts that token. Other servers may not, even those that pass for vLLM.
+        """
+        details = self.output_tokens_details
+        is_vllms = details is not None and details.tool_output_tokens is not None
+        return is_vllms and answer.ends_by_token and self.output_tokens == answer.content_events
 
     def add_to(self, answer: Answer) -> None:
         details = self.prompt_tokens_details or self.input_tokens_details

@@ -16,6 +16,7 @@ from capq.apis.dialect import (
     ContentEvent,
     Dialect,
     Event,
+    batch_of,
     error_status,
     typed_error,
 )
@@ -48,6 +49,7 @@ class _ResponseEvent(_Response, gc=False):
     response: _Response | None = None
     code: str | int | None = None
     message: Any = None
+    delta: Any = None
 
 
 class _DeltaEvent(ContentEvent, gc=False, kw_only=True):
@@ -74,7 +76,7 @@ class Responses(Dialect):
         with suppress(*UNDECODABLE):
             events = _decode_deltas(lines)
             if len(types := {event.type for event in events}) == 1 and (kind := DELTA_KINDS.get(types.pop())):
-                return Piece(kind, "".join([event.delta for event in events])), len(events)
+                return batch_of(Piece(kind, ""), [event.delta for event in events])
         return None
 
     def has_content(self, event: _ResponseEvent, answer: Answer) -> bool:
@@ -82,8 +84,8 @@ class Responses(Dialect):
         answer.id = answer.id or response.id
         answer.goes_on = event.status in UNFINISHED
         answer.promises_end |= kind.startswith("response.")
-        is_empty = response.status == "completed" and not answer.content_events
-        if is_empty and response.usage and response.usage.shows_abort:
+        usage = response.usage if response.status == "completed" else None  # So vLLM calls an abort too.
+        if usage and (usage.lacks_end_token(answer) if answer.content_events else usage.shows_abort):
             answer.error_status = ABORTED
         if kind == "error":
             answer.fail({"code": event.code, "message": event.message})
@@ -100,7 +102,7 @@ class Responses(Dialect):
         elif kind.endswith((".added", ".done")):
             answer.is_framing = True
         else:
-            return kind not in _OPENINGS
+            return kind not in _OPENINGS and event.delta != ""
         return False
 
     def error_event(self, error: HttpError, last_event: bytes = b"") -> bytes:

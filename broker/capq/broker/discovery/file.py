@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from capq.broker.discovery.source import Answers, DiscoveryError, Found, by_key
 from capq.config.document import ConfigError, Document, file_bytes
+from capq.config.json_nodes import JSON_OPENING
 from capq.config.pools import PoolConfig, ReplicaConfig
 from capq.config.problems import explain
 from capq.config.sources import without_nulls
@@ -25,7 +26,6 @@ from capq.net.addresses import http_url, replica_url
 STILL_S = 0.2  # A file that changes within this time is still being written.
 
 _COMMENT = re.compile(r"(^|\s)#.*")
-_JSON_OPENING = re.compile(r'\s*(\{|\[\s*["{])')
 
 _in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
@@ -56,7 +56,7 @@ def parse_replicas(data: bytes, name: str, protocol: str) -> Found:
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise ConfigError(f"{name}:{line}: this is not plain text; save the file as UTF-8") from None
-    if _JSON_OPENING.match(text):
+    if JSON_OPENING.match(text):
         return by_key(_entries(text, name, protocol))
     try:
         next(_lines(text, name, protocol), None)

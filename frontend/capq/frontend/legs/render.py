@@ -47,6 +47,7 @@ class Outgoing(Struct, gc=False):
     reading: Reading
     is_inference: bool
     is_malformed: bool  # llama.cpp answers such a body with 500, which is then no failure of its own.
+    ends_by_token: bool
     edit: Edit | None  # It has yet to be applied.
     hides_usage: bool  # capq asks for the usage, and the client has not.
     data: bytes | None = None  # It is sent in place of the first `replaced_bytes` of the body.
@@ -92,6 +93,7 @@ def draft(
         # A stored answer that had failed says nothing of the replica that hands it out.
         ticket.is_known_route and not endpoint.stored_id,
         not request.summary.is_well_formed and endpoint.generates,
+        request.summary.ends_by_token,
         edit,
         edit is not None and "stream_options" in edit.added,
     )

@@ -99,6 +99,14 @@ def test_each_rank_has_a_cache_of_its_own():
     assert [(grant.replica, grant.rank) for grant in reversed(second)] == places
 
 
+def test_ranks_are_granted_and_recalled_by_the_numbers_that_their_replica_gives_them():
+    rig = Rig([64], facts=EngineFacts(ranks=4, first_rank=4))
+    rig.says(Recall(Acquire(**prompt(SYSTEM)), rig.urls[0], 6))
+
+    assert rig.grants[rig.acquire(SYSTEM, ("more", 100))].rank == 6
+    assert {rig.grants[rig.acquire((chat, 5000))].rank for chat in range(8)} == {4, 5, 6, 7}
+
+
 def test_a_recalled_prompt_is_found_in_a_large_pool_until_its_replica_restarts():
     rig = Rig([8] * 200, facts=EngineFacts(started="first"))
     rig.says(Recall(Acquire(**prompt(SYSTEM)), rig.urls[150]))

@@ -115,9 +115,9 @@ ENGINE = Engine(
     read_load=_read_load,
     probe_paths=("/health",),
     test_requests=(
-        SmallRequest("/health_generate"),
         SmallRequest("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
         SmallRequest("/pooling", {"input": "Hi"}),
+        SmallRequest("/health_generate"),  # Versions from 0.36 have it.
     ),
     usual_slots=256,
     routes={

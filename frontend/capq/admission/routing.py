@@ -118,8 +118,6 @@ def _pools_for(routes: RouteTable, request: ClientRequest) -> Sequence[PoolRoute
     own = [pool for pool in pools if _may_use(tenant, pool)]
     if serving := [pool for pool in own if model and routes.lists(pool, model)]:
         return _with_route(routes, serving, request)
-    if own and endpoint.stored_id:  # Only the broker knows which of them has stored it.
-        return own
     # A tenant's pool that has told no model yet may have this one, whichever other pool lists it.
     is_unheard = bool(own) and not any(routes.has_models(pool) or routes.up(pool, "") for pool in own)
     if fitting := routes.fitting(own if is_unheard or (own and not model) else pools, model):

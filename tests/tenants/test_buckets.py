@@ -2,7 +2,7 @@
 
 import pytest
 
-from capq.protocol.messages import Outcome, RefusalReason, Running
+from capq.protocol.messages import Outcome, RefusalReason, Running, UsageReport
 from testbed.core.stage import POOL, A, B, acquire
 from testbed.core.tenant_stage import TenantStage
 
@@ -183,3 +183,23 @@ def test_avoiding_a_replica_is_no_way_around_a_rate():
     stage = TenantStage({"team": {"requests_per_minute": 2}}, {A: 10, B: 10})
 
     assert stage.admitted(5, "team", exclude=(A,)) == 2
+
+
+def test_reported_usage_is_taken_from_the_rate_but_a_long_outage_leaves_no_long_debt():
+    stage = desk_for(**TOKENS)
+
+    stage.peer.says(UsageReport(1, "team", POOL, requests=1, prompt_tokens=900, output_tokens=100))
+    assert tokens_left(stage) == 5000
+
+    stage.peer.says(UsageReport(2, "team", POOL, requests=3600, prompt_tokens=360_000))
+    assert tokens_left(stage) == -100
+
+
+def test_a_request_that_ends_while_its_stream_is_broken_is_charged_once():
+    stage = desk_for(**TOKENS)
+    stage.ask("team", prompt_tokens=1000)
+    stage.peer.breaks()
+
+    stage.hello("worker", 2).says(UsageReport(1, "team", POOL, requests=1, prompt_tokens=700))
+
+    assert tokens_left(stage) == 5300

@@ -16,10 +16,13 @@ late             No replica first gets a request after its deadline.
 outlives client  No replica goes on working for a client that has left.
 over capacity    No replica runs more requests than its capacity.
 over rate        A tenant gets no more answers than its rate allows, wherever they come from.
-charged wrongly  A tenant's usage counts each request once, with the tokens of its one answer.
+charged wrongly  A tenant's usage counts each request that an engine took, once, and no other. It has the
+                 tokens of its one answer, as far as engines got with that.
+rate differs     What a tenant's buckets have lost is its usage.
 left over        No slot, lease, connection, body or computed prompt remains.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from testbed.author import (
@@ -35,9 +38,10 @@ from testbed.author import (
     read_answer,
 )
 from tests.worker_simulation import liveness
-from tests.worker_simulation.scenario import ABORT, ALIAS, MODEL, STALE
+from tests.worker_simulation.scenario import ABORT, ALIAS, BUSY, CRASH, DROP, MODEL, REJECTED, STALE
 
 SLACK_S = 0.05  # For bytes on their way.
+UNSEEN_S = 0.05  # Every toy engine writes several tokens in this time.
 _LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 _HANDOVER_FIELDS = {"kv_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
 _SAMPLING_FIELDS = ("temperature", "top_k")
@@ -93,7 +97,8 @@ def check(world, left):
             raise
     for tenant in world.fleet.tenants:
         own = [each for each in verdicts if each.client.plan.tenant.name == tenant.name]
-        _check_tenant(tenant, own, world.reported[tenant.name])
+        _check_tenant(tenant, own)
+        _check_buckets(tenant, *world.buckets[tenant.name])
     went_well = all(each.is_whole and not any(v.fault for v in each.client.visits) for each in verdicts)
     if went_well and not any(replica.is_dead for replica in world.replicas.values()):
         left["computed prompts"] = sum(len(replica.kept) for replica in world.replicas.values())
@@ -264,29 +269,66 @@ def _check_body(plan, visit, where):
 # What the tenant paid.
 
 
-def _may_have_had_a_slot(client):
-    """A request that never came to a replica counts if it was ended between its grant and its sending."""
-    was_ended = client.has_left or b"deadline" in client.body or b"waiting_bodies_size" in client.body
-    return bool(client.visits) or was_ended
+def _was_taken(client):
+    """Says whether an engine took the request. It gives None where capq could not tell."""
+    runs = [visit for visit in client.visits if visit.order]
+    if any(map(_has_surely_run, runs)):
+        return True
+    # A request that was ended from outside may have been on its way, or so may its refusal.
+    was_ended = client.has_left or b"_timeout" in client.body or b"waiting_bodies_size" in client.body
+    was_heard = all(visit.fault in (BUSY, REJECTED) and not was_ended for visit in runs)
+    return False if was_heard and (runs or not client.visits) else None
 
 
-def _check_tenant(tenant, verdicts, reported):
-    whole = [each for each in verdicts if each.is_whole]
-    begun = [each for each in verdicts if each.answer.has_content or each.is_whole]
-    unsure = [each for each in verdicts if not each.is_whole and _may_have_had_a_slot(each.client)]
+def _has_surely_run(visit):
+    is_waiting_for_prompt = visit.document.get("bootstrap_room") and visit.is_leg and not visit.sent
+    looks_stale = visit.fault in (STALE, DROP, CRASH) and not visit.sent
+    return not (visit.fault in (BUSY, REJECTED) or is_waiting_for_prompt or looks_stale)
+
+
+def _cost(verdict):
+    """Gives the least and the most that a request may cost, in requests, prompt tokens and output tokens."""
+    client, plan = verdict.client, verdict.client.plan
+    if verdict.is_whole:
+        return [
+            (1, *(pick(usage[side] for usage in verdict.usages) for side in (0, 1))) for pick in (min, max)
+        ]
+    if (was_taken := _was_taken(client)) is False:
+        return (0, 0, 0), (0, 0, 0)
+    prompts = (len(visit.order.prompt) for visit in client.visits if visit.order)
+    prompt = max(len(str(plan.document)) // 2, *prompts, 0)  # Its estimate, or an engine's count.
+    if plan.wish.is_stream:
+        output = sum(visit.tokens for visit in client.visits if visit.is_leg)
+    else:
+        output = plan.wish.limit or math.inf if any(visit.is_leg for visit in client.visits) else 0
+    sure = int(bool(was_taken))
+    has_output = verdict.answer.has_content or any(map(_wrote_unseen, client.visits))
+    return (sure, sure, int(has_output)), (1, prompt, output)
+
+
+def _wrote_unseen(visit):
+    """Says whether an engine was long at work on an unstreamed answer, of which capq never got a byte."""
+    is_long = visit.ended_at - visit.at > UNSEEN_S
+    is_unstreamed = visit.is_leg and visit.order and not visit.order.is_stream
+    return is_unstreamed and _has_surely_run(visit) and is_long and not visit.sent
+
+
+def _check_tenant(tenant, verdicts):
     if verdicts and (burst := verdicts[0].client.plan.tenant.burst):
-        # A cut stream that found no other replica is reported. It counts in the usage, but not in the rate.
-        answers = max(len(whole), len(begun) - reported)
+        answers = sum(each.answer.has_content or each.is_whole for each in verdicts)
         _require(answers <= burst, "over rate", f"{answers} answers for a burst of {burst}")
+    costs = [_cost(each) for each in verdicts]
+    for place, name in enumerate(("requests", "prompt_tokens", "output_tokens")):
+        counted = sum(getattr(each, name) for each in tenant.usage.values())
+        least, most = (sum(cost[end][place] for cost in costs) for end in (0, 1))
+        detail = f"{tenant.name} has {counted} {name}, not {least} to {most}"
+        _require(least <= counted <= most, "charged wrongly", detail)
 
+
+def _check_buckets(tenant, requests, tokens, minutes):
+    """Each bucket earns one in a minute, and the usage has each request's tokens rounded."""
     totals = tenant.usage.values()
-    requests = sum(each.requests for each in totals)
-    least, most = len(begun), len(whole) + len(unsure)
-    _require(least <= requests <= most, "charged wrongly", f"{tenant.name} has {requests} requests")
-    counted = sum(each.prompt_tokens for each in totals), sum(each.output_tokens for each in totals)
-    for side, name in enumerate(("prompt", "output")):
-        least, most = (
-            sum(pick(usage[side] for usage in each.usages) for each in whole) for pick in (min, max)
-        )
-        is_right = least <= counted[side] and (unsure or counted[side] <= most)
-        _require(is_right, "charged wrongly", f"{tenant.name} has {counted[side]} {name} tokens, not {least}")
+    count = sum(each.requests for each in totals)
+    used = sum(each.prompt_tokens + each.output_tokens for each in totals)
+    _require(count - minutes <= requests <= count + 0.01, "rate differs", f"{requests} requests, not {count}")
+    _require(abs(tokens - used) <= minutes + count, "rate differs", f"{tokens} tokens, not {used}")

@@ -26,6 +26,7 @@ from tests.worker_simulation.scenario import (
     EARLY_END,
     MODEL,
     NOT_FETCHED,
+    REJECTED,
     SILENCE,
     STALE,
     UNLISTED,
@@ -105,7 +106,7 @@ def _after_one_fault(world, client, visit):
     if not visit.is_leg:
         return ""  # vLLM's decode replica computes the prompt itself.
     had = Answer()
-    if visit.order.is_stream and visit.fault not in (BUSY, BROKEN, NOT_FETCHED):
+    if visit.order.is_stream and visit.fault not in (BUSY, BROKEN, REJECTED, NOT_FETCHED):
         had = read_answer(client.plan.route, visit.sent, is_stream=True)
     if not had.has_content:
         is_retried = visit.fault in (DROP, EARLY_END, CRASH, BUSY) or (visit.fault == ABORT and not had.error)

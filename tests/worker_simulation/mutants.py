@@ -13,11 +13,13 @@ from capq.apis.gate import Gate
 from capq.apis.openai import OpenAI
 from capq.apis.translation import responses
 from capq.apis.translation.translation import Writer
+from capq.broker.core.tenants.accounts import Account
 from capq.frontend import exchange
 from capq.frontend.exchange import Exchange
-from capq.frontend.legs import render
+from capq.frontend.legs import bill, render
 from capq.frontend.legs.begun import Begun
 from capq.frontend.legs.handover import Handover
+from capq.frontend.legs.leg import Leg
 from capq.frontend.legs.series import Series
 from capq.frontend.resuming import fields, proof, resumer
 from capq.frontend.resuming.plan import Way
@@ -201,6 +203,21 @@ def paying_for_each_leg(
 
 @mutant("charged wrongly", SessionDriver, "report_usage")
 def not_paying_for_a_stream_that_found_no_replica(report_usage, driver, acquire, usage):
+    pass
+
+
+@mutant("charged wrongly", Leg, "was_taken")
+def paying_for_whatever_was_sent(was_taken, leg):
+    return leg.has_sent
+
+
+@mutant("charged wrongly", bill, "unseen_tokens")
+def paying_only_for_output_that_was_seen(unseen_tokens, *_):
+    return 0
+
+
+@mutant("rate differs", Account, "pay")
+def leaving_reports_out_of_the_rate(pay, account, report, now):
     pass
 
 

@@ -22,6 +22,7 @@ from tests.worker_simulation.scenario import (
     EARLY_END,
     ERROR,
     NOT_FETCHED,
+    REJECTED,
     SILENCE,
     STALE,
     Fault,
@@ -30,6 +31,7 @@ from tests.worker_simulation.scenario import (
 PREFILL_S = 0.04
 DRAINED_GAP_S = 0.06  # The sweep must find the stream still open.
 LAST_CHUNK = b"0\r\n\r\n"
+_ERRORS = {BUSY: "The server is busy", BROKEN: CRASH_MESSAGE, REJECTED: "A field has a bad value"}
 _PROMPTS = ("messages", "prompt")
 
 
@@ -48,6 +50,7 @@ class Visit:
     is_leg: bool = False  # Its answer is meant for the client. The others are errands.
     fault: str = ""
     sent: bytes = b""  # The body of its answer, up to the fault.
+    tokens: int = 0  # Of its whole answer.
     others_open: int = 0  # Runs of the model on that replica, at that time.
     ended_at: float = math.inf
     fetched_prompt: tuple | None = None
@@ -150,6 +153,7 @@ class _Connection(asyncio.Protocol):
         visit.others_open = replica.open_runs()
         reply = replica.author.reply(method, visit.path, self._body)
         visit.order = order = reply.order
+        visit.tokens = len(reply.steps) if order else 0
         is_probe = order and order.limit == 1 and not order.is_stream
         visit.is_leg = bool(order) and not is_probe and replica.plan.role != "prefill"
         fault = self._fault_for(client, visit)
@@ -242,15 +246,15 @@ class _Connection(asyncio.Protocol):
             frames = reply.aborted_frames(tokens) if kind == ABORT else fails
         if frames is None:
             kind = BROKEN
-        if kind in (BUSY, BROKEN):
-            reply = _error(503, "The server is busy") if kind == BUSY else _error(500, CRASH_MESSAGE)
+        if kind in _ERRORS:
+            reply = _error(int(kind), _ERRORS[kind])
             frames = reply.frames()
         if kind == DRAIN:
             kind, gap_s = None, DRAINED_GAP_S
             self._world.loop.call_later(
                 fault.where * DRAINED_GAP_S * len(frames), self._world.drain, self._replica
             )
-        if kind in (ERROR, ABORT, BUSY, BROKEN):
+        if kind in (ERROR, ABORT, *_ERRORS):
             self._visit.fault = kind
         if kind == EARLY_END and not reply.is_stream:
             kind = DROP  # It has a length, and so cannot end early in good form.

@@ -35,7 +35,7 @@ TEMPLATES = (
 # These cut an answer.
 DROP, EARLY_END, ERROR, ABORT, SILENCE, CRASH = "drop", "early end", "error", "abort", "silence", "crash"
 # These come in place of one. A stale connection is one that is closed just as it is reused.
-BUSY, BROKEN, STALE = "503", "500", "stale"
+BUSY, BROKEN, REJECTED, STALE = "503", "500", "400", "stale"
 NOT_FETCHED = "not fetched"  # It follows from the death of a prefill replica.
 DRAIN = "drain"  # It is no fault: its replica is drained with --move, while that answer is slow.
 
@@ -280,6 +280,10 @@ def _request(dice, number, build, model, spread_s, tenants):
 
 def _fault(dice):
     kinds = {DROP: 4, EARLY_END: 2, ERROR: 2, ABORT: 2, SILENCE: 0.7, CRASH: 1, DRAIN: 1}
-    kind = DRAIN if dice.chance(0, DRAINS) else dice.weighted(kinds | {BUSY: 0.6, BROKEN: 0.3, STALE: 1.2})
+    kind = (
+        DRAIN
+        if dice.chance(0, DRAINS)
+        else dice.weighted(kinds | {BUSY: 0.6, BROKEN: 0.3, REJECTED: 0.4, STALE: 1.2})
+    )
     where = dice.random() * (0.4 if dice.chance(0, THOUGHTS) else 1)
     return Fault(kind, where, dice.chance(0.5))

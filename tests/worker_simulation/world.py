@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from collections import Counter
 from random import Random
 
 from capq.broker.core import Broker, Link, Probe
@@ -26,6 +25,7 @@ NOTICE_S = 0.1  # From a death, or from a frontend's complaint, to the failed pr
 SETTLE_S = 0.3
 IDLE_CONNECTIONS_S = 4.5
 PATIENCE_S = 200.0  # capq waits two minutes for a replica to answer its own question.
+AMPLE = 1_000_000
 TIMEOUTS = {"queue": 12, "connect": 1, "first_byte": 2, "gap": 1}
 HEALTH = {"rise": 1, "fall": 1, "eject_after": 1000, "slow_start": 0}
 
@@ -38,7 +38,6 @@ class World:
         self.replicas |= {plan.name: Replica(self, plan) for plan in self.scenario.replicas}
         self.clients = [Client(self, plan) for plan in self.scenario.requests]
         self.rooms = {}  # SGLang's prompts that wait for their decode replicas.
-        self.reported = Counter()  # Requests that no lease has paid for, by tenant.
         self.troubles = []  # Exceptions that the loop saw, or that were logged.
         self.has_idled = seed % 8 == 0  # It waits for pooled connections to age, which takes long.
         self._notes = []
@@ -77,6 +76,7 @@ class World:
         await asyncio.wait([client.done for client in self.clients], timeout=PATIENCE_S)
         await asyncio.sleep(IDLE_CONNECTIONS_S if self.has_idled else SETTLE_S)
         self.fleet = self.core.views.fleet(loop.now)
+        self.buckets = {name: self._spent(each) for name, each in self.core._tenants.accounts.items()}
         leftovers = checker.leftovers(self)
         self._timer.cancel()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -86,6 +86,11 @@ class World:
         if not serving.cancelled():
             self._trouble(serving.exception())
         return leftovers
+
+    def _spent(self, account):
+        """Gives what a tenant's two buckets lack, and for how many minutes they have refilled."""
+        now, buckets = self.loop.now, (account.requests, account.tokens)
+        return *(each.size - each.level(now) if each else 0 for each in buckets), (now - START_S) / 60
 
     # What happens to the fleet.
 
@@ -165,7 +170,6 @@ class World:
 
     def _receive(self, messages):
         self._note_messages("worker", messages)
-        self.reported.update(each.tenant for each in messages if type(each) is UsageReport)
         self.core.receive(self._link, messages, self.loop.now)
         self._flush()
 
@@ -223,5 +227,6 @@ class _Shown:
 
 
 def _tenant_settings(plan):
-    rate = {"requests_per_minute": 1, "request_burst": plan.burst} if plan.burst else {}
-    return TenantConfig(keys=[plan.key], pools=plan.pools, **rate)
+    rates = {"requests_per_minute": 1, "request_burst": plan.burst or AMPLE}
+    rates |= {"tokens_per_minute": 1, "token_burst": AMPLE}
+    return TenantConfig(keys=[plan.key], pools=plan.pools, **rates)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from capq.admission.catalog import PoolReplica, Told
 from capq.admission.request import ClientRequest
+from capq.admission.slotless import SlotlessRequests
 from capq.apis.errors import HttpError, internal_error
 from capq.apis.http import Headers, Request
 from capq.apis.parsing import BodyQuery, BodySummary
@@ -35,6 +36,7 @@ class Admission:
     ask_for_models: Callable[[Request, list[PoolReplica]], Awaitable[Told]]
     """Asks replicas for their lists of models, with the key of a client's request."""
     start_task: StartTask
+    slotless: SlotlessRequests = field(default_factory=SlotlessRequests)
     awaiting_routes: dict[Callable[[], None], None] = field(default_factory=dict)
     """How to resume each request that the routes cannot place yet."""
 

@@ -58,6 +58,7 @@ class Ticket:
         self._later = targets[1:]
         self._last_error: HttpError | None = None
         self._is_resuming = False
+        self._is_slotless = False  # It is counted among the requests that take no slot.
         self._task: asyncio.Task[object] | None = None
 
     @property
@@ -128,6 +129,8 @@ class Ticket:
     def close(self) -> None:
         """Stops asking. Its lease, if it has one, is the caller's to release."""
         del self._listener  # The cycle would wait for the garbage collector.
+        if self._is_slotless:
+            self._admission.slotless.closed(self.request.tenant.name)
         if self._task:
             self._task.cancel()
 
@@ -158,8 +161,13 @@ class Ticket:
         return None
 
     def _ask(self, acquire: Acquire) -> None:
+        if (acquire.tokenless or acquire.to_fallback) and not self._is_slotless:
+            if error := self._admission.slotless.admit(self.request.tenant, acquire):
+                return self._listener.refused(error)
+            self._is_slotless = True
         acquire.waited_s = self.queued_s
         self.lease = self._driver.acquire(acquire, self._lease_changed, monotonic())
+        return None
 
     def _lease_changed(self, lease: OwnLease) -> None:
         if lease.refusal:

@@ -36,6 +36,8 @@ def describe(body: Body, model: str, salt: int = 0) -> Prompt:
     prompt.streaming, prompt.sequences = body.stream is True, count_sequences(body)
     prompt.has_choices = prompt.sequences > 1 and _choices(body) > 1
     limit = body.max_completion_tokens or body.max_tokens or body.max_output_tokens
+    if not limit and type(body.options) is dict:
+        limit = body.options.get("num_predict")
     if limit and type(limit) is int and limit > 0:
         prompt.max_tokens = min(limit, UINT32_MAX)
     if type(body.previous_response_id) is str:

@@ -205,6 +205,7 @@ class Worker:
                         with suppress(Exception):
                             each.fail(internal_error())
             self.server.seats.review()
+            self.services.admission.slotless.room = self.server.seats.affordable
             self.services.replicas.sweep(now)
             self._metrics.count_samples()
             self._log_withheld_keys()

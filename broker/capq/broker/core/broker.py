@@ -211,7 +211,8 @@ class Broker:
             case Recall():
                 self._arrivals.recall(message, now)
             case UsageReport():
-                self._tenants.count_usage(session.id, message, self._fleet.pools.get(message.pool))
+                pool, granting = self._fleet.pools.get(message.pool), self._dispatcher.granting
+                self._tenants.count_usage(session.id, message, pool, now, has_recovered=granting)
             case Rejection():
                 self._history.add_rejection(session, message, now)
             case Pin():

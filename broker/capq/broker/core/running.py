@@ -85,7 +85,7 @@ class RunningLeases:
         lease.state, lease.release, lease.ended_at = "finished", release, now
         if charge := lease.charge:
             if release is NO_RELEASE and lease.session.generation:
-                charge.account.abandon(charge)
+                charge.account.refund(charge, now)  # Its frontend declares it again, or reports its usage.
             else:
                 charge.account.settle(charge, _usage_model(lease, release), release, now)
         if not lease.acquire.to_fallback:

@@ -12,6 +12,7 @@ from capq.admission.request import ClientRequest
 from capq.admission.ticket import Ticket
 from capq.apis.dialect import UNDECODABLE, Answer, Dialect
 from capq.apis.http import BUSY, Headers, without
+from capq.frontend.legs.bill import Pace, unseen_tokens
 from capq.frontend.legs.leg import Leg
 from capq.frontend.legs.render import headers_for
 from capq.frontend.telemetry.records import Record
@@ -44,6 +45,7 @@ def hold_slot(
     record: Record,
     replica: ReplicaClient,
     answer_id: str,
+    pace: Pace,
 ) -> None:
     """Leaves a lease to a task that waits for the end of the work that its request has started."""
     endpoint, pool = ticket.request.endpoint, ticket.target.pool
@@ -53,7 +55,9 @@ def hold_slot(
     target = b"%b/%b" % (path, quote(answer_id).encode())
     headers = without(headers_for(ticket, record, replica), _NOT_FOR_POLLS)
     max_s = pool.total_timeout_s or pool.first_byte_timeout_s
-    admission.start_task(_poll(admission.driver, lease, replica, endpoint.dialect, target, headers, max_s))
+    admission.start_task(
+        _poll(admission.driver, lease, replica, endpoint.dialect, target, headers, max_s, pace)
+    )
 
 
 async def _poll(
@@ -64,6 +68,7 @@ async def _poll(
     target: bytes,
     headers: Headers,
     max_s: float,
+    pace: Pace,
 ) -> None:
     """Asks the replica at `target` until the work has ended, and then releases the lease with its usage."""
     lease.listener = lambda _: None  # Its request has ended, so there is nothing left to cut.
@@ -84,4 +89,8 @@ async def _poll(
         if not (answer.goes_on or answer.error_status):
             outcome = Outcome.SERVED
     finally:
-        driver.release(lease, outcome, answer.usage)
+        usage, acquire = answer.usage, lease.acquire
+        if acquire.tenant and acquire.generates and not usage.output_tokens:  # A cancelled job has no counts.
+            unseen = unseen_tokens(pace, monotonic() - lease.granted_at, acquire, replica.info.context_length)
+            usage = usage._replace(output_tokens=unseen)
+        driver.release(lease, outcome, usage)

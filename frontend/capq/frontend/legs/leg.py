@@ -18,7 +18,7 @@ from capq.config.frontend import FrontendConfig
 from capq.frontend.downstream.interface import Sink
 from capq.frontend.filters.path import reader_of
 from capq.frontend.legs.render import Outgoing
-from capq.frontend.legs.verdicts import Result, failed, failure_in_opening, result_of
+from capq.frontend.legs.verdicts import Result, failed, failure_in_opening, is_turned_away, result_of
 from capq.frontend.retry import Failure
 from capq.frontend.timer import Timer
 from capq.frontend.upstream.connection import Upstream
@@ -88,6 +88,7 @@ class Leg:
     # These come with the answer's head.
     reader: Reader
     _head: Head
+    _has_head = False
     _held = b""
     _held_at = 0.0
     _seeks_token = _seeks_id = False
@@ -106,6 +107,7 @@ class Leg:
     ) -> None:
         self.phase = CONNECTING
         self.has_sent = False
+        self.sent_at = 0.0
         self.status = 0  # Set once the sink has it.
         self.has_heard = False  # Bytes have come since `check_timers` was last called.
         self.replica = replica
@@ -117,6 +119,7 @@ class Leg:
         self._upstream: Upstream | None = None
         self._timer = Timer()
         self._heard_at = monotonic()
+        self._was_unread = False  # Its connection was closed before the replica had read the request.
 
     def start(self, *, may_reuse: bool, is_client_slow: bool) -> None:
         self._is_client_slow = is_client_slow
@@ -144,6 +147,20 @@ class Leg:
         answer = self.reader.catch_up()
         usage = answer.usage
         return usage if usage.output_tokens else usage._replace(output_tokens=answer.content_events)
+
+    def was_taken(self) -> bool:
+        """Says whether the replica has worked on the request, as far as can be told."""
+        outgoing = self._outgoing
+        if self._has_head:
+            return not is_turned_away(
+                self._head.status, self.reader.catch_up(), outgoing, self.replica.engine
+            )
+        has_sent_all = self._is_tunnel or (outgoing.body.is_complete and not self._unsent)
+        return self.has_sent and has_sent_all and not self._was_unread
+
+    def tells_error(self) -> bool:
+        """Says whether the replica has answered with an error, which it may have done before any output."""
+        return self._has_head and (self._head.status >= 400 or self.reader.answer.error_status > 0)
 
     def silent_s(self, now: float) -> float:
         """Says for how long it has waited for a replica that has all of the request."""
@@ -193,7 +210,7 @@ class Leg:
         assert upstream
         if self._patience.send_by < math.inf and monotonic() >= self._patience.send_by:
             return self._give_up(errors.timed_out("deadline", self._patience.deadline_s))
-        self.phase, self.has_sent = SENDING, True
+        self.phase, self.has_sent, self.sent_at = SENDING, True, monotonic()
         self._patience.send_by = math.inf  # The other leg of a handover shares it, and must now go too.
         if self._is_client_slow:
             upstream.pause_answer(True)
@@ -270,7 +287,7 @@ class Leg:
         reader = self.reader = reader_of(
             head, fields, outgoing.dialect, engine, outgoing.reading, outgoing.hides_usage
         )
-        self.phase = HOLDING
+        self.phase, self._has_head = HOLDING, True
         if status < 300:
             # A known engine's stream has events, so one that stops before its first has been cut too.
             reader.answer.promises_end = (
@@ -314,7 +331,7 @@ class Leg:
             self._report(self._result(trailers or self._head.headers))
 
     def upstream_lost(self, failure: Failure, cause: str) -> None:
-        self._upstream = None
+        self._upstream, self._was_unread = None, failure in (Failure.STALE, Failure.RESET_AT_ONCE)
         self.end(failed(failure, self._error(cause)))
 
     def upstream_not_tried(self, error: HttpError) -> None:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import partial
 from time import monotonic
@@ -27,6 +28,7 @@ from capq.frontend.filters.path import AnswerPath
 from capq.frontend.legs import render
 from capq.frontend.legs.background import hold_slot, work_that_goes_on
 from capq.frontend.legs.begun import Begun
+from capq.frontend.legs.bill import UNTAKEN, Bill, Pace
 from capq.frontend.legs.handover import Handover
 from capq.frontend.legs.leg import Leg, Patience
 from capq.frontend.legs.render import Outgoing
@@ -42,9 +44,6 @@ from capq.session.leases import OwnLease
 from capq.session.routes import Target
 
 SILENT_ON_DOWN_S = 3.0  # Inference that is silent for so long on a replica that is down will not go on.
-
-_REDIRECTS = (307, 308)
-_UNPAID = (Outcome.REFUSED, Outcome.UNREACHABLE)
 
 
 class SeriesPhase(IntEnum):
@@ -71,6 +70,7 @@ class Upstreams:
     admission: Admission
     replicas: ReplicaClients
     retry_budget: RetryBudget
+    paces: defaultdict[str, Pace] = field(default_factory=lambda: defaultdict(Pace), kw_only=True)  # By pool.
 
 
 class SeriesListener(Protocol):
@@ -110,6 +110,7 @@ class Series:
         self._handover: Handover | None = None
         self._task: asyncio.Task[object] | None = None  # It renders, or it rehearses a move.
         self._remarks = NO_REMARKS  # For the release of the lease that it holds.
+        self._bill = Bill() if request.tenant.name else None
         self._runs = 0
         self._is_client_slow = False
 
@@ -140,13 +141,14 @@ class Series:
         lease, begun = self.ticket.lease, self.begun
         if self._handover and not (self.leg and self.leg.has_sent):
             self._handover.discard()
-        if begun and begun.has_moved and (outcome in _UNPAID or not (lease and lease.replica)):
-            # The lease that did the work has left the paying to this one, which costs nothing.
-            self._admission.driver.report_usage(self.ticket.acquire, begun.usage())
         if lease:
             if status >= 400 or error_code:
                 self._remarks = self._remarks._replace(status=status, error=error_code)
             self._release(outcome)
+        if (bill := self._bill) and bill.is_taken and (outcome in UNTAKEN or not (lease and lease.replica)):
+            # The lease that did the work has left the paying to this one, which costs nothing.
+            usage = bill.total(begun.usage() if begun and begun.has_moved else NO_USAGE)
+            self._admission.driver.report_usage(self.ticket.acquire, usage)
         self.phase = OVER
         self.ticket.close()
         del self._listener  # The cycle would wait for the garbage collector.
@@ -270,8 +272,6 @@ class Series:
         elif begun and begun.splice and self.leg and not begun.splice.finish(self.leg.usage()):
             self._missed()
         elif self.phase is not OVER:  # Else the answer's last bytes have made the client leave.
-            if result.status in _REDIRECTS:  # The client will send it again, and is to pay only once.
-                self._remarks = Remarks(continues=True)
             if result.error_code and begun and begun.reader.passed is None:
                 self._note_obstacle(begun.resumer.obstacle())
             self._listener.finish(result.status, result.outcome, result.error_code)
@@ -337,9 +337,6 @@ class Series:
         is_in_doubt = failure is Failure.ERRORED and can_be_tested
         self._remarks = Remarks(decision is not Decision.GIVE_UP, is_in_doubt, failure is Failure.LEAVING)
         if decision is Decision.GIVE_UP:
-            prefill = self._handover and failure.is_of_prefill and self._handover.prefill
-            if prefill and not self.begun and (prefill.outcome in _UNPAID or not prefill.leg.has_sent):
-                self._remarks = Remarks(continues=True)  # No replica has worked on it, so it is free.
             if resumer := self.begun and self.begun.resumer:
                 self._note_obstacle(resumer.obstacle() or resumer.last_miss or retry.why_not(situation))
             return False
@@ -348,6 +345,7 @@ class Series:
         if decision is not Decision.RESEND or not leg or needs_new_pair:
             self._move(failure, error, decision, lease.replica if is_in_doubt else "")
         else:
+            self._add_to_bill(failure.outcome)
             self._stop_leg()
             self._render(lease, leg.replica, may_reuse=False)
         return True
@@ -390,17 +388,36 @@ class Series:
             self.begun.splice = None
         return leg.stop() if leg else task is not None
 
+    def _add_to_bill(self, outcome: Outcome) -> None:
+        """Notes the work done under its lease. That of a resumed stream is in what its client has."""
+        bill, leg, acquire = self._bill, self.leg, self.ticket.acquire
+        if not bill or acquire.tokenless or (self.begun and self.begun.has_moved):
+            return
+        if prefill := self._handover and self._handover.prefill:
+            bill.add_prefill(prefill.leg)
+            if prefill.style.is_simultaneous and prefill.outcome is not Outcome.SERVED and not self.begun:
+                return  # The decode replica has only waited for the prompt.
+        if leg:
+            bill.add(leg, outcome, acquire, self._shared.paces[acquire.pool])
+
     def _release(self, outcome: Outcome) -> None:
         driver, leg, remarks = self._admission.driver, self.leg, self._remarks
         usage = (
             self.begun.usage() if self.begun and self.begun.has_moved else leg.usage() if leg else NO_USAGE
         )
+        self._add_to_bill(outcome)
         if self._handover:
             usage = self._handover.stop(usage)
+        if (bill := self._bill) and not remarks.continues:
+            if not bill.is_taken:
+                remarks = remarks._replace(is_untaken=True)
+            elif outcome is not Outcome.SERVED:
+                usage = bill.total(usage)
         lease, was_open = self.ticket.take_lease(), self._stop_leg()
         may_hold = self._path.holdable and not lease.acquire.tokenless
         if leg and may_hold and (work_id := work_that_goes_on(self._request, leg)):
-            hold_slot(self._admission, self.ticket, lease, self._record, leg.replica, work_id)
+            pace = self._shared.paces[self.ticket.target.pool.name]
+            hold_slot(self._admission, self.ticket, lease, self._record, leg.replica, work_id, pace)
         elif was_open or lease.prefill:  # A slot is free only once its socket has closed.
             driver.release_soon(lease, outcome, usage, remarks)
         else:

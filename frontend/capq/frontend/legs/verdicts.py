@@ -53,6 +53,17 @@ def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: 
     )
 
 
+def is_turned_away(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> bool:
+    """Says whether an answer shows that the replica did not take the request."""
+    if status < 300 and (answer.content_events or answer.usage.output_tokens):
+        return False
+    if (meant := _status_meant(status, answer, outgoing, engine)) < 400:
+        return meant in (307, 308)  # The client will send it again.
+    failure = failure_in_opening(status, answer, outgoing, engine)
+    is_declined = failure in (Failure.REFUSED, Failure.LEAVING, Failure.TOO_LONG)
+    return is_declined or not _is_server_error(meant, outgoing)
+
+
 def result_of(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> Result:
     """Judges an answer that has ended."""
     meant = _status_meant(status, answer, outgoing, engine)

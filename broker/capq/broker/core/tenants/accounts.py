@@ -1,8 +1,8 @@
 """Each tenant's limits and usage, over all frontends.
 
-A lease reserves its estimate when it arrives, so that a queue cannot be filled beyond the rate. It is
-settled when it ends, and refunded if no replica worked on it or another lease follows it. So a request
-is paid for once.
+A lease reserves its estimate when it arrives, so that a queue cannot be filled beyond the rate. When it
+ends, that is given back. What is then counted in the tenant's usage is taken from its buckets too, so the two
+agree. A lease is free if no engine took it, or if another lease follows it. So a request is paid for once.
 """
 
 from __future__ import annotations
@@ -113,17 +113,13 @@ class Account:
         self._take(-1, -charge.prompt_tokens - charge.output_tokens, now)
         charge.prompt_tokens = charge.output_tokens = 0
 
-    def abandon(self, charge: Charge) -> None:
-        """Closes the charge of a lease whose session was lost. Its frontend reports the usage if it lives."""
-        self.open.remove(charge)
-
-    def count(self, model: str, requests: int, prompt: int, cached: int, output: int) -> None:
-        has_line = model in self.usage or len(self.usage) < MAX_MODELS
-        usage = self.usage.setdefault(model if has_line else OTHER_MODELS, UsageTotals())
-        usage.requests += requests
-        usage.prompt_tokens += prompt
-        usage.cached_tokens += cached
-        usage.output_tokens += output
+    def pay(self, report: UsageReport, now: float) -> None:
+        """Takes from its buckets for requests that no lease has paid for."""
+        tokens, requests = report.prompt_tokens + report.output_tokens, max(1, report.requests)
+        for bucket, amount in ((self.requests, report.requests), (self.tokens, tokens)):
+            if bucket:
+                # They may be those of an hour, so they leave no more debt than one request could.
+                bucket.take(min(amount, max(0.0, bucket.level(now)) + amount / requests), now)
 
     def settle(self, charge: Charge, model: str, release: Release, now: float) -> None:
         """Corrects the charge from the engine's usage or what was streamed. Else the estimate stands."""
@@ -142,6 +138,14 @@ class Account:
             self.usual_output_tokens += OUTPUT_LEARNING * (each - self.usual_output_tokens)
         self._take(0, charge.prompt_tokens + charge.output_tokens - reserved, now)
         self.count(model, 1, round(charge.prompt_tokens), release.cached_tokens, round(charge.output_tokens))
+
+    def count(self, model: str, requests: int, prompt: int, cached: int, output: int) -> None:
+        has_line = model in self.usage or len(self.usage) < MAX_MODELS
+        usage = self.usage.setdefault(model if has_line else OTHER_MODELS, UsageTotals())
+        usage.requests += requests
+        usage.prompt_tokens += prompt
+        usage.cached_tokens += cached
+        usage.output_tokens += output
 
     def _take(self, requests: int, tokens: float, now: float) -> None:
         if self.requests:
@@ -178,14 +182,18 @@ class Tenants:
             self._serials.popitem(last=False)
         return True
 
-    def count_usage(self, session_id: str, report: UsageReport, pool: Pool | None) -> None:
-        """Counts the usage that a frontend reports without a lease."""
+    def count_usage(
+        self, session_id: str, report: UsageReport, pool: Pool | None, now: float, *, has_recovered: bool
+    ) -> None:
+        """Counts the usage that a frontend reports without a lease. A new broker's buckets start full."""
         if self.note_serial(session_id, report.serial) and (account := self.accounts.get(report.tenant)):
             was_answered = report.output_tokens > 0
             model = pool.usage_model(report.model, was_answered=was_answered) if pool else OTHER_MODELS
             account.count(
                 model, report.requests, report.prompt_tokens, report.cached_tokens, report.output_tokens
             )
+            if has_recovered:
+                account.pay(report, now)
 
     def configure(self, settings: Mapping[str, TenantConfig], now: float) -> None:
         """Applies the settings. Tenants that stay keep their buckets."""
@@ -218,4 +226,5 @@ def _info(name: str, settings: TenantConfig) -> TenantInfo:
         priority=PRIORITIES[settings.priority],
         max_priority=PRIORITIES[settings.max_priority or settings.priority],
         cache_salt=key_of(settings.cache_salt or f"\0{name}"),
+        max_concurrent=settings.max_concurrent or 0,
     )

@@ -145,7 +145,7 @@ class EngineStage(BrokerStage):
         for request in self.engine.step(self.now):
             if request.lease == TEST:
                 self._test = None
-                self.core.passed_test(A, self.now)
+                self.core.tested(A, 0, self.now, was_refused=False)
                 continue
             if request.made == 1 and request.streams:
                 self.peer.says(FirstToken(request.lease, self.now - request.granted_at))
@@ -167,6 +167,6 @@ class EngineStage(BrokerStage):
         if self.now - self._read_at >= (ROUND_S if is_urgent else USUAL_S):
             self._read_at = self.now
             self.core.load_read(A, self.engine.gauges, self.now)
-            if self.replica().needs_test and not self._test:
+            if self.replica().ranks_to_test and not self._test:
                 self._test, self.tests = Request(TEST, False, 1, 1, self.now), self.tests + 1
                 self.engine.arriving.append(self._test)

@@ -39,8 +39,11 @@ OLD_SGLANG = {"max_total_num_tokens": 9000, "internal_states": [{"effective_max_
             {"/info": {"max_concurrent_requests": 9, "model_id": "m"}},
             EngineFacts("tgi", capacity=9, models=model_card("m", "tgi"), lists_models=True),
         ),
-        ({"/props": {"role": "router"}}, EngineFacts("llama.cpp")),
-        ({"/api/version": {"version": "0.9"}}, EngineFacts("ollama")),
+        (
+            {"/props": {"role": "router", "max_instances": 2}, "/v1/models": {"data": []}},
+            EngineFacts("llama.cpp", capacity=4, lists_models=True, runs_models_apart=True, most_loaded=2),
+        ),
+        ({"/api/version": {"version": "0.9"}}, EngineFacts("ollama", runs_models_apart=True)),
         ({"/props": {"total_slots": -1}, "/info": [], "/metrics": "<html>"}, EngineFacts()),
     ],
 )

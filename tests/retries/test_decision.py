@@ -21,6 +21,7 @@ FIRST_TRY = Situation(
     is_pinned=False,
     may_wait=True,
     has_other_replica=True,
+    has_other_rank=False,
     has_fallback=False,
     is_replica_doubted=True,
     has_budget=True,
@@ -37,6 +38,7 @@ LIKE = {
     Failure.TOO_LONG: Failure.REFUSED,
     Failure.EVACUATED: Failure.REFUSED,
     Failure.SILENT: Failure.DIED,
+    Failure.STALLED: Failure.DIED,
     Failure.PREFILL_FAILED: Failure.DIED,
     Failure.NOT_FETCHED: Failure.STALE,
     Failure.ERRORED: Failure.DIED,
@@ -88,7 +90,14 @@ def decision(failure, changes):
 
 
 def test_the_table_has_every_failure():
-    assert {*COLUMNS, *LIKE, Failure.UNFIT, Failure.LEAVING, Failure.PREFILL_UNREACHABLE} == set(Failure)
+    assert {
+        *COLUMNS,
+        *LIKE,
+        Failure.UNFIT,
+        Failure.CROWDED,
+        Failure.LEAVING,
+        Failure.PREFILL_UNREACHABLE,
+    } == set(Failure)
 
 
 @pytest.mark.parametrize("failure", [Failure.UNREACHABLE, Failure.PREFILL_UNREACHABLE, Failure.LEAVING])
@@ -107,6 +116,14 @@ def test_the_other_failures_are_decided_like_one_in_the_table(failure, changes):
 
 def test_a_server_error_moves_only_from_a_replica_in_doubt():
     assert decision(Failure.ERRORED, {"is_replica_doubted": False}) is GIVE_UP
+
+
+def test_its_own_replica_gets_it_again_only_if_it_was_crowded_out_or_another_rank_works():
+    alone = {"has_other_replica": False}
+
+    assert decision(Failure.CROWDED, alone) is Decision.REQUEUE
+    assert decision(Failure.STALLED, alone | {"has_other_rank": True}) is Decision.REQUEUE
+    assert decision(Failure.STALLED, {"has_other_rank": True}) is MOVE
 
 
 @pytest.mark.parametrize("failure", [Failure.LEAVING, Failure.TOO_LONG, Failure.UNFIT])

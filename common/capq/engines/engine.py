@@ -25,6 +25,14 @@ class RouteKind(Enum):
     READ_ONLY = auto()  # The same, but only for GET and HEAD.
 
 
+class Room(NamedTuple):
+    """The part of a replica that runs one model."""
+
+    name: str
+    slots: int
+    context_length: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class EngineFacts:
     """What a replica tells about itself that seldom changes. A field is zero or empty if it is not told."""
@@ -39,10 +47,22 @@ class EngineFacts:
     lists_models: bool = False  # If so, it has no model but those, even if they are none.
     listings: dict[str, str] = field(default_factory=dict)  # Its own lists of models, as JSON, by path.
     lacking_routes: tuple[str, ...] = ()  # Those of its engine that its model cannot serve.
+    runs_models_apart: bool = False  # Each model has slots of its own, and `capacity` is the most of any.
+    rooms: dict[str, Room] = field(default_factory=dict)  # By each name of a model, if it tells them.
+    most_loaded: int = 0  # To load one more model, it ends the one that was asked for longest ago.
     role: str = ""  # "prefill" or "decode", if it was started for one.
     bootstrap_port: int = 0
     started: str = ""  # An opaque value that changes when the engine restarts.
     refuses_key: bool = False  # It answered 401 or 403 when it was last asked for its models.
+
+
+class RankLoad(NamedTuple):
+    """The figures of `EngineLoad` that show whether one rank works."""
+
+    progress: int | None
+    running: int
+    waiting: int
+    kv_use: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +76,19 @@ class EngineLoad:
     kv_use: float | None = None  # From 0 to 1, on the fullest rank.
     preemptions: int | None = None
     progress: int | None = None  # A count that changes whenever the engine makes a token.
+    ranks: tuple[RankLoad, ...] = ()  # In their order, where it tells the progress of each.
     prompt_tokens: int | None = None  # Those that it has looked up in its cache,
     cached_tokens: int = 0  # those that it found in its KV memory,
     offloaded_tokens: int = 0  # and those that it found elsewhere, such as in host memory.
     is_asleep: bool = False
     loaded_models: frozenset[str] | None = None  # Only where models are loaded on demand.
+
+    @property
+    def by_rank(self) -> tuple[RankLoad, ...]:
+        """The figures of each rank, or else one set for all of them."""
+        if len(self.ranks) > 1:
+            return self.ranks
+        return (RankLoad(self.progress, sum(self.running), sum(self.waiting), self.kv_use or 0.0),)
 
 
 class SmallRequest(NamedTuple):
@@ -138,7 +166,7 @@ class Engine:
     """Asks the server about itself. Raises one of `UNEXPECTED_ANSWER` if it is not this engine."""
     read_load: Callable[[Fetch], Awaitable[EngineLoad]] | None = None
     """Asks it what it is doing, with one request. Raises in the same way."""
-    is_disturbed_by_reads: bool = False
+    is_disturbed_by_reads: Callable[[EngineFacts], bool] = lambda _: False
     """Whether `read_load` changes how it behaves. It is then read seldom, and never while it is idle."""
     probe_paths: Sequence[str] = ("/health", "/v1/health/ready", "/v2/health/ready", "/ready", "/v1/models")
     """The first of these that the server has is its probe. A plain service's follow an engine's own."""
@@ -198,6 +226,8 @@ class Engine:
     """How its error messages start when the process that runs its model has ended."""
     length_errors: tuple[str, ...] = ()
     """Words in its error messages that say that a request does not fit its context length."""
+    crowding_errors: tuple[str, ...] = ()
+    """How its error messages start when requests that share a context do not fit in it together."""
     abandons_requests: bool = False
     """Whether it leaves open requests hanging when it stops."""
     closes_after_stream: bool = False

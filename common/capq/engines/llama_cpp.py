@@ -1,24 +1,84 @@
-"""llama.cpp's `llama-server`."""
+"""llama.cpp's `llama-server`: a server for one model, or a router that starts one for each."""
 
 from __future__ import annotations
 
 import json
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
+from urllib.parse import quote
 
-from capq.engines.engine import ChatStyle, Continuing, Engine, EngineFacts, EngineLoad, Fetch, Post, routes_of
+from capq.engines.engine import (
+    UNEXPECTED_ANSWER,
+    ChatStyle,
+    Continuing,
+    Engine,
+    EngineFacts,
+    EngineLoad,
+    Fetch,
+    Post,
+    Room,
+    routes_of,
+)
 from capq.engines.prometheus import Metrics
+
+USUAL_SLOTS = 4
+
+_LOADED = ("loading", "loaded", "sleeping")
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
     props = json.loads(await fetch("/props"))
-    if props.get("role") == "router":  # It starts a server for each model, and does not tell their slots.
-        return EngineFacts()
-    slots = int(props["total_slots"])
-    context = int(props.get("default_generation_settings", {}).get("n_ctx", 0))
+    if props.get("role") == "router":
+        return await _read_router(fetch, props)
+    slots, context = _sizes(props)
     return EngineFacts(capacity=slots, kv_tokens=slots * context, context_length=context)
 
 
+def _sizes(props: dict[str, Any]) -> tuple[int, int]:
+    """Gives a server's slots and the context of each. They look the same if all slots share that context."""
+    return int(props["total_slots"]), int(props.get("default_generation_settings", {}).get("n_ctx", 0))
+
+
+async def _read_router(fetch: Fetch, props: dict[str, Any]) -> EngineFacts:
+    """Lists the models that it can serve. Without autoload, those are only the loaded ones."""
+    rooms: dict[str, Room] = {}
+    models: dict[str, str] = {}
+    for card in json.loads(await fetch("/v1/models"))["data"]:
+        if props.get("models_autoload", True) or card["status"]["value"] in _LOADED:
+            room = await _read_room(fetch, card)
+            rooms |= dict.fromkeys(_names(card), room)
+            models |= {name: json.dumps(card | {"id": name}) for name in _names(card)}
+    return EngineFacts(
+        capacity=max((room.slots for room in rooms.values()), default=USUAL_SLOTS),
+        models=models,
+        lists_models=True,
+        runs_models_apart=True,
+        rooms=rooms,
+        most_loaded=max(0, int(props.get("max_instances", 0))),
+    )
+
+
+async def _read_room(fetch: Fetch, card: dict[str, Any]) -> Room:
+    """Asks a model's server, which neither loads nor wakes it. Until there is one, its flags must do."""
+    name, flags = card["id"], card["status"].get("args", [])
+    given = {flag: int(value) for flag, value in pairwise(flags) if value.isdecimal()}
+    slots, context = given.get("--parallel", USUAL_SLOTS), given.get("--ctx-size", 0)
+    if card["status"]["value"] == "loaded":
+        with suppress(*UNEXPECTED_ANSWER):
+            slots, context = _sizes(json.loads(await fetch(f"/props?autoload=false&model={quote(name)}")))
+    return Room(name, max(1, slots), context)
+
+
+def _names(card: dict[str, Any]) -> list[str]:
+    return [name for name in (card["id"], *card.get("aliases", ())) if name.isprintable()]
+
+
 async def _read_load(fetch: Fetch) -> EngineLoad:
+    with suppress(*UNEXPECTED_ANSWER):  # Only a router's models have a status.
+        cards = json.loads(await fetch("/v1/models"))["data"]
+        loaded = (name for card in cards if card["status"]["value"] in _LOADED for name in _names(card))
+        return EngineLoad("/v1/models", loaded_models=frozenset(loaded))
     metrics = Metrics(await fetch("/metrics"))  # It needs --metrics.
     if not (running := metrics.counts("llamacpp:requests_processing")):
         raise LookupError
@@ -36,10 +96,10 @@ ENGINE = Engine(
     owner="llamacpp",
     read_facts=_read_facts,
     read_load=_read_load,
-    # A read wakes it from sleep, and keeps it from noticing that a client has left.
-    is_disturbed_by_reads=True,
+    # A read wakes it from sleep, and keeps it from noticing that a client has left. A router answers alone.
+    is_disturbed_by_reads=lambda facts: not facts.runs_models_apart,
     probe_paths=("/health",),
-    usual_slots=4,
+    usual_slots=USUAL_SLOTS,
     caches_outside_kv=True,
     routes={
         **routes_of(
@@ -63,6 +123,7 @@ ENGINE = Engine(
         lasting_fields=("repeat_penalty", "repeat_last_n", "cache_prompt", "n_predict"),
     ),
     length_errors=("exceeds the available context size", "larger than the max context size"),
+    crowding_errors=("Context size has been exceeded",),
     abandons_requests=True,
     closes_after_stream=True,
 )

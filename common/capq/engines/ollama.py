@@ -1,4 +1,4 @@
-"""Ollama. It loads models on demand, tells nothing of its capacity, and queues what it cannot run."""
+"""Ollama. It loads models on demand, tells nothing of its capacity, and queues for each model."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ async def _read_facts(fetch: Fetch) -> EngineFacts:
         raise TypeError
     pages = {path: await fetch(path) for path in LISTINGS}
     lists = {path: json.loads(page).get("models") or [] for path, page in pages.items() if page}
-    return EngineFacts(listings={path: json.dumps(list(models)) for path, models in lists.items()})
+    listings = {path: json.dumps(list(models)) for path, models in lists.items()}
+    return EngineFacts(listings=listings, runs_models_apart=True)
 
 
 async def _read_load(fetch: Fetch) -> EngineLoad:

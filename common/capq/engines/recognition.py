@@ -45,7 +45,7 @@ async def read_engine(fetch: Fetch, known: EngineFacts, *, search: bool) -> Engi
                 facts = await engine.read_facts(fetch)
                 if 0 <= facts.capacity <= MAX_CAPACITY and _has_sound_ranks(facts):
                     # Only a whole list replaces a whole list.
-                    tells_models = facts.models and (facts.lists_models or not known.lists_models)
+                    tells_models = facts.lists_models or (facts.models and not known.lists_models)
                     listing = facts if tells_models else known
                     return replace(
                         facts,

@@ -19,6 +19,7 @@ from capq.engines.engine import (
     HandoverStyle,
     Post,
     Prefiller,
+    RankLoad,
     SmallRequest,
     routes_of,
 )
@@ -77,12 +78,15 @@ async def _read_sizes(fetch: Fetch) -> EngineFacts:
 
 async def _read_load(fetch: Fetch) -> EngineLoad:
     ranks = json.loads(await fetch(_LOADS))["loads"]
+    names = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens")
+    running, waiting, used = (tuple(int(rank.get(name, 0)) for rank in ranks) for name in names)
     return EngineLoad(
         source="/v1/loads",
-        running=tuple(int(rank.get("num_running_reqs", 0)) for rank in ranks),
-        waiting=tuple(int(rank.get("num_waiting_reqs", 0)) for rank in ranks),
+        running=running,
+        waiting=waiting,
         kv_use=max(float(rank.get("token_usage", 0)) for rank in ranks),
-        progress=sum(int(rank.get("num_used_tokens", 0)) for rank in ranks),
+        progress=sum(used),
+        ranks=tuple(map(RankLoad, used, running, waiting)),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from typing import Any
 
 from capq.engines.engine import (
@@ -15,6 +16,7 @@ from capq.engines.engine import (
     HandoverStyle,
     Post,
     Prefiller,
+    RankLoad,
     SmallRequest,
     model_card,
     routes_of,
@@ -79,10 +81,31 @@ async def _read_load(fetch: Fetch) -> EngineLoad:
         kv_use=max(kv_uses, default=None),
         preemptions=metrics.total("vllm:num_preemptions_total"),
         progress=None if output is None else output + (metrics.total("vllm:prompt_tokens_total") or 0),
+        ranks=_read_ranks(metrics) if len(running) > 1 and output is not None else (),
         prompt_tokens=metrics.total("vllm:prefix_cache_queries_total"),
         cached_tokens=metrics.total("vllm:prefix_cache_hits_total") or 0,
         offloaded_tokens=metrics.total("vllm:external_prefix_cache_hits_total") or 0,
         is_asleep=0 in metrics.counts("vllm:engine_sleep_state", sleep_state="awake"),
+    )
+
+
+def _read_ranks(metrics: Metrics) -> tuple[RankLoad, ...]:
+    """Goes by the labels, since a page need not have the ranks in order."""
+
+    def by_rank(*names: str) -> dict[int, float]:
+        sums: dict[int, float] = defaultdict(float)
+        for sample in (each for name in names for each in metrics.samples(f"vllm:{name}")):
+            sums[_label(sample.labels, "engine")] += sample.value
+        return sums
+
+    progress, kv_use = (
+        by_rank("generation_tokens_total", "prompt_tokens_total"),
+        by_rank("kv_cache_usage_perc"),
+    )
+    running, waiting = by_rank("num_requests_running"), by_rank("num_requests_waiting")
+    return tuple(
+        RankLoad(int(progress[rank]), int(running[rank]), int(waiting[rank]), kv_use[rank])
+        for rank in sorted(running)
     )
 
 

@@ -16,7 +16,15 @@ from capq.admission.request import ClientRequest
 from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Headers
-from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, RefusalReason, Remarks, ReplicaInfo
+from capq.protocol.messages import (
+    RESUMING_PRIORITY,
+    Acquire,
+    Refusal,
+    RefusalReason,
+    Remarks,
+    ReplicaInfo,
+    ReplicaState,
+)
 from capq.session.leases import OwnLease
 from capq.session.routes import Target
 from capq.session.unreachable import FIRST_PAUSE_S
@@ -65,6 +73,20 @@ class Ticket:
     def has_fallback(self) -> bool:
         return any(target.is_fallback for target in self._later)
 
+    @property
+    def has_other_rank(self) -> bool:
+        """Whether its replica has ranks that have stalled, and others that work."""
+        info = self._routes.replicas.get(self.lease.replica) if self.lease else None
+        return bool(info and info.stalled_ranks and info.state is ReplicaState.UP)
+
+    def is_stalled(self, info: ReplicaInfo) -> bool:
+        """Says whether the broker guesses that its rank or its model has stopped on its replica."""
+        if info.stalled_ranks:  # It has no rank if it was granted while the broker was away.
+            rank = self.lease.rank if self.lease else None
+            return info.state is ReplicaState.DOWN or rank in info.stalled_ranks
+        models = info.stalled_models
+        return bool(models) and self._routes.facts(self.target.pool).models.find(self.acquire.model) in models
+
     def start(self) -> None:
         self._ask_at(self.target)
 
@@ -95,9 +117,11 @@ class Ticket:
         priority = RESUMING_PRIORITY if self._is_resuming else acquire.priority
         return replace(acquire, exclude=tuple(dict.fromkeys(exclude)), priority=priority, is_retry=True)
 
-    def move(self, error: HttpError, suits: Suits, *, doubted: str, has_prefill: bool) -> None:
+    def move(
+        self, error: HttpError, suits: Suits, *, doubted: str, has_prefill: bool, runs_alone: bool = False
+    ) -> None:
         """Asks for another replica, once its lease is given up. If there is none, it fails with `error`."""
-        self._last_error = error
+        self._last_error, self.acquire = error, replace(self.acquire, runs_alone=runs_alone)
         target = self.next_target(suits) or next((t for t in self._later if t.is_fallback), self.target)
         if target is not self.target:
             return self._ask_at(target, suits, doubted)
@@ -200,10 +224,21 @@ class Ticket:
             return False
         return not paths.is_allowed(pool, head, paths.with_engine_routes(routes, head, self.request.endpoint))
 
+    def _has_way_on(self) -> bool:
+        return any(target.is_fallback or self.other_replicas(target) for target in self._later)
+
+    def _has_stalled_replica(self) -> bool:
+        pool = self._routes.pools.get(self.target.pool.name)
+        return bool(pool and any(self._routes.replicas[url].stalled_ranks for url in pool.replicas))
+
     def _refused(self, lease: OwnLease, refusal: Refusal) -> None:
         acquire = self.acquire
         if refusal.reason is not RefusalReason.NO_REPLICA:
             self._listener.refused(errors.refused(refusal))
+        elif not (acquire.waits_out_stall or self._has_way_on()) and self._has_stalled_replica():
+            self.queued_s = lease.waited_s(monotonic())
+            self.acquire = replace(acquire, tokenless=False, waits_out_stall=True)
+            self._ask(self.acquire)
         elif self._later:
             self.queued_s, self.lease = lease.waited_s(monotonic()), None
             self._ask_at(self._later[0], (lambda _: True) if acquire.is_retry else None)

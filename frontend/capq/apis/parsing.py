@@ -69,6 +69,7 @@ class BodySummary(Struct, gc=False):
     is_background: bool = False
     may_be_deterministic: bool = False
     ends_by_token: bool = False  # It has no stop string, and does not ask to see its last token.
+    offers_tools: bool = False
     priority: float | None = None  # NaN if it is no number.
     cache_salt: str = ""  # The hash of the client's own.
     unsafe_fields: tuple[str, ...] = ()
@@ -137,6 +138,7 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
         or body.top_k == 1
         or (body.seed, body.options) != (None, None),
         ends_by_token=not (body.stop or body.include_stop_str_in_output),
+        offers_tools=bool(body.tools),
         priority=None if body.priority is None else to_number(body.priority),
         cache_salt=sha256(ascii(body.cache_salt).encode()).hexdigest() if body.cache_salt else "",
         unsafe_fields=unsafe_fields,

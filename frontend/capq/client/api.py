@@ -168,7 +168,7 @@ class Client:
         account = driver.session.routes.tenants.get(tenant) or TenantInfo(tenant)
         prompt = prompts.describe(document, route.aliases.get(model, model), account.cache_salt)
         acquire = build_acquire(route, account, model, request_id, prompt, conversation_key)
-        acquire.exclude = excluded
+        acquire.exclude, acquire.waits_out_stall = excluded, True
         answered = asyncio.Event()
         held = driver.acquire(acquire, lambda _: answered.set(), monotonic())
         lease, outcome = None, Outcome.UNSPECIFIED

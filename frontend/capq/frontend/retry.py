@@ -9,6 +9,8 @@
    elsewhere then tells whether the replica or the requests are to blame.
 5. A replica that is gone is only not yet known to be down. So a request that cannot move from it does what it
    would do in a pool that is down: it goes to the fallback, or it waits.
+6. A request that others have crowded out of a shared context, or whose rank has stalled, may return to the
+   same replica. It queues again, since only the broker knows when and where there is room.
 """
 
 from __future__ import annotations
@@ -32,6 +34,8 @@ class Failure(Enum):
     DIED = auto()  # The connection or the answer broke off.
     ERRORED = auto()  # It answered inference with a server error.
     SILENT = auto()  # It is down, and sends nothing.
+    STALLED = auto()  # It sends nothing, and the broker guesses that the rank or the model has stopped.
+    CROWDED = auto()  # Its slots share one context, and the requests in them did not fit together.
     EVACUATED = auto()  # It works, but is to be emptied at once.
     PREFILL_FAILED = auto()  # It waits for a prompt that its prefill replica will never send.
     PREFILL_UNREACHABLE = auto()  # The same, since no connection was made to that replica.
@@ -74,12 +78,14 @@ _UNLIKE_A_DEATH = {
     Failure.EVACUATED: ("refused", Outcome.UNSPECIFIED),
     Failure.PREFILL_FAILED: ("died", Outcome.UNSPECIFIED),
     Failure.PREFILL_UNREACHABLE: ("unreachable", Outcome.UNSPECIFIED),
+    Failure.STALLED: ("died", Outcome.UNSPECIFIED),
+    Failure.CROWDED: ("died", Outcome.UNSPECIFIED),
     Failure.UNFIT: ("died", Outcome.UNSPECIFIED),
     Failure.DIVERGED: ("died", Outcome.UNSPECIFIED),
 }
 _MAY_HAVE_RUN = {
     *(Failure.DIED, Failure.ERRORED, Failure.SILENT, Failure.PREFILL_FAILED),
-    *(Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE),
+    *(Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE, Failure.STALLED, Failure.CROWDED),
 }
 _GONE = (Failure.UNREACHABLE, Failure.PREFILL_UNREACHABLE, Failure.LEAVING)
 _WRONG_REPLICA = (*_GONE, Failure.TOO_LONG, Failure.EVACUATED, Failure.UNFIT)
@@ -89,6 +95,8 @@ _CAUSES = {
     Failure.TOO_LONG: "its context is too short for the request",
     Failure.ERRORED: "it answered with a server error",
     Failure.SILENT: "it is down, and has stopped answering",
+    Failure.STALLED: "it has stalled",
+    Failure.CROWDED: "its context was full of other requests",
     Failure.EVACUATED: "it is being drained",
     Failure.UNFIT: "it could not resume the stream that was cut",
     Failure.DIVERGED: "it could not resume the stream that was cut",
@@ -100,6 +108,7 @@ _CAUSES = {
 class Decision(Enum):
     GIVE_UP = auto()
     RESEND = auto()  # To the same replica, on a new connection and under the same lease.
+    REQUEUE = auto()  # To any replica, the same one included, under a new lease.
     MOVE = auto()  # To another replica.
     FALL_BACK = auto()  # To a fallback server.
     WAIT = auto()  # For any replica of its pool, also one that it has tried.
@@ -120,6 +129,7 @@ class Situation(NamedTuple):
     may_wait: bool  # It is at a pool's own replicas, its client has nothing, and its queue timer still runs.
     # The fleet.
     has_other_replica: bool  # At this target or a later one. After TOO_LONG, one with a longer context.
+    has_other_rank: bool  # Its own replica has one that works.
     has_fallback: bool
     is_replica_doubted: bool
     has_budget: bool
@@ -132,6 +142,8 @@ def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
         return Decision.RESEND
     if situation.runs and not (situation.is_inference and "died" in pool.retry_on):
         return Decision.GIVE_UP
+    if failure is Failure.CROWDED:
+        return Decision.REQUEUE
     if _may_move(failure, situation, pool):
         return Decision.MOVE
     if failure in _GONE and _may_retry(failure, situation, pool):
@@ -139,6 +151,8 @@ def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
             return Decision.FALL_BACK
         if pool.when_down == "wait" and situation.may_wait and not situation.is_pinned:
             return Decision.WAIT
+    if failure is Failure.STALLED and situation.has_other_rank:
+        return Decision.REQUEUE
     return Decision.RESEND if failure is Failure.CLOSED_AT_ONCE else Decision.GIVE_UP
 
 

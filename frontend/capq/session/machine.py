@@ -73,6 +73,7 @@ class Session:
         self.running: dict[int, OwnLease] = {}
         self.shares = OwnShares(random)
         self.active_replicas: set[str] = set()  # owners add a replica that sent bytes
+        self.silent_leases: set[int] = set()  # and a stream that should have, but has not
         self.stream = 0  # the generation of the open stream; 0 if there is none
         self.in_touch = False
         self.covered_until = -math.inf
@@ -261,7 +262,8 @@ class Session:
         self._beats_sent += 1
         self._beat_at = now
         self._unanswered.append((self._beats_sent, now, then))
-        self.outbox.append(Beat(self._beats_sent, tuple(self.active_replicas)))
+        self.outbox.append(Beat(self._beats_sent, tuple(self.active_replicas), tuple(self.silent_leases)))
+        self.silent_leases.clear()
         self.active_replicas.clear()
         self.outbox += [replace(each, ago_s=now - at) for each, at in self._rejections]
         self._rejections.clear()

@@ -46,6 +46,7 @@ class Remarks(NamedTuple):
     status: int = 0
     error: str = ""
     is_untaken: bool = False
+    was_crowded_out: bool = False
 
 
 NO_USAGE, NO_REMARKS = Usage(0, 0, 0), Remarks()
@@ -119,6 +120,8 @@ class Acquire(Message):
     splits: bool = False
     is_prefill: bool = False
     to_fallback: bool = False
+    runs_alone: bool = False
+    waits_out_stall: bool = False
 
 
 class Running(Message):
@@ -152,6 +155,7 @@ class Hello(Message):
 class Beat(Message):
     number: int = 0
     active_replicas: tuple[str, ...] = ()
+    silent_leases: tuple[int, ...] = ()
 
 
 class FirstToken(Message):
@@ -172,6 +176,7 @@ class Release(Message):
     status: Uint32 = 0
     error: str = ""
     is_untaken: bool = False
+    was_crowded_out: bool = False
     serial: Uint64 = 0
 
     @property
@@ -267,6 +272,8 @@ class ReplicaInfo(Message):
     caches_nothing: bool = False
     lacking_routes: tuple[str, ...] = ()
     refuses_key: bool = False
+    stalled_ranks: tuple[int, ...] = ()
+    stalled_models: tuple[str, ...] = ()
 
 
 class PoolRoute(Message):

@@ -686,6 +686,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     EJECTED_MODELS_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     LAG_FIELD_NUMBER: builtins.int
+    STALLED_FIELD_NUMBER: builtins.int
     url: builtins.str
     capacity: builtins.int
     in_flight: builtins.int
@@ -718,6 +719,8 @@ class ReplicaStatus(google.protobuf.message.Message):
     """The most tokens that one request may have, with its answer; 0 if unknown."""
     role: builtins.str
     """"prefill" or "decode". Empty for a replica that does both."""
+    stalled: builtins.bool
+    """It seems to have stalled. If it is still up, only the ranks or models in `detail` have."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -763,9 +766,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         ejected_models: collections.abc.Iterable[builtins.str] | None = ...,
         role: builtins.str = ...,
         lag: global___Lag | None = ...,
+        stalled: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "recent", b"recent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "stalled", b"stalled", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload

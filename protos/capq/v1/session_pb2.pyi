@@ -389,18 +389,24 @@ class Beat(google.protobuf.message.Message):
 
     NUMBER_FIELD_NUMBER: builtins.int
     ACTIVE_REPLICAS_FIELD_NUMBER: builtins.int
+    SILENT_LEASES_FIELD_NUMBER: builtins.int
     number: builtins.int
     @property
     def active_replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that sent bytes since the last beat. Real progress counts as health."""
+
+    @property
+    def silent_leases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Streams that should bring text all the time, and have lately brought none."""
 
     def __init__(
         self,
         *,
         number: builtins.int = ...,
         active_replicas: collections.abc.Iterable[builtins.str] | None = ...,
+        silent_leases: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_replicas", b"active_replicas", "number", b"number"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_replicas", b"active_replicas", "number", b"number", "silent_leases", b"silent_leases"]) -> None: ...
 
 global___Beat = Beat
 
@@ -436,6 +442,8 @@ class Acquire(google.protobuf.message.Message):
     SPLITS_FIELD_NUMBER: builtins.int
     IS_PREFILL_FIELD_NUMBER: builtins.int
     TO_FALLBACK_FIELD_NUMBER: builtins.int
+    RUNS_ALONE_FIELD_NUMBER: builtins.int
+    WAITS_OUT_STALL_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -480,6 +488,10 @@ class Acquire(google.protobuf.message.Message):
     """This is that other lease. It is only ever declared, since a Grant makes it."""
     to_fallback: builtins.bool
     """Asks for the pool's fallback server. Its tenant pays as usual, but it takes no slot and never queues."""
+    runs_alone: builtins.bool
+    """It was crowded out before, so where slots share a context it is to have all of that."""
+    waits_out_stall: builtins.bool
+    """It has nowhere else to go, so it waits if all its replicas have stalled, and is not refused."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -517,8 +529,10 @@ class Acquire(google.protobuf.message.Message):
         splits: builtins.bool = ...,
         is_prefill: builtins.bool = ...,
         to_fallback: builtins.bool = ...,
+        runs_alone: builtins.bool = ...,
+        waits_out_stall: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "sequences", b"sequences", "splits", b"splits", "streaming", b"streaming", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "streaming", b"streaming", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
 
 global___Acquire = Acquire
 
@@ -578,6 +592,7 @@ class Release(google.protobuf.message.Message):
     NOT_RESUMED_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
     IS_UNTAKEN_FIELD_NUMBER: builtins.int
+    WAS_CROWDED_OUT_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     lease: builtins.int
@@ -600,6 +615,8 @@ class Release(google.protobuf.message.Message):
     """Numbers the session's Releases that a tenant pays for, and its UsageReports, from 1."""
     is_untaken: builtins.bool
     """No engine has taken the request, so its tenant pays nothing."""
+    was_crowded_out: builtins.bool
+    """It failed because its replica's slots share one context, and that was full."""
     status: builtins.int
     """For a request that did not end well: its HTTP status, which is 499 if the client left, and the error's code."""
     error: builtins.str
@@ -617,10 +634,11 @@ class Release(google.protobuf.message.Message):
         not_resumed: builtins.str = ...,
         serial: builtins.int = ...,
         is_untaken: builtins.bool = ...,
+        was_crowded_out: builtins.bool = ...,
         status: builtins.int = ...,
         error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "error", b"error", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "is_untaken", b"is_untaken", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "error", b"error", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "is_untaken", b"is_untaken", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial", "status", b"status", "was_crowded_out", b"was_crowded_out"]) -> None: ...
 
 global___Release = Release
 
@@ -1009,6 +1027,8 @@ class ReplicaInfo(google.protobuf.message.Message):
     CACHES_NOTHING_FIELD_NUMBER: builtins.int
     LACKING_ROUTES_FIELD_NUMBER: builtins.int
     REFUSES_KEY_FIELD_NUMBER: builtins.int
+    STALLED_RANKS_FIELD_NUMBER: builtins.int
+    STALLED_MODELS_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -1063,6 +1083,14 @@ class ReplicaInfo(google.protobuf.message.Message):
     def lacking_routes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The routes of its engine that its model cannot serve, such as /rerank on a TEI that embeds."""
 
+    @property
+    def stalled_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ranks, as a Grant names them, and the models that seem to have stalled. That is a guess, so a request
+        there moves only if it can. With all its ranks here, the replica is DOWN for no other cause.
+        """
+
+    @property
+    def stalled_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1090,8 +1118,10 @@ class ReplicaInfo(google.protobuf.message.Message):
         caches_nothing: builtins.bool = ...,
         lacking_routes: collections.abc.Iterable[builtins.str] | None = ...,
         refuses_key: builtins.bool = ...,
+        stalled_ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        stalled_models: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "caches_nothing", b"caches_nothing", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "lacking_routes", b"lacking_routes", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "refuses_key", b"refuses_key", "role", b"role", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "unsalted_routes", b"unsalted_routes", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "caches_nothing", b"caches_nothing", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "lacking_routes", b"lacking_routes", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "refuses_key", b"refuses_key", "role", b"role", "stalled_models", b"stalled_models", "stalled_ranks", b"stalled_ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "unsalted_routes", b"unsalted_routes", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 

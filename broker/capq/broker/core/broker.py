@@ -167,10 +167,10 @@ class Broker:
             if load:
                 self._placement.load_read(replica, load)
 
-    def passed_test(self, url: str, now: float) -> None:
-        """Notes that an engine has answered a test request, and so has not stalled."""
+    def tested(self, url: str, rank: int, now: float, *, was_refused: bool) -> None:
+        """Notes that a rank has served a test request, and so has not stalled, or that it takes none."""
         if replica := self._fleet.find(url):
-            self._fleet.evidence.passed_test(replica, now)
+            self._fleet.evidence.tested(replica, rank, now, was_refused=was_refused)
 
     def evacuate(self, url: str) -> None:
         """Has frontends resume a drained replica's streams elsewhere. That lasts as long as the drain."""

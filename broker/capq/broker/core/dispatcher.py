@@ -11,6 +11,7 @@ from capq.broker.core.fleet.members import Needs, Pool, Replicas
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.states import FleetChanges
 from capq.broker.core.ledger import NO_RELEASE, LeaseRecord, OutgoingMessages, SessionRecord
+from capq.broker.core.placement import fitting
 from capq.broker.core.placement.plan import Hold, Place
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.queue.queue import Queue
@@ -142,12 +143,18 @@ class Dispatcher:
             else:
                 self._waiting.hold(waiter, queue, decision, now)
                 offers.held(decision)
+        queue.pool.awaited_rooms.clear()
         if offers and not offers.steps_left:
             self._waiting.pause(queue, now)
         queue.most_waiting = max(queue.most_waiting, len(queue.waiting))
 
     def _choose(self, lease: LeaseRecord, needs: Needs, eligible: Replicas, now: float) -> Place | Hold:
         assert lease.plan and lease.pool
+        if lease.pool.has_rooms:
+            narrowed = fitting.narrow(lease.plan, eligible, now)
+            if isinstance(narrowed, Hold):
+                return narrowed
+            eligible = narrowed
         if lease.acquire.splits and (prefillers := lease.pool.eligible(needs, prefilling=True)):
             return self._placement.choose_pair(lease.plan, eligible, prefillers, now)
         for preference in lease.acquire.prefer:

@@ -42,7 +42,7 @@ class RunningLeases:
             work.slots = acquire.sequences
         if lease.plan.decoding:
             work.first_token_at = now
-        work.prefill_step_s = self._placement.longest_step_s(lease.plan)
+        work.rank, work.acquire, work.byte_s = place.rank, acquire, self._placement.slowest_byte_s(lease.plan)
         self._fleet.evidence.take_slot(replica, lease, work, is_granted=is_granted)
         if lease.pool:
             lease.pool.leases.add(lease)

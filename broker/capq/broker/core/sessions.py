@@ -122,6 +122,9 @@ class Sessions:
         for url in beat.active_replicas:
             if replica := self._fleet.find(url):
                 replica.health.progress_at = now
+        for number in beat.silent_leases:
+            if (lease := session.leases.get(number)) and lease.replica and lease in lease.replica.leases:
+                lease.replica.leases[lease].silent_at = now
         self._acknowledge(session)
 
     def disconnect(self, link: Link, now: float) -> None:

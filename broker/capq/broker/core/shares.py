@@ -103,7 +103,8 @@ class ShareAllocator:
 def _capacity_to_share(replica: Replica) -> int:
     """Gives a replica's capacity once that is known. Before its first answer it may be a mere default."""
     is_known = replica.limiter.configured or replica.health.was_ever_up
-    return replica.capacity if is_known and replica.state is not ReplicaState.DRAINED else 0
+    # Workers do not count by model, so they get what one model has.
+    return replica.limiter.capacity if is_known and replica.state is not ReplicaState.DRAINED else 0
 
 
 def _fair_shares(capacities: dict[str, int], worker: int, workers: int) -> dict[str, int]:

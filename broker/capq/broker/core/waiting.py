@@ -43,14 +43,15 @@ class WaitingLeases:
         """Queues a lease. It is refused if no replica can serve it, and its pool does not wait for one."""
         pool, waiter = queue.pool, queue.add(lease, needs, due)
         self.due[queue], lease.has_queued = None, True
-        if not waiter.lane.group.replicas and pool.refuses_unserved:
+        if not waiter.lane.group.replicas and pool.refuses_unserved and not _waits_out_stall(waiter, pool):
             self.refuse_for_no_replica(lease, pool, needs, now)
 
     def regroup(self, pool: Pool, now: float) -> None:
         """Finds each waiter's replicas anew, and treats one that has none as `add` does."""
         unserved = queue.regroup() if (queue := self.queues.get(pool)) else []
         for waiter in unserved if pool.refuses_unserved else ():
-            self.refuse_for_no_replica(waiter.lease, pool, waiter.lane.group.needs, now)
+            if not _waits_out_stall(waiter, pool):
+                self.refuse_for_no_replica(waiter.lease, pool, waiter.lane.group.needs, now)
 
     # When waiters are offered a slot.
 
@@ -138,3 +139,7 @@ class WaitingLeases:
         if lease.charge:
             lease.charge.account.refund(lease.charge, now)
         self._history.add(lease)
+
+
+def _waits_out_stall(waiter: Waiter, pool: Pool) -> bool:
+    return waiter.lease.acquire.waits_out_stall and pool.has_stalled_replica(waiter.lane.group.needs)

@@ -135,6 +135,11 @@ def _replica(replica: pb.ReplicaStatus) -> Iterator[_Found]:
         yield _Found(
             _Kind.LOST_REPLICA, url, text, "Read its log, and restart it if need be.", is_severe=True
         )
+    elif replica.stalled:
+        text = f"{name} has stalled in part: {replica.detail}."
+        yield _Found(
+            _Kind.LOST_REPLICA, url, text, "Read its log, and restart it if need be.", is_severe=True
+        )
     elif replica.ejected_models:
         text = f"{name} gets no requests for {', '.join(replica.ejected_models)}, since those failed there."
         yield _Found(_Kind.LOST_REPLICA, url, text, "Read its log, and load the model again.")

@@ -58,6 +58,7 @@ def add_replica(
         capacity_source=replica.capacity_source,
         cache_source=replica.cache_source,
         context_length=replica.facts.context_length,
+        stalled=replica.is_stalled,
         ejected_models=replica.ejected_models,
         load=_load(replica),
         lag=pb.Lag(**lag._asdict()) if lag else None,

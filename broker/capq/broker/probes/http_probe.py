@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
@@ -81,7 +82,9 @@ async def describe(http: aiohttp.ClientSession, replica: ReplicaView, *, search:
             facts = recognition.with_models(facts, body)
         facts = await recognition.read_engine(fetch_once, facts, search=search)
         engine = engine_named(facts.engine)
-        load = None if engine.is_disturbed_by_reads else await recognition.read_load(fetch_once, engine)
+        load = (
+            None if engine.is_disturbed_by_reads(facts) else await recognition.read_load(fetch_once, engine)
+        )
         return Description(facts, load, is_whole=True)
     return Description(facts)
 
@@ -93,21 +96,33 @@ async def read_load(http: aiohttp.ClientSession, replica: ReplicaView) -> Engine
         return await recognition.read_load(fetch, engine_named(replica.facts.engine))
 
 
-async def passes_test(http: aiohttp.ClientSession, replica: ReplicaView) -> bool:
-    """Sends an engine a request that makes it work, and waits. If it takes none of them, it passes."""
-    model = {"model": next(iter(replica.facts.models), None)}
+class Test(Enum):
+    """How a test request has ended."""
+
+    SERVED = auto()
+    REFUSED = auto()  # The HTTP server has turned it away, which says nothing of the engine behind that.
+    FAILED = auto()
+
+
+async def send_test(http: aiohttp.ClientSession, replica: ReplicaView, rank: int) -> Test:
+    """Sends one of an engine's ranks a request that makes it work, and waits."""
+    facts, model = replica.facts, {"model": next(iter(replica.facts.models), None)}
+    counts_by_rank = bool(replica.load and len(replica.load.ranks) > 1)
+    named_rank = (facts.first_rank or 0) + rank if counts_by_rank else None
     with suppress(NoAnswer), anyio.move_on_after(TEST_TIMEOUT_S):
-        for path, body in engine_named(replica.facts.engine).test_requests:
-            status, _ = await request(http, replica.access, path, body and {**body, **model})
-            if not 400 <= status < 500:
-                return status < 400
-        return True
-    return False
+        for path, body in engine_named(facts.engine).test_requests:
+            if counts_by_rank and not body:
+                continue  # An engine's own test goes to any rank.
+            status, _ = await request(http, replica.access, path, body and {**body, **model}, named_rank)
+            if status < 300 or status >= 500:
+                return Test.SERVED if status < 300 else Test.FAILED
+        return Test.REFUSED
+    return Test.FAILED
 
 
 async def revive(http: aiohttp.ClientSession, replica: ReplicaView) -> None:
     """Has an engine look at its own health again, once it works. Asked sooner, it would find itself ill."""
-    if await passes_test(http, replica):
+    if await send_test(http, replica, 0) is not Test.FAILED:
         with anyio.move_on_after(TEST_TIMEOUT_S):
             await _fetch(http, replica.access, engine_named(replica.facts.engine).reviving_path)
 

@@ -15,7 +15,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from capq.broker.core import Broker, ReplicaView
-from capq.broker.probes.http_probe import passes_test, read_load
+from capq.broker.probes.http_probe import Test, read_load, send_test
 from capq.engines import engine_named
 
 ROUND_S = 0.25  # An engine whose capacity is being learned is read in every round.
@@ -30,7 +30,7 @@ class LoadReader:
         self._on_result = on_result
         self._http = http
         self._read_at: dict[str, float] = {}  # By URL. It lies in the future for one that is to rest.
-        self._being_tested: set[str] = set()
+        self._being_tested: set[tuple[str, int]] = set()  # By URL and rank.
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -64,14 +64,15 @@ class LoadReader:
                     self._core.load_read(url, load, monotonic())
             self._on_result()
             if (replica := self._core.views.replica(url, monotonic())) and replica.load:
-                rest_s = SELDOM_S if engine.is_disturbed_by_reads else 0.0
-                if replica.needs_test and url not in self._being_tested:
-                    self._being_tested.add(url)
-                    tasks.start_soon(self._test, replica)
+                rest_s = SELDOM_S if engine.is_disturbed_by_reads(replica.facts) else 0.0
+                for rank in replica.ranks_to_test:
+                    if (url, rank) not in self._being_tested:
+                        self._being_tested.add((url, rank))
+                        tasks.start_soon(self._test, replica, rank)
         self._read_at[url] = monotonic() + rest_s
 
-    async def _test(self, replica: ReplicaView) -> None:
-        if await passes_test(self._http, replica):
-            self._core.passed_test(replica.url, monotonic())
+    async def _test(self, replica: ReplicaView, rank: int) -> None:
+        if (test := await send_test(self._http, replica, rank)) is not Test.FAILED:
+            self._core.tested(replica.url, rank, monotonic(), was_refused=test is Test.REFUSED)
             self._on_result()
-        self._being_tested.remove(replica.url)
+        self._being_tested.remove((replica.url, rank))

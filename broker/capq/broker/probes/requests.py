@@ -29,11 +29,12 @@ def new_http_session() -> aiohttp.ClientSession:
 
 
 async def request(
-    http: aiohttp.ClientSession, access: ReplicaInfo, path: str, json: object = None
+    http: aiohttp.ClientSession, access: ReplicaInfo, path: str, json: object = None, rank: int | None = None
 ) -> tuple[int, bytes]:
     """Makes a GET, or with `json` a POST, and gives the answer's status and body. Raises NoAnswer."""
     url = access.advertised_url or access.url
-    options: Any = {"headers": access.headers, "proxy": proxy_for(url, access.proxy) or None}
+    headers = access.headers if rank is None else access.headers | {"x-data-parallel-rank": str(rank)}
+    options: Any = {"headers": headers, "proxy": proxy_for(url, access.proxy) or None}
     if url.startswith("https:"):
         options["server_hostname"] = access.tls_name or None
         try:

@@ -70,6 +70,7 @@ class LeaseMethods:
             raise RpcError(StatusCode.NOT_FOUND, f"{cause}; the pools are: {known}")
         tenant = views.tenant(request.tenant[:MAX_NAME_LENGTH])
         acquire = build_acquire(pool, tenant, model, lease_id, NO_PROMPT, key_of(request.conversation))
+        acquire.waits_out_stall = True
         acquire.exclude = tuple(map(canonical_url, request.exclude))
         return acquire
 

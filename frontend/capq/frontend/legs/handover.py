@@ -59,7 +59,8 @@ class Handover:
         if not (prefill := self.prefill):
             return None
         pool = self._ticket.target.pool
-        prefill.check_timers(now)
+        has_other_way = not prefill.style.is_simultaneous or self._ticket.other_replicas(prefilling=True)
+        prefill.check_timers(now, has_other_way=bool(has_other_way))
         error, failure = prefill.rejection, None
         if now - prefill.lease.granted_at >= (pool.total_timeout_s or math.inf):
             error = errors.timed_out("total", pool.total_timeout_s)

@@ -378,7 +378,7 @@ class Leg:
         result = self._result(None) if self.reader.answer.error_status and self.status else None
         if result and result.error_code:
             error = HttpError(result.status, result.error_code, f"replica {self.replica.info.url} failed")
-            failure = Failure.DIED if result.outcome is Outcome.FAILED else None
+            failure = Failure.DIED if result.outcome is Outcome.FAILED else result.failure
             self.end(Result(result.status, result.outcome, error, failure))
         else:
             self.end(failed(Failure.DIED, self._error("its stream ended before the answer did")))

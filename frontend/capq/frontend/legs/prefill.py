@@ -69,10 +69,11 @@ class Prefill:
             return self.style.decode_fields(added, bytes(self._answer))
         return {}
 
-    def check_timers(self, now: float) -> None:
-        """Gives up a replica that is down or too slow."""
+    def check_timers(self, now: float, *, has_other_way: bool) -> None:
+        """Gives up a replica that is down or too slow. A stall is a guess, so that needs another way."""
         info = self._driver.session.routes.replicas.get(self.lease.replica)
-        if info and info.state is ReplicaState.DOWN:
+        is_down = info and (info.state is ReplicaState.DOWN or self.lease.rank in info.stalled_ranks)
+        if info and is_down and (has_other_way or not info.stalled_ranks):
             self.stop(Outcome.FAILED)
         elif not self._ended.is_set():
             self.leg.check_timers(now)

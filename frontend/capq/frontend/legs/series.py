@@ -132,6 +132,8 @@ class Series:
             if leg.has_heard and leg.status:  # An engine that has stalled still sends a stream's opening.
                 self._admission.driver.session.active_replicas.add(leg.replica.info.url)
             leg.check_timers(now)
+            if leg.silent_s(now) >= SILENT_ON_DOWN_S:
+                self._report_silence()
         if (lease := self.ticket.lease) and leg is self.leg and self.ticket.is_known_route:
             self._check_replica(lease.replica, now)
         if self.phase is RUNNING and self.begun and self.begun.reader.passed:
@@ -272,6 +274,8 @@ class Series:
         elif begun and begun.splice and self.leg and not begun.splice.finish(self.leg.usage()):
             self._missed()
         elif self.phase is not OVER:  # Else the answer's last bytes have made the client leave.
+            if result.failure is Failure.CROWDED:
+                self._remarks = self._remarks._replace(was_crowded_out=True)
             if result.error_code and begun and begun.reader.passed is None:
                 self._note_obstacle(begun.resumer.obstacle())
             self._listener.finish(result.status, result.outcome, result.error_code)
@@ -286,9 +290,20 @@ class Series:
     def _fail_on(self, url: str, failure: Failure, cause: str = "") -> None:
         self.leg_ended(failed(failure, errors.replica_failed(url, cause or failure.cause)))
 
+    def _report_silence(self) -> None:
+        """Tells the broker of a stream that brings nothing. Ollama keeps a tool call back until it ends."""
+        if (lease := self.ticket.lease) and self._request.streams and not self._request.summary.offers_tools:
+            self._admission.driver.session.silent_leases.add(lease.acquire.lease)
+
     def _check_replica(self, url: str, now: float) -> None:
         """Leaves a replica that is down and silent, or that is being emptied."""
         info, leg = self._admission.driver.session.routes.replicas.get(url), self.leg
+        if info and self.ticket.is_stalled(info):
+            # That is a guess, so a request with nowhere else to go stays. One with no leg awaits a proof.
+            is_silent = leg.silent_s(now) >= SILENT_ON_DOWN_S if leg else self.begun is not None
+            if is_silent and self._would_move(Failure.STALLED):
+                self._leave(url, Failure.STALLED)
+            return
         if not info or not (info.is_evacuated or info.state is ReplicaState.DOWN):
             return
         if not leg:
@@ -297,7 +312,7 @@ class Series:
         elif info.state is ReplicaState.DOWN and leg.silent_s(now) >= SILENT_ON_DOWN_S:
             # With nowhere to go, it stays if the replica may yet answer.
             if leg.status or leg.replica.engine.abandons_requests or self._would_move(Failure.SILENT):
-                leg.end(failed(Failure.SILENT, errors.replica_failed(url, Failure.SILENT.cause)))
+                self._leave(url, Failure.SILENT)
         elif info.is_evacuated and self._request.streams and not self._task and self._may_leave(leg):
             if not self.begun:
                 if leg.has_sent:  # It met its deadline, and the move is none of its doing.
@@ -306,6 +321,11 @@ class Series:
             elif self.begun.may_be_moved:
                 rehearsal = partial(self._rehearse, self.begun, leg)
                 self._task = self._admission.start_step(rehearsal, self._listener.fail)
+
+    def _leave(self, url: str, failure: Failure) -> None:
+        (self.leg.end if self.leg else self.leg_ended)(
+            failed(failure, errors.replica_failed(url, failure.cause))
+        )
 
     def _may_leave(self, leg: Leg) -> bool:
         return not leg.result_so_far() and self._would_move(Failure.EVACUATED)
@@ -321,7 +341,7 @@ class Series:
     def _would_move(self, failure: Failure) -> bool:
         runs, budget = self._runs + failure.may_have_run, self._shared.retry_budget
         situation = situation_of(failure, self.ticket, self.leg, self.begun, runs, budget)
-        return retry.decide(failure, situation, self.ticket.target.pool) is Decision.MOVE
+        return retry.decide(failure, situation, self.ticket.target.pool) in (Decision.MOVE, Decision.REQUEUE)
 
     def _try_again(self, failure: Failure, error: HttpError) -> bool:
         """Follows the leg with another if `retry.decide` allows that, and says whether it did."""
@@ -335,7 +355,12 @@ class Series:
         # Where requests can move, only one that another replica then serves counts against this one.
         can_be_tested = "died" in pool.retry_on and pool.retries > 0 and not ticket.acquire.replica
         is_in_doubt = failure is Failure.ERRORED and can_be_tested
-        self._remarks = Remarks(decision is not Decision.GIVE_UP, is_in_doubt, failure is Failure.LEAVING)
+        self._remarks = Remarks(
+            decision is not Decision.GIVE_UP,
+            is_in_doubt,
+            failure is Failure.LEAVING,
+            was_crowded_out=failure is Failure.CROWDED,
+        )
         if decision is Decision.GIVE_UP:
             if resumer := self.begun and self.begun.resumer:
                 self._note_obstacle(resumer.obstacle() or resumer.last_miss or retry.why_not(situation))
@@ -361,7 +386,7 @@ class Series:
         self._release(failure.outcome)
         if prefill and failure.is_of_prefill:
             ticket.tried = (*ticket.tried[:-1], doubted := prefill.lease.replica)
-        elif decision is Decision.RESEND:  # Its replica is fine, but needs a new prefill for each run.
+        elif decision in (Decision.RESEND, Decision.REQUEUE):  # Its own replica may get it again.
             ticket.tried = ticket.tried[:-1]
         self._record.retried(pool.name, is_resumed=self.begun is not None)
         if self.begun:
@@ -372,7 +397,10 @@ class Series:
         elif decision is Decision.FALL_BACK:
             ticket.move(error, lambda _: False, doubted="", has_prefill=False)
         else:
-            ticket.move(error, suits, doubted=doubted, has_prefill=bool(handover and handover.fields))
+            has_prefill = bool(handover and handover.fields)
+            ticket.move(
+                error, suits, doubted=doubted, has_prefill=has_prefill, runs_alone=failure is Failure.CROWDED
+            )
 
     def _note_obstacle(self, obstacle: str) -> None:
         if self._request.streams:

@@ -28,6 +28,7 @@ def situation_of(
         may_wait=not (begun or ticket.target.is_fallback)
         and ticket.queued_s < ticket.target.pool.queue_timeout_s,
         has_other_replica=has_other_replica,
+        has_other_rank=failure is Failure.STALLED and ticket.has_other_rank,
         has_fallback=ticket.has_fallback,
         is_replica_doubted=ticket.lease.is_doubted or begun is not None,
         has_budget=begun is not None or budget.has_room(ticket.target.pool, ticket.request.tenant.name),

@@ -39,6 +39,8 @@ def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: 
     message = answer.error_message
     if engine.is_leaving(meant, message):
         return Failure.LEAVING
+    if message.startswith(engine.crowding_errors):
+        return Failure.CROWDED
     if any(words in message for words in engine.length_errors):
         return Failure.TOO_LONG
     if meant == ABORTED != status or (meant >= 500 and message.startswith(engine.dying_errors)):
@@ -69,9 +71,12 @@ def result_of(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -
     meant = _status_meant(status, answer, outgoing, engine)
     if meant < 400:
         return Result(meant, Outcome.SERVED)
+    error_code = "" if meant == status else "error_in_answer"
+    if answer.error_message.startswith(engine.crowding_errors):
+        return Result(meant, Failure.CROWDED.outcome, failure=Failure.CROWDED, error_code=error_code)
     is_failed = _is_server_error(meant, outgoing)
     outcome = Outcome.REFUSED if meant in BUSY else Outcome.FAILED if is_failed else Outcome.UNSPECIFIED
-    return Result(meant, outcome, error_code="" if meant == status else "error_in_answer")
+    return Result(meant, outcome, error_code=error_code)
 
 
 def _status_meant(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> int:

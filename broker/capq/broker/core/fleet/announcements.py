@@ -32,6 +32,8 @@ def replica_info(replica: Replica) -> ReplicaInfo:
         bootstrap_port=facts.bootstrap_port,
         is_evacuated=replica.is_evacuated,
         engine=facts.engine,
+        stalled_ranks=tuple((facts.first_rank or 0) + rank for rank in replica.stalled_ranks),
+        stalled_models=replica.stalled_models,
     )
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
+from capq.broker.core.fleet import rooms
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.model_health import ModelHealth
+from capq.broker.core.fleet.stall import Stalls
 from capq.broker.core.fleet.states import States
 from capq.broker.core.fleet.work import Work
 from capq.engines import engine_named
@@ -51,25 +54,34 @@ class Evidence:
 
     def load_read(self, replica: Replica, load: EngineLoad | None, now: float) -> None:
         """Takes what an engine says that it is doing, or None if it gave no answer in time."""
-        old, health, stall = replica.load, replica.health, replica.stall
+        old, health, works = replica.load, replica.health, replica.leases.values()
         if load:
             if old and (load.prompt_tokens or 0) < (old.prompt_tokens or 0):
                 self._restarted(replica)
-            if old and load.progress is not None and stall.compare(old, load):
+            if replica.facts.first_rank is None:  # Nobody knows which rank has which request.
+                load = replace(load, ranks=())
+            if old and load.progress is not None and replica.stalls.compare(old, load, works, now):
                 health.progress_at = now
             if load.is_asleep and not (old and old.is_asleep):
                 self._states.pending().emptied[replica] = None
             replica.cache_hits.read(old, load, is_decoder=replica.role == DECODE)
             replica.limiter.read(old, load, replica.slots_used, now)
             replica.load, replica.load_read_at = load, now
-            self._set_loaded_models(replica, load.loaded_models)
+            rooms.note_loaded(replica, load.loaded_models)
+            if load.loaded_models is not None:
+                self._look_at_models(replica, load.loaded_models, now)
         is_frozen = not load and health.last_probe is Probe.TIMED_OUT
         if replica.load and replica.load.progress is not None and (load or is_frozen):
-            stall.look(replica.leases.values(), health.progress_at, now, is_frozen=is_frozen)
+            replica.stalls.look_at_ranks(works, replica.load, health.progress_at, now, is_frozen=is_frozen)
+            replica.stalls.plan_trials(health.settings, now)
         self._states.review(replica, now)
 
-    def passed_test(self, replica: Replica, now: float) -> None:
-        replica.stall.reset()
+    def tested(self, replica: Replica, rank: int, now: float, *, was_refused: bool) -> None:
+        silence = replica.stalls.of_rank(rank)
+        if was_refused:
+            silence.refuses_test = True
+        else:
+            silence.reset()
         self._states.review(replica, now)
 
     def recall_slots(self, replica: Replica, slots: int, now: float) -> None:
@@ -77,18 +89,21 @@ class Evidence:
             replica.limiter.recall(slots)
             self._states.review(replica, now)
 
-    def _set_loaded_models(self, replica: Replica, loaded: frozenset[str] | None) -> None:
-        if (loaded is None) != (replica.loaded_models is None):
-            self._states.pending().regrouped.update(dict.fromkeys(replica.pools))
-        replica.loaded_models = None if loaded is None else loaded.union(_models_in_use(replica))
+    def _look_at_models(self, replica: Replica, loaded: frozenset[str], now: float) -> None:
+        """Ejects each model that has stalled, unless no other replica has it."""
+        replica.stalls.look_at_models(replica.leases.values(), loaded, now)
+        for model, silence in replica.stalls.models.items():
+            is_news = silence.is_stalled and model not in replica.model_health.ejected_until
+            if is_news and not _is_last(replica, model):
+                replica.model_health.eject(model, replica.health.settings, now)
+                self._states.changed(replica)
 
     def _restarted(self, replica: Replica) -> None:
         """Gives a replica a fresh start, since what was seen of its last process says nothing of this one."""
-        if replica.model_health.ejected_until:
+        if replica.model_health.ejected_until or replica.shared_contexts:
             self._states.changed(replica)
-        replica.model_health = ModelHealth()
+        replica.model_health, replica.stalls, replica.shared_contexts = ModelHealth(), Stalls(), frozenset()
         replica.health.readmit()
-        replica.stall.reset()
         replica.limiter.restarted()
 
     # What its requests show.
@@ -99,15 +114,18 @@ class Evidence:
         replica.slots_used += work.slots
         replica.cache_hits.has_fetched |= work.is_handed_over
         replica.update_free()
-        if replica.loaded_models is not None and work.model:
-            replica.loaded_models |= {work.model}
+        if replica.loaded_models is not None:
+            rooms.note_used(replica, work.model)
         if is_granted and replica.health.ejections:
             replica.health.trial = lease
-        if replica.state is not ReplicaState.UP:
+        if is_granted and work.rank in replica.stalled_ranks:
+            replica.stalls.of_rank(work.rank).put_off_trial(replica.health.settings, work.granted_at)
+        if replica.state is not ReplicaState.UP or replica.takes_other_models or replica.stalled_ranks:
             self._states.review(replica, work.granted_at)
 
     def first_token(self, replica: Replica, lease: Hashable, after_s: float | None, now: float) -> None:
         replica.leases[lease].first_token_at = replica.health.progress_at = now
+        replica.stalls.answered(replica.leases[lease])
         if after_s is not None:
             replica.first_tokens.add(after_s)
             replica.limiter.occupancy.first_token(after_s)
@@ -121,12 +139,15 @@ class Evidence:
         replica.cache_hits.released(release, work)
         if is_served := release.outcome is Outcome.SERVED:
             health.progress_at = now
+            replica.stalls.answered(work)
             replica.model_health.served(work.model)
             replica.limiter.served(work, replica.leases.values(), release.output_tokens, now)
             if not health.ejections or lease is health.trial:
                 health.readmit()
         elif release.outcome is not Outcome.UNSPECIFIED:
             self._failed(replica, lease, work, release, now)
+        if release.was_crowded_out:
+            self._crowded(replica, rooms.room_of(replica, work.model))
         if lease is health.trial:
             health.trial = None
         is_routine = is_served and replica.state is ReplicaState.UP
@@ -148,6 +169,12 @@ class Evidence:
             health.eject(f"{errors} requests in a row failed", now)
         self._states.review(replica, now)
 
+    def _crowded(self, replica: Replica, room: str) -> None:
+        """Notes that a room's slots share one context, which llama.cpp tells in no other way."""
+        if room not in replica.shared_contexts:
+            replica.shared_contexts |= {room}
+            self._states.changed(replica)
+
     def _failed(self, replica: Replica, lease: Hashable, work: Work, release: Release, now: float) -> None:
         health, outcome = replica.health, release.outcome
         replica.failures += 1
@@ -159,25 +186,21 @@ class Evidence:
         elif outcome is Outcome.REFUSED and (replica.leases or not replica.is_probed):
             # Without a queue, a lower limit would only refuse more.
             if any(pool.settings.max_waiting for pool in replica.pools):
-                replica.limiter.refused(replica.slots_used, now)
+                replica.limiter.refused(rooms.slots_beside(replica, work), now)
         elif release.is_in_doubt and lease is not health.trial:
             replica.model_health.errors[work.model] += 1
         else:  # That includes an idle replica that refuses, which is not full but broken.
             health.failed(lease, now, is_last=_is_last(replica))
 
 
-def _is_last(replica: Replica) -> bool:
-    """Says whether one of its pools has no other replica up for its base model, which engines list first."""
-    model = next(iter(replica.facts.models), "")
+def _is_last(replica: Replica, model: str = "") -> bool:
+    """Says whether one of its pools has no other replica up for a model, or for its first: the base model."""
+    model = model or next(iter(replica.facts.models), "")
     prefilling = replica.role == PREFILL and not engine_named(replica.facts.engine).decodes_alone
     peers = (pool.serving(model, prefilling=prefilling) for pool in replica.pools)
     return any(
         not any(other is not replica and other.state is ReplicaState.UP for other in each) for each in peers
     )
-
-
-def _models_in_use(replica: Replica) -> set[str]:
-    return {work.model for work in replica.leases.values() if work.model}
 
 
 def _announced(facts: EngineFacts) -> tuple[object, ...]:
@@ -188,6 +211,7 @@ def _announced(facts: EngineFacts) -> tuple[object, ...]:
         facts.first_rank,
         facts.lacking_routes,
         facts.refuses_key,
+        facts.runs_models_apart,
         facts.role,
         facts.bootstrap_port,
         set(facts.models),

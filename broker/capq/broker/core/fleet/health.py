@@ -72,7 +72,7 @@ class ReplicaHealth:
 
     def allowed(self, limit: int, in_flight: int, now: float) -> int:
         """Lowers a limit to what the replica's health allows. An ejected one gets a single trial request."""
-        if not self.passing or self.halted_for:
+        if not self.passing:
             return 0
         if self.ejections:
             return min(limit, in_flight + 1) if now >= self._trial_at and not self.trial else 0

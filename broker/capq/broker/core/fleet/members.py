@@ -14,7 +14,7 @@ from capq.broker.core.fleet.cache_hits import CacheHits
 from capq.broker.core.fleet.health import ReplicaHealth
 from capq.broker.core.fleet.limiter import Limiter
 from capq.broker.core.fleet.model_health import ModelHealth
-from capq.broker.core.fleet.stall import StallDetector
+from capq.broker.core.fleet.stall import Stalls
 from capq.broker.core.fleet.work import Work
 from capq.broker.core.histogram import Histogram
 from capq.config.pools import PoolConfig
@@ -35,12 +35,13 @@ class Replica:
     url: str
     health: ReplicaHealth = field(default_factory=ReplicaHealth)
     model_health: ModelHealth = field(default_factory=ModelHealth)
-    stall: StallDetector = field(default_factory=StallDetector)
+    stalls: Stalls = field(default_factory=Stalls)
     limiter: Limiter = field(default_factory=Limiter)
     facts: EngineFacts = field(default_factory=EngineFacts)
     load: EngineLoad | None = None  # The last that its engine told.
     load_read_at: float = -math.inf
-    loaded_models: frozenset[str] | None = None  # These include the models that its leases are loading.
+    loaded_models: tuple[str, ...] | None = None  # With those that its leases are loading. The stalest first.
+    shared_contexts: frozenset[str] = frozenset()  # The rooms whose requests have crowded one another out.
     pools: list[Pool] = field(default_factory=list)
     settings: PoolConfig = _DEFAULT_SETTINGS  # Those of its first pool, for what cannot differ by pool.
     access: ReplicaInfo = field(default_factory=ReplicaInfo, repr=False)  # How to call it. It may hold keys.
@@ -59,10 +60,20 @@ class Replica:
     state: ReplicaState = ReplicaState.UNSPECIFIED
     capacity: int = 0
     limit: int = 0  # The slots that may be out now. It is zero if the replica cannot be used.
+    room_limit: int = 0  # The same for each of its rooms.
+    takes_other_models: bool = False  # Each model that it loads adds to its limit.
+    stalled_ranks: tuple[int, ...] = ()
+    shut_ranks: tuple[int, ...] = ()  # Those of them that may not have a trial request now.
+    stalled_models: tuple[str, ...] = ()
 
     @property
     def has_room(self) -> bool:
-        return self.slots_used < self.limit
+        """Whether it may take any request. If it `has_rooms`, rooms.py says which."""
+        return self.slots_used < self.limit or self.takes_other_models
+
+    @property
+    def has_rooms(self) -> bool:
+        return self.facts.runs_models_apart or bool(self.shared_contexts)
 
     @property
     def role(self) -> str:
@@ -127,7 +138,9 @@ class Pool:
         self.starting: set[Replica] = set()
         self.models = ModelNames()
         self.context_lengths: list[int] = []  # Those of its replicas, in order.
-        self.loads_models = False  # Some of its replicas load models on demand.
+        self.has_rooms = False  # In some of its replicas, a free slot does not suit every request.
+        # While its queue is served, the rooms that are kept for a waiter who is ahead and does not fit yet.
+        self.awaited_rooms: set[tuple[Replica, str]] = set()
         self.leases: set[Hashable] = set()  # Those that hold a slot.
         self.grants = self.releases = self.timeouts = 0
         self.refusals: Counter[RefusalReason] = Counter()
@@ -197,6 +210,15 @@ class Pool:
             replicas = {each: None for each in replicas if lengths[each] >= needed}
         return replicas
 
+    def has_stalled_replica(self, needs: Needs) -> bool:
+        """Says whether a replica could serve a request but for a stall, which may be a wrong guess."""
+        stalled = {
+            each: each.facts
+            for each in ([needs.only] if needs.only else self.replicas)
+            if each.stalled_ranks and not (each.drained or each in needs.excluded)
+        }
+        return not self.settings.drained and bool(self.models.who_may_serve(needs.model, stalled))
+
     def has_room_among(self, replicas: Replicas) -> bool:
         return not self.free.keys().isdisjoint(replicas.keys())
 
@@ -204,5 +226,5 @@ class Pool:
         """Works out anew which replicas serve which requests."""
         self.models = ModelNames(replica.facts for replica in self.replicas)
         self.context_lengths = sorted({replica.facts.context_length for replica in self.replicas} - {0})
-        self.loads_models = any(replica.loaded_models is not None for replica in self.replicas)
+        self.has_rooms = any(replica.has_rooms for replica in self.replicas)
         self._serving.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from capq.broker.core.fleet import rooms
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.engines import engine_named
@@ -52,7 +53,7 @@ class States:
             self._looked_at = now
             for replica in [each for each in self._replicas.values() if each.leases]:
                 if replica.limiter.needs_occupancy:
-                    replica.limiter.look(replica.leases.values(), now)
+                    replica.limiter.look(rooms.fullest(replica), now)
                     self.review(replica, now)
 
     def review(self, replica: Replica, now: float) -> None:
@@ -70,14 +71,17 @@ class States:
             state = ReplicaState.EJECTED  # Frontends would take their requests away from one that is down.
         if state is ReplicaState.UP and replica.state is not state and self._joins_busy_pool(replica):
             limiter.start_slowly(now, health.settings.slow_start)
-        limit = 0 if replica.drained else health.allowed(limiter.limit(now), replica.slots_used, now)
+        self._note_stalls(replica, now)
+        capacity, replica.room_limit = rooms.total(replica, limiter.capacity), limiter.limit(now)
+        limit = _limit(replica, now)
         if (state, limit > 0) != (replica.state, replica.limit > 0):
             self.changed(replica)
-        elif limiter.capacity != replica.capacity:
+        elif capacity != replica.capacity:
             self.pending().replicas[replica] = None
         if limit > replica.limit:
             self.pending().roomier.update(dict.fromkeys(replica.pools))
-        replica.state, replica.capacity, replica.limit = state, limiter.capacity, limit
+        replica.state, replica.capacity, replica.limit = state, capacity, limit
+        replica.takes_other_models = state is ReplicaState.UP and rooms.grows_by_model(replica)
         replica.update_free()
         for pool in replica.pools:
             (pool.starting.add if state is ReplicaState.STARTING else pool.starting.discard)(replica)
@@ -99,6 +103,17 @@ class States:
             self.changes = FleetChanges()
         return self.changes
 
+    def _note_stalls(self, replica: Replica, now: float) -> None:
+        """Lists the parts that have stalled. There are none on a replica that is down for certain."""
+        stalls = replica.stalls
+        is_guess = (replica.health.passing or _may_be_draining(replica)) and not _is_asleep(replica)
+        ranks = tuple(n for n in range(replica.facts.ranks) if is_guess and stalls.of_rank(n).is_stalled)
+        models = tuple(model for model, each in stalls.models.items() if is_guess and each.is_stalled)
+        if (ranks, models) != (replica.stalled_ranks, replica.stalled_models):
+            self.changed(replica)
+        replica.stalled_ranks, replica.stalled_models = ranks, models
+        replica.shut_ranks = tuple(number for number in ranks if now < stalls.of_rank(number).trial_at)
+
     def _joins_busy_pool(self, replica: Replica) -> bool:
         if replica.state is ReplicaState.STARTING and replica.url in (self.first_urls or ()):
             return False  # It was there before this broker.
@@ -110,14 +125,31 @@ class States:
 
 def _is_finishing(replica: Replica, now: float) -> bool:
     """Says whether an engine that fails its probe is draining. If it stops working, it is found stalled."""
-    health = replica.health
-    if not (replica.leases and engine_named(replica.facts.engine).drains_while_unready):
-        return False
     is_watched = now - replica.load_read_at < WATCHED_S
-    return is_watched and not health.halted_for and health.last_probe is not Probe.FAILED
+    return is_watched and not replica.health.halted_for and _may_be_draining(replica)
+
+
+def _may_be_draining(replica: Replica) -> bool:
+    drains = engine_named(replica.facts.engine).drains_while_unready
+    return drains and bool(replica.leases) and replica.health.last_probe is not Probe.FAILED
+
+
+def _limit(replica: Replica, now: float) -> int:
+    if replica.drained or _is_asleep(replica):
+        return 0
+    ranks, used = replica.facts.ranks, replica.slots_used
+    limit = replica.health.allowed(rooms.total(replica, replica.room_limit), used, now)
+    for_working_ranks = math.ceil(limit * (ranks - len(replica.stalled_ranks)) / ranks)
+    if replica.shut_ranks != replica.stalled_ranks:
+        return min(limit, max(for_working_ranks, used + 1))
+    return for_working_ranks
+
+
+def _is_asleep(replica: Replica) -> bool:
+    return bool(replica.load and replica.load.is_asleep)
 
 
 def _halted_for(replica: Replica) -> str:
-    if replica.load and replica.load.is_asleep:
+    if _is_asleep(replica):
         return "its engine is asleep"
-    return "its engine has requests, and makes no tokens" if replica.stall.is_stalled else ""
+    return "its engine has requests, and makes no tokens" if replica.stalls.is_whole else ""

@@ -63,4 +63,5 @@ def _in_rotation(order: Replicas, wanted: Iterator[Replica], count: int) -> list
 def _on_emptiest_rank(replica: Replica, index: Index) -> Place:
     if replica.facts.ranks == 1:
         return Place(replica)
-    return Place(replica, min(index[replica], key=lambda rank: (rank.running, rank.last_chosen)).number)
+    rank = min(index[replica], key=lambda each: (not each.has_room, each.running, each.last_chosen))
+    return Place(replica, rank.number)

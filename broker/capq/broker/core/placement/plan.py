@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -35,6 +35,7 @@ class HoldReason(Enum):
     MEMORY = auto()  # Its best engine has no room in its KV memory.
     WARM_CACHES = auto()  # It would evict conversations that are about to return.
     MODEL = auto()  # The replicas that have its model loaded are full.
+    ROOM = auto()  # Each replica with a free slot has none for its model, or too little shared context.
     PREFILL_SLOT = auto()  # Every prefill replica is full.
     DECODE_MEMORY = auto()  # No decode replica has room in its KV memory.
     ALL_BUSY = auto()  # No engine could start its prefill now, nor that of any waiter behind it.
@@ -48,6 +49,7 @@ class Hold(Struct, gc=False):
     rank: Rank | None = None  # Its best engine.
     parks: bool = False  # Other events cannot help it, so the queue need not offer it again before `until`.
     awaits_rank: bool = False  # If it is parked, it is woken too when its best engine has less to do.
+    room: tuple[Replica, str] | None = None  # The waiters behind it must leave this room to empty.
 
 
 class Option(Struct, gc=False):
@@ -94,6 +96,7 @@ class PlacementPlan:
     home: Rank | None = None  # Where its conversation is.
     awaits: CacheEntry | None = None  # Its conversation's last turn.
     options: Sequence[Option] = ()  # The cheapest few, when it was last offered a slot.
+    crowded: Collection[Replica] = ()  # Those that then had a free slot, but no room for it.
     offered_at: float = math.inf  # When it first could have had one.
     hold: Hold | None = None  # The last one.
     zone_decided: bool = False  # Its replica is not the best, but close to it and in the frontend's zone.

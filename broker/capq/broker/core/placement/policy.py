@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
-from capq.broker.core.placement import loaded, pairs, plain
+from capq.broker.core.placement import pairs, plain
 from capq.broker.core.placement.cache.counters import Tally
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
@@ -19,7 +19,6 @@ from capq.engines.engine import EngineLoad
 from capq.protocol.messages import DECODE, Acquire, Release
 
 AGEING = 10.0  # A request lets cheaper ones pass for this many times its own prefill.
-LARGEST_STEP_WORK = 16_000  # Engines that are slow enough to matter take about 4,000 tokens at a time.
 SLOWEST_WORK_S = 1 / 400  # This is 100 tokens a second, as on a CPU. It stands until the speed is learned.
 STEP_TOLERANCE = 3
 
@@ -77,18 +76,12 @@ class Placement:
         """Estimates the length of one of a request's prompts."""
         return acquire.prompt_bytes / self._state(pool).estimates.bytes_per_token.value
 
-    def longest_step_s(self, plan: PlacementPlan) -> float:
-        """Gives a generous bound on the time that one step of a request's prefill takes."""
+    def slowest_byte_s(self, plan: PlacementPlan) -> float:
+        """Gives a generous bound on the time that a byte of a request's prompt takes to prefill."""
         # Short prompts on a busy engine teach a speed that is far too low.
-        work_s = STEP_TOLERANCE * min(plan.state.estimates.work_s, SLOWEST_WORK_S) or SLOWEST_WORK_S
-        return min(plan.acquire.prompt_bytes, LARGEST_STEP_WORK) * work_s
+        return STEP_TOLERANCE * min(plan.state.estimates.work_s, SLOWEST_WORK_S) or SLOWEST_WORK_S
 
     def choose(self, plan: PlacementPlan, eligible: Replicas, now: float) -> Place | Hold:
-        if plan.state.pool.loads_models:
-            narrowed = loaded.narrow(plan, eligible, now)
-            if isinstance(narrowed, Hold):
-                return narrowed
-            eligible = narrowed
         return RULES[plan.state.pool.settings.placement](plan, eligible, self.index, now)
 
     def choose_pair(
@@ -120,6 +113,8 @@ class Placement:
         """Notes that the queue has kept a waiter back as `choose` said."""
         if hold.reason is not HoldReason.ALL_BUSY:  # That only prolongs the last hold.
             plan.hold = hold
+        if hold.room:
+            plan.state.pool.awaited_rooms.add(hold.room)
         if hold.awaits_rank and hold.rank:
             hold.rank.promised += plan.work
 

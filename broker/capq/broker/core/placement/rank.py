@@ -39,9 +39,11 @@ class Rank:
     def has_room(self) -> bool:
         """Whether it may take a request. Engines give each rank an equal part of their slots."""
         replica = self.replica
-        return replica.has_room and (
-            replica.facts.ranks == 1 or self.running * replica.facts.ranks < replica.limit
-        )
+        if not replica.has_room or replica.facts.ranks == 1:
+            return replica.has_room
+        if self.number in replica.stalled_ranks:
+            return self.number not in replica.shut_ranks
+        return self.running * (replica.facts.ranks - len(replica.stalled_ranks)) < replica.limit
 
     def describe(self) -> None:
         facts = self.replica.facts

@@ -68,6 +68,8 @@ class Round:
         if hold.parks:
             self._step()
             return
+        if hold.reason is HoldReason.ROOM:  # Those behind it in its lane wait for the same rooms.
+            return
         if hold.reason is HoldReason.ALL_BUSY:
             self._all_busy = self._lane.group.replicas
         elif hold.reason is HoldReason.MEMORY and self._lane.account:

@@ -41,8 +41,8 @@ class ReplicaView(View, frozen=True, eq=False, gc=False):
     load: EngineLoad | None
     load_age_s: float
     silent_s: float
-    is_stalled: bool
-    needs_test: bool  # Only a test request can tell whether its engine works.
+    is_stalled: bool  # All of it, or a part.
+    ranks_to_test: tuple[int, ...]  # Only a test request can tell whether these work.
     ejected_models: tuple[str, ...]
     role: str
     zone: str
@@ -165,7 +165,10 @@ class FleetViews:
         return {
             replica.url: _is_learning_now(replica)
             for replica in self._fleet.replicas.values()
-            if replica.leases or replica.used_at > replica.load_read_at or replica.health.halted_for
+            if replica.leases
+            or replica.used_at > replica.load_read_at
+            or replica.health.halted_for
+            or replica.stalled_ranks
         }
 
     def fleet(self, now: float) -> FleetView:
@@ -217,15 +220,15 @@ class FleetViews:
             facts=replica.facts,
             load=replica.load,
             load_age_s=now - replica.load_read_at,
-            silent_s=replica.stall.silent_s,
-            is_stalled=replica.stall.is_stalled,
-            needs_test=_needs_test(replica),
+            silent_s=max(each.seconds for each in replica.stalls.ranks),
+            is_stalled=bool(replica.stalled_ranks or replica.stalled_models),
+            ranks_to_test=_ranks_to_test(replica),
             ejected_models=tuple(replica.model_health.ejected_until),
             role=replica.role,
             zone=replica.zone,
             drained=replica.drained,
             state=replica.state,
-            detail=health.detail if pools else "removed",
+            detail=(_stalled_parts(replica) or health.detail) if pools else "removed",
             is_passing=health.passing,
             is_loading=health.last_probe is Probe.LOADING,
             is_ejected=health.ejections > 0,
@@ -309,10 +312,25 @@ def _is_learning_now(replica: Replica) -> bool:
     return any(load.waiting) or replica.slots_used >= learner.slots * replica.facts.ranks
 
 
-def _needs_test(replica: Replica) -> bool:
-    """Says whether a silent engine should get a test request. That must not take it past its capacity."""
-    load, stall = replica.load, replica.stall
-    if not load or load.is_asleep or stall.silent_s < TEST_AFTER_S:
-        return False
-    inside = min(len(replica.leases), sum(load.running) + sum(load.waiting))
-    return inside < replica.capacity
+def _stalled_parts(replica: Replica) -> str:
+    first = replica.facts.first_rank or 0
+    ranks = () if replica.stalls.is_whole else replica.stalled_ranks
+    parts = [
+        *(f"rank {first + rank}" for rank in ranks),
+        *(f"model {each}" for each in replica.stalled_models),
+    ]
+    return f"it makes no tokens for the requests on {', '.join(parts)}" if parts else ""
+
+
+def _ranks_to_test(replica: Replica) -> tuple[int, ...]:
+    """Lists the silent ranks that should get a test request. That must not take one past its capacity."""
+    load, stalls = replica.load, replica.stalls
+    if not load or load.is_asleep:
+        return ()
+    return tuple(
+        number
+        for number, (silence, own) in enumerate(zip(stalls.ranks, load.by_rank, strict=False))
+        if silence.seconds >= TEST_AFTER_S
+        and not silence.refuses_test
+        and min(len(replica.leases), (own.running + own.waiting) * len(stalls.ranks)) < replica.capacity
+    )

@@ -79,7 +79,7 @@ def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, 
         usual = {each: _usual(paces[each], replica) for each in paces} if replica in peers else of_all
         if _may_lag(replica, usual, now):
             timings = peers.get(replica) or _timings(replica, now)
-            is_clogged = not replica.has_room and now - replica.used_at > GRACE_S
+            is_clogged = replica.slots_used >= replica.limit and now - replica.used_at > GRACE_S
             proof = PROOF_WHEN_CLOGGED if is_clogged else PROOF
             slow = (_slowness(timings, pace, streams, proof) for streams, pace in usual.items() if pace)
             if lag := next(filter(None, slow), None) or _silence(replica, usual, now):
@@ -177,7 +177,7 @@ def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> L
     streams = [each for each in leases if each.acquire.streaming and each.session.is_frontend]
     has_streams = len(streams) > 1 or any(not each.plan.decoding for each in streams)
     waiting = streams if has_streams else leases
-    pace, is_urgent = usual[has_streams], has_streams or not replica.has_room
+    pace, is_urgent = usual[has_streams], has_streams or replica.slots_used >= replica.limit
     if not (waiting and (is_urgent or pace)):
         return None
     patience_s = max(

@@ -22,6 +22,7 @@ _HOLDS = {
     HoldReason.SLOT: "{} had its prompt cached but no free slot, and waiting cost less than recomputing",
     HoldReason.MEMORY: "its best replica, {}, had no room in its KV memory",
     HoldReason.MODEL: "the replicas that had its model loaded were full, and others would have to load it",
+    HoldReason.ROOM: "no replica had room for its model, or for it in the context that its slots share",
     HoldReason.PREFILL_SLOT: "every prefill replica was full",
     HoldReason.DECODE_MEMORY: "no decode replica had room in its KV memory",
     HoldReason.WARM_CACHES: "it would have evicted conversations that were about to return to {}",
@@ -109,6 +110,8 @@ def _overtaken(lease: LeaseRecord, granted: list[LeaseRecord]) -> Iterator[str]:
 def _why_none(pool: Pool, only: Replica | None) -> str:
     if only:
         return f"only {only.url} can serve it, and that is not up"
+    if stalled := next((each for each in pool.replicas if each.stalled_ranks), None):
+        return f"{stalled.url} seems to have stalled, and no other replica that can serve it is up"
     if any(each.needs_prefiller and each.limit for each in pool.replicas):
         return "no prefill replica is up, and the decode replicas need one"
     if not any(each.state is ReplicaState.UP for each in pool.replicas):

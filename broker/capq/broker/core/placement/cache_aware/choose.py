@@ -37,7 +37,7 @@ def cache_aware(plan: PlacementPlan, eligible: Replicas, index: Index, now: floa
     match = Match(plan.tip, len(eligible))
     named_home = plan.home if plan.acquire.conversation else None
     plan.home = named_home or match.home
-    if len(free) < len(eligible) or len(ranks) < len(all_ranks):
+    if len(free) < len(eligible) or len(ranks) < len(all_ranks) or plan.crowded:
         _add_holders(ranks, plan, match, eligible, now if may_hold else None)
     options = costs.options(plan, match, ranks, now)
     if plan.zone:
@@ -83,9 +83,15 @@ def _add_holders(
     """Adds the ranks that have the prompt. With `now`, a full one counts while it is worth a wait."""
     holders = match.holders(plan.state.estimates.hits.rates)
     for rank in [plan.home, *holders] if plan.home else holders:
-        if rank in ranks or rank.replica not in eligible:
+        is_crowded = rank.replica in plan.crowded
+        if (
+            rank in ranks
+            or not (rank.replica in eligible or is_crowded)
+            or rank.number in rank.replica.shut_ranks
+        ):
             continue
-        if rank.has_room or (now is not None and now < holding.slot_deadline(plan, match, rank)):
+        has_room = rank.has_room and not is_crowded
+        if has_room or (now is not None and now < holding.slot_deadline(plan, match, rank)):
             ranks.append(rank)
 
 

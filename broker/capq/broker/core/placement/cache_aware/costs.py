@@ -111,7 +111,7 @@ def _wait(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> float:
     estimates = plan.state.estimates
     wait = rank.ahead(estimates.work_s, now) * rank.slowness if rank.backlog else 0.0
     turnover = estimates.running_s.value / estimates.work_s
-    if not rank.has_room:
+    if not rank.has_room or rank.replica in plan.crowded:
         wait += turnover / max(1, rank.running)
     if lacking := memory_lacking(match, rank, estimates):
         rivals = rank.awaited - (plan.size if plan.awaits and plan.awaits.owner is rank else 0)

@@ -27,7 +27,7 @@ PROTECTION = 6.0
 
 def hold(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> Hold | None:
     """Says why a request should not go to its best engine yet, if it should not."""
-    if not rank.has_room:
+    if not rank.has_room or rank.replica in plan.crowded:
         return Hold(HoldReason.SLOT, slot_deadline(plan, match, rank), rank)
     estimates = plan.state.estimates
     work_s = estimates.work_s * rank.slowness

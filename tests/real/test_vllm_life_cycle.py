@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from capq.frontend.legs.series import SILENT_ON_DOWN_S
 from testbed.engine_stacks import serve
 from testbed.waiting import eventually
 from tests.real.conftest import SLOTS
@@ -45,6 +46,24 @@ async def test_no_request_fails_while_each_drains_and_restarts(lab, real_engines
 
     assert users.failed == []
     print(f"{len(users.chats)} chats; longest silence {max(c.longest_silence_s for c in users.chats):.1f} s")
+
+
+async def test_the_only_replica_fails_nothing_though_one_step_outlasts_all_patience(lab, vllm):
+    """Stopping EngineCore is a step on starved cores, of a length that the test can choose."""
+    stack = await serve(lab, [vllm])
+
+    async with Users(stack.frontend.url, USERS) as users:
+        await until_busy(users, vllm)
+        vllm.signal_engine_core(signal.SIGSTOP)
+        await until_state(stack, vllm, "DOWN")
+        late = asyncio.create_task(users.ask(streams=True))
+        await asyncio.sleep(SILENT_ON_DOWN_S)
+        assert (await stack.broker.pool()).waiting
+        vllm.signal_engine_core(signal.SIGCONT)
+        await late
+        await users.until_open_ones_end()
+
+    assert users.failed == []
 
 
 async def signal_core(engine, number):

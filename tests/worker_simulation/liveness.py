@@ -22,12 +22,12 @@ from tests.worker_simulation.scenario import (
     BROKEN,
     BUSY,
     CRASH,
+    CROWDED,
     DROP,
     EARLY_END,
     MODEL,
     NOT_FETCHED,
     REJECTED,
-    SILENCE,
     STALE,
     UNLISTED,
 )
@@ -51,9 +51,6 @@ def excuse(world, client):
             return "its tenant is over its rate"
     if any(_cannot_serve(replica, plan) for replica in _usable(world, plan)):
         return "a replica does not speak its API, or know the name of its model"
-    is_silent = (each.fault == SILENCE and not each.is_leg for c in world.clients for each in c.visits)
-    if b"queue timer" in client.body and any(is_silent):
-        return "another request's errand has held a slot for minutes"
     if not faulty:
         return _without_faults(world, client)
     if len(faulty) > 1:
@@ -92,7 +89,7 @@ def _after_one_fault(world, client, visit):
     pool = [each for each in world.replicas.values() if each.plan.pool == replica.plan.pool]
     if any(each.is_drained or (each.is_dead and each is not replica) for each in pool):
         return "its pool lost another replica"
-    if visit.fault == STALE and not replica.is_dead:
+    if visit.fault in (STALE, CROWDED) and not replica.is_dead:
         return ""
     if not visit.is_leg and not (replica.plan.role == "prefill" and replica.author.engine != SGLANG):
         return "an errand failed"

@@ -9,7 +9,7 @@ import httptools
 from msgspec import DecodeError, json
 from msgspec.structs import asdict
 
-from testbed.author import SGLANG, Author, Reply
+from testbed.author import LLAMA_CPP, SGLANG, Author, Reply
 from testbed.author.writers import CRASH as CRASH_MESSAGE
 from tests.worker_simulation.clients import NUMBER_HEADER
 from tests.worker_simulation.scenario import (
@@ -17,6 +17,7 @@ from tests.worker_simulation.scenario import (
     BROKEN,
     BUSY,
     CRASH,
+    CROWDED,
     DRAIN,
     DROP,
     EARLY_END,
@@ -246,6 +247,11 @@ class _Connection(asyncio.Protocol):
             frames = reply.aborted_frames(tokens) if kind == ABORT else fails
         if frames is None:
             kind = BROKEN
+        is_llama_leg = self._replica.author.engine == LLAMA_CPP and self._visit.is_leg
+        if kind == BROKEN and is_llama_leg and fault and fault.where < 0.5:
+            kind = self._visit.fault = CROWDED
+            reply = _error(500, "Context size has been exceeded.")
+            frames = reply.frames()
         if kind in _ERRORS:
             reply = _error(int(kind), _ERRORS[kind])
             frames = reply.frames()

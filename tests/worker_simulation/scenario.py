@@ -37,6 +37,7 @@ DROP, EARLY_END, ERROR, ABORT, SILENCE, CRASH = "drop", "early end", "error", "a
 # These come in place of one. A stale connection is one that is closed just as it is reused.
 BUSY, BROKEN, REJECTED, STALE = "503", "500", "400", "stale"
 NOT_FETCHED = "not fetched"  # It follows from the death of a prefill replica.
+CROWDED = "crowded"  # It is what half of llama.cpp's 500s are: its shared context was full.
 DRAIN = "drain"  # It is no fault: its replica is drained with --move, while that answer is slow.
 
 

@@ -148,7 +148,7 @@ async def with_progress(
     """Writes the request for the rest of a stream that has begun. Raises CannotResume."""
     head, headers = outgoing.head, without(outgoing.headers, ENCODING_HEADERS)
     prefix = head.path.removesuffix(b"/").removesuffix(outgoing.route.encode())
-    plan = await resumer.plan(outgoing.data or b"", Witness(replica, prefix, headers))
+    plan = await resumer.plan(outgoing.data or b"", Witness(replica, prefix, headers, resumer.pool))
     outgoing = replace(outgoing, headers=headers, data=plan.body, reading=SPLICED)
     if plan.way is Way.CONTINUE:
         outgoing.route, outgoing.dialect = resumer.translation.chat_route, OPENAI

@@ -15,6 +15,7 @@ from capq.engines.engine import Continuing
 from capq.frontend.resuming.plan import CannotResume
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
+from capq.protocol.messages import PoolRoute
 
 TOKENIZE_TIMEOUT_S = 10.0
 GENERATE_TIMEOUT_S = 120.0  # For one token, after a prompt that may be long.
@@ -25,8 +26,10 @@ _STREAMING = ("stream", "stream_options")
 class Witness:
     """The questions that capq asks a replica which is to resume a stream. Each may raise CannotResume."""
 
-    def __init__(self, replica: ReplicaClient, prefix: bytes, headers: Headers) -> None:
+    def __init__(self, replica: ReplicaClient, prefix: bytes, headers: Headers, pool: PoolRoute) -> None:
         self.replica = replica
+        # A question holds a slot, so it gets no longer than a request would.
+        self._generate_s = min(GENERATE_TIMEOUT_S, pool.first_byte_timeout_s or GENERATE_TIMEOUT_S)
         self._prefix = prefix
         self._headers = headers
 
@@ -41,7 +44,7 @@ class Witness:
     async def stores(self, route: str, request: Json) -> bool:
         """Says whether it stores responses. vLLM tells that in no other way than by doing it."""
         question = {"model": request.get("model"), "input": "Hi", "max_output_tokens": 1}
-        name = str((await self.post(route, question, GENERATE_TIMEOUT_S)).get("id"))
+        name = str((await self.post(route, question, self._generate_s)).get("id"))
         target = self._prefix + f"{route}/{quote(name)}".encode()
         reply = await call(self.replica, b"GET", target, self._headers, b"", TOKENIZE_TIMEOUT_S)
         return reply.status not in (400, 404, 405)
@@ -49,7 +52,7 @@ class Witness:
     async def count_prompt(self, route: str, dialect: Dialect, request: Json) -> int:
         """Runs a request that is limited to one token, and gives the length of its prompt."""
         question = other_fields(request, _STREAMING)
-        document, answer = await self.post(route, question, GENERATE_TIMEOUT_S), Answer()
+        document, answer = await self.post(route, question, self._generate_s), Answer()
         try:
             dialect.read(dialect.decode(json.dumps(document)), answer)
         except UNDECODABLE:

@@ -32,6 +32,7 @@ class Resumer:
     def __init__(self, request: ClientRequest, pool: PoolRoute, reader: Reader, first: ReplicaClient) -> None:
         """`reader` has read the stream's first leg, which ran on the replica `first`."""
         self.translation = TRANSLATIONS.get(request.endpoint.route, CHAT)
+        self.pool = pool
         self.last_miss = ""  # Why the last try failed.
         self._request = request
         self._reader = reader

@@ -62,6 +62,15 @@ def test_each_model_has_its_own_slots_under_all_its_names():
     assert peer.grants().keys() == {1}
 
 
+def test_a_request_that_takes_no_slot_goes_where_its_model_is_loaded():
+    _, peer = routers({A: "a", B: "b"}, most_loaded=1)
+
+    peer.asks(1, model="b", tokenless=True)
+    peer.asks(2, model="first", tokenless=True)
+
+    assert peer.grants() == {1: B, 2: A}
+
+
 def test_a_configured_capacity_is_for_all_models_together():
     _, peer = routers({A: "abc"}, capacity=2)
 

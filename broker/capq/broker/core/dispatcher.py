@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from capq.broker.core.fleet import rooms
 from capq.broker.core.fleet.members import Needs, Pool, Replicas
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.states import FleetChanges
@@ -67,6 +68,9 @@ class Dispatcher:
     def locate(self, lease: LeaseRecord, pool: Pool, needs: Needs, now: float) -> None:
         """Names a replica for a request that needs no slot. A draining one answers for what it stores."""
         replicas = [needs.only] if needs.only and needs.only.health.passing else pool.eligible(needs)
+        if pool.has_rooms:  # A router loads a model even to count tokens.
+            model = lease.listed_model()
+            replicas = [each for each in replicas if rooms.has_loaded(each, model)] or replicas
         if lease.acquire.to_fallback:
             self.grant_fallback(lease, pool, now)
         elif replica := min(replicas, key=lambda each: len(each.leases), default=None):

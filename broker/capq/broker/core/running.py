@@ -37,12 +37,12 @@ class RunningLeases:
         assert lease.plan
         lease.state, lease.replica, lease.wait_ended_at = "running", place.replica, now
         acquire, replica = lease.acquire, place.replica
-        work = Work(now, lease.listed_model(), streams=acquire.streaming, is_handed_over=bool(lease.prefill))
+        work = Work(now, lease.listed_model(), streams=acquire.streaming, rank=place.rank, acquire=acquire)
         if acquire.sequences > 1 and (acquire.generates or engine_named(replica.facts.engine).counts_inputs):
             work.slots = acquire.sequences
         if lease.plan.decoding:
             work.first_token_at = now
-        work.rank, work.acquire, work.byte_s = place.rank, acquire, self._placement.slowest_byte_s(lease.plan)
+        work.is_handed_over, work.byte_s = bool(lease.prefill), self._placement.slowest_byte_s(lease.plan)
         self._fleet.evidence.take_slot(replica, lease, work, is_granted=is_granted)
         if lease.pool:
             lease.pool.leases.add(lease)

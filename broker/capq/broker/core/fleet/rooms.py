@@ -26,6 +26,11 @@ def room_of(replica: Replica, model: str) -> str:
     return facts.rooms[model].name if model in facts.rooms else model
 
 
+def has_loaded(replica: Replica, model: str) -> bool:
+    """Says whether a request for a model would load nothing."""
+    return not model or replica.loaded_models is None or room_of(replica, model) in replica.loaded_models
+
+
 def obstacle(replica: Replica, model: str, acquire: Acquire, bytes_per_token: float) -> str | None:
     """Names the room in which a request must end before this one may start. It is None if there is room."""
     room, by_room = room_of(replica, model), _works_by_room(replica)

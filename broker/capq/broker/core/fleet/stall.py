@@ -175,7 +175,7 @@ class Stalls:
 
     def answered(self, work: Work) -> None:
         """Notes that a request has had its first token or its end, which shows that its parts work."""
-        if (rank := self.of_rank(work.rank)).seconds:
+        if (rank := self.ranks[work.rank % len(self.ranks)]).seconds:
             rank.reset()
         if self.models and (model := self.models.get(work.model)):
             model.reset()

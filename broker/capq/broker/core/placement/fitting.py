@@ -18,7 +18,7 @@ def narrow(plan: PlacementPlan, eligible: Replicas, now: float) -> Replicas | Ho
     model = plan.state.pool.models.find(plan.acquire.model)
     obstacles = _obstacles(plan, eligible, model)
     free = [each for each in eligible if each.has_room and each not in obstacles]
-    warm = {each: None for each in eligible if not model or _has_loaded(each, model)}
+    warm = {each: None for each in eligible if rooms.has_loaded(each, model)}
     plan.crowded = warm.keys() & obstacles.keys() if obstacles else ()
     if any(each in warm for each in free):
         return {each: None for each in warm if each not in obstacles}
@@ -44,10 +44,6 @@ def _obstacles(plan: PlacementPlan, eligible: Replicas, model: str) -> dict[Repl
             elif (room := rooms.obstacle(replica, model, plan.acquire, bytes_per_token)) is not None:
                 obstacles[replica] = room
     return obstacles
-
-
-def _has_loaded(replica: Replica, model: str) -> bool:
-    return replica.loaded_models is None or rooms.room_of(replica, model) in replica.loaded_models
 
 
 def _evicts_nothing(replica: Replica) -> bool:

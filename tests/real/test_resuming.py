@@ -36,10 +36,12 @@ async def kill_under(lab, victim, survivor, asked):
     return cuts
 
 
-async def test_a_message_and_a_response_that_vllm_aborts_arrive_whole(lab, vllm_pair):
+@pytest.mark.parametrize("api", ["messages", "responses"])
+async def test_an_answer_that_vllm_aborts_arrives_whole(lab, vllm_pair, api):
+    """A stream of that API runs beside a message that is not streamed."""
     first, second = vllm_pair
     question = Question("Tell me a long story about a baker.", GREEDY, max_tokens=80)
-    broker, frontend = await lab.serve(first.url, second.url, "--capacity", 3)
+    broker, frontend = await lab.serve(first.url, second.url, "--capacity", 2)
     for engine in vllm_pair:
         await eventually(lambda each=engine: broker.state_of(each), equals="UP", timeout=PATIENCE_S)
     await broker.call("SetReplica", url=second.url, drained=True)
@@ -48,30 +50,28 @@ async def test_a_message_and_a_response_that_vllm_aborts_arrive_whole(lab, vllm_
         return (await first.metrics(**labels))[f"vllm:{name}_total"]
 
     async def both_have_begun():
-        return await first.load() == (3, 0) and await count("generation_tokens") > tokens_before + 12
+        return await first.load() == (2, 0) and await count("generation_tokens") > tokens_before + 8
 
     tokens_before = await count("generation_tokens")
     async with (
         contextlib.aclosing(Sdks(frontend.url)) as sdks,
         contextlib.aclosing(Sdks(second.url)) as direct,
     ):
-        uncut = asyncio.create_task(direct.ask("messages", question, {}))
-        streamed = asyncio.create_task(sdks.ask("messages", question, {}))
-        response = asyncio.create_task(sdks.ask("responses", question, {}))
+        uncut = asyncio.create_task(direct.ask(api, question, {}))
+        streamed = asyncio.create_task(sdks.ask(api, question, {}))
         body = question.messages() | GREEDY | {"model": MODEL}
         whole = await lab.client(frontend.url).send(body, path="/v1/messages")
         await eventually(both_have_begun, timeout=PATIENCE_S)
         await broker.call("SetReplica", url=second.url, drained=False)
         try:
             await first.post("/pause?mode=abort")
-            uncut, streamed, response = await asyncio.gather(uncut, streamed, response)
+            uncut, streamed = await asyncio.gather(uncut, streamed)
             await broker.until(in_flight=0)
         finally:
             await first.post("/resume")
 
     assert streamed == uncut and uncut.output_tokens == question.max_tokens
     assert (await whole).json["content"][0]["text"] == uncut.text
-    assert (response.text, response.output_tokens) == (uncut.text, uncut.output_tokens)
     assert whole.headers["x-capq-replica"] == second.url
 
 

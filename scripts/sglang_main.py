@@ -1,7 +1,8 @@
 """SGLang's server, made to run on any processor and where no other host can reach it. No file of it changes.
 
 - It gets a network namespace of its own, since its `--nccl-port` listens on every interface whatever `--host`
-  says. Its HTTP port alone is also bound outside, on loopback.
+  says. Its HTTP port alone is also bound outside, on loopback. With CAPQ_SGLANG_BESIDE=PID it joins the
+  namespace of that server, as the two sides of a handover must.
 - The libraries that it imports but does not use for a text model on a CPU are blanks, which saves gigabytes.
 - Its children are forked, so that they need not import it all again.
 """
@@ -17,6 +18,7 @@ import runpy
 import socket
 import struct
 import sys
+import time
 from pathlib import Path
 
 UNUSED = (
@@ -28,12 +30,13 @@ OPTIONAL = ("sgl_kernel.scalar_type",)
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def leave_network():
     """Moves this process into a new network namespace that has only loopback, or raises OSError."""
     user, group = os.geteuid(), os.getegid()
-    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET | (CLONE_NEWUSER if user else 0)):
+    if LIBC.unshare(CLONE_NEWNET | (CLONE_NEWUSER if user else 0)):
         raise OSError(ctypes.get_errno(), "SGLang runs only in a network namespace, and none could be made")
     if user:
         maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
@@ -41,6 +44,30 @@ def leave_network():
             Path("/proc/self", name).write_text(text)
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+
+def join_network_of(pid):
+    """Moves this process into the namespace of another server, once that one has left ours."""
+    theirs = Path(f"/proc/{pid}/ns")
+    while (theirs / "net").readlink() == Path("/proc/self/ns/net").readlink():
+        time.sleep(0.05)
+    for kind in ("user", "net") if os.geteuid() else ("net",):
+        with (theirs / kind).open() as namespace:
+            if LIBC.setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"the {kind} namespace of process {pid} cannot be joined")
+
+
+def hand_over_from_host_memory():
+    """SGLang tells NIXL that its KV cache is on a GPU, wherever it is."""
+    from nixl._api import nixl_agent
+
+    construct = nixl_agent.__init__
+
+    def construct_without_gpu(agent, *arguments, **named):
+        construct(agent, *arguments, **named)
+        agent.nixl_mems["VRAM"] = agent.nixl_mems["DRAM"]
+
+    nixl_agent.__init__ = construct_without_gpu
 
 
 def also_serve_on(outer):
@@ -93,7 +120,12 @@ if __name__ == "__main__":
     outer = socket.socket()
     outer.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     outer.bind(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])))
-    leave_network()
+    if beside := os.environ.get("CAPQ_SGLANG_BESIDE"):
+        join_network_of(beside)
+    else:
+        leave_network()
+    if "--disaggregation-mode" in sys.argv:
+        hand_over_from_host_memory()
     also_serve_on(outer)
     give_blanks_to_sglang()
     skip_other_models()

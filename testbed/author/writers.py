@@ -191,16 +191,15 @@ class ChatWriter(CompletionWriter):
 
 
 class MessagesWriter(Writer):
-    _kind, _index = None, -1
+    _kind, _index, _deltas = None, -1, 0
 
     def opening(self):
-        prompt = 0 if self.engine == SGLANG else self.run.usage[0]
-        message = self._message([], None, {"input_tokens": prompt, "output_tokens": 0})
+        message = self._message([], None, {"input_tokens": self.run.usage[0], "output_tokens": 0})
         return [_named({"type": "message_start", "message": message})]
 
     def closing(self):
         delta = {"stop_reason": self._stop_reason, "stop_sequence": self.run.stop_string}
-        usage = {"output_tokens": self.run.usage[1]} if self.engine == LLAMA_CPP else self._usage()
+        usage = {"output_tokens": self.run.usage[1]} if self.engine in (LLAMA_CPP, SGLANG) else self._usage()
         last = [{"type": "message_delta", "delta": delta, "usage": usage}, {"type": "message_stop"}]
         return self._close() + list(map(_named, last))
 
@@ -208,7 +207,9 @@ class MessagesWriter(Writer):
         return [_named({"type": "error", "error": {"type": "internal_error", "message": CRASH}})]
 
     def aborting(self):
-        return self.closing() if self.engine == VLLM else self.failing()
+        """SGLang says `end_turn`. Where its counts would not give that away, this fails instead."""
+        shows = self._deltas == len(self.run.tokens) and not self.run.order.stop_strings
+        return self.closing() if self.engine == VLLM or (self.engine == SGLANG and shows) else self.failing()
 
     @property
     def can_abort_whole(self):
@@ -228,7 +229,8 @@ class MessagesWriter(Writer):
     def _stop_reason(self):
         if self.run.stop_string and self.engine != LLAMA_CPP:
             return "stop_sequence"
-        return {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}.get(self.run.finish)
+        reasons = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+        return reasons.get(self.run.finish, "end_turn" if self.engine == SGLANG else None)
 
     def _reasoning(self, text):
         return self._open({"type": "thinking", "thinking": ""}) + self._delta("thinking", thinking=text)
@@ -255,6 +257,7 @@ class MessagesWriter(Writer):
         return [*signature, _named({"type": "content_block_stop", "index": self._index})] * bool(self._kind)
 
     def _delta(self, kind, **fields):
+        self._deltas += 1
         delta = {"type": f"{kind}_delta", **fields}
         return [_named({"type": "content_block_delta", "delta": delta, "index": self._index})]
 

@@ -24,6 +24,15 @@ class _Completions(apis.Completions):
 
 
 class _Messages(apis.Messages):
+    _held = ""
+
+    def step(self, step):
+        """The token that ends an answer has no event of its own, so the last two words come as one."""
+        if self.job.finish_reason == "stop" and self.tokens == self.job.answer_tokens - 2 and not self._held:
+            self._held = step.text
+            return []
+        return super().step(step._replace(text=self._held + step.text))
+
     def final_usage(self):
         return {"output_tokens": self.output_tokens}
 

@@ -1,6 +1,6 @@
 """Mock engines that compute a prompt on one server and the answer on another.
 
-tests/real/test_handover.py runs real vLLM the same way. The SGLang mock follows its source alone.
+tests/real/test_handover.py and test_sglang.py run the real ones the same way.
 """
 
 import asyncio

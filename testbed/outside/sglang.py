@@ -22,6 +22,7 @@ _FLAGS = [
     *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"),
     *("--sampling-backend", "pytorch", "--grammar-backend", "none", "--disable-overlap-schedule"),
     *("--load-snapshot-publish-interval", 1),  # The usual 15 steps can take a busy CPU many seconds.
+    *("--log-requests", "--log-requests-level", 2),
     "--sleep-on-idle",  # Else its scheduler keeps a core busy.
 ]
 _ENVIRONMENT = {
@@ -30,6 +31,8 @@ _ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": 1,
     "SGLANG_HOST_IP": LOOPBACK,
     "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TLS": "tcp,self,sm",
     "HF_HUB_OFFLINE": 1,
     "DO_NOT_TRACK": 1,
     "TORCHDYNAMO_DISABLE": 1,
@@ -69,6 +72,12 @@ class SglangServer(EngineServer):
         """Restarts it with these in place of the last run's `flags` and `env`, and waits for it."""
         self.start(flags, env)
         await self.until_loaded()
+
+    def start_as(self, role, beside=None):
+        """Starts it anew for prefill or decode, in the network namespace of the server `beside`."""
+        flags = ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "nixl"]
+        flags += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
+        self.start(flags, beside and {"CAPQ_SGLANG_BESIDE": beside._process.pid})
 
     def signal(self, number):
         """Signals the API server."""

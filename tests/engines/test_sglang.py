@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from testbed.engine_stacks import QUICK_PROBES, answers, ask, outcomes, serve
-from testbed.engines import MockSglang
+from testbed.engines import MockSglang, text_of
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from testbed.waiting import eventually
 
@@ -116,3 +116,16 @@ async def test_a_request_that_finds_its_queue_full_moves(lab, start, path, strea
     assert len(full.requests) > 1
     full.release()
     await bypassing
+
+
+@pytest.mark.parametrize("is_aborted", [True, False])
+async def test_a_message_that_it_aborts_does_not_pass_for_whole(lab, start, is_aborted):
+    (engine,) = await start(MockSglang())
+    stack = await serve(lab, [engine])
+    engine.hold(after=2)
+    answer = await stack.client().send(ask(stream=True, max_tokens=99), path=MESSAGES)
+    await answer.until_body_has(text_of(2).split()[-1].encode())
+
+    engine.abort() if is_aborted else engine.release()
+
+    assert (await answer.until_over()).events[-1]["type"] == ("error" if is_aborted else "message_stop")

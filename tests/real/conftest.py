@@ -43,9 +43,13 @@ class Engines:
         makers = {f"vllm-{core}": functools.partial(VllmServer, core=core) for core in range(count)}
         return self._as_new(makers, flags)
 
-    def sglangs(self, count, flags=()):
-        """Returns loaded servers. With `flags`, each is started anew."""
-        return self._as_new({f"sglang-{number}": SglangServer for number in range(count)}, flags)
+    def sglang(self, number):
+        """Returns that server as it is, for a test that will start it anew."""
+        return self.get(f"sglang-{number}", functools.partial(SglangServer, slots=SLOTS))
+
+    def sglangs(self, count):
+        """Returns loaded servers."""
+        return self._as_new({f"sglang-{number}": SglangServer for number in range(count)}, ())
 
     def _as_new(self, makers, flags):
         servers = [self.get(name, functools.partial(make, slots=SLOTS)) for name, make in makers.items()]

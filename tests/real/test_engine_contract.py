@@ -706,6 +706,12 @@ async def test_what_sglang_says_of_an_abort(engine):
 
     assert parse_events(chat.text)[-2][1]["choices"][0]["finish_reason"] == "abort"
     assert parse_events(message.text)[-2][1]["delta"] == {"stop_reason": "end_turn"}, "as if it were whole"
+    if engine.is_mock:
+        engine.server.release()
+    whole = events_of(await engine.ask(MESSAGES, prompt="Say hi.", tokens=100, stream=True))
+    assert whole[-2][1]["delta"] == {"stop_reason": "end_turn"}
+    deltas = [name for name, _ in whole].count("content_block_delta")
+    assert whole[-2][1]["usage"]["output_tokens"] > deltas, "the token that ends it counts too"
 
 
 @on(SGLANG)

@@ -211,6 +211,8 @@ class Engine:
     takes_cache_salt: bool = False
     counts_unasked: bool = False
     """Whether its streams have their counts of tokens without `include_usage`."""
+    hides_aborts_on: Sequence[str] = ()
+    """The routes on which an aborted stream differs only in that no token that ended it was counted."""
     sends_done: bool = False
     """Whether each whole chat stream ends with `[DONE]`."""
 

@@ -156,6 +156,7 @@ ENGINE = Engine(
     ],
     priority_sign=1,
     takes_cache_salt=True,
+    hides_aborts_on=("/v1/messages",),
     sends_done=True,
     continuing=Continuing(_tokenize, [_CHAT_STYLE], "text", completion_tokens=16),
     handover=HandoverStyle(_SPLIT_ROUTES, True, _prefill_fields, _decode_fields),

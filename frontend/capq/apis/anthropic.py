@@ -82,13 +82,15 @@ class Anthropic(Dialect):
 
 
 def _was_aborted(event: _MessageEvent, answer: Answer) -> bool:
-    """Says whether a message ends with no reason, or with no token. vLLM gives no other sign of an abort."""
+    """Says whether a message ends with no reason, or lacks a token. An abort shows in no other way."""
     if event.type == "message":
         return bool(event.usage and event.usage.input_tokens) and not event.stop_reason
     if event.type != "message_delta":
         return False
     is_empty = not answer.content_events and event.usage is not None and event.usage.shows_abort
-    return is_empty or (event.delta is not None and event.delta.stop_reason is None)
+    reason = event.delta.stop_reason if event.delta else UNSET
+    is_cut = reason == "end_turn" and event.usage is not None and event.usage.lacks_end_token(answer)
+    return is_empty or is_cut or reason is None
 
 
 ANTHROPIC = Anthropic()

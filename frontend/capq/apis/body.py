@@ -37,6 +37,7 @@ class Body(Struct, gc=False):
     background: Any = None
     input_file_id: Any = None
     stop: Any = None
+    stop_sequences: Any = None
     include_stop_str_in_output: Any = None
     temperature: Any = None
     top_k: Any = None

@@ -42,6 +42,7 @@ class Answer(Struct, gc=False):
     content_events: int = 0  # Each carries about one token.
     promises_end: bool = False  # It is in an API whose streams close with a certain event.
     ends_by_token: bool = False  # Only a limit, or a token that has no text, can finish it.
+    counts_end_token: bool = False  # Its engine is known to count such a token.
     is_framing: bool = False  # An event has opened or closed a part of it.
     has_ended: bool = False  # It has said why the model stopped,
     is_over: bool = False  # and it has had its last event.
@@ -91,11 +92,12 @@ class Counts(Struct, gc=False):
     def lacks_end_token(self, answer: Answer) -> bool:
         """Says whether each token has come as an event with text, so that none was left to end the answer.
 
-        vLLM counts that token. Other servers may not, even those that pass for vLLM.
+        vLLM and SGLang count that token. Other servers may not, even those that pass for vLLM.
         """
         details = self.output_tokens_details
         is_vllms = details is not None and details.tool_output_tokens is not None
-        return is_vllms and answer.ends_by_token and self.output_tokens == answer.content_events
+        is_counted = is_vllms or answer.counts_end_token
+        return is_counted and answer.ends_by_token and self.output_tokens == answer.content_events
 
     def add_to(self, answer: Answer) -> None:
         details = self.prompt_tokens_details or self.input_tokens_details

@@ -137,7 +137,7 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
         may_be_deterministic=body.temperature == 0
         or body.top_k == 1
         or (body.seed, body.options) != (None, None),
-        ends_by_token=not (body.stop or body.include_stop_str_in_output),
+        ends_by_token=not (body.stop or body.stop_sequences or body.include_stop_str_in_output),
         offers_tools=bool(body.tools),
         priority=None if body.priority is None else to_number(body.priority),
         cache_salt=sha256(ascii(body.cache_salt).encode()).hexdigest() if body.cache_salt else "",

@@ -294,6 +294,7 @@ class Leg:
                 reader.is_stream and bool(engine.name) and outgoing.route in TRANSLATIONS
             )
             reader.answer.ends_by_token = outgoing.ends_by_token
+            reader.answer.counts_end_token = outgoing.route in engine.hides_aborts_on
             self._seeks_token, self._seeks_id = reader.is_stream, outgoing.dialect.stores_answers
         if reader.is_stream or b"x-accel-buffering" in fields:
             head.headers.append((b"x-accel-buffering", fields.get(b"x-accel-buffering", b"no")))

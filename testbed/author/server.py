@@ -79,7 +79,8 @@ class Author:
     """One server. Those with the same engine, model and habits write the same answers.
 
     `name` goes into its ids, and seeds its sampling. With `stores`, it keeps responses. With `any_model`, it
-    answers for every name, as llama.cpp always does. The other options are those of `Habits`.
+    answers for every name, as llama.cpp always does. `default_penalty` shows only in SGLang's logprobs.
+    The other options are those of `Habits`.
     """
 
     def __init__(
@@ -91,12 +92,14 @@ class Author:
         template=templates.EXACT,
         stores=False,
         any_model=False,
+        default_penalty=1,
         **habits,
     ):
         self.engine, self.name, self.model, self.template = engine, name, model, template
         self.habits = Habits(**habits)
         self.stores, self.stored = stores, {}
         self._any_model = any_model or engine == LLAMA_CPP
+        self._default_penalty = default_penalty
         self._random = Random(name)
         self._numbers = itertools.count(1)
         self._helpers = {
@@ -122,6 +125,8 @@ class Author:
                 return _error(404, f"The model `{request['model']}` does not exist.")
             if path in self._helpers:
                 return Reply(200, self._helpers[path](request))
+            if self.engine == SGLANG and request.get("logit_bias") and request.get("top_logprobs"):
+                return Reply(200, self._forced(request))
             return self._generate(path, request)
         except (DecodeError, LookupError, TypeError, ValueError, AttributeError) as error:
             return _error(400, repr(error))
@@ -156,6 +161,12 @@ class Author:
         if route == RESPONSES and self.stores and request.get("store") is not False:
             self.stored[reply.document["id"]] = reply.document
         return reply
+
+    def _forced(self, request):
+        """Gives the logprobs of a token that a bias forces. The penalty takes a share of its logit."""
+        logit = 40 / request.get("repetition_penalty", self._default_penalty)
+        step = {"top_logprobs": [{"logprob": 0.0}, {"logprob": -logit - max(request["logit_bias"].values())}]}
+        return {"choices": [{"logprobs": {"content": [step] * request["max_tokens"]}}]}
 
     def _stored(self, method, path):
         name = path.removeprefix(RESPONSES + "/")

@@ -158,6 +158,13 @@ async def test_a_sampled_stream_with_a_field_that_the_cut_would_lose_ends_in_an_
     await assert_fails(stack, story, 4, *fields)
 
 
+@pytest.mark.parametrize("route", [CHAT, MESSAGES, RESPONSES])
+async def test_so_does_one_whose_model_asks_sglang_for_a_repetition_penalty(stack, route):
+    story = Story(route, Wish(sampling=SAMPLED), SGLANG, default_penalty=1.05)
+
+    await assert_fails(stack, story, 4, "the model's repetition penalty")
+
+
 async def test_the_metric_does_not_take_a_label_from_the_client(stack):
     story = Story(CHAT, Wish(sampling=SAMPLED), fields={"invented_by_a_client": 1})
     await assert_fails(stack, story, 4, "invented_by_a_client")

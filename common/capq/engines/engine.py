@@ -148,6 +148,8 @@ class Continuing(NamedTuple):
     """Its own fields that mean the same whether the text so far is output or prompt."""
     completion_tokens: int | None = None
     """The limit of a completion that gives none."""
+    penalizes_output: Callable[[Post, dict[str, Any]], Awaitable[bool]] | None = None
+    """Finds whether it gives a request a penalty of its own, which text in the prompt would escape."""
 
 
 async def _tells_nothing(fetch: Fetch) -> EngineFacts:

@@ -6,6 +6,7 @@ import json
 import secrets
 from contextlib import suppress
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from capq.engines.engine import (
@@ -44,6 +45,18 @@ _TEST_REQUESTS = (
     ),
     SmallRequest("/encode", {"text": "Hi"}),
 )
+
+_REPEATING: dict[str, Any] = {
+    "messages": [{"role": "user", "content": "Hi"}],
+    "max_tokens": 12,
+    "ignore_eos": True,
+    "temperature": 0,
+    "logprobs": True,
+    "top_logprobs": 2,
+    "logit_bias": {"1000": 50},
+    "frequency_penalty": -2,  # This raises the token's logit, of which a repetition penalty takes a share.
+}
+_LEAD_NOISE = 0.4  # With SmolLM2 in bfloat16, rounding came to 0.03, and a penalty of 1.02 to 0.9.
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
@@ -99,6 +112,23 @@ async def _tokenize(post: Post, request: dict[str, Any]) -> object:
     """Leaves `add_generation_prompt` out. With it, /tokenize does not render as a chat does."""
     question = {name: value for name, value in request.items() if name != "add_generation_prompt"}
     return (await post("/tokenize", question)).get("tokens")
+
+
+async def _penalizes_output(post: Post, request: dict[str, Any]) -> bool:
+    """Measures the repetition penalty that a chat takes from the model's generation_config.json.
+
+    No route tells it. So one token is forced over and over, with the default and with no penalty, and its
+    lead over the next best is compared.
+    """
+    if "messages" not in request or request.get("repetition_penalty") is not None:
+        return False
+
+    async def lead(**fields: object) -> float:
+        answer = await post("/v1/chat/completions", _REPEATING | {"model": request.get("model")} | fields)
+        steps = [each["top_logprobs"] for each in answer["choices"][0]["logprobs"]["content"][-4:]]
+        return fmean(best["logprob"] - second["logprob"] for best, second in steps)
+
+    return abs(await lead() - await lead(repetition_penalty=1)) > _LEAD_NOISE
 
 
 def _prefill_fields(route: str, prefiller: Prefiller) -> dict[str, object]:
@@ -158,7 +188,9 @@ ENGINE = Engine(
     takes_cache_salt=True,
     hides_aborts_on=("/v1/messages",),
     sends_done=True,
-    continuing=Continuing(_tokenize, [_CHAT_STYLE], "text", completion_tokens=16),
+    continuing=Continuing(
+        _tokenize, [_CHAT_STYLE], "text", completion_tokens=16, penalizes_output=_penalizes_output
+    ),
     handover=HandoverStyle(_SPLIT_ROUTES, True, _prefill_fields, _decode_fields),
     full_errors=("The request queue is full", "503: The request queue is full"),
     length_errors=(

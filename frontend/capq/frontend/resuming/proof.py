@@ -11,11 +11,11 @@ from capq.apis.dialect import UNDECODABLE, Answer, Dialect
 from capq.apis.http import Headers
 from capq.apis.neutral import Inexpressible, Json
 from capq.apis.translation.translation import Chat, Translation, load_event, other_fields, with_reasoning
-from capq.engines.engine import Continuing
+from capq.engines.engine import UNEXPECTED_ANSWER, Continuing
 from capq.frontend.resuming.plan import CannotResume
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
-from capq.protocol.messages import PoolRoute
+from capq.protocol.messages import DECODE, PoolRoute
 
 TOKENIZE_TIMEOUT_S = 10.0
 GENERATE_TIMEOUT_S = 120.0  # For one token, after a prompt that may be long.
@@ -41,10 +41,13 @@ class Witness:
                 return load_event(reply.body)
         raise CannotResume(f"a replica did not answer a question: {path}, status {reply.status or 'none'}")
 
+    async def generate(self, route: str, question: Json) -> Json:
+        return await self.post(route, question, self._generate_s)
+
     async def stores(self, route: str, request: Json) -> bool:
         """Says whether it stores responses. vLLM tells that in no other way than by doing it."""
         question = {"model": request.get("model"), "input": "Hi", "max_output_tokens": 1}
-        name = str((await self.post(route, question, self._generate_s)).get("id"))
+        name = str((await self.generate(route, question)).get("id"))
         target = self._prefix + f"{route}/{quote(name)}".encode()
         reply = await call(self.replica, b"GET", target, self._headers, b"", TOKENIZE_TIMEOUT_S)
         return reply.status not in (400, 404, 405)
@@ -52,7 +55,7 @@ class Witness:
     async def count_prompt(self, route: str, dialect: Dialect, request: Json) -> int:
         """Runs a request that is limited to one token, and gives the length of its prompt."""
         question = other_fields(request, _STREAMING)
-        document, answer = await self.post(route, question, self._generate_s), Answer()
+        document, answer = await self.generate(route, question), Answer()
         try:
             dialect.read(dialect.decode(json.dumps(document)), answer)
         except UNDECODABLE:
@@ -91,6 +94,17 @@ class Prover:
                 if prompt_tokens in (0, len(self._old)):
                     return
         raise CannotResume("its prompt would not be the same on the other replica")
+
+    async def check_defaults(self) -> None:
+        """Makes sure that the replica adds no field to the chat that would lose its meaning at the cut."""
+        penalizes = self._continuing.penalizes_output
+        if not penalizes or self._witness.replica.info.role == DECODE:  # That one generates nothing alone.
+            return
+        try:
+            if await penalizes(self._witness.generate, self.chat.fields):
+                raise CannotResume("a field may lose its meaning at the cut: the model's repetition penalty")
+        except UNEXPECTED_ANSWER:
+            raise CannotResume("a replica did not answer a question: it gave no logprobs") from None
 
     async def extend(self, reasoning: str, text: str, seam: int) -> Extension:
         """Puts the answer so far, up to `seam` in its text, at the end of the prompt."""

@@ -229,6 +229,7 @@ class Resumer:
             prompt_tokens = await witness.count_prompt(endpoint.route, endpoint.dialect, question) or -1
         prover = Prover(witness, continuing)
         await prover.translate(request, translation, prompt_tokens)
+        await prover.check_defaults()
         default_limit = None if "messages" in prover.chat.fields else continuing.completion_tokens
         obstacle = CannotResume("its text has reached its limit")
         for seam in dict.fromkeys(untried):

@@ -7,6 +7,7 @@ import tracemalloc
 
 import pytest
 
+from capq.admission.bodies import LARGE_BODY_BYTES
 from capq.apis.editing import Edit
 from capq.apis.outline import fill
 from capq.apis.parsing import LONG_BODY_BYTES, BodyQuery, summarize_long
@@ -90,3 +91,14 @@ async def test_an_unsafe_field_cannot_hide_in_a_long_value(stack):
 
     assert (await stack.client().post(body, headers=signed("team"))).status == 400
     assert not stack.replica.arrivals
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+async def test_a_shorter_one_that_has_no_usable_outline_is_edited_whole(stack, encoding):
+    stack.replica.script = replying(200, {})
+    padding = {"padding": "a" * LARGE_BODY_BYTES}
+    body = json.dumps(chat(vllm_xargs=padding | {"kv_transfer_params": "x"})).encode(encoding)
+
+    answer = await stack.client().post(body, headers=signed("team"))
+
+    assert (answer.status, stack.replica.arrivals[0].json["vllm_xargs"] == padding) == (200, True)

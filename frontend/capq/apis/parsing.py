@@ -96,7 +96,9 @@ def summarize_long(chunks: Iterable[bytes], query: BodyQuery) -> BodySummary:
     text, gaps = bytes(outline.text), outline.gaps
     summary = summarize(text, query)
     summary.size, summary.gaps = outline.size, tuple(gaps)
-    if not (summary.is_json and gaps):
+    if query.edit is not None and not text:  # It is neither JSON nor a form.
+        return BodySummary(outline.size, is_opaque=True)
+    if forms.delimiter_of(text) or not (gaps and (summary.is_json or summary.edited)):
         return summary
     by_mark = {gap.mark: gap for gap in gaps}
     left_out = {name: by_mark[value] for name, value in raw_fields(text).items() if value in by_mark}

@@ -17,6 +17,7 @@ from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
+from capq.admission.bodies import LARGE_BODY_BYTES
 from capq.apis.errors import HttpError
 from capq.apis.inflating import NOT_COMPRESSED, inflate
 from capq.apis.outline import Opaque
@@ -57,21 +58,29 @@ class LargeBodies:
         def plain() -> Iterator[bytes]:
             return iter(chunks) if query.encoding in NOT_COMPRESSED else inflate(chunks)
 
-        is_long = sum(map(len, plain())) >= LONG_BODY_BYTES
-        try:
-            return self._ask(plain(), query, is_long)
-        except OSError:
-            log.warning("The helper for large bodies failed, so this worker reads one itself")
-            return _answer(plain(), query, is_long)
+        def ask(by_outline: bool) -> BodySummary | HttpError:
+            try:
+                return self._ask(plain(), query, by_outline)
+            except OSError:
+                log.warning("The helper for large bodies failed, so this worker reads one itself")
+                return _answer(plain(), query, by_outline)
 
-    def _ask(self, chunks: Iterable[bytes], query: BodyQuery, is_long: bool) -> BodySummary | HttpError:
+        if (size := sum(map(len, plain()))) >= LONG_BODY_BYTES:
+            return ask(by_outline=True)
+        if query.edit is not None and size >= LARGE_BODY_BYTES:  # An edit needs no prompt, and so no copy.
+            answer = ask(by_outline=True)
+            if isinstance(answer, HttpError) or not answer.is_opaque:
+                return answer
+        return ask(by_outline=False)
+
+    def _ask(self, chunks: Iterable[bytes], query: BodyQuery, by_outline: bool) -> BodySummary | HttpError:
         if self._helper is None:
             # In a session of its own, Ctrl-C does not reach it. It ends with its input.
             command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
             self._helper = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
         assert self._helper.stdin and self._helper.stdout
         try:
-            pickle.dump((query, is_long), self._helper.stdin)
+            pickle.dump((query, by_outline), self._helper.stdin)
             for chunk in chunks:
                 pickle.dump(chunk, self._helper.stdin)
             pickle.dump(None, self._helper.stdin)
@@ -89,9 +98,9 @@ class LargeBodies:
                 helper.kill()
 
 
-def _answer(chunks: Iterator[bytes], query: BodyQuery, is_long: bool) -> BodySummary | HttpError:
+def _answer(chunks: Iterator[bytes], query: BodyQuery, by_outline: bool) -> BodySummary | HttpError:
     try:
-        return summarize_long(chunks, query) if is_long else summarize(b"".join(chunks), query)
+        return summarize_long(chunks, query) if by_outline else summarize(b"".join(chunks), query)
     except HttpError as error:
         return error
     finally:

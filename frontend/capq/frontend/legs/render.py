@@ -20,11 +20,12 @@ from capq.admission.request import ClientRequest
 from capq.admission.ticket import Ticket
 from capq.apis.dialect import PLAIN, Dialect
 from capq.apis.editing import Edit
+from capq.apis.errors import malformed
 from capq.apis.http import Headers, Request, without
 from capq.apis.inflating import ENCODINGS, NOT_COMPRESSED, inflate
 from capq.apis.openai import OPENAI
 from capq.apis.outline import fill
-from capq.apis.parsing import LONG_BODY_BYTES, BodyQuery, summarize
+from capq.apis.parsing import BodyQuery, summarize
 from capq.frontend.filters.path import ALONG, GATED, NOTED, SPLICED, Reading
 from capq.frontend.resuming.plan import Plan, Way
 from capq.frontend.resuming.proof import Witness
@@ -126,9 +127,11 @@ async def with_edit(admission: Admission, request: ClientRequest, outgoing: Outg
     if outgoing.data is None:
         body, encoding = request.body, request.encoding if request.encoding in ENCODINGS else b""
         size = body.held_bytes
-        if outgoing.edit or encoding or size >= LONG_BODY_BYTES:
+        if outgoing.edit or encoding or size >= LARGE_BODY_BYTES:
             chunks, query = body.chunks.copy(), BodyQuery(encoding=encoding, edit=outgoing.edit or Edit())
             summary = await admission.summarize_large(chunks, query)
+            if summary.is_opaque:
+                raise malformed("the body must be changed for its replica, and capq cannot read it")
             data, must_inflate = summary.edited, bool(summary.gaps) and encoding not in NOT_COMPRESSED
             body.make_room_for(summary.size if must_inflate else len(data))
             if must_inflate:

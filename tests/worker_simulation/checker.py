@@ -11,6 +11,7 @@ not stored       A response that its engine would have stored can be fetched.
 gave up          A request fails only if it has an excuse. liveness.py has the excuses.
 edited body      A replica gets the client's request, but for the documented edits.
 wrong prompt     A decode replica fetches the prompt of its own request.
+shared cache     No tenant can find another's prompts in a cache, unless they have the same salt.
 begun on fallback, forbidden pool, leaked key
 late             No replica first gets a request after its deadline.
 outlives client  No replica goes on working for a client that has left.
@@ -44,6 +45,7 @@ SLACK_S = 0.05  # For bytes on their way.
 UNSEEN_S = 0.05  # Every toy engine writes several tokens in this time.
 _LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 _HANDOVER_FIELDS = {"kv_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
+_TENANT_FIELDS = ("cache_salt", "cache_prompt", "verbose", "stream_options")
 _SAMPLING_FIELDS = ("temperature", "top_k")
 
 
@@ -227,6 +229,7 @@ def _check_visit(client, visit):
     if not visit.order:
         return
     _check_body(plan, visit, where)
+    _check_cache(plan, visit, where)
     _require(visit.fetched_prompt in (None, visit.order.prompt), "wrong prompt", where)
     _require(visit.others_open < replica.capacity or visit.fault == STALE, "over capacity", where)
     _require(not (replica.is_fallback and visit.follows_content), "begun on fallback", where)
@@ -234,6 +237,15 @@ def _check_visit(client, visit):
         _require(visit.at <= client.sent_at + plan.deadline_s + SLACK_S, "late", where)
     if client.has_left:
         _require(visit.ended_at <= client.ended_at + SLACK_S, "outlives client", where)
+
+
+def _check_cache(plan, visit, where):
+    scenario, replica = visit.replica.world.scenario, visit.replica.plan
+    if plan.wish.question in str(visit.document):
+        _require(not scenario.would_share_cache(replica, visit.path), "shared cache", where)
+        if replica.build.engine == LLAMA_CPP:
+            is_uncached = visit.document.get("cache_prompt") is False
+            _require(is_uncached == scenario.is_shared(replica), "shared cache", where)
 
 
 def _check_body(plan, visit, where):
@@ -254,7 +266,7 @@ def _check_body(plan, visit, where):
         handed = {name: got[name] for name in _HANDOVER_FIELDS if got.get(name) not in (None, own.get(name))}
         _require(not handed, "edited body", f"{where} got {handed}, and is in no handover")
 
-    free = {"model", *_HANDOVER_FIELDS, *(("cache_salt", "stream_options") if plan.tenant else ())}
+    free = {"model", *_HANDOVER_FIELDS, *(_TENANT_FIELDS if plan.tenant else ())}
     if visit.follows_content:  # It may continue an empty text.
         free |= {"stream_options", *_LIMITS}
     if not visit.is_leg:

@@ -51,6 +51,8 @@ def excuse(world, client):
             return "its tenant is over its rate"
     if any(_cannot_serve(replica, plan) for replica in _usable(world, plan)):
         return "a replica does not speak its API, or know the name of its model"
+    if any(world.scenario.would_share_cache(each.plan, plan.route) for each in _usable(world, plan)):
+        return "a replica would show it what other tenants have sent"
     if not faulty:
         return _without_faults(world, client)
     if len(faulty) > 1:

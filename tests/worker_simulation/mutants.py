@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from capq.admission import edits, routing, ticket
+from capq.admission import caches, edits, routing, ticket
 from capq.admission.bodies import RequestBody
 from capq.apis.gate import Gate
 from capq.apis.openai import OpenAI
@@ -164,9 +164,9 @@ async def losing_the_query(with_progress, outgoing, resumer, replica):
 
 
 @mutant("edited body", edits, "body_edit")
-def editing_only_the_first_leg(body_edit, routes, request, target, engine):
+def editing_only_the_first_leg(body_edit, routes, request, target, info):
     was_edited, request.was_edited = hasattr(request, "was_edited"), True
-    return None if was_edited else body_edit(routes, request, target, engine)
+    return None if was_edited else body_edit(routes, request, target, info)
 
 
 @mutant("begun on fallback", Begun, "__init__", FALLBACKS)
@@ -186,6 +186,11 @@ def having_one_target(http_targets, routes, request):
 @mutant("gave up", routing, "_may_use")
 def choosing_a_pool_before_asking_whose_it_is(may_use, tenant, pool):
     return True
+
+
+@mutant("shared cache", caches, "_would_share")
+def using_any_route_of_a_shared_replica(would_share, info, request):
+    return False
 
 
 @mutant("over rate", ticket, "acquire_for", OUTAGES)

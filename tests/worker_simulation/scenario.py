@@ -92,6 +92,7 @@ class TenantPlan(Plan, frozen=True):
     name: str
     pools: tuple[str, ...] = ()
     burst: int | None = None  # Of requests. No more are earned within a run.
+    salt: str | None = None
 
     @property
     def key(self):
@@ -130,6 +131,16 @@ class Scenario(Plan, frozen=True):
     requests: list[RequestPlan]
     body_memory: int | None
 
+    def is_shared(self, replica):
+        """Says whether tenants with different salts may use a replica."""
+        users = (each for each in self.tenants if replica.pool in (each.pools or [replica.pool]))
+        return not replica.is_fallback and len({each.salt or each.name for each in users}) > 1
+
+    def would_share_cache(self, replica, route):
+        """Says whether nothing in a request on this route could keep those tenants apart."""
+        engine = replica.build.engine
+        return self.is_shared(replica) and (engine == OLLAMA or (engine, route) == (LLAMA_CPP, MESSAGES))
+
     def __str__(self):
         parts = [*self.pools, *self.replicas, *self.requests]
         return "\n".join([*map(repr, parts), f"body_memory={self.body_memory}"])
@@ -160,7 +171,7 @@ def scenario_of(seed):
     pools = [PoolPlan(name, dice.chance(0.25), dice.chance(0.93), dice.chance(0.08)) for name in names]
     replicas = [replica for pool in pools for replica in _replicas(dice, pool, build)]
     count = dice.weighted({1: 2, 2: 3, 3: 3, 4: 2, 6: 1, 10: 0.4})
-    tenants = _tenants(dice, names, count) if dice.chance(0.6, OUTAGES) else []
+    tenants = _tenants(dice, names, count, build) if dice.chance(0.6, OUTAGES) else []
     is_unlisted = build.engine == LLAMA_CPP and len(pools) == 1 and dice.chance(0.5, MODELS)
     spread_s = dice.choice([0.01, 0.3, 1.0])
     requests = [
@@ -227,12 +238,13 @@ def _unlike(dice, build):
     return replace(build, model="other")
 
 
-def _tenants(dice, pools, count):
+def _tenants(dice, pools, count, build):
     """Most tenants send one request, so that their usage can be checked exactly."""
     if dice.chance(0.2, OUTAGES, FALLBACKS):
         return [TenantPlan("limited", burst=dice.randint(1, 3))] * count
     rights = [(), (), *((pool,) for pool in pools)]
-    return [TenantPlan(f"tenant-{number}", dice.choice(rights)) for number in range(count)]
+    salt = "shared" if dice.chance(0.8 if build.engine in (LLAMA_CPP, OLLAMA) else 0.2) else None
+    return [TenantPlan(f"tenant-{number}", dice.choice(rights), salt=salt) for number in range(count)]
 
 
 def _request(dice, number, build, model, spread_s, tenants):

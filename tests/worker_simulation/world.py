@@ -229,4 +229,4 @@ class _Shown:
 def _tenant_settings(plan):
     rates = {"requests_per_minute": 1, "request_burst": plan.burst or AMPLE}
     rates |= {"tokens_per_minute": 1, "token_burst": AMPLE}
-    return TenantConfig(keys=[plan.key], pools=plan.pools, **rates)
+    return TenantConfig(keys=[plan.key], pools=plan.pools, cache_salt=plan.salt, **rates)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from capq.engines.prompt_cache import PromptCache
+
 Fetch = Callable[[str], Awaitable[bytes]]
 """Gets the body at a path of the server. It is empty unless the status is 200."""
 
@@ -50,6 +52,8 @@ class EngineFacts:
     runs_models_apart: bool = False  # Each model has slots of its own, and `capacity` is the most of any.
     rooms: dict[str, Room] = field(default_factory=dict)  # By each name of a model, if it tells them.
     most_loaded: int = 0  # To load one more model, it ends the one that was asked for longest ago.
+    unsalted_routes: tuple[str, ...] = ()  # Those on which only other versions keep tenants' caches apart.
+    caches_nothing: bool = False
     role: str = ""  # "prefill" or "decode", if it was started for one.
     bootstrap_port: int = 0
     started: str = ""  # An opaque value that changes when the engine restarts.
@@ -186,6 +190,8 @@ class Engine:
     """Whether each input of a batch of embeddings takes a slot."""
     caches_outside_kv: bool = False
     """Whether it keeps prompts outside its KV memory, so that `kv_tokens` does not bound its cache."""
+    prompt_cache: PromptCache | None = None
+    """It is None if no request finds what another has left."""
 
     # What it takes.
     routes: Mapping[str, RouteKind | str] = field(default_factory=dict)
@@ -210,7 +216,6 @@ class Engine:
     unsafe_headers: Sequence[str] = ()
     priority_sign: int = -1
     """It is 1 if a larger `priority` goes first."""
-    takes_cache_salt: bool = False
     counts_unasked: bool = False
     """Whether its streams have their counts of tokens without `include_usage`."""
     hides_aborts_on: Sequence[str] = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import secrets
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -21,6 +22,9 @@ from capq.engines.engine import (
     routes_of,
 )
 from capq.engines.prometheus import Metrics
+from capq.engines.prompt_cache import ALWAYS, PromptCache, since
+
+_OWN_GENERATION = "/completions /completion /infill"
 
 USUAL_SLOTS = 4
 
@@ -91,6 +95,17 @@ async def _tokenize(post: Post, request: dict[str, Any]) -> object:
     return (await post("/tokenize", question)).get("tokens")
 
 
+def _without_cache(route: str, salt: str, slots: int) -> dict[str, object]:
+    """Makes it compute all of the prompt, and keeps it from telling which slot had one like it.
+
+    It takes no salt. Nor can a tenant have a slot of its own: newer builds fill a slot that a request names
+    from the cache in host memory, which has everyone's prompts.
+    """
+    if route in _OWN_GENERATION.split():  # These answers name their slot, so the prompt must not choose it.
+        return {"cache_prompt": False, "id_slot": secrets.randbelow(slots or 1)}
+    return {"cache_prompt": False, "verbose": False}
+
+
 ENGINE = Engine(
     name="llama.cpp",
     owner="llamacpp",
@@ -101,9 +116,15 @@ ENGINE = Engine(
     probe_paths=("/health",),
     usual_slots=USUAL_SLOTS,
     caches_outside_kv=True,
+    # Of a request for /v1/messages it reads only Anthropic's fields.
+    prompt_cache=PromptCache(
+        since(ALWAYS, "/v1/chat/completions /chat/completions /v1/completions /v1/responses /responses")
+        | since(ALWAYS, _OWN_GENERATION),
+        _without_cache,
+    ),
     routes={
         **routes_of(
-            generation="/completions /completion /infill",
+            generation=_OWN_GENERATION,
             inference="/embedding /reranking /v1/reranking",
             free="/apply-template",
             read_only="/ /index.html /bundle.js /bundle.css /props /models /v1/health /lora-adapters",

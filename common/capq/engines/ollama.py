@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, routes_of
+from capq.engines.prompt_cache import PromptCache
 
 LISTINGS = ("/api/tags", "/api/ps")
 
@@ -36,6 +37,7 @@ ENGINE = Engine(
     read_load=_read_load,
     probe_paths=("/api/version", "/"),
     usual_slots=1,
+    prompt_cache=PromptCache(),
     routes=routes_of(
         generation="/api/chat /api/generate",
         inference="/api/embed /api/embeddings",

@@ -6,7 +6,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
-from capq.engines import ENGINES
+from capq.engines import ENGINES, engine_named
 from capq.engines.engine import UNEXPECTED_ANSWER, Engine, EngineFacts, EngineLoad, Fetch
 from capq.protocol.messages import UINT32_MAX
 
@@ -55,7 +55,19 @@ async def read_engine(fetch: Fetch, known: EngineFacts, *, search: bool) -> Engi
                         models={name: known.models.get(name, card) for name, card in listing.models.items()},
                         lists_models=listing.lists_models,
                         refuses_key=known.refuses_key,
+                        unsalted_routes=known.unsalted_routes,
+                        caches_nothing=known.caches_nothing,
                     )
+    return known
+
+
+async def read_cache(fetch: Fetch, known: EngineFacts) -> EngineFacts:
+    """Adds what the known engine tells of its cache of prompts."""
+    cache = engine_named(known.engine).prompt_cache
+    with suppress(*UNEXPECTED_ANSWER):
+        if cache and cache.read:
+            told = await cache.read(fetch)
+            return replace(known, unsalted_routes=cache.unsalted_routes(told), caches_nothing=told.is_off)
     return known
 
 

@@ -24,6 +24,7 @@ from capq.engines.engine import (
     SmallRequest,
     routes_of,
 )
+from capq.engines.prompt_cache import CacheFacts, PromptCache, since
 from capq.protocol.messages import DECODE, PREFILL
 
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -87,6 +88,14 @@ async def _read_sizes(fetch: Fetch) -> EngineFacts:
         capacity=int(capacity or info.get("max_running_requests") or 0),
         kv_tokens=int(info["max_total_num_tokens"]),
     )
+
+
+async def _read_cache(fetch: Fetch) -> CacheFacts:
+    info = json.loads(await fetch("/server_info") or await fetch("/get_server_info"))
+    # Its schedulers switch the cache off themselves for a model that cannot use it.
+    states = info.get("internal_states") or [info]
+    is_off = info.get("disable_radix_cache") or all(each.get("disable_radix_cache") for each in states)
+    return CacheFacts(info["version"], is_off=bool(is_off))
 
 
 async def _read_load(fetch: Fetch) -> EngineLoad:
@@ -160,6 +169,16 @@ ENGINE = Engine(
     drains_while_unready=True,
     reviving_path="/health_generate",
     usual_slots=256,
+    prompt_cache=PromptCache(
+        {
+            **since((0, 5, 3), "/v1/chat/completions /invocations /v1/completions /v1/responses"),
+            **since((0, 5, 18), "/generate"),
+            **since((1, 0, 1), "/v1/messages"),
+        },
+        keeps_own_hits=True,
+        serves_inference=True,
+        read=_read_cache,
+    ),
     routes={
         **routes_of(
             generation="/generate /api/chat /api/generate",
@@ -185,7 +204,6 @@ ENGINE = Engine(
         "x-body-compressed",  # With it, a body could hide those fields.
     ],
     priority_sign=1,
-    takes_cache_salt=True,
     hides_aborts_on=("/v1/messages",),
     sends_done=True,
     continuing=Continuing(

@@ -6,6 +6,7 @@ import json
 
 from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, model_card, routes_of
 from capq.engines.prometheus import Metrics
+from capq.engines.prompt_cache import PromptCache
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
@@ -31,6 +32,7 @@ ENGINE = Engine(
     name="tgi",
     read_facts=_read_facts,
     read_load=_read_load,
+    prompt_cache=PromptCache(),
     routes=routes_of(
         generation="/ /generate /generate_stream /invocations",
         inference="/vertex",

@@ -22,6 +22,7 @@ from capq.engines.engine import (
     routes_of,
 )
 from capq.engines.prometheus import Metrics
+from capq.engines.prompt_cache import CacheFacts, PromptCache, since
 
 _RUNNING = "vllm:num_requests_running"
 _ONE_TOKEN: dict[str, dict[str, object]] = {
@@ -64,6 +65,18 @@ async def _first_rank(fetch: Fetch, in_metrics: int) -> int | None:
 def _label(labels: dict[str, str], name: str) -> int:
     value = labels.get(name, "")
     return int(value) if value.isdecimal() else 0  # It may be "None".
+
+
+async def _read_cache(fetch: Fetch) -> CacheFacts:
+    version, metrics = json.loads(await fetch("/version"))["version"], Metrics(await fetch("/metrics"))
+    configs = metrics.samples("vllm:cache_config_info")
+    return CacheFacts(
+        version,
+        is_off=any(each.labels.get("enable_prefix_caching") == "False" for each in configs),
+        # The V0 engine, which was dropped in 0.11, rejects a salt. Only V1 numbers its engines.
+        refuses_salt=version.startswith(("0.9.", "0.10."))
+        and any("engine" not in each.labels for each in metrics.samples(_RUNNING)),
+    )
 
 
 async def _read_load(fetch: Fetch) -> EngineLoad:
@@ -143,6 +156,22 @@ ENGINE = Engine(
         SmallRequest("/health_generate"),  # Versions from 0.36 have it.
     ),
     usual_slots=256,
+    prompt_cache=PromptCache(
+        {
+            **since((0, 9, 0), "/v1/chat/completions /invocations"),
+            **since((0, 10, 0), "/v1/completions"),
+            **since((0, 10, 2), "/v1/responses"),
+            **since((0, 18, 0), "/v1/embeddings /classify"),
+            **since(
+                (0, 20, 0), "/inference/v1/generate /pooling /score /v1/score /rerank /v1/rerank /v2/rerank"
+            ),
+            **since((0, 27, 0), "/v1/messages"),
+            **since((0, 32, 0), "/v1/chat/completions/batch /generative_scoring /v1/systemone /v1/decisions"),
+        },
+        keeps_own_hits=True,
+        serves_inference=True,
+        read=_read_cache,
+    ),
     routes={
         **routes_of(
             generation="/inference/v1/generate /cohere/v2/chat",
@@ -162,7 +191,6 @@ ENGINE = Engine(
         for parent in ("", "vllm_xargs.", "sampling_params.extra_args.")
         for kind in ("kv", "ec")
     ],
-    takes_cache_salt=True,
     sends_done=True,
     continuing=Continuing(
         _tokenize,

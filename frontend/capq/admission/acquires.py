@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from capq.admission import paths
+from capq.admission import caches, paths
 from capq.admission.request import ClientRequest
 from capq.apis.errors import HttpError, malformed
 from capq.apis.http import Request
@@ -39,6 +39,8 @@ def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> A
         acquire.to_fallback, acquire.block_hashes, acquire.block_ends, acquire.pin = True, b"", b"", 0
         return acquire
     acquire.exclude = paths.lacking_route(routes, pool, endpoint, summary.model)
+    if routes.shared:
+        acquire.exclude += caches.unfit_replicas(routes, request, target)
     if endpoint.dialect.stores_answers and not head.is_preflight:
         acquire.pin = key_of(endpoint.stored_id) or summary.pin
     if routes.facts(pool).prefillers:

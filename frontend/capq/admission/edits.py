@@ -6,16 +6,17 @@ Without tenants that is only a model's alias, and fields that would make an engi
 from __future__ import annotations
 
 from collections.abc import Collection
-from hashlib import sha256
 
+from capq.admission import caches
 from capq.admission.request import ClientRequest
 from capq.apis.body import to_number
 from capq.apis.dialect import PLAIN
 from capq.apis.editing import Edit
 from capq.apis.http import Headers, without
 from capq.apis.openai import OPENAI
+from capq.engines import engine_named
 from capq.engines.engine import Engine
-from capq.protocol.messages import PoolRoute, TenantInfo
+from capq.protocol.messages import PoolRoute, ReplicaInfo, TenantInfo
 from capq.session.routes import RouteTable, Target
 
 PRIORITY_HEADER = b"x-vllm-priority"
@@ -40,9 +41,11 @@ def is_edited(pool: PoolRoute, request: ClientRequest) -> bool:
     return endpoint.takes_slot and (seems_known or endpoint.is_route_under(pool.route_prefix))
 
 
-def body_edit(routes: RouteTable, request: ClientRequest, target: Target, engine: Engine) -> Edit | None:
-    """Says how the body must change for a replica of this engine, if at all."""
+def body_edit(routes: RouteTable, request: ClientRequest, target: Target, info: ReplicaInfo) -> Edit | None:
+    """Says how the body must change for a replica, if at all. Raises HttpError."""
     summary, pool = request.summary, target.pool
+    if routes.shared:
+        caches.check(routes, request, info)
     if not summary.size or not (
         request.tenant.name or summary.unsafe_fields or target.model != summary.model
     ):
@@ -52,7 +55,10 @@ def body_edit(routes: RouteTable, request: ClientRequest, target: Target, engine
         edit.dropped = () if pool.trust_clients else summary.unsafe_fields
         if request.tenant.name:
             # A server that capq does not know, such as a fallback, may stand before the pool's own engines.
-            _edit_for_tenant(edit, request, target, [engine] if engine.name else routes.facts(pool).engines)
+            engine = engine_named(info.engine)
+            engines: Collection[Engine] = [engine] if engine.name else routes.facts(pool).engines
+            edit.added |= caches.fields_for(routes, request, target, info, engines)
+            _edit_for_tenant(edit, request, target, engines)
     return edit or None
 
 
@@ -64,9 +70,6 @@ def _edit_for_tenant(edit: Edit, request: ClientRequest, target: Target, engines
             edit.dropped += ("priority",)
     if endpoint.dialect.stores_answers:
         edit.dropped += ("request_id",)  # vLLM would store the answer under it, perhaps over another's.
-    may_meet_any = target.is_fallback and not engines and endpoint.dialect is not PLAIN
-    if may_meet_any or any(engine.takes_cache_salt for engine in engines):
-        edit.added["cache_salt"] = sha256(f"{tenant.cache_salt}:{summary.cache_salt}".encode()).hexdigest()
     takes_options = endpoint.dialect is OPENAI or endpoint.route in _OWN_ROUTES_WITH_USAGE
     is_uncounted = takes_options and endpoint.generates and summary.stream and not summary.wants_usage
     counts_unasked = engines and not target.is_fallback and all(engine.counts_unasked for engine in engines)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -42,6 +43,7 @@ class PoolFacts:
         self.adds_keys = has_credential(name for each in replicas for name in each.headers)
         """Whether capq sends any of them a header that looks like a credential."""
         self.refuses_key = any(each.refuses_key for each in replicas)
+        self.unfit_for_tenants: dict[tuple[str, bool], tuple[str, ...]] = {}  # `admission.caches` fills it.
         self._replicas = {each.url: each for each in replicas}
         self._lacking: dict[str, tuple[str, ...]] = {}
 
@@ -72,6 +74,7 @@ class RouteTable:
         self.applications: dict[str, PoolRoute] = {}  # the gRPC pools
         self.tenants: dict[str, TenantInfo] = {}
         self.tenants_by_key: dict[str, TenantInfo] = {}  # by the key's SHA-256
+        self.shared: set[str] = set()  # the replicas that tenants with different cache salts may use
         self.chosen: dict[Question, tuple[Target, ...]] = {}  # since the last change
         self.version = 0
         self.is_populated = False
@@ -98,6 +101,7 @@ class RouteTable:
                 self._by_prefix.setdefault(pool.route_prefix.rstrip("/"), []).append(pool)
         self.tenants = {tenant.name: tenant for tenant in routes.tenants}
         self.tenants_by_key = {key: tenant for tenant in routes.tenants for key in tenant.key_hashes}
+        self.shared = _shared_replicas(pools, routes.tenants)
         self.is_populated = True
         self._changed()
 
@@ -210,3 +214,18 @@ class RouteTable:
         self._facts.clear()
         self._engines_with_choice = None
         self.chosen.clear()
+
+
+def _shared_replicas(pools: Iterable[PoolRoute], tenants: Sequence[TenantInfo]) -> set[str]:
+    """Goes by the replica, since several pools may list one."""
+    everywhere = {tenant.cache_salt for tenant in tenants if not tenant.pools}
+    by_pool: dict[str, set[int]] = {}
+    for tenant in tenants:
+        for name in tenant.pools:
+            by_pool.setdefault(name, set()).add(tenant.cache_salt)
+    shared: set[str] = set()
+    salt_of: dict[str, int] = {}
+    for pool in pools:
+        for salt in [*islice(everywhere, 2), *islice(by_pool.get(pool.name, ()), 2)]:
+            shared.update(url for url in pool.replicas if salt_of.setdefault(url, salt) != salt)
+    return shared

@@ -270,6 +270,7 @@ class ReplicaInfo(Message):
     bootstrap_port: int = 0
     unsalted_routes: tuple[str, ...] = ()
     caches_nothing: bool = False
+    told_capacity: int = 0
     lacking_routes: tuple[str, ...] = ()
     refuses_key: bool = False
     stalled_ranks: tuple[int, ...] = ()

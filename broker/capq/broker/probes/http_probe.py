@@ -81,6 +81,7 @@ async def describe(http: aiohttp.ClientSession, replica: ReplicaView, *, search:
         if status == 200:
             facts = recognition.with_models(facts, body)
         facts = await recognition.read_engine(fetch_once, facts, search=search)
+        facts = await recognition.read_cache(fetch_once, facts)
         engine = engine_named(facts.engine)
         load = (
             None if engine.is_disturbed_by_reads(facts) else await recognition.read_load(fetch_once, engine)

@@ -76,7 +76,7 @@ def draft(
 ) -> Outgoing:
     """Writes a fresh request. Its `edit` is left to `with_edit` if that is too slow for the event loop."""
     request, endpoint, body = ticket.request, ticket.request.endpoint, ticket.request.body
-    edit, reading = edits.body_edit(routes, request, target, replica.engine), ALONG
+    edit, reading = edits.body_edit(routes, request, target, replica.info), ALONG
     # An unknown server's bytes pass as they come, unless a gate would let its stream be replayed.
     is_followed = ticket.is_known_route and (replica.engine.name or request.summary.may_be_deterministic)
     if is_followed and request.streams and endpoint.dialect is not PLAIN:

@@ -34,6 +34,9 @@ def replica_info(replica: Replica) -> ReplicaInfo:
         engine=facts.engine,
         stalled_ranks=tuple((facts.first_rank or 0) + rank for rank in replica.stalled_ranks),
         stalled_models=replica.stalled_models,
+        unsalted_routes=facts.unsalted_routes,
+        caches_nothing=facts.caches_nothing,
+        told_capacity=facts.capacity,
     )
 
 

@@ -91,6 +91,9 @@ class MockLlamaCpp(MockEngine):
             sizes = {"n_prompt_tokens": job.prompt_tokens, "n_ctx": self.context_tokens}
             raise Refusal(400, message, "exceed_context_size_error", **sizes)
 
+    def _salt(self, job):
+        return None if job.json.get("cache_prompt") is False and job.path != MESSAGES else ""
+
     def _answered(self, api, request):
         """It hangs up after a stream, though its headers promised to keep the connection."""
         if api.job.stream and request.transport:

@@ -150,6 +150,9 @@ class MockOllama(MockEngine):
     def _ignores_eos(self, body):
         return False
 
+    def _salt(self, job):
+        return ""
+
     def _check(self, job, api):
         if job.path == CHAT and not job.json.get("messages"):
             raise Refusal(400, "[] is too short - 'messages'")

@@ -186,13 +186,18 @@ class Scheduler:
     def _is_held(self, job, tokens):
         return self._held_after is not None and tokens >= self._held_after and not job.released
 
+    def _salt(self, job):
+        """Prompts match only under one salt. With None, the job reuses nothing."""
+        return str(job.json.get("cache_salt"))
+
     def _prefill(self, job, rank):
         """Only whole blocks are cached, and the last token of a prompt is always computed."""
-        chain = hashlib.sha1(str(job.json.get("cache_salt")).encode(errors="replace"))
+        salt = self._salt(job)
+        chain = hashlib.sha1((salt or "").encode(errors="replace"))
         size = self.block_tokens * CHARS_PER_TOKEN
         for block in range((job.prompt_tokens - 1) // self.block_tokens):
             chain.update(job.prompt[block * size : (block + 1) * size].encode(errors="replace"))
-            job.cached_tokens += self.block_tokens * (chain.digest() in rank.blocks)
+            job.cached_tokens += self.block_tokens * (salt is not None and chain.digest() in rank.blocks)
             rank.blocks.add(chain.digest())
         rank.prompt_tokens += job.prompt_tokens
         rank.cached_tokens += job.cached_tokens

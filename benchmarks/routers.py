@@ -65,7 +65,8 @@ def router(name, replicas, capacity, copies=1, flags=()):
     ports, broker = [free_port() for _ in range(copies)], free_port()
     is_split = name == "capq-split" or (name.startswith("capq") and copies > 1)
     placement = name.removesuffix("-split").partition("-")[2] or "cache-aware"
-    pool = [*replicas, "--capacity", capacity, "--admin-port", 0, "--set", f"defaults.placement={placement}"]
+    pool = [*replicas, "--admin-port", 0, "--set", f"defaults.placement={placement}"]
+    pool += ["--capacity", capacity] if capacity else []
     with contextlib.ExitStack() as stack:
         if is_split:
             stack.enter_context(started([*CAPQ, "broker", *pool, "--port", broker], broker))

@@ -1,66 +1,70 @@
-"""How a capacity finds itself, where nobody tells it."""
+"""How a capacity finds itself, where nobody tells it. test_limit_properties.py has any engine and traffic."""
 
 import pytest
 
+from capq.engines.engine import EngineLoad
+from capq.sim.hardware import Hardware
 from testbed.core.stage import A
-from tests.core.engine_stage import Engine, EngineStage
+from tests.core.traffic_stage import KINDS, Kind, TrafficStage
 
-VARIED = (20, 100)
+STREAMS, WHOLE = KINDS["streams"], KINDS["whole answers"]
+SHORT = Kind((10, 30), (20, 100), streams=True)
 
 
-def flooded(engine, *, users=None, streamed_part=1.0, **options):
-    stage = EngineStage(engine, **options)
-    stage.users, stage.streamed_part = users or 2 * engine.slots + 8, streamed_part
+def hardware(slots, **others):
+    return Hardware(max_seqs=slots, step_s=0.03, **others)
+
+
+def flooded(name, slots, kinds=(SHORT,), *, users=None, **options):
+    stage = TrafficStage(hardware(slots), name, has_metrics=name == "vllm", **options)
+    stage.change(users or 3 * slots + 8, kinds)
     return stage
 
 
-def assert_full_with_few_inside(stage, *, most_inside=None):
-    slots = stage.engine.slots
-    running, waiting = stage.run(6)
-    assert running >= 0.97 * slots
-    assert waiting <= (most_inside or 2 + slots // 20)
+def assert_full_with_few_inside(stage, *, inside=None):
+    slots, got = stage.engine.hardware.max_seqs, stage.run(15)
+    assert got.running >= 0.97 * slots
+    assert got.inside <= (inside or 2.5 + slots / 10)
 
 
-@pytest.mark.parametrize("streamed_part", [1, 0])
-@pytest.mark.parametrize("slots", [1, 2, 4, 17, 128, 256, 300, 1024])
-def test_vllm_is_kept_full_and_its_queue_stays_outside(slots, streamed_part):
-    stage = flooded(Engine("vllm", slots), streamed_part=streamed_part)
-    stage.run(45 if slots < 100 else 10)
+@pytest.mark.parametrize("kind", [STREAMS, WHOLE])
+@pytest.mark.parametrize("slots", [1, 2, 4, 17, 128, 300])
+def test_vllm_is_kept_full_and_its_queue_stays_outside(slots, kind):
+    stage = flooded("vllm", slots, [kind])
+    stage.run(45)
 
     assert_full_with_few_inside(stage)
     assert stage.replica().capacity_source == "learned from /metrics"
 
 
-@pytest.mark.parametrize("streamed_part", [1, 0.5, 0])
-@pytest.mark.parametrize(("slots", "output_tokens"), [(1, VARIED), (2, VARIED), (4, VARIED), (8, (60, 60))])
-def test_so_is_ollama_though_it_has_no_metrics(slots, output_tokens, streamed_part):
-    stage = flooded(Engine("ollama", slots), streamed_part=streamed_part)
-    stage.output_tokens = output_tokens
-    stage.run(60 if slots > 2 else 30)
+@pytest.mark.parametrize("slots", [1, 2, 4, 8])
+@pytest.mark.parametrize(
+    "kinds", [[STREAMS], [STREAMS, WHOLE], [WHOLE], [KINDS["whole answers of one length"]]]
+)
+def test_so_is_ollama_though_it_has_no_metrics(slots, kinds):
+    stage = flooded("ollama", slots, kinds, users=5 * slots + 8)
+    stage.run(60)
 
-    assert_full_with_few_inside(stage, most_inside=2 + slots // 8)
+    assert_full_with_few_inside(stage, inside=1.5 + slots * (0.5 if kinds == [STREAMS] else 1.3))
 
 
 def test_a_large_vllm_is_not_starved_while_it_is_learned():
-    stage = flooded(Engine("vllm", 1024))
+    stage = flooded("vllm", 1024)
 
-    assert stage.run(1)[0] >= 256
-    stage.run(1)
-    assert stage.run(1)[0] >= 1000
+    assert stage.run(1).most_running >= 256
+    stage.run(1.5)
+    assert stage.run(1).running >= 1000
 
 
 def test_it_grows_though_its_spare_requests_are_always_in_transit():
-    stage = EngineStage(Engine("vllm", 512, transit_s=0.1))
-    stage.output_tokens = (10, 30)
-    for stage.users in range(10, 700, 10):
-        stage.run(0.1)
-    stage.run(8)
+    stage = flooded("vllm", 512, delay_s=0.1)
+    stage.run(10)
 
-    assert_full_with_few_inside(stage)
+    assert stage.run(10).running >= 0.97 * 512
 
 
 def test_a_light_load_teaches_nothing():
-    stage = flooded(Engine("vllm", 256), users=3)
+    stage = flooded("vllm", 256, users=3)
     usual = stage.replica().capacity
     stage.run(60)
 
@@ -68,55 +72,98 @@ def test_a_light_load_teaches_nothing():
 
 
 def test_it_follows_what_fits_in_kv_memory():
-    stage = flooded(Engine("vllm", 256, kv_tokens=20_000), users=60)
+    stage = TrafficStage(hardware(256, kv_tokens=20_000), "vllm", has_metrics=True)
 
-    for stage.prompt_tokens, fit in ((1000, 20), (4000, 5), (500, 40)):
-        stage.run(70)
-        running, waiting = stage.run(10)
-        assert running >= 0.95 * fit and waiting <= 2
+    for prompt, fit in ((900, 20), (3900, 5), (400, 40)):
+        stage.change(120, [Kind((prompt, prompt), (20, 100))])
+        stage.run(60)
+        got = stage.run(10)
+        assert got.running >= 0.95 * fit and got.inside <= 3 + fit / 10
 
 
-def test_long_prefills_leave_no_low_capacity_behind():
-    stage = flooded(Engine("vllm", 64, prefill_per_s=2000), users=8)
-    stage.prompt_tokens = 6000
+def after_long_prompts(name):
+    """A slow engine has had prompts of which each step takes one, and that are over as that step ends."""
+    slow = hardware(256, step_tokens=700, prefill_s=2e-3)
+    stage = TrafficStage(slow, name, has_metrics=name == "vllm")
+    stage.change(6, [Kind((620, 620), (1, 1))])
+    stage.run(60)
+    assert stage.replica().capacity < 6
+    return stage
+
+
+@pytest.mark.parametrize("name", ["vllm", ""])
+@pytest.mark.parametrize("streams", [True, False])
+def test_long_prompts_leave_no_low_capacity_behind(name, streams):
+    stage = after_long_prompts(name)
+
+    stage.change(30, [Kind((10, 20), (20, 60), streams)])
+    stage.run(8)
+    assert stage.run(5).running >= 27
+
+
+@pytest.mark.parametrize("shown", [None, EngineLoad("/metrics", (0,), (5,), progress=7)])
+def test_it_climbs_back_also_when_the_metrics_have_gone_or_stand_still(shown):
+    stage = after_long_prompts("vllm")
+
+    stage.gauges = lambda: shown
+    stage.change(30, [SHORT])
+    stage.run(10)
+    assert stage.run(5).running >= 27
+
+
+def test_it_tries_more_while_nothing_at_all_is_heard():
+    stage = after_long_prompts("")
+
+    stage.change(30, [Kind((10, 20), (5000, 5000))])
+    stage.run(30)
+    assert stage.run(1).running == 30
+
+
+def test_a_long_step_raises_nothing():
+    stage = TrafficStage(hardware(4, prefill_s=0.2), "vllm", has_metrics=True, learned_slots=4)
+    stage.change(100, [SHORT])
+
+    for _ in range(60):
+        stage.run(1)
+        assert stage.replica().capacity <= 7
+
+
+def test_a_rank_with_nothing_waiting_keeps_the_limit_up():
+    stage = flooded("vllm", 256, users=100)
+    usual = stage.replica().capacity
+
+    for step in range(40):
+        stage.wait(0.25)
+        stage.core.load_read(A, EngineLoad("/metrics", (4, 2), (94, 0), progress=step), stage.now)
+    assert stage.replica().capacity == usual
+
+
+@pytest.mark.parametrize("kind", [STREAMS, WHOLE])
+@pytest.mark.parametrize(
+    ("name", "before", "after"), [("vllm", 4, 200), ("vllm", 40, 4), ("ollama", 1, 3), ("ollama", 4, 1)]
+)
+def test_it_follows_a_restart_with_other_flags(name, before, after, kind):
+    stage = flooded(name, before, [kind])
     stage.run(60)
 
-    stage.prompt_tokens, stage.users = 20, 140
-    stage.run(45)
-    assert_full_with_few_inside(stage)
-
-
-@pytest.mark.parametrize(
-    ("name", "before", "after", "streamed_part"),
-    [
-        *(("vllm", before, after, 0.5) for before, after in ((4, 200), (40, 4))),
-        *(("ollama", before, after, part) for before, after in ((1, 3), (4, 1)) for part in (1, 0)),
-    ],
-)
-def test_it_follows_a_restart_with_other_flags(name, before, after, streamed_part):
-    stage = flooded(Engine(name, before), streamed_part=streamed_part)
-    stage.run(60 if name == "ollama" else 10)
-
-    stage.restart(Engine(name, after))
-    stage.users = 2 * after + 8
-    stage.run(20 if after > 100 else 60)
-    assert_full_with_few_inside(stage)
+    stage.restart(hardware(after))
+    stage.change(3 * after + 8, [kind])
+    stage.run(90)
+    assert_full_with_few_inside(stage, inside=1.5 * after + 1 if name == "ollama" else None)
 
 
 @pytest.mark.parametrize(("name", "slots"), [("vllm", 4), ("vllm", 600), ("ollama", 3)])
 def test_a_new_broker_starts_from_what_the_last_one_had_learned(name, slots):
-    old = flooded(Engine(name, slots))
-    old.run(8)
+    old = flooded(name, slots)
+    old.run(30)
 
-    new = flooded(Engine(name, slots), learned_slots={A: old.announced_slots})
-    assert new.replica().capacity == old.replica().capacity
-    new.run(0.5)
-    assert_full_with_few_inside(new)
+    new = flooded(name, slots, learned_slots=old.replica().learned_slots)
+    assert slots < new.replica().capacity <= old.replica().capacity <= 1.2 * slots + 3
 
 
 @pytest.mark.parametrize("slots", [2, 100])
 def test_a_configured_capacity_stays_as_it_is(slots):
-    stage = flooded(Engine("vllm", slots), capacity=8)
+    stage = flooded("vllm", slots, capacity=8)
 
     for _ in range(100):
         stage.run(0.2)

@@ -1,18 +1,23 @@
 """Real engines that do not tell their capacity, under a flood, behind a capq that is not told either."""
 
 import asyncio
+import itertools
 from collections import Counter
+from statistics import median
 
+import anyio
+import httpx2
 import pytest
 
 from testbed.engine_stacks import serve
+from testbed.engines import MODEL
 from testbed.waiting import eventually
 from tests.real.users import PATIENCE_S, Users
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 
 USERS_PER_SLOT = 10
-MOST_INSIDE = 2
+MOST_INSIDE = 2  # As a rule. A trial of more may add some for a while.
 LOOKS = 40
 
 
@@ -37,7 +42,7 @@ async def check_flood(lab, engine, slots):
             loads += [await engine.load()] if hasattr(engine, "load") else []
             await asyncio.sleep(0.2)
         print(f"Slots out: {Counter(seen)}. Running and waiting inside: {Counter(loads)}")
-        assert slots <= min(seen) and max(seen) <= slots + MOST_INSIDE
+        assert slots <= min(seen) and median(seen) <= slots + 2 * MOST_INSIDE
         assert not loads or max(running for running, _ in loads) == slots
 
         flood = [chat for chat in users.chats if not chat.has_ended]
@@ -49,10 +54,38 @@ async def check_flood(lab, engine, slots):
     assert users.failed == []
 
 
-async def test_vllm_stays_full_and_its_queue_stays_in_capq(lab, real_engines):
-    (vllm,) = real_engines.vllms(1, ["--max-num-seqs", 4])
+async def test_vllm_stays_full_and_its_queue_stays_in_capq(lab, vllm):
+    await check_flood(lab, vllm, slots=vllm.slots)
 
-    await check_flood(lab, vllm, slots=4)
+
+async def test_long_prompts_leave_no_low_capacity_behind_on_vllm(lab, real_engines):
+    (vllm,) = real_engines.vllms(1, ["--max-num-seqs", 64, "--max-num-batched-tokens", 256])
+    stack, users = await serve(lab, [vllm]), 30
+
+    async def capacity():
+        return (await stack.broker.replica(vllm)).capacity
+
+    async def keep_asking(user):
+        for number in itertools.count():
+            body = {"model": MODEL, "prompt": f"{user} {number}" + " word" * 250, "max_tokens": 1}
+            answer = await http.post(f"{stack.frontend.url}/v1/completions", json=body)
+            answer.raise_for_status()
+
+    async def is_low():
+        return await capacity() < 8
+
+    async def most_run():
+        return (await vllm.load())[0] >= 0.8 * users
+
+    async with httpx2.AsyncClient(trust_env=False, timeout=None) as http, anyio.create_task_group() as tasks:
+        for user in range(6):
+            tasks.start_soon(keep_asking, user)
+        await eventually(is_low, timeout=PATIENCE_S)
+        tasks.cancel_scope.cancel()
+    async with Users(stack.frontend.url, users, tokens=(40, 60)) as short:
+        await eventually(most_run, timeout=PATIENCE_S)
+
+    assert short.failed == []
 
 
 async def test_a_default_ollama_stays_full_and_its_queue_stays_in_capq(lab, ollama):

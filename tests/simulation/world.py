@@ -202,6 +202,10 @@ class World:
             worker.step(worker.cancel, request)
         self._until("lost slot", self._counts, {})
         self._audit_usage()
+        # Leases that outlive their requests look like work, and so may have raised a learned capacity again.
+        all_capacities |= {
+            url: checker.capacity_of(url) for url in capacities if self.replicas[url].is_learned
+        }
         if any(watch.holds_live_shares() for watch in checker.watches.values()):
             self._until(
                 "lost share", lambda: {u: checker.shares_on(u) for u in all_capacities}, all_capacities

@@ -24,7 +24,7 @@ class ReplicaLog:
             return
         if state is ReplicaState.STARTING or not _is_news(replica, *self._logged.get(url, (None, 0))):
             return
-        self._logged[url] = state, capacity
+        self._logged[url] = state, replica.learned_slots or capacity
         if state is ReplicaState.UP:
             engine = f"{replica.facts.engine}, " if replica.facts.engine else ""
             log.info("Replica %s is up: %scapacity %d (%s)", url, engine, capacity, replica.capacity_source)
@@ -34,7 +34,7 @@ class ReplicaLog:
             log.info("Replica %s is %s", url, state.name.lower())
 
 
-def _is_news(replica: ReplicaView, state: ReplicaState | None, capacity: int) -> bool:
-    """Says whether a replica differs from what was logged. A learned capacity must differ by much."""
-    step = LEARNED_STEP * capacity if replica.learned_slots else 0
-    return replica.state is not state or abs(replica.capacity - capacity) > step
+def _is_news(replica: ReplicaView, state: ReplicaState | None, slots: int) -> bool:
+    """Says whether a replica differs from what was logged. Learned slots must differ by much."""
+    step = 1 + LEARNED_STEP * slots if replica.learned_slots else 0
+    return replica.state is not state or abs((replica.learned_slots or replica.capacity) - slots) > step

@@ -58,10 +58,8 @@ class LoadReader:
             try:
                 load = await read_load(self._http, replica)
             except TimeoutError:
-                self._core.load_read(url, None, monotonic())
-            else:
-                if load:
-                    self._core.load_read(url, load, monotonic())
+                load = None
+            self._core.load_read(url, load, monotonic())
             self._on_result()
             if (replica := self._core.views.replica(url, monotonic())) and replica.load:
                 rest_s = SELDOM_S if engine.is_disturbed_by_reads(replica.facts) else 0.0

@@ -65,11 +65,11 @@ class Evidence:
             if load.is_asleep and not (old and old.is_asleep):
                 self._states.pending().emptied[replica] = None
             replica.cache_hits.read(old, load, is_decoder=replica.role == DECODE)
-            replica.limiter.read(old, load, replica.slots_used, now)
             replica.load, replica.load_read_at = load, now
             rooms.note_loaded(replica, load.loaded_models)
             if load.loaded_models is not None:
                 self._look_at_models(replica, load.loaded_models, now)
+        replica.limiter.read(load, replica.slots_used, now)
         is_frozen = not load and health.last_probe is Probe.TIMED_OUT
         if replica.load and replica.load.progress is not None and (load or is_frozen):
             replica.stalls.look_at_ranks(works, replica.load, health.progress_at, now, is_frozen=is_frozen)
@@ -112,6 +112,7 @@ class Evidence:
         """Counts a lease on a replica. One that is granted on an ejected replica is its trial."""
         replica.leases[lease] = work
         replica.slots_used += work.slots
+        work.place = rooms.slots_beside(replica, work)
         replica.cache_hits.has_fetched |= work.is_handed_over
         replica.update_free()
         if replica.loaded_models is not None:
@@ -128,7 +129,7 @@ class Evidence:
         replica.stalls.answered(replica.leases[lease])
         if after_s is not None:
             replica.first_tokens.add(after_s)
-            replica.limiter.occupancy.first_token(after_s)
+            replica.limiter.first_token(replica.leases[lease], now)
 
     def return_slot(self, replica: Replica, lease: Hashable, release: Release, now: float) -> None:
         """Frees a lease's slot, and learns from its outcome."""
@@ -141,7 +142,7 @@ class Evidence:
             health.progress_at = now
             replica.stalls.answered(work)
             replica.model_health.served(work.model)
-            replica.limiter.served(work, replica.leases.values(), release.output_tokens, now)
+            replica.limiter.served(work, release.output_tokens, now)
             if not health.ejections or lease is health.trial:
                 health.readmit()
         elif release.outcome is not Outcome.UNSPECIFIED:
@@ -151,7 +152,7 @@ class Evidence:
         if lease is health.trial:
             health.trial = None
         is_routine = is_served and replica.state is ReplicaState.UP
-        if not is_routine or replica.limiter.capacity != replica.capacity:
+        if not is_routine:
             self._states.review(replica, now)
         elif not had_room:
             replica.update_free()

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from capq.broker.core.fleet.learning import SlotLearner
-from capq.broker.core.fleet.occupancy import Occupancy
+from capq.broker.core.fleet.gauges import Gauges
+from capq.broker.core.fleet.learning import SlotLearner, Uptake
+from capq.broker.core.fleet.timings import Timings
 from capq.broker.core.fleet.work import Work
 from capq.config.pools import DEFAULT_CAPACITY
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 
 FULL_FOR_S = 2.0
-SHORT_OF_MEMORY = 0.8  # From this use of KV memory on, it is memory that bounds an engine, and not its slots.
 
 
 class Limiter:
@@ -22,10 +22,11 @@ class Limiter:
     def __init__(self) -> None:
         self.configured = 0  # Zero where the settings give no capacity.
         self.recalled_slots = 0  # What an earlier broker had learned.
-        self.occupancy = Occupancy()
         self._facts = EngineFacts()
         self._learner: SlotLearner | None = None  # A plain service has none.
-        self._load_source = ""  # It is empty if the engine does not tell how many requests wait.
+        self._gauges = Gauges()
+        self._timings = Timings(self._facts)
+        self._trial_slots = 0  # These are allowed until the next look.
         self._ramp_started_at = self._ramp_ends_at = -math.inf
         self._ceiling = 0
         self._ceiling_until = -math.inf
@@ -37,7 +38,7 @@ class Limiter:
     @property
     def capacity(self) -> int:
         if learner := self.learner:
-            return learner.capacity * self._facts.ranks
+            return learner.capacity * self._facts.ranks + self._trial_slots
         return self.configured or self._facts.capacity or DEFAULT_CAPACITY
 
     @property
@@ -45,8 +46,8 @@ class Limiter:
         return learner.slots if (learner := self.learner) and learner.has_learned else 0
 
     @property
-    def needs_occupancy(self) -> bool:
-        return not self._load_source and self.learner is not None
+    def goes_by_timings(self) -> bool:
+        return not self._gauges.source and self.learner is not None
 
     @property
     def source(self) -> str:
@@ -56,57 +57,52 @@ class Limiter:
                 "configured" if self.configured else "from the engine" if self._facts.capacity else "default"
             )
         if learner.has_learned:
-            return f"learned from {self._load_source or 'first tokens'}"
+            return f"learned from {self._gauges.source or 'its answers'}"
         return f"usual for {self._facts.engine}, learning" if self._facts.engine else "default, learning"
 
     def described(self, facts: EngineFacts) -> None:
         if facts.engine != self._facts.engine:
-            self._learner, self._load_source = None, ""
+            self._learner = None
         self._facts = facts
         if not self._learner and (facts.engine or facts.models):
             self._learner = SlotLearner(engine_named(facts.engine).usual_slots)
+            self.restarted()
             self.recall(self.recalled_slots)
 
     def recall(self, slots: int) -> None:
         """Starts from what an earlier broker had learned, unless this one knows better by now."""
         self.recalled_slots = 0 if self._learner else slots
         if slots and self._learner and not self._learner.has_learned:
-            self._learner.learn(slots)
+            self._learner.observe(Uptake(slots, is_its_most=True))
 
     def restarted(self) -> None:
-        self.occupancy = Occupancy()
-        if learner := self._learner:
-            learner.restarted()
-            usual_slots = engine_named(self._facts.engine).usual_slots
-            if not self._load_source and learner.slots > usual_slots:
-                learner.learn(usual_slots)  # Unstreamed answers can show more slots, but never fewer.
+        """Forgets what the engine has shown, since it may have other settings now. The slots stay."""
+        self._gauges, self._timings = Gauges(), Timings(self._facts)
 
-    def served(self, work: Work, others: Collection[Work], output_tokens: int, now: float) -> None:
-        if not self._load_source and (learner := self.learner):
-            learner.ran(self.occupancy.served(work, others, output_tokens, now))
+    def first_token(self, work: Work, now: float) -> None:
+        if self.goes_by_timings:
+            self._timings.heard(work, 1, now)
+
+    def served(self, work: Work, output_tokens: int, now: float) -> None:
+        self._gauges.has_answered = True
+        if self.goes_by_timings:
+            self._timings.served(work, output_tokens, now)
 
     def look(self, works: Collection[Work], now: float) -> None:
-        """Learns from the first tokens of an engine that has no metrics."""
+        """Learns from the open requests of an engine whose metrics do not tell its load."""
         if learner := self.learner:
-            running, waiting = self.occupancy.look(works, now)
-            if not all(work.streams for work in works):
-                learner.ran(running)
-            learner.observe(running, waiting, now)
+            requests, is_its_most = self._timings.look(works, now)
+            learner.observe(Uptake(math.ceil(requests / self._facts.ranks), is_its_most))
+            is_full = sum(work.slots for work in works) >= learner.capacity
+            self._trial_slots = self._timings.trial_slots if is_full else 0
 
-    def read(self, old: EngineLoad | None, load: EngineLoad, slots_used: int, now: float) -> None:
-        """Learns from the engine's fullest rank."""
-        if not (load.running and load.waiting):
-            return
-        self._load_source = load.source
-        if learner := self.learner:
-            waiting, running = max(zip(load.waiting, load.running, strict=False))
-            has_preempted = bool(old and (load.preemptions or 0) > (old.preemptions or 0))
-            is_short = has_preempted or (load.kv_use or 0) >= SHORT_OF_MEMORY
-            if has_preempted and 0 < running < learner.slots:
-                learner.learn(running)
-            is_working = bool(old and old.progress != load.progress)
-            learner.held_back(is_working and slots_used >= self.capacity and not (waiting or is_short), now)
-            learner.observe(running, waiting, now, is_short_of_memory=is_short)
+    def read(self, load: EngineLoad | None, slots_used: int, now: float) -> None:
+        """Learns from what the engine says, which is None if it has not answered."""
+        if (learner := self.learner) and (
+            uptake := self._gauges.read(load, slots_used, learner.tested_slots, now)
+        ):
+            self._trial_slots = 0
+            learner.observe(uptake)
 
     def limit(self, now: float) -> int:
         """Gives the number of slots that may be out now. It is at most the capacity, and at least 1."""

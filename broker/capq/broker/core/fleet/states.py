@@ -12,8 +12,8 @@ from capq.engines import engine_named
 from capq.net.addresses import replica_key
 from capq.protocol.messages import ReplicaState
 
-OCCUPANCY_LOOK_S = 0.25
 WATCHED_S = 30.0  # Even in a large fleet, a busy engine's load is read more often than this.
+LOOK_S = 0.25
 
 
 @dataclass(slots=True)
@@ -49,10 +49,10 @@ class States:
     def tick(self, now: float) -> None:
         for replica in list(self._unsteady):
             self.review(replica, now)
-        if now - self._looked_at >= OCCUPANCY_LOOK_S:
+        if now - self._looked_at >= LOOK_S:
             self._looked_at = now
             for replica in [each for each in self._replicas.values() if each.leases]:
-                if replica.limiter.needs_occupancy:
+                if replica.limiter.goes_by_timings:
                     replica.limiter.look(rooms.fullest(replica), now)
                     self.review(replica, now)
 

@@ -16,6 +16,7 @@ class Work(Struct, gc=False):
     granted_at: float
     model: str = ""  # As its pool lists it.
     slots: int = 1  # Engines give each of a request's sequences its own.
+    place: int = 0  # The slots that were in use in its room once it had its own.
     streams: bool = False
     is_handed_over: bool = False  # Another replica computes its prompt.
     rank: int = 0

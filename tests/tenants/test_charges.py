@@ -136,3 +136,12 @@ async def test_work_is_paid_for_though_the_next_replica_refuses_the_rest(lab):
     await until_usage(stack, "team", 1, 100, 30)
     assert other.arrivals
     assert (await stack.client().post(headers=TEAM)).status == 429
+
+
+async def test_a_stream_without_events_costs_no_output(lab):
+    stack = await start(lab, pools={"main": {"replicas": [await lab.replica()]}}, tenants=with_keys(team={}))
+    stack.replica.script = replying(200, b"", {"content-type": "text/event-stream"})
+
+    await stack.client().post(chat("a" * 395, stream=True), headers=TEAM)
+
+    await until_usage(stack, "team", 1, 100, 0)

@@ -288,7 +288,7 @@ def _was_taken(client):
         return True
     # A request that was ended from outside may have been on its way, or so may its refusal.
     was_ended = client.has_left or b"_timeout" in client.body or b"waiting_bodies_size" in client.body
-    was_heard = all(visit.fault in (BUSY, REJECTED) and not was_ended for visit in runs)
+    was_heard = all(visit.fault in (BUSY, REJECTED) and visit.sent and not was_ended for visit in runs)
     return False if was_heard and (runs or not client.visits) else None
 
 

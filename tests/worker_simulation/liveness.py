@@ -46,7 +46,7 @@ def excuse(world, client):
     if plan.deadline_s and (faulty or not visits):
         return "its deadline may have passed"
     if plan.tenant and plan.tenant.burst and client.status in (200, 429) and not visits:
-        earlier = [each for each in world.clients if each.sent_at <= client.sent_at]
+        earlier = [each for each in world.clients if each.sent_at <= client.ended_at]
         if len(earlier) > plan.tenant.burst:
             return "its tenant is over its rate"
     if any(_cannot_serve(replica, plan) for replica in _usable(world, plan)):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from time import monotonic
 
 from capq.frontend.legs.leg import Leg
+from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import UINT32_MAX, Acquire, Outcome, Usage
 
 UNTAKEN = (Outcome.REFUSED, Outcome.UNREACHABLE)
@@ -43,6 +44,7 @@ class Bill:
 
     def __init__(self) -> None:
         self.is_taken = False  # An engine has taken it.
+        self.is_empty = False  # Its answer is a stream that has ended well, and had no event.
         self._prompt_tokens = 0
         self._output_tokens = 0
 
@@ -60,6 +62,9 @@ class Bill:
         output = usage.output_tokens
         if outcome is Outcome.SERVED:
             pace.learn(output / sequences, took_s)
+            self.is_empty = not any(usage) and leg.status > 0 and leg.reader.is_stream
+            if self.is_empty:  # With no count at all, the broker would charge its estimate of the output.
+                self._prompt_tokens = round(acquire.prompt_bytes / BYTES_PER_TOKEN)
         elif acquire.generates and not (output or acquire.streaming or leg.tells_error()):
             output = unseen_tokens(pace, took_s, acquire, leg.replica.info.context_length)
         self._prompt_tokens = usage.prompt_tokens or self._prompt_tokens

@@ -439,7 +439,7 @@ class Series:
         if (bill := self._bill) and not remarks.continues:
             if not bill.is_taken:
                 remarks = remarks._replace(is_untaken=True)
-            elif outcome is not Outcome.SERVED:
+            elif outcome is not Outcome.SERVED or bill.is_empty:
                 usage = bill.total(usage)
         lease, was_open = self.ticket.take_lease(), self._stop_leg()
         may_hold = self._path.holdable and not lease.acquire.tokenless

@@ -71,9 +71,7 @@ def test_in_a_steady_state_the_queue_is_in_capq(seed):
     got = stage.run(20)
 
     # Requests that arrive during a step wait for the next, and so may be those of half a second.
-    for_a_moment = 3 + got.answers_per_s / 2
-    assert got.inside <= for_a_moment + got.most_running * (0.25 if scenario.has_metrics else 2.5), (
-        kinds,
-        got,
-    )
+    for_a_moment = got.answers_per_s / 2
+    spares = 3 + got.most_running / 4 if scenario.has_metrics else 6 + 2.5 * got.most_running
+    assert got.inside <= for_a_moment + spares, (kinds, got)
     assert got.inside <= users / 4

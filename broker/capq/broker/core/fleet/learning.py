@@ -15,6 +15,7 @@ from typing import NamedTuple
 SLOTS_PER_SPARE = 64  # There is one spare request, and one more for so many slots.
 GROWTH = 3  # Each test that passes makes the next one so many times as large,
 LARGEST_TEST = 2  # up to so many times the slots.
+BY_CHANCE = 2  # So small a rise may come of when the requests were counted.
 MAX_SLOTS = 1 << 16
 
 
@@ -35,7 +36,7 @@ class SlotLearner:
     @property
     def tested_slots(self) -> int:
         """Its slots, and those that are on trial since they have been rising."""
-        gain = self.slots - self._settled_slots - _spares(self._settled_slots)
+        gain = self.slots - self._settled_slots - max(BY_CHANCE, _spares(self._settled_slots))
         return self.slots + max(0, min(GROWTH * gain, LARGEST_TEST * self.slots))
 
     @property

@@ -24,6 +24,7 @@ from capq.engines import engine_named
 from capq.engines.engine import EngineFacts
 
 AT_ONCE_S = 0.25  # A shorter wait harms nobody. Events that are this close may be reported in either order.
+AS_QUICKLY = 1.2  # At most so many times the best time.
 # An answer was being made for at least this part of what its tokens take at the best pace seen. It is no more
 # than a half, since the best pace may still include a wait for one other request.
 SURE_PART = 0.5
@@ -69,29 +70,29 @@ class Timings:
 
     def heard(self, work: Work, tokens: int, now: float) -> None:
         """Notes the first that is heard of a request, which is a stream's first token or a whole answer."""
-        self._heard_at, took_s, tokens = now, now - work.granted_at, max(1, tokens)
+        self._heard_at, took_s, seen = now, now - work.granted_at, self._round
         token_s, place = self._best[tokens > 1] = min(self._best[tokens > 1], (took_s / tokens, work.place))
-        if took_s <= AT_ONCE_S + (tokens * token_s if work.place >= 2 * place else 0):
-            self._round.at_once = max(self._round.at_once, work.place)
-        latest = self._round.admitted_by.get(work.model, -math.inf)
-        self._round.admitted_by[work.model] = max(latest, work.granted_at - AT_ONCE_S)
-        sure_s = SURE_PART * tokens * token_s
+        if took_s <= AT_ONCE_S or (work.place >= 2 * place and took_s <= AS_QUICKLY * tokens * token_s):
+            seen.at_once = max(seen.at_once, work.place)
+        latest = seen.admitted_by.get(work.model, -math.inf)
+        seen.admitted_by[work.model] = max(latest, work.granted_at - AT_ONCE_S)
+
+    def served(self, work: Work, output_tokens: int, now: float) -> None:
+        tokens, seen = max(1, output_tokens // work.slots), self._round
+        seen.answers += work.slots
+        seen.longest_s = max(seen.longest_s, now - work.granted_at)
+        if work.first_token_at == math.inf:
+            self.heard(work, tokens, now)
+        sure_s = now - work.first_token_at
+        if sure_s < 0 or tokens == 1:
+            sure_s = SURE_PART * tokens * min(self._best[tokens > 1][0], now - work.granted_at)
+        else:
+            seen.streams += 1
+            if sure_s > AT_ONCE_S / 2:  # A stream shows the pace without any wait.
+                self._best[True] = min(self._best[True], (sure_s / (tokens - 1), work.place))
         spans = self._spans.setdefault(work.model if self._runs_models_apart else "", [])
         # Its end may be reported after the start of the request that has taken its slot.
         spans += [(now - sure_s, now - min(sure_s, AT_ONCE_S) / 4)] * min(work.slots, MAX_SPANS - len(spans))
-
-    def served(self, work: Work, output_tokens: int, now: float) -> None:
-        self._round.answers += work.slots
-        self._round.longest_s = max(self._round.longest_s, now - work.granted_at)
-        tokens = output_tokens // work.slots
-        if work.first_token_at == math.inf:
-            self.heard(work, tokens, now)
-        elif now - work.first_token_at > AT_ONCE_S:  # A shorter stream may never be seen to run.
-            self._round.streams += 1
-            if tokens > 1:  # Its pace includes no wait.
-                self._best[True] = min(
-                    self._best[True], ((now - work.first_token_at) / (tokens - 1), work.place)
-                )
 
     def look(self, works: Collection[Work], now: float) -> Uptake:
         """Takes the requests that are open, and gives the estimate."""

@@ -12,7 +12,7 @@ from testbed.sockets import LOOPBACK, close_server
 from testbed.waiting import eventually
 
 _HEADER = re.compile(rb"(?im)^(content-length|x-stream): (\S+)")
-_REASONING = rb'"(?:reasoning|reasoning_content|thinking)":|reasoning_text\.delta'
+_REASONING = rb'"(?:reasoning|reasoning_content|thinking)": ?"|reasoning_text\.delta'
 _CONTENT_EVENT = re.compile(
     rb'(?m)^(?!.*\.(?:added|done)")(?:data: |\{).*?'
     rb'"(?:content|text|delta|reasoning|reasoning_content|thinking|arguments|partial_json|response)": ?'

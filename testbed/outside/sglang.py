@@ -1,13 +1,15 @@
 """A real SGLang server on the CPU, with a small model, in a network namespace of its own."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import httpx
 
 from scripts.cache import MODEL_NAME as MODEL
 from scripts.cache import SGLANG_PACKAGES, VLLM_ENVIRONMENT, VLLM_MODEL
-from testbed.outside.programs import EngineServer, require_folder
+from testbed.outside.programs import EngineServer, require, require_folder, skip_or_fail
 from testbed.sockets import LOOPBACK
 from testbed.waiting import PATIENCE_S
 
@@ -53,6 +55,8 @@ class SglangServer(EngineServer):
         self._python = require_folder(VLLM_ENVIRONMENT) / "bin/python"
         self._model = require_folder(VLLM_MODEL)
         require_folder(SGLANG_PACKAGES)
+        if subprocess.call([require("unshare"), "--net", *["--user"] * bool(os.geteuid()), "true"]):
+            skip_or_fail("SGLang needs a network namespace, which this user may not make")
         self.start(flags, env)
 
     @property

@@ -723,14 +723,18 @@ async def test_how_sglang_is_full_is_marked_unhealthy_and_drains(engine):
     else:
         await server.restart(["--max-queued-requests", 1], {"SGLANG_HEALTH_CHECK_TIMEOUT": 2})
 
+    async def serves():
+        return (await engine.ask(CHAT)).is_success
+
     server.stall() if engine.is_mock else server.signal_scheduler(signal.SIGSTOP)
     assert [await engine.status_of(path) for path in ("/ready", "/health", "/ready")] == [200, 503, 503]
     server.resume() if engine.is_mock else server.signal_scheduler(signal.SIGCONT)
-    await engine.answer(CHAT)
+    await eventually(serves)  # The health check's own request may still fill its queue.
     assert await engine.status_of("/ready") == 503
     await eventually(lambda: engine.status_of("/health"), equals=200)
     assert await engine.status_of("/ready") == 200
 
+    await eventually(engine.load, equals=(0, 0))
     running, _ = [await engine.open_endless() for _ in range(SLOTS)]
     engine.open(**ENDLESS)
     await eventually(engine.load, equals=(SLOTS, 1))

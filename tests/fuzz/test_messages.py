@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import get_args, get_origin, get_type_hints
 
 from google.protobuf.message import DecodeError
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from capq.protocol import codec
@@ -102,6 +102,7 @@ def test_the_broker_outlives_any_session_with_all_its_slots(batches):
 
 
 @given(st.lists(broker_messages | st.sampled_from(["ask", "break", "wait"]), min_size=3, max_size=12))
+@example([Grant(2, A), Grant(1, A, prefill_replica=B)])
 def test_a_session_keeps_its_own_counts_whatever_the_broker_says(steps):
     worker = SessionStage(shares={A: 1})
     claims = [worker.asks(), worker.asks()]

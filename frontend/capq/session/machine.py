@@ -219,7 +219,7 @@ class Session:
                 self._receive_rare(message, now)
             elif lease := self.waiting.get(message.lease):  # else we have told the broker
                 lease.is_doubted = message.is_doubted
-                if message.prefill_replica:
+                if message.prefill_replica and lease.acquire.splits:  # Else the next number is not free.
                     lease.prefill = self._start_prefill(lease, message, now)
                 self._start(lease, message.replica, message.rank, now)
         if not self.in_touch:

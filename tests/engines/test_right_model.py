@@ -1,7 +1,12 @@
 """No request gets its answer from another model than it means, or fails for a route that some replica has."""
 
+import gzip
+import json
+
 import pytest
 
+from capq.admission.bodies import LARGE_BODY_BYTES
+from capq.apis.parsing import LONG_BODY_BYTES
 from testbed.engine_stacks import AS_TEAM, KEY, QUICK_PROBES, TENANTS, answers, ask, outcomes, serve
 from testbed.engines import MODEL, MockLlamaCpp, MockOllama, MockSglang, MockVllm
 from testbed.engines.hugging_face import MockTei, MockTgi
@@ -208,6 +213,35 @@ async def test_an_adapter_is_found_in_sglangs_field_and_in_vllms_header(lab, sta
     for name in ("poems", "verse"):
         sent = await answers(stack, 4, path="/invocations", headers={header: name})
         assert {(each.replica, each.json["adapter"]) for each in sent} == {(vllm.url, "poems")}
+
+
+@pytest.mark.parametrize(
+    ("size", "encoding"), [(0, "gzip"), (LARGE_BODY_BYTES, ""), (LONG_BODY_BYTES, "gzip")]
+)
+async def test_a_name_is_found_in_those_places_however_the_body_comes(lab, start, size, encoding):
+    _, sglang, vllm, _, ollama = fleet = await start(
+        *(MockSglang(models=each) for each in ([MODEL], [MODEL, "sql"])),
+        MockVllm(models=[MODEL, "poems"]),
+        *(MockOllama(models=[name]) for name in "ab"),
+    )
+    header = "x-amzn-sagemaker-adapter-identifier"
+    pools = pools_of(fleet)
+    pools["pool-1"]["aliases"] = {"queries": "sql"}
+    stack = await serve(lab, fleet, pools=pools)
+
+    for engine, path, fields, headers in (
+        (sglang, CHAT, ask(lora_path="sql"), {}),
+        (sglang, CHAT, ask(lora_path="queries"), {}),
+        (vllm, "/invocations", ask(), {header: "poems"}),
+        (ollama, "/api/show", {"Name": "b"}, {}),
+    ):
+        engine.routes[f"POST {path}"] = lambda job: {}
+        body = json.dumps(fields | {"padding": "x" * size}).encode()
+        if encoding:
+            body, headers = gzip.compress(body, 1), headers | {"content-encoding": encoding}
+        answer = await stack.client().post(body, path=path, headers=headers)
+        assert answer.replica == engine.url
+    assert sglang.requests[-1].json["lora_path"] == "sql"
 
 
 async def test_an_alias_in_the_query_is_renamed_there(lab, start):

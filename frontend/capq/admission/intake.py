@@ -131,6 +131,7 @@ class Intake:
             and not self._read_body(listener)
         ):
             return False
+        naming.find_in_own_places(routes, request)
         if not body.is_complete and routing.needs_whole_body(routes, request):
             request.summary = UNREAD
             listener.needs_whole_body()
@@ -148,13 +149,18 @@ class Intake:
             encoding = b""  # Engines ignore the header, so they would take a plain body that has it.
         query = BodyQuery(request.endpoint.generates, request.tenant.cache_salt, encoding, model)
         if not encoding and request.body.is_small():
-            request.summary = summarize(data := request.body.peek(), query)
-            naming.find_in_own_places(self._routes, request, data)
+            self._keep(summarize(request.body.peek(), query))
             return True
 
         async def read_elsewhere() -> None:
-            request.summary = await self._admission.summarize_large(request.body.chunks.copy(), query)
+            self._keep(await self._admission.summarize_large(request.body.chunks.copy(), query))
             self._advance()
 
         self._task = self._admission.start_step(read_elsewhere, listener.fail)
         return False
+
+    def _keep(self, summary: BodySummary) -> None:
+        if self._hashed_for:  # Its model may have been found elsewhere than in `model`.
+            self._request.summary.prompt = summary.prompt
+        else:
+            self._request.summary = summary

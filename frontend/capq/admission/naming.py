@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from urllib.parse import quote, unquote_plus
 
 from msgspec.structs import replace
 
 from capq.admission.request import ClientRequest, NamePlace
 from capq.apis.body import model_name
-from capq.apis.editing import Edit, load_leniently, raw_fields
+from capq.apis.editing import Edit
 from capq.apis.http import Headers, Request
 from capq.engines.engine import Engine
 from capq.protocol.messages import PoolRoute
@@ -27,7 +26,7 @@ def find_in_query(request: ClientRequest) -> None:
             request.name_place = NamePlace()
 
 
-def find_in_own_places(routes: RouteTable, request: ClientRequest, body: bytes) -> None:
+def find_in_own_places(routes: RouteTable, request: ClientRequest) -> None:
     """Looks where the engines behind a request's path would. An adapter counts only if a pool has it."""
     summary, route = request.summary, request.endpoint.route
     for engine in routes.engines_with_choice():
@@ -36,12 +35,12 @@ def find_in_own_places(routes: RouteTable, request: ClientRequest, body: bytes) 
             continue
         if not (route and summary.is_json):
             return
-        for place, name in _adapters(engine, request, body):
+        for place, name in _adapters(engine, request):
             if any(routes.lists(pool, name) for pool in _pools_with(routes, request, engine)):
                 summary.model, request.name_place = name, place
                 return
         if engine.model_fields and not summary.model and _pools_with(routes, request, engine):
-            texts = _texts(body)
+            texts = dict(summary.other_names)
             for key in (key for field in engine.model_fields for key in texts if key.lower() == field):
                 summary.model, request.name_place = texts[key], NamePlace(field=key)
                 return
@@ -67,17 +66,9 @@ def _pools_with(routes: RouteTable, request: ClientRequest, engine: Engine) -> l
     return [pool for pool in routes.under(request.endpoint.path) if engine in routes.facts(pool).engines]
 
 
-def _adapters(engine: Engine, request: ClientRequest, body: bytes) -> Iterator[tuple[NamePlace, str]]:
+def _adapters(engine: Engine, request: ClientRequest) -> Iterator[tuple[NamePlace, str]]:
     header, field = engine.adapter_headers.get(request.endpoint.route, b""), engine.adapter_field
     if value := request.head.fields.get(header):
         yield NamePlace(header=header), model_name(value.decode(errors="replace"))
-    if field and field.encode() in body and (name := _texts(body).get(field)):
+    if name := dict(request.summary.other_names).get(field):
         yield NamePlace(field=field), name
-
-
-def _texts(body: bytes) -> dict[str, str]:
-    """Gives the fields of a JSON object that are texts and not empty, each cut to the length of a name."""
-    with suppress(ValueError):
-        texts = {key: raw for key, raw in raw_fields(body).items() if raw.startswith(b'"') and raw != b'""'}
-        return {key: model_name(load_leniently(raw)) for key, raw in texts.items()}
-    return {}

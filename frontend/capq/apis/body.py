@@ -23,6 +23,7 @@ class Body(Struct, gc=False):
     """A request of any API. Clients may send any value for any field."""
 
     model: Any = None
+    lora_path: Any = None  # SGLang's field for an adapter.
     stream: Any = None
     max_completion_tokens: Any = None
     max_tokens: Any = None

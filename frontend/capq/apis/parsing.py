@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from hashlib import sha256
 from operator import attrgetter
 from typing import Any
@@ -33,6 +34,8 @@ _OBJECT_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*+\{")
 _UNSAFE_PATHS = {path: path.split(".") for engine in ENGINES for path in engine.unsafe_fields}
 _UNSAFE_ROOTS = sorted({root for root, *_ in _UNSAFE_PATHS.values()})
 _unsafe_roots = attrgetter(*_UNSAFE_ROOTS)
+_MODEL_FIELDS = {name for engine in ENGINES for name in engine.model_fields}
+_ADAPTER_FIELDS = [engine.adapter_field for engine in ENGINES if engine.adapter_field]
 _PROMPT_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("tools") :]
 _BATCH_FIELDS = _PROMPT_FIELDS[_PROMPT_FIELDS.index("messages") :]
 _Checked = msgspec.defstruct("Checked", [(name, Any, None) for name in _UNSAFE_ROOTS], bases=(Body,))
@@ -73,6 +76,7 @@ class BodySummary(Struct, gc=False):
     priority: float | None = None  # NaN if it is no number.
     cache_salt: str = ""  # The hash of the client's own.
     unsafe_fields: tuple[str, ...] = ()
+    other_names: tuple[tuple[str, str], ...] = ()  # Each is a field, and the model or adapter in it.
     edited: bytes = b""  # The body after the query's edit, and no longer compressed.
     gaps: tuple[Gap, ...] = ()  # What `edited` lacks of a long body. `outline.fill` puts it back.
 
@@ -127,6 +131,7 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
     return BodySummary(
         size=len(data),
         model=model,
+        other_names=_other_names(body, data),
         is_readable=True,
         is_json=True,
         is_well_formed=is_well_formed,
@@ -152,7 +157,7 @@ def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:
 
     Raises `Opaque`, or RecursionError past the interpreter's nesting limit.
     """
-    is_huge = len(data) > 2 * MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES
+    is_huge = _is_huge(data)
     try:
         if not is_huge:
             checked: Any = _decode(data)
@@ -174,6 +179,20 @@ def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:
         if type(document) is dict
         else (None, (), False)
     )
+
+
+def _is_huge(data: bytes) -> bool:
+    return len(data) > 2 * MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES
+
+
+def _other_names(body: Body, data: bytes) -> tuple[tuple[str, str], ...]:
+    """Reads the fields besides `model` in which some engine would find a model or an adapter."""
+    names = [(key, value) for key in _ADAPTER_FIELDS if (value := getattr(body, key))]
+    if not (body.model or _is_huge(data)):
+        with suppress(ValueError):
+            texts = ((key, raw) for key, raw in raw_fields(data).items() if raw.startswith(b'"'))
+            names += [(key, load_leniently(raw)) for key, raw in texts if key.lower() in _MODEL_FIELDS]
+    return tuple((key, name) for key, value in names if (name := model_name(value))) if names else ()
 
 
 def _unsafe_fields(document: dict[str, Any]) -> tuple[str, ...]:

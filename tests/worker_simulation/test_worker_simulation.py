@@ -12,6 +12,7 @@ from tests.worker_simulation.scenario import theme_of
 from tests.worker_simulation.world import World
 
 SEEDS = 600
+SEEDS_THAT_FOUND_FAULTS = (1015, 1233, 2585, 2781, 3317, 3511, 3656, 4030, 4428, 12756)
 MAX_SEEDS_FOR_A_MUTANT = 3000
 
 
@@ -25,7 +26,7 @@ def broken_rule(seed):
 
 def test_the_promises_hold_and_the_seeds_cross_the_features():
     census = Census()
-    for seed in range(SEEDS):
+    for seed in (*range(SEEDS), *SEEDS_THAT_FOUND_FAULTS):
         world = World(seed)
         try:
             census.add(world, world.run())

@@ -94,4 +94,4 @@ class Begun:
             if lease:
                 driver.release_soon(lease, Outcome.UNSPECIFIED, NO_USAGE, Remarks(continues=True))
         is_proven = plan.way is Way.BEGIN_AGAIN or (plan.kept_tokens > 0 and not self._has_failed_rehearsal)
-        return is_proven and not resumer.obstacle() and plan.way is resumer.sure_way()
+        return is_proven and resumer.is_still_sure(plan)

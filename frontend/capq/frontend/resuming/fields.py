@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from capq.apis.neutral import Json
@@ -80,6 +81,11 @@ def with_less_to_write(chat: Json, tokens: int, default_limit: int | None) -> Js
     if any(count <= 0 for count in left.values()):
         return None
     return chat | left | ({"min_tokens": max(0, least - tokens)} if least else {})
+
+
+def tokens_left(chat: Json) -> float:
+    """Gives the lowest limit of a request that `with_less_to_write` has made."""
+    return min((chat[name] for name in LIMITS if (chat.get(name) or 0) > 0), default=math.inf)
 
 
 def _sampling(request: Json) -> Json:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -32,3 +33,4 @@ class Plan(Struct, frozen=True):
     kept_tokens: int = 0  # Those of them that were output.
     tools: dict[str, Part] = {}  # See `Chat.tools`.
     attempt: int = 0  # The place of its seam among those to try.
+    full_at_bytes: float = math.inf  # A shorter text cannot have reached the limit, as each token has a byte.

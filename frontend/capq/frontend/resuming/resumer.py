@@ -99,6 +99,12 @@ class Resumer:
             return way if all(needed) and len(self._transcript.text_of(TEXT)) in untried else None
         return way if way is Way.BEGIN_AGAIN else None
 
+    def is_still_sure(self, plan: Plan) -> bool:
+        """Says whether a plan's way leaves nothing to chance for the text as it has grown since."""
+        if self.obstacle() or plan.way is not self.sure_way():
+            return False
+        return len(self._transcript.text_of(TEXT).encode()) < plan.full_at_bytes
+
     def usage_so_far(self) -> Usage:
         """Estimates the usage of an answer that has not ended, from its events."""
         answer = self._reader.answer
@@ -243,5 +249,6 @@ class Resumer:
                 # Even an empty piece makes the run begin with text, so no tool parser can have taken that.
                 expected = (Piece(TEXT, text[seam:]),) if seam < len(text) or chat.get("tools") else ()
                 attempt = all_seams.index(seam, self._misses)
-                return Plan(Way.CONTINUE, body, expected, *extension[1:], prover.chat.tools, attempt)
+                full_at = len(text[:seam].encode()) + fields.tokens_left(chat)
+                return Plan(Way.CONTINUE, body, expected, *extension[1:], prover.chat.tools, attempt, full_at)
         raise obstacle

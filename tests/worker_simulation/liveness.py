@@ -28,6 +28,7 @@ from tests.worker_simulation.scenario import (
     MODEL,
     NOT_FETCHED,
     REJECTED,
+    SILENCE,
     STALE,
     UNLISTED,
 )
@@ -53,6 +54,10 @@ def excuse(world, client):
         return "a replica does not speak its API, or know the name of its model"
     if any(world.scenario.would_share_cache(each.plan, plan.route) for each in _usable(world, plan)):
         return "a replica would show it what other tenants have sent"
+    if b"queue timer" in client.body and any(
+        _hung_on_errand(each) for each in world.clients if each is not client
+    ):
+        return "another request held a slot for most of the queue timer, awaiting a silent replica"
     if not faulty:
         return _without_faults(world, client)
     if len(faulty) > 1:
@@ -106,7 +111,7 @@ def _after_one_fault(world, client, visit):
         return ""  # vLLM's decode replica computes the prompt itself.
     had = Answer()
     if visit.order.is_stream and visit.fault not in (BUSY, BROKEN, REJECTED, NOT_FETCHED):
-        had = read_answer(client.plan.route, visit.sent, is_stream=True)
+        had = read_answer(visit.order.route, visit.sent, is_stream=True)
     if not had.has_content:
         is_retried = visit.fault in (DROP, EARLY_END, CRASH, BUSY) or (visit.fault == ABORT and not had.error)
         return "" if is_retried else "only some failures are retried"
@@ -149,6 +154,10 @@ def _after_content(world, client, visit, had):
         "no draw repeated its last word": sum(each.is_leg for each in later) >= DRAWS_BEFORE_BAD_LUCK,
     }
     return next((name for name, applies in obstacles.items() if applies), "")
+
+
+def _hung_on_errand(client):
+    return any(visit.fault == SILENCE and not visit.is_leg for visit in client.visits)
 
 
 def _usable(world, plan):

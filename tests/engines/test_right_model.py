@@ -112,6 +112,15 @@ async def test_engines_that_take_any_name_get_only_their_own_where_they_differ(l
     assert await reached(stack, CHAT, ask(model=None)) == {(400, None)}
 
 
+@pytest.mark.parametrize("make", [MockTgi, llama_cpp, lambda model: MockSglang(models=[model])])
+async def test_engines_that_take_any_name_do_not_answer_for_a_pool_that_is_empty(lab, start, make):
+    (a,) = fleet = await start(make("a"))
+    stack = await serve(lab, fleet, pools=pools_of(fleet) | {"other": {"replicas": []}})
+
+    assert await reached(stack, CHAT, ask(model="b")) == {(503, None)}
+    assert await reached(stack, CHAT, ask(model="a")) == {(200, a.url)}
+
+
 @pytest.mark.parametrize(("make", "path"), [(MockTei, EMBEDDINGS), (MockTgi, CHAT), (llama_cpp, CHAT)])
 async def test_replicas_of_one_model_take_any_name_or_none(lab, start, make, path):
     fleet = await start(make("a"), make("a"))

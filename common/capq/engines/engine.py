@@ -209,8 +209,10 @@ class Engine:
     """A field that names an adapter, which then serves the request whatever `model` says."""
     adapter_headers: Mapping[str, bytes] = field(default_factory=dict)
     """A header that does the same, by route."""
+    takes_any_name: bool = False
+    """Whether it answers with its own model, whichever one a request names."""
     hides_wrong_model: bool = False
-    """Whether it takes any name for its model, and its answers look the same from every model."""
+    """Whether it does so, and its answers look the same from every model."""
     unsafe_fields: Sequence[str] = ()
     """Fields that only a router should send it, with dots between the levels of a nested one."""
     unsafe_headers: Sequence[str] = ()

@@ -116,6 +116,7 @@ ENGINE = Engine(
     probe_paths=("/health",),
     usual_slots=USUAL_SLOTS,
     caches_outside_kv=True,
+    takes_any_name=True,
     # Of a request for /v1/messages it reads only Anthropic's fields.
     prompt_cache=PromptCache(
         since(ALWAYS, "/v1/chat/completions /chat/completions /v1/completions /v1/responses /responses")

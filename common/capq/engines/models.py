@@ -30,21 +30,22 @@ class ModelNames:
     def __init__(self, replicas: Iterable[ListsModels] = ()) -> None:
         self.listed: set[str] = set()
         self.has_unlisted = False  # Some replica may have a model that it does not list.
-        self.hides_wrong_model = False
+        self.takes_any_name = False
         self._by_spelling: dict[Engine, dict[str, str]] = {}
-        lists = []
+        lists, hides_wrong_model = [], False
         for replica in replicas:
             engine = engine_named(replica.engine)
             self.listed.update(replica.models)
             self.has_unlisted |= _has_unlisted(replica)
-            self.hides_wrong_model |= engine.hides_wrong_model
+            self.takes_any_name |= engine.takes_any_name
+            hides_wrong_model |= engine.hides_wrong_model
             if replica.models:
                 lists.append(replica.models)
             if engine.canonical_model is not str:
                 spellings = self._by_spelling.setdefault(engine, {})
                 spellings.update((engine.canonical_model(name), name) for name in replica.models)
         # A replica without a list is taken to be like the others, unless a mistake would never be seen.
-        is_unsure = self.hides_wrong_model and self.has_unlisted
+        is_unsure = hides_wrong_model and self.has_unlisted
         self._shared = set() if is_unsure else self.listed.intersection(*lists)
 
     @property

@@ -192,6 +192,7 @@ ENGINE = Engine(
     " /v1/embeddings /v1/rerank /v1/score /classify /v1/classify /tokenize /v1/tokenize /detokenize"
     " /v1/detokenize",
     background_routes=("/generate",),
+    takes_any_name=True,
     adapter_field="lora_path",
     canonical_model=_canonical_model,
     unsafe_fields=[

@@ -37,5 +37,6 @@ ENGINE = Engine(
         read_only="/info /ping /docs",
     ),
     api_routes="/embed /embeddings /v1/embeddings /rerank /tokenize",
+    takes_any_name=True,
     hides_wrong_model=True,
 )

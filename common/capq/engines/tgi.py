@@ -32,6 +32,7 @@ ENGINE = Engine(
     name="tgi",
     read_facts=_read_facts,
     read_load=_read_load,
+    takes_any_name=True,
     prompt_cache=PromptCache(),
     routes=routes_of(
         generation="/ /generate /generate_stream /invocations",

@@ -136,8 +136,8 @@ class RouteTable:
             for pool in pools
             if pool.replicas or pool.discovering or pool.fallback or pool.when_down == "wait"
         ]
-        # Adding an empty pool changes no route, unless that pool's requests would get wrong answers unseen.
-        if len(able) == 1 and not (model and self.facts(able[0]).models.hides_wrong_model):
+        # Adding an empty pool changes no route, unless its requests would get another model's answers.
+        if len(able) == 1 and not (model and self.facts(able[0]).models.takes_any_name):
             return able
         listing = [pool for pool in pools if not model or self.lists(pool, model)]
         if listing or self.is_starting(pools):

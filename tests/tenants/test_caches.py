@@ -2,6 +2,7 @@
 
 import pytest
 
+from testbed.check_command import check
 from testbed.posing import posing_as
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, chat
 from testbed.replica import replying
@@ -139,3 +140,31 @@ async def test_a_request_that_waited_for_the_engine_to_start_is_refused_too(lab)
     await replica.start()
 
     assert ((await answer).status, replica.arrivals) == (403, [])
+
+
+@pytest.mark.parametrize(
+    ("tenants", "is_shared"),
+    [
+        (TWO, True),
+        (with_keys(a={"pools": ["first"]}, b={"pools": ["second"]}), True),
+        (with_keys(a={"pools": ["first"]}, b={"pools": ["own"]}), False),
+        (with_keys(a={"cache_salt": "ours"}, b={"cache_salt": "ours"}), False),
+    ],
+    ids=["one pool", "two pools with one replica", "pools of their own", "one salt"],
+)
+async def test_check_says_what_tenants_lose_on_a_replica_that_they_share(lab, tenants, is_shared):
+    losses = {
+        await posing_as(lab, "ollama"): "403 shared_cache on every route that generates",
+        await posing_as(lab, "llama.cpp"): "no cache hits",
+        await sglang(lab, "0.5.9"): "403 shared_cache on /generate, /v1/messages",
+        await vllm(lab, "0.32.0"): "",
+        await vllm(lab, "0.9.1", caches=False): "",
+    }
+    pools = {"first": list(losses), "second": list(losses), "own": [await lab.replica()]}
+    lab.configure(pools={name: {"replicas": each} for name, each in pools.items()}, tenants=tenants)
+
+    lines = (await check("--config", lab.config_file)).output.splitlines()
+
+    warned = {line.split(": ")[1]: line for line in lines if "cache_salt" in line}
+    assert warned.keys() == {replica.url for replica, loss in losses.items() if loss and is_shared}
+    assert all(loss in warned.get(replica.url, loss) for replica, loss in losses.items())

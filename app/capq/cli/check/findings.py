@@ -107,6 +107,41 @@ def in_fleet(survey: Survey) -> Iterator[Finding]:
     yield from _about_aliased_hosts(survey)
 
 
+def in_shared_caches(config: Config, survey: Survey) -> Iterator[Finding]:
+    """Says what tenants lose on the replicas that they share, so that their cached prompts stay apart."""
+    salts: dict[str, set[str]] = defaultdict(set)  # By replica, since several pools may list one.
+    for pool in survey.fleet.pools:
+        own = {
+            tenant.cache_salt or f"\0{name}"
+            for name, tenant in config.tenants.items()
+            if not tenant.pools or pool.name in tenant.pools
+        }
+        for replica in pool.replicas:
+            salts[replica.url] |= own
+    urls: dict[str, list[str]] = defaultdict(list)
+    for replica in survey.fleet.replicas:
+        if len(salts[replica.url]) > 1 and (loss := _loss_if_shared(replica)):
+            urls[loss].append(replica.url)
+    for loss, each in urls.items():
+        cause = f"tenants with different salts share it, so they get {loss}"
+        advice = "give them the same `cache_salt`, or replicas of their own"
+        yield Finding("warning", f"{abbreviate(each)}: {cause}; {advice}")
+
+
+def _loss_if_shared(replica: ReplicaView) -> str:
+    """Leaves out the few routes that even a current vLLM or SGLang cannot salt, or every fleet would warn."""
+    facts = replica.facts
+    if facts.caches_nothing or not (cache := engine_named(facts.engine).prompt_cache):
+        return ""
+    if cache.since.keys() <= set(facts.unsalted_routes):
+        return "403 shared_cache on every route that generates"
+    if facts.unsalted_routes:
+        return f"403 shared_cache on {abbreviate(facts.unsalted_routes)} from this version of {facts.engine}"
+    if not cache.keeps_own_hits:
+        return "no cache hits, and 403 shared_cache on a route that cannot do without the cache"
+    return ""
+
+
 def _about_replica(replica: ReplicaView) -> Iterator[Finding]:
     facts = replica.facts
     if not replica.is_passing:

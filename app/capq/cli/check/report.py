@@ -31,7 +31,11 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
         seen = anyio.run(survey, config, _say_loading)
         for pool in seen.fleet.pools:
             click.echo(_table(pool))
-        found += [*findings.on_this_host(config), *findings.in_fleet(seen)]
+        found += [
+            *findings.on_this_host(config),
+            *findings.in_fleet(seen),
+            *findings.in_shared_caches(config, seen),
+        ]
     for level, text in sorted(found, key=lambda finding: finding.level):
         click.echo(f"{click.style(level, fg=_COLOURS[level])}: {text}")
     counts: Counter[str] = Counter(finding.level for finding in found)

@@ -253,6 +253,21 @@ async def test_a_name_is_found_in_those_places_however_the_body_comes(lab, start
     assert sglang.requests[-1].json["lora_path"] == "sql"
 
 
+@pytest.mark.parametrize("has_own_field", [True, False], ids=["lora_path", "base:adapter"])
+async def test_an_adapter_is_served_only_on_the_model_that_its_request_names(lab, start, has_own_field):
+    a, b, _ = fleet = await start(*(MockSglang(models=each) for each in (["a", "sql"], ["b", "sql"], ["c"])))
+    stack = await serve(lab, fleet, pools=pools_of(fleet))
+
+    for base, outcome in {
+        "a": (200, a.url),
+        "b": (200, b.url),
+        "c": (404, None),
+        "any": (200, a.url),
+    }.items():
+        body = ask(model=base, lora_path="sql") if has_own_field else ask(model=f"{base}:sql")
+        assert await reached(stack, CHAT, body) == {outcome}
+
+
 async def test_an_alias_in_the_query_is_renamed_there(lab, start):
     _, host = fleet = await start(llama_cpp("a"), llama_cpp("org/b"))
     host.routes["GET /lora-adapters"] = lambda job: job.query

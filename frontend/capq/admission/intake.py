@@ -131,7 +131,8 @@ class Intake:
             and not self._read_body(listener)
         ):
             return False
-        naming.find_in_own_places(routes, request)
+        if not request.name_place:
+            naming.find_in_own_places(routes, request)
         if not body.is_complete and routing.needs_whole_body(routes, request):
             request.summary = UNREAD
             listener.needs_whole_body()

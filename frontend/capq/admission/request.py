@@ -18,6 +18,7 @@ class NamePlace(NamedTuple):
 
     field: str = ""
     header: bytes = b""
+    base: str = ""  # If that is an adapter, the model that the body names too.
 
 
 class ClientRequest:

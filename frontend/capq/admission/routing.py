@@ -26,6 +26,8 @@ def route(routes: RouteTable, settings: FrontendConfig, request: ClientRequest) 
         targets = _grpc_targets(routes, request)
     else:
         targets = routes.chosen.get((endpoint.path, model, tenant.pools)) or _http_targets(routes, request)
+    if targets and (request.name_place or ":" in model):
+        targets = _with_base_model(routes, request, targets)
     if not targets:
         return ()
     pool = targets[0].pool
@@ -102,6 +104,22 @@ def _http_targets(routes: RouteTable, request: ClientRequest) -> tuple[Target, .
         targets += [_target(pool, model, is_fallback=True)] if pool.fallback else []
     routes.remember(question, tuple(targets))  # Choosing takes a look at every replica.
     return tuple(targets)
+
+
+def _with_base_model(
+    routes: RouteTable, request: ClientRequest, targets: tuple[Target, ...]
+) -> tuple[Target, ...]:
+    """Leaves out the pools whose adapter has the right name, but is for another model. Raises HttpError."""
+    model, pools = request.summary.model, routes.under(request.endpoint.path)
+    base, first = request.name_place.base if request.name_place else "", routes.facts(targets[0].pool)
+    if not base and any(engine.adapter_field for engine in first.engines):
+        base = model.removesuffix(f":{first.models.find(model)}")  # It may be `base:adapter`.
+    if base == model or not any(routes.lists(pool, base) for pool in pools):
+        return targets
+    kept = tuple(each for each in targets if routes.lists(each.pool, base))
+    if not (kept or routes.is_starting(pools)):
+        raise HttpError(404, "model_not_found", f"no pool has both the model {base!r} and that adapter")
+    return kept
 
 
 def _pools_for(routes: RouteTable, request: ClientRequest) -> Sequence[PoolRoute]:

@@ -1,5 +1,6 @@
 """No request gets its answer from another model than it means, or fails for a route that some replica has."""
 
+import asyncio
 import gzip
 import json
 
@@ -119,6 +120,55 @@ async def test_engines_that_take_any_name_do_not_answer_for_a_pool_that_is_empty
 
     assert await reached(stack, CHAT, ask(model="b")) == {(503, None)}
     assert await reached(stack, CHAT, ask(model="a")) == {(200, a.url)}
+
+
+@pytest.mark.parametrize("has_other_pool", [False, True])
+@pytest.mark.parametrize("make", [MockTgi, llama_cpp, lambda model: MockSglang(models=[model])])
+async def test_no_other_model_answers_for_a_replica_that_has_never_been_up(lab, start, make, has_other_pool):
+    smol, big, other = await start(make("smol"), make("big"), make("other"))
+    await smol.stop()
+    pools = pools_of([smol, big], is_one_pool=True, aliases={"fast": "smol", "best": "big"})
+    pools |= {"other": {"replicas": [other.url]}} if has_other_pool else {}
+    stack = await serve(lab, [big], pools=pools, settings=QUICK_PROBES)
+
+    for name in ("smol", "fast"):
+        (refused,) = await answers(stack, 1, ask(model=name))
+        assert refused.status == 503
+        assert smol.url in refused.error and "`aliases`" in refused.error
+    for name in ("big", "best") if has_other_pool else ("big", "best", None):
+        assert await reached(stack, CHAT, ask(model=name)) == {(200, big.url)}
+
+    await smol.start()
+    await stack.until_serving(smol)
+    assert await reached(stack, CHAT, ask(model="fast")) == {(200, smol.url)}
+
+
+async def test_a_name_waits_or_falls_back_while_a_replica_has_never_been_up(lab, start):
+    smol, big, spare = await start(*map(llama_cpp, ("smol", "big", "spare")))
+    await smol.stop()
+    replicas = {"replicas": [smol.url, big.url]}
+    pools = {
+        "waits": replicas | {"when_down": "wait"},
+        "falls": replicas | {"fallback": spare.url, "route_prefix": "/falls"},
+    }
+    spare.routes[f"POST /falls{CHAT}"] = lambda job: {}
+    stack = await serve(lab, [big], pools=pools, settings=QUICK_PROBES)
+    waiting = asyncio.ensure_future(answers(stack, 1, ask(model="smol")))
+
+    assert await reached(stack, f"/falls{CHAT}", ask(model="smol")) == {(200, spare.url)}
+    await smol.start()
+    assert outcomes(await waiting) == {(200, smol.url)}
+
+
+async def test_a_replica_without_a_list_holds_no_name_back_once_it_has_been_up(lab):
+    silent, listing = fleet = [await lab.replica(models=each) for each in ([], ["a"])]
+    silent.routes["/v1/models"] = lambda call: call.reply(404)
+    stack = await lab.stack(fleet, settings=IN_TURN | QUICK_PROBES)
+    assert await reached(stack, CHAT, ask(model="any")) == {(200, silent.url), (200, listing.url)}
+
+    await silent.stop()
+    await stack.broker.until_state(silent, "DOWN")
+    assert await reached(stack, CHAT, ask(model="any")) == {(200, listing.url)}
 
 
 @pytest.mark.parametrize(("make", "path"), [(MockTei, EMBEDDINGS), (MockTgi, CHAT), (llama_cpp, CHAT)])

@@ -27,7 +27,8 @@ class ListsModels(Protocol):
 class ModelNames:
     """The models of a group of replicas."""
 
-    def __init__(self, replicas: Iterable[ListsModels] = ()) -> None:
+    def __init__(self, replicas: Iterable[ListsModels] = (), unheard: str = "") -> None:
+        self.unheard = unheard  # The URL of one that has never been up, and so may have any model.
         self.listed: set[str] = set()
         self.has_unlisted = False  # Some replica may have a model that it does not list.
         self.takes_any_name = False
@@ -68,13 +69,22 @@ class ModelNames:
                 for each, facts in replicas.items()
                 if may_serve(facts, listed) and (facts.models or listed in self._shared)
             ]
-        if name and self.is_mixed:  # Many engines would answer with whatever model they have.
+        if name and (self.is_mixed or self.unheard):  # Many engines would answer with whatever they have.
             return [each for each, facts in replicas.items() if _has_unlisted(facts)]
         # Some engines take any name, and the others will say what is wrong. One with no model comes last.
         able = [
             each for each, facts in replicas.items() if not name or facts.models or not facts.lists_models
         ]
         return able or list(replicas)
+
+    def why_withheld(self, name: str) -> str:
+        """Says why the replicas that list models get no request for a name, if the cause is `unheard`."""
+        if not (name and self.unheard and self.listed) or self.find(name):
+            return ""
+        return (
+            f"no replica lists the model {name!r}, and {self.unheard}, which may have it, has never been up;"
+            " send a name from GET /v1/models, or make this name an alias of one in the pool's `aliases`"
+        )
 
 
 def may_serve(replica: ListsModels, listed_name: str) -> bool:

@@ -385,8 +385,9 @@ class Session:
             return False
         urls = self._candidates(acquire, pool)
         if not urls and not self.stream and (pool.when_down != "wait" or pool.fallback):
+            cause = self.routes.facts(pool).models.why_withheld(acquire.model)
             self._refuse_alone(
-                lease, RefusalReason.NO_REPLICA, f"no replica of pool {pool.name!r} is up", now
+                lease, RefusalReason.NO_REPLICA, cause or f"no replica of pool {pool.name!r} is up", now
             )
             return True
         if not acquire.tokenless and self.routes.facts(pool).prefillers:  # Only the broker pairs replicas.

@@ -37,7 +37,7 @@ class PoolFacts:
     """What the replicas of one pool come to, taken together."""
 
     def __init__(self, replicas: Sequence[ReplicaInfo]) -> None:
-        self.models = ModelNames(replicas)
+        self.models = ModelNames(replicas, next((each.url for each in replicas if each.is_unheard), ""))
         self.engines = frozenset(engine for each in replicas if (engine := engine_named(each.engine)).name)
         self.prefillers = [each.url for each in replicas if each.role == PREFILL]
         self.adds_keys = has_credential(name for each in replicas for name in each.headers)
@@ -142,7 +142,9 @@ class RouteTable:
         listing = [pool for pool in pools if not model or self.lists(pool, model)]
         if listing or self.is_starting(pools):
             return listing
-        return [pool for pool in able if self.facts(pool).refuses_key or not self.has_models(pool)]
+        unlisted = [pool for pool in able if self.facts(pool).refuses_key or not self.has_models(pool)]
+        # In these a replica that has never been up may have it, so they treat it as a model that is down.
+        return unlisted or [p for p in able if self.facts(p).models.unheard and not self.up(p, model)]
 
     def remember(self, question: Question, targets: tuple[Target, ...]) -> None:
         if len(self.chosen) >= MAX_CHOSEN:

@@ -273,6 +273,7 @@ class ReplicaInfo(Message):
     told_capacity: int = 0
     lacking_routes: tuple[str, ...] = ()
     refuses_key: bool = False
+    is_unheard: bool = False
     stalled_ranks: tuple[int, ...] = ()
     stalled_models: tuple[str, ...] = ()
 

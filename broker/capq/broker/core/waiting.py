@@ -109,7 +109,7 @@ class WaitingLeases:
 
     def refuse_for_no_replica(self, lease: LeaseRecord, pool: Pool, needs: Needs, now: float) -> None:
         which = f" for model {needs.model!r}" if pool.models.find(needs.model) else ""
-        cause = f"no replica of pool {pool.name!r} is up{which}"
+        cause = pool.models.why_withheld(needs.model) or f"no replica of pool {pool.name!r} is up{which}"
         if pool.settings.drained:
             cause = f"pool {pool.name!r} is drained"
         elif needs.only:

@@ -27,6 +27,7 @@ def replica_info(replica: Replica) -> ReplicaInfo:
         learned_slots=replica.limiter.learned_slots,
         lacking_routes=facts.lacking_routes,
         refuses_key=facts.refuses_key,
+        is_unheard=replica.is_unheard,
         ranks=1 if facts.first_rank is None else facts.ranks,  # The engine then chooses the rank itself.
         role=replica.role,
         bootstrap_port=facts.bootstrap_port,

@@ -28,11 +28,13 @@ class Evidence:
     # What the broker sees of a replica.
 
     def probed(self, replica: Replica, probe: Probe, detail: str, now: float) -> None:
-        health = replica.health
+        health, was_unheard = replica.health, replica.is_unheard
         was_passing, was_away = health.passing, health.last_probe in (Probe.FAILED, Probe.LOADING)
         health.probed(probe, detail, now, is_last=probe is Probe.TIMED_OUT and _is_last(replica))
         if health.passing and was_passing is False:
             self._states.pending().emptied[replica] = None
+        if was_unheard and not replica.is_unheard:  # One that is drained keeps its state.
+            self._states.changed(replica)
         if was_away and probe is Probe.PASSED:
             self._restarted(replica)
         self._states.review(replica, now)

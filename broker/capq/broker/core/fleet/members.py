@@ -89,6 +89,11 @@ class Replica:
         """Whether capq itself calls it. If not, callers that bypass the broker may fill it too."""
         return self.settings.protocol != "none"
 
+    @property
+    def is_unheard(self) -> bool:
+        """Whether it has told no model because it has never been up."""
+        return not (self.health.was_ever_up or self.facts.models)
+
     def update_free(self) -> None:
         """Tells its pools whether it has a slot to give. It goes to the back, so that ties rotate."""
         has_room = self.has_room
@@ -224,7 +229,8 @@ class Pool:
 
     def regroup(self) -> None:
         """Works out anew which replicas serve which requests."""
-        self.models = ModelNames(replica.facts for replica in self.replicas)
+        unheard = next((replica.url for replica in self.replicas if replica.is_unheard), "")
+        self.models = ModelNames((replica.facts for replica in self.replicas), unheard)
         self.context_lengths = sorted({replica.facts.context_length for replica in self.replicas} - {0})
         self.has_rooms = any(replica.has_rooms for replica in self.replicas)
         self._serving.clear()

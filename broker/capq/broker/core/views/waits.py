@@ -36,7 +36,8 @@ def obstacle(lease: LeaseRecord, queue: Queue, *, recovering: bool) -> str:
     if recovering:
         return "the broker has just started, and waits for frontends to declare what they run"
     if not group.replicas:
-        return _why_none(pool, group.needs.only)
+        only = group.needs.only
+        return ("" if only else pool.models.why_withheld(lease.acquire.model)) or _why_none(pool, only)
     if not pool.has_room_among(group.replicas):
         return _why_full(pool, group.replicas)
     # Only a hold leaves a slot free. If none is recorded, the waiter stands behind one that is held.

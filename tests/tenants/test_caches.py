@@ -105,6 +105,23 @@ async def test_a_pool_of_several_versions_uses_those_that_honour_the_salt(lab):
     assert (named.status, old.arrivals) == (403, [])
 
 
+@pytest.mark.parametrize(
+    ("engine", "salt_of_b", "is_cached"),
+    [("llama.cpp", "theirs", False), ("llama.cpp", "ours", True), ("vllm", "theirs", True)],
+)
+async def test_placement_counts_only_on_a_cache_that_the_request_may_use(lab, engine, salt_of_b, is_cached):
+    pools = {"main": {"replicas": [await posing_as(lab, engine) for _ in range(2)]}}
+    tenants = with_keys(a={"cache_salt": "ours"}, b={"cache_salt": salt_of_b})
+    stack = await start(lab, pools=pools, tenants=tenants)
+
+    for name in ("first", "second"):
+        await stack.client().post(chat("Once upon a time. " * 500), headers=signed("a", x_request_id=name))
+        await stack.broker.until(in_flight=0)
+
+    explained = await stack.broker.call("Explain", request_id="second")
+    assert ("of the prompt cached" in explained.why_there) == is_cached
+
+
 async def test_a_replica_is_shared_through_any_pool_that_lists_it(lab):
     first, second = await posing_as(lab, "ollama"), await posing_as(lab, "ollama")
     tenants = with_keys(a={"pools": ["first"]}, b={"pools": ["second"]})

@@ -41,6 +41,8 @@ def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> A
     acquire.exclude = paths.lacking_route(routes, pool, endpoint, summary.model)
     if routes.shared:
         acquire.exclude += caches.unfit_replicas(routes, request, target)
+        if caches.goes_without_cache(routes, request, target):
+            acquire.block_hashes = acquire.block_ends = b""
     if endpoint.dialect.stores_answers and not head.is_preflight:
         acquire.pin = key_of(endpoint.stored_id) or summary.pin
     if routes.facts(pool).prefillers:

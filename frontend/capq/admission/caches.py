@@ -37,6 +37,22 @@ def fields_for(
     return fields
 
 
+def goes_without_cache(routes: RouteTable, request: ClientRequest, target: Target) -> bool:
+    """Says whether `fields_for` would switch the cache off on every replica that could serve a request."""
+    pool, route = routes.pools.get(target.pool.name), request.endpoint.route
+    if not pool:
+        return False
+    losing = {
+        engine.name
+        for engine in routes.facts(pool).engines
+        if (cache := engine.prompt_cache) and not cache.keeps_own_hits and route in cache.since
+    }
+    if not losing:
+        return False
+    urls = routes.up(pool, request.summary.model) or pool.replicas
+    return all(url in routes.shared and routes.replicas[url].engine in losing for url in urls)
+
+
 def unfit_replicas(routes: RouteTable, request: ClientRequest, target: Target) -> tuple[str, ...]:
     """Lists the replicas that would show a request what others have sent. Raises HttpError if all would."""
     if not (routes.shared and _has_prompt(request)):

@@ -3,7 +3,7 @@
 import pytest
 
 from testbed.prompts import chat
-from testbed.tenants import start
+from testbed.tenants import signed, start, with_keys
 
 pytestmark = pytest.mark.anyio
 
@@ -40,3 +40,17 @@ async def test_a_fallback_gets_the_model_of_its_pools_alias(lab):
 
     assert [(answer.status, answer.replica) for answer in answers] == [(200, fallback.url)] * 3
     assert models_asked_of(fallback) == ["large"] * 3
+
+
+@pytest.mark.parametrize("has_tenants", [False, True])
+async def test_a_fallback_gets_an_unlisted_name_and_no_key_but_the_clients_own(lab, has_tenants):
+    *replicas, fallback = [await lab.replica(models=[name]) for name in ("large", "small", "spare")]
+    pools = {"main": {"replicas": replicas, "fallback": fallback, "api_key": "key-of-the-pool"}}
+    lab.configure(pools=pools, tenants=with_keys(a={}) if has_tenants else {})
+    stack = await lab.stack_before(replicas, "--config", lab.config_file)
+
+    answer = await stack.client().post(chat() | {"model": "spare"}, headers=signed("a"))
+
+    assert (answer.status, answer.replica) == (200, fallback.url)
+    (call,) = fallback.arrivals
+    assert call.headers.get("authorization") == (None if has_tenants else signed("a")["authorization"])

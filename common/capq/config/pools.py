@@ -194,7 +194,8 @@ class PoolConfig(PoolSettings):
     application: str | None = None
     """In a gRPC pool, the `application` metadata that chooses it. Default: the pool's name."""
     fallback: HttpUrl | None = None
-    """A server that takes the pool's requests while no replica is up. They take no slot, but tenants pay."""
+    """A server that takes each request for which no replica is up, or none has the model. It takes no slot,
+    but tenants pay. It gets the client's key if there are no tenants, and never the pool's."""
     outside_router: OutsideRouterConfig | None = None
     managed_by: str = ""
     """A label that `GetStatus` shows, by which a program that adds pools knows its own."""

@@ -2,6 +2,8 @@
 
 import pytest
 
+from capq.config.frontend import FrontendConfig
+from capq.frontend.telemetry.records import WARNING_GAP_S, Telemetry
 from testbed.author import CHAT, MESSAGES, OLLAMA, SGLANG, VLLM, Wish
 from testbed.author.requests import GREEDY, SAMPLED
 from testbed.author.templates import IGNORES_CONTINUING
@@ -120,6 +122,28 @@ async def test_a_second_pool_resumes_a_stream_only_if_its_alias_means_the_same_m
     heard = await story.tell(stack, story.dying(6))
     story.assert_ends_in_error(heard)
     assert "no other replica" in await story.why_not_resumed(stack) and not other.arrivals
+
+
+async def test_a_stream_that_is_not_resumed_is_logged_with_its_id_and_none_of_the_clients_words(lab):
+    stack = await start_logging(lab, pools={"main": await pool_of(lab, VLLM, VLLM)})
+    story = Story(CHAT, Wish(sampling=SAMPLED))
+    story.request["own_words"] = 1
+
+    await story.tell(stack, story.dying(6), headers={"x-request-id": "cut-1"})
+
+    reason, _, words = (await story.why_not_resumed(stack)).partition(": ")
+    process = stack.frontend.process
+    await process.until_logged(f"Stream cut-1 of pool main failed, and was not resumed: {reason}\n")
+    assert words == "own_words" and words not in process.log
+
+
+def test_such_warnings_come_at_a_bounded_rate(caplog):
+    telemetry = Telemetry(FrontendConfig(), metrics=None)
+
+    for now in (0, 1, WARNING_GAP_S - 1, WARNING_GAP_S, WARNING_GAP_S + 1):
+        telemetry.warn_not_resumed(b"id", "main", "a reason", now)
+
+    assert len(caplog.records) == 2
 
 
 async def test_a_drain_leaves_a_stream_where_it_is_if_its_move_cannot_be_proven(lab):

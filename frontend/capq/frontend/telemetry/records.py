@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import logging
+import math
 import re
 import secrets
 from datetime import UTC, datetime, timedelta
@@ -21,7 +23,10 @@ from capq.session.leases import OwnLease
 if TYPE_CHECKING:
     from capq.frontend.telemetry.tracing import Trace, Tracing
 
+log = logging.getLogger(__name__)
+
 MAX_PATH_LENGTH = 1024
+WARNING_GAP_S = 10.0  # A replica that dies cuts all its streams at once.
 
 _USABLE_ID = re.compile(rb"[!-~]{1,200}")
 
@@ -38,6 +43,7 @@ class Telemetry:
 
             self.tracing = tracing.Tracing("https" if settings.tls.cert else "http")
         self._ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
+        self._warned_at = -math.inf
 
     def request_id(self, request: Request) -> bytes:
         given = request.fields.get(b"x-request-id")
@@ -45,6 +51,13 @@ class Telemetry:
 
     def record(self, request: Request, endpoint: Endpoint) -> Record:
         return Record(self, request, endpoint)
+
+    def warn_not_resumed(self, request_id: bytes, pool: str, reason: str, now: float) -> None:
+        if now - self._warned_at >= WARNING_GAP_S:
+            self._warned_at = now
+            log.warning(
+                "Stream %s of pool %s failed, and was not resumed: %s", request_id.decode(), pool, reason
+            )
 
     async def close(self) -> None:
         for each in (self.log, self.tracing):
@@ -60,6 +73,7 @@ class Record:
         self.started_at = monotonic()
         self._request = request
         self._endpoint = endpoint
+        self._telemetry = telemetry
         self._metrics = telemetry.metrics
         self._log = telemetry.log
         self._tracing = telemetry.tracing
@@ -103,6 +117,7 @@ class Record:
         self._not_resumed = obstacle
         reason = obstacle.partition(": ")[0]  # What follows may be the client's words.
         self._metrics.count("streams_not_resumed", pool, reason)
+        self._telemetry.warn_not_resumed(self.request_id, pool, reason, monotonic())
 
     def released(self, lease: OwnLease, outcome: Outcome, usage: Usage) -> None:
         self._last_lease, self._usage = lease, usage

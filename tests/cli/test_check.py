@@ -115,6 +115,14 @@ async def test_an_access_log_is_checked_and_not_created(lab, path, cause):
     assert not path.is_file()
 
 
+async def test_a_dead_replica_is_named_before_the_alias_that_it_makes_look_wrong(lab):
+    lab.configure(pools={"chat": {"replicas": [await llama(lab), lab.port().address], "aliases": {"a": "b"}}})
+
+    output = (await check("--config", lab.config_file)).output
+
+    assert output.index("it refuses connections") < output.index("the alias a stands for b")
+
+
 async def test_offline_it_calls_nothing_and_only_strict_fails_for_a_warning(lab):
     replica = await lab.replica()
     lab.configure(pools={"chat": {"replicas": [replica, replica], "tls": {"ca": "missing.pem"}}})

@@ -190,3 +190,21 @@ def test_a_mistake_in_json_is_named_by_its_line(load):
         load(json.dumps({"pools": {"chat": pool}}, indent=1))
     with pytest.raises(ConfigError, match=r"capq\.yaml:3: not valid JSON .* no comments"):
         load('{\n "pools": {},\n // Who may call: \n "tenants": {}\n}')
+
+
+@pytest.mark.parametrize(
+    ("rest", "has_hint"),
+    [
+        ("/* none */ {}}}", True),
+        ("{'a': {}}, \"b\": [}", True),
+        ("{a: [}", True),
+        ('{"a": {"replicas": ["h:1"', False),
+        ('{"a": {} "b": {}}}', False),
+        ('{"a": {},, "b": {}}}', False),
+    ],
+)
+def test_json_gets_the_hint_about_comments_and_quotes_only_for_those(load, rest, has_hint):
+    with pytest.raises(ConfigError, match="not valid JSON") as raised:
+        load('{"pools": ' + rest)
+
+    assert ("no comments" in str(raised.value)) == has_hint

@@ -121,7 +121,16 @@ async def test_a_second_pool_resumes_a_stream_only_if_its_alias_means_the_same_m
     story.request["model"] = "fast"
     heard = await story.tell(stack, story.dying(6))
     story.assert_ends_in_error(heard)
-    assert "no other replica" in await story.why_not_resumed(stack) and not other.arrivals
+    assert "no other replica with its model" in await story.why_not_resumed(stack) and not other.arrivals
+
+
+async def test_a_dead_replica_is_not_said_to_have_failed_a_question(lab):
+    stack = await start_logging(lab, pools={"main": await pool_of(lab, VLLM, VLLM)})
+    story = Story(CHAT, Wish(sampling=SAMPLED))
+
+    await story.tell(stack, story.dying(6), lambda call: call.die())
+
+    assert "could not be reached, or died too" in await story.why_not_resumed(stack)
 
 
 async def test_a_stream_that_is_not_resumed_is_logged_with_its_id_and_none_of_the_clients_words(lab):

@@ -98,7 +98,7 @@ def with_settings(*flags: Flag, takes_urls: bool) -> Callable[[Callable[..., Non
                 type=click.Path(readable=False),
                 metavar="FILE",
                 envvar="CAPQ_CONFIG",
-                help="A YAML file. A server reads it again on SIGHUP.",
+                help="A YAML or JSON file. A server reads it again on SIGHUP.",
             ),
             click.option(
                 "--set", "settings", metavar="KEY=VALUE", multiple=True, help="Set any key of that file."

@@ -23,6 +23,7 @@ _NO_BREAK_SPACE = "\xa0".encode()
 _LINE_OPENING = re.compile(rb"^(?:[ -]|\xc2\xa0)*(?:[\w./-]+:(?: |\xc2\xa0)+)?", re.MULTILINE)
 _YAML_RULES = "indent with spaces, and put single quotes around a value that has { } : or \\"
 _JSON_RULES = "JSON has no comments, and double quotes around each text"
+_BREAKS_JSON_RULES = re.compile(r"[/#'$]|[^\W\d]")  # The start of a comment, or of a text without them.
 _MERGE = "tag:yaml.org,2002:merge"
 _flatten_mapping = yaml.constructor.SafeConstructor().flatten_mapping
 
@@ -92,7 +93,8 @@ class Document:
             node = _node(data)
             return node and self._value(node, key, place)
         except json.JSONDecodeError as error:
-            cause = f"not valid JSON ({error.msg}: column {error.colno}); {_JSON_RULES}"
+            hint = f"; {_JSON_RULES}" if _BREAKS_JSON_RULES.match(error.doc, error.pos) else ""
+            cause = f"not valid JSON ({error.msg}: column {error.colno}){hint}"
             raise ConfigError(f"{_at(place, error.lineno - 1)}: {cause}") from None
         except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
             line = error.problem_mark.line if error.problem_mark else 0

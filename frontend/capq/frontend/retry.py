@@ -163,7 +163,7 @@ def why_not(situation: Situation) -> str:
     if situation.names_replica or situation.is_pinned:
         return "only its own replica can serve it"
     if not situation.has_other_replica:
-        return "no other replica was up, or none with its engine"
+        return "no other replica with its model was up, or none with its engine"
     return "its pool's retry settings forbid it"
 
 

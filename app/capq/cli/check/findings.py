@@ -91,6 +91,12 @@ def on_this_host(config: Config) -> Iterator[Finding]:
 def in_fleet(survey: Survey) -> Iterator[Finding]:
     if survey.election_failure:
         yield Finding("error", f"the election cannot be held: {survey.election_failure}")
+    # Replicas come before pools, since a dead one can make its pool's aliases and roles look wrong.
+    urls: dict[Finding, list[str]] = defaultdict(list)  # Replicas with the same fault share one line.
+    for replica in survey.fleet.replicas:
+        for finding in _about_replica(replica):
+            urls[finding].append(replica.url)
+    yield from (Finding(level, f"{abbreviate(each)}: {text}") for (level, text), each in urls.items())
     for pool in survey.fleet.pools:
         name, discovery = pool.name, pool.settings.discovery
         if name in survey.discovery_failures:
@@ -99,11 +105,6 @@ def in_fleet(survey: Survey) -> Iterator[Finding]:
             yield Finding("warning", f"pool {name}: discovery finds no replica")
         yield from _about_models(pool)
         yield from _about_roles(pool)
-    urls: dict[Finding, list[str]] = defaultdict(list)  # Replicas with the same fault share one line.
-    for replica in survey.fleet.replicas:
-        for finding in _about_replica(replica):
-            urls[finding].append(replica.url)
-    yield from (Finding(level, f"{abbreviate(each)}: {text}") for (level, text), each in urls.items())
     yield from _about_aliased_hosts(survey)
 
 

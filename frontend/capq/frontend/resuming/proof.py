@@ -39,7 +39,10 @@ class Witness:
         with suppress(Inexpressible):
             if reply.status == 200:
                 return load_event(reply.body)
-        raise CannotResume(f"a replica did not answer a question: {path}, status {reply.status or 'none'}")
+        if reply.failure:
+            raise CannotResume("the replica that was to resume it could not be reached, or died too")
+        outcome = f"status {reply.status}" if reply.status else "no whole answer came in time"
+        raise CannotResume(f"a replica did not answer a question: {path}, {outcome}")
 
     async def generate(self, route: str, question: Json) -> Json:
         return await self.post(route, question, self._generate_s)

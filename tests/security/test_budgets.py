@@ -6,7 +6,7 @@ import gzip
 import psutil
 import pytest
 
-from capq.admission.bodies import BodyBudget, Owner, RequestBody
+from capq.admission.bodies import BodyBudget, RequestBody
 from capq.apis.errors import HttpError
 from capq.config.frontend import Limits
 from testbed.client import statuses
@@ -82,7 +82,7 @@ def test_bodies_that_were_sent_go_first_and_empty_ones_never():
 
     def body(tenant, size):
         each = RequestBody(budget, size, lambda _: shed.append((tenant, size)))
-        each.owner = Owner(0, tenant)
+        each.owner = 0, tenant
         each.add(b"x" * size, True)
         return each
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from capq.admission import caches, paths
 from capq.admission.request import ClientRequest
 from capq.apis.errors import HttpError, malformed
@@ -12,7 +14,7 @@ from capq.protocol.messages import PRIORITIES, UINT32_MAX, Acquire, PoolRoute, T
 from capq.session.routes import RouteTable, Target
 
 # These name a conversation, the most specific first.
-_CONVERSATION_HEADERS = (
+_CONVERSATION_HEADERS: Final = (
     b"x-claude-code-session-id",
     b"thread-id",
     b"thread_id",

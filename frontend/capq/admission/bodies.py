@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-
-from msgspec import Struct
+from typing import Final
 
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError, over_limit
@@ -13,9 +12,13 @@ from capq.apis.http import Request
 from capq.config.frontend import Limits
 
 # This much of a body that is not JSON is enough to find a form's model, and to replay a small request.
-OTHER_BUFFER_BYTES = 1 << 20
+OTHER_BUFFER_BYTES: Final = 1 << 20
 # Parsing more bytes, or more JSON values, on the event loop would stall other streams.
-LARGE_BODY_BYTES, MANY_VALUES = 2 << 20, 50_000
+LARGE_BODY_BYTES: Final = 2 << 20
+MANY_VALUES: Final = 50_000
+
+Owner = tuple[int, str]
+"""A request's priority and its tenant."""
 
 
 class BodyBudget:
@@ -43,17 +46,12 @@ class BodyBudget:
                 held[body.owner] += body.held_bytes
                 bodies_of[body.owner].append(body)
         while self.lacks_room(size):
-            owner = min(held, key=lambda each: (each.priority, -held[each]))
+            owner = min(held, key=lambda each: (each[0], -held[each]))
             if owner == asker.owner:
                 raise _no_room(self.limits)
             victim = bodies_of[owner].pop()
             held -= Counter({owner: victim.held_bytes})
             victim.shed()
-
-
-class Owner(Struct, frozen=True, gc=False):
-    priority: int = 0
-    tenant: str = ""
 
 
 class RequestBody:
@@ -69,7 +67,7 @@ class RequestBody:
     ) -> None:
         """`is_duplex` is for a WebSocket or a gRPC call, whose client sends for as long as it lasts."""
         self.length = length
-        self.owner = Owner()
+        self.owner: Owner = 0, ""
         self.chunks: list[bytes] = []
         self.held_bytes = self.received_bytes = 0
         self.is_complete = False  # Its end has come.

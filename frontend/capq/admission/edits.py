@@ -6,6 +6,7 @@ Without tenants that is only a model's alias, and fields that would make an engi
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Final
 
 from capq.admission import caches
 from capq.admission.request import ClientRequest
@@ -19,11 +20,11 @@ from capq.engines.engine import Engine
 from capq.protocol.messages import PoolRoute, ReplicaInfo, TenantInfo
 from capq.session.routes import RouteTable, Target
 
-PRIORITY_HEADER = b"x-vllm-priority"
-OUTSIDE_ROUTER_PREFIX = b"x-serve-router-"
+PRIORITY_HEADER: Final = b"x-vllm-priority"
+OUTSIDE_ROUTER_PREFIX: Final = b"x-serve-router-"
 
 # These are not in OpenAI's API, but take its `stream_options`.
-_OWN_ROUTES_WITH_USAGE = ("/inference/v1/generate",)
+_OWN_ROUTES_WITH_USAGE: Final = ("/inference/v1/generate",)
 
 
 def must_read(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:

@@ -8,7 +8,6 @@ from typing import Protocol
 from capq.admission import catalog, keys, naming, paths, routing
 from capq.admission.acquires import priority_of
 from capq.admission.admission import Admission
-from capq.admission.bodies import Owner
 from capq.admission.request import UNREAD, ClientRequest
 from capq.apis import errors
 from capq.apis.errors import HttpError
@@ -51,7 +50,7 @@ class Intake:
         request, head = self._request, self._request.head
         if self._routes.tenants and request.tenant is keys.ANYONE and not head.is_preflight:
             request.tenant, request.headers = keys.authenticate(self._routes, self._admission.settings, head)
-        request.body.owner = Owner(priority_of(head, request.tenant), request.tenant.name)
+        request.body.owner = priority_of(head, request.tenant), request.tenant.name
 
     def submit(self, listener: IntakeListener) -> None:
         """Starts, once enough of the body has come."""

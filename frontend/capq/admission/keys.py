@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from hashlib import sha256
 from ipaddress import IPv6Address, ip_address
+from typing import Final
 from urllib.parse import unquote_to_bytes
-
-from msgspec.structs import replace
 
 from capq.apis.errors import HttpError
 from capq.apis.http import Headers, Request, is_valid_header, without
@@ -14,10 +13,10 @@ from capq.config.frontend import FrontendConfig
 from capq.protocol.messages import PRIORITIES, TenantInfo
 from capq.session.routes import RouteTable
 
-ANYONE = TenantInfo(max_priority=PRIORITIES["high"])
+ANYONE: Final = TenantInfo(max_priority=PRIORITIES["high"])
 """The tenant of every request where no key is needed."""
 
-KEY_PATH = b"/-/key/"
+KEY_PATH: Final = b"/-/key/"
 
 
 def with_key_from_path(request: Request, root_path: bytes) -> Request:
@@ -28,7 +27,7 @@ def with_key_from_path(request: Request, root_path: bytes) -> Request:
     path, mark, query = request.target[len(root + KEY_PATH) :].partition(b"?")
     key, _, rest = path.partition(b"/")
     header = b"authorization", b"Bearer " + unquote_to_bytes(key)
-    request = replace(request, target=root + b"/" + rest + mark + query)
+    request = request.with_target(root + b"/" + rest + mark + query)
     if is_valid_header(*header):
         request.headers = [*without(request.headers, header[:1]), header]
         request.fields = request.fields | dict([header])

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Final
 from urllib.parse import quote, unquote_plus
-
-from msgspec.structs import replace
 
 from capq.admission.request import ClientRequest, NamePlace
 from capq.apis.body import model_name
@@ -15,7 +14,7 @@ from capq.engines.engine import Engine
 from capq.protocol.messages import PoolRoute
 from capq.session.routes import RouteTable
 
-_IN_QUERY = b"model="
+_IN_QUERY: Final = b"model="
 
 
 def find_in_query(request: ClientRequest) -> None:
@@ -59,7 +58,7 @@ def renamed(
     path, _, query = head.target.partition(b"?")
     named = _IN_QUERY + quote(model, safe="").encode()
     pairs = [named if pair.startswith(_IN_QUERY) else pair for pair in query.split(b"&")]
-    return replace(head, target=path + b"?" + b"&".join(pairs)), headers
+    return head.with_target(path + b"?" + b"&".join(pairs)), headers
 
 
 def _pools_with(routes: RouteTable, request: ClientRequest, engine: Engine) -> list[PoolRoute]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Sequence
+from typing import Final
 from urllib.parse import unquote
 
 from capq.apis.endpoints import Endpoint, endpoint_of, engine_endpoint
@@ -16,7 +17,7 @@ from capq.protocol.messages import PoolRoute, TenantInfo
 from capq.session.routes import PoolFacts, RouteTable
 
 # A server might read a path with one of these as another path than capq does.
-_AMBIGUOUS = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
+_AMBIGUOUS: Final = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
 
 
 def with_engine_routes(routes: RouteTable, request: Request, endpoint: Endpoint) -> Endpoint:

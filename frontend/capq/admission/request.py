@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from capq.admission import keys
 from capq.admission.bodies import RequestBody
@@ -10,7 +10,7 @@ from capq.apis.endpoints import Endpoint
 from capq.apis.http import Request
 from capq.apis.parsing import BodySummary
 
-UNREAD = BodySummary()
+UNREAD: Final = BodySummary()
 
 
 class NamePlace(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Final
 
 from capq.admission import edits, paths
 from capq.admission.request import ClientRequest
@@ -16,7 +17,7 @@ from capq.engines.models import ModelNames
 from capq.protocol.messages import PoolRoute, TenantInfo
 from capq.session.routes import Question, RouteTable, Target
 
-MAX_NAMES_IN_ERROR = 8
+MAX_NAMES_IN_ERROR: Final = 8
 
 
 def route(routes: RouteTable, settings: FrontendConfig, request: ClientRequest) -> tuple[Target, ...]:

@@ -7,13 +7,13 @@ all the descriptors of a worker.
 from __future__ import annotations
 
 import math
+from typing import Final
 
 from capq.apis.errors import HttpError
 from capq.protocol.messages import Acquire, TenantInfo
 
-MIN_FREE_REQUESTS = (
-    16  # A tenant with a low `max_concurrent` must still be able to follow and cancel its jobs.
-)
+# A tenant with a low `max_concurrent` must still be able to follow and cancel its jobs.
+MIN_FREE_REQUESTS: Final = 16
 
 
 class SlotlessRequests:

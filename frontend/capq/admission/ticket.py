@@ -43,6 +43,8 @@ class TicketListener(Protocol):
 class Ticket:
     """A request's place at its present target, and the targets that it has left to try."""
 
+    __deletable__ = ("_listener",)
+
     acquire: Acquire  # For the present target. It is set by `start`.
 
     def __init__(

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Literal
 from msgspec import UNSET, Struct, UnsetType, defstruct
 from msgspec.json import Decoder
 
-from capq.apis.dialect import ABORTED, UNDECODABLE, Answer, ContentEvent, Counts, Dialect, Event, typed_error
+from capq.apis.answer import ABORTED, Answer
+from capq.apis.dialect import UNDECODABLE, ContentEvent, Counts, Dialect, Event, typed_error
 from capq.apis.errors import HttpError
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
 from capq.engines.engine import RouteKind

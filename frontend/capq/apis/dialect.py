@@ -13,56 +13,13 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec import Struct
 
+from capq.apis.answer import Answer
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, json_answer
 from capq.apis.neutral import Piece
 from capq.engines.engine import RouteKind
-from capq.protocol.messages import NO_USAGE, UINT32_MAX, Usage
 
 UNDECODABLE = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
-ABORTED, OVERLOADED = 502, 503
-
-_STATUS_OF_KIND = {
-    "invalid_request_error": 400,
-    "invalid_prompt": 400,
-    "context_length_exceeded": 400,
-    "BadRequestError": 400,
-    "not_found_error": 404,
-    "request_too_large": 413,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "overloaded_error": OVERLOADED,
-}
-
-
-class Answer(Struct, gc=False):
-    """What has been read of one answer."""
-
-    id: str = ""  # The name by which a later request may refer to it.
-    content_events: int = 0  # Each carries about one token.
-    promises_end: bool = False  # It is in an API whose streams close with a certain event.
-    ends_by_token: bool = False  # Only a limit, or a token that has no text, can finish it.
-    counts_end_token: bool = False  # Its engine is known to count such a token.
-    is_framing: bool = False  # An event has opened or closed a part of it.
-    has_ended: bool = False  # It has said why the model stopped,
-    is_over: bool = False  # and it has had its last event.
-    goes_on: bool = False  # It says that the replica is still working on what it stores under `id`.
-    error_status: int = 0  # The HTTP status that fits an error inside the answer.
-    error_message: str = ""
-    tells_error: bool = False  # It says so in a way that SDKs raise. Engines dress an abort up as an end.
-    usage: Usage = NO_USAGE
-
-    def fail(self, error: Any) -> None:
-        """Takes an engine's error object, or its bare message."""
-        self.error_status, self.tells_error = error_status(error), True
-        self.error_message = str(error.get("message", "") if isinstance(error, dict) else error)
-
-    def count(self, prompt: int | None, cached: int | None, output: int | None) -> None:
-        """Takes an engine's counts. One that is missing or zero leaves the earlier count standing."""
-        old = self.usage
-        prompt = _bounded(prompt or old.prompt_tokens)
-        cached = _bounded(cached or old.cached_tokens, prompt)
-        self.usage = Usage(prompt, cached, _bounded(output or old.output_tokens))
 
 
 class TokenDetails(Struct, gc=False):
@@ -227,24 +184,6 @@ def batch_of(piece: Piece, texts: list[Any]) -> tuple[Piece, int]:
 
 def typed_error(error: HttpError) -> dict[str, object]:
     return {"type": "error", "error": {"type": error.kind, "message": f"capq: {error}"}}
-
-
-def error_status(error: Any) -> int:
-    """Finds the HTTP status that fits an engine's error object, or its bare message."""
-    fields = error if isinstance(error, dict) else {"message": error}
-    if type(code := fields.get("code")) is int and 400 <= code < 600:
-        return code
-    for kind in (code, fields.get("type")):
-        if status := _STATUS_OF_KIND.get(str(kind)):
-            return status
-    # TGI gives every error in a stream the status 422, so only its message tells of an overload.
-    if "overloaded" in str(fields.get("message")).lower():
-        return OVERLOADED
-    return 422 if fields.get("http_status_code") == 422 else 500
-
-
-def _bounded(count: int, most: int = UINT32_MAX) -> int:
-    return 0 if count < 0 else most if count > most else count
 
 
 class _FlatError(Event, gc=False):

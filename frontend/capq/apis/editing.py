@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
+from typing import Any, Final
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from capq.apis import forms
 from capq.apis.dialect import UNDECODABLE
 
-_lenient = json.JSONDecoder(strict=False)
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_OPENING = re.compile(r"(?:\xef\xbb\xbf)?\s*\{\s*")
-_SEPARATOR = re.compile(r"\s*[:,]?\s*")
+_lenient: Final = json.JSONDecoder(strict=False)
+_decode_fields: Final = msgspec.json.Decoder(dict[str, Raw]).decode
+_OPENING: Final = re.compile(r"(?:\xef\xbb\xbf)?\s*\{\s*")
+_SEPARATOR: Final = re.compile(r"\s*[:,]?\s*")
 
 
-class Edit(Struct, gc=False):
-    model: str = ""
-    dropped: tuple[str, ...] = ()  # With dots between the levels of a nested field.
-    added: dict[str, Any] = {}  # Each replaces the field of its name, but an object is merged into it.
+class Edit:
+    def __init__(
+        self, model: str = "", dropped: tuple[str, ...] = (), added: dict[str, Any] | None = None
+    ) -> None:
+        self.model = model
+        self.dropped = dropped  # With dots between the levels of a nested field.
+        self.added = added or {}  # Each replaces the field of its name, but an object is merged into it.
 
     def __bool__(self) -> bool:
         return bool(self.model or self.dropped or self.added)

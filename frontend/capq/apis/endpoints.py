@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from typing import Final
 
 from capq.apis.anthropic import ANTHROPIC
 from capq.apis.dialect import PLAIN, Dialect
@@ -16,26 +16,28 @@ from capq.apis.openai import OPENAI
 from capq.apis.responses import RESPONSES
 from capq.engines.engine import Engine, RouteKind
 
-DIALECTS = (PLAIN, OPENAI, RESPONSES, ANTHROPIC, OLLAMA, JOBS)
-MAX_ROUTE_LENGTH = 256
+DIALECTS: Final = (PLAIN, OPENAI, RESPONSES, ANTHROPIC, OLLAMA, JOBS)
+MAX_ROUTE_LENGTH: Final = 256
 
 
-@dataclass(frozen=True)
 class Endpoint:
-    path: str
-    dialect: Dialect = PLAIN
-    route: str = ""  # The known route that the path ends in, such as `/v1/responses/{id}`.
-    kind: RouteKind | None = None
-    prefix: str = ""  # What the path has before that route.
-    stored_id: str = ""  # What it has in place of `{id}`.
-
-    @cached_property
-    def generates(self) -> bool:
-        return self.kind is RouteKind.GENERATION
-
-    @cached_property
-    def takes_slot(self) -> bool:
-        return self.kind in (RouteKind.GENERATION, RouteKind.INFERENCE)
+    def __init__(
+        self,
+        path: str,
+        dialect: Dialect = PLAIN,
+        route: str = "",
+        kind: RouteKind | None = None,
+        prefix: str = "",
+        stored_id: str = "",
+    ) -> None:
+        self.path = path
+        self.dialect = dialect
+        self.route = route  # The known route that the path ends in, such as `/v1/responses/{id}`.
+        self.kind = kind
+        self.prefix = prefix  # What the path has before that route.
+        self.stored_id = stored_id  # What it has in place of `{id}`.
+        self.generates = kind is RouteKind.GENERATION
+        self.takes_slot = self.generates or kind is RouteKind.INFERENCE
 
     def is_route_under(self, route_prefix: str) -> bool:
         """Says whether it is a known route with nothing before it, or nothing but a pool's own prefix.
@@ -45,13 +47,13 @@ class Endpoint:
         return self.kind is not None and (not self.prefix or self.prefix == route_prefix.rstrip("/"))
 
 
-_ROUTES = {route: (dialect, kind) for dialect in DIALECTS for route, kind in dialect.routes.items()}
+_ROUTES: Final = {route: (dialect, kind) for dialect in DIALECTS for route, kind in dialect.routes.items()}
 # The first that fits wins, so a route that is spelled out goes before one that takes any id.
-_IN_ORDER = sorted(_ROUTES, key=lambda route: "{id}" in route)
-_ENDING = re.compile(
+_IN_ORDER: Final = sorted(_ROUTES, key=lambda route: "{id}" in route)
+_ENDING: Final = re.compile(
     "(?:{})/?$".format("|".join(f"({route.replace('{id}', '[A-Za-z0-9_-]+')})" for route in _IN_ORDER))
 )
-_GRPC_TYPE = re.compile(rb"application/grpc($|[+;])")
+_GRPC_TYPE: Final = re.compile(rb"application/grpc($|[+;])")
 
 
 def endpoint_of(target: bytes, fields: dict[bytes, bytes], root_path: bytes = b"") -> Endpoint:
@@ -88,4 +90,4 @@ def _endpoint(raw_path: bytes) -> Endpoint:
     return Endpoint(path, dialect, route, kind, path[: match.start()], stored_id)
 
 
-_cached_endpoint = lru_cache(maxsize=1024)(_endpoint)
+_cached_endpoint: Final = lru_cache(maxsize=1024)(_endpoint)

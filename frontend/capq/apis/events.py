@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from typing import Final
 
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_BLANK_LINE = re.compile(rb"\n\n")
-_ANY_BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}(?!(?<=\r\n\r)\Z)")  # At the end, a LF may yet follow.
-_LINE_END = re.compile(rb"\n")
+_BYTE_ORDER_MARK: Final = b"\xef\xbb\xbf"
+_BLANK_LINE: Final = re.compile(rb"\n\n")
+_ANY_BLANK_LINE: Final = re.compile(
+    rb"(?:\r\n|\n|\r(?!\n)){2}(?!(?<=\r\n\r)\Z)"
+)  # At the end, a LF may yet follow.
+_LINE_END: Final = re.compile(rb"\n")
 
 RawEvent = tuple[bytes, bytes]
 """An event's name, which is empty if it has none, and its data."""
@@ -37,7 +40,8 @@ class LineSplitter:
                 return []
             data = self.take_unfinished()
         for match in self._ends(data, searched).finditer(data, searched):
-            blocks.append(data[start : (start := match.end())])
+            blocks.append(data[start : match.end()])
+            start = match.end()
         if start < len(data):
             unfinished += data[start:].lstrip(b"\r\n")
             if blank := data[start : len(data) - len(unfinished)]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Set
+from typing import Final
 
 import msgspec
-from msgspec import Struct
 
 Headers = list[tuple[bytes, bytes]]
 
-HOP_BY_HOP = frozenset(
+HOP_BY_HOP: Final = frozenset(
     [
         b"connection",
         b"http2-settings",
@@ -24,27 +24,42 @@ HOP_BY_HOP = frozenset(
         b"upgrade",
     ]
 )
-NOT_FORWARDED = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"x-request-id"}
-BUSY = (429, 503)  # With these statuses a server says that it has no room, and has done no work.
-CHUNKED = (b"transfer-encoding", b"chunked")
-UPGRADE = (b"connection", b"upgrade"), (b"upgrade", b"websocket")
-_ABSOLUTE_FORM = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
-_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
-_BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-_name_and_value = b": ".join
-_FRAMING = (b"content-length", b"content-type")
+NOT_FORWARDED: Final = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"x-request-id"}
+BUSY: Final = (429, 503)  # With these statuses a server says that it has no room, and has done no work.
+CHUNKED: Final = (b"transfer-encoding", b"chunked")
+UPGRADE: Final = (b"connection", b"upgrade"), (b"upgrade", b"websocket")
+_ABSOLUTE_FORM: Final = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
+_NAME: Final = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
+_BAD_VALUE: Final = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_name_and_value: Final = b": ".join
+_FRAMING: Final = (b"content-length", b"content-type")
 
 
-class Request(Struct, gc=False):
+class Request:
     """A request's head."""
 
-    method: bytes
-    target: bytes  # The path and the query, as they came.
-    headers: Headers  # Those to pass on to the replica.
-    fields: dict[bytes, bytes]  # The last value of every header that came.
-    length: int | None  # The body's. None if only its end will tell.
-    peer: str = ""  # The client's address.
-    is_websocket: bool = False  # Its body is then all that the client sends after the head.
+    def __init__(
+        self,
+        method: bytes,
+        target: bytes,
+        headers: Headers,
+        fields: dict[bytes, bytes],
+        length: int | None,
+        peer: str = "",
+        is_websocket: bool = False,
+    ) -> None:
+        self.method = method
+        self.target = target  # The path and the query, as they came.
+        self.headers = headers  # Those to pass on to the replica.
+        self.fields = fields  # The last value of every header that came.
+        self.length = length  # The body's. None if only its end will tell.
+        self.peer = peer  # The client's address.
+        self.is_websocket = is_websocket  # Its body is then all that the client sends after the head.
+
+    def with_target(self, target: bytes) -> Request:
+        return Request(
+            self.method, target, self.headers, self.fields, self.length, self.peer, self.is_websocket
+        )
 
     @property
     def path(self) -> bytes:
@@ -68,12 +83,13 @@ class Request(Struct, gc=False):
         return self.fields.get(b"expect", b"").lower() == b"100-continue"
 
 
-class Head(Struct, gc=False):
+class Head:
     """An answer's status and end-to-end headers."""
 
-    status: int
-    headers: Headers
-    sized: bool = True  # It has a content-length, or no body.
+    def __init__(self, status: int, headers: Headers, sized: bool = True) -> None:
+        self.status = status
+        self.headers = headers
+        self.sized = sized  # It has a content-length, or no body.
 
 
 def whole_answer(status: int, content_type: bytes, body: bytes) -> tuple[Head, bytes]:

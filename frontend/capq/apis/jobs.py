@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
-from capq.apis.dialect import Answer, Dialect, Event
+from capq.apis.answer import Answer
+from capq.apis.dialect import Dialect, Event
 from capq.engines.engine import RouteKind
 
 UNFINISHED = ("queued", "in_progress", "validating", "finalizing", "cancelling")

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar
 
-from capq.apis.dialect import Answer, Dialect, Event
+from capq.apis.answer import Answer
+from capq.apis.dialect import Dialect, Event
 from capq.apis.errors import HttpError
 from capq.engines.engine import RouteKind
 

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 from msgspec import Struct
 from msgspec.json import Decoder
 
-from capq.apis.dialect import ABORTED, UNDECODABLE, Answer, ContentEvent, Dialect, Event, batch_of
+from capq.apis.answer import ABORTED, Answer
+from capq.apis.dialect import UNDECODABLE, ContentEvent, Dialect, Event, batch_of
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
 from capq.engines.engine import RouteKind
 

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
 from operator import attrgetter
-from typing import Any
+from typing import Any, Final
 
 import msgspec
-from msgspec import Struct
 
 from capq.apis import forms
 from capq.apis.body import Body, body_of, model_name, to_number
@@ -25,60 +24,78 @@ from capq.protocol.keys import key_of
 from capq.protocol.messages import UINT32_MAX
 
 # Parsing costs time and memory by the value, not by the byte. Past this, a prompt is not hashed.
-MAX_JSON_VALUES = 1 << 20
+MAX_JSON_VALUES: Final = 1 << 20
 # Hashing a prompt takes several times its size. From this size on, only a body's outline is parsed.
-LONG_BODY_BYTES = 32 << 20
+LONG_BODY_BYTES: Final = 32 << 20
 
 # Zeros and a byte-order mark may come first, since Python reads JSON in UTF-16 and UTF-32 too.
-_OBJECT_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*+\{")
-_UNSAFE_PATHS = {path: path.split(".") for engine in ENGINES for path in engine.unsafe_fields}
-_UNSAFE_ROOTS = sorted({root for root, *_ in _UNSAFE_PATHS.values()})
-_unsafe_roots = attrgetter(*_UNSAFE_ROOTS)
-_MODEL_FIELDS = {name for engine in ENGINES for name in engine.model_fields}
-_ADAPTER_FIELDS = [engine.adapter_field for engine in ENGINES if engine.adapter_field]
-_PROMPT_FIELDS = Body.__struct_fields__[Body.__struct_fields__.index("tools") :]
-_BATCH_FIELDS = _PROMPT_FIELDS[_PROMPT_FIELDS.index("messages") :]
+_OBJECT_START: Final = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*+\{")
+_UNSAFE_PATHS: Final = {path: path.split(".") for engine in ENGINES for path in engine.unsafe_fields}
+_UNSAFE_ROOTS: Final = sorted({root for root, *_ in _UNSAFE_PATHS.values()})
+_unsafe_roots: Final = attrgetter(*_UNSAFE_ROOTS)
+_MODEL_FIELDS: Final = {name for engine in ENGINES for name in engine.model_fields}
+_ADAPTER_FIELDS: Final = [engine.adapter_field for engine in ENGINES if engine.adapter_field]
+_PROMPT_FIELDS: Final = Body.__struct_fields__[Body.__struct_fields__.index("tools") :]
+_BATCH_FIELDS: Final = _PROMPT_FIELDS[_PROMPT_FIELDS.index("messages") :]
 _Checked = msgspec.defstruct("Checked", [(name, Any, None) for name in _UNSAFE_ROOTS], bases=(Body,))
 _Skimmed = msgspec.defstruct(
     "Skimmed", [(name, Any, None) for name in _Checked.__struct_fields__ if name not in _PROMPT_FIELDS]
 )
-_decode, _skim = msgspec.json.Decoder(_Checked).decode, msgspec.json.Decoder(_Skimmed).decode
+_decode: Final = msgspec.json.Decoder(_Checked).decode
+_skim: Final = msgspec.json.Decoder(_Skimmed).decode
 
 
-class BodyQuery(Struct, gc=False):
+class BodyQuery:
     """What is wanted of a body."""
 
-    generates: bool = False  # Its prompt is to be hashed,
-    salt: int = 0  # with this.
-    encoding: bytes = b""  # Its Content-Encoding, which `LargeBodies` undoes.
-    model: str = ""  # Its prompt is hashed as one for this model, and not for the one that it names.
-    edit: Edit | None = None  # With it, only the edited copy is wanted.
+    def __init__(
+        self,
+        generates: bool = False,
+        salt: int = 0,
+        encoding: bytes = b"",
+        model: str = "",
+        edit: Edit | None = None,
+    ) -> None:
+        self.generates = generates  # Its prompt is to be hashed,
+        self.salt = salt  # with this.
+        self.encoding = encoding  # Its Content-Encoding, which `LargeBodies` undoes.
+        self.model = model  # Its prompt is hashed as one for this model, and not for the one that it names.
+        self.edit = edit  # With it, only the edited copy is wanted.
 
 
-class BodySummary(Struct, gc=False):
+class BodySummary:
     """All that admission needs to know of a body."""
 
-    size: int = 0
-    model: str = ""
-    is_readable: bool = False  # It is JSON or a form, so an empty `model` means that it names none.
-    is_json: bool = False
-    is_well_formed: bool = False
-    is_opaque: bool = False  # capq could not read it, though an engine might.
-    prompt: Prompt | None = None  # For a generation request in JSON.
-    sequences: int = 0
-    pin: int = 0  # The key of something stored that it names.
-    stream: bool | None = None
-    wants_usage: bool = False
-    is_background: bool = False
-    may_be_deterministic: bool = False
-    ends_by_token: bool = False  # It has no stop string, and does not ask to see its last token.
-    offers_tools: bool = False
-    priority: float | None = None  # NaN if it is no number.
-    cache_salt: str = ""  # The hash of the client's own.
-    unsafe_fields: tuple[str, ...] = ()
-    other_names: tuple[tuple[str, str], ...] = ()  # Each is a field, and the model or adapter in it.
-    edited: bytes = b""  # The body after the query's edit, and no longer compressed.
-    gaps: tuple[Gap, ...] = ()  # What `edited` lacks of a long body. `outline.fill` puts it back.
+    def __init__(
+        self,
+        size: int = 0,
+        model: str = "",
+        is_readable: bool = False,
+        *,
+        is_opaque: bool = False,
+        edited: bytes = b"",
+    ) -> None:
+        self.size = size
+        self.model = model
+        self.is_readable = is_readable  # It is JSON or a form, so an empty `model` means that it names none.
+        self.is_json = False
+        self.is_well_formed = False
+        self.is_opaque = is_opaque  # capq could not read it, though an engine might.
+        self.prompt: Prompt | None = None  # For a generation request in JSON.
+        self.sequences = 0
+        self.pin = 0  # The key of something stored that it names.
+        self.stream: bool | None = None
+        self.wants_usage = False
+        self.is_background = False
+        self.may_be_deterministic = False
+        self.ends_by_token = False  # It has no stop string, and does not ask to see its last token.
+        self.offers_tools = False
+        self.priority: float | None = None  # NaN if it is no number.
+        self.cache_salt = ""  # The hash of the client's own.
+        self.unsafe_fields: tuple[str, ...] = ()
+        self.other_names: tuple[tuple[str, str], ...] = ()  # Each is a field, and the model or adapter in it.
+        self.edited = edited  # The body after the query's edit, and no longer compressed.
+        self.gaps: tuple[Gap, ...] = ()  # What `edited` lacks of a long body. `outline.fill` puts it back.
 
 
 def summarize(data: bytes, query: BodyQuery) -> BodySummary:
@@ -127,29 +144,25 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
     body, unsafe_fields, is_well_formed = parse(data)
     if body is None:
         return BodySummary(len(data))
-    model, options = model_name(body.model), body.stream_options
-    return BodySummary(
-        size=len(data),
-        model=model,
-        other_names=_other_names(body, data),
-        is_readable=True,
-        is_json=True,
-        is_well_formed=is_well_formed,
-        prompt=describe(body, query.model or model, query.salt) if query.generates else None,
-        sequences=0 if query.generates else count_sequences(body),
-        pin=key_of(name) if type(name := body.previous_response_id or body.input_file_id) is str else 0,
-        stream=None if body.stream is None else _is_true(body.stream),
-        wants_usage=type(options) is dict and _is_true(options.get("include_usage")),
-        is_background=body.background is not None and _is_true(body.background),
-        may_be_deterministic=body.temperature == 0
-        or body.top_k == 1
-        or (body.seed, body.options) != (None, None),
-        ends_by_token=not (body.stop or body.stop_sequences or body.include_stop_str_in_output),
-        offers_tools=bool(body.tools),
-        priority=None if body.priority is None else to_number(body.priority),
-        cache_salt=sha256(ascii(body.cache_salt).encode()).hexdigest() if body.cache_salt else "",
-        unsafe_fields=unsafe_fields,
+    summary, options = BodySummary(len(data), model_name(body.model), True), body.stream_options
+    summary.is_json, summary.is_well_formed, summary.unsafe_fields = True, is_well_formed, unsafe_fields
+    if query.generates:
+        summary.prompt = describe(body, query.model or summary.model, query.salt)
+    else:
+        summary.sequences = count_sequences(body)
+    summary.pin = key_of(name) if type(name := body.previous_response_id or body.input_file_id) is str else 0
+    summary.stream = None if body.stream is None else _is_true(body.stream)
+    summary.wants_usage = type(options) is dict and _is_true(options.get("include_usage"))
+    summary.is_background = body.background is not None and _is_true(body.background)
+    summary.may_be_deterministic = (
+        body.temperature == 0 or body.top_k == 1 or body.seed is not None or body.options is not None
     )
+    summary.ends_by_token = not (body.stop or body.stop_sequences or body.include_stop_str_in_output)
+    summary.other_names = _other_names(body, data)
+    summary.offers_tools = bool(body.tools)
+    summary.priority = None if body.priority is None else to_number(body.priority)
+    summary.cache_salt = sha256(ascii(body.cache_salt).encode()).hexdigest() if body.cache_salt else ""
+    return summary
 
 
 def parse(data: bytes) -> tuple[Body | None, tuple[str, ...], bool]:

@@ -11,7 +11,7 @@ import json
 import struct
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -21,13 +21,13 @@ from capq.protocol.acquires import Prompt
 from capq.protocol.keys import key_of
 from capq.protocol.messages import MAX_BLOCKS, UINT32_MAX
 
-MEDIA_BYTES = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
+MEDIA_BYTES: Final = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
 
-_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
-_REASONING = ("thinking", "redacted_thinking", "reasoning")
-_MEDIA = ("image", "audio", "video", "file", "document")
-BILLING_LINE = "x-anthropic-billing-header:"
-_sorted_json = msgspec.json.Encoder(order="sorted").encode
+_CACHE_MARKS: Final = ("cache_control", "prompt_cache_breakpoint")
+_REASONING: Final = ("thinking", "redacted_thinking", "reasoning")
+_MEDIA: Final = ("image", "audio", "video", "file", "document")
+BILLING_LINE: Final = "x-anthropic-billing-header:"
+_sorted_json: Final = msgspec.json.Encoder(order="sorted").encode
 
 
 def describe(body: Body, model: str, salt: int = 0) -> Prompt:
@@ -76,9 +76,10 @@ def _chain(pieces: list[bytes], seed: int) -> Prompt:
         start, size = 0, len(piece)
         while start < size:
             step = 512 if offset < 2048 else 2048 if offset < 131072 else offset >> 6
-            block = piece[start : (start := start + step)]
-            hashes.append(seed := xxh3_64_intdigest(block, seed))
-            ends.append(offset := offset + len(block))
+            block = piece[start : start + step]
+            seed, start, offset = xxh3_64_intdigest(block, seed), start + step, offset + len(block)
+            hashes.append(seed)
+            ends.append(offset)
     if len(hashes) > MAX_BLOCKS:
         del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
     if not 0 < offset <= UINT32_MAX:

@@ -6,23 +6,25 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Final
 
 import msgspec
 
-from capq.apis.dialect import UNDECODABLE, Answer, Dialect
+from capq.apis.answer import Answer
+from capq.apis.dialect import UNDECODABLE, Dialect
 from capq.apis.errors import HttpError
 from capq.apis.events import LineSplitter, SseSplitter
 from capq.apis.neutral import Piece
 
-MAX_EVENT_BYTES = 16 << 20
-MAX_DOCUMENT_BYTES = 1 << 20
-MAX_COUNTS_BYTES = 2048
-READ_BATCH_BYTES = 4096  # Decoding events in batches costs a fraction of decoding each as it comes.
+MAX_EVENT_BYTES: Final = 16 << 20
+MAX_DOCUMENT_BYTES: Final = 1 << 20
+MAX_COUNTS_BYTES: Final = 2048
+READ_BATCH_BYTES: Final = 4096  # Decoding events in batches costs a fraction of decoding each as it comes.
 
-_SPLITTERS = {b"text/event-stream": SseSplitter, b"application/x-ndjson": LineSplitter}
-_EVENT_START = re.compile(rb"(?:event: (?!error)[\w.]+\n)?data: ")
-_FIRST_ID = re.compile(rb'"id"\s*:\s*"([\w-]{1,200})"')
-_decode_start = json.JSONDecoder().raw_decode
+_SPLITTERS: Final = {b"text/event-stream": SseSplitter, b"application/x-ndjson": LineSplitter}
+_EVENT_START: Final = re.compile(rb"(?:event: (?!error)[\w.]+\n)?data: ")
+_FIRST_ID: Final = re.compile(rb'"id"\s*:\s*"([\w-]{1,200})"')
+_decode_start: Final = json.JSONDecoder().raw_decode
 
 
 class Reader:

@@ -9,17 +9,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from capq.apis.dialect import (
-    ABORTED,
-    UNDECODABLE,
-    Answer,
-    ContentEvent,
-    Dialect,
-    Event,
-    batch_of,
-    error_status,
-    typed_error,
-)
+from capq.apis.answer import ABORTED, Answer, error_status
+from capq.apis.dialect import UNDECODABLE, ContentEvent, Dialect, Event, batch_of, typed_error
 from capq.apis.errors import HttpError
 from capq.apis.jobs import UNFINISHED
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece

@@ -16,12 +16,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum, auto
+from enum import Enum, auto
 from time import monotonic
+from typing import Final
 
 from capq.admission import catalog, keys
 from capq.admission.bodies import BodyBudget, RequestBody
-from capq.admission.intake import Intake
+from capq.admission.intake import Intake, IntakeListener
 from capq.admission.request import ClientRequest
 from capq.apis import errors, grpc
 from capq.apis.dialect import Dialect
@@ -29,33 +30,27 @@ from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Request
 from capq.config.pools import Timeouts
-from capq.frontend.downstream.interface import Downstream, send_whole
+from capq.frontend.downstream.interface import Downstream, RequestHandler, send_whole
 from capq.frontend.drain import Drain
 from capq.frontend.filters.cors import Origins
 from capq.frontend.filters.path import AnswerPath
 from capq.frontend.legs.background import work_that_goes_on
-from capq.frontend.legs.series import Series, Upstreams
+from capq.frontend.legs.series import Series, SeriesListener, Upstreams
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.telemetry.records import Telemetry
 from capq.frontend.timer import Timer
 from capq.protocol.messages import CLIENT_LEFT, Outcome, Rejection
 from capq.session.routes import Target
 
-ROUTES_TIMEOUT_S = Timeouts().queue
-CATALOG_TIMEOUT_S = 3.0  # Whoever lists models is usually a person, and will not wait long.
+ROUTES_TIMEOUT_S: Final = Timeouts().queue
+CATALOG_TIMEOUT_S: Final = 3.0  # Whoever lists models is usually a person, and will not wait long.
 
 
-class State(IntEnum):
+class State(Enum):
     READING = auto()
     ROUTING = auto()
     SERVING = auto()
     DONE = auto()
-
-
-# Python 3.11 finds a global ten times sooner than a member of an enum.
-READING, ROUTING, SERVING, DONE = State
-
-_NEXT_STATES = {READING: (ROUTING, DONE), ROUTING: (SERVING, READING, DONE), SERVING: (DONE,)}
 
 
 @dataclass
@@ -75,17 +70,13 @@ ErrorShaper = Callable[[HttpError], tuple[HttpError, Dialect]]
 """Changes each of capq's own errors, and chooses its dialect."""
 
 
-class Exchange:
+class Exchange(RequestHandler, IntakeListener, SeriesListener):
     """One request, from its head to the end of its answer. It is the `RequestHandler` of its connection."""
-
-    _series: Series | None = None  # It is there once the request is routed.
-    _deadline_s = math.inf  # The longest that the client will wait for a replica to get the request.
-    _needs_whole_body = _is_client_slow = _outlives_client = False
 
     def __init__(
         self, services: Services, client: Downstream, head: Request, shape_error: ErrorShaper | None = None
     ) -> None:
-        self.state = READING
+        self.state = State.READING
         self._services = services
         self._client = client
         self._shape_error = shape_error
@@ -99,9 +90,15 @@ class Exchange:
         self._intake = Intake(services.admission, self._request)
         self._path = AnswerPath(client, self._request, services.origins)
         self._timer = Timer()  # For READING and ROUTING. The broker times the queue, and a leg itself.
+        self._series: Series | None = None  # It is there once the request is routed.
+        self._deadline_s = math.inf  # The longest that the client will wait for a replica to get the request.
+        self._needs_whole_body = self._is_client_slow = self._outlives_client = False
 
     def _enter(self, state: State) -> None:
-        assert state in _NEXT_STATES[self.state], (self.state, state)
+        assert self.state is not State.DONE and (self.state is not State.SERVING or state is State.DONE), (
+            self.state,
+            state,
+        )
         self.state = state
 
     # The client connection calls these.
@@ -109,7 +106,7 @@ class Exchange:
     def begin(self, data: bytes, end: bool) -> None:
         services, head, endpoint = self._services, self._request.head, self._request.endpoint
         if not endpoint.kind and services.own_routes.answer(head, endpoint.path, self._path.sink):
-            return self._enter(DONE)  # Probes and scrapes leave no record.
+            return self._enter(State.DONE)  # Probes and scrapes leave no record.
         self._record.begin()
         try:
             if services.drain.refuses:
@@ -122,12 +119,12 @@ class Exchange:
         except HttpError as error:
             return self.fail(error)
         self.client_data(data, end)
-        if not (end or self.state is DONE) and head.expects_continue:
+        if not (end or self.state is State.DONE) and head.expects_continue:
             self._client.invite_body()
         return None
 
     def client_data(self, data: bytes, end: bool) -> None:
-        if self.state is DONE:
+        if self.state is State.DONE:
             return None
         try:
             self._body.add(data, end)
@@ -135,17 +132,20 @@ class Exchange:
             return self.fail(error)
         if self._series and self._series.leg and self._series.leg.forward_body():
             return None
-        if self.state is READING and not (end or self._has_enough_to_route()):
+        if self.state is State.READING and not (end or self._has_enough_to_route()):
             return self._timer.set("body", self._services.admission.settings.timeouts.body)
         if not end and self._body.held_bytes:
             self._client.pause_upload()
-        if self.state is READING:
-            self._enter(ROUTING)
-            self._intake.submit(self)
-            if self.state is ROUTING:
-                is_catalog = catalog.lists_models(self._request.endpoint)
-                self._timer.set("routes", CATALOG_TIMEOUT_S if is_catalog else ROUTES_TIMEOUT_S)
+        if self.state is State.READING:
+            self._route()
         return None
+
+    def _route(self) -> None:
+        self._enter(State.ROUTING)
+        self._intake.submit(self)
+        if self.state is State.ROUTING:
+            is_catalog = catalog.lists_models(self._request.endpoint)
+            self._timer.set("routes", CATALOG_TIMEOUT_S if is_catalog else ROUTES_TIMEOUT_S)
 
     def _has_enough_to_route(self) -> bool:
         request = self._request
@@ -168,7 +168,7 @@ class Exchange:
 
     def fail(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         """Ends the request with one of capq's own errors."""
-        if self.state is DONE:
+        if self.state is State.DONE:
             return
         shape, dialect = self._shape_error, self._request.endpoint.dialect
         error, dialect = shape(error) if shape else (error, dialect)
@@ -189,19 +189,19 @@ class Exchange:
             self.fail(errors.timed_out("deadline", self._deadline_s))
         elif self._intake.awaits_routes and self._services.admission.driver.is_turned_away:
             self.fail(HttpError(503, "no_broker", "the broker refuses this frontend, whose log says why"))
-        elif (self.state is READING or self._intake.awaits_routes) and self._timer.has_run_out(now):
+        elif (self.state is State.READING or self._intake.awaits_routes) and self._timer.has_run_out(now):
             self.fail(errors.timed_out(self._timer.name, self._timer.seconds))
 
     # The intake calls these.
 
     def needs_whole_body(self) -> None:
-        self._enter(READING)
+        self._enter(State.READING)
         self._needs_whole_body = True
         self._client.resume_upload()
         self.client_data(b"", self._body.is_complete)
 
     def routed(self, targets: tuple[Target, ...]) -> None:
-        self._enter(SERVING)
+        self._enter(State.SERVING)
         services, request, record, pool = self._services, self._request, self._record, targets[0].pool
         services.retry_budget.earn(pool, request.tenant.name)
         self._path.routed(request, pool, record)
@@ -220,9 +220,9 @@ class Exchange:
         (self._client.pause_upload if is_paused else self._client.resume_upload)()
 
     def finish(self, status: int, outcome: Outcome = Outcome.UNSPECIFIED, error_code: str = "") -> None:
-        if self.state is DONE:
+        if self.state is State.DONE:
             return
-        self._enter(DONE)
+        self._enter(State.DONE)
         request, pool, queued_s = self._request, "", None
         self._intake.close()
         if series := self._series:

@@ -16,12 +16,12 @@
 from __future__ import annotations
 
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from capq.protocol.messages import Outcome, PoolRoute
 
-MAX_RUNS = 2
-BUDGET_RESERVE = 100.0
+MAX_RUNS: Final = 2
+BUDGET_RESERVE: Final = 100.0
 
 
 class Failure(Enum):
@@ -70,7 +70,7 @@ class Failure(Enum):
         return _UNLIKE_A_DEATH[self][1] if self in _UNLIKE_A_DEATH else Outcome.FAILED
 
 
-_UNLIKE_A_DEATH = {
+_UNLIKE_A_DEATH: Final = {
     Failure.UNREACHABLE: ("unreachable", Outcome.UNREACHABLE),
     Failure.REFUSED: ("refused", Outcome.REFUSED),
     Failure.LEAVING: ("refused", Outcome.REFUSED),
@@ -83,13 +83,13 @@ _UNLIKE_A_DEATH = {
     Failure.UNFIT: ("died", Outcome.UNSPECIFIED),
     Failure.DIVERGED: ("died", Outcome.UNSPECIFIED),
 }
-_MAY_HAVE_RUN = {
+_MAY_HAVE_RUN: Final = {
     *(Failure.DIED, Failure.ERRORED, Failure.SILENT, Failure.PREFILL_FAILED),
     *(Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE, Failure.STALLED, Failure.CROWDED),
 }
-_GONE = (Failure.UNREACHABLE, Failure.PREFILL_UNREACHABLE, Failure.LEAVING)
-_WRONG_REPLICA = (*_GONE, Failure.TOO_LONG, Failure.EVACUATED, Failure.UNFIT)
-_CAUSES = {
+_GONE: Final = (Failure.UNREACHABLE, Failure.PREFILL_UNREACHABLE, Failure.LEAVING)
+_WRONG_REPLICA: Final = (*_GONE, Failure.TOO_LONG, Failure.EVACUATED, Failure.UNFIT)
+_CAUSES: Final = {
     Failure.REFUSED: "it is overloaded",
     Failure.LEAVING: "it is shutting down",
     Failure.TOO_LONG: "its context is too short for the request",

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from time import monotonic
 
-from msgspec import Struct
 
-
-class Timer(Struct, gc=False):
-    name: str = ""
-    seconds: float = math.inf
-    started_at: float = 0.0
+class Timer:
+    def __init__(self) -> None:
+        self.name = ""
+        self.seconds = math.inf
+        self.started_at = 0.0
 
     def set(self, name: str, seconds: float) -> None:
         self.name, self.seconds, self.started_at = name, seconds, monotonic()

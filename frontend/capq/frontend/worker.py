@@ -158,8 +158,9 @@ class Worker:
     async def _accept_on(self, listener: socket.socket) -> asyncio.Server | TlsListener:
         if self._certificate:
             return TlsListener(listener, self._certificate.context, self.server)
-        accept = partial(Http1Connection, self.server)
-        return await asyncio.get_running_loop().create_server(accept, sock=listener, backlog=BACKLOG)
+        return await asyncio.get_running_loop().create_server(
+            lambda: Http1Connection(self.server).as_protocol(), sock=listener, backlog=BACKLOG
+        )
 
     async def _scrape(self, then: Callable[[bytes], None]) -> None:
         then(await self._metrics.render(self._status()))

@@ -13,10 +13,12 @@ import sys
 import termios
 from collections.abc import Sized
 from contextlib import suppress
+from typing import Final
 
-MAX_PENDING_BYTES = 16 << 10  # More goes out at once, so that backpressure is not late.
-BUSY_REQUESTS = 8  # With fewer open, waiting would cost more than it saves.
-CROWDED_REQUESTS, CROWDED_WAIT_S = 128, 0.002
+MAX_PENDING_BYTES: Final = 16 << 10  # More goes out at once, so that backpressure is not late.
+BUSY_REQUESTS: Final = 8  # With fewer open, waiting would cost more than it saves.
+CROWDED_REQUESTS: Final = 128
+CROWDED_WAIT_S: Final = 0.002
 
 
 class WriteCoalescer:

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from random import Random
 from time import monotonic
+from typing import Final
 
 import anyio
 
@@ -26,11 +27,11 @@ from capq.protocol.messages import (
 from capq.session.leases import OwnLease
 from capq.session.machine import OnBrokerLoss, Session
 
-TICK_S = 0.05
-FIRST_RETRY_S = 0.05
-MAX_RETRY_S = 0.5
-GOODBYE_S = 1.0
-MAX_CAUSES_LOGGED = 5  # for one absence of the broker, each once
+TICK_S: Final = 0.05
+FIRST_RETRY_S: Final = 0.05
+MAX_RETRY_S: Final = 0.5
+GOODBYE_S: Final = 1.0
+MAX_CAUSES_LOGGED: Final = 5  # for one absence of the broker, each once
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,13 @@ It serves twice: for affinity while the broker is away, and to tell a new broker
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from typing import Final
 
 from capq.protocol.messages import HASH_BYTES, Acquire, Pin, Recall
 
-MAX_PROMPTS = 2048
-MAX_PINS = 50_000
-TAIL_BLOCKS = 3  # a prompt's last block or two may be missing from the next turn
+MAX_PROMPTS: Final = 2048
+MAX_PINS: Final = 50_000
+TAIL_BLOCKS: Final = 3  # a prompt's last block or two may be missing from the next turn
 
 
 class History:

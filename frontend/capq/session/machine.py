@@ -14,7 +14,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec.structs import replace
 
@@ -57,9 +57,9 @@ from capq.session.usage import UnconfirmedUsage
 
 OnBrokerLoss = Literal["share", "wait", "abort"]
 
-LEASES_PER_HELLO_PART = 128
-REJECTIONS_PER_BEAT = 50  # Anyone can cause them, so a flood must not load the broker.
-_UNTIL_TOLD = Ack(timeout_s=3.0, beat_s=0.5)
+LEASES_PER_HELLO_PART: Final = 128
+REJECTIONS_PER_BEAT: Final = 50  # Anyone can cause them, so a flood must not load the broker.
+_UNTIL_TOLD: Final = Ack(timeout_s=3.0, beat_s=0.5)
 
 
 class Session:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import Final, NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from capq.apis.http import is_under
@@ -17,15 +17,16 @@ from capq.net.addresses import replica_key, replica_url
 from capq.net.credentials import has_credential
 from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
 
-MAX_CHOSEN, MAX_CHOSEN_PATH_LENGTH = 1024, 256
+MAX_CHOSEN: Final = 1024
+MAX_CHOSEN_PATH_LENGTH: Final = 256
 
-_ROUTES_OF = {engine.name: {*engine.routes, *engine.api_routes.split()} for engine in ENGINES}
+_ROUTES_OF: Final = {engine.name: {*engine.routes, *engine.api_routes.split()} for engine in ENGINES}
 
 # A path, a model, the pools of the tenant, and perhaps a word that keeps the answer apart.
 Question = tuple[str, str, tuple[str, ...]] | tuple[str, str, tuple[str, ...], str]
 
 
-class Target(Struct, frozen=True, gc=False):
+class Target(NamedTuple):
     """One place where a request may be served."""
 
     pool: PoolRoute

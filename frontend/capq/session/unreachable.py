@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from typing import Final
 
-FIRST_PAUSE_S = 1.0
-MAX_PAUSE_S = 30.0
+FIRST_PAUSE_S: Final = 1.0
+MAX_PAUSE_S: Final = 30.0
 
 
 class Unreachable:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
+from typing import Final
 
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import Acquire, Release, UsageReport
 
-MAX_LINES = 100_000  # Of tenant, pool and model. Past this, further models of a tenant share one line.
+MAX_LINES: Final = 100_000  # Of tenant, pool and model. Past this, further models of a tenant share one line.
 
 
 class UnconfirmedUsage:

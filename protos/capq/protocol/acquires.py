@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from typing import Final
+
 from msgspec.structs import replace
 
 from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, PoolRoute, TenantInfo
 
-BYTES_PER_TOKEN = 4  # Of a prompt's text, where no engine has counted its tokens.
+BYTES_PER_TOKEN: Final = 4  # Of a prompt's text, where no engine has counted its tokens.
 
 
-class Prompt(Struct, gc=False):
+class Prompt:
     """What a request's body says of its work. `Acquire` in session.proto explains the fields."""
 
-    block_hashes: bytes = b""
-    block_ends: bytes = b""
-    size: int = 0
-    generates: bool = False
-    streaming: bool = False
-    max_tokens: int = 0
-    conversation: int = 0
-    pin: int = 0
-    sequences: int = 0
-    has_choices: bool = False  # It asks for several answers to one prompt.
+    def __init__(
+        self,
+        block_hashes: bytes = b"",
+        block_ends: bytes = b"",
+        size: int = 0,
+        generates: bool = False,
+        streaming: bool = False,
+        max_tokens: int = 0,
+        conversation: int = 0,
+        pin: int = 0,
+        sequences: int = 0,
+        has_choices: bool = False,
+    ) -> None:
+        self.block_hashes = block_hashes
+        self.block_ends = block_ends
+        self.size = size
+        self.generates = generates
+        self.streaming = streaming
+        self.max_tokens = max_tokens
+        self.conversation = conversation
+        self.pin = pin
+        self.sequences = sequences
+        self.has_choices = has_choices  # It asks for several answers to one prompt.
 
 
-NO_PROMPT = Prompt()
+NO_PROMPT: Final = Prompt()
 
 
 def build_acquire(

@@ -7,20 +7,21 @@ Defaults must equal protobuf's, since the codec leaves them out.
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Annotated, NamedTuple
+from typing import Annotated, Final, NamedTuple
 
 from msgspec import Meta, Struct
 
-PROTOCOL = 2  # Raise it when a frontend learns something that a broker or its settings may rely on.
-HASH_BYTES = 8
-END_BYTES = 4
-MAX_BLOCKS = 1024
-UINT32_MAX = (1 << 32) - 1
-MAX_NAME_LENGTH = 1024  # of a model, a tenant or a lease
-PRIORITIES = {"low": -1, "normal": 0, "high": 1}
-RESUMING_PRIORITY = 1000  # It is so far above the rest that no waiter ages up to it.
-CLIENT_LEFT = 499  # Only the records show this status.
-PREFILL, DECODE = "prefill", "decode"
+PROTOCOL: Final = 2  # Raise it when a frontend learns something that a broker or its settings may rely on.
+HASH_BYTES: Final = 8
+END_BYTES: Final = 4
+MAX_BLOCKS: Final = 1024
+UINT32_MAX: Final = (1 << 32) - 1
+MAX_NAME_LENGTH: Final = 1024  # of a model, a tenant or a lease
+PRIORITIES: Final = {"low": -1, "normal": 0, "high": 1}
+RESUMING_PRIORITY: Final = 1000  # It is so far above the rest that no waiter ages up to it.
+CLIENT_LEFT: Final = 499  # Only the records show this status.
+PREFILL: Final = "prefill"
+DECODE: Final = "decode"
 
 # Protobuf's ranges, for the messages that may travel without it.
 Uint32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
@@ -49,7 +50,8 @@ class Remarks(NamedTuple):
     was_crowded_out: bool = False
 
 
-NO_USAGE, NO_REMARKS = Usage(0, 0, 0), Remarks()
+NO_USAGE: Final = Usage(0, 0, 0)
+NO_REMARKS: Final = Remarks()
 
 
 class Outcome(IntEnum):

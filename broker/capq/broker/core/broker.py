@@ -12,8 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from itertools import islice
-
-from msgspec import Struct
+from typing import Final
 
 from capq.broker.core.arrivals import Arrivals
 from capq.broker.core.dispatcher import Dispatcher
@@ -54,21 +53,30 @@ from capq.protocol.messages import (
     UsageReport,
 )
 
-TICK_S = 0.1
-LOGGED_AT_ONCE = 200  # A reload may change every replica. The rest follow in the next flushes.
-PINS_SHARE_OF_INDEX = 0.125
-TRUSTED_PART_OF_LEASE = 0.8  # The rest allows for a clock that runs slower than the store's.
+TICK_S: Final = 0.1
+LOGGED_AT_ONCE: Final = 200  # A reload may change every replica. The rest follow in the next flushes.
+PINS_SHARE_OF_INDEX: Final = 0.125
+TRUSTED_PART_OF_LEASE: Final = 0.8  # The rest allows for a clock that runs slower than the store's.
 
 
-class Ready(Struct, gc=False):
+class Ready:
     """All that the shell has to do after a `flush`."""
 
-    messages: dict[Link, list[BrokerMessage]]
-    closed: list[Link]
-    changed_replicas: list[ReplicaView]  # Their state or capacity may be news for the log.
-    to_probe: list[str]  # A frontend could not reach these replicas.
-    finished: list[FinishedLease]  # Only where a trace is recorded.
-    wake_at: float  # When to call `tick`.
+    def __init__(
+        self,
+        messages: dict[Link, list[BrokerMessage]],
+        closed: list[Link],
+        changed_replicas: list[ReplicaView],
+        to_probe: list[str],
+        finished: list[FinishedLease],
+        wake_at: float,
+    ) -> None:
+        self.messages = messages
+        self.closed = closed
+        self.changed_replicas = changed_replicas  # Their state or capacity may be news for the log.
+        self.to_probe = to_probe  # A frontend could not reach these replicas.
+        self.finished = finished  # Only where a trace is recorded.
+        self.wake_at = wake_at  # When to call `tick`.
 
 
 class Broker:

@@ -194,9 +194,8 @@ class Dispatcher:
     def _start_prefill(self, lease: LeaseRecord, place: Place, now: float) -> None:
         """Takes a second slot for a request, under a lease that gets the plan by which it has waited."""
         assert place.replica.has_room and lease.plan
-        prefill = LeaseRecord(
-            lease.session, prefill_of(lease.acquire), lease.pool, lease.arrived_at, plan=lease.plan
-        )
+        prefill = LeaseRecord(lease.session, prefill_of(lease.acquire), lease.pool, lease.arrived_at)
+        prefill.plan = lease.plan
         if known := lease.session.leases.get(prefill.acquire.lease):
             self.end(known, now)  # Its frontend has not kept the number free.
         lease.prefill = lease.session.leases[prefill.acquire.lease] = prefill

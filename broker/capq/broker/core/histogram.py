@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from typing import Final
 
-from msgspec import Struct, field
+BOUNDS_S: Final = (
+    0.001,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    5.0,
+    10.0,
+    30.0,
+    60.0,
+    120.0,
+    300.0,
+)
 
-BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
 
-
-class Histogram(Struct, gc=False):
-    # Each counts what is up to its bound and over the one before. The last counts the rest.
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
-    sum_s: float = 0.0
+class Histogram:
+    def __init__(self) -> None:
+        # Each counts what is up to its bound and over the one before. The last counts the rest.
+        self.counts: list[int] = [0] * (len(BOUNDS_S) + 1)
+        self.sum_s = 0.0
 
     def add(self, seconds: float) -> None:
         self.counts[bisect_left(BOUNDS_S, seconds)] += 1
         self.sum_s += seconds
 
     def copy(self) -> Histogram:
-        return Histogram(self.counts.copy(), self.sum_s)
+        copy = Histogram()
+        copy.counts, copy.sum_s = self.counts.copy(), self.sum_s
+        return copy

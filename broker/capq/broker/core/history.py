@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from capq.broker.core.ledger import LeaseRecord, SessionRecord, without_hashes
 from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, Rejection, Release
 
-RECENT_LEASES = 10_000
-RECENT_REJECTIONS = 1000  # They are kept apart, so that strangers cannot push real requests out.
-KEPT_HASH_BYTES = 256  # An ended lease keeps so many, since dropping them would cost more than it saves.
+RECENT_LEASES: Final = 10_000
+RECENT_REJECTIONS: Final = 1000  # They are kept apart, so that strangers cannot push real requests out.
+# An ended lease keeps so many, since dropping them would cost more than it saves.
+KEPT_HASH_BYTES: Final = 256
 
 
 class FinishedLease(NamedTuple):
@@ -48,7 +49,8 @@ class EndedLeases:
         texts = rejection.pool, rejection.model, rejection.request_id, rejection.tenant, rejection.error
         pool, model, request_id, tenant, error = (each[:MAX_NAME_LENGTH] for each in texts)
         acquire, ended_at = Acquire(0, pool, model, request_id, tenant=tenant), now - rejection.ago_s
-        lease = LeaseRecord(session, acquire, None, ended_at - rejection.took_s, "refused", ended_at=ended_at)
+        lease = LeaseRecord(session, acquire, None, ended_at - rejection.took_s)
+        lease.state, lease.ended_at = "refused", ended_at
         lease.wait_ended_at, lease.release = lease.arrived_at, Release(status=rejection.status, error=error)
         self.rejected.append(lease)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec.structs import replace
 
@@ -14,32 +14,36 @@ from capq.protocol.messages import Acquire, BrokerMessage, Hello, Refusal, Relea
 
 LeaseState = Literal["waiting", "running", "finished", "cancelled", "refused"]
 
-NO_RELEASE = Release()  # It stands for the release of a lease that its owner never ended.
+NO_RELEASE: Final = Release()  # It stands for the release of a lease that its owner never ended.
 
 
-@dataclass(eq=False, slots=True)
 class LeaseRecord:
     """One request's right to be served: first a place in a queue, and then a slot."""
 
-    session: SessionRecord
-    acquire: Acquire
-    pool: Pool | None  # None if it names a pool that does not exist here.
-    arrived_at: float
-    state: LeaseState = "waiting"
-    replica: Replica | None = None
-    wait_ended_at: float = 0.0
-    first_token_s: float = 0.0  # From the grant. It is zero until one is reported.
-    release: Release | None = None  # Set once it has ended, unless the broker refused it.
-    ended_at: float = 0.0
-    refusal: Refusal | None = None
-    charge: Charge | None = None  # Set where there are tenants.
-    plan: PlacementPlan | None = None  # Set unless it was refused on arrival, or is for a fallback server.
-    prefill: LeaseRecord | None = None  # That on the replica that computes its prompt, if that is another.
-    # These explain its wait afterwards.
-    has_queued: bool = False  # Else all of its wait came before it reached this broker.
-    met_recovery: bool = False
-    lacked_replica: bool = False
-    lowered_limit: int = 0  # Its replica's limit when it left the queue, if that was under the capacity.
+    def __init__(
+        self, session: SessionRecord, acquire: Acquire, pool: Pool | None, arrived_at: float
+    ) -> None:
+        self.session = session
+        self.acquire = acquire
+        self.pool = pool  # None if it names a pool that does not exist here.
+        self.arrived_at = arrived_at
+        self.state: LeaseState = "waiting"
+        self.replica: Replica | None = None
+        self.wait_ended_at = 0.0
+        self.first_token_s = 0.0  # From the grant. It is zero until one is reported.
+        self.release: Release | None = None  # Set once it has ended, unless the broker refused it.
+        self.ended_at = 0.0
+        self.refusal: Refusal | None = None
+        self.charge: Charge | None = None  # Set where there are tenants.
+        # Set unless it was refused on arrival, or is for a fallback server.
+        self.plan: PlacementPlan | None = None
+        # That on the replica that computes its prompt, if that is another.
+        self.prefill: LeaseRecord | None = None
+        # These explain its wait afterwards.
+        self.has_queued = False  # Else all of its wait came before it reached this broker.
+        self.met_recovery = False
+        self.lacked_replica = False
+        self.lowered_limit = 0  # Its replica's limit when it left the queue, if that was under the capacity.
 
     def waited_s(self, now: float) -> float:
         return (now if self.state == "waiting" else self.wait_ended_at) - self.arrived_at

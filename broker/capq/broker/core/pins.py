@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from sys import intern
+from typing import Final
 
 from capq.protocol.messages import Acquire
 
-ENTRY_BYTES = 210
+ENTRY_BYTES: Final = 210
 
 
 class Pins:

@@ -37,7 +37,7 @@ class RunningLeases:
         assert lease.plan
         lease.state, lease.replica, lease.wait_ended_at = "running", place.replica, now
         acquire, replica = lease.acquire, place.replica
-        work = Work(now, lease.listed_model(), streams=acquire.streaming, rank=place.rank, acquire=acquire)
+        work = Work(now, lease.listed_model(), place.rank, acquire)
         if acquire.sequences > 1 and (acquire.generates or engine_named(replica.facts.engine).counts_inputs):
             work.slots = acquire.sequences
         if lease.plan.decoding:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Final
 
 from capq.broker.core.arrivals import Arrivals
 from capq.broker.core.dispatcher import Dispatcher
@@ -27,9 +28,9 @@ from capq.protocol.messages import (
     Running,
 )
 
-RECALLS_PER_BEAT = 2048  # Over all sessions, so that a restart's recalls never stall the loop.
-LEASES_EXPIRED_AT_ONCE = 1000  # Or a few more, since a session ends whole.
-MAX_HELLO_PARTS = 10_000
+RECALLS_PER_BEAT: Final = 2048  # Over all sessions, so that a restart's recalls never stall the loop.
+LEASES_EXPIRED_AT_ONCE: Final = 1000  # Or a few more, since a session ends whole.
+MAX_HELLO_PARTS: Final = 10_000
 
 
 class Sessions:

@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Final
 
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.ledger import OutgoingMessages, SessionRecord
 from capq.protocol.messages import ReplicaState, Shares
 
-SHARES_AT_ONCE = 5000  # Replicas times workers. A larger allotment goes on at the next ticks.
+SHARES_AT_ONCE: Final = 5000  # Replicas times workers. A larger allotment goes on at the next ticks.
 
 
 @dataclass(slots=True)

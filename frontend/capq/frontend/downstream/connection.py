@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import cast
+from typing import Final, cast
 
 from capq.apis.errors import HttpError, over_limit
 from capq.config.frontend import FrontendConfig
@@ -15,10 +15,11 @@ from capq.frontend.downstream.interface import OpenHandler
 from capq.frontend.downstream.seats import Seated, Seats
 from capq.frontend.writes import WriteCoalescer, delivered_bytes, undelivered_bytes
 
-SURPLUS_S = 2.0  # A connection that has no seat stays only to be told so.
+SURPLUS_S: Final = 2.0  # A connection that has no seat stays only to be told so.
 # A client's kernel shows its reading only in steps, of about a sixteenth of a buffer that grows with what it
 # has received. So the `write` timer allows time for one step.
-RECEIVED_BYTES_PER_EXTRA_S, MAX_EXTRA_S = 400_000, 10.0
+RECEIVED_BYTES_PER_EXTRA_S: Final = 400_000
+MAX_EXTRA_S: Final = 10.0
 
 
 @dataclass
@@ -35,7 +36,9 @@ class ServerState:
     closes_connections: bool = False  # Each connection is closed after its next answer.
 
 
-class Connection(asyncio.Protocol):
+class Connection:
+    """An asyncio protocol. It does not inherit from that class, since a compiled one cannot."""
+
     transport: asyncio.Transport
     peer: str
 
@@ -75,6 +78,12 @@ class Connection(asyncio.Protocol):
             server.surplus += 1
             if server.surplus > server.seats.max_surplus:
                 self.transport.abort()
+
+    def eof_received(self) -> None:
+        """Has the transport closed."""
+
+    def as_protocol(self) -> asyncio.Protocol:
+        return cast(asyncio.Protocol, self)
 
     def leave(self) -> None:
         """Gives up its place in the worker."""

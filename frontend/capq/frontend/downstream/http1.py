@@ -10,6 +10,7 @@ import struct
 from functools import cache
 from http import HTTPStatus
 from time import monotonic
+from typing import Final
 
 from capq.apis import errors
 from capq.apis.endpoints import endpoint_of
@@ -18,17 +19,19 @@ from capq.apis.http import CHUNKED, UPGRADE, Head, Headers, chunk, message
 from capq.frontend.downstream.connection import Connection, ServerState
 from capq.frontend.downstream.http1_parser import Incoming, RequestParser
 from capq.frontend.downstream.http2 import PREFACE, Http2Connection
-from capq.frontend.downstream.interface import RequestHandler
+from capq.frontend.downstream.interface import Downstream, RequestHandler
 from capq.frontend.downstream.stamp import stamped
 
-MAX_PIPELINED_BYTES, MAX_PIPELINED_REQUESTS = 1 << 20, 1000
-LINGER_S = 10.0
+MAX_PIPELINED_BYTES: Final = 1 << 20
+MAX_PIPELINED_REQUESTS: Final = 1000
+LINGER_S: Final = 10.0
 
-_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
-_CLOSE, _KEEP_ALIVE = (b"connection", b"close"), (b"connection", b"keep-alive")
+_PHRASES: Final = {status.value: status.phrase.encode() for status in HTTPStatus}
+_CLOSE: Final = (b"connection", b"close")
+_KEEP_ALIVE: Final = (b"connection", b"keep-alive")
 
 
-class Http1Connection(Connection):
+class Http1Connection(Connection, Downstream):
     def __init__(self, server: ServerState) -> None:
         super().__init__(server)
         self._parser = RequestParser(server.settings.limits.head_size)
@@ -177,7 +180,7 @@ class Http1Connection(Connection):
         self._parser.close()
         self.leave()
         successor = Http2Connection(self.server)
-        self.transport.set_protocol(successor)
+        self.transport.set_protocol(successor.as_protocol())
         successor.connection_made(self.transport)
         successor.data_received(data)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import httptools
-from msgspec import Struct
 
 from capq.apis.errors import HttpError, malformed, over_limit
 from capq.apis.http import (
@@ -18,15 +17,18 @@ from capq.apis.http import (
 )
 
 
-class Incoming(Struct, gc=False):
-    request: Request
-    chunks: list[bytes]
-    keep_alive: bool
-    is_http10: bool
-    is_complete: bool = False
+class Incoming:
+    def __init__(self, request: Request, keep_alive: bool, is_http10: bool) -> None:
+        self.request = request
+        self.chunks: list[bytes] = []
+        self.keep_alive = keep_alive
+        self.is_http10 = is_http10
+        self.is_complete = False
 
 
 class RequestParser:
+    __deletable__ = ("_parser",)
+
     def __init__(self, max_head_bytes: int) -> None:
         self.peer = ""
         self.requests: list[Incoming] = []
@@ -114,7 +116,7 @@ class RequestParser:
             raise malformed("a WebSocket request cannot have a body")
         headers, length = end_to_end(headers, fields, NOT_FORWARDED), None if is_websocket else length
         request = Request(method, target, headers, fields, length, self.peer, is_websocket)
-        self._current = Incoming(request, [], parser.should_keep_alive(), version == "1.0")
+        self._current = Incoming(request, parser.should_keep_alive(), version == "1.0")
         self.requests.append(self._current)
 
     def on_body(self, data: bytes) -> None:

@@ -5,9 +5,19 @@ from __future__ import annotations
 import asyncio
 import math
 from time import monotonic
+from typing import Final
 
-from h2 import events
 from h2.errors import ErrorCodes
+from h2.events import (
+    ConnectionTerminated,
+    DataReceived,
+    Event,
+    RemoteSettingsChanged,
+    RequestReceived,
+    StreamEnded,
+    StreamReset,
+    WindowUpdated,
+)
 from h2.exceptions import H2Error
 
 from capq.frontend.downstream.connection import Connection, ServerState
@@ -15,12 +25,13 @@ from capq.frontend.downstream.http2_stream import Http2Stream
 from capq.frontend.http2_machine import Machine
 from capq.frontend.writes import undelivered_bytes
 
-READ_STEP_BYTES = 32 << 10
-PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-CONNECTION_WINDOW = 16 << 20
-UNREAD_BYTES_PER_STREAM = 1 << 20
-BACKLOG_BYTES = 16 << 10  # More than the streamed events that are on their way to a client that keeps up.
-MAX_UNREAD_BYTES = 8 << 20  # of our answers to pings and the like, which no flow control holds back
+READ_STEP_BYTES: Final = 32 << 10
+PREFACE: Final = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+CONNECTION_WINDOW: Final = 16 << 20
+UNREAD_BYTES_PER_STREAM: Final = 1 << 20
+# More than the streamed events that are on their way to a client that keeps up.
+BACKLOG_BYTES: Final = 16 << 10
+MAX_UNREAD_BYTES: Final = 8 << 20  # of our answers to pings and the like, which no flow control holds back
 
 
 class Http2Connection(Connection):
@@ -157,33 +168,33 @@ class Http2Connection(Connection):
             self.stalled_since = math.inf
             self._pump_all()
 
-    def _take_in(self, event: events.Event) -> Http2Stream | None:
+    def _take_in(self, event: Event) -> Http2Stream | None:
         """Notes an event, and returns its stream if that has something new for its handler."""
         stream = self._streams.get(getattr(event, "stream_id", 0))
         match event:
-            case events.RequestReceived():
+            case RequestReceived():
                 return self._open(event)
-            case events.DataReceived():
+            case DataReceived():
                 self._unacknowledged_bytes += event.flow_controlled_length
                 if stream:
                     stream.received(event.data, event.flow_controlled_length)
                 return stream
-            case events.StreamEnded() if stream:
+            case StreamEnded() if stream:
                 stream.is_uploaded = True
                 return stream
-            case events.StreamReset():
+            case StreamReset():
                 self._count_reset()
                 if stream:
                     stream.drop()
-            case events.WindowUpdated() if event.stream_id:
+            case WindowUpdated() if event.stream_id:
                 return stream
-            case events.WindowUpdated() | events.RemoteSettingsChanged():
+            case WindowUpdated() | RemoteSettingsChanged():
                 asyncio.get_running_loop().call_soon(self._pump_all)
-            case events.ConnectionTerminated():
+            case ConnectionTerminated():
                 self._end()
         return None
 
-    def _open(self, event: events.RequestReceived) -> Http2Stream | None:
+    def _open(self, event: RequestReceived) -> Http2Stream | None:
         stream = Http2Stream(self, event.stream_id, event.headers)
         if event.stream_id > self._last_stream or len(self._streams) >= self.server.settings.limits.streams:
             stream.reset(ErrorCodes.REFUSED_STREAM)

@@ -6,7 +6,7 @@ import math
 import re
 from contextlib import suppress
 from time import monotonic
-from typing import Protocol
+from typing import Final, Protocol
 
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
@@ -23,14 +23,14 @@ from capq.apis.http import (
     origin_form,
 )
 from capq.frontend.downstream.connection import ServerState
-from capq.frontend.downstream.interface import RequestHandler
+from capq.frontend.downstream.interface import Downstream, RequestHandler
 from capq.frontend.downstream.stamp import stamped
 from capq.frontend.http2_machine import Machine
 
 # What follows is written into an HTTP/1.1 request, so nothing here may be able to end a line.
-_METHOD = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_TARGET = re.compile(rb"/[^\x00-\x20\x7f]*")
-_PSEUDO = (b":method", b":path", b":scheme", b":authority")
+_METHOD: Final = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_TARGET: Final = re.compile(rb"/[^\x00-\x20\x7f]*")
+_PSEUDO: Final = (b":method", b":path", b":scheme", b":authority")
 
 
 class Carrier(Protocol):
@@ -49,7 +49,7 @@ class Carrier(Protocol):
     def forget(self, stream_id: int) -> None: ...
 
 
-class Http2Stream:
+class Http2Stream(Downstream):
     def __init__(self, connection: Carrier, stream_id: int, headers: Headers) -> None:
         self.is_uploaded = False
         self.stalled_since = math.inf  # when it last made progress, while it has bytes that it cannot send

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import resource
 from itertools import islice
-from typing import Protocol
+from typing import Final, Protocol
 
-MAX_SURPLUS = 1000
-MIN_RESERVE = 64
-MAX_LOOKED_AT = 100
+MAX_SURPLUS: Final = 1000
+MIN_RESERVE: Final = 64
+MAX_LOOKED_AT: Final = 100
 
 
 class Seated(Protocol):

@@ -58,7 +58,7 @@ class TlsListener:
         connection.predecessor = handshake
         with suppress(OSError):
             await self._loop.connect_accepted_socket(
-                lambda: connection,
+                connection.as_protocol,
                 handshake.client,
                 ssl=self._context,
                 ssl_handshake_timeout=timeout_s,

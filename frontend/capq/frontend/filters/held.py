@@ -9,7 +9,7 @@ from capq.apis.http import Head, Headers
 from capq.frontend.downstream.interface import Sink
 
 
-class Holdable:
+class Holdable(Sink):
     """Passes an answer on, except between `hold` and `let_go`."""
 
     def __init__(self, sink: Sink) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from typing import Final
 
 from capq.apis.dialect import Dialect
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Headers
 from capq.frontend.downstream.interface import Sink
 
-COMMENT = b": waiting\n\n"
-MAX_ERROR_BYTES = 64 << 10
+COMMENT: Final = b": waiting\n\n"
+MAX_ERROR_BYTES: Final = 64 << 10
 
-_EVENT_STREAM = b"text/event-stream"
+_EVENT_STREAM: Final = b"text/event-stream"
 
 
 class KeepAlive:

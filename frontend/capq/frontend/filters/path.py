@@ -55,9 +55,6 @@ class Reading(Enum):
     SPLICED = auto()  # The same, and each event is read as it comes, since a splice acts on it.
 
 
-ALONG, GATED, NOTED, SPLICED = Reading
-
-
 def reader_of(
     head: Head,
     fields: dict[bytes, bytes],
@@ -69,15 +66,15 @@ def reader_of(
     """Chooses the reader of a leg's answer. `fields` are the answer's headers."""
     if head.status >= 300:
         return reader_for(PLAIN if head.status < 400 else ERROR_BODIES, fields)
-    if not hides_usage and (reading is ALONG or (head.sized and reading is not SPLICED)):
+    if not hides_usage and (reading is Reading.ALONG or (head.sized and reading is not Reading.SPLICED)):
         return reader_for(dialect, fields)
 
     def gate(dialect: Dialect, splitter: LineSplitter) -> Gate:
         if head.sized:  # A gate may pass fewer bytes.
             head.headers, head.sized = without(head.headers, [b"content-length"]), False
         gate = Gate(dialect, splitter, hides_usage=hides_usage, expects_done=engine.sends_done)
-        if reading is NOTED or reading is SPLICED:
-            gate.passed, gate.is_eager = [], reading is SPLICED
+        if reading is Reading.NOTED or reading is Reading.SPLICED:
+            gate.passed, gate.is_eager = [], reading is Reading.SPLICED
         return gate
 
     return reader_for(dialect, fields, gate)

@@ -10,7 +10,8 @@ from urllib.parse import quote
 from capq.admission.admission import Admission
 from capq.admission.request import ClientRequest
 from capq.admission.ticket import Ticket
-from capq.apis.dialect import UNDECODABLE, Answer, Dialect
+from capq.apis.answer import Answer
+from capq.apis.dialect import UNDECODABLE, Dialect
 from capq.apis.http import BUSY, Headers, without
 from capq.frontend.legs.bill import Pace, unseen_tokens
 from capq.frontend.legs.leg import Leg
@@ -72,7 +73,8 @@ async def _poll(
 ) -> None:
     """Asks the replica at `target` until the work has ended, and then releases the lease with its usage."""
     lease.listener = lambda _: None  # Its request has ended, so there is nothing left to cut.
-    answer, outcome = Answer(goes_on=True), Outcome.UNSPECIFIED
+    answer, outcome = Answer(), Outcome.UNSPECIFIED
+    answer.goes_on = True
     pause_s, failed_polls, give_up_at = FIRST_POLL_S, 0, monotonic() + max_s
     try:
         while answer.goes_on and failed_polls < MAX_FAILED_POLLS and monotonic() < give_up_at:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from functools import cached_property
 from time import monotonic
 
 from msgspec.structs import replace
@@ -27,20 +26,24 @@ from capq.protocol.messages import NO_USAGE, Outcome, Remarks, Usage
 class Begun:
     """The progress of a request whose client has an answer's head."""
 
-    splice: Splice | None = None  # Of the leg that is resuming it.
-    has_moved = False
-    _has_failed_rehearsal = False
-
     def __init__(self, ticket: Ticket, leg: Leg) -> None:
         self.reader = leg.reader
+        self.splice: Splice | None = None  # Of the leg that is resuming it.
+        self.has_moved = False
         self._replica = leg.replica
         self._ticket = ticket
+        self._resumer: Resumer | None = None
+        self._has_failed_rehearsal = False
 
-    @cached_property
+    @property
     def resumer(self) -> Resumer:
-        """A short stream that ends well never needs one."""
-        self._ticket.keep_to_model()
-        return Resumer(self._ticket.request, self._ticket.target.pool, self.reader, self._replica)
+        """It is made on first use, since a short stream that ends well needs none."""
+        if self._resumer is None:
+            self._ticket.keep_to_model()
+            self._resumer = Resumer(
+                self._ticket.request, self._ticket.target.pool, self.reader, self._replica
+            )
+        return self._resumer
 
     @property
     def may_be_moved(self) -> bool:
@@ -85,7 +88,7 @@ class Begun:
                 return False
             outgoing = render.draft(driver.session.routes, ticket, record, target, replica, lease.rank)
             outgoing = await render.with_edit(admission, ticket.request, outgoing)
-            _, plan = await render.with_progress(outgoing, resumer, replica)
+            plan = await render.add_progress(outgoing, resumer, replica)
             self._has_failed_rehearsal = plan.way is Way.REPLAY or plan.attempt > 0
         except (CannotResume, HttpError):
             self._has_failed_rehearsal = True

@@ -7,18 +7,20 @@ engine took costs nothing. What is computed again after a replica's failure is p
 from __future__ import annotations
 
 from time import monotonic
+from typing import Final
 
 from capq.frontend.legs.leg import Leg
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import UINT32_MAX, Acquire, Outcome, Usage
 
-UNTAKEN = (Outcome.REFUSED, Outcome.UNREACHABLE)
+UNTAKEN: Final = (Outcome.REFUSED, Outcome.UNREACHABLE)
 
-MIN_TIMED_TOKENS = 8  # The time of a shorter answer is mostly that of its prompt.
-REMEMBERED_TOKENS = 5000
+MIN_TIMED_TOKENS: Final = 8  # The time of a shorter answer is mostly that of its prompt.
+REMEMBERED_TOKENS: Final = 5000
 # Until a pool has served an answer, it is taken to write short answers quickly.
-FIRST_TOKENS_PER_S, FIRST_MAX_TOKENS = 2000.0, 256
-MAX_UNSEEN_TOKENS = 32_768  # For a request without a limit, on a replica that tells no context length.
+FIRST_TOKENS_PER_S: Final = 2000.0
+FIRST_MAX_TOKENS: Final = 256
+MAX_UNSEEN_TOKENS: Final = 32_768  # For a request without a limit, on a replica that tells no context length.
 
 
 class Pace:

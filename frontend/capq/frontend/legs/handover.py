@@ -6,16 +6,12 @@ import json
 import math
 from time import monotonic
 
-from msgspec.structs import replace
-
 from capq.admission.admission import Admission
 from capq.admission.ticket import Ticket
 from capq.apis import errors
-from capq.apis.http import without
-from capq.frontend.filters.path import ALONG
 from capq.frontend.legs.leg import Leg, Patience
 from capq.frontend.legs.prefill import Prefill
-from capq.frontend.legs.render import ENCODING_HEADERS, Outgoing, headers_for
+from capq.frontend.legs.render import Outgoing, for_prefill, headers_for
 from capq.frontend.legs.verdicts import Result
 from capq.frontend.retry import Failure
 from capq.frontend.telemetry.records import Record
@@ -46,8 +42,8 @@ class Handover:
         """Has the prompt computed, once for each lease. It says whether the prefill replica failed."""
         if self.prefill or not (replica := self._replicas.get(lease.replica, self._ticket.target.pool)):
             return False
-        headers = without(headers_for(self._ticket, self._record, replica, lease.rank), ENCODING_HEADERS)
-        outgoing = replace(outgoing, headers=headers, reading=ALONG, hides_usage=False)
+        headers = headers_for(self._ticket, self._record, replica, lease.rank)
+        outgoing = for_prefill(self._ticket.request, outgoing, headers)
         prefill = self.prefill = Prefill(self._admission.driver, lease, replica, outgoing, patience)
         self.fields = await prefill.run()
         self._prefilled_at, self._prefilled_for = monotonic(), self._ticket.target

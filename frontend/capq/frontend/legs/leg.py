@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-from enum import IntEnum, auto
+from enum import Enum, auto
 from time import monotonic
-from typing import Protocol
-
-from msgspec import Struct
+from typing import Final, Protocol
 
 from capq.apis import errors, grpc
 from capq.apis.errors import HttpError
@@ -21,19 +19,25 @@ from capq.frontend.legs.render import Outgoing
 from capq.frontend.legs.verdicts import Result, failed, failure_in_opening, is_turned_away, result_of
 from capq.frontend.retry import Failure
 from capq.frontend.timer import Timer
-from capq.frontend.upstream.connection import Upstream
+from capq.frontend.upstream.connection import Listener, Upstream
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.messages import NO_USAGE, Outcome, PoolRoute, Usage
 
-COPIED_BYTES = 128 << 10  # A larger body is sent in the pieces that it came in, and not copied again.
-MAX_OPENING_BYTES = 1 << 20
-HALF_EVENT_S = 0.25  # An opening that stops in mid-event may be no events at all, so it is held only so long.
+COPIED_BYTES: Final = 128 << 10  # A larger body is sent in the pieces that it came in, and not copied again.
+MAX_OPENING_BYTES: Final = 1 << 20
+# An opening that stops in mid-event may be no events at all, so it is held only so long.
+HALF_EVENT_S: Final = 0.25
 
-_NOT_RELAYED = HOP_BY_HOP | {b"x-request-id", b"x-capq-replica", b"x-capq-queue-ms", b"x-accel-buffering"}
-_LOCATIONS = {b"location", b"content-location"}
+_NOT_RELAYED: Final = HOP_BY_HOP | {
+    b"x-request-id",
+    b"x-capq-replica",
+    b"x-capq-queue-ms",
+    b"x-accel-buffering",
+}
+_LOCATIONS: Final = {b"location", b"content-location"}
 
 
-class LegPhase(IntEnum):
+class LegPhase(Enum):
     """Where a leg is. It only goes forward."""
 
     # It has no connection yet, so the replica has certainly done nothing.
@@ -51,18 +55,17 @@ class LegPhase(IntEnum):
     STOPPED = auto()
 
 
-# Python 3.11 finds a global ten times sooner than a member of an enum.
-CONNECTING, SENDING, HOLDING, WATCHING, RELAYING, STOPPED = LegPhase
-
-
-class Patience(Struct, gc=False):
+class Patience:
     """The timers of one leg."""
 
-    pool: PoolRoute
-    frontend: FrontendConfig
-    granted_at: float
-    send_by: float  # The client's deadline.
-    deadline_s: float
+    def __init__(
+        self, pool: PoolRoute, frontend: FrontendConfig, granted_at: float, send_by: float, deadline_s: float
+    ) -> None:
+        self.pool = pool
+        self.frontend = frontend
+        self.granted_at = granted_at
+        self.send_by = send_by  # The client's deadline.
+        self.deadline_s = deadline_s
 
 
 class LegListener(Protocol):
@@ -82,20 +85,12 @@ class LegListener(Protocol):
     def leg_ended(self, result: Result) -> None: ...
 
 
-class Leg:
+class Leg(Listener):
     """One try of a request on one replica. Its upstream connection calls the `upstream_*` methods."""
 
     # These come with the answer's head.
     reader: Reader
     _head: Head
-    _has_head = False
-    _held = b""
-    _held_at = 0.0
-    _seeks_token = _seeks_id = False
-    # These are of a large body.
-    _is_replica_slow = False
-    _unsent: list[bytes] | None = None  # The chunks that are left of a whole one, the next one last.
-    _timed_bytes = 0  # How much of one that streams through had come when its timer was last started.
 
     def __init__(
         self,
@@ -105,7 +100,7 @@ class Leg:
         sink: Sink,
         listener: LegListener,
     ) -> None:
-        self.phase = CONNECTING
+        self.phase = LegPhase.CONNECTING
         self.has_sent = False
         self.sent_at = 0.0
         self.status = 0  # Set once the sink has it.
@@ -120,6 +115,14 @@ class Leg:
         self._timer = Timer()
         self._heard_at = monotonic()
         self._was_unread = False  # Its connection was closed before the replica had read the request.
+        self._has_head = self._seeks_token = self._seeks_id = self._is_client_slow = False
+        self._held, self._held_at = b"", 0.0
+        # These are of a large body.
+        self._is_replica_slow = False
+        self._unsent: list[bytes] | None = None  # The chunks that are left of a whole one, the next one last.
+        self._timed_bytes = (
+            0  # How much of one that streams through had come when its timer was last started.
+        )
 
     def start(self, *, may_reuse: bool, is_client_slow: bool) -> None:
         self._is_client_slow = is_client_slow
@@ -135,7 +138,7 @@ class Leg:
 
     def stop(self) -> bool:
         """Closes its connection, and says whether it still had one."""
-        upstream, self._upstream, self.phase = self._upstream, None, STOPPED
+        upstream, self._upstream, self.phase = self._upstream, None, LegPhase.STOPPED
         if upstream:
             upstream.close()
         return upstream is not None
@@ -184,7 +187,11 @@ class Leg:
         self.has_heard = False
         if now - self._patience.granted_at >= (total_s or math.inf):
             self._give_up(errors.timed_out("total", total_s))
-        elif self.phase is HOLDING and self.reader.may_be_no_events and now - self._held_at >= HALF_EVENT_S:
+        elif (
+            self.phase is LegPhase.HOLDING
+            and self.reader.may_be_no_events
+            and now - self._held_at >= HALF_EVENT_S
+        ):
             self._open(self.reader.open())
         elif timer.has_run_out(now) and not self._is_client_slow:
             error = errors.timed_out(timer.name, timer.seconds)
@@ -210,7 +217,7 @@ class Leg:
         assert upstream
         if self._patience.send_by < math.inf and monotonic() >= self._patience.send_by:
             return self._give_up(errors.timed_out("deadline", self._patience.deadline_s))
-        self.phase, self.has_sent, self.sent_at = SENDING, True, monotonic()
+        self.phase, self.has_sent, self.sent_at = LegPhase.SENDING, True, monotonic()
         self._patience.send_by = math.inf  # The other leg of a handover shares it, and must now go too.
         if self._is_client_slow:
             upstream.pause_answer(True)
@@ -287,7 +294,7 @@ class Leg:
         reader = self.reader = reader_of(
             head, fields, outgoing.dialect, engine, outgoing.reading, outgoing.hides_usage
         )
-        self.phase, self._has_head = HOLDING, True
+        self.phase, self._has_head = LegPhase.HOLDING, True
         if status < 300:
             # A known engine's stream has events, so one that stops before its first has been cut too.
             reader.answer.promises_end = (
@@ -304,13 +311,13 @@ class Leg:
     def upstream_data(self, data: bytes) -> None:
         """Relays what came in one read. This runs for each streamed event, so it does as little as it can."""
         self.has_heard = True
-        if self.phase is RELAYING:
+        if self.phase is LegPhase.RELAYING:
             return self._sink.data(self.reader.relay(data))
         if not self.reader.may_be_no_events:
             self._held_at = monotonic()
         data = self._read(data, False)
-        if self.phase is WATCHING:
-            self.phase = WATCHING if self._seeks_token or self._seeks_id else RELAYING
+        if self.phase is LegPhase.WATCHING:
+            self.phase = LegPhase.WATCHING if self._seeks_token or self._seeks_id else LegPhase.RELAYING
             return self._sink.data(data)
         is_held = self._outgoing.is_inference and not (self._is_tunnel or self._head.status in BUSY)
         if is_held and not self.reader.has_verdict and len(self._held) < MAX_OPENING_BYTES:
@@ -324,7 +331,7 @@ class Leg:
         data = self._read(data, True)
         if reader.is_cut:
             self._end_cut(data)
-        elif self.phase is not HOLDING:
+        elif self.phase is not LegPhase.HOLDING:
             self._sink.end(data, trailers)  # The client must not wait for bookkeeping.
             self._report(self._result(trailers))
         elif self._offer():
@@ -357,7 +364,10 @@ class Leg:
         failure = failure_in_opening(head.status, self.reader.answer, self._outgoing, self.replica.engine)
         if not self._listener.leg_opening(head, failure):
             return False
-        self.status, self.phase = head.status, WATCHING if self._seeks_token or self._seeks_id else RELAYING
+        self.status, self.phase = (
+            head.status,
+            LegPhase.WATCHING if self._seeks_token or self._seeks_id else LegPhase.RELAYING,
+        )
         self._sink.start(head)
         return True
 
@@ -372,7 +382,7 @@ class Leg:
 
     def _end_cut(self, data: bytes) -> None:
         """Ends a leg whose stream has ended before its answer, or in an error that a gate withholds."""
-        if self.phase is not HOLDING:
+        if self.phase is not LegPhase.HOLDING:
             self._sink.data(data)
         elif self.reader.has_content and not self._open(data):
             return
@@ -390,7 +400,7 @@ class Leg:
         return result_of(self.status, self.reader.answer, self._outgoing, self.replica.engine)
 
     def _report(self, result: Result) -> None:
-        if self.phase is not STOPPED:  # What it last gave the sink may have ended the request.
+        if self.phase is not LegPhase.STOPPED:  # What it last gave the sink may have ended the request.
             self._listener.leg_ended(result)
 
     def _give_up(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None:

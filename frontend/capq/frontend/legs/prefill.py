@@ -12,7 +12,7 @@ from capq.apis.errors import HttpError
 from capq.apis.http import Head, Headers
 from capq.engines.engine import UNEXPECTED_ANSWER, Prefiller
 from capq.frontend.legs.leg import Leg, Patience
-from capq.frontend.legs.render import Outgoing, with_fields
+from capq.frontend.legs.render import Outgoing, add_fields
 from capq.frontend.legs.verdicts import Result
 from capq.frontend.retry import Failure
 from capq.frontend.upstream.calls import MAX_REPLY_BYTES
@@ -50,7 +50,8 @@ class Prefill:
             urlsplit(info.url).hostname or "", info.bootstrap_port, lease.rank or 0, info.ranks
         )
         self._fields = self.style.prefill_fields(outgoing.route, prefiller)
-        self.leg = Leg(replica, with_fields(outgoing, self._fields), patience, self, self)
+        add_fields(outgoing, self._fields)
+        self.leg = Leg(replica, outgoing, patience, self, self)
 
     @property
     def has_failed(self) -> bool:

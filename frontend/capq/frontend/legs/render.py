@@ -9,24 +9,22 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from functools import partial
-
-from msgspec import Struct
-from msgspec.structs import replace
+from typing import Final
 
 from capq.admission import edits, naming
 from capq.admission.admission import Admission
-from capq.admission.bodies import LARGE_BODY_BYTES, RequestBody
+from capq.admission.bodies import LARGE_BODY_BYTES
 from capq.admission.request import ClientRequest
 from capq.admission.ticket import Ticket
-from capq.apis.dialect import PLAIN, Dialect
+from capq.apis.dialect import PLAIN
 from capq.apis.editing import Edit
 from capq.apis.errors import malformed
-from capq.apis.http import Headers, Request, without
+from capq.apis.http import Headers, without
 from capq.apis.inflating import ENCODINGS, NOT_COMPRESSED, inflate
 from capq.apis.openai import OPENAI
 from capq.apis.outline import fill
 from capq.apis.parsing import BodyQuery, summarize
-from capq.frontend.filters.path import ALONG, GATED, NOTED, SPLICED, Reading
+from capq.frontend.filters.path import Reading
 from capq.frontend.resuming.plan import Plan, Way
 from capq.frontend.resuming.proof import Witness
 from capq.frontend.resuming.resumer import Resumer
@@ -34,26 +32,28 @@ from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.session.routes import RouteTable, Target
 
-ENCODING_HEADERS = (b"content-encoding", b"accept-encoding")
+ENCODING_HEADERS: Final = (b"content-encoding", b"accept-encoding")
 
 
-class Outgoing(Struct, gc=False):
+class Outgoing:
     """What a leg sends, and how it is to read the answer."""
 
-    head: Request
-    headers: Headers
-    body: RequestBody
-    route: str
-    dialect: Dialect
-    reading: Reading
-    is_inference: bool
-    is_malformed: bool  # llama.cpp answers such a body with 500, which is then no failure of its own.
-    ends_by_token: bool
-    edit: Edit | None  # It has yet to be applied.
-    hides_usage: bool  # capq asks for the usage, and the client has not.
-    data: bytes | None = None  # It is sent in place of the first `replaced_bytes` of the body.
-    replaced_bytes: int = 0
-    fill: Callable[[bytes], list[bytes]] | None = None  # If `data` is an outline, this gives its body.
+    def __init__(
+        self, request: ClientRequest, headers: Headers, reading: Reading, *, is_inference: bool
+    ) -> None:
+        self.head, self.headers, self.body = request.head, headers, request.body
+        self.route, self.dialect = request.endpoint.route, request.endpoint.dialect
+        self.reading = reading
+        self.is_inference = is_inference
+        # llama.cpp answers such a body with 500, which is then no failure of its own.
+        self.is_malformed = not request.summary.is_well_formed and request.endpoint.generates
+        self.ends_by_token = request.summary.ends_by_token
+        self.edit: Edit | None = None  # It has yet to be applied.
+        self.hides_usage = False  # capq asks for the usage, and the client has not.
+        self.data: bytes | None = None  # It is sent in place of the first `replaced_bytes` of the body.
+        self.replaced_bytes = 0
+        # If `data` is an outline, this gives its body.
+        self.fill: Callable[[bytes], list[bytes]] | None = None
 
     def take_chunks(self) -> list[bytes]:
         """Gives what is to be sent of the body so far, and lets go of its own copy."""
@@ -76,28 +76,21 @@ def draft(
 ) -> Outgoing:
     """Writes a fresh request. Its `edit` is left to `with_edit` if that is too slow for the event loop."""
     request, endpoint, body = ticket.request, ticket.request.endpoint, ticket.request.body
-    edit, reading = edits.body_edit(routes, request, target, replica.info), ALONG
+    edit, reading = edits.body_edit(routes, request, target, replica.info), Reading.ALONG
     # An unknown server's bytes pass as they come, unless a gate would let its stream be replayed.
     is_followed = ticket.is_known_route and (replica.engine.name or request.summary.may_be_deterministic)
     if is_followed and request.streams and endpoint.dialect is not PLAIN:
         is_kept = body.is_complete and body.held_bytes < LARGE_BODY_BYTES
         reading = (
-            NOTED if is_kept and not (target.pool.never_resumes or request.runs_in_background) else GATED
+            Reading.NOTED
+            if is_kept and not (target.pool.never_resumes or request.runs_in_background)
+            else Reading.GATED
         )
-    outgoing = Outgoing(
-        request.head,
-        headers_for(ticket, record, replica, rank, target),
-        body,
-        endpoint.route,
-        endpoint.dialect,
-        reading,
-        # A stored answer that had failed says nothing of the replica that hands it out.
-        ticket.is_known_route and not endpoint.stored_id,
-        not request.summary.is_well_formed and endpoint.generates,
-        request.summary.ends_by_token,
-        edit,
-        edit is not None and "stream_options" in edit.added,
-    )
+    # A stored answer that had failed says nothing of the replica that hands it out.
+    is_inference = ticket.is_known_route and not endpoint.stored_id
+    headers = headers_for(ticket, record, replica, rank, target)
+    outgoing = Outgoing(request, headers, reading, is_inference=is_inference)
+    outgoing.edit, outgoing.hides_usage = edit, edit is not None and "stream_options" in edit.added
     if (place := request.name_place) and target.model != request.summary.model:
         outgoing.head, outgoing.headers = naming.renamed(
             place, target.model, request.head, outgoing.headers, edit
@@ -145,26 +138,35 @@ async def with_edit(admission: Admission, request: ClientRequest, outgoing: Outg
     return outgoing
 
 
-async def with_progress(
-    outgoing: Outgoing, resumer: Resumer, replica: ReplicaClient
-) -> tuple[Outgoing, Plan]:
-    """Writes the request for the rest of a stream that has begun. Raises CannotResume."""
+async def add_progress(outgoing: Outgoing, resumer: Resumer, replica: ReplicaClient) -> Plan:
+    """Turns a request into that for the rest of a stream that has begun. Raises CannotResume."""
     head, headers = outgoing.head, without(outgoing.headers, ENCODING_HEADERS)
     prefix = head.path.removesuffix(b"/").removesuffix(outgoing.route.encode())
     plan = await resumer.plan(outgoing.data or b"", Witness(replica, prefix, headers, resumer.pool))
-    outgoing = replace(outgoing, headers=headers, data=plan.body, reading=SPLICED)
+    outgoing.headers, outgoing.data, outgoing.reading = headers, plan.body, Reading.SPLICED
     if plan.way is Way.CONTINUE:
         outgoing.route, outgoing.dialect = resumer.translation.chat_route, OPENAI
         target = prefix + outgoing.route.encode() + head.target[len(head.path) :]
-        outgoing.head = replace(head, target=target)
-    return outgoing, plan
+        outgoing.head = head.with_target(target)
+    return plan
 
 
-def with_fields(outgoing: Outgoing, fields: dict[str, object]) -> Outgoing:
+def for_prefill(request: ClientRequest, outgoing: Outgoing, headers: Headers) -> Outgoing:
+    """Copies a decode replica's request for the replica that is to compute its prompt."""
+    copy = Outgoing(
+        request, without(headers, ENCODING_HEADERS), Reading.ALONG, is_inference=outgoing.is_inference
+    )
+    copy.head, copy.route, copy.dialect = outgoing.head, outgoing.route, outgoing.dialect
+    copy.data, copy.replaced_bytes, copy.fill = outgoing.data, outgoing.replaced_bytes, outgoing.fill
+    return copy
+
+
+def add_fields(outgoing: Outgoing, fields: dict[str, object]) -> None:
     """Sets the fields of a handover. None removes one."""
     added = {name: value for name, value in fields.items() if value is not None}
     edit = Edit(dropped=tuple(fields.keys() - added.keys()), added=added)
-    return replace(outgoing, data=edit.apply(outgoing.data or b"")) if fields else outgoing
+    if fields:
+        outgoing.data = edit.apply(outgoing.data or b"")
 
 
 def _put(outgoing: Outgoing, data: bytes, replaced_bytes: int) -> None:

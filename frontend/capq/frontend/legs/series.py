@@ -11,14 +11,14 @@ import asyncio
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from enum import IntEnum, auto
+from enum import Enum, auto
 from functools import partial
 from time import monotonic
-from typing import Protocol
+from typing import Final, Protocol
 
 from capq.admission.admission import Admission
 from capq.admission.request import ClientRequest
-from capq.admission.ticket import Ticket
+from capq.admission.ticket import Ticket, TicketListener
 from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Head
@@ -30,7 +30,7 @@ from capq.frontend.legs.background import hold_slot, work_that_goes_on
 from capq.frontend.legs.begun import Begun
 from capq.frontend.legs.bill import UNTAKEN, Bill, Pace
 from capq.frontend.legs.handover import Handover
-from capq.frontend.legs.leg import Leg, Patience
+from capq.frontend.legs.leg import Leg, LegListener, Patience
 from capq.frontend.legs.render import Outgoing
 from capq.frontend.legs.situation import situation_of, what_suits
 from capq.frontend.legs.verdicts import Result, failed
@@ -43,10 +43,11 @@ from capq.protocol.messages import NO_REMARKS, NO_USAGE, Outcome, Pin, Remarks, 
 from capq.session.leases import OwnLease
 from capq.session.routes import Target
 
-SILENT_ON_DOWN_S = 3.0  # Inference that is silent for so long on a replica that is down will not go on.
+# Inference that is silent for so long on a replica that is down will not go on.
+SILENT_ON_DOWN_S: Final = 3.0
 
 
-class SeriesPhase(IntEnum):
+class SeriesPhase(Enum):
     """Where a series is."""
 
     # Its ticket asks for a slot at the present target. The broker times that wait.
@@ -58,9 +59,6 @@ class SeriesPhase(IntEnum):
     RUNNING = auto()
     # It holds nothing any more.
     OVER = auto()
-
-
-WAITING, RENDERING, RUNNING, OVER = SeriesPhase
 
 
 @dataclass
@@ -82,8 +80,10 @@ class SeriesListener(Protocol):
     def fail(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None: ...
 
 
-class Series:
+class Series(TicketListener, LegListener):
     """The legs of one request. Its listener must call `close` when the request ends."""
+
+    __deletable__ = ("_listener",)
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class Series:
         listener: SeriesListener,
         deadline_s: float,
     ) -> None:
-        self.phase = WAITING
+        self.phase = SeriesPhase.WAITING
         self.ticket = Ticket(shared.admission, request, targets, self)
         self.leg: Leg | None = None
         self.begun: Begun | None = None
@@ -124,7 +124,7 @@ class Series:
     def check_timers(self, now: float) -> None:
         if self._path.keep_alive and not (self.leg and self.leg.status):
             self._path.keep_alive.tick(now)
-        if self.phase is WAITING and now >= self._send_by:
+        if self.phase is SeriesPhase.WAITING and now >= self._send_by:
             self._listener.fail(errors.timed_out("deadline", self._deadline_s))
         elif self._handover and (result := self._handover.check_timers(self.leg, now)):
             self.leg_ended(result)
@@ -136,7 +136,7 @@ class Series:
                 self._report_silence()
         if (lease := self.ticket.lease) and leg is self.leg and self.ticket.is_known_route:
             self._check_replica(lease.replica, now)
-        if self.phase is RUNNING and self.begun and self.begun.reader.passed:
+        if self.phase is SeriesPhase.RUNNING and self.begun and self.begun.reader.passed:
             self.begun.resumer.account()
 
     def close(self, outcome: Outcome, status: int, error_code: str) -> None:
@@ -151,7 +151,7 @@ class Series:
             # The lease that did the work has left the paying to this one, which costs nothing.
             usage = bill.total(begun.usage() if begun and begun.has_moved else NO_USAGE)
             self._admission.driver.report_usage(self.ticket.acquire, usage)
-        self.phase = OVER
+        self.phase = SeriesPhase.OVER
         self.ticket.close()
         del self._listener  # The cycle would wait for the garbage collector.
 
@@ -168,14 +168,14 @@ class Series:
         return self._render(lease, replica, may_reuse=True)
 
     def refused(self, error: HttpError) -> None:
-        if self.begun and self.phase is WAITING:
+        if self.begun and self.phase is SeriesPhase.WAITING:
             self._note_obstacle("no other replica took it")
         self._listener.fail(error)
 
     # RENDERING.
 
     def _render(self, lease: OwnLease, replica: ReplicaClient, *, may_reuse: bool) -> None:
-        ticket, routes, self.phase = self.ticket, self._admission.driver.session.routes, RENDERING
+        ticket, routes, self.phase = self.ticket, self._admission.driver.session.routes, SeriesPhase.RENDERING
         try:
             outgoing = render.draft(routes, ticket, self._record, ticket.target, replica, lease.rank)
         except HttpError as error:
@@ -192,7 +192,7 @@ class Series:
         outgoing, sink = await render.with_edit(self._admission, self._request, draft), self._path.sink
         if begun := self.begun:
             try:
-                outgoing, plan = await render.with_progress(outgoing, begun.resumer, replica)
+                plan = await render.add_progress(outgoing, begun.resumer, replica)
             except CannotResume as obstacle:
                 self._task, begun.resumer.last_miss = None, str(obstacle)
                 return self._fail_on(lease.replica, Failure.UNFIT)
@@ -202,7 +202,7 @@ class Series:
             if lease.prefill and await handover.run(lease.prefill, outgoing, patience):
                 self._runs = self._runs or 1  # The prompt may be what has killed that replica.
             self._send_by = patience.send_by
-            outgoing = render.with_fields(outgoing, handover.fields)
+            render.add_fields(outgoing, handover.fields)
             # A prompt can be fetched only once, so its request takes no chance on an old connection.
             may_reuse &= not handover.fields
         self._task = None
@@ -213,7 +213,7 @@ class Series:
     def _run(
         self, patience: Patience, replica: ReplicaClient, outgoing: Outgoing, sink: Sink, reuse: bool
     ) -> None:
-        self.phase, self.leg = RUNNING, Leg(replica, outgoing, patience, sink, self)
+        self.phase, self.leg = SeriesPhase.RUNNING, Leg(replica, outgoing, patience, sink, self)
         self.leg.start(may_reuse=reuse, is_client_slow=self._is_client_slow)
 
     def _patience(self, lease: OwnLease) -> Patience:
@@ -273,7 +273,7 @@ class Series:
                 self._listener.fail(result.error, result.outcome)
         elif begun and begun.splice and self.leg and not begun.splice.finish(self.leg.usage()):
             self._missed()
-        elif self.phase is not OVER:  # Else the answer's last bytes have made the client leave.
+        elif self.phase is not SeriesPhase.OVER:  # Else the answer's last bytes have made the client leave.
             if result.failure is Failure.CROWDED:
                 self._remarks = self._remarks._replace(was_crowded_out=True)
             if result.error_code and begun and begun.reader.passed is None:
@@ -391,7 +391,7 @@ class Series:
         self._record.retried(pool.name, is_resumed=self.begun is not None)
         if self.begun:
             self.begun.move()
-        self.phase = WAITING
+        self.phase = SeriesPhase.WAITING
         if decision is Decision.WAIT:
             ticket.start_over(error, granted_at)
         elif decision is Decision.FALL_BACK:

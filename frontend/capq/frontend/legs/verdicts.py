@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
-
-from capq.apis.dialect import ABORTED, OVERLOADED, Answer
+from capq.apis.answer import ABORTED, OVERLOADED, Answer
 from capq.apis.errors import HttpError
 from capq.apis.http import BUSY
 from capq.engines.engine import Engine
-from capq.frontend.filters.path import NOTED
+from capq.frontend.filters.path import Reading
 from capq.frontend.legs.render import Outgoing
 from capq.frontend.retry import Failure
 from capq.protocol.messages import Outcome
 
 
-class Result(Struct, gc=False):
+class Result:
     """How a leg has ended."""
 
-    status: int
-    outcome: Outcome
-    error: HttpError | None = None  # For the client, unless another leg follows.
-    failure: Failure | None = None  # Set if another leg might succeed.
-    error_code: str = ""  # For the records, if the replica has told the client of an error itself.
+    def __init__(
+        self,
+        status: int,
+        outcome: Outcome,
+        error: HttpError | None = None,
+        failure: Failure | None = None,
+        error_code: str = "",
+    ) -> None:
+        self.status = status
+        self.outcome = outcome
+        self.error = error  # For the client, unless another leg follows.
+        self.failure = failure  # Set if another leg might succeed.
+        # For the records, if the replica has told the client of an error itself.
+        self.error_code = error_code
 
 
 def failed(failure: Failure, error: HttpError) -> Result:
@@ -50,7 +57,7 @@ def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: 
     # Had the error come one read later, the stream would have been resumed.
     return (
         Failure.DIED
-        if outgoing.reading is NOTED and answer.content_events and status < 300
+        if outgoing.reading is Reading.NOTED and answer.content_events and status < 300
         else Failure.ERRORED
     )
 

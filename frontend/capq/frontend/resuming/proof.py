@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
-from capq.apis.dialect import UNDECODABLE, Answer, Dialect
+from capq.apis.answer import Answer
+from capq.apis.dialect import UNDECODABLE, Dialect
 from capq.apis.http import Headers
 from capq.apis.neutral import Inexpressible, Json
 from capq.apis.translation.translation import Chat, Translation, load_event, other_fields, with_reasoning

@@ -26,6 +26,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from capq.frontend.telemetry.samples import Samples
+
 BUCKETS_S = (0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)
 GAUGES_EXPIRE_S = 5.0
 
@@ -78,15 +80,6 @@ class Snapshot(msgspec.Struct):
 
 def _histogram() -> defaultdict[str, list[float]]:
     return defaultdict(lambda: [0.0] * (len(BUCKETS_S) + 2))
-
-
-class Samples(msgspec.Struct, gc=False):
-    """One pool's figures since they were last counted. Sorting many costs far less than counting each."""
-
-    statuses: list[int] = []
-    queue_waits_s: list[float] = []
-    first_tokens_s: list[float] = []
-    durations_s: list[float] = []
 
 
 class WorkerMetrics:

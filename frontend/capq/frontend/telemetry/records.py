@@ -9,7 +9,7 @@ import re
 import secrets
 from datetime import UTC, datetime, timedelta
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from capq.apis.endpoints import Endpoint
 from capq.apis.http import Headers, Request
@@ -23,12 +23,12 @@ from capq.session.leases import OwnLease
 if TYPE_CHECKING:
     from capq.frontend.telemetry.tracing import Trace, Tracing
 
-log = logging.getLogger(__name__)
+log: Final = logging.getLogger(__name__)
 
-MAX_PATH_LENGTH = 1024
-WARNING_GAP_S = 10.0  # A replica that dies cuts all its streams at once.
+MAX_PATH_LENGTH: Final = 1024
+WARNING_GAP_S: Final = 10.0  # A replica that dies cuts all its streams at once.
 
-_USABLE_ID = re.compile(rb"[!-~]{1,200}")
+_USABLE_ID: Final = re.compile(rb"[!-~]{1,200}")
 
 
 class Telemetry:

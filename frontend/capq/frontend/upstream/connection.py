@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from time import monotonic
-from typing import Protocol, cast
+from typing import Final, Protocol, cast
 
 from capq.apis.errors import HttpError
 from capq.apis.http import Headers, Request
@@ -13,7 +13,7 @@ from capq.frontend.upstream.dialing import ReplicaAddress, dial, dial_failure
 from capq.frontend.writes import WriteCoalescer, undelivered_bytes
 from capq.net.descriptors import is_local_shortage
 
-ROUND_TRIP_SLACK_S = 0.05  # For the event loops at both ends to get to the socket.
+ROUND_TRIP_SLACK_S: Final = 0.05  # For the event loops at both ends to get to the socket.
 
 
 class Listener(Protocol):
@@ -37,10 +37,9 @@ class Listener(Protocol):
         """The replica has stopped reading the request, or reads again."""
 
 
-class Upstream(asyncio.Protocol):
-    """Connects, and judges how a connection failed. Each subclass speaks one version of HTTP."""
+class Upstream:
+    """An asyncio protocol that connects, and judges how it failed. Each subclass speaks one HTTP."""
 
-    # Each subclass stays under 29 attributes, since with more CPython gives every instance 1.5 KB of dict.
     transport: asyncio.Transport
 
     def __init__(self, address: ReplicaAddress, writes: WriteCoalescer, idle: IdleConnections) -> None:
@@ -70,7 +69,8 @@ class Upstream(asyncio.Protocol):
     def connect(self, *, is_opaque: bool) -> None:
         """Starts to connect. With `is_opaque` a forward proxy must tunnel it, since it could not read it."""
         self._sent_at = monotonic()
-        self._connecting = asyncio.create_task(dial(self._address, self, is_opaque=is_opaque))
+        protocol = cast(asyncio.Protocol, self)
+        self._connecting = asyncio.create_task(dial(self._address, protocol, is_opaque=is_opaque))
         self._connecting.add_done_callback(self._connect_ended)
 
     def close(self) -> None:

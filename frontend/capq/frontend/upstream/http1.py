@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from time import monotonic
+from typing import Final
 
 import httptools
 
@@ -11,12 +12,14 @@ from capq.frontend.upstream.connection import IdleConnections, Listener, Upstrea
 from capq.frontend.upstream.dialing import ReplicaAddress
 from capq.frontend.writes import WriteCoalescer
 
-MAX_HEAD_BYTES = 256 << 10
-_SWITCHED = 101
-_NO_BODY = (204, 304)
+MAX_HEAD_BYTES: Final = 256 << 10
+_SWITCHED: Final = 101
+_NO_BODY: Final = (204, 304)
 
 
 class Http1Upstream(Upstream):
+    __deletable__ = ("_parser",)
+
     def __init__(self, address: ReplicaAddress, writes: WriteCoalescer, idle: IdleConnections) -> None:
         super().__init__(address, writes, idle)
         self._chunks: list[bytes] = []

@@ -7,9 +7,18 @@ server's stream limit, and closing the socket cancels exactly one.
 from __future__ import annotations
 
 from time import monotonic
+from typing import Final
 
-from h2 import events
 from h2.errors import ErrorCodes
+from h2.events import (
+    ConnectionTerminated,
+    DataReceived,
+    Event,
+    ResponseReceived,
+    StreamEnded,
+    StreamReset,
+    TrailersReceived,
+)
 from h2.exceptions import H2Error
 
 from capq.apis.http import Headers, Request
@@ -18,7 +27,7 @@ from capq.frontend.upstream.connection import IdleConnections, Listener, Upstrea
 from capq.frontend.upstream.dialing import ReplicaAddress
 from capq.frontend.writes import WriteCoalescer
 
-WINDOW = 1 << 20
+WINDOW: Final = 1 << 20
 
 
 class Http2Upstream(Upstream):
@@ -69,7 +78,7 @@ class Http2Upstream(Upstream):
             return self._lose("it sent an answer that is not valid HTTP/2")
         if self.listener:
             self._relay(self.listener, happened)
-        elif self._machine.is_going_away or any(isinstance(e, events.ConnectionTerminated) for e in happened):
+        elif self._machine.is_going_away or any(isinstance(e, ConnectionTerminated) for e in happened):
             self._idle.discard(self)
             self.close()
         return self._pump()
@@ -81,27 +90,27 @@ class Http2Upstream(Upstream):
         self._is_socket_full = False
         self._pump()
 
-    def _relay(self, listener: Listener, happened: list[events.Event]) -> None:
+    def _relay(self, listener: Listener, happened: list[Event]) -> None:
         chunks: list[bytes] = []
         trailers: Headers | None = None
         has_head = ended = broken = False
         for event in happened:
             match event:
-                case events.ResponseReceived():
+                case ResponseReceived():
                     self._has_answered = has_head = True
                     if not self._deliver_head(listener, event.headers):
                         return
-                case events.DataReceived():
+                case DataReceived():
                     chunks.append(event.data)
                     self._unacknowledged_bytes += event.flow_controlled_length
-                case events.TrailersReceived():
+                case TrailersReceived():
                     trailers = event.headers
-                case events.StreamEnded():
+                case StreamEnded():
                     ended = True
-                case events.StreamReset() if event.stream_id == self._stream:
+                case StreamReset() if event.stream_id == self._stream:
                     broken = True
                     self._is_undelivered = event.error_code == ErrorCodes.REFUSED_STREAM
-                case events.ConnectionTerminated():
+                case ConnectionTerminated():
                     broken = True
                     self._is_undelivered = (event.last_stream_id or 0) < self._stream
         if ended:

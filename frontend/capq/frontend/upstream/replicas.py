@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Final
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -17,10 +18,10 @@ from capq.frontend.writes import WriteCoalescer
 from capq.protocol.messages import PoolRoute, ReplicaInfo
 from capq.session.routes import RouteTable
 
-IDLE_S = 4.0  # Engines close idle connections after 5 s.
-RANK_HEADER = b"x-data-parallel-rank"
+IDLE_S: Final = 4.0  # Engines close idle connections after 5 s.
+RANK_HEADER: Final = b"x-data-parallel-rank"
 
-_ORIGIN = re.compile(rb"(?:https?:)?//([^/?#]*)", re.IGNORECASE)
+_ORIGIN: Final = re.compile(rb"(?:https?:)?//([^/?#]*)", re.IGNORECASE)
 
 
 class ReplicaClient:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from capq.config.pools import PoolConfig, ReplicaConfig
 from capq.net.addresses import at_address
 from capq.protocol.messages import PoolRoute, ReplicaInfo
 
-_SHARED_SETTINGS = PoolConfig.model_fields.keys() & set(PoolRoute.__struct_fields__)
+_SHARED_SETTINGS: Final = PoolConfig.model_fields.keys() & set(PoolRoute.__struct_fields__)
 
 
 def replica_info(replica: Replica) -> ReplicaInfo:

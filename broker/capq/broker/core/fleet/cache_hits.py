@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from capq.broker.core.fleet.work import Work
 from capq.engines.engine import EngineLoad
 from capq.protocol.messages import Release
 
-COUNTERS, USAGE = "the engine's counters", "usage"
+COUNTERS: Final = "the engine's counters"
+USAGE: Final = "usage"
 
 
 class CacheHits:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Final
 
 from capq.broker.core.fleet import rooms
 from capq.broker.core.fleet.health import Probe
@@ -16,7 +17,7 @@ from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import DECODE, PREFILL, Outcome, Release, ReplicaState
 
-MODELS_OF_A_BAD_REPLICA = 3  # If so many of its models fail, the fault is the replica's.
+MODELS_OF_A_BAD_REPLICA: Final = 3  # If so many of its models fail, the fault is the replica's.
 
 
 class Evidence:

@@ -7,16 +7,18 @@ vLLM sets it as a step ends, when embeddings and one-token requests are already 
 from __future__ import annotations
 
 import math
+from typing import Final
 
 from capq.broker.core.fleet.learning import Uptake
 from capq.engines.engine import EngineLoad
 
-ROUND_S = 1.0  # Requests wait for less than this in any burst, until their prefill starts.
+ROUND_S: Final = 1.0  # Requests wait for less than this in any burst, until their prefill starts.
 # A round also lasts until its seconds, times the part of the limit that proves too much, come to this. So a
 # limit that is nearly right stays still.
-EXCESS_S = 0.5
-LONGEST_ROUND_S = 10.0  # Then it starts anew, since an old peak says little of today's traffic.
-MISSES = 3  # After so many reads in a row that showed nothing of the answers between them, it is not trusted.
+EXCESS_S: Final = 0.5
+LONGEST_ROUND_S: Final = 10.0  # Then it starts anew, since an old peak says little of today's traffic.
+# After so many reads in a row that showed nothing of the answers between them, it is not trusted.
+MISSES: Final = 3
 
 
 class Gauges:

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import math
 from enum import Enum, auto
+from typing import Final
 
 from capq.config.pools import Health
 from capq.protocol.messages import ReplicaState
 
-MAX_BACKOFF = 16
-_DEFAULTS = Health()
+MAX_BACKOFF: Final = 16
+_DEFAULTS: Final = Health()
 
 
 class Probe(Enum):

@@ -10,13 +10,13 @@ it was offered more. So a wrong number lasts no longer than it takes to show its
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
-SLOTS_PER_SPARE = 64  # There is one spare request, and one more for so many slots.
-GROWTH = 3  # Each test that passes makes the next one so many times as large,
-LARGEST_TEST = 2  # up to so many times the slots.
-BY_CHANCE = 2  # So small a rise may come of when the requests were counted.
-MAX_SLOTS = 1 << 16
+SLOTS_PER_SPARE: Final = 64  # There is one spare request, and one more for so many slots.
+GROWTH: Final = 3  # Each test that passes makes the next one so many times as large,
+LARGEST_TEST: Final = 2  # up to so many times the slots.
+BY_CHANCE: Final = 2  # So small a rise may come of when the requests were counted.
+MAX_SLOTS: Final = 1 << 16
 
 
 class Uptake(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from typing import Final
 
 from capq.broker.core.fleet.gauges import Gauges
 from capq.broker.core.fleet.learning import SlotLearner, Uptake
@@ -13,7 +14,7 @@ from capq.config.pools import DEFAULT_CAPACITY
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 
-FULL_FOR_S = 2.0
+FULL_FOR_S: Final = 2.0
 
 
 class Limiter:

@@ -7,8 +7,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-
-from msgspec import Struct
+from typing import Final, NamedTuple
 
 from capq.broker.core.fleet.cache_hits import CacheHits
 from capq.broker.core.fleet.health import ReplicaHealth
@@ -23,9 +22,9 @@ from capq.engines.engine import EngineFacts, EngineLoad
 from capq.engines.models import ModelNames
 from capq.protocol.messages import DECODE, PREFILL, RefusalReason, Release, ReplicaInfo, ReplicaState
 
-ENDED_LEASES = 16
+ENDED_LEASES: Final = 16
 
-_DEFAULT_SETTINGS = PoolConfig()
+_DEFAULT_SETTINGS: Final = PoolConfig()
 
 
 @dataclass(eq=False, slots=True)
@@ -106,7 +105,7 @@ class Replica:
 Replicas = dict[Replica, None]  # An ordered set.
 
 
-class Needs(Struct, frozen=True):
+class Needs(NamedTuple):
     """What narrows the replicas that may serve a request."""
 
     model: str

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Final
 
 from capq.broker.core.fleet.announcements import pool_route, replica_access
 from capq.broker.core.fleet.evidence import Evidence
@@ -13,9 +14,9 @@ from capq.config.pools import PoolConfig, ReplicaConfig
 from capq.net.addresses import replica_key
 from capq.protocol.messages import PoolRoute
 
-MAX_EXPECTED_POOLS = 10_000
+MAX_EXPECTED_POOLS: Final = 10_000
 
-_EXPECTED = PoolConfig(when_down="wait")
+_EXPECTED: Final = PoolConfig(when_down="wait")
 
 
 class Fleet:

@@ -10,12 +10,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from typing import Final
 
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.work import TEMPLATE_BYTES, Work
 from capq.protocol.messages import Acquire
 
-OPEN_ENDED_PART = 1 / 8  # An answer with no limit is expected to take this part of a shared context.
+OPEN_ENDED_PART: Final = 1 / 8  # An answer with no limit is expected to take this part of a shared context.
 
 
 def room_of(replica: Replica, model: str) -> str:

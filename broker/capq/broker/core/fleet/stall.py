@@ -10,18 +10,20 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import Final
 
 from capq.broker.core.fleet.health import ejection_s
 from capq.broker.core.fleet.work import LARGEST_STEP_BYTES, Work
 from capq.config.pools import Health
 from capq.engines.engine import EngineLoad, RankLoad
 
-TEST_AFTER_S = 4.0
-STALL_S = 10.0
-PREFILLING_STALL_S = 60.0  # For an engine whose last sign of life was to take in work that made no token.
-MODEL_STALL_S = 30.0  # It is longer since no counter and no test request can speak for a model.
-SLOWEST_TOKEN_S = 1.0
-SILENCE_HOLDS_S = 5.0  # Frontends repeat with each beat which streams are silent.
+TEST_AFTER_S: Final = 4.0
+STALL_S: Final = 10.0
+# For an engine whose last sign of life was to take in work that made no token.
+PREFILLING_STALL_S: Final = 60.0
+MODEL_STALL_S: Final = 30.0  # It is longer since no counter and no test request can speak for a model.
+SLOWEST_TOKEN_S: Final = 1.0
+SILENCE_HOLDS_S: Final = 5.0  # Frontends repeat with each beat which streams are silent.
 
 
 class Silence:

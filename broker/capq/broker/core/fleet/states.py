@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Final
 
 from capq.broker.core.fleet import rooms
 from capq.broker.core.fleet.health import Probe
@@ -12,8 +13,8 @@ from capq.engines import engine_named
 from capq.net.addresses import replica_key
 from capq.protocol.messages import ReplicaState
 
-WATCHED_S = 30.0  # Even in a large fleet, a busy engine's load is read more often than this.
-LOOK_S = 0.25
+WATCHED_S: Final = 30.0  # Even in a large fleet, a busy engine's load is read more often than this.
+LOOK_S: Final = 0.25
 
 
 @dataclass(slots=True)

@@ -17,27 +17,32 @@ import math
 from bisect import bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Final
 
 from capq.broker.core.fleet.learning import MAX_SLOTS, Uptake
 from capq.broker.core.fleet.work import Work
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts
 
-AT_ONCE_S = 0.25  # A shorter wait harms nobody. Events that are this close may be reported in either order.
-AS_QUICKLY = 1.2  # At most so many times the best time.
+# A shorter wait harms nobody. Events that are this close may be reported in either order.
+AT_ONCE_S: Final = 0.25
+AS_QUICKLY: Final = 1.2  # At most so many times the best time.
 # An answer was being made for at least this part of what its tokens take at the best pace seen. It is no more
 # than a half, since the best pace may still include a wait for one other request.
-SURE_PART = 0.5
+SURE_PART: Final = 0.5
 # The estimate, over what is proven.
-WITH_STREAMS, WITHOUT_STREAMS = 1.25, 2.0
+WITH_STREAMS: Final = 1.25
+WITHOUT_STREAMS: Final = 2.0
 # A round lasts for so many answers for each proven slot. That is long enough for a trial's to end.
-ANSWERS_PER_SLOT, MIN_ANSWERS = 4, 8
-STREAMS_TO_SEE_BY = 2  # In a round.
-FADING = 0.9  # A proof that a round has not repeated keeps this part of its worth,
-MOST_OVER_PEAK = 4  # up to so many times what that round has proven.
-FIRST_ANSWER_S = 2.0  # What counts as usual until there have been answers.
-UNHEARD = 4  # Silence raises the limit up to so many times the estimate, or to the engine's usual slots.
-MAX_SPANS = 4096
+ANSWERS_PER_SLOT: Final = 4
+MIN_ANSWERS: Final = 8
+STREAMS_TO_SEE_BY: Final = 2  # In a round.
+FADING: Final = 0.9  # A proof that a round has not repeated keeps this part of its worth,
+MOST_OVER_PEAK: Final = 4  # up to so many times what that round has proven.
+FIRST_ANSWER_S: Final = 2.0  # What counts as usual until there have been answers.
+# Silence raises the limit up to so many times the estimate, or to the engine's usual slots.
+UNHEARD: Final = 4
+MAX_SPANS: Final = 4096
 
 
 @dataclass(slots=True)
@@ -104,7 +109,7 @@ class Timings:
         seen.peak = max(seen.peak, running, self._most_overlapping(now))
         seen.least_used = min(seen.least_used, slots_used)
         if seen.peak > self._proven:
-            self._proven, seen.answers, seen.least_used = seen.peak, 0, slots_used
+            self._proven, seen.answers, seen.least_used = float(seen.peak), 0, slots_used
         self._has_streams |= seen.streams >= STREAMS_TO_SEE_BY
         factor = WITH_STREAMS if self._has_streams else WITHOUT_STREAMS
         estimate = max(seen.at_once, 1 + int(max(0, self._proven - 1) * factor))

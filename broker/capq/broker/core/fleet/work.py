@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import math
-
-from msgspec import Struct, field
+from typing import Final
 
 from capq.protocol.messages import Acquire
 
-TEMPLATE_BYTES = 128  # About what a chat template adds to a prompt.
-LARGEST_STEP_BYTES = 16_000  # Engines that are slow enough to matter take about 4,000 tokens at a time.
+TEMPLATE_BYTES: Final = 128  # About what a chat template adds to a prompt.
+# Engines that are slow enough to matter take about 4,000 tokens at a time.
+LARGEST_STEP_BYTES: Final = 16_000
 
 
-class Work(Struct, gc=False):
-    granted_at: float
-    model: str = ""  # As its pool lists it.
-    slots: int = 1  # Engines give each of a request's sequences its own.
-    place: int = 0  # The slots that were in use in its room once it had its own.
-    streams: bool = False
-    is_handed_over: bool = False  # Another replica computes its prompt.
-    rank: int = 0
-    acquire: Acquire = field(default_factory=Acquire)
-    byte_s: float = 0.0  # The longest that a byte of its prompt may take to prefill.
-    first_token_at: float = math.inf
-    silent_at: float = -math.inf  # When its frontend last said that its stream brings nothing.
+class Work:
+    def __init__(self, granted_at: float, model: str, rank: int, acquire: Acquire) -> None:
+        self.granted_at = granted_at
+        self.model = model  # As its pool lists it.
+        self.slots = 1  # Engines give each of a request's sequences its own.
+        self.place = 0  # The slots that were in use in its room once it had its own.
+        self.streams = acquire.streaming
+        self.is_handed_over = False  # Another replica computes its prompt.
+        self.rank = rank
+        self.acquire = acquire
+        self.byte_s = 0.0  # The longest that a byte of its prompt may take to prefill.
+        self.first_token_at = math.inf
+        self.silent_at = -math.inf  # When its frontend last said that its stream brings nothing.
 
     @property
     def prefill_s(self) -> float:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
+from typing import Final
 
 from capq.broker.core.placement.cache.hits import Found, Hits
 from capq.broker.core.placement.ewma import Distribution, Ratio, Regression
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import Release
 
-MIN_BYTES_PER_TOKEN = 0.5  # with fewer, the engine added to the prompt, as from a stored response
+MIN_BYTES_PER_TOKEN: Final = 0.5  # with fewer, the engine added to the prompt, as from a stored response
 # Attention makes a token cost more the later it comes. In common transformers the cost has doubled
 # at about 32,000 tokens, whatever the hardware.
-DOUBLING_BYTES = 128_000
-STEP_WORK = 8_000  # about what an engine batches into one step: 2,000 tokens
+DOUBLING_BYTES: Final = 128_000
+STEP_WORK: Final = 8_000  # about what an engine batches into one step: 2,000 tokens
 
-_ATTENTION = 1 / (2 * DOUBLING_BYTES)
+_ATTENTION: Final = 1 / (2 * DOUBLING_BYTES)
 
 
 def prefill_work(cached: float, size: float) -> float:

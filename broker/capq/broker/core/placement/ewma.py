@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, insort
 from collections import deque
+from typing import Final
 
-SAMPLES = 200
-MIN_SAMPLES = 4
-SIGNIFICANCE = 4  # in standard errors
+SAMPLES: Final = 200
+MIN_SAMPLES: Final = 4
+SIGNIFICANCE: Final = 4  # in standard errors
 
-_KEPT = 1 - 1 / SAMPLES
+_KEPT: Final = 1 - 1 / SAMPLES
 
 
 class Ratio:

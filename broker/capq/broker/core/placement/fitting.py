@@ -6,11 +6,13 @@ model only if no replica has its own, or once it has waited and that replica has
 
 from __future__ import annotations
 
+from typing import Final
+
 from capq.broker.core.fleet import rooms
 from capq.broker.core.fleet.members import Replica, Replicas
 from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, PlacementPlan
 
-PATIENCE_S = 10.0
+PATIENCE_S: Final = 10.0
 
 
 def narrow(plan: PlacementPlan, eligible: Replicas, now: float) -> Replicas | Hold:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict, deque
+from typing import Final
 
 from capq.broker.core.fleet.members import Replica
-from capq.broker.core.placement.cache.tree import CacheEntry, Node, PrefixTree
+from capq.broker.core.placement.cache.nodes import CacheEntry, Node
+from capq.broker.core.placement.cache.tree import PrefixTree
 from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.rank import Rank
 
-HOMES_SHARE = 0.1
-HOME_MEMORY = 150
-EVICTIONS_AT_ONCE = 16
-SWEPT_AT_ONCE = 2000
+HOMES_SHARE: Final = 0.1
+HOME_MEMORY: Final = 150
+EVICTIONS_AT_ONCE: Final = 16
+SWEPT_AT_ONCE: Final = 2000
 
 
-class Index(dict[Replica, list[Rank]]):
+class Index:
     """Maps each replica to its ranks, which are made when they are first asked for."""
 
     def __init__(self, memory_bytes: int) -> None:
         self.tree = PrefixTree()
+        self.ranks: dict[Replica, list[Rank]] = {}
         self.choices = itertools.count(1)
         self._tree_memory = memory_bytes * (1 - HOMES_SHARE)
         self._max_homes = memory_bytes * HOMES_SHARE / HOME_MEMORY
@@ -31,14 +34,18 @@ class Index(dict[Replica, list[Rank]]):
     def __del__(self) -> None:
         self.tree.clear()
 
-    def __missing__(self, replica: Replica) -> list[Rank]:
+    def __getitem__(self, replica: Replica) -> list[Rank]:
+        if ranks := self.ranks.get(replica):
+            return ranks
         numbers = range(max(1, replica.facts.ranks))
-        ranks = self[replica] = [Rank(self.tree, replica, number, next(self.choices)) for number in numbers]
+        ranks = self.ranks[replica] = [
+            Rank(self.tree, replica, number, next(self.choices)) for number in numbers
+        ]
         self._to_shrink += ranks
         return ranks
 
     def forget(self, replica: Replica) -> list[Rank]:
-        ranks = self.pop(replica, [])
+        ranks = self.ranks.pop(replica, [])
         for rank in ranks:
             self._to_shrink.remove(rank)
             if replica.pools or replica.leases:
@@ -57,7 +64,7 @@ class Index(dict[Replica, list[Rank]]):
 
     def home_of(self, conversation: int) -> Rank | None:
         rank = self._homes.get(conversation)
-        return rank if rank and rank in self.get(rank.replica, ()) else None
+        return rank if rank and rank in self.ranks.get(rank.replica, ()) else None
 
     def set_home(self, conversation: int, rank: Rank) -> None:
         self._homes[conversation] = rank

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import filterfalse, islice
+from typing import Final
 
 from capq.broker.core.fleet.members import Replica, Replicas
 from capq.broker.core.placement import zones
 from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.plan import Place, PlacementPlan, PoolState
 
-SAMPLE = 8
+SAMPLE: Final = 8
 
 
 def least_loaded(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) -> Place:

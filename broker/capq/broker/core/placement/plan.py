@@ -7,26 +7,26 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-
-from msgspec import Struct
+from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.placement.cache.hits import NOTHING, Found
-from capq.broker.core.placement.cache.tree import CacheEntry, Node
+from capq.broker.core.placement.cache.nodes import CacheEntry, Node
 from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.ewma import Ratio
 from capq.broker.core.placement.rank import Rank
 from capq.protocol.messages import Acquire
 
-LOOK_AGAIN_S = 1.0  # For a hold that the end of another request will most likely end first.
+LOOK_AGAIN_S: Final = 1.0  # For a hold that the end of another request will most likely end first.
 
 
-class Place(Struct, gc=False):
+class Place:
     """The choice to send a request now to this replica, which has room."""
 
-    replica: Replica
-    rank: int = 0
-    prefill: Place | None = None  # Where its prompt is computed, if not there. That replica has room too.
+    def __init__(self, replica: Replica, rank: int = 0, prefill: Place | None = None) -> None:
+        self.replica = replica
+        self.rank = rank
+        self.prefill = prefill  # Where its prompt is computed, if not there. That replica has room too.
 
 
 class HoldReason(Enum):
@@ -41,26 +41,31 @@ class HoldReason(Enum):
     ALL_BUSY = auto()  # No engine could start its prefill now, nor that of any waiter behind it.
 
 
-class Hold(Struct, gc=False):
+class Hold:
     """The choice to keep a request waiting though a slot is free. It is offered one again by `until`."""
 
-    reason: HoldReason
-    until: float
-    rank: Rank | None = None  # Its best engine.
-    parks: bool = False  # Other events cannot help it, so the queue need not offer it again before `until`.
-    awaits_rank: bool = False  # If it is parked, it is woken too when its best engine has less to do.
-    room: tuple[Replica, str] | None = None  # The waiters behind it must leave this room to empty.
+    def __init__(self, reason: HoldReason, until: float, rank: Rank | None = None) -> None:
+        self.reason = reason
+        self.until = until
+        self.rank = rank  # Its best engine.
+        # Other events cannot help it, so the queue need not offer it again before `until`.
+        self.parks = False
+        self.awaits_rank = False  # If it is parked, it is woken too when its best engine has less to do.
+        self.room: tuple[Replica, str] | None = None  # The waiters behind it must leave this room to empty.
 
 
-class Option(Struct, gc=False):
+class Option:
     """What one engine would cost a request, in units of prefill work. The rest of `cost` is decoding."""
 
-    rank: Rank
-    cost: float
-    tie_break: int
-    found: Found
-    wait: float
-    prefill: float
+    def __init__(
+        self, rank: Rank, cost: float, tie_break: int, found: Found, wait: float, prefill: float
+    ) -> None:
+        self.rank = rank
+        self.cost = cost
+        self.tie_break = tie_break
+        self.found = found
+        self.wait = wait
+        self.prefill = prefill
 
 
 @dataclass(eq=False, slots=True)
@@ -77,38 +82,38 @@ class PoolState:
     eased: Replicas = field(default_factory=dict)  # In a large pool, those that lately got less to do.
 
 
-@dataclass(eq=False, slots=True)
 class PlacementPlan:
     """Placement's record of one request. Once that has ended it refers to no node, so Explain can keep it."""
 
-    state: PoolState
-    acquire: Acquire
-    arrived_at: float
-    zone: str = ""  # Its frontend's.
-    shares_queue: bool = False  # Tenants take turns in its queue.
-    is_waiting: bool = False
-    tip: Node | None = None
-    size: int = 0  # Of the prompt, in bytes.
-    shared: int = 0  # How much of it many conversations start with.
-    found: Found = NOTHING  # What the model of its best rank's cache has of it.
-    cached: int = 0  # How much of it that rank is expected to have.
-    work: float = 0.0  # What its prefill is expected to take there.
-    home: Rank | None = None  # Where its conversation is.
-    awaits: CacheEntry | None = None  # Its conversation's last turn.
-    options: Sequence[Option] = ()  # The cheapest few, when it was last offered a slot.
-    crowded: Collection[Replica] = ()  # Those that then had a free slot, but no room for it.
-    offered_at: float = math.inf  # When it first could have had one.
-    hold: Hold | None = None  # The last one.
-    zone_decided: bool = False  # Its replica is not the best, but close to it and in the frontend's zone.
-    rank: Rank | None = None
-    slots: int = 1
-    started_at: float = 0.0
-    entry: CacheEntry | None = None
-    is_handed_over: bool = False  # Another replica computes its prompt.
-    decoding: bool = False
-    mark: float = 0.0  # Its place in the rank's prefill.
-    work_to_first_token: float = 0.0  # Its own and all before it.
-    is_timed: bool = False  # The work before its own is known well enough to learn from its times.
+    def __init__(self, state: PoolState, acquire: Acquire, arrived_at: float) -> None:
+        self.state = state
+        self.acquire = acquire
+        self.arrived_at = arrived_at
+        self.zone = ""  # Its frontend's.
+        self.shares_queue = False  # Tenants take turns in its queue.
+        self.is_waiting = False
+        self.tip: Node | None = None
+        self.size = 0  # Of the prompt, in bytes.
+        self.shared = 0  # How much of it many conversations start with.
+        self.found: Found = NOTHING  # What the model of its best rank's cache has of it.
+        self.cached = 0  # How much of it that rank is expected to have.
+        self.work = 0.0  # What its prefill is expected to take there.
+        self.home: Rank | None = None  # Where its conversation is.
+        self.awaits: CacheEntry | None = None  # Its conversation's last turn.
+        self.options: Sequence[Option] = ()  # The cheapest few, when it was last offered a slot.
+        self.crowded: Collection[Replica] = ()  # Those that then had a free slot, but no room for it.
+        self.offered_at = math.inf  # When it first could have had one.
+        self.hold: Hold | None = None  # The last one.
+        self.zone_decided = False  # Its replica is not the best, but close to it and in the frontend's zone.
+        self.rank: Rank | None = None
+        self.slots = 1
+        self.started_at = 0.0
+        self.entry: CacheEntry | None = None
+        self.is_handed_over = False  # Another replica computes its prompt.
+        self.decoding = False
+        self.mark = 0.0  # Its place in the rank's prefill.
+        self.work_to_first_token = 0.0  # Its own and all before it.
+        self.is_timed = False  # The work before its own is known well enough to learn from its times.
 
     def expect(self, found: Found) -> None:
         estimates = self.state.estimates

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.placement import pairs, plain
@@ -18,9 +19,10 @@ from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineLoad
 from capq.protocol.messages import DECODE, Acquire, Release
 
-AGEING = 10.0  # A request lets cheaper ones pass for this many times its own prefill.
-SLOWEST_WORK_S = 1 / 400  # This is 100 tokens a second, as on a CPU. It stands until the speed is learned.
-STEP_TOLERANCE = 3
+AGEING: Final = 10.0  # A request lets cheaper ones pass for this many times its own prefill.
+# This is 100 tokens a second, as on a CPU. It stands until the speed is learned.
+SLOWEST_WORK_S: Final = 1 / 400
+STEP_TOLERANCE: Final = 3
 
 Rule = Callable[[PlacementPlan, Replicas, Index, float], Place | Hold]
 """Decides for a waiter among its eligible replicas, of which at least one has room."""
@@ -236,7 +238,7 @@ class Placement:
     def pending_prefill(self, replica: Replica, pool: Pool, now: float) -> tuple[int, float]:
         """Estimates what a replica has left to prefill: in tokens, and in seconds once the speed is known."""
         estimates, work, seconds = self._pools.get(pool, self._no_pool).estimates, 0.0, 0.0
-        for rank in self.index.get(replica, ()):
+        for rank in self.index.ranks.get(replica, ()):
             ahead = rank.ahead(estimates.work_s, now) if estimates.work_s else rank.backlog
             work += ahead
             seconds = max(seconds, ahead * estimates.work_s * rank.slowness)  # Ranks work side by side.

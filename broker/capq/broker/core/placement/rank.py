@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.placement.cache.model import CacheModel
 from capq.broker.core.placement.cache.tree import PrefixTree
 from capq.broker.core.placement.ewma import Regression
 from capq.engines import engine_named
 
-UNTOLD_CACHE_TOKENS = 128_000  # The cache model remembers 16 times as much, and learns how much of it hits.
-SAME_SPEED = 0.15
+# The cache model remembers 16 times as much, and learns how much of it hits.
+UNTOLD_CACHE_TOKENS: Final = 128_000
+SAME_SPEED: Final = 0.15
 
 
 class Rank:

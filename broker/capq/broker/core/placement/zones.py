@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.placement.estimates import STEP_WORK
 from capq.broker.core.placement.plan import Option
 
-LEAD = 0.25  # How much fuller, as a share of its capacity, a preferred replica may be.
+LEAD: Final = 0.25  # How much fuller, as a share of its capacity, a preferred replica may be.
 # What staying in the zone may add to a request's cost: a wait for 500 tokens of prefill, which is
 # also what a cache hit of 125 tokens is worth, and a share of the cost.
-EXTRA_WORK, EXTRA_SHARE = STEP_WORK / 4, 0.05
+EXTRA_WORK: Final = STEP_WORK / 4
+EXTRA_SHARE: Final = 0.05
 
 
 def load(replica: Replica) -> float:

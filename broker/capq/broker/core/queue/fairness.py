@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from typing import Final
 
 from capq.broker.core.tenants.accounts import Account, Charge
 
-OUTPUT_WEIGHT = 2
-MIN_WORK = 1.0  # Every grant moves a tenant on, so a pool of plain services is shared by requests.
+OUTPUT_WEIGHT: Final = 2
+MIN_WORK: Final = 1.0  # Every grant moves a tenant on, so a pool of plain services is shared by requests.
 
 
 @dataclass(slots=True)
@@ -31,12 +31,12 @@ class Fairness:
     """Keeps the standing of each tenant in one pool."""
 
     def __init__(self) -> None:
-        self._standings: WeakKeyDictionary[Account, Standing] = WeakKeyDictionary()
+        self._standings: dict[str, Standing] = {}
         self._furthest_start = 0.0
         self._waiting = 0
 
     def of(self, account: Account) -> Standing:
-        return self._standings.get(account) or self._standings.setdefault(account, Standing())
+        return self._standings.get(account.name) or self._standings.setdefault(account.name, Standing())
 
     def arrived(self, account: Account, rivals: Iterable[Standing]) -> None:
         """Notes a waiter. `rivals` wait for the same replicas; tenants of other models may stand anywhere."""

@@ -5,37 +5,39 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Final
 
 from capq.broker.core.fleet.members import Needs, Replicas
 from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.queue.fairness import Standing
 from capq.broker.core.tenants.accounts import Account
 
-FRONT = 8  # A round looks at only so many lanes of a group, so that its work does not grow with the tenants.
+# A round looks at only so many lanes of a group, so that its work does not grow with the tenants.
+FRONT: Final = 8
 
-_order, _place = attrgetter("order"), attrgetter("place")
-_entries = itertools.count()
+_order: Final = attrgetter("order")
+_place: Final = attrgetter("place")
+_entries: Final = itertools.count()
 
 
-@dataclass(eq=False, slots=True)
 class Waiter:
-    lease: LeaseRecord
-    lane: Lane
-    order: tuple[float, int]  # When it is due, and its number among the arrivals.
+    def __init__(self, lease: LeaseRecord, lane: Lane, order: tuple[float, int]) -> None:
+        self.lease = lease
+        self.lane = lane
+        self.order = order  # When it is due, and its number among the arrivals.
 
 
-@dataclass(eq=False, slots=True)
 class Lane:
     """One tenant's waiters in a group, in the order in which they are due."""
 
-    group: LaneGroup
-    account: Account | None
-    standing: Standing
-    waiters: list[Waiter] = field(default_factory=list)
-    parked: dict[Waiter, None] = field(default_factory=dict)  # These are not in `waiters`.
-    place: tuple[float, int] = (0.0, 0)  # In its group's `in_turn`.
+    def __init__(self, group: LaneGroup, account: Account | None, standing: Standing) -> None:
+        self.group = group
+        self.account = account
+        self.standing = standing
+        self.waiters: list[Waiter] = []
+        self.parked: dict[Waiter, None] = {}  # These are not in `waiters`.
+        self.place: tuple[float, int] = (0.0, 0)  # In its group's `in_turn`.
 
     def add(self, waiter: Waiter) -> None:
         if not self.waiters:
@@ -61,14 +63,14 @@ class Lane:
             self.add(waiter)
 
 
-@dataclass(eq=False, slots=True)
 class LaneGroup:
-    needs: Needs
-    priority: int
-    replicas: Replicas  # Those that meet the needs.
-    lanes: dict[Account | None, Lane] = field(default_factory=dict)
-    in_turn: list[Lane] = field(default_factory=list)  # Those with a waiter that is not parked.
-    last_served: Account | None = None
+    def __init__(self, needs: Needs, priority: int, replicas: Replicas) -> None:
+        self.needs = needs
+        self.priority = priority
+        self.replicas = replicas  # Those that meet the needs.
+        self.lanes: dict[Account | None, Lane] = {}
+        self.in_turn: list[Lane] = []  # Those with a waiter that is not parked.
+        self.last_served: Account | None = None
 
     def enter(self, lane: Lane) -> None:
         lane.place = lane.standing.position, next(_entries)

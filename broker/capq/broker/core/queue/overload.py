@@ -7,12 +7,14 @@ leaves, and the fleet finishes nothing. So while that is seen, the newest waiter
 from __future__ import annotations
 
 import math
+from typing import Final
 
-LEARNING = 0.2
-COLLAPSED = 0.6  # The share of long waiters whose clients then left in mid-request.
+LEARNING: Final = 0.2
+COLLAPSED: Final = 0.6  # The share of long waiters whose clients then left in mid-request.
 # A waiter will probably leave before its answer if its age is between these multiples of the usual timeout.
 # An older one has outlasted that timeout, so it is served in its turn and no wait grows without bound.
-MIN_RISKY_AGE, MAX_RISKY_AGE = 0.5, 2.0
+MIN_RISKY_AGE: Final = 0.5
+MAX_RISKY_AGE: Final = 2.0
 
 
 class AdaptiveLifo:

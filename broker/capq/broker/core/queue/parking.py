@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import heapq
 import math
+from typing import Final
 
 from capq.broker.core.placement.plan import Hold
 from capq.broker.core.placement.rank import Rank
 from capq.broker.core.queue.lanes import Waiter
 
-MAX_PARKED_S = 2.0  # Timers are never cancelled, so this bounds how many there are.
+MAX_PARKED_S: Final = 2.0  # Timers are never cancelled, so this bounds how many there are.
 
 
 class Parking:

@@ -6,6 +6,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Final
 
 from capq.broker.core.fleet.members import Needs, Pool
 from capq.broker.core.ledger import LeaseRecord
@@ -13,10 +14,11 @@ from capq.broker.core.queue.fairness import Fairness, Standing
 from capq.broker.core.queue.lanes import Lane, LaneGroup, Waiter
 from capq.broker.core.queue.overload import AdaptiveLifo
 
-TIMEOUTS_AT_ONCE = 2000  # A whole queue may time out at once. It goes in steps, so that beats are answered.
-SHORTLIST = 8
+# A whole queue may time out at once. It goes in steps, so that beats are answered.
+TIMEOUTS_AT_ONCE: Final = 2000
+SHORTLIST: Final = 8
 
-_NO_STANDING = Standing()  # Every lane has this where there are no tenants.
+_NO_STANDING: Final = Standing()  # Every lane has this where there are no tenants.
 
 
 class Queue:

@@ -7,6 +7,7 @@ the higher priority goes first, then the tenant whose turn it is, and then the w
 from __future__ import annotations
 
 import heapq
+from typing import Final
 
 from capq.broker.core.fleet.members import Replicas
 from capq.broker.core.placement.plan import Hold, HoldReason
@@ -14,8 +15,10 @@ from capq.broker.core.queue.lanes import FRONT, Lane, Waiter
 from capq.broker.core.queue.queue import Queue
 
 # A round passes over only so many held waiters of a lane, and of a group. That bounds its work.
-LANE_LOOKAHEAD, GROUP_LOOKAHEAD = 8, 16
-GRANTS_AT_ONCE = 50  # A whole queue may be granted at once. It goes in steps, so that beats are answered.
+LANE_LOOKAHEAD: Final = 8
+GROUP_LOOKAHEAD: Final = 16
+# A whole queue may be granted at once. It goes in steps, so that beats are answered.
+GRANTS_AT_ONCE: Final = 50
 
 
 class Round:

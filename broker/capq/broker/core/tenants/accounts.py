@@ -11,6 +11,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Final
 
 from capq.broker.core.fleet.members import Pool
 from capq.broker.core.tenants.rates import RateBucket
@@ -28,11 +29,11 @@ from capq.protocol.messages import (
     UsageReport,
 )
 
-FIRST_OUTPUT_TOKENS = 256.0  # the estimate of an answer, until the tenant has had some
-OUTPUT_LEARNING = 0.1
-MAX_MODELS = 1000  # with their own line of usage, for each tenant
-OTHER_MODELS = ""
-MAX_SESSIONS_REMEMBERED = 20_000
+FIRST_OUTPUT_TOKENS: Final = 256.0  # the estimate of an answer, until the tenant has had some
+OUTPUT_LEARNING: Final = 0.1
+MAX_MODELS: Final = 1000  # with their own line of usage, for each tenant
+OTHER_MODELS: Final = ""
+MAX_SESSIONS_REMEMBERED: Final = 20_000
 
 
 @dataclass(slots=True)
@@ -43,18 +44,25 @@ class UsageTotals:
     output_tokens: int = 0
 
 
-@dataclass(eq=False, slots=True)
 class Charge:
     """What one lease costs its tenant. It is an estimate until the lease has ended."""
 
-    account: Account
-    prompt_tokens: float
-    output_tokens: float
-    sequences: int = 1
-    is_retry: bool = False
-    cached_share: float = 0.0  # of its prompt, as placement expects
-    work_counted: float = 0.0  # towards its tenant's turn
-    had_rivals: bool = False  # another tenant waited when it was granted
+    def __init__(
+        self,
+        account: Account,
+        prompt_tokens: float,
+        output_tokens: float,
+        sequences: int = 1,
+        is_retry: bool = False,
+    ) -> None:
+        self.account = account
+        self.prompt_tokens = prompt_tokens
+        self.output_tokens = output_tokens
+        self.sequences = sequences
+        self.is_retry = is_retry
+        self.cached_share = 0.0  # of its prompt, as placement expects
+        self.work_counted = 0.0  # towards its tenant's turn
+        self.had_rivals = False  # another tenant waited when it was granted
 
 
 @dataclass(eq=False)
@@ -111,7 +119,7 @@ class Account:
     def refund(self, charge: Charge, now: float) -> None:
         self.open.remove(charge)
         self._take(-1, -charge.prompt_tokens - charge.output_tokens, now)
-        charge.prompt_tokens = charge.output_tokens = 0
+        charge.prompt_tokens = charge.output_tokens = 0.0
 
     def pay(self, report: UsageReport, now: float) -> None:
         """Takes from its buckets for requests that no lease has paid for."""
@@ -132,7 +140,7 @@ class Account:
         if release.cached_tokens:
             charge.cached_share = min(1.0, release.cached_tokens / max(1.0, charge.prompt_tokens))
         if release.prompt_tokens or release.output_tokens or release.outcome is not Outcome.SERVED:
-            charge.output_tokens = release.output_tokens
+            charge.output_tokens = float(release.output_tokens)
         if release.output_tokens and release.outcome is Outcome.SERVED:
             each = release.output_tokens / charge.sequences
             self.usual_output_tokens += OUTPUT_LEARNING * (each - self.usual_output_tokens)

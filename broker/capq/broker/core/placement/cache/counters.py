@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from capq.broker.core.placement.cache.hits import Found, Hits
 from capq.broker.core.placement.cache.model import DEPTHS
 from capq.engines.engine import EngineLoad
 
-MANY_REQUESTS = 32  # Among so many, it matters little that the engine has yet to count the last few.
-MOST_DISAGREEMENT = 2.0  # If the totals differ by more, the engine has other clients or counts otherwise.
+MANY_REQUESTS: Final = 32  # Among so many, it matters little that the engine has yet to count the last few.
+# If the totals differ by more, the engine has other clients or counts otherwise.
+MOST_DISAGREEMENT: Final = 2.0
 
 
 class Tally:

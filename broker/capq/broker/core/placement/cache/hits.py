@@ -8,29 +8,30 @@ first taken to hit: a conversation that stays in vain loses little, and one that
 from __future__ import annotations
 
 from collections.abc import Sequence
-
-from msgspec import Struct
+from typing import Final
 
 from capq.broker.core.placement.cache.model import DEPTHS
 from capq.broker.core.placement.ewma import Ratio
 
 # A rate that is this close to 0 or 1 counts as that. Bytes are not tokens, and engines cache whole blocks.
-NOISE = 0.1
-UNTIMED_LOAD_WORK = 0.1  # Until it is timed, loading a prefix is taken to cost a tenth of computing it.
+NOISE: Final = 0.1
+# Until it is timed, loading a prefix is taken to cost a tenth of computing it.
+UNTIMED_LOAD_WORK: Final = 0.1
 
 
-class Found(Struct, frozen=True, gc=False):
+class Found:
     """What one cache's model has of a prompt, in bytes."""
 
-    in_kv: int = 0
-    below: int = 0  # What follows that, and has left the KV memory.
-    depth: int = 0  # Of the part below.
+    def __init__(self, in_kv: int = 0, below: int = 0, depth: int = 0) -> None:
+        self.in_kv = in_kv
+        self.below = below  # What follows that, and has left the KV memory.
+        self.depth = depth  # Of the part below.
 
     def by_depth(self) -> list[int]:
         return [self.in_kv, *[0] * (self.depth - 1), self.below]
 
 
-NOTHING = Found()
+NOTHING: Final = Found()
 
 
 class Hits:

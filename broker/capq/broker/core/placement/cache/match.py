@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Final
 
 from capq.broker.core.placement.cache.hits import NOTHING, Found
 from capq.broker.core.placement.cache.model import CacheModel
-from capq.broker.core.placement.cache.tree import CacheEntry, Node
+from capq.broker.core.placement.cache.nodes import CacheEntry, Node
 
-SHARED_STARTS = 2
+SHARED_STARTS: Final = 2
 # A prefix is worth copying until its share of the replicas is this many times its share of the requests.
 # Copying every prefix that several conversations use would fill each cache with the same documents.
-COPIES = 2.0
-MAX_HOLDERS = 6
+COPIES: Final = 2.0
+MAX_HOLDERS: Final = 6
 
 
 class Match:

@@ -12,15 +12,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections import OrderedDict
+from typing import Final
 
-from capq.broker.core.placement.cache.tree import CacheEntry, Node, PrefixTree
+from capq.broker.core.placement.cache.nodes import CacheEntry, Node
+from capq.broker.core.placement.cache.tree import PrefixTree
 
-DEPTHS = 5  # The last ends at 16 times the KV memory.
-PAGE = 256  # what a prompt's last, partly filled page wastes. It also bounds the number of entries
-ENTRY_MEMORY = 260
-EVICTIONS_AT_ONCE = 32
+DEPTHS: Final = 5  # The last ends at 16 times the KV memory.
+PAGE: Final = 256  # what a prompt's last, partly filled page wastes. It also bounds the number of entries
+ENTRY_MEMORY: Final = 260
+EVICTIONS_AT_ONCE: Final = 32
 
-_keys = itertools.count()
+_keys: Final = itertools.count()
 
 
 class CacheModel:

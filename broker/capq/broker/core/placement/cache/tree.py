@@ -2,68 +2,20 @@
 
 A node is a run of blocks. It lives while a cache holds it, a lease uses it, or it has children.
 A split keeps the node as the lower half, so a reference to the end of a prompt stays good.
-
-The garbage collector would stop the broker for most of a second to walk a full tree. So nodes are hidden
-from it, and their dicts hold nothing that it follows. Only `prune` and `clear` can free them.
 """
 
 from __future__ import annotations
 
 import struct
-from typing import Any
+from typing import Final
 
-from msgspec import Struct
-
+from capq.broker.core.placement.cache.nodes import Fork, Node
 from capq.protocol.messages import END_BYTES, HASH_BYTES
 
-NODE_MEMORY = 560  # bytes, without its hashes
-GAPS_AVERAGED = 8
+NODE_MEMORY: Final = 560  # bytes, without its hashes
+GAPS_AVERAGED: Final = 8
 
-_read_end = struct.Struct("<I").unpack_from
-
-
-class Fork(Struct, eq=False, gc=False):
-    """The traffic through a node at which prompts part."""
-
-    longest: int  # of the prompts that parted here
-    passed_at: int
-    starts: int = 0  # how many conversations seem to have started here
-    gap: float = 0.0  # one request in this many passes here
-
-    def passed(self, number: int) -> None:
-        gap, self.passed_at = abs(number - self.passed_at), number  # two pools may share a prompt
-        self.gap += (gap - self.gap) / GAPS_AVERAGED if self.gap else gap
-
-    def parted(self, size: int) -> None:
-        """Counts a prompt that parts here. One that is the longest yet is the same conversation, grown."""
-        if size > self.longest:
-            self.longest = size
-        else:
-            self.starts += 1
-
-
-class CacheEntry(Struct, eq=False, gc=False):
-    """One prompt's stay in one cache."""
-
-    owner: Any  # The rank whose cache it is in.
-    tip: Node
-    size: int = 0  # Of the nodes that belong to it.
-    whole: bool = False  # All of its prompt belongs to it.
-    used_at: float = 0.0
-    depth: int = 0  # It is 0 in the KV memory.
-    running: bool = True
-    awaited: bool = False  # The next turn of its conversation is in the queue.
-
-
-class Node(Struct, eq=False, gc=False):
-    parent: Node | None  # None at the top: a walk up needs no root to compare with
-    hashes: bytes
-    size: int  # in bytes of prompt text, like `end`
-    end: int
-    children: dict[bytes, Node] = {}
-    holders: dict[int, CacheEntry] = {}  # by the key of the cache. A subset of the parent's
-    users: int = 0
-    fork: Fork | None = None
+_read_end: Final = struct.Struct("<I").unpack_from
 
 
 class PrefixTree:
@@ -87,11 +39,11 @@ class PrefixTree:
             node, children = child, child.children
             at += len(child.hashes)
             if child.fork:
-                child.fork.passed(number)
+                _note_passing(child.fork, number)
 
         size = _read_end(ends, -END_BYTES)[0]
         if node and node.fork:
-            node.fork.parted(size)
+            _note_parting(node.fork, size)
         elif node and (children or at == length):
             node.fork = Fork(size, number)
         if node is None or at < length:
@@ -132,6 +84,19 @@ class PrefixTree:
         (parent.children if parent else self._tops)[upper.hashes[:HASH_BYTES]] = upper
         self.memory += NODE_MEMORY
         return upper
+
+
+def _note_passing(fork: Fork, number: int) -> None:
+    gap, fork.passed_at = abs(number - fork.passed_at), number  # Two pools may share a prompt.
+    fork.gap += (gap - fork.gap) / GAPS_AVERAGED if fork.gap else gap
+
+
+def _note_parting(fork: Fork, size: int) -> None:
+    """Counts a prompt that parts here. One that is the longest yet is the same conversation, grown."""
+    if size > fork.longest:
+        fork.longest = size
+    else:
+        fork.starts += 1
 
 
 def _end_at(ends: bytes, hashes_length: int) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from capq.broker.core.fleet.members import Replica, Replicas
 from capq.broker.core.placement import plain, zones
 from capq.broker.core.placement.cache.match import Match
@@ -12,8 +14,8 @@ from capq.broker.core.placement.plan import Hold, HoldReason, Option, Place, Pla
 from capq.broker.core.placement.rank import Rank
 from capq.protocol.messages import RESUMING_PRIORITY
 
-LARGE_POOL = 32  # With more replicas, events are too many to cost the held waiters again at each.
-OPTIONS_KEPT = 4  # For Explain.
+LARGE_POOL: Final = 32  # With more replicas, events are too many to cost the held waiters again at each.
+OPTIONS_KEPT: Final = 4  # For Explain.
 
 
 def cache_aware(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) -> Place | Hold:

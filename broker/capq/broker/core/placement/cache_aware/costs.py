@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from itertools import islice
 from operator import attrgetter
+from typing import Final
 
 from capq.broker.core.placement import zones
 from capq.broker.core.placement.cache.match import Match
@@ -13,17 +14,18 @@ from capq.broker.core.placement.plan import Option, PlacementPlan
 from capq.broker.core.placement.rank import Rank
 
 # The weights come from the sweep in benchmarks/routing/simulated.py.
-RECOMPUTE = 4.0  # prefill also delays all that come after it, so it counts for more than a wait does
-EVICTION = 14.0  # for each byte of `eviction_harm`
-DECODE = 0.025  # for each byte of context that is being decoded
-REQUEST = 50.0  # for each running request, on top of that
+RECOMPUTE: Final = 4.0  # prefill also delays all that come after it, so it counts for more than a wait does
+EVICTION: Final = 14.0  # for each byte of `eviction_harm`
+DECODE: Final = 0.025  # for each byte of context that is being decoded
+REQUEST: Final = 50.0  # for each running request, on top of that
 # How much more load a conversation puts up with to stay where it is. Near-ties would scatter it otherwise,
 # and a cache that was given up for lost would never be found to hit.
-HOME_LOAD, HOME_LOAD_PER_BYTE = 1000.0, 0.1
+HOME_LOAD: Final = 1000.0
+HOME_LOAD_PER_BYTE: Final = 0.1
 
-MAX_VICTIMS = 16
+MAX_VICTIMS: Final = 16
 
-_CHEAPEST_FIRST = attrgetter("cost", "tie_break")
+_CHEAPEST_FIRST: Final = attrgetter("cost", "tie_break")
 
 
 def options(plan: PlacementPlan, match: Match, ranks: list[Rank], now: float) -> list[Option]:

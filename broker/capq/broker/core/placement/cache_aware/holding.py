@@ -7,22 +7,25 @@ longer for more prefill, nothing is held.
 
 from __future__ import annotations
 
+from typing import Final
+
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware.costs import RECOMPUTE, eviction_harm, memory_lacking
 from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
 from capq.broker.core.placement.plan import Hold, HoldReason, PlacementPlan
 from capq.broker.core.placement.rank import Rank
 
-PATIENCE = 50.0  # the longest hold, in prefills: the request's own or the pool's mean, whichever is longer
+# the longest hold, in prefills: the request's own or the pool's mean, whichever is longer
+PATIENCE: Final = 50.0
 # A request is sent when this much prefill is left. Any sooner, and it joins the last step of the request
 # before it, whose first token then waits for the whole step.
-LEAD_WORK = STEP_WORK / 4
-TIMER_S = 0.001  # event loops cannot wake sooner
+LEAD_WORK: Final = STEP_WORK / 4
+TIMER_S: Final = 0.001  # event loops cannot wake sooner
 
 # A mostly uncached request waits before it evicts warm conversations, for so many of its own prefills.
 # That is scaled by how much it would evict, and by how much returning conversations have lately lost. So
 # nobody waits while the caches are large enough, or where host memory keeps what is evicted.
-PROTECTION = 6.0
+PROTECTION: Final = 6.0
 
 
 def hold(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> Hold | None:

@@ -52,7 +52,7 @@ def started(command, port):
                     log.seek(0)
                     raise RuntimeError(f"{command} did not start: {log.read()[-1500:]}")
                 time.sleep(0.05)
-            yield
+            yield process
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -17,6 +17,10 @@ CHAT = {"model": "m", "messages": [{"role": "user", "content": "lorem ipsum " * 
 BODY, STREAMED_BODY = json.dumps(CHAT), json.dumps(CHAT | {"stream": True}, separators=(",", ":"))
 HTTP1, HTTP2, HTTP2_STREAMS = ["--h1", "-c64"], ["-c4", "-m16"], ["-c6", "-m50"]
 SECONDS, STREAM_SECONDS = 4, 7
+TENANT = [
+    f"--set=tenants.a.{each}"
+    for each in (f"keys={KEY}", "requests_per_minute=100000000", "tokens_per_minute=100000000000")
+]
 
 
 def cpu_us(name, replicas, protocol, flags=(), scheme="http"):
@@ -49,14 +53,10 @@ def compare_http2(replicas):
 def compare_options(replicas, folder):
     """Each is set beside a run without it just before, since a machine's speed drifts."""
     tls = [f"--set=frontend.tls.{part}={file}" for part, file in Authority(folder).issue("capq.test").items()]
-    tenant = [
-        f"--set=tenants.a.{each}"
-        for each in (f"keys={KEY}", "requests_per_minute=100000000", "tokens_per_minute=100000000000")
-    ]
     os.environ |= {"OTEL_EXPORTER_OTLP_ENDPOINT": replicas[0], "OTEL_TRACES_SAMPLER": "traceidratio"}
     options = {
         "TLS": (tls, "https", ""),
-        "a tenant with rates": (tenant, "http", ""),
+        "a tenant with rates": (TENANT, "http", ""),
         "the access log": (["--access-log", folder / "access.log"], "http", ""),
         "traces of 1 in 100": (["--traces"], "http", "0.01"),
         "traces of all": (["--traces"], "http", "1"),

@@ -14,7 +14,8 @@ from capq.broker.observe.observer import KEPT_SAMPLES, Observer
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import Acquire, FirstToken, Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Acquire, FirstToken, Release
 from capq.sim.core_driver import CoreDriver
 from capq.v1 import broker_pb2 as pb
 

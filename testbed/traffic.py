@@ -11,17 +11,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from capq.protocol.acquires import BYTES_PER_TOKEN
-from capq.protocol.messages import (
-    HASH_BYTES,
-    PROTOCOL,
-    Acquire,
-    Beat,
-    FirstToken,
-    Hello,
-    Outcome,
-    Release,
-    Running,
-)
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import HASH_BYTES, PROTOCOL, Acquire, Beat, FirstToken, Hello, Release, Running
 
 POOL, MODEL = "chat", "model"
 CAPACITY = 8

@@ -2,7 +2,7 @@
 
     python -m benchmarks.cost.instructions [--profiles FOLDER] [CASE...]
 
-A count hardly depends on the machine or its load, so it shows what a change has added. It leaves out the kernel.
+A count hardly depends on the machine's load, so it shows what a change has added. It leaves out the kernel.
 """
 
 import argparse
@@ -44,7 +44,9 @@ class CountingRig(Rig):
 
     def cpu_s(self):
         self._control("--dump")
-        dump = max(self._profile.parent.glob(f"{self._profile.name}.*"), key=lambda each: int(each.suffix[1:]))
+        dump = max(
+            self._profile.parent.glob(f"{self._profile.name}.*"), key=lambda each: int(each.suffix[1:])
+        )
         self._total += int(re.search(r"^totals: (\d+)", dump.read_text(), re.MULTILINE)[1])
         dump.replace(self._profile)
         return self._total - self._idle_rate * time.monotonic()
@@ -55,7 +57,12 @@ class CountingRig(Rig):
 
 def count(case, replicas, folder):
     (flags, load), port, profile = CASES[case], free_port(), folder / case
-    valgrind = [require("valgrind"), "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={profile}"]
+    valgrind = [
+        require("valgrind"),
+        "--tool=callgrind",
+        "--instr-atstart=no",
+        f"--callgrind-out-file={profile}",
+    ]
     serve = ["serve", *replicas, "--capacity", 1000, "--port", port, "--broker-port", 0, "--admin-port", 0]
     with started([*valgrind, *CAPQ, *serve, *flags], port) as process:
         time.sleep(SETTLE_S)
@@ -66,7 +73,9 @@ def count(case, replicas, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--profiles", type=Path, help="where to leave each case's file for callgrind_annotate")
+    parser.add_argument(
+        "--profiles", type=Path, help="where to leave each case's file for callgrind_annotate"
+    )
     args = parser.parse_args()
     os.environ["PYTHONHASHSEED"] = "0"
     with instant_replicas() as replicas, tempfile.TemporaryDirectory() as scratch:

@@ -7,7 +7,8 @@ from random import Random
 
 from capq.broker.core import TICK_S, Probe
 from capq.config.pools import PoolConfig
-from capq.protocol.messages import PRIORITIES, Acquire, Beat, FirstToken, Grant, Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import PRIORITIES, Acquire, Beat, FirstToken, Grant, Release
 from testbed.core.observed import Observed
 
 FIRST_TOKEN_S, DECODE_S = 0.15, 0.85

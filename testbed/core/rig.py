@@ -9,7 +9,8 @@ from collections import Counter
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import Acquire, FirstToken, Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Acquire, FirstToken, Release
 from capq.sim.core_driver import CoreDriver
 from capq.v1.broker_pb2 import ExplainResponse
 

@@ -5,17 +5,16 @@ from random import Random
 from capq.broker.core import Link, Probe
 from capq.config.broker import SessionTimers
 from capq.config.pools import PoolConfig
+from capq.protocol.enums import Outcome, ReplicaState
 from capq.protocol.messages import (
     NO_USAGE,
     Ack,
     Acquire,
     Grant,
-    Outcome,
     PoolRoute,
     Refusal,
     Release,
     ReplicaInfo,
-    ReplicaState,
     Routes,
     Running,
     Shares,

@@ -4,7 +4,8 @@ import itertools
 
 from capq.broker.observe.observer import Observer
 from capq.config.tenants import TenantConfig
-from capq.protocol.messages import PRIORITIES, Grant, Outcome, Refusal, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import PRIORITIES, Grant, Refusal, Release
 from testbed.core.stage import A, BrokerStage
 
 

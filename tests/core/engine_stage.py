@@ -9,7 +9,8 @@ from random import Random
 from capq.broker.core import Probe
 from capq.broker.probes.loads import ROUND_S, USUAL_S
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.protocol.messages import Beat, FirstToken, Outcome, Release, ReplicaInfo
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Beat, FirstToken, Release, ReplicaInfo
 from testbed.core.stage import A, BrokerStage, acquire
 
 STEP_S = 0.05  # The engine makes one token for each request in this time.

@@ -2,17 +2,8 @@
 
 from msgspec.structs import replace
 
-from capq.protocol.messages import (
-    Ack,
-    Acquire,
-    Beat,
-    Goodbye,
-    Hello,
-    Outcome,
-    Pin,
-    RefusalReason,
-    Running,
-)
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import Ack, Acquire, Beat, Goodbye, Hello, Pin, Running
 from testbed.core.rig import Rig, prompt
 from testbed.core.stage import MARGIN, A, B, BrokerStage, Peer, T, acquire, running
 

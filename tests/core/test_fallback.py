@@ -6,7 +6,8 @@ from msgspec.structs import asdict
 from capq.broker.core import Listing, Order, Probe, RequestQuery
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import FirstToken, Goodbye, Outcome, RefusalReason, Release, Running, UsageReport
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import FirstToken, Goodbye, Release, Running, UsageReport
 from testbed.core.stage import POOL, A, B, T, acquire, pools
 from testbed.core.tenant_stage import TenantStage
 

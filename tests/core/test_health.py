@@ -3,7 +3,7 @@
 from capq.broker.core import Probe
 from capq.broker.core.fleet.limiter import FULL_FOR_S
 from capq.config.pools import Health
-from capq.protocol.messages import Outcome, RefusalReason, ReplicaState
+from capq.protocol.enums import Outcome, RefusalReason, ReplicaState
 from testbed.core.stage import A, B, BrokerStage
 
 HEALTH = Health()

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from capq.broker.core import Link
-from capq.protocol.messages import Goodbye, Grant, Outcome, Refusal
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Goodbye, Grant, Refusal
 from testbed.core.stage import MARGIN, POOL, A, B, BrokerStage, T, acquire, running
 
 WAITING = None

@@ -7,7 +7,8 @@ import pytest
 
 from capq.broker.core import Probe
 from capq.engines.engine import EngineFacts, EngineLoad, RankLoad
-from capq.protocol.messages import Beat, FirstToken, Grant, Outcome, ReplicaState
+from capq.protocol.enums import Outcome, ReplicaState
+from capq.protocol.messages import Beat, FirstToken, Grant
 from testbed.core.stage import A, B, BrokerStage
 from tests.core.engine_stage import Engine, EngineStage
 

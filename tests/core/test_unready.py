@@ -4,7 +4,7 @@ import pytest
 
 from capq.broker.core import Probe
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 from testbed.core.stage import A, BrokerStage
 
 DOWN, EJECTED = ReplicaState.DOWN, ReplicaState.EJECTED

@@ -9,7 +9,8 @@ from statistics import fmean
 from capq.broker.core import Probe
 from capq.broker.probes.loads import ROUND_S, USUAL_S
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.protocol.messages import FirstToken, Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import FirstToken, Release
 from capq.sim.engine import EngineModel, Job
 from testbed.core.stage import A, BrokerStage
 

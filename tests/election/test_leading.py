@@ -4,7 +4,8 @@ import pytest
 
 from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
-from capq.protocol.messages import Ack, Beat, Outcome
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Ack, Beat
 from testbed.core.stage import MARGIN, A, BrokerStage, T, acquire, pools, running
 
 LONG_S = 1000

@@ -7,7 +7,8 @@ from capq.broker.observe.metrics import metrics_text
 from capq.broker.observe.observer import Observer
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import FirstToken, Grant, Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import FirstToken, Grant, Release
 from testbed.core.stage import POOL, A, B, BrokerStage
 
 PREFILL_S_PER_BYTE, HANDOVER_S, BLOCK = 2e-5, 0.05, 512

@@ -12,7 +12,7 @@ from capq.broker.core.views.requests import MAX_TEXT_LENGTH
 from capq.broker.errors import RpcError
 from capq.broker.observe.methods import MAX_PAGE_SIZE, USUAL_PAGE_SIZE
 from capq.cli import views
-from capq.protocol.messages import Outcome
+from capq.protocol.enums import Outcome
 from capq.v1 import broker_pb2 as pb
 from testbed.core.observed import Observed
 from testbed.core.stage import POOL, A, B

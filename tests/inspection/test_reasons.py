@@ -9,7 +9,8 @@ from capq.broker.core.views.endings import Ending
 from capq.broker.errors import RpcError
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import Outcome, Rejection
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Rejection
 from capq.session.machine import REJECTIONS_PER_BEAT
 from capq.v1 import broker_pb2 as pb
 from testbed.core.observed import Observed

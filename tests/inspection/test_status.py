@@ -9,7 +9,7 @@ from capq.broker.errors import RpcError
 from capq.broker.observe import observer
 from capq.broker.observe.activity import quantile
 from capq.broker.observe.methods import MAX_WATCHERS
-from capq.protocol.messages import Outcome
+from capq.protocol.enums import Outcome
 from capq.v1 import broker_pb2 as pb
 from testbed.core.observed import Observed
 from testbed.core.stage import POOL, A, B

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from capq.cli import status_view
 from capq.net.channels import CLIENT_OPTIONS
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 from capq.v1 import broker_pb2 as pb
 from capq.v1 import broker_pb2_grpc
 from testbed.waiting import eventually

@@ -7,7 +7,8 @@ from capq.broker.observe.metrics import metrics_text
 from capq.broker.observe.observer import Observer
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
-from capq.protocol.messages import FirstToken, Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import FirstToken, Release
 from testbed.core.stage import POOL, A, B, BrokerStage
 
 

@@ -7,7 +7,8 @@ import pytest
 from capq.broker.core import Probe
 from capq.broker.core.placement.cache_aware import costs
 from capq.engines.engine import EngineFacts
-from capq.protocol.messages import FirstToken, Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import FirstToken, Release
 from testbed.core.rig import Rig
 
 LONG = ("long", 100_000)  # 1.4 s of prefill

@@ -12,7 +12,8 @@ from capq.broker.election.state import ElectionState
 from capq.cli.demo import CAPACITY, PEOPLE, REPLICAS
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.protocol.messages import Acquire, Outcome, Rejection
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Acquire, Rejection
 from testbed.core.observed import Observed
 from testbed.core.observed_traffic import TENANTS, Traffic, urls_of
 from testbed.core.stage import A, B

@@ -6,7 +6,8 @@ from capq.apis.endpoints import endpoint_of
 from capq.apis.http import Request
 from capq.apis.parsing import BodySummary
 from capq.config.frontend import FrontendConfig
-from capq.protocol.messages import PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import PoolRoute, ReplicaInfo, Routes, TenantInfo
 from capq.session.routes import MAX_CHOSEN, RouteTable
 
 CHAT = b"/v1/chat/completions"

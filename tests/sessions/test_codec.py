@@ -8,6 +8,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from capq.protocol import codec, messages
+from capq.protocol.enums import Outcome
 from capq.protocol.messages import (
     Acquire,
     Beat,
@@ -16,7 +17,6 @@ from capq.protocol.messages import (
     FrontendMessage,
     Grant,
     Message,
-    Outcome,
     Release,
 )
 from capq.v1 import session_pb2

@@ -2,18 +2,8 @@
 
 import pytest
 
-from capq.protocol.messages import (
-    Acquire,
-    Grant,
-    Hello,
-    Outcome,
-    PoolRoute,
-    RefusalReason,
-    Routes,
-    Running,
-    Usage,
-    UsageReport,
-)
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import Acquire, Grant, Hello, PoolRoute, Routes, Running, Usage, UsageReport
 from testbed.core.stage import POOL, A, B, SessionStage, T, ack, acquire
 
 USAGE = Usage(10, 2, 7)

@@ -6,7 +6,8 @@ from unittest.mock import patch
 
 import pytest
 
-from capq.protocol.messages import Outcome, PoolRoute, ReplicaInfo, ReplicaState, Routes
+from capq.protocol.enums import Outcome, ReplicaState
+from capq.protocol.messages import PoolRoute, ReplicaInfo, Routes
 from capq.session.driver import SessionDriver
 from testbed.core.stage import POOL, A, B, BrokerStage, Peer, SessionStage, acquire
 from testbed.waiting import eventually

@@ -2,19 +2,8 @@
 
 import pytest
 
-from capq.protocol.messages import (
-    Acquire,
-    Beat,
-    Grant,
-    Hello,
-    Outcome,
-    Pin,
-    Recall,
-    RefusalReason,
-    Release,
-    Running,
-    Shares,
-)
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import Acquire, Beat, Grant, Hello, Pin, Recall, Release, Running, Shares
 from testbed.core.stage import A, B, SessionStage, T, ack
 
 PROMPT = {"block_hashes": b"12345678", "block_ends": b"\0\2\0\0"}

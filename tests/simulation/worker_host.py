@@ -6,7 +6,8 @@ from random import Random
 
 from msgspec.structs import replace
 
-from capq.protocol.messages import NO_USAGE, Acquire, Outcome, RefusalReason, Remarks, Usage
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import NO_USAGE, Acquire, Remarks, Usage
 from capq.session.leases import OwnLease
 from capq.session.machine import Session
 from tests.simulation.network import Direction, Stream

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from capq.config.pools import Health, PoolConfig
 from capq.config.tenants import TenantConfig
-from capq.protocol.messages import Acquire, Outcome
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Acquire
 from tests.simulation import election, faults
 from tests.simulation.broker_host import BrokerHost
 from tests.simulation.checker import Checker, Violation

@@ -2,7 +2,8 @@
 
 import pytest
 
-from capq.protocol.messages import Outcome, RefusalReason, Running, UsageReport
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import Running, UsageReport
 from testbed.core.stage import POOL, A, B, acquire
 from testbed.core.tenant_stage import TenantStage
 

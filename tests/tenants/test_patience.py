@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from capq.protocol.messages import Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Release
 from testbed.core.rig import Rig
 
 SLOTS, SERVICE_S = 4, 0.4

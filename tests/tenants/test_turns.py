@@ -2,7 +2,7 @@
 
 import pytest
 
-from capq.protocol.messages import RefusalReason
+from capq.protocol.enums import RefusalReason
 from testbed.core.stage import A, B
 from testbed.core.tenant_stage import TenantStage
 

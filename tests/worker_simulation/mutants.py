@@ -26,7 +26,8 @@ from capq.frontend.resuming.plan import Way
 from capq.frontend.resuming.proof import Witness
 from capq.frontend.resuming.resumer import Resumer
 from capq.frontend.resuming.splice import Splice
-from capq.protocol.messages import NO_REMARKS, NO_USAGE, Outcome
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import NO_REMARKS, NO_USAGE
 from capq.session.driver import SessionDriver
 from tests.worker_simulation.scenario import DRAINS, FALLBACKS, MODELS, OUTAGES, STORES, THOUGHTS
 

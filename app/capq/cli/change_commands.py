@@ -228,7 +228,7 @@ def _row_of(url: str, remote: Remote) -> ReplicaStatus | None:
 
 
 def _state(row: ReplicaStatus) -> str:
-    from capq.protocol.messages import ReplicaState
+    from capq.protocol.enums import ReplicaState
 
     return ReplicaState(row.state).name.lower()
 

@@ -13,7 +13,8 @@ from rich.text import Text
 
 from capq.broker.election.state import ElectionState
 from capq.cli.views import Sanitized, Shortened, seconds, table
-from capq.protocol.messages import LOST_STATES, ReplicaState
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import LOST_STATES
 from capq.v1 import broker_pb2 as pb
 
 BAR_WIDTH = 10

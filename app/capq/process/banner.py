@@ -16,7 +16,7 @@ from capq.config.schema import Config
 from capq.frontend.telemetry.access_log import STANDARD_OUTPUT
 from capq.process.affinity_proxy import EVERY_ADDRESS, UPSTREAMS
 from capq.process.servers import Servers
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 
 FIRST_PROBES_S = 1.0
 MAX_LISTED = 12

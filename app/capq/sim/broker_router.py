@@ -10,7 +10,8 @@ from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
 from capq.config.quantities import MAX_COUNT
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.acquires import BYTES_PER_TOKEN, Prompt, build_acquire
-from capq.protocol.messages import MAX_BLOCKS, Acquire, FirstToken, Outcome, PoolRoute, Release, TenantInfo
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import MAX_BLOCKS, Acquire, FirstToken, PoolRoute, Release, TenantInfo
 from capq.sim.core_driver import CoreDriver
 from capq.sim.engine import EngineModel
 from capq.sim.hardware import Hardware, Reports

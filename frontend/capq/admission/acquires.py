@@ -14,7 +14,7 @@ from capq.protocol.messages import PRIORITIES, UINT32_MAX, Acquire, PoolRoute, T
 from capq.session.routes import RouteTable, Target
 
 # These name a conversation, the most specific first.
-_CONVERSATION_HEADERS: Final = (
+_CONVERSATION_HEADERS: Final[tuple[bytes, ...]] = (
     b"x-claude-code-session-id",
     b"thread-id",
     b"thread_id",
@@ -108,6 +108,7 @@ def _named_replica(routes: RouteTable, pool: PoolRoute, name: bytes) -> str:
 def _conversation(pool: PoolRoute, head: Request) -> int:
     if pool.affinity == "client-address":
         return key_of(head.peer)
-    if name := next(filter(None, map(head.fields.get, _CONVERSATION_HEADERS)), None):
-        return key_of(name + head.fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.
+    for header in _CONVERSATION_HEADERS:
+        if name := head.fields.get(header):
+            return key_of(name + head.fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.
     return 0

@@ -7,6 +7,7 @@ where that does not matter, and is refused if there are none.
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import lru_cache
 from hashlib import sha256
 
 from capq.admission.request import ClientRequest
@@ -26,7 +27,7 @@ def fields_for(
     route = request.endpoint.route
     if route in info.unsalted_routes:
         return {}
-    salt = sha256(f"{request.tenant.cache_salt}:{request.summary.cache_salt}".encode()).hexdigest()
+    salt = _salt(request.tenant.cache_salt, request.summary.cache_salt)
     if target.is_fallback and not engines and request.endpoint.dialect is not PLAIN:
         return salt_field(route, salt, 0)  # It may be any engine.
     fields: dict[str, object] = {}
@@ -73,6 +74,11 @@ def check(routes: RouteTable, request: ClientRequest, info: ReplicaInfo) -> None
     """Checks the replica that a request has got, whose engine may be known only now. Raises HttpError."""
     if info.url in routes.shared and _has_prompt(request) and _would_share(info, request):
         raise _refusal(info, request)
+
+
+@lru_cache(maxsize=4096)
+def _salt(of_tenant: int, of_client: str) -> str:
+    return sha256(f"{of_tenant}:{of_client}".encode()).hexdigest()
 
 
 def _has_prompt(request: ClientRequest) -> bool:

@@ -16,15 +16,8 @@ from capq.admission.request import ClientRequest
 from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Headers
-from capq.protocol.messages import (
-    RESUMING_PRIORITY,
-    Acquire,
-    Refusal,
-    RefusalReason,
-    Remarks,
-    ReplicaInfo,
-    ReplicaState,
-)
+from capq.protocol.enums import RefusalReason, ReplicaState
+from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, Remarks, ReplicaInfo
 from capq.session.leases import OwnLease
 from capq.session.routes import Target
 from capq.session.unreachable import FIRST_PAUSE_S

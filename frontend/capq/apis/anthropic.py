@@ -2,44 +2,30 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Final
 
-from msgspec import UNSET, Struct, UnsetType, defstruct
-from msgspec.json import Decoder
+from msgspec import UNSET
 
 from capq.apis.answer import ABORTED, Answer
-from capq.apis.dialect import UNDECODABLE, ContentEvent, Counts, Dialect, Event, typed_error
+from capq.apis.dialect import UNDECODABLE, Dialect, typed_error
 from capq.apis.errors import HttpError
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
+from capq.apis.shapes import (
+    Counts,
+    MessageEvent,
+    message_deltas_decoder,
+)
 from capq.engines.engine import RouteKind
 
-DELTA_FIELDS = {TEXT: "text", REASONING: "thinking", CALL: "partial_json"}
+DELTA_FIELDS: Final = {TEXT: "text", REASONING: "thinking", CALL: "partial_json"}
 
-_FRAMING = ("content_block_start", "content_block_stop", "message_delta")
-_WITHOUT_CONTENT = (*_FRAMING, "message_start", "message_stop", "ping")
-
-
-class _MessageDelta(Struct, gc=False):
-    stop_reason: str | UnsetType | None = UNSET
+_FRAMING: Final = ("content_block_start", "content_block_stop", "message_delta")
+_WITHOUT_CONTENT: Final = (*_FRAMING, "message_start", "message_stop", "ping")
 
 
-class _MessageEvent(Event, gc=False):
-    type: str = ""
-    message: Event | None = None
-    delta: _MessageDelta | None = None
-    stop_reason: str | None = None
-
-
-def _batch_decoder(field: str) -> Decoder[Any]:
-    delta = defstruct("Delta", [("text", str)], rename={"text": field}, gc=False)
-    fields: list[Any] = [("type", Literal["content_block_delta"]), ("delta", delta)]
-    return Decoder(defstruct("Content", fields, bases=(ContentEvent,), kw_only=True, gc=False))
-
-
-_BATCH_DECODERS = {kind: _batch_decoder(field) for kind, field in DELTA_FIELDS.items()}
+_BATCH_DECODERS: Final = {kind: message_deltas_decoder(field) for kind, field in DELTA_FIELDS.items()}
 
 
 class Anthropic(Dialect):
@@ -47,8 +33,8 @@ class Anthropic(Dialect):
         "/v1/messages": RouteKind.GENERATION,
         "/v1/messages/count_tokens": RouteKind.FREE,
     }
-    event_type = _MessageEvent
-    framing = re.compile(rb'_(?:start|stop|reason)"')
+    event_type = MessageEvent
+    framing = (b'_start"', b'_stop"', b'_reason"')
 
     def read_batch(self, lines: bytes) -> tuple[Piece, int] | None:
         for kind, decoder in _BATCH_DECODERS.items():
@@ -57,7 +43,7 @@ class Anthropic(Dialect):
                 return Piece(kind, "".join(texts)), len(texts)
         return None
 
-    def has_content(self, event: _MessageEvent, answer: Answer) -> bool:
+    def has_content(self, event: MessageEvent, answer: Answer) -> bool:
         if event.type == "message_start":
             answer.promises_end = True
             if event.message and event.message.usage:
@@ -82,7 +68,7 @@ class Anthropic(Dialect):
         return typed_error(error)
 
 
-def _was_aborted(event: _MessageEvent, answer: Answer) -> bool:
+def _was_aborted(event: MessageEvent, answer: Answer) -> bool:
     """Says whether a message ends with no reason, or lacks a token. An abort shows in no other way."""
     if event.type == "message":
         return bool(event.usage and event.usage.input_tokens) and not event.stop_reason
@@ -94,4 +80,4 @@ def _was_aborted(event: _MessageEvent, answer: Answer) -> bool:
     return is_empty or is_cut or reason is None
 
 
-ANTHROPIC = Anthropic()
+ANTHROPIC: Final = Anthropic()

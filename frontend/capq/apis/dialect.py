@@ -6,89 +6,23 @@ error, an end or a count.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 
 import msgspec
-from msgspec import Struct
 
 from capq.apis.answer import Answer
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, json_answer
 from capq.apis.neutral import Piece
+from capq.apis.shapes import (
+    Counts,
+    Event,
+    FlatError,
+)
 from capq.engines.engine import RouteKind
 
-UNDECODABLE = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
-
-
-class TokenDetails(Struct, gc=False):
-    cached_tokens: int | None = None
-    tool_output_tokens: int | None = None  # Only vLLM has this one.
-
-
-class Counts(Struct, gc=False):
-    """A `usage` object, in any API's spelling."""
-
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: TokenDetails | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    input_tokens_details: TokenDetails | None = None
-    output_tokens_details: TokenDetails | None = None
-    cached_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-
-    @property
-    def shows_abort(self) -> bool:
-        """Whether a prompt got no token, not even one to stop. In some APIs vLLM gives no other sign."""
-        return bool(self.input_tokens) and self.output_tokens == 0
-
-    def lacks_end_token(self, answer: Answer) -> bool:
-        """Says whether each token has come as an event with text, so that none was left to end the answer.
-
-        vLLM and SGLang count that token. Other servers may not, even those that pass for vLLM.
-        """
-        details = self.output_tokens_details
-        is_vllms = details is not None and details.tool_output_tokens is not None
-        is_counted = is_vllms or answer.counts_end_token
-        return is_counted and answer.ends_by_token and self.output_tokens == answer.content_events
-
-    def add_to(self, answer: Answer) -> None:
-        details = self.prompt_tokens_details or self.input_tokens_details
-        answer.count(
-            self.prompt_tokens or self.input_tokens,
-            details.cached_tokens if details else self.cached_tokens,
-            self.completion_tokens or self.output_tokens,
-        )
-
-
-class Timings(Struct, gc=False):
-    """llama.cpp's counts, which it sends unasked."""
-
-    cache_n: int = 0
-    prompt_n: int = 0
-    predicted_n: int = 0
-
-
-class Event(Struct, gc=False):
-    """The fields that any API's event or whole answer may have. Decoding skips all others unread."""
-
-    error: Any = None
-    usage: Counts | None = None
-    meta_info: Counts | None = None  # SGLang's name for `usage` on its own routes.
-    timings: Timings | None = None
-
-
-class ContentEvent(Struct, gc=False):
-    """The base of an event that has only content. It does not decode if it has any field of `Event`."""
-
-    error: None = None
-    usage: None = None
-    meta_info: None = None
-    timings: None = None
+UNDECODABLE: Final = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 
 
 class Dialect:
@@ -118,8 +52,8 @@ class Dialect:
     count_keys: ClassVar[tuple[str, ...]] = ("usage", "meta_info", "timings")
     """The keys under which a whole answer has its counts of tokens."""
     stores_answers = False
-    framing = re.compile(rb"(?!)")
-    """Matches each event that opens or closes a part of an answer, or ends it. It may match others too."""
+    framing: tuple[bytes, ...] = ()
+    """Each event that opens or closes a part of an answer, or ends it, has one of these. Others may too."""
     streams_by_default = False
     streams_sse = True
 
@@ -149,7 +83,12 @@ class Dialect:
         return True
 
     def count(self, counts: Counts, answer: Answer) -> None:
-        counts.add_to(answer)
+        details = counts.prompt_tokens_details or counts.input_tokens_details
+        answer.count(
+            counts.prompt_tokens or counts.input_tokens,
+            details.cached_tokens if details else counts.cached_tokens,
+            counts.completion_tokens or counts.output_tokens,
+        )
 
     def read_foreign(self, data: bytes, answer: Answer) -> None:
         """Notes an event that is not this API's JSON. The client may have a use for it, so it is content."""
@@ -186,18 +125,15 @@ def typed_error(error: HttpError) -> dict[str, object]:
     return {"type": "error", "error": {"type": error.kind, "message": f"capq: {error}"}}
 
 
-class _FlatError(Event, gc=False):
-    message: Any = None
-
-
 class ErrorBodies(Dialect):
     """Reads the body of an answer whose status says that it failed. SGLang's has its message at the top."""
 
-    event_type = _FlatError
+    event_type = FlatError
 
-    def has_content(self, event: _FlatError, answer: Answer) -> bool:
+    def has_content(self, event: FlatError, answer: Answer) -> bool:
         answer.error_message = str(event.message or "")
         return True
 
 
-PLAIN, ERROR_BODIES = Dialect(), ErrorBodies()
+PLAIN: Final = Dialect()
+ERROR_BODIES: Final = ErrorBodies()

@@ -7,6 +7,7 @@ import re
 from typing import Any, Final
 
 import msgspec
+from librt.strings import BytesWriter
 from msgspec import Raw
 
 from capq.apis import forms
@@ -52,7 +53,7 @@ def raw_fields(data: bytes) -> dict[str, bytes]:
     try:
         return {name: bytes(value) for name, value in _decode_fields(data).items()}
     except UNDECODABLE:
-        return {name: _raw(value) for name, value in load_leniently(data).items()}
+        return {name: json.dumps(value).encode() for name, value in load_leniently(data).items()}
 
 
 def with_model(body: bytes, model: str) -> bytes:
@@ -100,8 +101,18 @@ def _drop(fields: dict[str, bytes], path: list[str]) -> None:
 
 
 def _join(fields: dict[str, bytes]) -> bytes:
-    return b"{%b}" % b",".join([b"%b:%b" % (_raw(name), value) for name, value in fields.items()])
+    joined = BytesWriter()
+    for name, value in fields.items():
+        joined.write(b"," if len(joined) else b"{")
+        joined.write(_raw(name))
+        joined.write(b":")
+        joined.write(value)
+    joined.write(b"}" if fields else b"{}")
+    return joined.getvalue()
 
 
 def _raw(value: object) -> bytes:
-    return json.dumps(value).encode()
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # It has half a surrogate pair.
+        return json.dumps(value).encode()

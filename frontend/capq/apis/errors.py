@@ -6,7 +6,8 @@ import math
 import random
 
 from capq.apis.http import Headers
-from capq.protocol.messages import Refusal, RefusalReason
+from capq.protocol.enums import RefusalReason
+from capq.protocol.messages import Refusal
 
 RETRY_AFTER_MS = (1000, 3000)  # SDKs obey it to the letter, so the jitter has to come from capq.
 MAX_RETRY_AFTER_MS = 60_000  # SDKs ignore more, or give up at once.

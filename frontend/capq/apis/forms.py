@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from typing import Final
 
-MAX_PARTS = 10_000
-MAX_PART_HEAD_BYTES = 8192
+MAX_PARTS: Final = 10_000
+MAX_PART_HEAD_BYTES: Final = 8192
 
-_BOUNDARY = re.compile(rb"(?:\r\n)?(--[^\r\n]{1,200})\r\n")
-_NAMES_MODEL = re.compile(rb'(?i:content-disposition):[^\r\n]*?; ?name=(?:"model"|model(?=[;\r]))')
+_BOUNDARY: Final = re.compile(rb"(?:\r\n)?(--[^\r\n]{1,200})\r\n")
+_NAMES_MODEL: Final = re.compile(rb'(?i:content-disposition):[^\r\n]*?; ?name=(?:"model"|model(?=[;\r]))')
 
 
 def delimiter_of(data: bytes) -> bytes:

@@ -24,7 +24,12 @@ class Gate(EventReader):
         self.is_open = False  # It has given up, and passes all that comes.
         self._hides_usage = hides_usage
         self._expects_done = expects_done
-        self._may_frame = dialect.framing.search
+        # These only rule out: an event that has none can only be content. Decoded events decide the rest.
+        self._marks: tuple[bytes, ...] = (
+            b"error",
+            *dialect.framing,
+            *([b"prompt_tokens"] if hides_usage else ()),
+        )
         self._separator = splitter.separator
         self._is_clear = False  # Nothing is withheld, so events that can only be content go straight through.
         self._withheld: list[tuple[bytes, bytes]] = []  # Each event, and its JSON.
@@ -47,13 +52,10 @@ class Gate(EventReader):
         return bool(self._withheld) or (super().is_cut and not self.is_whole)
 
     def relay(self, data: bytes) -> bytes:
-        # The searches only rule out. Decoded events decide.
         if (
             self._is_clear
             and data.endswith(self._separator)
-            and data.find(b"error") < 0
-            and not self._may_frame(data)
-            and not (self._hides_usage and data.find(b"prompt_tokens") >= 0)
+            and not any(mark in data for mark in self._marks)
         ):
             self._unread += data
             if len(self._unread) > READ_BATCH_BYTES:

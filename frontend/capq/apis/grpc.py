@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Final
 from urllib.parse import quote
 
 from capq.apis.dialect import Dialect
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Headers, whole_answer
 
-UNAVAILABLE = (b"grpc-status", b"14")
+UNAVAILABLE: Final = (b"grpc-status", b"14")
 
-_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 408: 4, 413: 8, 429: 8, 431: 8, 504: 4}
+_CODES: Final = {400: 3, 401: 16, 403: 7, 404: 5, 408: 4, 413: 8, 429: 8, 431: 8, 504: 4}
 
 
 class Grpc(Dialect):
@@ -25,4 +26,4 @@ def error_trailers(error: HttpError) -> Headers:
     return [status, (b"grpc-message", quote(f"capq: {error}", safe=" :;,'()/").encode())]
 
 
-GRPC = Grpc()
+GRPC: Final = Grpc()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Set
+from collections.abc import Container
 from typing import Final
 
 import msgspec
+from librt.strings import BytesWriter
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -29,9 +30,12 @@ BUSY: Final = (429, 503)  # With these statuses a server says that it has no roo
 CHUNKED: Final = (b"transfer-encoding", b"chunked")
 UPGRADE: Final = (b"connection", b"upgrade"), (b"upgrade", b"websocket")
 _ABSOLUTE_FORM: Final = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")
-_NAME: Final = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
-_BAD_VALUE: Final = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-_name_and_value: Final = b": ".join
+# These turn each byte that a name or a value may not have into a zero.
+_NAME_BYTES: Final = re.sub(rb"[^!#$%&'*+.^_`|~0-9a-z-]", b"\0", bytes(range(256)))
+_VALUE_BYTES: Final = re.sub(rb"[\x00-\x08\x0a-\x1f\x7f]", b"\0", bytes(range(256)))
+MAX_KEPT_NAMES: Final = 1024
+MAX_KEPT_NAME_BYTES: Final = 64
+_lower_names: Final[dict[bytes, bytes]] = {}
 _FRAMING: Final = (b"content-length", b"content-type")
 
 
@@ -108,7 +112,19 @@ def is_under(path: str, prefix: str) -> bool:
 
 def is_valid_header(name: bytes, value: bytes) -> bool:
     """Says whether a header can be written into an HTTP/1.1 head without ending a line."""
-    return bool(_NAME.fullmatch(name)) and not _BAD_VALUE.search(value)
+    return bool(name) and 0 not in name.translate(_NAME_BYTES) and 0 not in value.translate(_VALUE_BYTES)
+
+
+def add_header(headers: Headers, fields: dict[bytes, bytes], name: bytes, value: bytes) -> None:
+    """Adds a header as HTTP/1.1 has brought it. A name that is kept is neither lowered nor hashed again."""
+    if (lower := _lower_names.get(name)) is None:
+        lower = name.lower()
+        if len(_lower_names) >= MAX_KEPT_NAMES:
+            _lower_names.clear()
+        if len(name) <= MAX_KEPT_NAME_BYTES:
+            _lower_names[name] = lower
+    fields[lower] = value = value.rstrip() if value and value[-1] <= ord(" ") else value
+    headers.append((lower, value))
 
 
 def head_bytes(headers: Headers) -> int:
@@ -127,18 +143,13 @@ def origin_form(target: bytes) -> bytes:
     return b"/" + target[match.end() :] if match else target
 
 
-def end_to_end(headers: Headers, fields: dict[bytes, bytes], dropped: Set[bytes]) -> Headers:
+def end_to_end(headers: Headers, fields: dict[bytes, bytes], dropped: frozenset[bytes]) -> Headers:
     """Removes `dropped`, and the headers that `Connection` names. `fields` must be made of `headers`."""
     if b"connection" in fields:
         named = b",".join([value for name, value in headers if name == b"connection"]).lower()
         if named != b"keep-alive":
             dropped = dropped | {name for each in named.split(b",") if (name := each.strip()) not in _FRAMING}
-    if len(headers) != len(fields):  # Some name is repeated.
-        return without(headers, dropped)
-    kept = fields.copy()
-    for name in fields.keys() & dropped:
-        del kept[name]
-    return list(kept.items())
+    return without(headers, dropped)
 
 
 def without(headers: Headers, names: Container[bytes]) -> Headers:
@@ -147,4 +158,12 @@ def without(headers: Headers, names: Container[bytes]) -> Headers:
 
 def message(first_line: bytes, headers: Headers, body: bytes = b"") -> bytes:
     """Writes a request or an answer in HTTP/1.1."""
-    return b"\r\n".join([first_line, *map(_name_and_value, headers), b"", body])
+    head = BytesWriter()
+    head.write(first_line)
+    for name, value in headers:
+        head.write(b"\r\n")
+        head.write(name)
+        head.write(b": ")
+        head.write(value)
+    head.write(b"\r\n\r\n")
+    return head.getvalue() + body

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Final
 
 from capq.apis.answer import Answer
-from capq.apis.dialect import Dialect, Event
+from capq.apis.dialect import Dialect
+from capq.apis.shapes import (
+    Job,
+)
 from capq.engines.engine import RouteKind
 
-UNFINISHED = ("queued", "in_progress", "validating", "finalizing", "cancelling")
-
-
-class _Job(Event, gc=False):
-    id: str = ""
-    status: str | None = None
-    output_file_id: str | None = None
-    error_file_id: str | None = None
+UNFINISHED: Final = ("queued", "in_progress", "validating", "finalizing", "cancelling")
 
 
 class Jobs(Dialect):
@@ -29,10 +25,10 @@ class Jobs(Dialect):
         **dict.fromkeys(["/v1/videos/{id}/content", "/v1/files/{id}/content"], RouteKind.FREE),
         "/v1/batches/{id}/cancel": RouteKind.FREE,
     }
-    event_type = _Job
+    event_type = Job
     stores_answers = True
 
-    def has_content(self, event: _Job, answer: Answer) -> bool:
+    def has_content(self, event: Job, answer: Answer) -> bool:
         answer.goes_on = event.status in UNFINISHED
         # A finished batch is known by its id already, but the file that it has made is not.
         made = not answer.goes_on and (event.output_file_id or event.error_file_id)
@@ -40,4 +36,4 @@ class Jobs(Dialect):
         return True
 
 
-JOBS = Jobs()
+JOBS: Final = Jobs()

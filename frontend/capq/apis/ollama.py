@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Final
 
 from capq.apis.answer import Answer
-from capq.apis.dialect import Dialect, Event
+from capq.apis.dialect import Dialect
 from capq.apis.errors import HttpError
+from capq.apis.shapes import (
+    OllamaLine,
+)
 from capq.engines.engine import RouteKind
-
-
-class _Line(Event, gc=False):
-    done: bool | None = None
-    prompt_eval_count: int | None = None
-    prompt_eval_cached_count: int | None = None
-    eval_count: int | None = None
 
 
 class Ollama(Dialect):
@@ -24,12 +19,13 @@ class Ollama(Dialect):
         **dict.fromkeys(["/api/chat", "/api/generate"], RouteKind.GENERATION),
         **dict.fromkeys(["/api/embed", "/api/embeddings"], RouteKind.INFERENCE),
     }
-    event_type = _Line
-    framing = re.compile(rb'"done": ?true')
-    streams_by_default, streams_sse = True, False
+    event_type = OllamaLine
+    framing = (b'done":true', b'done": true')
+    streams_by_default = True
+    streams_sse = False
     count_keys = ("prompt_eval_count", "prompt_eval_cached_count", "eval_count")
 
-    def has_content(self, event: _Line, answer: Answer) -> bool:
+    def has_content(self, event: OllamaLine, answer: Answer) -> bool:
         answer.promises_end |= event.done is not None
         if event.done is not False:
             answer.count(event.prompt_eval_count, event.prompt_eval_cached_count, event.eval_count)
@@ -40,4 +36,4 @@ class Ollama(Dialect):
         return {"error": f"capq: {error}"}
 
 
-OLLAMA = Ollama()
+OLLAMA: Final = Ollama()

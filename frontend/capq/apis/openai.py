@@ -2,92 +2,34 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Final
 
-from msgspec import Struct
 from msgspec.json import Decoder
 
 from capq.apis.answer import ABORTED, Answer
-from capq.apis.dialect import UNDECODABLE, ContentEvent, Dialect, Event, batch_of
+from capq.apis.dialect import UNDECODABLE, Dialect, batch_of
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
+from capq.apis.shapes import (
+    CallDelta,
+    Chunk,
+    ContentChunk,
+    ReasoningDelta,
+    TextDelta,
+)
 from capq.engines.engine import RouteKind
 
-REASONING_FIELDS = ("reasoning", "reasoning_content")
+REASONING_FIELDS: Final = ("reasoning", "reasoning_content")
 
-_FAILED_FINISHES = {"abort": ABORTED, "server_interrupted": ABORTED, "error": 500}
-
-
-class _Choice(Struct, gc=False):
-    delta: dict[str, Any] | None = None
-    text: str | None = None
-    finish_reason: str | None = None
+_FAILED_FINISHES: Final = {"abort": ABORTED, "server_interrupted": ABORTED, "error": 500}
 
 
-class _Chunk(Event, gc=False):
-    choices: list[_Choice] | None = None
-
-
-class _Delta(Struct, gc=False, forbid_unknown_fields=True):
-    """The base of a delta that has one kind of content. Some engines spell the others out as null."""
-
-    role: None = None
-    content: Any = None
-    reasoning: Any = None
-    reasoning_content: Any = None
-    tool_calls: Any = None
-
-
-class _TextDelta(_Delta, gc=False):
-    content: str | None = None
-    reasoning: None = None
-    reasoning_content: None = None
-    tool_calls: None = None
-
-
-class _ReasoningDelta(_Delta, gc=False):
-    content: None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: None = None
-
-
-class _Function(Struct, gc=False):
-    arguments: str
-    name: None = None
-
-
-class _Call(Struct, gc=False):
-    function: _Function
-
-
-class _CallDelta(_Delta, gc=False, kw_only=True):
-    content: None = None
-    reasoning: None = None
-    reasoning_content: None = None
-    tool_calls: tuple[_Call]
-
-
-_SomeDelta = TypeVar("_SomeDelta", bound=_Delta)
-
-
-class _ContentChoice(Struct, Generic[_SomeDelta], gc=False):
-    delta: _SomeDelta | None = None
-    text: str = ""
-    finish_reason: None = None
-
-
-class _ContentChunk(ContentEvent, Generic[_SomeDelta], gc=False, kw_only=True):
-    choices: tuple[_ContentChoice[_SomeDelta]]
-
-
-_decode_texts = Decoder(_ContentChunk[_TextDelta]).decode_lines
-_decode_reasoning = Decoder(_ContentChunk[_ReasoningDelta]).decode_lines
-_decode_arguments = Decoder(_ContentChunk[_CallDelta]).decode_lines
-_choices_of = attrgetter("choices")
+_decode_texts: Final = Decoder(ContentChunk[TextDelta]).decode_lines
+_decode_reasoning: Final = Decoder(ContentChunk[ReasoningDelta]).decode_lines
+_decode_arguments: Final = Decoder(ContentChunk[CallDelta]).decode_lines
+_choices_of: Final = attrgetter("choices")
 
 
 class OpenAI(Dialect):
@@ -104,8 +46,8 @@ class OpenAI(Dialect):
             RouteKind.INFERENCE,
         ),
     }
-    event_type = _Chunk
-    framing = re.compile(rb'finish_reason": ?"')
+    event_type = Chunk
+    framing = (b'_reason":"', b'_reason": "')
 
     def read_batch(self, lines: bytes) -> tuple[Piece, int] | None:
         with suppress(*UNDECODABLE):
@@ -123,7 +65,7 @@ class OpenAI(Dialect):
             return Piece(CALL, "".join(texts)), len(texts)
         return None
 
-    def has_content(self, event: _Chunk, answer: Answer) -> bool:
+    def has_content(self, event: Chunk, answer: Answer) -> bool:
         if event.choices is None:
             return True
         answer.promises_end, has_content = True, False
@@ -148,7 +90,7 @@ class OpenAI(Dialect):
             super().read_foreign(data, answer)
 
 
-OPENAI = OpenAI()
+OPENAI: Final = OpenAI()
 
 
 def is_usage_event(payload: bytes) -> bool:
@@ -157,4 +99,4 @@ def is_usage_event(payload: bytes) -> bool:
         chunk = OPENAI.decode(payload) if b"prompt_tokens" in payload else None
     except UNDECODABLE:
         return False
-    return isinstance(chunk, _Chunk) and bool(chunk.usage) and not (chunk.choices or chunk.error)
+    return isinstance(chunk, Chunk) and bool(chunk.usage) and not (chunk.choices or chunk.error)

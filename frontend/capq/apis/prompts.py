@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable
-from functools import cache
 from typing import Any, Final
 
 import msgspec
+from librt.strings import BytesWriter, write_u32_le, write_u64_le
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from capq.apis.body import BATCHED, Body, messages_of, to_number
 from capq.protocol.acquires import Prompt
 from capq.protocol.keys import key_of
-from capq.protocol.messages import MAX_BLOCKS, UINT32_MAX
+from capq.protocol.messages import END_BYTES, HASH_BYTES, MAX_BLOCKS, UINT32_MAX
 
 MEDIA_BYTES: Final = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
 
@@ -69,28 +68,21 @@ def _choices(body: Body) -> int:
 
 def _chain(pieces: list[bytes], seed: int) -> Prompt:
     """Hashes blocks in a chain. A block ends with its piece or after a step, whatever comes later."""
-    hashes: list[int] = []
-    ends: list[int] = []
-    offset = 0
+    hashes, ends, offset = BytesWriter(), BytesWriter(), 0
     for piece in pieces:
         start, size = 0, len(piece)
+        if offset + size > UINT32_MAX:
+            return Prompt()
         while start < size:
             step = 512 if offset < 2048 else 2048 if offset < 131072 else offset >> 6
             block = piece[start : start + step]
             seed, start, offset = xxh3_64_intdigest(block, seed), start + step, offset + len(block)
-            hashes.append(seed)
-            ends.append(offset)
-    if len(hashes) > MAX_BLOCKS:
-        del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
-    if not 0 < offset <= UINT32_MAX:
-        return Prompt()
-    pack_hashes, pack_ends = _packers(len(hashes))
-    return Prompt(pack_hashes(*hashes), pack_ends(*ends), size=offset, generates=True)
-
-
-@cache
-def _packers(count: int) -> tuple[Callable[..., bytes], Callable[..., bytes]]:
-    return struct.Struct(f"<{count}Q").pack, struct.Struct(f"<{count}I").pack
+            if len(ends) == MAX_BLOCKS * END_BYTES:  # The last block stands for all that is left.
+                hashes.truncate(len(hashes) - HASH_BYTES)
+                ends.truncate(len(ends) - END_BYTES)
+            write_u64_le(hashes, seed)
+            write_u32_le(ends, offset)
+    return Prompt(hashes.getvalue(), ends.getvalue(), size=offset, generates=True) if offset else Prompt()
 
 
 def _pieces(body: Body) -> list[bytes]:
@@ -105,7 +97,8 @@ def _pieces(body: Body) -> list[bytes]:
             _plain_prompt(body.prompt or body.text or body.inputs or body.input_ids or body.token_ids),
         ]
     for message in body.messages or messages_of(body.input):
-        text = f"{message.role}:{message.content if type(message.content) is str else _text(message.content)}"
+        content = message.content
+        text = f"{message.role}:{content if type(content) is str else _text(content)}"
         if message.tool_calls:
             text += _text(message.tool_calls)
         pieces.append(text.encode("utf-8", "surrogatepass"))

@@ -5,51 +5,35 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar, Final
 
 import msgspec
 
 from capq.apis.answer import ABORTED, Answer, error_status
-from capq.apis.dialect import UNDECODABLE, ContentEvent, Dialect, Event, batch_of, typed_error
+from capq.apis.dialect import UNDECODABLE, Dialect, batch_of, typed_error
 from capq.apis.errors import HttpError
 from capq.apis.jobs import UNFINISHED
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
+from capq.apis.shapes import (
+    ResponseDelta,
+    ResponseEvent,
+)
 from capq.engines.engine import RouteKind
 
-DELTA_KINDS = {
+DELTA_KINDS: Final = {
     "response.output_text.delta": TEXT,
     "response.reasoning_text.delta": REASONING,
     "response.function_call_arguments.delta": CALL,
     "response.custom_tool_call_input.delta": CALL,
 }
 
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_ENDINGS: Final = ("response.completed", "response.incomplete", "response.failed")
 # These come before the prefill has ended.
-_OPENINGS = ("response.created", "response.queued", "response.in_progress")
+_OPENINGS: Final = ("response.created", "response.queued", "response.in_progress")
 
 
-class _Response(Event, gc=False):
-    id: str = ""
-    status: str | None = None
-
-
-class _ResponseEvent(_Response, gc=False):
-    """An event of a stream. A whole answer is a response itself."""
-
-    type: str = ""
-    response: _Response | None = None
-    code: str | int | None = None
-    message: Any = None
-    delta: Any = None
-
-
-class _DeltaEvent(ContentEvent, gc=False, kw_only=True):
-    type: str
-    delta: str
-
-
-_decode_deltas = msgspec.json.Decoder(_DeltaEvent).decode_lines
-_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
+_decode_deltas: Final = msgspec.json.Decoder(ResponseDelta).decode_lines
+_NUMBER: Final = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
 class Responses(Dialect):
@@ -59,9 +43,9 @@ class Responses(Dialect):
         "/v1/responses/input_tokens": RouteKind.FREE,
         **{f"/v1/responses/{{id}}{action}": RouteKind.FREE for action in ("", "/cancel", "/input_items")},
     }
-    event_type = _ResponseEvent
+    event_type = ResponseEvent
     stores_answers = True
-    framing = re.compile(rb'\.(?:added|done|completed|incomplete|failed)"')
+    framing = (b'.added"', b'.done"', b'.completed"', b'.incomplete"', b'.failed"')
 
     def read_batch(self, lines: bytes) -> tuple[Piece, int] | None:
         with suppress(*UNDECODABLE):
@@ -70,7 +54,7 @@ class Responses(Dialect):
                 return batch_of(Piece(kind, ""), [event.delta for event in events])
         return None
 
-    def has_content(self, event: _ResponseEvent, answer: Answer) -> bool:
+    def has_content(self, event: ResponseEvent, answer: Answer) -> bool:
         kind, response = event.type, event.response or event
         answer.id = answer.id or response.id
         answer.goes_on = event.status in UNFINISHED
@@ -110,4 +94,4 @@ def next_number(events: bytes) -> int | None:
     return int(numbers[-1]) + 1 if numbers else None
 
 
-RESPONSES = Responses()
+RESPONSES: Final = Responses()

@@ -17,8 +17,9 @@ from capq.apis.body import body_of, model_name
 from capq.net.addresses import BROKER_PORT, broker_addresses, replica_url
 from capq.net.tls import TlsFiles
 from capq.protocol.acquires import build_acquire
+from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.keys import key_of
-from capq.protocol.messages import Outcome, PoolRoute, RefusalReason, TenantInfo
+from capq.protocol.messages import PoolRoute, TenantInfo
 from capq.session import leases
 from capq.session.driver import SessionDriver
 from capq.session.grpc_transport import GrpcTransport

@@ -14,7 +14,7 @@ from capq.forwarder.settings import Settings
 from capq.forwarder.wrapping import Route, Wrapping
 from capq.frontend.downstream.interface import Downstream, RequestHandler, send_whole
 from capq.frontend.exchange import Exchange, Services
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 
 POLL_S = 0.02
 

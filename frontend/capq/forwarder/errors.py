@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 import msgspec
 
 from capq.apis.dialect import Dialect
@@ -19,7 +21,7 @@ class _LlmEngine(Dialect):
         return msgspec.json.encode(self.error_document(error)) + b"\n"
 
 
-LLM_ENGINE = _LlmEngine()
+LLM_ENGINE: Final = _LlmEngine()
 
 
 def shape_error(error: HttpError) -> tuple[HttpError, Dialect]:

@@ -39,7 +39,8 @@ from capq.frontend.legs.series import Series, SeriesListener, Upstreams
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.telemetry.records import Telemetry
 from capq.frontend.timer import Timer
-from capq.protocol.messages import CLIENT_LEFT, Outcome, Rejection
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import CLIENT_LEFT, Rejection
 from capq.session.routes import Target
 
 ROUTES_TIMEOUT_S: Final = Timeouts().queue

@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import logging
 import struct
-from typing import Any
+from typing import Any, cast
 
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.settings import SettingCodes, Settings
-from hpack import Encoder
 from hyperframe.frame import GoAwayFrame
 
+from capq.frontend.http2_headers import HeaderDecoder, HeaderEncoder
+
 MAX_ANSWER_HEAD_BYTES = 256 << 10
+MIN_UNCOUNTED_STREAMS = 16
 _DATA_HEAD = struct.Struct(">IBI")  # A length of 24 bits with the type 0, the flags, and the stream.
 _NO_LIMIT = (1 << 31) - 1
-_NOT_INDEXED = frozenset([b"x-request-id", b"content-length", b"date", b"traceparent", b"authorization"])
-
-
-class _QuickEncoder(Encoder):
-    """Skips Huffman codes, and keeps one-off values out of the table. Both are slow in plain Python."""
-
-    def encode(self, headers: Any, huffman: bool = False) -> bytes:
-        return super().encode([(name, value, name in _NOT_INDEXED) for name, value in headers], huffman)
 
 
 class Machine(H2Connection):
@@ -43,7 +37,8 @@ class Machine(H2Connection):
             normalize_outbound_headers=False,
         )
         super().__init__(config)
-        self.encoder = _QuickEncoder()
+        self.encoder, self.decoder = cast(Any, (HeaderEncoder(), HeaderDecoder(4 * head_size)))
+        self._count_at = 0
         self.is_going_away = False  # the peer has said a graceful GOAWAY
         told = {
             SettingCodes.ENABLE_PUSH: 0,
@@ -57,7 +52,13 @@ class Machine(H2Connection):
         # Past its own limits h2 ends the connection, so they are set higher than those that we enforce.
         lenient = told | {SettingCodes.MAX_CONCURRENT_STREAMS: _NO_LIMIT}
         self.local_settings = Settings(client=client_side, initial_values=lenient)
-        self.decoder.max_header_list_size = 4 * head_size
+
+    @property
+    def open_inbound_streams(self) -> int:
+        """An upper bound. For each new stream, h2 would go through all the others to forget closed ones."""
+        if len(self.streams) >= self._count_at:
+            self._count_at = 2 * super().open_inbound_streams + MIN_UNCOUNTED_STREAMS
+        return len(self.streams)
 
     def send_within_window(self, stream_id: int, unsent: bytearray, *, end: bool) -> None:
         """Sends what the window allows, and takes that off `unsent`. `end` ends the stream after it."""

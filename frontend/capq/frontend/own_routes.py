@@ -7,7 +7,7 @@ from collections.abc import Callable
 from capq.apis.http import Head, Request, json_answer, whole_answer
 from capq.frontend.downstream.interface import Sink, send_whole
 from capq.frontend.drain import Drain
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 from capq.session.routes import RouteTable
 
 _METRICS_TYPE = b"text/plain; version=0.0.4; charset=utf-8"

@@ -18,7 +18,8 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import Final, NamedTuple
 
-from capq.protocol.messages import Outcome, PoolRoute
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import PoolRoute
 
 MAX_RUNS: Final = 2
 BUDGET_RESERVE: Final = 100.0

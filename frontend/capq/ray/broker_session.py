@@ -15,7 +15,8 @@ import anyio
 
 from capq.net.channels import BrokerAddress
 from capq.net.tls import TlsFiles
-from capq.protocol.messages import Acquire, Outcome
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Acquire
 from capq.ray.registration import Registration
 from capq.session.driver import TICK_S, BrokerUnavailable, Receive, Send, SessionDriver
 from capq.session.grpc_transport import GrpcTransport

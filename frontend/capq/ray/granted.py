@@ -16,7 +16,7 @@ from ray.serve._private.common import ReplicaQueueLengthInfo, RequestMetadata
 from ray.serve._private.replica_result import ReplicaResult
 from ray.serve.request_router import PendingRequest, RunningReplica
 
-from capq.protocol.messages import Outcome
+from capq.protocol.enums import Outcome
 from capq.ray.broker_session import BrokerSession
 from capq.session.leases import OwnLease
 

@@ -15,7 +15,8 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from capq.net.addresses import BROKER_PORT, broker_addresses
 from capq.net.tls import broker_files
-from capq.protocol.messages import Acquire, RefusalReason
+from capq.protocol.enums import RefusalReason
+from capq.protocol.messages import Acquire
 from capq.ray.broker_session import BrokerSession
 from capq.ray.granted import GrantedReplica
 from capq.ray.hints import Preferences, describe, url_of

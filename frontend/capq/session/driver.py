@@ -13,13 +13,13 @@ from typing import Final
 
 import anyio
 
+from capq.protocol.enums import Outcome
 from capq.protocol.messages import (
     NO_REMARKS,
     NO_USAGE,
     Acquire,
     BrokerMessage,
     FrontendMessage,
-    Outcome,
     Pin,
     Remarks,
     Usage,

@@ -19,6 +19,7 @@ from typing import Final, Literal
 from msgspec.structs import replace
 
 from capq.protocol.acquires import prefill_of
+from capq.protocol.enums import Outcome, RefusalReason, ReplicaState
 from capq.protocol.messages import (
     NO_REMARKS,
     NO_USAGE,
@@ -32,16 +33,13 @@ from capq.protocol.messages import (
     Goodbye,
     Grant,
     Hello,
-    Outcome,
     Pin,
     PoolRoute,
     Refusal,
-    RefusalReason,
     Rejection,
     Release,
     Remarks,
     ReplicaInfo,
-    ReplicaState,
     Routes,
     Running,
     Shares,
@@ -126,7 +124,7 @@ class Session:
         """Counts a request that its owner has started without a grant."""
         acquire.lease = next(self._leases)
         lease = self.running[acquire.lease] = OwnLease(acquire, lambda _: None, now, replica, granted_at=now)
-        self.shares.in_use[replica] += 1
+        self.shares.started(replica)
         if self.stream:
             self.outbox.append(_declaration(lease))
         return lease
@@ -317,7 +315,7 @@ class Session:
             self.running[acquire.lease] = lease
             if not acquire.to_fallback:
                 lease.rank = rank
-                self.shares.in_use[replica] += 1
+                self.shares.started(replica)
         self.changed.append(lease)
 
     def _start_prefill(self, lease: OwnLease, grant: Grant, now: float) -> OwnLease:
@@ -326,7 +324,7 @@ class Session:
             acquire, lambda _: None, now, grant.prefill_replica, grant.prefill_rank, granted_at=now
         )
         self.running[acquire.lease] = prefill
-        self.shares.in_use[prefill.replica] += 1
+        self.shares.started(prefill.replica)
         return prefill
 
     def _stop_waiting(self, number: int) -> OwnLease | None:

@@ -15,7 +15,8 @@ from capq.engines.engine import Engine
 from capq.engines.models import ModelNames
 from capq.net.addresses import replica_key, replica_url
 from capq.net.credentials import has_credential
-from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, ReplicaState, Routes, TenantInfo
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, Routes, TenantInfo
 
 MAX_CHOSEN: Final = 1024
 MAX_CHOSEN_PATH_LENGTH: Final = 256

@@ -6,10 +6,11 @@ Defaults must equal protobuf's, since the codec leaves them out.
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import Annotated, Final, NamedTuple
 
 from msgspec import Meta, Struct
+
+from capq.protocol.enums import Outcome, RefusalReason, ReplicaState
 
 PROTOCOL: Final = 2  # Raise it when a frontend learns something that a broker or its settings may rely on.
 HASH_BYTES: Final = 8
@@ -52,36 +53,6 @@ class Remarks(NamedTuple):
 
 NO_USAGE: Final = Usage(0, 0, 0)
 NO_REMARKS: Final = Remarks()
-
-
-class Outcome(IntEnum):
-    UNSPECIFIED = 0
-    SERVED = 1
-    FAILED = 2
-    REFUSED = 3
-    UNREACHABLE = 4
-
-
-class RefusalReason(IntEnum):
-    UNSPECIFIED = 0
-    UNKNOWN_POOL = 1
-    NO_REPLICA = 2
-    QUEUE_FULL = 3
-    QUEUE_TIMEOUT = 4
-    INVALID = 5
-    RATE_LIMITED = 6
-    FORBIDDEN = 7
-    NOT_FOUND = 8
-
-
-class ReplicaState(IntEnum):
-    UNSPECIFIED = 0
-    STARTING = 1
-    UP = 2
-    DOWN = 3
-    EJECTED = 4
-    DRAINING = 5
-    DRAINED = 6
 
 
 LOST_STATES: tuple[int, ...] = (ReplicaState.DOWN, ReplicaState.EJECTED)

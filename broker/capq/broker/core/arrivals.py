@@ -15,17 +15,8 @@ from capq.broker.core.running import RunningLeases
 from capq.broker.core.tenants.accounts import Tenants
 from capq.broker.core.waiting import WaitingLeases
 from capq.net.addresses import replica_key
-from capq.protocol.messages import (
-    END_BYTES,
-    HASH_BYTES,
-    MAX_BLOCKS,
-    Acquire,
-    Pin,
-    Recall,
-    Refusal,
-    RefusalReason,
-    Running,
-)
+from capq.protocol.enums import RefusalReason
+from capq.protocol.messages import END_BYTES, HASH_BYTES, MAX_BLOCKS, Acquire, Pin, Recall, Refusal, Running
 
 
 class Arrivals:

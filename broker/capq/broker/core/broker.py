@@ -34,6 +34,7 @@ from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.engines.engine import EngineFacts, EngineLoad
+from capq.protocol.enums import Outcome
 from capq.protocol.messages import (
     Acquire,
     Beat,
@@ -42,7 +43,6 @@ from capq.protocol.messages import (
     FrontendMessage,
     Goodbye,
     Hello,
-    Outcome,
     Pin,
     Recall,
     Rejection,

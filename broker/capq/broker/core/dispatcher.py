@@ -21,7 +21,8 @@ from capq.broker.core.running import RunningLeases
 from capq.broker.core.tenants.accounts import Tenants
 from capq.broker.core.waiting import WaitingLeases
 from capq.protocol.acquires import prefill_of
-from capq.protocol.messages import Grant, Outcome, RefusalReason, Release
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import Grant, Release
 
 
 class Dispatcher:

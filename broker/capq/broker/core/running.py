@@ -17,7 +17,8 @@ from capq.broker.core.placement.policy import Placement
 from capq.broker.core.tenants.accounts import OTHER_MODELS
 from capq.broker.core.waiting import WaitingLeases
 from capq.engines import engine_named
-from capq.protocol.messages import RESUMING_PRIORITY, Outcome, Release
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import RESUMING_PRIORITY, Release
 
 
 class RunningLeases:

@@ -15,13 +15,13 @@ from capq.broker.core.ledger import Link, OutgoingMessages, SessionRecord
 from capq.broker.core.shares import ShareAllocator
 from capq.broker.core.versions import ProtocolNeed, why_refused
 from capq.config.broker import SessionTimers
+from capq.protocol.enums import Outcome
 from capq.protocol.messages import (
     MAX_NAME_LENGTH,
     Ack,
     Acquire,
     Beat,
     Hello,
-    Outcome,
     Release,
     ReplicaInfo,
     Routes,

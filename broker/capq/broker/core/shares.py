@@ -15,7 +15,8 @@ from typing import Final
 
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.ledger import OutgoingMessages, SessionRecord
-from capq.protocol.messages import ReplicaState, Shares
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import Shares
 
 SHARES_AT_ONCE: Final = 5000  # Replicas times workers. A larger allotment goes on at the next ticks.
 

@@ -13,7 +13,8 @@ from capq.broker.core.placement.rank import Rank
 from capq.broker.core.queue.lanes import Waiter
 from capq.broker.core.queue.parking import Parking
 from capq.broker.core.queue.queue import Queue
-from capq.protocol.messages import Refusal, RefusalReason
+from capq.protocol.enums import RefusalReason
+from capq.protocol.messages import Refusal
 
 
 class WaitingLeases:

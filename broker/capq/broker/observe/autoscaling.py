@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from capq.broker.core import PoolView
 from capq.config.pools import DEFAULT_CAPACITY
-from capq.protocol.messages import DECODE, PREFILL, ReplicaState
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import DECODE, PREFILL
 
 SAMPLES = 30
 MIN_LOAD = 0.001  # That of a second whose requests all ended, or were refused, before its sample.

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from capq.broker.core import BOUNDS_S
 from capq.broker.observe.crowding import crowding
-from capq.protocol.messages import DECODE, LOST_STATES, PREFILL, ReplicaState
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import DECODE, LOST_STATES, PREFILL
 from capq.v1 import broker_pb2 as pb
 
 MAX_FOR_A_SUSPECT = 5

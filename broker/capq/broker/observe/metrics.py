@@ -25,7 +25,7 @@ from prometheus_client.registry import Collector
 from capq.broker.core import BOUNDS_S, FleetView, Histogram
 from capq.broker.observe.observer import Observer
 from capq.engines.engine import EngineLoad
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SUBJECTS_AT_ONCE = 200

@@ -17,7 +17,7 @@ from capq.broker.observe.autoscaling import Demand
 from capq.broker.observe.findings import findings
 from capq.broker.observe.status import add_pool, add_replica, add_tenant
 from capq.broker.pacer import give_way, in_turns
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
 DEMAND_SAMPLE_S = 1.0

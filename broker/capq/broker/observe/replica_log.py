@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 
 from capq.broker.core import ReplicaView
-from capq.protocol.messages import LOST_STATES, ReplicaState
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import LOST_STATES
 
 LEARNED_STEP = 0.4
 

@@ -13,8 +13,9 @@ from capq.broker.rpc.arguments import canonical_url, checked_ttl_s
 from capq.broker.runtime import Runtime
 from capq.protocol import messages
 from capq.protocol.acquires import NO_PROMPT, build_acquire
+from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.keys import key_of
-from capq.protocol.messages import MAX_NAME_LENGTH, BrokerMessage, Grant, Outcome, Refusal, RefusalReason
+from capq.protocol.messages import MAX_NAME_LENGTH, BrokerMessage, Grant, Refusal
 from capq.v1 import broker_pb2 as pb
 
 _CODES = {

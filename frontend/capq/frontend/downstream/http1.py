@@ -130,8 +130,7 @@ class Http1Connection(Connection, Downstream):
         if self._head:
             self._writes.write_now(self.transport, self._with_head(self._head, data, False, incoming))
         elif data:
-            framed = b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data
-            self._writes.write_event(self.transport, framed)
+            self._writes.write_event(self.transport, chunk(data, False) if self._is_chunked else data)
 
     def end(self, data: bytes, trailers: Headers | None = None) -> None:
         if (incoming := self._incoming) is None or self._is_closing:

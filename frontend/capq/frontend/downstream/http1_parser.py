@@ -9,6 +9,7 @@ from capq.apis.http import (
     NOT_FORWARDED,
     Headers,
     Request,
+    add_header,
     end_to_end,
     head_bytes,
     message,
@@ -37,6 +38,7 @@ class RequestParser:
         self._max_head_bytes = max_head_bytes
         self._parser = httptools.HttpRequestParser(self)
         self._headers: Headers = []
+        self._fields: dict[bytes, bytes] = {}
         self._current: Incoming | None = None
         self._read_bytes = 0  # Of the reads that the head spans. Only if they are many is it measured.
         self._unparsed_bytes = 0  # since the last progress; httptools would buffer them without limit
@@ -82,14 +84,15 @@ class RequestParser:
     # httptools
 
     def on_message_begin(self) -> None:
-        self.in_head, self.target, self._headers, self._current = True, b"", [], None
+        self.in_head, self.target, self._current = True, b"", None
+        self._headers, self._fields = [], {}
 
     def on_url(self, piece: bytes) -> None:
         self.target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        """Takes trailers too. Those come after the request has got its own list, so they go nowhere."""
-        self._headers.append((name.lower(), value.rstrip()))
+        if self.in_head:  # Else it is a trailer.
+            add_header(self._headers, self._fields, name, value)
 
     def on_headers_complete(self) -> None:
         parser, headers, target = self._parser, self._headers, self.target
@@ -99,7 +102,7 @@ class RequestParser:
             and head_bytes(headers) + len(target) > self._max_head_bytes
         ):
             raise self._head_too_large()
-        method, version, fields = parser.get_method(), parser.get_http_version(), dict(headers)
+        method, version, fields = parser.get_method(), parser.get_http_version(), self._fields
         if not target.startswith(b"/") and not (target := origin_form(target)).startswith(b"/"):
             raise HttpError(501 if method == b"CONNECT" else 400, "bad_target", "the target must be a path")
         is_websocket = parser.should_upgrade()

@@ -11,11 +11,16 @@ from capq.apis.http import Headers
 
 def stamped(headers: Headers) -> Headers:
     """Returns a new list, with `date`, and with the request's id under the name Anthropic's SDK reads."""
-    fields, headers = dict(headers), [*headers]
-    if b"date" not in fields:
+    has_date, has_alias, request_id = False, False, b""
+    for name, value in headers:
+        has_date |= name == b"date"
+        has_alias |= name == b"request-id"
+        request_id = value if name == b"x-request-id" else request_id
+    headers = headers.copy()
+    if not has_date:
         headers.append(_date(int(time())))
-    if b"x-request-id" in fields and b"request-id" not in fields:
-        headers.append((b"request-id", fields[b"x-request-id"]))
+    if request_id and not has_alias:
+        headers.append((b"request-id", request_id))
     return headers
 
 

@@ -19,7 +19,7 @@ from capq.frontend.legs.render import headers_for
 from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
-from capq.protocol.messages import Outcome
+from capq.protocol.enums import Outcome
 from capq.session.driver import SessionDriver
 from capq.session.leases import OwnLease
 

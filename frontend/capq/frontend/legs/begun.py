@@ -20,7 +20,8 @@ from capq.frontend.resuming.resumer import Resumer
 from capq.frontend.resuming.splice import Splice
 from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.replicas import ReplicaClients
-from capq.protocol.messages import NO_USAGE, Outcome, Remarks, Usage
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import NO_USAGE, Remarks, Usage
 
 
 class Begun:

@@ -11,7 +11,8 @@ from typing import Final
 
 from capq.frontend.legs.leg import Leg
 from capq.protocol.acquires import BYTES_PER_TOKEN
-from capq.protocol.messages import UINT32_MAX, Acquire, Outcome, Usage
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import UINT32_MAX, Acquire, Usage
 
 UNTAKEN: Final = (Outcome.REFUSED, Outcome.UNREACHABLE)
 

@@ -17,7 +17,8 @@ from capq.frontend.retry import Failure
 from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient, ReplicaClients
-from capq.protocol.messages import Outcome, Usage
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import Usage
 from capq.session.leases import OwnLease
 
 FRESH_S = 10.0  # vLLM keeps a prompt's blocks for 30 s, and may then give them to another.

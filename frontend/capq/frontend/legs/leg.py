@@ -21,7 +21,8 @@ from capq.frontend.retry import Failure
 from capq.frontend.timer import Timer
 from capq.frontend.upstream.connection import Listener, Upstream
 from capq.frontend.upstream.replicas import ReplicaClient
-from capq.protocol.messages import NO_USAGE, Outcome, PoolRoute, Usage
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import NO_USAGE, PoolRoute, Usage
 
 COPIED_BYTES: Final = 128 << 10  # A larger body is sent in the pieces that it came in, and not copied again.
 MAX_OPENING_BYTES: Final = 1 << 20
@@ -34,7 +35,7 @@ _NOT_RELAYED: Final = HOP_BY_HOP | {
     b"x-capq-queue-ms",
     b"x-accel-buffering",
 }
-_LOCATIONS: Final = {b"location", b"content-location"}
+_LOCATIONS: Final = (b"location", b"content-location")
 
 
 class LegPhase(Enum):
@@ -223,7 +224,7 @@ class Leg(Listener):
             upstream.pause_answer(True)
         self._time_upload()
         chunks, is_complete = outgoing.take_chunks(), body.is_complete
-        size = sum(map(len, chunks))
+        size = sum(len(each) for each in chunks)
         length = size if is_complete else body.length and body.length + size - body.held_bytes
         if is_complete and size < COPIED_BYTES:
             self._listener.leg_sent()
@@ -283,9 +284,8 @@ class Leg(Listener):
 
     def upstream_head(self, status: int, headers: Headers, fields: dict[bytes, bytes], sized: bool) -> None:
         outgoing, engine = self._outgoing, self.replica.engine
-        if not _NOT_RELAYED.isdisjoint(fields):
-            headers = end_to_end(headers, fields, _NOT_RELAYED)
-        if not _LOCATIONS.isdisjoint(fields):
+        headers = end_to_end(headers, fields, _NOT_RELAYED)
+        if any(name in fields for name in _LOCATIONS):
             headers = [
                 (name, self.replica.relocate(value) if name in _LOCATIONS else value)
                 for name, value in headers

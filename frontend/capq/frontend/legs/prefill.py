@@ -17,7 +17,8 @@ from capq.frontend.legs.verdicts import Result
 from capq.frontend.retry import Failure
 from capq.frontend.upstream.calls import MAX_REPLY_BYTES
 from capq.frontend.upstream.replicas import ReplicaClient
-from capq.protocol.messages import Outcome, Remarks, ReplicaState
+from capq.protocol.enums import Outcome, ReplicaState
+from capq.protocol.messages import Remarks
 from capq.session.driver import SessionDriver
 from capq.session.leases import OwnLease
 

@@ -38,8 +38,9 @@ from capq.frontend.resuming.plan import CannotResume
 from capq.frontend.retry import Decision, Failure, RetryBudget
 from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.replicas import ReplicaClient, ReplicaClients
+from capq.protocol.enums import Outcome, ReplicaState
 from capq.protocol.keys import key_of
-from capq.protocol.messages import NO_REMARKS, NO_USAGE, Outcome, Pin, Remarks, ReplicaState
+from capq.protocol.messages import NO_REMARKS, NO_USAGE, Pin, Remarks
 from capq.session.leases import OwnLease
 from capq.session.routes import Target
 
@@ -245,7 +246,7 @@ class Series(TicketListener, LegListener):
                 self._request.body.drop()
             head.headers += (
                 (b"x-capq-replica", lease.replica.encode()),
-                (b"x-capq-queue-ms", b"%d" % (self.ticket.queued_s * 1000)),
+                (b"x-capq-queue-ms", b"%d" % int(self.ticket.queued_s * 1000)),
                 (b"x-request-id", self._record.request_id),
             )
         elif self.begun.splice:

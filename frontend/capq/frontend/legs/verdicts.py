@@ -9,7 +9,7 @@ from capq.engines.engine import Engine
 from capq.frontend.filters.path import Reading
 from capq.frontend.legs.render import Outgoing
 from capq.frontend.retry import Failure
-from capq.protocol.messages import Outcome
+from capq.protocol.enums import Outcome
 
 
 class Result:

@@ -17,7 +17,8 @@ from capq.config.frontend import FrontendConfig
 from capq.frontend.telemetry.access_log import AccessLog
 from capq.frontend.telemetry.metrics import WorkerMetrics
 from capq.frontend.telemetry.summary import Summary
-from capq.protocol.messages import NO_USAGE, Outcome, Usage
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import NO_USAGE, Usage
 from capq.session.leases import OwnLease
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ log: Final = logging.getLogger(__name__)
 MAX_PATH_LENGTH: Final = 1024
 WARNING_GAP_S: Final = 10.0  # A replica that dies cuts all its streams at once.
 
-_USABLE_ID: Final = re.compile(rb"[!-~]{1,200}")
+MAX_ID_BYTES: Final = 200
+_ID_BYTES: Final = re.sub(rb"[^!-~]", b"\0", bytes(range(256)))  # It turns the others into zeros.
 
 
 class Telemetry:
@@ -46,8 +48,9 @@ class Telemetry:
         self._warned_at = -math.inf
 
     def request_id(self, request: Request) -> bytes:
-        given = request.fields.get(b"x-request-id")
-        return given if given and _USABLE_ID.fullmatch(given) else next(self._ids)
+        given = request.fields.get(b"x-request-id", b"")
+        is_usable = 0 < len(given) <= MAX_ID_BYTES and 0 not in given.translate(_ID_BYTES)
+        return given if is_usable else next(self._ids)
 
     def record(self, request: Request, endpoint: Endpoint) -> Record:
         return Record(self, request, endpoint)

@@ -22,7 +22,7 @@ from capq.apis.endpoints import Endpoint
 from capq.apis.http import Headers, Request, without
 from capq.frontend.telemetry.span_export import QuietExporter
 from capq.frontend.telemetry.summary import Summary
-from capq.protocol.messages import Outcome
+from capq.protocol.enums import Outcome
 from capq.session.leases import OwnLease
 
 LAST_EXPORT_S = 3.0

@@ -7,7 +7,7 @@ from typing import Final
 
 import httptools
 
-from capq.apis.http import CHUNKED, UPGRADE, Headers, Request, chunk, message
+from capq.apis.http import CHUNKED, UPGRADE, Headers, Request, add_header, chunk, message
 from capq.frontend.upstream.connection import IdleConnections, Listener, Upstream
 from capq.frontend.upstream.dialing import ReplicaAddress
 from capq.frontend.writes import WriteCoalescer
@@ -23,12 +23,12 @@ class Http1Upstream(Upstream):
     def __init__(self, address: ReplicaAddress, writes: WriteCoalescer, idle: IdleConnections) -> None:
         super().__init__(address, writes, idle)
         self._chunks: list[bytes] = []
-        self.on_body = self._chunks.append  # for httptools, with no Python call for each event
         self._parser = httptools.HttpResponseParser(self)
         self._is_head_request = self._is_chunked = self._is_sent = self._is_paused = False
         self._before_switch: list[bytes] | None = None  # a WebSocket's bytes, until the replica agrees to it
         self._head_bytes = self._status = 0
         self._headers: Headers = []
+        self._fields: dict[bytes, bytes] = {}
         self._has_told_head = False
         self._ends_at_close = self._ended = self._keep_alive = False
 
@@ -103,15 +103,18 @@ class Http1Upstream(Upstream):
     def on_message_begin(self) -> None:
         if self._ended:
             raise ValueError("a second answer")
-        self._headers = []
+        self._headers, self._fields = [], {}
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._status:  # else it is a trailer
-            self._headers.append((name.lower(), value.rstrip()))
+            add_header(self._headers, self._fields, name, value)
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
             self._status, self._ended = status, self._is_head_request
+
+    def on_body(self, data: bytes) -> None:
+        self._chunks.append(data)
 
     def on_message_complete(self) -> None:
         if self._status:  # else it was an interim answer
@@ -125,11 +128,10 @@ class Http1Upstream(Upstream):
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._lose("its headers are too large")
             return False
-        headers, self._headers = self._headers, []
-        self._has_told_head, fields = True, dict(headers)
+        self._has_told_head, fields = True, self._fields
         sized = b"content-length" in fields or self._is_head_request or status in _NO_BODY
         self._ends_at_close = not sized and b"chunked" not in fields.get(b"transfer-encoding", b"").lower()
-        listener.upstream_head(status, headers, fields, sized)
+        listener.upstream_head(status, self._headers, fields, sized)
         return True
 
     def _ask_to_switch(self, request: Request, headers: Headers, data: bytes) -> None:
@@ -140,7 +142,7 @@ class Http1Upstream(Upstream):
 
     def _switch(self, listener: Listener, from_client: bytes, from_replica: bytes) -> None:
         self._before_switch, self._status, self._ends_at_close = None, _SWITCHED, True
-        listener.upstream_head(_SWITCHED, self._headers, dict(self._headers), True)
+        listener.upstream_head(_SWITCHED, self._headers, self._fields, True)
         listener.upstream_data(from_replica)
         self.resume_writing()
         self._send(from_client)

@@ -51,7 +51,7 @@ class ReplicaClient:
     ) -> Headers:
         """Lists what a request carries besides the configured headers. `names` has those of `headers`."""
         dropped = self._dropped if pool.trust_clients else self._dropped_unless_trusted
-        headers = headers if names.keys().isdisjoint(dropped) else without(headers, dropped)
+        headers = without(headers, dropped) if any(name in names for name in dropped) else headers
         headers = [*headers, (b"x-request-id", request_id)]
         if self.info.ranks > 1 and rank is not None:
             headers.append((RANK_HEADER, b"%d" % rank))

@@ -15,7 +15,8 @@ from capq.broker.core.fleet.states import States
 from capq.broker.core.fleet.work import Work
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.protocol.messages import DECODE, PREFILL, Outcome, Release, ReplicaState
+from capq.protocol.enums import Outcome, ReplicaState
+from capq.protocol.messages import DECODE, PREFILL, Release
 
 MODELS_OF_A_BAD_REPLICA: Final = 3  # If so many of its models fail, the fault is the replica's.
 

@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import Final
 
 from capq.config.pools import Health
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 
 MAX_BACKOFF: Final = 16
 _DEFAULTS: Final = Health()

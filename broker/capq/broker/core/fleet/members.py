@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Final, NamedTuple
+from typing import Final
 
 from capq.broker.core.fleet.cache_hits import CacheHits
 from capq.broker.core.fleet.health import ReplicaHealth
@@ -20,7 +20,8 @@ from capq.config.pools import PoolConfig
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.engines.models import ModelNames
-from capq.protocol.messages import DECODE, PREFILL, RefusalReason, Release, ReplicaInfo, ReplicaState
+from capq.protocol.enums import RefusalReason, ReplicaState
+from capq.protocol.messages import DECODE, PREFILL, Release, ReplicaInfo
 
 ENDED_LEASES: Final = 16
 
@@ -105,13 +106,29 @@ class Replica:
 Replicas = dict[Replica, None]  # An ordered set.
 
 
-class Needs(NamedTuple):
+class Needs:
     """What narrows the replicas that may serve a request."""
 
-    model: str
-    only: Replica | None = None
-    excluded: frozenset[Replica] = frozenset()
-    context_length: int = 0  # The least that fits it, of those in its pool.
+    def __init__(
+        self,
+        model: str,
+        only: Replica | None = None,
+        excluded: frozenset[Replica] = frozenset(),
+        context_length: int = 0,
+    ) -> None:
+        self.model = model
+        self.only = only
+        self.excluded = excluded
+        self.context_length = context_length  # The least that fits it, of those in its pool.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Needs) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[object, ...]:
+        return self.model, self.only, self.excluded, self.context_length
 
 
 @dataclass(eq=False, slots=True)
@@ -224,7 +241,8 @@ class Pool:
         return not self.settings.drained and bool(self.models.who_may_serve(needs.model, stalled))
 
     def has_room_among(self, replicas: Replicas) -> bool:
-        return not self.free.keys().isdisjoint(replicas.keys())
+        few, many = (self.free, replicas) if len(self.free) < len(replicas) else (replicas, self.free)
+        return any(each in many for each in few)
 
     def regroup(self) -> None:
         """Works out anew which replicas serve which requests."""

@@ -11,7 +11,7 @@ from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.engines import engine_named
 from capq.net.addresses import replica_key
-from capq.protocol.messages import ReplicaState
+from capq.protocol.enums import ReplicaState
 
 WATCHED_S: Final = 30.0  # Even in a large fleet, a busy engine's load is read more often than this.
 LOOK_S: Final = 0.25

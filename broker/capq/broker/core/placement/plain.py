@@ -39,7 +39,7 @@ def sample_free(state: PoolState, eligible: Replicas, zone: str) -> list[Replica
     """Lists the eligible replicas with room. Of many it takes a few in turn, half from the zone."""
     free = state.pool.free
     if len(free) <= SAMPLE:
-        return list(filter(eligible.__contains__, free))
+        return [each for each in free if each in eligible]
     if len(eligible) == 1:
         return list(eligible)
     if zone not in state.zones:

@@ -67,6 +67,9 @@ class Option:
         self.wait = wait
         self.prefill = prefill
 
+    def __lt__(self, other: Option) -> bool:
+        return self.cost < other.cost or (self.cost == other.cost and self.tie_break < other.tie_break)
+
 
 @dataclass(eq=False, slots=True)
 class PoolState:

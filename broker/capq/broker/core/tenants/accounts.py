@@ -17,17 +17,9 @@ from capq.broker.core.fleet.members import Pool
 from capq.broker.core.tenants.rates import RateBucket
 from capq.config.tenants import TenantConfig
 from capq.protocol.acquires import BYTES_PER_TOKEN
+from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.keys import key_of
-from capq.protocol.messages import (
-    PRIORITIES,
-    Acquire,
-    Outcome,
-    Refusal,
-    RefusalReason,
-    Release,
-    TenantInfo,
-    UsageReport,
-)
+from capq.protocol.messages import PRIORITIES, Acquire, Refusal, Release, TenantInfo, UsageReport
 
 FIRST_OUTPUT_TOKENS: Final = 256.0  # the estimate of an answer, until the tenant has had some
 OUTPUT_LEARNING: Final = 0.1
@@ -101,16 +93,18 @@ class Account:
         most = self.settings.max_concurrent
         if most and len(self.open) >= most:
             return self._rate_limited(lease, f"has {most} requests open, which is its limit", 0.0, now)
-        waits = [
-            (bucket.wait_s(amount, now), f"is over its rate of {bucket.per_minute} {unit} a minute")
-            for bucket, amount, unit in (
-                (self.requests, 1, "requests"),
-                (self.tokens, charge.prompt_tokens + charge.output_tokens, "tokens"),
-            )
-            if bucket
-        ]
-        wait_s, cause = max(waits, default=(0.0, ""))
-        return self._rate_limited(lease, cause, wait_s, now) if wait_s > 0 else None
+        for_request_s = self.requests.wait_s(1, now) if self.requests else 0.0
+        for_tokens_s = (
+            self.tokens.wait_s(charge.prompt_tokens + charge.output_tokens, now) if self.tokens else 0.0
+        )
+        bucket, unit = (
+            (self.requests, "requests") if for_request_s > for_tokens_s else (self.tokens, "tokens")
+        )
+        if not (bucket and (wait_s := max(for_request_s, for_tokens_s))):
+            return None
+        return self._rate_limited(
+            lease, f"is over its rate of {bucket.per_minute} {unit} a minute", wait_s, now
+        )
 
     def reserve(self, charge: Charge, now: float) -> None:
         self.open.add(charge)
@@ -148,8 +142,10 @@ class Account:
         self.count(model, 1, round(charge.prompt_tokens), release.cached_tokens, round(charge.output_tokens))
 
     def count(self, model: str, requests: int, prompt: int, cached: int, output: int) -> None:
-        has_line = model in self.usage or len(self.usage) < MAX_MODELS
-        usage = self.usage.setdefault(model if has_line else OTHER_MODELS, UsageTotals())
+        if (usage := self.usage.get(model)) is None:
+            usage = self.usage.setdefault(
+                model if len(self.usage) < MAX_MODELS else OTHER_MODELS, UsageTotals()
+            )
         usage.requests += requests
         usage.prompt_tokens += prompt
         usage.cached_tokens += cached

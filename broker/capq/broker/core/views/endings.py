@@ -5,7 +5,8 @@ from __future__ import annotations
 from enum import IntEnum
 
 from capq.broker.core.ledger import NO_RELEASE, LeaseRecord
-from capq.protocol.messages import CLIENT_LEFT, Outcome, RefusalReason, Release
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import CLIENT_LEFT, Release
 
 
 class Ending(IntEnum):

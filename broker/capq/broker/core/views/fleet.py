@@ -23,7 +23,8 @@ from capq.broker.core.views.waits import obstacle
 from capq.broker.core.waiting import WaitingLeases
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
-from capq.protocol.messages import PoolRoute, RefusalReason, ReplicaInfo, ReplicaState, TenantInfo
+from capq.protocol.enums import RefusalReason, ReplicaState
+from capq.protocol.messages import PoolRoute, ReplicaInfo, TenantInfo
 
 STALE_LOAD_S = 5.0  # An older reading of a replica that is down tells of a server that has gone.
 

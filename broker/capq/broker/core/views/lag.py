@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from capq.broker.core.fleet.members import Pool, Replica
 from capq.broker.core.ledger import LeaseRecord
-from capq.protocol.messages import Outcome, ReplicaState
+from capq.protocol.enums import Outcome, ReplicaState
 
 TOLERATED = 2  # A replica may take this many times as long as its peers without any evidence against it.
 PROOF = 1000

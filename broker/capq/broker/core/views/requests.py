@@ -26,7 +26,7 @@ from capq.broker.core.views.endings import ending
 from capq.broker.core.views.explain import Fields, explanation, legs, tokens_in
 from capq.broker.core.views.waits import why_waited
 from capq.broker.core.waiting import WaitingLeases
-from capq.protocol.messages import Outcome
+from capq.protocol.enums import Outcome
 
 MAX_TEXT_LENGTH = 256
 

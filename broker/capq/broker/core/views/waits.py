@@ -13,7 +13,8 @@ from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.plan import HoldReason
 from capq.broker.core.queue.queue import Queue
 from capq.engines.models import may_serve
-from capq.protocol.messages import DECODE, PREFILL, ReplicaState
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import DECODE, PREFILL
 
 NOTICEABLE_WAIT_S = 0.001
 

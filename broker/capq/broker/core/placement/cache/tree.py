@@ -6,16 +6,14 @@ A split keeps the node as the lower half, so a reference to the end of a prompt 
 
 from __future__ import annotations
 
-import struct
 from typing import Final
+
+from librt.strings import read_u32_le
 
 from capq.broker.core.placement.cache.nodes import Fork, Node
 from capq.protocol.messages import END_BYTES, HASH_BYTES
 
 NODE_MEMORY: Final = 560  # bytes, without its hashes
-GAPS_AVERAGED: Final = 8
-
-_read_end: Final = struct.Struct("<I").unpack_from
 
 
 class PrefixTree:
@@ -33,17 +31,17 @@ class PrefixTree:
         node: Node | None = None
         children, at, length = self._tops, 0, len(hashes)
         while child := children.get(first := hashes[at : at + HASH_BYTES]):
-            if not hashes.startswith(child.hashes, at):
+            if hashes[at : at + len(child.hashes)] != child.hashes:
                 common = _common_length(child.hashes, hashes, at)
                 child = self._split(child, common, _end_at(ends, at + common))
             node, children = child, child.children
             at += len(child.hashes)
             if child.fork:
-                _note_passing(child.fork, number)
+                child.fork.passed(number)
 
-        size = _read_end(ends, -END_BYTES)[0]
+        size = _end_at(ends, length)
         if node and node.fork:
-            _note_parting(node.fork, size)
+            node.fork.parted(size)
         elif node and (children or at == length):
             node.fork = Fork(size, number)
         if node is None or at < length:
@@ -86,22 +84,8 @@ class PrefixTree:
         return upper
 
 
-def _note_passing(fork: Fork, number: int) -> None:
-    gap, fork.passed_at = abs(number - fork.passed_at), number  # Two pools may share a prompt.
-    fork.gap += (gap - fork.gap) / GAPS_AVERAGED if fork.gap else gap
-
-
-def _note_parting(fork: Fork, size: int) -> None:
-    """Counts a prompt that parts here. One that is the longest yet is the same conversation, grown."""
-    if size > fork.longest:
-        fork.longest = size
-    else:
-        fork.starts += 1
-
-
 def _end_at(ends: bytes, hashes_length: int) -> int:
-    end: int = _read_end(ends, (hashes_length // HASH_BYTES - 1) * END_BYTES)[0]
-    return end
+    return int(read_u32_le(ends, (hashes_length // HASH_BYTES - 1) * END_BYTES))
 
 
 def _common_length(run: bytes, hashes: bytes, at: int) -> int:

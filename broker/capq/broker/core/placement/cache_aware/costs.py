@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from itertools import islice
-from operator import attrgetter
 from typing import Final
 
 from capq.broker.core.placement import zones
@@ -25,8 +24,6 @@ HOME_LOAD_PER_BYTE: Final = 0.1
 
 MAX_VICTIMS: Final = 16
 
-_CHEAPEST_FIRST: Final = attrgetter("cost", "tie_break")
-
 
 def options(plan: PlacementPlan, match: Match, ranks: list[Rank], now: float) -> list[Option]:
     """Costs each rank, and puts the cheapest first."""
@@ -46,7 +43,7 @@ def options(plan: PlacementPlan, match: Match, ranks: list[Rank], now: float) ->
             result.append(Option(rank, load + prefill, 0, found, min(wait, load), prefill))
         else:
             result.append(Option(rank, prefill, 0, found, 0.0, prefill))
-    result.sort(key=_CHEAPEST_FIRST)
+    result.sort()
     if estimates.work_s and size > STEP_WORK:
         _add_evictions(plan, result, shared, now)
     return result
@@ -67,7 +64,7 @@ def _add_evictions(plan: PlacementPlan, options: list[Option], shared: int, now:
         out_of_reach = min(out_of_reach, zones.most_cost(option.cost) if plan.zone else option.cost)
         if not (harm or plan.zone):
             break
-    options.sort(key=_CHEAPEST_FIRST)
+    options.sort()
 
 
 def is_unrivalled(options: list[Option]) -> bool:

@@ -52,7 +52,7 @@ class Dialect:
     count_keys: ClassVar[tuple[str, ...]] = ("usage", "meta_info", "timings")
     """The keys under which a whole answer has its counts of tokens."""
     stores_answers = False
-    framing: tuple[bytes, ...] = ()
+    framing: ClassVar[tuple[bytes, ...]] = ()
     """Each event that opens or closes a part of an answer, or ends it, has one of these. Others may too."""
     streams_by_default = False
     streams_sse = True

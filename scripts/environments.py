@@ -66,7 +66,7 @@ def _environment(home, requirements, python=sys.executable):
                 _run([uv(), "venv", "--no-project", "--clear", "--relocatable", "--python", python, home])
             _run(
                 [uv(), "pip", "install", "--compile-bytecode", "--python", interpreter, *requirements],
-                env=_with_pip_index(),
+                env={**(_with_pip_index() or os.environ), "CAPQ_BUILD": "plain"},  # It needs no compiler.
             )
             stamp.write_text(wanted)
     return home / "bin"

@@ -10,6 +10,7 @@ from hypothesis.internal.conjecture import providers
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 pytest.register_assert_rewrite("testbed")
 
+from capq.config.form import is_compiled  # noqa: E402
 from testbed.lab import Lab  # noqa: E402
 
 _PASSED = pytest.StashKey[bool]()
@@ -21,6 +22,12 @@ def pytest_configure():
     providers._get_local_constants = lambda: no_constants
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+
+
+def pytest_collection_modifyitems(config, items):
+    if is_compiled():
+        config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker("plain")])
+        items[:] = [each for each in items if not each.get_closest_marker("plain")]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -55,9 +55,26 @@ class _LazyGroup(click.Group):
         raise click.UsageError(f"No such command {name!r}. Did you mean `capq {hint}`?")
 
 
+def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if is_asked and not context.resilient_parsing:
+        from importlib.metadata import version
+
+        from capq.config.form import is_compiled
+
+        click.echo(f"capq, version {version('capq')} ({'compiled' if is_compiled() else 'plain'})")
+        context.exit()
+
+
 @click.group(
     cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-@click.version_option(package_name="capq")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version, and whether it is compiled or plain.",
+)
 def main() -> None:
     """The front door for fleets of model servers. Start with `capq demo`."""

@@ -139,7 +139,15 @@ def _verdict(status: pb.GetStatusResponse) -> Text:
         verdict = _OK if not found else _TROUBLE if any(each.severe for each in found) else _CHECK
         if found or suspect != pb.SUSPECT_FRONTEND:
             line.append(f"{name} ", style="bold").append(*verdict).append("   ")
-    return line.append(f"{status.sessions:,} session{'s' * (status.sessions != 1)}", style="dim")
+    sessions = f"{status.sessions:,} session{'s' * (status.sessions != 1)}"
+    return line.append(f"{sessions}, {_form(status)}", style="dim")
+
+
+def _form(status: pb.GetStatusResponse) -> str:
+    """Says whether the broker and the frontends' workers are compiled."""
+    if not status.is_compiled:
+        return "plain" if status.plain_frontends == status.frontends else "plain broker"
+    return f"{status.plain_frontends:,} of them plain" if status.plain_frontends else "compiled"
 
 
 def _finding(finding: pb.Finding) -> Text:

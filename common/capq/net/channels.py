@@ -20,9 +20,10 @@ SERVING = HealthCheckResponse(status=HealthCheckResponse.SERVING).SerializeToStr
 # This trailer of each health check tells two brokers apart from two addresses of one broker.
 BROKER_ID = "capq-broker-id"
 MAX_ADDRESSES_PER_NAME = 16
+MAX_MESSAGE_BYTES = 64 << 20
 
 _COMMON_OPTIONS = (
-    ("grpc.max_receive_message_length", 64 << 20),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.ping_timeout_ms", 20_000),  # This, and not keepalive_timeout_ms, detects a dead peer.

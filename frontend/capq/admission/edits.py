@@ -21,6 +21,7 @@ from capq.protocol.messages import PoolRoute, ReplicaInfo, TenantInfo
 from capq.session.routes import RouteTable, Target
 
 PRIORITY_HEADER: Final = b"x-vllm-priority"
+_ACCEPT_ENCODING: Final = frozenset([b"accept-encoding"])
 OUTSIDE_ROUTER_PREFIX: Final = b"x-serve-router-"
 
 # These are not in OpenAI's API, but take its `stream_options`.
@@ -85,7 +86,7 @@ def headers_for(pool: PoolRoute, request: ClientRequest) -> Headers:
     must_follow = tenant.name or pool.stream_keep_alive_s or endpoint.dialect.stores_answers
     if must_follow and endpoint.takes_slot and b"accept-encoding" in fields:
         # capq can neither read a compressed answer nor add to it.
-        headers = [*without(headers, [b"accept-encoding"]), (b"accept-encoding", b"identity")]
+        headers = [*without(headers, _ACCEPT_ENCODING), (b"accept-encoding", b"identity")]
     if tenant.name and not pool.trust_clients and PRIORITY_HEADER in fields:
         values = (value for name, value in headers if name == PRIORITY_HEADER)
         if any(_is_above(-to_number(value), tenant) for value in values):

@@ -17,6 +17,7 @@ ANYONE: Final = TenantInfo(max_priority=PRIORITIES["high"])
 """The tenant of every request where no key is needed."""
 
 KEY_PATH: Final = b"/-/key/"
+_KEY_HEADERS: Final = frozenset([b"authorization", b"x-api-key"])
 
 
 def with_key_from_path(request: Request, root_path: bytes) -> Request:
@@ -40,7 +41,7 @@ def authenticate(
     """Gives the tenant, and the headers without its key, which no replica may see. Raises HttpError."""
     header = (settings.tenant_header or "").encode()
     tenant = _by_gateway(routes, settings, request, header) or _by_key(routes, request.fields)
-    return tenant, without(request.headers, (b"authorization", b"x-api-key", header))
+    return tenant, without(request.headers, _KEY_HEADERS | {header} if header else _KEY_HEADERS)
 
 
 def _by_gateway(

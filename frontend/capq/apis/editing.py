@@ -15,6 +15,7 @@ from capq.apis.dialect import UNDECODABLE
 
 _lenient: Final = json.JSONDecoder(strict=False)
 _decode_fields: Final = msgspec.json.Decoder(dict[str, Raw]).decode
+_encode: Final = msgspec.json.Encoder().encode
 _OPENING: Final = re.compile(r"(?:\xef\xbb\xbf)?\s*\{\s*")
 _SEPARATOR: Final = re.compile(r"\s*[:,]?\s*")
 
@@ -113,6 +114,6 @@ def _join(fields: dict[str, bytes]) -> bytes:
 
 def _raw(value: object) -> bytes:
     try:
-        return msgspec.json.encode(value)
+        return _encode(value)
     except UnicodeEncodeError:  # It has half a surrogate pair.
         return json.dumps(value).encode()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container
-from typing import Final
+from typing import Final, cast
 
 import msgspec
 from librt.strings import BytesWriter
@@ -139,7 +139,7 @@ def chunk(data: bytes, end: bool) -> bytes:
 
 def origin_form(target: bytes) -> bytes:
     """Drops the scheme and host, which clients send if they take capq for a forward proxy."""
-    match = _ABSOLUTE_FORM.match(target)
+    match = None if target.startswith(b"/") else _ABSOLUTE_FORM.match(target)
     return b"/" + target[match.end() :] if match else target
 
 
@@ -153,7 +153,8 @@ def end_to_end(headers: Headers, fields: dict[bytes, bytes], dropped: frozenset[
 
 
 def without(headers: Headers, names: Container[bytes]) -> Headers:
-    return [header for header in headers if header[0] not in names]
+    pairs = cast("list[tuple[bytes, ...]]", headers)  # Compiled code would take each pair apart, and copy it.
+    return cast(Headers, [pair for pair in pairs if pair[0] not in names])
 
 
 def message(first_line: bytes, headers: Headers, body: bytes = b"") -> bytes:

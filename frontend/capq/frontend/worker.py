@@ -19,7 +19,6 @@ from capq.admission.admission import Admission
 from capq.admission.bodies import BodyBudget
 from capq.apis.errors import HttpError, internal_error
 from capq.config.frontend import OPEN_FRONTEND, FrontendConfig
-from capq.frontend import http2_machine
 from capq.frontend.downstream.certificate import Certificate
 from capq.frontend.downstream.connection import Connection, ServerState
 from capq.frontend.downstream.http1 import Http1Connection
@@ -37,6 +36,7 @@ from capq.frontend.telemetry.metrics import WorkerMetrics, WorkerStatus
 from capq.frontend.telemetry.records import Telemetry
 from capq.frontend.upstream.replicas import ReplicaClients
 from capq.frontend.writes import WriteCoalescer
+from capq.net import http2_machine
 from capq.net.addresses import BACKLOG
 from capq.session.driver import SessionDriver, Transport
 

@@ -5,17 +5,16 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import anyio
-import grpc
+from grpc import StatusCode
 
-from capq.net.channels import SERVICE, BrokerAddress, connect_failure, secret_metadata
-from capq.net.closing import closing
+from capq.net import grpc_call
+from capq.net.channels import SERVICE, BrokerAddress, secret_metadata
+from capq.net.grpc_call import CallFailed, GrpcCall
 from capq.net.leader import poll_brokers, rivalry
 from capq.net.tls import TlsFiles
 from capq.protocol import codec
-from capq.protocol.messages import FrontendMessage
 from capq.protocol.outbox import Outbox
 from capq.session.driver import BrokerUnavailable, Receive, Send, TurnedAway
 
@@ -23,12 +22,10 @@ SEARCH_S = 3.0
 
 log = logging.getLogger(__name__)
 
-_NO_CAUSE = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)  # a write that failed
-_REFUSALS = (
-    grpc.StatusCode.UNAUTHENTICATED,
-    grpc.StatusCode.PERMISSION_DENIED,
-    grpc.StatusCode.FAILED_PRECONDITION,
-)
+_REFUSALS = [
+    each.value[0]
+    for each in (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED, StatusCode.FAILED_PRECONDITION)
+]
 _NO_TLS = TlsFiles()
 
 
@@ -61,31 +58,35 @@ class GrpcTransport:
 
     async def carry(self, broker: BrokerAddress, opened: Callable[[Send], Receive]) -> None:
         try:
-            channel = broker.channel(grpc.aio, self._tls)
+            async with asyncio.timeout(SEARCH_S):
+                call = await grpc_call.call(broker, self._tls, f"/{SERVICE}/Session", self._metadata)
         except OSError as error:
-            raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
-        async with closing(channel):
-            call: grpc.aio.StreamStreamCall[bytes, bytes]
-            call = channel.stream_stream(f"/{SERVICE}/Session")(metadata=self._metadata)
-            outbox = Outbox(codec.to_broker)
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(_write, outbox, call)
-                await _read(call, outbox, opened(outbox.put))
-                tasks.cancel_scope.cancel()
-            if await call.code() not in _NO_CAUSE:
-                kind = TurnedAway if await call.code() in _REFUSALS else BrokerUnavailable
-                raise kind(f"{broker.name} said: {connect_failure(await call.details())}")
+            raise BrokerUnavailable(f"cannot connect to {broker.name} ({error or 'no answer'})") from None
+        try:
+            failure = await _exchange(call, opened)
+        finally:
+            call.close()
+        if isinstance(failure, CallFailed):
+            kind = TurnedAway if failure.status in _REFUSALS else BrokerUnavailable
+            raise kind(f"{broker.name}{' said' * bool(failure.status)}: {str(failure)[:300]}")
+        if failure:
+            raise failure
 
 
-async def _read(
-    call: grpc.aio.StreamStreamCall[bytes, bytes], outbox: Outbox[FrontendMessage], receive: Receive
-) -> None:
-    with suppress(grpc.aio.AioRpcError):
-        async for data in call:
-            messages, outbox.gap_s = codec.decode_with_gap(data)
-            receive(messages)
+async def _exchange(call: GrpcCall, opened: Callable[[Send], Receive]) -> Exception | None:
+    outbox = Outbox(codec.to_broker, gathers=True)
+    receive = opened(outbox.put)
 
+    def read(data: bytes) -> None:
+        messages, outbox.gap_s = codec.decode_with_gap(data)
+        receive(messages)
 
-async def _write(outbox: Outbox[FrontendMessage], call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
-    with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader sees the end too
-        await outbox.drain_into(call.write)
+    async def write(data: bytes) -> None:
+        call.send(data)
+
+    call.on_message = read
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(outbox.drain_into, write)
+        failure = await asyncio.shield(call.ended)
+        tasks.cancel_scope.cancel()
+    return failure

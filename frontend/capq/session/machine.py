@@ -18,7 +18,8 @@ from typing import Final, Literal
 
 from msgspec.structs import replace
 
-from capq.protocol.acquires import prefill_of
+from capq.config.form import is_compiled
+from capq.protocol.acquires import is_free, prefill_of
 from capq.protocol.enums import Outcome, RefusalReason, ReplicaState
 from capq.protocol.messages import (
     NO_REMARKS,
@@ -87,6 +88,7 @@ class Session:
             wants_shares=on_broker_loss == "share",
             zone=zone,
             protocol=PROTOCOL,
+            is_compiled=is_compiled(),
         )
         self._aborts = on_broker_loss == "abort"
         self._waiting_in: defaultdict[str, int] = defaultdict(int)  # by pool
@@ -146,7 +148,7 @@ class Session:
         if self.running.pop(acquire.lease, None):
             if not acquire.to_fallback:
                 self.shares.ended(lease.replica)
-            if acquire.tenant and not release.is_free:
+            if acquire.tenant and not is_free(release):
                 if self.stream:
                     self._usage.sent(acquire, release, self._beats_sent)
                 else:

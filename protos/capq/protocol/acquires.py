@@ -6,7 +6,8 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, PoolRoute, TenantInfo
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, PoolRoute, Release, TenantInfo
 
 BYTES_PER_TOKEN: Final = 4  # Of a prompt's text, where no engine has counted its tokens.
 
@@ -81,4 +82,15 @@ def prefill_of(acquire: Acquire) -> Acquire:
         is_prefill=True,
         streaming=False,
         doubted="",
+    )
+
+
+def is_free(release: Release) -> bool:
+    """Says whether a tenant pays nothing for a lease that has ended."""
+    outcome = release.outcome
+    return (
+        release.continues
+        or release.is_untaken
+        or outcome is Outcome.UNREACHABLE
+        or outcome is Outcome.REFUSED
     )

@@ -123,6 +123,7 @@ class Hello(Message):
     zone: str = ""
     protocol: int = 0
     learned_slots: dict[str, int] = {}
+    is_compiled: bool = False
 
 
 class Beat(Message):
@@ -151,11 +152,6 @@ class Release(Message):
     is_untaken: bool = False
     was_crowded_out: bool = False
     serial: Uint64 = 0
-
-    @property
-    def is_free(self) -> bool:
-        """Whether its tenant pays nothing for it."""
-        return self.continues or self.is_untaken or self.outcome in (Outcome.UNREACHABLE, Outcome.REFUSED)
 
 
 class Rejection(Message):

@@ -8,6 +8,8 @@ from typing import Generic
 
 from capq.protocol.codec import Codec, M
 
+LARGE_BATCH, BUSY_GAP_S = 8, 0.002  # A batch costs both ends as much as eight of its messages do.
+
 
 class Outbox(Generic[M]):
     """The messages to send. What is put during a write, or in the gap after it, is the next batch.
@@ -15,7 +17,9 @@ class Outbox(Generic[M]):
     The session's timer bounds it: a peer that does not read loses its stream.
     """
 
-    def __init__(self, codec: Codec[M], *, packs: bool = True) -> None:
+    def __init__(self, codec: Codec[M], *, packs: bool = True, gathers: bool = False) -> None:
+        """If it `gathers`, it leaves a gap after a large batch, so that a busy sender's batches stay large."""
+        self._gathers = gathers
         self.gap_s = 0.0  # The broker chooses it. It is zero unless the broker is busy.
         self._codec, self._packs = codec, packs
         self._messages: list[M] = []
@@ -32,5 +36,6 @@ class Outbox(Generic[M]):
             messages, self._messages = self._messages, []
             for batch in self._codec.encode(messages, packs=self._packs):
                 await write(batch)
-            if self.gap_s:
-                await asyncio.sleep(self.gap_s)
+            is_busy = self._gathers and len(messages) >= LARGE_BATCH
+            if gap_s := max(self.gap_s, BUSY_GAP_S if is_busy else 0.0):
+                await asyncio.sleep(gap_s)

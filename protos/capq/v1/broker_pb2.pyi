@@ -284,6 +284,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     RECENT_FIELD_NUMBER: builtins.int
     FRONTENDS_FIELD_NUMBER: builtins.int
     POOL_NAMES_FIELD_NUMBER: builtins.int
+    IS_COMPILED_FIELD_NUMBER: builtins.int
+    PLAIN_FRONTENDS_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
@@ -296,6 +298,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     """Why this broker cannot use the election's store; empty while all is well."""
     frontends: builtins.int
     """The workers of HTTP frontends that are connected. Left out until this broker has seen one."""
+    is_compiled: builtins.bool
+    """The broker runs the compiled form of capq, which needs about half the CPU of the plain one."""
+    plain_frontends: builtins.int
+    """How many of `frontends` run the plain form."""
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolStatus]: ...
     @property
@@ -326,11 +332,15 @@ class GetStatusResponse(google.protobuf.message.Message):
         recent: global___Activity | None = ...,
         frontends: builtins.int | None = ...,
         pool_names: collections.abc.Iterable[builtins.str] | None = ...,
+        is_compiled: builtins.bool | None = ...,
+        plain_frontends: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_sessions", b"_sessions", "frontends", b"frontends", "recent", b"recent", "sessions", b"sessions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "leader", b"leader", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "frontends", b"frontends", "is_compiled", b"is_compiled", "recent", b"recent", "sessions", b"sessions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frontends", b"_frontends"]) -> typing.Literal["frontends"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_is_compiled", b"_is_compiled"]) -> typing.Literal["is_compiled"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 

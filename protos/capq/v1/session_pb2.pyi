@@ -330,6 +330,7 @@ class Hello(google.protobuf.message.Message):
     ZONE_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
     LEARNED_SLOTS_FIELD_NUMBER: builtins.int
+    IS_COMPILED_FIELD_NUMBER: builtins.int
     session: builtins.str
     """Chosen at random when the worker starts."""
     generation: builtins.int
@@ -349,6 +350,8 @@ class Hello(google.protobuf.message.Message):
     in protobuf alone. The call fails with FAILED_PRECONDITION if the number is above the broker's own, or if it
     is a frontend's and the broker's settings need a higher one.
     """
+    is_compiled: builtins.bool
+    """It runs the compiled form of capq. Only the status shows this."""
     @property
     def shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The shares that it holds now, by replica URL."""
@@ -376,8 +379,9 @@ class Hello(google.protobuf.message.Message):
         zone: builtins.str = ...,
         protocol: builtins.int = ...,
         learned_slots: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        is_compiled: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "learned_slots", b"learned_slots", "more", b"more", "name", b"name", "protocol", b"protocol", "running", b"running", "session", b"session", "shares", b"shares", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "is_compiled", b"is_compiled", "learned_slots", b"learned_slots", "more", b"more", "name", b"name", "protocol", b"protocol", "running", b"running", "session", b"session", "shares", b"shares", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
 
 global___Hello = Hello
 

@@ -73,6 +73,7 @@ class SessionRecord:
     name: str = ""
     zone: str = ""
     is_frontend: bool = False
+    is_compiled: bool = False
     protocol: int = 0
     generation: int = 0  # That of its stream. It stays 0 for a unary lease.
     link: Link | None = None

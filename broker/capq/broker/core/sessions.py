@@ -85,7 +85,11 @@ class Sessions:
         if session.link:
             self._outgoing.close(session.link)
         link.session, session.link = session, link
-        session.generation, session.name = hello.generation, hello.name
+        session.generation, session.name, session.is_compiled = (
+            hello.generation,
+            hello.name,
+            hello.is_compiled,
+        )
         session.zone, session.is_frontend, session.protocol = hello.zone, hello.frontend, hello.protocol
         self.has_had_frontend |= hello.frontend
 

@@ -17,6 +17,7 @@ from capq.broker.observe.autoscaling import Demand
 from capq.broker.observe.findings import findings
 from capq.broker.observe.status import add_pool, add_replica, add_tenant
 from capq.broker.pacer import give_way, in_turns
+from capq.config.form import is_compiled
 from capq.protocol.enums import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
@@ -135,6 +136,8 @@ class Observer:
             recovering=self.core.recovering,
             sessions=fleet.sessions,
             frontends=fleet.frontends,
+            plain_frontends=fleet.plain_frontends,
+            is_compiled=is_compiled(),
             standby=self.core.is_standby,
             leader=self.election.leader,
             election_trouble=self.election.trouble,

@@ -103,7 +103,7 @@ class RequestParser:
         ):
             raise self._head_too_large()
         method, version, fields = parser.get_method(), parser.get_http_version(), self._fields
-        if not target.startswith(b"/") and not (target := origin_form(target)).startswith(b"/"):
+        if not (target := origin_form(target)).startswith(b"/"):
             raise HttpError(501 if method == b"CONNECT" else 400, "bad_target", "the target must be a path")
         is_websocket = parser.should_upgrade()
         if is_websocket and (method != b"GET" or fields[b"upgrade"].lower() != b"websocket"):

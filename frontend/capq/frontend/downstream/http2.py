@@ -22,8 +22,8 @@ from h2.exceptions import H2Error
 
 from capq.frontend.downstream.connection import Connection, ServerState
 from capq.frontend.downstream.http2_stream import Http2Stream
-from capq.frontend.http2_machine import Machine
 from capq.frontend.writes import undelivered_bytes
+from capq.net.http2_machine import Machine
 
 READ_STEP_BYTES: Final = 32 << 10
 PREFACE: Final = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"

@@ -25,7 +25,7 @@ from capq.apis.http import (
 from capq.frontend.downstream.connection import ServerState
 from capq.frontend.downstream.interface import Downstream, RequestHandler
 from capq.frontend.downstream.stamp import stamped
-from capq.frontend.http2_machine import Machine
+from capq.net.http2_machine import Machine
 
 # What follows is written into an HTTP/1.1 request, so nothing here may be able to end a line.
 _METHOD: Final = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -197,11 +197,20 @@ class Http2Stream(Downstream):
 
 def _request(block: Headers, max_head_bytes: int) -> tuple[Request, HttpError | None]:
     """Checks a block of headers. A bad one still makes a request, so that its error has the right dialect."""
-    pseudo = {name: value for name, value in block if name in _PSEUDO}
-    headers = [(name, value.strip(b" \t")) for name, value in block if name not in _PSEUDO]
-    fields = dict(headers)
+    pseudo: dict[bytes, bytes] = {}
+    fields: dict[bytes, bytes] = {}
+    headers: Headers = []
+    lengths: set[bytes] = set()
+    for name, value in block:
+        if name.startswith(b":") and name in _PSEUDO:
+            pseudo[name] = value
+            continue
+        is_padded = value and (value[0] <= ord(" ") or value[-1] <= ord(" "))
+        fields[name] = value = value.strip(b" \t") if is_padded else value
+        headers.append((name, value))
+        if name == b"content-length":
+            lengths.add(value)
     method, target = pseudo.get(b":method", b""), origin_form(pseudo.get(b":path", b""))
-    lengths = {value for name, value in headers if name == b"content-length"}
     error = None
     if head_bytes(block) > max_head_bytes:
         error = over_limit(431, "head_size", "the request's headers are too large", max_head_bytes)
@@ -209,9 +218,9 @@ def _request(block: Headers, max_head_bytes: int) -> tuple[Request, HttpError | 
         _METHOD.fullmatch(method) and _TARGET.fullmatch(target)
     ):
         error = malformed("the request needs one valid :method and :path")
-    elif not all(is_valid_header(*header) for header in headers):
+    elif not all(is_valid_header(name, value) for name, value in headers):
         error = malformed("the request has a header that is not valid")
-    elif b"transfer-encoding" in fields or len(lengths) > 1 or not all(map(_is_length, lengths)):
+    elif b"transfer-encoding" in fields or len(lengths) > 1 or not all(_is_length(each) for each in lengths):
         error = malformed("the length of the request's body is ambiguous")
     elif method == b"CONNECT":
         error = HttpError(501, "bad_target", "CONNECT is not supported")

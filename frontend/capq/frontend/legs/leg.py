@@ -378,6 +378,8 @@ class Leg(Listener):
             if not self._is_tunnel:
                 self._timer.set("gap", self._patience.pool.gap_timeout_s)
             self._sink.data(data)
+            if self.reader.is_stream and self._upstream:
+                self._upstream.expect_events()
         return is_taken
 
     def _end_cut(self, data: bytes) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import socket
+from contextlib import suppress
 from time import monotonic
 from typing import Final, Protocol, cast
 
@@ -80,6 +82,14 @@ class Upstream:
             self.transport.abort()
         elif self._connecting:
             self._connecting.cancel()
+
+    def expect_events(self) -> None:
+        """Has Linux acknowledge only every other event, which saves a tenth of their cost.
+
+        If the replica waits for each acknowledgement, one event is 40 ms late, and Linux then stops this.
+        """
+        with suppress(OSError, ValueError, AttributeError):  # This is no Linux, or the socket has gone.
+            self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.is_connected = cast(asyncio.Transport, transport), True

@@ -23,6 +23,7 @@ class Http1Upstream(Upstream):
     def __init__(self, address: ReplicaAddress, writes: WriteCoalescer, idle: IdleConnections) -> None:
         super().__init__(address, writes, idle)
         self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # For httptools, which calls a list's own method soonest.
         self._parser = httptools.HttpResponseParser(self)
         self._is_head_request = self._is_chunked = self._is_sent = self._is_paused = False
         self._before_switch: list[bytes] | None = None  # a WebSocket's bytes, until the replica agrees to it
@@ -112,9 +113,6 @@ class Http1Upstream(Upstream):
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
             self._status, self._ended = status, self._is_head_request
-
-    def on_body(self, data: bytes) -> None:
-        self._chunks.append(data)
 
     def on_message_complete(self) -> None:
         if self._status:  # else it was an interim answer

@@ -22,10 +22,10 @@ from h2.events import (
 from h2.exceptions import H2Error
 
 from capq.apis.http import Headers, Request
-from capq.frontend.http2_machine import Machine
 from capq.frontend.upstream.connection import IdleConnections, Listener, Upstream
 from capq.frontend.upstream.dialing import ReplicaAddress
 from capq.frontend.writes import WriteCoalescer
+from capq.net.http2_machine import Machine
 
 WINDOW: Final = 1 << 20
 

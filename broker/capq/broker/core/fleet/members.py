@@ -20,6 +20,7 @@ from capq.config.pools import PoolConfig
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.engines.models import ModelNames
+from capq.protocol.acquires import is_free
 from capq.protocol.enums import RefusalReason, ReplicaState
 from capq.protocol.messages import DECODE, PREFILL, Release, ReplicaInfo
 
@@ -143,7 +144,7 @@ class TenantCounts:
 
     def ended(self, release: Release) -> None:
         self.in_flight -= 1
-        self.requests += not release.is_free
+        self.requests += not is_free(release)
         self.prompt_tokens += release.prompt_tokens
         self.cached_tokens += release.cached_tokens
 

@@ -79,8 +79,8 @@ class Fairness:
         It stands no earlier than the latest grant did, so that idleness earns no credit. It stands no further
         behind the next rival than its own last request was worth, so that an old debt is forgotten.
         """
-        next_up = min((rival.position for rival in rivals), default=math.inf)
-        front = min(next_up, max((rival.start for rival in rivals), default=self._furthest_start))
+        next_up = min(rival.position for rival in rivals) if rivals else math.inf
+        front = min(next_up, max(rival.start for rival in rivals) if rivals else self._furthest_start)
         end = standing.position + standing.correction / weight
         standing.position = max(front, min(end, next_up + end - standing.start))
         standing.start, standing.correction = front, 0.0

@@ -16,7 +16,7 @@ from typing import Final
 from capq.broker.core.fleet.members import Pool
 from capq.broker.core.tenants.rates import RateBucket
 from capq.config.tenants import TenantConfig
-from capq.protocol.acquires import BYTES_PER_TOKEN
+from capq.protocol.acquires import BYTES_PER_TOKEN, is_free
 from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.keys import key_of
 from capq.protocol.messages import PRIORITIES, Acquire, Refusal, Release, TenantInfo, UsageReport
@@ -125,7 +125,7 @@ class Account:
 
     def settle(self, charge: Charge, model: str, release: Release, now: float) -> None:
         """Corrects the charge from the engine's usage or what was streamed. Else the estimate stands."""
-        if release.is_free:
+        if is_free(release):
             self.refund(charge, now)
             return
         self.open.remove(charge)

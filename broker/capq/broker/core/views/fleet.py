@@ -116,6 +116,7 @@ class FleetView(Struct, frozen=True, gc=False):
     tenants: list[TenantView]
     sessions: int
     frontends: int | None  # Those that are connected. It is None until one has been.
+    plain_frontends: int  # Those of them that are not compiled.
 
 
 class FleetViews:
@@ -193,9 +194,12 @@ class FleetViews:
             pools.append(self._of_pool(pool, [replicas[each] for each in own], leaving.get(pool, []), now))
             yield None
         sessions = self._sessions.streaming.values()
-        connected = sum(each.is_frontend and each.link is not None for each in sessions)
-        frontends = connected if self._sessions.has_had_frontend else None
-        yield FleetView(now, pools, list(replicas.values()), self._of_tenants(), len(sessions), frontends)
+        connected = [each for each in sessions if each.is_frontend and each.link]
+        plain = sum(not each.is_compiled for each in connected)
+        frontends = len(connected) if self._sessions.has_had_frontend else None
+        yield FleetView(
+            now, pools, list(replicas.values()), self._of_tenants(), len(sessions), frontends, plain
+        )
 
     def lags(self, pool: str, now: float) -> dict[str, Lag]:
         """Finds a pool's replicas that are silent or slow, by URL."""

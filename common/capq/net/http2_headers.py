@@ -7,8 +7,6 @@ from typing import Final
 from h2.exceptions import DenialOfServiceError, ProtocolError
 from jh2 import _hazmat as compiled_hpack
 
-from capq.apis.http import Headers
-
 _NOT_INDEXED: Final = frozenset(
     [b"x-request-id", b"content-length", b"date", b"traceparent", b"authorization"]
 )
@@ -28,7 +26,7 @@ class HeaderEncoder:
     def header_table_size(self, size: int) -> None:
         self._encoder.header_table_size = size
 
-    def encode(self, headers: Headers) -> bytes:
+    def encode(self, headers: list[tuple[bytes, bytes]]) -> bytes:
         return self._encoder.encode([(name, value, name in _NOT_INDEXED) for name, value in headers], False)
 
 

@@ -11,7 +11,7 @@ from h2.connection import H2Connection
 from h2.settings import SettingCodes, Settings
 from hyperframe.frame import GoAwayFrame
 
-from capq.frontend.http2_headers import HeaderDecoder, HeaderEncoder
+from capq.net.http2_headers import HeaderDecoder, HeaderEncoder
 
 MAX_ANSWER_HEAD_BYTES = 256 << 10
 MIN_UNCOUNTED_STREAMS = 16

@@ -1,1 +1,12 @@
-"""Measurements of speed, memory and placement. docs/benchmarks.md says how to run each."""
+"""Measurements of speed, memory and placement. docs/benchmarks.md says how to run each.
+
+They measure what users run, which is the compiled form, unless CAPQ_BUILD is `plain`.
+"""
+
+import os
+import sys
+
+from scripts import builds
+
+if os.environ.get("CAPQ_BUILD") != "plain":
+    builds.use(sys.executable, waits=True)

@@ -3,6 +3,8 @@ ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
 ARG EXTRAS=kubernetes,otel
+# Only this stage has the compiler. A base without apt must bring its own.
+RUN command -v cc || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev)
 WORKDIR /source
 COPY . .
 # The constraints are the versions that the tests ran with.

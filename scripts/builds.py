@@ -1,4 +1,4 @@
-"""Compiled copies of this clone, for ./capq and ./check. Each is named after a hash of all its source.
+"""Compiled copies of this clone, for its commands. Each is named after a hash of all its source.
 
 Like environments.py, this uses the standard library alone.
 """
@@ -34,6 +34,7 @@ def use(python, *, waits):
         fcntl.flock(held, fcntl.LOCK_SH)  # It is not deleted for as long as this process lives.
         os.set_inheritable(held, True)
         if build.exists():
+            sys.path.insert(0, str(build))
             os.environ["PYTHONPATH"] = os.pathsep.join(
                 filter(None, [str(build), os.environ.get("PYTHONPATH")])
             )

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 
 from benchmarks.routing.cases import cases
 from benchmarks.routing.perfect import contest_with_perfect_knowledge
+from capq.config.form import is_compiled
 from capq.sim.contest import FLOOR, contest
 from capq.sim.routers import BASELINES
 from capq.sim.trace import read_trace
@@ -26,6 +27,8 @@ def main():
     parser.add_argument("--rule", choices=BASELINES, default="sglang")
     parser.add_argument("--perfect", action="store_true", help="compare with capq that sees into every cache")
     args = parser.parse_args()
+    if args.perfect and is_compiled():
+        parser.error("--perfect patches the broker, so it needs CAPQ_BUILD=plain")
     other = "perfect" if args.perfect else args.rule
     print(f"capq's mean first token and the floor, in seconds. Then capq over {other}:")
     print("first token (mean, p99) and finish (mean). Then the share on target of each.")

@@ -38,7 +38,7 @@ def test_the_image_gets_all_that_the_wheel_is_made_of():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     about, wheel = project["project"], project["tool"]["hatch"]["build"]["targets"]["wheel"]
     needed = {"pyproject.toml", about["readme"], *about["license-files"], *wheel["sources"]}
-    needed |= set(re.findall(r"--constraint (\S+)", DOCKERFILE))
+    needed |= {wheel["hooks"]["custom"]["path"], *re.findall(r"--constraint (\S+)", DOCKERFILE)}
     extras = re.search(r"^ARG EXTRAS=(.*)", DOCKERFILE, re.M)[1].split(",")
 
     assert set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M)) == needed

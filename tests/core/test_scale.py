@@ -88,6 +88,7 @@ def test_a_long_queue_is_granted_in_steps():
     assert steps == [GRANTS_AT_ONCE] * 3 + [0]
 
 
+@pytest.mark.plain
 def test_a_long_queue_times_out_in_steps(monkeypatch):
     monkeypatch.setattr(queue, "TIMEOUTS_AT_ONCE", 10)
     stage = BrokerStage({A: 1}, timeouts={"queue": 0.05})
@@ -99,6 +100,7 @@ def test_a_long_queue_times_out_in_steps(monkeypatch):
     assert steps == [10, 10, 5, 0]
 
 
+@pytest.mark.plain
 def test_many_sessions_expire_in_steps_with_no_pause_between(monkeypatch):
     monkeypatch.setattr(sessions, "LEASES_EXPIRED_AT_ONCE", 20)
     stage = BrokerStage({A: 100})
@@ -111,6 +113,7 @@ def test_many_sessions_expire_in_steps_with_no_pause_between(monkeypatch):
     assert left == [40, 20, 0]
 
 
+@pytest.mark.plain
 def test_a_large_deal_goes_in_steps_and_never_exceeds_a_capacity(monkeypatch):
     monkeypatch.setattr(shares, "SHARES_AT_ONCE", 25)
     urls = [f"http://{number}" for number in "abcdefghij"]
@@ -146,6 +149,7 @@ def test_a_second_hello_encodes_no_replica_again():
     assert [serialized.count(kind) for kind in (Ack, ReplicaInfo, Routes)] == [2, 200, 1]
 
 
+@pytest.mark.plain
 def test_the_caches_of_removed_replicas_are_freed_in_steps(monkeypatch):
     monkeypatch.setattr(index, "SWEPT_AT_ONCE", 10)
     rig = Rig([4] * 3)

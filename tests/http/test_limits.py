@@ -127,6 +127,14 @@ async def test_json_nested_thousands_deep_is_a_400(stack, client, field):
     assert stack.replica.arrivals == []
 
 
+@pytest.mark.parametrize("depth", [300, 900, 5000, 20_000, 80_000])
+async def test_no_depth_of_content_overflows_the_stack(client, depth):
+    content = b'[{"content":' * (depth // 2) + b'"a"' + b"}]" * (depth // 2)
+    answer = await client.post(b'{"model":"tiny","messages":[{"role":"user","content":%b}]}' % content)
+
+    assert answer.status == 400
+
+
 async def test_a_chat_with_more_messages_than_an_acquire_has_hashes_is_served(client):
     messages = [{"role": "user", "content": str(number)} for number in range(5000)]
 

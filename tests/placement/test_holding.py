@@ -101,6 +101,7 @@ def test_a_request_waits_for_kv_memory():
     assert rig.where(second) == 0
 
 
+@pytest.mark.plain
 def test_many_that_wait_for_one_engine_each_do_not_block_the_rest(monkeypatch):
     rig = Rig([8] * 100).learn()
     for chat in range(50):

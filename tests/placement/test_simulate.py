@@ -57,6 +57,7 @@ def long_chats():
     return [turns for turns in workload if turns[-1].prompt < 90_000]
 
 
+@pytest.mark.plain
 def test_conversations_that_outgrow_the_caches_do_not_thrash_them(monkeypatch):
     fleet = [Hardware(kv_tokens=150_000)] * 2
     protected = contest("capq", long_chats(), fleet)

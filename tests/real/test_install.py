@@ -1,6 +1,7 @@
 """Each way to get capq, from a copy of the source and with nothing of the development environment."""
 
 import asyncio
+import fcntl
 import shutil
 import signal
 import sys
@@ -18,7 +19,7 @@ from testbed.prompts import chat
 from testbed.waiting import eventually
 from tests.real.commands import ROOT, attempt, run
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 
 DEMO = ("demo", "--port", 0, "--broker-port", 0, "--admin-port", 0)
 SOURCE_ROOTS = ("protos", "common", "broker", "frontend", "app")
@@ -52,6 +53,7 @@ def use(monkeypatch, tmp_path):
     """Makes the lab start another `capq` program, from outside the checkout."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("CAPQ_BUILD", raising=False)
     return lambda program: monkeypatch.setattr("testbed.process.CAPQ", program)
 
 
@@ -67,6 +69,10 @@ def install(use, tmp_path):
         return programs / "python"
 
     return install
+
+
+async def form_of(capq):
+    return (await run(capq, "--version")).split()[-1].strip("()")
 
 
 async def assert_demo_runs(lab):
@@ -86,14 +92,28 @@ async def test_the_wheel_holds_every_module_in_one_typed_namespace(clone, wheel)
     assert "capq/__init__.py" not in shipped
 
 
-async def test_the_demo_runs_from_a_wheel(lab, install, wheel):
-    await install(wheel, *PINNED)
+async def test_the_demo_runs_compiled_from_a_wheel(lab, install, wheel):
+    require("cc")
+    python = await install(wheel, *PINNED)
+
+    assert await form_of(python.with_name("capq")) == "compiled"
     await assert_demo_runs(lab)
 
 
-async def test_the_demo_runs_from_a_git_url(lab, install, clone):
-    await install(f"git+{clone.as_uri()}", *PINNED)
+async def test_the_demo_runs_plain_from_a_git_url_with_no_compiler(lab, install, clone, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    python = await install(f"git+{clone.as_uri()}", *PINNED)
+
+    assert await form_of(python.with_name("capq")) == "plain"
     await assert_demo_runs(lab)
+
+
+async def test_a_form_that_does_not_exist_is_refused(clone, tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPQ_BUILD", "fast")
+    done = await attempt(require("uv"), "build", "--wheel", "--python", sys.executable, "-o", tmp_path, clone)
+
+    assert done.returncode != 0
+    assert b"CAPQ_BUILD must be `plain` or `compiled`, not 'fast'" in done.stderr
 
 
 async def test_the_demo_runs_from_a_bare_clone_until_ctrl_c(lab, use, clone):
@@ -111,6 +131,21 @@ async def test_the_demo_runs_from_a_bare_clone_until_ctrl_c(lab, use, clone):
 
     demo.signal(signal.SIGINT)
     assert await demo.exit_code() == 0
+
+
+async def test_a_bare_clone_ends_up_compiled_and_never_runs_stale_code(use, clone):
+    require("cc")
+    capq, source = clone / "capq", clone / "common/capq/config/form.py"
+    while await form_of(capq) != "compiled":
+        await asyncio.sleep(5)
+
+    original = source.read_text()
+    with (clone / ".tools/builds.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # No build of the edit may outlive the test.
+        source.write_text(f"{original}\nprint('edited')\n")
+        assert (await run(capq, "--version")).split()[::4] == ["edited", "(plain)"]
+        source.write_text(original)
+        assert await form_of(capq) == "compiled"
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="the oldest grpcio has no wheel for this Python")

@@ -60,6 +60,7 @@ def test_a_frontend_that_becomes_too_old_loses_its_waiters_and_keeps_its_slots_u
     assert new.grants() == {1: A}
 
 
+@pytest.mark.plain
 async def test_both_logs_tell_of_a_reload_that_needs_more_until_the_setting_is_removed(monkeypatch, caplog):
     def logged(logger):
         return [each.getMessage() for each in caplog.records if each.name == logger]
@@ -90,6 +91,7 @@ async def test_both_logs_tell_of_a_reload_that_needs_more_until_the_setting_is_r
     assert any("The broker refuses us" in line and cause in line for line in logged("capq.session.driver"))
 
 
+@pytest.mark.plain
 async def test_a_newer_frontend_is_told_to_upgrade_the_brokers_first(lab, monkeypatch, caplog):
     broker = await lab.broker((await lab.replica()).url)
     monkeypatch.setattr(machine, "PROTOCOL", PROTOCOL + 1)

@@ -24,6 +24,7 @@ def test_a_replica_that_could_not_be_reached_is_avoided():
     assert stage.asks().acquire.exclude == (A,)
 
 
+@pytest.mark.plain
 @pytest.mark.parametrize("fails_first", [True, False], ids=["before its removal", "after its removal"])
 def test_a_removed_replica_that_could_not_be_reached_is_forgotten(fails_first):
     stage = SessionStage()

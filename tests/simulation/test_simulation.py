@@ -49,6 +49,7 @@ def test_the_promise_holds():
     assert broken == {}, "replay one with `python -m tests.simulation --seed SEED`"
 
 
+@pytest.mark.plain
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_checker_catches(name):
     with MUTANTS[name]():

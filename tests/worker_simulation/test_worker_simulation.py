@@ -42,6 +42,7 @@ def test_the_promises_hold_and_the_seeds_cross_the_features():
     assert census.counts["with: fallback", "whole"] and census.counts["with: second pool", "whole"]
 
 
+@pytest.mark.plain
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_checker_catches(name):
     rule, planted, theme = MUTANTS[name]

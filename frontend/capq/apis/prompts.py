@@ -21,6 +21,7 @@ from capq.protocol.keys import key_of
 from capq.protocol.messages import END_BYTES, HASH_BYTES, MAX_BLOCKS, UINT32_MAX
 
 MEDIA_BYTES: Final = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
+MAX_DEPTH: Final = 200  # Compiled functions do not count their depth, and would overflow the stack.
 
 _CACHE_MARKS: Final = ("cache_control", "prompt_cache_breakpoint")
 _REASONING: Final = ("thinking", "redacted_thinking", "reasoning")
@@ -105,11 +106,11 @@ def _pieces(body: Body) -> list[bytes]:
     return pieces
 
 
-def _plain_prompt(prompt: Any) -> bytes:
+def _plain_prompt(prompt: Any, depth: int = 0) -> bytes:
     """Encodes text, token ids, or a batch of either."""
     if type(prompt) is list and prompt:
         if type(prompt[0]) is not int:
-            return b"".join(map(_plain_prompt, prompt))
+            return b"".join([_plain_prompt(each, _deeper(depth)) for each in prompt])
         try:
             return struct.pack(f"<{len(prompt)}I", *prompt)  # four bytes a token, about as in text
         except struct.error:
@@ -117,19 +118,19 @@ def _plain_prompt(prompt: Any) -> bytes:
     return _text(prompt).encode("utf-8", "surrogatepass")
 
 
-def _text(content: Any) -> str:
+def _text(content: Any, depth: int = 0) -> str:
     """Extracts the text of a string, a content part, a tool call, or a list of them."""
     if type(content) is str:
         return content.partition("\n")[2] if content.startswith(BILLING_LINE) else content
     if type(content) is list:
-        return "".join(map(_text, content))
+        return "".join([_text(each, _deeper(depth)) for each in content])
     if type(content) is not dict:
         return "" if content is None else str(content)
     kind = str(content.get("type"))
     if kind in _REASONING:
         return ""
     if "text" in content:
-        return _text(content["text"])
+        return _text(content["text"], _deeper(depth))
     if any(word in kind for word in _MEDIA):
         return xxh3_64_hexdigest(_canonical(_unmarked(content))).ljust(MEDIA_BYTES)
     call = content["function"] if type(content.get("function")) is dict else content
@@ -137,8 +138,14 @@ def _text(content: Any) -> str:
         arguments = call.get("arguments") or call.get("input")
         return f"{call['name']}({arguments if type(arguments) is str else _canonical(arguments).decode()})"
     if "content" in content or "output" in content:
-        return _text(content.get("content") or content.get("output"))
+        return _text(content.get("content") or content.get("output"), _deeper(depth))
     return _canonical(_unmarked(content)).decode()
+
+
+def _deeper(depth: int) -> int:
+    if depth == MAX_DEPTH:
+        raise RecursionError
+    return depth + 1
 
 
 def _unmarked(value: Any) -> Any:

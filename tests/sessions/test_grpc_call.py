@@ -1,0 +1,118 @@
+"""The call that carries a session, against grpcio's server and against servers that are no broker."""
+
+import asyncio
+import ssl
+from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import grpc
+import pytest
+
+from capq.net import grpc_call
+from capq.net.channels import SERVER_OPTIONS, BrokerAddress, resolve
+from capq.net.tls import TlsFiles
+from testbed.certificates import Authority
+from testbed.waiting import eventually
+
+pytestmark = pytest.mark.anyio
+
+
+async def echo(messages, context):
+    async for message in messages:
+        if message == b"end":
+            return
+        if message == b"refuse":
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "100% refusé")
+        yield dict(context.invocation_metadata())["word"].encode() if message == b"word" else message
+
+
+@asynccontextmanager
+async def serving(address="127.0.0.1:0", credentials=None):
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    server.add_registered_method_handlers("test", {"Echo": grpc.stream_stream_rpc_method_handler(echo)})
+    port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    await server.start()
+    try:
+        yield resolve(address if address.startswith("unix:") else f"{address[:-1]}{port}")[0]
+    finally:
+        await server.stop(None)
+
+
+async def talk(broker, *messages, tls=()):
+    """Gives what came back, and how the call ended."""
+    call, heard = await grpc_call.call(broker, TlsFiles(*tls), "/test/Echo", [("word", "a b")]), []
+    call.on_message = heard.append
+    for message in messages:
+        call.send(message)
+    return heard, await call.ended
+
+
+async def test_messages_come_back_whole_and_in_order_past_every_window():
+    messages = [
+        b"",
+        b"a",
+        *(bytes([size % 251]) * size for size in (16379, 16380, 70_000, 9 << 20)),
+        b"z",
+    ] * 2
+    async with serving() as broker:
+        assert await talk(broker, *messages, b"word", b"end") == ([*messages, b"a b"], None)
+
+
+@pytest.mark.parametrize("scheme", ["unix:", "unix://"])
+async def test_a_broker_may_listen_on_a_unix_socket(scheme):
+    with TemporaryDirectory() as folder:  # The path of `tmp_path` may be too long for a socket.
+        async with serving(f"{scheme}{folder}/broker") as broker:
+            assert await talk(broker, b"a", b"end") == ([b"a"], None)
+
+
+async def test_a_refusal_has_its_status_and_its_words():
+    async with serving() as broker:
+        heard, failure = await talk(broker, b"a", b"refuse")
+
+    assert (heard, failure.status, str(failure)) == ([b"a"], 7, "100% refusé")
+
+
+async def test_a_certificate_must_have_the_name_that_was_given(tmp_path):
+    authority = Authority(tmp_path)
+    files = authority.issue("broker.test")
+    pair = [Path(files[part]).read_bytes() for part in ("key", "cert")]
+    async with serving(credentials=grpc.ssl_server_credentials([pair])) as broker:
+        right, wrong = (BrokerAddress(f"{name}.test:1", broker.target) for name in ("broker", "other"))
+
+        assert await talk(right, b"a", b"end", tls=[authority.file]) == ([b"a"], None)
+        with pytest.raises(ssl.SSLCertVerificationError):
+            await talk(wrong, tls=[authority.file])
+
+
+async def test_a_server_that_stops_ends_the_call_with_a_failure():
+    async with serving() as broker:
+        call, heard = await grpc_call.call(broker, TlsFiles(), "/test/Echo", []), []
+        call.on_message = heard.append
+        call.send(b"a")
+        await eventually(lambda: heard)
+
+    assert isinstance(await call.ended, grpc_call.CallFailed)
+    call.send(b"too late")
+
+
+async def test_an_error_of_the_reader_ends_the_call_with_that_error():
+    async with serving() as broker:
+        call = await grpc_call.call(broker, TlsFiles(), "/test/Echo", [])
+        call.on_message = int
+        call.send(b"no number")
+
+        assert isinstance(await call.ended, ValueError)
+
+
+@pytest.mark.parametrize("answer", [b"", b"HTTP/1.1 400 Bad Request\r\n\r\n", b"\0\0\1\4\0\0\0\0\0x"])
+async def test_a_server_that_speaks_something_else_gives_a_failure(answer):
+    async def serve(reader, writer):
+        await reader.read(1)
+        writer.write(answer)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        heard, failure = await talk(resolve(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")[0], b"a")
+
+    assert (heard, type(failure), failure.status) == ([], grpc_call.CallFailed, None)

@@ -68,6 +68,7 @@ def test_a_spike_counts_for_as_long_as_it_lasts():
     assert wanted(stage) == 20
 
 
+@pytest.mark.plain
 def test_waiters_beside_free_slots_show_that_the_engines_are_full():
     stage = ObservedStage({A: 64, B: 64}, target_use=1)
     peer = stage.hello("worker")
@@ -80,6 +81,7 @@ def test_waiters_beside_free_slots_show_that_the_engines_are_full():
     assert wanted(stage) == 6
 
 
+@pytest.mark.plain
 def test_one_held_request_shows_only_one_engine_to_be_full():
     stage = ObservedStage({f"http://r{number}": 64 for number in range(10)}, target_use=1)
     peer = stage.hello("worker")

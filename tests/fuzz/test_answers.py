@@ -46,6 +46,12 @@ texts = st.sampled_from(MISLEADING_TEXTS) | st.sampled_from(MARKERS).map(bytes.d
 model_output = st.lists(texts.filter(bool) | st.sampled_from(MISLEADING_ARGUMENTS), max_size=4)
 
 
+def fields_of(answer):
+    return {
+        name: value for name in dir(answer) if name[0] != "_" and not callable(value := getattr(answer, name))
+    }
+
+
 def stream_of(api, output, ending):
     content = (api.says(each) if isinstance(each, str) else api.calls_tool(each) for each in output)
     return b"".join([api.opening, *content, ending])
@@ -169,7 +175,7 @@ def test_any_answer_gives_a_usage_that_fits_a_release_and_a_verdict_that_no_spli
 
     prompt, cached, output = in_pieces.usage
     assert 0 <= cached <= prompt <= UINT32_MAX and 0 <= output <= UINT32_MAX
-    assert in_pieces == at_once
+    assert fields_of(in_pieces) == fields_of(at_once)
 
 
 @pytest.mark.parametrize("api", [api for api in APIS if api.media_type == "text/event-stream"], ids=repr)
@@ -187,7 +193,7 @@ def test_events_that_are_read_at_once_say_what_they_say_one_by_one(api, texts, d
             with suppress(Inexpressible):
                 said = [each] if isinstance(each, Piece) else TRANSLATIONS[api.path].read(load_event(each))
                 text += "".join(event.text for event in said if isinstance(event, Piece))
-        return reader.answer, text
+        return fields_of(reader.answer), text
 
     assert read(events) == read(events[:1], events[1:])
 
@@ -217,6 +223,7 @@ def test_reasoning_and_tool_calls_count_as_content_and_empty_deltas_do_not(delta
     assert answer.content_events == 1 + len(contents)
 
 
+@pytest.mark.plain
 @pytest.mark.parametrize("filler", [b"a", b"a\ndata: ", b"a\r\ndata: "])
 def test_each_byte_of_a_huge_event_is_searched_only_a_few_times(filler):
     searched = []

@@ -87,7 +87,9 @@ def test_a_further_turn_only_extends_the_hashes(earlier, turn):
 def test_an_alias_changes_only_the_value_of_the_top_level_model(document, model, indent, is_ascii):
     def spelled(value):
         text = json.dumps(document | {"model": "PLACE"}, indent=indent, ensure_ascii=is_ascii)
-        return text.replace('"PLACE"', json.dumps(value)).encode(errors="backslashreplace")
+        return text.replace('"PLACE"', json.dumps(value, ensure_ascii=False)).encode(
+            errors="backslashreplace"
+        )
 
     assert editing.with_model(spelled("alias"), model) == spelled(model)
 

@@ -132,10 +132,10 @@ def test_nonsense_from_a_client_breaks_nothing_and_leaks_nothing(seed):
                 rig.explain(leases[-1])
         rig.wait(0.02)
     rig.says(*map(Release, leases))
-    for replica in list(rig.index):
+    for replica in list(rig.index.ranks):
         assert all(
             not (rank.running or rank.context or rank.awaited or rank.cache.pinned)
-            for rank in rig.index[replica]
+            for rank in rig.index.ranks[replica]
         )
         rig.core._placement.forget(replica)
     rig.index.sweep()

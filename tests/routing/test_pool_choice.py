@@ -1,6 +1,7 @@
 """A frontend remembers which pool a model goes to, but never past a change of the fleet."""
 
 from capq.admission import routing
+from capq.admission.bodies import BodyBudget, RequestBody
 from capq.admission.request import ClientRequest
 from capq.apis.endpoints import endpoint_of
 from capq.apis.http import Request
@@ -22,7 +23,8 @@ def table(*names):
 
 
 def pool_for(routes, model="m", own_pools=()):
-    request = ClientRequest(Request(b"POST", CHAT, [], {}, None), endpoint_of(CHAT, {}), None, "")
+    body = RequestBody(BodyBudget(FrontendConfig().limits), None, print)
+    request = ClientRequest(Request(b"POST", CHAT, [], {}, None), endpoint_of(CHAT, {}), body, "")
     request.tenant, request.summary = TenantInfo(pools=own_pools), BodySummary(model=model)
     return routing.route(routes, FrontendConfig(), request)[0].pool.name
 

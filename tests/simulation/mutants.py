@@ -103,7 +103,7 @@ def raising_a_share_before_the_answer(allot, allocator, replicas):
 
 @mutant(OwnShares, "with_room")
 def one_request_on_each_replica(with_room, shares, pool, urls):
-    return with_room(shares, pool, urls) or [url for url in urls if not shares.in_use[url]]
+    return with_room(shares, pool, urls) or [url for url in urls if url not in shares.in_use]
 
 
 @mutant(Limiter, "limit")

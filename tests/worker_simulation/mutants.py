@@ -153,12 +153,12 @@ async def moving_without_a_rehearsal(rehearse, begun, admission, replicas, recor
     return True
 
 
-@mutant("edited body", render, "with_progress")
-async def losing_the_query(with_progress, outgoing, resumer, replica):
-    outgoing, plan = await with_progress(outgoing, resumer, replica)
+@mutant("edited body", render, "add_progress")
+async def losing_the_query(add_progress, outgoing, resumer, replica):
+    plan = await add_progress(outgoing, resumer, replica)
     if plan.way is Way.CONTINUE:
-        outgoing.head = replace(outgoing.head, target=outgoing.head.path)
-    return outgoing, plan
+        outgoing.head = outgoing.head.with_target(outgoing.head.path)
+    return plan
 
 
 # The request path.
@@ -256,5 +256,5 @@ async def prefilling_the_request_as_it_came(run, handover, lease, outgoing, pati
     if outgoing.route == request.endpoint.route and not (
         request.tenant.name or request.summary.unsafe_fields
     ):
-        outgoing = replace(outgoing, data=request.body.peek().replace(b"nickname", b"toy"))
+        outgoing.data = request.body.peek().replace(b"nickname", b"toy")
     return await run(handover, lease, outgoing, patience)

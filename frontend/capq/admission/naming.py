@@ -36,7 +36,7 @@ def find_in_own_places(routes: RouteTable, request: ClientRequest) -> None:
             return
         for place, name in _adapters(engine, request):
             if any(routes.lists(pool, name) for pool in _pools_with(routes, request, engine)):
-                summary.model, request.name_place = name, place._replace(base=summary.model)
+                request.name_place, summary.model = place._replace(base=summary.model), name
                 return
         if engine.model_fields and not summary.model and _pools_with(routes, request, engine):
             texts = dict(summary.other_names)

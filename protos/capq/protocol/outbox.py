@@ -18,7 +18,7 @@ class Outbox(Generic[M]):
     """
 
     def __init__(self, codec: Codec[M], *, packs: bool = True, gathers: bool = False) -> None:
-        """If it `gathers`, it leaves a gap after a large batch, so that a busy sender's batches stay large."""
+        """If it `gathers`, it leaves a gap after a large batch, so a busy sender's batches stay large."""
         self._gathers = gathers
         self.gap_s = 0.0  # The broker chooses it. It is zero unless the broker is busy.
         self._codec, self._packs = codec, packs

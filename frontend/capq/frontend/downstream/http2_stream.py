@@ -160,7 +160,7 @@ class Http2Stream(Downstream):
 
     def end(self, data: bytes, trailers: Headers | None = None) -> None:
         if self._head and not data and not trailers:
-            self._head, trailers = None, self._head  # gRPC needs an answer without messages to be one block
+            trailers, self._head = self._head, None  # gRPC needs an answer without messages to be one block
         self._ending, self._trailers = ErrorCodes.NO_ERROR, trailers
         self._send(data)
 

@@ -18,7 +18,7 @@ from capq.net import leader
 from capq.net.channels import SERVICE
 from capq.net.tls import TlsFiles
 from capq.session import grpc_transport
-from capq.session.driver import BrokerUnavailable
+from capq.session.connector import BrokerUnavailable
 from capq.session.grpc_transport import GrpcTransport
 from capq.v1.broker_pb2 import GetStatusResponse
 from testbed.certificates import Authority

@@ -115,7 +115,7 @@ class Bench:
     async def _play(self, pieces):
         asyncio.get_running_loop().set_exception_handler(lambda _, context: self._errors.append(context))
         worker = Worker(SETTINGS, self._carry_session, None)
-        driver = asyncio.create_task(worker.driver.run())
+        driver = asyncio.create_task(worker.driver.connector.run())
         while not worker.routes.is_populated:
             await asyncio.sleep(0)
         client = Wire(Http1Connection(worker.server))

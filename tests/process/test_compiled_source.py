@@ -49,3 +49,11 @@ def test_no_plain_class_inherits_from_a_compiled_one():
 
     assert ("capq.frontend.exchange", "Exchange") in closed
     assert [(name, base) for name, base in heirs if base in closed] == []
+
+
+def test_no_compiled_coroutine_waits_while_it_handles_an_exception():
+    handlers = (ast.AsyncWith, ast.ExceptHandler)
+    for path in compiled_modules():
+        assert "import anyio" not in path.read_text(), path
+        for node in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, handlers)):
+            assert not any(isinstance(each, ast.Await | ast.AsyncWith) for each in ast.walk(node)), path

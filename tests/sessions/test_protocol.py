@@ -72,12 +72,12 @@ async def test_both_logs_tell_of_a_reload_that_needs_more_until_the_setting_is_r
     serving = grpc_server(broker, plain.broker, "127.0.0.1", admits_frontends=True, own_socket=None)
     async with serving as port, anyio.create_task_group() as tasks:
         driver = SessionDriver(GrpcTransport([f"127.0.0.1:{port}"], None), "wait", frontend=True)
-        tasks.start_soon(driver.run)
+        tasks.start_soon(driver.connector.run)
         await eventually(lambda: driver.session.in_touch)
 
         broker.overlay.config = novel
         broker.reload()
-        await eventually(lambda: driver.is_turned_away)
+        await eventually(lambda: driver.connector.is_turned_away)
         assert driver.session.routes.pools == {}
         await eventually(lambda: broker._warn_once.cache_info().hits)  # It has tried again.
 
@@ -98,8 +98,8 @@ async def test_a_newer_frontend_is_told_to_upgrade_the_brokers_first(lab, monkey
     driver = SessionDriver(GrpcTransport([broker.address], None), "wait", frontend=True)
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(driver.run)
-        await eventually(lambda: driver.is_turned_away)
+        tasks.start_soon(driver.connector.run)
+        await eventually(lambda: driver.connector.is_turned_away)
         tasks.cancel_scope.cancel()
 
     assert "upgrade the brokers first" in caplog.text

@@ -61,7 +61,7 @@ async def test_a_listener_that_raises_costs_the_others_in_its_batch_nothing(capl
 
     driver = SessionDriver(carry_session, "wait", frontend=True)
     driver.on_routes = fail
-    running = asyncio.create_task(driver.run())
+    running = asyncio.create_task(driver.connector.run())
     await eventually(lambda: driver.session.in_touch)
 
     leases = [driver.acquire(acquire(), each, monotonic()) for each in (granted.append, fail, granted.append)]

@@ -256,5 +256,6 @@ async def prefilling_the_request_as_it_came(run, handover, lease, outgoing, pati
     if outgoing.route == request.endpoint.route and not (
         request.tenant.name or request.summary.unsafe_fields
     ):
+        outgoing = render.for_prefill(request, outgoing, [])  # The decode replica's must stay as it is.
         outgoing.data = request.body.peek().replace(b"nickname", b"toy")
     return await run(handover, lease, outgoing, patience)

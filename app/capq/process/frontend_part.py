@@ -22,7 +22,7 @@ from capq.process.run_dir import RunDir
 from capq.process.supervisor import Supervisor
 from capq.process.take_over import ControlSocket, send_sockets, take_sockets
 from capq.process.worker_main import WorkerConfig
-from capq.session.driver import Receive, Send
+from capq.session.connector import Receive, Send
 from capq.session.grpc_transport import GrpcTransport
 from capq.session.routes import RouteTable
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from time import monotonic
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import anyio
 
@@ -32,7 +32,7 @@ from capq.net.addresses import replica_key
 from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol.messages import BrokerMessage, FrontendMessage
 
-MAX_REFUSALS_REMEMBERED: Final = 1024
+MAX_REFUSALS_REMEMBERED = 1024
 
 log = logging.getLogger(__name__)
 

@@ -110,13 +110,15 @@ class Client:
         driver = self._driver = SessionDriver(self._transport, self._on_broker_loss, frontend=False)
         self._routes_changed = asyncio.Event()
         driver.on_routes = self._routes_changed.set
-        self._task = asyncio.create_task(driver.run())  # A task group would wrap the caller's exceptions.
+        self._task = asyncio.create_task(
+            driver.connector.run()
+        )  # A task group would wrap the caller's exceptions.
         try:
             with anyio.move_on_after(self._connect_timeout_s):
                 while not driver.session.routes.is_populated:
                     await self._next_routes()
                 return self
-            raise ConnectionError(f"no capq broker: {driver.trouble or 'it did not answer'}")
+            raise ConnectionError(f"no capq broker: {driver.connector.trouble or 'it did not answer'}")
         except BaseException:
             await self.__aexit__()
             raise
@@ -130,7 +132,7 @@ class Client:
             driver.release(held)
             held.listener(held)
         if not driver.session.running:  # Open requests keep their slots until the session expires.
-            await driver.leave()
+            await driver.connector.leave()
         self._task.cancel()
         with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
             await self._task

@@ -188,7 +188,7 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
                 self.finish(CLIENT_LEFT)  # vLLM never ends the stream of a job that is cancelled.
         elif now - self._record.started_at >= self._deadline_s:
             self.fail(errors.timed_out("deadline", self._deadline_s))
-        elif self._intake.awaits_routes and self._services.admission.driver.is_turned_away:
+        elif self._intake.awaits_routes and self._services.admission.driver.connector.is_turned_away:
             self.fail(HttpError(503, "no_broker", "the broker refuses this frontend, whose log says why"))
         elif (self.state is State.READING or self._intake.awaits_routes) and self._timer.has_run_out(now):
             self.fail(errors.timed_out(self._timer.name, self._timer.seconds))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import TYPE_CHECKING
 
-import anyio
 import msgspec
 
 from capq.admission import edits
@@ -61,7 +61,7 @@ class OutsideRouter:
             self._http = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         url = f"{pool.outside_router}/internal/route"
         try:
-            with anyio.fail_after(pool.outside_router_timeout_s):
+            async with asyncio.timeout(pool.outside_router_timeout_s):
                 async with self._http.post(url, headers=headers, data=body, allow_redirects=False) as answer:
                     if answer.status != 200:
                         raise _failed(f"answered {answer.status}")

@@ -38,7 +38,8 @@ from capq.frontend.upstream.replicas import ReplicaClients
 from capq.frontend.writes import WriteCoalescer
 from capq.net import http2_machine
 from capq.net.addresses import BACKLOG
-from capq.session.driver import SessionDriver, Transport
+from capq.session.connector import Transport
+from capq.session.driver import SessionDriver
 
 SWEEP_S = 0.25
 POLL_S = 0.02
@@ -129,7 +130,7 @@ class Worker:
         listeners = []
         http2_machine.warn_unless_attached()
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self.driver.run)
+            tasks.start_soon(self.driver.connector.run)
             tasks.start_soon(self._sweep)
             tasks.start_soon(self._follow_files)
             try:
@@ -145,7 +146,7 @@ class Worker:
                     listener.close()
                 with anyio.CancelScope(shield=True):
                     await self._cut_the_rest()
-            await self.driver.leave()
+            await self.driver.connector.leave()
             tasks.cancel_scope.cancel()
 
     def _start_task(self, work: Awaitable[object]) -> asyncio.Task[object]:

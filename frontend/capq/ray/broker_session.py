@@ -18,7 +18,8 @@ from capq.net.tls import TlsFiles
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import Acquire
 from capq.ray.registration import Registration
-from capq.session.driver import TICK_S, BrokerUnavailable, Receive, Send, SessionDriver
+from capq.session.connector import TICK_S, BrokerUnavailable, Receive, Send
+from capq.session.driver import SessionDriver
 from capq.session.grpc_transport import GrpcTransport
 from capq.session.leases import OwnLease
 
@@ -78,12 +79,12 @@ class BrokerSession:
 
     async def _run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            for job in (self._driver.run, self._watch_broker, self._keep_registered):
+            for job in (self._driver.connector.run, self._watch_broker, self._keep_registered):
                 tasks.start_soon(job)
             await self._closed.wait()
             while self._session.running:
                 await anyio.sleep(TICK_S)
-            await self._driver.leave()
+            await self._driver.connector.leave()
             tasks.cancel_scope.cancel()
 
     async def _carry(self, opened: Callable[[Send], Receive]) -> None:

@@ -15,7 +15,7 @@ import grpc
 from capq.net.channels import BrokerAddress, secret_metadata
 from capq.net.closing import closing
 from capq.net.tls import TlsFiles
-from capq.session.driver import BrokerUnavailable
+from capq.session.connector import BrokerUnavailable
 from capq.v1.broker_pb2 import SetPoolRequest
 from capq.v1.broker_pb2_grpc import BrokerServiceStub
 

@@ -16,7 +16,7 @@ from capq.net.leader import poll_brokers, rivalry
 from capq.net.tls import TlsFiles
 from capq.protocol import codec
 from capq.protocol.outbox import Outbox
-from capq.session.driver import BrokerUnavailable, Receive, Send, TurnedAway
+from capq.session.connector import BrokerUnavailable, Receive, Send, TurnedAway
 
 SEARCH_S = 3.0
 

@@ -110,9 +110,8 @@ class Client:
         driver = self._driver = SessionDriver(self._transport, self._on_broker_loss, frontend=False)
         self._routes_changed = asyncio.Event()
         driver.on_routes = self._routes_changed.set
-        self._task = asyncio.create_task(
-            driver.connector.run()
-        )  # A task group would wrap the caller's exceptions.
+        # A task group would wrap the caller's exceptions.
+        self._task = asyncio.create_task(driver.connector.run())
         try:
             with anyio.move_on_after(self._connect_timeout_s):
                 while not driver.session.routes.is_populated:

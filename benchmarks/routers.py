@@ -97,7 +97,7 @@ def _llm_router(name, replicas):
     python = home / "bin" / "python"
     if not (home / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", requirement], check=True)
+        subprocess.run([python, "-I", "-m", "pip", "install", "-q", requirement], check=True)
         (home / "ready").touch()
     metrics = f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
     flags = f"--policy cache_aware --log-level error {metrics} {own_flags}"

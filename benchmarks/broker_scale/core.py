@@ -52,7 +52,7 @@ def bytes_per_block():
     run = Run(SMALL).serve(1000)
     index = run.core._placement.index
     blocks, traced, counted = _blocks(index.tree._tops), tracemalloc.get_traced_memory()[0], index.tree.memory
-    for replica in list(index):
+    for replica in list(index.ranks):
         run.core._placement.forget(replica)
     blocks, traced = blocks - _blocks(index.tree._tops), traced - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()

@@ -1,59 +1,57 @@
 """CPU over HTTP/2 beside the peers, and for a 1 KB request with each of capq's options. Needs h2load.
 
-python -m benchmarks.cost.features
+    python -m benchmarks.cost.features
+
+Each figure is the median of several rounds.
 """
 
 import json
 import os
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from benchmarks.cost.replica import EVENTS
-from benchmarks.cost.rig import KEY, instant_replicas, rig
+from benchmarks.cost.rig import KEY, instant_replicas, rigs
 from benchmarks.routers import LLM_ROUTERS
 from testbed.certificates import Authority
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "lorem ipsum " * 80}]}
 BODY, STREAMED_BODY = json.dumps(CHAT), json.dumps(CHAT | {"stream": True}, separators=(",", ":"))
 HTTP1, HTTP2, HTTP2_STREAMS = ["--h1", "-c64"], ["-c4", "-m16"], ["-c6", "-m50"]
-SECONDS, STREAM_SECONDS = 4, 7
+ROUNDS, SECONDS, STREAM_SECONDS = 7, 1, 5
 TENANT = [
     f"--set=tenants.a.{each}"
     for each in (f"keys={KEY}", "requests_per_minute=100000000", "tokens_per_minute=100000000000")
 ]
 
 
-def cpu_us(name, replicas, protocol, flags=(), scheme="http"):
-    with rig(name, replicas, flags) as router:
-        router.url = router.url.replace("http", scheme)
-        return router.h2load(protocol, BODY, 1) and router.h2load(protocol, BODY, SECONDS)
+def in_turns(routers, load):
+    """Gives each router's figure in every round, after one round that warms them up."""
+    rounds = [{label: load(router) for label, router in routers.items()} for _ in range(1 + ROUNDS)]
+    return {label: [each[label] for each in rounds[1:]] for label in routers}
 
 
-def http2_cpu_us(name, replicas):
-    """Returns the CPU for a request and for a streamed event; None if the router does not speak HTTP/2."""
-    with rig(name, replicas) as router:
-        if not router.h2load(HTTP2, BODY, 1):
-            return None
-        stream_us = router.h2load(HTTP2_STREAMS, STREAMED_BODY, STREAM_SECONDS)
-        return router.h2load(HTTP2, BODY, SECONDS), stream_us / EVENTS
+def ratio(figures, others):
+    return median(figure / other for figure, other in zip(figures, others, strict=True))
 
 
-def compare_http2(replicas):
-    figures = {name: http2_cpu_us(name, replicas) for name in ("capq", "capq-split", *LLM_ROUTERS, "haproxy")}
-    peers = [figures[name] for name in LLM_ROUTERS if figures[name]] or [figures["haproxy"]]
-    best = [min(column) for column in zip(*peers, strict=True)]
-    for name, row in figures.items():
-        cells = [
-            f"{what} {us:5.0f} µs, {us / least:.2f}"
-            for what, us, least in zip(("request", "event"), row or (), best, strict=False)
-        ]
-        print(f"HTTP/2, {name:12}", "; ".join(cells) or "does not speak it", flush=True)
+def compare_http2():
+    loads = {
+        "request": lambda router: router.h2load(HTTP2, BODY, SECONDS),
+        "event": lambda router: router.h2load(HTTP2_STREAMS, STREAMED_BODY, STREAM_SECONDS) / EVENTS,
+    }
+    with rigs({name: (name, ()) for name in ("capq", "capq-split", *LLM_ROUTERS, "haproxy")}) as routers:
+        for what, load in loads.items():
+            figures = in_turns(routers, load)
+            for name, row in figures.items():
+                over_best = max(ratio(row, figures[peer]) for peer in LLM_ROUTERS)
+                print(f"HTTP/2 {what:8}{name:12}{median(row):6.0f} µs  {over_best:.2f}", flush=True)
 
 
-def compare_options(replicas, folder):
-    """Each is set beside a run without it just before, since a machine's speed drifts."""
+def compare_options(collector, folder):
     tls = [f"--set=frontend.tls.{part}={file}" for part, file in Authority(folder).issue("capq.test").items()]
-    os.environ |= {"OTEL_EXPORTER_OTLP_ENDPOINT": replicas[0], "OTEL_TRACES_SAMPLER": "traceidratio"}
+    os.environ |= {"OTEL_EXPORTER_OTLP_ENDPOINT": collector, "OTEL_TRACES_SAMPLER": "traceidratio"}
     options = {
         "TLS": (tls, "https", ""),
         "a tenant with rates": (TENANT, "http", ""),
@@ -62,14 +60,19 @@ def compare_options(replicas, folder):
         "traces of all": (["--traces"], "http", "1"),
     }
     for option, (flags, scheme, os.environ["OTEL_TRACES_SAMPLER_ARG"]) in options.items():
-        plain, us = cpu_us("capq", replicas, HTTP1), cpu_us("capq", replicas, HTTP1, flags, scheme)
-        print(f"capq with {option:20} {us:6.0f} µs  {us / plain:.2f} of {plain:.0f} µs without", flush=True)
+        with rigs({"with": ("capq", flags), "without": ("capq", ())}) as routers:
+            routers["with"].url = routers["with"].url.replace("http", scheme)
+            figures = in_turns(routers, lambda router: router.h2load(HTTP1, BODY, SECONDS))
+        print(
+            f"capq with {option:20}{median(figures['with']):6.0f} µs  {ratio(*figures.values()):.2f}",
+            flush=True,
+        )
 
 
 def main():
+    compare_http2()
     with instant_replicas() as replicas, tempfile.TemporaryDirectory() as folder:
-        compare_http2(replicas)
-        compare_options(replicas, Path(folder))
+        compare_options(replicas[0], Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """CPU, latency and memory, as ratios to the best of the LLM routers in the same round. Needs wrk.
 
-    python -m benchmarks.cost.overhead capq capq-split sglang smg vllm haproxy --rounds 3 --plot cost.svg
+    python -m benchmarks.cost.overhead capq capq-split sglang smg vllm haproxy --plot cost.svg
 
 It leads with the streamed tokens a second that one core can relay.
 CPU and memory are summed over a router's processes.
@@ -12,29 +12,27 @@ from statistics import median
 
 from benchmarks.cost.plot import bars
 from benchmarks.cost.replica import EVENTS
-from benchmarks.cost.rig import chats, instant_replicas, rig
+from benchmarks.cost.rig import chats, rigs
 from benchmarks.routers import LLM_ROUTERS, NAMES
 
 EVENT = "CPU, streamed event"
 
 
-def measure(name):
-    with instant_replicas() as replicas, rig(name, replicas) as router:
-        router.wrk(chats(80, 1), 64, 1)
-        return {
-            "CPU, 1 KB request": router.wrk(chats(80, 1), 64, 4)[0],
-            "Latency, one client": router.wrk(chats(80, 1), 1, 2)[1],
-            EVENT: router.wrk(chats(80, 1, stream=True), 300, 7)[0] / EVENTS,
-            "CPU, 64 KB request": router.wrk(chats(340, 16), 64, 4)[0],
-            "Memory": router.memory() / 2**20,
-        }
+def measure(router):
+    return {
+        "CPU, 1 KB request": router.wrk(chats(80, 1), 64, 1)[0],
+        "Latency, one client": router.wrk(chats(80, 1), 1, 1)[1],
+        EVENT: router.wrk(chats(80, 1, stream=True), 300, 5)[0] / EVENTS,
+        "CPU, 64 KB request": router.wrk(chats(340, 16), 64, 1)[0],
+        "Memory": router.memory() / 2**20,
+    }
 
 
-def one_round(names):
+def one_round(routers):
     """Returns the figures, by router."""
     figures = {}
-    for name in names:
-        figures[name] = measure(name)
+    for name, router in routers.items():
+        figures[name] = measure(router)
         print(f"{name:12}", *(f"{key}: {value:.1f};" for key, value in figures[name].items()), flush=True)
     return figures
 
@@ -46,13 +44,16 @@ def ratio(figures, name, key):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("routers", nargs="+", choices=NAMES)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--plot", type=Path, help="write an SVG file")
     args = parser.parse_args()
     if LLM_ROUTERS.keys().isdisjoint(args.routers):
         parser.error(f"name one of the peers too: {', '.join(LLM_ROUTERS)}")
     print("Times are in µs, and memory is in MiB.")
-    rounds = [one_round(args.routers) for _ in range(args.rounds)]
+    with rigs({name: (name, ()) for name in args.routers}) as routers:
+        for router in routers.values():
+            router.wrk(chats(80, 1), 64, 1)
+        rounds = [one_round(routers) for _ in range(args.rounds)]
     keys = sorted(rounds[0][args.routers[0]], key=lambda key: key != EVENT)
     ratios = {
         key: {name: [ratio(each, name, key) for each in rounds] for name in args.routers} for key in keys

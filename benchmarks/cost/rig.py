@@ -105,3 +105,16 @@ def rig(name, replicas, flags=(), capacity=1000):
     others = me.children(recursive=True)
     with router(name, replicas, capacity, flags=flags) as (url,):
         yield Rig(url, [each for each in me.children(recursive=True) if each not in others])
+
+
+@contextlib.contextmanager
+def rigs(routers):
+    """Starts several at once, given each one's name and flags, so that they can be loaded in short turns.
+
+    A machine's speed drifts within minutes, so only figures of the same round can be compared.
+    """
+    with contextlib.ExitStack() as stack:
+        yield {
+            label: stack.enter_context(rig(name, stack.enter_context(instant_replicas()), flags))
+            for label, (name, flags) in routers.items()
+        }

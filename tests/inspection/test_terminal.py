@@ -41,6 +41,24 @@ def troubled(pools, replicas, tenants):
     return status
 
 
+@pytest.mark.parametrize(
+    ("is_compiled", "plain_frontends", "words"),
+    [
+        (True, 0, "compiled"),
+        (False, 2, "plain"),
+        (True, 1, "compiled broker, 1 of 2 workers plain"),
+        (False, 0, "plain broker, 0 of 2 workers plain"),
+    ],
+)
+def test_it_says_which_form_the_fleet_runs(is_compiled, plain_frontends, words):
+    status = troubled(1, 1, 0)
+    status.is_compiled, status.frontends, status.plain_frontends = is_compiled, 2, plain_frontends
+
+    lines = lines_of(status_view.glance(status, "", 160, 50), 160)
+
+    assert any(line.rstrip().endswith(f"3 sessions, {words}") for line in lines), lines
+
+
 @pytest.mark.parametrize("size", [(80, 24), (160, 50)])
 @pytest.mark.parametrize(("pools", "replicas", "tenants"), [(1, 1, 0), (1, 1000, 50), (3, 9, 2), (200, 5, 0)])
 def test_the_live_view_fits_the_screen_and_keeps_the_worst(size, pools, replicas, tenants):

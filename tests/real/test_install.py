@@ -81,6 +81,16 @@ async def assert_demo_runs(lab):
     assert "grpcurl" in demo.output
 
 
+async def assert_serves(lab, python, form):
+    assert await form_of(python.with_name("capq")) == form
+    stack = await lab.stack(link="remote")
+    for protocol in ("h1", "h2"):
+        answer = await stack.client(protocol).post(chat())
+        assert answer.json["choices"][0]["message"]["content"] == TEXT
+    assert f"1 session, {form}\n" in await lab.run("status", "--broker", stack.broker.address)
+    await assert_demo_runs(lab)
+
+
 async def test_the_wheel_holds_every_module_in_one_typed_namespace(clone, wheel):
     with zipfile.ZipFile(wheel) as archive:
         shipped = set(archive.namelist())
@@ -96,16 +106,14 @@ async def test_the_demo_runs_compiled_from_a_wheel(lab, install, wheel):
     require("cc")
     python = await install(wheel, *PINNED)
 
-    assert await form_of(python.with_name("capq")) == "compiled"
-    await assert_demo_runs(lab)
+    await assert_serves(lab, python, "compiled")
 
 
 async def test_the_demo_runs_plain_from_a_git_url_with_no_compiler(lab, install, clone, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     python = await install(f"git+{clone.as_uri()}", *PINNED)
 
-    assert await form_of(python.with_name("capq")) == "plain"
-    await assert_demo_runs(lab)
+    await assert_serves(lab, python, "plain")
 
 
 async def test_a_form_that_does_not_exist_is_refused(clone, tmp_path, monkeypatch):
@@ -150,6 +158,7 @@ async def test_a_bare_clone_ends_up_compiled_and_never_runs_stale_code(use, clon
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="the oldest grpcio has no wheel for this Python")
 async def test_it_serves_with_the_oldest_versions_that_it_allows(lab, install, wheel):
+    require("cc")
     project = ROOT / "pyproject.toml"
     oldest = ("--resolution", "lowest-direct", "--only-binary", ":all:", "--requirements", project)
     python = await install(wheel, *oldest)
@@ -160,9 +169,4 @@ async def test_it_serves_with_the_oldest_versions_that_it_allows(lab, install, w
         installed = await run(python, "-c", f"import importlib.metadata as m; print(m.version({name!r}))")
         assert Version(installed) == floors[name]
 
-    stack = await lab.stack(link="remote")
-    for protocol in ("h1", "h2"):
-        answer = await stack.client(protocol).post(chat())
-        assert answer.json["choices"][0]["message"]["content"] == TEXT
-    assert stack.replica.url in await lab.run("status", "--broker", stack.broker.address)
-    await assert_demo_runs(lab)
+    await assert_serves(lab, python, "compiled")

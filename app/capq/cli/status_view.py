@@ -145,9 +145,13 @@ def _verdict(status: pb.GetStatusResponse) -> Text:
 
 def _form(status: pb.GetStatusResponse) -> str:
     """Says whether the broker and the frontends' workers are compiled."""
-    if not status.is_compiled:
-        return "plain" if status.plain_frontends == status.frontends else "plain broker"
-    return f"{status.plain_frontends:,} of them plain" if status.plain_frontends else "compiled"
+    broker = "compiled" if status.is_compiled else "plain"
+    unlike = status.plain_frontends if status.is_compiled else status.frontends - status.plain_frontends
+    return (
+        f"{broker} broker, {status.plain_frontends:,} of {status.frontends:,} workers plain"
+        if unlike
+        else broker
+    )
 
 
 def _finding(finding: pb.Finding) -> Text:

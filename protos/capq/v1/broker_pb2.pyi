@@ -299,7 +299,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     frontends: builtins.int
     """The workers of HTTP frontends that are connected. Left out until this broker has seen one."""
     is_compiled: builtins.bool
-    """The broker runs the compiled form of capq, which needs about half the CPU of the plain one."""
+    """The broker runs the compiled form of capq, which needs less CPU than the plain one."""
     plain_frontends: builtins.int
     """How many of `frontends` run the plain form."""
     @property

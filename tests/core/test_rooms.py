@@ -8,6 +8,7 @@ import pytest
 from capq.broker.core import Probe
 from capq.engines.engine import EngineFacts, EngineLoad, Room
 from capq.protocol.messages import Release
+from testbed.core.rig import Rig
 from testbed.core.stage import A, B, BrokerStage
 
 CONTEXT = 1000
@@ -147,3 +148,18 @@ def test_no_model_gets_more_than_its_slots_or_is_evicted_in_use_and_all_are_serv
             break
 
     assert not asked
+
+
+def test_a_waiter_goes_once_its_replica_is_an_engine_without_rooms():
+    rig, models = Rig([8]).learn(), {"a": "{}"}
+    rooms = {"a": Room("a", 1, CONTEXT)}
+    rig.bring_up(rig.urls[0], EngineFacts("llama.cpp", models=models, runs_models_apart=True, rooms=rooms))
+    rig.core.load_read(rig.urls[0], EngineLoad("/v1/models", loaded_models=frozenset("a")), rig.now)
+    first, second = (rig.acquire((name, 100), model="a") for name in "xy")
+    assert (rig.where(first), rig.where(second)) == (0, None)
+
+    rig.bring_up(rig.urls[0], EngineFacts("vllm", models=models))
+    rig.advance_to(rig.now + 0.001, [rig._link])
+    rig.tick([rig._link])
+
+    assert rig.where(second) == 0

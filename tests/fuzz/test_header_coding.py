@@ -63,6 +63,15 @@ def test_a_damaged_block_is_refused_or_read_as_a_peer_would(block):
     assert None in (ours, theirs) or ours == theirs  # jh2 takes some padding that the other refuses.
 
 
+@pytest.mark.parametrize("sizes", [(4096, 0), (0, 0), (0, 4096)])
+def test_a_peer_may_resize_the_table_twice_between_two_heads(sizes):
+    encoder, decoder = HeaderEncoder(), hpack.Decoder()
+    for size in sizes:
+        encoder.header_table_size = decoder.max_allowed_table_size = size
+
+    assert decoder.decode(encoder.encode([(b"x-own", b"v")]), raw=True) == [(b"x-own", b"v")]
+
+
 def test_a_block_that_is_cut_inside_a_field_is_refused():
     block = hpack.Encoder().encode([(b"x-own", b"v" * 300)])
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import re
 import shutil
 import signal
 import sys
@@ -23,6 +24,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 
 DEMO = ("demo", "--port", 0, "--broker-port", 0, "--admin-port", 0)
 SOURCE_ROOTS = ("protos", "common", "broker", "frontend", "app")
+FORM = "common/capq/config/form.py"
 # The pins keep a new release of a dependency from failing these tests.
 PINNED = ("--constraints", ROOT / "requirements-dev.txt")
 
@@ -37,6 +39,15 @@ async def clone(anyio_backend, tmp_path_factory):
     await run(*git, "add", ".")
     await run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message", "Snapshot")
     return clone
+
+
+@pytest.fixture(scope="module")
+def bare_clone(clone, tmp_path_factory):
+    """It compiles only one module, which saves minutes. `./check` builds all of them in the same way."""
+    copy = shutil.copytree(clone, tmp_path_factory.mktemp("bare") / clone.name)
+    project = copy / "pyproject.toml"
+    project.write_text(re.sub(r"(?ms)^modules = \[$.*?^\]", f'modules = ["{FORM}"]', project.read_text()))
+    return copy
 
 
 @pytest.fixture(scope="module")
@@ -124,12 +135,12 @@ async def test_a_form_that_does_not_exist_is_refused(clone, tmp_path, monkeypatc
     assert b"CAPQ_BUILD must be `plain` or `compiled`, not 'fast'" in done.stderr
 
 
-async def test_the_demo_runs_from_a_bare_clone_until_ctrl_c(lab, use, clone):
-    use(clone / "capq")
-    first_uses = await asyncio.gather(*(attempt(clone / "capq", "demo", "--help") for _ in range(2)))
+async def test_the_demo_runs_from_a_bare_clone_until_ctrl_c(lab, use, bare_clone):
+    use(capq := bare_clone / "capq")
+    first_uses = await asyncio.gather(*(attempt(capq, "demo", "--help") for _ in range(2)))
     assert [each.returncode for each in first_uses] == [0, 0], first_uses
     assert sorted(each.stderr for each in first_uses) == [b"", b"Setting up .tools/product (once)...\n"]
-    assert not (clone / ".tools/product/bin/pytest").exists(), "a user needs no development tools"
+    assert not (bare_clone / ".tools/product/bin/pytest").exists(), "a user needs no development tools"
 
     demo = lab.spawn(*DEMO)
     client = lab.client(await demo.announced("Frontend"))
@@ -141,14 +152,14 @@ async def test_the_demo_runs_from_a_bare_clone_until_ctrl_c(lab, use, clone):
     assert await demo.exit_code() == 0
 
 
-async def test_a_bare_clone_ends_up_compiled_and_never_runs_stale_code(use, clone):
+async def test_a_bare_clone_ends_up_compiled_and_never_runs_stale_code(use, bare_clone):
     require("cc")
-    capq, source = clone / "capq", clone / "common/capq/config/form.py"
+    capq, source = bare_clone / "capq", bare_clone / FORM
     while await form_of(capq) != "compiled":
-        await asyncio.sleep(5)
+        await asyncio.sleep(2)
 
     original = source.read_text()
-    with (clone / ".tools/builds.lock").open("w") as lock:
+    with (bare_clone / ".tools/builds.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # No build of the edit may outlive the test.
         source.write_text(f"{original}\nprint('edited')\n")
         assert (await run(capq, "--version")).split()[::4] == ["edited", "(plain)"]

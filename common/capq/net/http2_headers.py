@@ -25,7 +25,8 @@ class HeaderEncoder:
 
     @header_table_size.setter
     def header_table_size(self, size: int) -> None:
-        self._encoder.header_table_size = size
+        if size != self._encoder.header_table_size:  # jh2 would announce even that, after it is outdated.
+            self._encoder.header_table_size = size
 
     def encode(self, headers: list[tuple[bytes, bytes]]) -> bytes:
         return self._encoder.encode([(name, value, name in _NOT_INDEXED) for name, value in headers], False)

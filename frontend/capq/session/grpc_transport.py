@@ -61,7 +61,9 @@ class GrpcTransport:
             async with asyncio.timeout(SEARCH_S):
                 call = await grpc_call.call(broker, self._tls, f"/{SERVICE}/Session", self._metadata)
         except OSError as error:
-            raise BrokerUnavailable(f"cannot connect to {broker.name} ({error or 'no answer'})") from None
+            raise BrokerUnavailable(
+                f"cannot connect to {broker.name} ({str(error) or 'no answer'})"
+            ) from None
         try:
             failure = await _exchange(call, opened)
         finally:

@@ -160,6 +160,8 @@ class Dispatcher:
             if isinstance(narrowed, Hold):
                 return narrowed
             eligible = narrowed
+        else:
+            lease.plan.crowded = ()  # The pool may have had rooms at its last offer.
         if lease.acquire.splits and (prefillers := lease.pool.eligible(needs, prefilling=True)):
             return self._placement.choose_pair(lease.plan, eligible, prefillers, now)
         for preference in lease.acquire.prefer:

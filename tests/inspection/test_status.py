@@ -9,6 +9,7 @@ from capq.broker.errors import RpcError
 from capq.broker.observe import observer
 from capq.broker.observe.activity import quantile
 from capq.broker.observe.methods import MAX_WATCHERS
+from capq.config.tenants import TenantConfig
 from capq.protocol.enums import Outcome
 from capq.v1 import broker_pb2 as pb
 from testbed.core.observed import Observed
@@ -185,3 +186,15 @@ async def test_watchers_share_one_status_are_limited_and_end_with_the_broker():
 
     assert len(set(map(id, written))) == 1
     await fleet.methods.WatchStatus(pb.WatchStatusRequest(), Context())  # their places are free again
+
+
+async def test_a_tenant_that_is_removed_and_added_again_while_it_has_waiters_is_shown():
+    fleet = Observed(tenants={"team": {}})
+    fleet.ask_many(4, "team")
+    fleet.core.configure_tenants({"other": TenantConfig()}, fleet.now)
+    fleet.core.configure_tenants({"team": TenantConfig()}, fleet.now)
+
+    fleet.ask("team")
+
+    (tenant,) = fleet.observer.status().tenants
+    assert (tenant.in_flight, tenant.waiting) == (0, 4)

@@ -9,7 +9,6 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from capq.broker.core.placement.cache_aware import costs, holding
 from capq.cli import simulate as command
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.sim.broker_router import BrokerRouter
@@ -55,17 +54,6 @@ def test_a_mixed_fleet_does_better_than_by_least_load(streaming):
 def long_chats():
     workload = chats(40, per_second=0.6, opening_tokens=30_000, turns=20, think_s=5, answer_tokens=100)
     return [turns for turns in workload if turns[-1].prompt < 90_000]
-
-
-@pytest.mark.plain
-def test_conversations_that_outgrow_the_caches_do_not_thrash_them(monkeypatch):
-    fleet = [Hardware(kv_tokens=150_000)] * 2
-    protected = contest("capq", long_chats(), fleet)
-    monkeypatch.setattr(holding, "PROTECTION", 0)
-    monkeypatch.setattr(costs, "EVICTION", 0)
-    unprotected = contest("capq", long_chats(), fleet)
-    assert protected.cached > unprotected.cached + 0.03
-    assert protected.mean_finish_s < unprotected.mean_finish_s
 
 
 def learned(workload, fleet):

@@ -79,9 +79,9 @@ def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
                 owned[owner] += node.size
                 assert node.parent is None or cache.key in node.parent.holders
         assert all(cache.key in entry.tip.holders for entry in running)
-        assert +Counter({entry: entry.size for each in cache._entries_at for entry in each}) == owned
-        used = [sum(entry.size + PAGE for entry in each) for each in cache._entries_at]
-        assert [cache.used, *cache._used_at[1:]] == used
+        assert +Counter({entry: entry.size for each in cache.entries_at for entry in each}) == owned
+        used = [sum(entry.size + PAGE for entry in each) for each in cache.entries_at]
+        assert [cache.used, *cache.used_at[1:]] == used
         assert cache.pinned == sum(entry.size for entry in running)
     cache.clear()
     for entry in running:

@@ -30,6 +30,10 @@ def test_no_assignment_reads_a_name_whose_type_it_has_just_narrowed():
     assert [(path.name, line) for path in compiled_modules() for line in late_reads(path.read_text())] == []
 
 
+def test_no_class_is_hidden_from_the_collector():
+    assert [path.name for path in compiled_modules() if "acyclic=" in path.read_text()] == []
+
+
 def test_no_plain_class_inherits_from_a_compiled_one():
     compiled, closed, heirs = compiled_modules(), set(), []
     for path in sorted(ROOT.glob("*/capq/**/*.py")):

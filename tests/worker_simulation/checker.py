@@ -14,6 +14,7 @@ wrong prompt     A decode replica fetches the prompt of its own request.
 shared cache     No tenant can find another's prompts in a cache, unless they have the same salt.
 begun on fallback, forbidden pool, leaked key
 late             No replica first gets a request after its deadline.
+wrong patience   The broker is told when a client will give up, if that has said so.
 outlives client  No replica goes on working for a client that has left.
 over capacity    No replica runs more requests than its capacity.
 over rate        A tenant gets no more answers than its rate allows, wherever they come from.
@@ -26,6 +27,7 @@ left over        No slot, lease, connection, body or computed prompt remains.
 import math
 from dataclasses import dataclass, field
 
+from capq.protocol.messages import RESUMING_PRIORITY
 from testbed.author import (
     CHAT,
     COMPLETIONS,
@@ -93,6 +95,7 @@ def check(world, left):
         try:
             for visit in client.visits:
                 _check_visit(client, visit)
+            _check_patience(client)
             verdicts.append(_judge(world, client))
         except Violation as violation:
             violation.add_note(f"That is client {client.plan.number}.")
@@ -111,6 +114,14 @@ def check(world, left):
 def _require(condition, rule, detail):
     if not condition:
         raise Violation(rule, detail)
+
+
+def _check_patience(client):
+    leaves_at = client.sent_at + min(client.plan.deadline_s or math.inf, client.timeout_s)
+    for acquire, at in client.acquires:
+        told_at = at - acquire.waited_s + (acquire.patience_s or math.inf)
+        is_right = math.isclose(told_at, max(at, leaves_at), abs_tol=SLACK_S)
+        _require(is_right or acquire.priority == RESUMING_PRIORITY, "wrong patience", acquire.patience_s)
 
 
 # What the client got.

@@ -11,6 +11,16 @@ from tests.worker_simulation.loop import connect
 LATENCY_S = 0.001
 STALL_S = 0.8
 NUMBER_HEADER = b"x-client"  # Replicas tell by it on whose behalf they are called.
+# What SDKs say of their timeouts, and the seconds that this means. These clients never run into them.
+SDK_TIMEOUTS = [
+    ({}, math.inf),
+    ({"x-stainless-read-timeout": "600.0"}, 600),
+    ({"x-stainless-timeout": "NOT_GIVEN", "x-stainless-read-timeout": "900"}, 900),
+    ({"x-stainless-timeout": "1200"}, 1200),
+    ({"x-stainless-timeout": "None"}, math.inf),
+    ({"x-stainless-read-timeout": "nan"}, math.inf),
+    ({"x-stainless-read-timeout": "-1"}, math.inf),
+]
 
 
 class Client(asyncio.Protocol):
@@ -21,6 +31,8 @@ class Client(asyncio.Protocol):
         self.has_left = False
         self.sent_at = self.ended_at = math.inf
         self.visits = []  # What the replicas got on its behalf.
+        self.acquires = []  # What the broker was asked on its behalf, and when.
+        self._sdk_headers, self.timeout_s = SDK_TIMEOUTS[(world.seed + plan.number) % len(SDK_TIMEOUTS)]
         self.done = world.loop.create_future()
         self._world, self._loop = world, world.loop
         self._parser = httptools.HttpResponseParser(self)
@@ -34,6 +46,7 @@ class Client(asyncio.Protocol):
             headers["authorization"] = f"Bearer {plan.tenant.key}"
         if plan.deadline_s:
             headers["x-capq-deadline-ms"] = round(plan.deadline_s * 1000)
+        headers |= {"x-request-id": plan.number, **self._sdk_headers}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         head = f"POST {plan.route}{plan.query} HTTP/1.1\r\nhost: capq\r\n{lines}content-length: {len(body)}"
         self.sent_at = loop.now

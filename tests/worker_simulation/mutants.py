@@ -16,7 +16,7 @@ from capq.apis.translation.translation import Writer
 from capq.broker.core.tenants.accounts import Account
 from capq.frontend import exchange
 from capq.frontend.exchange import Exchange
-from capq.frontend.legs import bill, render
+from capq.frontend.legs import bill, render, series
 from capq.frontend.legs.begun import Begun
 from capq.frontend.legs.handover import Handover
 from capq.frontend.legs.leg import Leg
@@ -235,6 +235,11 @@ def freeing_the_slot_at_the_first_token(first_token, self):
 
 @mutant("late", exchange, "_deadline_s")
 def ignoring_deadlines(deadline_s, milliseconds):
+    return math.inf
+
+
+@mutant("wrong patience", series, "sdk_timeout_s")
+def ignoring_the_timeouts_of_sdks(sdk_timeout_s, head):
     return math.inf
 
 

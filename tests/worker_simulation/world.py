@@ -170,6 +170,9 @@ class World:
 
     def _receive(self, messages):
         self._note_messages("worker", messages)
+        for acquire in (each for each in messages if type(each) is Acquire and each.request_id.isdigit()):
+            client = next(each for each in self.clients if each.plan.number == int(acquire.request_id))
+            client.acquires.append((acquire, self.loop.now))
         self.core.receive(self._link, messages, self.loop.now)
         self._flush()
 

@@ -26,8 +26,9 @@ FINEST_STEP_TOKENS = 128  # Frontends hash a long text in no smaller steps.
 class BrokerRouter(Router):
     """Drives the broker's core. Its queue refuses nothing, so all routers are scored on the same requests."""
 
-    def __init__(self, fleet: Sequence[Hardware], prefillers: int = 0) -> None:
+    def __init__(self, fleet: Sequence[Hardware], prefillers: int = 0, patience_s: float = 0.0) -> None:
         super().__init__(fleet)
+        self._patience_s = patience_s  # What each request declares. None ever leaves.
         self._numbers = {f"http://replica-{number}": number for number in range(len(fleet))}
         roles = ["prefill"] * prefillers + ["decode" if prefillers else "both"] * (len(fleet) - prefillers)
         replicas = tuple(map(_replica, self._numbers, fleet, roles))
@@ -43,6 +44,7 @@ class BrokerRouter(Router):
         prompt, tenant = _prompt(request, self._block_tokens), TenantInfo(name=request.turn.tenant)
         acquire = build_acquire(PoolRoute(POOL), tenant, MODEL, "", prompt)
         acquire.lease = 2 * request.number  # The next number names the lease of its prefill.
+        acquire.patience_s = self._patience_s
         acquire.splits, self._waiting[acquire.lease] = self._splits, request
         self._send(acquire, now)
 

@@ -51,11 +51,12 @@ class Replay:
         self._requests: list[SimulatedRequest] = []
         self._users: dict[SimulatedRequest, Iterator[Turn]] = {}
 
-    def run(self, workload: Workload) -> list[SimulatedRequest]:
+    def run(self, workload: Workload, until: float = math.inf) -> list[SimulatedRequest]:
+        """Returns every request that was sent. Those that are open at `until` stay unfinished."""
         router, events = self._router, self._events
         for turns in workload:
             self._next_turn(iter(turns), 0.0)
-        while events or router.wake_at < math.inf:
+        while min(events[0][0] if events else math.inf, router.wake_at) < until:
             if events and events[0][0] <= router.wake_at:
                 now, _, action = heapq.heappop(events)
                 action(now)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Final
 
 from capq.admission import caches, paths
@@ -76,6 +77,16 @@ def priority_of(head: Request, tenant: TenantInfo) -> int:
     if (priority := PRIORITIES.get(name.decode("latin-1").lower())) is None:
         raise malformed(f"x-capq-priority must be one of: {', '.join(PRIORITIES)}")
     return min(priority, tenant.max_priority)
+
+
+def sdk_timeout_s(head: Request) -> float:
+    """Gives the timeout that OpenAI's and Anthropic's SDKs declare, or infinity."""
+    declared = head.fields.get(b"x-stainless-read-timeout") or head.fields.get(b"x-stainless-timeout")
+    try:
+        seconds = float(declared) if declared else math.inf
+    except ValueError:  # They write `None` and `NOT_GIVEN` too.
+        return math.inf
+    return seconds if seconds > 0 else math.inf
 
 
 def _unable_to_give_choices(routes: RouteTable, pool: PoolRoute) -> tuple[str, ...]:

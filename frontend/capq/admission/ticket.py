@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol
+from typing import Final, Protocol
 
 from msgspec.structs import replace
 
@@ -21,6 +22,8 @@ from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, Remarks,
 from capq.session.leases import OwnLease
 from capq.session.routes import Target
 from capq.session.unreachable import FIRST_PAUSE_S
+
+LEAST_PATIENCE_S: Final = 0.001  # Zero would mean that the client has not said.
 
 Suits = Callable[[ReplicaInfo], bool]
 """Says whether a replica could do better than the one that has failed."""
@@ -54,6 +57,7 @@ class Ticket:
         self.lease: OwnLease | None = None
         self.tried: tuple[str, ...] = ()  # The replicas that it has moved away from.
         self.queued_s = 0.0  # Over all its leases that have been granted or given up.
+        self.leaves_at = math.inf  # When its client has said that it will give up.
         self._admission = admission
         self._driver = admission.driver
         self._routes = admission.driver.session.routes
@@ -184,8 +188,10 @@ class Ticket:
             if error := self._admission.slotless.admit(self.request.tenant, acquire):
                 return self._listener.refused(error)
             self._is_slotless = True
-        acquire.waited_s = self.queued_s
-        self.lease = self._driver.acquire(acquire, self._lease_changed, monotonic())
+        acquire.waited_s, now = self.queued_s, monotonic()
+        if self.leaves_at < math.inf:
+            acquire.patience_s = self.queued_s + max(LEAST_PATIENCE_S, self.leaves_at - now)
+        self.lease = self._driver.acquire(acquire, self._lease_changed, now)
         return None
 
     def _lease_changed(self, lease: OwnLease) -> None:

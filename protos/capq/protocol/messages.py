@@ -95,6 +95,7 @@ class Acquire(Message):
     to_fallback: bool = False
     runs_alone: bool = False
     waits_out_stall: bool = False
+    patience_s: float = 0.0
 
 
 class Running(Message):

@@ -579,6 +579,8 @@ class PoolStatus(google.protobuf.message.Message):
     WAITS_WHEN_DOWN_FIELD_NUMBER: builtins.int
     TENANTS_FIELD_NUMBER: builtins.int
     CACHE_ACCURACY_FIELD_NUMBER: builtins.int
+    IN_LINE_FIELD_NUMBER: builtins.int
+    CACHE_SHORTFALL_FIELD_NUMBER: builtins.int
     name: builtins.str
     in_flight: builtins.int
     """This pool's requests that hold a slot."""
@@ -609,6 +611,10 @@ class PoolStatus(google.protobuf.message.Message):
     """The share of recent prompt text that placement rightly predicted as a cache hit or a miss, from 0 to 1.
     Left out if no engine counts its hits.
     """
+    in_line: builtins.int
+    """The waiters whose conversations wait in line for a place, since the caches cannot hold all conversations."""
+    cache_shortfall: builtins.float
+    """By how much the conversations have outgrown the caches: at 0.5, they need half as much again."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
     @property
@@ -652,9 +658,11 @@ class PoolStatus(google.protobuf.message.Message):
         waits_when_down: builtins.bool = ...,
         tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
         cache_accuracy: builtins.float | None = ...,
+        in_line: builtins.int = ...,
+        cache_shortfall: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "cache_accuracy", b"cache_accuracy", "capacity", b"capacity", "first_token", b"first_token", "in_flight", b"in_flight", "queue_wait", b"queue_wait", "recent", b"recent", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "cache_accuracy", b"cache_accuracy", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "tenants", b"tenants", "timeouts", b"timeouts", "waiting", b"waiting", "waits_when_down", b"waits_when_down", "wanted_replicas", b"wanted_replicas", "why_waiting", b"why_waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "cache_accuracy", b"cache_accuracy", "cache_shortfall", b"cache_shortfall", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "in_line", b"in_line", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "tenants", b"tenants", "timeouts", b"timeouts", "waiting", b"waiting", "waits_when_down", b"waits_when_down", "wanted_replicas", b"wanted_replicas", "why_waiting", b"why_waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_accuracy", b"_cache_accuracy"]) -> typing.Literal["cache_accuracy"] | None: ...
     @typing.overload

@@ -448,6 +448,7 @@ class Acquire(google.protobuf.message.Message):
     TO_FALLBACK_FIELD_NUMBER: builtins.int
     RUNS_ALONE_FIELD_NUMBER: builtins.int
     WAITS_OUT_STALL_FIELD_NUMBER: builtins.int
+    PATIENCE_S_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -496,6 +497,8 @@ class Acquire(google.protobuf.message.Message):
     """It was crowded out before, so where slots share a context it is to have all of that."""
     waits_out_stall: builtins.bool
     """It has nowhere else to go, so it waits if all its replicas have stalled, and is not refused."""
+    patience_s: builtins.float
+    """How long its client will wait in all, counted like `waited_s`; 0 if it has not said."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -535,8 +538,9 @@ class Acquire(google.protobuf.message.Message):
         to_fallback: builtins.bool = ...,
         runs_alone: builtins.bool = ...,
         waits_out_stall: builtins.bool = ...,
+        patience_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "streaming", b"streaming", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "streaming", b"streaming", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
 
 global___Acquire = Acquire
 

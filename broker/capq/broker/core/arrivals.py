@@ -51,7 +51,7 @@ class Arrivals:
         if pool is None:
             cause = f"there is no pool {acquire.pool!r}"
             return self._waiting.refuse(lease, RefusalReason.UNKNOWN_POOL, cause, now)
-        if not (is_valid and 0 <= acquire.waited_s < math.inf):
+        if not (is_valid and 0 <= acquire.waited_s < math.inf and acquire.patience_s >= 0):
             cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
             return self._waiting.refuse(lease, RefusalReason.INVALID, cause, now)
         if acquire.pin and acquire.tenant and not self._pins.may_name(acquire):
@@ -67,7 +67,13 @@ class Arrivals:
 
         session.leases[acquire.lease] = lease
         plan = lease.plan = self._placement.plan(readable, pool, lease.arrived_at)
-        plan.zone, plan.shares_queue = session.zone, lease.charge is not None
+        plan.zone = session.zone
+        if lease.charge:
+            plan.shares_queue, plan.tenant, plan.weight = (
+                True,
+                acquire.tenant,
+                lease.charge.account.settings.weight,
+            )
         due = self._placement.arrived(plan, now)
         return self._dispatcher.submit(lease, pool, needs, due, now, is_new=is_new)
 

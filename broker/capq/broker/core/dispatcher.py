@@ -103,9 +103,11 @@ class Dispatcher:
                 release = replace(release, continues=True)  # A later stream overtook it, and has paid.
             self.end(lease, now, release)
             age_s = now - lease.arrived_at
+            client_left = release.outcome is Outcome.UNSPECIFIED
+            if lease.plan:
+                self._placement.released(lease.plan, now, client_left=client_left)
             queue = self._waiting.queues.get(lease.pool) if lease.pool and lease.plan else None
             if queue and queue.waiting and lease.wait_ended_at - lease.arrived_at > age_s / 2:
-                client_left = release.outcome is Outcome.UNSPECIFIED
                 queue.lifo.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)
 
     def end(self, lease: LeaseRecord, now: float, release: Release = NO_RELEASE) -> None:

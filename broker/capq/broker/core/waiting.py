@@ -7,7 +7,7 @@ import math
 from capq.broker.core.fleet.members import Needs, Pool
 from capq.broker.core.history import EndedLeases
 from capq.broker.core.ledger import LeaseRecord, LeaseState, OutgoingMessages
-from capq.broker.core.placement.plan import Hold
+from capq.broker.core.placement.plan import Hold, HoldReason
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.placement.rank import Rank
 from capq.broker.core.queue.lanes import Waiter
@@ -70,11 +70,14 @@ class WaitingLeases:
 
     def hold(self, waiter: Waiter, queue: Queue, hold: Hold, now: float) -> None:
         """Keeps a waiter back as placement has decided, and notes when to offer it again."""
-        assert waiter.lease.plan
-        self._placement.held(waiter.lease.plan, hold)
+        plan = waiter.lease.plan
+        assert plan
+        self._placement.held(plan, hold)
         if hold.parks:
             queue.park(waiter)
             self._parking.add(waiter, hold, now)
+        if hold.reason is HoldReason.PLACE and not plan.line_size:
+            queue.line.join(waiter, self._placement.joined_line(plan))
         self.wake_at = min(self.wake_at, hold.until, self._parking.wake_at)
 
     def pause(self, queue: Queue, now: float) -> None:

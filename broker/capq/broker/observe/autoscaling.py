@@ -62,6 +62,8 @@ class _PoolDemand:
         requests_before, self._requests = self._requests, pool.grants + pool.refusals
         was_asked = self._requests > requests_before and not pool.settings.drained
         load = _load(pool, self._capacity or pool.settings.capacity or DEFAULT_CAPACITY)
+        if pool.cache_shortfall:  # Every cache is full, and the conversations in line would fill more.
+            load = max(load, len(up) * (1 + pool.cache_shortfall))
         return max(load, MIN_LOAD if was_asked else 0.0)
 
 
@@ -77,9 +79,10 @@ def _by_role(pool: PoolView) -> dict[str, PoolView]:
         each.in_flight < each.limit and not (each.load and (each.load.kv_use or 0) >= FULL_KV)
         for each in decoders
     )
+    waiting, pool = pool.waiting - pool.in_line, replace(pool, in_flight=0, in_line=0)
     return {
-        PREFILL: replace(pool, replicas=prefillers, in_flight=0, waiting=pool.waiting * has_room),
-        DECODE: replace(pool, replicas=decoders, in_flight=0, waiting=pool.waiting * (not has_room)),
+        PREFILL: replace(pool, replicas=prefillers, waiting=waiting * has_room),
+        DECODE: replace(pool, replicas=decoders, waiting=waiting * (not has_room), cache_shortfall=0.0),
     }
 
 
@@ -87,12 +90,13 @@ def _load(pool: PoolView, capacity: float) -> float:
     """Says how many replicas of that capacity the pool's requests would fill now."""
     # The first counts those on removed replicas, and the second those of pools that share its replicas.
     running = max(pool.in_flight, sum(replica.in_flight for replica in pool.replicas))
-    by_slots = (running + pool.waiting) / capacity
+    waiting = pool.waiting - pool.in_line  # Those in line lack memory, which the caller counts.
+    by_slots = (running + waiting) / capacity
     working = sum(1 for replica in pool.replicas if replica.in_flight)
     if not working:
         return by_slots
     # An engine may be full long before its slots are: while it prefills, or when it lacks KV memory.
     # Requests then wait beside free slots, so each waiter shows one replica to be full with what it runs.
     prefilling = sum(replica.pending_prefill_s > 0 for replica in pool.replicas)
-    each_runs, full = running / working, max(prefilling, min(working, pool.waiting))
-    return max(by_slots, full + pool.waiting / each_runs + (working - full) * each_runs / capacity)
+    each_runs, full = running / working, max(prefilling, min(working, waiting))
+    return max(by_slots, full + waiting / each_runs + (working - full) * each_runs / capacity)

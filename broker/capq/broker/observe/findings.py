@@ -35,6 +35,7 @@ class _Kind(IntEnum):
     LOST_REPLICA = auto()
     LAGGING_REPLICA = auto()
     CROWDING_TENANT = auto()
+    OUTGROWN_CACHE = auto()
     FALLEN_CACHE = auto()
     QUEUE = auto()
     FAILING_REPLICA = auto()
@@ -44,6 +45,7 @@ class _Kind(IntEnum):
 _SUSPECTS = {
     _Kind.CROWDING_TENANT: pb.SUSPECT_TENANT,
     _Kind.LIMITED_TENANT: pb.SUSPECT_TENANT,
+    _Kind.OUTGROWN_CACHE: pb.SUSPECT_CACHE,
     _Kind.FALLEN_CACHE: pb.SUSPECT_CACHE,
     _Kind.QUEUE: pb.SUSPECT_QUEUE,
 }
@@ -177,7 +179,7 @@ def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
     else:
         advice = "See to its replicas first. " * bool(ailing) + _how_to_grow(pool)
     yield from _queue(pool, advice)
-    yield from _cache(pool)
+    yield from _outgrown(pool, advice) if pool.in_line else _cache(pool)
     for tenant in sorted(pool.tenants, key=lambda each: -each.recent.refusals):
         if refusals := tenant.recent.refusals:
             text = f"Tenant {_tenant(tenant.name)} was over its limits in pool {pool.name}"
@@ -212,6 +214,14 @@ def _queue(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
         at_least_s = max(bound for bound in BOUNDS_S if bound < recent.queue_wait_p95_s)
         text = f"Pool {pool.name} had waits of over {at_least_s:g} s (p95) {_span(recent)}."
         yield _Found(_Kind.QUEUE, pool.name, text, advice)
+
+
+def _outgrown(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
+    text = (
+        f"Conversations in pool {pool.name} have outgrown its caches by {max(pool.cache_shortfall, 0.01):.0%}"
+    )
+    text += f", and {pool.in_line:,} {'waits' if pool.in_line == 1 else 'wait'} in line for a place."
+    yield _Found(_Kind.OUTGROWN_CACHE, pool.name, text, f"{advice} A cache in host memory helps too.")
 
 
 def _cache(pool: pb.PoolStatus) -> Iterator[_Found]:

@@ -86,6 +86,11 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
     yield family("waiting", "Requests in the queue.", lambda pool: pool.waiting)
     yield family("capacity", "Capacity of the replicas that are up.", lambda pool: pool.capacity)
     yield family("longest_wait_seconds", "Age of the oldest waiter.", lambda pool: pool.longest_wait_s)
+    yield family(
+        "in_line", "Waiters whose conversations need a place in its caches.", lambda pool: pool.in_line
+    )
+    meaning = "By what share its conversations have outgrown its caches."
+    yield family("cache_shortfall", meaning, lambda pool: pool.cache_shortfall)
     yield family("grants_total", "Slots granted.", lambda pool: pool.grants)
     yield family("refusals_total", "Acquires refused, timeouts included.", lambda pool: pool.refusals)
     yield family("timeouts_total", "Waiters whose queue timer ran out.", lambda pool: pool.timeouts)

@@ -33,6 +33,8 @@ def add_pool(
         queue_wait=_histogram(pool.queue_waits),
         first_token=_histogram(pool.first_tokens),
         cache_accuracy=pool.cache_accuracy,
+        in_line=pool.in_line,
+        cache_shortfall=pool.cache_shortfall,
     )
 
 

@@ -16,6 +16,7 @@ from functools import partial
 from time import monotonic
 from typing import Final, Protocol
 
+from capq.admission.acquires import sdk_timeout_s
 from capq.admission.admission import Admission
 from capq.admission.request import ClientRequest
 from capq.admission.ticket import Ticket, TicketListener
@@ -108,6 +109,7 @@ class Series(TicketListener, LegListener):
         self._listener = listener
         self._deadline_s = deadline_s  # How long the client will wait for a replica to get the request.
         self._send_by = record.started_at + deadline_s
+        self.ticket.leaves_at = record.started_at + min(deadline_s, sdk_timeout_s(request.head))
         self._handover: Handover | None = None
         self._task: asyncio.Task[object] | None = None  # It renders, or it rehearses a move.
         self._remarks = NO_REMARKS  # For the release of the lease that it holds.

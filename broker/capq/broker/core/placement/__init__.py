@@ -10,4 +10,7 @@ zones.py       when the frontend's own zone is good enough
 rank.py        one engine's cache, load and speed; index.py has them all
 cache/         what engines are believed to have cached, and how far that has been right
 estimates.py   what a pool has learned, with the statistics of ewma.py
+returns.py     whether its conversations return, and how soon; seen_patience.py has how long its clients wait
+outsiders.py   the conversations that wait in line for a place in the caches
+fitted.py      the constants that were fitted
 """

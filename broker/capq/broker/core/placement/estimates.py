@@ -6,7 +6,9 @@ import itertools
 from typing import Final
 
 from capq.broker.core.placement.cache.hits import Found, Hits
-from capq.broker.core.placement.ewma import Distribution, Ratio, Regression
+from capq.broker.core.placement.cache.nodes import CacheEntry
+from capq.broker.core.placement.ewma import Ratio, Regression
+from capq.broker.core.placement.returns import Returns
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import Release
 
@@ -38,11 +40,8 @@ class Estimates:
         self.reports_cached = False
         """Whether `usage` has ever counted cached tokens. Many engines always say 0."""
         self.hits = Hits()
-        self.returning = Ratio()
-        """The share of arriving text that continues a remembered conversation."""
-        self.lost = Ratio()
-        """The share of returning conversations' text that has been evicted."""
-        self._aways_s = Distribution()  # From the end of a conversation's turn to its next.
+        self.returns = Returns()
+        self._byte_work = Ratio(1.0, weight=1)  # In the prompts of returning conversations.
         self._whole_answer = Regression()
 
     def work_of(self, found: Found, size: int) -> float:
@@ -51,13 +50,16 @@ class Estimates:
         loaded = found.below * hits.rates[found.depth]
         return prefill_work(found.in_kv * hits.rates[0] + loaded, size) + loaded * hits.load_work.value
 
-    def arrived(self, work: float, own_bytes: int, away_s: float | None) -> None:
-        """Learns from a new prompt. `away_s` is None unless that continues a cached conversation."""
+    def recompute_s(self, size: float) -> float:
+        """Gives the time to compute so much text of conversations, none of which is cached."""
+        return size * self._byte_work.value * self.work_s
+
+    def arrived(self, work: float, size: int, last_turn: CacheEntry | None, now: float) -> None:
+        """Learns from a new prompt. It has a `last_turn` if it is a conversation's return."""
         self.work.add(work)
-        if own_bytes:
-            self.returning.add(0 if away_s is None else own_bytes, own_bytes)
-        if away_s is not None:
-            self._aways_s.add(away_s)
+        self.returns.arrived(size, last_turn, now)
+        if last_turn:
+            self._byte_work.add(prefill_work(0, size), size)
 
     def timed(self, work: float, first_token_s: float) -> None:
         self.first_token.add(work, first_token_s)
@@ -83,7 +85,7 @@ class Estimates:
         return not is_hit
 
     def ended(self, size: int, untimed_work: float, release: Release, running_s: float) -> None:
-        """Learns from a release. `untimed_work` is the work up to a first token that was not reported."""
+        """Learns from a release. `untimed_work` is the prefill while it ran, if it had no first token."""
         self.running_s.add(running_s)
         if release.prompt_tokens and size:
             if size >= MIN_BYTES_PER_TOKEN * release.prompt_tokens:
@@ -96,9 +98,3 @@ class Estimates:
                 # short answers, which tell the most about prefill, weigh the most.
                 self._whole_answer.add(untimed_work / output, running_s / output)
                 self.work_s = self.first_token.slope or self._whole_answer.slope
-
-    def chance_of_return(self, idle_s: float) -> float:
-        """Gives the chance that a conversation has another turn, when it has been idle for so long."""
-        returning = self.returning.value
-        still_away = returning * self._aways_s.share_over(idle_s)
-        return still_away and still_away / (still_away + 1 - returning)

@@ -11,13 +11,17 @@ from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.placement.cache.hits import NOTHING, Found
-from capq.broker.core.placement.cache.nodes import CacheEntry, Node
+from capq.broker.core.placement.cache.nodes import NOT_RESIDENT, CacheEntry, Node
 from capq.broker.core.placement.estimates import Estimates
 from capq.broker.core.placement.ewma import Ratio
-from capq.broker.core.placement.rank import Rank
-from capq.protocol.messages import Acquire
+from capq.broker.core.placement.outsiders import Outsiders
+from capq.broker.core.placement.rank import Rank, cache_tokens_of
+from capq.broker.core.placement.seen_patience import SeenPatience
+from capq.protocol.enums import ReplicaState
+from capq.protocol.messages import DECODE, Acquire
 
 LOOK_AGAIN_S: Final = 1.0  # For a hold that the end of another request will most likely end first.
+GOLDEN_RATIO: Final = 0.618034  # Its multiples spread evenly between 0 and 1.
 
 
 class Place:
@@ -33,7 +37,7 @@ class HoldReason(Enum):
     PREFILL = auto()  # Its best engine is busy with other prompts.
     SLOT = auto()  # The engine that has its prompt is full.
     MEMORY = auto()  # Its best engine has no room in its KV memory.
-    WARM_CACHES = auto()  # It would evict conversations that are about to return.
+    PLACE = auto()  # Conversations have outgrown the caches, and it waits in line for a place.
     MODEL = auto()  # The replicas that have its model loaded are full.
     ROOM = auto()  # Each replica with a free slot has none for its model, or too little shared context.
     PREFILL_SLOT = auto()  # Every prefill replica is full.
@@ -83,6 +87,30 @@ class PoolState:
     zones: dict[str, Replicas] = field(default_factory=dict)
     rotation: deque[Replica] = field(default_factory=deque)  # For round robin.
     eased: Replicas = field(default_factory=dict)  # In a large pool, those that lately got less to do.
+    line: Outsiders = field(default_factory=Outsiders)
+    seen_patience: dict[str, SeenPatience] = field(default_factory=dict)  # By tenant, once a client has left.
+    ranks: int = 0  # This and `rank_tokens` are counted when they are needed, after each change of the pool.
+    rank_tokens: float = 0.0
+
+    def rank_count(self) -> int:
+        """Counts the engines that are up and keep conversations' prompts."""
+        if not self.ranks:
+            up = [
+                each for each in self.pool.replicas if each.state is ReplicaState.UP and each.role != DECODE
+            ]
+            self.ranks = max(1, sum([each.facts.ranks for each in up]))
+            self.rank_tokens = sum([each.facts.ranks * cache_tokens_of(each) for each in up]) / self.ranks
+        return self.ranks
+
+    def kv_size(self) -> float:
+        """Gives the bytes of text that the KV memory of one of those holds, on average."""
+        self.rank_count()
+        return max(1.0, self.rank_tokens * self.estimates.bytes_per_token.value)
+
+    def shortfall(self, joining_size: int = 0) -> float:
+        """Says by what share of the caches the conversations have outgrown them."""
+        size = self.line.size + joining_size
+        return size / (self.rank_count() * self.kv_size() * self.estimates.hits.reach()) if size else 0.0
 
 
 class PlacementPlan:
@@ -94,6 +122,8 @@ class PlacementPlan:
         self.arrived_at = arrived_at
         self.zone = ""  # Its frontend's.
         self.shares_queue = False  # Tenants take turns in its queue.
+        self.tenant = ""  # This and its weight are set only if they do.
+        self.weight = 1.0
         self.is_waiting = False
         self.tip: Node | None = None
         self.size = 0  # Of the prompt, in bytes.
@@ -103,6 +133,14 @@ class PlacementPlan:
         self.work = 0.0  # What its prefill is expected to take there.
         self.home: Rank | None = None  # Where its conversation is.
         self.awaits: CacheEntry | None = None  # Its conversation's last turn.
+        self.repeated = 0  # How much of that turn it repeats, if it is a return.
+        self.resident_since = NOT_RESIDENT
+        self.pause_s = 0.0  # How long its conversation has lately paused between turns.
+        self.is_outside = False  # Its conversation has lost its place in the caches, or has given it up.
+        self.line_size = 0  # What it counts for in the line, once it has joined.
+        self.is_first_in_line = False
+        self.haste = 0.0  # From 0 to 1. It differs among those in line, so that they do not all go at once.
+        self.shortfall = 0.0  # The pool's, when it last waited in line.
         self.options: Sequence[Option] = ()  # The cheapest few, when it was last offered a slot.
         self.crowded: Collection[Replica] = ()  # Those that then had a free slot, but no room for it.
         self.offered_at = math.inf  # When it first could have had one.
@@ -123,9 +161,21 @@ class PlacementPlan:
         self.found, self.cached = found, estimates.hits.expected(found)
         self.work = estimates.work_of(found, self.size)
 
+    def join_line(self) -> None:
+        assert self.awaits
+        self.awaits.owner.awaited -= self.size
+        self.awaits.resident_since = NOT_RESIDENT  # What is left of it in a cache is there for the taking.
+        self.line_size = max(1, self.size - self.shared)
+        self.haste = self.state.line.joins * GOLDEN_RATIO % 1
+        self.state.line.add(self, self.arrived_at, self.line_size, self.tenant, self.weight)
+
     def stop_waiting(self) -> None:
         self.state.waiting -= self.is_waiting
         self.is_waiting = False
-        if self.awaits:
+        if not self.awaits:
+            return
+        if self.line_size:
+            self.state.line.remove(self, self.line_size, self.tenant)
+        else:
             self.awaits.owner.awaited -= self.size
-            self.awaits.awaited, self.awaits = False, None
+        self.awaits.awaited, self.awaits = False, None

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
-from capq.broker.core.placement import pairs, plain
+from capq.broker.core.placement import fitted, pairs, plain
 from capq.broker.core.placement.cache.counters import Tally
 from capq.broker.core.placement.cache.match import Match
+from capq.broker.core.placement.cache_aware import patience, residence
 from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
 from capq.broker.core.placement.estimates import prefill_work
 from capq.broker.core.placement.index import Index
@@ -19,7 +20,6 @@ from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineLoad
 from capq.protocol.messages import DECODE, Acquire, Release
 
-AGEING: Final = 10.0  # A request lets cheaper ones pass for this many times its own prefill.
 # This is 100 tokens a second, as on a CPU. It stands until the speed is learned.
 SLOWEST_WORK_S: Final = 1 / 400
 STEP_TOLERANCE: Final = 3
@@ -67,12 +67,16 @@ class Placement:
         match = Match(plan.tip, len(state.pool.replicas))
         found, entry = match.longest_found(), match.continued
         work = estimates.work_of(found, plan.size)
-        estimates.arrived(work, plan.size - match.shared, now - entry.used_at if entry else None)
+        last_turn = entry if entry and match.is_return_to(entry) else None
+        estimates.arrived(work, plan.size, last_turn, now)
+        if last_turn:
+            plan.repeated, plan.resident_since = match.longest, last_turn.resident_since
+            pause_s = now - last_turn.used_at
+            plan.pause_s = (pause_s + last_turn.pause_s) / 2 if last_turn.is_return else pause_s
         if entry:
             entry.awaited, plan.awaits = True, entry
             entry.owner.awaited += plan.size
-            estimates.lost.add(match.longest - estimates.hits.expected(found), match.longest)
-        return plan.arrived_at + AGEING * work * estimates.work_s
+        return plan.arrived_at + fitted.AGEING * work * estimates.work_s
 
     def prompt_tokens(self, acquire: Acquire, pool: Pool) -> float:
         """Estimates the length of one of a request's prompts."""
@@ -120,6 +124,17 @@ class Placement:
         if hold.awaits_rank and hold.rank:
             hold.rank.promised += plan.work
 
+    def joined_line(self, plan: PlacementPlan) -> float:
+        """Notes that a waiter has joined the line for a place in the caches. Returns when it is due there."""
+        plan.join_line()
+        work = prefill_work(plan.shared, plan.size)
+        return plan.arrived_at + fitted.LINE_AGEING * work * plan.state.estimates.work_s
+
+    def released(self, plan: PlacementPlan, now: float, *, client_left: bool) -> None:
+        """Notes how a frontend has ended a request, whether that waited or ran."""
+        if plan.is_outside:
+            patience.learn(plan, residence.long_wait_s(plan.state), now, client_left=client_left)
+
     def woken(self, rank: Rank) -> None:
         """Notes that the waiters that were parked for a rank are back in the queue."""
         rank.promised = 0.0
@@ -135,6 +150,8 @@ class Placement:
         """Notes that a request holds a slot: it was granted, or declared without having arrived."""
         index, estimates = self.index, plan.state.estimates
         plan.stop_waiting()
+        if plan.is_outside:
+            plan.state.line.placed(plan.size - plan.shared, plan.tenant, plan.weight)
         rank = plan.rank = index[place.replica][place.rank]
         plan.started_at, rank.last_chosen = now, next(index.choices)
         plan.slots = slots
@@ -150,7 +167,13 @@ class Placement:
             self._tallies.pop(place.replica, None)  # The engine counts what it is handed as a hit.
         elif not plan.decoding:
             self._prefill_sent(plan, rank, now)
-        plan.entry = index.start(plan.tip, rank, estimates, now)
+        entry = plan.entry = index.start(plan.tip, rank, estimates, now)
+        entry.is_return, entry.pause_s, entry.priority = (
+            plan.repeated > 0,
+            plan.pause_s,
+            plan.acquire.priority,
+        )
+        entry.resident_since = now if plan.is_outside else min(now, plan.resident_since)
 
     def _prefill_sent(self, plan: PlacementPlan, rank: Rank, now: float) -> None:
         is_backlog_sure = rank.is_backlog_sure
@@ -184,7 +207,8 @@ class Placement:
         self.index.tree.release(entry.tip)
         if not plan.decoding:
             rank.reached(plan.mark, now)
-        untimed_work = plan.work_to_first_token if plan.is_timed and not plan.decoding else 0.0
+        # The prefills that came after its own have held up its answer too.
+        untimed_work = plan.work + rank.sent - plan.mark if plan.is_timed and not plan.decoding else 0.0
         estimates.ended(plan.size, untimed_work, release, now - plan.started_at)
         if estimates.reports_cached and release.prompt_tokens and plan.size and plan.options:
             cached = plan.size * release.cached_tokens / release.prompt_tokens
@@ -209,7 +233,7 @@ class Placement:
         state = self._state(pool)
         if pool.replicas.keys() != set(state.rotation):
             state.rotation = deque(pool.replicas)
-        state.zones, state.eased = {}, {}
+        state.zones, state.eased, state.ranks = {}, {}, 0
         for replica in pool.replicas:
             if replica.zone:
                 state.zones.setdefault(replica.zone, {})[replica] = None
@@ -220,6 +244,8 @@ class Placement:
     def described(self, replica: Replica) -> None:
         for rank in self.index[replica]:
             rank.describe()
+        for pool in replica.pools:
+            self._state(pool).ranks = 0
 
     def load_read(self, replica: Replica, load: EngineLoad) -> None:
         """Checks the cache model against an engine's counters, where its answers do not count hits."""
@@ -243,6 +269,11 @@ class Placement:
             work += ahead
             seconds = max(seconds, ahead * estimates.work_s * rank.slowness)  # Ranks work side by side.
         return round(work / estimates.bytes_per_token.value), seconds
+
+    def line(self, pool: Pool) -> tuple[int, float]:
+        """Counts the conversations that wait for a place, and gives the share of the caches they need."""
+        state = self._pools.get(pool, self._no_pool)
+        return len(state.line.arrivals), state.shortfall()
 
     def cache_accuracy(self, pool: Pool) -> float | None:
         return self._pools.get(pool, self._no_pool).estimates.hits.accuracy

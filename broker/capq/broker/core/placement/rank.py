@@ -32,7 +32,7 @@ class Rank:
         self.promised = 0.0  # The work of the waiters that are parked for it.
         self.backlog = 0.0  # prefill work not yet done at `backlog_at`
         self.backlog_at = 0.0
-        self._sent = 0.0  # all the work ever sent
+        self.sent = 0.0  # all the work ever sent
         self._answered = 0.0  # the furthest mark that a first token has come for
         self._doubted = 0.0  # the mark of the last prefill whose work was a guess
         self._first_token = Regression()
@@ -49,9 +49,7 @@ class Rank:
         return self.running * (replica.facts.ranks - len(replica.stalled_ranks)) < replica.limit
 
     def describe(self) -> None:
-        facts = self.replica.facts
-        self.kv_tokens = 0 if engine_named(facts.engine).caches_outside_kv else facts.kv_tokens
-        self.cache_tokens = self.kv_tokens or UNTOLD_CACHE_TOKENS
+        self.kv_tokens, self.cache_tokens = _kv_tokens_of(self.replica), cache_tokens_of(self.replica)
 
     def ahead(self, work_s: float, now: float) -> float:
         """Gives the prefill work that a request sent now would wait for."""
@@ -64,23 +62,23 @@ class Rank:
     def send(self, work: float, work_s: float, now: float, *, is_sure: bool) -> float:
         """Adds a prefill to the backlog, and returns its mark for `reached`."""
         self.backlog, self.backlog_at = work + (self.ahead(work_s, now) if work_s else self.backlog), now
-        self._sent += work
+        self.sent += work
         if not is_sure:
-            self._doubted = self._sent
-        return self._sent
+            self._doubted = self.sent
+        return self.sent
 
     def reached(self, mark: float, now: float) -> None:
         """Notes that the work up to a mark is done."""
         if mark >= self._doubted:
             self._doubted = 0.0
-        left = self._sent - mark
+        left = self.sent - mark
         if left < self.backlog:
             self.backlog, self.backlog_at = left, now
 
     def answered(self, mark: float, now: float) -> None:
         """Corrects the backlog by a first token. The clock alone would drift, and so spoil the timings."""
         if mark > self._answered:
-            self._answered, self.backlog, self.backlog_at = mark, self._sent - mark, now
+            self._answered, self.backlog, self.backlog_at = mark, self.sent - mark, now
         else:
             self.reached(mark, now)
 
@@ -90,3 +88,12 @@ class Rank:
         line.add(work, after_s)
         differs = abs(line.slope - usual_work_s) > SAME_SPEED * usual_work_s + 2 * line.error
         self.slowness = line.slope / usual_work_s if differs and line.slope and usual_work_s else 1.0
+
+
+def cache_tokens_of(replica: Replica) -> int:
+    """Gives the size at which the cache of each of a replica's ranks is modelled."""
+    return _kv_tokens_of(replica) or UNTOLD_CACHE_TOKENS
+
+
+def _kv_tokens_of(replica: Replica) -> int:
+    return 0 if engine_named(replica.facts.engine).caches_outside_kv else replica.facts.kv_tokens

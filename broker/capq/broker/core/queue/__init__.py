@@ -3,6 +3,7 @@
 queue.py      a pool's waiters, in the lanes of lanes.py
 round.py      one pass over them, in the order in which they are to be served
 fairness.py   whose turn it is among tenants
+line.py       which conversation is next to get a place in the caches
 overload.py   when the newest waiter should go first
 parking.py    held waiters that a pass need not look at
 """

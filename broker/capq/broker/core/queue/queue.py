@@ -12,6 +12,7 @@ from capq.broker.core.fleet.members import Needs, Pool
 from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.queue.fairness import Fairness, Standing
 from capq.broker.core.queue.lanes import Lane, LaneGroup, Waiter
+from capq.broker.core.queue.line import Line
 from capq.broker.core.queue.overload import AdaptiveLifo
 
 # A whole queue may time out at once. It goes in steps, so that beats are answered.
@@ -29,6 +30,7 @@ class Queue:
         self.waiting: dict[LeaseRecord, Waiter] = {}
         self.groups: dict[tuple[Needs, int], LaneGroup] = {}  # By needs and priority.
         self.fairness = Fairness()
+        self.line = Line()
         self.lifo = AdaptiveLifo()
         self.most_waiting = 0
         self.ageing_counts = True  # For every other grant. `Round._precedence` says why.
@@ -63,6 +65,7 @@ class Queue:
         waiter = self.waiting.pop(lease)
         lane, group = waiter.lane, waiter.lane.group
         lane.remove(waiter)
+        self.line.leave(waiter)
         if not (lane.waiters or lane.parked):
             del group.lanes[lane.account]
             if not group.lanes:

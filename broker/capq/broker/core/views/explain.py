@@ -68,6 +68,8 @@ def _why_there(plan: PlacementPlan | None) -> str:
     at_home = plan.home is plan.rank
     if not plan.options:
         return "its conversation was there" if at_home else "it had the least load for its capacity"
+    if len(plan.options) == 1 and plan.is_outside:
+        return "it was the only replica with both a free slot and a place for the conversation"
     if len(plan.options) == 1:
         return "it was the only replica with a free slot that could serve the request"
     if plan.cached > plan.shared:

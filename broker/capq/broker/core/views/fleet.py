@@ -96,6 +96,8 @@ class PoolView(View, frozen=True, eq=False, gc=False):
     queue_waits: Histogram
     first_tokens: Histogram
     cache_accuracy: float | None
+    in_line: int  # The waiters whose conversations wait for a place in the caches.
+    cache_shortfall: float  # The share of the caches that those need.
 
 
 class TenantView(View, frozen=True, eq=False, gc=False):
@@ -260,6 +262,7 @@ class FleetViews:
         self, pool: Pool, replicas: list[ReplicaView], leaving: list[ReplicaView], now: float
     ) -> PoolView:
         queue = self._waiting.queues.get(pool)
+        in_line, cache_shortfall = self._placement.line(pool)
         return PoolView(
             identity=pool,
             name=pool.name,
@@ -281,6 +284,8 @@ class FleetViews:
             queue_waits=pool.queue_waits.copy(),
             first_tokens=pool.first_tokens.copy(),
             cache_accuracy=self._placement.cache_accuracy(pool),
+            in_line=in_line,
+            cache_shortfall=cache_shortfall,
         )
 
     def _tenants_in(self, pool: Pool) -> list[TenantView]:
@@ -305,7 +310,9 @@ class FleetViews:
             if account.name or account.open or account.usage:
                 waiting = sum(queue.fairness.of(account).waiting for queue in queues) if account.open else 0
                 usage = {model: replace(totals) for model, totals in account.usage.items()}
-                figures = account.settings.weight, len(account.open) - waiting, waiting, account.rate_limited
+                # Waiters outlast a tenant that is removed, and count for the next of its name.
+                in_flight = max(0, len(account.open) - waiting)
+                figures = account.settings.weight, in_flight, waiting, account.rate_limited
                 views.append(TenantView(account, account.name, *figures, usage))
         return views
 

@@ -26,7 +26,7 @@ _HOLDS = {
     HoldReason.ROOM: "no replica had room for its model, or for it in the context that its slots share",
     HoldReason.PREFILL_SLOT: "every prefill replica was full",
     HoldReason.DECODE_MEMORY: "no decode replica had room in its KV memory",
-    HoldReason.WARM_CACHES: "it would have evicted conversations that were about to return to {}",
+    HoldReason.PLACE: "conversations had outgrown the caches by {shortfall}, and it was in line for a place",
 }
 _RECOVERY = "the broker had just started, and was waiting for frontends to declare what they run"
 
@@ -78,8 +78,12 @@ def _past_reasons(lease: LeaseRecord, granted: list[LeaseRecord]) -> list[str]:
 
 
 def _hold(lease: LeaseRecord) -> str:
-    hold = lease.plan and lease.plan.hold
-    return _HOLDS[hold.reason].format(hold.rank and hold.rank.replica.url) if hold else ""
+    plan = (lease.prefill or lease).plan
+    if not (plan and (hold := plan.hold)):
+        return ""
+    reason = HoldReason.PLACE if plan.line_size else hold.reason  # A hold after the line is short beside it.
+    shortfall = f"{max(plan.shortfall, 0.01):.0%}"
+    return _HOLDS[reason].format(hold.rank and hold.rank.replica.url, shortfall=shortfall)
 
 
 def _granted_meanwhile(lease: LeaseRecord, others: Iterable[LeaseRecord], until: float) -> list[LeaseRecord]:

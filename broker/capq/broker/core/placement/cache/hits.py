@@ -52,6 +52,10 @@ class Hits:
         """Says how many bytes of a prompt the engine is expected to have."""
         return int(found.in_kv * self.rates[0] + found.below * self.rates[found.depth])
 
+    def reach(self) -> float:
+        """Says how much the caches hold, host memory included, as a multiple of the KV memory."""
+        return max(1.0, sum([rate * (1 << max(0, depth - 1)) for depth, rate in enumerate(self.rates)]))
+
     def counted(self, matched: Sequence[int], expected: int, cached: float, size: int, requests: int) -> None:
         """Learns from an engine that had `cached` of `size` bytes, where the model had `matched` by depth.
 

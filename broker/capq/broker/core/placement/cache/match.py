@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, Final
 
+from capq.broker.core.placement import fitted
 from capq.broker.core.placement.cache.hits import NOTHING, Found
 from capq.broker.core.placement.cache.model import CacheModel
 from capq.broker.core.placement.cache.nodes import CacheEntry, Node
 
 SHARED_STARTS: Final = 2
-# A prefix is worth copying until its share of the replicas is this many times its share of the requests.
-# Copying every prefix that several conversations use would fill each cache with the same documents.
-COPIES: Final = 2.0
 MAX_HOLDERS: Final = 6
 
 
@@ -35,7 +33,7 @@ class Match:
                 fork
                 and not shared
                 and fork.starts >= SHARED_STARTS
-                and fork.gap * holders < COPIES * replicas
+                and fork.gap * holders < fitted.COPIES * replicas
             ):
                 shared = node.end
             node = node.parent
@@ -43,7 +41,10 @@ class Match:
         self.size = tip.end
         self.longest = steps[0].end if steps else 0
         self.shared = shared
-        """The start that so many conversations have in common that it is worth copying."""
+        """The start that so many conversations have in common that it is worth copying.
+
+        Copying every prefix that several conversations use would fill each cache with the same documents.
+        """
         self.home: Any = None
         """The owner of the only cache with the longest match, if that is more than is shared."""
         if self.longest > shared and len(steps[0].holders) == 1:
@@ -56,6 +57,14 @@ class Match:
         if 2 * self.longest > self.size + self.shared:
             return next(reversed(self._steps[0].holders.values()))
         return None
+
+    def is_return_to(self, entry: CacheEntry) -> bool:
+        """Says whether the prompt is the next turn of a client that has waited for the answer to `continued`.
+
+        It is not if others have branched off there, as from a document, or if it has not waited.
+        """
+        fork = self._steps[0].fork
+        return not (entry.running or entry.awaited or (fork and fork.starts))
 
     def found(self, cache: CacheModel) -> Found:
         for node in self._steps:

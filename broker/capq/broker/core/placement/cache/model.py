@@ -19,7 +19,7 @@ from capq.broker.core.placement.cache.tree import PrefixTree
 
 DEPTHS: Final = 5  # The last ends at 16 times the KV memory.
 PAGE: Final = 256  # what a prompt's last, partly filled page wastes. It also bounds the number of entries
-ENTRY_MEMORY: Final = 260
+ENTRY_MEMORY: Final = 340
 EVICTIONS_AT_ONCE: Final = 32
 
 _keys: Final = itertools.count()
@@ -35,8 +35,8 @@ class CacheModel:
         self.overflow = 0.0  # how much of the oldest entry is gone already: engines evict by the page
         self.partly_evicted: CacheEntry | None = None  # that entry
         self.entries: OrderedDict[CacheEntry, None] = OrderedDict()
-        self._entries_at = [self.entries, *(OrderedDict() for _ in range(1, DEPTHS))]
-        self._used_at = [0] * DEPTHS  # for the depths from 1 on
+        self.entries_at = [self.entries, *(OrderedDict() for _ in range(1, DEPTHS))]
+        self.used_at = [0] * DEPTHS  # for the depths from 1 on
         self._tree = tree
         self._owner = owner
 
@@ -47,7 +47,7 @@ class CacheModel:
 
     @property
     def entry_count(self) -> int:
-        return sum(map(len, self._entries_at))
+        return sum(map(len, self.entries_at))
 
     def start(self, tip: Node, size: float, depths: int, now: float) -> CacheEntry:
         """Adds a running prompt. What no longer fits in a KV memory of `size` sinks, or is forgotten."""
@@ -105,19 +105,19 @@ class CacheModel:
             self._evict(entry)
 
     def clear(self) -> None:
-        for entry in list(itertools.chain(*reversed(self._entries_at))):
+        for entry in list(itertools.chain(*reversed(self.entries_at))):
             self._evict(entry)
         self.pinned, self.overflow, self.partly_evicted = 0, 0.0, None
 
     def _oldest(self) -> CacheEntry | None:
-        for entries in reversed(self._entries_at):
+        for entries in reversed(self.entries_at):
             if entries:
                 return next(iter(entries))
         return None
 
     def _sink(self, entry: CacheEntry, size: float, depths: int) -> None:
         """Moves the oldest entry out of the KV memory, and passes on what then overflows each depth."""
-        entries_at, used_at = self._entries_at, self._used_at
+        entries_at, used_at = self.entries_at, self.used_at
         del self.entries[entry]
         self.used -= entry.size + PAGE
         entry.depth, entries_at[1][entry] = 1, None
@@ -155,7 +155,7 @@ class CacheModel:
                 if owner.running:
                     self.pinned -= node.size
                 elif owner.depth:
-                    self._used_at[owner.depth] -= node.size
+                    self.used_at[owner.depth] -= node.size
                     self.used += node.size
                 if owner.tip is node and not owner.running:
                     self._remove(owner, 0)
@@ -172,9 +172,9 @@ class CacheModel:
         self._tree.prune(entry.tip)
 
     def _remove(self, entry: CacheEntry, freed: int) -> None:
-        del self._entries_at[entry.depth][entry]
+        del self.entries_at[entry.depth][entry]
         if entry.depth:
-            self._used_at[entry.depth] -= freed + PAGE
+            self.used_at[entry.depth] -= freed + PAGE
         else:
             self.used -= freed + PAGE
         self._tree.memory -= ENTRY_MEMORY

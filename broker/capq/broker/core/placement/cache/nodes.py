@@ -1,27 +1,29 @@
 """The records of the prefix tree.
 
-The garbage collector would stop the broker for most of a second to walk a full tree. So the compiled form
-hides these from it, and their dicts hold nothing that it follows. Only `prune` and `clear` can free them.
+The garbage collector would stop the broker for most of a second to walk a full tree. So these are hidden
+from it, and their dicts hold nothing that it follows. Only `prune` and `clear` can free them.
+
+They are not compiled, since mypyc's `acyclic` classes corrupt memory when a long chain of them is freed.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any, Final
 
-from mypy_extensions import mypyc_attr
+from msgspec import Struct
 
 GAPS_AVERAGED: Final = 8
+NOT_RESIDENT: Final = math.inf
 
 
-@mypyc_attr(acyclic=True)
-class Fork:
+class Fork(Struct, eq=False, gc=False):
     """The traffic through a node at which prompts part."""
 
-    def __init__(self, longest: int, passed_at: int) -> None:
-        self.longest = longest  # of the prompts that parted here
-        self.passed_at = passed_at
-        self.starts = 0  # how many conversations seem to have started here
-        self.gap = 0.0  # one request in this many passes here
+    longest: int  # of the prompts that parted here
+    passed_at: int
+    starts: int = 0  # how many conversations seem to have started here
+    gap: float = 0.0  # one request in this many passes here
 
     def passed(self, number: int) -> None:
         gap, self.passed_at = abs(number - self.passed_at), number  # Two pools may share a prompt.
@@ -35,29 +37,29 @@ class Fork:
             self.starts += 1
 
 
-@mypyc_attr(acyclic=True)
-class CacheEntry:
+class CacheEntry(Struct, eq=False, gc=False):
     """One prompt's stay in one cache."""
 
-    def __init__(self, owner: Any, tip: Node) -> None:
-        self.owner = owner  # The rank whose cache it is in.
-        self.tip = tip
-        self.size = 0  # Of the nodes that belong to it.
-        self.whole = False  # All of its prompt belongs to it.
-        self.used_at = 0.0
-        self.depth = 0  # It is 0 in the KV memory.
-        self.running = True
-        self.awaited = False  # The next turn of its conversation is in the queue.
+    owner: Any  # The rank whose cache it is in.
+    tip: Node
+    size: int = 0  # Of the nodes that belong to it.
+    whole: bool = False  # All of its prompt belongs to it.
+    used_at: float = 0.0
+    depth: int = 0  # It is 0 in the KV memory.
+    running: bool = True
+    awaited: bool = False  # The next turn of its conversation is in the queue.
+    is_return: bool = False  # It is not its conversation's first turn.
+    pause_s: float = 0.0  # How long its conversation has lately paused between turns.
+    priority: int = 0
+    resident_since: float = 0.0  # When its conversation got its place in the caches, unless it has lost that.
 
 
-@mypyc_attr(acyclic=True)
-class Node:
-    def __init__(self, parent: Node | None, hashes: bytes, size: int, end: int) -> None:
-        self.parent = parent  # None at the top: a walk up needs no root to compare with
-        self.hashes = hashes
-        self.size = size  # in bytes of prompt text, like `end`
-        self.end = end
-        self.children: dict[bytes, Node] = {}
-        self.holders: dict[int, CacheEntry] = {}  # by the key of the cache. A subset of the parent's
-        self.users = 0
-        self.fork: Fork | None = None
+class Node(Struct, eq=False, gc=False):
+    parent: Node | None  # None at the top: a walk up needs no root to compare with
+    hashes: bytes
+    size: int  # in bytes of prompt text, like `end`
+    end: int
+    children: dict[bytes, Node] = {}
+    holders: dict[int, CacheEntry] = {}  # by the key of the cache. A subset of the parent's
+    users: int = 0
+    fork: Fork | None = None

@@ -7,7 +7,7 @@ from typing import Final
 from capq.broker.core.fleet.members import Replica, Replicas
 from capq.broker.core.placement import plain, zones
 from capq.broker.core.placement.cache.match import Match
-from capq.broker.core.placement.cache_aware import costs, holding
+from capq.broker.core.placement.cache_aware import costs, holding, residence
 from capq.broker.core.placement.estimates import STEP_WORK
 from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.plan import Hold, HoldReason, Option, Place, PlacementPlan, PoolState
@@ -25,30 +25,39 @@ def cache_aware(plan: PlacementPlan, eligible: Replicas, index: Index, now: floa
     if not plan.tip:
         return plain.least_loaded(plan, eligible, index, now)
 
-    may_hold = bool(estimates.first_token.slope) and state.waiting <= state.pool.settings.max_waiting
-    may_hold &= plan.acquire.priority != RESUMING_PRIORITY  # Its client is in the middle of an answer.
+    # The client of a stream that is being resumed is in the middle of an answer.
+    may_wait = state.waiting <= state.pool.settings.max_waiting and plan.acquire.priority != RESUMING_PRIORITY
+    if may_wait and plan.line_size and not plan.is_first_in_line and now < residence.last_moment(plan):
+        return residence.hold(plan, now)
+    may_hold = may_wait and bool(estimates.first_token.slope)
     free = _free_replicas(plan, eligible, index, now)
     all_ranks = [rank for replica in free for rank in index[replica]]
     # A free replica that is one rank has room in it.
     ranks = all_ranks if len(all_ranks) == len(free) else [rank for rank in all_ranks if rank.has_room]
     if may_hold and len(eligible) > LARGE_POOL and (hold := _hold_while_all_are_busy(plan, ranks, now)):
         return hold
-    if may_hold:
+    if may_wait:
         plan.offered_at = min(plan.offered_at, now)
 
     match = Match(plan.tip, len(eligible))
     named_home = plan.home if plan.acquire.conversation else None
-    plan.home = named_home or match.home
+    plan.home, plan.shared = named_home or match.home, match.shared
     if len(free) < len(eligible) or len(ranks) < len(all_ranks) or plan.crowded:
         _add_holders(ranks, plan, match, eligible, now if may_hold else None)
+    if may_wait and plan.repeated and residence.needs_place(plan, match, now):
+        ranks = residence.with_room(plan, match, ranks, now)
+        if not ranks:
+            return residence.hold(plan, now)
     options = costs.options(plan, match, ranks, now)
     if plan.zone:
         plan.zone_decided = options[0].rank is not named_home and zones.put_local_first(options, plan.zone)
     best = options[0]
-    plan.options, plan.shared = options[:OPTIONS_KEPT], match.shared
+    plan.options = options[:OPTIONS_KEPT]
     plan.expect(best.found)
     if may_hold and (hold := holding.hold(plan, match, best.rank, now)):
         return _with_parking(hold, plan, options, now, is_large=len(eligible) > LARGE_POOL)
+    if may_wait and not may_hold and (hold := holding.hold_without_streams(plan, match, best.rank, now)):
+        return hold
     return Place(best.rank.replica, best.rank.number)
 
 
@@ -102,9 +111,7 @@ def _with_parking(
 ) -> Hold:
     """Has the waiter parked if only time, or a change at its best engine, is likely to end the hold."""
     waits_for_best = plan.cached > plan.shared and (is_large or costs.is_unrivalled(options))
-    if hold.reason is HoldReason.WARM_CACHES:
-        hold.parks = True
-    elif hold.reason is HoldReason.SLOT or waits_for_best:
+    if hold.reason is HoldReason.SLOT or waits_for_best:
         hold.parks = hold.awaits_rank = True
     elif hold.reason is HoldReason.MEMORY and plan.work > STEP_WORK and not plan.shares_queue:
         # Such waits are long, and it loses little if it looks elsewhere only once in each of its prefills.

@@ -3,26 +3,13 @@
 from __future__ import annotations
 
 import math
-from itertools import islice
-from typing import Final
 
-from capq.broker.core.placement import zones
+from capq.broker.core.placement import fitted, zones
 from capq.broker.core.placement.cache.match import Match
+from capq.broker.core.placement.cache_aware import evictions
 from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
 from capq.broker.core.placement.plan import Option, PlacementPlan
 from capq.broker.core.placement.rank import Rank
-
-# The weights come from the sweep in benchmarks/routing/simulated.py.
-RECOMPUTE: Final = 4.0  # prefill also delays all that come after it, so it counts for more than a wait does
-EVICTION: Final = 14.0  # for each byte of `eviction_harm`
-DECODE: Final = 0.025  # for each byte of context that is being decoded
-REQUEST: Final = 50.0  # for each running request, on top of that
-# How much more load a conversation puts up with to stay where it is. Near-ties would scatter it otherwise,
-# and a cache that was given up for lost would never be found to hit.
-HOME_LOAD: Final = 1000.0
-HOME_LOAD_PER_BYTE: Final = 0.1
-
-MAX_VICTIMS: Final = 16
 
 
 def options(plan: PlacementPlan, match: Match, ranks: list[Rank], now: float) -> list[Option]:
@@ -34,22 +21,22 @@ def options(plan: PlacementPlan, match: Match, ranks: list[Rank], now: float) ->
         found, slowness = match.found(rank.cache), rank.slowness
         is_warm = found.in_kv + found.below > shared
         work = min(cold_work, estimates.work_of(found, size)) if is_warm else cold_work
-        prefill = work * (RECOMPUTE - 1 + slowness)
+        prefill = work * (fitted.RECOMPUTE - 1 + slowness)
         wait = _wait(plan, match, rank, now) if estimates.work_s else rank.backlog
-        load = wait + (DECODE * rank.context + REQUEST * rank.running) * slowness
+        load = wait + (fitted.DECODE * rank.context + fitted.REQUEST * rank.running) * slowness
         if rank is not plan.home:
             result.append(Option(rank, load + prefill, rank.last_chosen, found, wait, prefill))
-        elif (load := load - (HOME_LOAD + HOME_LOAD_PER_BYTE * size)) > 0:
+        elif (load := load - (fitted.HOME_LOAD + fitted.HOME_LOAD_PER_BYTE * size)) > 0:
             result.append(Option(rank, load + prefill, 0, found, min(wait, load), prefill))
         else:
             result.append(Option(rank, prefill, 0, found, 0.0, prefill))
     result.sort()
     if estimates.work_s and size > STEP_WORK:
-        _add_evictions(plan, result, shared, now)
+        _add_evictions(plan, result, now)
     return result
 
 
-def _add_evictions(plan: PlacementPlan, options: list[Option], shared: int, now: float) -> None:
+def _add_evictions(plan: PlacementPlan, options: list[Option], now: float) -> None:
     """Adds what each option would evict. That is slow to find, so those that cannot win go without it."""
     estimates, out_of_reach = plan.state.estimates, math.inf
     # What it has waited counts as paid, or it could wait for ever where it harms nobody.
@@ -57,8 +44,9 @@ def _add_evictions(plan: PlacementPlan, options: list[Option], shared: int, now:
     for option in options:
         if option.cost > out_of_reach:
             break
-        harm = eviction_harm(option.rank, plan.size - max(option.found.in_kv, shared), estimates, now)
-        if (extra := EVICTION * harm - paid) > 0:
+        # Computing that again evicts others in turn, as far as conversations return at all.
+        harm = evictions.harm(plan, option.found, option.rank, math.inf, now) * estimates.returns.again
+        if (extra := fitted.EVICTION * harm - paid) > 0:
             option.cost += extra
             option.prefill += extra
         out_of_reach = min(out_of_reach, zones.most_cost(option.cost) if plan.zone else option.cost)
@@ -72,37 +60,13 @@ def is_unrivalled(options: list[Option]) -> bool:
     return all(options[0].cost < other.prefill for other in options[1:])
 
 
-def memory_lacking(match: Match, rank: Rank, estimates: Estimates) -> float:
-    """Says how many bytes of running prompts must finish before this one fits beside the rest."""
+def memory_lacking(match: Match, rank: Rank, estimates: Estimates, ahead: int = 0) -> float:
+    """Says how many bytes of running prompts must finish before this one fits, after `ahead` bytes more."""
     if not (rank.kv_tokens and rank.running):
         return 0.0
     for_prompts = rank.kv_tokens - (rank.running + 1) * estimates.output_tokens.value
-    lacking = rank.cache.pinned + match.size - for_prompts * estimates.bytes_per_token.value
+    lacking = rank.cache.pinned + ahead + match.size - for_prompts * estimates.bytes_per_token.value
     return max(0.0, lacking - match.pinned(rank.cache)) if lacking > 0 else 0.0
-
-
-def eviction_harm(rank: Rank, needed: int, estimates: Estimates, now: float) -> float:
-    """Estimates the bytes that a prompt would evict and that will be wanted again.
-
-    Recomputing them evicts others in turn. That is what makes a cache thrash, and it happens only as
-    far as conversations return at all. What only sinks to host memory is no loss.
-    """
-    rates = estimates.hits.rates
-    if not (loss := rates[0] - rates[1]):
-        return 0.0
-    excess = min(needed, rank.cache.used + needed - rank.cache_tokens * estimates.bytes_per_token.value)
-    if excess <= 0:
-        return 0.0
-    warm, gone = 0.0, rank.cache.overflow
-    for entry in islice(rank.cache.entries, MAX_VICTIMS):
-        if excess <= 0:
-            break
-        if not entry.running:
-            size, gone = max(0.0, entry.size - gone), 0.0
-            chance = 1.0 if entry.awaited else estimates.chance_of_return(now - entry.used_at)
-            warm += chance * min(excess, size)
-            excess -= size
-    return warm * loss * estimates.returning.value
 
 
 def _wait(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> float:
@@ -112,7 +76,7 @@ def _wait(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> float:
     turnover = estimates.running_s.value / estimates.work_s
     if not rank.has_room or rank.replica in plan.crowded:
         wait += turnover / max(1, rank.running)
-    if lacking := memory_lacking(match, rank, estimates):
-        rivals = rank.awaited - (plan.size if plan.awaits and plan.awaits.owner is rank else 0)
-        wait += turnover * max(1 / rank.running, (lacking + rivals) / (rank.cache.pinned + lacking))
+    # A conversation that moves goes behind those that wait for that engine as their own.
+    if lacking := memory_lacking(match, rank, estimates, 0 if rank is plan.home else rank.awaited):
+        wait += turnover * max(1 / rank.running, lacking / max(rank.cache.pinned, plan.size, 1))
     return wait + rank.promised if wait else 0.0

@@ -2,30 +2,25 @@
 
 Engines serve first come, first served, so whatever is sent early can no longer be overtaken or moved.
 Every limit is a multiple of a learned time. Until first tokens have shown that a pool's engines take
-longer for more prefill, nothing is held.
+longer for more prefill, a request is held only for KV memory.
 """
 
 from __future__ import annotations
 
 from typing import Final
 
+from capq.broker.core.placement import fitted
 from capq.broker.core.placement.cache.match import Match
-from capq.broker.core.placement.cache_aware.costs import RECOMPUTE, eviction_harm, memory_lacking
+from capq.broker.core.placement.cache_aware import patience, residence
+from capq.broker.core.placement.cache_aware.costs import memory_lacking
 from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
 from capq.broker.core.placement.plan import Hold, HoldReason, PlacementPlan
 from capq.broker.core.placement.rank import Rank
 
-# the longest hold, in prefills: the request's own or the pool's mean, whichever is longer
-PATIENCE: Final = 50.0
 # A request is sent when this much prefill is left. Any sooner, and it joins the last step of the request
 # before it, whose first token then waits for the whole step.
 LEAD_WORK: Final = STEP_WORK / 4
 TIMER_S: Final = 0.001  # event loops cannot wake sooner
-
-# A mostly uncached request waits before it evicts warm conversations, for so many of its own prefills.
-# That is scaled by how much it would evict, and by how much returning conversations have lately lost. So
-# nobody waits while the caches are large enough, or where host memory keeps what is evicted.
-PROTECTION: Final = 6.0
 
 
 def hold(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> Hold | None:
@@ -34,23 +29,34 @@ def hold(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> Hold | No
         return Hold(HoldReason.SLOT, slot_deadline(plan, match, rank), rank)
     estimates = plan.state.estimates
     work_s = estimates.work_s * rank.slowness
-    # A tenant's flood must stay here, where others can pass it, so its wait for a turn uses no patience.
-    since = plan.offered_at if plan.shares_queue else plan.arrived_at
-    give_up_at = since + PATIENCE * max(plan.work, estimates.work.value) * work_s
+    give_up_at = _give_up_at(plan, fitted.LONGEST_HOLD * max(plan.work, estimates.work.value) * work_s)
     soon = now + TIMER_S
     if give_up_at <= soon or not plan.state.pool.leases:
         return None
 
-    needed = match.size - max(plan.cached, match.shared)
-    if 2 * needed > match.size > STEP_WORK and estimates.lost.value:
-        harm = eviction_harm(rank, needed, estimates, now) / needed
-        until = plan.arrived_at + PROTECTION * harm * estimates.lost.value * plan.work * work_s
-        if until > soon:
-            return Hold(HoldReason.WARM_CACHES, until, rank)
     if memory_lacking(match, rank, estimates):
         return Hold(HoldReason.MEMORY, give_up_at, rank)
     until = clear_at(rank, estimates)
     return Hold(HoldReason.PREFILL, min(until, give_up_at), rank) if until > soon else None
+
+
+def hold_without_streams(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> Hold | None:
+    """Holds a request for KV memory in a pool that has only whole answers to learn from.
+
+    In an engine's own queue its cache would age unseen, and its answer's time would teach nothing.
+    """
+    estimates = plan.state.estimates
+    if not (plan.acquire.generates and plan.state.pool.leases and memory_lacking(match, rank, estimates)):
+        return None
+    give_up_at = _give_up_at(plan, fitted.LONGEST_HOLD_ANSWERS * estimates.running_s.value)
+    give_up_at = min(give_up_at, patience.last_moment(plan))  # Whole answers can take minutes.
+    return Hold(HoldReason.MEMORY, give_up_at, rank) if give_up_at > now + TIMER_S else None
+
+
+def _give_up_at(plan: PlacementPlan, longest_s: float) -> float:
+    # A tenant's flood must stay here, where others can pass it, so its wait for a turn does not count.
+    at = (plan.offered_at if plan.shares_queue else plan.arrived_at) + longest_s
+    return min(at, residence.last_moment(plan)) if plan.line_size else at
 
 
 def clear_at(rank: Rank, estimates: Estimates) -> float:
@@ -68,4 +74,4 @@ def slot_deadline(plan: PlacementPlan, match: Match, rank: Rank) -> float:
     """
     estimates = plan.state.estimates
     saved = prefill_work(match.shared, estimates.hits.expected(match.found(rank.cache)))
-    return plan.offered_at + RECOMPUTE * saved * estimates.work_s
+    return min(plan.offered_at + fitted.RECOMPUTE * saved * estimates.work_s, patience.last_moment(plan))

@@ -10,9 +10,9 @@ import argparse
 from pathlib import Path
 from statistics import median
 
-from benchmarks.cost.plot import bars
 from benchmarks.cost.replica import EVENTS
 from benchmarks.cost.rig import chats, rigs
+from benchmarks.plot import bars
 from benchmarks.routers import LLM_ROUTERS, NAMES
 
 EVENT = "CPU, streamed event"

@@ -2,6 +2,8 @@
 
 python -m benchmarks.routing.over_http TRACE WORKLOAD capq sglang   real routers in front of engine models
 python -m benchmarks.routing.simulated CHAT_TRACE AGENTS_TRACE      many fleets and workloads, in virtual time
+python -m benchmarks.routing.fit CHAT_TRACE AGENTS_TRACE            the fitted constants, on other cases
+python -m benchmarks.routing.flood AGENTS_TRACE                     work done as agents outgrow the caches
 python -m benchmarks.routing.most_load CHAT_TRACE AGENTS_TRACE      the load served with 90% on target
 python -m benchmarks.routing.real_vllm capq sglang                  real routers in front of vLLM
 python -m benchmarks.routing.slot_use                               how busy plain services are kept

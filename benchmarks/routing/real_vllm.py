@@ -1,6 +1,6 @@
 """Chats on two real vLLM servers whose caches are too small for them: first tokens and cache hits.
 
-    python -m benchmarks.routing.real_vllm capq capq-round-robin sglang
+    python -m benchmarks.routing.real_vllm capq sglang --people 20 --turns 20
 
 Each router gets empty caches and the same people, for the same time. Hits are the engines' own counts.
 vLLM leaves them out of `usage`, as it does by default.
@@ -24,6 +24,7 @@ from testbed.outside.vllm import MODEL, VllmServer
 from testbed.sockets import ReservedPort
 
 SLOTS = 4
+RAMP_S = 20
 CONTEXT_TOKENS = 1024
 KV_BYTES_PER_TOKEN = 46_080  # Of this model, in float32.
 WORDS = ["river", "stone", "market", "winter", "engine", "letter", "garden", "silver", "doctor", "window"]
@@ -44,7 +45,7 @@ async def first_token_s(http, url, messages):
 async def person(http, url, number, until, args):
     """Holds one chat after another, and returns the time to each first token."""
     random, messages, times_s = Random(number), [], []
-    await asyncio.sleep(number * args.think / 2)
+    await asyncio.sleep(number * RAMP_S / args.people)
     while time.monotonic() < until:
         if not messages or len(messages) >= 2 * args.turns:
             text = " ".join(random.choices(WORDS, k=random.randint(args.words * 2 // 3, args.words * 4 // 3)))
@@ -72,11 +73,13 @@ async def contest(name, servers, args):
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
             until = time.monotonic() + args.seconds
             people = await asyncio.gather(*(person(http, url, n, until, args) for n in range(args.people)))
+            took_s = time.monotonic() - until + args.seconds
     times_s, counted = sorted(each for own in people for each in own), await counts(servers) - before
     return {
-        "requests": len(times_s),
+        "turns_a_minute": round(60 * len(times_s) / took_s, 1),
         "first_token_mean_s": round(statistics.fmean(times_s), 2),
         **{f"first_token_p{p}_s": round(times_s[len(times_s) * p // 100], 2) for p in (50, 90)},
+        "first_token_max_s": round(times_s[-1], 1),
         "prompt_tokens": int(counted[QUERIES]),
         "cache_hits": round(counted[HITS] / counted[QUERIES], 3),
     }

@@ -1,4 +1,4 @@
-"""The sweep: capq beside a published rule, over many fleets and workloads. Its figures never vary.
+"""The sweep: capq beside the best published rule, over many fleets and workloads. Its figures never vary.
 
 Run it after any change to placement: a gain on one row is often a loss on another.
 """
@@ -24,12 +24,12 @@ def main():
     parser.add_argument("chat_trace", type=Path)
     parser.add_argument("agents_trace", type=Path)
     parser.add_argument("--only", nargs="+", metavar="CASE")
-    parser.add_argument("--rule", choices=BASELINES, default="sglang")
+    parser.add_argument("--rule", choices=BASELINES, help="default: the best for each figure")
     parser.add_argument("--perfect", action="store_true", help="compare with capq that sees into every cache")
     args = parser.parse_args()
     if args.perfect and is_compiled():
         parser.error("--perfect patches the broker, so it needs CAPQ_BUILD=plain")
-    other = "perfect" if args.perfect else args.rule
+    other = "perfect" if args.perfect else args.rule or "the best rule"
     print(f"capq's mean first token and the floor, in seconds. Then capq over {other}:")
     print("first token (mean, p99) and finish (mean). Then the share on target of each.")
     all_ratios = []
@@ -38,12 +38,13 @@ def main():
             continue
         ours, floor = contest("capq", workload, fleet), contest(FLOOR, workload, fleet)
         if args.perfect:
-            theirs = contest_with_perfect_knowledge(workload, fleet)
+            others = [contest_with_perfect_knowledge(workload, fleet)]
         else:
-            theirs = contest(args.rule, workload, fleet)
-        all_ratios.append([a / b for a, b in zip(times_s(ours), times_s(theirs), strict=True)])
+            others = [contest(each, workload, fleet) for each in ([args.rule] if args.rule else BASELINES)]
+        best_s = map(min, zip(*map(times_s, others), strict=True))
+        all_ratios.append([a / b for a, b in zip(times_s(ours), best_s, strict=True)])
         seconds = f"{ours.mean_first_token_s:6.2f} {floor.mean_first_token_s:6.2f}"
-        shares = f"{ours.on_target:6.0%} {theirs.on_target:4.0%}"
+        shares = f"{ours.on_target:6.0%} {max(each.on_target for each in others):4.0%}"
         print(f"{name:19}{seconds}  ", *(f"{ratio:.2f}" for ratio in all_ratios[-1]), shares, flush=True)
     print(
         f"{'geometric mean':34}", *(f"{geometric_mean(each):.2f}" for each in zip(*all_ratios, strict=True))

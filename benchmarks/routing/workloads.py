@@ -6,7 +6,12 @@ HOST_TOKENS = 1_800_000
 # name: (how many times as fast as recorded, requests, how many times faster than real time over HTTP)
 CHATS = {"chat-light": (2.0, 2000, 12), "chat": (3.0, 3000, 10), "chat-peak": (3.5, 3000, 10)}
 # name: (users, turns of each, the same)
-AGENTS = {"agents": (48, 30, 20), "agents-peak": (64, 30, 25), "agents-host": (96, 30, 15)}
+AGENTS = {
+    "agents": (48, 30, 20),
+    "agents-peak": (64, 30, 25),
+    "agents-flood": (96, 30, 25),
+    "agents-host": (96, 30, 15),
+}
 
 
 def named(name, requests, sessions):

@@ -82,10 +82,9 @@ def _pays(plan: PlacementPlan) -> bool:
 
 
 def _has_room(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> bool:
+    # Where residents wait for KV memory already, one more would only make them wait until they were evicted.
     if costs.memory_lacking(match, rank, plan.state.estimates, rank.awaited):
-        return (
-            False  # Its residents keep it busy. One more would only make them wait until they were evicted.
-        )
+        return False
     # An eviction costs the time of all that runs there. So an engine with little to do protects little.
     within_s = fitted.HORIZON * plan.state.estimates.recompute_s(rank.context + plan.size)
     harm = evictions.harm(plan, match.found(rank.cache), rank, within_s, now)

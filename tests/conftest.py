@@ -1,5 +1,6 @@
 """Fixtures for the tests that run real capq processes. Mark async tests with `pytest.mark.anyio`."""
 
+import asyncio
 import os
 import resource
 
@@ -41,6 +42,16 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="module")
+async def one_loop(anyio_backend):
+    """Keeps one event loop for a module that runs gRPC servers in this process.
+
+    A server's last events can come after it has stopped. If their loop is closed, they fail a later test.
+    """
+    yield
+    await asyncio.sleep(0.5)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from capq.net.tls import TlsFiles
 from testbed.certificates import Authority
 from testbed.waiting import eventually
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("one_loop")]
 
 
 async def echo(messages, context):

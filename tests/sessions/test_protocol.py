@@ -17,7 +17,7 @@ from capq.v1 import broker_pb2_grpc, session_pb2
 from testbed.core.stage import MARGIN, A, BrokerStage, T, running
 from testbed.waiting import PATIENCE_S, eventually
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("one_loop")]
 
 NEED = ProtocolNeed(2, "`novelty`")
 
@@ -88,7 +88,7 @@ async def test_both_logs_tell_of_a_reload_that_needs_more_until_the_setting_is_r
 
     cause = "the frontend speaks protocol 1, and `novelty` needs 2; upgrade the frontend"
     assert [cause in line for line in logged("capq.broker.runtime")] == [True]
-    assert any("The broker refuses us" in line and cause in line for line in logged("capq.session.driver"))
+    assert any("The broker refuses us" in line and cause in line for line in logged("capq.session.connector"))
 
 
 @pytest.mark.plain

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import tempfile
 from pathlib import Path
@@ -7,11 +8,19 @@ import pytest
 from testbed.process import CAPQ
 
 
-@pytest.fixture
-def folder():
-    """A folder whose path is short enough for Unix sockets."""
+@pytest.fixture(scope="module")
+def folders():
+    """It is deleted after the module, since a test's processes write in it until its lab has closed."""
     with tempfile.TemporaryDirectory() as path:
-        yield Path(path)
+        yield (Path(path, str(number)) for number in itertools.count())
+
+
+@pytest.fixture
+def folder(folders):
+    """A folder whose path is short enough for Unix sockets."""
+    path = next(folders)
+    path.mkdir(mode=0o700)
+    return path
 
 
 @pytest.fixture

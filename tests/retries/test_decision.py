@@ -10,10 +10,11 @@ from capq.protocol.messages import PoolRoute
 GIVE_UP, RESEND, MOVE = Decision.GIVE_UP, Decision.RESEND, Decision.MOVE
 FALL_BACK, WAIT = Decision.FALL_BACK, Decision.WAIT
 
-POOL = {"retries": 3, "retry_on": ("unreachable", "refused", "died"), "when_down": "refuse"}
+POOL = {"retry_on": ("unreachable", "refused", "died"), "when_down": "refuse"}
 FIRST_TRY = Situation(
     runs=0,
-    replicas_tried=1,
+    retries_left=3,
+    has_begun=False,
     is_committed=False,
     is_inference=True,
     has_whole_body=True,
@@ -22,7 +23,9 @@ FIRST_TRY = Situation(
     may_wait=True,
     has_other_replica=True,
     has_other_rank=False,
+    has_later_target=False,
     has_fallback=False,
+    is_at_provider=False,
     is_replica_doubted=True,
     has_budget=True,
 )
@@ -56,9 +59,9 @@ TABLE = [
     ({"runs": 1, "retry_on": ("unreachable",)}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, GIVE_UP, GIVE_UP]),
     ({"runs": 1, "has_budget": False}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, GIVE_UP, GIVE_UP]),
     ({"has_budget": False}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
-    ({"replicas_tried": 3}, [MOVE, MOVE, MOVE, RESEND, RESEND, MOVE]),
-    ({"replicas_tried": 4}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
-    ({"retries": 0}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"retries_left": 1}, [MOVE, MOVE, MOVE, RESEND, RESEND, MOVE]),
+    ({"retries_left": 0}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
+    ({"retries_left": 0}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
     ({"retry_on": ()}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, GIVE_UP]),
     ({"retry_on": ("unreachable",)}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, GIVE_UP]),
     ({"retry_on": ("refused",)}, [GIVE_UP, MOVE, GIVE_UP, RESEND, RESEND, GIVE_UP]),
@@ -74,8 +77,8 @@ GONE = [
     ({"has_fallback": True} | WAITS, MOVE),
     (ALONE, GIVE_UP),
     (ALONE | {"has_fallback": True} | WAITS, FALL_BACK),
-    ({"replicas_tried": 4, "has_fallback": True}, FALL_BACK),
-    ({"replicas_tried": 4} | WAITS, WAIT),
+    ({"retries_left": 0, "has_fallback": True}, FALL_BACK),
+    ({"retries_left": 0} | WAITS, WAIT),
     ({"names_replica": True} | WAITS, WAIT),
     (ALONE | WAITS | {"may_wait": False}, GIVE_UP),
     (ALONE | WAITS | {"is_pinned": True}, GIVE_UP),

@@ -51,6 +51,8 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
         parts.append(_replica_table(pool.replicas, width, truncate=False))
         if engines := [each for each in pool.replicas if each.engine]:
             parts += ["", _engine_table(engines, width)]
+    if status.targets:
+        parts += ["", _target_table(status.targets, width)]
     if status.tenants:
         parts += ["", (_usage_table if width >= WIDE else _tenant_table)(status.tenants)]
     return Sanitized(*parts, *([] if status.pools else [_NO_POOLS]))
@@ -258,6 +260,26 @@ def _engine_table(replicas: Sequence[pb.ReplicaStatus], width: int) -> Table:
 
 def _figure(value: float | None, form: str = ",") -> str:
     return "-" if value is None else format(value, form)
+
+
+def _target_table(targets: Sequence[pb.TargetStatus], width: int) -> Table:
+    """Compares the targets of each name under `models`, since the broker started."""
+    titles = ["Model", "Target", "Served", "Failed", "Overflowed", "1st token"]
+    titles += ["Its p95", "Answer", "Output", "Weight"] * (width >= WIDE)
+    rows, last_name = table(*titles, numbers_from=2), ""
+    for target in targets:
+        times_s = target.first_token_mean_s, target.first_token_p95_s, target.answer_s
+        cells: tuple[RenderableType, ...] = (
+            Text("" if target.name == last_name else target.name),
+            Text(f"{target.pool}: {target.model}" if target.model else target.pool),
+            *(f"{count:,}" for count in (target.served, target.failed, target.overflowed)),
+            *(seconds(each) if each else "-" for each in times_s),
+            _figure(target.output_tokens or None, ",.0f"),
+            _figure(target.weight or None, "g"),
+        )
+        rows.add_row(*cells[: len(titles)])
+        last_name = target.name
+    return rows
 
 
 def _tenant_table(tenants: Sequence[pb.TenantStatus]) -> Table:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from capq.config.pools import DiscoveringPoolConfig, PoolConfig, ReplicaConfig
+from capq.config.pools import NOT_FOR_PROVIDERS, DiscoveringPoolConfig, PoolConfig, ReplicaConfig
 from capq.config.schema import Config
 from capq.config.sources import merged
 from capq.net.addresses import replica_key
@@ -73,6 +73,8 @@ class Overlay:
         earlier = self.pool_changes.get(name, {})
         if earlier is None:  # The pool was removed, so it comes back empty.
             earlier = {"replicas": (), "discovery": None}
+        if fields.get("provider") and not (name in self.config.pools or earlier):  # See `provider`.
+            fields = PoolConfig().model_dump(include=set(NOT_FOR_PROVIDERS)) | fields
         whole = merged(self.configured(name).model_copy(update=earlier).model_dump(), fields)
         checked = Config.model_validate({"pools": {name: whole}}).pools[name]
         _check_file(checked, self.config.pools.get(name))

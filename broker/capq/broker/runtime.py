@@ -58,6 +58,7 @@ class Runtime:
         )
         self.core.require_protocol(protocol_needed(overlay.config, pools), monotonic())
         self.core.configure_tenants(overlay.config.tenants, monotonic())
+        self.core.configure_models(overlay.config.models)
         self.discovery = Discovery(overlay, self.core.views, self.apply_overlay)
         self.observer = Observer(self.core, discovery_troubles=self.discovery.troubles)
         self.leadership_changed = asyncio.Event()  # The task that waits for it clears it.
@@ -113,8 +114,11 @@ class Runtime:
             peer.close()
 
     def reload(self) -> None:
-        self.core.configure_tenants(self.overlay.config.tenants, monotonic())
+        config, pools = self.overlay.config, self.core.views.pool_settings()
+        self.core.require_protocol(protocol_needed(config, pools), monotonic())
+        self.core.configure_tenants(config.tenants, monotonic())
         self.apply_overlay()
+        self.core.configure_models(config.models)
         self.flush()
 
     async def change(self, change: Callable[[Overlay], None]) -> bool:

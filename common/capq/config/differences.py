@@ -40,11 +40,13 @@ def _alone(kind: Literal["removed", "added"], value: Any, key: Key) -> Differenc
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
-    """Gives what a section sets, the entries of a map, or a pool's replicas by their URLs."""
+    """Gives what a section sets, the entries of a map, a pool's replicas by URL, or a model's targets."""
     if isinstance(value, BaseModel):
         return {name: each for name, each in value if name in value.model_fields_set}
     if isinstance(value, tuple) and all(isinstance(each, ReplicaConfig) for each in value):
         return {each.url: each for each in value}
+    if isinstance(value, tuple) and all(isinstance(each, BaseModel) for each in value):
+        return {str(number): each for number, each in enumerate(value)}
     return value if isinstance(value, dict) else None
 
 

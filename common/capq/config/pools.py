@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -16,6 +16,7 @@ from capq.config.values import (
     HeaderValue,
     HostName,
     HttpUrl,
+    ModelName,
     PathPrefix,
     PathPrefixes,
     Proxy,
@@ -30,6 +31,7 @@ from capq.net.addresses import http_url
 DEFAULT_CAPACITY = 64
 DEFAULT_POOL = "default"
 MAX_REPLICAS = 10_000  # in a pool
+NOT_FOR_PROVIDERS = ("api_key", "tls")  # What is set for all pools is meant for one's own servers.
 
 
 class ReplicaConfig(Section):
@@ -78,7 +80,7 @@ class Timeouts(Section):
     gap: Timer = 600
     """Silence in the middle of an answer."""
     total: Timer | None = None
-    """From the grant to the end of the answer. Default: no limit."""
+    """From the first grant to the end of the answer, over all attempts. Default: no limit."""
     tunnel: Timer = 3600
     """Silence in both directions of a WebSocket or a gRPC call. It replaces `first_byte` and `gap` there."""
 
@@ -124,7 +126,7 @@ class PoolSettings(Section):
     max_waiting: Annotated[int, Field(ge=0, le=MAX_COUNT)] = 10_000
     """The most requests that may wait in the queue."""
     retries: Annotated[int, Field(ge=0, le=100)] = 3
-    """How many other replicas a request may try."""
+    """How many other replicas a request may try, over all its targets. The first target's pool decides."""
     retry_budget: Annotated[float, Field(ge=0, le=100)] = 0.2
     """Retries that each request earns its tenant on one worker, up to a reserve of 100. A failed connect is
     free."""
@@ -187,6 +189,11 @@ class PoolConfig(PoolSettings):
     discovery: DiscoveryConfig | None = None
     route_prefix: PathPrefix = "/"
     """The pool serves the paths under this one. The longest prefix wins, and the path is forwarded whole."""
+    provider: bool = False
+    """It is a hosted API. It gets no probe, none of a client's credentials, and no field of an engine. A
+    tenant may use it only if its `pools` names it. It takes no `api_key` or `tls` from `defaults`."""
+    models: Annotated[tuple[ModelName, ...], BeforeValidator(listed)] = ()
+    """What it serves, also while it has no replica. Default: what its replicas list."""
     aliases: dict[str, str] = {}
     """Other names for models, as `alias: model`. Only the name in the request is rewritten."""
     drained: bool = False
@@ -208,6 +215,12 @@ class PoolConfig(PoolSettings):
         for replica in replicas if info.data.get("protocol") != "none" else ():
             http_url(replica.url)
         return replicas
+
+    @model_validator(mode="after")
+    def _provider_is_plain(self) -> Self:
+        if self.provider and (self.protocol != "http" or self.fallback or self.outside_router):
+            raise ValueError("a provider speaks HTTP, and has no `fallback` or `outside_router`")
+        return self
 
 
 class DiscoveringPoolConfig(PoolConfig):

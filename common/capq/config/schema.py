@@ -9,9 +9,11 @@ from pydantic import Field, model_validator
 
 from capq.config.broker import BrokerConfig
 from capq.config.frontend import FrontendConfig
+from capq.config.models import ModelConfig
 from capq.config.pools import PoolConfig, PoolSettings
 from capq.config.sections import Section
 from capq.config.tenants import TenantConfig
+from capq.config.values import ModelPattern
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -31,19 +33,24 @@ class Config(Section):
     """By name. URLs on the command line make the pool `default`."""
     defaults: PoolSettings = PoolSettings()
     """Settings for every pool that does not have its own."""
+    models: Annotated[dict[ModelPattern, ModelConfig], Field(max_length=10_000)] = {}
+    """By the name that clients ask for, which may end in `*`. Other names go to the pools that list them."""
     tenants: Annotated[dict[Name, TenantConfig], Field(max_length=10_000)] = {}
     """By name. If there are none, no key is needed."""
     broker: BrokerConfig = BrokerConfig()
     frontend: FrontendConfig = FrontendConfig()
 
     @model_validator(mode="after")
-    def _tenant_pools_are_not_misspelt(self) -> Self:
+    def _pools_are_not_misspelt(self) -> Self:
         """Refuses only a near miss of a pool's name, since an unknown pool may be added at run time."""
-        named_by = {pool: name for name, tenant in reversed(self.tenants.items()) for pool in tenant.pools}
-        for pool, name in named_by.items():
+        named_at: dict[str, tuple[str, ...]] = {}
+        for name, tenant in reversed(self.tenants.items()):
+            named_at |= dict.fromkeys(tenant.pools, ("tenants", name, "pools"))
+        for name, model in reversed(self.models.items()):
+            named_at |= {target.pool: ("models", name, "targets") for target in model.targets}
+        for pool, key in named_at.items():
             if pool not in self.pools and (close := get_close_matches(pool, self.pools, n=1, cutoff=0.7)):
-                cause = f"there is no pool {pool!r}; did you mean {close[0]!r}?"
-                raise _ProblemAt(("tenants", name, "pools"), cause)
+                raise _ProblemAt(key, f"there is no pool {pool!r}; did you mean {close[0]!r}?")
         return self
 
     @model_validator(mode="after")

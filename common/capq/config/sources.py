@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from capq.config.document import ConfigError, Document, Key
+from capq.config.pools import NOT_FOR_PROVIDERS
 from capq.config.problems import explain
 from capq.config.schema import Config
 
@@ -21,6 +23,9 @@ class Override(NamedTuple):
     key: Key
     value: Any
     origin: str  # as the user spelled it: a flag or a variable
+
+
+_FLAG = TypeAdapter(bool)
 
 
 @dataclass(frozen=True)
@@ -60,16 +65,26 @@ def _expanded(key: Key, tree: dict[str, Any]) -> list[Key]:
     if key[:2] != ("pools", EVERY_POOL):
         return [key]
     pools = tree.get("pools")
-    return [("pools", name, *key[2:]) for name in pools] if isinstance(pools, dict) else []
+    names = [name for name in pools if _inherits(pools[name], key[2])] if isinstance(pools, dict) else []
+    return [("pools", name, *key[2:]) for name in names]
+
+
+def _inherits(pool: Any, setting: object) -> bool:
+    """Says whether a pool, as it was written, takes a setting that is given for all pools."""
+    flag = pool.get("provider") if isinstance(pool, dict) else None
+    with suppress(ValidationError):
+        return setting not in NOT_FOR_PROVIDERS or not _FLAG.validate_python(flag)
+    return True
 
 
 def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
     pools, defaults, tenants = tree.get("pools"), tree.get("defaults"), tree.get("tenants")
     tree = dict(without_nulls(tree))
     if isinstance(pools, dict):
-        base = defaults if isinstance(defaults, dict) else {}
+        base = without_nulls(defaults) if isinstance(defaults, dict) else {}
         tree["pools"] = {
-            name: merged(without_nulls(base), without_nulls(pool or {})) for name, pool in pools.items()
+            name: merged({k: v for k, v in base.items() if _inherits(pool, k)}, without_nulls(pool or {}))
+            for name, pool in pools.items()
         }
     if isinstance(tenants, dict):  # An empty tenant is kept, since any tenant makes keys required.
         tree["tenants"] = {name: without_nulls(tenant or {}) for name, tenant in tenants.items()}

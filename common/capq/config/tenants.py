@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from capq.config.sections import Section
-from capq.config.values import ApiKey, Count, KeyHash, listed
+from capq.config.values import ApiKey, Count, KeyHash, ModelPattern, listed
 
 Priority = Literal["low", "normal", "high"]
 Rate = Annotated[int, Field(ge=1, le=10**15)]
@@ -22,7 +22,9 @@ class TenantConfig(Section):
     key_hashes: Annotated[tuple[KeyHash, ...], BeforeValidator(listed)] = ()
     """The same as SHA-256 in hex, so that the file holds no secret."""
     pools: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
-    """The pools that it may use. Default: all."""
+    """The pools that it may use. Default: all but providers."""
+    models: Annotated[tuple[ModelPattern, ...], BeforeValidator(listed)] = ()
+    """The names that it may ask for. A name may end in `*`. Default: all."""
     weight: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
     """Its share of a pool's work while others want more too."""
     requests_per_minute: Rate | None = None

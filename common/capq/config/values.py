@@ -67,6 +67,20 @@ def _host_name(text: str) -> str:
     return name
 
 
+def _model_name(text: str) -> str:
+    if not (text := text.strip()).isprintable() or not text:
+        raise ValueError("expected a model's name, on one line")
+    if "*" in text:
+        raise ValueError(f"{text[:80]!r} must be one model's name, without a wildcard")
+    return text
+
+
+def _model_pattern(text: str) -> str:
+    if "*" in (text := text.strip())[:-1]:
+        raise ValueError(f"a wildcard may only end a name, as in claude-*, not {text[:80]!r}")
+    return text if text == "*" else _model_name(text.removesuffix("*")) + "*" * text.endswith("*")
+
+
 def _file(text: str) -> str:
     return os.path.expanduser(text.strip())  # noqa: PTH111 - a relative path must stay as it was typed
 
@@ -89,6 +103,8 @@ HeaderValue = Annotated[str, AfterValidator(_header_value)]
 ReplicaUrl = Annotated[str, AfterValidator(replica_url)]
 ApiKey = Annotated[str, AfterValidator(_api_key)]
 KeyHash = Annotated[str, AfterValidator(_key_hash)]
+ModelName = Annotated[str, Field(max_length=256), AfterValidator(_model_name)]
+ModelPattern = Annotated[str, Field(max_length=256), AfterValidator(_model_pattern)]
 File = Annotated[str, AfterValidator(_file)]
 HostName = Annotated[str, AfterValidator(_host_name)]
 HttpUrl = Annotated[str, AfterValidator(http_url)]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
+from capq.engines import provider
 from capq.engines.engine import Engine
 
 # A server that has not said what it is gets each engine's questions, in this order.
@@ -21,8 +22,9 @@ _MODULES = (
 
 ENGINES: tuple[Engine, ...] = tuple(import_module(f"{__name__}.{name}").ENGINE for name in _MODULES)
 PLAIN_SERVICE = Engine()
+PROVIDER = provider.ENGINE
 
-_BY_NAME = {engine.name: engine for engine in ENGINES}
+_BY_NAME = {engine.name: engine for engine in (*ENGINES, PROVIDER)}
 
 
 def engine_named(name: str) -> Engine:

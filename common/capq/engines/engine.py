@@ -137,6 +137,7 @@ class ChatStyle(NamedTuple):
     developer_label: str = ""  # With one, a developer's message becomes a system message that starts so.
     tells_stop: bool = True  # Its chats say which stop string has ended them, as Messages must.
     tool_kinds: Sequence[str] = ("custom", "namespace")  # Those that it shows the model, besides functions.
+    is_portable: bool = False  # It is capq's own, which is for any server and drops nothing in silence.
 
 
 class Continuing(NamedTuple):
@@ -235,7 +236,10 @@ class Engine:
     """How its error messages start when it turns a request away because it is shutting down."""
     dying_errors: tuple[str, ...] = ()
     """How its error messages start when the process that runs its model has ended."""
-    length_errors: tuple[str, ...] = ()
+    length_errors: tuple[str, ...] = (
+        *("context length", "context window", "context size", "context_length_exceeded"),
+        *("prompt is too long", "input is too long", "Input is too long", "maximum number of tokens allowed"),
+    )
     """Words in its error messages that say that a request does not fit its context length."""
     crowding_errors: tuple[str, ...] = ()
     """How its error messages start when requests that share a context do not fit in it together."""

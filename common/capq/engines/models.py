@@ -27,9 +27,12 @@ class ListsModels(Protocol):
 class ModelNames:
     """The models of a group of replicas."""
 
-    def __init__(self, replicas: Iterable[ListsModels] = (), unheard: str = "") -> None:
+    def __init__(
+        self, replicas: Iterable[ListsModels] = (), unheard: str = "", declared: Iterable[str] = ()
+    ) -> None:
+        """`declared` are the names that their pool serves, whether or not a replica has them now."""
         self.unheard = unheard  # The URL of one that has never been up, and so may have any model.
-        self.listed: set[str] = set()
+        self.listed = set(declared)
         self.has_unlisted = False  # Some replica may have a model that it does not list.
         self.takes_any_name = False
         self._by_spelling: dict[Engine, dict[str, str]] = {}
@@ -85,6 +88,11 @@ class ModelNames:
             f"no replica lists the model {name!r}, and {self.unheard}, which may have it, has never been up;"
             " send a name from GET /v1/models, or make this name an alias of one in the pool's `aliases`"
         )
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Says whether a name in the settings, which may end in `*`, stands for a model."""
+    return name.startswith(pattern[:-1]) if pattern.endswith("*") else name == pattern
 
 
 def may_serve(replica: ListsModels, listed_name: str) -> bool:

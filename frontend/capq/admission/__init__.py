@@ -7,8 +7,10 @@ bodies.py     its body, while that is in memory
 catalog.py    the lists of models, which need no replica
 naming.py     its model, where that is not in the usual place
 routing.py    where it may go
+models.py     the names that the settings give targets, and the draw among those
 paths.py      which paths a pool takes, and which of them need no slot
 ticket.py     its lease at one target after another
+turns.py      how long it waits at each
 acquires.py   what the broker is told of it
 edits.py      what a replica must get changed
 admission.py  what the requests of one worker share

@@ -32,17 +32,18 @@ def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> A
     prompt = summary.prompt or _prompt_without_text(request)
     if not prompt.size and endpoint.generates:  # It was too large to hash, or is in an unknown field.
         prompt.size, prompt.generates = min(summary.size, UINT32_MAX), True
-    acquire = build_acquire(
-        pool, request.tenant, summary.model, request.id, prompt, _conversation(pool, head)
-    )
+    conversation = key_of(head.peer) if pool.affinity == "client-address" else named_conversation(head)
+    acquire = build_acquire(pool, request.tenant, target.name, request.id, prompt, conversation)
     acquire.tokenless = paths.is_free(pool, head, endpoint)
     acquire.priority = priority_of(head, request.tenant)
     acquire.streaming = request.streams
     if target.is_fallback:
         acquire.to_fallback, acquire.block_hashes, acquire.block_ends, acquire.pin = True, b"", b"", 0
         return acquire
-    acquire.exclude = paths.lacking_route(routes, pool, endpoint, summary.model)
-    if routes.shared:
+    acquire.exclude = paths.lacking_route(routes, pool, endpoint, target.name)
+    if pool.provider:  # Nobody can know its cache, or what it is busy with.
+        acquire.block_hashes = acquire.block_ends = b""
+    elif routes.shared:
         acquire.exclude += caches.unfit_replicas(routes, request, target)
         if caches.goes_without_cache(routes, request, target):
             acquire.block_hashes = acquire.block_ends = b""
@@ -116,9 +117,7 @@ def _named_replica(routes: RouteTable, pool: PoolRoute, name: bytes) -> str:
     raise HttpError(404, "unknown_replica", f"pool {pool.name!r} has no such x-capq-replica")
 
 
-def _conversation(pool: PoolRoute, head: Request) -> int:
-    if pool.affinity == "client-address":
-        return key_of(head.peer)
+def named_conversation(head: Request) -> int:
     for header in _CONVERSATION_HEADERS:
         if name := head.fields.get(header):
             return key_of(name + head.fields.get(b"x-claude-code-agent-id", b""))  # Subagents differ.

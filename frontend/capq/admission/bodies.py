@@ -122,6 +122,14 @@ class RequestBody:
             return True
         return self.held_bytes < LARGE_BODY_BYTES and sum(map(self.peek().count, b",[{")) < MANY_VALUES
 
+    def beside(self, data: bytes) -> RequestBody:
+        """Holds another version of it, which its owner must close. Raises HttpError."""
+        assert self._on_shed
+        other = RequestBody(self._budget, len(data), self._on_shed)
+        other.owner = self.owner
+        other.add(data, True)
+        return other
+
     def make_room_for(self, size: int) -> None:
         """Counts a changed copy of `size` bytes beside it. Raises HttpError."""
         if self._budget.lacks_room(size - self._kept_bytes):

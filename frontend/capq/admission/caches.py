@@ -50,7 +50,7 @@ def goes_without_cache(routes: RouteTable, request: ClientRequest, target: Targe
     }
     if not losing:
         return False
-    urls = routes.up(pool, request.summary.model) or pool.replicas
+    urls = routes.up(pool, target.name) or pool.replicas
     return all(url in routes.shared and routes.replicas[url].engine in losing for url in urls)
 
 
@@ -65,7 +65,7 @@ def unfit_replicas(routes: RouteTable, request: ClientRequest, target: Target) -
             routes.replicas[url] for url in routes.pools.get(pool.name, pool).replicas if url in routes.shared
         )
         urls = known[key] = tuple(info.url for info in infos if _would_share(info, request))
-    if urls and set(urls).issuperset(routes.up(pool, request.summary.model) or pool.replicas):
+    if urls and set(urls).issuperset(routes.up(pool, target.name) or pool.replicas):
         raise _refusal(routes.replicas[urls[0]], request)
     return urls
 

@@ -6,6 +6,7 @@ Without tenants that is only a model's alias, and fields that would make an engi
 from __future__ import annotations
 
 from collections.abc import Collection
+from itertools import product
 from typing import Final
 
 from capq.admission import caches
@@ -26,11 +27,13 @@ OUTSIDE_ROUTER_PREFIX: Final = b"x-serve-router-"
 
 # These are not in OpenAI's API, but take its `stream_options`.
 _OWN_ROUTES_WITH_USAGE: Final = ("/inference/v1/generate",)
+# Ollama reads a field's name in any case, so one of these could name a model that capq has not checked.
+_OTHER_CASES_OF_MODEL: Final = tuple(map("".join, product(*zip("model", "MODEL", strict=True))))[1:]
 
 
 def must_read(routes: RouteTable, pool: PoolRoute, tenant: TenantInfo) -> bool:
     """Says whether a body may reach the pool only once capq has seen all its fields."""
-    if tenant.name:
+    if tenant.name or pool.provider:
         return True
     return not pool.trust_clients and any(engine.unsafe_fields for engine in routes.facts(pool).engines)
 
@@ -70,6 +73,8 @@ def _edit_for_tenant(edit: Edit, request: ClientRequest, target: Target, engines
         signs = {engine.priority_sign for engine in engines} or {-1, 1}
         if any(_is_above(sign * summary.priority, tenant) for sign in signs):
             edit.dropped += ("priority",)
+    if tenant.models and not request.name_place and any(engine.model_fields for engine in engines):
+        edit.dropped += _OTHER_CASES_OF_MODEL
     if endpoint.dialect.stores_answers:
         edit.dropped += ("request_id",)  # vLLM would store the answer under it, perhaps over another's.
     takes_options = endpoint.dialect is OPENAI or endpoint.route in _OWN_ROUTES_WITH_USAGE

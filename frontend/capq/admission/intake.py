@@ -12,7 +12,6 @@ from capq.admission.request import UNREAD, ClientRequest
 from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, whole_answer
-from capq.apis.inflating import ENCODINGS
 from capq.apis.parsing import BodyQuery, BodySummary, summarize
 from capq.session.routes import Target
 
@@ -83,8 +82,9 @@ class Intake:
             if not (targets := routing.route(routes, self._admission.settings, request)):
                 return self._await_routes()
             # An alias shares its model's cache, so its prompt is hashed again.
-            is_renamed = targets[0].model not in (request.summary.model, self._hashed_for)
-            if is_renamed and request.summary.prompt and not self._read_body(listener, targets[0].model):
+            first = targets[0]
+            is_alias = not first.listed and first.model not in (request.summary.model, self._hashed_for)
+            if is_alias and request.summary.prompt and not self._read_body(listener, first.model):
                 return None
         except HttpError as error:
             return listener.fail(error)
@@ -143,11 +143,11 @@ class Intake:
     def _read_body(self, listener: IntakeListener, model: str = "") -> bool:
         """Summarizes the body, and says whether that is done. Raises HttpError."""
         request, self._hashed_for = self._request, model
-        if (encoding := request.encoding) not in ENCODINGS:
-            if request.tenant.name and request.endpoint.takes_slot:
-                raise HttpError(415, "content_encoding", "a body's Content-Encoding must be gzip or deflate")
-            encoding = b""  # Engines ignore the header, so they would take a plain body that has it.
+        encoding = request.known_encoding
+        if encoding != request.encoding and request.tenant.name and request.endpoint.takes_slot:
+            raise HttpError(415, "content_encoding", "a body's Content-Encoding must be gzip or deflate")
         query = BodyQuery(request.endpoint.generates, request.tenant.cache_salt, encoding, model)
+        query.identifies = self._routes.has_weights
         if not encoding and request.body.is_small():
             self._keep(summarize(request.body.peek(), query))
             return True

@@ -12,9 +12,11 @@ from capq.apis.endpoints import Endpoint, endpoint_of, engine_endpoint
 from capq.apis.errors import HttpError
 from capq.apis.grpc import GRPC
 from capq.apis.http import Request, is_under
-from capq.engines import ENGINES
+from capq.engines import ENGINES, PROVIDER
 from capq.protocol.messages import PoolRoute, TenantInfo
 from capq.session.routes import PoolFacts, RouteTable
+
+PROVIDER_ROUTES: Final = frozenset(PROVIDER.api_routes.split())
 
 # A server might read a path with one of these as another path than capq does.
 _AMBIGUOUS: Final = re.compile(r"/\.\.?(/|$)|[;\\#%\x00-\x1f]")
@@ -36,6 +38,8 @@ def with_engine_routes(routes: RouteTable, request: Request, endpoint: Endpoint)
 
 def may_have_route(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, model: str) -> bool:
     """Says whether any of a pool's replicas for a model may have a route."""
+    if pool.provider:
+        return endpoint.route in PROVIDER_ROUTES
     if not endpoint.is_route_under(pool.route_prefix):
         return True
     return routes.facts(pool).may_have_route(endpoint.route, pool.aliases.get(model, model))
@@ -50,11 +54,13 @@ def lacking_route(routes: RouteTable, pool: PoolRoute, endpoint: Endpoint, model
 
 def is_guarded(pool: PoolRoute, facts: PoolFacts, tenant: TenantInfo) -> bool:
     """Says whether a pool takes only listed paths."""
-    return bool(tenant.name or facts.adds_keys or (facts.engines and not pool.trust_clients))
+    return bool(tenant.name or pool.provider or facts.adds_keys or (facts.engines and not pool.trust_clients))
 
 
 def is_allowed(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
     """Says whether a guarded pool takes a path. Engines serve control routes too, so it goes by a list."""
+    if pool.provider and endpoint.route not in PROVIDER_ROUTES:
+        return False  # Its other routes, such as those for files, would show one client what all have stored.
     if endpoint.dialect is GRPC and not pool.allow_paths:
         return True  # capq knows no gRPC method as inference, so only a list can narrow them.
     # Without an id, a GET would list what all clients have stored.
@@ -67,6 +73,10 @@ def is_allowed(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
 
 
 def not_allowed(pool: PoolRoute) -> HttpError:
+    if pool.provider:
+        return HttpError(
+            403, "path_not_allowed", f"pool {pool.name!r} is a provider, and takes only inference"
+        )
     cause = "this path is no inference or read-only route, and may control the replica"
     return HttpError(
         403, "path_not_allowed", f"{cause}; to open it, add it to the allow_paths of pool {pool.name!r}"

@@ -8,6 +8,7 @@ from capq.admission import keys
 from capq.admission.bodies import RequestBody
 from capq.apis.endpoints import Endpoint
 from capq.apis.http import Request
+from capq.apis.inflating import ENCODINGS
 from capq.apis.parsing import BodySummary
 
 UNREAD: Final = BodySummary()
@@ -34,6 +35,7 @@ class ClientRequest:
         self.summary = UNREAD
         self.name_place: NamePlace | None = None
         self.runs_in_background = False  # Its replica would go on without its client.
+        self.is_translation = False  # capq has written it, as a chat, from a request in another API.
 
     @property
     def streams(self) -> bool:
@@ -46,3 +48,8 @@ class ClientRequest:
     @property
     def encoding(self) -> bytes:
         return self.head.fields.get(b"content-encoding", b"").lower()
+
+    @property
+    def known_encoding(self) -> bytes:
+        """Engines ignore an encoding that capq does not know, so they would take a plain body that has it."""
+        return encoding if (encoding := self.encoding) in ENCODINGS else b""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final
 
-from capq.admission import edits, paths
+from capq.admission import edits, models, paths
 from capq.admission.request import ClientRequest
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError, malformed
@@ -26,18 +26,22 @@ def route(routes: RouteTable, settings: FrontendConfig, request: ClientRequest) 
     if endpoint.dialect is GRPC:
         targets = _grpc_targets(routes, request)
     else:
+        if tenant.models and (model or (_has_model(endpoint) and not request.head.is_preflight)):
+            models.check_allowed(request)
         targets = routes.chosen.get((endpoint.path, model, tenant.pools)) or _http_targets(routes, request)
-    if targets and (request.name_place or ":" in model):
+    if targets and not targets[0].listed and (request.name_place or ":" in model):
         targets = _with_base_model(routes, request, targets)
     if not targets:
         return ()
+    if routes.has_weights:
+        targets = models.drawn(targets, request)
     pool = targets[0].pool
     objection = _objection(routes, settings, request, pool)
     if (objection or tenant.name) and not routes.facts(pool).engines and routes.is_starting([pool]):
         return ()  # Its engine has routes of its own, and may take a cache salt.
     if objection:
         raise objection
-    if not pool.max_waiting and routes.is_starting([pool]) and not routes.up(pool, model):
+    if not pool.max_waiting and routes.is_starting([pool]) and not routes.up(pool, targets[0].name):
         return ()  # A pool without a queue would call itself full until its first probe has ended.
     if len(targets) == 1:
         return targets
@@ -49,12 +53,14 @@ def reads_body(routes: RouteTable, endpoint: Endpoint) -> bool:
     if endpoint.kind or endpoint.dialect is GRPC:
         return endpoint.kind is not None
     pools = routes.under(endpoint.path)
-    return len(pools) > 1 or any(map(routes.has_models, pools))
+    return len(pools) > 1 or bool(routes.models) or any(map(routes.has_models, pools))
 
 
 def model_decides_pool(routes: RouteTable, endpoint: Endpoint) -> bool:
     pools = routes.under(endpoint.path)
-    return endpoint.takes_slot and len(pools) > 1 and any(map(routes.has_models, pools))
+    return (
+        endpoint.takes_slot and len(pools) > 1 and bool(routes.models or any(map(routes.has_models, pools)))
+    )
 
 
 def needs_whole_body(routes: RouteTable, request: ClientRequest) -> bool:
@@ -63,9 +69,8 @@ def needs_whole_body(routes: RouteTable, request: ClientRequest) -> bool:
     if not endpoint.takes_slot or summary.model:  # Only a form shows its model before its end.
         return False
     pools = routes.under(endpoint.path)
-    if model_decides_pool(routes, endpoint) or any(
-        pool.aliases or routes.has_many_models(pool) for pool in pools
-    ):
+    has_choice = routes.models or any(pool.aliases or routes.has_many_models(pool) for pool in pools)
+    if has_choice or model_decides_pool(routes, endpoint):
         return True
     is_edited = any(edits.must_read(routes, pool, tenant) or routes.facts(pool).prefillers for pool in pools)
     return is_edited and not summary.is_readable
@@ -89,20 +94,24 @@ def _objection(
 
 
 def _http_targets(routes: RouteTable, request: ClientRequest) -> tuple[Target, ...]:
-    """Lists the tenant's pools that are up, and then its other pools and the fallbacks."""
+    """Lists a name's own targets. Else it lists the pools that are up, the others, and then providers."""
     path, model, tenant = request.endpoint.path, request.summary.model, request.tenant
     question: Question = path, model, tenant.pools
+    if (entry := routes.entry_for(model)) and (listed := models.targets_of(routes, request, entry)):
+        routes.remember(question, listed)
+        return listed
     if _has_model(request.endpoint) and not _needs_model(request):
         question = path, model, tenant.pools, "unchecked"  # Its answer may be wrong for other requests.
         if known := routes.chosen.get(question):
             return known
     if not (pools := _pools_for(routes, request)):
         return ()
-    up = [pool for pool in pools if routes.up(pool, model)]
-    targets = [_target(pool, model) for pool in up]
-    for pool in pools:
-        targets += [] if pool in up else [_target(pool, model)]
-        targets += [_target(pool, model, is_fallback=True)] if pool.fallback else []
+    own, providers = [pool for pool in pools if not pool.provider], [pool for pool in pools if pool.provider]
+    up, may_cross = [pool for pool in own if routes.up(pool, model)], bool(providers) and len(pools) > 1
+    targets = [Target(pool, model, may_cross=may_cross) for pool in up]
+    for pool in own + providers:
+        targets += [] if pool in up else [Target(pool, model, may_cross=may_cross)]
+        targets += [Target(pool, model, is_fallback=True)] if pool.fallback else []
     routes.remember(question, tuple(targets))  # Choosing takes a look at every replica.
     return tuple(targets)
 
@@ -129,18 +138,19 @@ def _pools_for(routes: RouteTable, request: ClientRequest) -> Sequence[PoolRoute
         raise HttpError(503, "no_replica", "no pool is configured")
     if not (pools := routes.under(endpoint.path)):
         raise HttpError(404, "unknown_path", "no pool serves this path; GET /-/routes lists those that exist")
+    pools = routes.without_guessed_providers(pools, model)
     if not model:  # An engine's own route goes to a pool that has that engine.
         owning = [
             each for each in pools if any(endpoint.route in e.routes for e in routes.facts(each).engines)
         ]
         pools = _with_route(routes, owning or pools, request)
-    own = [pool for pool in pools if _may_use(tenant, pool)]
+    own = [pool for pool in pools if routes.may_use(tenant, pool)]
     if serving := [pool for pool in own if model and routes.lists(pool, model)]:
         return _with_route(routes, serving, request)
     # A tenant's pool that has told no model yet may have this one, whichever other pool lists it.
     is_unheard = bool(own) and not any(routes.has_models(pool) or routes.up(pool, "") for pool in own)
     if fitting := routes.fitting(own if is_unheard or (own and not model) else pools, model):
-        fitting = [pool for pool in fitting if pool in own] or [_permitted(tenant, fitting[0])]
+        fitting = [pool for pool in fitting if pool in own] or [_permitted(routes, tenant, fitting[0])]
         fitting = [pool for pool in fitting if pool.name == model] or fitting
         pool = next((each for each in fitting if routes.up(each, model)), fitting[0])
         if _needs_model(request) and (doubt := _doubt(routes, request, pool, fitting)):
@@ -207,23 +217,15 @@ def _doubt(
     return None
 
 
-def _target(pool: PoolRoute, model: str, *, is_fallback: bool = False) -> Target:
-    return Target(pool, pool.aliases.get(model, model), is_fallback)
-
-
-def _may_use(tenant: TenantInfo, pool: PoolRoute) -> bool:
-    return not tenant.pools or pool.name in tenant.pools
-
-
-def _permitted(tenant: TenantInfo, pool: PoolRoute) -> PoolRoute:
-    if not _may_use(tenant, pool):
+def _permitted(routes: RouteTable, tenant: TenantInfo, pool: PoolRoute) -> PoolRoute:
+    if not routes.may_use(tenant, pool):
         raise HttpError(403, "pool_not_allowed", f"tenant {tenant.name!r} may not use this model or path")
     return pool
 
 
 def _grpc_targets(routes: RouteTable, request: ClientRequest) -> tuple[Target, ...]:
     """A call that names no application goes straight to a fallback, which may know it."""
-    pool = _permitted(request.tenant, _grpc_pool(routes, request.head, request.endpoint))
+    pool = _permitted(routes, request.tenant, _grpc_pool(routes, request.head, request.endpoint))
     own, fallback = Target(pool, ""), Target(pool, "", is_fallback=True)
     if not pool.fallback:
         return (own,)

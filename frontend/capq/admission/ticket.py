@@ -14,16 +14,28 @@ from capq.admission import paths
 from capq.admission.acquires import acquire_for, may_split
 from capq.admission.admission import Admission
 from capq.admission.request import ClientRequest
+from capq.admission.turns import Turns
 from capq.apis import errors
-from capq.apis.errors import HttpError
+from capq.apis.errors import TOO_LONG, HttpError
 from capq.apis.http import Headers
 from capq.protocol.enums import RefusalReason, ReplicaState
-from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, Remarks, ReplicaInfo
+from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, Remarks, ReplicaInfo, TargetRoute
 from capq.session.leases import OwnLease
 from capq.session.routes import Target
 from capq.session.unreachable import FIRST_PAUSE_S
 
 LEAST_PATIENCE_S: Final = 0.001  # Zero would mean that the client has not said.
+_MAY_SERVE: Final = (ReplicaState.UP, ReplicaState.EJECTED)
+# After one of these another target may still serve. NO_REPLICA is one too, but a stall is first waited out.
+_OF_ONE_TARGET: Final = (
+    *(
+        RefusalReason.OVERFLOW,
+        RefusalReason.QUEUE_FULL,
+        RefusalReason.QUEUE_TIMEOUT,
+        RefusalReason.UNKNOWN_POOL,
+    ),
+    *(RefusalReason.PROVIDER_LIMITED, RefusalReason.INSUFFICIENT_QUOTA),
+)
 
 Suits = Callable[[ReplicaInfo], bool]
 """Says whether a replica could do better than the one that has failed."""
@@ -56,6 +68,8 @@ class Ticket:
         self.router_headers: Headers = []  # From the pool's outside router.
         self.lease: OwnLease | None = None
         self.tried: tuple[str, ...] = ()  # The replicas that it has moved away from.
+        self.other_tries = 0  # Those that `tried` does not show, since their replicas may get it again.
+        self.retries = targets[0].pool.retries  # Over all its targets.
         self.queued_s = 0.0  # Over all its leases that have been granted or given up.
         self.leaves_at = math.inf  # When its client has said that it will give up.
         self._admission = admission
@@ -63,6 +77,7 @@ class Ticket:
         self._routes = admission.driver.session.routes
         self._listener = listener
         self._later = targets[1:]
+        self._turns: Turns | None = None
         self._last_error: HttpError | None = None
         self._is_resuming = False
         self._is_slotless = False  # It is counted among the requests that take no slot.
@@ -96,13 +111,29 @@ class Ticket:
 
     def other_replicas(self, target: Target | None = None, *, prefilling: bool = False) -> list[ReplicaInfo]:
         """Lists a target's replicas that are up and that it has not tried, or those that could prefill it."""
-        routes, lease, target = self._routes, self.lease, target or self.target
-        current = lease and (lease.prefill or lease if prefilling else lease).replica
-        tried, pool = (*self.acquire.exclude, *self.tried, current), routes.pools.get(target.pool.name)
+        routes, target = self._routes, target or self.target
+        pool, avoided = routes.pools.get(target.pool.name), self._avoided_at(target, prefilling=prefilling)
         if not pool or target.is_fallback:
             return []
-        urls = routes.up(pool, self.request.summary.model, prefilling=prefilling)
-        return [routes.replicas[url] for url in urls if url not in tried]
+        urls = routes.up(pool, target.name, prefilling=prefilling)
+        return [routes.replicas[url] for url in urls if url not in avoided]
+
+    def _avoided_at(self, target: Target, *, prefilling: bool = False) -> tuple[str, ...]:
+        """Lists the replicas that it has tried or cannot use. For another model, each gets a new chance."""
+        lease = self.lease
+        current = (lease.prefill or lease if prefilling else lease).replica if lease else ""
+        return (*self.acquire.exclude, *self.tried, current) if target.model == self.target.model else ()
+
+    def later_target(self, suits: Suits) -> Target | None:
+        """Gives the next of its model's targets that may serve it. An ejected replica may want a trial."""
+        for target in self._later if self.target.listed else ():
+            pool, avoided = self._routes.pools.get(target.pool.name), self._avoided_at(target)
+            infos = [
+                self._routes.replicas[url] for url in (pool.replicas if pool else ()) if url not in avoided
+            ]
+            if any(info.state in _MAY_SERVE and suits(info) for info in infos):
+                return target
+        return None
 
     def next_target(self, suits: Suits) -> Target | None:
         """Gives the first target, from the present one on, that has a replica which suits."""
@@ -112,7 +143,8 @@ class Ticket:
         """Describes a request for a replica that it has not tried, and that suits."""
         acquire = self.acquire if target is self.target else acquire_for(self._routes, self.request, target)
         unfit = [info.url for info in self.other_replicas(target) if not suits(info)]
-        exclude = (*acquire.exclude, *unfit, *self.tried, *([self.lease.replica] if self.lease else []))
+        tried = (*self.tried, *([self.lease.replica] if self.lease else []))
+        exclude = (*acquire.exclude, *unfit, *(tried if target.model == self.target.model else ()))
         priority = RESUMING_PRIORITY if self._is_resuming else acquire.priority
         return replace(acquire, exclude=tuple(dict.fromkeys(exclude)), priority=priority, is_retry=True)
 
@@ -127,12 +159,17 @@ class Ticket:
         acquire = self.acquire = self.acquire_elsewhere(target, suits)
         return self._ask(replace(acquire, doubted=doubted, splits=acquire.splits and not has_prefill))
 
-    def start_over(self, error: HttpError, granted_at: float) -> None:
-        """Asks for any replica of its target, once the broker has had time to find the last one down."""
+    def go_on(self, error: HttpError, suits: Suits, doubted: str) -> None:
+        """Gives up its target for the one that `later_target` has named."""
+        self._last_error = error
+        self._ask_at(self.later_target(suits) or self._later[0], suits, doubted)
+
+    def start_over(self, error: HttpError, granted_at: float, pause_s: float) -> None:
+        """Asks for any replica of its target after a pause, in which the broker can find the last down."""
         self._last_error = error
 
         async def ask_again() -> None:
-            await asyncio.sleep(FIRST_PAUSE_S)
+            await asyncio.sleep(max(pause_s, FIRST_PAUSE_S))
             self.queued_s += monotonic() - granted_at  # So the queue timer ends a row of failed tries too.
             self.tried = ()
             self._ask_at(self.target)  # It asks as a new request, since its tenant has had the charge back.
@@ -165,10 +202,15 @@ class Ticket:
                 self.acquire_elsewhere(target, suits) if suits else acquire_for(self._routes, request, target)
             )
         except HttpError as error:
-            return self._listener.refused(error)
+            others = self._later = tuple(each for each in self._later if each is not target)
+            return (
+                self._ask_at(others[0], suits) if target.listed and others else self._listener.refused(error)
+            )
         self.acquire, acquire.doubted = acquire, doubted
         if target is not self.target:
             self._later = tuple(each for each in self._later if each is not target)
+            if target.model != self.target.model:
+                self.tried, self.other_tries = (), self.other_tries + len(self.tried)
         if acquire.pin or acquire.replica:  # Only one replica can serve it, which a later pool may have.
             self._later = tuple(each for each in self._later if acquire.pin and not each.is_fallback)
         self.target, self.is_known_route = target, request.endpoint.is_route_under(pool.route_prefix)
@@ -191,8 +233,24 @@ class Ticket:
         acquire.waited_s, now = self.queued_s, monotonic()
         if self.leaves_at < math.inf:
             acquire.patience_s = self.queued_s + max(LEAST_PATIENCE_S, self.leaves_at - now)
+        if self.target.listed:
+            self._limit_wait(acquire, self.target.listed, now)
         self.lease = self._driver.acquire(acquire, self._lease_changed, now)
         return None
+
+    def _limit_wait(self, acquire: Acquire, listed: TargetRoute, now: float) -> None:
+        """Says how long it may wait at one of its model's own targets."""
+        acquire.target, acquire.has_next_target = listed.key, bool(self._later)
+        acquire.max_wait_s, acquire.stays = 0.0, False
+        if not self._later or acquire.pin or self._is_resuming:
+            return
+        wait_s, stays = (
+            self._turns.wait_at(self.target, self._later) if self._turns else (listed.max_wait_s, False)
+        )
+        if wait_s:
+            for_this_target_s = max(LEAST_PATIENCE_S, (self.leaves_at - now) / 2)  # The next needs time too.
+            acquire.max_wait_s = self.queued_s + (wait_s if stays else min(wait_s, for_this_target_s))
+            acquire.stays = stays
 
     def _lease_changed(self, lease: OwnLease) -> None:
         if lease.refusal:
@@ -234,17 +292,31 @@ class Ticket:
 
     def _refused(self, lease: OwnLease, refusal: Refusal) -> None:
         acquire = self.acquire
-        if refusal.reason is not RefusalReason.NO_REPLICA:
-            self._listener.refused(errors.refused(refusal))
+        if self.target.listed and self._later and refusal.reason in _OF_ONE_TARGET:
+            self._go_past(lease, refusal.reason)
+        elif refusal.reason is not RefusalReason.NO_REPLICA:
+            # An engine's words for "too long" are of more use to a client than what befell it afterwards.
+            earlier = self._last_error if refusal.reason in _OF_ONE_TARGET else None
+            self._listener.refused(
+                earlier if earlier and earlier.code == TOO_LONG else errors.refused(refusal)
+            )
         elif not (acquire.waits_out_stall or self._has_way_on()) and self._has_stalled_replica():
             self.queued_s = lease.waited_s(monotonic())
             self.acquire = replace(acquire, tokenless=False, waits_out_stall=True)
             self._ask(self.acquire)
         elif self._later:
-            self.queued_s, self.lease = lease.waited_s(monotonic()), None
-            self._ask_at(self._later[0], (lambda _: True) if acquire.is_retry else None)
+            self._go_past(lease, refusal.reason)
         elif acquire.tokenless and self.target.pool.when_down == "wait" and not self.tried:
             self.acquire = replace(acquire, tokenless=False)  # Only a request for a slot can queue.
             self._ask(self.acquire)
         else:
             self._listener.refused(self._last_error or errors.refused(refusal))
+
+    def _go_past(self, lease: OwnLease, reason: RefusalReason) -> None:
+        """Asks the next target, after a refusal. One that it has left for its wait comes round again."""
+        self.queued_s, self.lease = lease.waited_s(monotonic()), None
+        if reason is RefusalReason.OVERFLOW:
+            self._turns = self._turns or Turns()
+            self._turns.overflowed(self.target)
+            self._later += (self.target,)
+        self._ask_at(self._later[0], (lambda _: True) if self.acquire.is_retry else None)

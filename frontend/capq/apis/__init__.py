@@ -5,6 +5,8 @@ openai.py, responses.py, anthropic.py, ollama.py, jobs.py, grpc.py   one dialect
 endpoints.py   finds the dialect and the kind of a request's path
 body.py, parsing.py, prompts.py   read a request's body, and hash its prompt
 forms.py, editing.py   find the model in a form, and write a changed copy of a body
+rewriting.py, signatures.py   write a request anew for a server that could not take it
+limits.py      what a provider says of its rates and its credit
 readers.py, gate.py, events.py   read along with an answer
 neutral.py, translation/   an answer in no API's words, and the way to and from each API
 http.py, errors.py   requests, heads and capq's own errors

@@ -18,7 +18,9 @@ _STATUS_OF_KIND: Final = {
     "request_too_large": 413,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
     "overloaded_error": OVERLOADED,
+    "server_is_overloaded": OVERLOADED,
 }
 
 
@@ -37,6 +39,8 @@ class Answer:
         self.goes_on = False  # It says that the replica is still working on what it stores under `id`.
         self.error_status = 0  # The HTTP status that fits an error inside the answer.
         self.error_message = ""
+        self.error_code = ""  # Its error's `code` and `type`, where those are words, with a space between.
+        self.is_strict = False  # An event that is no JSON is a failure, and not something for the client.
         self.tells_error = False  # It says so in a way that SDKs raise. Engines dress an abort up as an end.
         self.usage: Usage = NO_USAGE
 
@@ -44,6 +48,8 @@ class Answer:
         """Takes an engine's error object, or its bare message."""
         self.error_status, self.tells_error = error_status(error), True
         self.error_message = str(error.get("message", "") if isinstance(error, dict) else error)
+        kinds = (error.get("code"), error.get("type")) if isinstance(error, dict) else ()
+        self.error_code = " ".join([kind for kind in kinds if isinstance(kind, str)])
 
     def count(self, prompt: int | None, cached: int | None, output: int | None) -> None:
         """Takes an engine's counts. One that is missing or zero leaves the earlier count standing."""

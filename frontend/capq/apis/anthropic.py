@@ -64,8 +64,8 @@ class Anthropic(Dialect):
             uncached + cached if counts.input_tokens is not None else 0, cached, counts.output_tokens
         )
 
-    def error_document(self, error: HttpError) -> dict[str, object]:
-        return typed_error(error)
+    def error_in_words(self, error: HttpError, message: str) -> dict[str, object]:
+        return typed_error(error, message)
 
 
 def _was_aborted(event: MessageEvent, answer: Answer) -> bool:

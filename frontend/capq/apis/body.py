@@ -19,6 +19,10 @@ class ChatMessage(Struct, gc=False):
     tool_calls: Any = None
 
 
+class Named(Struct, gc=False):
+    model: Any = None
+
+
 class Body(Struct, gc=False):
     """A request of any API. Clients may send any value for any field."""
 

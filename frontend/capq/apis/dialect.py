@@ -95,7 +95,10 @@ class Dialect:
         answer.content_events += 1
 
     def error_document(self, error: HttpError) -> dict[str, object]:
-        return {"error": {"message": f"capq: {error}", "type": error.kind, "param": None, "code": error.code}}
+        return self.error_in_words(error, f"capq: {error}")
+
+    def error_in_words(self, error: HttpError, message: str) -> dict[str, object]:
+        return {"error": {"message": message, "type": error.kind, "param": None, "code": error.code or None}}
 
     def error_answer(self, error: HttpError, request_id: bytes = b"") -> tuple[Head, bytes]:
         """Gives one of capq's own errors as a whole answer."""
@@ -121,8 +124,8 @@ def batch_of(piece: Piece, texts: list[Any]) -> tuple[Piece, int]:
     return piece, len(texts)
 
 
-def typed_error(error: HttpError) -> dict[str, object]:
-    return {"type": "error", "error": {"type": error.kind, "message": f"capq: {error}"}}
+def typed_error(error: HttpError, message: str = "") -> dict[str, object]:
+    return {"type": "error", "error": {"type": error.kind, "message": message or f"capq: {error}"}}
 
 
 class ErrorBodies(Dialect):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 from typing import Any, Final
 
 import msgspec
@@ -11,12 +12,15 @@ from librt.strings import BytesWriter
 from msgspec import Raw
 
 from capq.apis import forms
+from capq.apis.body import Named
 from capq.apis.dialect import UNDECODABLE
 
 _lenient: Final = json.JSONDecoder(strict=False)
 _decode_fields: Final = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode: Final = msgspec.json.Encoder().encode
 _OPENING: Final = re.compile(r"(?:\xef\xbb\xbf)?\s*\{\s*")
+_MODEL: Final = re.compile(rb'"model"\s*:\s*("[^"\\]*")')
+_decode_model: Final = msgspec.json.Decoder(Named).decode
 _SEPARATOR: Final = re.compile(r"\s*[:,]?\s*")
 
 
@@ -59,6 +63,11 @@ def raw_fields(data: bytes) -> dict[str, bytes]:
 
 def with_model(body: bytes, model: str) -> bytes:
     """Changes the top-level `model` of a JSON object or a form, and no other byte."""
+    if first := _MODEL.search(body):  # It is nearly always the one, and a quick decode shows if it was.
+        changed = b"".join((body[: first.start(1)], _raw(model), body[first.end(1) :]))
+        with suppress(*UNDECODABLE):
+            if _decode_model(changed).model == model:
+                return changed if _decode_model(body).model != model else body
     text = body.decode("latin-1")  # This keeps the offsets the same in both.
     if not (opening := _OPENING.match(text)):
         span = forms.model_span(body)

@@ -11,6 +11,8 @@ from capq.protocol.messages import Refusal
 
 RETRY_AFTER_MS = (1000, 3000)  # SDKs obey it to the letter, so the jitter has to come from capq.
 MAX_RETRY_AFTER_MS = 60_000  # SDKs ignore more, or give up at once.
+# Clients act on these codes, which are OpenAI's.
+NO_CREDIT, TOO_LONG = "insufficient_quota", "context_length_exceeded"
 
 _KINDS = {
     401: "authentication_error",
@@ -21,12 +23,15 @@ _KINDS = {
     502: "api_error",
     503: "overloaded_error",
     504: "timeout_error",
+    529: "overloaded_error",
 }
 _REFUSAL_STATUS = {
     RefusalReason.NOT_FOUND: 404,
     RefusalReason.INVALID: 400,
     RefusalReason.FORBIDDEN: 403,
     RefusalReason.RATE_LIMITED: 429,
+    RefusalReason.PROVIDER_LIMITED: 429,
+    RefusalReason.INSUFFICIENT_QUOTA: 429,
 }
 
 
@@ -50,6 +55,8 @@ class HttpError(Exception):
 
     def advice(self) -> Headers:
         """Gives the headers that tell the client what to do next."""
+        if self.code == NO_CREDIT:  # SDKs would try again, as after any 429.
+            return [(b"x-should-retry", b"false"), *self.headers]
         if self.status not in (429, 502, 503):
             return self.headers
         pause_ms = random.randint(*RETRY_AFTER_MS)

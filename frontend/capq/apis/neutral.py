@@ -13,6 +13,14 @@ Json = dict[str, Any]
 class Inexpressible(Exception):
     """A request or an answer has something that the neutral model lacks. The message says what."""
 
+    def __init__(self, message: str = "", *, field: str = "", kind: str = "") -> None:
+        super().__init__(message or f"its prompt has what a chat lacks: {kind or field}")
+        self.field, self.kind = field, kind  # Where a request has it, and its `type`.
+
+    @property
+    def subject(self) -> str:
+        return f"`{self.field or 'the request'}`" + (f" ({self.kind})" if self.kind else "")
+
 
 class Kind(Enum):
     REASONING = auto()

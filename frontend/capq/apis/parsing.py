@@ -18,6 +18,7 @@ from capq.apis.editing import Edit, load_leniently, raw_fields
 from capq.apis.errors import HttpError
 from capq.apis.outline import Gap, Opaque, Outline
 from capq.apis.prompts import count_sequences, describe
+from capq.apis.rewriting import Rewrite, Rewritten
 from capq.engines import ENGINES
 from capq.protocol.acquires import Prompt
 from capq.protocol.keys import key_of
@@ -55,12 +56,15 @@ class BodyQuery:
         encoding: bytes = b"",
         model: str = "",
         edit: Edit | None = None,
+        rewrite: Rewrite | None = None,
     ) -> None:
         self.generates = generates  # Its prompt is to be hashed,
         self.salt = salt  # with this.
         self.encoding = encoding  # Its Content-Encoding, which `LargeBodies` undoes.
         self.model = model  # Its prompt is hashed as one for this model, and not for the one that it names.
-        self.edit = edit  # With it, only the edited copy is wanted.
+        self.edit = edit  # With it, only the edited copy is wanted,
+        self.rewrite = rewrite  # and with this, only the rewritten one.
+        self.identifies = False  # Its prompt is to have its `identity`.
 
 
 class BodySummary:
@@ -96,11 +100,29 @@ class BodySummary:
         self.other_names: tuple[tuple[str, str], ...] = ()  # Each is a field, and the model or adapter in it.
         self.edited = edited  # The body after the query's edit, and no longer compressed.
         self.gaps: tuple[Gap, ...] = ()  # What `edited` lacks of a long body. `outline.fill` puts it back.
+        self.rewritten: Rewritten | None = None
+
+    def of_copy(self, size: int) -> BodySummary:
+        """Describes a rewritten copy, as far as rendering and resuming need that."""
+        copy = BodySummary(size, self.model, True)
+        copy.is_json = copy.is_well_formed = True
+        copy.stream, copy.wants_usage, copy.offers_tools = self.stream, self.wants_usage, self.offers_tools
+        copy.may_be_deterministic, copy.ends_by_token = self.may_be_deterministic, self.ends_by_token
+        copy.priority, copy.cache_salt, copy.unsafe_fields = (
+            self.priority,
+            self.cache_salt,
+            self.unsafe_fields,
+        )
+        return copy
 
 
 def summarize(data: bytes, query: BodyQuery) -> BodySummary:
     """Reads a body that is not compressed, or the start of one. Raises HttpError."""
     try:
+        if query.rewrite is not None:
+            summary = BodySummary()
+            summary.rewritten = query.rewrite.apply(data)
+            return summary
         return _summarize(data, query) if query.edit is None else BodySummary(edited=query.edit.apply(data))
     except Opaque:
         return BodySummary(len(data), is_opaque=True)
@@ -147,7 +169,7 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
     summary, options = BodySummary(len(data), model_name(body.model), True), body.stream_options
     summary.is_json, summary.is_well_formed, summary.unsafe_fields = True, is_well_formed, unsafe_fields
     if query.generates:
-        summary.prompt = describe(body, query.model or summary.model, query.salt)
+        summary.prompt = describe(body, query.model or summary.model, query.salt, identifies=query.identifies)
     else:
         summary.sequences = count_sequences(body)
     summary.pin = key_of(name) if type(name := body.previous_response_id or body.input_file_id) is str else 0

@@ -30,9 +30,10 @@ BILLING_LINE: Final = "x-anthropic-billing-header:"
 _sorted_json: Final = msgspec.json.Encoder(order="sorted").encode
 
 
-def describe(body: Body, model: str, salt: int = 0) -> Prompt:
+def describe(body: Body, model: str, salt: int = 0, *, identifies: bool = False) -> Prompt:
     """Describes a generation request. Prompts match only if their model and their salt are the same."""
-    prompt = _chain(_pieces(body), key_of(f"{model}\0{body.cache_salt or ''}") ^ salt)
+    pieces = _pieces(body)
+    prompt = _chain(pieces, key_of(f"{model}\0{body.cache_salt or ''}") ^ salt)
     prompt.streaming, prompt.sequences = body.stream is True, count_sequences(body)
     prompt.has_choices = prompt.sequences > 1 and _choices(body) > 1
     limit = body.max_completion_tokens or body.max_tokens or body.max_output_tokens
@@ -44,7 +45,21 @@ def describe(body: Body, model: str, salt: int = 0) -> Prompt:
         prompt.pin = key_of(body.previous_response_id)
     if name := _conversation(body.session_id or body.prompt_cache_key or body.conversation, body.metadata):
         prompt.conversation = key_of(name) ^ salt
+    if identifies:  # Many conversations may share a `prompt_cache_key`, so that alone does not do.
+        session = _conversation(body.session_id or body.conversation, body.metadata)
+        prompt.identity = key_of(session) or _opening(body, pieces, prompt.conversation ^ salt)
     return prompt
+
+
+def _opening(body: Body, pieces: list[bytes], seed: int) -> int:
+    """Hashes what the user said before the first answer. Many share a system prompt, and it may change."""
+    messages, has_begun = body.messages or (messages_of(body.input) if body.input else []), False
+    for message, piece in zip(messages, pieces[len(pieces) - len(messages) :], strict=True):
+        if message.role == "user":
+            seed, has_begun = xxh3_64_intdigest(piece, seed), True
+        elif has_begun and message.role not in ("system", "developer"):
+            break
+    return seed if has_begun else xxh3_64_intdigest(pieces[-1], seed)
 
 
 def count_sequences(body: Body) -> int:

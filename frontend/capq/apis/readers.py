@@ -10,7 +10,7 @@ from typing import Final
 
 import msgspec
 
-from capq.apis.answer import Answer
+from capq.apis.answer import ABORTED, Answer
 from capq.apis.dialect import UNDECODABLE, Dialect
 from capq.apis.errors import HttpError
 from capq.apis.events import LineSplitter, SseSplitter
@@ -153,12 +153,16 @@ class EventReader(Reader):
         """Reads one event, and gives its JSON. That is empty for a comment."""
         name, payload = self._splitter.parse(block) or (None, b"")
         if name == b"error":
-            self.answer.fail(_error_in(payload))
+            self.answer.fail(error_in(payload))
         elif name is not None:
             try:
                 event = self._dialect.decode(payload)
-            except UNDECODABLE:
-                self._dialect.read_foreign(payload, self.answer)
+            except UNDECODABLE as error:
+                is_json = payload == b"[DONE]" or isinstance(error, msgspec.ValidationError)
+                if is_json or not self.answer.is_strict:
+                    self._dialect.read_foreign(payload, self.answer)
+                else:
+                    self.answer.error_status = ABORTED
             else:
                 self._dialect.read(event, self.answer)
         return payload
@@ -235,7 +239,7 @@ def reader_for(
     return DocumentReader(dialect) if media_type.endswith(b"json") else Reader(dialect)
 
 
-def _error_in(payload: bytes) -> object:
+def error_in(payload: bytes) -> object:
     try:
         document = msgspec.json.decode(payload, type=dict[str, object])
     except UNDECODABLE:

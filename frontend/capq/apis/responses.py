@@ -10,7 +10,7 @@ from typing import ClassVar, Final
 import msgspec
 
 from capq.apis.answer import ABORTED, Answer, error_status
-from capq.apis.dialect import UNDECODABLE, Dialect, batch_of, typed_error
+from capq.apis.dialect import UNDECODABLE, Dialect, batch_of
 from capq.apis.errors import HttpError
 from capq.apis.jobs import UNFINISHED
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
@@ -82,10 +82,14 @@ class Responses(Dialect):
 
     def error_event(self, error: HttpError, last_event: bytes = b"") -> bytes:
         """Gives this API's flat error event. OpenAI's SDK raises only on the nested `error`."""
-        event = typed_error(error) | {"code": error.code, "message": f"capq: {error}", "param": None}
-        if (number := next_number(last_event)) is not None:
-            event["sequence_number"] = number
-        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(event)
+        return error_event(error, f"capq: {error}", next_number(last_event))
+
+
+def error_event(error: HttpError, message: str, number: int | None) -> bytes:
+    fields = {"code": error.code or None, "message": message, "param": None}
+    event = {"type": "error", "error": {"type": error.kind, **fields}, **fields}
+    numbered = event if number is None else event | {"sequence_number": number}
+    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(numbered)
 
 
 def next_number(events: bytes) -> int | None:

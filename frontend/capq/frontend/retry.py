@@ -11,6 +11,9 @@
    would do in a pool that is down: it goes to the fallback, or it waits.
 6. A request that others have crowded out of a shared context, or whose rank has stalled, may return to the
    same replica. It queues again, since only the broker knows when and where there is room.
+7. If its model has a later target, it goes on there after any failure that is not its own fault. That adds no
+   load where the trouble is, so it costs none of the worker's budget. It counts among the request's retries.
+8. A provider is many servers behind one URL, so it may get a request again, after the pause that it asks for.
 """
 
 from __future__ import annotations
@@ -43,6 +46,11 @@ class Failure(Enum):
     NOT_FETCHED = auto()  # It could not fetch the prompt from its prefill replica, but can compute it.
     UNFIT = auto()  # It cannot resume the stream, though another replica might.
     DIVERGED = auto()  # Its run did not take up the stream, though another run might.
+    TIMED_OUT = auto()  # Its first byte did not come in time.
+    NO_CREDIT = auto()  # It is a provider, and the account has run out.
+    WRONG_KEY = auto()  # It is a provider, and has refused capq's key.
+    MISUNDERSTOOD = auto()  # It lacks the request's API or one of its fields, but may take another version.
+    INEXPRESSIBLE = auto()  # The request has something that this server lacks, so it was not sent.
     # The rest are of a pooled connection on which no answer came.
     STALE = auto()  # It was closed before the request had arrived.
     RESET_AT_ONCE = auto()  # It was reset within a round trip, as when it is closed with the request unread.
@@ -55,6 +63,11 @@ class Failure(Enum):
     @property
     def is_of_prefill(self) -> bool:
         return self in (Failure.PREFILL_FAILED, Failure.PREFILL_UNREACHABLE)
+
+    @property
+    def is_of_account(self) -> bool:
+        """Whether the provider's words are about the company's account, and so are not for the client."""
+        return self in (Failure.NO_CREDIT, Failure.WRONG_KEY)
 
     @property
     def cause(self) -> str:
@@ -75,7 +88,11 @@ _UNLIKE_A_DEATH: Final = {
     Failure.UNREACHABLE: ("unreachable", Outcome.UNREACHABLE),
     Failure.REFUSED: ("refused", Outcome.REFUSED),
     Failure.LEAVING: ("refused", Outcome.REFUSED),
+    Failure.NO_CREDIT: ("refused", Outcome.REFUSED),
+    Failure.WRONG_KEY: ("refused", Outcome.REFUSED),
     Failure.TOO_LONG: ("refused", Outcome.UNSPECIFIED),
+    Failure.MISUNDERSTOOD: ("refused", Outcome.UNSPECIFIED),
+    Failure.INEXPRESSIBLE: ("refused", Outcome.UNSPECIFIED),
     Failure.EVACUATED: ("refused", Outcome.UNSPECIFIED),
     Failure.PREFILL_FAILED: ("died", Outcome.UNSPECIFIED),
     Failure.PREFILL_UNREACHABLE: ("unreachable", Outcome.UNSPECIFIED),
@@ -85,15 +102,29 @@ _UNLIKE_A_DEATH: Final = {
     Failure.DIVERGED: ("died", Outcome.UNSPECIFIED),
 }
 _MAY_HAVE_RUN: Final = {
-    *(Failure.DIED, Failure.ERRORED, Failure.SILENT, Failure.PREFILL_FAILED),
+    *(Failure.DIED, Failure.ERRORED, Failure.SILENT, Failure.PREFILL_FAILED, Failure.TIMED_OUT),
     *(Failure.RESET_AT_ONCE, Failure.CLOSED_AT_ONCE, Failure.STALLED, Failure.CROWDED),
 }
 _GONE: Final = (Failure.UNREACHABLE, Failure.PREFILL_UNREACHABLE, Failure.LEAVING)
-_WRONG_REPLICA: Final = (*_GONE, Failure.TOO_LONG, Failure.EVACUATED, Failure.UNFIT)
+_WRONG_REPLICA: Final = (*_GONE, Failure.TOO_LONG, Failure.EVACUATED, Failure.UNFIT, Failure.INEXPRESSIBLE)
+_RESENT: Final = (
+    Failure.STALE,
+    Failure.RESET_AT_ONCE,
+    Failure.NOT_FETCHED,
+    Failure.DIVERGED,
+    Failure.MISUNDERSTOOD,
+)
+_PASSING: Final = (
+    Failure.UNREACHABLE,
+    Failure.REFUSED,
+    Failure.DIED,
+    Failure.ERRORED,
+    Failure.CLOSED_AT_ONCE,
+)
 _CAUSES: Final = {
     Failure.REFUSED: "it is overloaded",
     Failure.LEAVING: "it is shutting down",
-    Failure.TOO_LONG: "its context is too short for the request",
+    Failure.WRONG_KEY: "it has refused the `api_key` of its pool",
     Failure.ERRORED: "it answered with a server error",
     Failure.SILENT: "it is down, and has stopped answering",
     Failure.STALLED: "it has stalled",
@@ -111,6 +142,7 @@ class Decision(Enum):
     RESEND = auto()  # To the same replica, on a new connection and under the same lease.
     REQUEUE = auto()  # To any replica, the same one included, under a new lease.
     MOVE = auto()  # To another replica.
+    GO_ON = auto()  # To a later target of its model.
     FALL_BACK = auto()  # To a fallback server.
     WAIT = auto()  # For any replica of its pool, also one that it has tried.
 
@@ -120,18 +152,21 @@ class Situation(NamedTuple):
 
     # The request's progress, which only rises. The leg that has just failed is counted.
     runs: int  # Legs that a replica may have worked on.
-    replicas_tried: int
+    retries_left: int
+    has_begun: bool
     is_committed: bool  # The client has part of an answer that cannot be resumed.
     # The request.
     is_inference: bool
     has_whole_body: bool
     names_replica: bool  # No other replica may take it.
     is_pinned: bool  # It names something that one replica stores.
-    may_wait: bool  # It is at a pool's own replicas, its client has nothing, and its queue timer still runs.
+    may_wait: bool  # It is at a pool's own replicas, its client has nothing, and a pause would end in time.
     # The fleet.
     has_other_replica: bool  # At this target or a later one. After TOO_LONG, one with a longer context.
     has_other_rank: bool  # Its own replica has one that works.
+    has_later_target: bool
     has_fallback: bool
+    is_at_provider: bool
     is_replica_doubted: bool
     has_budget: bool
 
@@ -139,14 +174,21 @@ class Situation(NamedTuple):
 def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
     if situation.is_committed or not situation.has_whole_body or situation.runs >= MAX_RUNS:
         return Decision.GIVE_UP
-    if failure in (Failure.STALE, Failure.RESET_AT_ONCE, Failure.NOT_FETCHED, Failure.DIVERGED):
+    if failure in _RESENT:
         return Decision.RESEND
     if situation.runs and not (situation.is_inference and "died" in pool.retry_on):
         return Decision.GIVE_UP
     if failure is Failure.CROWDED:
         return Decision.REQUEUE
-    if _may_move(failure, situation, pool):
+    may_go_on = _may_go_on(failure, situation, pool)
+    if _may_move(failure, situation, pool) and not (may_go_on and situation.retries_left == 1):
         return Decision.MOVE
+    if may_go_on:
+        return Decision.GO_ON
+    if situation.is_at_provider and failure in _PASSING and _may_retry(failure, situation, pool):
+        if situation.retries_left > 0 and (situation.may_wait or situation.has_begun):
+            return Decision.REQUEUE if situation.has_begun else Decision.WAIT
+        return Decision.GIVE_UP
     if failure in _GONE and _may_retry(failure, situation, pool):
         if situation.has_fallback and not situation.names_replica:
             return Decision.FALL_BACK
@@ -178,10 +220,17 @@ def _may_retry(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
     return failure.setting in pool.retry_on and is_affordable
 
 
-def _may_move(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
-    if not _may_retry(failure, situation, pool) or situation.replicas_tried > pool.retries:
+def _may_go_on(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
+    if not situation.has_later_target or situation.names_replica or situation.is_pinned:
         return False
-    if failure is Failure.ERRORED and not situation.is_replica_doubted:
+    is_untried = failure is Failure.INEXPRESSIBLE
+    return is_untried or (situation.retries_left > 0 and failure.setting in pool.retry_on)
+
+
+def _may_move(failure: Failure, situation: Situation, pool: PoolRoute) -> bool:
+    if not _may_retry(failure, situation, pool) or situation.retries_left <= 0:
+        return False
+    if failure is Failure.TIMED_OUT or (failure is Failure.ERRORED and not situation.is_replica_doubted):
         return False
     if situation.names_replica or not situation.has_other_replica:
         return False

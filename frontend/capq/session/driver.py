@@ -17,6 +17,7 @@ from capq.protocol.messages import (
     Acquire,
     BrokerMessage,
     Pin,
+    ProviderLimits,
     Remarks,
     Usage,
 )
@@ -72,6 +73,10 @@ class SessionDriver:
     def report_usage(self, acquire: Acquire, usage: Usage) -> None:
         self._flush_soon()
         self.session.report_usage(acquire, usage)
+
+    def tell_limits(self, limits: ProviderLimits) -> None:
+        self._flush_soon()
+        self.session.tell_limits(limits)
 
     def pin(self, pin: Pin, then: Callable[[], None]) -> None:
         self._flush_soon()

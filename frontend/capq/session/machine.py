@@ -36,6 +36,7 @@ from capq.protocol.messages import (
     Hello,
     Pin,
     PoolRoute,
+    ProviderLimits,
     Refusal,
     Rejection,
     Release,
@@ -183,6 +184,10 @@ class Session:
             self._beat(now, then)
         else:
             self.due.append(then)
+
+    def tell_limits(self, limits: ProviderLimits) -> None:
+        if self.stream:
+            self.outbox.append(limits)
 
     def rejected(self, rejection: Rejection, now: float) -> None:
         """Has the next beat tell of a request that the broker knows nothing of."""
@@ -416,7 +421,9 @@ class Session:
     def _time_out_waiters(self, now: float) -> None:
         for lease in list(self.waiting.values()):
             pool = self.routes.pools.get(lease.acquire.pool)
-            if pool and lease.waited_s(now) >= pool.queue_timeout_s:
+            if 0 < lease.acquire.max_wait_s <= lease.waited_s(now):
+                self._refuse_alone(lease, RefusalReason.OVERFLOW, "its wait has passed its limit", now)
+            elif pool and lease.waited_s(now) >= pool.queue_timeout_s:
                 cause = f"the queue timer of pool {pool.name!r} ran out after {pool.queue_timeout_s:g} s"
                 self._refuse_alone(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
 

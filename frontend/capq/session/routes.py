@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Final, NamedTuple
+from typing import Final
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from capq.apis.http import is_under
 from capq.engines import ENGINES, engine_named
 from capq.engines.engine import Engine
-from capq.engines.models import ModelNames
+from capq.engines.models import ModelNames, matches
 from capq.net.addresses import replica_key, replica_url
 from capq.net.credentials import has_credential
 from capq.protocol.enums import ReplicaState
-from capq.protocol.messages import DECODE, PREFILL, PoolRoute, ReplicaInfo, Routes, TenantInfo
+from capq.protocol.messages import (
+    DECODE,
+    PREFILL,
+    ModelRoute,
+    PoolRoute,
+    ReplicaInfo,
+    Routes,
+    TargetRoute,
+    TenantInfo,
+)
 
 MAX_CHOSEN: Final = 1024
 MAX_CHOSEN_PATH_LENGTH: Final = 256
@@ -27,19 +38,39 @@ _ROUTES_OF: Final = {engine.name: {*engine.routes, *engine.api_routes.split()} f
 Question = tuple[str, str, tuple[str, ...]] | tuple[str, str, tuple[str, ...], str]
 
 
-class Target(NamedTuple):
+class Target:
     """One place where a request may be served."""
 
-    pool: PoolRoute
-    model: str  # Its name there.
-    is_fallback: bool = False  # It is the pool's fallback server, and none of its replicas.
+    def __init__(
+        self,
+        pool: PoolRoute,
+        name: str,
+        *,
+        is_fallback: bool = False,
+        listed: TargetRoute | None = None,
+        may_cross: bool = False,
+    ) -> None:
+        self.pool = pool
+        self.name = name  # What the pool is asked for, which may be one of its aliases.
+        self.model = pool.aliases.get(name, name)
+        self.is_fallback = is_fallback  # It is the pool's fallback server, and none of its replicas.
+        self.listed = listed  # Its entry under `models`, if it has one.
+        self.may_cross = may_cross  # Earlier turns may have been served by another maker's model.
+        self.labels = [(b"x-capq-pool", _label(pool.name))]  # They tell the client who has served it.
+        if listed:
+            self.labels.append((b"x-capq-model", _label(self.model)))
+
+
+def _label(name: str) -> bytes:
+    return quote(name, safe=string.punctuation).encode()
 
 
 class PoolFacts:
     """What the replicas of one pool come to, taken together."""
 
-    def __init__(self, replicas: Sequence[ReplicaInfo]) -> None:
-        self.models = ModelNames(replicas, next((each.url for each in replicas if each.is_unheard), ""))
+    def __init__(self, replicas: Sequence[ReplicaInfo], declared: Sequence[str]) -> None:
+        unheard = next((each.url for each in replicas if each.is_unheard), "")
+        self.models = ModelNames(replicas, unheard, declared)
         self.engines = frozenset(engine for each in replicas if (engine := engine_named(each.engine)).name)
         self.prefillers = [each.url for each in replicas if each.role == PREFILL]
         self.adds_keys = has_credential(name for each in replicas for name in each.headers)
@@ -76,17 +107,20 @@ class RouteTable:
         self.applications: dict[str, PoolRoute] = {}  # the gRPC pools
         self.tenants: dict[str, TenantInfo] = {}
         self.tenants_by_key: dict[str, TenantInfo] = {}  # by the key's SHA-256
+        self.models: dict[str, ModelRoute] = {}  # by the name in the settings
+        self.has_weights = False
         self.shared: set[str] = set()  # the replicas that tenants with different cache salts may use
         self.chosen: dict[Question, tuple[Target, ...]] = {}  # since the last change
         self.version = 0
         self.is_populated = False
         self.has_seen_replica = False
+        self._wildcards: list[ModelRoute] = []  # the longest first
         self._by_prefix: dict[str, list[PoolRoute]] = {}
         self._facts: dict[str, PoolFacts] = {}  # since the last change
         self._engines_with_choice: list[Engine] | None = None
 
     def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
-        """Replaces the pools and tenants.
+        """Replaces the pools, tenants and models.
 
         `keep_others` is for a broker that has just started, and may yet be told of pools added at run time.
         """
@@ -103,7 +137,10 @@ class RouteTable:
                 self._by_prefix.setdefault(pool.route_prefix.rstrip("/"), []).append(pool)
         self.tenants = {tenant.name: tenant for tenant in routes.tenants}
         self.tenants_by_key = {key: tenant for tenant in routes.tenants for key in tenant.key_hashes}
-        self.shared = _shared_replicas(pools, routes.tenants)
+        self.models = {model.name: model for model in routes.models}
+        self._wildcards = sorted([m for m in routes.models if m.name[-1:] == "*"], key=lambda m: -len(m.name))
+        self.has_weights = any(target.weight for model in routes.models for target in model.targets)
+        self.shared = _shared_replicas([pool for pool in pools if not pool.provider], routes.tenants)
         self.is_populated = True
         self._changed()
 
@@ -124,10 +161,25 @@ class RouteTable:
         longest = max(matches, key=len, default=None)
         return () if longest is None else prefixes[longest]
 
+    def entry_for(self, model: str) -> ModelRoute | None:
+        """Finds a name under `models`. One that is spelled out wins, and then the longest wildcard."""
+        if not (model and self.models):
+            return None
+        return self.models.get(model) or next((m for m in self._wildcards if matches(m.name, model)), None)
+
+    def may_use(self, tenant: TenantInfo, pool: PoolRoute) -> bool:
+        return pool.name in tenant.pools if tenant.pools else not (pool.provider and self.tenants)
+
     def choose(self, pools: Sequence[PoolRoute], model: str) -> PoolRoute | None:
         """Chooses the first pool that fits a model and is up, else the first that fits."""
-        fitting = self.fitting(pools, model)
+        fitting = self.fitting(self.without_guessed_providers(pools, model), model)
         return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
+
+    def without_guessed_providers(self, pools: Sequence[PoolRoute], model: str) -> Sequence[PoolRoute]:
+        """Beside other pools, a provider gets only what it lists. No prompt may leave by a guess."""
+        if all(pool.provider for pool in pools):
+            return pools
+        return [pool for pool in pools if not pool.provider or self.lists(pool, model)]
 
     def fitting(self, pools: Sequence[PoolRoute], model: str) -> Sequence[PoolRoute]:
         """Finds the pools for a model: a lone pool, else those that list it, else those without a list."""
@@ -174,9 +226,10 @@ class RouteTable:
 
     def facts(self, pool: PoolRoute) -> PoolFacts:
         if (facts := self._facts.get(pool.name)) is None:
-            urls = self.pools[pool.name].replicas if pool.name in self.pools else ()
-            replicas = [self.replicas[url] for url in urls]
-            facts = self._facts[pool.name] = PoolFacts(replicas)
+            now = self.pools.get(pool.name) or PoolRoute()
+            facts = self._facts[pool.name] = PoolFacts(
+                [self.replicas[url] for url in now.replicas], now.models
+            )
         return facts
 
     def engines_with_choice(self) -> list[Engine]:
@@ -184,6 +237,7 @@ class RouteTable:
         if self._engines_with_choice is None:
             pools = self.pools.values()
             has_choice = len(pools) > 1 or any(pool.aliases or self.has_many_models(pool) for pool in pools)
+            has_choice |= bool(self.models) or any(tenant.models for tenant in self.tenants.values())
             names = {info.engine for info in self.replicas.values()} if has_choice else ()
             self._engines_with_choice = [engine for engine in ENGINES if engine.name in names]
         return self._engines_with_choice

@@ -38,6 +38,7 @@ class Prompt:
         self.pin = pin
         self.sequences = sequences
         self.has_choices = has_choices  # It asks for several answers to one prompt.
+        self.identity = 0  # It is the same for all turns of its conversation, and only for those.
 
 
 NO_PROMPT: Final = Prompt()

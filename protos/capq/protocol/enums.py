@@ -23,6 +23,9 @@ class RefusalReason(IntEnum):
     RATE_LIMITED = 6
     FORBIDDEN = 7
     NOT_FOUND = 8
+    OVERFLOW = 9
+    PROVIDER_LIMITED = 10
+    INSUFFICIENT_QUOTA = 11
 
 
 class ReplicaState(IntEnum):

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from capq.protocol.enums import Outcome, RefusalReason, ReplicaState
 
-PROTOCOL: Final = 2  # Raise it when a frontend learns something that a broker or its settings may rely on.
+PROTOCOL: Final = 3  # Raise it when a frontend learns something that a broker or its settings may rely on.
 HASH_BYTES: Final = 8
 END_BYTES: Final = 4
 MAX_BLOCKS: Final = 1024
@@ -96,6 +96,10 @@ class Acquire(Message):
     runs_alone: bool = False
     waits_out_stall: bool = False
     patience_s: float = 0.0
+    target: Uint64 = 0
+    has_next_target: bool = False
+    max_wait_s: float = 0.0
+    stays: bool = False
 
 
 class Running(Message):
@@ -153,6 +157,17 @@ class Release(Message):
     is_untaken: bool = False
     was_crowded_out: bool = False
     serial: Uint64 = 0
+
+
+class ProviderLimits(Message):
+    lease: int = 0
+    retry_after_s: float = 0.0
+    requests_left: float = 0.0
+    requests_reset_s: float = 0.0
+    tokens_left: float = 0.0
+    tokens_reset_s: float = 0.0
+    has_no_credit: bool = False
+    refuses_key: bool = False
 
 
 class Rejection(Message):
@@ -279,6 +294,21 @@ class PoolRoute(Message):
     trust_clients: bool = False
     stream_keep_alive_s: float = 0.0
     never_resumes: bool = False
+    provider: bool = False
+    models: tuple[str, ...] = ()
+
+
+class TargetRoute(Message):
+    key: int = 0
+    pool: str = ""
+    model: str = ""
+    max_wait_s: float = 0.0
+    weight: float = 0.0
+
+
+class ModelRoute(Message):
+    name: str = ""
+    targets: tuple[TargetRoute, ...] = ()
 
 
 class TenantInfo(Message):
@@ -289,11 +319,13 @@ class TenantInfo(Message):
     max_priority: int = 0
     cache_salt: int = 0
     max_concurrent: int = 0
+    models: tuple[str, ...] = ()
 
 
 class Routes(Message):
     pools: tuple[PoolRoute, ...] = ()
     tenants: tuple[TenantInfo, ...] = ()
+    models: tuple[ModelRoute, ...] = ()
 
 
 class Shares(Message):
@@ -314,5 +346,6 @@ FrontendMessage = (
     | Goodbye
     | UsageReport
     | Rejection
+    | ProviderLimits
 )
 BrokerMessage = Ack | Grant | Refusal | ReplicaInfo | Routes | Shares

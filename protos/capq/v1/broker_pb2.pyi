@@ -286,6 +286,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     POOL_NAMES_FIELD_NUMBER: builtins.int
     IS_COMPILED_FIELD_NUMBER: builtins.int
     PLAIN_FRONTENDS_FIELD_NUMBER: builtins.int
+    TARGETS_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
@@ -318,6 +319,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def pool_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Every pool's name, even if the answer is narrowed to one."""
 
+    @property
+    def targets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TargetStatus]:
+        """The targets of each name under `models`, in order."""
+
     def __init__(
         self,
         *,
@@ -334,9 +339,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         pool_names: collections.abc.Iterable[builtins.str] | None = ...,
         is_compiled: builtins.bool | None = ...,
         plain_frontends: builtins.int = ...,
+        targets: collections.abc.Iterable[global___TargetStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "frontends", b"frontends", "is_compiled", b"is_compiled", "recent", b"recent", "sessions", b"sessions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "targets", b"targets", "tenants", b"tenants"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frontends", b"_frontends"]) -> typing.Literal["frontends"] | None: ...
     @typing.overload
@@ -345,6 +351,69 @@ class GetStatusResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class TargetStatus(google.protobuf.message.Message):
+    """What one target has done with the requests for one name, since the broker started. Each try counts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    SERVED_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    OVERFLOWED_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    ANSWER_S_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_MEAN_S_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_P95_S_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The name under `models`."""
+    pool: builtins.str
+    model: builtins.str
+    """Its model's name there. Empty if that is the name that was asked for."""
+    weight: builtins.float
+    served: builtins.int
+    failed: builtins.int
+    """It could not take them, or failed them."""
+    overflowed: builtins.int
+    """They went on since its wait was too long, or since its provider had asked for a pause."""
+    prompt_tokens: builtins.float
+    """These three are means over those that it served. The time is from the grant."""
+    output_tokens: builtins.float
+    answer_s: builtins.float
+    first_token_mean_s: builtins.float
+    """Of streamed requests, from their arrival."""
+    first_token_p95_s: builtins.float
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        pool: builtins.str = ...,
+        model: builtins.str = ...,
+        weight: builtins.float = ...,
+        served: builtins.int | None = ...,
+        failed: builtins.int | None = ...,
+        overflowed: builtins.int | None = ...,
+        prompt_tokens: builtins.float = ...,
+        output_tokens: builtins.float = ...,
+        answer_s: builtins.float = ...,
+        first_token_mean_s: builtins.float = ...,
+        first_token_p95_s: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_failed", b"_failed", "_overflowed", b"_overflowed", "_served", b"_served", "failed", b"failed", "overflowed", b"overflowed", "served", b"served"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_failed", b"_failed", "_overflowed", b"_overflowed", "_served", b"_served", "answer_s", b"answer_s", "failed", b"failed", "first_token_mean_s", b"first_token_mean_s", "first_token_p95_s", b"first_token_p95_s", "model", b"model", "name", b"name", "output_tokens", b"output_tokens", "overflowed", b"overflowed", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "served", b"served", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_failed", b"_failed"]) -> typing.Literal["failed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_overflowed", b"_overflowed"]) -> typing.Literal["overflowed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_served", b"_served"]) -> typing.Literal["served"] | None: ...
+
+global___TargetStatus = TargetStatus
 
 @typing.final
 class Finding(google.protobuf.message.Message):
@@ -715,7 +784,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     limit: builtins.int
     """The slots that may be out now: under `capacity` in slow start and after a refusal."""
     engine: builtins.str
-    """vllm, sglang, llama.cpp, ollama, tgi or tei, where it could be told."""
+    """vllm, sglang, llama.cpp, ollama, tgi, tei or provider, where it could be told."""
     prompt_tokens: builtins.int
     """Totals since the broker started, from where `cache_source` says."""
     cached_tokens: builtins.int

@@ -69,6 +69,12 @@ class _RefusalReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     """The tenant is not known, or may not use the pool."""
     REFUSAL_REASON_NOT_FOUND: _RefusalReason.ValueType  # 8
     """The tenant has stored nothing under the request's `pin`."""
+    REFUSAL_REASON_OVERFLOW: _RefusalReason.ValueType  # 9
+    """It is to go on to its next target. See `Acquire.max_wait_s`."""
+    REFUSAL_REASON_PROVIDER_LIMITED: _RefusalReason.ValueType  # 10
+    """A provider has asked for a longer pause than the request can wait."""
+    REFUSAL_REASON_INSUFFICIENT_QUOTA: _RefusalReason.ValueType  # 11
+    """A provider has no credit left."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Why a lease was refused."""
@@ -85,6 +91,12 @@ REFUSAL_REASON_FORBIDDEN: RefusalReason.ValueType  # 7
 """The tenant is not known, or may not use the pool."""
 REFUSAL_REASON_NOT_FOUND: RefusalReason.ValueType  # 8
 """The tenant has stored nothing under the request's `pin`."""
+REFUSAL_REASON_OVERFLOW: RefusalReason.ValueType  # 9
+"""It is to go on to its next target. See `Acquire.max_wait_s`."""
+REFUSAL_REASON_PROVIDER_LIMITED: RefusalReason.ValueType  # 10
+"""A provider has asked for a longer pause than the request can wait."""
+REFUSAL_REASON_INSUFFICIENT_QUOTA: RefusalReason.ValueType  # 11
+"""A provider has no credit left."""
 global___RefusalReason = RefusalReason
 
 class _ReplicaState:
@@ -194,6 +206,7 @@ class FrontendMessage(google.protobuf.message.Message):
     GOODBYE_FIELD_NUMBER: builtins.int
     USAGE_REPORT_FIELD_NUMBER: builtins.int
     REJECTION_FIELD_NUMBER: builtins.int
+    PROVIDER_LIMITS_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -218,6 +231,8 @@ class FrontendMessage(google.protobuf.message.Message):
     def usage_report(self) -> global___UsageReport: ...
     @property
     def rejection(self) -> global___Rejection: ...
+    @property
+    def provider_limits(self) -> global___ProviderLimits: ...
     def __init__(
         self,
         *,
@@ -233,10 +248,11 @@ class FrontendMessage(google.protobuf.message.Message):
         goodbye: global___Goodbye | None = ...,
         usage_report: global___UsageReport | None = ...,
         rejection: global___Rejection | None = ...,
+        provider_limits: global___ProviderLimits | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report", "rejection"] | None: ...
+    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report", "rejection", "provider_limits"] | None: ...
 
 global___FrontendMessage = FrontendMessage
 
@@ -346,9 +362,9 @@ class Hello(google.protobuf.message.Message):
     zone: builtins.str
     """Where the worker stands. Replicas there are preferred when that costs little."""
     protocol: builtins.int
-    """What the peer can do. capq 0.2.0 speaks 1, and 2 adds `Acquire.to_fallback`. A peer that leaves it out speaks 1
-    in protobuf alone. The call fails with FAILED_PRECONDITION if the number is above the broker's own, or if it
-    is a frontend's and the broker's settings need a higher one.
+    """What the peer can do. capq 0.2.0 speaks 1; 2 adds `Acquire.to_fallback`, and 3 adds targets and providers. A
+    peer that leaves it out speaks 1 in protobuf alone. The call fails with FAILED_PRECONDITION if the number is
+    above the broker's own, or if it is a frontend's and the broker's settings need a higher one.
     """
     is_compiled: builtins.bool
     """It runs the compiled form of capq. Only the status shows this."""
@@ -449,6 +465,10 @@ class Acquire(google.protobuf.message.Message):
     RUNS_ALONE_FIELD_NUMBER: builtins.int
     WAITS_OUT_STALL_FIELD_NUMBER: builtins.int
     PATIENCE_S_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    HAS_NEXT_TARGET_FIELD_NUMBER: builtins.int
+    MAX_WAIT_S_FIELD_NUMBER: builtins.int
+    STAYS_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -499,6 +519,14 @@ class Acquire(google.protobuf.message.Message):
     """It has nowhere else to go, so it waits if all its replicas have stalled, and is not refused."""
     patience_s: builtins.float
     """How long its client will wait in all, counted like `waited_s`; 0 if it has not said."""
+    target: builtins.int
+    """The `TargetRoute.key` of the target that it is at, if its model has targets."""
+    has_next_target: builtins.bool
+    """It has somewhere else to go, so it does not wait for a provider that has asked for a pause."""
+    max_wait_s: builtins.float
+    """It is refused with OVERFLOW when its wait is expected to pass this, or has. It is counted like `waited_s`."""
+    stays: builtins.bool
+    """It has come back from its other targets, so it waits out `max_wait_s` whatever is expected."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -539,8 +567,12 @@ class Acquire(google.protobuf.message.Message):
         runs_alone: builtins.bool = ...,
         waits_out_stall: builtins.bool = ...,
         patience_s: builtins.float = ...,
+        target: builtins.int = ...,
+        has_next_target: builtins.bool = ...,
+        max_wait_s: builtins.float = ...,
+        stays: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "streaming", b"streaming", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "has_next_target", b"has_next_target", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "max_wait_s", b"max_wait_s", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "stays", b"stays", "streaming", b"streaming", "target", b"target", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
 
 global___Acquire = Acquire
 
@@ -649,6 +681,48 @@ class Release(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "error", b"error", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "is_untaken", b"is_untaken", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial", "status", b"status", "was_crowded_out", b"was_crowded_out"]) -> None: ...
 
 global___Release = Release
+
+@typing.final
+class ProviderLimits(google.protobuf.message.Message):
+    """What a provider's answer has said of its limits. The broker holds every frontend to them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: builtins.int
+    RETRY_AFTER_S_FIELD_NUMBER: builtins.int
+    REQUESTS_LEFT_FIELD_NUMBER: builtins.int
+    REQUESTS_RESET_S_FIELD_NUMBER: builtins.int
+    TOKENS_LEFT_FIELD_NUMBER: builtins.int
+    TOKENS_RESET_S_FIELD_NUMBER: builtins.int
+    HAS_NO_CREDIT_FIELD_NUMBER: builtins.int
+    REFUSES_KEY_FIELD_NUMBER: builtins.int
+    lease: builtins.int
+    """The lease that got the answer. It has not been released yet."""
+    retry_after_s: builtins.float
+    """The pause that it asks for; 0 if none."""
+    requests_left: builtins.float
+    """What it will still take of that model, and in how long its count starts again. A time of 0 means untold."""
+    requests_reset_s: builtins.float
+    tokens_left: builtins.float
+    tokens_reset_s: builtins.float
+    has_no_credit: builtins.bool
+    """No pause would help with these."""
+    refuses_key: builtins.bool
+    def __init__(
+        self,
+        *,
+        lease: builtins.int = ...,
+        retry_after_s: builtins.float = ...,
+        requests_left: builtins.float = ...,
+        requests_reset_s: builtins.float = ...,
+        tokens_left: builtins.float = ...,
+        tokens_reset_s: builtins.float = ...,
+        has_no_credit: builtins.bool = ...,
+        refuses_key: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_no_credit", b"has_no_credit", "lease", b"lease", "refuses_key", b"refuses_key", "requests_left", b"requests_left", "requests_reset_s", b"requests_reset_s", "retry_after_s", b"retry_after_s", "tokens_left", b"tokens_left", "tokens_reset_s", b"tokens_reset_s"]) -> None: ...
+
+global___ProviderLimits = ProviderLimits
 
 @typing.final
 class Rejection(google.protobuf.message.Message):
@@ -1143,27 +1217,84 @@ global___ReplicaInfo = ReplicaInfo
 
 @typing.final
 class Routes(google.protobuf.message.Message):
-    """All pools and tenants. Sent after a Hello, and whenever one changes."""
+    """All pools, tenants and models. Sent after a Hello, and whenever one changes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POOLS_FIELD_NUMBER: builtins.int
     TENANTS_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolRoute]: ...
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantInfo]:
         """If there are none, no key is needed."""
 
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelRoute]: ...
     def __init__(
         self,
         *,
         pools: collections.abc.Iterable[global___PoolRoute] | None = ...,
         tenants: collections.abc.Iterable[global___TenantInfo] | None = ...,
+        models: collections.abc.Iterable[global___ModelRoute] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pools", b"pools", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models", "pools", b"pools", "tenants", b"tenants"]) -> None: ...
 
 global___Routes = Routes
+
+@typing.final
+class ModelRoute(google.protobuf.message.Message):
+    """A name that clients ask for. It may end in `*`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TARGETS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def targets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TargetRoute]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        targets: collections.abc.Iterable[global___TargetRoute] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "targets", b"targets"]) -> None: ...
+
+global___ModelRoute = ModelRoute
+
+@typing.final
+class TargetRoute(google.protobuf.message.Message):
+    """One place where that name is served."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    MAX_WAIT_S_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    key: builtins.int
+    """Names the target for as long as its name, pool and model stay the same."""
+    pool: builtins.str
+    model: builtins.str
+    """If it is empty, the name that was asked for."""
+    max_wait_s: builtins.float
+    """0: none."""
+    weight: builtins.float
+    def __init__(
+        self,
+        *,
+        key: builtins.int = ...,
+        pool: builtins.str = ...,
+        model: builtins.str = ...,
+        max_wait_s: builtins.float = ...,
+        weight: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "max_wait_s", b"max_wait_s", "model", b"model", "pool", b"pool", "weight", b"weight"]) -> None: ...
+
+global___TargetRoute = TargetRoute
 
 @typing.final
 class TenantInfo(google.protobuf.message.Message):
@@ -1178,6 +1309,7 @@ class TenantInfo(google.protobuf.message.Message):
     MAX_PRIORITY_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     MAX_CONCURRENT_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     name: builtins.str
     priority: builtins.int
     """As in Acquire: for a request that asks for none, and the highest that one may ask for."""
@@ -1192,7 +1324,11 @@ class TenantInfo(google.protobuf.message.Message):
 
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The pools that it may use; all if empty."""
+        """The pools that it may use; if empty, all but providers."""
+
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names that it may ask for, which may end in `*`; all if empty."""
 
     def __init__(
         self,
@@ -1204,8 +1340,9 @@ class TenantInfo(google.protobuf.message.Message):
         max_priority: builtins.int = ...,
         cache_salt: builtins.int = ...,
         max_concurrent: builtins.int = ...,
+        models: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "key_hashes", b"key_hashes", "max_concurrent", b"max_concurrent", "max_priority", b"max_priority", "name", b"name", "pools", b"pools", "priority", b"priority"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "key_hashes", b"key_hashes", "max_concurrent", b"max_concurrent", "max_priority", b"max_priority", "models", b"models", "name", b"name", "pools", b"pools", "priority", b"priority"]) -> None: ...
 
 global___TenantInfo = TenantInfo
 
@@ -1261,6 +1398,8 @@ class PoolRoute(google.protobuf.message.Message):
     TRUST_CLIENTS_FIELD_NUMBER: builtins.int
     STREAM_KEEP_ALIVE_S_FIELD_NUMBER: builtins.int
     NEVER_RESUMES_FIELD_NUMBER: builtins.int
+    PROVIDER_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     name: builtins.str
     route_prefix: builtins.str
     max_waiting: builtins.int
@@ -1289,6 +1428,7 @@ class PoolRoute(google.protobuf.message.Message):
     stream_keep_alive_s: builtins.float
     """0: none."""
     never_resumes: builtins.bool
+    provider: builtins.bool
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1299,6 +1439,10 @@ class PoolRoute(google.protobuf.message.Message):
     def aliases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
     def retry_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it serves, whether or not a replica lists that now."""
+
     def __init__(
         self,
         *,
@@ -1332,8 +1476,10 @@ class PoolRoute(google.protobuf.message.Message):
         trust_clients: builtins.bool = ...,
         stream_keep_alive_s: builtins.float = ...,
         never_resumes: builtins.bool = ...,
+        provider: builtins.bool = ...,
+        models: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "discovering", b"discovering", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "name", b"name", "named_replicas", b"named_replicas", "never_resumes", b"never_resumes", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "stream_keep_alive_s", b"stream_keep_alive_s", "total_timeout_s", b"total_timeout_s", "trust_clients", b"trust_clients", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["affinity", b"affinity", "aliases", b"aliases", "allow_paths", b"allow_paths", "application", b"application", "connect_timeout_s", b"connect_timeout_s", "discovering", b"discovering", "drained", b"drained", "fallback", b"fallback", "first_byte_timeout_s", b"first_byte_timeout_s", "free_paths", b"free_paths", "gap_timeout_s", b"gap_timeout_s", "max_waiting", b"max_waiting", "models", b"models", "name", b"name", "named_replicas", b"named_replicas", "never_resumes", b"never_resumes", "outside_router", b"outside_router", "outside_router_gets_body", b"outside_router_gets_body", "outside_router_timeout_s", b"outside_router_timeout_s", "protocol", b"protocol", "provider", b"provider", "queue_timeout_s", b"queue_timeout_s", "replicas", b"replicas", "retries", b"retries", "retry_budget", b"retry_budget", "retry_on", b"retry_on", "route_prefix", b"route_prefix", "stream_keep_alive_s", b"stream_keep_alive_s", "total_timeout_s", b"total_timeout_s", "trust_clients", b"trust_clients", "tunnel_timeout_s", b"tunnel_timeout_s", "when_down", b"when_down"]) -> None: ...
 
 global___PoolRoute = PoolRoute
 

@@ -9,9 +9,11 @@ from urllib.parse import urlsplit
 
 from capq.broker.core import PoolView, ReplicaView
 from capq.cli.check.survey import Socket, Survey
+from capq.config.models import ModelConfig
 from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
 from capq.engines import engine_named
+from capq.engines.models import ModelNames
 from capq.net.addresses import is_loopback, replica_key
 from capq.process.preflight import broker_host_obstacles, exposed_secrets, frontend_obstacles, unguarded_ports
 from capq.protocol.messages import DECODE, PREFILL
@@ -43,6 +45,15 @@ def in_settings(config: Config) -> Iterator[Finding]:
     for name, pool in config.pools.items():
         for text in (*_about_replica_list(pool, is_shared), *_about_names(pool, pools)):
             yield Finding("warning", f"pool {name}: {text}")
+    for name, model in config.models.items():
+        yield from (Finding("warning", f"model {name}: {text}") for text in _about_targets(model, config))
+    for name, pool in config.pools.items():
+        if (
+            pool.provider
+            and config.tenants
+            and all(name not in each.pools for each in config.tenants.values())
+        ):
+            yield Finding("warning", f"pool {name}: it is a provider, and no tenant's `pools` names it")
     for name, tenant in config.tenants.items():
         if unknown := [pool for pool in tenant.pools if pool not in config.pools]:
             yield Finding("warning", f"tenant {name}: there is no pool {abbreviate(unknown)}")
@@ -52,8 +63,18 @@ def in_settings(config: Config) -> Iterator[Finding]:
             )
 
 
+def _about_targets(model: ModelConfig, config: Config) -> Iterator[str]:
+    if unknown := [each.pool for each in model.targets if each.pool not in config.pools]:
+        yield f"there is no pool {abbreviate(unknown)}"
+    weighted = [each for each in model.targets if each.weight is not None]
+    if len(weighted) == 1 and weighted[0].weight:
+        yield "only one target has a `weight`, so nothing is drawn; give the other a weight too"
+    if model.targets[-1].max_wait is not None and model.targets[-1] not in weighted:
+        yield "its last target has a `max_wait`, but there is no next one to go on to"
+
+
 def _about_replica_list(pool: PoolConfig, is_shared: bool) -> Iterator[str]:
-    if not (pool.replicas or pool.discovery or pool.fallback):
+    if not (pool.replicas or pool.discovery or pool.fallback or pool.models):
         yield "it has no `replicas` and no `discovery`"
     counts = Counter(replica_key(replica.url) for replica in pool.replicas)
     if repeated := [key for key, count in counts.items() if count > 1]:
@@ -106,6 +127,25 @@ def in_fleet(survey: Survey) -> Iterator[Finding]:
         yield from _about_models(pool)
         yield from _about_roles(pool)
     yield from _about_aliased_hosts(survey)
+
+
+def in_targets(config: Config, survey: Survey) -> Iterator[Finding]:
+    """Finds the targets and the declared models that the replicas of their pool do not list."""
+    listed = {
+        pool.name: ModelNames(each.facts for each in pool.replicas if each.facts.models)
+        for pool in survey.fleet.pools
+    }
+    wanted = [(f"pool {name}", name, model) for name, pool in config.pools.items() for model in pool.models]
+    for name, entry in config.models.items():
+        for target in (
+            each for each in entry.targets if each.pool in listed and (each.model or "*" not in name)
+        ):
+            model = target.model or name
+            wanted.append((f"model {name}", target.pool, config.pools[target.pool].aliases.get(model, model)))
+    for subject, pool, model in wanted:
+        if (names := listed[pool]).listed and not names.find(model):
+            cause = f"no replica of pool {pool} lists {model}; they list {abbreviate(sorted(names.listed))}"
+            yield Finding("warning", f"{subject}: {cause}")
 
 
 def in_shared_caches(config: Config, survey: Survey) -> Iterator[Finding]:

@@ -34,6 +34,7 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
         found += [
             *findings.on_this_host(config),
             *findings.in_fleet(seen),
+            *findings.in_targets(config, seen),
             *findings.in_shared_caches(config, seen),
         ]
     for level, text in sorted(found, key=lambda finding: finding.level):
@@ -64,7 +65,7 @@ def _table(pool: PoolView) -> str:
 
 def _row(replica: ReplicaView) -> tuple[str, ...]:
     facts = replica.facts
-    is_probed = replica.settings.protocol != "none"
+    is_probed = replica.settings.protocol != "none" and not replica.settings.provider
     return (
         replica.url,
         replica.state.name.lower() if is_probed else "not probed",

@@ -105,7 +105,7 @@ async def _probe(core: Broker, on_loading: Callable[[list[ReplicaView]], None]) 
 
 async def _look_up(replica: ReplicaView, into: Survey) -> None:
     access = replica.access
-    if replica.settings.protocol == "none" or access.proxy:
+    if replica.settings.protocol == "none" or replica.settings.provider or access.proxy:
         return
     url = urlsplit(access.advertised_url or access.url)
     port = url.port or DEFAULT_PORTS[url.scheme]

@@ -15,6 +15,7 @@ Each of these uses only those below it:
     waiting.py      the leases that have none, and their refusals
     queue/          who is offered a slot next
     history.py      the leases that have ended
+    targets.py      the names under `models`, and the counts of their targets
     ledger.py       the records of sessions and leases
     placement/      where a request goes, and whether it should wait for a better place
     tenants/        limits and usage
@@ -27,7 +28,7 @@ from capq.broker.core.histogram import BOUNDS_S, Histogram
 from capq.broker.core.history import RECENT_LEASES, FinishedLease
 from capq.broker.core.ledger import Link
 from capq.broker.core.versions import protocol_needed
-from capq.broker.core.views.fleet import FleetView, FleetViews, PoolView, ReplicaView, TenantView
+from capq.broker.core.views.fleet import FleetView, FleetViews, PoolView, ReplicaView, TargetView, TenantView
 from capq.broker.core.views.lag import Lag
 from capq.broker.core.views.requests import Listing, Order, RequestQuery
 
@@ -49,6 +50,7 @@ __all__ = [
     "Ready",
     "ReplicaView",
     "RequestQuery",
+    "TargetView",
     "TenantView",
     "protocol_needed",
 ]

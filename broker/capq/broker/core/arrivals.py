@@ -51,7 +51,8 @@ class Arrivals:
         if pool is None:
             cause = f"there is no pool {acquire.pool!r}"
             return self._waiting.refuse(lease, RefusalReason.UNKNOWN_POOL, cause, now)
-        if not (is_valid and 0 <= acquire.waited_s < math.inf and acquire.patience_s >= 0):
+        has_times = 0 <= acquire.waited_s < math.inf and acquire.patience_s >= 0 and acquire.max_wait_s >= 0
+        if not (is_valid and has_times):
             cause = f"the acquire is malformed, or has more than {MAX_BLOCKS} prompt hashes"
             return self._waiting.refuse(lease, RefusalReason.INVALID, cause, now)
         if acquire.pin and acquire.tenant and not self._pins.may_name(acquire):
@@ -69,11 +70,8 @@ class Arrivals:
         plan = lease.plan = self._placement.plan(readable, pool, lease.arrived_at)
         plan.zone = session.zone
         if lease.charge:
-            plan.shares_queue, plan.tenant, plan.weight = (
-                True,
-                acquire.tenant,
-                lease.charge.account.settings.weight,
-            )
+            plan.shares_queue, plan.weight = True, lease.charge.account.settings.weight
+            plan.tenant = acquire.tenant
         due = self._placement.arrived(plan, now)
         return self._dispatcher.submit(lease, pool, needs, due, now, is_new=is_new)
 
@@ -131,7 +129,7 @@ class Arrivals:
     def _charge(self, lease: LeaseRecord, pool: Pool, now: float) -> Refusal | None:
         """Reserves the lease's estimate from its tenant's buckets, or says why it cannot."""
         acquire, account = lease.acquire, self._tenants.accounts.get(lease.acquire.tenant)
-        if account is None or (account.settings.pools and pool.name not in account.settings.pools):
+        if account is None or not account.may_use(pool):
             cause = f"tenant {acquire.tenant!r} is not known, or may not use pool {pool.name!r}"
             return Refusal(acquire.lease, RefusalReason.FORBIDDEN, cause)
         charge = account.estimate(acquire)

@@ -25,12 +25,14 @@ from capq.broker.core.pins import Pins
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.running import RunningLeases
 from capq.broker.core.sessions import Sessions
+from capq.broker.core.targets import Targets
 from capq.broker.core.tenants.accounts import Tenants
 from capq.broker.core.versions import ProtocolNeed
 from capq.broker.core.views.fleet import FleetViews, ReplicaView
 from capq.broker.core.views.requests import RequestViews
 from capq.broker.core.waiting import WaitingLeases
 from capq.config.broker import BrokerConfig
+from capq.config.models import ModelConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.engines.engine import EngineFacts, EngineLoad
@@ -44,6 +46,7 @@ from capq.protocol.messages import (
     Goodbye,
     Hello,
     Pin,
+    ProviderLimits,
     Recall,
     Rejection,
     Release,
@@ -99,14 +102,15 @@ class Broker:
         fleet, tenants = self._fleet, self._tenants = Fleet(), Tenants()
         outgoing = self._outgoing = OutgoingMessages()
         placement = self._placement = Placement(settings.index_memory - pin_memory)
-        history = self._history = EndedLeases(records_trace=bool(settings.record_trace))
+        targets = self._targets = Targets()
+        history = self._history = EndedLeases(targets, records_trace=bool(settings.record_trace))
         waiting = self._waiting = WaitingLeases(placement, outgoing, history)
         running = self._running = RunningLeases(fleet, placement, waiting, history)
         dispatcher = self._dispatcher = Dispatcher(fleet, placement, tenants, outgoing, waiting, running)
         dispatcher.granting = not (recover or settings.elect)
         self._arrivals = Arrivals(fleet, placement, tenants, Pins(pin_memory), waiting, running, dispatcher)
         self._sessions = Sessions(name, settings.session, fleet, self._arrivals, dispatcher, outgoing)
-        self.views = FleetViews(fleet, placement, tenants, waiting, dispatcher, self._sessions)
+        self.views = FleetViews(fleet, placement, tenants, targets, waiting, dispatcher, self._sessions)
         self.requests = RequestViews(fleet, waiting, history, dispatcher, self._sessions)
         self.configure(pools, now)
 
@@ -154,6 +158,10 @@ class Broker:
 
     def configure_tenants(self, tenants: Mapping[str, TenantConfig], now: float) -> None:
         self._tenants.configure(tenants, now)
+        self._announce_routes()
+
+    def configure_models(self, models: Mapping[str, ModelConfig]) -> None:
+        self._targets.configure(models)
         self._announce_routes()
 
     def require_protocol(self, need: ProtocolNeed, now: float) -> None:
@@ -223,6 +231,9 @@ class Broker:
                 self._tenants.count_usage(session.id, message, pool, now, has_recovered=granting)
             case Rejection():
                 self._history.add_rejection(session, message, now)
+            case ProviderLimits():
+                if (lease := session.leases.get(message.lease)) and lease.replica:
+                    self._fleet.evidence.limits_told(lease.replica, lease, message, now)
             case Pin():
                 self._arrivals.pin(message)
             case SharesHeld():
@@ -289,9 +300,8 @@ class Broker:
             self._to_probe += [each.url for each in changes.suspects]
 
     def _announce_routes(self) -> None:
-        self._sessions.announce_routes(
-            Routes(tuple(self._fleet.routes.values()), tuple(self._tenants.infos.values()))
-        )
+        pools, tenants = tuple(self._fleet.routes.values()), tuple(self._tenants.infos.values())
+        self._sessions.announce_routes(Routes(pools, tenants, self._targets.routes))
 
     def _do_chores(self, now: float) -> None:
         self._chores_at = now + TICK_S if self._sessions.expire_some(now) else now

@@ -5,15 +5,17 @@
 
 from __future__ import annotations
 
+import math
+
 from msgspec.structs import replace
 
 from capq.broker.core.fleet import rooms
-from capq.broker.core.fleet.members import Needs, Pool, Replicas
+from capq.broker.core.fleet.members import Needs, Pool, Replica, Replicas
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.states import FleetChanges
 from capq.broker.core.ledger import NO_RELEASE, LeaseRecord, OutgoingMessages, SessionRecord
 from capq.broker.core.placement import fitting
-from capq.broker.core.placement.plan import Hold, Place
+from capq.broker.core.placement.plan import Hold, HoldReason, Place
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.queue.queue import Queue
 from capq.broker.core.queue.round import Round
@@ -22,7 +24,7 @@ from capq.broker.core.tenants.accounts import Tenants
 from capq.broker.core.waiting import WaitingLeases
 from capq.protocol.acquires import prefill_of
 from capq.protocol.enums import Outcome, RefusalReason
-from capq.protocol.messages import Grant, Release
+from capq.protocol.messages import Acquire, Grant, Refusal, Release
 
 
 class Dispatcher:
@@ -60,11 +62,34 @@ class Dispatcher:
                     return
         lease.met_recovery = not self.granting
         self._waiting.add(lease, queue, needs, due, now)
+        if lease.state == "waiting" and (lease.acquire.max_wait_s or pool.settings.provider):
+            self._turn_away_if_hopeless(lease, queue, now)
         if lease.state == "waiting" and queue.is_overfull:
             self._serve(queue, now)  # Slots that were freed earlier in this batch may make room.
             if lease in queue.waiting and queue.is_overfull:
                 cause = f"the queue of pool {pool.name!r} is full ({pool.settings.max_waiting} waiting)"
                 self._waiting.refuse(queue.first_to_shed(lease), RefusalReason.QUEUE_FULL, cause, now)
+
+    def _turn_away_if_hopeless(self, lease: LeaseRecord, queue: Queue, now: float) -> None:
+        """Refuses a new waiter that would not get a slot in time, so that it loses none in the queue."""
+        acquire, pool = lease.acquire, queue.pool
+        if not self.granting or pool.is_starting:
+            return
+        self._serve(queue, now)
+        if not (waiter := queue.waiting.get(lease)) or acquire.stays:
+            return
+        replicas = waiter.lane.group.replicas if pool.settings.provider else {}
+        pause_s = min([_opens_at(each, acquire) for each in replicas], default=now) - now
+        waited_s, patience_s = lease.waited_s(now), acquire.patience_s or math.inf
+        if pause_s > 0 and acquire.has_next_target and waited_s + pause_s > acquire.max_wait_s:
+            cause = f"the provider of pool {pool.name!r} had asked for a pause, so it went to its next target"
+            self._waiting.refuse(lease, RefusalReason.OVERFLOW, cause, now)
+        elif pause_s > 0 and waited_s + pause_s > min(patience_s, pool.settings.timeouts.queue):
+            cause = f"the provider of pool {pool.name!r} takes no more requests for {pause_s:.0f} s"
+            refusal = Refusal(acquire.lease, RefusalReason.PROVIDER_LIMITED, cause, pause_s)
+            self._waiting.send_refusal(lease, refusal, now)
+        elif acquire.max_wait_s and queue.overflow.is_hopeless(waiter, list(queue.groups.values()), now):
+            self._waiting.overflow(lease, queue, "would have passed", now)
 
     def locate(self, lease: LeaseRecord, pool: Pool, needs: Needs, now: float) -> None:
         """Names a replica for a request that needs no slot. A draining one answers for what it stores."""
@@ -157,6 +182,10 @@ class Dispatcher:
 
     def _choose(self, lease: LeaseRecord, needs: Needs, eligible: Replicas, now: float) -> Place | Hold:
         assert lease.plan and lease.pool
+        if lease.pool.settings.provider:
+            opening = {each: _opens_at(each, lease.acquire) for each in eligible if each.has_room}
+            if not (eligible := {each: None for each, at in opening.items() if at <= now}):
+                return Hold(HoldReason.PROVIDER, min(opening.values()))
         if lease.pool.has_rooms:
             narrowed = fitting.narrow(lease.plan, eligible, now)
             if isinstance(narrowed, Hold):
@@ -180,6 +209,7 @@ class Dispatcher:
                 lease.lowered_limit = place.replica.limit
         elif lease.charge:
             queue.fairness.passed_through(lease.charge.account)
+        queue.overflow.granted(lease, now)
         queue.pool.grants += 1
         queue.pool.queue_waits.add(now - lease.arrived_at)
         plan = lease.plan
@@ -206,6 +236,10 @@ class Dispatcher:
         lease.prefill = lease.session.leases[prefill.acquire.lease] = prefill
         lease.plan = self._placement.plan_decode(lease.plan)
         self._running.start(prefill, place, now, is_granted=True)
+
+
+def _opens_at(replica: Replica, acquire: Acquire) -> float:
+    return replica.allowance.opens_at(acquire) if replica.allowance else -math.inf
 
 
 def _named_rank(place: Place) -> int:

@@ -7,6 +7,7 @@ from collections import deque
 from typing import Final, NamedTuple
 
 from capq.broker.core.ledger import LeaseRecord, SessionRecord, without_hashes
+from capq.broker.core.targets import Targets
 from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, Rejection, Release
 
 RECENT_LEASES: Final = 10_000
@@ -22,7 +23,8 @@ class FinishedLease(NamedTuple):
 
 
 class EndedLeases:
-    def __init__(self, *, records_trace: bool) -> None:
+    def __init__(self, targets: Targets, *, records_trace: bool) -> None:
+        self._targets = targets
         self.recent: deque[LeaseRecord] = deque(maxlen=RECENT_LEASES)  # In the order of their ends.
         self.rejected: deque[LeaseRecord] = deque(maxlen=RECENT_REJECTIONS)
         self.finished: list[FinishedLease] = []  # For the trace, until `take_finished`.
@@ -33,6 +35,8 @@ class EndedLeases:
         acquire = lease.acquire
         if not acquire.is_prefill:
             self.recent.append(lease)
+            if acquire.target:
+                self._targets.count(lease)
             if self._records_trace and lease.plan and lease.replica and lease.release:
                 self.finished.append(FinishedLease(acquire, lease.release, lease.arrived_at))
         if len(acquire.block_hashes) > KEPT_HASH_BYTES:

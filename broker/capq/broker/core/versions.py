@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from capq.config.pools import PoolConfig
@@ -20,9 +21,15 @@ class ProtocolNeed(NamedTuple):
 def protocol_needed(config: Config, pools: Mapping[str, PoolConfig]) -> ProtocolNeed:
     """Gives the need of the settings. `pools` have the run-time changes, which `config` lacks.
 
-    The first protocol carries every setting so far. One that older frontends would ignore must raise it here.
+    A setting that older frontends would ignore must raise it here.
     """
-    return ProtocolNeed()
+    settings = chain(
+        ["models"] if config.models else (),
+        (f"pools.{name}.provider" for name, pool in pools.items() if pool.provider),
+        (f"pools.{name}.models" for name, pool in pools.items() if pool.models),
+        (f"tenants.{name}.models" for name, tenant in config.tenants.items() if tenant.models),
+    )
+    return next((ProtocolNeed(3, f"`{setting}`") for setting in settings), ProtocolNeed())
 
 
 def why_refused(protocol: int, need: ProtocolNeed, *, is_frontend: bool) -> str:

@@ -44,14 +44,15 @@ class WaitingLeases:
         """Queues a lease. It is refused if no replica can serve it, and its pool does not wait for one."""
         pool, waiter = queue.pool, queue.add(lease, needs, due)
         self.due[queue], lease.has_queued = None, True
-        if not waiter.lane.group.replicas and pool.refuses_unserved and not _waits_out_stall(waiter, pool):
+        queue.overflow.queued(lease, now)
+        if not (waiter.lane.group.replicas or _awaits_replica(waiter, pool)):
             self.refuse_for_no_replica(lease, pool, needs, now)
 
     def regroup(self, pool: Pool, now: float) -> None:
         """Finds each waiter's replicas anew, and treats one that has none as `add` does."""
         unserved = queue.regroup() if (queue := self.queues.get(pool)) else []
-        for waiter in unserved if pool.refuses_unserved else ():
-            if not _waits_out_stall(waiter, pool):
+        for waiter in unserved:
+            if not _awaits_replica(waiter, pool):
                 self.refuse_for_no_replica(waiter.lease, pool, waiter.lane.group.needs, now)
 
     # When waiters are offered a slot.
@@ -104,6 +105,8 @@ class WaitingLeases:
 
     def time_out(self, now: float) -> None:
         for pool, queue in self.queues.items():
+            for lease in queue.overflow.overdue(now):
+                self.overflow(lease, queue, "has passed", now)
             for lease in queue.overdue(now):
                 pool.timeouts += 1
                 cause = (
@@ -111,7 +114,20 @@ class WaitingLeases:
                 )
                 self.refuse(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
 
+    def overflow(self, lease: LeaseRecord, queue: Queue, verdict: str, now: float) -> None:
+        """Sends a waiter on to its next target."""
+        acquire, replicas = lease.acquire, queue.waiting[lease].lane.group.replicas
+        queue.overflow.left(acquire, now)
+        if replicas and not acquire.stays:
+            queue.pool.overflowed_s += next(iter(replicas)).run_s
+        cause = f"its wait in pool {queue.pool.name!r} {verdict} its limit, so it went to its next target"
+        self.refuse(lease, RefusalReason.OVERFLOW, cause, now)
+
     def refuse_for_no_replica(self, lease: LeaseRecord, pool: Pool, needs: Needs, now: float) -> None:
+        if pool.settings.provider and pool.replicas and all(each.lacks_credit for each in pool.replicas):
+            cause = f"the provider of pool {pool.name!r} has no credit left"
+            self.refuse(lease, RefusalReason.INSUFFICIENT_QUOTA, cause, now)
+            return
         which = f" for model {needs.model!r}" if pool.models.find(needs.model) else ""
         cause = pool.models.why_withheld(needs.model) or f"no replica of pool {pool.name!r} is up{which}"
         if pool.settings.drained:
@@ -145,5 +161,9 @@ class WaitingLeases:
         self._history.add(lease)
 
 
-def _waits_out_stall(waiter: Waiter, pool: Pool) -> bool:
-    return waiter.lease.acquire.waits_out_stall and pool.has_stalled_replica(waiter.lane.group.needs)
+def _awaits_replica(waiter: Waiter, pool: Pool) -> bool:
+    """Says whether a waiter that no replica can serve now stays in the queue."""
+    acquire, needs = waiter.lease.acquire, waiter.lane.group.needs
+    if acquire.has_next_target and needs.only and needs.only not in pool.replicas:
+        return False  # What it names is stored at another of its targets.
+    return not pool.refuses_unserved or (acquire.waits_out_stall and pool.has_stalled_replica(needs))

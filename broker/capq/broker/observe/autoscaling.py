@@ -15,6 +15,7 @@ from capq.protocol.enums import ReplicaState
 from capq.protocol.messages import DECODE, PREFILL
 
 SAMPLES = 30
+DEMAND_SAMPLE_S = 1.0
 MIN_LOAD = 0.001  # That of a second whose requests all ended, or were refused, before its sample.
 FULL_KV = 0.8  # Past this share of an engine's KV memory, a long prompt no longer fits.
 ROUNDING = 1e-9
@@ -55,13 +56,19 @@ class _PoolDemand:
         self.roles: dict[str, _PoolDemand] = {}
         self._capacity = 0.0  # The mean of its replicas, when it last had one up.
         self._requests = 0
+        self._overflowed_s: float | None = None
 
     def measure(self, pool: PoolView) -> float:
         if up := [replica.capacity for replica in pool.replicas if replica.state is ReplicaState.UP]:
             self._capacity = fmean(up)
-        requests_before, self._requests = self._requests, pool.grants + pool.refusals
+        requests_before, self._requests = self._requests, pool.grants + pool.refusals + pool.overflows
         was_asked = self._requests > requests_before and not pool.settings.drained
-        load = _load(pool, self._capacity or pool.settings.capacity or DEFAULT_CAPACITY)
+        capacity = self._capacity or pool.settings.capacity or DEFAULT_CAPACITY
+        load = _load(pool, capacity)
+        if self._overflowed_s is not None and (missed_s := pool.overflowed_s - self._overflowed_s):
+            # What went on to another target is demand too, and shows each replica full with what it runs.
+            load = max(load, len(up)) + missed_s / DEMAND_SAMPLE_S * len(up) / max(1, pool.in_flight)
+        self._overflowed_s = pool.overflowed_s
         if pool.cache_shortfall:  # Every cache is full, and the conversations in line would fill more.
             load = max(load, len(up) * (1 + pool.cache_shortfall))
         return max(load, MIN_LOAD if was_asked else 0.0)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from capq.broker.core import BOUNDS_S
 from capq.broker.observe.crowding import crowding
+from capq.engines import PROVIDER
 from capq.protocol.enums import ReplicaState
 from capq.protocol.messages import DECODE, LOST_STATES, PREFILL
 from capq.v1 import broker_pb2 as pb
@@ -24,6 +25,7 @@ FALLEN_HITS = 0.5  # This is a part of the usual share.
 ENOUGH_REQUESTS = 10
 
 _UP: int = ReplicaState.UP
+_SEE_PROVIDER = "See to the account with that provider: its credit, its key and its rates."
 _DRAIN = "Restart it, or take it out with `capq replica drain {}`."
 
 
@@ -133,23 +135,20 @@ def _availability(pool: pb.PoolStatus) -> Iterator[_Found]:
 def _replica(replica: pb.ReplicaStatus) -> Iterator[_Found]:
     url, lag, recent = replica.url, replica.lag, replica.recent
     name = f"{replica.role.capitalize()} replica {url}" if replica.role else url
+    is_provider = replica.engine == PROVIDER.name
+    advice = _SEE_PROVIDER if is_provider else "Read its log, and restart it if need be."
     if replica.state in LOST_STATES:
         text = f"{name} is {ReplicaState(replica.state).name.lower()}: {replica.detail}"
-        yield _Found(
-            _Kind.LOST_REPLICA, url, text, "Read its log, and restart it if need be.", is_severe=True
-        )
+        yield _Found(_Kind.LOST_REPLICA, url, text, advice, is_severe=True)
     elif replica.stalled:
         text = f"{name} has stalled in part: {replica.detail}."
-        yield _Found(
-            _Kind.LOST_REPLICA, url, text, "Read its log, and restart it if need be.", is_severe=True
-        )
+        yield _Found(_Kind.LOST_REPLICA, url, text, advice, is_severe=True)
     elif replica.ejected_models:
         text = f"{name} gets no requests for {', '.join(replica.ejected_models)}, since those failed there."
         yield _Found(_Kind.LOST_REPLICA, url, text, "Read its log, and load the model again.")
     elif recent.failures:
-        yield _Found(
-            _Kind.FAILING_REPLICA, url, f"{name} failed {_lately(recent.failures, recent)}.", "Read its log."
-        )
+        text = f"{name} failed {_lately(recent.failures, recent)}."
+        yield _Found(_Kind.FAILING_REPLICA, url, text, advice if is_provider else "Read its log.")
     if lag.requests:
         # Without streams or peers to go by, silence may be only a long answer.
         is_hung = lag.unanswered == lag.requests and (lag.streams or lag.usual_s > 0)
@@ -217,9 +216,8 @@ def _queue(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
 
 
 def _outgrown(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
-    text = (
-        f"Conversations in pool {pool.name} have outgrown its caches by {max(pool.cache_shortfall, 0.01):.0%}"
-    )
+    shortfall = max(pool.cache_shortfall, 0.01)
+    text = f"Conversations in pool {pool.name} have outgrown its caches by {shortfall:.0%}"
     text += f", and {pool.in_line:,} {'waits' if pool.in_line == 1 else 'wait'} in line for a place."
     yield _Found(_Kind.OUTGROWN_CACHE, pool.name, text, f"{advice} A cache in host memory helps too.")
 

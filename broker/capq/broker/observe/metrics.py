@@ -63,7 +63,8 @@ def metrics_text(observer: Observer) -> Iterator[bytes]:
     if not observer.core.is_standby:
         lagging = {url for pool in fleet.pools for url in observer.lags(pool)}
         # These are made one by one, since listing their subjects takes time too.
-        families = chain(families, _pools(observer, fleet), _replicas(fleet, lagging), _tenants(fleet))
+        of_replicas = _replicas(fleet, lagging)
+        families = chain(families, _pools(observer, fleet), of_replicas, _tenants(fleet), _targets(fleet))
     for family in families:
         for start in range(0, len(family.subjects) or 1, SUBJECTS_AT_ONCE):
             text = generate_latest(_Piece(family, start))
@@ -86,9 +87,8 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
     yield family("waiting", "Requests in the queue.", lambda pool: pool.waiting)
     yield family("capacity", "Capacity of the replicas that are up.", lambda pool: pool.capacity)
     yield family("longest_wait_seconds", "Age of the oldest waiter.", lambda pool: pool.longest_wait_s)
-    yield family(
-        "in_line", "Waiters whose conversations need a place in its caches.", lambda pool: pool.in_line
-    )
+    meaning = "Waiters whose conversations need a place in its caches."
+    yield family("in_line", meaning, lambda pool: pool.in_line)
     meaning = "By what share its conversations have outgrown its caches."
     yield family("cache_shortfall", meaning, lambda pool: pool.cache_shortfall)
     yield family("grants_total", "Slots granted.", lambda pool: pool.grants)
@@ -177,6 +177,26 @@ def _tenants(fleet: FleetView) -> Iterator[_Family]:
     yield family("prompt_tokens_total", "Tokens of its prompts.", lambda usage: usage.prompt_tokens)
     yield family("cached_tokens_total", "Those that came from a cache.", lambda usage: usage.cached_tokens)
     yield family("output_tokens_total", "Tokens of its answers.", lambda usage: usage.output_tokens)
+
+
+def _targets(fleet: FleetView) -> Iterator[_Family]:
+    targets = [([each.name, each.route.pool, each.route.model], each) for each in fleet.targets]
+    family = _families("capq_target", ["name", "pool", "model"], targets)
+    yield family("served_total", "Requests that it served.", lambda each: each.served)
+    yield family("failed_total", "Requests that it could not take, or failed.", lambda each: each.failed)
+    yield family("overflowed_total", "Requests that did not wait for it.", lambda each: each.overflowed)
+    yield family(
+        "prompt_tokens_total", "Tokens of the prompts that it served.", lambda each: each.prompt_tokens
+    )
+    yield family("output_tokens_total", "Tokens of its answers.", lambda each: each.output_tokens)
+    yield family("answer_seconds_total", "From each grant to the answer's end.", lambda each: each.answer_s)
+    meaning = "From a streamed request's arrival to its first token."
+    yield family(
+        "time_to_first_token_seconds",
+        meaning,
+        lambda each: _buckets(each.first_tokens),
+        HistogramMetricFamily,
+    )
 
 
 def _families(

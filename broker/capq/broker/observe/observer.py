@@ -13,15 +13,14 @@ import anyio
 from capq.broker.core import Broker, FleetView, Lag, PoolView
 from capq.broker.election.state import ElectionState
 from capq.broker.observe.activity import ActivityCounts, FleetReading, changes_since, of_fleet
-from capq.broker.observe.autoscaling import Demand
+from capq.broker.observe.autoscaling import DEMAND_SAMPLE_S, Demand
 from capq.broker.observe.findings import findings
-from capq.broker.observe.status import add_pool, add_replica, add_tenant
+from capq.broker.observe.status import add_pool, add_replica, add_target, add_tenant
 from capq.broker.pacer import give_way, in_turns
 from capq.config.form import is_compiled
 from capq.protocol.enums import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
-DEMAND_SAMPLE_S = 1.0
 WATCH_S = 1.0
 SAMPLE_S = 2.0
 RECENT_SAMPLES = 15  # the span of `recent` in the status
@@ -153,6 +152,9 @@ class Observer:
         elif pools:
             answer.recent.CopyFrom(answer.pools[0].recent)
             answer.tenants.extend(answer.pools[0].tenants)
+        shown = {each.name for each in fleet.targets if only_pool in (WHOLE_FLEET, each.route.pool)}
+        for target in (each for each in fleet.targets if each.name in shown):
+            add_target(answer, target)
         answer.findings.extend(findings(answer, has_rivals=len(fleet.tenants) > 1))
         return answer
 

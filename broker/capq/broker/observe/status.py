@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import cast
 
-from capq.broker.core import BOUNDS_S, Histogram, Lag, PoolView, ReplicaView, TenantView
-from capq.broker.observe.activity import ActivityCounts
+from capq.broker.core import BOUNDS_S, Histogram, Lag, PoolView, ReplicaView, TargetView, TenantView
+from capq.broker.observe.activity import ActivityCounts, quantile
 from capq.protocol.messages import LOST_STATES
 from capq.v1 import broker_pb2 as pb
 from capq.v1 import session_pb2
@@ -107,6 +107,24 @@ def add_tenant(answer: pb.GetStatusResponse | pb.PoolStatus, tenant: TenantView)
             output_tokens=usage.output_tokens,
         )
     return row
+
+
+def add_target(answer: pb.GetStatusResponse, target: TargetView) -> None:
+    route, served, first_tokens = target.route, target.served or 1, target.first_tokens
+    answer.targets.add(
+        name=target.name,
+        pool=route.pool,
+        model=route.model,
+        weight=route.weight,
+        served=target.served,
+        failed=target.failed,
+        overflowed=target.overflowed,
+        prompt_tokens=target.prompt_tokens / served,
+        output_tokens=target.output_tokens / served,
+        answer_s=target.answer_s / served,
+        first_token_mean_s=first_tokens.sum_s / (sum(first_tokens.counts) or 1),
+        first_token_p95_s=quantile(first_tokens.counts, 0.95) if first_tokens.sum_s else 0.0,
+    )
 
 
 def _histogram(histogram: Histogram) -> pb.Histogram:

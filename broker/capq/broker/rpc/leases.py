@@ -23,6 +23,8 @@ _CODES = {
     RefusalReason.NO_REPLICA: StatusCode.UNAVAILABLE,
     RefusalReason.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
     RefusalReason.RATE_LIMITED: StatusCode.RESOURCE_EXHAUSTED,
+    RefusalReason.PROVIDER_LIMITED: StatusCode.RESOURCE_EXHAUSTED,
+    RefusalReason.INSUFFICIENT_QUOTA: StatusCode.RESOURCE_EXHAUSTED,
     RefusalReason.FORBIDDEN: StatusCode.PERMISSION_DENIED,
     RefusalReason.QUEUE_TIMEOUT: StatusCode.DEADLINE_EXCEEDED,
 }

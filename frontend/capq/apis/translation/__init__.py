@@ -4,6 +4,7 @@ A stream that only passes through never comes here.
 
 translation.py  what all APIs have in common
 chat.py, messages.py, responses.py, ollama.py  one API each
+portable.py     a request as a chat that any server takes; translator.py turns that chat's answer back
 """
 
 from capq.apis.translation import chat, messages, ollama, responses

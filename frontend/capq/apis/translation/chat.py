@@ -17,22 +17,25 @@ _IN_CALL = ("index", "id", "type", "function")
 
 
 def to_chat(request: Json, style: ChatStyle) -> Chat:
-    return Chat(request, {})
+    return Chat(request, {}, [])
 
 
-def read(chunk: Json) -> Iterator[NeutralEvent]:
+def read(chunk: Json, *, is_exact: bool = True) -> Iterator[NeutralEvent]:
+    """Without `is_exact`, it passes over what servers add unasked, such as the results of their filters."""
+    only = _only if is_exact else _object
     for choice in listed(chunk.get("choices")):
-        delta = _only(_only(choice, _IN_CHOICE).get("delta") or {}, _IN_DELTA)
+        delta = only(only(choice, _IN_CHOICE).get("delta") or {}, _IN_DELTA)
         if names := [name for name in REASONING_FIELDS if delta.get(name)]:
             yield Piece(REASONING, _text(delta[names[0]]), name=" ".join(names))
-        if text := delta.get("content") or choice.get("text"):
+        if text := delta.get("content") or choice.get("text") or delta.get("refusal"):
             yield Piece(TEXT, _text(text))
         for call in listed(delta.get("tool_calls")):
-            function = _only(_only(call, _IN_CALL).get("function") or {}, ("name", "arguments"))
+            function = only(only(call, _IN_CALL).get("function") or {}, ("name", "arguments"))
+            key = index if isinstance(index := call.get("index"), int) else None
             if name := function.get("name"):
-                yield Part(CALL, call.get("index"), _text(call.get("id") or ""), _text(name))
+                yield Part(CALL, key, _text(call.get("id") or ""), _text(name))
             if arguments := function.get("arguments"):
-                yield Piece(CALL, _text(arguments), call.get("index"))
+                yield Piece(CALL, _text(arguments), key)
         if reason := choice.get("finish_reason"):
             stop = choice.get("stop_reason") or choice.get("matched_stop")
             yield End(_text(reason), stop if isinstance(stop, str) else None)
@@ -40,7 +43,14 @@ def read(chunk: Json) -> Iterator[NeutralEvent]:
 
 def _only(value: object, names: tuple[str, ...]) -> Json:
     """Gives an object that has nothing in any other field, such as logprobs or a second choice's index."""
-    if not isinstance(value, dict) or any(value[name] for name in value if name not in names):
+    fields = _object(value, names)
+    if any(fields[name] for name in fields if name not in names):
+        raise Inexpressible(MORE_THAN_TEXT)
+    return fields
+
+
+def _object(value: object, names: tuple[str, ...]) -> Json:
+    if not isinstance(value, dict):
         raise Inexpressible(MORE_THAN_TEXT)
     return value
 

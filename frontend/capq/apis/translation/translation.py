@@ -24,6 +24,7 @@ class Chat(NamedTuple):
 
     fields: Json
     tools: dict[str, Part]  # How its own API calls each tool that has another name or form in the chat.
+    left_out: list[str]  # The fields that it goes without. Only a portable chat lists them.
 
 
 class Writer:
@@ -33,6 +34,11 @@ class Writer:
         self._transcript = transcript
         self._first = load_event(transcript.first_event)
         self._request = request
+
+    @staticmethod
+    def opening(request: Json, model: str, name: str, now: int) -> tuple[bytes, bytes]:
+        """Begins an answer of capq's own. Gives its first event's JSON, and the events before any part."""
+        raise NotImplementedError
 
     def write(self, event: Part | Piece) -> bytes:
         transcript = self._transcript
@@ -56,6 +62,14 @@ class Writer:
         return b"".join(events)
 
     def end(self, end: End, usage: Usage) -> bytes:
+        raise NotImplementedError
+
+    def whole(self, end: End, usage: Usage) -> Json:
+        """Gives an answer that began with `opening` as one document."""
+        raise NotImplementedError
+
+    def fail(self, status: int, code: str, message: str) -> bytes:
+        """Ends an answer that began with `opening` in an error."""
         raise NotImplementedError
 
     def _begin(self, part: Part, index: int) -> bytes:
@@ -108,7 +122,19 @@ def listed(value: object) -> list[Any]:
 
 def unknown(item: object) -> Inexpressible:
     kind = item.get("type") if isinstance(item, dict) else None
-    return Inexpressible(f"its prompt has what a chat lacks: {plain_name(str(kind or type(item).__name__))}")
+    return Inexpressible(kind=plain_name(str(kind or type(item).__name__)))
+
+
+def each_in(name: str, items: object, translate: Callable[[Any], object]) -> None:
+    """Translates each item of a list in a request. An error then names the place of the item."""
+    place = name
+    try:
+        for number, item in enumerate(listed(items)):
+            place = f"{name}[{number}]"
+            translate(item)
+    except Inexpressible as lack:
+        lack.field = f"{place}.{lack.field}" if lack.field else place
+        raise
 
 
 def plain_name(name: str) -> str:
@@ -123,6 +149,21 @@ def chat_tool(name: str, tool: Json, parameters: object) -> Json:
     return {"type": "function", "function": {"name": name, "parameters": parameters, **given}}
 
 
+def chat_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def chat_format(given: object, field: str) -> object:
+    """Translates the format of an answer, which a chat has one level deeper."""
+    match given:
+        case {"type": "json_schema", "schema": _, **rest} if isinstance(given, dict):
+            schema = {"name": "answer", "strict": True, "schema": given["schema"]} | rest
+            return {"type": "json_schema", "json_schema": schema}
+        case None | {"type": "text" | "json_object" | "json_schema"}:
+            return given
+    raise Inexpressible(field=field)
+
+
 def chat_call(call_id: str, name: str, arguments: object) -> Json:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
@@ -132,8 +173,15 @@ def chat_result(call_id: object, content: object) -> Json:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
-def chat_image(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
+def chat_text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def chat_image(url: str, detail: object = None) -> Json:
+    return {
+        "type": "image_url",
+        "image_url": {"url": url} | ({"detail": detail} if detail in ("low", "high") else {}),
+    }
 
 
 def with_reasoning(message: Json, reasoning: str) -> Json:

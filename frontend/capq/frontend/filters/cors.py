@@ -9,6 +9,7 @@ import asyncio
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from capq.admission.admission import StartTask
 from capq.apis.http import Head, Headers, Request
@@ -38,7 +39,7 @@ class Origins:
     """What replicas allow each origin. An old answer stands while no replica can be asked."""
 
     def __init__(self, routes: RouteTable, replicas: ReplicaClients, start_task: StartTask) -> None:
-        self._routes = routes
+        self.routes = routes
         self._replicas = replicas
         self._start_task = start_task
         self._known: dict[_Key, _Permission] = {}
@@ -46,7 +47,7 @@ class Origins:
 
     def key(self, origin: bytes, path: str) -> _Key:
         """Pools may differ in whom they let in, but a browser tells them apart only by the path."""
-        pools = self._routes.under(path)
+        pools = self.routes.under(path)
         return origin, pools[0].route_prefix if pools else ""
 
     def permissions(self, key: _Key) -> Headers:
@@ -68,9 +69,10 @@ class Origins:
         return self._asking.get(key)
 
     def _replica_for(self, path: str) -> ReplicaClient | None:
-        routes = self._routes
+        routes = self.routes
         pools = routes.under(path) or [pool for pool in routes.pools.values() if pool.protocol == "http"]
-        return next((self._replicas.get(url, pool) for pool in pools for url in routes.up(pool, "")), None)
+        own = (pool for pool in pools if not pool.provider)
+        return next((self._replicas.get(url, pool) for pool in own for url in routes.up(pool, "")), None)
 
     async def _ask(self, replica: ReplicaClient, key: _Key, path: str) -> None:
         headers = [(b"origin", key[0]), (b"access-control-request-method", b"POST")]
@@ -94,7 +96,10 @@ class Cors(Holdable):
 
     def start(self, head: Head) -> None:
         key, fields = self._origins.key(self._request.fields[b"origin"], self._path), dict(head.headers)
-        if b"x-capq-replica" in fields:
+        pool = self._origins.routes.pools.get(unquote(fields.get(b"x-capq-pool", b"").decode()))
+        if b"x-capq-replica" in fields and not (
+            pool and pool.provider
+        ):  # A provider knows no origins of ours.
             if head.status < 300 and _PERMISSIONS[0] in fields:  # A refusal may be of a header or a method.
                 self._origins.learn(key, fields)
             return super().start(head)

@@ -1,9 +1,9 @@
 """Chains the filters that a request needs. Most need none.
 
-    replica ──▶ reader or gate ──▶ (splice) ──▶ held ──▶ keep-alive ──▶ CORS ──▶ client
+    replica ──▶ reader or gate ──▶ (splice) ──▶ (translated) ──▶ held ──▶ keep-alive ──▶ CORS ──▶ client
 
-The reader is a leg's own, and so is the splice of a leg that resumes a stream. The rest last as long as the
-request does.
+The reader is a leg's own, and so is the splice of a leg that resumes a stream. A translation lasts from the
+leg that begins the answer, and the rest as long as the request does.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from capq.apis.events import LineSplitter
 from capq.apis.gate import Gate
 from capq.apis.http import Head, without
 from capq.apis.readers import Reader, reader_for
+from capq.engines import PROVIDER
 from capq.engines.engine import Engine
 from capq.frontend.downstream.interface import Sink
 from capq.frontend.filters.cors import Cors, Origins
@@ -75,6 +76,10 @@ def reader_of(
         gate = Gate(dialect, splitter, hides_usage=hides_usage, expects_done=engine.sends_done)
         if reading is Reading.NOTED or reading is Reading.SPLICED:
             gate.passed, gate.is_eager = [], reading is Reading.SPLICED
+        if (
+            engine is PROVIDER
+        ):  # No event may pass unread, since providers have been seen to send broken ones.
+            gate.is_eager = gate.answer.is_strict = True
         return gate
 
     return reader_for(dialect, fields, gate)

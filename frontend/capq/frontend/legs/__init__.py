@@ -1,6 +1,7 @@
 """The way of one request to its replicas.
 
 series.py      runs a request's legs in turn: acquire, render, run, decide
+versions.py    rewrites a request for a server that could not take it as it is
 render.py      writes what one leg sends
 leg.py         sends that to one replica, and relays the answer
 verdicts.py    says what an answer means for its replica and its request

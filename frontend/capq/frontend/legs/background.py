@@ -17,6 +17,7 @@ from capq.frontend.legs.bill import Pace, unseen_tokens
 from capq.frontend.legs.leg import Leg
 from capq.frontend.legs.render import headers_for
 from capq.frontend.telemetry.records import Record
+from capq.frontend.upstream import providers
 from capq.frontend.upstream.calls import call
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.enums import Outcome
@@ -53,6 +54,8 @@ def hold_slot(
     path = ticket.request.head.path.removesuffix(b"/")
     if endpoint.stored_id:
         path = path.partition(b"/" + endpoint.stored_id.encode())[0]
+    if replica.is_provider:
+        path = providers.path_at(replica.info.url, "/v1/responses", "")
     target = b"%b/%b" % (path, quote(answer_id).encode())
     headers = without(headers_for(ticket, record, replica), _NOT_FOR_POLLS)
     max_s = pool.total_timeout_s or pool.first_byte_timeout_s

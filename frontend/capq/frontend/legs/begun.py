@@ -8,11 +8,13 @@ from time import monotonic
 from msgspec.structs import replace
 
 from capq.admission.admission import Admission
+from capq.admission.request import ClientRequest
 from capq.admission.ticket import Ticket
 from capq.apis import grpc
 from capq.apis.dialect import Dialect
 from capq.apis.errors import HttpError
 from capq.frontend.downstream.interface import Sink
+from capq.frontend.filters.translated import Translated
 from capq.frontend.legs import render
 from capq.frontend.legs.leg import Leg
 from capq.frontend.resuming.plan import CannotResume, Way
@@ -27,7 +29,12 @@ from capq.protocol.messages import NO_USAGE, Remarks, Usage
 class Begun:
     """The progress of a request whose client has an answer's head."""
 
-    def __init__(self, ticket: Ticket, leg: Leg) -> None:
+    def __init__(
+        self, ticket: Ticket, leg: Leg, request: ClientRequest, translated: Translated | None
+    ) -> None:
+        """If the answer is `translated`, `request` is the chat that was sent, and it is resumed as that."""
+        self.request = request
+        self.translated = translated
         self.reader = leg.reader
         self.splice: Splice | None = None  # Of the leg that is resuming it.
         self.has_moved = False
@@ -41,9 +48,7 @@ class Begun:
         """It is made on first use, since a short stream that ends well needs none."""
         if self._resumer is None:
             self._ticket.keep_to_model()
-            self._resumer = Resumer(
-                self._ticket.request, self._ticket.target.pool, self.reader, self._replica
-            )
+            self._resumer = Resumer(self.request, self._ticket.target.pool, self.reader, self._replica)
         return self._resumer
 
     @property
@@ -65,7 +70,9 @@ class Begun:
         if dialect is grpc.GRPC:
             sink.end(b"", grpc.error_trailers(error))
         elif own_error := self.reader.take_own_error():
-            sink.end(own_error)
+            (self.translated or sink).end(own_error)
+        elif self.translated:
+            self.translated.fail(error)
         else:
             sink.data(self.reader.error_frame(error, dialect))
             sink.abort()
@@ -85,10 +92,11 @@ class Begun:
             lease = driver.acquire(acquire, lambda _: changed.set(), monotonic())
             await changed.wait()
             replica = replicas.get(lease.replica, target.pool) if lease.replica else None
-            if not replica or resumer.obstacle():
+            if not replica or replica.is_provider or resumer.obstacle():
                 return False
-            outgoing = render.draft(driver.session.routes, ticket, record, target, replica, lease.rank)
-            outgoing = await render.with_edit(admission, ticket.request, outgoing)
+            routes, request = driver.session.routes, self.request
+            outgoing = render.draft(routes, request, ticket, record, target, replica, lease.rank)
+            outgoing = await render.with_edit(admission, request, outgoing)
             plan = await render.add_progress(outgoing, resumer, replica)
             self._has_failed_rehearsal = plan.way is Way.REPLAY or plan.attempt > 0
         except (CannotResume, HttpError):

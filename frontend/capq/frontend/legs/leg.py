@@ -19,6 +19,7 @@ from capq.frontend.legs.render import Outgoing
 from capq.frontend.legs.verdicts import Result, failed, failure_in_opening, is_turned_away, result_of
 from capq.frontend.retry import Failure
 from capq.frontend.timer import Timer
+from capq.frontend.upstream import providers
 from capq.frontend.upstream.connection import Listener, Upstream
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.protocol.enums import Outcome
@@ -32,6 +33,8 @@ HALF_EVENT_S: Final = 0.25
 _NOT_RELAYED: Final = HOP_BY_HOP | {
     b"x-request-id",
     b"x-capq-replica",
+    b"x-capq-pool",
+    b"x-capq-model",
     b"x-capq-queue-ms",
     b"x-accel-buffering",
 }
@@ -91,6 +94,7 @@ class Leg(Listener):
 
     # These come with the answer's head.
     reader: Reader
+    fields: dict[bytes, bytes]
     _head: Head
 
     def __init__(
@@ -109,7 +113,7 @@ class Leg(Listener):
         self.replica = replica
         self._outgoing = outgoing
         self._patience = patience
-        self._sink = sink
+        self.sink = sink  # Its listener may put a filter before it, when it takes the opening.
         self._listener = listener
         self._is_tunnel = outgoing.head.is_websocket or replica.speaks_http2
         self._upstream: Upstream | None = None
@@ -121,9 +125,7 @@ class Leg(Listener):
         # These are of a large body.
         self._is_replica_slow = False
         self._unsent: list[bytes] | None = None  # The chunks that are left of a whole one, the next one last.
-        self._timed_bytes = (
-            0  # How much of one that streams through had come when its timer was last started.
-        )
+        self._timed_bytes = 0  # How much of one that streams through had come when its timer last began.
 
     def start(self, *, may_reuse: bool, is_client_slow: bool) -> None:
         self._is_client_slow = is_client_slow
@@ -200,13 +202,15 @@ class Leg(Listener):
                 self.end(failed(Failure.UNREACHABLE, error))
             elif timer.name == "gap":
                 self.end(failed(Failure.DIED, error))
+            elif timer.name == "first_byte":
+                self.end(failed(Failure.TIMED_OUT, error))
             else:
-                self._give_up(error, Outcome.FAILED if timer.name == "first_byte" else Outcome.UNSPECIFIED)
+                self._give_up(error)
 
     def end(self, result: Result) -> None:
         """Ends it with an error, unless the sink has all of the answer, and lacks only the body's end."""
         if self.status and self.reader.is_whole:
-            self._sink.end(b"")
+            self.sink.end(b"")
             result = self._result(None)
         self._report(result)
 
@@ -285,7 +289,10 @@ class Leg(Listener):
     def upstream_head(self, status: int, headers: Headers, fields: dict[bytes, bytes], sized: bool) -> None:
         outgoing, engine = self._outgoing, self.replica.engine
         headers = end_to_end(headers, fields, _NOT_RELAYED)
-        if any(name in fields for name in _LOCATIONS):
+        self.fields = fields
+        if self.replica.is_provider:
+            headers = providers.answer_headers(headers)
+        elif any(name in fields for name in _LOCATIONS):
             headers = [
                 (name, self.replica.relocate(value) if name in _LOCATIONS else value)
                 for name, value in headers
@@ -297,9 +304,8 @@ class Leg(Listener):
         self.phase, self._has_head = LegPhase.HOLDING, True
         if status < 300:
             # A known engine's stream has events, so one that stops before its first has been cut too.
-            reader.answer.promises_end = (
-                reader.is_stream and bool(engine.name) and outgoing.route in TRANSLATIONS
-            )
+            is_known = bool(engine.name) or outgoing.is_translation
+            reader.answer.promises_end = reader.is_stream and is_known and outgoing.route in TRANSLATIONS
             reader.answer.ends_by_token = outgoing.ends_by_token
             reader.answer.counts_end_token = outgoing.route in engine.hides_aborts_on
             self._seeks_token, self._seeks_id = reader.is_stream, outgoing.dialect.stores_answers
@@ -312,14 +318,16 @@ class Leg(Listener):
         """Relays what came in one read. This runs for each streamed event, so it does as little as it can."""
         self.has_heard = True
         if self.phase is LegPhase.RELAYING:
-            return self._sink.data(self.reader.relay(data))
+            return self.sink.data(self.reader.relay(data))
         if not self.reader.may_be_no_events:
             self._held_at = monotonic()
         data = self._read(data, False)
         if self.phase is LegPhase.WATCHING:
             self.phase = LegPhase.WATCHING if self._seeks_token or self._seeks_id else LegPhase.RELAYING
-            return self._sink.data(data)
-        is_held = self._outgoing.is_inference and not (self._is_tunnel or self._head.status in BUSY)
+            return self.sink.data(data)
+        # Only the body of a provider's 429 tells whether a pause would help.
+        is_plain_refusal = self._head.status in BUSY and not self.replica.is_provider
+        is_held = self._outgoing.is_inference and not (self._is_tunnel or is_plain_refusal)
         if is_held and not self.reader.has_verdict and len(self._held) < MAX_OPENING_BYTES:
             self._held += data
         else:
@@ -332,10 +340,10 @@ class Leg(Listener):
         if reader.is_cut:
             self._end_cut(data)
         elif self.phase is not LegPhase.HOLDING:
-            self._sink.end(data, trailers)  # The client must not wait for bookkeeping.
+            self.sink.end(data, trailers)  # The client must not wait for bookkeeping.
             self._report(self._result(trailers))
         elif self._offer():
-            self._sink.end(self._held + data, trailers)
+            self.sink.end(self._held + data, trailers)
             self._report(self._result(trailers or self._head.headers))
 
     def upstream_lost(self, failure: Failure, cause: str) -> None:
@@ -368,7 +376,7 @@ class Leg(Listener):
             head.status,
             LegPhase.WATCHING if self._seeks_token or self._seeks_id else LegPhase.RELAYING,
         )
-        self._sink.start(head)
+        self.sink.start(head)
         return True
 
     def _open(self, data: bytes) -> bool:
@@ -377,7 +385,7 @@ class Leg(Listener):
         if is_taken := self._offer():
             if not self._is_tunnel:
                 self._timer.set("gap", self._patience.pool.gap_timeout_s)
-            self._sink.data(data)
+            self.sink.data(data)
             if self.reader.is_stream and self._upstream:
                 self._upstream.expect_events()
         return is_taken
@@ -385,7 +393,7 @@ class Leg(Listener):
     def _end_cut(self, data: bytes) -> None:
         """Ends a leg whose stream has ended before its answer, or in an error that a gate withholds."""
         if self.phase is not LegPhase.HOLDING:
-            self._sink.data(data)
+            self.sink.data(data)
         elif self.reader.has_content and not self._open(data):
             return
         result = self._result(None) if self.reader.answer.error_status and self.status else None
@@ -405,8 +413,8 @@ class Leg(Listener):
         if self.phase is not LegPhase.STOPPED:  # What it last gave the sink may have ended the request.
             self._listener.leg_ended(result)
 
-    def _give_up(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
-        self.end(Result(error.status, outcome, error))
+    def _give_up(self, error: HttpError) -> None:
+        self.end(Result(error.status, Outcome.UNSPECIFIED, error))
 
     def _error(self, cause: str) -> HttpError:
         return errors.replica_failed(self.replica.info.url, cause)

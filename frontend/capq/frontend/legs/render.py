@@ -1,7 +1,7 @@
 """Writes what one leg sends, for one replica, from the request as its client sent it.
 
-Renaming, salting, the handover and resuming all change a request here, and nowhere else. `draft` is all that
-most legs need. The other steps may have to wait.
+Renaming, salting, the handover and resuming all change a request here, or the version of it that versions.py
+has made. `draft` is all that most legs need. The other steps may have to wait.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from capq.apis.dialect import PLAIN
 from capq.apis.editing import Edit
 from capq.apis.errors import malformed
 from capq.apis.http import Headers, without
-from capq.apis.inflating import ENCODINGS, NOT_COMPRESSED, inflate
+from capq.apis.inflating import NOT_COMPRESSED, inflate
 from capq.apis.openai import OPENAI
 from capq.apis.outline import fill
 from capq.apis.parsing import BodyQuery, summarize
@@ -29,6 +29,7 @@ from capq.frontend.resuming.plan import Plan, Way
 from capq.frontend.resuming.proof import Witness
 from capq.frontend.resuming.resumer import Resumer
 from capq.frontend.telemetry.records import Record
+from capq.frontend.upstream import providers
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.session.routes import RouteTable, Target
 
@@ -47,6 +48,7 @@ class Outgoing:
         self.is_inference = is_inference
         # llama.cpp answers such a body with 500, which is then no failure of its own.
         self.is_malformed = not request.summary.is_well_formed and request.endpoint.generates
+        self.is_translation = request.is_translation
         self.ends_by_token = request.summary.ends_by_token
         self.edit: Edit | None = None  # It has yet to be applied.
         self.hides_usage = False  # capq asks for the usage, and the client has not.
@@ -68,6 +70,7 @@ class Outgoing:
 
 def draft(
     routes: RouteTable,
+    request: ClientRequest,
     ticket: Ticket,
     record: Record,
     target: Target,
@@ -75,10 +78,12 @@ def draft(
     rank: int | None,
 ) -> Outgoing:
     """Writes a fresh request. Its `edit` is left to `with_edit` if that is too slow for the event loop."""
-    request, endpoint, body = ticket.request, ticket.request.endpoint, ticket.request.body
+    endpoint, body = request.endpoint, request.body
     edit, reading = edits.body_edit(routes, request, target, replica.info), Reading.ALONG
     # An unknown server's bytes pass as they come, unless a gate would let its stream be replayed.
-    is_followed = ticket.is_known_route and (replica.engine.name or request.summary.may_be_deterministic)
+    is_followed = ticket.is_known_route and (
+        replica.engine.name or request.summary.may_be_deterministic or request.is_translation
+    )
     if is_followed and request.streams and endpoint.dialect is not PLAIN:
         is_kept = body.is_complete and body.held_bytes < LARGE_BODY_BYTES
         reading = (
@@ -88,13 +93,17 @@ def draft(
         )
     # A stored answer that had failed says nothing of the replica that hands it out.
     is_inference = ticket.is_known_route and not endpoint.stored_id
-    headers = headers_for(ticket, record, replica, rank, target)
+    headers = headers_for(ticket, record, replica, rank, target, request)
     outgoing = Outgoing(request, headers, reading, is_inference=is_inference)
     outgoing.edit, outgoing.hides_usage = edit, edit is not None and "stream_options" in edit.added
     if (place := request.name_place) and target.model != request.summary.model:
         outgoing.head, outgoing.headers = naming.renamed(
             place, target.model, request.head, outgoing.headers, edit
         )
+    if replica.is_provider:
+        query = outgoing.head.target[len(outgoing.head.path) :] if request.head.reads else b""
+        path = providers.path_at(replica.info.url, endpoint.route, endpoint.stored_id)
+        outgoing.head = outgoing.head.with_target(path + query)
     if edit and not request.encoding and body.is_small():
         _put(outgoing, summarize(body.peek(), BodyQuery(edit=edit)).edited, body.held_bytes)
     return outgoing
@@ -106,19 +115,21 @@ def headers_for(
     replica: ReplicaClient,
     rank: int | None = None,
     target: Target | None = None,
+    version: ClientRequest | None = None,
 ) -> Headers:
     """Gives the headers of all that is sent to a replica on behalf of one request."""
-    request, pool = ticket.request, (target or ticket.target).pool
+    request, pool = version or ticket.request, (target or ticket.target).pool
     headers, names = edits.headers_for(pool, request), request.head.fields
     if added := ticket.router_headers:
         headers, names = without(headers, dict(added)) + added, names | dict(added)
-    return replica.headers_for(headers, names, record.request_id, rank, pool) + record.headers_for_replica()
+    headers = replica.headers_for(headers, names, record.request_id, rank, pool)
+    return headers if replica.is_provider else headers + record.headers_for_replica()
 
 
 async def with_edit(admission: Admission, request: ClientRequest, outgoing: Outgoing) -> Outgoing:
     """Gives the request with its body in `data`, edited and not compressed. Raises HttpError."""
     if outgoing.data is None:
-        body, encoding = request.body, request.encoding if request.encoding in ENCODINGS else b""
+        body, encoding = request.body, request.known_encoding
         size = body.held_bytes
         if outgoing.edit or encoding or size >= LARGE_BODY_BYTES:
             chunks, query = body.chunks.copy(), BodyQuery(encoding=encoding, edit=outgoing.edit or Edit())
@@ -156,6 +167,7 @@ def for_prefill(request: ClientRequest, outgoing: Outgoing, headers: Headers) ->
     copy = Outgoing(
         request, without(headers, ENCODING_HEADERS), Reading.ALONG, is_inference=outgoing.is_inference
     )
+    copy.body = outgoing.body
     copy.head, copy.route, copy.dialect = outgoing.head, outgoing.route, outgoing.dialect
     copy.data, copy.replaced_bytes, copy.fill = outgoing.data, outgoing.replaced_bytes, outgoing.fill
     return copy

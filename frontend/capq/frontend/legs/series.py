@@ -13,7 +13,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 from typing import Final, Protocol
 
 from capq.admission.acquires import sdk_timeout_s
@@ -23,6 +23,8 @@ from capq.admission.ticket import Ticket, TicketListener
 from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Head
+from capq.apis.limits import limits_in
+from capq.apis.rewriting import Rewrite
 from capq.frontend import retry
 from capq.frontend.downstream.interface import Sink
 from capq.frontend.filters.path import AnswerPath
@@ -33,8 +35,9 @@ from capq.frontend.legs.bill import UNTAKEN, Bill, Pace
 from capq.frontend.legs.handover import Handover
 from capq.frontend.legs.leg import Leg, LegListener, Patience
 from capq.frontend.legs.render import Outgoing
-from capq.frontend.legs.situation import situation_of, what_suits
-from capq.frontend.legs.verdicts import Result, failed
+from capq.frontend.legs.situation import situation_of, what_may_suit, what_suits
+from capq.frontend.legs.verdicts import Result, error_of, failed, failure_of_provider
+from capq.frontend.legs.versions import Versions, may_need_versions
 from capq.frontend.resuming.plan import CannotResume
 from capq.frontend.retry import Decision, Failure, RetryBudget
 from capq.frontend.telemetry.records import Record
@@ -48,6 +51,8 @@ from capq.session.routes import Target
 # Inference that is silent for so long on a replica that is down will not go on.
 SILENT_ON_DOWN_S: Final = 3.0
 
+_MOVES: Final = (Decision.MOVE, Decision.GO_ON, Decision.REQUEUE)
+
 
 class SeriesPhase(Enum):
     """Where a series is."""
@@ -55,7 +60,7 @@ class SeriesPhase(Enum):
     # Its ticket asks for a slot at the present target. The broker times that wait.
     WAITING = auto()
     # It holds a slot, and writes the request for that replica. This takes time only for a large body, a
-    # prompt that another replica computes first, or a stream that has begun.
+    # new version of it, a prompt that another replica computes first, or a stream that has begun.
     RENDERING = auto()
     # A leg runs. If that fails, `retry.decide` says whether to render again, to wait again or to give up.
     RUNNING = auto()
@@ -110,6 +115,8 @@ class Series(TicketListener, LegListener):
         self._deadline_s = deadline_s  # How long the client will wait for a replica to get the request.
         self._send_by = record.started_at + deadline_s
         self.ticket.leaves_at = record.started_at + min(deadline_s, sdk_timeout_s(request.head))
+        self._granted_at = math.inf  # Its first grant, from which the total timer runs.
+        self._versions: Versions | None = None
         self._handover: Handover | None = None
         self._task: asyncio.Task[object] | None = None  # It renders, or it rehearses a move.
         self._remarks = NO_REMARKS  # For the release of the lease that it holds.
@@ -156,14 +163,20 @@ class Series(TicketListener, LegListener):
             self._admission.driver.report_usage(self.ticket.acquire, usage)
         self.phase = SeriesPhase.OVER
         self.ticket.close()
+        if self._versions:
+            self._versions.close()
         del self._listener  # The cycle would wait for the garbage collector.
 
     # WAITING. The ticket calls these.
 
     def granted(self, lease: OwnLease) -> None:
         self._record.granted(lease)
-        if not (replica := self._shared.replicas.get(lease.replica, self.ticket.target.pool)):
+        target, self._granted_at = self.ticket.target, min(self._granted_at, lease.granted_at)
+        if not (replica := self._shared.replicas.get(lease.replica, target.pool)):
             return self._fail_on(lease.replica, Failure.UNREACHABLE, "it was removed")
+        if self._versions or may_need_versions(self._request, target, replica):
+            self._versions = self._versions or Versions(self._request)
+            self._versions.arrived(target, replica)
         if self._handover:
             self._handover.discard_if_stale(lease.granted_at)
         elif lease.prefill:
@@ -178,29 +191,53 @@ class Series(TicketListener, LegListener):
     # RENDERING.
 
     def _render(self, lease: OwnLease, replica: ReplicaClient, *, may_reuse: bool) -> None:
-        ticket, routes, self.phase = self.ticket, self._admission.driver.session.routes, SeriesPhase.RENDERING
+        self.phase, versions, has_begun = SeriesPhase.RENDERING, self._versions, self.begun is not None
+        if versions and (rewrite := versions.rewrite_for(self.ticket.target, replica, has_begun=has_begun)):
+            step = partial(self._rewrite, versions, rewrite, lease, replica, may_reuse)
+            self._task = self._admission.start_step(step, self._listener.fail)
+        else:
+            self._draft(lease, replica, may_reuse)
+
+    async def _rewrite(
+        self, versions: Versions, rewrite: Rewrite, lease: OwnLease, replica: ReplicaClient, may_reuse: bool
+    ) -> None:
         try:
-            outgoing = render.draft(routes, ticket, self._record, ticket.target, replica, lease.rank)
+            await versions.make(self._admission, rewrite)
+        except HttpError as error:
+            self._task = None
+            return self.leg_ended(failed(Failure.INEXPRESSIBLE, error))
+        self._task = None
+        return self._draft(lease, replica, may_reuse)
+
+    def _draft(self, lease: OwnLease, replica: ReplicaClient, may_reuse: bool) -> None:
+        ticket, routes = self.ticket, self._admission.driver.session.routes
+        try:
+            outgoing = render.draft(
+                routes, self._version(), ticket, self._record, ticket.target, replica, lease.rank
+            )
         except HttpError as error:
             return self._listener.fail(error)
         if outgoing.edit is None and not (self.begun or self._handover):
-            return self._run(self._patience(lease), replica, outgoing, self._path.sink, may_reuse)
+            return self._run(self._patience(), replica, outgoing, self._path.sink, may_reuse)
         rest = partial(self._render_rest, lease, replica, outgoing, may_reuse)
         self._task = self._admission.start_step(rest, self._listener.fail)
         return None
 
+    def _version(self) -> ClientRequest:
+        return self._versions.current if self._versions else self._request
+
     async def _render_rest(
         self, lease: OwnLease, replica: ReplicaClient, draft: Outgoing, may_reuse: bool
     ) -> None:
-        outgoing, sink = await render.with_edit(self._admission, self._request, draft), self._path.sink
+        outgoing, sink = await render.with_edit(self._admission, self._version(), draft), self._path.sink
         if begun := self.begun:
             try:
                 plan = await render.add_progress(outgoing, begun.resumer, replica)
             except CannotResume as obstacle:
                 self._task, begun.resumer.last_miss = None, str(obstacle)
                 return self._fail_on(lease.replica, Failure.UNFIT)
-            sink = begun.splice = begun.resumer.splice(plan, sink, self._missed)
-        patience = self._patience(lease)
+            sink = begun.splice = begun.resumer.splice(plan, begun.translated or sink, self._missed)
+        patience = self._patience()
         if handover := self._handover:
             if lease.prefill and await handover.run(lease.prefill, outgoing, patience):
                 self._runs = self._runs or 1  # The prompt may be what has killed that replica.
@@ -219,41 +256,63 @@ class Series(TicketListener, LegListener):
         self.phase, self.leg = SeriesPhase.RUNNING, Leg(replica, outgoing, patience, sink, self)
         self.leg.start(may_reuse=reuse, is_client_slow=self._is_client_slow)
 
-    def _patience(self, lease: OwnLease) -> Patience:
+    def _patience(self) -> Patience:
         pool, settings = self.ticket.target.pool, self._admission.settings
-        return Patience(pool, settings, lease.granted_at, self._send_by, self._deadline_s)
+        return Patience(pool, settings, self._granted_at, self._send_by, self._deadline_s)
 
     def leg_sent(self) -> None:
-        self._request.body.is_spare = self._request.body.is_complete
+        self._request.body.is_spare = self._version().body.is_spare = self._request.body.is_complete
 
     def leg_paces_upload(self, is_paused: bool) -> None:
         self._listener.pace_upload(is_paused)
 
     def leg_opening(self, head: Head, failure: Failure | None) -> bool:
-        lease, leg = self.ticket.lease, self.leg
+        lease, leg, versions, pause_s = self.ticket.lease, self.leg, self._versions, 0.0
         assert lease and leg
+        replica, answer = leg.replica, leg.reader.answer
+        if replica.is_provider:
+            limits = limits_in(head.status, leg.fields, answer, time())
+            limits.lease, pause_s = lease.acquire.lease, limits.retry_after_s
+            self._admission.driver.tell_limits(limits)
+            failure = failure_of_provider(limits) or failure
+        may_learn = versions and not (failure or self._handover) and self.ticket.is_known_route
+        if (
+            versions
+            and may_learn
+            and versions.learn(self.ticket.target, replica, head.status, answer.error_message)
+        ):
+            failure = Failure.MISUNDERSTOOD
         if failure:
-            error = errors.replica_failed(lease.replica, failure.cause)
-            if self._try_again(failure, error):
+            error = error_of(failure, lease.replica, answer)
+            if self._try_again(failure, error, pause_s):
                 return False
-            looks_whole = head.status < 300 and leg.replica.engine.name and not leg.reader.answer.tells_error
-            if self.begun or looks_whole:
+            looks_whole = head.status < 300 and replica.engine.name and not answer.tells_error
+            if self.begun or looks_whole or failure.is_of_account:
                 self._listener.fail(error, failure.outcome)
                 return False
         if self._handover:
             self._handover.forget()
         if not self.begun:
-            self.begun, self._send_by = Begun(self.ticket, leg), math.inf
-            if leg.reader.passed is None:
-                self._request.body.drop()
-            head.headers += (
-                (b"x-capq-replica", lease.replica.encode()),
-                (b"x-capq-queue-ms", b"%d" % int(self.ticket.queued_s * 1000)),
-                (b"x-request-id", self._record.request_id),
-            )
+            self._begin(head, leg, lease)
         elif self.begun.splice:
             self.begun.splice.reader = leg.reader
         return True
+
+    def _begin(self, head: Head, leg: Leg, lease: OwnLease) -> None:
+        """Commits to an answer, and adds what tells its client who has served it."""
+        head.headers += (
+            (b"x-capq-replica", lease.replica.encode()),
+            (b"x-capq-queue-ms", b"%d" % int(self.ticket.queued_s * 1000)),
+            (b"x-request-id", self._record.request_id),
+        )
+        head.headers += self.ticket.target.labels
+        versions = self._versions
+        translated = versions.begin(head, leg.sink, leg.replica, self._listener.fail) if versions else None
+        self.begun, self._send_by = Begun(self.ticket, leg, self._version(), translated), math.inf
+        if translated:
+            leg.sink = translated
+        if leg.reader.passed is None:
+            self.begun.request.body.drop()
 
     def leg_first_token(self) -> None:
         assert self.ticket.lease
@@ -344,16 +403,17 @@ class Series(TicketListener, LegListener):
     def _would_move(self, failure: Failure) -> bool:
         runs, budget = self._runs + failure.may_have_run, self._shared.retry_budget
         situation = situation_of(failure, self.ticket, self.leg, self.begun, runs, budget)
-        return retry.decide(failure, situation, self.ticket.target.pool) in (Decision.MOVE, Decision.REQUEUE)
+        return retry.decide(failure, situation, self.ticket.target.pool) in _MOVES
 
-    def _try_again(self, failure: Failure, error: HttpError) -> bool:
+    def _try_again(self, failure: Failure, error: HttpError, pause_s: float = 0.0) -> bool:
         """Follows the leg with another if `retry.decide` allows that, and says whether it did."""
         ticket, pool, lease, leg = self.ticket, self.ticket.target.pool, self.ticket.lease, self.leg
         assert lease
         if self._handover:
             failure = self._handover.decode_failed(failure)
         self._runs += failure.may_have_run
-        situation = situation_of(failure, ticket, leg, self.begun, self._runs, self._shared.retry_budget)
+        budget = self._shared.retry_budget
+        situation = situation_of(failure, ticket, leg, self.begun, self._runs, budget, pause_s)
         decision = retry.decide(failure, situation, pool)
         # Where requests can move, only one that another replica then serves counts against this one.
         can_be_tested = "died" in pool.retry_on and pool.retries > 0 and not ticket.acquire.replica
@@ -368,20 +428,24 @@ class Series(TicketListener, LegListener):
             if resumer := self.begun and self.begun.resumer:
                 self._note_obstacle(resumer.obstacle() or resumer.last_miss or retry.why_not(situation))
             return False
-        self._request.body.is_spare = False
+        (self.begun.request if self.begun else self._request).body.is_spare = False
         needs_new_pair = leg and lease.prefill and not leg.replica.engine.decodes_alone
         if decision is not Decision.RESEND or not leg or needs_new_pair:
-            self._move(failure, error, decision, lease.replica if is_in_doubt else "")
+            self._move(failure, error, decision, lease.replica if is_in_doubt else "", pause_s)
         else:
             self._add_to_bill(failure.outcome)
             self._stop_leg()
             self._render(lease, leg.replica, may_reuse=False)
         return True
 
-    def _move(self, failure: Failure, error: HttpError, decision: Decision, doubted: str) -> None:
+    def _move(
+        self, failure: Failure, error: HttpError, decision: Decision, doubted: str, pause_s: float
+    ) -> None:
         ticket, handover, suits = self.ticket, self._handover, what_suits(failure, self.leg, self.begun)
         prefill, pool = handover and handover.prefill, ticket.target.pool
-        if retry.costs_budget(failure, self._runs) and not self.begun:  # A resume is no new request.
+        may_suit = what_may_suit(failure, self.leg, self.begun)
+        is_new_load = not self.begun and decision is not Decision.GO_ON
+        if is_new_load and retry.costs_budget(failure, self._runs):
             self._shared.retry_budget.spend(pool, self._request.tenant.name)
         if handover and (self.begun or decision is Decision.WAIT):  # Its next prompt is computed anew.
             handover.discard()
@@ -391,12 +455,17 @@ class Series(TicketListener, LegListener):
             ticket.tried = (*ticket.tried[:-1], doubted := prefill.lease.replica)
         elif decision in (Decision.RESEND, Decision.REQUEUE):  # Its own replica may get it again.
             ticket.tried = ticket.tried[:-1]
+            ticket.other_tries += pool.provider
+        elif decision is Decision.WAIT and pool.provider:
+            ticket.other_tries += len(ticket.tried)
         self._record.retried(pool.name, is_resumed=self.begun is not None)
         if self.begun:
             self.begun.move()
         self.phase = SeriesPhase.WAITING
         if decision is Decision.WAIT:
-            ticket.start_over(error, granted_at)
+            ticket.start_over(error, granted_at, pause_s)
+        elif decision is Decision.GO_ON:
+            ticket.go_on(error, may_suit, doubted)
         elif decision is Decision.FALL_BACK:
             ticket.move(error, lambda _: False, doubted="", has_prefill=False)
         else:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from capq.apis.answer import ABORTED, OVERLOADED, Answer
-from capq.apis.errors import HttpError
+from capq.apis.errors import NO_CREDIT, TOO_LONG, HttpError, replica_failed
 from capq.apis.http import BUSY
 from capq.engines.engine import Engine
 from capq.frontend.filters.path import Reading
 from capq.frontend.legs.render import Outgoing
 from capq.frontend.retry import Failure
 from capq.protocol.enums import Outcome
+from capq.protocol.messages import ProviderLimits
 
 
 class Result:
@@ -48,7 +49,8 @@ def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: 
         return Failure.LEAVING
     if message.startswith(engine.crowding_errors):
         return Failure.CROWDED
-    if any(words in message for words in engine.length_errors):
+    is_of_length = answer.error_code.startswith(TOO_LONG)
+    if is_of_length or any(words in message for words in engine.length_errors):
         return Failure.TOO_LONG
     if meant == ABORTED != status or (meant >= 500 and message.startswith(engine.dying_errors)):
         return Failure.DIED
@@ -60,6 +62,21 @@ def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: 
         if outgoing.reading is Reading.NOTED and answer.content_events and status < 300
         else Failure.ERRORED
     )
+
+
+def error_of(failure: Failure, url: str, answer: Answer) -> HttpError:
+    """Gives what the client is told if a failed opening is followed by nothing better."""
+    if failure is Failure.TOO_LONG:  # Agents compact their conversation on the engine's own words.
+        return HttpError(400, TOO_LONG, answer.error_message)
+    if failure is Failure.NO_CREDIT:
+        return HttpError(429, NO_CREDIT, f"the provider {url} has no credit left")
+    return replica_failed(url, failure.cause)
+
+
+def failure_of_provider(limits: ProviderLimits) -> Failure | None:
+    if limits.has_no_credit or limits.refuses_key:
+        return Failure.NO_CREDIT if limits.has_no_credit else Failure.WRONG_KEY
+    return Failure.REFUSED if limits.retry_after_s else None
 
 
 def is_turned_away(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> bool:

@@ -119,6 +119,8 @@ class Resumer:
             if (self._models & {model} if model else self._models) - witness.replica.info.models.keys():
                 raise CannotResume("the other replica does not list its model")
             may_store = endpoint.dialect.stores_answers and request.get("store") is not False
+            if may_store and witness.replica.is_provider:
+                raise CannotResume("its provider would have stored it, since `store` is not false")
             if may_store and witness.replica.engine is not self._engine:
                 raise CannotResume("another engine cannot show whether its own would have stored it")
             if may_store and await witness.stores(endpoint.route, request):

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from capq.apis.http import Head, Headers
 from capq.apis.neutral import CALL, REASONING, Close, End, Inexpressible, Json, NeutralEvent, Part, Piece
 from capq.apis.readers import Reader
-from capq.apis.translation.responses import CUSTOM_INPUT
+from capq.apis.translation.responses import custom_text
 from capq.apis.translation.translation import MORE_THAN_TEXT, Writer, load_event
 from capq.frontend.resuming.plan import CannotResume, Plan, Way
 from capq.protocol.messages import Usage
@@ -135,11 +133,8 @@ class Splice:
 
     def _end_call(self) -> None:
         text, self._arguments = self._arguments, ""
-        if text and self._call and self._call.is_custom:
-            with suppress(ValueError):
-                match json.loads(text):
-                    case dict(arguments) if isinstance(arguments.get(CUSTOM_INPUT), str):
-                        text = arguments[CUSTOM_INPUT]
+        if self._call and self._call.is_custom:
+            text = custom_text(text)
         if text:
             self._join(Piece(CALL, text))
 

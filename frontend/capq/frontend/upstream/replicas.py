@@ -9,11 +9,13 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from capq.apis.http import Headers, without
-from capq.engines import engine_named
+from capq.engines import PROVIDER, engine_named
+from capq.frontend.upstream import providers
 from capq.frontend.upstream.connection import IdleConnections, Upstream
 from capq.frontend.upstream.dialing import REPLICA_HEADER, ReplicaAddress
 from capq.frontend.upstream.http1 import Http1Upstream
 from capq.frontend.upstream.http2 import Http2Upstream
+from capq.frontend.upstream.quirks import Quirks
 from capq.frontend.writes import WriteCoalescer
 from capq.protocol.messages import PoolRoute, ReplicaInfo
 from capq.session.routes import RouteTable
@@ -30,6 +32,8 @@ class ReplicaClient:
     def __init__(self, info: ReplicaInfo, writes: WriteCoalescer, *, speaks_http2: bool) -> None:
         self.info = info
         self.engine = engine_named(info.engine)
+        self.is_provider = self.engine is PROVIDER
+        self.quirks = Quirks()
         self.speaks_http2 = speaks_http2
         self.idle = IdleConnections()
         self._writes = writes
@@ -51,6 +55,8 @@ class ReplicaClient:
     ) -> Headers:
         """Lists what a request carries besides the configured headers. `names` has those of `headers`."""
         dropped = self._dropped if pool.trust_clients else self._dropped_unless_trusted
+        if self.is_provider:
+            headers = without(providers.request_headers(headers), dropped)
         headers = without(headers, dropped) if any(name in names for name in dropped) else headers
         headers = [*headers, (b"x-request-id", request_id)]
         if self.info.ranks > 1 and rank is not None:

@@ -72,6 +72,7 @@ def pool_route(pool: Pool) -> PoolRoute:
     fields |= {f"{name}_timeout_s": seconds or 0.0 for name, seconds in timeouts}
     fields.update(
         name=pool.name,
+        models=pool.declared_models,
         replicas=tuple(replica.url for replica in pool.replicas),
         application=settings.application or pool.name,
         fallback=pool.fallback,

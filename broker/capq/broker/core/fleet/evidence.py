@@ -16,9 +16,10 @@ from capq.broker.core.fleet.work import Work
 from capq.engines import engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.enums import Outcome, ReplicaState
-from capq.protocol.messages import DECODE, PREFILL, Release
+from capq.protocol.messages import DECODE, PREFILL, ProviderLimits, Release
 
 MODELS_OF_A_BAD_REPLICA: Final = 3  # If so many of its models fail, the fault is the replica's.
+RUN_LEARNING: Final = 0.1
 
 
 class Evidence:
@@ -119,6 +120,8 @@ class Evidence:
         work.place = rooms.slots_beside(replica, work)
         replica.cache_hits.has_fetched |= work.is_handed_over
         replica.update_free()
+        if replica.allowance:
+            replica.allowance.take(work.acquire)
         if replica.loaded_models is not None:
             rooms.note_used(replica, work.model)
         if is_granted and replica.health.ejections:
@@ -135,6 +138,18 @@ class Evidence:
             replica.first_tokens.add(after_s)
             replica.limiter.first_token(replica.leases[lease], now)
 
+    def limits_told(self, replica: Replica, lease: Hashable, limits: ProviderLimits, now: float) -> None:
+        """Takes what a provider's answer has said. One that no pause would help is ejected."""
+        health, work = replica.health, replica.leases.get(lease)
+        if not (replica.allowance and work):
+            return
+        replica.allowance.told(work.acquire.model, limits, now)
+        work.is_explained = limits.retry_after_s > 0 or limits.has_no_credit or limits.refuses_key
+        if (limits.has_no_credit or limits.refuses_key) and (not health.ejections or lease is health.trial):
+            replica.lacks_credit = limits.has_no_credit
+            health.eject("it has no credit left" if limits.has_no_credit else "it refuses its key", now)
+            self._states.review(replica, now)
+
     def return_slot(self, replica: Replica, lease: Hashable, release: Release, now: float) -> None:
         """Frees a lease's slot, and learns from its outcome."""
         had_room, work, health = replica.has_room, replica.leases.pop(lease), replica.health
@@ -143,7 +158,9 @@ class Evidence:
         replica.ended.append(lease)
         replica.cache_hits.released(release, work)
         if is_served := release.outcome is Outcome.SERVED:
-            health.progress_at = now
+            health.progress_at, replica.lacks_credit = now, False
+            took_s = now - work.granted_at
+            replica.run_s += RUN_LEARNING * (took_s - replica.run_s) if replica.run_s else took_s
             replica.stalls.answered(work)
             replica.model_health.served(work.model)
             replica.limiter.served(work, release.output_tokens, now)
@@ -170,7 +187,7 @@ class Evidence:
         if model in listed and len(models.ejected_until) + 1 < min(len(listed), MODELS_OF_A_BAD_REPLICA):
             models.eject(model, health.settings, now)
             self._states.changed(replica)
-        elif not _is_last(replica):
+        elif replica.allowance or not _is_last(replica):
             health.eject(f"{errors} requests in a row failed", now)
         self._states.review(replica, now)
 
@@ -183,7 +200,11 @@ class Evidence:
     def _failed(self, replica: Replica, lease: Hashable, work: Work, release: Release, now: float) -> None:
         health, outcome = replica.health, release.outcome
         replica.failures += 1
-        if outcome is Outcome.UNREACHABLE:
+        if work.is_explained:
+            return
+        if replica.allowance and not release.is_in_doubt:  # No probe would take it out.
+            health.failed(lease, now, is_last=False)
+        elif outcome is Outcome.UNREACHABLE:
             health.unreachable()
             self._states.pending().suspects[replica] = None
         elif release.is_leaving:

@@ -11,7 +11,7 @@ from capq.broker.core.fleet.learning import SlotLearner, Uptake
 from capq.broker.core.fleet.timings import Timings
 from capq.broker.core.fleet.work import Work
 from capq.config.pools import DEFAULT_CAPACITY
-from capq.engines import engine_named
+from capq.engines import PROVIDER, engine_named
 from capq.engines.engine import EngineFacts, EngineLoad
 
 FULL_FOR_S: Final = 2.0
@@ -24,7 +24,7 @@ class Limiter:
         self.configured = 0  # Zero where the settings give no capacity.
         self.recalled_slots = 0  # What an earlier broker had learned.
         self._facts = EngineFacts()
-        self._learner: SlotLearner | None = None  # A plain service has none.
+        self._learner: SlotLearner | None = None  # A plain service has none, nor has a provider.
         self._gauges = Gauges()
         self._timings = Timings(self._facts)
         self._trial_slots = 0  # These are allowed until the next look.
@@ -65,7 +65,7 @@ class Limiter:
         if facts.engine != self._facts.engine:
             self._learner = None
         self._facts = facts
-        if not self._learner and (facts.engine or facts.models):
+        if not self._learner and (facts.engine or facts.models) and facts.engine != PROVIDER.name:
             self._learner = SlotLearner(engine_named(facts.engine).usual_slots)
             self.restarted()
             self.recall(self.recalled_slots)

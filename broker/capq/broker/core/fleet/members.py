@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Final
 
+from capq.broker.core.fleet.allowance import Allowance
 from capq.broker.core.fleet.cache_hits import CacheHits
 from capq.broker.core.fleet.health import ReplicaHealth
 from capq.broker.core.fleet.limiter import Limiter
@@ -38,6 +39,8 @@ class Replica:
     model_health: ModelHealth = field(default_factory=ModelHealth)
     stalls: Stalls = field(default_factory=Stalls)
     limiter: Limiter = field(default_factory=Limiter)
+    allowance: Allowance | None = None  # Only a provider has one.
+    lacks_credit: bool = False  # It is a provider, and has said so since it last served a request.
     facts: EngineFacts = field(default_factory=EngineFacts)
     load: EngineLoad | None = None  # The last that its engine told.
     load_read_at: float = -math.inf
@@ -54,6 +57,7 @@ class Replica:
     ended: deque[Hashable] = field(default_factory=lambda: deque(maxlen=ENDED_LEASES))  # Its last leases.
     slots_used: int = 0  # The sum over its leases.
     used_at: float = -math.inf  # When a lease last ended.
+    run_s: float = 0.0  # How long a lease has lately held its slot.
     cache_hits: CacheHits = field(default_factory=CacheHits)
     failures: int = 0  # Requests that it failed, refused, or could not be reached for.
     first_tokens: Histogram = field(default_factory=Histogram)  # These are timed from the grant.
@@ -87,8 +91,8 @@ class Replica:
 
     @property
     def is_probed(self) -> bool:
-        """Whether capq itself calls it. If not, callers that bypass the broker may fill it too."""
-        return self.settings.protocol != "none"
+        """Whether the broker itself calls it. If not, callers that bypass the broker may fill it too."""
+        return self.settings.protocol != "none" and self.allowance is None
 
     @property
     def is_unheard(self) -> bool:
@@ -158,6 +162,7 @@ class Pool:
         self.replicas: Replicas = {}
         self.free: Replicas = {}  # Those with a slot to give, the least recently touched first.
         self.starting: set[Replica] = set()
+        self.declared_models: tuple[str, ...] = ()  # What it serves, whether or not a replica lists it now.
         self.models = ModelNames()
         self.context_lengths: list[int] = []  # Those of its replicas, in order.
         self.has_rooms = False  # In some of its replicas, a free slot does not suit every request.
@@ -165,6 +170,7 @@ class Pool:
         self.awaited_rooms: set[tuple[Replica, str]] = set()
         self.leases: set[Hashable] = set()  # Those that hold a slot.
         self.grants = self.releases = self.timeouts = 0
+        self.overflowed_s = 0.0  # The time for which the requests that went on would have held a slot.
         self.refusals: Counter[RefusalReason] = Counter()
         self.tenants: defaultdict[str, TenantCounts] = defaultdict(TenantCounts)
         self.queue_waits, self.first_tokens = Histogram(), Histogram()
@@ -190,9 +196,10 @@ class Pool:
     def usage_model(self, model: str, *, was_answered: bool) -> str:
         """Gives the name under which a model's usage counts. It is empty for a name that may be made up.
 
-        A fallback server lists no models, so only an answer shows that it has one.
+        A fallback server or a provider lists no models, so only an answer shows that it has one.
         """
-        return self.models.find(model) or (model if was_answered and self.settings.fallback else "")
+        is_unlisted = self.settings.fallback or self.settings.provider
+        return self.models.find(model) or (model if was_answered and is_unlisted else "")
 
     def serving(self, model: str, *, prefilling: bool = False) -> Replicas:
         """Finds the usable replicas that answer for a model, however it is spelled, or prefill for it."""
@@ -248,7 +255,7 @@ class Pool:
     def regroup(self) -> None:
         """Works out anew which replicas serve which requests."""
         unheard = next((replica.url for replica in self.replicas if replica.is_unheard), "")
-        self.models = ModelNames((replica.facts for replica in self.replicas), unheard)
+        self.models = ModelNames((replica.facts for replica in self.replicas), unheard, self.declared_models)
         self.context_lengths = sorted({replica.facts.context_length for replica in self.replicas} - {0})
         self.has_rooms = any(replica.has_rooms for replica in self.replicas)
         self._serving.clear()

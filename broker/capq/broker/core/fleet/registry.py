@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Final
 
+from capq.broker.core.fleet.allowance import Allowance
 from capq.broker.core.fleet.announcements import pool_route, replica_access
 from capq.broker.core.fleet.evidence import Evidence
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Pool, Replica
 from capq.broker.core.fleet.states import States
 from capq.config.pools import PoolConfig, ReplicaConfig
+from capq.engines import PROVIDER
+from capq.engines.engine import EngineFacts
 from capq.net.addresses import replica_key
 from capq.protocol.messages import PoolRoute
 
@@ -67,6 +70,7 @@ class Fleet:
         for pool in changed:
             pool.settings, pool.free, pool.starting = settings[pool.name], {}, set()
             pool.replicas = {self.find_or_add(entry.url): None for entry in pool.settings.replicas}
+            pool.declared_models = _declared_models(pool)
             entries |= {replica: [] for replica in pool.replicas}
         for pool in self.pools.values():
             for entry in () if entries.keys().isdisjoint(pool.replicas) else pool.settings.replicas:
@@ -102,6 +106,10 @@ class Fleet:
             if (access := replica_access(replica, entries)) != replica.access:
                 replica.access = access
                 self.states.pending().replicas[replica] = None
+            is_provider = any(pool.settings.provider for pool in replica.pools)
+            if is_provider != (replica.allowance is not None):
+                replica.allowance, replica.lacks_credit = Allowance() if is_provider else None, False
+                self.evidence.described(replica, EngineFacts(PROVIDER.name if is_provider else ""), now)
             if not replica.is_probed:
                 replica.health.probed(Probe.PASSED, "", now, is_last=False)
         self.states.review(replica, now)
@@ -109,3 +117,10 @@ class Fleet:
     def evacuate(self, replica: Replica) -> None:
         replica.is_evacuated = replica.drained
         self.states.changed(replica)
+
+
+def _declared_models(pool: Pool) -> tuple[str, ...]:
+    """Lists what a pool serves without its replicas' word. One that is scaled to zero keeps its last."""
+    settings = pool.settings
+    is_scaled_to_zero = not pool.replicas and (settings.discovery or settings.when_down == "wait")
+    return settings.models or (tuple(sorted(pool.models.listed)) if is_scaled_to_zero else ())

@@ -20,6 +20,7 @@ class Work:
         self.place = 0  # The slots that were in use in its room once it had its own.
         self.streams = acquire.streaming
         self.is_handed_over = False  # Another replica computes its prompt.
+        self.is_explained = False  # Its provider has said why it refuses, and that has been acted on.
         self.rank = rank
         self.acquire = acquire
         self.byte_s = 0.0  # The longest that a byte of its prompt may take to prefill.

@@ -40,6 +40,7 @@ class HoldReason(Enum):
     PLACE = auto()  # Conversations have outgrown the caches, and it waits in line for a place.
     MODEL = auto()  # The replicas that have its model loaded are full.
     ROOM = auto()  # Each replica with a free slot has none for its model, or too little shared context.
+    PROVIDER = auto()  # Its provider has asked for a pause.
     PREFILL_SLOT = auto()  # Every prefill replica is full.
     DECODE_MEMORY = auto()  # No decode replica has room in its KV memory.
     ALL_BUSY = auto()  # No engine could start its prefill now, nor that of any waiter behind it.

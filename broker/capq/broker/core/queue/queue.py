@@ -13,6 +13,7 @@ from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.queue.fairness import Fairness, Standing
 from capq.broker.core.queue.lanes import Lane, LaneGroup, Waiter
 from capq.broker.core.queue.line import Line
+from capq.broker.core.queue.overflow import Overflow
 from capq.broker.core.queue.overload import AdaptiveLifo
 
 # A whole queue may time out at once. It goes in steps, so that beats are answered.
@@ -32,6 +33,7 @@ class Queue:
         self.fairness = Fairness()
         self.line = Line()
         self.lifo = AdaptiveLifo()
+        self.overflow = Overflow()
         self.most_waiting = 0
         self.ageing_counts = True  # For every other grant. `Round._precedence` says why.
         self._has_parked = False
@@ -66,6 +68,7 @@ class Queue:
         lane, group = waiter.lane, waiter.lane.group
         lane.remove(waiter)
         self.line.leave(waiter)
+        self.overflow.removed(lease)
         if not (lane.waiters or lane.parked):
             del group.lanes[lane.account]
             if not group.lanes:

@@ -71,7 +71,7 @@ class Round:
         if hold.parks:
             self._step()
             return
-        if hold.reason is HoldReason.ROOM:  # Those behind it in its lane wait for the same rooms.
+        if hold.reason in (HoldReason.ROOM, HoldReason.PROVIDER):  # Those behind it wait for the same.
             return
         if hold.reason is HoldReason.ALL_BUSY:
             self._all_busy = self._lane.group.replicas

@@ -75,6 +75,11 @@ class Account:
         self.requests = _resized(self.requests, settings.requests_per_minute, settings.request_burst, now)
         self.tokens = _resized(self.tokens, settings.tokens_per_minute, settings.token_burst, now)
 
+    def may_use(self, pool: Pool) -> bool:
+        """Callers that name no tenant hold the broker's own secret, so they may use a provider too."""
+        named = self.settings.pools
+        return pool.name in named if named else not (pool.settings.provider and self.name)
+
     def estimate(self, acquire: Acquire) -> Charge:
         """Estimates a request's cost. `max_tokens` is only a cap, since clients set it far too high."""
         output = min(self.usual_output_tokens, acquire.max_tokens or math.inf) if acquire.generates else 0
@@ -227,6 +232,7 @@ def _info(name: str, settings: TenantConfig) -> TenantInfo:
         name=name,
         key_hashes=settings.all_key_hashes,
         pools=settings.pools,
+        models=settings.models,
         priority=PRIORITIES[settings.priority],
         max_priority=PRIORITIES[settings.max_priority or settings.priority],
         cache_salt=key_of(settings.cache_salt or f"\0{name}"),

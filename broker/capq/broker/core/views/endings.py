@@ -34,6 +34,8 @@ _OUTCOMES = {
 def ending(lease: LeaseRecord) -> tuple[Ending, str]:
     """Gives the kind of its end, and the cause in words."""
     if refusal := lease.refusal:
+        if refusal.reason is RefusalReason.OVERFLOW:
+            return Ending.MOVED, refusal.message
         is_timeout = refusal.reason is RefusalReason.QUEUE_TIMEOUT
         return Ending.TIMED_OUT if is_timeout else Ending.REFUSED, refusal.message
     if not (release := lease.release):

@@ -17,6 +17,7 @@ from capq.broker.core.histogram import Histogram
 from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.sessions import Sessions
+from capq.broker.core.targets import Targets
 from capq.broker.core.tenants.accounts import OTHER_MODELS, Tenants, UsageTotals
 from capq.broker.core.views.lag import Lag, lags
 from capq.broker.core.views.waits import obstacle
@@ -24,7 +25,7 @@ from capq.broker.core.waiting import WaitingLeases
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.enums import RefusalReason, ReplicaState
-from capq.protocol.messages import PoolRoute, ReplicaInfo, TenantInfo
+from capq.protocol.messages import PoolRoute, ReplicaInfo, TargetRoute, TenantInfo
 
 STALE_LOAD_S = 5.0  # An older reading of a replica that is down tells of a server that has gone.
 
@@ -89,6 +90,8 @@ class PoolView(View, frozen=True, eq=False, gc=False):
     grants: int
     releases: int
     timeouts: int
+    overflows: int  # They went on to another target, so they are not among the refusals.
+    overflowed_s: float  # The time for which they would have held a slot.
     refusals: int
     queue_refusals: int
     no_replica_refusals: int
@@ -109,6 +112,18 @@ class TenantView(View, frozen=True, eq=False, gc=False):
     usage: dict[str, UsageTotals]  # By model.
 
 
+class TargetView(Struct, frozen=True, gc=False):
+    name: str  # The one under `models`.
+    route: TargetRoute
+    served: int
+    failed: int
+    overflowed: int
+    prompt_tokens: int
+    output_tokens: int
+    answer_s: float
+    first_tokens: Histogram
+
+
 class FleetView(Struct, frozen=True, gc=False):
     """Everything at one moment."""
 
@@ -119,6 +134,7 @@ class FleetView(Struct, frozen=True, gc=False):
     sessions: int
     frontends: int | None  # Those that are connected. It is None until one has been.
     plain_frontends: int  # Those of them that are not compiled.
+    targets: list[TargetView]
 
 
 class FleetViews:
@@ -129,6 +145,7 @@ class FleetViews:
         fleet: Fleet,
         placement: Placement,
         tenants: Tenants,
+        targets: Targets,
         waiting: WaitingLeases,
         dispatcher: Dispatcher,
         sessions: Sessions,
@@ -136,6 +153,7 @@ class FleetViews:
         self._fleet = fleet
         self._placement = placement
         self._tenants = tenants
+        self._targets = targets
         self._waiting = waiting
         self._dispatcher = dispatcher
         self._sessions = sessions
@@ -199,8 +217,9 @@ class FleetViews:
         connected = [each for each in sessions if each.is_frontend and each.link]
         plain = sum(not each.is_compiled for each in connected)
         frontends = len(connected) if self._sessions.has_had_frontend else None
+        tenants, targets = self._of_tenants(), self._of_targets()
         yield FleetView(
-            now, pools, list(replicas.values()), self._of_tenants(), len(sessions), frontends, plain
+            now, pools, list(replicas.values()), tenants, len(sessions), frontends, plain, targets
         )
 
     def lags(self, pool: str, now: float) -> dict[str, Lag]:
@@ -277,7 +296,9 @@ class FleetViews:
             grants=pool.grants,
             releases=pool.releases,
             timeouts=pool.timeouts,
-            refusals=pool.refusals.total(),
+            overflows=pool.refusals[RefusalReason.OVERFLOW],
+            overflowed_s=pool.overflowed_s,
+            refusals=pool.refusals.total() - pool.refusals[RefusalReason.OVERFLOW],
             queue_refusals=pool.refusals[RefusalReason.QUEUE_FULL] + pool.timeouts,
             no_replica_refusals=pool.refusals[RefusalReason.NO_REPLICA],
             tenants=self._tenants_in(pool),
@@ -287,6 +308,14 @@ class FleetViews:
             in_line=in_line,
             cache_shortfall=cache_shortfall,
         )
+
+    def _of_targets(self) -> list[TargetView]:
+        views = []
+        for name, route in ((model.name, each) for model in self._targets.routes for each in model.targets):
+            its = self._targets.counts[route.key]
+            figures = its.served, its.failed, its.overflowed, its.prompt_tokens, its.output_tokens
+            views.append(TargetView(name, route, *figures, its.answer_s, its.first_tokens.copy()))
+        return views
 
     def _tenants_in(self, pool: Pool) -> list[TenantView]:
         """Lists the tenants that have used a pool or wait in it. Their usage is not by model."""

@@ -94,6 +94,19 @@ const TENANT_COLUMNS = [
   { ...HITS, kind: "wide" },
 ];
 
+const TARGET_COLUMNS = [
+  { title: "Model", cell: (target) => target.name },
+  { title: "Target", cell: ({ pool, model }) => (model ? `${pool}: ${model}` : pool) },
+  optional("Weight", "weight", "number detail"),
+  { title: "Served", kind: "number", cell: (target) => count(target.served) },
+  { title: "Failed", kind: "number", cell: (target) => nonzero("severe", target.failed) },
+  { title: "Overflowed", kind: "number wide", hint: "Went on, and did not wait", cell: (t) => count(t.overflowed) },
+  { title: "First token", kind: "number wide", hint: "The mean", cell: (t) => seconds(t.first_token_mean_s || null) },
+  { title: "Its p95", kind: "number detail", cell: (target) => seconds(target.first_token_p95_s || null) },
+  { title: "Answer", kind: "number detail", hint: "The mean, from the grant", cell: (t) => seconds(t.answer_s || null) },
+  { title: "Output", kind: "number detail", hint: "The mean, in tokens", cell: (t) => count(Math.round(t.output_tokens)) },
+];
+
 const FRONTEND_COLUMNS = [
   { title: "Kind", kind: "wide", cell: (frontend) => (frontend.is_frontend ? "frontend" : "client") },
   optional("Zone", "zone", "wide"),
@@ -170,6 +183,11 @@ export function showReplicas(replicas, findings, filter) {
   const engines = rows.filter((replica) => replica.engine);
   const waitingInside = (replica) => replica.load?.waiting ?? 0;
   fillWorstFirst("engines", [name, ...ENGINE_COLUMNS], engines, () => "", waitingInside).hidden = engines.length === 0;
+}
+
+export function showTargets(targets) {
+  const note = targets.length > MOST_ROWS ? `The first ${MOST_ROWS} of ${count(targets.length)}` : "Since the broker started";
+  fill("targets", TARGET_COLUMNS, targets.slice(0, MOST_ROWS), note).hidden = targets.length === 0;
 }
 
 export function showTenants(tenants, findings) {

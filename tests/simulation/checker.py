@@ -6,10 +6,11 @@ Only a learned capacity is taken from the broker, as its status shows it.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
 
-from capq.protocol.messages import Ack, Beat, Grant, Hello, Routes, Shares, SharesHeld
+from capq.protocol.messages import Ack, Beat, Grant, Hello, Refusal, Routes, Shares, SharesHeld
 from tests.simulation.timeline import EXPIRY_S, MAX_DRIFT, TIMERS
 
 STALL_S = 0.2  # between a broker's ticks
@@ -36,6 +37,7 @@ class Checker:
         self.expects_no_faults = False
         self.output_tokens = 0  # that a tenant must pay for
         self.may_have_lost_usage = False
+        self.overflows = Counter()  # by who refused: the broker, or a session by itself
         self.always_in = {}  # by pool: the URLs that it has listed throughout
         self._capacities = [(0.0, {})]  # since when, and by URL
         self._issued_at = {}  # of each Grant and Shares, by identity
@@ -152,6 +154,7 @@ class WorkerWatch:
         self._is_running = False  # the timer
         self._has_told_a_ready_broker = False
         self._fresh_grants = {}, -math.inf  # those of the last batch, and when it came
+        self._refusals = []  # those of the last batch
         self._deals = {}  # by version
         self._pools = set()  # that it has heard of
         self._was_dealt = self._shares_are_live = False
@@ -196,6 +199,7 @@ class WorkerWatch:
         slots = {(each.lease, each.replica): each for each in grants}
         slots |= {(each.lease + 1, each.prefill_replica): each for each in grants if each.prefill_replica}
         self._fresh_grants = slots, self._timeline.now
+        self._refusals = [each for each in messages if type(each) is Refusal]
         for message in messages if stream is self._stream else ():
             if type(message) is Ack:
                 self._lapses_at = self._beats_sent_at[message.beat] + TIMERS.timeout / self.worker.clock_rate
@@ -226,6 +230,13 @@ class WorkerWatch:
     def asked_for_fallback(self, lease):
         if not (lease.replica or self._stream) and lease.acquire.pool in self._pools:
             raise Violation("fallback waits", f"{self.worker} has no stream, and holds back {lease}")
+
+    def overflowed(self, lease, clock):
+        """Only a request with a limit goes on. A session sends it on by itself only once that has passed."""
+        max_wait_s, is_alone = lease.acquire.max_wait_s, lease.refusal not in self._refusals
+        self._checker.overflows["session" if is_alone else "broker"] += 1
+        if not max_wait_s or (is_alone and (self.is_in_touch() or lease.waited_s(clock) < max_wait_s)):
+            raise Violation("needless overflow", f"{self.worker} sent {lease} on to its next target")
 
     def closed(self, lease):
         del self.open[lease]

@@ -1,6 +1,7 @@
 """The quick set. `python -m tests.simulation` runs as many seeds as you like."""
 
 import itertools
+from collections import Counter
 
 import pytest
 
@@ -47,6 +48,17 @@ def test_the_promise_holds():
     broken = {seed: rule for seed in range(SEEDS) if (rule := broken_rule(seed))}
 
     assert broken == {}, "replay one with `python -m tests.simulation --seed SEED`"
+
+
+def test_the_quick_set_has_overflows_from_the_broker_and_from_a_session_without_one():
+    overflows = Counter()
+    for seed in range(SEEDS):
+        (world := world_of(seed)).run()
+        overflows += world.checker.overflows
+        if min(overflows["broker"], overflows["session"]) >= 5:
+            return
+
+    pytest.fail(f"there were only {overflows}")
 
 
 @pytest.mark.plain

@@ -69,6 +69,12 @@ class WorkerHost(Process):
             self.cancel(request)
         elif lease.refusal and lease.refusal.reason is RefusalReason.NO_REPLICA and request.acquire.tenant:
             self._ask(request, to_fallback=True)
+        elif lease.refusal and lease.refusal.reason is RefusalReason.OVERFLOW:
+            self._watch.overflowed(lease, self.clock)
+            if self._world.random.random() < 0.5:  # Its next target is full too, and so it comes back.
+                self.later(RETRY_S, self._ask, request)
+            else:
+                self.cancel(request)
         elif lease.refusal:
             self.later(RETRY_S, self._ask, request)
         else:

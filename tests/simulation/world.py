@@ -59,6 +59,7 @@ class World:
         self._max_waiting = random.choice((2, 1000, 1000, 1000))
         self._modes = random.choice((MODES, MODES, ["share"], ["share"], ["wait"], ["abort"]))
         self._longest_s = random.choice(((0.1, 0.4), (0.1, 0.4, 2.5), (0.4, 2.5), (4,)))  # of requests
+        self._max_waits_s = (0.0, 0.05, 0.3, 1.0) if seed % 7 < 2 else ()
         self._numbers = itertools.count(1)
         self._settled_at = 0.0
         self.brokers = {}  # by seat
@@ -155,6 +156,9 @@ class World:
         acquire.splits = bool(self.splitting_engine) and random.random() < 0.9
         if self.fallback:
             acquire.tenant, acquire.to_fallback = TENANT, random.random() < 0.2
+        if self._max_waits_s:
+            acquire.max_wait_s, acquire.stays = random.choice(self._max_waits_s), random.random() < 0.2
+            acquire.has_next_target, acquire.conversation = True, random.randrange(3)
         request = Request(acquire, random.random() * random.choice(self._longest_s))
         if random.random() < 0.1 and not self.checker.expects_no_faults:
             request.outcome = random.choice((Outcome.FAILED, Outcome.FAILED, Outcome.REFUSED))

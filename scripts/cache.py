@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capq"
+AGENTS = FOLDER / "agents"
 CONDA_PREFIX = FOLDER / "programs"
 GGUF_MODEL = FOLDER / "SmolLM2-135M-Instruct-Q8_0.gguf"
 OLLAMA_PREFIX = FOLDER / "ollama"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 
 from capq.apis.neutral import CALL, REASONING, TEXT, End, Inexpressible, Json, NeutralEvent, Part, Piece
@@ -35,7 +36,8 @@ def read(chunk: Json, *, is_exact: bool = True) -> Iterator[NeutralEvent]:
             if name := function.get("name"):
                 yield Part(CALL, key, _text(call.get("id") or ""), _text(name))
             if arguments := function.get("arguments"):
-                yield Piece(CALL, _text(arguments), key)
+                is_parsed = isinstance(arguments, dict) and not is_exact  # As some servers give them.
+                yield Piece(CALL, json.dumps(arguments) if is_parsed else _text(arguments), key)
         if reason := choice.get("finish_reason"):
             stop = choice.get("stop_reason") or choice.get("matched_stop")
             yield End(_text(reason), stop if isinstance(stop, str) else None)

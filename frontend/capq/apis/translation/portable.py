@@ -72,7 +72,7 @@ def portable_chat(request: Json, translation: Translation, *, is_for_provider: b
 
 
 def _plain_messages(messages: list[Json]) -> tuple[list[Json], set[str]]:
-    """Gives one system message at most, and no two messages of the user in a row. Also lists the tools found.
+    """Gives one system message at most, and no two messages of one role in a row. Also lists the tools found.
 
     A later system message becomes the user's, in its place. In the first one it would spoil the cache.
     """
@@ -104,10 +104,14 @@ def _plain_messages(messages: list[Json]) -> tuple[list[Json], set[str]]:
 def _add(messages: list[Json], message: Json, parts: list[Json]) -> None:
     last = messages[-1] if messages else {}
     is_same = (last.get("role"), last.get("tool_call_id")) == (message["role"], message.get("tool_call_id"))
-    if is_same and message["role"] != "assistant":
-        last["content"] += parts
-    else:
+    if not is_same:
         messages.append(message | {"content": parts})
+        return
+    # An answer may have text after its calls, and servers want nothing between those and their results.
+    last["content"] += parts
+    for name in ("tool_calls", "reasoning", "reasoning_content"):
+        if name in message:
+            last[name] = last[name] + message[name] if name in last else message[name]
 
 
 def _parts(content: Any) -> list[Json]:

@@ -121,7 +121,7 @@ def to_chat(request: Json, style: ChatStyle) -> Chat:
 
 def _check_rest(request: Json, chat: Chat) -> None:
     """Deals with what engines pass over in silence."""
-    if not request.get("input"):
+    if not (request.get("input") and chat.fields["messages"]):
         raise Inexpressible(field="input", kind="none")
 
     def check_included(name: object) -> None:
@@ -156,7 +156,9 @@ def _chat_tools(tool: object, chat: Chat, style: ChatStyle, namespace: Json | No
             is_portable or not outer
         ):
             part, parameters = Part(CALL, name=name, namespace=outer, is_custom=True), _CUSTOM_SCHEMA
-        case {"type": "namespace", "name": str(), "tools": list(inner)} if "namespace" in style.tool_kinds:
+        case {"type": "namespace", "name": str(), "tools": list(inner)} if (
+            "namespace" in style.tool_kinds and not namespace
+        ):
             tools: list[Json] = []
             each_in("tools", inner, lambda each: tools.extend(_chat_tools(each, chat, style, given)))
             return tools
@@ -279,13 +281,14 @@ class ResponsesWriter(Writer):
     def __init__(self, transcript: Transcript, last_event: bytes, request: Json) -> None:
         super().__init__(transcript, last_event, request)
         self._number = next_number(last_event)
+        self._cut_call: Part | None = None
         if not isinstance(self._first.get("response"), dict):
             raise Inexpressible(MORE_THAN_TEXT)
 
     @staticmethod
     def opening(request: Json, model: str, name: str, now: int) -> tuple[bytes, bytes]:
         response = {"id": f"resp_{name}", "object": "response", "created_at": now, "model": model}
-        response |= _UNBEGUN | _echo(request)
+        response = _encodable(response | _UNBEGUN | _echo(request))
         events = [
             {"type": f"response.{kind}", "response": response, "sequence_number": number}
             for number, kind in enumerate(("created", "in_progress"))
@@ -293,6 +296,8 @@ class ResponsesWriter(Writer):
         return msgspec.json.encode(events[0]), b"".join(sse(each, is_named=True) for each in events)
 
     def end(self, end: End, usage: Usage) -> bytes:
+        if last := end.reason in _INCOMPLETE and self._transcript.open_part(CALL):
+            self._cut_call = last
         data, response = self.close(), self.whole(end, usage)
         return data + self._event(response["status"], response=response)
 
@@ -305,7 +310,7 @@ class ResponsesWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": prompt + output,
         }
-        items = [_item(part, is_done=True) for part in self._transcript.parts]
+        items = [self._done_item(part) for part in self._transcript.parts]
         response: Json = self._first["response"] | {"status": "completed", "output": items, "usage": counts}
         if reason := _INCOMPLETE.get(end.reason):
             response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
@@ -338,7 +343,11 @@ class ResponsesWriter(Writer):
         data = self._event(f"{name}.done", **place, **more, **{field: part.text.decode()})
         if part.kind is not CALL:
             data += self._event("content_part.done", **place, part=_content_of(part))
-        return data + self._event("output_item.done", output_index=index, item=_item(part, is_done=True))
+        return data + self._event("output_item.done", output_index=index, item=self._done_item(part))
+
+    def _done_item(self, part: Part) -> Json:
+        """Marks a call that was cut short, since a client must not run it with half its arguments."""
+        return _item(part, is_done=True) | ({"status": "incomplete"} if part is self._cut_call else {})
 
     def _event(self, name: str, /, **fields: object) -> bytes:
         if self._number is not None:
@@ -354,6 +363,15 @@ def _echo(request: Json) -> Json:
     text = echo["text"] if isinstance(echo["text"], dict) else {}
     reasoning = {name: nested(request, "reasoning", name) for name in ("effort", "summary")}
     return echo | {"text": {"format": {"type": "text"}} | other_fields(text, ()), "reasoning": reasoning}
+
+
+def _encodable(document: Json) -> Json:
+    """Replaces each half of a surrogate pair. A client's JSON may have one, and UTF-8 cannot."""
+    try:
+        msgspec.json.encode(document)
+    except UnicodeEncodeError:
+        document = json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
+    return document
 
 
 def _names(part: Part) -> tuple[str, str]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import secrets
 
-from msgspec.structs import replace
-
 from capq.apis.answer import Answer
 from capq.apis.dialect import UNDECODABLE
 from capq.apis.neutral import CALL, End, Inexpressible, Json, NeutralEvent, Part, Piece, Transcript
@@ -21,8 +19,9 @@ _FINISHES = ("stop", "length", "tool_calls", "content_filter")
 class _Call:
     """A tool call of the chat. Those of a chat may come interleaved, and those of other APIs may not."""
 
-    def __init__(self, part: Part) -> None:
-        self.part = part
+    def __init__(self, part: Part, call_id: str) -> None:
+        self.part = part  # As the chat has it.
+        self.call_id = call_id  # The client's.
         self.arguments = ""
         self.written = -1  # How much of them the client has. It is -1 until the call has begun.
 
@@ -40,6 +39,7 @@ class Translator:
         self._writer: Writer | None = None
         self._calls: list[_Call] = []  # Those that have not ended. Only the first is being written.
         self._by_key: dict[object, _Call] = {}
+        self._call_ids: set[str] = set()
         self._end: End | None = None
 
     def take(self, payload: bytes) -> bytes:
@@ -90,9 +90,7 @@ class Translator:
             case Part():
                 self._add_call(event)
             case Piece(kind, text, key) if kind is CALL:
-                if (call := self._by_key.get(key)) not in self._calls or call is None:
-                    raise Inexpressible("its answer has arguments for no open tool call")
-                call.arguments += text
+                self._add_arguments(key, text)
             case Piece(_, text) if not self._calls or text.strip():
                 return self._end_calls(only_whole=True) + self._write_unless_in_call(event)
         return self._write_calls()
@@ -107,10 +105,25 @@ class Translator:
         known = self._by_key.get(part.key)
         if known and part.name == known.part.name and part.call_id in ("", known.part.call_id):
             return  # Some servers repeat the name in each event.
-        call = self._by_key[part.key] = _Call(
-            replace(part, call_id=part.call_id or f"call_{secrets.token_hex(12)}")
-        )
+        self._open_call(part)
+
+    def _open_call(self, part: Part) -> _Call:
+        """Clients match results to calls by their ids, so each gets one of its own."""
+        is_own = part.call_id and part.call_id not in self._call_ids
+        call_id = part.call_id if is_own else f"call_{secrets.token_hex(12)}"
+        self._call_ids.add(call_id)
+        call = self._by_key[part.key] = _Call(part, call_id)
         self._calls.append(call)
+        return call
+
+    def _add_arguments(self, key: object, text: str) -> None:
+        call, start = self._by_key.get(key), text.lstrip()
+        if call and start.startswith("{") and _is_whole(call.arguments):
+            call = self._open_call(call.part)  # Some servers give every call the same index, and no id.
+        if call and call in self._calls:
+            call.arguments += text if call.arguments else start
+        elif start:
+            raise Inexpressible("its answer has arguments for no open tool call")
 
     def _write_calls(self) -> bytes:
         """Writes what has come of the first open call, and goes on to the next once its JSON is whole."""
@@ -129,7 +142,7 @@ class Translator:
         assert self._writer
         own, data = self._tools.get(call.part.name, call.part), b""
         if call.written < 0:
-            part = replace(call.part, name=own.name, namespace=own.namespace, is_custom=own.is_custom)
+            part = Part(CALL, None, call.call_id, own.name, own.namespace, own.is_custom)
             data, call.written = self._writer.write(part), 0
         if own.is_custom:  # Only whole arguments can be unwrapped.
             text = custom_text(call.arguments) if is_last else ""

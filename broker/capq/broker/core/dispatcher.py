@@ -52,8 +52,9 @@ class Dispatcher:
     ) -> None:
         """Grants or queues a lease. Those that a Hello brings back all join the queue, in order."""
         queue = self._waiting.queues.get(pool) or self._waiting.add_queue(pool)
+        is_kept_away = is_new and lease.acquire.max_wait_s > 0 and queue.overflow.keeps_away(lease, now)
         # The usual case needs no queue, since nobody is owed a slot first.
-        if is_new and self.granting and not (queue.waiting or self._waiting.due):
+        if is_new and self.granting and not (is_kept_away or queue.waiting or self._waiting.due):
             eligible = pool.eligible(needs)
             if pool.has_room_among(eligible):
                 decision = self._choose(lease, needs, eligible, now)
@@ -62,7 +63,9 @@ class Dispatcher:
                     return
         lease.met_recovery = not self.granting
         self._waiting.add(lease, queue, needs, due, now)
-        if lease.state == "waiting" and (lease.acquire.max_wait_s or pool.settings.provider):
+        if lease.state == "waiting" and is_kept_away:
+            self._waiting.overflow(lease, queue, "would have passed", now)
+        elif lease.state == "waiting" and (lease.acquire.max_wait_s or pool.settings.provider):
             self._turn_away_if_hopeless(lease, queue, now)
         if lease.state == "waiting" and queue.is_overfull:
             self._serve(queue, now)  # Slots that were freed earlier in this batch may make room.

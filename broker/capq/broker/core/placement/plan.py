@@ -132,6 +132,7 @@ class PlacementPlan:
         self.found: Found = NOTHING  # What the model of its best rank's cache has of it.
         self.cached = 0  # How much of it that rank is expected to have.
         self.work = 0.0  # What its prefill is expected to take there.
+        self.least_work = 0.0  # The same on the rank that had the most of it, when it arrived.
         self.home: Rank | None = None  # Where its conversation is.
         self.awaits: CacheEntry | None = None  # Its conversation's last turn.
         self.repeated = 0  # How much of that turn it repeats, if it is a return.

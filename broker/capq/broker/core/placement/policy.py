@@ -66,7 +66,7 @@ class Placement:
             return plan.arrived_at
         match = Match(plan.tip, len(state.pool.replicas))
         found, entry = match.longest_found(), match.continued
-        work = estimates.work_of(found, plan.size)
+        work = plan.least_work = estimates.work_of(found, plan.size)
         last_turn = entry if entry and match.is_return_to(entry) else None
         estimates.arrived(work, plan.size, last_turn, now)
         if last_turn:

@@ -17,6 +17,8 @@ LEARNING: Final = 0.1
 SAMPLED_REPLICAS: Final = 16
 AWAY_S: Final = 300.0  # Providers keep a prompt cached for about so long.
 MAX_AWAY: Final = 20_000
+CALM_PREFILLS: Final = 5.0  # A long prompt comes home once none has had to leave for so many of its prefills.
+OVERDUE_AT_ONCE: Final = 2000  # A whole queue may be overdue. It goes in steps, so that beats are answered.
 
 _order: Final = attrgetter("order")
 
@@ -30,6 +32,7 @@ class Overflow:
         self._wanted_since = math.inf  # The first request that has had to wait since the last grant.
         self._granted_at = -math.inf
         self._gap_s = 0.0  # From one grant to the next, while requests wait.
+        self._pushed_out_at = -math.inf  # When a request last went on whose conversation was not away.
         self._away: dict[bytes, float] = {}  # When each conversation last left, the earliest first.
 
     def queued(self, lease: LeaseRecord, now: float) -> None:
@@ -51,7 +54,8 @@ class Overflow:
     def left(self, acquire: Acquire, now: float) -> None:
         """Notes that a request goes on, so that its conversation's cache will be elsewhere."""
         away = self._away
-        away.pop(self._mark_of(acquire), None)
+        if now - away.pop(self._mark_of(acquire), -math.inf) >= AWAY_S:
+            self._pushed_out_at = now
         if mark := _name(acquire) or acquire.block_hashes[-HASH_BYTES:]:
             away[mark] = now
         if len(away) > MAX_AWAY:
@@ -60,18 +64,33 @@ class Overflow:
     def overdue(self, now: float) -> list[LeaseRecord]:
         if now < self._none_before:
             return []
-        self._none_before = min([at for at in self._deadlines.values() if at > now], default=math.inf)
-        return [lease for lease, at in self._deadlines.items() if at <= now]
+        overdue = [lease for lease, at in self._deadlines.items() if at <= now]
+        if len(overdue) <= OVERDUE_AT_ONCE:
+            self._none_before = min([at for at in self._deadlines.values() if at > now], default=math.inf)
+        return overdue[:OVERDUE_AT_ONCE]
+
+    def keeps_away(self, lease: LeaseRecord, now: float) -> bool:
+        """Says whether a conversation that has left should stay away, even if a slot is free.
+
+        A prefill that is longer than the limit would send on those who wait behind it. They would come home
+        without a cache in turn, and do the same to others.
+        """
+        acquire, plan = lease.acquire, lease.plan
+        assert plan
+        prefill_s = plan.least_work * plan.state.estimates.work_s
+        if acquire.stays or prefill_s <= acquire.max_wait_s:
+            return False
+        return now - self._pushed_out_at < CALM_PREFILLS * prefill_s and self._is_away(acquire, now)
 
     def is_hopeless(self, waiter: Waiter, groups: list[LaneGroup], now: float) -> bool:
         """Says whether a new waiter should go on at once. One whose conversation is away does not wait."""
         lease = waiter.lease
-        if now - self._away.get(self._mark_of(lease.acquire), -math.inf) < AWAY_S:
+        if self._is_away(lease.acquire, now):
             return True
         return now + self.expected_wait_s(waiter, groups, now) >= self._deadlines[lease]
 
     def expected_wait_s(self, waiter: Waiter, groups: list[LaneGroup], now: float) -> float:
-        """Estimates a wait from those who are ahead, and from how often a slot is granted.
+        """Estimates a wait from those who are ahead, how often a slot is granted, and its engine's prefill.
 
         Where only placement holds requests back, the first in a queue always gets to wait. So a rate that is
         wrong is measured again.
@@ -80,6 +99,7 @@ class Overflow:
         assert plan and pool
         if plan.hold and plan.hold.reason is HoldReason.PLACE and not plan.is_first_in_line:
             return plan.hold.until - now
+        held_s = plan.hold.until - now if plan.hold and plan.hold.reason is HoldReason.PREFILL else 0.0
         ahead = sum([_ahead_in(each, waiter) for each in groups if each.overlaps(group)])
         if pool.has_room_among(group.replicas):
             gap_s, wait_s = self._gap_s, ahead * self._gap_s
@@ -87,7 +107,10 @@ class Overflow:
             gap_s = _release_gap_s(group)
             wait_s = (ahead + 1) * gap_s - min(gap_s, now - self._granted_at)
         # A queue that has stood still for longer than it should will probably go on doing so.
-        return max(wait_s, now - self._wanted_since - gap_s)
+        return max(wait_s, held_s, now - self._wanted_since - gap_s)
+
+    def _is_away(self, acquire: Acquire, now: float) -> bool:
+        return now - self._away.get(self._mark_of(acquire), -math.inf) < AWAY_S
 
     def _mark_of(self, acquire: Acquire) -> bytes:
         """Finds what a conversation has left under: its name, or the last hash of an earlier turn."""

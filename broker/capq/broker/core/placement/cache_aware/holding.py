@@ -14,7 +14,7 @@ from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware import patience, residence
 from capq.broker.core.placement.cache_aware.costs import memory_lacking
 from capq.broker.core.placement.estimates import STEP_WORK, Estimates, prefill_work
-from capq.broker.core.placement.plan import Hold, HoldReason, PlacementPlan
+from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, PlacementPlan
 from capq.broker.core.placement.rank import Rank
 
 # A request is sent when this much prefill is left. Any sooner, and it joins the last step of the request
@@ -30,6 +30,11 @@ def hold(plan: PlacementPlan, match: Match, rank: Rank, now: float) -> Hold | No
     estimates = plan.state.estimates
     work_s = estimates.work_s * rank.slowness
     give_up_at = _give_up_at(plan, fitted.LONGEST_HOLD * max(plan.work, estimates.work.value) * work_s)
+    if plan.acquire.max_wait_s and (
+        clear_at(rank, estimates) > plan.arrived_at + plan.acquire.max_wait_s
+        or memory_lacking(match, rank, estimates)
+    ):
+        give_up_at = _past_max_wait(plan, give_up_at)
     soon = now + TIMER_S
     if give_up_at <= soon or not plan.state.pool.leases:
         return None
@@ -49,6 +54,7 @@ def hold_without_streams(plan: PlacementPlan, match: Match, rank: Rank, now: flo
     if not (plan.acquire.generates and plan.state.pool.leases and memory_lacking(match, rank, estimates)):
         return None
     give_up_at = _give_up_at(plan, fitted.LONGEST_HOLD_ANSWERS * estimates.running_s.value)
+    give_up_at = _past_max_wait(plan, give_up_at)
     give_up_at = min(give_up_at, patience.last_moment(plan))  # Whole answers can take minutes.
     return Hold(HoldReason.MEMORY, give_up_at, rank) if give_up_at > now + TIMER_S else None
 
@@ -57,6 +63,13 @@ def _give_up_at(plan: PlacementPlan, longest_s: float) -> float:
     # A tenant's flood must stay here, where others can pass it, so its wait for a turn does not count.
     at = (plan.offered_at if plan.shares_queue else plan.arrived_at) + longest_s
     return min(at, residence.last_moment(plan)) if plan.line_size else at
+
+
+def _past_max_wait(plan: PlacementPlan, give_up_at: float) -> float:
+    """Prolongs a hold until the request goes on to its next target, which it cannot from inside an engine."""
+    if not plan.acquire.max_wait_s or plan.acquire.stays:
+        return give_up_at
+    return max(give_up_at, plan.arrived_at + plan.acquire.max_wait_s + LOOK_AGAIN_S)
 
 
 def clear_at(rank: Rank, estimates: Estimates) -> float:

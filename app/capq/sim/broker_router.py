@@ -10,8 +10,8 @@ from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
 from capq.config.quantities import MAX_COUNT
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.acquires import BYTES_PER_TOKEN, Prompt, build_acquire
-from capq.protocol.enums import Outcome
-from capq.protocol.messages import MAX_BLOCKS, Acquire, FirstToken, PoolRoute, Release, TenantInfo
+from capq.protocol.enums import Outcome, RefusalReason
+from capq.protocol.messages import MAX_BLOCKS, Acquire, FirstToken, PoolRoute, Refusal, Release, TenantInfo
 from capq.sim.core_driver import CoreDriver
 from capq.sim.engine import EngineModel
 from capq.sim.hardware import Hardware, Reports
@@ -24,10 +24,16 @@ FINEST_STEP_TOKENS = 128  # Frontends hash a long text in no smaller steps.
 
 
 class BrokerRouter(Router):
-    """Drives the broker's core. Its queue refuses nothing, so all routers are scored on the same requests."""
+    """Drives the broker's core. Its queue drops nothing, so all routers are scored on the same requests.
 
-    def __init__(self, fleet: Sequence[Hardware], prefillers: int = 0, patience_s: float = 0.0) -> None:
+    With `max_wait_s`, the provider is each request's next target.
+    """
+
+    def __init__(
+        self, fleet: Sequence[Hardware], prefillers: int = 0, patience_s: float = 0.0, max_wait_s: float = 0.0
+    ) -> None:
         super().__init__(fleet)
+        self._max_wait_s = max_wait_s
         self._patience_s = patience_s  # What each request declares. None ever leaves.
         self._numbers = {f"http://replica-{number}": number for number in range(len(fleet))}
         roles = ["prefill"] * prefillers + ["decode" if prefillers else "both"] * (len(fleet) - prefillers)
@@ -45,6 +51,7 @@ class BrokerRouter(Router):
         acquire = build_acquire(PoolRoute(POOL), tenant, MODEL, "", prompt)
         acquire.lease = 2 * request.number  # The next number names the lease of its prefill.
         acquire.patience_s = self._patience_s
+        acquire.max_wait_s, acquire.has_next_target = self._max_wait_s, self._max_wait_s > 0
         acquire.splits, self._waiting[acquire.lease] = self._splits, request
         self._send(acquire, now)
 
@@ -81,6 +88,9 @@ class BrokerRouter(Router):
                 self.driver.core.load_read(url, _load(engine), now)
 
     def _place(self) -> None:
+        for message in self.driver.inboxes[self._link]:
+            if type(message) is Refusal and message.reason is RefusalReason.OVERFLOW:
+                self.spilled.append(self._waiting.pop(message.lease))
         for grant in self.driver.take_grants(self._link):
             request = self._waiting.pop(grant.lease)
             request.replica, request.granted_at = self._numbers[grant.replica], self.driver.now

@@ -10,6 +10,7 @@ from functools import partial
 
 from capq.sim.engine import EngineModel, Job
 from capq.sim.hardware import Hardware
+from capq.sim.provider import ProviderModel
 from capq.sim.score import SimulatedRequest
 from capq.sim.workload import Turn, Workload
 
@@ -21,6 +22,7 @@ class Router:
 
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         self.placed: list[SimulatedRequest] = []
+        self.spilled: list[SimulatedRequest] = []  # These go to the provider, and it hears no more of them.
         self.wake_at = math.inf
         self.engines: Sequence[EngineModel] = ()  # The replay sets them, so that their metrics can be read.
 
@@ -42,9 +44,13 @@ class Router:
 
 class Replay:
     def __init__(
-        self, router: Router, fleet: Sequence[Hardware], on_done: Callable[[], object] = lambda: None
+        self,
+        router: Router,
+        fleet: Sequence[Hardware],
+        on_done: Callable[[], object] = lambda: None,
+        provider: ProviderModel | None = None,
     ) -> None:
-        self._router, self._on_done = router, on_done
+        self._router, self._on_done, self._provider = router, on_done, provider or ProviderModel()
         self._engines = router.engines = [EngineModel(hardware) for hardware in fleet]
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._order = itertools.count()
@@ -66,6 +72,8 @@ class Replay:
                 first_leg = self._prefill if request.prefiller >= 0 else self._answer
                 self._at(now + HOP_S, partial(first_leg, request))
             router.placed.clear()
+            while router.spilled:
+                self._spill(router.spilled.pop(), now)
         return self._requests
 
     def _at(self, when: float, action: Callable[[float], None]) -> None:
@@ -80,6 +88,12 @@ class Replay:
         self._requests.append(request)
         self._users[request] = user
         self._router.arrived(request, now)
+
+    def _spill(self, request: SimulatedRequest, now: float) -> None:
+        provider, turn = self._provider, request.turn
+        request.is_spilled, request.granted_at, request.cached = True, now, provider.read(turn, now)
+        request.first_token_at = now + provider.first_token_s
+        self._at(request.first_token_at + provider.next_token_s * turn.output, partial(self._end, request))
 
     def _prefill(self, request: SimulatedRequest, now: float) -> None:
         """Has the prefill replica compute the prompt and one token, as vLLM's handover does."""
@@ -130,9 +144,13 @@ class Replay:
             self._router.first_token(request, now)
 
     def _done(self, request: SimulatedRequest, job: Job, now: float) -> None:
-        request.done_at, request.longest_gap_s = now, job.longest_gap_s
+        request.longest_gap_s = job.longest_gap_s
         if not job.is_fetched:
             request.cached = job.cached
         self._router.done(request, now)
+        self._end(request, now)
+
+    def _end(self, request: SimulatedRequest, now: float) -> None:
+        request.done_at = now
         self._next_turn(self._users.pop(request), now)
         self._on_done()

@@ -19,6 +19,7 @@ class SimulatedRequest:
     sent_at: float
     replica: int = -1
     prefiller: int = -1  # The replica that computes its prompt, if that is another.
+    is_spilled: bool = False  # The provider served it, and `cached` is of the provider's cache.
     granted_at: float = math.inf
     first_token_at: float = math.inf
     done_at: float = math.inf

@@ -125,6 +125,7 @@ _CAUSES: Final = {
     Failure.REFUSED: "it is overloaded",
     Failure.LEAVING: "it is shutting down",
     Failure.WRONG_KEY: "it has refused the `api_key` of its pool",
+    Failure.MISUNDERSTOOD: "it needs the request in another form, and there was no room to keep its body",
     Failure.ERRORED: "it answered with a server error",
     Failure.SILENT: "it is down, and has stopped answering",
     Failure.STALLED: "it has stalled",

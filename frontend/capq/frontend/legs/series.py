@@ -137,6 +137,12 @@ class Series(TicketListener, LegListener):
         if self.phase is SeriesPhase.WAITING and now >= self._send_by:
             self._listener.fail(errors.timed_out("deadline", self._deadline_s))
         elif self._handover and (result := self._handover.check_timers(self.leg, now)):
+            if (
+                result.error
+                and not result.failure
+                and self._is_misunderstood(result.status, str(result.error))
+            ):
+                result = failed(Failure.MISUNDERSTOOD, result.error)  # Its prefill replica has said so.
             self.leg_ended(result)
         if leg := self.leg:
             if leg.has_heard and leg.status:  # An engine that has stalled still sends a stream's opening.
@@ -191,8 +197,8 @@ class Series(TicketListener, LegListener):
     # RENDERING.
 
     def _render(self, lease: OwnLease, replica: ReplicaClient, *, may_reuse: bool) -> None:
-        self.phase, versions, has_begun = SeriesPhase.RENDERING, self._versions, self.begun is not None
-        if versions and (rewrite := versions.rewrite_for(self.ticket.target, replica, has_begun=has_begun)):
+        self.phase, versions = SeriesPhase.RENDERING, self._versions
+        if versions and (rewrite := versions.rewrite_for(self.ticket.target, replica)):
             step = partial(self._rewrite, versions, rewrite, lease, replica, may_reuse)
             self._task = self._admission.start_step(step, self._listener.fail)
         else:
@@ -216,6 +222,8 @@ class Series(TicketListener, LegListener):
                 routes, self._version(), ticket, self._record, ticket.target, replica, lease.rank
             )
         except HttpError as error:
+            if ticket.target.listed:  # Another of its model's targets may take it.
+                return self.leg_ended(failed(Failure.INEXPRESSIBLE, error))
             return self._listener.fail(error)
         if outgoing.edit is None and not (self.begun or self._handover):
             return self._run(self._patience(), replica, outgoing, self._path.sink, may_reuse)
@@ -231,6 +239,8 @@ class Series(TicketListener, LegListener):
     ) -> None:
         outgoing, sink = await render.with_edit(self._admission, self._version(), draft), self._path.sink
         if begun := self.begun:
+            if self._versions and not replica.is_provider:
+                render.add_fields(outgoing, self._versions.withheld)
             try:
                 plan = await render.add_progress(outgoing, begun.resumer, replica)
             except CannotResume as obstacle:
@@ -267,7 +277,7 @@ class Series(TicketListener, LegListener):
         self._listener.pace_upload(is_paused)
 
     def leg_opening(self, head: Head, failure: Failure | None) -> bool:
-        lease, leg, versions, pause_s = self.ticket.lease, self.leg, self._versions, 0.0
+        lease, leg, pause_s = self.ticket.lease, self.leg, 0.0
         assert lease and leg
         replica, answer = leg.replica, leg.reader.answer
         if replica.is_provider:
@@ -275,19 +285,14 @@ class Series(TicketListener, LegListener):
             limits.lease, pause_s = lease.acquire.lease, limits.retry_after_s
             self._admission.driver.tell_limits(limits)
             failure = failure_of_provider(limits) or failure
-        may_learn = versions and not (failure or self._handover) and self.ticket.is_known_route
-        if (
-            versions
-            and may_learn
-            and versions.learn(self.ticket.target, replica, head.status, answer.error_message)
-        ):
+        if not failure and self._is_misunderstood(head.status, answer.error_message):
             failure = Failure.MISUNDERSTOOD
         if failure:
             error = error_of(failure, lease.replica, answer)
             if self._try_again(failure, error, pause_s):
                 return False
             looks_whole = head.status < 300 and replica.engine.name and not answer.tells_error
-            if self.begun or looks_whole or failure.is_of_account:
+            if self.begun or looks_whole or failure.is_of_account or failure is Failure.MISUNDERSTOOD:
                 self._listener.fail(error, failure.outcome)
                 return False
         if self._handover:
@@ -297,6 +302,12 @@ class Series(TicketListener, LegListener):
         elif self.begun.splice:
             self.begun.splice.reader = leg.reader
         return True
+
+    def _is_misunderstood(self, status: int, message: str) -> bool:
+        """Learns from what its leg was answered, and says whether another version of it may be served."""
+        if not (self._versions and self.leg and self.ticket.is_known_route):
+            return False
+        return self._versions.learn(self.ticket.target, self.leg.replica, status, message)
 
     def _begin(self, head: Head, leg: Leg, lease: OwnLease) -> None:
         """Commits to an answer, and adds what tells its client who has served it."""
@@ -509,7 +520,8 @@ class Series(TicketListener, LegListener):
         if self._handover:
             usage = self._handover.stop(usage)
         if (bill := self._bill) and not remarks.continues:
-            if not bill.is_taken:
+            # The grant of one that waits may be on its way, and `close` pays for the legs before it.
+            if not (bill.is_taken and self.ticket.lease and self.ticket.lease.replica):
                 remarks = remarks._replace(is_untaken=True)
             elif outcome is not Outcome.SERVED or bill.is_empty:
                 usage = bill.total(usage)

@@ -37,22 +37,27 @@ class Versions:
     def __init__(self, request: ClientRequest) -> None:
         self.current = request
         self.quirks = Quirk.NONE  # Those of the replica that it is at.
+        # The kept chat lacks these, since it was written for a provider. A server of the fleet must get them.
+        self.withheld: dict[str, object] = {}
         self._original = request
+        self._has_begun = False
         self._rewritten = Rewritten()
         self._kept = request  # Each later leg is written from this.
+        self._learned: dict[tuple[str, str], Quirk] = {}  # From its own errors, by replica and model.
 
     def arrived(self, target: Target, replica: ReplicaClient) -> None:
         """Starts from what a replica is known not to take, by its engine and by its latest answers."""
         route, engine = self._kept.endpoint.route, replica.engine
         self.quirks = replica.quirks.of(route, target.model, monotonic())
+        self.quirks |= self._learned.get((replica.info.url, target.model), Quirk.NONE)
         if engine.name and route not in engine.api_routes and _may_be_translated(self._kept):
             self.quirks |= Quirk.CHAT_ONLY
 
-    def rewrite_for(self, target: Target, replica: ReplicaClient, *, has_begun: bool) -> Rewrite | None:
+    def rewrite_for(self, target: Target, replica: ReplicaClient) -> Rewrite | None:
         """Drops the last leg's version, and says what the next one needs, if it may need anything."""
         request = self._kept
         self._replace(request)
-        if has_begun:  # The rest must come in the API of the beginning.
+        if self._has_begun:  # The rest must come in the API of the beginning.
             self.quirks &= ~Quirk.CHAT_ONLY
         if not (request.summary.is_json and request.body.is_complete):
             return None
@@ -92,16 +97,17 @@ class Versions:
             return False
         is_abroad, route = replica.is_provider or target.may_cross, request.endpoint.route
         quirk = quirk_in(status, message, route, is_translated=request.is_translation, is_abroad=is_abroad)
-        if quirk in self.quirks or (quirk is Quirk.CHAT_ONLY and not _may_be_translated(request)):
+        may_become_chat = _may_be_translated(request) and not self._has_begun
+        if quirk in self.quirks or (quirk is Quirk.CHAT_ONLY and not may_become_chat):
             return False
-        self.quirks |= quirk
+        self.quirks = self._learned[replica.info.url, target.model] = self.quirks | quirk
         return True
 
     def begin(
         self, head: Head, sink: Sink, replica: ReplicaClient, on_failure: Callable[[HttpError], None]
     ) -> Translated | None:
         """Takes the head that the client is to get. Gives the filter for the answer, if it needs one."""
-        original, rewritten = self._original, self._rewritten
+        original, rewritten, self._has_begun = self._original, self._rewritten, True
         if rewritten.left_out:
             head.headers.append((b"x-capq-left-out", ", ".join(dict.fromkeys(rewritten.left_out)).encode()))
         if not self.current.is_translation:
@@ -109,6 +115,12 @@ class Versions:
             return None
         self._kept, endpoint = self.current, original.endpoint
         original.body.drop()
+        if (
+            replica.is_provider
+            and not original.tenant.name
+            and (salt := rewritten.settings.get("cache_salt"))
+        ):
+            self.withheld = {"cache_salt": salt}  # A tenant's salt is set for each leg anyway.
         translator = Translator(
             TRANSLATIONS[endpoint.route], rewritten.settings, rewritten.tools, int(time())
         )

@@ -11,6 +11,7 @@ from testbed.author.orders import (
     CHAT,
     COMPLETIONS,
     LLAMA_CPP,
+    MESSAGES,
     OLLAMA,
     OLLAMA_CHAT,
     OLLAMA_GENERATE,
@@ -80,7 +81,7 @@ class Author:
 
     `name` goes into its ids, and seeds its sampling. With `stores`, it keeps responses. With `any_model`, it
     answers for every name, as llama.cpp always does. `default_penalty` shows only in SGLang's logprobs.
-    The other options are those of `Habits`.
+    With `is_chat_only`, it lacks Messages and Responses. The other options are those of `Habits`.
     """
 
     def __init__(
@@ -92,6 +93,7 @@ class Author:
         template=templates.EXACT,
         stores=False,
         any_model=False,
+        is_chat_only=False,
         default_penalty=1,
         **habits,
     ):
@@ -99,6 +101,7 @@ class Author:
         self.habits = Habits(**habits)
         self.stores, self.stored = stores, {}
         self._any_model = any_model or engine == LLAMA_CPP
+        self._lacking = (MESSAGES, RESPONSES) if is_chat_only else ()
         self._default_penalty = default_penalty
         self._random = Random(name)
         self._numbers = itertools.count(1)
@@ -117,7 +120,8 @@ class Author:
         if method != "POST":
             return self._stored(method, path)
         is_native = path in (OLLAMA_CHAT, OLLAMA_GENERATE)
-        if not (path in self._helpers or path in WRITERS) or (is_native and self.engine != OLLAMA):
+        is_lacking = path in self._lacking or (is_native and self.engine != OLLAMA)
+        if is_lacking or not (path in self._helpers or path in WRITERS):
             return _error(404, "Not Found")
         try:
             request = json.decode(body)

@@ -4,6 +4,7 @@
     python -m tests.worker_simulation --seed 17          # replays one, with its scenario and its trace
 
 scenario.py  what a seed stands for: pools, replicas, tenants, requests and faults
+targets.py   adds to some seeds names with targets, a provider, and servers that have only chat
 world.py     one run: the worker, the broker, and what happens to the fleet
 clients.py   a client that sends one request, and may be slow or leave
 replicas.py  the toy model server behind HTTP, with its handovers and its faults

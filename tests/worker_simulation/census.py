@@ -7,6 +7,7 @@ from tests.worker_simulation.scenario import ALIAS, SECOND
 
 CONTINUED, BEGUN_AGAIN, REPLAYED = "continued", "begun again", "replayed"
 WAYS = (CONTINUED, BEGUN_AGAIN, REPLAYED)
+_MET_BY_TRANSLATION = ("drain --move", "keep-alive", "reasoning", "slow client", "tight memory", "tools")
 
 
 class Census:
@@ -55,6 +56,7 @@ def _rows(world, client):
         "tenant with one pool": plan.tenant and plan.tenant.pools,
         "deadline": plan.deadline_s,
         "slow client": plan.stalls_after_bytes is not None,
+        "keep-alive": client.body.startswith(b":"),
         "client left": client.has_left,
         "tight memory": world.scenario.body_memory,
         "second pool": any(each.plan.pool == SECOND for each in replicas),
@@ -68,7 +70,11 @@ def _rows(world, client):
         "penalty": wish.is_penalized,
         "reasoning": any(each.plan.build.thinks for each in replicas),
     }
+    translated = [visit.replica.plan for visit in visits if visit.is_translation]
     yield "all"
+    yield from _rows_of_targets(world, client)
+    yield from {f"translated for: {each.known_as or 'an old engine'}" for each in translated}
+    yield from (f"translated: {name}" for name in _MET_BY_TRANSLATION if translated and features[name])
     yield f"api: {plan.route}"
     yield "form: streamed" if wish.is_stream else "form: whole"
     yield f"sampling: {wish.sampling}"
@@ -76,3 +82,24 @@ def _rows(world, client):
     yield from {f"engine: {each.author.engine}" for each in replicas}
     yield from {f"handover: {each.author.engine}" for each in replicas if each.plan.role == "prefill"}
     yield from {f"fault: {each.fault if each.is_leg else 'in an errand'}" for each in visits if each.fault}
+
+
+def _rows_of_targets(world, client):
+    plan, scenario, legs = client.plan, world.scenario, [each for each in client.visits if each.is_leg]
+    if scenario.is_listed(plan):
+        targets, asked = scenario.targets_of(plan), [acquire for acquire, _ in client.acquires]
+        turns = [each for each in scenario.requests if each.conversation == plan.conversation]
+        features = {
+            "all": True,
+            "wildcard": plan.wish.model != scenario.model.name,
+            "overflow": client.has_overflowed,
+            "second round": len(asked) > 2 and client.has_overflowed and asked[0].pool == asked[-1].pool,
+            "on after a fault": len({each.replica.plan.pool for each in legs}) > 1,
+            "canary in turns": len(turns) > 1 and sum(bool(each.weight) for each in targets) > 1,
+            "provider": any(each.replica.plan.is_provider for each in legs),
+            "provider forbidden": any(
+                pool.is_provider and not scenario.may_use(plan.tenant, pool.name) for pool in scenario.pools
+            ),
+            "tenant with models": plan.tenant and plan.tenant.models,
+        }
+        yield from (f"targets: {name}" for name, applies in features.items() if applies)

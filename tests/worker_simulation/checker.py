@@ -5,6 +5,7 @@ hangs            Every request ends.
 malformed        An answer has the form of its API.
 cut short        An answer is whole, or ends in an error that its SDK raises on.
 wrong answer     One run of the model could have written a whole answer, for the request as it was sent.
+                 On a server that has only chat, that is for the chat which means the same.
 wrong ending     Its finish is that run's.
 wrong usage      Its usage is that run's, and it has one only if it asked.
 not stored       A response that its engine would have stored can be fetched.
@@ -12,7 +13,15 @@ gave up          A request fails only if it has an excuse. liveness.py has the e
 edited body      A replica gets the client's request, but for the documented edits.
 wrong prompt     A decode replica fetches the prompt of its own request.
 shared cache     No tenant can find another's prompts in a cache, unless they have the same salt.
-begun on fallback, forbidden pool, leaked key
+begun on fallback, forbidden pool, forbidden model
+left the fleet   No prompt reaches a provider unless its tenant's `pools` names that.
+leaked key       No replica gets a tenant's key. A provider gets its own key, no client's credentials, and
+                 only a few headers. Nobody else gets that key, and no client learns of the account.
+engine's field   A provider gets none.
+during a pause   No request is sent to a provider that has asked for a pause, once the broker can know that.
+wrong pool       `x-capq-pool` names the pool that served.
+waits too long   A request does not wait much past `max_wait` while a later target is free.
+wrong canary     All turns of a conversation draw the same target.
 late             No replica first gets a request after its deadline.
 wrong patience   The broker is told when a client will give up, if that has said so.
 outlives client  No replica goes on working for a client that has left.
@@ -41,14 +50,32 @@ from testbed.author import (
     read_answer,
 )
 from tests.worker_simulation import liveness
-from tests.worker_simulation.scenario import ABORT, ALIAS, BUSY, CRASH, DROP, MODEL, REJECTED, STALE
+from tests.worker_simulation.clients import SECRET
+from tests.worker_simulation.replicas import ACCOUNT, MAX_VISITS
+from tests.worker_simulation.scenario import (
+    ABORT,
+    BROKEN,
+    BUSY,
+    CRASH,
+    CROWDED,
+    DROP,
+    REFUSALS,
+    STALE,
+    UNKNOWN,
+)
 
 SLACK_S = 0.05  # For bytes on their way.
+OVERDUE_S = 0.1  # The broker may notice so late that a wait has been too long.
 UNSEEN_S = 0.05  # Every toy engine writes several tokens in this time.
 _LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 _HANDOVER_FIELDS = {"kv_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
 _TENANT_FIELDS = ("cache_salt", "cache_prompt", "verbose", "stream_options")
 _SAMPLING_FIELDS = ("temperature", "top_k")
+_ENGINE_FIELDS = {"cache_salt", "cache_prompt", "verbose", "priority", "include_reasoning", *_HANDOVER_FIELDS}
+_HEADERS_FOR_PROVIDERS = {
+    *(b"host", b"content-type", b"content-length", b"accept-encoding"),
+    *(b"authorization", b"x-api-key", b"x-request-id"),
+}
 
 
 class Violation(Exception):
@@ -93,9 +120,13 @@ def check(world, left):
     verdicts = []
     for client in world.clients:
         try:
+            _require(len(client.visits) <= MAX_VISITS, "hangs", "it is sent again and again")
             for visit in client.visits:
                 _check_visit(client, visit)
             _check_patience(client)
+            _check_pauses(world, client)
+            _check_wait(world, client)
+            _check_draw(world, client)
             verdicts.append(_judge(world, client))
         except Violation as violation:
             violation.add_note(f"That is client {client.plan.number}.")
@@ -124,17 +155,80 @@ def _check_patience(client):
         _require(is_right or acquire.priority == RESUMING_PRIORITY, "wrong patience", acquire.patience_s)
 
 
+# Which target it got.
+
+
+def _check_pauses(world, client):
+    """A request that had its slot before the broker could know may still go."""
+    for visit in (each for each in client.visits if each.pause_s):
+        heard_at = visit.ended_at + visit.replica.latency_s
+        if client.has_left or client.ended_at < heard_at:
+            continue
+        for grant, at in (each for other in world.clients for each in other.grants):
+            is_early = heard_at + 0.001 < at < visit.ended_at + visit.pause_s
+            _require(not (is_early and grant.replica == visit.replica.plan.url), "during a pause", grant)
+
+
+def _check_wait(world, client):
+    if not (world.scenario.is_listed(client.plan) and client.acquires):
+        return
+    targets, asked_at = world.scenario.targets_of(client.plan), client.acquires[0][1]
+    ended_at = client.grants[0][1] if client.grants else client.ended_at
+    for place, target in enumerate(targets):
+        may_be_passed = any(each.weight for each in targets[: place + 1])
+        earlier = {*targets[:place], *(each for each in targets if may_be_passed and each.weight)} - {target}
+        if all(each.max_wait is not None for each in earlier) and _is_free(world, client, target.pool):
+            most_s = sum(each.max_wait + OVERDUE_S for each in earlier) + SLACK_S
+            detail = f"{ended_at - asked_at:.3f} s, though {target.pool} was free"
+            _require(ended_at - asked_at <= most_s, "waits too long", detail)
+
+
+def _is_free(world, client, pool):
+    """Says whether one replica of a pool had a slot for a request all along. A refusal lowers its limit."""
+    full = {
+        visit.replica for each in world.clients for visit in each.visits if visit.fault in (BUSY, CROWDED)
+    }
+    others = [grant for each in world.clients if each is not client for grant, _ in each.grants]
+    return any(
+        liveness.is_steady(world, replica)
+        and sum(grant.replica == replica.plan.url for grant in others) < replica.plan.capacity
+        for replica in liveness.able(world, client.plan)
+        if (replica.plan.pool, replica.plan.role) == (pool, "both") and replica not in full
+    )
+
+
+def _check_draw(world, client):
+    scenario = world.scenario
+    may_be_turned_away = any(
+        scenario.would_share_cache(each, client.plan.route) for each in scenario.replicas
+    )
+    if scenario.is_listed(client.plan) and not may_be_turned_away:
+        turns = [each for each in world.clients if each.plan.conversation == client.plan.conversation]
+        pools = {each.acquires[0][0].pool for each in turns if each.acquires}
+        _require(len(pools) <= 1, "wrong canary", pools)
+
+
+def _check_label(client):
+    """A stream names the pool where it began, unless its head had to go before that was known."""
+    legs = [each for each in client.visits if each.is_leg and each.fault not in (*REFUSALS, BROKEN)]
+    pools = [each.replica.plan.pool.encode() for each in (legs if client.plan.wish.is_stream else legs[-1:])]
+    named = client.headers.get(b"x-capq-pool")
+    _require(named in pools or (not named and client.body.startswith(b":")), "wrong pool", named)
+
+
 # What the client got.
 
 
 def _judge(world, client):
     _require(client.done.done(), "hangs", "its answer never ended")
+    _require(ACCOUNT.encode() not in client.body, "leaked key", client.body)
     verdict = Verdict(client, answer := _read(client))
     if _has_failure_of_fallback(client, answer):
         return verdict
     verdict.is_whole = answer.is_whole
     if answer.is_whole:
         verdict.usages = _check_answer(client, answer)
+        _check_label(client)
     elif client.status == 200 and client.plan.wish.is_stream and not client.has_left:
         _require(answer.error, "cut short", f"it has no error event, and ends in {client.body[-120:]}")
     elif not client.has_left:
@@ -148,7 +242,8 @@ def _judge(world, client):
 def _has_failure_of_fallback(client, answer):
     """capq does not know a fallback's engine, or how that ends a stream. So it may pass on what came."""
     last = next((visit for visit in reversed(client.visits) if visit.is_leg), None)
-    if not (last and last.replica.plan.is_fallback and last.fault and client.status == 200):
+    is_unknown = last and (last.replica.plan.is_fallback or last.replica.plan.engine == UNKNOWN)
+    if not (is_unknown and last.fault and client.status == 200) or last.is_translation:
         return False
     if answer.error or not client.is_complete:  # Every SDK raises on a connection that breaks.
         return not answer.is_whole
@@ -174,16 +269,16 @@ def _read(client):
 def _check_answer(client, answer):
     """Finds the runs that could have written a whole answer, and gives their usages."""
     plan = client.plan
-    authors = list({visit.replica.plan.build: visit.replica.author for visit in client.visits}.values())
-    runs = [(author, run) for author in authors for run in _runs_like(author, authors, plan, answer)]
+    starts = _starts(client)
+    runs = [(author, run) for author, start in starts for run in _runs_like(author, start, starts, answer)]
     _require(runs, "wrong answer", (answer.reasoning, answer.text, answer.calls, answer.finish))
-    ended = [(author, run) for author, run in runs if _ends_like(author.engine, run, answer)]
+    ended = [(author, run) for author, run in runs if _ends_like(plan.route, author.engine, run, answer)]
     told = answer.finish, answer.stop_string, answer.last_event
     _require(ended, "wrong ending", f"{told}, not {runs[0][1].finish, runs[0][1].stop_string}")
 
     usages = [run.usage for _, run in ended]
     is_optional = plan.route in (CHAT, COMPLETIONS) and plan.wish.is_stream and not plan.wish.wants_usage
-    is_unasked = plan.route == COMPLETIONS and any(author.engine == LLAMA_CPP for author in authors)
+    is_unasked = plan.route == COMPLETIONS and any(author.engine == LLAMA_CPP for author, _ in starts)
     allowed = [None, *usages] if is_optional and is_unasked else [None] if is_optional else usages
     _require(answer.usage in allowed, "wrong usage", f"{answer.usage}, not {allowed}")
 
@@ -194,31 +289,59 @@ def _check_answer(client, answer):
     return usages
 
 
-def _runs_like(author, authors, plan, answer):
+def _meant_for(replica, plan, *, is_translation):
+    """Gives the route and the request that a server is to run. A provider knows `top_k` only in Messages."""
+    route, document = (CHAT, plan.chat) if is_translation else (plan.route, plan.document)
+    unknown = _ENGINE_FIELDS | ({"top_k"} if route != MESSAGES else set()) if replica.is_provider else ()
+    return route, {name: value for name, value in document.items() if name not in unknown}
+
+
+def _starts(client):
+    """Lists each kind of server that it has met, with the runs that it may have asked of that."""
+    starts = {}
+    for visit in client.visits:
+        replica, author = visit.replica.plan, visit.replica.author
+        # A chat may also continue a stream that began in the client's own API.
+        may_be_own = not (visit.is_translation and replica.build.is_chat_only and not _has_own_api(client))
+        for is_translation in [False] * may_be_own + [True] * visit.is_translation:
+            meant = _meant_for(replica, client.plan, is_translation=is_translation)
+            starts[replica.build, replica.is_provider, is_translation] = author, author.start(*meant)
+    return list(starts.values())
+
+
+def _has_own_api(client):
+    return any(visit.is_leg and visit.path == client.plan.route for visit in client.visits)
+
+
+def _runs_like(author, start, starts, answer):
     """Allows for thoughts that were broken off before the answer began again, as a client may see them."""
-    reasoning, start = answer.reasoning, author.start(plan.route, plan.document)
+    reasoning = answer.reasoning
+    # A translated call that ran out of tokens before its arguments gets empty ones.
+    calls = [(name, "" if arguments == "{}" else arguments) for name, arguments in answer.calls]
     for place in range(len(reasoning) + 1):
-        if place and (place == len(reasoning) or not _are_thoughts(reasoning[:place], authors, plan)):
+        if place and (place == len(reasoning) or not _are_thoughts(reasoning[:place], starts)):
             continue
-        if runs := author.runs_like(start, reasoning[place:], answer.text, answer.calls):
+        if runs := author.runs_like(start, reasoning[place:], answer.text, calls):
             # A run that repeats the broken thought must not be shown again from its start.
             return [] if place and reasoning[place:].startswith(reasoning[:place].strip()) else runs
     return []
 
 
-def _are_thoughts(text, authors, plan):
+def _are_thoughts(text, starts):
     """Says whether a text is the starts of one or more thoughts."""
-    for author in authors:
-        start = author.start(plan.route, plan.document)
+    for _, start in starts:
         for run in start.search(lambda run: not run.raw_text and text.startswith(run.reasoning)):
             rest = text[len(run.reasoning) :].removeprefix("\n\n")  # A chat has no other mark for that.
-            if run.reasoning and (not rest or _are_thoughts(rest, authors, plan)):
+            if run.reasoning and (not rest or _are_thoughts(rest, starts)):
                 return True
     return False
 
 
-def _ends_like(engine, run, answer):
-    route = run.order.route
+def _ends_like(route, engine, run, answer):
+    if route != run.order.route:  # It is translated, and only some engines' chats name a stop string.
+        stop_string = run.stop_string if engine in (VLLM, SGLANG) else None
+        is_incomplete = answer.last_event != "completed" or run.finish != "length"
+        return is_incomplete and (answer.finish, answer.stop_string) == (run.finish, stop_string)
     if route == RESPONSES and run.finish == "length":
         if engine == LLAMA_CPP:  # It says that the response is complete.
             return True
@@ -232,14 +355,23 @@ def _ends_like(engine, run, answer):
 def _check_visit(client, visit):
     plan, replica = client.plan, visit.replica.plan
     where = f"{replica.name} at {visit.at:.4f}"
-    if tenant := plan.tenant:
-        _require(replica.pool in (tenant.pools or [replica.pool]), "forbidden pool", where)
-        _require(all(tenant.key.encode() not in each for each in visit.headers.values()), "leaked key", where)
+    scenario, headers = visit.replica.world.scenario, str(visit.headers)
+    is_allowed = any(each.pool == replica.pool for each in scenario.targets_of(plan))
+    _require(is_allowed, "left the fleet" if replica.is_provider else "forbidden pool", where)
+    _require(plan.may_ask, "forbidden model", where)
+    _require(not (plan.tenant and plan.tenant.key in headers), "leaked key", where)
+    for pool in (each for each in scenario.pools if each.key):
+        _require((pool.key in headers) == (pool.name == replica.pool), "leaked key", f"{where} got {headers}")
+    if replica.is_provider:
+        is_discreet = visit.headers.keys() <= _HEADERS_FOR_PROVIDERS and SECRET not in headers
+        _require(is_discreet, "leaked key", f"{where} got {headers}")
+        fields = _ENGINE_FIELDS.intersection(visit.document or ())
+        _require(not fields, "engine's field", f"{where} got {fields}")
     if visit.method == "POST":
         _require(visit.document, "edited body", f"{where} got no JSON")
     if not visit.order:
         return
-    _check_body(plan, visit, where)
+    _check_body(client, visit, where)
     _check_cache(plan, visit, where)
     _require(visit.fetched_prompt in (None, visit.order.prompt), "wrong prompt", where)
     _require(visit.others_open < replica.capacity or visit.fault == STALE, "over capacity", where)
@@ -254,20 +386,22 @@ def _check_cache(plan, visit, where):
     scenario, replica = visit.replica.world.scenario, visit.replica.plan
     if plan.wish.question in str(visit.document):
         _require(not scenario.would_share_cache(replica, visit.path), "shared cache", where)
-        if replica.build.engine == LLAMA_CPP:
+        if replica.engine == LLAMA_CPP:
             is_uncached = visit.document.get("cache_prompt") is False
             _require(is_uncached == scenario.is_shared(replica), "shared cache", where)
 
 
-def _check_body(plan, visit, where):
-    own, got, engine = plan.document, visit.document, visit.replica.plan.build.engine
+def _check_body(client, visit, where):
+    plan, got, replica = client.plan, visit.document, visit.replica.plan
+    (route, own), engine = _meant_for(replica, plan, is_translation=visit.is_translation), replica.engine
     if plan.wish.question not in str(got):
         _require(not visit.is_leg, "edited body", f"{where} got another prompt")
         return  # It is capq's own request.
-    is_fallback = visit.replica.plan.is_fallback
-    model = MODEL if own["model"] == ALIAS else own["model"]
+    is_fallback, targets = replica.is_fallback, visit.replica.world.scenario.targets_of(plan)
+    model = next(each.model for each in targets if each.pool == replica.pool)
     _require(got.get("model") == model, "edited body", f"{where} got the model {got.get('model')}")
-    _require(visit.target.endswith(plan.query) or not visit.is_leg, "edited body", f"{where} lost the query")
+    needs_query = visit.is_leg and not (visit.is_translation or replica.is_provider)
+    _require(visit.target.endswith(plan.query) or not needs_query, "edited body", f"{where} lost the query")
     if engine in (VLLM, SGLANG) and plan.tenant and not is_fallback:
         _require(got.get("cache_salt"), "edited body", f"{where} got no salt")
     if engine == VLLM and not is_fallback:
@@ -285,6 +419,12 @@ def _check_body(plan, visit, where):
     names = own.keys() | got.keys()
     if visit.is_continuation_of(plan):  # Its answer shows whether its prompt and its limit are right.
         names = set(_SAMPLING_FIELDS)
+    elif visit.is_translation:  # A chat has several ways to say one thing.
+        is_same = visit.order.prompt == visit.replica.author.start(route, own).order.prompt
+        _require(is_same or not visit.is_leg, "edited body", f"{where} got a chat with another prompt")
+        free |= {"messages", "tools"}
+    if visit.is_translation and any(each.replica.plan.is_provider for each in client.visits):
+        free |= {"priority", "top_k"}  # A stream that began there goes on as the chat that it began as.
     changed = sorted(name for name in names - free if got.get(name) != own.get(name))
     _require(not changed, "edited body", f"{where} got other {changed}")
 
@@ -299,14 +439,14 @@ def _was_taken(client):
         return True
     # A request that was ended from outside may have been on its way, or so may its refusal.
     was_ended = client.has_left or b"_timeout" in client.body or b"waiting_bodies_size" in client.body
-    was_heard = all(visit.fault in (BUSY, REJECTED) and visit.sent and not was_ended for visit in runs)
+    was_heard = all(visit.fault in REFUSALS and visit.sent and not was_ended for visit in runs)
     return False if was_heard and (runs or not client.visits) else None
 
 
 def _has_surely_run(visit):
     is_waiting_for_prompt = visit.document.get("bootstrap_room") and visit.is_leg and not visit.sent
     looks_stale = visit.fault in (STALE, DROP, CRASH) and not visit.sent
-    return not (visit.fault in (BUSY, REJECTED) or is_waiting_for_prompt or looks_stale)
+    return not (visit.fault in REFUSALS or is_waiting_for_prompt or looks_stale)
 
 
 def _cost(verdict):

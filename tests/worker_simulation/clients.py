@@ -10,7 +10,8 @@ from tests.worker_simulation.loop import connect
 
 LATENCY_S = 0.001
 STALL_S = 0.8
-NUMBER_HEADER = b"x-client"  # Replicas tell by it on whose behalf they are called.
+NUMBER_HEADER = b"x-client"  # Replicas tell by it on whose behalf they are called. No provider gets it.
+SECRET = "secret-of-the-client"
 # What SDKs say of their timeouts, and the seconds that this means. These clients never run into them.
 SDK_TIMEOUTS = [
     ({}, math.inf),
@@ -28,10 +29,11 @@ class Client(asyncio.Protocol):
         self.plan = plan
         self.status, self.headers, self.body = 0, {}, b""
         self.is_complete = False  # The answer has ended as HTTP requires.
-        self.has_left = False
+        self.has_left = self.has_overflowed = False
         self.sent_at = self.ended_at = math.inf
         self.visits = []  # What the replicas got on its behalf.
         self.acquires = []  # What the broker was asked on its behalf, and when.
+        self.grants = []  # The slots that it got, and when.
         self._sdk_headers, self.timeout_s = SDK_TIMEOUTS[(world.seed + plan.number) % len(SDK_TIMEOUTS)]
         self.done = world.loop.create_future()
         self._world, self._loop = world, world.loop
@@ -42,8 +44,10 @@ class Client(asyncio.Protocol):
         plan, loop = self.plan, self._loop
         body = json.encode(plan.document)
         headers = {NUMBER_HEADER.decode(): plan.number, "content-type": "application/json"}
-        if plan.tenant:
-            headers["authorization"] = f"Bearer {plan.tenant.key}"
+        headers["authorization"] = f"Bearer {plan.tenant.key if plan.tenant else SECRET}"
+        headers["cookie"] = SECRET
+        if plan.session:
+            headers["x-claude-code-session-id"] = plan.session
         if plan.deadline_s:
             headers["x-capq-deadline-ms"] = round(plan.deadline_s * 1000)
         headers |= {"x-request-id": plan.number, **self._sdk_headers}

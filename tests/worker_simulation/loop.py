@@ -179,6 +179,7 @@ def repeatable(loop, seed):
         for names in clocked:
             names["monotonic"] = loop.time
             stack.callback(names.update, monotonic=time.monotonic)
+        stack.enter_context(patch("capq.frontend.legs.versions.time", loop.time))  # It dates an answer.
         for kind in (Exchange, Connection):
             stack.enter_context(patch.object(kind, "__hash__", hash_by_age))
         stack.enter_context(patch("capq.session.driver.Random", lambda: source))

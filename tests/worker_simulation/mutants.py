@@ -1,35 +1,47 @@
 """Shortcuts that look harmless and break a promise. Each names the rule that must catch it."""
 
 import math
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from capq.admission import caches, edits, routing, ticket
+from capq.admission import caches, edits, models, routing, ticket
 from capq.admission.bodies import RequestBody
+from capq.admission.ticket import Ticket
+from capq.apis import rewriting
 from capq.apis.gate import Gate
+from capq.apis.neutral import End
 from capq.apis.openai import OpenAI
-from capq.apis.translation import responses
+from capq.apis.translation import portable, responses
 from capq.apis.translation.translation import Writer
+from capq.apis.translation.translator import Translator
+from capq.broker.core import Broker
+from capq.broker.core.fleet.allowance import Allowance
+from capq.broker.core.queue.overflow import Overflow
 from capq.broker.core.tenants.accounts import Account
-from capq.frontend import exchange
+from capq.frontend import exchange, retry
 from capq.frontend.exchange import Exchange
 from capq.frontend.legs import bill, render, series
 from capq.frontend.legs.begun import Begun
 from capq.frontend.legs.handover import Handover
 from capq.frontend.legs.leg import Leg
 from capq.frontend.legs.series import Series
+from capq.frontend.legs.versions import Versions
 from capq.frontend.resuming import fields, proof, resumer
 from capq.frontend.resuming.plan import Way
 from capq.frontend.resuming.proof import Witness
 from capq.frontend.resuming.resumer import Resumer
 from capq.frontend.resuming.splice import Splice
+from capq.frontend.upstream import providers
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import NO_REMARKS, NO_USAGE
 from capq.session.driver import SessionDriver
+from capq.session.routes import RouteTable
 from tests.worker_simulation.scenario import DRAINS, FALLBACKS, MODELS, OUTAGES, STORES, THOUGHTS
+from tests.worker_simulation.targets import CANARIES, OVERFLOW, PROVIDERS, TRANSLATION
 
 
 class Mutant(NamedTuple):
@@ -171,8 +183,8 @@ def editing_only_the_first_leg(body_edit, routes, request, target, info):
 
 
 @mutant("begun on fallback", Begun, "__init__", FALLBACKS)
-def taking_the_fallback_for_the_same_model(start, begun, ticket, leg):
-    start(begun, ticket, leg)
+def taking_the_fallback_for_the_same_model(start, begun, ticket, *arguments):
+    start(begun, ticket, *arguments)
     later = ticket._later
     begun.resumer._models, ticket._later = set(), later
 
@@ -184,8 +196,8 @@ def having_one_target(http_targets, routes, request):
     return targets
 
 
-@mutant("gave up", routing, "_may_use")
-def choosing_a_pool_before_asking_whose_it_is(may_use, tenant, pool):
+@mutant("gave up", RouteTable, "may_use")
+def choosing_a_pool_before_asking_whose_it_is(may_use, routes, tenant, pool):
     return True
 
 
@@ -264,3 +276,75 @@ async def prefilling_the_request_as_it_came(run, handover, lease, outgoing, pati
         outgoing = render.for_prefill(request, outgoing, [])  # The decode replica's must stay as it is.
         outgoing.data = request.body.peek().replace(b"nickname", b"toy")
     return await run(handover, lease, outgoing, patience)
+
+
+# Targets, providers and translation.
+
+
+@mutant("left the fleet", Broker, "configure_tenants", PROVIDERS)
+def counting_providers_among_all_pools(configure, broker, tenants, now):
+    pools = tuple(broker.views.pool_settings())
+    tenants = {name: each.model_copy(update={"pools": each.pools or pools}) for name, each in tenants.items()}
+    configure(broker, tenants, now)
+
+
+@mutant("forbidden model", models, "check_allowed", PROVIDERS)
+def letting_a_tenant_ask_for_any_model(check_allowed, request):
+    pass
+
+
+@mutant("leaked key", providers, "request_headers", PROVIDERS)
+def passing_a_clients_headers_to_a_provider(request_headers, headers):
+    return headers
+
+
+@mutant("leaked key", series, "failure_of_provider", PROVIDERS)
+def passing_on_what_a_provider_says_of_the_account(failure_of_provider, limits):
+    return None
+
+
+@mutant("engine's field", rewriting, "_for_provider", PROVIDERS)
+def taking_a_provider_for_an_engine(for_provider, request, own_fields):
+    return request, []
+
+
+@mutant("during a pause", Allowance, "opens_at", PROVIDERS)
+def pausing_only_the_request_that_was_refused(opens_at, allowance, acquire):
+    return -math.inf
+
+
+@mutant("wrong pool", Ticket, "_ask_at", OVERFLOW)
+def naming_the_first_pool(ask_at, self, target, *arguments):
+    target.labels = self.target.labels
+    ask_at(self, target, *arguments)
+
+
+@mutant("waits too long", Overflow, "overdue", OVERFLOW)
+def trusting_the_expected_wait(overdue, overflow, now):
+    return []
+
+
+@mutant("wrong canary", models, "_arrival", CANARIES)
+def drawing_for_each_request(arrival, target, lot):
+    return arrival(target, random.randbytes(8))
+
+
+@mutant("gave up", retry, "_may_go_on", CANARIES)
+def going_on_only_as_to_another_replica(may_go_on, failure, situation, pool):
+    return False
+
+
+@mutant("gave up", Versions, "learn", TRANSLATION)
+def translating_only_for_known_engines(learn, *arguments):
+    return False
+
+
+@mutant("edited body", portable, "_plain_messages", TRANSLATION)
+def losing_the_system_prompt(plain_messages, messages):
+    return plain_messages([each for each in messages if each["role"] != "system"])
+
+
+@mutant("wrong ending", Translator, "end", TRANSLATION)
+def ending_every_translation_alike(end, translator):
+    translator._end = translator._end and End("stop")
+    return end(translator)

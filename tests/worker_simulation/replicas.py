@@ -9,7 +9,7 @@ import httptools
 from msgspec import DecodeError, json
 from msgspec.structs import asdict
 
-from testbed.author import LLAMA_CPP, SGLANG, Author, Reply
+from testbed.author import CHAT, LLAMA_CPP, MESSAGES, RESPONSES, SGLANG, Author, Reply
 from testbed.author.writers import CRASH as CRASH_MESSAGE
 from tests.worker_simulation.clients import NUMBER_HEADER
 from tests.worker_simulation.scenario import (
@@ -22,17 +22,29 @@ from tests.worker_simulation.scenario import (
     DROP,
     EARLY_END,
     ERROR,
+    NO_CREDIT,
     NOT_FETCHED,
+    OF_PROVIDERS,
+    RATE_LIMITED,
     REJECTED,
     SILENCE,
     STALE,
+    WRONG_KEY,
     Fault,
 )
 
 PREFILL_S = 0.04
 DRAINED_GAP_S = 0.06  # The sweep must find the stream still open.
+MAX_VISITS = 200  # For one client. Past these it gets no answer, so that a run with a loop soon ends.
 LAST_CHUNK = b"0\r\n\r\n"
 _ERRORS = {BUSY: "The server is busy", BROKEN: CRASH_MESSAGE, REJECTED: "A field has a bad value"}
+ACCOUNT = "org-of-the-company"  # A provider names it in its errors, and no client may learn it.
+_ERRORS_OF_PROVIDERS = {
+    RATE_LIMITED: (429, "rate_limit_exceeded", "Rate limit reached"),
+    NO_CREDIT: (429, "insufficient_quota", f"{ACCOUNT} has exceeded its quota"),
+    WRONG_KEY: (401, "invalid_api_key", f"{ACCOUNT} has no such key"),
+}
+_PAUSES_S = (0.3, 1, 1, 30)  # The last is longer than the queue timer.
 _PROMPTS = ("messages", "prompt")
 
 
@@ -55,6 +67,8 @@ class Visit:
     others_open: int = 0  # Runs of the model on that replica, at that time.
     ended_at: float = math.inf
     fetched_prompt: tuple | None = None
+    is_translation: bool = False  # It is a chat in place of another API, which some server has lacked.
+    pause_s: float = 0.0  # What its answer has asked for.
 
     @property
     def path(self):
@@ -67,6 +81,8 @@ class Visit:
 
     def is_continuation_of(self, plan):
         """Says whether it has another prompt than the client's request, or is in another API."""
+        if self.is_translation:
+            return self.document["messages"][-1]["role"] == "assistant"
         own = plan.document
         return self.path != plan.route or any(self.document.get(key) != own.get(key) for key in _PROMPTS)
 
@@ -108,6 +124,11 @@ class _Connection(asyncio.Protocol):
         """A close takes as long to come as a request does, so one that is on its way counts already."""
         return bool(self._visit and self._visit.order and not self.transport.peer.is_closing())
 
+    @property
+    def _may_lack_done(self):
+        plan = self._replica.plan
+        return plan.known_as or (plan.is_fallback and self._visit.is_translation)
+
     def connection_made(self, transport):
         self.transport = transport
 
@@ -144,7 +165,8 @@ class _Connection(asyncio.Protocol):
         self._world.loop.call_soon(self._begin, self._parser.get_method().decode())
 
     def _begin(self, method):
-        replica, client = self._replica, self._world.clients[int(self._headers[NUMBER_HEADER])]
+        replica = self._replica
+        client = self._world.clients[int(self._headers.get(NUMBER_HEADER) or self._headers[b"x-request-id"])]
         try:
             document = json.decode(self._body)
         except DecodeError:
@@ -159,7 +181,11 @@ class _Connection(asyncio.Protocol):
         visit.is_leg = bool(order) and not is_probe and replica.plan.role != "prefill"
         fault = self._fault_for(client, visit)
         client.visits.append(visit)
+        if visit.path == CHAT and client.plan.route in (MESSAGES, RESPONSES):
+            visit.is_translation = any(each.replica.plan.build.is_chat_only for each in client.visits)
         self._note(f"gets for client {client.plan.number}: {method} {target} {self._body.decode()}")
+        if len(client.visits) > MAX_VISITS:
+            return
         if self._is_dead or self.transport.is_closing():
             visit.fault, visit.ended_at = CRASH if self._is_dead else "", now
             return
@@ -171,11 +197,16 @@ class _Connection(asyncio.Protocol):
 
     def _fault_for(self, client, visit):
         plan, number = client.plan, sum(each.is_leg == visit.is_leg for each in client.visits)
+        if visit.path in (MESSAGES, RESPONSES) and self._replica.plan.build.is_chat_only:
+            return None
         if not visit.is_leg:
             return (
                 Fault(plan.errand_fault[1]) if plan.errand_fault and plan.errand_fault[0] == number else None
             )
         fault = plan.faults[number] if number < len(plan.faults) else None
+        has_tried_provider = any(each.is_leg and each.replica.plan.is_provider for each in client.visits)
+        if self._replica.plan.is_provider and not has_tried_provider:
+            fault = plan.provider_fault or fault
         if fault and fault.kind in (CRASH, DRAIN) and self._replica.plan.is_fallback:
             return None
         return None if fault and fault.kind == STALE and not self._is_reused else fault
@@ -247,7 +278,7 @@ class _Connection(asyncio.Protocol):
             frames = reply.aborted_frames(tokens) if kind == ABORT else fails
         if frames is None:
             kind = BROKEN
-        is_llama_leg = self._replica.author.engine == LLAMA_CPP and self._visit.is_leg
+        is_llama_leg = self._replica.plan.engine == LLAMA_CPP and self._visit.is_leg
         if kind == BROKEN and is_llama_leg and fault and fault.where < 0.5:
             kind = self._visit.fault = CROWDED
             reply = _error(500, "Context size has been exceeded.")
@@ -255,12 +286,18 @@ class _Connection(asyncio.Protocol):
         if kind in _ERRORS:
             reply = _error(int(kind), _ERRORS[kind])
             frames = reply.frames()
+        if kind in OF_PROVIDERS:
+            status, code, message = _ERRORS_OF_PROVIDERS[kind]
+            reply = Reply(status, {"error": {"message": message, "type": code, "code": code}})
+            frames = reply.frames()
+        if kind == RATE_LIMITED:
+            self._visit.pause_s = _PAUSES_S[int(fault.where * len(_PAUSES_S))]
         if kind == DRAIN:
             kind, gap_s = None, DRAINED_GAP_S
             self._world.loop.call_later(
                 fault.where * DRAINED_GAP_S * len(frames), self._world.drain, self._replica
             )
-        if kind in (ERROR, ABORT, *_ERRORS):
+        if kind in (ERROR, ABORT, *_ERRORS, *OF_PROVIDERS):
             self._visit.fault = kind
         if kind == EARLY_END and not reply.is_stream:
             kind = DROP  # It has a length, and so cannot end early in good form.
@@ -269,7 +306,9 @@ class _Connection(asyncio.Protocol):
             frames = _cut(frames, fault, may_keep_all=reply.is_stream)
         else:
             kind = None
-        pieces = _on_the_wire(reply, length, frames, self._world.dice)
+        if kind == EARLY_END and self._may_lack_done and b'"finish_reason":"' in b"".join(frames):
+            kind = DROP  # Else nothing could tell it from a whole answer of a server that sends no [DONE].
+        pieces = _on_the_wire(reply, length, frames, self._world.dice, self._visit.pause_s)
         if kind and not frames and kind != EARLY_END and fault.where < 0.03:
             pieces = [(pieces[0][0][: round(fault.where * 2000)], b"")]  # It is cut in its head.
         if reply.is_stream and kind in (None, EARLY_END):
@@ -323,10 +362,12 @@ def _cut(frames, fault, *, may_keep_all):
     return [*kept, half] if half else kept
 
 
-def _on_the_wire(reply, length, frames, dice):
+def _on_the_wire(reply, length, frames, dice, pause_s):
     """Gives the pieces of an answer as they are written, each with the part of the body that it completes."""
-    size = "transfer-encoding: chunked" if reply.is_stream else f"content-length: {length}"
-    head = f"HTTP/1.1 {reply.status} X\r\ncontent-type: {reply.content_type}\r\n{size}\r\n\r\n".encode()
+    fields = "transfer-encoding: chunked" if reply.is_stream else f"content-length: {length}"
+    if pause_s:
+        fields += f"\r\nretry-after: {pause_s}" if pause_s >= 1 else f"\r\nretry-after-ms: {pause_s * 1000}"
+    head = f"HTTP/1.1 {reply.status} X\r\ncontent-type: {reply.content_type}\r\n{fields}\r\n\r\n".encode()
     body = b"".join(frames)
     ends = set(itertools.accumulate(map(len, frames)))
     if body and dice.random() < 0.2:  # A proxy may cut the stream up in its own way.

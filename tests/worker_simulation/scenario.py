@@ -1,5 +1,6 @@
 """What a seed stands for. All of it is drawn before the run, as plain values."""
 
+from fnmatch import fnmatch
 from random import Random
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ from testbed.author.requests import BILLING, GREEDY, SAMPLED, SEEDED, TOP_K
 MODEL, ALIAS, UNLISTED = "toy", "nickname", "any-name"
 FIRST, SECOND = "first", "second"
 ENGINES = (VLLM, SGLANG, LLAMA_CPP, OLLAMA)
+UNKNOWN, TGI, PROVIDER = "unknown", "tgi", "provider"  # What capq may take a server for, besides its engine.
 TEMPLATES = (
     templates.EXACT,
     templates.CLOSES_THOUGHTS,
@@ -38,6 +40,9 @@ DROP, EARLY_END, ERROR, ABORT, SILENCE, CRASH = "drop", "early end", "error", "a
 BUSY, BROKEN, REJECTED, STALE = "503", "500", "400", "stale"
 NOT_FETCHED = "not fetched"  # It follows from the death of a prefill replica.
 CROWDED = "crowded"  # It is what half of llama.cpp's 500s are: its shared context was full.
+# Only a provider gives these.
+RATE_LIMITED, NO_CREDIT, WRONG_KEY = OF_PROVIDERS = "429", "no credit", "401"
+REFUSALS = (BUSY, REJECTED, *OF_PROVIDERS)  # The model has not run.
 DRAIN = "drain"  # It is no fault: its replica is drained with --move, while that answer is slow.
 
 
@@ -61,6 +66,7 @@ class Build(Plan, frozen=True):
     swallows_brackets: bool = False
     stores: bool = False
     any_model: bool = False
+    is_chat_only: bool = False
 
 
 class ReplicaPlan(Plan, frozen=True):
@@ -70,6 +76,7 @@ class ReplicaPlan(Plan, frozen=True):
     capacity: int = 1000
     role: str = "both"
     is_fallback: bool = False
+    known_as: str | None = None
     joins_at: float = 0.0
     dies_at: float | None = None
     is_noticed_late: bool = False  # The broker learns of its death only from a failed request.
@@ -80,12 +87,38 @@ class ReplicaPlan(Plan, frozen=True):
     def url(self):
         return f"http://{self.name}:8000"
 
+    @property
+    def engine(self):
+        """Its engine, as far as capq knows."""
+        return self.known_as or self.build.engine
+
+    @property
+    def is_provider(self):
+        return self.known_as == PROVIDER
+
 
 class PoolPlan(Plan, frozen=True):
     name: str
     waits: bool = False
     resumes: bool = True
     keeps_alive: bool = False
+    is_provider: bool = False
+
+    @property
+    def key(self):
+        return f"key-for-{self.name}" if self.is_provider else None
+
+
+class TargetPlan(Plan, frozen=True):
+    pool: str
+    model: str | None = None
+    max_wait: float | None = None
+    weight: float | None = None
+
+
+class ModelPlan(Plan, frozen=True):
+    name: str
+    targets: tuple[TargetPlan, ...]
 
 
 class TenantPlan(Plan, frozen=True):
@@ -93,6 +126,7 @@ class TenantPlan(Plan, frozen=True):
     pools: tuple[str, ...] = ()
     burst: int | None = None  # Of requests. No more are earned within a run.
     salt: str | None = None
+    models: tuple[str, ...] = ()
 
     @property
     def key(self):
@@ -118,10 +152,34 @@ class RequestPlan(Plan, frozen=True):
     stalls_after_bytes: int | None = None
     faults: tuple[Fault | None, ...] = ()  # One for each try at its answer, in order.
     errand_fault: tuple[int, str] | None = None  # For the nth other call on its behalf, such as a prefill.
+    provider_fault: Fault | None = None  # For its first try at a provider, in place of one of `faults`.
+    session: str = ""  # It names its conversation in a header.
+
+    @property
+    def conversation(self):
+        return self.session or self.wish.question
+
+    @property
+    def may_ask(self):
+        """Whether its tenant may ask for its model."""
+        patterns = self.tenant.models if self.tenant else ()
+        return not patterns or any(fnmatch(self.wish.model, each) for each in patterns)
 
     @property
     def document(self):
         return request_for(self.route, self.wish) | self.extra
+
+    @property
+    def chat(self):
+        """The chat that means the same as its request, which is in Messages or Responses."""
+        wish = replace(self.wish, is_penalized=False, hides_reasoning=False, wants_usage=True)
+        if self.route == MESSAGES:
+            system = "\n\n".join(each for each in wish.system if each != BILLING)
+            sampling = SAMPLED if wish.sampling == SEEDED else wish.sampling
+            wish = replace(wish, sampling=sampling, limit=wish.limit or 1000, is_json=False)
+        else:
+            system, wish = " ".join(wish.system), replace(wish, stop_strings=())
+        return request_for(CHAT, replace(wish, system=(system,) if system else ())) | self.extra
 
 
 class Scenario(Plan, frozen=True):
@@ -130,23 +188,50 @@ class Scenario(Plan, frozen=True):
     tenants: list[TenantPlan]
     requests: list[RequestPlan]
     body_memory: int | None
+    model: ModelPlan | None = None  # The name under `models`.
+
+    def model_of(self, pool):
+        return next(each.build.model for each in self.replicas if each.pool == pool)
+
+    def may_use(self, tenant, pool):
+        if tenant and tenant.pools:
+            return pool in tenant.pools
+        return not (tenant and any(each.is_provider for each in self.pools if each.name == pool))
+
+    def is_listed(self, request):
+        return bool(self.model) and fnmatch(request.wish.model, self.model.name)
+
+    def targets_of(self, request):
+        """Lists where a request may go, with the name that a server there is to get."""
+        asked = request.wish.model
+        if self.is_listed(request):
+            targets = [each for each in self.model.targets if each.weight != 0]
+        else:
+            meant = MODEL if asked == ALIAS else asked  # A provider gets only what it lists.
+            pools = (pool for pool in self.pools if not pool.is_provider or self.model_of(pool.name) == meant)
+            targets = [TargetPlan(pool.name) for pool in pools]
+        return [
+            replace(each, model=MODEL if (each.model or asked) == ALIAS else each.model or asked)
+            for each in targets
+            if self.may_use(request.tenant, each.pool)
+        ]
 
     def is_shared(self, replica):
         """Says whether tenants with different salts may use a replica."""
-        users = (each for each in self.tenants if replica.pool in (each.pools or [replica.pool]))
+        users = (each for each in self.tenants if self.may_use(each, replica.pool))
         return not replica.is_fallback and len({each.salt or each.name for each in users}) > 1
 
     def would_share_cache(self, replica, route):
         """Says whether nothing in a request on this route could keep those tenants apart."""
-        engine = replica.build.engine
-        return self.is_shared(replica) and (engine == OLLAMA or (engine, route) == (LLAMA_CPP, MESSAGES))
+        is_unsalted = replica.engine in (OLLAMA, TGI) or (replica.engine, route) == (LLAMA_CPP, MESSAGES)
+        return self.is_shared(replica) and is_unsalted
 
     def __str__(self):
-        parts = [*self.pools, *self.replicas, *self.requests]
+        parts = [*self.pools, *self.replicas, self.model, *self.requests]
         return "\n".join([*map(repr, parts), f"body_memory={self.body_memory}"])
 
 
-class _Dice(Random):
+class Dice(Random):
     """Half of all seeds have a theme. It makes likely a few things that would else seldom meet."""
 
     def __init__(self, seed):
@@ -161,11 +246,11 @@ class _Dice(Random):
 
 
 def theme_of(seed):
-    return _Dice(seed).theme
+    return Dice(seed).theme
 
 
 def scenario_of(seed):
-    dice = _Dice(seed)
+    dice = Dice(seed)
     build = _build(dice)
     names = [FIRST, SECOND] if dice.chance(0.25) else [FIRST]
     pools = [PoolPlan(name, dice.chance(0.25), dice.chance(0.93), dice.chance(0.08)) for name in names]

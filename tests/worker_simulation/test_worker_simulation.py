@@ -8,11 +8,14 @@ from testbed.author import CHAT, COMPLETIONS, MESSAGES, OLLAMA_CHAT, RESPONSES
 from tests.worker_simulation.census import WAYS, Census
 from tests.worker_simulation.checker import Violation
 from tests.worker_simulation.mutants import MUTANTS
-from tests.worker_simulation.scenario import theme_of
+from tests.worker_simulation.targets import themes_of
 from tests.worker_simulation.world import World
 
 SEEDS = 600
-SEEDS_THAT_FOUND_FAULTS = (1015, 1233, 2585, 2781, 3317, 3511, 3656, 4030, 4428, 12756, 15345, 17093)
+SEEDS_THAT_FOUND_FAULTS = (
+    *(1015, 1233, 2585, 2781, 3317, 3511, 3656, 4030, 4428, 12756, 15345, 17093),
+    *(2179, 4819),
+)
 MAX_SEEDS_FOR_A_MUTANT = 3000
 
 
@@ -41,12 +44,20 @@ def test_the_promises_hold_and_the_seeds_cross_the_features():
     assert {"with: tenant", "with: alias", "with: drain --move"} < resumed
     assert census.counts["with: fallback", "whole"] and census.counts["with: second pool", "whole"]
 
+    whole = {row for row, column in census.counts if column == "whole"}
+    assert {f"translated for: {kind}" for kind in ("an old engine", "provider", "unknown")} < resumed
+    assert {f"translated: {each}" for each in ("drain --move", "slow client", "tight memory")} < resumed
+    assert {"translated for: tgi", "translated: keep-alive"} < whole
+    assert {f"targets: {each}" for each in ("overflow", "wildcard", "canary in turns", "provider")} < resumed
+    assert {"targets: provider forbidden", "targets: second round", "targets: tenant with models"} < whole
+    assert {"fault: 429", "fault: 401", "fault: no credit"} < whole
+
 
 @pytest.mark.plain
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_checker_catches(name):
     rule, planted, theme = MUTANTS[name]
-    seeds = (seed for seed in itertools.count() if theme in (None, theme_of(seed)))
+    seeds = (seed for seed in itertools.count() if not theme or theme in themes_of(seed))
     with planted():
         assert rule in map(broken_rule, itertools.islice(seeds, MAX_SEEDS_FOR_A_MUTANT))
 

@@ -5,20 +5,25 @@ import contextlib
 import logging
 from random import Random
 
+from msgspec.structs import asdict
+
 from capq.broker.core import Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.config.frontend import FrontendConfig
+from capq.config.models import ModelConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.engines.engine import EngineFacts
 from capq.frontend.worker import Stop, Worker
-from capq.protocol.messages import Acquire, Grant, Refusal, Release, UsageReport
+from capq.protocol.enums import RefusalReason
+from capq.protocol.messages import Acquire, Grant, ProviderLimits, Refusal, Release, UsageReport
 from testbed.author import LLAMA_CPP, SGLANG
 from tests.worker_simulation import checker
 from tests.worker_simulation.clients import Client
 from tests.worker_simulation.loop import START_S, VirtualLoop, repeatable
 from tests.worker_simulation.replicas import Replica
-from tests.worker_simulation.scenario import ALIAS, MODEL, scenario_of
+from tests.worker_simulation.scenario import ALIAS, MODEL, UNKNOWN
+from tests.worker_simulation.targets import scenario_of
 
 WARM_UP_S = 0.01
 NOTICE_S = 0.1  # From a death, or from a frontend's complaint, to the failed probe.
@@ -41,6 +46,7 @@ class World:
         self.troubles = []  # Exceptions that the loop saw, or that were logged.
         self.has_idled = seed % 8 == 0  # It waits for pooled connections to age, which takes long.
         self._notes = []
+        self._owners = {}  # The client of each lease.
         self._joined = [plan for plan in self.scenario.replicas if not plan.joins_at]
         self._link, self._deliver, self._timer = Link(), None, None
 
@@ -96,7 +102,7 @@ class World:
 
     def kill(self, replica, notice_s=NOTICE_S):
         replica.die()
-        if not replica.plan.is_noticed_late:
+        if not (replica.plan.is_noticed_late or replica.plan.is_provider):
             self.loop.call_later(notice_s, self._probe, replica.plan.url)
 
     def drain(self, replica):
@@ -119,6 +125,8 @@ class World:
         self.core = Broker("broker", BrokerConfig(), self._pools(), self.loop.now, recover=False)
         tenants = {plan.name: _tenant_settings(plan) for plan in self.scenario.tenants}
         self.core.configure_tenants(tenants, self.loop.now)
+        if model := self.scenario.model:
+            self.core.configure_models({model.name: ModelConfig(targets=list(map(asdict, model.targets)))})
         for plan in self._joined:
             self._describe(plan)
         self._flush()
@@ -130,7 +138,7 @@ class World:
         own = [plan for plan in self._joined if plan.pool == pool.name]
         replicas = [
             {
-                "url": plan.url,
+                "url": plan.url + "/v1" * plan.is_provider,
                 "capacity": plan.capacity,
                 "role": "both" if plan.build.engine == SGLANG else plan.role,  # SGLang tells its own.
                 "drained": self.replicas[plan.name].is_drained,
@@ -138,10 +146,14 @@ class World:
             for plan in own
             if not plan.is_fallback
         ]
+        model = self.scenario.model_of(pool.name)
         return PoolConfig(
             replicas=replicas,
             fallback=next((plan.url for plan in own if plan.is_fallback), None),
-            aliases={ALIAS: MODEL},
+            aliases={ALIAS: MODEL} if model == MODEL else {},
+            provider=pool.is_provider,
+            api_key=pool.key,
+            models=[model] if pool.is_provider else [],
             when_down="wait" if pool.waits else "refuse",
             resume=pool.resumes,
             stream_keep_alive=0.2 if pool.keeps_alive else None,
@@ -151,17 +163,21 @@ class World:
         )
 
     def _describe(self, plan):
-        build = plan.build
+        if plan.is_provider:
+            return
+        build, engine = plan.build, "" if plan.engine == UNKNOWN else plan.engine
         role = plan.role if build.engine == SGLANG and plan.role != "both" else ""
         # Only where replicas share a name does one that nobody lists reach them, though their models differ.
         names = [build.model, "everyones-alias"] if build.engine == LLAMA_CPP else [build.model]
-        facts = EngineFacts(build.engine, models=dict.fromkeys(names, "{}"), lists_models=True, role=role)
+        facts = EngineFacts(engine, models=dict.fromkeys(names, "{}"), lists_models=True, role=role)
         self.core.described(plan.url, facts, self.loop.now)
         self.core.probed(plan.url, Probe.PASSED, "", self.loop.now)
 
     def _probe(self, url):
-        is_dead = any(each.is_dead for each in self.replicas.values() if each.plan.url == url)
-        self.core.probed(url, Probe.FAILED if is_dead else Probe.PASSED, "", self.loop.now)
+        replica = next(each for each in self.replicas.values() if each.plan.url == url)
+        if replica.plan.is_provider:
+            self._trouble(f"the broker would probe the provider {url}")
+        self.core.probed(url, Probe.FAILED if replica.is_dead else Probe.PASSED, "", self.loop.now)
         self._flush()
 
     async def _carry_session(self, opened):
@@ -173,6 +189,7 @@ class World:
         for acquire in (each for each in messages if type(each) is Acquire and each.request_id.isdigit()):
             client = next(each for each in self.clients if each.plan.number == int(acquire.request_id))
             client.acquires.append((acquire, self.loop.now))
+            self._owners[acquire.lease] = client
         self.core.receive(self._link, messages, self.loop.now)
         self._flush()
 
@@ -185,6 +202,7 @@ class World:
         ready = self.core.flush(self.loop.now)
         if messages := ready.messages.get(self._link):
             self._note_messages("broker", messages)
+            self._credit_to_clients(messages)
             self.loop.call_soon(self._deliver, messages)
         for url in ready.to_probe:
             self.loop.call_later(NOTICE_S, self._probe, url)
@@ -194,9 +212,16 @@ class World:
                 self._timer.cancel()
             self._timer = self.loop.call_at(wake_at, self._tick)
 
+    def _credit_to_clients(self, messages):
+        for each in messages:
+            if type(each) is Grant and each.lease in self._owners:
+                self._owners[each.lease].grants.append((each, self.loop.now))
+            elif type(each) is Refusal and each.reason is RefusalReason.OVERFLOW:
+                self._owners[each.lease].has_overflowed = True
+
     def _note_messages(self, who, messages):
         for message in messages:
-            if type(message) in (Acquire, Grant, Refusal, Release, UsageReport):
+            if type(message) in (Acquire, Grant, ProviderLimits, Refusal, Release, UsageReport):
                 self.note(who, _Shown(message))
 
     # Exceptions.
@@ -232,4 +257,4 @@ class _Shown:
 def _tenant_settings(plan):
     rates = {"requests_per_minute": 1, "request_burst": plan.burst or AMPLE}
     rates |= {"tokens_per_minute": 1, "token_burst": AMPLE}
-    return TenantConfig(keys=[plan.key], pools=plan.pools, cache_salt=plan.salt, **rates)
+    return TenantConfig(keys=[plan.key], pools=plan.pools, models=plan.models, cache_salt=plan.salt, **rates)

@@ -8,7 +8,7 @@ from capq.frontend.retry import Decision, Failure, Situation, decide
 from capq.protocol.messages import PoolRoute
 
 GIVE_UP, RESEND, MOVE = Decision.GIVE_UP, Decision.RESEND, Decision.MOVE
-FALL_BACK, WAIT = Decision.FALL_BACK, Decision.WAIT
+FALL_BACK, WAIT, GO_ON = Decision.FALL_BACK, Decision.WAIT, Decision.GO_ON
 
 POOL = {"retry_on": ("unreachable", "refused", "died"), "when_down": "refuse"}
 FIRST_TRY = Situation(
@@ -46,6 +46,10 @@ LIKE = {
     Failure.NOT_FETCHED: Failure.STALE,
     Failure.ERRORED: Failure.DIED,
     Failure.DIVERGED: Failure.STALE,
+    Failure.MISUNDERSTOOD: Failure.STALE,
+    Failure.NO_CREDIT: Failure.REFUSED,
+    Failure.WRONG_KEY: Failure.REFUSED,
+    Failure.INEXPRESSIBLE: Failure.REFUSED,
 }
 ALONE, WAITS = {"has_other_replica": False}, {"when_down": "wait"}
 # What differs from a first try, and the decision for each column. `runs` leaves out the leg that failed.
@@ -60,7 +64,6 @@ TABLE = [
     ({"runs": 1, "has_budget": False}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, GIVE_UP, GIVE_UP]),
     ({"has_budget": False}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
     ({"retries_left": 1}, [MOVE, MOVE, MOVE, RESEND, RESEND, MOVE]),
-    ({"retries_left": 0}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
     ({"retries_left": 0}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, RESEND]),
     ({"retry_on": ()}, [GIVE_UP, GIVE_UP, GIVE_UP, RESEND, RESEND, GIVE_UP]),
     ({"retry_on": ("unreachable",)}, [MOVE, GIVE_UP, GIVE_UP, RESEND, RESEND, GIVE_UP]),
@@ -97,6 +100,7 @@ def test_the_table_has_every_failure():
         *COLUMNS,
         *LIKE,
         Failure.UNFIT,
+        Failure.TIMED_OUT,
         Failure.CROWDED,
         Failure.LEAVING,
         Failure.PREFILL_UNREACHABLE,
@@ -119,6 +123,26 @@ def test_the_other_failures_are_decided_like_one_in_the_table(failure, changes):
 
 def test_a_server_error_moves_only_from_a_replica_in_doubt():
     assert decision(Failure.ERRORED, {"is_replica_doubted": False}) is GIVE_UP
+
+
+@pytest.mark.parametrize(
+    "failure", [Failure.UNREACHABLE, Failure.REFUSED, Failure.ERRORED, Failure.TIMED_OUT]
+)
+def test_a_later_target_needs_a_retry_but_no_budget(failure):
+    later = ALONE | {"has_later_target": True}
+
+    assert decision(failure, later | {"has_budget": False}) is GO_ON
+    assert decision(failure, later | {"retries_left": 0}) is GIVE_UP
+    assert decision(failure, later | {"is_pinned": True}) is GIVE_UP
+
+
+def test_a_provider_gets_a_request_again_only_after_what_may_pass():
+    alone = ALONE | {"is_at_provider": True}
+    lasting = (Failure.TIMED_OUT, Failure.NO_CREDIT, Failure.WRONG_KEY, Failure.TOO_LONG)
+
+    assert {decision(each, alone) for each in (Failure.REFUSED, Failure.ERRORED, Failure.DIED)} == {WAIT}
+    assert {decision(each, alone) for each in lasting} == {GIVE_UP}
+    assert decision(Failure.REFUSED, alone | {"may_wait": False}) is GIVE_UP
 
 
 def test_its_own_replica_gets_it_again_only_if_it_was_crowded_out_or_another_rank_works():
@@ -144,7 +168,7 @@ def test_no_series_of_failures_runs_a_request_more_than_twice(is_inference):
     for failures in itertools.product(Failure, repeat=4):
         runs = 0
         for failure in failures:
-            changes = {"runs": runs, "is_inference": is_inference, "retries": 100}
+            changes = {"runs": runs, "is_inference": is_inference, "retries_left": 100}
             runs += failure.may_have_run
             if decision(failure, changes) is GIVE_UP:
                 break

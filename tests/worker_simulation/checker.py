@@ -51,7 +51,7 @@ from testbed.author import (
 )
 from tests.worker_simulation import liveness
 from tests.worker_simulation.clients import SECRET
-from tests.worker_simulation.replicas import ACCOUNT, MAX_VISITS
+from tests.worker_simulation.replicas import ACCOUNT, MAX_TRIES
 from tests.worker_simulation.scenario import (
     ABORT,
     BROKEN,
@@ -120,7 +120,8 @@ def check(world, left):
     verdicts = []
     for client in world.clients:
         try:
-            _require(len(client.visits) <= MAX_VISITS, "hangs", "it is sent again and again")
+            tries = max(len(client.visits), len(client.acquires))
+            _require(tries <= MAX_TRIES, "hangs", "it is tried again and again")
             for visit in client.visits:
                 _check_visit(client, visit)
             _check_patience(client)

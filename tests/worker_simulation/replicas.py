@@ -35,7 +35,7 @@ from tests.worker_simulation.scenario import (
 
 PREFILL_S = 0.04
 DRAINED_GAP_S = 0.06  # The sweep must find the stream still open.
-MAX_VISITS = 200  # For one client. Past these it gets no answer, so that a run with a loop soon ends.
+MAX_TRIES = 200  # For one client. Past these it gets no answer, so that a run with a loop soon ends.
 LAST_CHUNK = b"0\r\n\r\n"
 _ERRORS = {BUSY: "The server is busy", BROKEN: CRASH_MESSAGE, REJECTED: "A field has a bad value"}
 ACCOUNT = "org-of-the-company"  # A provider names it in its errors, and no client may learn it.
@@ -184,7 +184,7 @@ class _Connection(asyncio.Protocol):
         if visit.path == CHAT and client.plan.route in (MESSAGES, RESPONSES):
             visit.is_translation = any(each.replica.plan.build.is_chat_only for each in client.visits)
         self._note(f"gets for client {client.plan.number}: {method} {target} {self._body.decode()}")
-        if len(client.visits) > MAX_VISITS:
+        if len(client.visits) > MAX_TRIES:
             return
         if self._is_dead or self.transport.is_closing():
             visit.fault, visit.ended_at = CRASH if self._is_dead else "", now

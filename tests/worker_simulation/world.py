@@ -21,7 +21,7 @@ from testbed.author import LLAMA_CPP, SGLANG
 from tests.worker_simulation import checker
 from tests.worker_simulation.clients import Client
 from tests.worker_simulation.loop import START_S, VirtualLoop, repeatable
-from tests.worker_simulation.replicas import Replica
+from tests.worker_simulation.replicas import MAX_TRIES, Replica
 from tests.worker_simulation.scenario import ALIAS, MODEL, UNKNOWN
 from tests.worker_simulation.targets import scenario_of
 
@@ -190,6 +190,8 @@ class World:
             client = next(each for each in self.clients if each.plan.number == int(acquire.request_id))
             client.acquires.append((acquire, self.loop.now))
             self._owners[acquire.lease] = client
+            if len(client.acquires) > MAX_TRIES:
+                return
         self.core.receive(self._link, messages, self.loop.now)
         self._flush()
 

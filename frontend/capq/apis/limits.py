@@ -14,9 +14,10 @@ from capq.protocol.messages import ProviderLimits
 
 USUAL_PAUSE_S: Final = 1.0  # After a 429 that names none.
 
-_NO_CREDIT: Final = re.compile(
-    r"insufficient_quota|credit_balance|spend_limit|billing_(error|hard_limit)|credit balance is too low"
+_NO_CREDIT_CODE: Final = re.compile(
+    r"insufficient_quota|credit_balance|spend_limit|billing_(error|hard_limit)"
 )
+_NO_CREDIT_WORDS: Final = "Your credit balance is too low"  # Anthropic has no code for it.
 _DURATION: Final = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?!s))?(?:([\d.]+)s)?(?:([\d.]+)ms)?")
 _EPOCH_FROM_S: Final = 1e9  # A larger number is a time, and not a span.
 
@@ -30,13 +31,9 @@ def limits_in(status: int, fields: dict[bytes, bytes], answer: Answer, now: floa
         return limits
     pause_s = _number(fields.get(b"retry-after-ms")) / 1000
     pause_s = pause_s if pause_s > 0 else _seconds_until(fields.get(b"retry-after"), now)
-    # A 400 may quote the request, whose words must not shut a provider for everybody.
-    words = (
-        answer.error_code
-        + " "
-        + answer.error_message.removeprefix("Your ")[: len("credit balance is too low")]
-    )
-    limits.has_no_credit = bool(_NO_CREDIT.search(words)) or (meant == 402 and not pause_s)
+    # A message may quote the request, whose words must not shut a provider for everybody.
+    says_so = _NO_CREDIT_CODE.search(answer.error_code) or answer.error_message.startswith(_NO_CREDIT_WORDS)
+    limits.has_no_credit = bool(says_so) or (meant == 402 and not pause_s)
     limits.refuses_key = meant == 401
     if not limits.has_no_credit and meant in (402, 429, 503, 529):
         limits.retry_after_s = pause_s or (USUAL_PAUSE_S if meant == 429 else 0.0)

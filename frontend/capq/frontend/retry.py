@@ -175,6 +175,8 @@ class Situation(NamedTuple):
 def decide(failure: Failure, situation: Situation, pool: PoolRoute) -> Decision:
     if situation.is_committed or not situation.has_whole_body or situation.runs >= MAX_RUNS:
         return Decision.GIVE_UP
+    if failure is Failure.RESET_AT_ONCE and situation.has_later_target and situation.is_inference:
+        failure = Failure.CLOSED_AT_ONCE  # Its one further run is better spent elsewhere.
     if failure in _RESENT:
         return Decision.RESEND
     if situation.runs and not (situation.is_inference and "died" in pool.retry_on):

@@ -140,8 +140,8 @@ class WaitingLeases:
         self.send_refusal(lease, Refusal(lease.acquire.lease, reason, cause), now)
 
     def send_refusal(self, lease: LeaseRecord, refusal: Refusal, now: float) -> None:
-        self.end(lease, "refused", now)
         lease.refusal = refusal
+        self.end(lease, "refused", now)
         if lease.pool:
             lease.pool.refusals[refusal.reason] += 1
             if refusal.reason is RefusalReason.RATE_LIMITED:

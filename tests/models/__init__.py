@@ -1,0 +1,1 @@
+"""Names with targets: their order, overflow, canaries, and providers."""

@@ -161,7 +161,7 @@ def _check_patience(client):
 
 def _check_pauses(world, client):
     """A request that had its slot before the broker could know may still go."""
-    for visit in (each for each in client.visits if each.pause_s):
+    for visit in (each for each in client.visits if each.pause_s and each.sent.endswith(b"}}")):
         heard_at = visit.ended_at + visit.replica.latency_s
         if client.has_left or client.ended_at < heard_at:
             continue
@@ -422,7 +422,12 @@ def _check_body(client, visit, where):
         names = set(_SAMPLING_FIELDS)
     elif visit.is_translation:  # A chat has several ways to say one thing.
         is_same = visit.order.prompt == visit.replica.author.start(route, own).order.prompt
-        _require(is_same or not visit.is_leg, "edited body", f"{where} got a chat with another prompt")
+        may_continue = visit.follows_content and _has_own_api(client)
+        _require(
+            is_same or may_continue or not visit.is_leg,
+            "edited body",
+            f"{where} got a chat with another prompt",
+        )
         free |= {"messages", "tools"}
     if visit.is_translation and any(each.replica.plan.is_provider for each in client.visits):
         free |= {"priority", "top_k"}  # A stream that began there goes on as the chat that it began as.
@@ -464,7 +469,9 @@ def _cost(verdict):
     if plan.wish.is_stream:
         output = sum(visit.tokens for visit in client.visits if visit.is_leg)
     else:
-        output = plan.wish.limit or math.inf if any(visit.is_leg for visit in client.visits) else 0
+        # Until its 404 has come, a server that lacks the API seems to be at work.
+        may_have_run = any(visit.is_leg or visit.path == plan.route for visit in client.visits)
+        output = plan.wish.limit or math.inf if may_have_run else 0
     sure = int(bool(was_taken))
     has_output = verdict.answer.has_content or any(map(_wrote_unseen, client.visits))
     return (sure, sure, int(has_output)), (1, prompt, output)
@@ -474,7 +481,8 @@ def _wrote_unseen(visit):
     """Says whether an engine was long at work on an unstreamed answer, of which capq never got a byte."""
     is_long = visit.ended_at - visit.at > UNSEEN_S
     is_unstreamed = visit.is_leg and visit.order and not visit.order.is_stream
-    return is_unstreamed and _has_surely_run(visit) and is_long and not visit.sent
+    has_told_error = visit.fault in (BROKEN, CROWDED)  # Its head says so before its body is sent.
+    return is_unstreamed and _has_surely_run(visit) and is_long and not (visit.sent or has_told_error)
 
 
 def _check_tenant(tenant, verdicts):

@@ -115,6 +115,10 @@ def _after_one_fault(world, client, visit):
     last_pool = client.acquires[-1][0].pool
     if last_pool != replica.plan.pool and _has_lost_replica(world, last_pool):
         return "it went on to a pool that then lost a replica"
+    prefillers = {grant.prefill_replica for grant, _ in client.grants}
+    earlier = (each for each in world.replicas.values() if each.plan.pool != replica.plan.pool)
+    if any(each.is_dead and each.plan.url in prefillers for each in earlier):
+        return "a prefill replica of another target had died under it"
     if visit.fault == SILENCE and visit.sent and visit.is_leg and not _is_framed(visit):
         return "half an answer that may have no events is held back only for a moment"
     if visit.is_leg and visit.fault != REJECTED and not _had(visit).has_content:
@@ -207,10 +211,10 @@ def _after_content(world, client, visit, had):
 
 
 def _awaits_lost_pool(world, client):
-    name = client.acquires[-1][0].pool
-    return _has_lost_replica(world, name) and any(
-        pool.waits for pool in world.scenario.pools if pool.name == name
-    )
+    """One queue timer covers all targets, so a wait at one leaves the next no time."""
+    asked = {acquire.pool for acquire, _ in client.acquires}
+    waiting = (pool for pool in world.scenario.pools if pool.waits and pool.name in asked)
+    return any(_has_lost_replica(world, pool.name) for pool in waiting)
 
 
 def _has_lost_replica(world, pool):

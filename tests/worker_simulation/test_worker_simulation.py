@@ -14,7 +14,7 @@ from tests.worker_simulation.world import World
 SEEDS = 600
 SEEDS_THAT_FOUND_FAULTS = (
     *(1015, 1233, 2585, 2781, 3317, 3511, 3656, 4030, 4428, 12756, 15345, 17093),
-    *(2179, 4819, 10412),
+    *(2179, 4819, 10412, 13924, 16822),
 )
 MAX_SEEDS_FOR_A_MUTANT = 3000
 

@@ -203,9 +203,10 @@ class Ticket:
             )
         except HttpError as error:
             others = self._later = tuple(each for each in self._later if each is not target)
-            return (
-                self._ask_at(others[0], suits) if target.listed and others else self._listener.refused(error)
-            )
+            if target.listed and others:
+                return self._ask_at(others[0], suits)
+            # What befell it at a target that would take it says more than that the last would not.
+            return self._listener.refused(self._last_error or error if target.listed else error)
         self.acquire, acquire.doubted = acquire, doubted
         if self._later:  # Its present target is among them if it has overflowed, and no other would take it.
             self._later = tuple(each for each in self._later if each is not target)

@@ -99,11 +99,13 @@ class Begun:
             outgoing = await render.with_edit(admission, request, outgoing)
             plan = await render.add_progress(outgoing, resumer, replica)
             self._has_failed_rehearsal = plan.way is Way.REPLAY or plan.attempt > 0
+            if plan.way is Way.BEGIN_AGAIN:  # That plan has asked the replica nothing.
+                self._has_failed_rehearsal = not await render.has_route(outgoing, resumer, replica)
         except (CannotResume, HttpError):
             self._has_failed_rehearsal = True
             return False
         finally:
             if lease:
                 driver.release_soon(lease, Outcome.UNSPECIFIED, NO_USAGE, Remarks(continues=True))
-        is_proven = plan.way is Way.BEGIN_AGAIN or (plan.kept_tokens > 0 and not self._has_failed_rehearsal)
+        is_proven = (plan.way is Way.BEGIN_AGAIN or plan.kept_tokens > 0) and not self._has_failed_rehearsal
         return is_proven and resumer.is_still_sure(plan)

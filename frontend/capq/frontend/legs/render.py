@@ -17,7 +17,7 @@ from capq.admission.bodies import LARGE_BODY_BYTES
 from capq.admission.request import ClientRequest
 from capq.admission.ticket import Ticket
 from capq.apis.dialect import PLAIN
-from capq.apis.editing import Edit
+from capq.apis.editing import Edit, load_leniently
 from capq.apis.errors import malformed
 from capq.apis.http import Headers, without
 from capq.apis.inflating import NOT_COMPRESSED, inflate
@@ -160,6 +160,16 @@ async def add_progress(outgoing: Outgoing, resumer: Resumer, replica: ReplicaCli
         target = prefix + outgoing.route.encode() + head.target[len(head.path) :]
         outgoing.head = head.with_target(target)
     return plan
+
+
+async def has_route(outgoing: Outgoing, resumer: Resumer, replica: ReplicaClient) -> bool:
+    """Tests with one token that a replica has an API which some lack. Raises CannotResume."""
+    if outgoing.dialect is OPENAI or not (limit := resumer.translation.limit):
+        return True
+    prefix = outgoing.head.path.removesuffix(b"/").removesuffix(outgoing.route.encode())
+    witness = Witness(replica, prefix, outgoing.headers, resumer.pool)
+    question = load_leniently(outgoing.data or b"") | {limit: 1}
+    return bool(await witness.count_prompt(outgoing.route, outgoing.dialect, question))
 
 
 def for_prefill(request: ClientRequest, outgoing: Outgoing, headers: Headers) -> Outgoing:

@@ -37,6 +37,22 @@ def test_a_mistake_is_named(tmp_path, models, cause):
         load(tmp_path, f"{POOLS}models: {models}")
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        "{provider: true, replicas: ['https://b'], api_key: another}",
+        "{provider: true, replicas: [{url: 'https://b', headers: {x-api-key: another}}]}",
+        "{replicas: ['https://b/v1']}",
+        "{fallback: 'https://b'}",
+    ],
+)
+def test_no_other_pool_can_use_a_providers_account(tmp_path, other):
+    cloud = "{provider: true, replicas: ['https://b'], api_key: k}"
+    assert len(load(tmp_path, f"pools: {{other: {cloud}, cloud: {cloud}}}").pools) == 2
+    with pytest.raises(ConfigError, match="is the provider of pool"):
+        load(tmp_path, f"pools: {{other: {other}, cloud: {cloud}}}")
+
+
 def test_check_warns_of_settings_that_do_nothing(tmp_path):
     models = "models: {chat: {targets: [{pool: gpus, weight: 1}, {pool: cloud, max_wait: 1s}]}}\n"
     texts = " ".join(

@@ -14,6 +14,7 @@ from capq.config.pools import PoolConfig, PoolSettings
 from capq.config.sections import Section
 from capq.config.tenants import TenantConfig
 from capq.config.values import ModelPattern
+from capq.net.addresses import replica_key
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -51,6 +52,27 @@ class Config(Section):
         for pool, key in named_at.items():
             if pool not in self.pools and (close := get_close_matches(pool, self.pools, n=1, cutoff=0.7)):
                 raise _ProblemAt(key, f"there is no pool {pool!r}; did you mean {close[0]!r}?")
+        return self
+
+    @model_validator(mode="after")
+    def _providers_have_one_account(self) -> Self:
+        """A URL is one replica with one key, so any pool that lists a provider's would use that account."""
+        accounts: dict[str, tuple[str, object]] = {}
+        for name, pool in sorted(self.pools.items(), key=lambda each: not each[1].provider):
+            uses: list[tuple[str, object]] = [(pool.fallback, None)] if pool.fallback else []
+            for each in pool.replicas:
+                uses.append(
+                    (each.url, (each.api_key or pool.api_key, each.headers) if pool.provider else None)
+                )
+            for url, account in uses:
+                if pool.provider:
+                    accounts.setdefault(replica_key(url), (name, account))
+                owner, known = accounts.get(replica_key(url), (name, account))
+                if account != known:
+                    cause = f"{url} is the provider of pool {owner!r}"
+                    raise _ProblemAt(
+                        ("pools", name), f"{cause}; only a provider with the same key may list it"
+                    )
         return self
 
     @model_validator(mode="after")

@@ -233,6 +233,23 @@ async def test_a_tenant_sees_and_gets_only_its_own_names(start, pair):
     assert (await client.get("/v1/models/v1", headers=bearer("n"))).status == 404
 
 
+@pytest.mark.parametrize("size", [10, 20 << 20])
+async def test_a_form_cannot_name_a_forbidden_model_after_an_allowed_one(start, lab, size):
+    own = await lab.replica(models=["v1", "v2"])
+    tenants = {"narrow": {"keys": ["n"], "models": ["v1"]}}
+    client = (await start(own, pools={"gpus": {"replicas": [own]}}, tenants=tenants)).client()
+    own.script, part = replying(200), b'--b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    form = part % (b"model", b"v1") + part % (b"file", b"a" * size)
+    headers = bearer("n") | {"content-type": "multipart/form-data; boundary=b"}
+
+    for more, status in [(b"", 200), (part % (b"model", b"v2"), 400)]:
+        answer = await client.post(
+            form + more + b"--b--\r\n", path="/v1/audio/transcriptions", headers=headers
+        )
+        assert answer.status == status
+    assert len(own.arrivals) == 1
+
+
 @pytest.mark.parametrize("is_declared", [True, False])
 async def test_a_pool_without_replicas_keeps_its_models_and_is_asked_to_scale_up(start, pair, is_declared):
     rare = {"replicas": [], "models": ["v2"]} if is_declared else {"replicas": [pair[1]]}

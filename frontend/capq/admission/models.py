@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 from capq.admission import paths
 from capq.admission.acquires import named_conversation
 from capq.admission.request import ClientRequest
-from capq.apis.errors import HttpError
+from capq.apis.errors import HttpError, malformed
 from capq.engines.models import matches
 from capq.protocol.keys import key_of
 from capq.protocol.messages import ModelRoute, TenantInfo
@@ -25,6 +25,8 @@ def check_allowed(request: ClientRequest) -> None:
     tenant, model, place = request.tenant, request.summary.model, request.name_place
     if not model:
         raise HttpError(400, "model_required", "the request must name its `model`; GET /v1/models lists them")
+    if request.summary.has_second_model:
+        raise malformed("the form has more than one `model`")
     for name in (model, place.base if place and place.base else model):
         if not may_ask_for(tenant, name):
             cause = f"tenant {tenant.name!r} may not ask for the model {name!r}; GET /v1/models lists its own"

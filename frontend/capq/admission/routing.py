@@ -66,8 +66,10 @@ def model_decides_pool(routes: RouteTable, endpoint: Endpoint) -> bool:
 def needs_whole_body(routes: RouteTable, request: ClientRequest) -> bool:
     """Says whether the start of a long body is too little to route it, or to keep an engine safe from it."""
     endpoint, summary, tenant = request.endpoint, request.summary, request.tenant
-    if not endpoint.takes_slot or summary.model:  # Only a form shows its model before its end.
+    if not endpoint.takes_slot:
         return False
+    if summary.model:  # Only a form shows its model before its end, and it may yet name another.
+        return bool(tenant.models)
     pools = routes.under(endpoint.path)
     has_choice = routes.models or any(pool.aliases or routes.has_many_models(pool) for pool in pools)
     if has_choice or model_decides_pool(routes, endpoint):

@@ -17,11 +17,11 @@ def delimiter_of(data: bytes) -> bytes:
     return b"\r\n" + opening[1] if (opening := _BOUNDARY.match(data)) else b""
 
 
-def model_span(data: bytes) -> slice | None:
-    """Gives where the field's value is, in a form or in the start of one."""
+def model_span(data: bytes, after: int = 0) -> slice | None:
+    """Gives where the field's value is, in a form or in the start of one. `after` is the end of a part."""
     if not (opening := _BOUNDARY.match(data)):
         return None
-    delimiter, start = b"\r\n" + opening[1], opening.end(1)
+    delimiter, start = b"\r\n" + opening[1], max(after, opening.end(1))
     for _ in range(MAX_PARTS):
         if (end := data.find(delimiter, start)) < 0:
             break

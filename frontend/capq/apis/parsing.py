@@ -98,6 +98,7 @@ class BodySummary:
         self.cache_salt = ""  # The hash of the client's own.
         self.unsafe_fields: tuple[str, ...] = ()
         self.other_names: tuple[tuple[str, str], ...] = ()  # Each is a field, and the model or adapter in it.
+        self.has_second_model = False  # It is a form that repeats the field. Servers differ on which counts.
         self.edited = edited  # The body after the query's edit, and no longer compressed.
         self.gaps: tuple[Gap, ...] = ()  # What `edited` lacks of a long body. `outline.fill` puts it back.
         self.rewritten: Rewritten | None = None
@@ -162,7 +163,9 @@ def summarize_long(chunks: Iterable[bytes], query: BodyQuery) -> BodySummary:
 def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
     if forms.delimiter_of(data):
         span = forms.model_span(data)
-        return BodySummary(len(data), model_name(data[span].decode(errors="replace")) if span else "", True)
+        form = BodySummary(len(data), model_name(data[span].decode(errors="replace")) if span else "", True)
+        form.has_second_model = span is not None and forms.model_span(data, span.stop) is not None
+        return form
     body, unsafe_fields, is_well_formed = parse(data)
     if body is None:
         return BodySummary(len(data))

@@ -188,6 +188,11 @@ async def test_a_stored_response_cannot_be_continued(lab):
     [
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking.budget_tokens"),
         (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses"}]}}, "context_management"),
+        (
+            MESSAGES,
+            {"tools": [{"name": "a", "input_schema": {}, "input_examples": [{}]}]},
+            "tools.input_examples",
+        ),
         (RESPONSES, {"tools": [{"type": "web_search", "external_web_access": False}]}, "tools.web_search"),
         (RESPONSES, {"store": True, "truncation": "auto"}, "store, truncation"),
     ],

@@ -157,3 +157,18 @@ async def test_fields_that_a_provider_refuses_are_renamed_or_left_out(stack, pro
         assert (answer.status, answer.headers["x-capq-left-out"]) == (200, "reasoning_effort")
 
     assert [each.get("max_completion_tokens") for each in chats_at(provider)] == [None, 64, 64, 64]
+
+
+async def test_an_effort_that_is_refused_costs_no_other_request_its_own(stack, provider, route):
+    words = "'reasoning_effort' does not support 'none'. Supported values are: 'low', 'medium', and 'high'."
+    provider.script = chat_only(
+        lambda call: (refusing(400, words) if call.json.get("reasoning_effort") == "none" else FINE)(call)
+    )
+    model, field = new_name("hosted"), "output_config" if route == MESSAGES else "reasoning"
+
+    for effort in ("none", "high"):
+        assert (
+            await post(stack, route, body_for(route, model=model, **{field: {"effort": effort}}))
+        ).status == 200
+
+    assert [each.get("reasoning_effort") for each in chats_at(provider)] == ["none", None, "high"]

@@ -13,12 +13,15 @@ from capq.apis import signatures
 from capq.apis.editing import load_leniently
 from capq.apis.errors import HttpError, malformed
 from capq.apis.neutral import Inexpressible, Json, Part
-from capq.apis.translation import MESSAGES, TRANSLATIONS
+from capq.apis.translation import TRANSLATIONS
 from capq.apis.translation.portable import portable_chat
 from capq.engines.provider import DEMANDING_FIELDS, SCHEDULING_FIELDS, TUNING_FIELDS
 
 _NO_SUCH_ROUTE = (404, 405, 501)
 _OF_REASONING = re.compile(r"signature|encrypted.content|reasoning_(content|details)|[.'\"`]reasoning['\"`]")
+_LISTS_EFFORTS = re.compile(r"\b(low|medium|high)\b")
+# On these routes the fields belong to the API, and not to an engine.
+_OWN_FIELDS = {"/v1/messages": ("top_k",), "/v1/rerank": ("documents", "top_k")}
 _PROMPT_FIELDS = ("messages", "system", "input")
 
 
@@ -29,6 +32,7 @@ class Quirk(Flag):
     CHAT_ONLY = auto()  # It lacks the request's API.
     NO_REASONING = auto()  # It refuses the reasoning in this conversation.
     NO_EFFORT = auto()  # Its model does not reason, so it refuses `reasoning_effort`.
+    NO_SUCH_EFFORT = auto()  # It refuses only the level that this request asks for.
     NO_MAX_TOKENS = auto()  # It wants `max_completion_tokens` in place of that.
 
 
@@ -46,7 +50,8 @@ def quirk_in(status: int, message: str, route: str, *, is_translated: bool, is_a
     if "max_tokens" in words and "max_completion_tokens" in words and "support" in words:
         return Quirk.NO_MAX_TOKENS
     if "reasoning_effort" in words:
-        return Quirk.NO_EFFORT if is_translated else Quirk.NONE
+        quirk = Quirk.NO_SUCH_EFFORT if _LISTS_EFFORTS.search(words) else Quirk.NO_EFFORT
+        return quirk if is_translated else Quirk.NONE
     return Quirk.NO_REASONING if _OF_REASONING.search(words) else Quirk.NONE
 
 
@@ -92,12 +97,11 @@ class Rewrite(NamedTuple):
             )
         if Quirk.NO_MAX_TOKENS in quirks and "max_tokens" in request:
             request = _without(request, "max_tokens") | {"max_completion_tokens": request["max_tokens"]}
-        if Quirk.NO_EFFORT in quirks and "reasoning_effort" in request:
+        if quirks & (Quirk.NO_EFFORT | Quirk.NO_SUCH_EFFORT) and "reasoning_effort" in request:
             request = _without(request, "reasoning_effort")
             result.left_out.append("reasoning_effort")
         if self.is_for_provider:
-            is_messages = TRANSLATIONS.get(self.route) is MESSAGES and not is_translated
-            request, tuning = _for_provider(request, ("top_k",) if is_messages else ())
+            request, tuning = _for_provider(request, () if is_translated else _OWN_FIELDS.get(self.route, ()))
             result.left_out += tuning
         if is_translated or request != original:
             result.body = json.dumps(request).encode()
@@ -106,10 +110,12 @@ class Rewrite(NamedTuple):
 
 def _for_provider(request: Json, own_fields: tuple[str, ...]) -> tuple[Json, list[str]]:
     """Gives a request without the fields of engines, and those among them that tune a model."""
-    if name := next((each for each in DEMANDING_FIELDS if request.get(each)), None):
+    demanding = [name for name in DEMANDING_FIELDS if name in request and name not in own_fields]
+    # A count of 0 asks for something too, as `prompt_logprobs` does.
+    if name := next((each for each in demanding if request[each] or type(request[each]) is int), None):
         raise HttpError(400, "not_expressible", f"this model's provider cannot honour the field `{name}`")
     tuning = [name for name in TUNING_FIELDS if name in request and name not in own_fields]
-    for name in (*SCHEDULING_FIELDS, *DEMANDING_FIELDS, *tuning):
+    for name in (*SCHEDULING_FIELDS, *demanding, *tuning):
         request = _without(request, name)
     return request, tuning
 

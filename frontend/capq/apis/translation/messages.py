@@ -107,6 +107,9 @@ def _check_rest(request: Json, chat: Chat) -> None:
         chat.left_out.append("context_management")
     if nested(request, "thinking", "budget_tokens"):
         chat.left_out.append("thinking.budget_tokens")
+    for name in ("input_examples", "allowed_callers"):
+        if any(tool.get(name) for tool in listed(request.get("tools"))):
+            chat.left_out.append(f"tools.{name}")
     config = given if isinstance(given := request.get("output_config"), dict) else {}
     chat.left_out.extend(
         f"output_config.{plain_name(name)}" for name in other_fields(config, ("effort", "format"))

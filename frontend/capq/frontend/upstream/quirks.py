@@ -21,8 +21,8 @@ class Quirks:
         return known[0] if known and now < known[1] else Quirk.NONE
 
     def served(self, route: str, model: str, quirks: Quirk, now: float) -> None:
-        """Notes what it took for a request to be served. Which reasoning it refuses differs by request."""
-        quirks &= ~Quirk.NO_REASONING
+        """Notes what it took for a request to be served. What differs by request is not kept."""
+        quirks &= ~(Quirk.NO_REASONING | Quirk.NO_SUCH_EFFORT)
         if quirks not in self.of(route, model, now):
             if len(self._known) >= MAX_KEPT:
                 self._known.clear()

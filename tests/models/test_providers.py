@@ -200,3 +200,57 @@ async def test_a_request_that_overflowed_to_a_provider_that_refuses_waits_at_hom
     own.release()
     assert [(await each).headers["x-capq-pool"] for each in answers] == ["gpus"] * 3
     assert len(provider.arrivals) == 1
+
+
+async def test_nobody_can_list_the_chats_that_it_has_stored(start, provider):
+    tenants = {"team": {"keys": ["own"], "pools": ["cloud"]}}
+    client = (await start(provider, pools={"cloud": cloud(provider)}, tenants=tenants)).client()
+
+    answer = await client.get("/v1/chat/completions?model=hosted", headers={"authorization": "Bearer own"})
+
+    assert answer.status == 403 and provider.arrivals == []
+
+
+async def test_a_field_is_an_engines_only_on_the_routes_where_the_provider_lacks_it(start, provider):
+    client = (await start(provider, pools={"cloud": cloud(provider)})).client()
+    provider.script = replying(200, {})
+    ranking = {"model": "hosted", "query": "a", "documents": ["a", "b"], "top_k": 1}
+
+    assert (await client.post(ranking, path="/v1/rerank")).status == 200
+    assert (await client.post(chat(documents=[{"text": "a"}]))).status == 400
+    assert (await client.post(chat(prompt_logprobs=0))).status == 400
+    assert [call.json for call in provider.arrivals] == [ranking]
+
+
+@pytest.mark.parametrize(("status", "code"), [(429, "provider_limited"), (403, "provider_forbids")])
+async def test_its_words_about_the_account_do_not_reach_the_client(start, provider, status, code):
+    client = (await start(provider, pools={"cloud": cloud(provider, retries=0)})).client()
+    provider.script = replying(status, {"error": {"message": "Not for the organization org-7"}})
+
+    answer = await client.post()
+
+    assert "org-7" not in answer.text
+    assert (answer.status, answer.json["error"]["code"]) == (status, code)
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+async def test_once_its_names_are_given_it_gets_no_other_though_it_is_the_only_pool(
+    start, provider, is_declared
+):
+    pool = cloud(provider, models=["small"] * is_declared)
+    models = {} if is_declared else {"small": {"targets": ["cloud"]}}
+    client = (await start(provider, pools={"cloud": pool}, models=models)).client()
+
+    assert [(await client.post(chat(model=name))).status for name in ("small", "large")] == [200, 404]
+
+
+async def test_what_it_stores_is_fetched_from_it(start, provider, lab):
+    own = await lab.replica()
+    pools = {"gpus": {"replicas": [own]}, "cloud": cloud(provider, models=["hosted"])}
+    client = (await start(own, provider, pools=pools)).client()
+    stored = await client.post({"model": "hosted", "input": "Hi"}, path="/v1/responses")
+    provider.script = replying(200, stored.json)
+
+    answer = await client.get(f"/v1/responses/{stored.json['id']}")
+
+    assert (answer.status, answer.json, own.arrivals) == (200, stored.json, [])

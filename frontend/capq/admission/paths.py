@@ -59,8 +59,10 @@ def is_guarded(pool: PoolRoute, facts: PoolFacts, tenant: TenantInfo) -> bool:
 
 def is_allowed(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
     """Says whether a guarded pool takes a path. Engines serve control routes too, so it goes by a list."""
-    if pool.provider and endpoint.route not in PROVIDER_ROUTES:
-        return False  # Its other routes, such as those for files, would show one client what all have stored.
+    if pool.provider and not (
+        endpoint.route in PROVIDER_ROUTES and (endpoint.stored_id or not request.reads)
+    ):
+        return False  # Its files, or its list of chats, would show one client what all have stored.
     if endpoint.dialect is GRPC and not pool.allow_paths:
         return True  # capq knows no gRPC method as inference, so only a list can narrow them.
     # Without an id, a GET would list what all clients have stored.

@@ -176,8 +176,9 @@ class RouteTable:
         return next((pool for pool in fitting if self.up(pool, model)), fitting[0] if fitting else None)
 
     def without_guessed_providers(self, pools: Sequence[PoolRoute], model: str) -> Sequence[PoolRoute]:
-        """Beside other pools, a provider gets only what it lists. No prompt may leave by a guess."""
-        if all(pool.provider for pool in pools):
+        """Beside other pools or names, a provider gets only what it lists. No prompt may leave by a guess."""
+        is_named = model and (self.models or any(pool.models for pool in pools))
+        if not is_named and all(pool.provider for pool in pools):
             return pools
         return [pool for pool in pools if not pool.provider or self.lists(pool, model)]
 

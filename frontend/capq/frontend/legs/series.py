@@ -36,7 +36,7 @@ from capq.frontend.legs.handover import Handover
 from capq.frontend.legs.leg import Leg, LegListener, Patience
 from capq.frontend.legs.render import Outgoing
 from capq.frontend.legs.situation import situation_of, what_may_suit, what_suits
-from capq.frontend.legs.verdicts import Result, error_of, failed, failure_of_provider
+from capq.frontend.legs.verdicts import Result, error_of, error_of_provider, failed, failure_of_provider
 from capq.frontend.legs.versions import Versions, may_need_versions
 from capq.frontend.resuming.plan import CannotResume
 from capq.frontend.retry import Decision, Failure, RetryBudget
@@ -280,21 +280,26 @@ class Series(TicketListener, LegListener):
         lease, leg, pause_s = self.ticket.lease, self.leg, 0.0
         assert lease and leg
         replica, answer = leg.replica, leg.reader.answer
+        own_error: HttpError | None = None  # It stands for words that are not for the client.
         if replica.is_provider:
             limits = limits_in(head.status, leg.fields, answer, time())
             limits.lease, pause_s = lease.acquire.lease, limits.retry_after_s
             self._admission.driver.tell_limits(limits)
             failure = failure_of_provider(limits) or failure
+            own_error = error_of_provider(lease.replica, head.status, limits)
         if not failure and self._is_misunderstood(head.status, answer.error_message):
             failure = Failure.MISUNDERSTOOD
         if failure:
-            error = error_of(failure, lease.replica, answer)
+            error = own_error or error_of(failure, lease.replica, answer)
             if self._try_again(failure, error, pause_s):
                 return False
             looks_whole = head.status < 300 and replica.engine.name and not answer.tells_error
             if self.begun or looks_whole or failure.is_of_account or failure is Failure.MISUNDERSTOOD:
                 self._listener.fail(error, failure.outcome)
                 return False
+        if own_error:
+            self._listener.fail(own_error, failure.outcome if failure else Outcome.UNSPECIFIED)
+            return False
         if self._handover:
             self._handover.forget()
         if not self.begun:

@@ -79,6 +79,17 @@ def failure_of_provider(limits: ProviderLimits) -> Failure | None:
     return Failure.REFUSED if limits.retry_after_s else None
 
 
+def error_of_provider(url: str, status: int, limits: ProviderLimits) -> HttpError | None:
+    """Gives capq's own words for a provider's refusal, since its words name the company's account."""
+    if limits.retry_after_s and status not in (503, 529):
+        error = HttpError(429, "provider_limited", f"the provider {url} has asked for a pause")
+        error.retry_after_s = limits.retry_after_s
+        return error
+    if status == 403 and not limits.has_no_credit:
+        return HttpError(403, "provider_forbids", f"the provider {url} forbids this request or its model")
+    return None
+
+
 def is_turned_away(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> bool:
     """Says whether an answer shows that the replica did not take the request."""
     if status < 300 and (answer.content_events or answer.usage.output_tokens):

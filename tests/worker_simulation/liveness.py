@@ -121,7 +121,7 @@ def _after_one_fault(world, client, visit):
         return "a prefill replica of another target had died under it"
     if visit.fault == SILENCE and visit.sent and visit.is_leg and not _is_framed(visit):
         return "half an answer that may have no events is held back only for a moment"
-    if visit.is_leg and visit.fault != REJECTED and not _had(visit).has_content:
+    if visit.is_leg and visit.fault != REJECTED and not (visit.follows_content or _had(visit).has_content):
         if _has_later_target(world, client, visit):
             return ""
         if replica.plan.is_provider and visit.fault in (DROP, BUSY, BROKEN) and is_steady(world, replica):

@@ -211,7 +211,8 @@ class Ticket:
         if self._later:  # Its present target is among them if it has overflowed, and no other would take it.
             self._later = tuple(each for each in self._later if each is not target)
         if target.model != self.target.model:
-            self.tried, self.other_tries = (), self.other_tries + len(self.tried)
+            self.other_tries += len(self.tried)
+            self.tried = ()
         if acquire.pin or acquire.replica:  # Only one replica can serve it, which a later pool may have.
             self._later = tuple(each for each in self._later if acquire.pin and not each.is_fallback)
         self.target, self.is_known_route = target, request.endpoint.is_route_under(pool.route_prefix)

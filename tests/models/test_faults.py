@@ -84,8 +84,9 @@ def stall(call):
     call.stream(2)
 
 
-def break_a_chunk(call):
+async def break_a_chunk(call):
     call.stream(2)
+    await asyncio.sleep(TIMER_S / 4)  # In one read with the opening, it would only move the request on.
     call.write(b'data: {"choices": [{"delta": {"content": " thr\n\n')
     call.answer()
 

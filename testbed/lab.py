@@ -106,7 +106,8 @@ class Lab:
         """Starts `capq ARGUMENTS`, with a `--set` for each of `settings`."""
         sets = [part for key, value in (settings or {}).items() for part in ("--set", f"{key}={value}")]
         stem = self.directory / f"{next(self._numbers)}-{arguments[0]}"
-        self._processes.append(Process([*arguments, *sets], stem, env))
+        own_state = {"XDG_STATE_HOME": f"{stem}-state"}
+        self._processes.append(Process([*arguments, *sets], stem, own_state | (env or {})))
         return self._processes[-1]
 
     async def run(self, *arguments):
@@ -139,7 +140,7 @@ class Lab:
         """Ends a `capq broker` if it still runs, and starts it again with the same arguments."""
         broker.process.signal(how)
         await broker.process.exit_code()
-        broker.process = self.spawn(*broker.process.arguments)
+        broker.process = self.spawn(*broker.process.arguments, env=broker.process.env)
         await broker.process.announced("Broker")
 
     async def stack(

@@ -24,6 +24,7 @@ class Process:
         self.arguments = [str(argument) for argument in arguments]
         self._stdout, self._stderr = stem.with_suffix(".out"), stem.with_suffix(".log")
         self._log_read = 0
+        self.env = env
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("CAPQ_")}
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # else each start compiles every library anew
         inherited["SSL_CERT_FILE"] = os.devnull  # no test needs public authorities, and they are slow to load

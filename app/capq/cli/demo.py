@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import anyio
@@ -55,7 +56,11 @@ async def _main(port: int, broker_port: int, admin_port: int, duration_s: float 
         settings = {
             "pools": {"demo": {"replicas": urls, "capacity": CAPACITY}},
             "frontend": {"port": port},
-            "broker": {"port": broker_port, "admin_port": admin_port},
+            "broker": {
+                "port": broker_port,
+                "admin_port": admin_port,
+                "run_dir": stack.enter_context(TemporaryDirectory("-capq")),
+            },
         }
         async with start(Config.model_validate(settings), "serve") as servers:
             assert servers.broker and servers.broker.runtime

@@ -29,11 +29,12 @@ _FRONTEND_FLAGS = (
         "--run-dir",
         ("frontend.run_dir",),
         "DIR",
-        "A private folder, for `capq node`, --take-over and changes.",
+        "A private folder, for `capq node`, --take-over and what is kept.",
     ),
 )
 _BROKER_FLAGS = (
     Flag("--admin-port", ("broker.admin_port",), "PORT", "For the dashboard and metrics. [default: 7772]"),
+    Flag("--store", ("broker.store",), "URL|FILE", "Where usage and keys are kept. [default: in --run-dir]"),
     Flag("--insecure", ("broker.insecure",), "", "Trust the network: need no CAPQ_TOKEN, tenants or TLS."),
     Flag(
         "--record-trace",
@@ -81,9 +82,7 @@ def serve(sources: Sources, take_over: bool) -> None:
         "URL",
         "Lead or stand by, as etcd://HOST:PORT/NAME or kubernetes://NAMESPACE/NAME decides.",
     ),
-    Flag(
-        "--run-dir", ("broker.run_dir",), "DIR", "A private folder, where run-time changes outlive a restart."
-    ),
+    Flag("--run-dir", ("broker.run_dir",), "DIR", "A private folder for the store and run-time changes."),
     *_BROKER_FLAGS,
     takes_urls=True,
 )

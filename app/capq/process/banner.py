@@ -8,6 +8,7 @@ import shlex
 import sys
 from contextlib import redirect_stdout
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import anyio
 import click
@@ -17,6 +18,9 @@ from capq.frontend.telemetry.access_log import STANDARD_OUTPUT
 from capq.process.affinity_proxy import EVERY_ADDRESS, UPSTREAMS
 from capq.process.servers import Servers
 from capq.protocol.enums import ReplicaState
+
+if TYPE_CHECKING:
+    from capq.broker.runtime import Runtime
 
 FIRST_PROBES_S = 1.0
 MAX_LISTED = 12
@@ -32,6 +36,8 @@ async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
     show_addresses(servers.addresses)
     if not servers.broker:
         _row("Broker", config.frontend.broker)
+    elif runtime := servers.broker.runtime:
+        _row("Store", _store(runtime, config))
     if servers.frontend and config.frontend.host == EVERY_ADDRESS:
         why = f", as {UPSTREAMS} implies; --host narrows it" if os.environ.get(UPSTREAMS) else ""
         _row("", f"HTTP listens on every address of this host ({EVERY_ADDRESS}){why}.")
@@ -47,7 +53,10 @@ async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
         _row("Replicas", f"none yet; {remedy}")
     if "Frontend" in servers.addresses:
         model = next((model for _, _, models in replicas for model in models if offers_chat), None)
-        key = ' -H "authorization: Bearer $KEY"' if config.tenants else ""
+        has_tenants = (
+            runtime.tenants() if servers.broker and (runtime := servers.broker.runtime) else config.tenants
+        )
+        key = ' -H "authorization: Bearer $KEY"' if has_tenants else ""
         _row("Try", curl_line(servers.addresses["Frontend"], model) + key)
     else:
         _row("Try", f"capq frontend --broker {servers.addresses['Broker']}")
@@ -74,6 +83,19 @@ def curl_line(url: str, model: str | None) -> str:
     body = {"model": model, "stream": True, "messages": [{"role": "user", "content": "Hello"}]}
     options = ["-H", "content-type: application/json", "-d", json.dumps(body)]
     return shlex.join(["curl", "-N", f"{url}/v1/chat/completions", *options])
+
+
+def _store(runtime: Runtime, config: Config) -> str:
+    changes = runtime.changes_place or ("the election's store" if config.broker.elect else "")
+    if not (keeper := runtime.observer.keeper):
+        return "none, so usage is not kept" + (
+            f"; run-time changes are in {changes}" if changes else ", nor are changes"
+        )
+    is_beside = keeper.database.file and str(keeper.database.file.parent) == changes
+    elsewhere = f"; run-time changes are in {changes}" if changes and not is_beside else ""
+    return (
+        keeper.database.shown + (f" (cannot be used: {keeper.trouble})" if keeper.trouble else "") + elsewhere
+    )
 
 
 def _replicas(servers: Servers) -> list[tuple[str, ReplicaState, list[str]]]:

@@ -22,25 +22,26 @@ from capq.broker.runtime import Runtime
 from capq.config.schema import Config
 from capq.net.addresses import ADMIN_PORT, join
 from capq.process.listening import address_of, listen, reachable
-from capq.process.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
 
 class BrokerPart:
     def __init__(
-        self, config: Config, tasks: TaskGroup, own_socket: Path | None, *, is_embedded: bool
+        self,
+        config: Config,
+        tasks: TaskGroup,
+        own_socket: Path | None,
+        folder: Path | None,
+        *,
+        is_embedded: bool,
     ) -> None:
         self.runtime: Runtime | None = None  # None while it is suspended
         self.addresses: dict[str, str] = {}
         self._overlay = Overlay(config)
         self._settings = config.broker
         self._host = config.broker.host or "127.0.0.1"
-        self._run_dir: Path | None = None
-        path = config.broker.run_dir or (config.frontend.run_dir if is_embedded else None)
-        if path and not config.broker.elect:
-            (folder := RunDir(Path(path))).create()
-            self._run_dir = folder.path
+        self._run_dir = folder
         self._tasks = tasks
         self._own_socket = own_socket
         self._port_flag = "--broker-port" if is_embedded else "--port"
@@ -68,7 +69,7 @@ class BrokerPart:
     async def _run(self, ejected: Sequence[str], recover: bool, task_status: TaskStatus[None]) -> None:
         runtime = Runtime(self._settings, self._overlay, recover=recover, run_dir=self._run_dir)
         try:
-            await runtime.load_changes()
+            await runtime.load()
         except StoreError as error:
             raise click.ClickException(f"cannot start the broker: {error}") from None
         for url in ejected:

@@ -36,7 +36,13 @@ log = logging.getLogger(__name__)
 
 class FrontendPart:
     def __init__(
-        self, config: Config, application: Application | None, stack: ExitStack, *, take_over: bool
+        self,
+        config: Config,
+        application: Application | None,
+        stack: ExitStack,
+        kept_in: Path | None,
+        *,
+        take_over: bool,
     ) -> None:
         """Binds the sockets at once, so that a port in use is the first error reported."""
         settings = self._settings = config.frontend.model_copy(
@@ -46,6 +52,7 @@ class FrontendPart:
         self.routes: RouteTable | None = None
         self._secret = config.broker.token
         self._application = application
+        self._spool = kept_in / "usage" if kept_in else None
         self._server: Worker | Supervisor | None = None
         self.run_dir: RunDir | None = None
         if settings.run_dir or settings.workers > 1:
@@ -89,13 +96,17 @@ class FrontendPart:
             is_successor = self.predecessor is not None
             if folder and settings.workers > 1:
                 config = WorkerConfig(
-                    settings, address, self._secret, folder.path, self._application, is_successor
+                    settings, address, self._secret, folder.path, self._spool, self._application, is_successor
                 )
                 self._server = Supervisor(config)
                 await self._server.serve(self._sockets_by_worker(), self.stop)
             else:
                 self._server = Worker(
-                    settings, transport, folder.path if folder else None, self._application or proxy
+                    settings,
+                    transport,
+                    folder.path if folder else None,
+                    self._application or proxy,
+                    self._spool,
                 )
                 self.routes = self._server.routes
                 await self._server.serve(self._sockets_by_worker()[0], self.stop, is_successor=is_successor)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ssl
 from collections.abc import Iterator
 from importlib import import_module
+from importlib.util import find_spec
 
 from capq.broker import exposure
 from capq.broker.kubernetes import KubernetesError, require_extra
+from capq.config.broker import is_postgres
 from capq.config.election import election_target
 from capq.config.frontend import OPEN_FRONTEND
 from capq.config.schema import Config
@@ -20,6 +22,7 @@ from capq.net.tls import client_context
 def broker_obstacles(config: Config, *, has_frontend: bool) -> Iterator[str]:
     yield from unguarded_ports(config)
     yield from exposed_secrets(config, has_frontend=has_frontend)
+    yield from store_obstacles(config)
     yield from broker_host_obstacles(config)
 
 
@@ -32,6 +35,15 @@ def exposed_secrets(config: Config, *, has_frontend: bool) -> Iterator[str]:
     yield from exposure.of_pools(broker, config.pools)
     if broker.etcd.password and (cause := exposure.to_etcd(broker, "`broker.etcd.password`")):
         yield cause
+
+
+def store_obstacles(config: Config) -> Iterator[str]:
+    budgeted = next((name for name, tenant in config.tenants.items() if tenant.budget), None)
+    if budgeted and not config.broker.has_store:
+        cause = (
+            f"the budget of tenant {budgeted!r} would start again with each broker, since there is no store"
+        )
+        yield f"{cause}. Set `broker.store`, for elected brokers to one PostgreSQL database"
 
 
 def unguarded_ports(config: Config) -> Iterator[str]:
@@ -55,6 +67,8 @@ def broker_host_obstacles(config: Config) -> Iterator[str]:
             require_extra()
         except KubernetesError as error:
             yield str(error)
+    if is_postgres(broker.store or "") and not find_spec("psycopg"):
+        yield "PostgreSQL needs an extra. In capq's clone: pip install '.[postgres]'"
     yield from _tls_obstacles("broker.tls", broker.tls)
     yield from _tls_obstacles("broker.etcd.tls", broker.etcd.tls)
     for name, pool in config.pools.items():

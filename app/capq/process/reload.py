@@ -16,7 +16,7 @@ from capq.config.differences import Difference, differences
 from capq.config.document import ConfigError, file_bytes
 from capq.config.pools import PoolConfig
 from capq.config.schema import Config
-from capq.process.preflight import exposed_secrets
+from capq.process.preflight import exposed_secrets, store_obstacles
 from capq.process.servers import Servers
 
 SETTLE_S = 0.1
@@ -86,6 +86,8 @@ class Reloader:
         fixed = {"broker": self.started_with.broker, "frontend": self.started_with.frontend}
         for exposure in exposed_secrets(new.model_copy(update=fixed), has_frontend=has_frontend):
             raise ConfigError(exposure)
+        for obstacle in store_obstacles(new.model_copy(update=fixed)):
+            raise ConfigError(obstacle)
 
     def _log_reload(self, config: Config, changes: list[Difference]) -> None:
         for kind, level in ("removed", logging.WARNING), ("changed", logging.INFO), ("added", logging.INFO):

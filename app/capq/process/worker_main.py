@@ -34,6 +34,7 @@ class WorkerConfig:
     broker: str
     secret: str | None
     folder: Path
+    spool: Path | None
     application: Application | None
     is_successor: bool
     has_successor: bool = False
@@ -58,6 +59,7 @@ async def _run_worker() -> None:
         GrpcTransport(config.broker.split(","), config.secret, config.settings.broker_tls.files),
         config.folder,
         config.application or proxy,
+        config.spool,
     )
 
     async def follow_updates() -> None:

@@ -10,29 +10,37 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 from typing import NamedTuple
 
 import anyio
+from grpc import StatusCode
 
 from capq.broker import exposure
 from capq.broker.changes.folder import ChangesInFolder
 from capq.broker.core import TICK_S, Broker, FinishedLease, Link, protocol_needed
 from capq.broker.discovery import Discovery
 from capq.broker.election.elector import Elector
+from capq.broker.errors import RpcError, no_store
+from capq.broker.observe.methods import usage_table
 from capq.broker.observe.observer import Observer
 from capq.broker.observe.replica_log import ReplicaLog
 from capq.broker.overlay import Overlay
 from capq.broker.pacer import give_way
 from capq.broker.pool_steps import next_step
 from capq.broker.probes.scheduler import Probes
+from capq.broker.store.keeper import Keeper
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
+from capq.config.tenants import TenantConfig
 from capq.net.addresses import replica_key
 from capq.net.wakeups import keep_up_with_grpc
-from capq.protocol.messages import BrokerMessage, FrontendMessage
+from capq.protocol.messages import BrokerMessage, FrontendMessage, UsageAnswer, UsageQuestion, UsageTable
 
 MAX_REFUSALS_REMEMBERED = 1024
+MAX_OPEN_QUESTIONS = 64
+MAX_ANSWER_ROWS = 10_000  # An answer is encoded on the event loop.
+STORE_NAME = "store.db"
 
 log = logging.getLogger(__name__)
 
@@ -50,17 +58,21 @@ class Runtime:
     def __init__(
         self, settings: BrokerConfig, overlay: Overlay, *, recover: bool, run_dir: Path | None = None
     ) -> None:
+        place = (settings.store or (run_dir and str(run_dir / STORE_NAME))) if settings.has_store else None
         self.overlay = overlay
         self._settings = settings
         self._left_out: set[str] = set()
         self.core = Broker(
-            secrets.token_hex(8), settings, pools := self._pools(), monotonic(), recover=recover
+            secrets.token_hex(8), settings, self._pools(), monotonic(), recover=recover, has_store=bool(place)
         )
-        self.core.require_protocol(protocol_needed(overlay.config, pools), monotonic())
-        self.core.configure_tenants(overlay.config.tenants, monotonic())
-        self.core.configure_models(overlay.config.models)
+        self.core.set_clock(time(), monotonic())
+        self._keeper = Keeper(place, self.core, self._apply_tenants, self.flush) if place else None
+        self._apply_tenants()
+        self._apply_names()
         self.discovery = Discovery(overlay, self.core.views, self.apply_overlay)
         self.observer = Observer(self.core, discovery_troubles=self.discovery.troubles)
+        self.observer.keeper = self._keeper
+        self._answers: set[asyncio.Task[None]] = set()
         self.leadership_changed = asyncio.Event()  # The task that waits for it clears it.
         self.on_finished: Callable[[FinishedLease], None] = lambda _: None
         self._elector = (
@@ -68,7 +80,10 @@ class Runtime:
             if settings.elect
             else None
         )
-        self._in_folder = ChangesInFolder(run_dir, overlay, self.apply_overlay) if run_dir else None
+        self._in_folder = (
+            ChangesInFolder(run_dir, overlay, self.apply_overlay) if run_dir and not settings.elect else None
+        )
+        self.changes_place = str(run_dir) if self._in_folder else ""
         self._was_standby = self.core.is_standby
         self._loop = asyncio.get_running_loop()
         keep_up_with_grpc(self._loop)
@@ -82,10 +97,24 @@ class Runtime:
         self._no_tick_before = 0.0
         self._is_closing = self._will_flush = False
 
-    async def load_changes(self) -> None:
-        """Loads the run-time changes that the run dir has, if there is one. Raises StoreError."""
+    @property
+    def store(self) -> Keeper:
+        """Raises RpcError if there is none."""
+        if not self._keeper:
+            raise no_store()
+        return self._keeper
+
+    def tenants(self) -> dict[str, TenantConfig]:
+        """Gives the tenants in force. One in the configuration wins over one that was added at run time."""
+        keeper = self._keeper
+        return (keeper.tenants if keeper and not self.core.lacks_store else {}) | self.overlay.config.tenants
+
+    async def load(self) -> None:
+        """Loads the run dir's run-time changes, and tries the store. Raises StoreError for the former."""
         if self._in_folder:
             await self._in_folder.follow()
+        if self._keeper and not self.core.is_standby:
+            await self._keeper.catch_up()
 
     async def run(self) -> None:
         """Ticks and probes until it is cancelled."""
@@ -99,6 +128,8 @@ class Runtime:
                     tasks.start_soon(self._elector.run)
                 if self._in_folder:
                     tasks.start_soon(self._in_folder.run)
+                if self._keeper:
+                    tasks.start_soon(self._keeper.run)
                 await self._probes.run()
             raise RuntimeError("the broker's tasks ended unasked")  # It must not stop silently.
         finally:
@@ -114,12 +145,29 @@ class Runtime:
             peer.close()
 
     def reload(self) -> None:
-        config, pools = self.overlay.config, self.core.views.pool_settings()
-        self.core.require_protocol(protocol_needed(config, pools), monotonic())
-        self.core.configure_tenants(config.tenants, monotonic())
+        self._apply_tenants()
         self.apply_overlay()
-        self.core.configure_models(config.models)
+        self._apply_names()
         self.flush()
+
+    def _apply_tenants(self) -> None:
+        config, keeper = self.overlay.config, self._keeper
+        self._require_protocol(self.core.views.pool_settings())
+        # Tenants of the configuration may have keys in the store too.
+        lacks_some = self.core.lacks_store if config.tenants else bool(keeper and keeper.may_lack_tenants)
+        self.core.configure_issuers(config.issuers)
+        self.core.configure_tenants(self.tenants(), monotonic(), lacks_some=lacks_some)
+
+    def _apply_names(self) -> None:
+        self.core.configure_prices(self.overlay.config.prices)
+        self.core.configure_models(self.overlay.config.models)
+
+    def _require_protocol(self, pools: dict[str, PoolConfig]) -> None:
+        keeper = self._keeper
+        has_roster = bool(keeper and (keeper.tenants or keeper.has_keys))
+        self.core.require_protocol(
+            protocol_needed(self.overlay.config, pools, has_roster=has_roster), monotonic()
+        )
 
     async def change(self, change: Callable[[Overlay], None]) -> bool:
         """Makes a run-time change, and says whether it had any effect.
@@ -146,7 +194,7 @@ class Runtime:
         Of a very large change it makes only the first step, and the others follow by themselves.
         """
         current, wanted = self.core.views.pool_settings(), self._pools()
-        self.core.require_protocol(protocol_needed(self.overlay.config, wanted), monotonic())
+        self._require_protocol(wanted)
         pools, is_last = next_step(current, wanted)
         (self._has_steps_left.clear if is_last else self._has_steps_left.set)()
         if list(pools.items()) == list(current.items()):
@@ -249,6 +297,14 @@ class Runtime:
                 peer.close()
         for replica in ready.changed_replicas:
             self._replica_log.changed(replica)
+            if self._keeper:
+                self._keeper.replica_changed(replica)
+        if ready.write:
+            self.store.write(ready.write)
+        for link, question in ready.questions:
+            task = self._loop.create_task(self._answer(link, question))
+            self._answers.add(task)
+            task.add_done_callback(self._answers.discard)
         for url in ready.to_probe:
             self._probes.hurry(url)
         for lease in ready.finished:
@@ -257,12 +313,31 @@ class Runtime:
             self._was_standby = self.core.is_standby
             self.leadership_changed.set()
             self._elector.log_leadership()
+            if self._keeper:
+                self._keeper.wake()
+
+    async def _answer(self, link: Link, question: UsageQuestion) -> None:
+        answer = UsageAnswer(question.number, UsageTable())
+        try:
+            if len(self._answers) > MAX_OPEN_QUESTIONS:
+                raise RpcError(StatusCode.RESOURCE_EXHAUSTED, "too many reports are being made; try again")
+            answer.table = await usage_table(self.observer, question.query)
+            if len(answer.table.rows) > MAX_ANSWER_ROWS:
+                cause = f"that would be over {MAX_ANSWER_ROWS:,} rows; ask for fewer buckets or groups"
+                raise RpcError(StatusCode.INVALID_ARGUMENT, cause)
+        except RpcError as error:
+            answer = UsageAnswer(
+                question.number, UsageTable(), str(error), error.code is StatusCode.INVALID_ARGUMENT
+            )
+        if peer := self._peers.get(link):
+            peer.send([answer])
 
     def _tick(self) -> None:
         core = self.core
         was_recovering, started_at = core.recovering, monotonic()
         self._timer_at = math.inf
         try:
+            core.set_clock(time(), started_at)
             core.tick(started_at)
             self.flush()
         finally:

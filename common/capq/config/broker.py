@@ -4,12 +4,32 @@ from __future__ import annotations
 
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from capq.config.election import ElectionUrl, EtcdAccess
 from capq.config.sections import MIB, Section, ServerTls
 from capq.config.values import HeaderValue, Port, Seconds, Size, Timer, listed
 from capq.net.addresses import BROKER_PORT
+
+NO_STORE = "none"
+
+
+def is_postgres(place: str) -> bool:
+    return place.startswith("postgresql://")
+
+
+def _store_place(text: str) -> str:
+    scheme, mark, rest = (text := text.strip()).partition("://")
+    if not mark and text:
+        return NO_STORE if text.lower() == NO_STORE else text
+    if scheme.lower() == "sqlite" and rest.startswith("/"):
+        return rest[1:]
+    if scheme.lower().partition("+")[0] not in ("postgres", "postgresql"):
+        raise ValueError("expected postgresql://USER:PASSWORD@HOST/DATABASE, the path of a file, or none")
+    return f"postgresql://{rest}"
+
+
+StorePlace = Annotated[str, AfterValidator(_store_place)]
 
 
 class SessionTimers(Section):
@@ -51,7 +71,10 @@ class BrokerConfig(Section):
     """Trust the network: listen beyond loopback with neither a secret nor client certificates, and send keys
     and etcd's password without TLS. It implies `frontend.insecure`."""
     run_dir: str | None = None
-    """A private folder in which run-time changes outlive a restart. With `elect` they are in its store."""
+    """A private folder for the store and for run-time changes. Default: one under `~/.local/state/capq`."""
+    store: StorePlace | None = Field(default=None, repr=False)
+    """Where usage, keys and tenants are kept: a `postgresql://` URL, an SQLite file, or `none`. Default:
+    `store.db` in the run dir, or with `elect`, `none`."""
     index_memory: Size = 256 * MIB
     """The memory for the broker's index of prompts, conversations and stored responses."""
     record_trace: str | None = None
@@ -62,6 +85,11 @@ class BrokerConfig(Section):
     """How long a silent leader keeps the others waiting, in whole seconds."""
     etcd: EtcdAccess = EtcdAccess()
     session: SessionTimers = SessionTimers()
+
+    @property
+    def has_store(self) -> bool:
+        """Elected brokers have none by default, since each would see only a part of the usage."""
+        return self.store != NO_STORE and bool(self.store or not self.elect)
 
     @property
     def checks_callers(self) -> bool:

@@ -78,8 +78,8 @@ class FrontendConfig(Section):
     root_path: PathPrefix = "/"
     """A prefix before all routes. Routing ignores it, and the path is forwarded whole."""
     run_dir: str | None = None
-    """A private folder for this frontend. `capq node` and `--take-over` find it there. Under `serve`,
-    run-time changes are kept there too."""
+    """A private folder for this frontend. `capq node` and `--take-over` find it there. Under `serve`, it is
+    the broker's run dir too."""
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     """Processes that share the port."""
     broker: BrokerAddresses = f"127.0.0.1:{BROKER_PORT}"

@@ -17,6 +17,7 @@ MAX_PROBLEMS = 5
 
 SECRETS = {
     "api_key",
+    "store",
     "token",
     "headers",
     "proxy",

@@ -9,12 +9,16 @@ from pydantic import Field, model_validator
 
 from capq.config.broker import BrokerConfig
 from capq.config.frontend import FrontendConfig
+from capq.config.issuers import IssuerConfig
 from capq.config.models import ModelConfig
 from capq.config.pools import PoolConfig, PoolSettings
+from capq.config.prices import PriceConfig
 from capq.config.sections import Section
 from capq.config.tenants import TenantConfig
 from capq.config.values import ModelPattern
 from capq.net.addresses import replica_key
+
+MAX_TENANTS = 10_000
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -36,8 +40,12 @@ class Config(Section):
     """Settings for every pool that does not have its own."""
     models: Annotated[dict[ModelPattern, ModelConfig], Field(max_length=10_000)] = {}
     """By the name that clients ask for, which may end in `*`. Other names go to the pools that list them."""
-    tenants: Annotated[dict[Name, TenantConfig], Field(max_length=10_000)] = {}
-    """By name. If there are none, no key is needed."""
+    prices: Annotated[dict[ModelPattern, PriceConfig], Field(max_length=10_000)] = {}
+    """By the name of the model that serves, which may end in `*`. A model without a price costs nothing."""
+    tenants: Annotated[dict[Name, TenantConfig], Field(max_length=MAX_TENANTS)] = {}
+    """By name. If there are none, here or added at run time, no key is needed."""
+    issuers: Annotated[tuple[IssuerConfig, ...], Field(max_length=100)] = ()
+    """Those whose JWTs count as keys."""
     broker: BrokerConfig = BrokerConfig()
     frontend: FrontendConfig = FrontendConfig()
 

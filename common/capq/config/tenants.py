@@ -7,11 +7,29 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from capq.config.prices import Money
 from capq.config.sections import Section
 from capq.config.values import ApiKey, Count, KeyHash, ModelPattern, listed
 
 Priority = Literal["low", "normal", "high"]
 Rate = Annotated[int, Field(ge=1, le=10**15)]
+
+
+class BudgetConfig(Section):
+    """The most that a tenant may use in a period. It has either `tokens` or `spend`."""
+
+    tokens: Annotated[int, Field(ge=0, le=10**15)] | None = None
+    """LLM tokens, of prompts and answers."""
+    spend: Money | None = None
+    """Money, by `prices`. Once it is spent, models without a price still serve."""
+    per: Literal["day", "week", "month"] = "month"
+    """The period, in UTC. A week starts on Monday."""
+
+    @model_validator(mode="after")
+    def _has_one_unit(self) -> Self:
+        if (self.tokens is None) == (self.spend is None):
+            raise ValueError("a budget needs either `tokens` or `spend`")
+        return self
 
 
 class TenantConfig(Section):
@@ -37,6 +55,8 @@ class TenantConfig(Section):
     """The most LLM tokens that it may use at once under that rate. Default: a minute's worth."""
     max_concurrent: Count | None = None
     """Requests that it may have waiting or running. Default: no limit."""
+    budget: BudgetConfig | None = None
+    """Past it, its requests get 429 with the code `insufficient_quota`. Default: no limit."""
     priority: Priority = "normal"
     """The priority of a request without `x-capq-priority`."""
     max_priority: Priority | None = None

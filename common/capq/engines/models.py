@@ -51,6 +51,7 @@ class ModelNames:
         # A replica without a list is taken to be like the others, unless a mistake would never be seen.
         is_unsure = hides_wrong_model and self.has_unlisted
         self._shared = set() if is_unsure else self.listed.intersection(*lists)
+        self._default = next((name for each in lists for name in each if name in self._shared), "")
 
     @property
     def is_mixed(self) -> bool:
@@ -63,6 +64,14 @@ class ModelNames:
             return name
         found = (names.get(engine.canonical_model(name)) for engine, names in self._by_spelling.items())
         return next(filter(None, found), "")
+
+    def served_as(self, name: str, *, is_elsewhere: bool) -> str:
+        """Gives the model that answers for a name, which is the one to count and to price.
+
+        Many engines answer for any name with the model that they have. Only the name itself tells of a server
+        that lists nothing, or of one that is elsewhere, as a provider or a fallback is.
+        """
+        return self.find(name) or (name if is_elsewhere or not self._default else self._default)
 
     def who_may_serve(self, name: str, replicas: Mapping[_Replica, ListsModels]) -> list[_Replica]:
         """Narrows some of the group's replicas to those that may get a request for the model."""

@@ -37,6 +37,8 @@ def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> A
     acquire.tokenless = paths.is_free(pool, head, endpoint)
     acquire.priority = priority_of(head, request.tenant)
     acquire.streaming = request.streams
+    if request.key_id:
+        acquire.key = request.key_id
     if target.is_fallback:
         acquire.to_fallback, acquire.block_hashes, acquire.block_ends, acquire.pin = True, b"", b"", 0
         return acquire

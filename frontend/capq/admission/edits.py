@@ -1,6 +1,6 @@
 """Decides what a replica's copy of a request must have changed.
 
-Without tenants that is only a model's alias, and fields that would make an engine contact another host.
+Without tenants or prices that is only a model's name, and fields that make an engine contact another host.
 """
 
 from __future__ import annotations
@@ -52,18 +52,20 @@ def body_edit(routes: RouteTable, request: ClientRequest, target: Target, info: 
     if routes.shared:
         caches.check(routes, request, info)
     if not summary.size or not (
-        request.tenant.name or summary.unsafe_fields or target.model != summary.model
+        request.tenant.name or summary.unsafe_fields or target.model != summary.model or routes.prices.listed
     ):
         return None
     edit = Edit(target.model if target.model != summary.model else "")
     if summary.is_json and is_edited(pool, request):
         edit.dropped = () if pool.trust_clients else summary.unsafe_fields
+        # A server that capq does not know, such as a fallback, may stand before the pool's own engines.
+        engine = engine_named(info.engine)
+        engines: Collection[Engine] = [engine] if engine.name else routes.facts(pool).engines
         if request.tenant.name:
-            # A server that capq does not know, such as a fallback, may stand before the pool's own engines.
-            engine = engine_named(info.engine)
-            engines: Collection[Engine] = [engine] if engine.name else routes.facts(pool).engines
             edit.added |= caches.fields_for(routes, request, target, info, engines)
             _edit_for_tenant(edit, request, target, engines)
+        if request.tenant.name or routes.prices.listed:
+            _ask_for_usage(edit, request, target, engines)
     return edit or None
 
 
@@ -77,6 +79,10 @@ def _edit_for_tenant(edit: Edit, request: ClientRequest, target: Target, engines
         edit.dropped += _OTHER_CASES_OF_MODEL
     if endpoint.dialect.stores_answers:
         edit.dropped += ("request_id",)  # vLLM would store the answer under it, perhaps over another's.
+
+
+def _ask_for_usage(edit: Edit, request: ClientRequest, target: Target, engines: Collection[Engine]) -> None:
+    endpoint, summary = request.endpoint, request.summary
     takes_options = endpoint.dialect is OPENAI or endpoint.route in _OWN_ROUTES_WITH_USAGE
     is_uncounted = takes_options and endpoint.generates and summary.stream and not summary.wants_usage
     counts_unasked = engines and not target.is_fallback and all(engine.counts_unasked for engine in engines)

@@ -47,8 +47,10 @@ class Intake:
     def authenticate(self) -> None:
         """Finds the tenant, if the routes say that there are any. Raises HttpError."""
         request, head = self._request, self._request.head
-        if self._routes.tenants and request.tenant is keys.ANYONE and not head.is_preflight:
-            request.tenant, request.headers = keys.authenticate(self._routes, self._admission.settings, head)
+        if self._routes.needs_keys and request.tenant is keys.ANYONE and not head.is_preflight:
+            request.tenant, request.key_id, request.headers = keys.authenticate(
+                self._routes, self._admission.settings, head
+            )
         request.body.owner = priority_of(head, request.tenant), request.tenant.name
 
     def submit(self, listener: IntakeListener) -> None:
@@ -72,7 +74,7 @@ class Intake:
             return self._await_routes()
         try:
             request.endpoint = paths.with_engine_routes(routes, request.head, request.endpoint)
-            if routes.tenants and catalog.is_heartbeat(routes, request.head, request.endpoint):
+            if routes.needs_keys and catalog.is_heartbeat(routes, request.head, request.endpoint):
                 return listener.answered(*whole_answer(200, b"text/plain", b""))
             self.authenticate()
             if request.head.reads and self._answers_from_catalog(listener):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hashlib import sha256
 from ipaddress import IPv6Address, ip_address
+from time import time
 from typing import Final
 from urllib.parse import unquote_to_bytes
 
@@ -37,11 +38,12 @@ def with_key_from_path(request: Request, root_path: bytes) -> Request:
 
 def authenticate(
     routes: RouteTable, settings: FrontendConfig, request: Request
-) -> tuple[TenantInfo, Headers]:
-    """Gives the tenant, and the headers without its key, which no replica may see. Raises HttpError."""
+) -> tuple[TenantInfo, str, Headers]:
+    """Gives the tenant, its key's id, and the headers without the key. Raises HttpError."""
     header = (settings.tenant_header or "").encode()
-    tenant = _by_gateway(routes, settings, request, header) or _by_key(routes, request.fields)
-    return tenant, without(request.headers, _KEY_HEADERS | {header} if header else _KEY_HEADERS)
+    named = _by_gateway(routes, settings, request, header)
+    tenant, key_id = (named, "") if named else _by_key(routes, request.fields)
+    return tenant, key_id, without(request.headers, _KEY_HEADERS | {header} if header else _KEY_HEADERS)
 
 
 def _by_gateway(
@@ -67,12 +69,15 @@ def _is_gateway(settings: FrontendConfig, peer: str) -> bool:
     return any(address in network for network in settings.gateways)
 
 
-def _by_key(routes: RouteTable, fields: dict[bytes, bytes]) -> TenantInfo:
-    """Looks up the key's hash, which takes no time that depends on how much of the key is right."""
+def _by_key(routes: RouteTable, fields: dict[bytes, bytes]) -> tuple[TenantInfo, str]:
     scheme, _, bearer = fields.get(b"authorization", b"").partition(b" ")
     keys = [key for key in (bearer.strip() * (scheme.lower() == b"bearer"), fields.get(b"x-api-key")) if key]
-    for key in keys:
-        if tenant := routes.tenants_by_key.get(sha256(key).hexdigest()):
-            return tenant
     cause = "the API key is not known" if keys else "an API key is needed, as a bearer token or in x-api-key"
+    for key in keys:
+        if (info := routes.keys.find(sha256(key).digest())) and (tenant := routes.tenants.get(info.tenant)):
+            if not (info.expires_at and info.expires_at <= time()):
+                return tenant, info.id
+            cause = "the API key has expired"
+    if routes.lacks_tenants:
+        raise HttpError(503, "store_away", "the broker cannot read its store, so not all keys are known")
     raise HttpError(401, "invalid_api_key", cause)

@@ -31,6 +31,7 @@ class ClientRequest:
         self.id = request_id
         self.endpoint = endpoint  # It is refined once the engines behind its path are known.
         self.tenant = keys.ANYONE
+        self.key_id = ""
         self.headers = head.headers  # Those that may be passed on, which a tenant's key may not.
         self.summary = UNREAD
         self.name_place: NamePlace | None = None

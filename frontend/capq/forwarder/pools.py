@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from capq.config.broker import BrokerConfig
+from capq.config.broker import NO_STORE, BrokerConfig
 from capq.config.frontend import FrontendConfig
 from capq.config.pools import DEFAULT_POOL, Health, PoolConfig, ReplicaConfig
 from capq.config.schema import Config
@@ -20,7 +20,7 @@ def config_for(settings: Settings) -> Config:
         }
     return Config(
         pools=pools,
-        broker=BrokerConfig(port=0, admin_port=0),  # A pod may have several forwarders.
+        broker=BrokerConfig(port=0, admin_port=0, store=NO_STORE),  # A pod may have several forwarders.
         frontend=FrontendConfig(**dict(settings.frontend)),
     )
 

@@ -40,6 +40,7 @@ from capq.net import http2_machine
 from capq.net.addresses import BACKLOG
 from capq.session.connector import Transport
 from capq.session.driver import SessionDriver
+from capq.session.spool import Spool
 
 SWEEP_S = 0.25
 POLL_S = 0.02
@@ -79,8 +80,9 @@ class Worker:
         transport: Transport,
         folder: Path | None,
         application: Application = proxy,
+        spool: Path | None = None,
     ) -> None:
-        """`folder` is shared with the other workers on the port, if there can be any."""
+        """`folder` is shared with the other workers on the port, if there can be any. So is `spool`."""
         self.driver = SessionDriver(transport, settings.on_broker_loss, frontend=True, zone=settings.zone)
         self.driver.on_routes = self._routes_changed
         self.routes = routes = self.driver.session.routes
@@ -88,6 +90,7 @@ class Worker:
         self._exchanges: set[Exchange] = set()
         self._background: set[asyncio.Task[object]] = set()
         self._has_ended = self._withholds_keys = False
+        self._spool = Spool(spool, self.driver.session, transport)
         self._drain = Drain(folder)
         self._metrics = WorkerMetrics(folder)
         self._large_bodies = LargeBodies()
@@ -131,6 +134,7 @@ class Worker:
         http2_machine.warn_unless_attached()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self.driver.connector.run)
+            tasks.start_soon(self._spool.run)
             tasks.start_soon(self._sweep)
             tasks.start_soon(self._follow_files)
             try:

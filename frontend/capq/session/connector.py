@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from time import monotonic
+from time import monotonic, time
 
 import anyio
 
@@ -15,6 +15,7 @@ from capq.session.machine import Session
 TICK_S = 0.05
 FIRST_RETRY_S, MAX_RETRY_S = 0.05, 0.5
 GOODBYE_S = 1.0
+LAST_USAGE_S = 2.0
 MAX_CAUSES_LOGGED = 5  # for one absence of the broker, each once
 
 log = logging.getLogger(__name__)
@@ -58,12 +59,19 @@ class Connector:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_connected)
             while True:
+                self._session.limits.unix_offset = time() - monotonic()
                 await anyio.sleep(TICK_S)
                 self._session.tick(monotonic())
                 self._flush()
 
     async def leave(self) -> None:
-        """Frees the session's slots and shares now, rather than when it expires."""
+        """Waits a little for its usage to be stored. Then frees its slots and shares, before it expires."""
+        session = self._session
+        with anyio.move_on_after(LAST_USAGE_S):
+            while session.stream and not session.usage.is_empty:
+                session.hurry_usage(monotonic())
+                self._flush()
+                await anyio.sleep(TICK_S / 5)
         self._leaving = True
         if self._session.stream:
             self._session.goodbye()

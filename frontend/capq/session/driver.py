@@ -20,6 +20,8 @@ from capq.protocol.messages import (
     ProviderLimits,
     Remarks,
     Usage,
+    UsageAnswer,
+    UsageQuery,
 )
 from capq.session.connector import Connector, Receive, Send, Transport
 from capq.session.leases import OwnLease
@@ -72,7 +74,11 @@ class SessionDriver:
 
     def report_usage(self, acquire: Acquire, usage: Usage) -> None:
         self._flush_soon()
-        self.session.report_usage(acquire, usage)
+        self.session.report_usage(acquire, usage, monotonic())
+
+    def ask_for_usage(self, query: UsageQuery, then: Callable[[UsageAnswer], None]) -> None:
+        self._flush_soon()
+        self.session.ask_for_usage(query, then)
 
     def tell_limits(self, limits: ProviderLimits) -> None:
         self._flush_soon()

@@ -13,6 +13,7 @@ import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from random import Random
 from typing import Final, Literal
 
@@ -29,11 +30,13 @@ from capq.protocol.messages import (
     Acquire,
     Beat,
     BrokerMessage,
+    Checkpoint,
     FirstToken,
     FrontendMessage,
     Goodbye,
     Grant,
     Hello,
+    KeyShard,
     Pin,
     PoolRoute,
     ProviderLimits,
@@ -46,14 +49,22 @@ from capq.protocol.messages import (
     Running,
     Shares,
     SharesHeld,
+    Spending,
     Usage,
+    UsageAnswer,
+    UsageQuery,
+    UsageQuestion,
+    UsageReport,
+    UsageTable,
 )
+from capq.protocol.usage import report_of
 from capq.session.history import History
 from capq.session.leases import OwnLease
+from capq.session.limits import OwnLimits
 from capq.session.routes import RouteTable
 from capq.session.shares import OwnShares
 from capq.session.unreachable import Unreachable
-from capq.session.usage import UnconfirmedUsage
+from capq.session.usage import UnstoredUsage
 
 OnBrokerLoss = Literal["share", "wait", "abort"]
 
@@ -72,6 +83,8 @@ class Session:
         self.waiting: dict[int, OwnLease] = {}
         self.running: dict[int, OwnLease] = {}
         self.shares = OwnShares(random)
+        self.usage = UnstoredUsage()
+        self.limits = OwnLimits(self.routes)
         self.active_replicas: set[str] = set()  # owners add a replica that sent bytes
         self.silent_leases: set[int] = set()  # and a stream that should have, but has not
         self.stream = 0  # the generation of the open stream; 0 if there is none
@@ -95,7 +108,7 @@ class Session:
         self._waiting_in: defaultdict[str, int] = defaultdict(int)  # by pool
         self._history = History()
         self._unreachable = Unreachable()
-        self._usage = UnconfirmedUsage()
+        self._questions: dict[int, Callable[[UsageAnswer], None]] = {}
         self._rejections: deque[tuple[Rejection, float]] = deque(maxlen=REJECTIONS_PER_BEAT)
         self._leases = itertools.count(1)
         self._generations = itertools.count(1)
@@ -103,6 +116,15 @@ class Session:
         self._opened_at = self._beat_at = -math.inf
         self._beats_sent = 0
         self._unanswered: deque[tuple[int, float, Callable[[], None] | None]] = deque()
+
+    @property
+    def id(self) -> str:
+        return self._hello.session
+
+    def stand_in_for(self, session_id: str, reports: list[UsageReport], generation: int) -> None:
+        """Becomes a session whose process has ended, so as to send the usage that it has left."""
+        self._hello.session, self._generations = session_id, itertools.count(generation)
+        self.usage.take_over(reports)
 
     # What owners of leases call.
 
@@ -149,11 +171,7 @@ class Session:
         if self.running.pop(acquire.lease, None):
             if not acquire.to_fallback:
                 self.shares.ended(lease.replica)
-            if acquire.tenant and not is_free(release):
-                if self.stream:
-                    self._usage.sent(acquire, release, self._beats_sent)
-                else:
-                    self._usage.missed(acquire, release)
+            self._count(acquire, release, now)
             if acquire.block_hashes and (lease.decoding or outcome is Outcome.SERVED):
                 self._history.add_prompt(acquire, lease.replica, lease.rank or 0)
         elif not self._stop_waiting(acquire.lease):
@@ -169,12 +187,32 @@ class Session:
         if not self.in_touch and lease.replica:
             self._serve_alone(now, only_one=True)  # a long queue is not worth a pass for each release
 
-    def report_usage(self, acquire: Acquire, usage: Usage) -> None:
-        """Counts, once, a request that no lease has paid for."""
-        if acquire.tenant:
-            self._usage.missed(acquire, Release(0, Outcome.UNSPECIFIED, *usage))
+    def _count(self, acquire: Acquire, release: Release, now: float) -> None:
+        report = None
+        if not is_free(acquire, release):
+            release.model = self.routes.served_model(acquire)
+            report = report_of(acquire, release, now + self.limits.unix_offset)
             if self.stream:
-                self.outbox += self._usage.take_unsent(self._beats_sent)
+                self.usage.released(report, release)
+            else:
+                self.usage.missed(report)
+        if self.limits.is_started:
+            self.limits.ended(acquire, report, now)
+
+    def report_usage(self, acquire: Acquire, usage: Usage, now: float) -> None:
+        """Counts, once, a request that no lease has paid for."""
+        release = Release(0, Outcome.UNSPECIFIED, *usage, model=self.routes.served_model(acquire))
+        self.usage.missed(report_of(acquire, release, now + self.limits.unix_offset))
+        if self.stream:
+            self.outbox += self.usage.take_lines()
+
+    def ask_for_usage(self, query: UsageQuery, then: Callable[[UsageAnswer], None]) -> None:
+        """Calls `then` with the broker's answer, or with an error once the stream is found to be gone."""
+        self._questions[number := next(self._leases)] = then
+        if self.stream:
+            self.outbox.append(UsageQuestion(number, query))
+        else:
+            self._drop_questions()
 
     def pin(self, pin: Pin, then: Callable[[], None], now: float) -> None:
         """Calls `then` once the broker has the pin, or is found to be away."""
@@ -204,6 +242,8 @@ class Session:
         self._unanswered.append((0, now, None))
         self._history.retell_pins()  # the last stream may have lost some
         hello = replace(self._hello, generation=self.stream, shares=self.shares.by_replica or {}, more=True)
+        self._drop_questions()
+        hello.key_digests = dict(self.routes.keys.digests)
         learned = ((url, info.learned_slots) for url, info in self.routes.replicas.items())
         hello.learned_slots = {url: slots for url, slots in learned if slots}
         running = tuple(_declaration(lease) for lease in self.running.values())
@@ -212,7 +252,7 @@ class Session:
         self.outbox = [hello]
         self.outbox += [Hello(running=running[i : i + size], more=True) for i in range(0, len(running), size)]
         self.outbox += [Hello(waiting=waiting[i : i + size], more=True) for i in range(0, len(waiting), size)]
-        self.outbox += [Hello(), *self._usage.for_new_stream()]
+        self.outbox += [Hello(), *self.usage.for_new_stream()]
         return self.stream
 
     def receive(self, stream: int, messages: Iterable[BrokerMessage], now: float) -> None:
@@ -234,6 +274,7 @@ class Session:
         if stream and stream == self.stream:
             self.stream, self.in_touch, self.outbox = 0, False, []
             self._answer_beats(math.inf)
+            self._drop_questions()
             self._serve_alone(now)
 
     def tick(self, now: float) -> None:
@@ -243,6 +284,11 @@ class Session:
         if not self.in_touch:
             self._time_out_waiters(now)
             self._serve_alone(now)
+
+    def hurry_usage(self, now: float) -> None:
+        """Asks for its usage to be stored and confirmed at once."""
+        if self.stream:
+            self._beat(now, None, is_leaving=True)
 
     def goodbye(self) -> None:
         """Ends the session. The broker frees everything at once, so no request may be open."""
@@ -263,11 +309,13 @@ class Session:
         if now >= self._opened_at + self._last_ack.timeout_s:
             self.disconnected(self.stream, now)
 
-    def _beat(self, now: float, then: Callable[[], None] | None) -> None:
+    def _beat(self, now: float, then: Callable[[], None] | None, *, is_leaving: bool = False) -> None:
         self._beats_sent += 1
         self._beat_at = now
         self._unanswered.append((self._beats_sent, now, then))
-        self.outbox.append(Beat(self._beats_sent, tuple(self.active_replicas), tuple(self.silent_leases)))
+        self.outbox.append(
+            Beat(self._beats_sent, tuple(self.active_replicas), tuple(self.silent_leases), is_leaving)
+        )
         self.silent_leases.clear()
         self.active_replicas.clear()
         self.outbox += [replace(each, ago_s=now - at) for each, at in self._rejections]
@@ -286,12 +334,14 @@ class Session:
         if ack.broker != self._last_ack.broker:
             self._history.retell_prompts()
         self._last_ack = ack
-        self._usage.confirmed(ack.beat)
+        self.usage.stored(ack.stored_serial)
+        self.outbox += self.usage.take_lines()
         if (sent_at := self._answer_beats(ack.beat)) > -math.inf:  # else it only ends the recovery window
             self.covered_until = sent_at + ack.timeout_s
         self.outbox += self._history.tell(ack.recall)
         if not (self.in_touch or ack.recovering):
             self.in_touch = True
+            self.limits.stop()
             self.outbox += [_aged(lease, now) for lease in self.waiting.values() if _needs_pin(lease.acquire)]
         self._check_timer(now)  # this broker's T may be shorter than we assumed
 
@@ -312,6 +362,19 @@ class Session:
             case Shares():
                 self.shares.by_replica = message.tokens
                 self.outbox.append(SharesHeld(message.version))
+            case Spending():
+                self.limits.told(message, now)
+            case KeyShard():
+                self.routes.keys.set_shard(message)
+            case Checkpoint():
+                self.outbox.append(message)
+            case UsageAnswer() if then := self._questions.pop(message.number, None):
+                self.due.append(partial(then, message))
+
+    def _drop_questions(self) -> None:
+        for number, then in self._questions.items():
+            self.due.append(partial(then, UsageAnswer(number, UsageTable(), "the broker is away")))
+        self._questions = {}
 
     def _start(self, lease: OwnLease, replica: str, rank: int | None, now: float) -> None:
         acquire = lease.acquire
@@ -343,6 +406,9 @@ class Session:
 
     def _acquire_alone(self, lease: OwnLease, now: float) -> None:
         acquire, pool = lease.acquire, self.routes.pools.get(lease.acquire.pool)
+        if not acquire.tokenless and (refusal := self._own_limits(now).admit(acquire, now)):
+            self._refuse_with(lease, refusal, now)
+            return
         if pool and self._try_alone(lease, pool, now):
             return
         if self.in_touch or (self.stream and not _needs_pin(acquire)):
@@ -364,6 +430,8 @@ class Session:
                 acquire.exclude,
                 acquire.tokenless,
                 acquire.to_fallback,
+                acquire.tenant,
+                acquire.is_retry,
             )
             pool = self.routes.pools.get(acquire.pool)
             if not pool or lane in full:
@@ -376,6 +444,10 @@ class Session:
     def _try_alone(self, lease: OwnLease, pool: PoolRoute, now: float) -> bool:
         """Starts or refuses a waiter if that needs no broker, and says whether it did."""
         acquire = lease.acquire
+        if acquire.tenant and not (acquire.tokenless or self._own_limits(now).has_room(acquire, now)):
+            if not self.stream and (refusal := self.limits.over_budget(acquire, now)):
+                self._refuse_with(lease, refusal, now)
+            return acquire.lease not in self.waiting
         if acquire.to_fallback:
             if pool.fallback:
                 self._start_alone(lease, pool.fallback, now)
@@ -407,8 +479,15 @@ class Session:
 
     def _start_alone(self, lease: OwnLease, url: str, now: float) -> None:
         self._start(lease, url, None, now)
+        if self.limits.is_started and not lease.acquire.tokenless:
+            self.limits.started(lease.acquire, now)
         if self.stream and not lease.acquire.tokenless:
             self.outbox.append(_declaration(lease))
+
+    def _own_limits(self, now: float) -> OwnLimits:
+        if not self.limits.is_started:
+            self.limits.start([lease.acquire for lease in self.running.values()], self.usage.all(), now)
+        return self.limits
 
     def _avoid_unreachable(self, acquire: Acquire, now: float) -> None:
         if pool := self.routes.pools.get(acquire.pool):
@@ -428,9 +507,14 @@ class Session:
                 self._refuse_alone(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
 
     def _refuse_alone(self, lease: OwnLease, reason: RefusalReason, cause: str, now: float) -> None:
+        self._refuse_with(
+            lease, Refusal(lease.acquire.lease, reason, f"{cause}, and the broker is away"), now
+        )
+
+    def _refuse_with(self, lease: OwnLease, refusal: Refusal, now: float) -> None:
         acquire, number = lease.acquire, lease.acquire.lease
         self._stop_waiting(number)
-        lease.refusal = Refusal(number, reason, f"{cause}, and the broker is away")
+        lease.refusal = refusal
         self.changed.append(lease)
         if self.stream:
             self.outbox.append(Release(number, error=lease.refusal.message))

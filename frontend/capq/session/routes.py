@@ -15,12 +15,15 @@ from capq.apis.http import is_under
 from capq.engines import ENGINES, engine_named
 from capq.engines.engine import Engine
 from capq.engines.models import ModelNames, matches
+from capq.limits.prices import Prices
 from capq.net.addresses import replica_key, replica_url
 from capq.net.credentials import has_credential
 from capq.protocol.enums import ReplicaState
 from capq.protocol.messages import (
     DECODE,
     PREFILL,
+    Acquire,
+    Issuer,
     ModelRoute,
     PoolRoute,
     ReplicaInfo,
@@ -28,6 +31,7 @@ from capq.protocol.messages import (
     TargetRoute,
     TenantInfo,
 )
+from capq.session.keys import KeyTable
 
 MAX_CHOSEN: Final = 1024
 MAX_CHOSEN_PATH_LENGTH: Final = 256
@@ -106,7 +110,10 @@ class RouteTable:
         self.replicas: dict[str, ReplicaInfo] = {}
         self.applications: dict[str, PoolRoute] = {}  # the gRPC pools
         self.tenants: dict[str, TenantInfo] = {}
-        self.tenants_by_key: dict[str, TenantInfo] = {}  # by the key's SHA-256
+        self.lacks_tenants = False  # There may be others, so a key that is not known may still be good.
+        self.keys = KeyTable()
+        self.prices = Prices()
+        self.issuers: dict[str, Issuer] = {}
         self.models: dict[str, ModelRoute] = {}  # by the name in the settings
         self.has_weights = False
         self.shared: set[str] = set()  # the replicas that tenants with different cache salts may use
@@ -118,6 +125,18 @@ class RouteTable:
         self._by_prefix: dict[str, list[PoolRoute]] = {}
         self._facts: dict[str, PoolFacts] = {}  # since the last change
         self._engines_with_choice: list[Engine] | None = None
+
+    @property
+    def needs_keys(self) -> bool:
+        return self.lacks_tenants or bool(self.tenants or self.issuers)
+
+    def served_model(self, acquire: Acquire) -> str:
+        """Gives the model that answers a request, as usage and prices name it."""
+        if not (pool := self.pools.get(acquire.pool)):
+            return acquire.model
+        return self.facts(pool).models.served_as(
+            acquire.model, is_elsewhere=acquire.to_fallback or pool.provider
+        )
 
     def set_routes(self, routes: Routes, *, keep_others: bool = False) -> None:
         """Replaces the pools, tenants and models.
@@ -135,12 +154,18 @@ class RouteTable:
         for pool in pools:
             if pool.protocol == "http":
                 self._by_prefix.setdefault(pool.route_prefix.rstrip("/"), []).append(pool)
-        self.tenants = {tenant.name: tenant for tenant in routes.tenants}
-        self.tenants_by_key = {key: tenant for tenant in routes.tenants for key in tenant.key_hashes}
+        self.lacks_tenants = routes.lacks_tenants and (self.lacks_tenants or not self.is_populated)
+        self.tenants = (self.tenants if routes.lacks_tenants else {}) | {
+            each.name: each for each in routes.tenants
+        }
+        self.keys.set_configured(self.tenants.values())
+        self.prices, self.issuers = Prices(routes.prices), {each.issuer: each for each in routes.issuers}
         self.models = {model.name: model for model in routes.models}
         self._wildcards = sorted([m for m in routes.models if m.name[-1:] == "*"], key=lambda m: -len(m.name))
         self.has_weights = any(target.weight for model in routes.models for target in model.targets)
-        self.shared = _shared_replicas([pool for pool in pools if not pool.provider], routes.tenants)
+        self.shared = _shared_replicas(
+            [pool for pool in pools if not pool.provider], list(self.tenants.values())
+        )
         self.is_populated = True
         self._changed()
 

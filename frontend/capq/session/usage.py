@@ -1,57 +1,75 @@
-"""Keeps tenants' usage until the broker is known to have it, so that none is lost while it is away."""
+"""Keeps usage until the broker says that it is stored, so that none is lost while either is away."""
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from typing import Final
 
-from capq.protocol.acquires import BYTES_PER_TOKEN
-from capq.protocol.messages import Acquire, Release, UsageReport
+from msgspec.structs import replace
 
-MAX_LINES: Final = 100_000  # Of tenant, pool and model. Past this, further models of a tenant share one line.
+from capq.protocol.messages import Release, UsageReport
+from capq.protocol.usage import Lines, add_line
+
+MAX_NUMBERED: Final = 20_000  # Past this, usage is added up by line, so that its memory stays bounded.
 
 
-class UnconfirmedUsage:
-    """The usage that the broker may not have yet. An answer to a later beat confirms a message."""
+class UnstoredUsage:
+    """Reports that have a serial and never change, and after them, lines that have yet to get one."""
 
     def __init__(self) -> None:
-        self._serials = itertools.count(1)
-        self._sent: deque[tuple[int, UsageReport]] = deque()  # Each with the last beat before it.
-        self._unsent: dict[tuple[str, str, str], UsageReport] = {}
+        self.stored_serial = 0
+        self._serial = 0
+        self._numbered: deque[UsageReport] = deque()
+        self._lines: Lines = {}
 
-    def sent(self, acquire: Acquire, release: Release, last_beat: int) -> None:
-        """Numbers a release that is about to be sent."""
-        report = UsageReport(next(self._serials), acquire.tenant, acquire.pool, acquire.model)
-        release.serial = report.serial
-        self._sent.append((last_beat, _add(report, acquire, release)))
+    @property
+    def is_empty(self) -> bool:
+        return not (self._numbered or self._lines)
 
-    def missed(self, acquire: Acquire, release: Release) -> None:
-        """Keeps usage that no release can carry."""
-        key = acquire.tenant, acquire.pool, acquire.model if len(self._unsent) < MAX_LINES else ""
-        _add(self._unsent.setdefault(key, UsageReport(0, *key)), acquire, release)
+    @property
+    def oldest_at(self) -> float:
+        """Gives the Unix time at which its oldest request ended. It must not be empty."""
+        return (self._numbered[0] if self._numbered else next(iter(self._lines.values()))).ended_at
 
-    def confirmed(self, beat: int) -> None:
-        while self._sent and self._sent[0][0] < beat:
-            self._sent.popleft()
+    def released(self, report: UsageReport, release: Release) -> None:
+        """Keeps the usage of a release that is about to be sent, and tells in that how it is to be stored."""
+        if self._lines or len(self._numbered) >= MAX_NUMBERED:
+            release.is_reported_later = report.was_released = True
+            add_line(self._lines, report)
+        else:
+            self._serial = release.serial = report.serial = self._serial + 1
+            self._numbered.append(report)
 
-    def for_new_stream(self) -> list[UsageReport]:
-        """Gives all that the broker may lack, to be sent before the stream's first beat."""
-        self._sent = deque((0, report) for _, report in self._sent)
-        return [report for _, report in self._sent] + self.take_unsent(0)
+    def missed(self, report: UsageReport) -> None:
+        """Keeps usage that no release carries."""
+        add_line(self._lines, report)
 
-    def take_unsent(self, last_beat: int) -> list[UsageReport]:
-        """Numbers what was missed, which is about to be sent."""
-        reports, self._unsent = list(self._unsent.values()), {}
-        for report in reports:
-            report.serial = next(self._serials)
-            self._sent.append((last_beat, report))
+    def stored(self, serial: int) -> None:
+        self.stored_serial = max(self.stored_serial, serial)
+        while self._numbered and self._numbered[0].serial <= serial:
+            self._numbered.popleft()
+
+    def take_lines(self) -> list[UsageReport]:
+        """Numbers the lines, which are about to be sent, unless too much waits for the store already."""
+        if not self._lines or len(self._numbered) >= MAX_NUMBERED:
+            return []
+        reports, self._lines = self._with_serials(), {}
+        self._serial += len(reports)
+        self._numbered += reports
         return reports
 
+    def for_new_stream(self) -> list[UsageReport]:
+        return list(self._numbered) + self.take_lines()
 
-def _add(report: UsageReport, acquire: Acquire, release: Release) -> UsageReport:
-    report.requests += 1
-    report.prompt_tokens += release.prompt_tokens or round(acquire.prompt_bytes / BYTES_PER_TOKEN)
-    report.cached_tokens += release.cached_tokens
-    report.output_tokens += release.output_tokens
-    return report
+    def all(self) -> list[UsageReport]:
+        """Gives everything, each line with the serial that it will get, so that a copy can stand for it."""
+        return list(self._numbered) + self._with_serials()
+
+    def take_over(self, reports: list[UsageReport]) -> None:
+        """Starts with what `all` gave in a process that has ended."""
+        self._numbered += reports
+
+    def _with_serials(self) -> list[UsageReport]:
+        return [
+            replace(line, serial=self._serial + 1 + index) for index, line in enumerate(self._lines.values())
+        ]

@@ -86,11 +86,12 @@ def prefill_of(acquire: Acquire) -> Acquire:
     )
 
 
-def is_free(release: Release) -> bool:
+def is_free(acquire: Acquire, release: Release) -> bool:
     """Says whether a tenant pays nothing for a lease that has ended."""
     outcome = release.outcome
     return (
         release.continues
+        or acquire.is_prefill
         or release.is_untaken
         or outcome is Outcome.UNREACHABLE
         or outcome is Outcome.REFUSED

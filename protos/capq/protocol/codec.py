@@ -46,7 +46,7 @@ class Codec(Generic[M]):
     def __init__(self, batch_type: Any, kinds: tuple[type[M], ...], packed: tuple[type[M], ...]) -> None:
         self._batch_type = batch_type
         self._fields = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in kinds}
-        self._decoders = {field: _message_decoder(kind) for kind, field in self._fields.items()}
+        self._decoders = {field: message_decoder(kind) for kind, field in self._fields.items()}
         self._packed = frozenset(packed)
         self._encoded: dict[int, tuple[bytes, M]] = {}
         self._encoded_bytes = 0
@@ -117,14 +117,15 @@ def decode_with_gap(data: bytes) -> tuple[list[BrokerMessage], float]:
     return to_frontend.messages_of(batch), batch.batch_gap_s
 
 
-def _message_decoder(kind: type[Message]) -> _Convert:
+def message_decoder(kind: type[M]) -> Callable[[Any], M]:
+    """Gives the function that turns a protobuf message into its plain one."""
     names, hints = kind.__struct_fields__, get_type_hints(kind)
     read: _Convert = (
         attrgetter(*names) if len(names) > 1 else lambda source: [getattr(source, n) for n in names]
     )
     converters = [(index, c) for index, name in enumerate(names) if (c := _converter(hints[name]))]
 
-    def decode(source: Any) -> Message:
+    def decode(source: Any) -> M:
         values = list(read(source))
         for index, convert in converters:
             values[index] = convert(values[index])
@@ -143,7 +144,7 @@ def _converter(hint: Any) -> _Convert | None:
     if issubclass(hint, IntEnum):
         members = {member.value: member for member in hint}
         return lambda number: members.get(number, members[0])
-    return _message_decoder(hint) if issubclass(hint, Message) else None
+    return message_decoder(hint) if issubclass(hint, Message) else None
 
 
 to_broker: Codec[FrontendMessage] = Codec(

@@ -26,6 +26,7 @@ class RefusalReason(IntEnum):
     OVERFLOW = 9
     PROVIDER_LIMITED = 10
     INSUFFICIENT_QUOTA = 11
+    STORE_AWAY = 12
 
 
 class ReplicaState(IntEnum):

@@ -1,6 +1,6 @@
 """Session messages as plain values, so that the two state machines need no protobuf.
 
-Each mirrors the message of the same name in `capq/v1/session.proto`, which explains its fields.
+Each mirrors the message of the same name in `capq/v1/`, whose files explain its fields.
 Defaults must equal protobuf's, since the codec leaves them out.
 """
 
@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from capq.protocol.enums import Outcome, RefusalReason, ReplicaState
 
-PROTOCOL: Final = 3  # Raise it when a frontend learns something that a broker or its settings may rely on.
+PROTOCOL: Final = 4  # Raise it when a frontend learns something that a broker or its settings may rely on.
 HASH_BYTES: Final = 8
 END_BYTES: Final = 4
 MAX_BLOCKS: Final = 1024
@@ -100,6 +100,7 @@ class Acquire(Message):
     has_next_target: bool = False
     max_wait_s: float = 0.0
     stays: bool = False
+    key: str = ""
 
 
 class Running(Message):
@@ -129,12 +130,14 @@ class Hello(Message):
     protocol: int = 0
     learned_slots: dict[str, int] = {}
     is_compiled: bool = False
+    key_digests: dict[int, int] = {}
 
 
 class Beat(Message):
     number: int = 0
     active_replicas: tuple[str, ...] = ()
     silent_leases: tuple[int, ...] = ()
+    is_leaving: bool = False
 
 
 class FirstToken(Message):
@@ -157,6 +160,8 @@ class Release(Message):
     is_untaken: bool = False
     was_crowded_out: bool = False
     serial: Uint64 = 0
+    model: str = ""
+    is_reported_later: bool = False
 
 
 class ProviderLimits(Message):
@@ -190,6 +195,68 @@ class UsageReport(Message):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    key: str = ""
+    ended_at: float = 0.0
+    estimated_requests: int = 0
+    was_released: bool = False
+    spend: float = 0.0
+
+
+class UsageQuery(Message):
+    start: int = 0
+    end: int = 0
+    group_by: tuple[str, ...] = ()
+    tenants: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    pools: tuple[str, ...] = ()
+
+
+class UsageRow(Message):
+    start: int = 0
+    tenant: str = ""
+    key: str = ""
+    model: str = ""
+    pool: str = ""
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    estimated_requests: int = 0
+    spend: float = 0.0
+
+
+class UsageTable(Message):
+    start: int = 0
+    end: int = 0
+    rows: tuple[UsageRow, ...] = ()
+
+
+class UsageQuestion(Message):
+    number: int
+    query: UsageQuery
+
+
+class UsageAnswer(Message):
+    number: int
+    table: UsageTable
+    error: str = ""
+    is_invalid: bool = False
+
+
+class Checkpoint(Message):
+    number: int = 0
+
+
+class KeyShard(Message):
+    number: int = 0
+    digest: int = 0
+    packed: bytes = b""
+
+
+class Spending(Message):
+    workers: int = 0
+    spent: dict[str, float] = {}
 
 
 class Pin(Message):
@@ -213,6 +280,7 @@ class Ack(Message):
     timeout_s: float = 0.0
     beat_s: float = 0.0
     recall: int = 0
+    stored_serial: int = 0
 
 
 class Grant(Message):
@@ -320,12 +388,38 @@ class TenantInfo(Message):
     cache_salt: int = 0
     max_concurrent: int = 0
     models: tuple[str, ...] = ()
+    requests_per_minute: int = 0
+    request_burst: int = 0
+    tokens_per_minute: int = 0
+    token_burst: int = 0
+    budget_per: str = ""
+    budget: float = 0.0
+    budget_is_money: bool = False
+
+
+class ModelPrice(Message):
+    model: str = ""
+    input: float = 0.0
+    cached: float = 0.0
+    output: float = 0.0
+
+
+class Issuer(Message):
+    issuer: str = ""
+    audience: tuple[str, ...] = ()
+    tenant_claim: str = ""
+    jwks: str = ""
+    ca: str = ""
+    token_file: str = ""
 
 
 class Routes(Message):
     pools: tuple[PoolRoute, ...] = ()
     tenants: tuple[TenantInfo, ...] = ()
     models: tuple[ModelRoute, ...] = ()
+    prices: tuple[ModelPrice, ...] = ()
+    issuers: tuple[Issuer, ...] = ()
+    lacks_tenants: bool = False
 
 
 class Shares(Message):
@@ -347,5 +441,9 @@ FrontendMessage = (
     | UsageReport
     | Rejection
     | ProviderLimits
+    | Checkpoint
+    | UsageQuestion
 )
-BrokerMessage = Ack | Grant | Refusal | ReplicaInfo | Routes | Shares
+BrokerMessage = (
+    Ack | Grant | Refusal | ReplicaInfo | Routes | Shares | KeyShard | Checkpoint | Spending | UsageAnswer
+)

@@ -5,6 +5,7 @@ isort:skip_file
 
 import builtins
 import capq.v1.session_pb2
+import capq.v1.usage_pb2
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -32,6 +33,7 @@ class _SuspectEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     SUSPECT_TENANT: _Suspect.ValueType  # 3
     SUSPECT_CACHE: _Suspect.ValueType  # 4
     SUSPECT_FRONTEND: _Suspect.ValueType  # 40
+    SUSPECT_STORE: _Suspect.ValueType  # 41
 
 class Suspect(_Suspect, metaclass=_SuspectEnumTypeWrapper):
     """Where to look for the cause of slow answers."""
@@ -42,6 +44,7 @@ SUSPECT_REPLICA: Suspect.ValueType  # 2
 SUSPECT_TENANT: Suspect.ValueType  # 3
 SUSPECT_CACHE: Suspect.ValueType  # 4
 SUSPECT_FRONTEND: Suspect.ValueType  # 40
+SUSPECT_STORE: Suspect.ValueType  # 41
 global___Suspect = Suspect
 
 class _RequestOrder:
@@ -112,6 +115,40 @@ ENDING_MOVED: Ending.ValueType  # 7
 ENDING_LOST: Ending.ValueType  # 8
 """The broker lost touch with its owner."""
 global___Ending = Ending
+
+@typing.final
+class GetUsageRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: builtins.int
+    @property
+    def query(self) -> capq.v1.usage_pb2.UsageQuery: ...
+    def __init__(
+        self,
+        *,
+        query: capq.v1.usage_pb2.UsageQuery | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["query", b"query"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["query", b"query"]) -> None: ...
+
+global___GetUsageRequest = GetUsageRequest
+
+@typing.final
+class GetUsageResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TABLE_FIELD_NUMBER: builtins.int
+    @property
+    def table(self) -> capq.v1.usage_pb2.UsageTable: ...
+    def __init__(
+        self,
+        *,
+        table: capq.v1.usage_pb2.UsageTable | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["table", b"table"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["table", b"table"]) -> None: ...
+
+global___GetUsageResponse = GetUsageResponse
 
 @typing.final
 class AcquireRequest(google.protobuf.message.Message):
@@ -287,6 +324,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     IS_COMPILED_FIELD_NUMBER: builtins.int
     PLAIN_FRONTENDS_FIELD_NUMBER: builtins.int
     TARGETS_FIELD_NUMBER: builtins.int
+    STORE_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
@@ -323,6 +361,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     def targets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TargetStatus]:
         """The targets of each name under `models`, in order."""
 
+    @property
+    def store(self) -> global___StoreStatus: ...
     def __init__(
         self,
         *,
@@ -340,9 +380,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         is_compiled: builtins.bool | None = ...,
         plain_frontends: builtins.int = ...,
         targets: collections.abc.Iterable[global___TargetStatus] | None = ...,
+        store: global___StoreStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "frontends", b"frontends", "is_compiled", b"is_compiled", "recent", b"recent", "sessions", b"sessions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "targets", b"targets", "tenants", b"tenants"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "frontends", b"frontends", "is_compiled", b"is_compiled", "recent", b"recent", "sessions", b"sessions", "store", b"store"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "store", b"store", "targets", b"targets", "tenants", b"tenants"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frontends", b"_frontends"]) -> typing.Literal["frontends"] | None: ...
     @typing.overload
@@ -351,6 +392,36 @@ class GetStatusResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class StoreStatus(google.protobuf.message.Message):
+    """Where usage, keys and tenants are kept."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLACE_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    IS_UNREAD_FIELD_NUMBER: builtins.int
+    UNSTORED_REQUESTS_FIELD_NUMBER: builtins.int
+    place: builtins.str
+    """A path, or a URL without its password. It is empty if the broker has no store."""
+    trouble: builtins.str
+    """Why it cannot be read or written now. It is empty if all is well."""
+    is_unread: builtins.bool
+    """The broker has not been able to read it, so it knows neither budgets nor the tenants and keys in it."""
+    unstored_requests: builtins.int
+    """The requests whose usage the broker has yet to store."""
+    def __init__(
+        self,
+        *,
+        place: builtins.str = ...,
+        trouble: builtins.str = ...,
+        is_unread: builtins.bool = ...,
+        unstored_requests: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_unread", b"is_unread", "place", b"place", "trouble", b"trouble", "unstored_requests", b"unstored_requests"]) -> None: ...
+
+global___StoreStatus = StoreStatus
 
 @typing.final
 class TargetStatus(google.protobuf.message.Message):
@@ -559,6 +630,7 @@ class TenantStatus(google.protobuf.message.Message):
     RATE_LIMITED_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Empty for callers of the broker that named none."""
     weight: builtins.float
@@ -572,6 +644,10 @@ class TenantStatus(google.protobuf.message.Message):
     def recent(self) -> global___Activity:
         """The last 30 seconds."""
 
+    @property
+    def budget(self) -> global___BudgetStatus:
+        """Left out if it has none, or if what it has spent is not known."""
+
     def __init__(
         self,
         *,
@@ -582,15 +658,57 @@ class TenantStatus(google.protobuf.message.Message):
         rate_limited: builtins.int = ...,
         usage: collections.abc.Iterable[global___ModelUsage] | None = ...,
         recent: global___Activity | None = ...,
+        budget: global___BudgetStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "in_flight", b"in_flight", "name", b"name", "rate_limited", b"rate_limited", "recent", b"recent", "usage", b"usage", "waiting", b"waiting", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "budget", b"budget", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "budget", b"budget", "in_flight", b"in_flight", "name", b"name", "rate_limited", b"rate_limited", "recent", b"recent", "usage", b"usage", "waiting", b"waiting", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_in_flight", b"_in_flight"]) -> typing.Literal["in_flight"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_waiting", b"_waiting"]) -> typing.Literal["waiting"] | None: ...
 
 global___TenantStatus = TenantStatus
+
+@typing.final
+class BudgetStatus(google.protobuf.message.Message):
+    """A tenant's budget in this period."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LIMIT_FIELD_NUMBER: builtins.int
+    SPENT_FIELD_NUMBER: builtins.int
+    RESERVED_FIELD_NUMBER: builtins.int
+    IS_MONEY_FIELD_NUMBER: builtins.int
+    PER_FIELD_NUMBER: builtins.int
+    RENEWS_AT_FIELD_NUMBER: builtins.int
+    limit: builtins.float
+    """These are in tokens, unless they are money."""
+    spent: builtins.float
+    reserved: builtins.float
+    """The most that its running requests could still cost."""
+    is_money: builtins.bool
+    per: builtins.str
+    """"day", "week" or "month"."""
+    renews_at: builtins.int
+    """In Unix seconds."""
+    def __init__(
+        self,
+        *,
+        limit: builtins.float = ...,
+        spent: builtins.float | None = ...,
+        reserved: builtins.float | None = ...,
+        is_money: builtins.bool = ...,
+        per: builtins.str = ...,
+        renews_at: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_reserved", b"_reserved", "_spent", b"_spent", "reserved", b"reserved", "spent", b"spent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_reserved", b"_reserved", "_spent", b"_spent", "is_money", b"is_money", "limit", b"limit", "per", b"per", "renews_at", b"renews_at", "reserved", b"reserved", "spent", b"spent"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reserved", b"_reserved"]) -> typing.Literal["reserved"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_spent", b"_spent"]) -> typing.Literal["spent"] | None: ...
+
+global___BudgetStatus = BudgetStatus
 
 @typing.final
 class ModelUsage(google.protobuf.message.Message):

@@ -5,6 +5,7 @@ import warnings
 
 from capq.v1 import broker_pb2 as capq_dot_v1_dot_broker__pb2
 from capq.v1 import session_pb2 as capq_dot_v1_dot_session__pb2
+from capq.v1 import tenants_pb2 as capq_dot_v1_dot_tenants__pb2
 
 GRPC_GENERATED_VERSION = '1.70.0'
 GRPC_VERSION = grpc.__version__
@@ -29,7 +30,7 @@ if _version_not_supported:
 class BrokerServiceStub(object):
     """Hands out slots: the right to have one request open on a replica.
     Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
-    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
+    A read-only caller may use only the calls from GetStatus to GetUsage. Those hold no secret and no prompt.
     """
 
     def __init__(self, channel):
@@ -98,6 +99,11 @@ class BrokerServiceStub(object):
                 request_serializer=capq_dot_v1_dot_broker__pb2.ExplainRequest.SerializeToString,
                 response_deserializer=capq_dot_v1_dot_broker__pb2.ExplainResponse.FromString,
                 _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/capq.v1.BrokerService/GetUsage',
+                request_serializer=capq_dot_v1_dot_broker__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_broker__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
         self.SetReplica = channel.unary_unary(
                 '/capq.v1.BrokerService/SetReplica',
                 request_serializer=capq_dot_v1_dot_broker__pb2.SetReplicaRequest.SerializeToString,
@@ -128,12 +134,42 @@ class BrokerServiceStub(object):
                 request_serializer=capq_dot_v1_dot_broker__pb2.RemovePoolRequest.SerializeToString,
                 response_deserializer=capq_dot_v1_dot_broker__pb2.RemovePoolResponse.FromString,
                 _registered_method=True)
+        self.SetTenant = channel.unary_unary(
+                '/capq.v1.BrokerService/SetTenant',
+                request_serializer=capq_dot_v1_dot_tenants__pb2.SetTenantRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_tenants__pb2.SetTenantResponse.FromString,
+                _registered_method=True)
+        self.RemoveTenant = channel.unary_unary(
+                '/capq.v1.BrokerService/RemoveTenant',
+                request_serializer=capq_dot_v1_dot_tenants__pb2.RemoveTenantRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_tenants__pb2.RemoveTenantResponse.FromString,
+                _registered_method=True)
+        self.ListTenants = channel.unary_unary(
+                '/capq.v1.BrokerService/ListTenants',
+                request_serializer=capq_dot_v1_dot_tenants__pb2.ListTenantsRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_tenants__pb2.ListTenantsResponse.FromString,
+                _registered_method=True)
+        self.CreateKey = channel.unary_unary(
+                '/capq.v1.BrokerService/CreateKey',
+                request_serializer=capq_dot_v1_dot_tenants__pb2.CreateKeyRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_tenants__pb2.CreateKeyResponse.FromString,
+                _registered_method=True)
+        self.SetKey = channel.unary_unary(
+                '/capq.v1.BrokerService/SetKey',
+                request_serializer=capq_dot_v1_dot_tenants__pb2.SetKeyRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_tenants__pb2.SetKeyResponse.FromString,
+                _registered_method=True)
+        self.ListKeys = channel.unary_unary(
+                '/capq.v1.BrokerService/ListKeys',
+                request_serializer=capq_dot_v1_dot_tenants__pb2.ListKeysRequest.SerializeToString,
+                response_deserializer=capq_dot_v1_dot_tenants__pb2.ListKeysResponse.FromString,
+                _registered_method=True)
 
 
 class BrokerServiceServicer(object):
     """Hands out slots: the right to have one request open on a replica.
     Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
-    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
+    A read-only caller may use only the calls from GetStatus to GetUsage. Those hold no secret and no prompt.
     """
 
     def Session(self, request_iterator, context):
@@ -224,8 +260,16 @@ class BrokerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsage(self, request, context):
+        """Adds up stored usage, with all that this broker has been told of. It fails with FAILED_PRECONDITION if the
+        broker has no store, and with UNAVAILABLE if that is away.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetReplica(self, request, context):
-        """Adds a replica to a pool, resizes it, or drains it. Like the next three, it lasts until the broker restarts.
+        """Adds a replica to a pool, resizes it, or drains it. Like each change, it is stored before the call returns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -261,6 +305,49 @@ class BrokerServiceServicer(object):
 
     def RemovePool(self, request, context):
         """Removes a pool. Its open requests finish, and its waiters are refused.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetTenant(self, request, context):
+        """Adds a tenant, or changes one that was added so. These calls need a store, as GetUsage does. Those that
+        change something return once the frontends have the change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveTenant(self, request, context):
+        """Removes such a tenant, and revokes its keys. Its usage stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTenants(self, request, context):
+        """The tenants of the configuration, and those that were added at run time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateKey(self, request, context):
+        """Makes a key for any tenant.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetKey(self, request, context):
+        """Changes a key's label or expiry, or revokes it. Its open requests finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListKeys(self, request, context):
+        """The keys that were made at run time, with their last use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -329,6 +416,11 @@ def add_BrokerServiceServicer_to_server(servicer, server):
                     request_deserializer=capq_dot_v1_dot_broker__pb2.ExplainRequest.FromString,
                     response_serializer=capq_dot_v1_dot_broker__pb2.ExplainResponse.SerializeToString,
             ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=capq_dot_v1_dot_broker__pb2.GetUsageRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_broker__pb2.GetUsageResponse.SerializeToString,
+            ),
             'SetReplica': grpc.unary_unary_rpc_method_handler(
                     servicer.SetReplica,
                     request_deserializer=capq_dot_v1_dot_broker__pb2.SetReplicaRequest.FromString,
@@ -359,6 +451,36 @@ def add_BrokerServiceServicer_to_server(servicer, server):
                     request_deserializer=capq_dot_v1_dot_broker__pb2.RemovePoolRequest.FromString,
                     response_serializer=capq_dot_v1_dot_broker__pb2.RemovePoolResponse.SerializeToString,
             ),
+            'SetTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetTenant,
+                    request_deserializer=capq_dot_v1_dot_tenants__pb2.SetTenantRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_tenants__pb2.SetTenantResponse.SerializeToString,
+            ),
+            'RemoveTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveTenant,
+                    request_deserializer=capq_dot_v1_dot_tenants__pb2.RemoveTenantRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_tenants__pb2.RemoveTenantResponse.SerializeToString,
+            ),
+            'ListTenants': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTenants,
+                    request_deserializer=capq_dot_v1_dot_tenants__pb2.ListTenantsRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_tenants__pb2.ListTenantsResponse.SerializeToString,
+            ),
+            'CreateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateKey,
+                    request_deserializer=capq_dot_v1_dot_tenants__pb2.CreateKeyRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_tenants__pb2.CreateKeyResponse.SerializeToString,
+            ),
+            'SetKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetKey,
+                    request_deserializer=capq_dot_v1_dot_tenants__pb2.SetKeyRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_tenants__pb2.SetKeyResponse.SerializeToString,
+            ),
+            'ListKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListKeys,
+                    request_deserializer=capq_dot_v1_dot_tenants__pb2.ListKeysRequest.FromString,
+                    response_serializer=capq_dot_v1_dot_tenants__pb2.ListKeysResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'capq.v1.BrokerService', rpc_method_handlers)
@@ -370,7 +492,7 @@ def add_BrokerServiceServicer_to_server(servicer, server):
 class BrokerService(object):
     """Hands out slots: the right to have one request open on a replica.
     Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
-    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
+    A read-only caller may use only the calls from GetStatus to GetUsage. Those hold no secret and no prompt.
     """
 
     @staticmethod
@@ -698,6 +820,33 @@ class BrokerService(object):
             _registered_method=True)
 
     @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/GetUsage',
+            capq_dot_v1_dot_broker__pb2.GetUsageRequest.SerializeToString,
+            capq_dot_v1_dot_broker__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def SetReplica(request,
             target,
             options=(),
@@ -849,6 +998,168 @@ class BrokerService(object):
             '/capq.v1.BrokerService/RemovePool',
             capq_dot_v1_dot_broker__pb2.RemovePoolRequest.SerializeToString,
             capq_dot_v1_dot_broker__pb2.RemovePoolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/SetTenant',
+            capq_dot_v1_dot_tenants__pb2.SetTenantRequest.SerializeToString,
+            capq_dot_v1_dot_tenants__pb2.SetTenantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/RemoveTenant',
+            capq_dot_v1_dot_tenants__pb2.RemoveTenantRequest.SerializeToString,
+            capq_dot_v1_dot_tenants__pb2.RemoveTenantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTenants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/ListTenants',
+            capq_dot_v1_dot_tenants__pb2.ListTenantsRequest.SerializeToString,
+            capq_dot_v1_dot_tenants__pb2.ListTenantsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/CreateKey',
+            capq_dot_v1_dot_tenants__pb2.CreateKeyRequest.SerializeToString,
+            capq_dot_v1_dot_tenants__pb2.CreateKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/SetKey',
+            capq_dot_v1_dot_tenants__pb2.SetKeyRequest.SerializeToString,
+            capq_dot_v1_dot_tenants__pb2.SetKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/capq.v1.BrokerService/ListKeys',
+            capq_dot_v1_dot_tenants__pb2.ListKeysRequest.SerializeToString,
+            capq_dot_v1_dot_tenants__pb2.ListKeysResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ isort:skip_file
 import abc
 import capq.v1.broker_pb2
 import capq.v1.session_pb2
+import capq.v1.tenants_pb2
 import collections.abc
 import grpc
 import grpc.aio
@@ -21,7 +22,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class BrokerServiceStub:
     """Hands out slots: the right to have one request open on a replica.
     Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
-    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
+    A read-only caller may use only the calls from GetStatus to GetUsage. Those hold no secret and no prompt.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -104,11 +105,19 @@ class BrokerServiceStub:
     answers NOT_FOUND, and a standby UNAVAILABLE.
     """
 
+    GetUsage: grpc.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.GetUsageRequest,
+        capq.v1.broker_pb2.GetUsageResponse,
+    ]
+    """Adds up stored usage, with all that this broker has been told of. It fails with FAILED_PRECONDITION if the
+    broker has no store, and with UNAVAILABLE if that is away.
+    """
+
     SetReplica: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.SetReplicaRequest,
         capq.v1.broker_pb2.SetReplicaResponse,
     ]
-    """Adds a replica to a pool, resizes it, or drains it. Like the next three, it lasts until the broker restarts."""
+    """Adds a replica to a pool, resizes it, or drains it. Like each change, it is stored before the call returns."""
 
     RemoveReplica: grpc.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.RemoveReplicaRequest,
@@ -140,10 +149,48 @@ class BrokerServiceStub:
     ]
     """Removes a pool. Its open requests finish, and its waiters are refused."""
 
+    SetTenant: grpc.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.SetTenantRequest,
+        capq.v1.tenants_pb2.SetTenantResponse,
+    ]
+    """Adds a tenant, or changes one that was added so. These calls need a store, as GetUsage does. Those that
+    change something return once the frontends have the change.
+    """
+
+    RemoveTenant: grpc.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.RemoveTenantRequest,
+        capq.v1.tenants_pb2.RemoveTenantResponse,
+    ]
+    """Removes such a tenant, and revokes its keys. Its usage stays."""
+
+    ListTenants: grpc.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.ListTenantsRequest,
+        capq.v1.tenants_pb2.ListTenantsResponse,
+    ]
+    """The tenants of the configuration, and those that were added at run time."""
+
+    CreateKey: grpc.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.CreateKeyRequest,
+        capq.v1.tenants_pb2.CreateKeyResponse,
+    ]
+    """Makes a key for any tenant."""
+
+    SetKey: grpc.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.SetKeyRequest,
+        capq.v1.tenants_pb2.SetKeyResponse,
+    ]
+    """Changes a key's label or expiry, or revokes it. Its open requests finish."""
+
+    ListKeys: grpc.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.ListKeysRequest,
+        capq.v1.tenants_pb2.ListKeysResponse,
+    ]
+    """The keys that were made at run time, with their last use."""
+
 class BrokerServiceAsyncStub:
     """Hands out slots: the right to have one request open on a replica.
     Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
-    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
+    A read-only caller may use only the calls from GetStatus to GetUsage. Those hold no secret and no prompt.
     """
 
     Session: grpc.aio.StreamStreamMultiCallable[
@@ -225,11 +272,19 @@ class BrokerServiceAsyncStub:
     answers NOT_FOUND, and a standby UNAVAILABLE.
     """
 
+    GetUsage: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.broker_pb2.GetUsageRequest,
+        capq.v1.broker_pb2.GetUsageResponse,
+    ]
+    """Adds up stored usage, with all that this broker has been told of. It fails with FAILED_PRECONDITION if the
+    broker has no store, and with UNAVAILABLE if that is away.
+    """
+
     SetReplica: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.SetReplicaRequest,
         capq.v1.broker_pb2.SetReplicaResponse,
     ]
-    """Adds a replica to a pool, resizes it, or drains it. Like the next three, it lasts until the broker restarts."""
+    """Adds a replica to a pool, resizes it, or drains it. Like each change, it is stored before the call returns."""
 
     RemoveReplica: grpc.aio.UnaryUnaryMultiCallable[
         capq.v1.broker_pb2.RemoveReplicaRequest,
@@ -261,10 +316,48 @@ class BrokerServiceAsyncStub:
     ]
     """Removes a pool. Its open requests finish, and its waiters are refused."""
 
+    SetTenant: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.SetTenantRequest,
+        capq.v1.tenants_pb2.SetTenantResponse,
+    ]
+    """Adds a tenant, or changes one that was added so. These calls need a store, as GetUsage does. Those that
+    change something return once the frontends have the change.
+    """
+
+    RemoveTenant: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.RemoveTenantRequest,
+        capq.v1.tenants_pb2.RemoveTenantResponse,
+    ]
+    """Removes such a tenant, and revokes its keys. Its usage stays."""
+
+    ListTenants: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.ListTenantsRequest,
+        capq.v1.tenants_pb2.ListTenantsResponse,
+    ]
+    """The tenants of the configuration, and those that were added at run time."""
+
+    CreateKey: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.CreateKeyRequest,
+        capq.v1.tenants_pb2.CreateKeyResponse,
+    ]
+    """Makes a key for any tenant."""
+
+    SetKey: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.SetKeyRequest,
+        capq.v1.tenants_pb2.SetKeyResponse,
+    ]
+    """Changes a key's label or expiry, or revokes it. Its open requests finish."""
+
+    ListKeys: grpc.aio.UnaryUnaryMultiCallable[
+        capq.v1.tenants_pb2.ListKeysRequest,
+        capq.v1.tenants_pb2.ListKeysResponse,
+    ]
+    """The keys that were made at run time, with their last use."""
+
 class BrokerServiceServicer(metaclass=abc.ABCMeta):
     """Hands out slots: the right to have one request open on a replica.
     Where the broker has a secret, send it as the metadata `authorization: Bearer SECRET`.
-    A read-only caller may use only the calls from GetStatus to Explain. Those hold no secret and no prompt.
+    A read-only caller may use only the calls from GetStatus to GetUsage. Those hold no secret and no prompt.
     """
 
     @abc.abstractmethod
@@ -371,12 +464,22 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def GetUsage(
+        self,
+        request: capq.v1.broker_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.broker_pb2.GetUsageResponse, collections.abc.Awaitable[capq.v1.broker_pb2.GetUsageResponse]]:
+        """Adds up stored usage, with all that this broker has been told of. It fails with FAILED_PRECONDITION if the
+        broker has no store, and with UNAVAILABLE if that is away.
+        """
+
+    @abc.abstractmethod
     def SetReplica(
         self,
         request: capq.v1.broker_pb2.SetReplicaRequest,
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.SetReplicaResponse, collections.abc.Awaitable[capq.v1.broker_pb2.SetReplicaResponse]]:
-        """Adds a replica to a pool, resizes it, or drains it. Like the next three, it lasts until the broker restarts."""
+        """Adds a replica to a pool, resizes it, or drains it. Like each change, it is stored before the call returns."""
 
     @abc.abstractmethod
     def RemoveReplica(
@@ -417,5 +520,55 @@ class BrokerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[capq.v1.broker_pb2.RemovePoolResponse, collections.abc.Awaitable[capq.v1.broker_pb2.RemovePoolResponse]]:
         """Removes a pool. Its open requests finish, and its waiters are refused."""
+
+    @abc.abstractmethod
+    def SetTenant(
+        self,
+        request: capq.v1.tenants_pb2.SetTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.tenants_pb2.SetTenantResponse, collections.abc.Awaitable[capq.v1.tenants_pb2.SetTenantResponse]]:
+        """Adds a tenant, or changes one that was added so. These calls need a store, as GetUsage does. Those that
+        change something return once the frontends have the change.
+        """
+
+    @abc.abstractmethod
+    def RemoveTenant(
+        self,
+        request: capq.v1.tenants_pb2.RemoveTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.tenants_pb2.RemoveTenantResponse, collections.abc.Awaitable[capq.v1.tenants_pb2.RemoveTenantResponse]]:
+        """Removes such a tenant, and revokes its keys. Its usage stays."""
+
+    @abc.abstractmethod
+    def ListTenants(
+        self,
+        request: capq.v1.tenants_pb2.ListTenantsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.tenants_pb2.ListTenantsResponse, collections.abc.Awaitable[capq.v1.tenants_pb2.ListTenantsResponse]]:
+        """The tenants of the configuration, and those that were added at run time."""
+
+    @abc.abstractmethod
+    def CreateKey(
+        self,
+        request: capq.v1.tenants_pb2.CreateKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.tenants_pb2.CreateKeyResponse, collections.abc.Awaitable[capq.v1.tenants_pb2.CreateKeyResponse]]:
+        """Makes a key for any tenant."""
+
+    @abc.abstractmethod
+    def SetKey(
+        self,
+        request: capq.v1.tenants_pb2.SetKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.tenants_pb2.SetKeyResponse, collections.abc.Awaitable[capq.v1.tenants_pb2.SetKeyResponse]]:
+        """Changes a key's label or expiry, or revokes it. Its open requests finish."""
+
+    @abc.abstractmethod
+    def ListKeys(
+        self,
+        request: capq.v1.tenants_pb2.ListKeysRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[capq.v1.tenants_pb2.ListKeysResponse, collections.abc.Awaitable[capq.v1.tenants_pb2.ListKeysResponse]]:
+        """The keys that were made at run time, with their last use."""
 
 def add_BrokerServiceServicer_to_server(servicer: BrokerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

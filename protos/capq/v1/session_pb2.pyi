@@ -6,6 +6,7 @@ docs/guarantees.md has the rules that they follow.
 """
 
 import builtins
+import capq.v1.usage_pb2
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -74,7 +75,9 @@ class _RefusalReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     REFUSAL_REASON_PROVIDER_LIMITED: _RefusalReason.ValueType  # 10
     """A provider has asked for a longer pause than the request can wait."""
     REFUSAL_REASON_INSUFFICIENT_QUOTA: _RefusalReason.ValueType  # 11
-    """A provider has no credit left."""
+    """A provider has no credit left, or the tenant has spent its budget."""
+    REFUSAL_REASON_STORE_AWAY: _RefusalReason.ValueType  # 12
+    """The tenant's settings or its spending are in the store, which this broker has not been able to read."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Why a lease was refused."""
@@ -96,7 +99,9 @@ REFUSAL_REASON_OVERFLOW: RefusalReason.ValueType  # 9
 REFUSAL_REASON_PROVIDER_LIMITED: RefusalReason.ValueType  # 10
 """A provider has asked for a longer pause than the request can wait."""
 REFUSAL_REASON_INSUFFICIENT_QUOTA: RefusalReason.ValueType  # 11
-"""A provider has no credit left."""
+"""A provider has no credit left, or the tenant has spent its budget."""
+REFUSAL_REASON_STORE_AWAY: RefusalReason.ValueType  # 12
+"""The tenant's settings or its spending are in the store, which this broker has not been able to read."""
 global___RefusalReason = RefusalReason
 
 class _ReplicaState:
@@ -207,6 +212,8 @@ class FrontendMessage(google.protobuf.message.Message):
     USAGE_REPORT_FIELD_NUMBER: builtins.int
     REJECTION_FIELD_NUMBER: builtins.int
     PROVIDER_LIMITS_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    USAGE_QUESTION_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -233,6 +240,10 @@ class FrontendMessage(google.protobuf.message.Message):
     def rejection(self) -> global___Rejection: ...
     @property
     def provider_limits(self) -> global___ProviderLimits: ...
+    @property
+    def checkpoint(self) -> global___Checkpoint: ...
+    @property
+    def usage_question(self) -> global___UsageQuestion: ...
     def __init__(
         self,
         *,
@@ -249,10 +260,12 @@ class FrontendMessage(google.protobuf.message.Message):
         usage_report: global___UsageReport | None = ...,
         rejection: global___Rejection | None = ...,
         provider_limits: global___ProviderLimits | None = ...,
+        checkpoint: global___Checkpoint | None = ...,
+        usage_question: global___UsageQuestion | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_report", b"usage_report"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report", "rejection", "provider_limits"] | None: ...
+    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "checkpoint", b"checkpoint", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_question", b"usage_question", "usage_report", b"usage_report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "checkpoint", b"checkpoint", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_question", b"usage_question", "usage_report", b"usage_report"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report", "rejection", "provider_limits", "checkpoint", "usage_question"] | None: ...
 
 global___FrontendMessage = FrontendMessage
 
@@ -268,6 +281,10 @@ class BrokerMessage(google.protobuf.message.Message):
     REPLICA_INFO_FIELD_NUMBER: builtins.int
     ROUTES_FIELD_NUMBER: builtins.int
     SHARES_FIELD_NUMBER: builtins.int
+    KEY_SHARD_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    SPENDING_FIELD_NUMBER: builtins.int
+    USAGE_ANSWER_FIELD_NUMBER: builtins.int
     @property
     def ack(self) -> global___Ack: ...
     @property
@@ -280,6 +297,14 @@ class BrokerMessage(google.protobuf.message.Message):
     def routes(self) -> global___Routes: ...
     @property
     def shares(self) -> global___Shares: ...
+    @property
+    def key_shard(self) -> global___KeyShard: ...
+    @property
+    def checkpoint(self) -> global___Checkpoint: ...
+    @property
+    def spending(self) -> global___Spending: ...
+    @property
+    def usage_answer(self) -> global___UsageAnswer: ...
     def __init__(
         self,
         *,
@@ -289,10 +314,14 @@ class BrokerMessage(google.protobuf.message.Message):
         replica_info: global___ReplicaInfo | None = ...,
         routes: global___Routes | None = ...,
         shares: global___Shares | None = ...,
+        key_shard: global___KeyShard | None = ...,
+        checkpoint: global___Checkpoint | None = ...,
+        spending: global___Spending | None = ...,
+        usage_answer: global___UsageAnswer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ack", b"ack", "grant", b"grant", "kind", b"kind", "refusal", b"refusal", "replica_info", b"replica_info", "routes", b"routes", "shares", b"shares"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ack", b"ack", "grant", b"grant", "kind", b"kind", "refusal", b"refusal", "replica_info", b"replica_info", "routes", b"routes", "shares", b"shares"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["ack", "grant", "refusal", "replica_info", "routes", "shares"] | None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "checkpoint", b"checkpoint", "grant", b"grant", "key_shard", b"key_shard", "kind", b"kind", "refusal", b"refusal", "replica_info", b"replica_info", "routes", b"routes", "shares", b"shares", "spending", b"spending", "usage_answer", b"usage_answer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "checkpoint", b"checkpoint", "grant", b"grant", "key_shard", b"key_shard", "kind", b"kind", "refusal", b"refusal", "replica_info", b"replica_info", "routes", b"routes", "shares", b"shares", "spending", b"spending", "usage_answer", b"usage_answer"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["ack", "grant", "refusal", "replica_info", "routes", "shares", "key_shard", "checkpoint", "spending", "usage_answer"] | None: ...
 
 global___BrokerMessage = BrokerMessage
 
@@ -334,6 +363,22 @@ class Hello(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class KeyDigestsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SESSION_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
@@ -347,6 +392,7 @@ class Hello(google.protobuf.message.Message):
     PROTOCOL_FIELD_NUMBER: builtins.int
     LEARNED_SLOTS_FIELD_NUMBER: builtins.int
     IS_COMPILED_FIELD_NUMBER: builtins.int
+    KEY_DIGESTS_FIELD_NUMBER: builtins.int
     session: builtins.str
     """Chosen at random when the worker starts."""
     generation: builtins.int
@@ -362,9 +408,9 @@ class Hello(google.protobuf.message.Message):
     zone: builtins.str
     """Where the worker stands. Replicas there are preferred when that costs little."""
     protocol: builtins.int
-    """What the peer can do. capq 0.2.0 speaks 1; 2 adds `Acquire.to_fallback`, and 3 adds targets and providers. A
-    peer that leaves it out speaks 1 in protobuf alone. The call fails with FAILED_PRECONDITION if the number is
-    above the broker's own, or if it is a frontend's and the broker's settings need a higher one.
+    """What the peer can do. capq 0.2.0 speaks 1; 2 adds `Acquire.to_fallback`, 3 adds targets and providers, and 4
+    the store. A peer that leaves it out speaks 1 in protobuf alone. The call fails with FAILED_PRECONDITION if the
+    number is above the broker's own, or if it is a frontend's and the broker's settings need a higher one.
     """
     is_compiled: builtins.bool
     """It runs the compiled form of capq. Only the status shows this."""
@@ -379,6 +425,10 @@ class Hello(google.protobuf.message.Message):
     @property
     def learned_slots(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Each `ReplicaInfo.learned_slots` that it was last told, by replica URL, for a broker that has just started."""
+
+    @property
+    def key_digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """The `KeyShard.digest` of each shard that it holds, by number. Those are not sent again."""
 
     def __init__(
         self,
@@ -396,8 +446,9 @@ class Hello(google.protobuf.message.Message):
         protocol: builtins.int = ...,
         learned_slots: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         is_compiled: builtins.bool = ...,
+        key_digests: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "is_compiled", b"is_compiled", "learned_slots", b"learned_slots", "more", b"more", "name", b"name", "protocol", b"protocol", "running", b"running", "session", b"session", "shares", b"shares", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frontend", b"frontend", "generation", b"generation", "is_compiled", b"is_compiled", "key_digests", b"key_digests", "learned_slots", b"learned_slots", "more", b"more", "name", b"name", "protocol", b"protocol", "running", b"running", "session", b"session", "shares", b"shares", "waiting", b"waiting", "wants_shares", b"wants_shares", "zone", b"zone"]) -> None: ...
 
 global___Hello = Hello
 
@@ -410,7 +461,10 @@ class Beat(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     ACTIVE_REPLICAS_FIELD_NUMBER: builtins.int
     SILENT_LEASES_FIELD_NUMBER: builtins.int
+    IS_LEAVING_FIELD_NUMBER: builtins.int
     number: builtins.int
+    is_leaving: builtins.bool
+    """The worker stops as soon as its usage is stored, so that should not wait for the next regular write."""
     @property
     def active_replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that sent bytes since the last beat. Real progress counts as health."""
@@ -425,8 +479,9 @@ class Beat(google.protobuf.message.Message):
         number: builtins.int = ...,
         active_replicas: collections.abc.Iterable[builtins.str] | None = ...,
         silent_leases: collections.abc.Iterable[builtins.int] | None = ...,
+        is_leaving: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_replicas", b"active_replicas", "number", b"number", "silent_leases", b"silent_leases"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_replicas", b"active_replicas", "is_leaving", b"is_leaving", "number", b"number", "silent_leases", b"silent_leases"]) -> None: ...
 
 global___Beat = Beat
 
@@ -469,6 +524,7 @@ class Acquire(google.protobuf.message.Message):
     HAS_NEXT_TARGET_FIELD_NUMBER: builtins.int
     MAX_WAIT_S_FIELD_NUMBER: builtins.int
     STAYS_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -527,6 +583,8 @@ class Acquire(google.protobuf.message.Message):
     """It is refused with OVERFLOW when its wait is expected to pass this, or has. It is counted like `waited_s`."""
     stays: builtins.bool
     """It has come back from its other targets, so it waits out `max_wait_s` whatever is expected."""
+    key: builtins.str
+    """The id of the key that it came with, for the usage."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -571,8 +629,9 @@ class Acquire(google.protobuf.message.Message):
         has_next_target: builtins.bool = ...,
         max_wait_s: builtins.float = ...,
         stays: builtins.bool = ...,
+        key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "has_next_target", b"has_next_target", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "max_wait_s", b"max_wait_s", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "stays", b"stays", "streaming", b"streaming", "target", b"target", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "has_next_target", b"has_next_target", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "key", b"key", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "max_wait_s", b"max_wait_s", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "stays", b"stays", "streaming", b"streaming", "target", b"target", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
 
 global___Acquire = Acquire
 
@@ -632,6 +691,8 @@ class Release(google.protobuf.message.Message):
     NOT_RESUMED_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
     IS_UNTAKEN_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    IS_REPORTED_LATER_FIELD_NUMBER: builtins.int
     WAS_CROWDED_OUT_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
@@ -652,9 +713,15 @@ class Release(google.protobuf.message.Message):
     not_resumed: builtins.str
     """Why a stream that failed was not resumed."""
     serial: builtins.int
-    """Numbers the session's Releases that a tenant pays for, and its UsageReports, from 1."""
+    """Numbers the session's Releases that are not free, and its UsageReports, from 1."""
     is_untaken: builtins.bool
     """No engine has taken the request, so its tenant pays nothing."""
+    model: builtins.str
+    """The model that served, as usage and prices name it. If it is empty, the broker finds that out."""
+    is_reported_later: builtins.bool
+    """It counts against rates and budgets, but its usage is to be stored from a later UsageReport. A worker adds
+    its usage up like that once very much of it waits for the store.
+    """
     was_crowded_out: builtins.bool
     """It failed because its replica's slots share one context, and that was full."""
     status: builtins.int
@@ -674,11 +741,13 @@ class Release(google.protobuf.message.Message):
         not_resumed: builtins.str = ...,
         serial: builtins.int = ...,
         is_untaken: builtins.bool = ...,
+        model: builtins.str = ...,
+        is_reported_later: builtins.bool = ...,
         was_crowded_out: builtins.bool = ...,
         status: builtins.int = ...,
         error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "error", b"error", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "is_untaken", b"is_untaken", "lease", b"lease", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial", "status", b"status", "was_crowded_out", b"was_crowded_out"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "continues", b"continues", "error", b"error", "is_in_doubt", b"is_in_doubt", "is_leaving", b"is_leaving", "is_reported_later", b"is_reported_later", "is_untaken", b"is_untaken", "lease", b"lease", "model", b"model", "not_resumed", b"not_resumed", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "serial", b"serial", "status", b"status", "was_crowded_out", b"was_crowded_out"]) -> None: ...
 
 global___Release = Release
 
@@ -767,7 +836,7 @@ global___Rejection = Rejection
 
 @typing.final
 class UsageReport(google.protobuf.message.Message):
-    """Usage that no Release has told the broker of. It skips a serial that it has had already."""
+    """Usage that no Release is known to have brought into the store. A serial is counted only once."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -779,6 +848,11 @@ class UsageReport(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
+    ESTIMATED_REQUESTS_FIELD_NUMBER: builtins.int
+    WAS_RELEASED_FIELD_NUMBER: builtins.int
+    SPEND_FIELD_NUMBER: builtins.int
     serial: builtins.int
     tenant: builtins.str
     pool: builtins.str
@@ -787,6 +861,14 @@ class UsageReport(google.protobuf.message.Message):
     prompt_tokens: builtins.int
     cached_tokens: builtins.int
     output_tokens: builtins.int
+    key: builtins.str
+    ended_at: builtins.float
+    """In Unix seconds; 0 for now. All its requests ended in that hour."""
+    estimated_requests: builtins.int
+    was_released: builtins.bool
+    """A Release with `is_reported_later` has told of each of its requests."""
+    spend: builtins.float
+    """The broker sets this, from its own prices."""
     def __init__(
         self,
         *,
@@ -798,10 +880,149 @@ class UsageReport(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
         output_tokens: builtins.int = ...,
+        key: builtins.str = ...,
+        ended_at: builtins.float = ...,
+        estimated_requests: builtins.int = ...,
+        was_released: builtins.bool = ...,
+        spend: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "model", b"model", "output_tokens", b"output_tokens", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "serial", b"serial", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "ended_at", b"ended_at", "estimated_requests", b"estimated_requests", "key", b"key", "model", b"model", "output_tokens", b"output_tokens", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "serial", b"serial", "spend", b"spend", "tenant", b"tenant", "was_released", b"was_released"]) -> None: ...
 
 global___UsageReport = UsageReport
+
+@typing.final
+class UsageQuestion(google.protobuf.message.Message):
+    """A tenant's question about its own usage, which a frontend passes on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    QUERY_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """The answer has the same number."""
+    @property
+    def query(self) -> capq.v1.usage_pb2.UsageQuery: ...
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        query: capq.v1.usage_pb2.UsageQuery | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["query", b"query"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "query", b"query"]) -> None: ...
+
+global___UsageQuestion = UsageQuestion
+
+@typing.final
+class UsageAnswer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    TABLE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    IS_INVALID_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    error: builtins.str
+    """Why there is no table, in words."""
+    is_invalid: builtins.bool
+    """The query is at fault, and not the store."""
+    @property
+    def table(self) -> capq.v1.usage_pb2.UsageTable: ...
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        table: capq.v1.usage_pb2.UsageTable | None = ...,
+        error: builtins.str = ...,
+        is_invalid: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["table", b"table"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "is_invalid", b"is_invalid", "number", b"number", "table", b"table"]) -> None: ...
+
+global___UsageAnswer = UsageAnswer
+
+@typing.final
+class Checkpoint(google.protobuf.message.Message):
+    """Follows a change of tenants or keys. The worker sends it back, to show that it has all that came before."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number"]) -> None: ...
+
+global___Checkpoint = Checkpoint
+
+@typing.final
+class KeyShard(google.protobuf.message.Message):
+    """Some of the keys that were made at run time. It replaces the shard of the same number."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    PACKED_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """The first byte of its keys' SHA-256."""
+    digest: builtins.int
+    """Of `packed`; 0 if it has no key."""
+    packed: builtins.bytes
+    """MessagePack: a map from each key's SHA-256 to [its id, its tenant, when it expires or 0]."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        digest: builtins.int = ...,
+        packed: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "number", b"number", "packed", b"packed"]) -> None: ...
+
+global___KeyShard = KeyShard
+
+@typing.final
+class Spending(google.protobuf.message.Message):
+    """What a worker needs to keep to its share of rates and budgets while the broker is away."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SpentEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    WORKERS_FIELD_NUMBER: builtins.int
+    SPENT_FIELD_NUMBER: builtins.int
+    workers: builtins.int
+    """How many workers have shares."""
+    @property
+    def spent(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """What tenants have spent of their budgets, by name. Only those that have changed are named."""
+
+    def __init__(
+        self,
+        *,
+        workers: builtins.int = ...,
+        spent: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["spent", b"spent", "workers", b"workers"]) -> None: ...
+
+global___Spending = Spending
 
 @typing.final
 class Running(google.protobuf.message.Message):
@@ -922,6 +1143,7 @@ class Ack(google.protobuf.message.Message):
     TIMEOUT_S_FIELD_NUMBER: builtins.int
     BEAT_S_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
+    STORED_SERIAL_FIELD_NUMBER: builtins.int
     beat: builtins.int
     """The number of the beat."""
     broker: builtins.str
@@ -934,6 +1156,8 @@ class Ack(google.protobuf.message.Message):
     """How often to beat."""
     recall: builtins.int
     """How many Recall and Pin messages about the past the broker will take before the next Ack."""
+    stored_serial: builtins.int
+    """The session's usage is in the store, up to this `Release.serial`."""
     def __init__(
         self,
         *,
@@ -943,8 +1167,9 @@ class Ack(google.protobuf.message.Message):
         timeout_s: builtins.float = ...,
         beat_s: builtins.float = ...,
         recall: builtins.int = ...,
+        stored_serial: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["beat", b"beat", "beat_s", b"beat_s", "broker", b"broker", "recall", b"recall", "recovering", b"recovering", "timeout_s", b"timeout_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["beat", b"beat", "beat_s", b"beat_s", "broker", b"broker", "recall", b"recall", "recovering", b"recovering", "stored_serial", b"stored_serial", "timeout_s", b"timeout_s"]) -> None: ...
 
 global___Ack = Ack
 
@@ -1224,6 +1449,13 @@ class Routes(google.protobuf.message.Message):
     POOLS_FIELD_NUMBER: builtins.int
     TENANTS_FIELD_NUMBER: builtins.int
     MODELS_FIELD_NUMBER: builtins.int
+    PRICES_FIELD_NUMBER: builtins.int
+    ISSUERS_FIELD_NUMBER: builtins.int
+    LACKS_TENANTS_FIELD_NUMBER: builtins.int
+    lacks_tenants: builtins.bool
+    """There may be further tenants and keys, in a store that the broker cannot read. A worker keeps those that it
+    knows. One that knows none serves nobody else.
+    """
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolRoute]: ...
     @property
@@ -1232,16 +1464,83 @@ class Routes(google.protobuf.message.Message):
 
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelRoute]: ...
+    @property
+    def prices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelPrice]: ...
+    @property
+    def issuers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Issuer]: ...
     def __init__(
         self,
         *,
         pools: collections.abc.Iterable[global___PoolRoute] | None = ...,
         tenants: collections.abc.Iterable[global___TenantInfo] | None = ...,
         models: collections.abc.Iterable[global___ModelRoute] | None = ...,
+        prices: collections.abc.Iterable[global___ModelPrice] | None = ...,
+        issuers: collections.abc.Iterable[global___Issuer] | None = ...,
+        lacks_tenants: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["models", b"models", "pools", b"pools", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["issuers", b"issuers", "lacks_tenants", b"lacks_tenants", "models", b"models", "pools", b"pools", "prices", b"prices", "tenants", b"tenants"]) -> None: ...
 
 global___Routes = Routes
+
+@typing.final
+class ModelPrice(google.protobuf.message.Message):
+    """What a million tokens cost. The model's name may end in `*`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    CACHED_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    input: builtins.float
+    cached: builtins.float
+    output: builtins.float
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        input: builtins.float = ...,
+        cached: builtins.float = ...,
+        output: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached", b"cached", "input", b"input", "model", b"model", "output", b"output"]) -> None: ...
+
+global___ModelPrice = ModelPrice
+
+@typing.final
+class Issuer(google.protobuf.message.Message):
+    """One whose JWTs count as keys. docs/configuration.md explains each setting."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ISSUER_FIELD_NUMBER: builtins.int
+    AUDIENCE_FIELD_NUMBER: builtins.int
+    TENANT_CLAIM_FIELD_NUMBER: builtins.int
+    JWKS_FIELD_NUMBER: builtins.int
+    CA_FIELD_NUMBER: builtins.int
+    TOKEN_FILE_FIELD_NUMBER: builtins.int
+    issuer: builtins.str
+    tenant_claim: builtins.str
+    jwks: builtins.str
+    ca: builtins.str
+    """Paths on the frontend's own host."""
+    token_file: builtins.str
+    @property
+    def audience(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        issuer: builtins.str = ...,
+        audience: collections.abc.Iterable[builtins.str] | None = ...,
+        tenant_claim: builtins.str = ...,
+        jwks: builtins.str = ...,
+        ca: builtins.str = ...,
+        token_file: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["audience", b"audience", "ca", b"ca", "issuer", b"issuer", "jwks", b"jwks", "tenant_claim", b"tenant_claim", "token_file", b"token_file"]) -> None: ...
+
+global___Issuer = Issuer
 
 @typing.final
 class ModelRoute(google.protobuf.message.Message):
@@ -1310,6 +1609,13 @@ class TenantInfo(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     MAX_CONCURRENT_FIELD_NUMBER: builtins.int
     MODELS_FIELD_NUMBER: builtins.int
+    REQUESTS_PER_MINUTE_FIELD_NUMBER: builtins.int
+    REQUEST_BURST_FIELD_NUMBER: builtins.int
+    TOKENS_PER_MINUTE_FIELD_NUMBER: builtins.int
+    TOKEN_BURST_FIELD_NUMBER: builtins.int
+    BUDGET_PER_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
+    BUDGET_IS_MONEY_FIELD_NUMBER: builtins.int
     name: builtins.str
     priority: builtins.int
     """As in Acquire: for a request that asks for none, and the highest that one may ask for."""
@@ -1318,6 +1624,16 @@ class TenantInfo(google.protobuf.message.Message):
     """Mixed into its prompts' hashes, and into the `cache_salt` that engines get."""
     max_concurrent: builtins.int
     """Its `max_concurrent`; 0 if it has none. Frontends apply it to the requests that the broker never hears of."""
+    requests_per_minute: builtins.int
+    """Its rates; 0 if it has none. A worker needs them, and the budget, only while the broker is away."""
+    request_burst: builtins.int
+    tokens_per_minute: builtins.int
+    token_burst: builtins.int
+    budget_per: builtins.str
+    """"day", "week" or "month". It is empty if the tenant has no budget."""
+    budget: builtins.float
+    """In tokens, unless it is money."""
+    budget_is_money: builtins.bool
     @property
     def key_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """SHA-256, in hex. Frontends never get the keys themselves."""
@@ -1341,8 +1657,15 @@ class TenantInfo(google.protobuf.message.Message):
         cache_salt: builtins.int = ...,
         max_concurrent: builtins.int = ...,
         models: collections.abc.Iterable[builtins.str] | None = ...,
+        requests_per_minute: builtins.int = ...,
+        request_burst: builtins.int = ...,
+        tokens_per_minute: builtins.int = ...,
+        token_burst: builtins.int = ...,
+        budget_per: builtins.str = ...,
+        budget: builtins.float = ...,
+        budget_is_money: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "key_hashes", b"key_hashes", "max_concurrent", b"max_concurrent", "max_priority", b"max_priority", "models", b"models", "name", b"name", "pools", b"pools", "priority", b"priority"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["budget", b"budget", "budget_is_money", b"budget_is_money", "budget_per", b"budget_per", "cache_salt", b"cache_salt", "key_hashes", b"key_hashes", "max_concurrent", b"max_concurrent", "max_priority", b"max_priority", "models", b"models", "name", b"name", "pools", b"pools", "priority", b"priority", "request_burst", b"request_burst", "requests_per_minute", b"requests_per_minute", "token_burst", b"token_burst", "tokens_per_minute", b"tokens_per_minute"]) -> None: ...
 
 global___TenantInfo = TenantInfo
 

@@ -8,6 +8,8 @@ Each of these uses only those below it:
     broker.py       the door
     views/          read-only copies of what is inside
     sessions.py     who may speak, and when their leases end; shares.py is for when they cannot
+    notices.py      what they are all told
+    writes.py       what is to be stored
     versions.py     which protocol they must speak
     arrivals.py     checks a request, and makes its lease; pins.py knows where stored answers are
     dispatcher.py   grants slots, and takes releases
@@ -27,16 +29,29 @@ from capq.broker.core.fleet.health import Probe
 from capq.broker.core.histogram import BOUNDS_S, Histogram
 from capq.broker.core.history import RECENT_LEASES, FinishedLease
 from capq.broker.core.ledger import Link
-from capq.broker.core.versions import protocol_needed
-from capq.broker.core.views.fleet import FleetView, FleetViews, PoolView, ReplicaView, TargetView, TenantView
+from capq.broker.core.tenants.usage import MAX_SESSIONS_REMEMBERED, Reports, Spent, unstored_lines
+from capq.broker.core.versions import ROSTER_NEED, protocol_needed
+from capq.broker.core.views.fleet import (
+    BudgetView,
+    FleetView,
+    FleetViews,
+    PoolView,
+    ReplicaView,
+    TargetView,
+    TenantView,
+)
 from capq.broker.core.views.lag import Lag
 from capq.broker.core.views.requests import Listing, Order, RequestQuery
+from capq.broker.core.writes import StoreContents, Write
 
 __all__ = [
     "BOUNDS_S",
+    "MAX_SESSIONS_REMEMBERED",
     "RECENT_LEASES",
+    "ROSTER_NEED",
     "TICK_S",
     "Broker",
+    "BudgetView",
     "FinishedLease",
     "FleetView",
     "FleetViews",
@@ -49,8 +64,13 @@ __all__ = [
     "Probe",
     "Ready",
     "ReplicaView",
+    "Reports",
     "RequestQuery",
+    "Spent",
+    "StoreContents",
     "TargetView",
     "TenantView",
+    "Write",
     "protocol_needed",
+    "unstored_lines",
 ]

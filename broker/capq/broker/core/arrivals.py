@@ -16,7 +16,17 @@ from capq.broker.core.tenants.accounts import Tenants
 from capq.broker.core.waiting import WaitingLeases
 from capq.net.addresses import replica_key
 from capq.protocol.enums import RefusalReason
-from capq.protocol.messages import END_BYTES, HASH_BYTES, MAX_BLOCKS, Acquire, Pin, Recall, Refusal, Running
+from capq.protocol.messages import (
+    END_BYTES,
+    HASH_BYTES,
+    MAX_BLOCKS,
+    RESUMING_PRIORITY,
+    Acquire,
+    Pin,
+    Recall,
+    Refusal,
+    Running,
+)
 
 
 class Arrivals:
@@ -61,7 +71,9 @@ class Arrivals:
         needs = self._needs(acquire, pool)
         if acquire.tokenless:
             return self._dispatcher.locate(lease, pool, needs, now)
-        if self._tenants.accounts and (refusal := self._charge(lease, pool, now)):
+        if (self._tenants.accounts or self._tenants.lacks_some) and (
+            refusal := self._charge(lease, pool, now)
+        ):
             return self._waiting.send_refusal(lease, refusal, now)
         if acquire.to_fallback:
             return self._dispatcher.grant_fallback(lease, pool, now)
@@ -87,8 +99,8 @@ class Arrivals:
         pool = self._fleet.pools.get(acquire.pool) or self._expected_pool(acquire.pool)
         lease = session.leases[acquire.lease] = LeaseRecord(session, _readable(acquire), pool, now)
         if not acquire.is_prefill and (account := self._tenants.accounts.get(acquire.tenant)):
-            lease.charge = account.estimate(acquire)
-            account.reserve(lease.charge, now)
+            lease.charge = self._tenants.estimate(account, acquire, pool)
+            account.take(lease.charge, now)
         if acquire.to_fallback:
             self._running.start_on_fallback(lease, running.replica, now)
             return
@@ -127,15 +139,28 @@ class Arrivals:
         return Needs(acquire.model, only, excluded, length)
 
     def _charge(self, lease: LeaseRecord, pool: Pool, now: float) -> Refusal | None:
-        """Reserves the lease's estimate from its tenant's buckets, or says why it cannot."""
-        acquire, account = lease.acquire, self._tenants.accounts.get(lease.acquire.tenant)
+        """Takes the lease's estimate from its tenant's buckets, or says why it cannot."""
+        tenants, acquire = self._tenants, lease.acquire
+        account = tenants.accounts.get(acquire.tenant)
+        if account is None and tenants.lacks_some:
+            cause = f"the store is away, so the limits of tenant {acquire.tenant!r} are not known"
+            return Refusal(acquire.lease, RefusalReason.STORE_AWAY, cause) if acquire.tenant else None
         if account is None or not account.may_use(pool):
             cause = f"tenant {acquire.tenant!r} is not known, or may not use pool {pool.name!r}"
             return Refusal(acquire.lease, RefusalReason.FORBIDDEN, cause)
-        charge = account.estimate(acquire)
-        if not (refusal := account.refusal(acquire.lease, charge, now)):
+        charge, refusal = tenants.estimate(account, acquire, pool), None
+        is_resumed = acquire.priority == RESUMING_PRIORITY
+        if charge.needs_reservation and not is_resumed:
+            at = now + tenants.book.unix_offset
+            refusal = account.budget.refusal(acquire.lease, at)
+            if not refusal and acquire.to_fallback and not account.budget.has_room(at):  # That has no queue.
+                cause = "has reserved what is left of its budget for its running requests"
+                refusal = account.rates.limited(acquire.lease, cause, 0.0, now)
+        if not (refusal := refusal or account.refusal(acquire, charge, now)):
             lease.charge = charge
-            account.reserve(charge, now)
+            account.take(charge, now)
+            if is_resumed:  # It takes over from a lease that had a reservation.
+                charge.reserve(acquire, max(pool.context_lengths, default=0))
         return refusal
 
 

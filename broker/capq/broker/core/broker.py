@@ -5,6 +5,9 @@ be granted, and returns one `Ready` with all that the shell has to do.
 
 With an election, the shell also calls `election_renewed` and `stand_by`. Every way to an acknowledgement or a
 grant looks at the election lease first, so a broker that was stalled past its end says nothing more.
+
+With a store, a broker that begins to lead takes no session until the shell has called `store_read` or
+`store_failed`. The shell tries each `Ready.write` until it lands, and then calls `stored`.
 """
 
 from __future__ import annotations
@@ -27,24 +30,33 @@ from capq.broker.core.running import RunningLeases
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.targets import Targets
 from capq.broker.core.tenants.accounts import Tenants
+from capq.broker.core.tenants.usage import UsageBook
 from capq.broker.core.versions import ProtocolNeed
 from capq.broker.core.views.fleet import FleetViews, ReplicaView
 from capq.broker.core.views.requests import RequestViews
 from capq.broker.core.waiting import WaitingLeases
+from capq.broker.core.writes import StoreContents, Write, Writes
 from capq.config.broker import BrokerConfig
+from capq.config.issuers import IssuerConfig
 from capq.config.models import ModelConfig
 from capq.config.pools import PoolConfig
+from capq.config.prices import PriceConfig
 from capq.config.tenants import TenantConfig
 from capq.engines.engine import EngineFacts, EngineLoad
+from capq.limits.prices import Prices
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import (
     Acquire,
     Beat,
     BrokerMessage,
+    Checkpoint,
     FirstToken,
     FrontendMessage,
     Goodbye,
     Hello,
+    Issuer,
+    KeyShard,
+    ModelPrice,
     Pin,
     ProviderLimits,
     Recall,
@@ -53,6 +65,7 @@ from capq.protocol.messages import (
     Routes,
     Running,
     SharesHeld,
+    UsageQuestion,
     UsageReport,
 )
 
@@ -72,6 +85,8 @@ class Ready:
         changed_replicas: list[ReplicaView],
         to_probe: list[str],
         finished: list[FinishedLease],
+        questions: list[tuple[Link, UsageQuestion]],
+        write: Write | None,
         wake_at: float,
     ) -> None:
         self.messages = messages
@@ -79,6 +94,8 @@ class Ready:
         self.changed_replicas = changed_replicas  # Their state or capacity may be news for the log.
         self.to_probe = to_probe  # A frontend could not reach these replicas.
         self.finished = finished  # Only where a trace is recorded.
+        self.questions = questions  # The shell answers them from the store.
+        self.write = write
         self.wake_at = wake_at  # When to call `tick`.
 
 
@@ -86,7 +103,14 @@ class Broker:
     """Decides who holds each slot, from messages, probes and the time."""
 
     def __init__(
-        self, name: str, settings: BrokerConfig, pools: Mapping[str, PoolConfig], now: float, *, recover: bool
+        self,
+        name: str,
+        settings: BrokerConfig,
+        pools: Mapping[str, PoolConfig],
+        now: float,
+        *,
+        recover: bool,
+        has_store: bool = False,
     ) -> None:
         """`name` must differ for each start. `recover` may be false only if no frontend can hold a slot."""
         self.is_standby = bool(settings.elect)
@@ -97,22 +121,30 @@ class Broker:
         self._ticked_at, self._chores_at = now, now + TICK_S
         self._to_log: Replicas = {}
         self._to_probe: list[str] = []
+        self._questions: list[tuple[Link, UsageQuestion]] = []
+        self._issuers: tuple[Issuer, ...] = ()
+        self._has_store, self._awaits_store, self._spending_at = has_store, False, now
 
         pin_memory = int(settings.index_memory * PINS_SHARE_OF_INDEX)
-        fleet, tenants = self._fleet, self._tenants = Fleet(), Tenants()
+        book = self._book = UsageBook(name, has_store=has_store)
+        fleet, tenants = self._fleet, self._tenants = Fleet(), Tenants(book)
+        pins = self._pins = Pins(pin_memory, has_store=has_store)
+        self._writes = Writes(book, pins)
         outgoing = self._outgoing = OutgoingMessages()
         placement = self._placement = Placement(settings.index_memory - pin_memory)
         targets = self._targets = Targets()
         history = self._history = EndedLeases(targets, records_trace=bool(settings.record_trace))
         waiting = self._waiting = WaitingLeases(placement, outgoing, history)
-        running = self._running = RunningLeases(fleet, placement, waiting, history)
+        running = self._running = RunningLeases(fleet, placement, book, waiting, history)
         dispatcher = self._dispatcher = Dispatcher(fleet, placement, tenants, outgoing, waiting, running)
         dispatcher.granting = not (recover or settings.elect)
-        self._arrivals = Arrivals(fleet, placement, tenants, Pins(pin_memory), waiting, running, dispatcher)
-        self._sessions = Sessions(name, settings.session, fleet, self._arrivals, dispatcher, outgoing)
+        self._arrivals = Arrivals(fleet, placement, tenants, pins, waiting, running, dispatcher)
+        self._sessions = Sessions(name, settings.session, fleet, book, self._arrivals, dispatcher, outgoing)
+        self._notices = self._sessions.notices
         self.views = FleetViews(fleet, placement, tenants, targets, waiting, dispatcher, self._sessions)
         self.requests = RequestViews(fleet, waiting, history, dispatcher, self._sessions)
         self.configure(pools, now)
+        self._await_store()
 
     @property
     def recovering(self) -> bool:
@@ -141,6 +173,7 @@ class Broker:
             self._terms += 1
             self._sessions.broker_name = f"{self._name}.{self._terms}"
             self.is_standby, self._leads_until, self._recovered_at = False, until, now + self._window_s
+            self._await_store()
 
     def stand_by(self, now: float) -> None:
         """Forgets every session, since another broker may change all that they hold."""
@@ -149,6 +182,50 @@ class Broker:
         for session in self._sessions.all():
             self._sessions.end(session, now)
 
+    # The store.
+
+    @property
+    def term(self) -> int:
+        """It rises with each election that it wins. What was read in an earlier term may be out of date."""
+        return self._terms
+
+    @property
+    def lacks_store(self) -> bool:
+        """Whether it has yet to get the store's contents in this term."""
+        return not self._book.is_known
+
+    @property
+    def max_pins(self) -> int:
+        return self._pins.max_entries
+
+    def set_clock(self, unix_time: float, now: float) -> None:
+        self._book.unix_offset = unix_time - now
+
+    def store_read(self, contents: StoreContents, now: float) -> None:
+        self._writes.read(contents)
+        self._stop_awaiting_store(now)
+
+    def store_failed(self, now: float) -> None:
+        """Goes on without the store's contents, and refuses only what needs them."""
+        self._stop_awaiting_store(now)
+
+    def stored(self, now: float) -> None:
+        self._writes.stored(now)
+
+    def hurry_write(self, now: float) -> None:
+        """Has what waits for the store written without the usual gap."""
+        self._writes.hurry(now)
+
+    def _await_store(self) -> None:
+        if self._has_store:
+            self._awaits_store = True
+            self._book.set_known(False)
+            self._notices.forget_keys()
+
+    def _stop_awaiting_store(self, now: float) -> None:
+        if self._awaits_store:  # No frontend could declare its leases so far.
+            self._awaits_store, self._recovered_at = False, now + self._window_s
+
     # The settings and the replicas.
 
     def configure(self, pools: Mapping[str, PoolConfig], now: float) -> None:
@@ -156,9 +233,44 @@ class Broker:
         self._follow_fleet(now)
         self._announce_routes()
 
-    def configure_tenants(self, tenants: Mapping[str, TenantConfig], now: float) -> None:
+    def configure_tenants(
+        self, tenants: Mapping[str, TenantConfig], now: float, *, lacks_some: bool = False
+    ) -> None:
+        """`lacks_some` says that there may be further tenants or keys, in a store that cannot be read."""
         self._tenants.configure(tenants, now)
+        self._tenants.lacks_some = lacks_some
         self._announce_routes()
+
+    def configure_keys(self, shards: Iterable[KeyShard]) -> None:
+        self._notices.tell_keys(shards)
+
+    def configure_issuers(self, issuers: Iterable[IssuerConfig]) -> None:
+        self._issuers = tuple([Issuer(**each.model_dump(exclude_none=True)) for each in issuers])
+        self._announce_routes()
+
+    def configure_prices(self, prices: Mapping[str, PriceConfig]) -> None:
+        self._book.prices = Prices(
+            ModelPrice(name, each.input, each.input if each.cached is None else each.cached, each.output)
+            for name, each in prices.items()
+        )
+        self._announce_routes()
+
+    def set_checkpoint(self) -> int:
+        """Asks all sessions to confirm that they have what was sent so far."""
+        return self._notices.set_checkpoint()
+
+    def frontends_behind(self, checkpoint: int) -> list[str]:
+        return [
+            s.name for s in self._sessions.streaming.values() if s.is_frontend and s.checkpoint < checkpoint
+        ]
+
+    def frontends_at(self, checkpoint: int) -> list[str]:
+        return [s.name for s in self._sessions.streaming.values() if s.checkpoint >= checkpoint]
+
+    def frontends_older_than(self, need: ProtocolNeed) -> list[str]:
+        return [
+            s.name for s in self._sessions.streaming.values() if s.is_frontend and s.protocol < need.protocol
+        ]
 
     def configure_models(self, models: Mapping[str, ModelConfig]) -> None:
         self._targets.configure(models)
@@ -175,6 +287,11 @@ class Broker:
     def described(self, url: str, facts: EngineFacts, now: float) -> None:
         if replica := self._fleet.find(url):
             self._fleet.evidence.described(replica, facts, now)
+
+    def recall_slots(self, url: str, slots: int, now: float) -> None:
+        """Starts a replica from the slots that an earlier broker had learned."""
+        if replica := self._fleet.find(url):
+            self._fleet.evidence.recall_slots(replica, slots, now)
 
     def load_read(self, url: str, load: EngineLoad | None, now: float) -> None:
         """Takes what an engine says that it is doing, or None if it gave no answer in time."""
@@ -201,7 +318,7 @@ class Broker:
     # Sessions.
 
     def receive(self, link: Link, messages: Iterable[FrontendMessage], now: float) -> None:
-        if not self.leads(now):
+        if not self.leads(now) or self._awaits_store:
             self._outgoing.close(link)
         for message in messages:
             if self._fleet.states.changes:
@@ -222,13 +339,18 @@ class Broker:
                     self._running.first_token(lease, message.after_s, now)
             case Beat():
                 self._sessions.beat(session, message, now)
+                if message.is_leaving:
+                    self._writes.hurry(now)
             case Running():
                 self._arrivals.declare(session, message, now)
             case Recall():
                 self._arrivals.recall(message, now)
             case UsageReport():
-                pool, granting = self._fleet.pools.get(message.pool), self._dispatcher.granting
-                self._tenants.count_usage(session.id, message, pool, now, has_recovered=granting)
+                self._tenants.count_report(session.id, message, now, has_recovered=self._dispatcher.granting)
+            case UsageQuestion() if session.link:
+                self._questions.append((session.link, message))
+            case Checkpoint():
+                session.checkpoint = message.number
             case Rejection():
                 self._history.add_rejection(session, message, now)
             case ProviderLimits():
@@ -283,7 +405,9 @@ class Broker:
         to_probe, self._to_probe = self._to_probe, []
         finished = self._history.take_finished() if self._history.finished else []
         wake_at = now if self._to_log else min(self._chores_at, self._waiting.wake_at)
-        return Ready(*self._outgoing.take(), changed, to_probe, finished, wake_at)
+        questions, self._questions = self._questions, []
+        write = self._writes.take(now) if self._writes.is_due else None
+        return Ready(*self._outgoing.take(), changed, to_probe, finished, questions, write, wake_at)
 
     def _take_to_log(self, now: float) -> list[ReplicaView]:
         replicas = list(islice(self._to_log, LOGGED_AT_ONCE))
@@ -294,24 +418,31 @@ class Broker:
     def _follow_fleet(self, now: float) -> None:
         """Passes the fleet's changes on. Frontends must hear of a replica before any grant on it."""
         if changes := self._fleet.states.take_changes():
-            self._sessions.announce_replicas(changes.replicas)
+            self._notices.tell_replicas(changes.replicas)
             self._dispatcher.fleet_changed(changes, now)
             self._to_log |= changes.replicas
             self._to_probe += [each.url for each in changes.suspects]
 
     def _announce_routes(self) -> None:
         pools, tenants = tuple(self._fleet.routes.values()), tuple(self._tenants.infos.values())
-        self._sessions.announce_routes(Routes(pools, tenants, self._targets.routes))
+        models, prices = self._targets.routes, self._book.prices.listed
+        self._notices.tell_routes(
+            Routes(pools, tenants, models, prices, self._issuers, self._tenants.lacks_some)
+        )
 
     def _do_chores(self, now: float) -> None:
         self._chores_at = now + TICK_S if self._sessions.expire_some(now) else now
-        if self.recovering and now >= self._recovered_at:
+        if self.recovering and now >= self._recovered_at and not self._awaits_store:
             self._dispatcher.granting = True
             self._fleet.stop_expecting()
             self._sessions.announce_recovery()
         self._fleet.states.tick(now)
         self._follow_fleet(now)
         self._waiting.time_out(now)
+        self._writes.tick(now)
+        if now >= self._spending_at and self._dispatcher.granting:
+            self._spending_at = now + self._timers.beat
+            self._notices.tell_spending(now)
         if self._sessions.shares.has_work and not self.recovering:
             self._sessions.shares.allot(replica for replica in self._fleet.replicas.values() if replica.pools)
 

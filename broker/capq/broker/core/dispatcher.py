@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -25,6 +26,8 @@ from capq.broker.core.waiting import WaitingLeases
 from capq.protocol.acquires import prefill_of
 from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.messages import Acquire, Grant, Refusal, Release
+
+BUDGET_LOOK_S: Final = 1.0  # A budget may also be raised, or renew, while a request waits for it.
 
 
 class Dispatcher:
@@ -127,7 +130,7 @@ class Dispatcher:
 
     def release(self, session: SessionRecord, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
-            if release.serial and not self._tenants.note_serial(session.id, release.serial):
+            if release.serial and not self._tenants.book.is_new(session.id, release.serial):
                 release = replace(release, continues=True)  # A later stream overtook it, and has paid.
             self.end(lease, now, release)
             age_s = now - lease.arrived_at
@@ -175,16 +178,32 @@ class Dispatcher:
             if isinstance(decision, Place):
                 self._grant(waiter.lease, queue, decision, now)
                 offers.granted()
+                continue
+            if decision.reason is HoldReason.BUDGET and (refusal := self._over_budget(waiter.lease, now)):
+                self._waiting.send_refusal(waiter.lease, refusal, now)
             else:
                 self._waiting.hold(waiter, queue, decision, now)
-                offers.held(decision)
+            offers.held(decision)
         queue.pool.awaited_rooms.clear()
         if offers and not offers.steps_left:
             self._waiting.pause(queue, now)
         queue.most_waiting = max(queue.most_waiting, len(queue.waiting))
 
+    def _over_budget(self, lease: LeaseRecord, now: float) -> Refusal | None:
+        assert lease.charge
+        return lease.charge.account.budget.refusal(lease.acquire.lease, now + self._tenants.book.unix_offset)
+
     def _choose(self, lease: LeaseRecord, needs: Needs, eligible: Replicas, now: float) -> Place | Hold:
         assert lease.plan and lease.pool
+        charge = lease.charge
+        if (
+            charge
+            and charge.needs_reservation
+            and not charge.account.budget.has_room(now + self._tenants.book.unix_offset)
+        ):
+            hold = Hold(HoldReason.BUDGET, now + BUDGET_LOOK_S)
+            hold.parks = True
+            return hold
         if lease.pool.settings.provider:
             opening = {each: _opens_at(each, lease.acquire) for each in eligible if each.has_room}
             if not (eligible := {each: None for each, at in opening.items() if at <= now}):

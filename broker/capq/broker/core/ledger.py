@@ -78,6 +78,7 @@ class SessionRecord:
     generation: int = 0  # That of its stream. It stays 0 for a unary lease.
     link: Link | None = None
     last_beat: int = 0
+    checkpoint: int = 0  # The last that it has sent back.
     leases: dict[int, LeaseRecord] = field(default_factory=dict)
 
 

@@ -14,21 +14,30 @@ from capq.broker.core.history import EndedLeases
 from capq.broker.core.ledger import NO_RELEASE, LeaseRecord
 from capq.broker.core.placement.plan import Place
 from capq.broker.core.placement.policy import Placement
-from capq.broker.core.tenants.accounts import OTHER_MODELS
+from capq.broker.core.tenants.accounts import served_model
+from capq.broker.core.tenants.usage import UsageBook
 from capq.broker.core.waiting import WaitingLeases
 from capq.engines import engine_named
+from capq.protocol.acquires import is_free
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import RESUMING_PRIORITY, Release
+from capq.protocol.usage import report_of
 
 
 class RunningLeases:
     """Tells a lease's replica, pool, tenant and placement when it starts, has its first token, and ends."""
 
     def __init__(
-        self, fleet: Fleet, placement: Placement, waiting: WaitingLeases, history: EndedLeases
+        self,
+        fleet: Fleet,
+        placement: Placement,
+        book: UsageBook,
+        waiting: WaitingLeases,
+        history: EndedLeases,
     ) -> None:
         self._fleet = fleet
         self._placement = placement
+        self._book = book
         self._waiting = waiting
         self._history = history
         self._fallback_at = lru_cache(Replica)  # These only carry a URL, and the fleet never has them.
@@ -50,11 +59,16 @@ class RunningLeases:
             if lease.charge:
                 lease.pool.tenants[acquire.tenant].in_flight += 1
         self._placement.started(lease.plan, place, work.slots, now)
+        if lease.charge:
+            lease.charge.reserve(acquire, replica.facts.context_length or 0)
+            self._waiting.pass_budget_on(lease)
 
     def start_on_fallback(self, lease: LeaseRecord, url: str, now: float) -> None:
         """Starts a lease that only its tenant and its session count, whichever pool may list that URL."""
         lease.state, lease.replica, lease.wait_ended_at = "running", self._fallback_at(url), now
         lease.session.leases[lease.acquire.lease] = lease
+        if lease.charge:
+            lease.charge.reserve(lease.acquire, 0)
 
     def first_token(self, lease: LeaseRecord, after_s: float | None, now: float) -> None:
         """Notes that a lease's answer has begun, `after_s` from its grant if that is known."""
@@ -84,14 +98,24 @@ class RunningLeases:
             self.end(lease.prefill, NO_RELEASE, now)  # Its frontend may never have heard of that one.
         del lease.session.leases[lease.acquire.lease]
         lease.state, lease.release, lease.ended_at = "finished", release, now
-        if charge := lease.charge:
-            if release is NO_RELEASE and lease.session.generation:
-                charge.account.refund(charge, now)  # Its frontend declares it again, or reports its usage.
-            else:
-                charge.account.settle(charge, _usage_model(lease, release), release, now)
+        self._settle(lease, release, now)
         if not lease.acquire.to_fallback:
             self._free_slot(lease, release, now)
         self._history.add(lease)
+
+    def _settle(self, lease: LeaseRecord, release: Release, now: float) -> None:
+        acquire, charge, book = lease.acquire, lease.charge, self._book
+        # Without a release, its frontend declares it again, or reports its usage.
+        if is_free(acquire, release) or (release is NO_RELEASE and lease.session.generation):
+            if charge:
+                charge.account.refund(charge, now)
+        else:
+            report = report_of(acquire, release, now + book.unix_offset)
+            report.model = report.model or served_model(acquire, lease.pool)
+            book.add(lease.session.id, report, is_reported_later=release.is_reported_later)
+            if charge:
+                charge.account.settle(charge, acquire, release, report, now)
+        self._waiting.pass_budget_on(lease)
 
     def _free_slot(self, lease: LeaseRecord, release: Release, now: float) -> None:
         replica, pool = lease.replica, lease.pool
@@ -102,7 +126,7 @@ class RunningLeases:
             pool.leases.remove(lease)
             pool.releases += not lease.acquire.is_prefill
             if lease.charge:
-                pool.tenants[lease.acquire.tenant].ended(release)
+                pool.tenants[lease.acquire.tenant].ended(lease.acquire, release)
         # The cached tokens of a split request were those of its prefill replica.
         own = replace(release, cached_tokens=0) if lease.prefill else release
         self._fleet.evidence.return_slot(replica, lease, own, now)
@@ -116,10 +140,3 @@ class RunningLeases:
             self._fleet.evidence.blame(replica, lease.listed_model(), now)
         if (prefill := lease.prefill) and prefill.replica and prefill.release and prefill.release.is_in_doubt:
             self._fleet.evidence.blame(prefill.replica, lease.listed_model(), now)
-
-
-def _usage_model(lease: LeaseRecord, release: Release) -> str:
-    was_answered = release.prompt_tokens + release.output_tokens > 0
-    return (
-        lease.pool.usage_model(lease.acquire.model, was_answered=was_answered) if lease.pool else OTHER_MODELS
-    )

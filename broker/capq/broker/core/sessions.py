@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Final
 
 from capq.broker.core.arrivals import Arrivals
 from capq.broker.core.dispatcher import Dispatcher
-from capq.broker.core.fleet.announcements import replica_info
-from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.ledger import Link, OutgoingMessages, SessionRecord
+from capq.broker.core.notices import Notices
 from capq.broker.core.shares import ShareAllocator
+from capq.broker.core.tenants.usage import UsageBook
 from capq.broker.core.versions import ProtocolNeed, why_refused
 from capq.config.broker import SessionTimers
 from capq.protocol.enums import Outcome
@@ -23,8 +22,6 @@ from capq.protocol.messages import (
     Beat,
     Hello,
     Release,
-    ReplicaInfo,
-    Routes,
     Running,
 )
 
@@ -41,6 +38,7 @@ class Sessions:
         name: str,
         timers: SessionTimers,
         fleet: Fleet,
+        book: UsageBook,
         arrivals: Arrivals,
         dispatcher: Dispatcher,
         outgoing: OutgoingMessages,
@@ -50,14 +48,14 @@ class Sessions:
         self.unary: dict[str, SessionRecord] = {}
         self.has_had_frontend = False
         self.shares = ShareAllocator(outgoing)
+        self.notices = Notices(self.streaming, fleet, book, self.shares, outgoing)
+        self._book = book
         self._timers = timers
         self._fleet = fleet
         self._arrivals = arrivals
         self._dispatcher = dispatcher
         self._outgoing = outgoing
-        self._routes = Routes()
         self._need = ProtocolNeed()
-        self._infos: dict[Replica, ReplicaInfo] = {}  # All sessions get these, which are encoded once.
 
     def all(self) -> list[SessionRecord]:
         return [*self.streaming.values(), *self.unary.values()]
@@ -97,10 +95,7 @@ class Sessions:
         for url, slots in hello.learned_slots.items():
             if replica := self._fleet.find(url):
                 self._fleet.evidence.recall_slots(replica, slots, now)
-        self._infos = {
-            each: self._infos.get(each) or replica_info(each) for each in self._fleet.replicas.values()
-        }
-        self._outgoing.send(session, *self._infos.values(), self._routes)
+        self.notices.greet(session, hello, now, has_recovered=self._dispatcher.granting)
         if hello.wants_shares:
             self.shares.join(session, hello.shares)
 
@@ -157,32 +152,16 @@ class Sessions:
             self.end(session, now)
         return True
 
-    # What all sessions are told.
-
-    def announce_replicas(self, replicas: Iterable[Replica]) -> None:
-        changed = {replica: replica_info(replica) for replica in replicas}
-        self._infos.update((each, info) for each, info in changed.items() if each in self._infos)
-        if infos := [info for replica, info in changed.items() if replica.pools]:
-            for session in self.streaming.values():
-                self._outgoing.send(session, *infos)
-        self.shares.fleet_changed |= bool(changed)
-
-    def announce_routes(self, routes: Routes) -> None:
-        self.shares.fleet_changed = True
-        if routes != self._routes:
-            self._routes = routes
-            for session in self.streaming.values():
-                self._outgoing.send(session, routes)
-
     def announce_recovery(self) -> None:
         for session in self.streaming.values():
             self._acknowledge(session)
-            self._outgoing.send(session, self._routes)  # Now it replaces the pools that the session knew.
+        self.notices.tell_recovery()
 
     def _acknowledge(self, session: SessionRecord) -> None:
         timers, recall = self._timers, RECALLS_PER_BEAT // len(self.streaming) + 1
         recovering = not self._dispatcher.granting
         ack = Ack(session.last_beat, self.broker_name, recovering, timers.timeout, timers.beat, recall)
+        ack.stored_serial = self._book.stored_serial(session.id)
         self._outgoing.send(session, ack)
 
     # Unary leases.

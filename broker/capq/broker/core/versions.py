@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import chain
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from capq.config.pools import PoolConfig
 from capq.config.schema import Config
@@ -18,11 +18,21 @@ class ProtocolNeed(NamedTuple):
     setting: str = ""
 
 
-def protocol_needed(config: Config, pools: Mapping[str, PoolConfig]) -> ProtocolNeed:
+ROSTER_NEED: Final = ProtocolNeed(4, "a tenant or key that is added at run time")
+
+
+def protocol_needed(
+    config: Config, pools: Mapping[str, PoolConfig], *, has_roster: bool = False
+) -> ProtocolNeed:
     """Gives the need of the settings. `pools` have the run-time changes, which `config` lacks.
 
     A setting that older frontends would ignore must raise it here.
     """
+    if has_roster:
+        return ROSTER_NEED
+    budgets = [f"tenants.{name}.budget" for name, tenant in config.tenants.items() if tenant.budget]
+    for setting in (["issuers"] if config.issuers else budgets)[:1]:
+        return ProtocolNeed(4, f"`{setting}`")
     settings = chain(
         ["models"] if config.models else (),
         (f"pools.{name}.provider" for name, pool in pools.items() if pool.provider),

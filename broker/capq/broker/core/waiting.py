@@ -13,6 +13,7 @@ from capq.broker.core.placement.rank import Rank
 from capq.broker.core.queue.lanes import Waiter
 from capq.broker.core.queue.parking import Parking
 from capq.broker.core.queue.queue import Queue
+from capq.broker.core.queue.reserved import AwaitingBudget
 from capq.protocol.enums import RefusalReason
 from capq.protocol.messages import Refusal
 
@@ -28,6 +29,7 @@ class WaitingLeases:
         self._outgoing = outgoing
         self._history = history
         self._parking = Parking()
+        self._awaiting_budget = AwaitingBudget()
         self._paused: set[Queue] = set()
 
     # The queues.
@@ -77,6 +79,8 @@ class WaitingLeases:
         if hold.parks:
             queue.park(waiter)
             self._parking.add(waiter, hold, now)
+        if hold.reason is HoldReason.BUDGET and waiter.lane.account:
+            self._awaiting_budget.add(waiter.lane.account.budget, waiter)
         if hold.reason is HoldReason.PLACE and not plan.line_size:
             queue.line.join(waiter, self._placement.joined_line(plan))
         self.wake_at = min(self.wake_at, hold.until, self._parking.wake_at)
@@ -92,6 +96,13 @@ class WaitingLeases:
         self._placement.woken(rank)
         for pool in rank.replica.pools:
             self.make_due(pool)
+
+    def pass_budget_on(self, lease: LeaseRecord) -> None:
+        """Has the next waiter for a lease's budget offered again, since that lease has started or ended."""
+        if lease.charge and self._awaiting_budget.by_budget:
+            following = self._awaiting_budget.pass_on(lease.charge.account.budget, lease)
+            if following and following.pool:
+                self.make_due(following.pool)
 
     def wake(self, now: float) -> None:
         """Has every waiter offered again, since time has passed."""
@@ -158,6 +169,7 @@ class WaitingLeases:
             self.make_due(queue.pool)
         if lease.charge:
             lease.charge.account.refund(lease.charge, now)
+            self.pass_budget_on(lease)
         self._history.add(lease)
 
 

@@ -8,17 +8,23 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 import grpc
+from anyio import to_thread
 from grpc import StatusCode
+from msgspec.structs import asdict
 
 from capq.broker.core import RECENT_LEASES, Listing, Order, RequestQuery
-from capq.broker.errors import RpcError, standing_by
+from capq.broker.errors import RpcError, no_store, standing_by, store_errors
 from capq.broker.observe.observer import WHOLE_FLEET, Observer
+from capq.broker.store.reports import BadQuery
+from capq.protocol.codec import message_decoder
+from capq.protocol.messages import UsageQuery, UsageTable
 from capq.v1 import broker_pb2 as pb
 
 MAX_WATCHERS = 100
 USUAL_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
 
+_decode_query = message_decoder(UsageQuery)
 _ListRequest = pb.ListWaitersRequest | pb.ListLeasesRequest | pb.ListRecentRequestsRequest
 
 
@@ -83,6 +89,12 @@ class InspectionMethods:
         cause = f"no open request, and none of the last {RECENT_LEASES:,}, has the id {wanted[:200]!r}"
         raise RpcError(StatusCode.NOT_FOUND, f"{cause}; it is the `x-request-id` header of the answer")
 
+    async def GetUsage(self, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
+        if self._observer.core.is_standby:  # It would leave out what the leader has yet to store.
+            raise standing_by(self._observer.election)
+        table = await usage_table(self._observer, _decode_query(request.query))
+        return await to_thread.run_sync(_usage_response, table)
+
     def _known(self, pool: str) -> str:
         if pool != WHOLE_FLEET and pool not in self._observer.core.views.pool_settings():
             raise RpcError(StatusCode.NOT_FOUND, f"there is no pool {pool[:200]!r}")
@@ -96,6 +108,26 @@ class InspectionMethods:
         query = RequestQuery(listing, order, _page_size(request.page_size), after, *filters)
         page = self._observer.core.requests.page(query, self._observer.now())
         return [pb.RequestSummary(**fields) for fields in page.entries], _token(page.last_key), page.total
+
+
+async def usage_table(observer: Observer, query: UsageQuery) -> UsageTable:
+    """Raises RpcError."""
+    if not observer.keeper:
+        raise no_store()
+    try:
+        with store_errors():
+            return await observer.keeper.report(query)
+    except BadQuery as error:
+        raise RpcError(StatusCode.INVALID_ARGUMENT, str(error)) from None
+
+
+def _usage_response(table: UsageTable) -> pb.GetUsageResponse:
+    """Goes row by row, so that its thread lets the event loop run."""
+    answer = pb.GetUsageResponse()
+    answer.table.start, answer.table.end = table.start, table.end
+    for row in table.rows:
+        answer.table.rows.add(**asdict(row))
+    return answer
 
 
 def _page_size(wanted: int) -> int:

@@ -17,6 +17,7 @@ from capq.broker.observe.autoscaling import DEMAND_SAMPLE_S, Demand
 from capq.broker.observe.findings import findings
 from capq.broker.observe.status import add_pool, add_replica, add_target, add_tenant
 from capq.broker.pacer import give_way, in_turns
+from capq.broker.store.keeper import Keeper
 from capq.config.form import is_compiled
 from capq.protocol.enums import ReplicaState
 from capq.v1 import broker_pb2 as pb
@@ -56,6 +57,7 @@ class Observer:
         self.core = core
         self.now = clock
         self.election = ElectionState()
+        self.keeper: Keeper | None = None  # The runtime sets it, if there is a store.
         self.discovery_troubles = {} if discovery_troubles is None else discovery_troubles
         self._demand = Demand()
         self._readings = deque([FleetReading(self.fleet())], maxlen=RECENT_SAMPLES)
@@ -142,6 +144,10 @@ class Observer:
             election_trouble=self.election.trouble,
             pool_names=[pool.name for pool in fleet.pools],
         )
+        if keeper := self.keeper:
+            answer.store.place, answer.store.trouble = keeper.database.shown, keeper.trouble
+            answer.store.is_unread = self.core.lacks_store and not self.core.is_standby
+            answer.store.unstored_requests = self.core.views.unstored_requests()
         pools = [pool for pool in fleet.pools if only_pool in (WHOLE_FLEET, pool.name)]
         for pool in pools:
             self._add_pool(answer, pool, recent, span_s)

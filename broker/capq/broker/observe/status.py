@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import cast
 
+from msgspec.structs import asdict
+
 from capq.broker.core import BOUNDS_S, Histogram, Lag, PoolView, ReplicaView, TargetView, TenantView
 from capq.broker.observe.activity import ActivityCounts, quantile
 from capq.protocol.messages import LOST_STATES
@@ -98,6 +100,8 @@ def add_tenant(answer: pb.GetStatusResponse | pb.PoolStatus, tenant: TenantView)
         waiting=tenant.waiting,
         rate_limited=tenant.rate_limited,
     )
+    if tenant.budget:
+        row.budget.CopyFrom(pb.BudgetStatus(**asdict(tenant.budget)))
     for model, usage in tenant.usage.items() if isinstance(answer, pb.GetStatusResponse) else ():
         row.usage.add(
             model=model,

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-import msgspec
 from google.protobuf.message import Message
 from grpc import StatusCode
 from pydantic import ValidationError
@@ -18,7 +17,7 @@ from capq.broker.changes.stored import TooLarge
 from capq.broker.errors import RpcError
 from capq.broker.exposure import Exposed
 from capq.broker.overlay import Overlay
-from capq.broker.rpc.arguments import canonical_url
+from capq.broker.rpc.arguments import canonical_url, invalid_setting, settings_in
 from capq.broker.runtime import Runtime
 from capq.config.pools import DEFAULT_POOL
 from capq.v1 import broker_pb2 as pb
@@ -66,10 +65,7 @@ class AdministrationMethods:
 
     async def SetPool(self, request: pb.SetPoolRequest) -> pb.SetPoolResponse:
         name = self._existing_pool(request.name) if request.must_exist else request.name
-        try:
-            settings = msgspec.json.decode(request.settings_json or "{}", type=dict[str, Any])
-        except (msgspec.MsgspecError, RecursionError) as error:
-            raise RpcError(StatusCode.INVALID_ARGUMENT, f"settings_json: {error}") from None
+        settings = settings_in(request.settings_json)
         settings |= _given(request, "capacity", "route_prefix", "drained")
 
         def change(overlay: Overlay) -> None:
@@ -90,10 +86,7 @@ class AdministrationMethods:
         try:
             has_changed = await self._runtime.change(change)
         except ValidationError as error:
-            first = error.errors()[0]
-            key = "name" if first["loc"][-1] == "[key]" else first["loc"][-1]
-            cause = first["msg"].removeprefix("Value error, ")
-            raise RpcError(StatusCode.INVALID_ARGUMENT, f"{key}: {cause}") from None
+            raise invalid_setting(error) from None
         except StoreError as error:
             raise RpcError(StatusCode.UNAVAILABLE, f"not changed, since it was not stored: {error}") from None
         except TooLarge as error:

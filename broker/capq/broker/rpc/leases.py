@@ -21,6 +21,7 @@ from capq.v1 import broker_pb2 as pb
 _CODES = {
     RefusalReason.UNKNOWN_POOL: StatusCode.NOT_FOUND,
     RefusalReason.NO_REPLICA: StatusCode.UNAVAILABLE,
+    RefusalReason.STORE_AWAY: StatusCode.UNAVAILABLE,
     RefusalReason.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
     RefusalReason.RATE_LIMITED: StatusCode.RESOURCE_EXHAUSTED,
     RefusalReason.PROVIDER_LIMITED: StatusCode.RESOURCE_EXHAUSTED,

@@ -24,6 +24,7 @@ from capq.broker.observe.methods import InspectionMethods
 from capq.broker.rpc.administration import AdministrationMethods
 from capq.broker.rpc.leases import LeaseMethods
 from capq.broker.rpc.registration import RegistrationMethods
+from capq.broker.rpc.roster import RosterMethods
 from capq.broker.rpc.sessions import SessionMethods
 from capq.broker.runtime import Runtime
 from capq.config.broker import BrokerConfig
@@ -66,6 +67,7 @@ async def grpc_server(
         LeaseMethods(runtime),
         InspectionMethods(runtime.observer),
         AdministrationMethods(runtime),
+        RosterMethods(runtime, settings.session.timeout + settings.session.margin),
         RegistrationMethods(runtime.discovery),
     )
     handlers = {

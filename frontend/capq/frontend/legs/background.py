@@ -95,7 +95,7 @@ async def _poll(
             outcome = Outcome.SERVED
     finally:
         usage, acquire = answer.usage, lease.acquire
-        if acquire.tenant and acquire.generates and not usage.output_tokens:  # A cancelled job has no counts.
+        if acquire.generates and not usage.output_tokens:  # A cancelled job has no counts.
             unseen = unseen_tokens(pace, monotonic() - lease.granted_at, acquire, replica.info.context_length)
             usage = usage._replace(output_tokens=unseen)
         driver.release(lease, outcome, usage)

@@ -120,7 +120,7 @@ class Series(TicketListener, LegListener):
         self._handover: Handover | None = None
         self._task: asyncio.Task[object] | None = None  # It renders, or it rehearses a move.
         self._remarks = NO_REMARKS  # For the release of the lease that it holds.
-        self._bill = Bill() if request.tenant.name else None
+        self._bill = Bill()
         self._runs = 0
         self._is_client_slow = False
 
@@ -163,10 +163,11 @@ class Series(TicketListener, LegListener):
             if status >= 400 or error_code:
                 self._remarks = self._remarks._replace(status=status, error=error_code)
             self._release(outcome)
-        if (bill := self._bill) and bill.is_taken and (outcome in UNTAKEN or not (lease and lease.replica)):
+        if (bill := self._bill).is_taken and (outcome in UNTAKEN or not (lease and lease.replica)):
             # The lease that did the work has left the paying to this one, which costs nothing.
             usage = bill.total(begun.usage() if begun and begun.has_moved else NO_USAGE)
             self._admission.driver.report_usage(self.ticket.acquire, usage)
+            self._record.paid(self.ticket.acquire, Outcome.UNSPECIFIED, usage)
         self.phase = SeriesPhase.OVER
         self.ticket.close()
         if self._versions:
@@ -507,7 +508,7 @@ class Series(TicketListener, LegListener):
     def _add_to_bill(self, outcome: Outcome) -> None:
         """Notes the work done under its lease. That of a resumed stream is in what its client has."""
         bill, leg, acquire = self._bill, self.leg, self.ticket.acquire
-        if not bill or acquire.tokenless or (self.begun and self.begun.has_moved):
+        if acquire.tokenless or (self.begun and self.begun.has_moved):
             return
         if prefill := self._handover and self._handover.prefill:
             bill.add_prefill(prefill.leg)
@@ -524,12 +525,15 @@ class Series(TicketListener, LegListener):
         self._add_to_bill(outcome)
         if self._handover:
             usage = self._handover.stop(usage)
-        if (bill := self._bill) and not remarks.continues:
+        bill, is_paid = self._bill, False
+        if not remarks.continues:
             # The grant of one that waits may be on its way, and `close` pays for the legs before it.
             if not (bill.is_taken and self.ticket.lease and self.ticket.lease.replica):
                 remarks = remarks._replace(is_untaken=True)
-            elif outcome is not Outcome.SERVED or bill.is_empty:
-                usage = bill.total(usage)
+            else:
+                is_paid = outcome not in UNTAKEN
+                if outcome is not Outcome.SERVED or bill.is_empty:
+                    usage = bill.total(usage)
         lease, was_open = self.ticket.take_lease(), self._stop_leg()
         may_hold = self._path.holdable and not lease.acquire.tokenless
         if leg and may_hold and (work_id := work_that_goes_on(self._request, leg)):
@@ -539,4 +543,6 @@ class Series(TicketListener, LegListener):
             driver.release_soon(lease, outcome, usage, remarks)
         else:
             driver.release(lease, outcome, usage, remarks)
-        self._record.released(lease, outcome, usage)
+        self._record.released(lease, outcome)
+        if is_paid:
+            self._record.paid(lease.acquire, outcome, usage)

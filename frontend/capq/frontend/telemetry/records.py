@@ -18,7 +18,8 @@ from capq.frontend.telemetry.access_log import AccessLog
 from capq.frontend.telemetry.metrics import WorkerMetrics
 from capq.frontend.telemetry.summary import Summary
 from capq.protocol.enums import Outcome
-from capq.protocol.messages import NO_USAGE, Usage
+from capq.protocol.messages import NO_USAGE, Acquire, Release, Usage, UsageReport
+from capq.protocol.usage import report_of
 from capq.session.leases import OwnLease
 
 if TYPE_CHECKING:
@@ -85,7 +86,8 @@ class Record:
         self._retries = self._resumes = 0
         self._not_resumed = self._prefill_replica = ""
         self._last_lease: OwnLease | None = None
-        self._usage = NO_USAGE
+        self._paid: Acquire | None = None
+        self._outcome, self._usage = Outcome.UNSPECIFIED, NO_USAGE
 
     def begin(self) -> None:
         if self._tracing:
@@ -122,10 +124,13 @@ class Record:
         self._metrics.count("streams_not_resumed", pool, reason)
         self._telemetry.warn_not_resumed(self.request_id, pool, reason, monotonic())
 
-    def released(self, lease: OwnLease, outcome: Outcome, usage: Usage) -> None:
-        self._last_lease, self._usage = lease, usage
+    def released(self, lease: OwnLease, outcome: Outcome) -> None:
+        self._last_lease = lease
         if self._trace:
             self._trace.released(lease, outcome, monotonic())
+
+    def paid(self, acquire: Acquire, outcome: Outcome, usage: Usage) -> None:
+        self._paid, self._outcome, self._usage = acquire, outcome, usage
 
     def finished(self, status: int, error_code: str, pool: str, tenant: str, queued_s: float | None) -> None:
         """Tells of the request's end. `queued_s` is None if it never asked for a slot."""
@@ -148,6 +153,8 @@ class Record:
     def _summary(self, status: int, duration_s: float, queued_s: float) -> Summary:
         request, lease = self._request, self._last_lease
         started = datetime.now(UTC) - timedelta(seconds=duration_s)
+        release = Release(0, self._outcome, *self._usage)
+        used = report_of(self._paid, release, 0.0) if self._paid else UsageReport()
         return Summary(
             time=started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             request_id=self.request_id.decode(),
@@ -165,7 +172,11 @@ class Record:
             first_token_ms=None if self._first_token_s is None else _ms(self._first_token_s),
             duration_ms=_ms(duration_s),
             trace_id=self._trace.id if self._trace else "",
-            **self._usage._asdict(),
+            key=lease.acquire.key if lease else "",
+            prompt_tokens=used.prompt_tokens,
+            cached_tokens=used.cached_tokens,
+            output_tokens=used.output_tokens,
+            estimated=used.estimated_requests > 0,
         )
 
 

@@ -16,6 +16,7 @@ class Summary(Struct, kw_only=True, omit_defaults=True, gc=False):
     status: int
     error: str = ""
     tenant: str = ""
+    key: str = ""
     pool: str = ""
     model: str = ""
     replica: str = ""
@@ -29,4 +30,5 @@ class Summary(Struct, kw_only=True, omit_defaults=True, gc=False):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    estimated: bool = False
     trace_id: str = ""

@@ -23,7 +23,7 @@ from capq.engines.engine import EngineFacts, EngineLoad
 from capq.engines.models import ModelNames
 from capq.protocol.acquires import is_free
 from capq.protocol.enums import RefusalReason, ReplicaState
-from capq.protocol.messages import DECODE, PREFILL, Release, ReplicaInfo
+from capq.protocol.messages import DECODE, PREFILL, Acquire, Release, ReplicaInfo
 
 ENDED_LEASES: Final = 16
 
@@ -146,9 +146,9 @@ class TenantCounts:
     prompt_tokens: int = 0
     cached_tokens: int = 0
 
-    def ended(self, release: Release) -> None:
+    def ended(self, acquire: Acquire, release: Release) -> None:
         self.in_flight -= 1
-        self.requests += not is_free(release)
+        self.requests += not is_free(acquire, release)
         self.prompt_tokens += release.prompt_tokens
         self.cached_tokens += release.cached_tokens
 
@@ -192,14 +192,6 @@ class Pool:
         settings = self.settings
         refuses = settings.when_down == "refuse" or settings.drained or settings.fallback is not None
         return refuses and not self.is_starting
-
-    def usage_model(self, model: str, *, was_answered: bool) -> str:
-        """Gives the name under which a model's usage counts. It is empty for a name that may be made up.
-
-        A fallback server or a provider lists no models, so only an answer shows that it has one.
-        """
-        is_unlisted = self.settings.fallback or self.settings.provider
-        return self.models.find(model) or (model if was_answered and is_unlisted else "")
 
     def serving(self, model: str, *, prefilling: bool = False) -> Replicas:
         """Finds the usable replicas that answer for a model, however it is spelled, or prefill for it."""

@@ -41,6 +41,7 @@ class HoldReason(Enum):
     MODEL = auto()  # The replicas that have its model loaded are full.
     ROOM = auto()  # Each replica with a free slot has none for its model, or too little shared context.
     PROVIDER = auto()  # Its provider has asked for a pause.
+    BUDGET = auto()  # Its tenant's running requests have reserved what is left of its budget.
     PREFILL_SLOT = auto()  # Every prefill replica is full.
     DECODE_MEMORY = auto()  # No decode replica has room in its KV memory.
     ALL_BUSY = auto()  # No engine could start its prefill now, nor that of any waiter behind it.

@@ -1,1 +1,1 @@
-"""Each tenant's limits and usage, over all frontends: accounts.py, with the buckets of rates.py."""
+"""Tenants' limits over all frontends, in accounts.py, and their usage until it is stored, in usage.py."""

@@ -18,12 +18,14 @@ from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.targets import Targets
-from capq.broker.core.tenants.accounts import OTHER_MODELS, Tenants, UsageTotals
+from capq.broker.core.tenants.accounts import Tenants, UsageTotals
+from capq.broker.core.tenants.usage import OTHER_MODELS
 from capq.broker.core.views.lag import Lag, lags
 from capq.broker.core.views.waits import obstacle
 from capq.broker.core.waiting import WaitingLeases
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
+from capq.limits.budgets import Budget
 from capq.protocol.enums import RefusalReason, ReplicaState
 from capq.protocol.messages import PoolRoute, ReplicaInfo, TargetRoute, TenantInfo
 
@@ -103,6 +105,15 @@ class PoolView(View, frozen=True, eq=False, gc=False):
     cache_shortfall: float  # The share of the caches that those need.
 
 
+class BudgetView(Struct, frozen=True, gc=False):
+    limit: float
+    spent: float
+    reserved: float
+    is_money: bool
+    per: str
+    renews_at: int
+
+
 class TenantView(View, frozen=True, eq=False, gc=False):
     name: str
     weight: float
@@ -110,6 +121,7 @@ class TenantView(View, frozen=True, eq=False, gc=False):
     waiting: int
     rate_limited: int
     usage: dict[str, UsageTotals]  # By model.
+    budget: BudgetView | None = None  # Only the fleet's view of a tenant has it.
 
 
 class TargetView(Struct, frozen=True, gc=False):
@@ -168,6 +180,9 @@ class FleetViews:
             pool = next((name for name in pools if len(pools) == 1 or pools[name].models.find(model)), "")
         return self._fleet.routes.get(pool)
 
+    def unstored_requests(self) -> int:
+        return self._tenants.book.unstored_requests
+
     def tenant(self, name: str) -> TenantInfo:
         return self._tenants.infos.get(name) or TenantInfo(name)
 
@@ -217,7 +232,7 @@ class FleetViews:
         connected = [each for each in sessions if each.is_frontend and each.link]
         plain = sum(not each.is_compiled for each in connected)
         frontends = len(connected) if self._sessions.has_had_frontend else None
-        tenants, targets = self._of_tenants(), self._of_targets()
+        tenants, targets = self._of_tenants(now), self._of_targets()
         yield FleetView(
             now, pools, list(replicas.values()), tenants, len(sessions), frontends, plain, targets
         )
@@ -332,7 +347,7 @@ class FleetViews:
                 views.append(TenantView((pool, name), name, *figures, usage))
         return views
 
-    def _of_tenants(self) -> list[TenantView]:
+    def _of_tenants(self, now: float) -> list[TenantView]:
         """Lists the tenants. The account of callers that name no tenant is left out until it is used."""
         queues, views = [queue for queue in self._waiting.queues.values() if queue.waiting], []
         for account in self._tenants.accounts.values():
@@ -342,8 +357,16 @@ class FleetViews:
                 # Waiters outlast a tenant that is removed, and count for the next of its name.
                 in_flight = max(0, len(account.open) - waiting)
                 figures = account.settings.weight, in_flight, waiting, account.rate_limited
-                views.append(TenantView(account, account.name, *figures, usage))
+                budget = _of_budget(account.budget, now + self._tenants.book.unix_offset)
+                views.append(TenantView(account, account.name, *figures, usage, budget))
         return views
+
+
+def _of_budget(budget: Budget, at: float) -> BudgetView | None:
+    if not (budget.is_set and budget.is_known):
+        return None
+    spent, tally = budget.spent(at), budget.tally
+    return BudgetView(budget.limit, spent, budget.reserved, budget.is_money, tally.period, int(tally.ends_at))
 
 
 def _is_learning_now(replica: Replica) -> bool:

@@ -1,0 +1,45 @@
+"""What the tokens of each model cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Final
+
+from capq.engines.models import matches
+from capq.protocol.messages import ModelPrice, UsageReport
+
+TOKENS_PRICED: Final = 1e6
+
+
+class Price:
+    """The cost of one token of each kind."""
+
+    def __init__(self, listed: ModelPrice) -> None:
+        self.input = listed.input / TOKENS_PRICED
+        self.cached = listed.cached / TOKENS_PRICED
+        self.output = listed.output / TOKENS_PRICED
+        self.is_free = not (self.input or self.cached or self.output)
+
+    def of(self, report: UsageReport) -> float:
+        prompt, cached, output = report.prompt_tokens, report.cached_tokens, report.output_tokens
+        return (prompt - cached) * self.input + cached * self.cached + output * self.output
+
+
+FREE: Final = Price(ModelPrice())
+
+
+class Prices:
+    """Finds a model's price. A name that is spelled out wins, and then the longest wildcard."""
+
+    def __init__(self, listed: Iterable[ModelPrice] = ()) -> None:
+        self.listed = tuple(listed)
+        self._by_name = {each.model: Price(each) for each in self.listed}
+        self._wildcards = sorted([name for name in self._by_name if name[-1:] == "*"], key=len, reverse=True)
+
+    def of(self, model: str) -> Price:
+        if price := self._by_name.get(model):
+            return price
+        for pattern in self._wildcards:
+            if matches(pattern, model):
+                return self._by_name[pattern]
+        return FREE

@@ -3,11 +3,17 @@
 import asyncio
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from capq.v1 import broker_pb2, broker_pb2_grpc, session_pb2
 from testbed.waiting import PATIENCE_S, eventually
 
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+
+
+def request_for(method, **fields):
+    described = broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods_by_name[method]
+    return GetMessageClass(described.input_type)(**fields)
 
 
 class Broker:
@@ -20,7 +26,7 @@ class Broker:
 
     async def call(self, method, **fields):
         """Makes a unary call: `await broker.call("SetReplica", url=url, capacity=2)`."""
-        request = getattr(broker_pb2, f"{method}Request")(**fields)
+        request = request_for(method, **fields)
         metadata = [("authorization", f"Bearer {self.token}")] if self.token else []
 
         # In a thread, since grpc.aio cannot move between the event loops of successive tests.

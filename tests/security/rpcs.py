@@ -7,11 +7,12 @@ import grpc
 from capq.net.channels import CLIENT_OPTIONS, secret_metadata
 from capq.net.tls import TlsFiles
 from capq.v1 import broker_pb2, broker_pb2_grpc
+from testbed.broker import request_for
 from testbed.waiting import PATIENCE_S
 
 METHODS = [method.name for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods]
 INSPECTING = [
-    *("GetStatus", "WatchStatus", "GetHistory", "Explain"),
+    *("GetStatus", "WatchStatus", "GetHistory", "Explain", "GetUsage"),
     *("ListWaiters", "ListLeases", "ListRecentRequests", "ListFrontends"),
 ]
 _REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNAVAILABLE")
@@ -50,9 +51,7 @@ def _call(stub, method, secret):
             next(stream)
             stream.cancel()
         else:
-            getattr(stub, method)(
-                getattr(broker_pb2, f"{method}Request")(**_HARMLESS.get(method, {})), **options
-            )
+            getattr(stub, method)(request_for(method, **_HARMLESS.get(method, {})), **options)
     except grpc.RpcError as error:
         assert "MARKER" not in error.details()
         return error.code().name

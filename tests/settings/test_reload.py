@@ -125,14 +125,17 @@ async def test_a_run_time_change_outlives_a_reload_until_the_files_own_entry_cha
     assert await capacities() == {listed.url: 3, added.url: 6}
 
 
-async def test_a_run_time_change_does_not_outlive_a_restart_without_a_run_dir(lab):
+@pytest.mark.parametrize(
+    ("flags", "kept"), [((), 2), (("--store", "none"), 1)], ids=["by default", "no store"]
+)
+async def test_a_run_time_change_outlives_a_restart_unless_nothing_is_kept(lab, flags, kept):
     listed, added = await lab.replicas(2)
-    broker = await lab.broker(listed.url)
+    broker = await lab.broker(listed.url, *flags)
     await broker.call("SetReplica", url=added.url)
 
     await lab.restart(broker)
 
-    assert list(await broker.replicas()) == [listed.url]
+    assert list(await broker.replicas()) == [listed.url, added.url][:kept]
 
 
 async def test_sighup_does_not_end_a_frontend(lab):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from capq.broker.core.tenants.usage import MAX_MODELS
 from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.messages import Running, UsageReport
 from testbed.core.stage import POOL, A, B, acquire
@@ -15,7 +16,7 @@ def desk_for(capacity=1000, **limits):
 
 
 def tokens_left(stage):
-    return stage.core._tenants.accounts["team"].tokens.level(stage.now)
+    return stage.core._tenants.accounts["team"].rates.tokens.level(stage.now)
 
 
 def test_a_burst_is_admitted_and_then_the_rate():
@@ -171,13 +172,14 @@ def test_after_a_restart_buckets_are_full_but_for_what_still_runs():
     assert stage.admitted(10, "team") == 6
 
 
-def test_unlisted_models_share_one_line_of_usage():
+def test_names_past_the_limit_share_one_line_of_usage():
     stage = desk_for()
 
-    for number in range(20):
+    for number in range(MAX_MODELS + 20):
         stage.end(stage.ask("team", model=f"made-up-{number}"))
 
-    assert [(each.model, each.requests) for each in stage.status("team").usage] == [("", 20)]
+    lines = {each.model: each.requests for each in stage.status("team").usage}
+    assert (len(lines), lines[""]) == (MAX_MODELS + 1, 20)
 
 
 def test_avoiding_a_replica_is_no_way_around_a_rate():

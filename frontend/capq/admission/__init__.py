@@ -3,8 +3,10 @@
 request.py    a request as its client sent it
 intake.py     takes it through the steps below, up to its targets
 keys.py       which tenant it is from
+issuers.py    the same for a JWT, with jwts.py to check it and issuer_keys.py to keep its issuer's keys
 bodies.py     its body, while that is in memory
 catalog.py    the lists of models, which need no replica
+usage_reports.py  a tenant's usage, which needs none either
 naming.py     its model, where that is not in the usual place
 routing.py    where it may go
 models.py     the names that the settings give targets, and the draw among those

@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from capq.admission.catalog import PoolReplica, Told
+from capq.admission.issuers import Issuers
 from capq.admission.request import ClientRequest
 from capq.admission.slotless import SlotlessRequests
+from capq.admission.usage_reports import UsageReports
 from capq.apis.errors import HttpError, internal_error
 from capq.apis.http import Headers, Request
 from capq.apis.parsing import BodyQuery, BodySummary
@@ -36,11 +38,14 @@ class Admission:
     ask_for_models: Callable[[Request, list[PoolReplica]], Awaitable[Told]]
     """Asks replicas for their lists of models, with the key of a client's request."""
     start_task: StartTask
+    issuers: Issuers
+    usage_reports: UsageReports
     slotless: SlotlessRequests = field(default_factory=SlotlessRequests)
     awaiting_routes: dict[Callable[[], None], None] = field(default_factory=dict)
     """How to resume each request that the routes cannot place yet."""
 
     def routes_changed(self) -> None:
+        self.issuers.routes_changed()
         waiting, self.awaiting_routes = self.awaiting_routes, {}
         for resume in waiting:
             resume()

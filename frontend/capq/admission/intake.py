@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import math
+from time import monotonic
 from typing import Protocol
 
 from capq.admission import catalog, keys, naming, paths, routing
 from capq.admission.acquires import priority_of
 from capq.admission.admission import Admission
+from capq.admission.issuer_keys import until_fetched
+from capq.admission.issuers import KeysAwaited
 from capq.admission.request import UNREAD, ClientRequest
 from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, whole_answer
 from capq.apis.parsing import BodyQuery, BodySummary, summarize
+from capq.protocol.messages import PRIORITIES
 from capq.session.routes import Target
 
 
@@ -39,19 +44,27 @@ class Intake:
         self._task: asyncio.Task[object] | None = None
         self._told: catalog.Told | None = None
         self._hashed_for = ""  # The model, if that is not the one that the body names.
+        self._asked_for_keys_at = math.inf
 
     @property
     def awaits_routes(self) -> bool:
         return self._advance in self._admission.awaiting_routes
 
-    def authenticate(self) -> None:
-        """Finds the tenant, if the routes say that there are any. Raises HttpError."""
+    def authenticate(self) -> asyncio.Event | None:
+        """Finds the tenant, if there are any, or gives the fetch of keys to wait for. Raises HttpError."""
         request, head = self._request, self._request.head
         if self._routes.needs_keys and request.tenant is keys.ANYONE and not head.is_preflight:
-            request.tenant, request.key_id, request.headers = keys.authenticate(
-                self._routes, self._admission.settings, head
-            )
+            admission = self._admission
+            try:
+                request.tenant, request.key_id, request.headers = keys.authenticate(
+                    self._routes, admission.settings, head, admission.issuers, self._asked_for_keys_at
+                )
+            except KeysAwaited as awaited:
+                self._asked_for_keys_at = min(self._asked_for_keys_at, monotonic())
+                request.body.owner = PRIORITIES["low"], ""  # It may be a stranger's, so it is shed first.
+                return awaited.fetched
         request.body.owner = priority_of(head, request.tenant), request.tenant.name
+        return None
 
     def submit(self, listener: IntakeListener) -> None:
         """Starts, once enough of the body has come."""
@@ -76,7 +89,10 @@ class Intake:
             request.endpoint = paths.with_engine_routes(routes, request.head, request.endpoint)
             if routes.needs_keys and catalog.is_heartbeat(routes, request.head, request.endpoint):
                 return listener.answered(*whole_answer(200, b"text/plain", b""))
-            self.authenticate()
+            if fetched := self.authenticate():
+                return self._await_keys(fetched, listener)
+            if request.head.reads and paths.asks_for_usage(routes, request.endpoint, request.tenant):
+                return self._report_usage(listener)
             if request.head.reads and self._answers_from_catalog(listener):
                 return None
             if not self._knows_model(listener):
@@ -98,6 +114,20 @@ class Intake:
 
     def _await_routes(self) -> None:
         self._admission.awaiting_routes[self._advance] = None
+
+    def _await_keys(self, fetched: asyncio.Event, listener: IntakeListener) -> None:
+        async def wait() -> None:
+            await until_fetched(fetched, self._asked_for_keys_at)
+            self._advance()
+
+        self._task = self._admission.start_step(wait, listener.fail)
+
+    def _report_usage(self, listener: IntakeListener) -> None:
+        async def report() -> None:
+            head, body = await self._admission.usage_reports.answer(self._request)
+            listener.answered(head, body)
+
+        self._task = self._admission.start_step(report, listener.fail)
 
     def _answers_from_catalog(self, listener: IntakeListener) -> bool:
         """Says whether capq answers it with a list, now or once replicas have told. Raises HttpError."""

@@ -8,6 +8,8 @@ from time import time
 from typing import Final
 from urllib.parse import unquote_to_bytes
 
+from capq.admission.issuers import Issuers
+from capq.admission.jwts import BadToken, is_jwt
 from capq.apis.errors import HttpError
 from capq.apis.http import Headers, Request, is_valid_header, without
 from capq.config.frontend import FrontendConfig
@@ -37,12 +39,12 @@ def with_key_from_path(request: Request, root_path: bytes) -> Request:
 
 
 def authenticate(
-    routes: RouteTable, settings: FrontendConfig, request: Request
+    routes: RouteTable, settings: FrontendConfig, request: Request, issuers: Issuers, asked_at: float
 ) -> tuple[TenantInfo, str, Headers]:
-    """Gives the tenant, its key's id, and the headers without the key. Raises HttpError."""
+    """Gives the tenant, its key's id, and the headers without the key. Raises HttpError and KeysAwaited."""
     header = (settings.tenant_header or "").encode()
     named = _by_gateway(routes, settings, request, header)
-    tenant, key_id = (named, "") if named else _by_key(routes, request.fields)
+    tenant, key_id = (named, "") if named else _by_key(routes, request.fields, issuers, asked_at)
     return tenant, key_id, without(request.headers, _KEY_HEADERS | {header} if header else _KEY_HEADERS)
 
 
@@ -69,7 +71,9 @@ def _is_gateway(settings: FrontendConfig, peer: str) -> bool:
     return any(address in network for network in settings.gateways)
 
 
-def _by_key(routes: RouteTable, fields: dict[bytes, bytes]) -> tuple[TenantInfo, str]:
+def _by_key(
+    routes: RouteTable, fields: dict[bytes, bytes], issuers: Issuers, asked_at: float
+) -> tuple[TenantInfo, str]:
     scheme, _, bearer = fields.get(b"authorization", b"").partition(b" ")
     keys = [key for key in (bearer.strip() * (scheme.lower() == b"bearer"), fields.get(b"x-api-key")) if key]
     cause = "the API key is not known" if keys else "an API key is needed, as a bearer token or in x-api-key"
@@ -78,6 +82,12 @@ def _by_key(routes: RouteTable, fields: dict[bytes, bytes]) -> tuple[TenantInfo,
             if not (info.expires_at and info.expires_at <= time()):
                 return tenant, info.id
             cause = "the API key has expired"
+    for key in keys:
+        if routes.issuers and is_jwt(key):
+            try:
+                return issuers.identify(key, asked_at)
+            except BadToken as error:
+                cause = f"the token {error}"
     if routes.lacks_tenants:
         raise HttpError(503, "store_away", "the broker cannot read its store, so not all keys are known")
     raise HttpError(401, "invalid_api_key", cause)

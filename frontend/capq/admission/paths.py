@@ -12,6 +12,7 @@ from capq.apis.endpoints import Endpoint, endpoint_of, engine_endpoint
 from capq.apis.errors import HttpError
 from capq.apis.grpc import GRPC
 from capq.apis.http import Request, is_under
+from capq.apis.usage_api import REPORTS
 from capq.engines import ENGINES, PROVIDER
 from capq.protocol.messages import PoolRoute, TenantInfo
 from capq.session.routes import PoolFacts, RouteTable
@@ -89,6 +90,14 @@ def is_free(pool: PoolRoute, request: Request, endpoint: Endpoint) -> bool:
     if request.asks_options or (not endpoint.takes_slot and endpoint.is_route_under(pool.route_prefix)):
         return True
     return bool(pool.free_paths) and _is_listed(endpoint.path, pool.free_paths)
+
+
+def asks_for_usage(routes: RouteTable, endpoint: Endpoint, tenant: TenantInfo) -> bool:
+    """Says whether a path is of the usage API, and is not listed for a pool that has one of its own."""
+    if endpoint.path not in REPORTS:
+        return False
+    pools = [pool for pool in routes.under(endpoint.path) if routes.may_use(tenant, pool)]
+    return not any(_is_listed(endpoint.path, pool.allow_paths) and not pool.provider for pool in pools)
 
 
 def _hides_route(pool: PoolRoute, endpoint: Endpoint) -> bool:

@@ -9,5 +9,6 @@ rewriting.py, signatures.py   write a request anew for a server that could not t
 limits.py      what a provider says of its rates and its credit
 readers.py, gate.py, events.py   read along with an answer
 neutral.py, translation/   an answer in no API's words, and the way to and from each API
+usage_api.py   the pages of OpenAI's usage API
 http.py, errors.py   requests, heads and capq's own errors
 """

@@ -29,6 +29,7 @@ from capq.apis.dialect import Dialect
 from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Request
+from capq.apis.usage_api import REPORTS
 from capq.config.pools import Timeouts
 from capq.frontend.downstream.interface import Downstream, RequestHandler, send_whole
 from capq.frontend.drain import Drain
@@ -44,7 +45,7 @@ from capq.protocol.messages import CLIENT_LEFT, Rejection
 from capq.session.routes import Target
 
 ROUTES_TIMEOUT_S: Final = Timeouts().queue
-CATALOG_TIMEOUT_S: Final = 3.0  # Whoever lists models is usually a person, and will not wait long.
+CATALOG_TIMEOUT_S: Final = 3.0  # Whoever lists models or usage is usually a person, and will not wait long.
 
 
 class State(Enum):
@@ -145,7 +146,8 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
         self._enter(State.ROUTING)
         self._intake.submit(self)
         if self.state is State.ROUTING:
-            is_catalog = catalog.lists_models(self._request.endpoint)
+            endpoint = self._request.endpoint
+            is_catalog = catalog.lists_models(endpoint) or endpoint.path in REPORTS
             self._timer.set("routes", CATALOG_TIMEOUT_S if is_catalog else ROUTES_TIMEOUT_S)
 
     def _has_enough_to_route(self) -> bool:

@@ -17,6 +17,8 @@ from anyio import to_thread
 
 from capq.admission.admission import Admission
 from capq.admission.bodies import BodyBudget
+from capq.admission.issuers import Issuers
+from capq.admission.usage_reports import UsageReports
 from capq.apis.errors import HttpError, internal_error
 from capq.config.frontend import OPEN_FRONTEND, FrontendConfig
 from capq.frontend.downstream.certificate import Certificate
@@ -27,6 +29,7 @@ from capq.frontend.downstream.tls_listener import TlsListener
 from capq.frontend.drain import Drain
 from capq.frontend.exchange import Exchange, Services
 from capq.frontend.filters.cors import Origins
+from capq.frontend.jwks import fetch_keys
 from capq.frontend.large_bodies import LargeBodies
 from capq.frontend.model_lists import ask_for_models
 from capq.frontend.outside_router import OutsideRouter
@@ -106,6 +109,8 @@ class Worker:
                 self._outside_router.choose,
                 partial(ask_for_models, replicas),
                 self._start_task,
+                Issuers(routes, fetch_keys),
+                UsageReports(self.driver),
             ),
             replicas,
             RetryBudget(),
@@ -267,6 +272,7 @@ class Worker:
         for connection in list(self.server.connections):
             connection.transport.abort()
         self._large_bodies.close()
+        self.services.admission.issuers.close()
         await self._outside_router.close()
         await self.services.telemetry.close()
         self._has_ended = True

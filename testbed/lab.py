@@ -140,7 +140,8 @@ class Lab:
         """Ends a `capq broker` if it still runs, and starts it again with the same arguments."""
         broker.process.signal(how)
         await broker.process.exit_code()
-        broker.process = self.spawn(*broker.process.arguments, env=broker.process.env)
+        state = {"XDG_STATE_HOME": broker.process.env["XDG_STATE_HOME"]}
+        broker.process = self.spawn(*broker.process.arguments, env=state)
         await broker.process.announced("Broker")
 
     async def stack(

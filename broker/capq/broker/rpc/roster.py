@@ -5,22 +5,24 @@ from __future__ import annotations
 import logging
 import secrets
 from collections.abc import Callable
+from difflib import get_close_matches
 from hashlib import sha256
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 from grpc import StatusCode
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from capq.broker.core import ROSTER_NEED
 from capq.broker.errors import RpcError, store_errors
 from capq.broker.rpc.arguments import invalid_setting, settings_in
 from capq.broker.runtime import Runtime
 from capq.broker.store import roster
+from capq.config.document import Document
+from capq.config.problems import explain
 from capq.config.schema import MAX_TENANTS
-from capq.config.sources import merged
-from capq.config.tenants import TenantConfig
+from capq.config.tenants import BudgetConfig, TenantConfig
 from capq.config.values import KeyHash
 from capq.protocol.key_shards import SHARDS
 from capq.v1 import tenants_pb2 as pb
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 MAX_KEYS = 1_000_000
 MAX_TEXT_BYTES = 256
+MAX_CAUSE_LENGTH = 600  # An error travels in a trailer, whose size is limited.
+MAX_SETTINGS_LENGTH = 64 << 10
 USUAL_PAGE_SIZE, MAX_PAGE_SIZE = 1000, 10_000
 LAST_TIME = 253_370_764_800  # The start of the year 9999.
 POLL_S = 0.005
@@ -47,11 +51,8 @@ class RosterMethods:
         self._one_tenant_at_a_time = anyio.Lock()
 
     async def SetTenant(self, request: pb.SetTenantRequest) -> pb.SetTenantResponse:
-        name, given = self._unconfigured(request.name), settings_in(request.settings_json)
-        if not {"keys", "key_hashes"}.isdisjoint(given):
-            raise RpcError(
-                StatusCode.INVALID_ARGUMENT, "keys are made by `capq key create`, and not set here"
-            )
+        name, given = self._unconfigured(request.name), _given_settings(request.settings_json)
+        pools = set(self._runtime.core.views.pool_settings())
 
         def change(connection: Connection) -> None:
             old = roster.tenant(connection, name)
@@ -63,13 +64,16 @@ class RosterMethods:
                 if tenants >= MAX_TENANTS:
                     raise RpcError(StatusCode.RESOURCE_EXHAUSTED, f"there may be {MAX_TENANTS:,} tenants")
                 roster.revoke_keys(connection, name, int(time()))  # An earlier tenant may have had the name.
-            roster.set_tenant(connection, name, _laid_over(old or TenantConfig(), given))
+            new = _laid_over(old or TenantConfig(), given)
+            _check_spelling(set(new.pools).difference(old.pools if old else ()), pools)
+            roster.set_tenant(connection, name, new)
 
         async with self._one_tenant_at_a_time:
             tenants = len(self._runtime.tenants())
             await self._store(change)
         log.info("Changed at run time: tenant %r was set", name)
-        return pb.SetTenantResponse(frontends_behind=await self._until_told(), is_first=not tenants)
+        is_first = not (tenants or self._runtime.overlay.config.issuers)
+        return pb.SetTenantResponse(frontends_behind=await self._until_told(), is_first=is_first)
 
     async def RemoveTenant(self, request: pb.RemoveTenantRequest) -> pb.RemoveTenantResponse:
         name = self._unconfigured(request.name)
@@ -81,7 +85,8 @@ class RosterMethods:
             roster.revoke_keys(connection, name, int(time()))
 
         async with self._one_tenant_at_a_time:
-            if [*self._runtime.tenants()] == [name] and not request.allow_anyone:
+            opens_door = [*self._runtime.tenants()] == [name] and not self._runtime.overlay.config.issuers
+            if opens_door and not request.allow_anyone:
                 cause = f"{name!r} is the last tenant, and without tenants no request needs a key"
                 raise RpcError(
                     StatusCode.FAILED_PRECONDITION, f"{cause}; pass --allow-anyone if you mean that"
@@ -138,9 +143,8 @@ class RosterMethods:
             fields["expires_at"] = _time(request.expires_at)
 
         def change(connection: Connection) -> roster.Key:
-            if not (
-                key := roster.key(connection, key_id)
-            ):  # It is not quoted, since it may be the key itself.
+            if not (key := roster.key(connection, key_id)):
+                # The id is not quoted, since it may be the key itself.
                 raise RpcError(StatusCode.NOT_FOUND, "no key has that id; `capq key list` shows the ids")
             revoked = {"revoked_at": key["revoked_at"] or int(time())} if request.revoke else {}
             roster.change_key(connection, key_id, fields | revoked)
@@ -184,30 +188,56 @@ class RosterMethods:
 
     async def _until_told(self) -> list[str]:
         """Waits until the frontends have all changes so far, and names those that were behind to the end."""
-        core, expired = self._runtime.core, list[str]()
+        core, ever_behind = self._runtime.core, set[str]()
         checkpoint = core.set_checkpoint()
         self._runtime.flush()
         with anyio.move_on_after(self._session_s + 1):
-            while core.recovering or core.frontends_behind(
-                checkpoint
-            ):  # In recovery, more may be on their way.
+            # In recovery, more frontends may be on their way.
+            while (behind := core.frontends_behind(checkpoint)) or core.recovering:
+                ever_behind.update(behind)  # One whose session ends is no longer listed.
                 await anyio.sleep(POLL_S)
-                expired += [name for name in core.frontends_behind(checkpoint) if name not in expired]
         if not core.leads(monotonic()):
             raise RpcError(
                 StatusCode.UNAVAILABLE, "it is stored, but this broker has since lost the election"
             )
-        return sorted(set(expired) - set(core.frontends_at(checkpoint)))
+        return sorted(ever_behind - set(core.frontends_at(checkpoint)))
+
+
+def _given_settings(text: str) -> dict[str, Any]:
+    if len(text) > MAX_SETTINGS_LENGTH:
+        cause = f"a tenant's settings may have {MAX_SETTINGS_LENGTH:,} characters"
+        raise RpcError(StatusCode.INVALID_ARGUMENT, cause)
+    given = settings_in(text)
+    if not {"keys", "key_hashes"}.isdisjoint(given):
+        raise RpcError(StatusCode.INVALID_ARGUMENT, "keys are made by `capq key create`, and not set here")
+    return given
 
 
 def _laid_over(old: TenantConfig, given: dict[str, Any]) -> TenantConfig:
-    tree, budget = old.model_dump(exclude_defaults=True), given.get("budget")
-    if isinstance(budget, dict) and old.budget and not {"tokens", "spend"}.isdisjoint(budget):
-        tree["budget"] = {"per": old.budget.per}  # The new amount may be in the other unit.
+    if isinstance(budget := given.get("budget"), dict):
+        kept = old.budget.model_dump(exclude_defaults=True) if old.budget else {}
+        if budget.get("tokens") is not None or budget.get("spend") is not None:
+            kept |= {"tokens": None, "spend": None}  # The new amount may be in the other unit.
+        given = given | {"budget": _with_defaults_restored(kept | budget, BudgetConfig)}
+    tree = _with_defaults_restored(old.model_dump(exclude_defaults=True) | given, TenantConfig)
     try:
-        return TenantConfig.model_validate({k: v for k, v in merged(tree, given).items() if v is not None})
+        return TenantConfig.model_validate(tree)
     except ValidationError as error:
-        raise invalid_setting(error) from None
+        cause = explain(error, Document({}), TenantConfig)
+        raise RpcError(StatusCode.INVALID_ARGUMENT, cause[:MAX_CAUSE_LENGTH]) from None
+
+
+def _with_defaults_restored(tree: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:
+    """Drops the settings that are null. A misspelt one stays, so that it is refused."""
+    return {key: value for key, value in tree.items() if value is not None or key not in section.model_fields}
+
+
+def _check_spelling(named: set[str], pools: set[str]) -> None:
+    """Refuses only a near miss of a pool's name, as the configuration does, since a pool may come later."""
+    for pool in sorted(named - pools):
+        if close := get_close_matches(pool, pools, n=1, cutoff=0.7):
+            cause = f"pools: there is no pool {pool!r}; did you mean {close[0]!r}?"
+            raise RpcError(StatusCode.INVALID_ARGUMENT, cause)
 
 
 def _no_tenant(name: str) -> RpcError:

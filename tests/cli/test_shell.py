@@ -68,9 +68,10 @@ def imported_by(*arguments):
 def test_help_and_status_import_no_library_of_the_servers():
     port = ReservedPort()
     for_help, for_status = imported_by("--help"), imported_by("status", "--broker", port.address)
+    for_others = [imported_by(*line.split(), "--broker", port.address) for line in ("usage", "key create a")]
     port.close()
 
     assert "click" in for_help
     assert for_help.isdisjoint({*SERVER_LIBRARIES, "grpc", "rich", "asyncio"})
     assert "grpc" in for_status
-    assert for_status.isdisjoint(SERVER_LIBRARIES)
+    assert for_status.union(*for_others).isdisjoint({*SERVER_LIBRARIES, "sqlalchemy"})

@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from capq.net.addresses import BROKER_PORT, broker_addresses
 from capq.net.channels import BrokerAddress, secret_metadata
@@ -21,7 +22,13 @@ from capq.v1 import broker_pb2, broker_pb2_grpc
 from capq.v1.broker_pb2 import GetStatusResponse
 
 CALL_S = 5.0
+STORE_CALL_S = 120.0
 STRAGGLERS_S = 0.5
+MAX_NAMED = 10
+
+_METHODS = broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods_by_name
+# These wait for the store, and a change also for a silent frontend's session to end.
+_STORE_METHODS = {"GetUsage", "SetTenant", "RemoveTenant", "CreateKey", "SetKey", "ListKeys"}
 
 
 class Remote:
@@ -61,6 +68,17 @@ class Remote:
         poll = self._poll()
         return self._call(poll, poll.leader or min(poll.standbys), method, fields)
 
+    def change(self, method: str, **fields: Any) -> Any:
+        """Makes a call that changes tenants or keys, and warns of the frontends that lack the change."""
+        answer = self.call(method, **fields)
+        if behind := answer.frontends_behind:
+            from capq.cli.plain_text import printable
+
+            more = f" and {len(behind) - MAX_NAMED:,} more" * (len(behind) > MAX_NAMED)
+            cause = "these frontends are out of touch, and go on without the change until they are back"
+            click.echo(f"Warning: {cause}: {printable(', '.join(behind[:MAX_NAMED]))}{more}", err=True)
+        return answer
+
     def call_all(self, method: str, **fields: Any) -> Any:
         """Makes a call that standbys should hear too, and returns the leader's answer."""
         poll = self._poll(linger_s=STRAGGLERS_S)
@@ -83,19 +101,24 @@ class Remote:
 
     def _call(self, poll: Poll, broker: BrokerAddress, method: str, fields: dict[str, Any]) -> Any:
         with broker.channel(grpc, self._tls) as channel:
-            call = _start(channel, method, fields, CALL_S)
+            call = _start(channel, method, fields, STORE_CALL_S if method in _STORE_METHODS else CALL_S)
             if not call.exception():
                 return call.result()
         if broker in poll.standbys and call.code().name == "UNAVAILABLE":
             raise click.ClickException(
                 f"only standbys answer at {', '.join(self._addresses)}: {call.details()}"
             )
+        if call.code().name == "UNIMPLEMENTED":
+            raise click.ClickException(f"the broker at {broker.name} is too old for this command; upgrade it")
         raise click.ClickException(str(call.details()))
 
 
 def _start(channel: grpc.Channel, method: str, fields: dict[str, Any], timeout_s: float | None) -> Any:
     """Starts a call. Returns a future, or for a method that streams, its answers."""
-    request = getattr(broker_pb2, f"{method}Request")(**fields)
+    try:
+        request = GetMessageClass(_METHODS[method].input_type)(**fields)
+    except UnicodeError:
+        raise click.ClickException("an argument is not valid UTF-8") from None
     try:
         metadata = secret_metadata(os.environ.get("CAPQ_TOKEN"))
     except ValueError as error:

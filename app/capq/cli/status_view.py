@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from capq.broker.election.state import ElectionState
+from capq.cli.budget_view import budget_table, budget_use
 from capq.cli.views import Sanitized, Shortened, seconds, table
 from capq.protocol.enums import ReplicaState
 from capq.protocol.messages import LOST_STATES
@@ -29,7 +30,9 @@ _SUSPECTS = {
     pb.SUSPECT_TENANT: "Tenants",
     pb.SUSPECT_CACHE: "Cache",
     pb.SUSPECT_FRONTEND: "Frontends",
+    pb.SUSPECT_STORE: "Store",
 }
+_NAMED_ONLY_IF_FOUND = (pb.SUSPECT_FRONTEND, pb.SUSPECT_STORE)
 _OK, _CHECK, _TROUBLE = ("ok", "green"), ("CHECK", "bold yellow"), ("TROUBLE", "bold red")
 _STATE_STYLES = {ReplicaState.UP: "green"} | dict.fromkeys(LOST_STATES, "red")
 _NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
@@ -55,6 +58,8 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
         parts += ["", _target_table(status.targets, width)]
     if status.tenants:
         parts += ["", (_usage_table if width >= WIDE else _tenant_table)(status.tenants)]
+    if any(each.HasField("budget") for each in status.tenants):
+        parts += ["", budget_table(status.tenants)]
     return Sanitized(*parts, *([] if status.pools else [_NO_POOLS]))
 
 
@@ -139,7 +144,7 @@ def _verdict(status: pb.GetStatusResponse) -> Text:
     for suspect, name in _SUSPECTS.items():
         found = [each for each in status.findings if each.suspect == suspect]
         verdict = _OK if not found else _TROUBLE if any(each.severe for each in found) else _CHECK
-        if found or suspect != pb.SUSPECT_FRONTEND:
+        if found or suspect not in _NAMED_ONLY_IF_FOUND:
             line.append(f"{name} ", style="bold").append(*verdict).append("   ")
     sessions = f"{status.sessions:,} session{'s' * (status.sessions != 1)}"
     return line.append(f"{sessions}, {_form(status)}", style="dim")
@@ -284,7 +289,8 @@ def _target_table(targets: Sequence[pb.TargetStatus], width: int) -> Table:
 
 def _tenant_table(tenants: Sequence[pb.TenantStatus]) -> Table:
     columns = ("Weight", "In flight", "Waiting", "Requests/s", "Over rate/s", "Hits")
-    rows = table("Tenant", *columns, numbers_from=1)
+    has_budgets = any(each.HasField("budget") for each in tenants)
+    rows = table("Tenant", *columns, *["Budget"] * has_budgets, numbers_from=1)
     for column in rows.columns[1:]:
         column.no_wrap = True
     for tenant in tenants:
@@ -297,6 +303,7 @@ def _tenant_table(tenants: Sequence[pb.TenantStatus]) -> Table:
             _rate(recent.requests, recent),
             _rate(recent.refusals, recent),
             _hits(recent),
+            *[budget_use(tenant)] * has_budgets,
         )
     return rows
 

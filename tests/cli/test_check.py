@@ -13,6 +13,10 @@ from testbed.waiting import PATIENCE_S
 pytestmark = pytest.mark.anyio
 
 SECRET = "sk-never-shown"
+POOL = "pools: {a: {replicas: [x:1]}}"
+BUDGET = "tenants: {a: {budget: {spend: 5}}}"
+ISSUER = "issuers: [{issuer: 'https://sso.test', audience: capq, tenant_claim: team}]"
+OPEN = "pools: {a: {replicas: ['https://x:1'], api_key: k}}, frontend: {host: 0.0.0.0}"
 
 
 async def llama(lab, **options):
@@ -132,6 +136,40 @@ async def test_offline_it_calls_nothing_and_only_strict_fails_for_a_warning(lab)
     assert replica.connections_made == 0
 
 
+async def test_a_budget_needs_a_store_which_is_not_created(lab, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(lab.directory / "state"))
+    lab.configure(pools={"chat": {"replicas": [await llama(lab)]}}, tenants={"a": {"budget": {"tokens": 5}}})
+
+    without = await check("--config", lab.config_file, "--store", "none")
+
+    assert (without.exit_code, "error: the budget of tenant 'a'" in without.output) == (1, True)
+    for store in ([], ["--store", lab.directory / "store.db"]):
+        assert "nothing wrong" in (await check("--config", lab.config_file, *store)).output
+    assert list(lab.directory.iterdir()) == [lab.config_file]
+
+
+async def test_a_price_that_no_request_would_be_charged_is_named(lab):
+    pools = {
+        "chat": {"replicas": [await llama(lab)], "aliases": {"gpt": "tiny"}},
+        "idle": {"models": ["rare"]},
+        "cloud": {"provider": True, "replicas": [await lab.replica()]},
+    }
+    models = {
+        "big": {"targets": [{"pool": "cloud", "model": "hosted-1"}]},
+        "claude-*": {"targets": [{"pool": "cloud"}]},
+    }
+    charged, unused = ["tiny", "ti*", "rare", "hosted-1", "claude-5", "*"], ["gpt", "big", "hosted-l", "x*"]
+    prices = {name: {"input": 1} for name in charged + unused}
+
+    async def named():
+        lab.configure(pools=pools, models=models, prices=prices)
+        return re.findall(r"warning: price (\S+):", (await check("--config", lab.config_file)).output)
+
+    assert await named() == sorted(unused)
+    pools["silent"] = {"replicas": [await lab.replica(models=[])]}
+    assert await named() == []
+
+
 async def test_invalid_settings_name_their_line(lab):
     lab.config_file.write_text("pools:\n  chat:\n    replica: [gpu-1:8000]\n")
 
@@ -155,6 +193,13 @@ async def test_invalid_settings_name_their_line(lab):
         ("pools: {a: {replicas: [x:1], aliases: {'claude-*': coder}}}", "no wildcard, so claude-* matches"),
         ("pools: {a: {replicas: [x:1], allow_paths: [/v1/*/x]}}", "no wildcard, so /v1/*/x matches"),
         ("pools: {a: {replicas: [x:1], aliases: {fast: big, big: coder}}}", "alias fast stands for big"),
+        ("{broker: {store: none}, tenants: {a: {}}}", "tenant a: it has no key, and there is no store"),
+        (f"{{{POOL}, tenants: {{a: {{}}}}}}", None),
+        (f"{{broker: {{store: none}}, tenants: {{a: {{}}}}, {ISSUER}}}", None),
+        (f"{{{POOL}, {BUDGET}}}", "tenant a: its budget is of money, but no model costs any"),
+        (f"{{{POOL}, {BUDGET}, prices: {{'*': {{output: 1}}}}}}", None),
+        (f"{{{OPEN}}}", "error: on 0.0.0.0, anyone who can reach this frontend"),
+        (f"{{{OPEN}, {ISSUER}}}", None),
         ("frontend: {broker: 'b:7771'}", None),
         ("pools: {cloud: {replicas: ['cloud:8000'], allow_paths: [/own/*], aliases: {a: a}}}", None),
     ],

@@ -34,7 +34,7 @@ _VARIABLES = {
 _ALL_VARIABLES = (
     *("ACCESS_LOG", "ADMIN_PORT", "BROKER", "BROKER_HOST", "BROKER_PORT", "CAPACITY", "CONFIG", "ELECT"),
     *("GRPC_PORT", "HOST", "INSECURE", "ON_BROKER_LOSS", "PORT", "RECORD_TRACE", "RUN_DIR", "TRACES"),
-    *("WORKERS", "ZONE", *(name.removeprefix("CAPQ_") for name in _VARIABLES)),
+    *("STORE", "WORKERS", "ZONE", *(name.removeprefix("CAPQ_") for name in _VARIABLES)),
 )
 CAPACITY_RANGE = click.IntRange(1, MAX_COUNT)
 _MIN_SIMILARITY = 0.75  # difflib gives this ratio to PORT with two letters swapped.
@@ -57,8 +57,8 @@ class Flag:
 
     def complete(self, context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
         """Offers completions to the shell. Click cannot derive them, since only the schema knows the type."""
-        if self.metavar in ("FILE", "DIR"):
-            return click.Path(file_okay=self.metavar == "FILE").shell_complete(context, parameter, start)
+        if self.metavar in ("FILE", "URL|FILE", "DIR"):
+            return click.Path(file_okay=self.metavar != "DIR").shell_complete(context, parameter, start)
         return [word for word in self.metavar.split("|") if "|" in self.metavar and word.startswith(start)]
 
 
@@ -67,6 +67,9 @@ CAPACITY = Flag(
     ("defaults.capacity", "pools.*.capacity"),
     "N",
     "The most requests open on each replica. [default: read from the engine, or learned]",
+)
+STORE = Flag(
+    "--store", ("broker.store",), "URL|FILE", "Where usage and keys are kept. [default: in --run-dir]"
 )
 
 

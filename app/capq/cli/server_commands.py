@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from capq.cli.options import CAPACITY, Flag, with_settings
+from capq.cli.options import CAPACITY, STORE, Flag, with_settings
 
 if TYPE_CHECKING:
     from capq.config.sources import Sources
@@ -34,7 +34,7 @@ _FRONTEND_FLAGS = (
 )
 _BROKER_FLAGS = (
     Flag("--admin-port", ("broker.admin_port",), "PORT", "For the dashboard and metrics. [default: 7772]"),
-    Flag("--store", ("broker.store",), "URL|FILE", "Where usage and keys are kept. [default: in --run-dir]"),
+    STORE,
     Flag("--insecure", ("broker.insecure",), "", "Trust the network: need no CAPQ_TOKEN, tenants or TLS."),
     Flag(
         "--record-trace",

@@ -29,7 +29,8 @@ def broker_obstacles(config: Config, *, has_frontend: bool) -> Iterator[str]:
 def exposed_secrets(config: Config, *, has_frontend: bool) -> Iterator[str]:
     """Yields the ways in which strangers could use or overhear the replicas' keys and etcd's password."""
     broker = config.broker
-    is_open = has_frontend and config.frontend.lets_anyone_in and not (config.tenants or broker.insecure)
+    needs_keys = bool(config.tenants or config.issuers)
+    is_open = has_frontend and config.frontend.lets_anyone_in and not (needs_keys or broker.insecure)
     if is_open and any(map(exposure.has_keys, config.pools.values())):
         yield f"on {config.frontend.host}, {OPEN_FRONTEND}"
     yield from exposure.of_pools(broker, config.pools)

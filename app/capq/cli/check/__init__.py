@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 
 import click
 
-from capq.cli.options import CAPACITY, with_settings
+from capq.cli.options import CAPACITY, STORE, with_settings
 
 if TYPE_CHECKING:
     from capq.config.sources import Sources
 
 
 @click.command(short_help="Check a configuration, probe its replicas, and say what looks wrong.")
-@with_settings(CAPACITY, takes_urls=True)
+@with_settings(CAPACITY, STORE, takes_urls=True)
 @click.option("--offline", is_flag=True, help="Only validate: no discovery, no probes, no TLS files.")
 @click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
 def check(sources: Sources, offline: bool, strict: bool) -> None:
     """Check a configuration, and ask each replica for its engine, models and capacity.
 
-    It sends no inference request, and needs no running broker. It exits with 1 if it finds an error.
+    It sends no inference request, opens no store, and needs no broker. It exits with 1 if it finds an error.
 
     \b
     capq check --config capq.yaml

@@ -12,10 +12,17 @@ from capq.cli.check.survey import Socket, Survey
 from capq.config.models import ModelConfig
 from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
+from capq.config.tenants import TenantConfig
 from capq.engines import engine_named
-from capq.engines.models import ModelNames
+from capq.engines.models import ModelNames, matches
 from capq.net.addresses import is_loopback, replica_key
-from capq.process.preflight import broker_host_obstacles, exposed_secrets, frontend_obstacles, unguarded_ports
+from capq.process.preflight import (
+    broker_host_obstacles,
+    exposed_secrets,
+    frontend_obstacles,
+    store_obstacles,
+    unguarded_ports,
+)
 from capq.protocol.messages import DECODE, PREFILL
 
 MAX_NAMED = 5
@@ -35,6 +42,7 @@ def in_settings(config: Config) -> Iterator[Finding]:
     broker = config.broker
     yield from (Finding("error", text) for text in unguarded_ports(config))
     yield from (Finding("error", text) for text in exposed_secrets(config, has_frontend=True))
+    yield from (Finding("error", text) for text in store_obstacles(config))
     is_shared = not is_loopback(broker.host or "127.0.0.1")
     if is_shared and broker.insecure and not broker.checks_callers:
         yield Finding("warning", f"anyone who can reach the broker on {broker.host} controls the fleet")
@@ -55,12 +63,18 @@ def in_settings(config: Config) -> Iterator[Finding]:
         ):
             yield Finding("warning", f"pool {name}: it is a provider, and no tenant's `pools` names it")
     for name, tenant in config.tenants.items():
-        if unknown := [pool for pool in tenant.pools if pool not in config.pools]:
-            yield Finding("warning", f"tenant {name}: there is no pool {abbreviate(unknown)}")
-        if not tenant.all_key_hashes and not config.frontend.tenant_header:
-            yield Finding(
-                "warning", f"tenant {name}: it has no key, so only callers of the broker can use it"
-            )
+        yield from (Finding("warning", f"tenant {name}: {text}") for text in _about_tenant(tenant, config))
+
+
+def _about_tenant(tenant: TenantConfig, config: Config) -> Iterator[str]:
+    if unknown := [pool for pool in tenant.pools if pool not in config.pools]:
+        yield f"there is no pool {abbreviate(unknown)}"
+    has_other_way_in = config.broker.has_store or config.issuers or config.frontend.tenant_header
+    if not (tenant.all_key_hashes or has_other_way_in):
+        yield "it has no key, and there is no store to keep one, so only callers of the broker can use it"
+    is_money = tenant.budget and tenant.budget.spend is not None
+    if is_money and not any(each.input or each.cached or each.output for each in config.prices.values()):
+        yield "its budget is of money, but no model costs any, so it limits nothing; set `prices`"
 
 
 def _about_targets(model: ModelConfig, config: Config) -> Iterator[str]:
@@ -146,6 +160,24 @@ def in_targets(config: Config, survey: Survey) -> Iterator[Finding]:
         if (names := listed[pool]).listed and not names.find(model):
             cause = f"no replica of pool {pool} lists {model}; they list {abbreviate(sorted(names.listed))}"
             yield Finding("warning", f"{subject}: {cause}")
+
+
+def in_prices(config: Config, survey: Survey) -> Iterator[Finding]:
+    """Finds the prices that no request would be charged, as far as the pools tell their models."""
+    served: set[str] = set()  # A target that passes on the client's name adds a wildcard.
+    for pool in survey.fleet.pools:
+        settings = pool.settings
+        names = {model for each in pool.replicas for model in each.facts.models}.union(settings.models)
+        if not (names or settings.provider):
+            return  # It may serve any name.
+        served |= names.union(settings.aliases.values())
+    for name, entry in config.models.items():
+        served.update(target.model or name for target in entry.targets)
+    for priced in config.prices:
+        if priced != "*" and not any(matches(priced, each) or matches(each, priced) for each in served):
+            cause = "no pool lists that model and no target names it, and a price is of the model that serves"
+            known = f"; those are {abbreviate(sorted(served))}" if served else ""
+            yield Finding("warning", f"price {priced}: {cause}{known}")
 
 
 def in_shared_caches(config: Config, survey: Survey) -> Iterator[Finding]:

@@ -35,6 +35,7 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
             *findings.on_this_host(config),
             *findings.in_fleet(seen),
             *findings.in_targets(config, seen),
+            *findings.in_prices(config, seen),
             *findings.in_shared_caches(config, seen),
         ]
     for level, text in sorted(found, key=lambda finding: finding.level):

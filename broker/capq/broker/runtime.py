@@ -66,7 +66,7 @@ class Runtime:
             secrets.token_hex(8), settings, self._pools(), monotonic(), recover=recover, has_store=bool(place)
         )
         self.core.set_clock(time(), monotonic())
-        self._keeper = Keeper(place, self.core, self._apply_tenants, self.flush) if place else None
+        self._keeper = Keeper(place, run_dir, self.core, self._apply_tenants, self.flush) if place else None
         self._apply_tenants()
         self._apply_names()
         self.discovery = Discovery(overlay, self.core.views, self.apply_overlay)
@@ -314,7 +314,7 @@ class Runtime:
             self.leadership_changed.set()
             self._elector.log_leadership()
             if self._keeper:
-                self._keeper.wake()
+                self._keeper.leadership_changed()
 
     async def _answer(self, link: Link, question: UsageQuestion) -> None:
         answer = UsageAnswer(question.number, UsageTable())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -13,6 +14,13 @@ from capq.net.addresses import BROKER_PORT
 
 NO_STORE = "none"
 
+# It has one reading only, so that no part of a password can pass for a host or a database, and be shown.
+_POSTGRES_URL = re.compile(
+    r"([^@/?]*@)?((\[[^@/?\]]+\]|[^@/?:,\[]*)(:\d{1,5})?(,|(?=[/?]|$)))+(/[^@?]*)?(\?[^@]*)?", re.DOTALL
+)
+_BAD_ESCAPE = re.compile(r"%(?![0-9a-fA-F]{2})|%00")
+_MEANT_FOR_POSTGRES = re.compile(r"^postgres(ql)?:|password\s*=|:[^/]*@", re.IGNORECASE)
+
 
 def is_postgres(place: str) -> bool:
     return place.startswith("postgresql://")
@@ -20,12 +28,15 @@ def is_postgres(place: str) -> bool:
 
 def _store_place(text: str) -> str:
     scheme, mark, rest = (text := text.strip()).partition("://")
-    if not mark and text:
+    if not mark and text and not _MEANT_FOR_POSTGRES.search(text):
         return NO_STORE if text.lower() == NO_STORE else text
     if scheme.lower() == "sqlite" and rest.startswith("/"):
         return rest[1:]
     if scheme.lower().partition("+")[0] not in ("postgres", "postgresql"):
         raise ValueError("expected postgresql://USER:PASSWORD@HOST/DATABASE, the path of a file, or none")
+    if not _POSTGRES_URL.fullmatch(rest) or _BAD_ESCAPE.search(rest):
+        cause = "expected postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
+        raise ValueError(f"{cause}; in a password, write @ / ? % as %40 %2F %3F %25, or set PGPASSWORD")
     return f"postgresql://{rest}"
 
 

@@ -74,7 +74,8 @@ class Spool:
     async def _save(self, *, is_last: bool = False) -> None:
         usage = self._session.usage
         is_caught_up = usage.is_empty or (not is_last and time() - usage.oldest_at <= OVERDUE_S)
-        if (reports := [] if is_caught_up else usage.all()) != self._saved:
+        reports = [] if is_caught_up else usage.all()
+        if reports != self._saved or (is_last and reports):  # The file may have been deleted since.
             await to_thread.run_sync(self._replace, reports)
             self._saved = reports
 

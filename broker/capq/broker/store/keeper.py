@@ -6,14 +6,16 @@ import asyncio
 import logging
 import math
 import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from time import monotonic, time
 from typing import TypeVar
 
 import anyio
-from anyio import to_thread
 from sqlalchemy import Connection
 
 from capq.broker.changes.storage import StoreError
@@ -27,6 +29,7 @@ from capq.protocol.messages import UsageQuery, UsageTable
 LOOK_S = 1.0  # Between looks for another broker's changes, and between tries after a failure.
 FOLD_S = 600.0
 PATIENCE_S = 10.0  # A store that takes longer over one call counts as away.
+READ_PATIENCE_S = 60.0  # For a report, which may be long.
 LAST_WRITE_S = 3.0
 READERS = 2
 
@@ -38,29 +41,44 @@ class Keeper:
     """Reads the store when its broker begins to lead, and from then on writes what the core asks for."""
 
     def __init__(
-        self, place: str, core: Broker, on_roster: Callable[[], None], flush: Callable[[], None]
+        self,
+        place: str,
+        run_dir: Path | None,
+        core: Broker,
+        on_roster: Callable[[], None],
+        flush: Callable[[], None],
     ) -> None:
         self.database = Database(place)
         self.tenants: dict[str, TenantConfig] = {}  # Those of the roster.
         self.has_keys = False
-        self.trouble = ""
-        file = self.database.file
-        # A store that is lost or damaged cannot tell that keys are needed. This file beside it does.
+        self._failure = ""
+        # A store that is lost or damaged cannot tell that keys are needed. This file does.
+        file = self.database.file or (run_dir and run_dir / "store")
         self._needs_keys_file = file and file.with_name(f"{file.name}-needs-keys")
-        self._may_have_tenants = True
+        self._had_tenants = False
         self._core, self._on_roster, self._flush = core, on_roster, flush
         self._roster_change: int | None = None
         self._write: Write | None = None
         self._slots: dict[str, int] = {}  # As the store has them, or is about to.
         self._unwritten_slots: dict[str, int] = {}
         self._looked_at = self._folded_at = -math.inf
-        self._one_at_a_time, self._readers = anyio.Lock(), anyio.CapacityLimiter(READERS)
+        self._one_at_a_time, self._readers = anyio.Lock(), anyio.Semaphore(READERS)
         self._has_work = asyncio.Event()
 
     @property
     def may_lack_tenants(self) -> bool:
         """Whether tenants were added that it does not have, since the store is unread or has been lost."""
-        return self._may_have_tenants and (self._core.lacks_store or not self.tenants)
+        if self._core.lacks_store:  # Another broker may have added the first to a database.
+            return self._had_tenants or not self.database.file
+        return self._had_tenants and not self.tenants
+
+    @property
+    def trouble(self) -> str:
+        """Says why the store cannot be used, or that it is not the one that had the tenants."""
+        if self._failure or self._core.lacks_store or not self.may_lack_tenants:
+            return self._failure
+        afresh = f"delete {self._needs_keys_file} and restart" if self._needs_keys_file else "restart"
+        return f"it has lost its tenants; restore it, add one, or {afresh} to need no keys"
 
     async def run(self) -> None:
         try:
@@ -70,16 +88,19 @@ class Keeper:
                 with anyio.move_on_after(LOOK_S):
                     await self._has_work.wait()
         finally:
-            with anyio.move_on_after(LAST_WRITE_S, shield=True), suppress(StoreError):
-                await self._write_all()
-                await to_thread.run_sync(self.database.close, abandon_on_cancel=True)
+            with anyio.move_on_after(LAST_WRITE_S, shield=True):
+                with suppress(StoreError):
+                    await self._write_all()
+                await _in_thread(self.database.close)
 
-    def wake(self) -> None:
+    def leadership_changed(self) -> None:
         self._has_work.set()
+        if self._failure:  # Frontends should not wait for it to fail once more.
+            asyncio.get_running_loop().call_soon(self._go_on_unread)
 
     def write(self, write: Write) -> None:
         self._write = write
-        self.wake()
+        self._has_work.set()
 
     def replica_changed(self, replica: ReplicaView) -> None:
         """Notes what was learned of a replica, or reminds the core of it."""
@@ -93,45 +114,53 @@ class Keeper:
         """Stores a change, and gives the core the roster as it then is. Raises StoreError."""
         async with self._one_at_a_time:
             result = await self._call(self.database.write, change)
-            if is_last_tenant and self._needs_keys_file:
-                await anyio.Path(self._needs_keys_file).unlink(missing_ok=True)
+            if is_last_tenant:
+                await self._note_tenants(had_some=False)
             await self._follow_roster()
             return result
 
     async def ask(self, question: Callable[[Connection], T]) -> T:
         """Reads beside the writer. Raises StoreError."""
-        return await to_thread.run_sync(
-            self.database.read, question, abandon_on_cancel=True, limiter=self._readers
-        )
+        with anyio.move_on_after(LOOK_S if self._failure else READ_PATIENCE_S):
+            async with self._readers:
+                return await _in_thread(partial(self.database.read, question))
+        raise StoreError(self._failure or f"it has not answered in {READ_PATIENCE_S:g} s")
 
     async def write_all(self) -> None:
         """Stores all that the core has so far, unless the store is known to be in trouble."""
-        if not self.trouble:
+        if not self._failure:
             with suppress(StoreError):
                 await self._write_all()
 
     async def report(self, query: UsageQuery) -> UsageTable:
         """Adds up usage, with all that the core has so far. Raises StoreError or BadQuery."""
         await self.write_all()
-        if self.trouble and self._core.views.unstored_requests():
-            raise StoreError(f"it lacks the latest usage: {self.trouble}")
+        if self._failure and self._core.views.unstored_requests():
+            raise StoreError(f"it lacks the latest usage: {self._failure}")
         return await self.ask(lambda connection: reports.report(connection, query, int(time())))
 
     async def catch_up(self) -> None:
         """Does what is due. A failure shows in `trouble`."""
-        with suppress(StoreError):
+        try:
             async with self._one_at_a_time:
                 if self._core.lacks_store and not self._core.is_standby:
                     await self._read_all()
-                elif monotonic() >= self._looked_at + LOOK_S:
+                elif self._failure or monotonic() >= self._looked_at + LOOK_S:
                     await self._follow_roster()
                 await self._write_one()
                 # After a failure, only a write shows that all is well again.
-                if (self.trouble or monotonic() >= self._folded_at + FOLD_S) and not self._core.is_standby:
+                if (self._failure or monotonic() >= self._folded_at + FOLD_S) and not self._core.is_standby:
                     await self._fold()
-            if self.trouble:
-                self.trouble = ""
-                log.info("The store works again")
+                if self._failure:
+                    self._failure = ""
+                    log.info("The store works again")
+        except StoreError:
+            self._go_on_unread()
+
+    def _go_on_unread(self) -> None:
+        if self._core.lacks_store and not self._core.is_standby:
+            self._on_roster()
+            self._core.store_failed(monotonic())
 
     async def _read_all(self) -> None:
         core, term, at = self._core, self._core.term, int(time())
@@ -141,14 +170,10 @@ class Keeper:
             contents = StoreContents(usage.spent(connection, at), usage.latest_marks(connection), pins)
             return contents, roster.news(connection, None), memories.learned_slots(connection)
 
-        try:
-            await self._look_for_tenants()
-            contents, news, self._slots = await self._call(self.database.read, read)
-            await self._take_tenants(news)
-        except StoreError:
-            self._on_roster()
-            core.store_failed(monotonic())
-            raise
+        if self._needs_keys_file:
+            self._had_tenants |= await _in_thread(partial(os.path.exists, self._needs_keys_file))
+        contents, news, self._slots = await self._call(self.database.read, read)
+        await self._take_tenants(news)
         if core.term == term:
             core.store_read(contents, monotonic())
             self._tell_core(news)
@@ -161,20 +186,24 @@ class Keeper:
         if news.change != self._roster_change:
             await self._take_tenants(news)
             self._tell_core(news)
+        elif self.tenants:  # A cleaner of temporary files may have taken the note.
+            await self._note_tenants(had_some=True)
 
     async def _take_tenants(self, news: RosterNews) -> None:
         tenants = ({} if news.is_whole else self.tenants) | news.tenants
         kept = {name: each for name, each in tenants.items() if each}
-        if kept and self._needs_keys_file:
-            with suppress(OSError):
-                await anyio.Path(self._needs_keys_file).touch()
-        await self._look_for_tenants(was_read=True)
+        if tenants:  # A store that has no trace of any, not even of their removal, may be a new one.
+            await self._note_tenants(had_some=bool(kept))
         self.tenants, self._roster_change = kept, news.change
         self.has_keys = any(each.packed for each in news.shards) or (self.has_keys and not news.is_whole)
 
-    async def _look_for_tenants(self, *, was_read: bool = False) -> None:
-        file = self._needs_keys_file
-        self._may_have_tenants = await to_thread.run_sync(os.path.exists, file) if file else not was_read
+    async def _note_tenants(self, *, had_some: bool) -> None:
+        self._had_tenants = had_some
+        if self._needs_keys_file:
+            file = anyio.Path(self._needs_keys_file)
+            with suppress(OSError):
+                if had_some != await file.exists():
+                    await (file.touch() if had_some else file.unlink())
 
     def _tell_core(self, news: RosterNews) -> None:
         if not self._core.lacks_store:
@@ -221,10 +250,25 @@ class Keeper:
         """Runs a transaction, and notes a failure. One that is given up may still land, which is harmless."""
         try:
             with anyio.fail_after(PATIENCE_S):
-                return await to_thread.run_sync(transaction, work, abandon_on_cancel=True)
+                return await _in_thread(partial(transaction, work))
         except (StoreError, TimeoutError) as error:
             cause = str(error) or f"it has not answered in {PATIENCE_S:g} s"
-            if not self.trouble:
+            if not self._failure:
                 log.error("The store %s cannot be used: %s", self.database.shown, cause)
-            self.trouble = cause
+            self._failure = cause
             raise StoreError(cause) from None
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """Runs work in a daemon thread. One of anyio's, if a frozen store held it, would block the exit."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, name="store", daemon=True).start()
+    return await asyncio.wrap_future(result)

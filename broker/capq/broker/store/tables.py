@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from sqlalchemy import BigInteger, Column, Double, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Column, Double, Integer, MetaData, String, Table, Text
 
 VERSION = "1"
 
 metadata = MetaData()
+
+# Both databases then sort names alike, and PostgreSQL compares bytes, which is faster.
+_NAME = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 def _number(name: str) -> Column[int]:
@@ -17,19 +20,25 @@ def _text(name: str) -> Column[str]:
     return Column(name, Text, nullable=False)
 
 
-version = Table("capq_version", metadata, Column("version_num", Text, primary_key=True))
+# Alembic reads and writes it.
+version = Table("capq_version", metadata, Column("version_num", String(32), primary_key=True))
 
 # It has one row. Each transaction that writes updates it first, so those run one after another.
-state = Table("capq_state", metadata, Column("id", Integer, primary_key=True), _number("roster_changes"))
+state = Table(
+    "capq_state",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    _number("roster_changes"),
+)
 
 # Each request is in three rows: its hour's, its day's and its month's. So a long report reads few rows, and
 # folding only deletes.
 usage = Table(
     "capq_usage",
     metadata,
-    Column("period", Text, primary_key=True),
+    Column("period", _NAME, primary_key=True),
     Column("start", BigInteger, primary_key=True),
-    *(Column(name, Text, primary_key=True) for name in ("tenant", "key", "model", "pool")),
+    *(Column(name, _NAME, primary_key=True) for name in ("tenant", "key", "model", "pool")),
     *map(_number, ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "estimated_requests")),
     Column("spend", Double, nullable=False),
     sqlite_with_rowid=False,

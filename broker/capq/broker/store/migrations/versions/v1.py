@@ -14,13 +14,16 @@ def upgrade() -> None:
     def texts(names: str, *, is_key: bool = False) -> list[Column[str]]:
         return [Column(name, Text, nullable=False, primary_key=is_key) for name in names.split()]
 
-    op.create_table("capq_state", Column("id", Integer, primary_key=True), *numbers("roster_changes"))
+    bytewise = Text().with_variant(Text(collation="C"), "postgresql")
+    op.create_table(
+        "capq_state", Column("id", Integer, primary_key=True, autoincrement=False), *numbers("roster_changes")
+    )
     op.execute("INSERT INTO capq_state VALUES (1, 0)")
     op.create_table(
         "capq_usage",
-        *texts("period", is_key=True),
+        Column("period", bytewise, primary_key=True),
         Column("start", BigInteger, primary_key=True),
-        *texts("tenant key model pool", is_key=True),
+        *[Column(name, bytewise, primary_key=True) for name in ("tenant", "key", "model", "pool")],
         *numbers("requests prompt_tokens cached_tokens output_tokens estimated_requests"),
         Column("spend", Double, nullable=False),
         sqlite_with_rowid=False,

@@ -113,7 +113,8 @@ def _folder(config: Config, command: Command, file: Path | None, stack: ExitStac
         return run_dir.path
     if has_broker and (broker.elect or not broker.has_store):
         return None
-    return stack.enter_context(state_folder(config, file, has_broker=has_broker))
+    port_flag = "--broker-port" if command == "serve" else "--port"
+    return stack.enter_context(state_folder(config, file, has_broker=has_broker, port_flag=port_flag))
 
 
 def _obstacles(config: Config, command: Command) -> Iterator[str]:

@@ -10,22 +10,29 @@ from __future__ import annotations
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+import click
+
 from capq.config.schema import Config
 from capq.net.addresses import replica_key
 from capq.net.locks import try_lock
+from capq.process.listening import listen
 
 NAMES_FILE = "started-with"
+EXIT_WAIT_S = 10.0
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def state_folder(config: Config, file: Path | None, *, has_broker: bool) -> Iterator[Path | None]:
+def state_folder(
+    config: Config, file: Path | None, *, has_broker: bool, port_flag: str
+) -> Iterator[Path | None]:
     """Holds the folder within the block. It yields None if there can be none, as on a read-only disk."""
     server = config.broker if has_broker else config.frontend
     address = re.sub(r"[^\w.]+", "-", f"{server.host or '127.0.0.1'}-{server.port}").strip("-")
@@ -37,7 +44,19 @@ def state_folder(config: Config, file: Path | None, *, has_broker: bool) -> Iter
     with ExitStack() as stack:
         try:
             root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "capq"
-            folder: Path | None = _claim(root, address, names, stack)
+            known = _known(root, address, names)
+            if known and not has_broker:  # Frontends can share one, since each worker has its own in it.
+                folder: Path | None = known[0]
+            elif known and server.port:
+                if not try_lock(known[0], stack):
+                    listen(server.host or "127.0.0.1", server.port, port_flag)[0].close()
+                    _wait_for_lock(known[0], stack)
+                folder = known[0]
+            else:
+                free = next((each for each in known if try_lock(each, stack)), None)
+                folder = free or _new(root, address, stack)
+            if folder:
+                _note(folder, names, is_known=folder in known)
         except (OSError, RuntimeError) as error:
             log.warning("Nothing will be kept over a restart, since there is no --run-dir, and: %s", error)
             folder = None
@@ -51,18 +70,41 @@ def _names(config: Config, file: Path | None) -> set[str]:
     return urls or {f"folder {Path.cwd()}"}
 
 
-def _claim(root: Path, address: str, names: set[str], stack: ExitStack) -> Path:
+def _known(root: Path, address: str, names: set[str]) -> list[Path]:
+    """Lists the folders that may be its own, that with the most names in common first."""
+    shared = {
+        each.parent: len(names & _read(each)) for each in sorted(root.glob(f"{address}_*/{NAMES_FILE}"))
+    }
+    return sorted((folder for folder in shared if shared[folder]), key=lambda folder: -shared[folder])
+
+
+def _wait_for_lock(folder: Path, stack: ExitStack) -> None:
+    """Waits for a predecessor that has freed its port to exit. A new folder would lack the keys."""
+    deadline = time.monotonic() + EXIT_WAIT_S
+    while not try_lock(folder, stack):
+        if time.monotonic() > deadline:
+            raise click.ClickException(f"another capq still uses {folder}; stop it, or name a --run-dir")
+        time.sleep(0.05)
+
+
+def _new(root: Path, address: str, stack: ExitStack) -> Path:
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    known = [each.parent for each in sorted(root.glob(f"{address}_*/{NAMES_FILE}")) if names & _read(each)]
-    folder, numbers = next((each for each in known if try_lock(each, stack)), None), count(1)
-    while not folder:
+    numbers = count(1)
+    while True:
         with suppress(FileExistsError):
-            (new := root / f"{address}_{next(numbers)}").mkdir(mode=0o700)
-            folder = new if try_lock(new, stack) else None
-    if _read(folder / NAMES_FILE) != names:
-        (draft := folder / f"{NAMES_FILE}.new").write_bytes(b"\n".join(map(os.fsencode, sorted(names))))
-        draft.replace(folder / NAMES_FILE)
-    return folder
+            (folder := root / f"{address}_{next(numbers)}").mkdir(mode=0o700)
+            if try_lock(folder, stack):
+                return folder
+
+
+def _note(folder: Path, names: set[str], *, is_known: bool) -> None:
+    try:
+        if _read(folder / NAMES_FILE) != names:
+            (draft := folder / f"{NAMES_FILE}.new").write_bytes(b"\n".join(map(os.fsencode, sorted(names))))
+            draft.replace(folder / NAMES_FILE)
+    except OSError:
+        if not is_known:  # A full disk must not cost a server the store that it has.
+            raise
 
 
 def _read(path: Path) -> set[str]:

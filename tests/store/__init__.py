@@ -1,0 +1,1 @@
+"""The store on real SQLite and PostgreSQL: what it adds up, its format, and what it outlasts."""

@@ -403,6 +403,7 @@ class StoreStatus(google.protobuf.message.Message):
     TROUBLE_FIELD_NUMBER: builtins.int
     IS_UNREAD_FIELD_NUMBER: builtins.int
     UNSTORED_REQUESTS_FIELD_NUMBER: builtins.int
+    IS_LOST_FIELD_NUMBER: builtins.int
     place: builtins.str
     """A path, or a URL without its password. It is empty if the broker has no store."""
     trouble: builtins.str
@@ -411,6 +412,8 @@ class StoreStatus(google.protobuf.message.Message):
     """The broker has not been able to read it, so it knows neither budgets nor the tenants and keys in it."""
     unstored_requests: builtins.int
     """The requests whose usage the broker has yet to store."""
+    is_lost: builtins.bool
+    """It has no run-time tenants, though it had some. `trouble` is then set too."""
     def __init__(
         self,
         *,
@@ -418,8 +421,9 @@ class StoreStatus(google.protobuf.message.Message):
         trouble: builtins.str = ...,
         is_unread: builtins.bool = ...,
         unstored_requests: builtins.int = ...,
+        is_lost: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["is_unread", b"is_unread", "place", b"place", "trouble", b"trouble", "unstored_requests", b"unstored_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_lost", b"is_lost", "is_unread", b"is_unread", "place", b"place", "trouble", b"trouble", "unstored_requests", b"unstored_requests"]) -> None: ...
 
 global___StoreStatus = StoreStatus
 
@@ -646,7 +650,9 @@ class TenantStatus(google.protobuf.message.Message):
 
     @property
     def budget(self) -> global___BudgetStatus:
-        """Left out if it has none, or if what it has spent is not known."""
+        """Left out if it has none, or if what it has spent is not known. A pool's tenant has it only while its
+        waiters there wait for that budget.
+        """
 
     def __init__(
         self,

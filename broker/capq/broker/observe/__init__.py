@@ -6,6 +6,7 @@ status.py        pools, replicas and tenants as the messages of GetStatus
 activity.py      what happened between two views
 findings.py      what looks wrong in each pool, and what to do about it
 crowding.py      which tenant causes a queue
+budget_findings.py, store_findings.py   the findings that belong to no pool
 autoscaling.py   how many replicas each pool wants
 admin_http.py    the port of the dashboard/ and of metrics.py
 replica_log.py, recorder.py   the log of replicas' states, and the trace for `capq simulate`

@@ -86,18 +86,23 @@ def _by_role(pool: PoolView) -> dict[str, PoolView]:
         each.in_flight < each.limit and not (each.load and (each.load.kv_use or 0) >= FULL_KV)
         for each in decoders
     )
-    waiting, pool = pool.waiting - pool.in_line, replace(pool, in_flight=0, in_line=0)
+    waiting, pool = _waiting_for_slots(pool), replace(pool, in_flight=0, in_line=0, awaiting_budget=0)
     return {
         PREFILL: replace(pool, replicas=prefillers, waiting=waiting * has_room),
         DECODE: replace(pool, replicas=decoders, waiting=waiting * (not has_room), cache_shortfall=0.0),
     }
 
 
+def _waiting_for_slots(pool: PoolView) -> int:
+    """Leaves out those in line, whose lack of memory is counted apart, and those that no replica can help."""
+    return max(0, pool.waiting - pool.in_line - pool.awaiting_budget)
+
+
 def _load(pool: PoolView, capacity: float) -> float:
     """Says how many replicas of that capacity the pool's requests would fill now."""
     # The first counts those on removed replicas, and the second those of pools that share its replicas.
     running = max(pool.in_flight, sum(replica.in_flight for replica in pool.replicas))
-    waiting = pool.waiting - pool.in_line  # Those in line lack memory, which the caller counts.
+    waiting = _waiting_for_slots(pool)
     by_slots = (running + waiting) / capacity
     working = sum(1 for replica in pool.replicas if replica.in_flight)
     if not working:

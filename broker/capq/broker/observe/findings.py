@@ -11,7 +11,9 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from capq.broker.core import BOUNDS_S
+from capq.broker.observe.budget_findings import advice_for_reservations, budget_findings
 from capq.broker.observe.crowding import crowding
+from capq.broker.observe.store_findings import store_findings
 from capq.engines import PROVIDER
 from capq.protocol.enums import ReplicaState
 from capq.protocol.messages import DECODE, LOST_STATES, PREFILL
@@ -77,7 +79,7 @@ def findings(status: pb.GetStatusResponse, *, has_rivals: bool) -> list[pb.Findi
             is_minor = kind > last_severe  # A cause is as urgent as its symptom.
             ranked.setdefault(text, (is_minor, kind, finding))
     ordered = [finding for *_, finding in sorted(ranked.values(), key=lambda each: each[:2])]
-    return [*_frontends(status), *_cut(ordered)]
+    return [*_frontends(status), *store_findings(status), *_cut([*ordered, *budget_findings(status)])]
 
 
 def _cut(ordered: list[pb.Finding]) -> Iterator[pb.Finding]:
@@ -171,6 +173,8 @@ def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
     is_queueing = pool.longest_wait_s > LONG_WAIT_S or pool.recent.queue_refusals
     if not pool.capacity or ailing >= MUCH_OF_A_POOL * len(pool.replicas):
         advice = "See to its replicas first."
+    elif reservations := advice_for_reservations(pool):
+        advice = reservations
     elif has_rivals and is_queueing and (crowd := crowding(pool)):
         advice = f"See to tenant {_tenant(crowd.tenant)} first, or add replicas."
         text = f"Tenant {_tenant(crowd.tenant)} {crowd.behaviour}."

@@ -143,11 +143,8 @@ class Observer:
             leader=self.election.leader,
             election_trouble=self.election.trouble,
             pool_names=[pool.name for pool in fleet.pools],
+            store=self.store(),
         )
-        if keeper := self.keeper:
-            answer.store.place, answer.store.trouble = keeper.database.shown, keeper.trouble
-            answer.store.is_unread = self.core.lacks_store and not self.core.is_standby
-            answer.store.unstored_requests = self.core.views.unstored_requests()
         pools = [pool for pool in fleet.pools if only_pool in (WHOLE_FLEET, pool.name)]
         for pool in pools:
             self._add_pool(answer, pool, recent, span_s)
@@ -180,6 +177,17 @@ class Observer:
             lately = recent[tenant.identity]
             if tenant.in_flight or tenant.waiting or lately.requests or lately.refusals:
                 lately.describe(add_tenant(row, tenant).recent, span_s)
+
+    def store(self) -> pb.StoreStatus | None:
+        if not (keeper := self.keeper):
+            return None
+        return pb.StoreStatus(
+            place=keeper.database.shown,
+            trouble=keeper.trouble,
+            is_unread=self.core.lacks_store and not self.core.is_standby,
+            is_lost=keeper.may_lack_tenants and not (self.core.lacks_store or self.core.is_standby),
+            unstored_requests=self.core.views.unstored_requests(),
+        )
 
     def lags(self, pool: PoolView) -> dict[str, Lag]:
         return self.core.views.lags(pool.name, self.now())

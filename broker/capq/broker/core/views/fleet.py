@@ -21,7 +21,7 @@ from capq.broker.core.targets import Targets
 from capq.broker.core.tenants.accounts import Tenants, UsageTotals
 from capq.broker.core.tenants.usage import OTHER_MODELS
 from capq.broker.core.views.lag import Lag, lags
-from capq.broker.core.views.waits import obstacle
+from capq.broker.core.views.waits import awaiting_budget, obstacle
 from capq.broker.core.waiting import WaitingLeases
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
@@ -103,6 +103,7 @@ class PoolView(View, frozen=True, eq=False, gc=False):
     cache_accuracy: float | None
     in_line: int  # The waiters whose conversations wait for a place in the caches.
     cache_shortfall: float  # The share of the caches that those need.
+    awaiting_budget: int  # The waiters that a free slot would not help, since their budgets have no room.
 
 
 class BudgetView(Struct, frozen=True, gc=False):
@@ -121,7 +122,7 @@ class TenantView(View, frozen=True, eq=False, gc=False):
     waiting: int
     rate_limited: int
     usage: dict[str, UsageTotals]  # By model.
-    budget: BudgetView | None = None  # Only the fleet's view of a tenant has it.
+    budget: BudgetView | None = None  # A pool's view has it only if all its waiters there wait for it.
 
 
 class TargetView(Struct, frozen=True, gc=False):
@@ -297,6 +298,8 @@ class FleetViews:
     ) -> PoolView:
         queue = self._waiting.queues.get(pool)
         in_line, cache_shortfall = self._placement.line(pool)
+        at = now + self._tenants.book.unix_offset
+        held = awaiting_budget(queue, at) if queue else {}
         return PoolView(
             identity=pool,
             name=pool.name,
@@ -316,12 +319,13 @@ class FleetViews:
             refusals=pool.refusals.total() - pool.refusals[RefusalReason.OVERFLOW],
             queue_refusals=pool.refusals[RefusalReason.QUEUE_FULL] + pool.timeouts,
             no_replica_refusals=pool.refusals[RefusalReason.NO_REPLICA],
-            tenants=self._tenants_in(pool),
+            tenants=self._tenants_in(pool, held, at),
             queue_waits=pool.queue_waits.copy(),
             first_tokens=pool.first_tokens.copy(),
             cache_accuracy=self._placement.cache_accuracy(pool),
             in_line=in_line,
             cache_shortfall=cache_shortfall,
+            awaiting_budget=sum(held.values()),
         )
 
     def _of_targets(self) -> list[TargetView]:
@@ -332,7 +336,7 @@ class FleetViews:
             views.append(TargetView(name, route, *figures, its.answer_s, its.first_tokens.copy()))
         return views
 
-    def _tenants_in(self, pool: Pool) -> list[TenantView]:
+    def _tenants_in(self, pool: Pool, held: dict[str, int], at: float) -> list[TenantView]:
         """Lists the tenants that have used a pool or wait in it. Their usage is not by model."""
         queue, accounts, views = self._waiting.queues.get(pool), self._tenants.accounts, []
         groups = queue.groups.values() if queue else ()
@@ -344,7 +348,9 @@ class FleetViews:
                     OTHER_MODELS: UsageTotals(counts.requests, counts.prompt_tokens, counts.cached_tokens)
                 }
                 figures = account.settings.weight, counts.in_flight, waiting.get(name, 0), counts.rate_limited
-                views.append(TenantView((pool, name), name, *figures, usage))
+                is_held = name in held and held[name] >= waiting[name]
+                budget = _of_budget(account.budget, at) if is_held else None
+                views.append(TenantView((pool, name), name, *figures, usage, budget))
         return views
 
     def _of_tenants(self, now: float) -> list[TenantView]:

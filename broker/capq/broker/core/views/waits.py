@@ -47,6 +47,17 @@ def obstacle(lease: LeaseRecord, queue: Queue, *, recovering: bool) -> str:
     return _hold(lease) or "slots are free, but the replicas are busy with the prompts ahead of it"
 
 
+def awaiting_budget(queue: Queue, at: float) -> dict[str, int]:
+    """Counts by tenant the waiters whose budgets have no room. A lane's first stands for all of that lane."""
+    counts: dict[str, int] = {}
+    for lane in (lane for group in queue.groups.values() for lane in group.lanes.values()):
+        if (account := lane.account) and account.budget.is_set and not account.budget.has_room(at):
+            charge = next(iter(lane.parked or lane.waiters)).lease.charge
+            if charge and charge.needs_reservation:
+                counts[account.name] = counts.get(account.name, 0) + len(lane.parked) + len(lane.waiters)
+    return counts
+
+
 def why_waited(
     lease: LeaseRecord, queue: Queue | None, others: Iterable[LeaseRecord], now: float, *, recovering: bool
 ) -> str:

@@ -1,0 +1,46 @@
+"""Says which tenants are running out of their budgets, and when a queue is only theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from capq.v1 import broker_pb2 as pb
+
+NEARLY_SPENT = 0.8
+
+
+def budget_findings(status: pb.GetStatusResponse) -> Iterator[pb.Finding]:
+    """Yields the most spent first. None is severe, since a budget that stops a tenant works as it should.
+
+    A budget of 0 is left out: it is there to shut its tenant out.
+    """
+    budgeted = [each for each in status.tenants if each.HasField("budget") and each.budget.limit]
+    for tenant in sorted(budgeted, key=_share, reverse=True):
+        budget, share = tenant.budget, _share(tenant)
+        if share < NEARLY_SPENT:
+            return
+        amount = f"{budget.limit:,.15g}{'' if budget.is_money else ' tokens'} a {budget.per}"
+        renewal = f"{datetime.fromtimestamp(budget.renews_at, UTC):%Y-%m-%d}"
+        refused = "its requests for models that have a price" if budget.is_money else "its requests"
+        if share < 1:
+            part = f"{int(round(share * 100, 9))}% of "
+            advice = f"Raise its budget, or have it slow down. Once that is spent, {refused} get 429."
+        else:
+            part, advice = "", f"Raise its budget, or until then {refused} get 429."
+        text = f"Tenant {tenant.name} has spent {part}its budget of {amount}"
+        text += f", which renews on {renewal} (UTC)."
+        yield pb.Finding(suspect=pb.SUSPECT_TENANT, subject=tenant.name, text=text, advice=advice)
+
+
+def advice_for_reservations(pool: pb.PoolStatus) -> str:
+    """Gives nothing unless all of a pool's waiters wait for their tenants' budgets."""
+    held = [each for each in pool.tenants if each.HasField("budget")]
+    if not held or sum(each.waiting for each in held) < pool.waiting:
+        return ""
+    name = max(held, key=lambda each: each.waiting).name
+    return f"Replicas would not help. Raise the budget of tenant {name}, or have it lower `max_tokens`."
+
+
+def _share(tenant: pb.TenantStatus) -> float:
+    return tenant.budget.spent / tenant.budget.limit

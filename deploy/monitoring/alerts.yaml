@@ -27,6 +27,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} uses most of the one core that a broker can use."
+      - alert: CapqStoreFailing
+        expr: capq_store_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The store of {{ $labels.instance }} fails or has been lost. `capq status` says why.
       - alert: CapqFrontendOutOfTouch
         expr: capq_frontend_workers_in_touch < capq_frontend_workers
         for: 1m
@@ -141,6 +147,12 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Tenant {{ $labels.tenant }} has been over its rate for half an hour.
+      - alert: CapqBudgetNearlySpent
+        # It goes on once the budget is spent. A budget of 0 is there to shut its tenant out.
+        expr: max by (namespace, tenant) (capq_tenant_budget_spent / (capq_tenant_budget_limit > 0)) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: Tenant {{ $labels.tenant }} has spent {{ $value | humanizePercentage }} of its budget.
       - record: capq:replica_time_to_first_token_seconds:mean5m
         expr: |
           max by (namespace, pool, replica) (capq_replica_info)

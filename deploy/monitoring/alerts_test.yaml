@@ -152,3 +152,27 @@ tests:
         exp_samples:
           - {labels: '{alertname="CapqCacheHitsFell", namespace="cold"}', value: 1}
           - {labels: '{alertname="CapqTenantRateLimited", tenant="greedy"}', value: 1}
+
+  - name: a store fails, and budgets run out
+    interval: 1m
+    input_series:
+      - {series: capq_broker_leader, values: 1x10}
+      - {series: 'capq_store_up{instance="full"}', values: 1x5 0x4}
+      - {series: 'capq_store_up{instance="briefly-locked"}', values: 1x9 0}
+      - {series: 'capq_tenant_budget_limit{tenant="nearly"}', values: 500x10}
+      - {series: 'capq_tenant_budget_spent{tenant="nearly"}', values: 0+40x10}
+      - {series: 'capq_tenant_budget_limit{tenant="spent"}', values: 500x10}
+      - {series: 'capq_tenant_budget_spent{tenant="spent"}', values: 501x10}
+      - {series: 'capq_tenant_budget_limit{tenant="thrifty"}', values: 500x10}
+      - {series: 'capq_tenant_budget_spent{tenant="thrifty"}', values: 399x10}
+      - {series: 'capq_tenant_budget_limit{tenant="renewed"}', values: 500x10}
+      - {series: 'capq_tenant_budget_spent{tenant="renewed"}', values: 500x9 0}
+      - {series: 'capq_tenant_budget_limit{tenant="shut-out"}', values: 0x10}
+      - {series: 'capq_tenant_budget_spent{tenant="shut-out"}', values: 7x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="CapqStoreFailing", instance="full"}', value: 1}
+          - {labels: '{alertname="CapqBudgetNearlySpent", tenant="nearly"}', value: 1}
+          - {labels: '{alertname="CapqBudgetNearlySpent", tenant="spent"}', value: 1}

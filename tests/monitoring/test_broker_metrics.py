@@ -1,10 +1,12 @@
 """The text of the broker's metrics, as a scraper reads it."""
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from capq.broker.core import Probe
 from capq.broker.observe.metrics import metrics_text
 from capq.broker.observe.observer import Observer
+from capq.broker.store.keeper import Keeper
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.protocol.enums import Outcome
@@ -12,9 +14,9 @@ from capq.protocol.messages import FirstToken, Release
 from testbed.core.stage import POOL, A, B, BrokerStage
 
 
-def scrape(stage):
+def scrape(stage, observer=None):
     """Values by name and label values, with the labels in alphabetical order."""
-    text = b"".join(metrics_text(Observer(stage.core, lambda: stage.now))).decode()
+    text = b"".join(metrics_text(observer or Observer(stage.core, lambda: stage.now))).decode()
     families = text_string_to_metric_families(text)
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
@@ -49,6 +51,38 @@ def test_the_values_are_the_ledgers():
         ("capq_tenant_prompt_tokens_total", "", "search"): 100,
     }
     assert {key: seen[key] for key in expected} == expected
+
+
+def test_a_tenant_with_a_budget_has_its_limit_and_what_it_has_spent():
+    stage = BrokerStage({A: 2})
+    tenants = {"search": TenantConfig(budget={"tokens": 1000}), "batch": TenantConfig()}
+    stage.core.configure_tenants(tenants, stage.now)
+    peer = stage.hello("worker")
+    peer.asks(0, tenant="search")
+    peer.says(Release(0, Outcome.SERVED, prompt_tokens=100, output_tokens=20))
+
+    assert {key: value for key, value in scrape(stage).items() if "budget" in key[0]} == {
+        ("capq_tenant_budget_limit", "month", "search", "tokens"): 1000,
+        ("capq_tenant_budget_spent", "month", "search", "tokens"): 120,
+    }
+
+
+@pytest.mark.anyio
+async def test_only_a_broker_with_a_store_tells_whether_that_works(tmp_path):
+    stage = BrokerStage({A: 2})
+    observer = Observer(stage.core, lambda: stage.now)
+    assert ("capq_store_up",) not in scrape(stage, observer)
+
+    (file := tmp_path / "store.db").write_text("This is no database. " * 100)
+    keeper = observer.keeper = Keeper(str(file), tmp_path, stage.core, lambda: None, lambda: None)
+    await keeper.catch_up()
+    assert scrape(stage, observer)["capq_store_up",] == 0
+
+    file.unlink()
+    await keeper.catch_up()
+    keeper.database.close()
+    seen = scrape(stage, observer)
+    assert (seen["capq_store_up",], seen["capq_store_unstored_requests",]) == (1, 0)
 
 
 def test_any_name_stays_one_label():

@@ -152,7 +152,7 @@ async def watched(shared_lab):
                 "chat": {"replicas": list(replicas), **patient},
                 "split": {"replicas": decoders, **patient},
             },
-            tenants=with_keys(search={}, batch={"requests_per_minute": 1}),
+            tenants=with_keys(search={"budget": {"tokens": 10**12}}, batch={"requests_per_minute": 1}),
             broker={"token": "the-token", "read_token": READ_TOKEN},
             frontend={"workers": 2},
         )

@@ -64,7 +64,9 @@ def metrics_text(observer: Observer) -> Iterator[bytes]:
         lagging = {url for pool in fleet.pools for url in observer.lags(pool)}
         # These are made one by one, since listing their subjects takes time too.
         of_replicas = _replicas(fleet, lagging)
-        families = chain(families, _pools(observer, fleet), of_replicas, _tenants(fleet), _targets(fleet))
+        families = chain(
+            families, _store(observer), _pools(observer, fleet), of_replicas, _tenants(fleet), _targets(fleet)
+        )
     for family in families:
         for start in range(0, len(family.subjects) or 1, SUBJECTS_AT_ONCE):
             text = generate_latest(_Piece(family, start))
@@ -78,6 +80,12 @@ def _broker(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
     yield family("recovering", "1 in the recovery window.", lambda core: core.recovering)
     yield family("sessions", "Workers and clients.", lambda _: fleet.sessions)
     yield _Family("capq_build_info", "Its version.", ["version"], [([_version()], 1)], int)
+
+
+def _store(observer: Observer) -> Iterator[_Family]:
+    family = _families("capq_store", [], [([], store)] if (store := observer.store()) else [])
+    yield family("up", "1 if it works, 0 if it fails or is lost.", lambda it: not it.trouble)
+    yield family("unstored_requests", "Requests whose usage waits for it.", lambda it: it.unstored_requests)
 
 
 def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
@@ -171,6 +179,14 @@ def _tenants(fleet: FleetView) -> Iterator[_Family]:
     yield family("in_flight", "Its requests that hold a slot.", lambda each: each.in_flight)
     yield family("waiting", "Its requests in a queue.", lambda each: each.waiting)
     yield family("rate_limited_total", "Its requests that were over a rate.", lambda each: each.rate_limited)
+    budgets = [
+        ([each.name, "spend" if budget.is_money else "tokens", budget.per], budget)
+        for each in fleet.tenants
+        if (budget := each.budget)
+    ]
+    family = _families("capq_tenant_budget", ["tenant", "unit", "per"], budgets)
+    yield family("limit", "Its budget for a period.", lambda budget: budget.limit)
+    yield family("spent", "What it has spent in this period.", lambda budget: budget.spent)
     usages = [([each.name, model], usage) for each in fleet.tenants for model, usage in each.usage.items()]
     family = _families("capq_tenant", ["tenant", "model"], usages)
     yield family("requests_total", "Its requests that a replica worked on.", lambda usage: usage.requests)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import anyio
 import msgspec
@@ -19,10 +19,12 @@ from grpc import StatusCode
 from capq.broker.errors import RpcError
 from capq.broker.observe.methods import InspectionMethods
 from capq.broker.observe.observer import Observer
-from capq.v1 import broker_pb2
+from capq.broker.pacer import in_turns
+from capq.v1 import broker_pb2, usage_pb2
 
 SHARED_FOR_S = 0.9  # a page asks every second, so many pages cost no more than one
 MAX_SHARED = 32
+ROWS_AT_ONCE = 500
 
 _REQUESTS = {
     method.name: GetMessageClass(method.input_type)
@@ -36,16 +38,18 @@ class JsonCalls:
         self._now = observer.now
         self._methods = InspectionMethods(observer)
         self._shared: dict[str, tuple[float, bytes]] = {}  # by URL, oldest first
-        self._one_at_a_time = anyio.Lock()
+        self._one_at_a_time, self._one_report_at_a_time = anyio.Lock(), anyio.Lock()
 
     async def answer(self, request: web.Request) -> web.Response:
+        if request.match_info["method"] == "GetUsage":
+            return await self._report(request)
         url = request.path_qs
         async with self._one_at_a_time:
             stale_at, body = self._shared.get(url, (0.0, b""))
             if self._now() >= stale_at:
                 self._shared.pop(url, None)
                 stale_at = self._now() + SHARED_FOR_S
-                answer = await self._call(request.match_info["method"], request.query)
+                answer = await self._call(request)
                 await checkpoint()  # grants go on between the two halves of the work
                 body = msgspec.json.encode(plain(answer))
                 self._shared[url] = stale_at, body
@@ -53,7 +57,18 @@ class JsonCalls:
                     del self._shared[next(iter(self._shared))]
         return web.Response(body=body, content_type="application/json")
 
-    async def _call(self, method: str, query: Mapping[str, str]) -> Message:
+    async def _report(self, request: web.Request) -> web.Response:
+        """Answers beside the other calls, since the store may be slow. It is too large to keep for others."""
+        async with self._one_report_at_a_time:  # Pages leave the store's other reader to the tenants.
+            if request.transport is None:
+                raise web.HTTPRequestTimeout  # Its page has gone on to another report.
+            answer = await self._call(request)
+            assert isinstance(answer, broker_pb2.GetUsageResponse)
+            body = await in_turns(_encode_in_steps(answer.table))
+        return web.Response(body=body, content_type="application/json")
+
+    async def _call(self, request: web.Request) -> Message:
+        method, query = request.match_info["method"], request.query.items()
         if method not in _REQUESTS:
             raise web.HTTPNotFound(text=f"the calls are: {', '.join(_REQUESTS)}")
         try:
@@ -66,13 +81,32 @@ class JsonCalls:
         return answer
 
 
-def _request(method: str, query: Mapping[str, str]) -> Message:
-    """Builds a request from a query, in which `filter.pool` names a field of a field."""
+def _request(method: str, query: Iterable[tuple[str, str]]) -> Message:
+    """Builds a request from a query. `filter.pool` is a field of a field, and a list repeats its key."""
     request = _REQUESTS[method]()
-    for key, value in query.items():
+    for key, text in query:
         outer, dot, inner = key.partition(".")
-        ParseDict({outer: {inner: value} if dot else value}, request)
+        value = [text] if _is_list(cast("Descriptor", request.DESCRIPTOR), key) else text
+        request.MergeFrom(ParseDict({outer: {inner: value} if dot else value}, type(request)()))
     return request
+
+
+def _is_list(kind: Descriptor, key: str) -> bool:
+    outer, dot, inner = key.partition(".")
+    if not (field := kind.fields_by_name.get(outer)):
+        return False
+    if dot:
+        return field.message_type is not None and _is_list(field.message_type, inner)
+    return bool(field.default_value == [])
+
+
+def _encode_in_steps(table: usage_pb2.UsageTable) -> Iterator[bytes | None]:
+    """Yields None wherever the caller may let the broker work, and then the JSON of a GetUsageResponse."""
+    pieces = []
+    for start in range(0, len(table.rows), ROWS_AT_ONCE):
+        pieces.append(msgspec.json.encode(_plain_list(table.rows[start : start + ROWS_AT_ONCE]))[1:-1])
+        yield None
+    yield b'{"table":{"start":%d,"end":%d,"rows":[%b]}}' % (table.start, table.end, b",".join(pieces))
 
 
 def plain(message: Message) -> dict[str, Any]:
@@ -105,5 +139,5 @@ def _layout(kind: Descriptor) -> tuple[dict[str, Any], dict[str, Callable[[Any],
     return defaults, converters
 
 
-def _plain_list(messages: list[Message]) -> list[dict[str, Any]]:
+def _plain_list(messages: Iterable[Message]) -> list[dict[str, Any]]:
     return list(map(plain, messages))

@@ -9,16 +9,17 @@ export class CallError extends Error {
   }
 }
 
-export async function call(method, fields = {}) {
+export async function call(method, fields = {}, patienceMs = PATIENCE_MS, unwanted = undefined) {
   // The URL leaves out the page's own credentials, which fetch refuses. The browser sends them anyway.
   const url = new URL(`api/${method}?${new URLSearchParams(fields)}`, location.origin + location.pathname);
+  const late = AbortSignal.timeout(patienceMs);
   let response, text;
   try {
-    response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    response = await fetch(url, { signal: unwanted ? AbortSignal.any([late, unwanted]) : late });
     if (response.ok) return await response.json();
     text = await response.text();
   } catch (error) {
-    const within = error.name === "TimeoutError" ? ` within ${PATIENCE_MS / 1000} s` : "";
+    const within = error.name === "TimeoutError" ? ` within ${patienceMs / 1000} s` : "";
     throw new CallError(`The broker does not answer${within}.`);
   }
   throw new CallError(refusal(response.status, text), response.status);

@@ -146,7 +146,7 @@ function runs(samples, value) {
 }
 
 // To a number whose half is round too.
-function roundedUp(value) {
+export function roundedUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return power * ([1, 2, 3, 4, 6].find((step) => step * power >= value) ?? 10);
 }

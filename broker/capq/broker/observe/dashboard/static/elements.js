@@ -1,6 +1,6 @@
 // Builds the page's elements, and puts numbers into words. Text goes in only as text nodes.
 
-const SVG_TAGS = new Set(["svg", "g", "path", "line", "text"]);
+const SVG_TAGS = new Set(["svg", "g", "path", "line", "rect", "text"]);
 export const NONE = "–";
 
 export function element(tag, attributes = {}, ...children) {
@@ -48,6 +48,7 @@ export function fillChoices(select, anything, values, label = (value) => value, 
 }
 
 export const toned = (tone, text) => element("span", { class: tone }, text);
+export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
 export const badge = (tone, text) => toned(`badge ${tone}`, text);
 
 export function meter(tone, share, text) {
@@ -61,6 +62,12 @@ export const count = (value) => (value === null ? NONE : Math.round(value).toLoc
 export const percent = (share) => (share === null ? NONE : `${Math.round(share * 100)}%`);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const sum = (rows, value) => rows.reduce((total, row) => total + value(row), 0);
+
+// It has no currency, since prices name none. Small sums keep two digits that are not zero.
+export function money(value) {
+  const digits = value > 0 ? Math.min(8, Math.max(2, 1 - Math.floor(Math.log10(value)))) : 2;
+  return value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: digits });
+}
 
 export function seconds(value) {
   if (value === null) return NONE;

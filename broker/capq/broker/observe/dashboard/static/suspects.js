@@ -1,6 +1,7 @@
 // The first finding with its advice, and four cards that have a figure and the findings for each suspect.
+// The store gets a card only while it has a finding.
 
-import { badge, count, element, percent, plural, rate, seconds, sum, update } from "./elements.js";
+import { badge, count, element, percent, plural, rate, seconds, sum, update, withCode } from "./elements.js";
 
 const MOST_FINDINGS = 3;
 const VERDICTS = { good: "OK", warning: "Check", severe: "Trouble" };
@@ -11,7 +12,7 @@ export function showHeadline(section, { findings, standby }) {
   const [tone, [first]] = [toneOf(findings), findings];
   Object.assign(section, { className: tone, hidden: standby && !first });
   const text = element("b", {}, first?.text ?? "Nothing looks wrong.");
-  const advice = (first?.advice ?? "").split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+  const advice = withCode(first?.advice ?? "");
   update(section, [badge(tone, VERDICTS[tone]), element("div", {}, text, element("p", {}, ...advice))]);
 }
 
@@ -35,8 +36,13 @@ export function showSuspects(parent, status, replicas) {
     card("Replicas", "SUSPECT_REPLICA", fleet(replicas)),
     card("Tenants", "SUSPECT_TENANT", tenants(status)),
     card("Cache", "SUSPECT_CACHE", cache(replicas, status.recent)),
+    ...(storeFinding(status) ? [card("Store", "SUSPECT_STORE", store(status.store))] : []),
   ]);
 }
+
+export const storeFinding = ({ findings }) => findings.find((each) => each.suspect === "SUSPECT_STORE");
+
+const store = ({ unstored_requests }) => ({ figure: count(unstored_requests), unit: "waiting to be stored" });
 
 function queue({ pools, recent }) {
   const waiting = sum(pools, (pool) => pool.waiting);

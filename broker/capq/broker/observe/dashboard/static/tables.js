@@ -6,6 +6,7 @@ import { namer, withoutScheme } from "./names.js";
 // A column's `kind` holds classes of style.css. A phone leaves out `wide` and `detail`; a tablet, only `detail`.
 
 export const MOST_ROWS = 100;
+const NEARLY_SPENT = 0.8;
 
 const REPLICA_TONES = { up: "good", down: "severe", ejected: "severe", drained: "quiet" };
 
@@ -91,6 +92,7 @@ const TENANT_COLUMNS = [
   WAITING,
   REQUESTS,
   mishaps("Over rate", "refusals", ""),
+  { title: "Budget", kind: "wide", hint: "The part that is spent", cell: budgetMeter, when: (tenant) => tenant.budget },
   { ...HITS, kind: "wide" },
 ];
 
@@ -114,6 +116,16 @@ const FRONTEND_COLUMNS = [
   IN_FLIGHT,
   WAITING,
 ];
+
+export const spentShare = ({ budget }) => (budget.limit ? budget.spent / budget.limit : 1);
+
+// It rounds down, so that only a budget that is spent shows 100%.
+export function budgetMeter(tenant) {
+  if (!tenant.budget) return NONE;
+  const share = spentShare(tenant);
+  const tone = share >= 1 ? "severe" : share >= NEARLY_SPENT ? "warning" : "blue";
+  return meter(tone, share, `${Math.floor(share * 100 + 1e-9)}%`);
+}
 
 function nameColumn(title, rows, nameOf) {
   const show = namer(rows.map(nameOf));
@@ -141,7 +153,7 @@ function notes({ detail, lag, limit, capacity, engine, models, ejected_models })
   return [engine, listed.join(", ")].filter(Boolean).join(": ");
 }
 
-function fill(id, columns, rows, note, rowAttributes) {
+export function fill(id, columns, rows, note, rowAttributes) {
   const section = document.getElementById(id);
   fillTable(section.querySelector("table"), columns, rows, rowAttributes);
   section.querySelector(".note").textContent = note;

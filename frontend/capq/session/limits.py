@@ -7,6 +7,7 @@ its tenant is over the whole limit.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Final
 
 from capq.limits.budgets import Budget, Reservation
 from capq.limits.rates import Rates
@@ -14,6 +15,8 @@ from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, Spending, TenantInfo, UsageReport
 from capq.protocol.usage import assumed_output
 from capq.session.routes import RouteTable
+
+_UNTOLD: Final = (0.0, 0.0)
 
 
 class _TenantShare:
@@ -42,14 +45,19 @@ class OwnLimits:
             self._spent[name] = spent, now + self.unix_offset
 
     def start(self, running: Iterable[Acquire], unstored: Iterable[UsageReport], now: float) -> None:
-        """Begins with what runs, and with the usage that the broker's last figures may have lacked."""
+        """Begins with what runs, and with the usage that the broker's last figures may have lacked.
+
+        Its share pays for all of that. Towards a refusal it counts only what those figures surely lacked.
+        """
         self.is_started = True
         for acquire in running:
             if share := self._share_of(acquire.tenant, now):
                 share.running[acquire.lease] = self._reserve(share, acquire)
         for report in unstored:
             if share := self._share_of(report.tenant, now):
-                self._spend(share, report)
+                self._spend(share.budget, report)
+                if report.ended_at > self._spent.get(report.tenant, _UNTOLD)[1] and not report.was_released:
+                    self._spend(share.whole_budget, report)
 
     def stop(self) -> None:
         """Keeps the levels of the buckets, or a broker that comes and goes would refill them each time."""
@@ -97,7 +105,12 @@ class OwnLimits:
         share.rates.take(0 if report else -1, tokens - _estimate(acquire), now)
         if report:
             share.whole_rates.take(0, tokens - _estimate(acquire), now)
-            self._spend(share, report)
+            self.paid(report, now)
+
+    def paid(self, report: UsageReport, now: float) -> None:
+        if share := self._share_of(report.tenant, now):
+            self._spend(share.whole_budget, report)
+            self._spend(share.budget, report)
 
     def _share_of(self, name: str, now: float) -> _TenantShare | None:
         info = self._routes.tenants.get(name)
@@ -120,7 +133,7 @@ class OwnLimits:
     def _part_of_budget(self, info: TenantInfo, parts: int) -> Budget:
         budget = Budget(info.name)
         budget.configure(info)
-        spent, told_at = self._spent.get(info.name, (0.0, 0.0))
+        spent, told_at = self._spent.get(info.name, _UNTOLD)
         budget.limit, budget.is_known = budget.limit / parts, info.name in self._spent
         budget.add(spent / parts, spent / parts, told_at)
         return budget
@@ -133,10 +146,9 @@ class OwnLimits:
         price = self._routes.prices.of(self._routes.served_model(acquire))
         return share.budget.reserve(acquire, price, 0) if share.budget.covers(price) else None
 
-    def _spend(self, share: _TenantShare, report: UsageReport) -> None:
+    def _spend(self, budget: Budget, report: UsageReport) -> None:
         spend = self._routes.prices.of(report.model).of(report)
-        for budget in (share.whole_budget, share.budget):
-            budget.add(report.prompt_tokens + report.output_tokens, spend, report.ended_at)
+        budget.add(report.prompt_tokens + report.output_tokens, spend, report.ended_at)
 
 
 def _estimate(acquire: Acquire) -> float:

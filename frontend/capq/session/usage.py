@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import Final
 
@@ -17,10 +18,15 @@ class UnstoredUsage:
     """Reports that have a serial and never change, and after them, lines that have yet to get one."""
 
     def __init__(self) -> None:
+        self.max_numbered = MAX_NUMBERED
         self.stored_serial = 0
         self._serial = 0
         self._numbered: deque[UsageReport] = deque()
         self._lines: Lines = {}
+        # A line has the time of its latest request. These tell of the earliest, in the lines that wait and in
+        # each batch that has been numbered, with its last serial.
+        self._lines_since = math.inf
+        self._batches: deque[tuple[int, float]] = deque()
 
     @property
     def is_empty(self) -> bool:
@@ -29,33 +35,39 @@ class UnstoredUsage:
     @property
     def oldest_at(self) -> float:
         """Gives the Unix time at which its oldest request ended. It must not be empty."""
-        return (self._numbered[0] if self._numbered else next(iter(self._lines.values()))).ended_at
+        first_at = self._numbered[0].ended_at if self._numbered else self._lines_since
+        return min(first_at, self._batches[0][1]) if self._batches else first_at
 
     def released(self, report: UsageReport, release: Release) -> None:
         """Keeps the usage of a release that is about to be sent, and tells in that how it is to be stored."""
-        if self._lines or len(self._numbered) >= MAX_NUMBERED:
+        if self._lines or len(self._numbered) >= self.max_numbered:
             release.is_reported_later = report.was_released = True
-            add_line(self._lines, report)
+            self.missed(report)
         else:
             self._serial = release.serial = report.serial = self._serial + 1
             self._numbered.append(report)
 
     def missed(self, report: UsageReport) -> None:
         """Keeps usage that no release carries."""
+        self._lines_since = min(self._lines_since, report.ended_at)
         add_line(self._lines, report)
 
     def stored(self, serial: int) -> None:
         self.stored_serial = max(self.stored_serial, serial)
         while self._numbered and self._numbered[0].serial <= serial:
             self._numbered.popleft()
+        while self._batches and self._batches[0][0] <= serial:
+            self._batches.popleft()
 
     def take_lines(self) -> list[UsageReport]:
         """Numbers the lines, which are about to be sent, unless too much waits for the store already."""
-        if not self._lines or len(self._numbered) >= MAX_NUMBERED:
+        if not self._lines or len(self._numbered) >= self.max_numbered:
             return []
         reports, self._lines = self._with_serials(), {}
         self._serial += len(reports)
         self._numbered += reports
+        self._batches.append((self._serial, self._lines_since))
+        self._lines_since = math.inf
         return reports
 
     def for_new_stream(self) -> list[UsageReport]:

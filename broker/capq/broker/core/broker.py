@@ -219,7 +219,7 @@ class Broker:
     def _await_store(self) -> None:
         if self._has_store:
             self._awaits_store = True
-            self._book.set_known(False)
+            self._book.await_store()
             self._notices.forget_keys()
 
     def _stop_awaiting_store(self, now: float) -> None:

@@ -80,7 +80,7 @@ class Notices:
         self._key_shards = {}
 
     def tell_spending(self, now: float) -> None:
-        changed, workers = self._book.changed_budgets, self._shares.workers
+        changed, workers = self._book.changed_budgets, self._count_workers()
         if self._routes.tenants and (changed or workers != self._told_workers):
             self._book.changed_budgets, self._told_workers = {}, workers
             self._tell_all(self._spending(changed, now))
@@ -93,7 +93,11 @@ class Notices:
     def _spending(self, budgets: Iterable[Budget], now: float) -> Spending:
         at = now + self._book.unix_offset
         spent = {each.tenant: each.spent(at) for each in budgets if each.is_set and each.is_known}
-        return Spending(self._shares.workers, spent)
+        return Spending(self._count_workers(), spent)
+
+    def _count_workers(self) -> int:
+        """Counts those that may serve without the broker. With no shares, a frontend still has fallbacks."""
+        return sum([each.is_frontend or self._shares.has_joined(each) for each in self._sessions.values()])
 
     def _tell_all(self, *messages: BrokerMessage) -> None:
         for session in self._sessions.values():

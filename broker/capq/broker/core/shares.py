@@ -43,9 +43,8 @@ class ShareAllocator:
     def has_work(self) -> bool:
         return self.fleet_changed or self._holdings_changed or bool(self._pending)
 
-    @property
-    def workers(self) -> int:
-        return len(self._holdings)
+    def has_joined(self, session: SessionRecord) -> bool:
+        return session in self._holdings
 
     def join(self, session: SessionRecord, held: dict[str, int]) -> None:
         holding = self._holdings.setdefault(session, _Holding())

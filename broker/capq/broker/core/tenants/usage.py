@@ -118,10 +118,10 @@ class UsageBook:
             self._mark(session_id, own[-1].serial)
             self.unstored_requests -= sum([each.requests for each in own])
 
-    def set_known(self, is_known: bool) -> None:
-        self.is_known = is_known
-        for budget in self.budgets.values():
-            budget.is_known = is_known
+    def await_store(self) -> None:
+        """Begins a term. Frontends may have given another broker what they were to report later."""
+        self._reported_later = {}
+        self._set_known(False)
 
     def read(self, spent: Iterable[Spent], marks: Mapping[str, int], being_written: Reports) -> None:
         """Sets the budgets to what the store has, plus what its marks show that it lacks."""
@@ -140,8 +140,13 @@ class UsageBook:
             self._count(line, 1.0)
         for session_id, serial in marks.items():
             self._mark(session_id, serial)
-        self.set_known(True)
+        self._set_known(True)
         self.changed_budgets = {each: None for each in self.budgets.values() if each.is_set}
+
+    def _set_known(self, is_known: bool) -> None:
+        self.is_known = is_known
+        for budget in self.budgets.values():
+            budget.is_known = is_known
 
     def _count(self, report: UsageReport, sign: float) -> None:
         budget = self.budget_of(report.tenant)

@@ -82,14 +82,15 @@ def test_without_a_fallback_it_is_refused_and_refunded(settings):
     assert [stage.refused[each].reason for each in leases] == [RefusalReason.NO_REPLICA] * 2
 
 
-def test_a_model_that_no_replica_lists_has_its_own_line_once_the_fallback_answers_for_it():
+def test_a_model_that_no_replica_lists_has_its_own_line_once_the_fallback_takes_a_request():
     stage = stage_for()
 
     stage.end(stage.ask("team", model="real", to_fallback=True), prompt_tokens=5, output_tokens=7)
-    stage.end(stage.ask("team", model="made-up", to_fallback=True), Outcome.UNSPECIFIED, status=404)
+    stage.end(stage.ask("team", model="made-up", to_fallback=True), status=404, is_untaken=True)
+    stage.end(stage.ask("team", model="cut", to_fallback=True), Outcome.UNSPECIFIED)
     stage.peer.says(UsageReport(1, "team", POOL, "real", requests=1, output_tokens=3))
 
-    assert usage(stage) == {"real": (2, 10), "": (1, 0)}
+    assert usage(stage) == {"real": (2, 10), "cut": (1, 0)}
 
 
 @pytest.mark.parametrize("fallback", [SPARE, B])

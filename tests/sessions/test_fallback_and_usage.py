@@ -1,9 +1,20 @@
 """A worker's leases on a fallback server, and the usage that it reports without a release."""
 
 import pytest
+from msgspec.structs import replace
 
 from capq.protocol.enums import Outcome, RefusalReason
-from capq.protocol.messages import Acquire, Grant, Hello, PoolRoute, Routes, Running, Usage, UsageReport
+from capq.protocol.messages import (
+    Acquire,
+    Grant,
+    Hello,
+    PoolRoute,
+    Release,
+    Routes,
+    Running,
+    Usage,
+    UsageReport,
+)
 from testbed.core.stage import POOL, A, B, SessionStage, T, ack, acquire
 
 USAGE = Usage(10, 2, 7)
@@ -82,16 +93,39 @@ def test_its_usage_is_reported_when_the_broker_is_back():
     assert worker.said(UsageReport) == [UsageReport(1, "team", POOL, "", 1, *USAGE)]
 
 
-def test_a_report_goes_at_once_and_is_repeated_until_a_later_beat_is_answered():
-    worker, report = SessionStage(), UsageReport(1, "team", POOL, "m", 1, *USAGE)
+def test_a_report_goes_at_once_and_is_repeated_until_it_is_stored():
+    worker, report = SessionStage(), UsageReport(1, "team", POOL, "m", 1, *USAGE, estimated_requests=1)
 
-    worker.session.report_usage(acquire(model="m"), USAGE)
-    worker.session.report_usage(acquire(model="m", tenant="team"), USAGE)
+    worker.session.report_usage(acquire(model="m", tenant="team"), USAGE, worker.now)
     assert worker.said(UsageReport) == [report]
 
     worker.connect()
-    assert worker.said(UsageReport) == [report]
     worker.wait(0.5)
     worker.hears(ack(1))
     worker.connect()
+    assert worker.said(UsageReport) == [report]
+    worker.hears(replace(ack(), stored_serial=1))
+    worker.connect()
     assert worker.said(UsageReport) == []
+
+
+def test_a_waiter_that_gives_up_pays_nothing_for_a_grant_that_is_on_its_way():
+    worker = SessionStage()
+
+    worker.releases(worker.asks(), Outcome.UNSPECIFIED)
+
+    assert worker.said(Release) == [Release(1, is_untaken=True)]
+
+
+def test_usage_that_is_added_up_is_as_old_as_its_first_request():
+    """Else the spool would never write it, while requests go on."""
+    worker = worker_with(B)
+    worker.stream_breaks()
+    for _ in range(3):
+        worker.wait(1)
+        worker.releases(worker.asks(to_fallback=True))
+    assert worker.session.usage.oldest_at == 1
+
+    worker.connect()
+
+    assert (worker.session.usage.oldest_at, len(worker.said(UsageReport))) == (1, 1)

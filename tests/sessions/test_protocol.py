@@ -66,7 +66,9 @@ async def test_both_logs_tell_of_a_reload_that_needs_more_until_the_setting_is_r
         return [each.getMessage() for each in caplog.records if each.name == logger]
 
     plain, novel = Config(broker={"port": 0}), Config(pools={"novelty": {}})
-    monkeypatch.setattr(runtime, "protocol_needed", lambda _, pools: NEED if pools else ProtocolNeed())
+    monkeypatch.setattr(
+        runtime, "protocol_needed", lambda _, pools, **_options: NEED if pools else ProtocolNeed()
+    )
     monkeypatch.setattr(machine, "PROTOCOL", 1)
     broker = runtime.Runtime(plain.broker, Overlay(plain), recover=False)
     serving = grpc_server(broker, plain.broker, "127.0.0.1", admits_frontends=True, own_socket=None)

@@ -83,7 +83,7 @@ def test_a_release_is_sent_once():
 
     worker.releases(claim)
     worker.releases(claim)
-    assert worker.said(Release) == [Release(claim.acquire.lease, Outcome.SERVED)]
+    assert worker.said(Release) == [Release(claim.acquire.lease, Outcome.SERVED, serial=1)]
 
 
 @pytest.mark.parametrize("mode", ["share", "wait", "abort"])

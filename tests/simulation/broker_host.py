@@ -3,6 +3,8 @@
 from capq.broker.core import TICK_S, Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.engines.engine import EngineFacts, EngineLoad
+from tests.simulation.bookkeeper import PRICES
+from tests.simulation.store import Keeper
 from tests.simulation.timeline import TIMERS, Process
 
 SETTINGS = BrokerConfig(session=TIMERS)
@@ -13,12 +15,18 @@ class BrokerHost(Process):
     def __init__(self, world, name, *, recover, settings=SETTINGS, seat=0):
         super().__init__(world.timeline, name, TICK_S)
         self.seat = seat  # its successor takes it
-        self.core = Broker(name, settings, world.pools(), self.clock, recover=recover)
+        store = world.usage_store
+        self.core = Broker(name, settings, world.pools(), self.clock, recover=recover, has_store=bool(store))
+        self.core.configure_prices(PRICES if store else {})
+        self._keeper = store and Keeper(self, store)
         self.core.configure_tenants(world.tenants, self.clock)
         self._world = world
         self._links = {}
         self._streams = {}
         world.checker.configured(self, world.pools())
+
+    def set_clock(self):
+        self.core.set_clock(self.timeline.unix_time, self.clock)
 
     def accept(self, stream):
         link = self._links[stream] = Link()
@@ -28,6 +36,8 @@ class BrokerHost(Process):
         self.timeline.note(self, "hears from", stream, messages)
         self._world.checker.broker_heard(messages, stream)
         self.core.receive(self._links[stream], messages, self.clock)
+        if self._links[stream].session:
+            self._world.bookkeeper.broker_took(self, stream.worker, messages)
 
     def stream_ended(self, stream):
         self.core.disconnect(self._links[stream], self.clock)
@@ -66,6 +76,8 @@ class BrokerHost(Process):
 
     def flush(self):
         ready = self.core.flush(self.clock)
+        if self._keeper:
+            self._keeper.catch_up(ready.write)
         for url, replica in self._world.replicas.items():
             if replica.is_learned and (view := self.core.views.replica(url, self.clock)):
                 self._world.checker.learned(self, url, view.capacity if view.was_ever_up else 0)

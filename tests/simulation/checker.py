@@ -212,6 +212,10 @@ class WorkerWatch:
 
     # The replicas.
 
+    def was_just_granted(self, lease, url):
+        grants, heard_at = self._fresh_grants
+        return heard_at == self._timeline.now and (lease, url) in grants
+
     def opened(self, lease, pool, url):
         grants, heard_at = self._fresh_grants
         grant = grants.get((lease, url)) if heard_at == self._timeline.now else None

@@ -11,10 +11,16 @@ from capq.broker.core.fleet.limiter import Limiter
 from capq.broker.core.running import RunningLeases
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.shares import ShareAllocator
-from capq.protocol.messages import Grant, Running
+from capq.broker.core.tenants.accounts import Account
+from capq.broker.core.tenants.usage import UsageBook
+from capq.limits.budgets import Budget
+from capq.protocol.messages import Acquire, Grant, Release, Running
+from capq.session.alone import Alone
+from capq.session.limits import OwnLimits
 from capq.session.machine import Session
 from capq.session.shares import OwnShares
-from capq.session.usage import UnconfirmedUsage
+from capq.session.usage import UnstoredUsage
+from tests.simulation import store
 
 MUTANTS = {}
 
@@ -34,8 +40,9 @@ def mutant(owner, method):
 
 
 @mutant(Broker, "__init__")
-def half_the_recovery_window(start, broker, name, settings, pools, now, *, recover):
-    start(broker, name, settings, pools, now, recover=recover)
+def half_the_recovery_window(start, broker, name, settings, pools, now, **options):
+    start(broker, name, settings, pools, now, **options)
+    broker._window_s /= 2
     broker._recovered_at = (now + broker._recovered_at) / 2
 
 
@@ -136,17 +143,74 @@ def a_declared_fallback_that_stays_unknown(declare, arrivals, session, running, 
         declare(arrivals, session, running, now)
 
 
-@mutant(Session, "_try_alone")
-def a_fallback_that_needs_a_share(try_alone, session, lease, pool, now):
-    return session.shares.by_replica is not None and try_alone(session, lease, pool, now)
+@mutant(Alone, "_try")
+def a_fallback_that_needs_a_share(try_alone, alone, lease, pool, now):
+    return alone._state.shares.by_replica is not None and try_alone(alone, lease, pool, now)
 
 
-@mutant(UnconfirmedUsage, "take_unsent")
-def a_report_that_is_sent_only_once(take_unsent, usage, last_beat):
-    reports = take_unsent(usage, last_beat)
-    for _ in reports:
-        usage._sent.pop()
-    return reports
+@mutant(UnstoredUsage, "for_new_stream")
+def a_report_that_is_sent_only_once(_, usage):
+    return usage.take_lines()
+
+
+@mutant(UsageBook, "stored_serial")
+def confirming_what_is_only_received(_, book, session_id):
+    return book._serials_of(session_id).received
+
+
+@mutant(store, "unstored_lines")
+def a_store_without_marks(unstored_lines, reports, marks):
+    return unstored_lines(reports, {})
+
+
+@mutant(UnstoredUsage, "all")
+def a_spool_without_the_lines(_, usage):
+    return list(usage._numbered)
+
+
+@mutant(UnstoredUsage, "released")
+def storing_a_release_that_is_reported_later(released, usage, report, release):
+    released(usage, report, release)
+    release.is_reported_later = False
+
+
+@mutant(Session, "release")
+def paying_for_a_grant_that_crossed_a_cancel(release, session, *arguments):
+    release(session, *arguments)
+    for message in (each for each in session.outbox if type(each) is Release and each.is_untaken):
+        message.is_untaken = False
+
+
+@mutant(UsageBook, "read")
+def reading_no_marks(read, book, spent, marks, being_written):
+    read(book, spent, {}, being_written)
+
+
+@mutant(UsageBook, "read")
+def budgets_from_zero_after_a_restart(read, book, spent, marks, being_written):
+    read(book, [], marks, being_written)
+
+
+@mutant(Budget, "has_room")
+def granting_on_what_is_spent_alone(_, budget, at):
+    return budget.is_known and budget.spent(at) < budget.limit
+
+
+@mutant(Budget, "refusal")
+def refusing_for_reservations(refusal, budget, lease, at):
+    with patch.object(budget, "limit", budget.limit - budget.reserved):
+        return refusal(budget, lease, at)
+
+
+@mutant(Account, "refund")
+def a_refund_that_keeps_the_reservation(refund, account, charge, now):
+    charge.reservation = charge.reservation and account.budget.reserve(Acquire(), charge.price, 1)
+    refund(account, charge, now)
+
+
+@mutant(OwnLimits, "told")
+def each_worker_spends_all_that_is_left(told, limits, spending, now):
+    told(limits, replace(spending, workers=1), now)
 
 
 @mutant(Broker, "leads")

@@ -12,6 +12,7 @@ from capq.protocol.messages import Message
 TIMERS = SessionTimers(beat=0.3, timeout=0.9, margin=0.3)
 EXPIRY_S = TIMERS.timeout + TIMERS.margin
 MAX_DRIFT = 0.1  # the margin allows for 14%
+EPOCH = 1_800_000_600  # no run crosses an hour from here
 
 _DULL = {"block_hashes", "block_ends", "pools", "session", "protocol", "timeout_s", "beat_s", "recall"}
 
@@ -23,6 +24,10 @@ class Timeline:
         self.notes = []
         self._events = []
         self._order = itertools.count()
+
+    @property
+    def unix_time(self):
+        return EPOCH + self.now
 
     def at(self, time, action, *arguments):
         heapq.heappush(self._events, (time, next(self._order), action, arguments))
@@ -88,8 +93,12 @@ class Process:
         if self._backlog is not None:
             self._backlog.append((action, arguments))
         elif self.alive:
+            self.set_clock()
             action(*arguments)
             self.flush()
+
+    def set_clock(self):
+        """Tells its state machine the Unix time, which is the same on all hosts."""
 
     def later(self, delay_s, action, *arguments):
         self.timeline.at(self.timeline.now + delay_s, self.step, action, *arguments)

@@ -7,15 +7,17 @@ from random import Random
 from msgspec.structs import replace
 
 from capq.protocol.enums import Outcome, RefusalReason
-from capq.protocol.messages import NO_USAGE, Acquire, Remarks, Usage
+from capq.protocol.messages import NO_USAGE, Acquire, Release, Remarks
 from capq.session.leases import OwnLease
 from capq.session.machine import Session
+from tests.simulation.bookkeeper import CAPPED, USAGE, Work
+from tests.simulation.checker import WorkerWatch
 from tests.simulation.network import Direction, Stream
 from tests.simulation.timeline import TIMERS, Process
 
 TICK_S = TIMERS.beat * 0.6
 RETRY_S = 0.25
-USAGE = Usage(500, 0, 20)
+SAVE_S, OVERDUE_S = 0.2, 0.4  # those of the spool, scaled down
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Request:
     lease: OwnLease | None = None
     is_open: bool = False
     prefill: OwnLease | None = None  # while it is open
+    work: Work | None = None
 
 
 class WorkerHost(Process):
@@ -38,9 +41,20 @@ class WorkerHost(Process):
         self.stream = None
         self.requests = {}  # an ordered set
         self._world = world
-        self._watch = world.checker.watch(self, on_broker_loss)
+        self._watch = self._start_watch(on_broker_loss)
+        self.is_cut_off = False
+        self.session.usage.max_numbered = world.max_numbered or self.session.usage.max_numbered
+        self._spooled, self._saved_at = [], self.timeline.now
+        if world.usage_store:
+            self.later(SAVE_S, self._save)
         self.timeline.note(self, "has on_broker_loss:", on_broker_loss)
         self.later(world.random.random() * RETRY_S, self._connect)
+
+    def _start_watch(self, on_broker_loss):
+        return self._world.checker.watch(self, on_broker_loss)
+
+    def set_clock(self):
+        self.session.limits.unix_offset = self.timeline.unix_time - self.clock
 
     # Requests.
 
@@ -57,17 +71,22 @@ class WorkerHost(Process):
         if request in self.requests:
             acquire = replace(request.acquire)
             if to_fallback or acquire.to_fallback:
-                acquire = Acquire(pool=acquire.pool, tenant=acquire.tenant, to_fallback=True)
+                kept = ("pool", "model", "tenant", "key", "generates", "max_tokens")
+                acquire = Acquire(to_fallback=True, **{name: getattr(acquire, name) for name in kept})
             request.lease = self.session.acquire(
                 acquire, lambda lease: self._lease_changed(request, lease), self.clock
             )
-            if acquire.to_fallback:
+            if acquire.to_fallback and acquire.tenant != CAPPED:
                 self._watch.asked_for_fallback(request.lease)
 
     def _lease_changed(self, request, lease):
+        may_fall_back = self._world.fallback and request.acquire.tenant
         if lease.aborted:
             self.cancel(request)
-        elif lease.refusal and lease.refusal.reason is RefusalReason.NO_REPLICA and request.acquire.tenant:
+        elif lease.refusal and lease.refusal.reason is RefusalReason.INSUFFICIENT_QUOTA:
+            self._world.bookkeeper.refused(self)
+            self.cancel(request)
+        elif lease.refusal and lease.refusal.reason is RefusalReason.NO_REPLICA and may_fall_back:
             self._ask(request, to_fallback=True)
         elif lease.refusal and lease.refusal.reason is RefusalReason.OVERFLOW:
             self._watch.overflowed(lease, self.clock)
@@ -83,6 +102,8 @@ class WorkerHost(Process):
     def _open(self, request, lease):
         self.timeline.note(self, "opens lease", lease.acquire.lease, "on", lease.replica)
         request.is_open = True
+        is_granted = self._watch.was_just_granted(lease.acquire.lease, lease.replica)
+        request.work = self._world.bookkeeper.started(self, lease.acquire, is_granted=is_granted)
         if lease.acquire.to_fallback:
             self._watch.opened_on_fallback(lease.acquire.lease, lease.replica)
         else:
@@ -141,15 +162,31 @@ class WorkerHost(Process):
                 self._world.checker.output_tokens += usage.output_tokens
                 if outcome is Outcome.FAILED:  # A stream was cut, and no lease is found for its rest.
                     self.session.release(request.lease, outcome, usage, self.clock, Remarks(continues=True))
-                    self.session.report_usage(request.lease.acquire, usage)
-        if request.lease:
-            self.session.release(request.lease, outcome, usage, self.clock)
+                    self.session.report_usage(request.lease.acquire, usage, self.clock)
+                    request.work.absence = None
+                self._end_work(request, outcome)
+        if lease := request.lease:  # It may have started, and its listener not yet have been called.
+            remarks = Remarks(is_untaken=bool(lease.replica) and usage is NO_USAGE)
+            self.session.release(lease, outcome, usage, self.clock, remarks)
+
+    def _end_work(self, request, outcome):
+        outbox, sent = self.session.outbox, len(self.session.outbox)
+        self.session.release(request.lease, outcome, USAGE, self.clock)
+        serials = [each.serial for each in outbox[sent:] if type(each) is Release]
+        self._world.bookkeeper.ended(request.work, max(serials, default=0))
+
+    def _save(self):
+        """As the spool does, it writes nothing while the broker confirms in time."""
+        usage, self._saved_at = self.session.usage, self.timeline.now
+        is_caught_up = usage.is_empty or self.timeline.unix_time - usage.oldest_at <= OVERDUE_S
+        self._spooled = [] if is_caught_up else usage.all()
+        self.later(SAVE_S, self._save)
 
     # The stream.
 
     def _connect(self):
         broker = self._world.broker
-        if not broker.alive or broker.core.is_standby:
+        if not broker.alive or broker.core.is_standby or self.is_cut_off:
             self._connect_later()
             return
         self.stream = Stream(self.timeline, self, broker, self.session.connect(self.clock))
@@ -163,7 +200,11 @@ class WorkerHost(Process):
     def receive(self, stream, messages):
         self.timeline.note(self, "hears on", stream, messages)
         self._watch.heard(messages, stream)
+        is_current = self.session.stream == stream.generation
         self.session.receive(stream.generation, messages, self.clock)
+        if is_current:
+            has_taken_all = self.session.stream == stream.generation
+            self._world.bookkeeper.worker_heard(self, stream, messages, has_taken_all=has_taken_all)
 
     def stream_ended(self, stream):
         self.session.disconnected(stream.generation, self.clock)
@@ -198,6 +239,7 @@ class WorkerHost(Process):
             self.cancel(request)
         self.session.goodbye()
         self.flush()
+        self._spooled, self._saved_at = self.session.usage.all(), math.inf
         self.kill(silently=False)
 
     def kill(self, *, silently):
@@ -206,3 +248,25 @@ class WorkerHost(Process):
         self._watch.died()
         if self.stream and not silently:
             self.stream.close_at_worker()
+        self._world.bookkeeper.killed(self, safe_before=self._saved_at - OVERDUE_S - 0.001)
+        if self._spooled and self._world.usage_store:
+            self._world.stand_ins.append(StandIn(self._world, self, self._spooled))
+
+
+class StandIn(WorkerHost):
+    """The session in which the next worker sends what it has found in the spool."""
+
+    def __init__(self, world, ended, reports):
+        super().__init__(world, f"{ended}'s stand-in", "wait")
+        self.session = Session(self.name, "wait", Random(0), frontend=False)
+        self.session.stand_in_for(ended.session.id, reports, generation=1_000_000)
+
+    def _start_watch(self, on_broker_loss):
+        return WorkerWatch(self._world.checker, self, on_broker_loss)
+
+    def tick(self):
+        super().tick()
+        if self.session.usage.is_empty:
+            self.session.goodbye()
+            self.flush()
+            self.alive = False

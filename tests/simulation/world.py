@@ -10,7 +10,8 @@ from capq.config.pools import Health, PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import Acquire
-from tests.simulation import election, faults
+from tests.simulation import election, faults, store
+from tests.simulation.bookkeeper import CAPPED, COST, TENANT, USAGE, Bookkeeper
 from tests.simulation.broker_host import BrokerHost
 from tests.simulation.checker import Checker, Violation
 from tests.simulation.timeline import EXPIRY_S, MAX_DRIFT, TIMERS, Timeline
@@ -18,7 +19,6 @@ from tests.simulation.worker_host import Request, WorkerHost
 
 LOAD_S = 3.0
 PATIENCE_S = 30.0
-TENANT = "team"
 MODES = ("share", "wait", "abort")
 HEALTH = Health(rise=1, fall=2, eject_after=2, eject_for=0.1, slow_start=0.2)
 
@@ -55,6 +55,14 @@ class World:
         self._members = {"main": urls} | ({"side": side} if random.random() < 0.2 else {})
         self.fallback = random.choice(("http://f", urls[-1])) if seed % 3 == 1 else None
         self.tenants = {TENANT: TenantConfig()} if self.fallback else {}
+        has_store = (seed % 3 == 1 and seed % 9 != 1) or seed % 6 == 5
+        self.usage_store = store.UsageStore(self.timeline) if has_store else None
+        self.bookkeeper = Bookkeeper(self.timeline, random.randint(COST, 12 * COST) if has_store else 0)
+        self.max_numbered = random.choice((None, None, 1, 3)) if has_store else None
+        self.stand_ins = []
+        if has_store:
+            budget = {random.choice(("tokens", "spend")): self.bookkeeper.limit}
+            self.tenants = {TENANT: TenantConfig(), CAPPED: TenantConfig(budget=budget)}
         self._placement = random.choice(("cache-aware", "least-loaded", "round-robin"))
         self._max_waiting = random.choice((2, 1000, 1000, 1000))
         self._modes = random.choice((MODES, MODES, ["share"], ["share"], ["wait"], ["abort"]))
@@ -78,7 +86,9 @@ class World:
         # Each run has only a few kinds of fault, so that they meet each other often.
         kinds = self._kinds_of_fault()
         kinds += [faults.resize_replica for replica in self.replicas.values() if replica.is_learned]
-        count = 0 if random.random() < 0.05 else random.randint(2, 8)
+        if self.usage_store:
+            kinds += random.sample(store.FAULTS, random.randint(0, 2))
+        count = 0 if random.random() < (0.15 if self.usage_store else 0.05) else random.randint(2, 8)
         times = [random.uniform(0.3, LOAD_S) for _ in range(count)]
         for time in times:
             timeline.after(time, self._strike, random.choice(kinds))
@@ -88,7 +98,10 @@ class World:
         self._hurry()
         while timeline.now < self._settled_at:
             timeline.run_until(self._settled_at)
+        self.checker.may_have_lost_usage |= bool(times and self.max_numbered)  # But never in the store.
         self._audit()
+        if self.usage_store:
+            self._audit_store(had_faults=bool(times))
 
     @property
     def workers(self):
@@ -156,6 +169,10 @@ class World:
         acquire.splits = bool(self.splitting_engine) and random.random() < 0.9
         if self.fallback:
             acquire.tenant, acquire.to_fallback = TENANT, random.random() < 0.2
+        if self.usage_store:
+            acquire.tenant, acquire.key = random.choice((TENANT, CAPPED, CAPPED)), random.choice("kkkl")
+            acquire.model, acquire.generates = random.choice("mmmn"), True
+            acquire.max_tokens = random.choice((1, 1, 1, 100)) * USAGE.output_tokens
         if self._max_waits_s:
             acquire.max_wait_s, acquire.stays = random.choice(self._max_waits_s), random.random() < 0.2
             acquire.has_next_target, acquire.conversation = True, random.randrange(3)
@@ -223,6 +240,16 @@ class World:
         used = self.checker.output_tokens
         if counted > used or (counted < used and not self.checker.may_have_lost_usage):
             raise Violation("wrong usage", f"{counted} tokens are counted, and {used} were used")
+
+    def _audit_store(self, *, had_faults):
+        def unstored():
+            hosts = [each for each in self.workers + self.stand_ins if not each.session.usage.is_empty]
+            hosts += [each for each in self.brokers.values() if each.core.views.unstored_requests()]
+            return list(map(str, hosts))
+
+        self._until("never stored", unstored, [])
+        self._until("never read", lambda: self.broker.core.lacks_store, False)
+        self.bookkeeper.audit(self.usage_store, self.broker.core._book.budgets, had_faults=had_faults)
 
     def _unserved(self):
         return [(str(worker), request.lease) for worker in self.workers for request in worker.requests]

@@ -1,11 +1,15 @@
 """A PostgreSQL that is stopped, frozen or emptied."""
 
+import asyncio
 import signal
 
 import grpc
 import pytest
 
 from capq.broker.store import tables
+from testbed.election import until_one_leads
+from testbed.lab import Stack
+from testbed.outside.etcd import Etcd
 from testbed.tenants import signed, with_keys
 from testbed.waiting import eventually
 from tests.store.support import (
@@ -64,18 +68,39 @@ async def test_it_is_away_while_capq_runs_and_stops_and_starts(lab, postgres, ur
     await until_stored(stack.broker, 10)
 
 
-async def test_a_broker_outlasts_a_crash_of_the_database(lab, postgres, url):
+async def test_a_broker_that_is_elected_while_it_is_away_serves_and_catches_up(lab, postgres, url):
     replica = await lab.replica()
-    stack = await serve(lab, replica.url, "--store", url)
-    await send(stack.client(), 3)
+    lab.configure(pools={"main": {"replicas": [replica]}}, tenants=with_keys(free={}))
+    with Etcd(lab.directory) as etcd:
+        arguments = "--config", lab.config_file, "--elect", f"etcd://{etcd.address}/capq", "--store", url
+        settings = {"broker.elect_lease": 3600}  # So only a resignation can end it.
+        brokers = await asyncio.gather(*(lab.broker(*arguments, settings=settings) for _ in range(2)))
+        leader = await until_one_leads(brokers)
+        (standby,) = set(brokers) - {leader}
+        stack = Stack(lab, leader, [await lab.frontend(f"{leader.address},{standby.address}")], lab.fleet)
+        await lab.until_ready(stack)
+        client, added = stack.client(), await new_key(leader, "added")
 
-    postgres.stop()
-    await eventually(lambda: trouble(stack.broker))
-    await send(stack.client(), 3)
-    postgres.start()
+        postgres.stop()
+        await send(client, 3, added)
+        await eventually(lambda: trouble(standby))
+        assert await end(leader.process, signal.SIGTERM) == 0
+        await standby.until(recovering=False, sessions=1)
+        await send(client, 3, signed("free"))
+        assert [await status_of(client, each) for each in (added, None)] == [503, 401]
+        postgres.start()
 
-    await until_healed(stack.broker)
-    await until_stored(stack.broker, 6)
+        await until_healed(standby)
+        await send(client, 1, added)
+        await until_stored(standby, 7)
+
+
+async def test_a_broker_that_has_never_reached_it_starts_and_stops(lab, postgres, url):
+    postgres.freeze()
+    process = lab.spawn("broker", "--store", url, "--port", 0, "--admin-port", 0)
+    await process.until_logged("cannot be used")
+
+    assert await end(process, signal.SIGTERM) == 0
 
 
 async def test_an_emptied_database_opens_no_door(lab, postgres, url, folder):
@@ -92,5 +117,5 @@ async def test_an_emptied_database_opens_no_door(lab, postgres, url, folder):
         return "lost its tenants" in await trouble(stack.broker)
 
     await eventually(is_lost)
-    await eventually(lambda: status_of(stack.client()), equals=503)
+    assert await status_of(stack.client()) == 401
     assert await status_of((await again(stack)).client()) == 503

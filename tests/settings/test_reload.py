@@ -148,3 +148,17 @@ async def test_sighup_does_not_end_a_frontend(lab):
     call.answer()
 
     assert (await stream).is_whole_chat_stream
+
+
+async def test_a_reload_that_drops_the_only_issuer_is_refused(lab):
+    pools = {"main": {"replicas": [await lab.replica()]}}
+    issuer = {"issuer": "https://login.example.com", "audience": "capq", "tenant_claim": "team"}
+    lab.configure(pools=pools, issuers=[issuer])
+    broker = await lab.broker("--config", lab.config_file)
+
+    for issuers, cause in ([], "would let anyone in"), ([issuer, issuer], "two have the same `issuer`"):
+        lab.configure(pools=pools, issuers=issuers)
+        broker.process.signal(signal.SIGHUP)
+        await broker.process.until_logged(cause)
+
+    assert "Reloaded" not in broker.process.log

@@ -77,7 +77,7 @@ class Reloader:
     def _check(self, old: Config, new: Config, *, has_frontend: bool) -> None:
         if old.pools and not new.pools:
             raise ConfigError("the file has no pools; is it only half written?")
-        if old.tenants and not new.tenants:
+        if (old.tenants or old.issuers) and not (new.tenants or new.issuers):
             raise ConfigError("the file has no tenants, which would let anyone in; restart if you mean that")
         for name, pool in new.pools.items():
             if name in old.pools and _names_servers(old.pools[name]) and not _names_servers(pool):

@@ -84,6 +84,12 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _issuers_differ(self) -> Self:
+        if len({each.issuer for each in self.issuers}) < len(self.issuers):
+            raise _ProblemAt(("issuers",), "two have the same `issuer`; give one of them all its audiences")
+        return self
+
+    @model_validator(mode="after")
     def _keys_have_one_owner(self) -> Self:
         owners: dict[str, str] = {}
         for name, tenant in self.tenants.items():

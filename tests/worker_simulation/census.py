@@ -3,6 +3,7 @@
 from collections import Counter
 
 from testbed.author import Answer, Malformed, read_answer
+from tests.worker_simulation.liveness import may_lack_budget
 from tests.worker_simulation.scenario import ALIAS, SECOND
 
 CONTINUED, BEGUN_AGAIN, REPLAYED = "continued", "begun again", "replayed"
@@ -53,6 +54,8 @@ def _rows(world, client):
         "alias": wish.model == ALIAS,
         "tenant": plan.tenant,
         "tenant with a rate": plan.tenant and plan.tenant.burst,
+        "tenant with a budget": plan.tenant and plan.tenant.budget,
+        "tenant with a tight budget": may_lack_budget(client),
         "tenant with one pool": plan.tenant and plan.tenant.pools,
         "deadline": plan.deadline_s,
         "slow client": plan.stalls_after_bytes is not None,

@@ -30,12 +30,17 @@ over rate        A tenant gets no more answers than its rate allows, wherever th
 charged wrongly  A tenant's usage counts each request that an engine took, once, and no other. It has the
                  tokens of its one answer, as far as engines got with that.
 rate differs     What a tenant's buckets have lost is its usage.
-left over        No slot, lease, connection, body or computed prompt remains.
+stored wrongly   The store gets what is charged, at the price of the model that served, and so do the budgets.
+log differs      The access log has the tokens that are stored.
+over budget      A budget is passed by at most one request, and by those that needed more than one lease.
+left over        No slot, lease, reservation, connection, body or computed prompt remains.
 """
 
 import math
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 
+from capq.protocol.enums import RefusalReason
 from capq.protocol.messages import RESUMING_PRIORITY
 from testbed.author import (
     CHAT,
@@ -67,6 +72,7 @@ from tests.worker_simulation.scenario import (
 SLACK_S = 0.05  # For bytes on their way.
 OVERDUE_S = 0.1  # The broker may notice so late that a wait has been too long.
 UNSEEN_S = 0.05  # Every toy engine writes several tokens in this time.
+_TOKENS = ("prompt_tokens", "cached_tokens", "output_tokens")
 _LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 _HANDOVER_FIELDS = {"kv_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
 _TENANT_FIELDS = ("cache_salt", "cache_prompt", "verbose", "stream_options")
@@ -103,6 +109,7 @@ def leftovers(world):
         "slots": sum(replica.in_flight for replica in world.fleet.replicas),
         "waiters": sum(pool.waiting for pool in world.fleet.pools),
         "requests of tenants": sum(each.in_flight + each.waiting for each in world.fleet.tenants),
+        "reservations": sum(each.reserved for each in world.budgets.values()),
         "leases": len(session.running) + len(session.waiting),
         "bytes of bodies": services.bodies.held_bytes,
         "exchanges": len(services.exchanges),
@@ -136,6 +143,10 @@ def check(world, left):
         own = [each for each in verdicts if each.client.plan.tenant.name == tenant.name]
         _check_tenant(tenant, own)
         _check_buckets(tenant, *world.buckets[tenant.name])
+        _check_stored(world, tenant)
+    _check_log(world)
+    for plan in (each for each in world.scenario.tenants if each.budget):
+        _check_budget(world, plan)
     went_well = all(each.is_whole and not any(v.fault for v in each.client.visits) for each in verdicts)
     if went_well and not any(replica.is_dead for replica in world.replicas.values()):
         left["computed prompts"] = sum(len(replica.kept) for replica in world.replicas.values())
@@ -171,7 +182,7 @@ def _check_pauses(world, client):
 
 
 def _check_wait(world, client):
-    if not (world.scenario.is_listed(client.plan) and client.acquires):
+    if not (world.scenario.is_listed(client.plan) and client.acquires) or liveness.may_lack_budget(client):
         return
     targets, asked_at = world.scenario.targets_of(client.plan), client.acquires[0][1]
     ended_at = client.grants[0][1] if client.grants else client.ended_at
@@ -495,6 +506,51 @@ def _check_tenant(tenant, verdicts):
         least, most = (sum(cost[end][place] for cost in costs) for end in (0, 1))
         detail = f"{tenant.name} has {counted} {name}, not {least} to {most}"
         _require(least <= counted <= most, "charged wrongly", detail)
+
+
+def _check_stored(world, tenant):
+    lines = [each for each in world.stored if each.tenant == tenant.name]
+    for model in {*tenant.usage, *(each.model for each in lines)}:
+        for name in ("requests", *_TOKENS):
+            stored = sum(getattr(each, name) for each in lines if each.model == model)
+            charged = getattr(tenant.usage.get(model), name, 0)
+            _require(stored == charged, "stored wrongly", f"{stored} {name} of {model}, not {charged}")
+    for line in lines:
+        price = _tokens(line) if fnmatch(line.model, world.scenario.priced) else 0
+        _require(line.spend == price, "stored wrongly", line)
+    tally, stored = world.budgets[tenant.name].tally, (sum(map(_tokens, lines)), sum(e.spend for e in lines))
+    _require((tally.tokens, tally.spend) == stored, "stored wrongly", f"{tally.spend}, not {stored}")
+
+
+def _check_log(world):
+    for tenant in {each.tenant for each in (*world.stored, *world.log.lines)}:
+        stored, logged = (
+            [sum(getattr(each, name) for each in lines if each.tenant == tenant) for name in _TOKENS]
+            for lines in (world.stored, world.log.lines)
+        )
+        _require(stored == logged, "log differs", f"{tenant!r} has {logged} there, and {stored} stored")
+
+
+def _check_budget(world, plan):
+    """Between two leases of one request, another may take its reservation."""
+    unit, limit = plan.budget
+    lines = [each for each in world.stored if each.tenant == plan.name]
+    spent = sum(each.spend if unit == "spend" else _tokens(each) for each in lines)
+    costs = {int(each.request_id): _tokens(each) for each in world.log.lines if each.tenant == plan.name}
+    again = sum(costs.pop(each.plan.number, 0) for each in world.clients if _was_tried_again(each))
+    most = limit and limit + again + max(costs.values(), default=0)
+    _require(spent <= most, "over budget", f"{plan} has spent {spent}")
+    for client in world.clients:
+        if RefusalReason.INSUFFICIENT_QUOTA in client.refusals_for_budget and client.plan.tenant == plan:
+            _require(spent >= limit, "gave up", f"client {client.plan.number} is refused at {spent}")
+
+
+def _was_tried_again(client):
+    return bool(client.grants) and client.acquires[-1][0].lease != client.grants[0][0].lease
+
+
+def _tokens(line):
+    return line.prompt_tokens + line.output_tokens
 
 
 def _check_buckets(tenant, requests, tokens, minutes):

@@ -30,6 +30,7 @@ class Client(asyncio.Protocol):
         self.status, self.headers, self.body = 0, {}, b""
         self.is_complete = False  # The answer has ended as HTTP requires.
         self.has_left = self.has_overflowed = False
+        self.refusals_for_budget = []
         self.sent_at = self.ended_at = math.inf
         self.visits = []  # What the replicas got on its behalf.
         self.acquires = []  # What the broker was asked on its behalf, and when.

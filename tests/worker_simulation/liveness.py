@@ -62,6 +62,8 @@ def excuse(world, client):
         earlier = [each for each in world.clients if each.sent_at <= client.ended_at]
         if len(earlier) > plan.tenant.burst:
             return "its tenant is over its rate"
+    if may_lack_budget(client) and client.refusals_for_budget:
+        return "its tenant's budget is spent, or is reserved while it needs a fallback"
     if any(_cannot_serve(replica, plan) for replica in _usable(world, plan)):
         return "a replica does not speak its API, or know the name of its model"
     # A name's targets that cannot take a request are passed over.
@@ -86,6 +88,11 @@ def excuse(world, client):
     if len(faulty) > 1:
         return "several things went wrong"
     return _after_one_fault(world, client, faulty[0])
+
+
+def may_lack_budget(client):
+    tenant = client.plan.tenant
+    return bool(tenant and tenant.budget) and tenant.budget[1] < 10**12
 
 
 def _without_faults(world, client):

@@ -180,6 +180,8 @@ def repeatable(loop, seed):
             names["monotonic"] = loop.time
             stack.callback(names.update, monotonic=time.monotonic)
         stack.enter_context(patch("capq.frontend.legs.versions.time", loop.time))  # It dates an answer.
+        for module in ("connector", "spool"):  # They date usage.
+            stack.enter_context(patch(f"capq.session.{module}.time", loop.time))
         for kind in (Exchange, Connection):
             stack.enter_context(patch.object(kind, "__hash__", hash_by_age))
         stack.enter_context(patch("capq.session.driver.Random", lambda: source))

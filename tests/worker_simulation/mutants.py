@@ -35,7 +35,9 @@ from capq.frontend.resuming.plan import Way
 from capq.frontend.resuming.proof import Witness
 from capq.frontend.resuming.resumer import Resumer
 from capq.frontend.resuming.splice import Splice
+from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream import providers
+from capq.limits.budgets import Budget
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import NO_REMARKS, NO_USAGE
 from capq.session.driver import SessionDriver
@@ -237,6 +239,17 @@ def paying_only_for_output_that_was_seen(unseen_tokens, *_):
 @mutant("rate differs", Account, "pay")
 def leaving_reports_out_of_the_rate(pay, account, report, now):
     pass
+
+
+@mutant("over budget", Budget, "has_room", OVERFLOW)
+def granting_on_what_is_spent_alone(_, budget, at):
+    return budget.spent(at) < budget.limit
+
+
+@mutant("log differs", Record, "paid")
+def logging_only_what_was_served(paid, record, acquire, outcome, usage):
+    if outcome is Outcome.SERVED:
+        paid(record, acquire, outcome, usage)
 
 
 @mutant("over capacity", Series, "leg_first_token")

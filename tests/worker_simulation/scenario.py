@@ -127,6 +127,7 @@ class TenantPlan(Plan, frozen=True):
     burst: int | None = None  # Of requests. No more are earned within a run.
     salt: str | None = None
     models: tuple[str, ...] = ()
+    budget: tuple[str, int] | None = None  # Its unit and its amount.
 
     @property
     def key(self):
@@ -189,6 +190,7 @@ class Scenario(Plan, frozen=True):
     requests: list[RequestPlan]
     body_memory: int | None
     model: ModelPlan | None = None  # The name under `models`.
+    priced: str = ""  # The models whose every token costs 1.
 
     def model_of(self, pool):
         return next(each.build.model for each in self.replicas if each.pool == pool)
@@ -228,7 +230,7 @@ class Scenario(Plan, frozen=True):
 
     def __str__(self):
         parts = [*self.pools, *self.replicas, self.model, *self.requests]
-        return "\n".join([*map(repr, parts), f"body_memory={self.body_memory}"])
+        return "\n".join([*map(repr, parts), f"body_memory={self.body_memory} priced={self.priced}"])
 
 
 class Dice(Random):

@@ -1,4 +1,4 @@
-"""Adds to a scenario names with several targets, a provider, and servers that have only chat."""
+"""Adds to a scenario names with several targets, a provider, servers that have only chat, and budgets."""
 
 from msgspec.structs import replace
 
@@ -43,6 +43,26 @@ def themes_of(seed):
 
 
 def scenario_of(seed):
+    return _with_budgets(Dice(f"budgets {seed}"), _with_targets(seed), are_tight=seed % 8 == 2)
+
+
+def _with_budgets(dice, scenario, *, are_tight):
+    """Under a tight budget all requests are one tenant's, so that they wait for each other's reservations."""
+    if not scenario.tenants or not (are_tight or dice.chance(0.5)):
+        return scenario
+    amounts = (0, 30, 1000, 1000) if are_tight else (10**12,)
+    tenants = {
+        each: replace(each, budget=(dice.choice(["tokens", "spend", "spend"]), dice.choice(amounts)))
+        for each in scenario.tenants
+    }
+    if are_tight:
+        tenants = dict.fromkeys(tenants, tenants[scenario.tenants[0]])
+    requests = [replace(each, tenant=tenants[each.tenant]) for each in scenario.requests]
+    priced = dice.choice(["*", HOSTED, MODEL])
+    return replace(scenario, tenants=list(dict.fromkeys(tenants.values())), requests=requests, priced=priced)
+
+
+def _with_targets(seed):
     scenario, dice = plain.scenario_of(seed), _dice_of(seed)
     if not dice.theme:
         return scenario

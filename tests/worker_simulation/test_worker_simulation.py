@@ -42,6 +42,7 @@ def test_the_promises_hold_and_the_seeds_cross_the_features():
     assert {f"api: {route}" for route in (CHAT, COMPLETIONS, MESSAGES, RESPONSES, OLLAMA_CHAT)} < resumed
     assert {"handover: vllm", "handover: sglang"} < resumed
     assert {"with: tenant", "with: alias", "with: drain --move"} < resumed
+    assert {"with: tenant with a budget", "with: tenant with a tight budget"} < resumed
     assert census.counts["with: fallback", "whole"] and census.counts["with: second pool", "whole"]
 
     whole = {row for row, column in census.counts if column == "whole"}

@@ -7,13 +7,15 @@ from random import Random
 
 from msgspec.structs import asdict
 
-from capq.broker.core import Broker, Link, Probe
+from capq.broker.core import Broker, Link, Probe, StoreContents, unstored_lines
 from capq.config.broker import BrokerConfig
 from capq.config.frontend import FrontendConfig
 from capq.config.models import ModelConfig
 from capq.config.pools import PoolConfig
+from capq.config.prices import PriceConfig
 from capq.config.tenants import TenantConfig
 from capq.engines.engine import EngineFacts
+from capq.frontend.telemetry.access_log import AccessLog
 from capq.frontend.worker import Stop, Worker
 from capq.protocol.enums import RefusalReason
 from capq.protocol.messages import Acquire, Grant, ProviderLimits, Refusal, Release, UsageReport
@@ -45,6 +47,7 @@ class World:
         self.rooms = {}  # SGLang's prompts that wait for their decode replicas.
         self.troubles = []  # Exceptions that the loop saw, or that were logged.
         self.has_idled = seed % 8 == 0  # It waits for pooled connections to age, which takes long.
+        self.stored, self.log = [], _Log()  # Lines of usage, and the access log.
         self._notes = []
         self._owners = {}  # The client of each lease.
         self._joined = [plan for plan in self.scenario.replicas if not plan.joins_at]
@@ -68,6 +71,7 @@ class World:
         self._start_broker()
         limits = {"waiting_bodies_size": scenario.body_memory} if scenario.body_memory else {}
         self.worker, stop = Worker(FrontendConfig(limits=limits), self._carry_session, None), Stop()
+        self.worker.services.telemetry.log = self.log
         serving = loop.create_task(self.worker.serve(["a socket"], stop))
         await asyncio.sleep(WARM_UP_S)
         for replica in self.replicas.values():
@@ -81,9 +85,12 @@ class World:
             loop.call_later(WARM_UP_S + client.plan.starts_at, client.start)
         await asyncio.wait([client.done for client in self.clients], timeout=PATIENCE_S)
         await asyncio.sleep(IDLE_CONNECTIONS_S if self.has_idled else SETTLE_S)
+        self.budgets = self.core._book.budgets
         self.fleet = self.core.views.fleet(loop.now)
         self.buckets = {name: self._spent(each) for name, each in self.core._tenants.accounts.items()}
         leftovers = checker.leftovers(self)
+        await self._await_confirmation()
+        leftovers["unconfirmed usage"] = not self.worker.driver.session.usage.is_empty
         self._timer.cancel()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
@@ -93,9 +100,15 @@ class World:
             self._trouble(serving.exception())
         return leftovers
 
+    async def _await_confirmation(self):
+        """Else the spool would write the usage, in a thread."""
+        for _ in range(10):
+            if not self.worker.driver.session.usage.is_empty:
+                await asyncio.sleep(0.1)
+
     def _spent(self, account):
         """Gives what a tenant's two buckets lack, and for how many minutes they have refilled."""
-        now, buckets = self.loop.now, (account.requests, account.tokens)
+        now, buckets = self.loop.now, (account.rates.requests, account.rates.tokens)
         return *(each.size - each.level(now) if each else 0 for each in buckets), (now - START_S) / 60
 
     # What happens to the fleet.
@@ -122,7 +135,12 @@ class World:
     # The broker's shell.
 
     def _start_broker(self):
-        self.core = Broker("broker", BrokerConfig(), self._pools(), self.loop.now, recover=False)
+        self.core = Broker(
+            "broker", BrokerConfig(), self._pools(), self.loop.now, recover=False, has_store=True
+        )
+        self.core.store_read(StoreContents([], {}, []), self.loop.now)
+        if priced := self.scenario.priced:
+            self.core.configure_prices({priced: PriceConfig(input=1e6, output=1e6)})
         tenants = {plan.name: _tenant_settings(plan) for plan in self.scenario.tenants}
         self.core.configure_tenants(tenants, self.loop.now)
         if model := self.scenario.model:
@@ -206,6 +224,9 @@ class World:
             self._note_messages("broker", messages)
             self._credit_to_clients(messages)
             self.loop.call_soon(self._deliver, messages)
+        if ready.write:
+            self.stored += unstored_lines(ready.write.reports, {})
+            self.core.stored(self.loop.now)
         for url in ready.to_probe:
             self.loop.call_later(NOTICE_S, self._probe, url)
         wake_at = max(ready.wake_at, self.loop.now + 0.001)
@@ -220,6 +241,8 @@ class World:
                 self._owners[each.lease].grants.append((each, self.loop.now))
             elif type(each) is Refusal and each.reason is RefusalReason.OVERFLOW:
                 self._owners[each.lease].has_overflowed = True
+            elif type(each) is Refusal and "its budget" in each.message and each.lease in self._owners:
+                self._owners[each.lease].refusals_for_budget.append(each.reason)
 
     def _note_messages(self, who, messages):
         for message in messages:
@@ -243,6 +266,17 @@ class World:
             logging.getLogger("capq").removeHandler(handler)
 
 
+class _Log(AccessLog):
+    def __init__(self):
+        self.lines = []
+
+    def add(self, summary):
+        self.lines.append(summary)
+
+    async def close(self):
+        pass
+
+
 class _Shown:
     """Puts a message into words only if the trace is printed."""
 
@@ -259,4 +293,5 @@ class _Shown:
 def _tenant_settings(plan):
     rates = {"requests_per_minute": 1, "request_burst": plan.burst or AMPLE}
     rates |= {"tokens_per_minute": 1, "token_burst": AMPLE}
+    rates["budget"] = plan.budget and dict([plan.budget])
     return TenantConfig(keys=[plan.key], pools=plan.pools, models=plan.models, cache_salt=plan.salt, **rates)

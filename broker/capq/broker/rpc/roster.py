@@ -91,7 +91,7 @@ class RosterMethods:
                 raise RpcError(
                     StatusCode.FAILED_PRECONDITION, f"{cause}; pass --allow-anyone if you mean that"
                 )
-            await self._store(change, is_last_tenant=[*self._runtime.store.tenants] == [name])
+            await self._store(change)
         log.info("Changed at run time: tenant %r was removed", name)
         return pb.RemoveTenantResponse(frontends_behind=await self._until_told())
 
@@ -178,13 +178,13 @@ class RosterMethods:
             cause = self._runtime.store.trouble or "it is being read"
             raise RpcError(StatusCode.UNAVAILABLE, f"the store cannot be used: {cause}")
 
-    async def _store(self, change: Callable[[Connection], T], *, is_last_tenant: bool = False) -> T:
+    async def _store(self, change: Callable[[Connection], T]) -> T:
         self._check_readable()
         if older := self._runtime.core.frontends_older_than(ROSTER_NEED):
             cause = f"frontend {older[0]} is too old for {ROSTER_NEED.setting}; upgrade all frontends first"
             raise RpcError(StatusCode.FAILED_PRECONDITION, cause)
         with store_errors():
-            return await self._runtime.store.change_roster(change, is_last_tenant=is_last_tenant)
+            return await self._runtime.store.change_roster(change)
 
     async def _until_told(self) -> list[str]:
         """Waits until the frontends have all changes so far, and names those that were behind to the end."""

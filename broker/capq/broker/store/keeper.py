@@ -110,12 +110,10 @@ class Keeper:
         elif stored and not replica.learned_slots:
             self._core.recall_slots(replica.url, self._slots.pop(replica.url), monotonic())
 
-    async def change_roster(self, change: Callable[[Connection], T], *, is_last_tenant: bool = False) -> T:
+    async def change_roster(self, change: Callable[[Connection], T]) -> T:
         """Stores a change, and gives the core the roster as it then is. Raises StoreError."""
         async with self._one_at_a_time:
             result = await self._call(self.database.write, change)
-            if is_last_tenant:
-                await self._note_tenants(had_some=False)
             await self._follow_roster()
             return result
 

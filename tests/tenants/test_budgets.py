@@ -5,10 +5,11 @@ from random import Random
 
 import pytest
 
+from capq.broker.core.tenants.usage import Spent, UsageBook
 from capq.config.prices import PriceConfig
 from capq.engines.engine import EngineFacts
 from capq.protocol.enums import Outcome, RefusalReason
-from capq.protocol.messages import RESUMING_PRIORITY
+from capq.protocol.messages import RESUMING_PRIORITY, UsageReport
 from testbed.core.stage import A, B
 from testbed.core.tenant_stage import TenantStage
 
@@ -242,3 +243,14 @@ def test_a_prompt_with_more_tokens_than_bytes_raises_later_reservations():
     stage.ask_many(10, "team", prompt_tokens=10)
 
     assert len(stage.running) == 2
+
+
+def test_a_broker_that_is_elected_again_forgets_what_was_to_be_reported_later():
+    """The broker that led in between has stored it."""
+    book = UsageBook("broker", has_store=True)
+    book.add("worker", UsageReport(tenant="team", requests=1, prompt_tokens=COST), is_reported_later=True)
+
+    book.await_store()
+    book.read([Spent("team", "month", 0, COST, 0)], {"worker": 1}, {})
+
+    assert book.budgets["team"].spent(0) == COST

@@ -19,9 +19,10 @@ from capq.protocol.messages import (
     Message,
     Release,
 )
-from capq.v1 import session_pb2
+from capq.v1 import session_pb2, usage_pb2
 
 PROTOBUF = session_pb2.DESCRIPTOR
+MODULES = {name: each for each in (session_pb2, usage_pb2) for name in each.DESCRIPTOR.message_types_by_name}
 ENVELOPES = {"SessionRequest", "SessionResponse", "FrontendMessage", "BrokerMessage"}
 KINDS = Message.__subclasses__()
 ENUMS = [each for each in vars(messages).values() if isinstance(each, type(IntEnum)) and len(each)]
@@ -48,7 +49,7 @@ def packed_batch(runs):
 
 
 def test_each_protobuf_message_and_enum_has_a_plain_twin():
-    assert {kind.__name__ for kind in KINDS} == set(PROTOBUF.message_types_by_name) - ENVELOPES
+    assert {kind.__name__ for kind in KINDS} == set(MODULES) - ENVELOPES
     assert {enum.__name__ for enum in ENUMS} == set(PROTOBUF.enum_types_by_name)
 
 
@@ -63,7 +64,7 @@ def test_an_envelope_holds_the_same_kinds(envelope, union):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_message_has_the_same_fields_and_defaults(kind):
-    twin = getattr(session_pb2, kind.__name__)()
+    twin = getattr(MODULES[kind.__name__], kind.__name__)()
 
     assert set(kind.__struct_fields__) == set(twin.DESCRIPTOR.fields_by_name)
     for field in msgspec.structs.fields(kind):

@@ -133,10 +133,6 @@ def _with_only_chat(dice, scenario):
     )  # TGI has none of Ollama's routes.
     kinds = {pool.name: dice.choice([None, None, UNKNOWN, other]) for pool in scenario.pools}
     shares = {pool.name: dice.choice([1, 1, 1, 0.5, 0.5 * (pool.name == FIRST)]) for pool in scenario.pools}
-    # Routing leaves out an engine that lacks an API wherever another has it, so TGI is never beside one.
-    shares |= {name: 1 for name, kind in kinds.items() if kind == TGI}
-    if len(scenario.pools) > 1 and not all(map(scenario.is_listed, scenario.requests)):
-        kinds = {name: UNKNOWN if kind == TGI else kind for name, kind in kinds.items()}
     split = {each.pool for each in scenario.replicas if each.role != "both"}
     replicas = []
     for replica in scenario.replicas:

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from capq.apis.http import is_under
+from capq.apis.translation.translation import CHAT_ROUTE, TRANSLATED_ROUTES
 from capq.engines import ENGINES, engine_named
 from capq.engines.engine import Engine
 from capq.engines.models import ModelNames, matches
@@ -82,6 +83,7 @@ class PoolFacts:
 
     def lacking(self, route: str) -> tuple[str, ...]:
         """Lists those that lack a known route. Of a route that no engine claims, capq cannot tell that."""
+        route = CHAT_ROUTE if route in TRANSLATED_ROUTES else route
         if (urls := self._lacking.get(route)) is None:
             is_claimed = any(route in each for each in _ROUTES_OF.values())
             urls = self._lacking[route] = tuple(

@@ -15,6 +15,7 @@ from capq.engines.engine import ChatStyle
 from capq.protocol.messages import Usage
 
 CHAT_ROUTE = "/v1/chat/completions"
+TRANSLATED_ROUTES = ("/v1/messages", "/v1/responses")  # A server that has only chat gets these as chats.
 MORE_THAN_TEXT = "its answer has more than text, reasoning and tool calls"
 MAX_NAME_LENGTH = 64
 

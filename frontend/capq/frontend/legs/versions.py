@@ -19,14 +19,12 @@ from capq.apis.http import Head, without
 from capq.apis.parsing import LONG_BODY_BYTES, BodyQuery, summarize
 from capq.apis.rewriting import Quirk, Rewrite, Rewritten, quirk_in
 from capq.apis.translation import TRANSLATIONS
-from capq.apis.translation.translation import CHAT_ROUTE
+from capq.apis.translation.translation import CHAT_ROUTE, TRANSLATED_ROUTES
 from capq.apis.translation.translator import Translator
 from capq.frontend.downstream.interface import Sink
 from capq.frontend.filters.translated import Translated
 from capq.frontend.upstream.replicas import ReplicaClient
 from capq.session.routes import Target
-
-TRANSLATED_ROUTES: Final = ("/v1/messages", "/v1/responses")
 
 _NOT_FOR_A_CHAT: Final = (b"accept-encoding", b"anthropic-version", b"anthropic-beta", b"openai-beta")
 

@@ -6,6 +6,7 @@ import pytest
 
 from testbed.prompts import MESSAGES, chat
 from testbed.replica import Call, replying
+from testbed.tenants import reload
 from testbed.waiting import eventually
 
 pytestmark = pytest.mark.anyio
@@ -254,3 +255,18 @@ async def test_what_it_stores_is_fetched_from_it(start, provider, lab):
     answer = await client.get(f"/v1/responses/{stored.json['id']}")
 
     assert (answer.status, answer.json, own.arrivals) == (200, stored.json, [])
+
+
+async def test_a_refused_key_is_named_until_a_new_one_is_loaded(start, provider, lab):
+    slow = {"health": {"eject_for": 600}}
+    stack = await start(provider, pools={"cloud": cloud(provider, api_key="an-old-key", **slow)})
+
+    async def answer():
+        got = await stack.client().post()
+        return got.status, "api_key" in got.text
+
+    await eventually(answer, equals=(503, True))
+    lab.configure(pools={"cloud": cloud(provider, **slow)})
+    await reload(stack.broker.process)
+
+    await eventually(answer, equals=(200, False))

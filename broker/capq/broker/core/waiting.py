@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from capq.broker.core.fleet.allowance import AccountFault
 from capq.broker.core.fleet.members import Needs, Pool
 from capq.broker.core.history import EndedLeases
 from capq.broker.core.ledger import LeaseRecord, LeaseState, OutgoingMessages
@@ -124,7 +125,8 @@ class WaitingLeases:
         self.refuse(lease, RefusalReason.OVERFLOW, cause, now)
 
     def refuse_for_no_replica(self, lease: LeaseRecord, pool: Pool, needs: Needs, now: float) -> None:
-        if pool.settings.provider and pool.replicas and all(each.lacks_credit for each in pool.replicas):
+        faults = {each.account_fault for each in pool.replicas} if pool.settings.provider else set()
+        if faults == {AccountFault.NO_CREDIT}:
             cause = f"the provider of pool {pool.name!r} has no credit left"
             self.refuse(lease, RefusalReason.INSUFFICIENT_QUOTA, cause, now)
             return
@@ -132,6 +134,8 @@ class WaitingLeases:
         cause = pool.models.why_withheld(needs.model) or f"no replica of pool {pool.name!r} is up{which}"
         if pool.settings.drained:
             cause = f"pool {pool.name!r} is drained"
+        elif AccountFault.WRONG_KEY in faults:
+            cause = f"the provider of pool {pool.name!r} has refused the `api_key` of that pool"
         elif needs.only:
             cause = "the only replica that can serve this request is not up"
         self.refuse(lease, RefusalReason.NO_REPLICA, cause, now)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import Enum
 from typing import Final
 
 from capq.protocol.acquires import BYTES_PER_TOKEN
@@ -10,6 +11,13 @@ from capq.protocol.messages import Acquire, ProviderLimits
 
 LONGEST_PAUSE_S: Final = 300.0  # One request then tests a longer one, so that a wrong header heals.
 MAX_MODELS: Final = 1000
+
+
+class AccountFault(Enum):
+    """Why a provider takes no request, however long capq pauses."""
+
+    NO_CREDIT = "it has no credit left"
+    WRONG_KEY = "it refuses its key"
 
 
 class _Quota:
@@ -32,6 +40,9 @@ class _OfModel:
         self.requests, self.tokens = _Quota(), _Quota()
         self.paused_until = -math.inf
 
+    def opens_at(self, tokens: float) -> float:
+        return max(self.paused_until, self.requests.opens_at(1), self.tokens.opens_at(tokens))
+
 
 class Allowance:
     """Keeps one provider's limits for each model, since providers count each apart."""
@@ -52,7 +63,11 @@ class Allowance:
         """Says from when the provider would take a request."""
         if (own := self._models.get(acquire.model)) is None:
             return -math.inf
-        return max(own.paused_until, own.requests.opens_at(1), own.tokens.opens_at(_tokens(acquire)))
+        return own.opens_at(_tokens(acquire))
+
+    def pauses_s(self, now: float) -> dict[str, float]:
+        """Lists the models for which it takes no request at all, each with how long that still lasts."""
+        return {model: at - now for model, own in self._models.items() if (at := own.opens_at(1)) > now}
 
     def take(self, acquire: Acquire) -> None:
         """Counts a request that the provider's last word does not include."""

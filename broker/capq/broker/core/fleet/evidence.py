@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Final
 
 from capq.broker.core.fleet import rooms
+from capq.broker.core.fleet.allowance import AccountFault
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.model_health import ModelHealth
@@ -146,8 +147,8 @@ class Evidence:
         replica.allowance.told(work.acquire.model, limits, now)
         work.is_explained = limits.retry_after_s > 0 or limits.has_no_credit or limits.refuses_key
         if (limits.has_no_credit or limits.refuses_key) and (not health.ejections or lease is health.trial):
-            replica.lacks_credit = limits.has_no_credit
-            health.eject("it has no credit left" if limits.has_no_credit else "it refuses its key", now)
+            replica.account_fault = AccountFault.NO_CREDIT if limits.has_no_credit else AccountFault.WRONG_KEY
+            health.eject(replica.account_fault.value, now)
             self._states.review(replica, now)
 
     def return_slot(self, replica: Replica, lease: Hashable, release: Release, now: float) -> None:
@@ -158,7 +159,7 @@ class Evidence:
         replica.ended.append(lease)
         replica.cache_hits.released(release, work)
         if is_served := release.outcome is Outcome.SERVED:
-            health.progress_at, replica.lacks_credit = now, False
+            health.progress_at = now
             took_s = now - work.granted_at
             replica.run_s += RUN_LEARNING * (took_s - replica.run_s) if replica.run_s else took_s
             replica.stalls.answered(work)
@@ -166,6 +167,7 @@ class Evidence:
             replica.limiter.served(work, release.output_tokens, now)
             if not health.ejections or lease is health.trial:
                 health.readmit()
+                replica.account_fault = None
         elif release.outcome is not Outcome.UNSPECIFIED:
             self._failed(replica, lease, work, release, now)
         if release.was_crowded_out:

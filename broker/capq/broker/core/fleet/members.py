@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Final
 
-from capq.broker.core.fleet.allowance import Allowance
+from capq.broker.core.fleet.allowance import AccountFault, Allowance
 from capq.broker.core.fleet.cache_hits import CacheHits
 from capq.broker.core.fleet.health import ReplicaHealth
 from capq.broker.core.fleet.limiter import Limiter
@@ -40,7 +40,7 @@ class Replica:
     stalls: Stalls = field(default_factory=Stalls)
     limiter: Limiter = field(default_factory=Limiter)
     allowance: Allowance | None = None  # Only a provider has one.
-    lacks_credit: bool = False  # It is a provider, and has said so since it last served a request.
+    account_fault: AccountFault | None = None  # It is a provider, and is ejected for this.
     facts: EngineFacts = field(default_factory=EngineFacts)
     load: EngineLoad | None = None  # The last that its engine told.
     load_read_at: float = -math.inf

@@ -104,11 +104,14 @@ class Fleet:
             replica.settings = replica.pools[0].settings
             replica.health.settings = replica.settings.health
             if (access := replica_access(replica, entries)) != replica.access:
+                if replica.account_fault and access.headers != replica.access.headers:  # It has a new key.
+                    replica.account_fault = None
+                    replica.health.readmit()
                 replica.access = access
                 self.states.pending().replicas[replica] = None
             is_provider = any(pool.settings.provider for pool in replica.pools)
             if is_provider != (replica.allowance is not None):
-                replica.allowance, replica.lacks_credit = Allowance() if is_provider else None, False
+                replica.allowance, replica.account_fault = Allowance() if is_provider else None, None
                 self.evidence.described(replica, EngineFacts(PROVIDER.name if is_provider else ""), now)
             if not replica.is_probed:
                 replica.health.probed(Probe.PASSED, "", now, is_last=False)

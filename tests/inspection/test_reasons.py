@@ -10,7 +10,7 @@ from capq.broker.errors import RpcError
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
 from capq.protocol.enums import Outcome
-from capq.protocol.messages import Rejection
+from capq.protocol.messages import ProviderLimits, Rejection
 from capq.session.machine import REJECTIONS_PER_BEAT
 from capq.v1 import broker_pb2 as pb
 from testbed.core.observed import Observed
@@ -227,3 +227,21 @@ async def test_an_unknown_model_may_be_that_of_a_pool_without_replicas(lab):
     answer = await stack.client().post(chat(model="of-pool-c"))
 
     assert (answer.status, "pool 'c' has no replica" in answer.text) == (503, True)
+
+
+async def test_a_providers_pause_is_shown_and_nobody_is_told_to_add_replicas():
+    fleet = Observed(provider=True)
+    lease = fleet.ask("", model="m", request_id="it")
+    fleet.peer.says(ProviderLimits(lease, retry_after_s=10))
+    fleet.end(lease, Outcome.REFUSED)
+    fleet.ask("", model="m")
+    fleet.wait(2.5)
+
+    assert (
+        "its provider asked for a pause" in (await fleet.call("Explain", request_id="it")).summary.why_ended
+    )
+    assert fleet.pool().replicas[0].detail == "paused for 8 s by its rate limits, for model 'm'"
+    (queue,) = [each for each in fleet.observer.status().findings if each.suspect == pb.SUSPECT_QUEUE]
+    assert queue.advice.startswith("See to the account with that provider")
+    fleet.wait(8)
+    assert fleet.pool().replicas[0].detail == ""

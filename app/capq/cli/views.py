@@ -75,7 +75,8 @@ def _facts(answer: pb.ExplainResponse) -> Iterator[tuple[str, str]]:
     yield "Tenant", summary.tenant
     yield "Model", summary.model
     for number, attempt in enumerate(answer.earlier_attempts, start=1):
-        yield f"Attempt {number}", f"{attempt.replica} {_end(attempt)}; retried"
+        text = f"{attempt.replica} {_end(attempt)}; retried"
+        yield f"Attempt {number}", text if attempt.replica else f"pool {attempt.pool} {_end(attempt)}"
     place = f", number {answer.place_in_queue} in the queue" if answer.place_in_queue else ""
     yield "State", answer.state + place
     yield "End", _end(summary)

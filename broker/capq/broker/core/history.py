@@ -24,7 +24,7 @@ class FinishedLease(NamedTuple):
 
 class EndedLeases:
     def __init__(self, targets: Targets, *, records_trace: bool) -> None:
-        self._targets = targets
+        self.targets = targets
         self.recent: deque[LeaseRecord] = deque(maxlen=RECENT_LEASES)  # In the order of their ends.
         self.rejected: deque[LeaseRecord] = deque(maxlen=RECENT_REJECTIONS)
         self.finished: list[FinishedLease] = []  # For the trace, until `take_finished`.
@@ -36,7 +36,7 @@ class EndedLeases:
         if not acquire.is_prefill:
             self.recent.append(lease)
             if acquire.target:
-                self._targets.count(lease)
+                self.targets.count(lease)
             if self._records_trace and lease.plan and lease.replica and lease.release:
                 self.finished.append(FinishedLease(acquire, lease.release, lease.arrived_at))
         if len(acquire.block_hashes) > KEPT_HASH_BYTES:

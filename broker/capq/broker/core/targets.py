@@ -39,6 +39,10 @@ class Targets:
         keys = [target.key for route in self.routes for target in route.targets]
         self.counts = {key: self.counts.get(key) or TargetCounts() for key in keys}
 
+    def find(self, key: int) -> tuple[str, TargetRoute] | None:
+        """Finds a target, with its name under `models`."""
+        return next(((m.name, each) for m in self.routes for each in m.targets if each.key == key), None)
+
     def count(self, lease: LeaseRecord) -> None:
         """Takes a lease that has ended."""
         counts, release = self.counts.get(lease.acquire.target), lease.release

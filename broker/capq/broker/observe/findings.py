@@ -169,12 +169,16 @@ def _lateness(lag: pb.Lag) -> str:
 def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
     ailing = sum(each.state in LOST_STATES or each.HasField("lag") for each in pool.replicas)
     is_queueing = pool.longest_wait_s > LONG_WAIT_S or pool.recent.queue_refusals
+    is_provider = any(each.engine == PROVIDER.name for each in pool.replicas)
     if not pool.capacity or ailing >= MUCH_OF_A_POOL * len(pool.replicas):
-        advice = "See to its replicas first."
+        advice = _SEE_PROVIDER if is_provider else "See to its replicas first."
     elif has_rivals and is_queueing and (crowd := crowding(pool)):
-        advice = f"See to tenant {_tenant(crowd.tenant)} first, or add replicas."
+        remedy = "see to the account with that provider" if is_provider else "add replicas"
+        advice = f"See to tenant {_tenant(crowd.tenant)} first, or {remedy}."
         text = f"Tenant {_tenant(crowd.tenant)} {crowd.behaviour}."
         yield _Found(_Kind.CROWDING_TENANT, crowd.tenant, text, crowd.advice)
+    elif is_provider:
+        advice = f"{_SEE_PROVIDER} If those allow more, raise its `capacity`."
     else:
         advice = "See to its replicas first. " * bool(ailing) + _how_to_grow(pool)
     yield from _queue(pool, advice)

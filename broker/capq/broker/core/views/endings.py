@@ -63,6 +63,8 @@ def _released(lease: LeaseRecord, release: Release) -> tuple[Ending, str]:
         return Ending.REFUSED, "its frontend refused it"
     if 400 <= status < 500 and release.outcome in (Outcome.UNSPECIFIED, Outcome.SERVED):
         return Ending.BAD_REQUEST, "it was answered with a client error"
+    if release.outcome is Outcome.REFUSED and lease.replica and lease.replica.allowance:
+        return Ending.REFUSED, "its provider asked for a pause, or refused the account"
     if release.outcome is not Outcome.UNSPECIFIED:
         return _OUTCOMES[release.outcome]
     if release.continues:

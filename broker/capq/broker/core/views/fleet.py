@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from operator import attrgetter
@@ -254,7 +255,7 @@ class FleetViews:
             zone=replica.zone,
             drained=replica.drained,
             state=replica.state,
-            detail=(_stalled_parts(replica) or health.detail) if pools else "removed",
+            detail=(_stalled_parts(replica) or health.detail or _pause(replica, now)) if pools else "removed",
             is_passing=health.passing,
             is_loading=health.last_probe is Probe.LOADING,
             is_ejected=health.ejections > 0,
@@ -361,6 +362,14 @@ def _stalled_parts(replica: Replica) -> str:
         *(f"model {each}" for each in replica.stalled_models),
     ]
     return f"it makes no tokens for the requests on {', '.join(parts)}" if parts else ""
+
+
+def _pause(replica: Replica, now: float) -> str:
+    if not (pauses_s := replica.allowance.pauses_s(now) if replica.allowance else {}):
+        return ""
+    model = max(pauses_s, key=pauses_s.__getitem__)
+    others = f" and {len(pauses_s) - 1} more" if len(pauses_s) > 1 else ""
+    return f"paused for {math.ceil(pauses_s[model])} s by its rate limits, for model {model!r}{others}"
 
 
 def _ranks_to_test(replica: Replica) -> tuple[int, ...]:

@@ -24,13 +24,21 @@ from capq.broker.core.ledger import LeaseRecord, SessionRecord
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.views.endings import ending
 from capq.broker.core.views.explain import Fields, explanation, legs, tokens_in
-from capq.broker.core.views.waits import why_waited
+from capq.broker.core.views.waits import how_it_came, why_waited
 from capq.broker.core.waiting import WaitingLeases
-from capq.protocol.enums import Outcome
+from capq.protocol.enums import Outcome, RefusalReason
 
 MAX_TEXT_LENGTH = 256
 
 SortKey = tuple[Any, ...]
+
+# After one of these a request tries no other target.
+_FINAL_REFUSALS = (
+    RefusalReason.INVALID,
+    RefusalReason.RATE_LIMITED,
+    RefusalReason.FORBIDDEN,
+    RefusalReason.NOT_FOUND,
+)
 
 _Entry = TypeVar("_Entry")
 _session_key = operator.attrgetter("name", "id")
@@ -113,7 +121,9 @@ class RequestViews:
         queue = self._waiting.queues.get(lease.pool) if lease.pool else None
         fields, before = explanation(lease, queue, now), self._legs_before()
         others = (each for each in chain(running, ended) if not each.acquire.is_prefill)
-        fields["why_waited"] = why_waited(lease, queue, others, now, recovering=not self._dispatcher.granting)
+        origin = how_it_came(lease, before[lease], self._history.targets) if lease in before else ""
+        recovering = not self._dispatcher.granting
+        fields["why_waited"] = why_waited(lease, queue, others, now, recovering=recovering, origin=origin)
         fields["summary"] = _summary(lease, now, retried=lease in before.values())
         earlier = fields["earlier_attempts"] = []
         while lease in before:
@@ -153,19 +163,27 @@ class RequestViews:
         return leases
 
     def _legs_before(self) -> dict[LeaseRecord, LeaseRecord]:
-        """Finds the leg before each recent retry. Callers may reuse an id, so that alone does not tell."""
+        """Finds the leg before each recent one. Callers may reuse an id, so that alone does not tell."""
         before: dict[LeaseRecord, LeaseRecord] = {}
         unmatched: dict[tuple[SessionRecord, str], LeaseRecord] = {}
         open_leases = chain(self._leases(Listing.WAITING), self._leases(Listing.RUNNING))
         for lease in chain(open_leases, reversed(self._history.recent)):
-            if unmatched or lease.acquire.is_retry:
+            may_follow = lease.acquire.is_retry or lease.acquire.target
+            if unmatched or may_follow:
                 key = lease.session, lease.acquire.request_id
-                release = lease.release if lease.replica else None
-                if key in unmatched and release and release.outcome is not Outcome.SERVED:
+                if key in unmatched and _leads_to(lease, unmatched[key]):
                     before[unmatched.pop(key)] = lease
-                if lease.acquire.is_retry and not lease.acquire.is_prefill:
+                if may_follow and not lease.acquire.is_prefill:
                     unmatched[key] = lease
         return before
+
+
+def _leads_to(lease: LeaseRecord, later: LeaseRecord) -> bool:
+    """Says whether a lease ended so that its request went on, to another target or as a retry."""
+    if lease.refusal:
+        return lease.acquire.has_next_target and lease.refusal.reason not in _FINAL_REFUSALS
+    release = lease.release if lease.replica else None
+    return bool(later.acquire.is_retry and release and release.outcome is not Outcome.SERVED)
 
 
 def _next_page(leases: list[LeaseRecord], query: RequestQuery) -> tuple[list[LeaseRecord], SortKey | None]:

@@ -12,8 +12,9 @@ from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.plan import HoldReason
 from capq.broker.core.queue.queue import Queue
+from capq.broker.core.targets import Targets
 from capq.engines.models import may_serve
-from capq.protocol.enums import ReplicaState
+from capq.protocol.enums import RefusalReason, ReplicaState
 from capq.protocol.messages import DECODE, PREFILL
 
 NOTICEABLE_WAIT_S = 0.001
@@ -29,6 +30,7 @@ _HOLDS = {
     HoldReason.DECODE_MEMORY: "no decode replica had room in its KV memory",
     HoldReason.PLACE: "conversations had outgrown the caches by {shortfall}, and it was in line for a place",
 }
+_ELSEWHERE = "it did not queue here; the wait came before an earlier try, or while the broker was away"
 _RECOVERY = "the broker had just started, and was waiting for frontends to declare what they run"
 
 
@@ -46,8 +48,26 @@ def obstacle(lease: LeaseRecord, queue: Queue, *, recovering: bool) -> str:
     return _hold(lease) or "slots are free, but the replicas are busy with the prompts ahead of it"
 
 
+def how_it_came(lease: LeaseRecord, earlier: LeaseRecord, targets: Targets) -> str:
+    """Names the target that a request has left for this one, if it has left one."""
+    if earlier.acquire.target == lease.acquire.target or not (found := targets.find(earlier.acquire.target)):
+        return ""
+    name, target = found
+    has_overflowed = (
+        target.max_wait_s and earlier.refusal and earlier.refusal.reason is RefusalReason.OVERFLOW
+    )
+    limit = f", whose max_wait is {round(target.max_wait_s, 3):g} s" if has_overflowed else ""
+    return f"it asked for {name!r}, and came here from pool {target.pool!r}{limit}"
+
+
 def why_waited(
-    lease: LeaseRecord, queue: Queue | None, others: Iterable[LeaseRecord], now: float, *, recovering: bool
+    lease: LeaseRecord,
+    queue: Queue | None,
+    others: Iterable[LeaseRecord],
+    now: float,
+    *,
+    recovering: bool,
+    origin: str,
 ) -> str:
     """Gives every reason for a lease's wait. `others` are the leases that may have been granted meanwhile."""
     if queue and lease in queue.waiting:
@@ -58,10 +78,10 @@ def why_waited(
     elif lease.waited_s(now) < NOTICEABLE_WAIT_S:
         reasons = [_hold(lease)]
     elif not lease.has_queued:
-        reasons = ["it did not queue here; the wait came before an earlier try, or while the broker was away"]
+        reasons = [] if origin else [_ELSEWHERE]
     else:
         reasons = _past_reasons(lease, _granted_meanwhile(lease, others, lease.wait_ended_at))
-    return "; ".join(filter(None, reasons))
+    return "; ".join(filter(None, [origin, *reasons]))
 
 
 def _past_reasons(lease: LeaseRecord, granted: list[LeaseRecord]) -> list[str]:

@@ -50,7 +50,7 @@ function factsOf({ summary, ...answer }) {
     Model: summary.model,
     Prompt: answer.prompt_tokens && `about ${count(answer.prompt_tokens)} tokens`,
     State: end(summary) + place + (summary.retried ? "; it was tried again" : ""),
-    "Retried after": answer.earlier_attempts.map((each) => `${each.replica} ${end(each)}`).join("; "),
+    "Retried after": answer.earlier_attempts.map((each) => `${each.replica || each.pool} ${end(each)}`).join("; "),
     Waited: because(seconds(answer.waited_s), answer.why_waited),
     Prefill: answer.prefill_replica && `${seconds(answer.prefill_s)} on ${answer.prefill_replica}`,
     Replica: because(answer.replica, answer.why_there),

@@ -52,6 +52,7 @@ def verdicts(text, tmp_path):
         "pools: {a: {replicas: 'gpu-1:8000, gpu-2:8000', retry_on: died, drained: 'No'}}",
         "pools: {a: {capacity: '${N}', drained: '${N}', when_down: '${HOW}', timeouts: {queue: '${N}s'}}}",
         "{pools: {a: , b: {capacity: , tls: , replicas: }}, tenants: {t: }, frontend: }",
+        "{pools: {a: , b: }, models: {chat: [a, {pool: b}], code: {targets: [a]}}}",
         "pools: {a: {replicas: [{url: gpu-1, zone: , headers: {x-team: }}]}}",
         "pools: {a: {discovery: {kubernetes: {service: vllm, port: 8000}, grace: 0}}}",
     ],
@@ -65,6 +66,7 @@ def test_both_accept(text, tmp_path):
     [
         "pool: {}",
         "pools: [a]",
+        "{pools: {a: }, models: {chat: []}}",
         "pools: {a: {capacty: 3}}",
         "pools: {a: {capacity: 0}}",
         "pools: {a: {capacity: 1.5}}",

@@ -275,3 +275,37 @@ async def test_a_declared_model_never_goes_to_a_replica_that_lists_another(start
 
     assert (await stack.client().post(chat(model="v2"))).status == 503
     assert not pair[0].arrivals
+
+
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+async def test_an_engine_that_has_only_chat_serves_while_one_with_the_api_is_down(start, lab, path):
+    tgi = await lab.replica()
+    tgi.routes["/info"] = replying(200, {"max_concurrent_requests": 8})
+    stack = await start(tgi, pools={"gpus": {"replicas": [tgi, lab.port().address]}})
+    body = chat(max_tokens=5) if path == MESSAGES else {"model": "tiny", "input": "Hi"}
+
+    answer = await stack.client().post(body, path=path)
+
+    assert (answer.status, [call.target for call in tgi.arrivals]) == (200, ["/v1/chat/completions"])
+
+
+async def test_explain_tells_of_the_target_that_a_request_has_left(start, pair, lab):
+    stack = await start(*pair, pools=two_pools(pair, capacity=1), models=chain(max_wait=0.05))
+    pair[0].hold()
+    await stack.client().send(chat(model="chat"))
+    await eventually(lambda: pair[0].arrivals)
+    for _ in range(2):  # The second is no retry of the first, though it has the same id.
+        await stack.client().post(chat(model="chat"), headers={"x-request-id": "it"})
+
+    told = " ".join((await lab.run("explain", "it", "--broker", stack.broker.address)).split())
+
+    assert "Attempt 1 pool old moved: its wait in pool 'old'" in told and "Attempt 2" not in told
+    assert "it asked for 'chat', and came here from pool 'old', whose max_wait is 0.05 s" in told
+    assert "did not queue here" not in told
+    pair[0].release()
+
+
+async def test_start_up_suggests_a_name_under_models(start, pair):
+    stack = await start(*pair, pools=two_pools(pair), models={"c*": ["old"], **chain()})
+
+    await eventually(lambda: '"model": "chat"' in stack.broker.process.output)

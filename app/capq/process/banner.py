@@ -46,7 +46,8 @@ async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
         remedy = "discovery is looking for them" if is_sought else "add one with `capq replica add URL`"
         _row("Replicas", f"none yet; {remedy}")
     if "Frontend" in servers.addresses:
-        model = next((model for _, _, models in replicas for model in models if offers_chat), None)
+        names = [*config.models, *(model for _, _, models in replicas for model in models)]
+        model = next((name for name in names if offers_chat and not name.endswith("*")), None)
         key = ' -H "authorization: Bearer $KEY"' if config.tenants else ""
         _row("Try", curl_line(servers.addresses["Frontend"], model) + key)
     else:

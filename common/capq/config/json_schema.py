@@ -1,7 +1,8 @@
 """The JSON Schema of a configuration file, as an editor reads the file.
 
 pydantic describes the values after they are parsed. The loader takes more: any scalar as text, `${NAME}` for
-any scalar, units, one text for a list, a bare URL for a replica, and null for a key that is left out.
+any scalar, units, one text for a list, a bare URL for a replica, a pool's name for a target,
+a list of targets for a model, and null for a key that is left out.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from capq.config import values
+from capq.config.models import ModelConfig, TargetConfig
 from capq.config.pools import ReplicaConfig
 from capq.config.quantities import DURATION_PATTERN, SIZE_PATTERN, any_case
 from capq.config.schema import Config
@@ -89,7 +91,11 @@ class _AsWritten(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
         described = super().model_schema(schema)
-        return described | {"type": ["object", "string"]} if schema["cls"] is ReplicaConfig else described
+        if schema["cls"] is ModelConfig:
+            targets: JsonSchemaValue = described["properties"]["targets"]
+            return targets | described | {"type": ["object", "array"]}
+        has_short_form = schema["cls"] in (ReplicaConfig, TargetConfig)
+        return described | {"type": ["object", "string"]} if has_short_form else described
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -32,10 +32,15 @@ class TargetConfig(Section):
 
 
 class ModelConfig(Section):
-    """A name that clients may ask for."""
+    """A name that clients may ask for. A list of targets may stand for the whole entry."""
 
     targets: Annotated[tuple[TargetConfig, ...], Field(min_length=1, max_length=MAX_TARGETS)]
     """Where a request for it may go, in order."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, value: Any) -> Any:
+        return {"targets": value} if isinstance(value, list) else value
 
     @model_validator(mode="after")
     def _targets_are_of_use(self) -> Self:

@@ -165,3 +165,21 @@ async def test_settings_that_cannot_mean_what_they_seem_to_are_named(tmp_path, t
     done = await check("--config", tmp_path / "capq.yaml", "--offline", "--strict")
 
     assert (done.exit_code, (named or "nothing wrong") in done.output) == (1 if named else 0, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "warns"),
+    [
+        ("claude-*", {}, True),
+        ("claude-*", {"model": "tiny"}, False),
+        ("ti*", {}, False),
+        ("gpt-*", {}, False),
+    ],
+)
+async def test_a_wildcard_that_matches_nothing_in_its_pool_needs_a_model(lab, name, target, warns):
+    pool = {"replicas": [await llama(lab)], "aliases": {"gpt-4": "tiny"}}
+    lab.configure(pools={"gpus": pool}, models={name: [{"pool": "gpus", **target}]})
+
+    done = await check("--config", str(lab.config_file))
+
+    assert ("give the target a `model`, such as tiny" if warns else "nothing wrong") in done.output

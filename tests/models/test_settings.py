@@ -26,6 +26,8 @@ def load(tmp_path, text):
         ("{a*b: {targets: [gpus]}}", "a wildcard may only end a name"),
         ("{chat: {targets: []}}", "targets"),
         ("{chat: {targets: [gpu]}}", "did you mean 'gpus'"),
+        ("{chat: [gpu]}", "did you mean 'gpus'"),
+        ("{chat: [{pool: gpus, maxwait: 2s}]}", "max_wait"),
         ("{chat: {targets: [gpus, gpus]}}", "same pool and model"),
         ("{chat: {targets: [{pool: gpus, weight: 0}]}}", "none could serve"),
         ("{chat: {targets: [{pool: gpus, model: 'a*'}]}}", "without a wildcard"),
@@ -62,6 +64,29 @@ def test_check_warns_of_settings_that_do_nothing(tmp_path):
     assert all(
         words in texts for words in ("nothing is drawn", "no next one", "no tenant's `pools` names it")
     )
+
+
+@pytest.mark.parametrize(
+    ("cloud", "warning"),
+    [
+        ("{replicas: 'https://llm.vendor.example', api_key: k}", "without `provider: true`"),
+        ("{replicas: [{url: 'https://llm.vendor.example', headers: {x-api-key: k}}]}", "`provider: true`"),
+        ("{replicas: 'https://api.openai.com/v1'}", "without `provider: true`"),
+        ("{replicas: 'https://llm.vendor.example'}", ""),
+        ("{replicas: 'https://b.own.example', api_key: k}", ""),
+        ("{replicas: 'https://10.0.0.1, https://b.ns.svc', api_key: k}", ""),
+        ("{provider: true, replicas: 'https://b', api_key: os.environ/CLOUD_KEY}", "write ${CLOUD_KEY}"),
+        ("{provider: true, replicas: 'https://b'}", "has no `api_key`"),
+        ("{provider: true, replicas: [{url: 'https://b', headers: {x-api-key: k}}]}", ""),
+        ("{provider: true, replicas: 'https://b/v4/chat/completions', api_key: k}", "write https://b/v4"),
+        ("{provider: true, replicas: 'https://b/v1/chat/completions', api_key: k}", ""),  # That is dropped.
+    ],
+)
+def test_check_warns_of_a_provider_that_is_set_up_wrongly(tmp_path, cloud, warning):
+    pools = f"pools: {{gpus: {{replicas: 'https://a.own.example'}}, cloud: {cloud}}}"
+    config = load(tmp_path, f"defaults: {{api_key: own}}\n{pools}\nmodels: {{chat: [gpus, cloud]}}")
+
+    assert [warning in each.text for each in in_settings(config)] == [True] * bool(warning)
 
 
 def test_a_provider_that_is_added_at_run_time_takes_no_key_from_the_defaults():

@@ -8,12 +8,13 @@ from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from capq.broker.core import PoolView, ReplicaView
+from capq.cli.check.providers import about_pool
 from capq.cli.check.survey import Socket, Survey
 from capq.config.models import ModelConfig
 from capq.config.pools import DEFAULT_CAPACITY, PoolConfig
 from capq.config.schema import Config
 from capq.engines import engine_named
-from capq.engines.models import ModelNames
+from capq.engines.models import ModelNames, matches
 from capq.net.addresses import is_loopback, replica_key
 from capq.process.preflight import broker_host_obstacles, exposed_secrets, frontend_obstacles, unguarded_ports
 from capq.protocol.messages import DECODE, PREFILL
@@ -43,17 +44,14 @@ def in_settings(config: Config) -> Iterator[Finding]:
         yield Finding("warning", "there is no pool, so nothing would be served; is the file empty?")
     pools = {name.lower() for name in config.pools}  # As a URL would spell them.
     for name, pool in config.pools.items():
-        for text in (*_about_replica_list(pool, is_shared), *_about_names(pool, pools)):
+        for text in (
+            *_about_replica_list(pool, is_shared),
+            *_about_names(pool, pools),
+            *about_pool(name, config),
+        ):
             yield Finding("warning", f"pool {name}: {text}")
     for name, model in config.models.items():
         yield from (Finding("warning", f"model {name}: {text}") for text in _about_targets(model, config))
-    for name, pool in config.pools.items():
-        if (
-            pool.provider
-            and config.tenants
-            and all(name not in each.pools for each in config.tenants.values())
-        ):
-            yield Finding("warning", f"pool {name}: it is a provider, and no tenant's `pools` names it")
     for name, tenant in config.tenants.items():
         if unknown := [pool for pool in tenant.pools if pool not in config.pools]:
             yield Finding("warning", f"tenant {name}: there is no pool {abbreviate(unknown)}")
@@ -137,15 +135,23 @@ def in_targets(config: Config, survey: Survey) -> Iterator[Finding]:
     }
     wanted = [(f"pool {name}", name, model) for name, pool in config.pools.items() for model in pool.models]
     for name, entry in config.models.items():
-        for target in (
-            each for each in entry.targets if each.pool in listed and (each.model or "*" not in name)
-        ):
-            model = target.model or name
-            wanted.append((f"model {name}", target.pool, config.pools[target.pool].aliases.get(model, model)))
+        for target in (each for each in entry.targets if each.pool in listed):
+            model, settings = target.model or name, config.pools[target.pool]
+            if "*" not in model:
+                wanted.append((f"model {name}", target.pool, settings.aliases.get(model, model)))
+            elif cause := _about_wildcard(name, settings, listed[target.pool]):
+                yield Finding("warning", f"model {name}: pool {target.pool} {cause}")
     for subject, pool, model in wanted:
         if (names := listed[pool]).listed and not names.find(model):
             cause = f"no replica of pool {pool} lists {model}; they list {abbreviate(sorted(names.listed))}"
             yield Finding("warning", f"{subject}: {cause}")
+
+
+def _about_wildcard(name: str, pool: PoolConfig, names: ModelNames) -> str:
+    served = sorted({*names.listed, *pool.models})
+    if not served or any(matches(name, each) for each in (*served, *pool.aliases)):
+        return ""
+    return f"lists nothing that matches; give the target a `model`, such as {abbreviate(served)}"
 
 
 def in_shared_caches(config: Config, survey: Survey) -> Iterator[Finding]:

@@ -43,8 +43,9 @@ def free_port():
 @contextlib.contextmanager
 def started(command, port):
     """Runs a command until the block ends, which starts once it listens on `port`."""
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, start_new_session=True)
+    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryDirectory() as state:
+        options = {"stdout": log, "stderr": log, "env": os.environ | {"XDG_STATE_HOME": state}}
+        process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
         try:
             deadline = time.monotonic() + START_S
             while not _listens(port):

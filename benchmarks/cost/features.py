@@ -24,6 +24,7 @@ TENANT = [
     f"--set=tenants.a.{each}"
     for each in (f"keys={KEY}", "requests_per_minute=100000000", "tokens_per_minute=100000000000")
 ]
+BUDGET = [*TENANT, "--set=tenants.a.budget.spend=1000000000", "--set=prices.m={input: 1, output: 2}"]
 
 
 def in_turns(routers, load):
@@ -55,6 +56,7 @@ def compare_options(collector, folder):
     options = {
         "TLS": (tls, "https", ""),
         "a tenant with rates": (TENANT, "http", ""),
+        "a budget and a price too": (BUDGET, "http", ""),
         "the access log": (["--access-log", folder / "access.log"], "http", ""),
         "traces of 1 in 100": (["--traces"], "http", "0.01"),
         "traces of all": (["--traces"], "http", "1"),

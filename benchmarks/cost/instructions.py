@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.cost.features import BODY, HTTP2, TENANT
+from benchmarks.cost.features import BODY, BUDGET, HTTP2, TENANT
 from benchmarks.cost.replica import EVENTS
 from benchmarks.cost.rig import Rig, chats, instant_replicas
 from benchmarks.routers import CAPQ, SETTLE_S, free_port, started
@@ -28,6 +28,7 @@ CASES = {
     "event": ([], lambda rig: rig.wrk(chats(80, 1, stream=True), STREAMS, 7)[0] / EVENTS),
     "http2": ([], lambda rig: rig.h2load(HTTP2, BODY, SECONDS)),
     "tenant": (TENANT, lambda rig: rig.wrk(chats(80, 1), CLIENTS, SECONDS)[0]),
+    "budget": (BUDGET, lambda rig: rig.wrk(chats(80, 1), CLIENTS, SECONDS)[0]),
 }
 
 

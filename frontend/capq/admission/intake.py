@@ -179,7 +179,7 @@ class Intake:
         if encoding != request.encoding and request.tenant.name and request.endpoint.takes_slot:
             raise HttpError(415, "content_encoding", "a body's Content-Encoding must be gzip or deflate")
         query = BodyQuery(request.endpoint.generates, request.tenant.cache_salt, encoding, model)
-        query.identifies = self._routes.has_weights
+        query.identifies, query.route = self._routes.has_weights, request.endpoint.route
         if not encoding and request.body.is_small():
             self._keep(summarize(request.body.peek(), query))
             return True

@@ -32,6 +32,7 @@ class Body(Struct, gc=False):
     max_completion_tokens: Any = None
     max_tokens: Any = None
     max_output_tokens: Any = None
+    n_predict: Any = None  # llama.cpp's limit, which wins over the others.
     n: Any = None
     best_of: Any = None
     n_cmpl: Any = None  # llama.cpp's name for `n`.

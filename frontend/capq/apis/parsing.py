@@ -65,6 +65,7 @@ class BodyQuery:
         self.edit = edit  # With it, only the edited copy is wanted,
         self.rewrite = rewrite  # and with this, only the rewritten one.
         self.identifies = False  # Its prompt is to have its `identity`.
+        self.route = ""  # It tells which fields limit the answer.
 
 
 class BodySummary:
@@ -172,7 +173,8 @@ def _summarize(data: bytes, query: BodyQuery) -> BodySummary:
     summary, options = BodySummary(len(data), model_name(body.model), True), body.stream_options
     summary.is_json, summary.is_well_formed, summary.unsafe_fields = True, is_well_formed, unsafe_fields
     if query.generates:
-        summary.prompt = describe(body, query.model or summary.model, query.salt, identifies=query.identifies)
+        model = query.model or summary.model
+        summary.prompt = describe(body, model, query.salt, route=query.route, identifies=query.identifies)
     else:
         summary.sequences = count_sequences(body)
     summary.pin = key_of(name) if type(name := body.previous_response_id or body.input_file_id) is str else 0

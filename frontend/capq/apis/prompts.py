@@ -27,20 +27,27 @@ _CACHE_MARKS: Final = ("cache_control", "prompt_cache_breakpoint")
 _REASONING: Final = ("thinking", "redacted_thinking", "reasoning")
 _MEDIA: Final = ("image", "audio", "video", "file", "document")
 BILLING_LINE: Final = "x-anthropic-billing-header:"
+_CHAT_LIMITS: Final = ("max_completion_tokens", "max_tokens")
+# The fields that limit an answer on each route. Engines ignore those of other routes.
+_LIMITS: Final[dict[str, tuple[str, ...]]] = {
+    **dict.fromkeys(
+        ["/v1/chat/completions", "/chat/completions", "/v1/chat/completions/batch"], _CHAT_LIMITS
+    ),
+    **dict.fromkeys(["/v1/completions", "/v1/messages", "/cohere/v2/chat"], ("max_tokens",)),
+    **dict.fromkeys(["/v1/responses", "/responses"], ("max_output_tokens",)),
+    **dict.fromkeys(["/api/chat", "/api/generate"], ("num_predict",)),
+    **dict.fromkeys(["/completion", "/completions", "/infill"], ("n_predict", "max_tokens")),
+}
 _sorted_json: Final = msgspec.json.Encoder(order="sorted").encode
 
 
-def describe(body: Body, model: str, salt: int = 0, *, identifies: bool = False) -> Prompt:
+def describe(body: Body, model: str, salt: int = 0, *, route: str = "", identifies: bool = False) -> Prompt:
     """Describes a generation request. Prompts match only if their model and their salt are the same."""
     pieces = _pieces(body)
     prompt = _chain(pieces, key_of(f"{model}\0{body.cache_salt or ''}") ^ salt)
     prompt.streaming, prompt.sequences = body.stream is True, count_sequences(body)
     prompt.has_choices = prompt.sequences > 1 and _choices(body) > 1
-    limit = body.max_completion_tokens or body.max_tokens or body.max_output_tokens
-    if not limit and type(body.options) is dict:
-        limit = body.options.get("num_predict")
-    if limit and type(limit) is int and limit > 0:
-        prompt.max_tokens = min(limit, UINT32_MAX)
+    prompt.max_tokens = _output_limit(body, route)
     if type(body.previous_response_id) is str:
         prompt.pin = key_of(body.previous_response_id)
     if name := _conversation(body.session_id or body.prompt_cache_key or body.conversation, body.metadata):
@@ -49,6 +56,23 @@ def describe(body: Body, model: str, salt: int = 0, *, identifies: bool = False)
         session = _conversation(body.session_id or body.conversation, body.metadata)
         prompt.identity = key_of(session) or _opening(body, pieces, prompt.conversation ^ salt)
     return prompt
+
+
+def _output_limit(body: Body, route: str) -> int:
+    """Gives a limit that holds whichever field an engine prefers, or 0. Without a route, any field counts."""
+    most, holds, known = 0, not route, _LIMITS.get(route, ())
+    for name, limit in (
+        ("max_completion_tokens", body.max_completion_tokens),
+        ("max_tokens", body.max_tokens),
+        ("max_output_tokens", body.max_output_tokens),
+        ("n_predict", body.n_predict),
+        ("num_predict", body.options.get("num_predict") if type(body.options) is dict else None),
+    ):
+        if limit is not None:
+            if type(limit) is not int or limit <= 0:  # To some engines, -1 means no limit.
+                return 0
+            most, holds = max(most, min(limit, UINT32_MAX)), holds or name in known
+    return most if holds else 0
 
 
 def _opening(body: Body, pieces: list[bytes], seed: int) -> int:
@@ -65,14 +89,15 @@ def _opening(body: Body, pieces: list[bytes], seed: int) -> int:
 def count_sequences(body: Body) -> int:
     """Counts the sequences that an engine will run: the choices times the prompts. 0 stands for 1."""
     choices = _choices(body) if body.n or body.best_of or body.n_cmpl or body.sampling_params else 1
-    if body.messages:  # A batch of chats is a list of lists, each of which was taken for a message.
-        count = choices * (len(body.messages) if body.messages[0].role == BATCHED else 1)
-    else:
-        prompts = body.prompt or body.text or body.inputs or body.input_ids or body.input or body.texts
+    # A batch of chats is a list of lists, each of which was taken for a message.
+    batch = len(body.messages) if body.messages and body.messages[0].role == BATCHED else 1
+    # The longest counts, since a route reads one of these fields and ignores the others.
+    for prompts in (body.prompt, body.text, body.inputs, body.input_ids, body.input, body.texts):
         if type(prompts) is dict and type(sentences := prompts.get("sentences")) is list:
-            prompts = ["", *sentences]  # TEI's /similarity embeds each of them, and the one to compare with.
-        is_batch = type(prompts) is list and prompts and type(prompts[0]) in (str, list)
-        count = choices * (len(prompts) if is_batch else 1)
+            batch = max(batch, len(sentences) + 1)  # TEI's /similarity embeds the one to compare with too.
+        elif type(prompts) is list and prompts and type(prompts[0]) in (str, list):
+            batch = max(batch, len(prompts))
+    count = choices * batch
     return min(count, UINT32_MAX) if count > 1 else 0
 
 

@@ -12,7 +12,7 @@ from typing import Final
 from capq.limits.periods import end_of, start_of
 from capq.limits.prices import Price
 from capq.protocol.enums import RefusalReason
-from capq.protocol.messages import Acquire, Refusal, TenantInfo
+from capq.protocol.messages import UINT32_MAX, Acquire, Refusal, TenantInfo
 
 PERIODS: Final = ("day", "week", "month")
 TEMPLATE_TOKENS: Final = 1024  # What a chat template may add to the text of a prompt.
@@ -111,6 +111,8 @@ class Budget:
         prompt = acquire.prompt_bytes + self._unseen_tokens + (longest if acquire.pin else 0)
         prompt = min(prompt, context_length * sequences) if context_length else prompt
         output = (acquire.max_tokens or longest) * sequences if acquire.generates else 0
+        # No report has more, and a larger sum would round the other reservations away.
+        prompt, output = min(prompt, UINT32_MAX), min(output, UINT32_MAX)
         spend = prompt * max(price.input, price.cached) + output * price.output
         self._reservations += 1
         self._reserved_tokens += prompt + output

@@ -27,7 +27,7 @@ OUTSIDE_ROUTER_PREFIX: Final = b"x-serve-router-"
 
 # These are not in OpenAI's API, but take its `stream_options`.
 _OWN_ROUTES_WITH_USAGE: Final = ("/inference/v1/generate",)
-# Ollama reads a field's name in any case, so one of these could name a model that capq has not checked.
+# Ollama reads a field's name in any case, so one of these could name a model that is not checked or priced.
 _OTHER_CASES_OF_MODEL: Final = tuple(map("".join, product(*zip("model", "MODEL", strict=True))))[1:]
 
 
@@ -66,6 +66,9 @@ def body_edit(routes: RouteTable, request: ClientRequest, target: Target, info: 
             _edit_for_tenant(edit, request, target, engines)
         if request.tenant.name or routes.prices.listed:
             _ask_for_usage(edit, request, target, engines)
+        if (request.tenant.models or routes.prices.listed) and any(each.model_fields for each in engines):
+            checked = request.name_place.field if request.name_place else ""
+            edit.dropped += tuple([each for each in _OTHER_CASES_OF_MODEL if each != checked])
     return edit or None
 
 
@@ -75,8 +78,6 @@ def _edit_for_tenant(edit: Edit, request: ClientRequest, target: Target, engines
         signs = {engine.priority_sign for engine in engines} or {-1, 1}
         if any(_is_above(sign * summary.priority, tenant) for sign in signs):
             edit.dropped += ("priority",)
-    if tenant.models and not request.name_place and any(engine.model_fields for engine in engines):
-        edit.dropped += _OTHER_CASES_OF_MODEL
     if endpoint.dialect.stores_answers:
         edit.dropped += ("request_id",)  # vLLM would store the answer under it, perhaps over another's.
 

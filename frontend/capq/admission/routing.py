@@ -102,7 +102,7 @@ def _http_targets(routes: RouteTable, request: ClientRequest) -> tuple[Target, .
     if (entry := routes.entry_for(model)) and (listed := models.targets_of(routes, request, entry)):
         routes.remember(question, listed)
         return listed
-    if _has_model(request.endpoint) and not _needs_model(request):
+    if _has_model(request.endpoint) and not _needs_model(routes, request):
         question = path, model, tenant.pools, "unchecked"  # Its answer may be wrong for other requests.
         if known := routes.chosen.get(question):
             return known
@@ -155,7 +155,7 @@ def _pools_for(routes: RouteTable, request: ClientRequest) -> Sequence[PoolRoute
         fitting = [pool for pool in fitting if pool in own] or [_permitted(routes, tenant, fitting[0])]
         fitting = [pool for pool in fitting if pool.name == model] or fitting
         pool = next((each for each in fitting if routes.up(each, model)), fitting[0])
-        if _needs_model(request) and (doubt := _doubt(routes, request, pool, fitting)):
+        if _needs_model(routes, request) and (doubt := _doubt(routes, request, pool, fitting)):
             if routes.is_starting(fitting):
                 return []
             raise doubt
@@ -182,10 +182,10 @@ def _has_model(endpoint: Endpoint) -> bool:
     return endpoint.kind not in (None, RouteKind.READ_ONLY) and not is_about_stored
 
 
-def _needs_model(request: ClientRequest) -> bool:
-    """Says whether the model matters to a request, and nothing else chooses its replica."""
-    summary = request.summary
-    is_placed = summary.pin or b"x-capq-replica" in request.head.fields
+def _needs_model(routes: RouteTable, request: ClientRequest) -> bool:
+    """Says whether the model decides a request's price, or its replica since nothing else chooses that."""
+    summary, is_priced = request.summary, routes.prices.listed and request.endpoint.takes_slot
+    is_placed = (summary.pin or b"x-capq-replica" in request.head.fields) and not is_priced
     return _has_model(request.endpoint) and bool(summary.size or summary.model) and not is_placed
 
 

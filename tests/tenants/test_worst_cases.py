@@ -11,7 +11,7 @@ from capq.protocol.messages import UINT32_MAX, Acquire, ModelPrice
 from testbed.engine_stacks import serve
 from testbed.engines.ollama import MockOllama
 from testbed.prompts import chat
-from testbed.tenants import signed, start, with_keys
+from testbed.tenants import signed, start, status_of, with_keys
 
 CHAT = "/v1/chat/completions"
 PRICES = {"cheap*": {"input": 1, "output": 1}, "dear*": {"input": 100, "output": 100}}
@@ -88,3 +88,18 @@ async def test_naming_a_replica_does_not_make_a_model_free(lab, model, status):
 
     headers = signed("team") | {"x-capq-replica": replicas[1].url}
     assert (await stack.client().post(chat() | {"model": model}, headers=headers)).status == status
+
+
+@pytest.mark.anyio
+async def test_a_prompt_in_a_field_that_is_not_hashed_is_reserved_for(lab):
+    replica, tenants = await lab.replica(), with_keys(team={"budget": {"tokens": 100_000}})
+    stack = await start(lab, pools={"main": {"replicas": [replica]}}, tenants=tenants)
+    replica.hold()
+
+    body = chat(max_tokens=1) | {"documents": [{"text": "word " * 8000}]}
+    answer = await stack.client().send(body, headers=signed("team"))
+    await replica.until_open(1)
+
+    assert (await status_of(stack, "team")).budget.reserved > 40_000
+    replica.release()
+    assert (await answer).status == 200

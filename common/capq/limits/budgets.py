@@ -108,7 +108,8 @@ class Budget:
     def reserve(self, acquire: Acquire, price: Price, context_length: int) -> Reservation:
         """Holds back a request's worst case. No token of a text is shorter than a byte."""
         longest, sequences = context_length or LONGEST_ANSWER_TOKENS, acquire.sequences or 1
-        prompt = acquire.prompt_bytes + self._unseen_tokens + (longest if acquire.pin else 0)
+        size = max(acquire.prompt_bytes, acquire.body_bytes)
+        prompt = size + self._unseen_tokens + (longest if acquire.pin else 0)
         prompt = min(prompt, context_length * sequences) if context_length else prompt
         output = (acquire.max_tokens or longest) * sequences if acquire.generates else 0
         # No report has more, and a larger sum would round the other reservations away.
@@ -117,7 +118,7 @@ class Budget:
         self._reservations += 1
         self._reserved_tokens += prompt + output
         self._reserved_spend += spend
-        return Reservation(float(prompt + output), spend, 0 if acquire.pin else acquire.prompt_bytes)
+        return Reservation(float(prompt + output), spend, 0 if acquire.pin else size)
 
     def free(self, reservation: Reservation, prompt_tokens: int) -> None:
         """Ends a reservation, and learns how much an image or a template can add to a prompt's text."""

@@ -39,6 +39,8 @@ def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> A
     acquire.streaming = request.streams
     if request.key_id:
         acquire.key = request.key_id
+    if request.tenant.budget_per and summary.is_json:
+        acquire.body_bytes = min(summary.size, UINT32_MAX)
     if target.is_fallback:
         acquire.to_fallback, acquire.block_hashes, acquire.block_ends, acquire.pin = True, b"", b"", 0
         return acquire

@@ -101,6 +101,7 @@ class Acquire(Message):
     max_wait_s: float = 0.0
     stays: bool = False
     key: str = ""
+    body_bytes: Uint32 = 0
 
 
 class Running(Message):

@@ -525,6 +525,7 @@ class Acquire(google.protobuf.message.Message):
     MAX_WAIT_S_FIELD_NUMBER: builtins.int
     STAYS_FIELD_NUMBER: builtins.int
     KEY_FIELD_NUMBER: builtins.int
+    BODY_BYTES_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -585,6 +586,8 @@ class Acquire(google.protobuf.message.Message):
     """It has come back from its other targets, so it waits out `max_wait_s` whatever is expected."""
     key: builtins.str
     """The id of the key that it came with, for the usage."""
+    body_bytes: builtins.int
+    """Of its JSON, for a budget. An engine may read fields that `prompt_bytes` leaves out, such as past reasoning."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -630,8 +633,9 @@ class Acquire(google.protobuf.message.Message):
         max_wait_s: builtins.float = ...,
         stays: builtins.bool = ...,
         key: builtins.str = ...,
+        body_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "has_next_target", b"has_next_target", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "key", b"key", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "max_wait_s", b"max_wait_s", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "stays", b"stays", "streaming", b"streaming", "target", b"target", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "body_bytes", b"body_bytes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "has_next_target", b"has_next_target", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "key", b"key", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "max_wait_s", b"max_wait_s", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "stays", b"stays", "streaming", b"streaming", "target", b"target", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
 
 global___Acquire = Acquire
 

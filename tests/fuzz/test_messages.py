@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import get_args, get_origin, get_type_hints
 
+import msgspec
 from google.protobuf.message import DecodeError
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -47,7 +48,8 @@ def any_message(kind):
     """It sets only a few fields, since one bad value would often hide all the others."""
     fields = {name: anything(hint) for name, hint in get_type_hints(kind).items()}
     fields |= {name: values for name, values in BY_FIELD.items() if name in fields}
-    always = {name for name in ("lease", "pool", "acquire") if name in fields}
+    always = {name for name in ("lease", "pool") if name in fields}
+    always |= {each.name for each in msgspec.structs.fields(kind) if each.required}
 
     @st.composite
     def message(draw):

@@ -47,6 +47,16 @@ def test_a_budget_is_named_from_four_fifths_on(tokens, part):
     assert found == ([] if part is None else [(pb.SUSPECT_TENANT, "search", False, text)])
 
 
+def test_a_budget_of_money_is_named_while_nothing_has_a_price():
+    fleet = fleet_with(search={"spend": 5}, trial={"tokens": 5})
+    text = "Tenant search has a budget of money, but no model that is served has a price."
+    assert [each.text for each in fleet.observer.status().findings] == [text]
+
+    fleet.core.configure_prices({"*": PriceConfig(output=1)})
+
+    assert not fleet.observer.status().findings
+
+
 def test_a_spent_budget_of_money_is_said_to_stop_only_what_has_a_price():
     fleet = fleet_with(search={"spend": 2.5, "per": "day"})
     fleet.core.configure_prices({"*": PriceConfig(input=1000, output=1000)})

@@ -7,6 +7,7 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+import click
 import pytest
 
 from capq.config.schema import Config
@@ -119,7 +120,8 @@ async def test_a_folder_belongs_to_a_file_of_settings_or_to_most_of_its_replicas
     (other := lab.directory / "other.yaml").touch()
     small, large = claim("a"), claim("b", "c")
 
-    assert claim("a", file=one) == claim("z", file=one) != claim("a", file=other) != small
+    assert small == claim("a", file=one) == claim("z", file=one) != claim("z", file=other)
+    assert claim("z") != small
     assert claim("a", "b", "c") == large
 
 
@@ -202,3 +204,14 @@ async def test_usage_equals_the_access_log_with_cuts_and_estimates(lab):
 
     await eventually(stored, equals=[logged("a"), logged("b")])
     assert min(logged("a")[-1], logged("b")[-1]) > 0
+
+
+async def test_a_moved_file_of_settings_opens_no_door(lab, claim):
+    (one := lab.directory / "one.yaml").touch()
+    (moved := lab.directory / "moved.yaml").touch()
+    ((folder := claim("a", file=one)) / "store.db-needs-keys").touch()
+
+    for file in (moved, None):
+        with pytest.raises(click.ClickException, match=f"kept them in {folder}. Name that as --run-dir"):
+            claim("a", file=file)
+    assert claim("b", file=moved) != folder

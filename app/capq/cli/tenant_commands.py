@@ -60,7 +60,8 @@ def set_tenant(name: str, settings: tuple[str, ...], unset: tuple[str, ...], rem
         raise click.BadParameter("write it like --unset budget", param_hint="--unset")
     changes = (*(f"{each}=null" for each in unset), *settings)
     remote.change("SetTenant", name=name, settings_json=_as_json(changes), must_exist=True)
-    click.echo(f"Changed tenant {name}")
+    now = next((each.settings_json for each in remote.call("ListTenants").tenants if each.name == name), "{}")
+    click.echo(f"Changed tenant {name}. It has {' '.join(_assignments(json.loads(now))) or 'the defaults'}")
 
 
 @tenant.command("list")

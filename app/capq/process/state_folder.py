@@ -1,13 +1,14 @@
 """Finds the folder in which a server without a run dir keeps what must outlive it.
 
 A restart must find the same folder, and no unrelated capq may. So a folder belongs to one address, and to the
-names that the server was last started with: its file of settings, or else its replicas. One name in common is
-enough, so that a replica can be added or removed.
+server's file of settings. Until it has one, it belongs to the replicas that the server was last started with.
+One in common is enough, so that a replica can be added or removed, and a file can take the flags' place.
 """
 
 from __future__ import annotations
 
 import logging
+import math
 import os
 import re
 import time
@@ -24,6 +25,7 @@ from capq.net.locks import try_lock
 from capq.process.listening import listen
 
 NAMES_FILE = "started-with"
+FILE = "file"
 EXIT_WAIT_S = 10.0
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,10 @@ def state_folder(
     with ExitStack() as stack:
         try:
             root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "capq"
-            known = _known(root, address, names)
+            folders = {each.parent: _read(each) for each in sorted(root.glob(f"{address}_*/{NAMES_FILE}"))}
+            known = _known(folders, names)
+            if has_broker and server.port and not (known or config.tenants or config.issuers):
+                _keep_door_shut([folder for folder, theirs in folders.items() if names & theirs])
             if known and not has_broker:  # Frontends can share one, since each worker has its own in it.
                 folder: Path | None = known[0]
             elif known and server.port:
@@ -64,18 +69,30 @@ def state_folder(
 
 
 def _names(config: Config, file: Path | None) -> set[str]:
-    if file and file.expanduser().is_file():  # A link is not followed, since Kubernetes changes its target.
-        return {f"file {os.path.abspath(file.expanduser())}"}  # noqa: PTH100
     urls = {f"replica {replica_key(each.url)}" for pool in config.pools.values() for each in pool.replicas}
-    return urls or {f"folder {Path.cwd()}"}
+    names = urls or {f"folder {Path.cwd()}"}
+    if file and file.expanduser().is_file():  # A link is not followed, since Kubernetes changes its target.
+        names.add(f"{FILE} {os.path.abspath(file.expanduser())}")  # noqa: PTH100
+    return names
 
 
-def _known(root: Path, address: str, names: set[str]) -> list[Path]:
-    """Lists the folders that may be its own, that with the most names in common first."""
-    shared = {
-        each.parent: len(names & _read(each)) for each in sorted(root.glob(f"{address}_*/{NAMES_FILE}"))
-    }
-    return sorted((folder for folder in shared if shared[folder]), key=lambda folder: -shared[folder])
+def _known(folders: dict[Path, set[str]], names: set[str]) -> list[Path]:
+    """Lists the folders that may be its own: those of its file, and then by the names in common."""
+
+    def likeness(folder: Path) -> float:
+        if file := next((each for each in folders[folder] if each.startswith(FILE)), None):
+            return math.inf if file in names else 0
+        return len(names & folders[folder])
+
+    return sorted(filter(likeness, folders), key=likeness, reverse=True)
+
+
+def _keep_door_shut(folders: list[Path]) -> None:
+    """Refuses to serve without keys what needed them before, as after the file of settings was moved."""
+    for folder in folders:
+        if any(folder.glob("*-needs-keys")):
+            cause = f"a capq on this port had tenants for these replicas, and kept them in {folder}"
+            raise click.ClickException(f"{cause}. Name that as --run-dir, or another folder to start afresh")
 
 
 def _wait_for_lock(folder: Path, stack: ExitStack) -> None:

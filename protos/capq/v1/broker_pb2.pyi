@@ -687,6 +687,7 @@ class BudgetStatus(google.protobuf.message.Message):
     IS_MONEY_FIELD_NUMBER: builtins.int
     PER_FIELD_NUMBER: builtins.int
     RENEWS_AT_FIELD_NUMBER: builtins.int
+    LIMITS_NOTHING_FIELD_NUMBER: builtins.int
     limit: builtins.float
     """These are in tokens, unless they are money."""
     spent: builtins.float
@@ -697,6 +698,8 @@ class BudgetStatus(google.protobuf.message.Message):
     """"day", "week" or "month"."""
     renews_at: builtins.int
     """In Unix seconds."""
+    limits_nothing: builtins.bool
+    """It is of money, and no model that the fleet serves has a price."""
     def __init__(
         self,
         *,
@@ -706,9 +709,10 @@ class BudgetStatus(google.protobuf.message.Message):
         is_money: builtins.bool = ...,
         per: builtins.str = ...,
         renews_at: builtins.int = ...,
+        limits_nothing: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reserved", b"_reserved", "_spent", b"_spent", "reserved", b"reserved", "spent", b"spent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reserved", b"_reserved", "_spent", b"_spent", "is_money", b"is_money", "limit", b"limit", "per", b"per", "renews_at", b"renews_at", "reserved", b"reserved", "spent", b"spent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reserved", b"_reserved", "_spent", b"_spent", "is_money", b"is_money", "limit", b"limit", "limits_nothing", b"limits_nothing", "per", b"per", "renews_at", b"renews_at", "reserved", b"reserved", "spent", b"spent"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_reserved", b"_reserved"]) -> typing.Literal["reserved"] | None: ...
     @typing.overload

@@ -15,6 +15,10 @@ def budget_findings(status: pb.GetStatusResponse) -> Iterator[pb.Finding]:
 
     A budget of 0 is left out: it is there to shut its tenant out.
     """
+    if idle := next((each for each in status.tenants if each.budget.limits_nothing), None):
+        text = f"Tenant {idle.name} has a budget of money, but no model that is served has a price."
+        advice = "Set `prices` by the names in /v1/models. Until then, requests cost nothing."
+        yield pb.Finding(suspect=pb.SUSPECT_TENANT, subject=idle.name, text=text, advice=advice)
     budgeted = [each for each in status.tenants if each.HasField("budget") and each.budget.limit]
     for tenant in sorted(budgeted, key=_share, reverse=True):
         budget, share = tenant.budget, _share(tenant)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from functools import cache
 from operator import attrgetter
 
 from msgspec import Struct
@@ -114,6 +115,7 @@ class BudgetView(Struct, frozen=True, gc=False):
     is_money: bool
     per: str
     renews_at: int
+    limits_nothing: bool
 
 
 class TenantView(View, frozen=True, eq=False, gc=False):
@@ -354,9 +356,21 @@ class FleetViews:
                 views.append(TenantView((pool, name), name, *figures, usage, budget))
         return views
 
+    def _has_priced_model(self) -> bool:
+        """A pool that may serve names which it does not list may have any of those that have prices."""
+        prices = self._tenants.book.prices
+        for pool in self._fleet.pools.values():
+            names = list(pool.models.listed)
+            if not names or pool.settings.provider or pool.settings.fallback:
+                names += [each.model for each in prices.listed]
+            if not all(prices.of(name).is_free for name in names):
+                return True
+        return False
+
     def _of_tenants(self, now: float) -> list[TenantView]:
         """Lists the tenants. The account of callers that name no tenant is left out until it is used."""
         queues, views = [queue for queue in self._waiting.queues.values() if queue.waiting], []
+        has_priced_model = cache(self._has_priced_model)
         for account in self._tenants.accounts.values():
             if account.name or account.open or account.usage:
                 waiting = sum(queue.fairness.of(account).waiting for queue in queues) if account.open else 0
@@ -364,16 +378,19 @@ class FleetViews:
                 # Waiters outlast a tenant that is removed, and count for the next of its name.
                 in_flight = max(0, len(account.open) - waiting)
                 figures = account.settings.weight, in_flight, waiting, account.rate_limited
-                budget = _of_budget(account.budget, now + self._tenants.book.unix_offset)
+                budget = _of_budget(account.budget, now + self._tenants.book.unix_offset, has_priced_model)
                 views.append(TenantView(account, account.name, *figures, usage, budget))
         return views
 
 
-def _of_budget(budget: Budget, at: float) -> BudgetView | None:
+def _of_budget(
+    budget: Budget, at: float, has_priced_model: Callable[[], bool] = lambda: True
+) -> BudgetView | None:
     if not (budget.is_set and budget.is_known):
         return None
     spent, tally = budget.spent(at), budget.tally
-    return BudgetView(budget.limit, spent, budget.reserved, budget.is_money, tally.period, int(tally.ends_at))
+    figures = budget.limit, spent, budget.reserved, budget.is_money, tally.period, int(tally.ends_at)
+    return BudgetView(*figures, limits_nothing=budget.is_money and not has_priced_model())
 
 
 def _is_learning_now(replica: Replica) -> bool:

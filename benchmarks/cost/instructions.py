@@ -2,7 +2,8 @@
 
     python -m benchmarks.cost.instructions [--profiles FOLDER] [CASE...]
 
-A count hardly depends on the machine's load, so it shows what a change has added. It leaves out the kernel.
+A count hardly depends on the machine's load, so it shows what a change has added. It leaves out the kernel,
+and all threads but the event loop's. The store's writes come by the clock, so valgrind would swell them.
 """
 
 import argparse
@@ -45,9 +46,8 @@ class CountingRig(Rig):
 
     def cpu_s(self):
         self._control("--dump")
-        dump = max(
-            self._profile.parent.glob(f"{self._profile.name}.*"), key=lambda each: int(each.suffix[1:])
-        )
+        dumps = self._profile.parent.glob(f"{self._profile.name}.*-01")
+        dump = max(dumps, key=lambda each: int(each.suffix[1:].removesuffix("-01")))
         self._total += int(re.search(r"^totals: (\d+)", dump.read_text(), re.MULTILINE)[1])
         dump.replace(self._profile)
         return self._total - self._idle_rate * time.monotonic()
@@ -62,6 +62,7 @@ def count(case, replicas, folder):
         require("valgrind"),
         "--tool=callgrind",
         "--instr-atstart=no",
+        "--separate-threads=yes",
         f"--callgrind-out-file={profile}",
     ]
     serve = ["serve", *replicas, "--capacity", 1000, "--port", port, "--broker-port", 0, "--admin-port", 0]

@@ -8,6 +8,7 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -28,6 +29,8 @@ _POSTGRES_DEFAULTS = {"tcp_user_timeout": "10000", "keepalives_idle": "5", "keep
 _POSTGRES_TIMERS = {"lock_timeout": "5s", "idle_in_transaction_session_timeout": "10s"}
 _CONNECT_TIMEOUT_S = "3"
 _NEWER_FORMAT = f"it is in a format after {tables.VERSION}, which only a newer capq knows"
+
+_TAKE_LOCK = tables.state.update().values(id=1)
 
 T = TypeVar("T")
 
@@ -56,7 +59,7 @@ class Database:
         with _errors():
             engine, sqlite = self._opened()
             with engine.begin() as connection:
-                connection.execute(tables.state.update().values(id=1))
+                connection.execute(_TAKE_LOCK)
                 _check_format(connection)
                 result = work(connection)
             if sqlite and not sqlite.is_in_place():  # A reader may have put it back without this write.
@@ -105,15 +108,21 @@ def upsert(
     if_there: Literal["replace", "add", "keep"] = "replace",
 ) -> None:
     """Inserts rows. `if_there` says what to do with the values of a row that has the same key already."""
-    if not rows:
-        return
-    statement = getattr(sql.dialects, connection.dialect.name).insert(table)
-    if if_there == "keep":
-        connection.execute(statement.on_conflict_do_nothing(), rows)
-        return
-    given = {each.name: statement.excluded[each.name] for each in table.columns if not each.primary_key}
+    if rows:
+        connection.execute(_upsert_statement(connection.dialect.name, table, if_there), rows)
+
+
+@cache  # To build one takes longer than to run it.
+def _upsert_statement(dialect: str, table: Table, if_there: str) -> sql.Insert:
+    insert = getattr(sql.dialects, dialect).insert(table)
+    given = {each.name: insert.excluded[each.name] for each in table.columns if not each.primary_key}
     values = {name: table.c[name] + value for name, value in given.items()} if if_there == "add" else given
-    connection.execute(statement.on_conflict_do_update(index_elements=table.primary_key, set_=values), rows)
+    statement: sql.Insert = (
+        insert.on_conflict_do_nothing()
+        if if_there == "keep"
+        else insert.on_conflict_do_update(index_elements=table.primary_key, set_=values)
+    )
+    return statement
 
 
 def storable(name: str) -> str:

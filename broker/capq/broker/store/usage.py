@@ -20,6 +20,13 @@ MARKS_KEPT_DAYS = 400
 MAX_SUM = 1 << 48  # Of one line. No real count comes near it, and a database's integer must not overflow.
 
 _usage, _marks, _keys = tables.usage.c, tables.marks.c, tables.keys.c
+# These run with each write, so they are built once.
+_MARKS_OF = sql.select(_marks.session, _marks.serial).where(_marks.session.in_(sql.bindparam("sessions")))
+_NOTE_USE = (
+    tables.keys.update()
+    .where(_keys.id == sql.bindparam("used"), _keys.last_used_at < sql.bindparam("at"))
+    .values(last_used_at=sql.bindparam("at"))
+)
 
 
 def add(connection: Connection, reports: Reports, at: int) -> None:
@@ -27,7 +34,7 @@ def add(connection: Connection, reports: Reports, at: int) -> None:
     if not reports:
         return
     sessions = {storable(session): own for session, own in reports.items()}
-    found = connection.execute(sql.select(_marks.session, _marks.serial).where(_marks.session.in_(sessions)))
+    found = connection.execute(_MARKS_OF, {"sessions": list(sessions)})
     marks = {row.session: row.serial for row in found}
     rows: dict[tuple[object, ...], dict[str, Any]] = {}
     last_uses: dict[str, int] = {}
@@ -46,10 +53,7 @@ def add(connection: Connection, reports: Reports, at: int) -> None:
     ]
     upsert(connection, tables.marks, raised)
     if uses := [{"used": key, "at": used_at} for key, used_at in last_uses.items() if key]:
-        is_later = sql.and_(_keys.id == sql.bindparam("used"), _keys.last_used_at < sql.bindparam("at"))
-        connection.execute(
-            tables.keys.update().where(is_later).values(last_used_at=sql.bindparam("at")), uses
-        )
+        connection.execute(_NOTE_USE, uses)
 
 
 def latest_marks(connection: Connection) -> dict[str, int]:

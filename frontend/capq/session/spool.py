@@ -76,13 +76,12 @@ class Spool:
         is_caught_up = usage.is_empty or (not is_last and time() - usage.oldest_at <= OVERDUE_S)
         reports = [] if is_caught_up else usage.all()
         if reports != self._saved or (is_last and reports):  # The file may have been deleted since.
-            await to_thread.run_sync(self._replace, reports)
+            if not self._root:
+                raise OSError("there is no run dir")
+            await to_thread.run_sync(self._replace, self._root / self._session.id, reports)
             self._saved = reports
 
-    def _replace(self, reports: list[UsageReport]) -> None:
-        if not self._root:
-            raise OSError("there is no run dir")
-        folder = self._root / self._session.id
+    def _replace(self, folder: Path, reports: list[UsageReport]) -> None:
         if not reports:
             shutil.rmtree(folder, ignore_errors=True)
             self._own_lock.close()

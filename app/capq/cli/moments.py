@@ -6,11 +6,10 @@ import re
 from datetime import UTC, datetime
 
 from capq.config.quantities import seconds
-from capq.limits.periods import DAY_S, start_of
+from capq.limits.periods import DAY_S, LAST_TIME, start_of
 
 NEVER = 0
 EARLIEST = 1  # The broker takes 0 for a time that is left out.
-LATEST = 253_370_764_800  # The start of the year 9999.
 
 # Each word's period, and whether it means the one before this.
 _WORDS = {
@@ -56,7 +55,7 @@ def _moment(text: str, now: float, direction: int, examples: str) -> int:
             moment = now + direction * _duration_s(text.lower())
     except ValueError:
         raise ValueError(f"expected a time such as {examples} or now, not {text[:40]!r}") from None
-    if moment > LATEST:
+    if moment > LAST_TIME:
         raise ValueError("expected a time before the year 9999")
     return max(EARLIEST, int(moment))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Annotated, Self
 
@@ -21,6 +22,12 @@ from capq.net.addresses import replica_key
 MAX_TENANTS = 10_000
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+def why_misspelt(pool: str, pools: Collection[str]) -> str:
+    """Objects only to a near miss of a pool's name, since an unknown pool may be added at run time."""
+    close = [] if pool in pools else get_close_matches(pool, pools, n=1, cutoff=0.7)
+    return f"there is no pool {pool!r}; did you mean {close[0]!r}?" if close else ""
 
 
 class _ProblemAt(ValueError):
@@ -51,15 +58,14 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _pools_are_not_misspelt(self) -> Self:
-        """Refuses only a near miss of a pool's name, since an unknown pool may be added at run time."""
         named_at: dict[str, tuple[str, ...]] = {}
         for name, tenant in reversed(self.tenants.items()):
             named_at |= dict.fromkeys(tenant.pools, ("tenants", name, "pools"))
         for name, model in reversed(self.models.items()):
             named_at |= {target.pool: ("models", name, "targets") for target in model.targets}
         for pool, key in named_at.items():
-            if pool not in self.pools and (close := get_close_matches(pool, self.pools, n=1, cutoff=0.7)):
-                raise _ProblemAt(key, f"there is no pool {pool!r}; did you mean {close[0]!r}?")
+            if cause := why_misspelt(pool, self.pools):
+                raise _ProblemAt(key, cause)
         return self
 
     @model_validator(mode="after")

@@ -99,6 +99,23 @@ class ModelNames:
         )
 
 
+class ModelPatterns:
+    """Names from the settings. One that is spelled out wins, and then the longest wildcard."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._names = set(names)
+        self._wildcards = sorted([name for name in self._names if name.endswith("*")], key=len, reverse=True)
+
+    def find(self, model: str) -> str:
+        """Gives the name that stands for a model. It is empty if none does."""
+        if model in self._names:
+            return model
+        for pattern in self._wildcards:
+            if matches(pattern, model):
+                return pattern
+        return ""
+
+
 def matches(pattern: str, name: str) -> bool:
     """Says whether a name in the settings, which may end in `*`, stands for a model."""
     return name.startswith(pattern[:-1]) if pattern.endswith("*") else name == pattern

@@ -6,10 +6,9 @@ budget. So only the last one to start can take the tenant past it.
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
 from typing import Final
 
-from capq.limits.periods import end_of, start_of
+from capq.limits.periods import date_of, end_of, start_of
 from capq.limits.prices import Price
 from capq.protocol.enums import RefusalReason
 from capq.protocol.messages import UINT32_MAX, Acquire, Refusal, TenantInfo
@@ -101,7 +100,7 @@ class Budget:
         if self.spent(at) < self.limit:
             return None
         amount = f"{self.limit:,.15g}{'' if self.is_money else ' tokens'} a {self.tally.period}"
-        renewal = datetime.fromtimestamp(self.tally.ends_at, UTC).strftime("%Y-%m-%d")
+        renewal = date_of(self.tally.ends_at)
         cause = f"tenant {self.tenant!r} has spent its budget of {amount}, which renews on {renewal} (UTC)"
         return Refusal(lease, RefusalReason.INSUFFICIENT_QUOTA, cause)
 

@@ -7,6 +7,7 @@ from typing import Final
 
 HOUR_S: Final = 3600
 DAY_S: Final = 24 * HOUR_S
+LAST_TIME: Final = 253_370_764_800  # The start of the year 9999.
 
 _LONGEST_S: Final = {"hour": HOUR_S, "day": DAY_S, "week": 7 * DAY_S, "month": 31 * DAY_S}
 _FIRST_MONDAY: Final = 4 * DAY_S
@@ -22,3 +23,7 @@ def start_of(period: str, at: float) -> int:
 
 def end_of(period: str, at: float) -> int:
     return start_of(period, start_of(period, at) + _LONGEST_S[period])
+
+
+def date_of(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).date().isoformat()

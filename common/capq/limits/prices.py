@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Final
 
-from capq.engines.models import matches
+from capq.engines.models import ModelPatterns
 from capq.protocol.messages import ModelPrice, UsageReport
 
 TOKENS_PRICED: Final = 1e6
@@ -29,17 +29,12 @@ FREE: Final = Price(ModelPrice())
 
 
 class Prices:
-    """Finds a model's price. A name that is spelled out wins, and then the longest wildcard."""
+    """Finds a model's price."""
 
     def __init__(self, listed: Iterable[ModelPrice] = ()) -> None:
         self.listed = tuple(listed)
         self._by_name = {each.model: Price(each) for each in self.listed}
-        self._wildcards = sorted([name for name in self._by_name if name[-1:] == "*"], key=len, reverse=True)
+        self._patterns = ModelPatterns(self._by_name)
 
     def of(self, model: str) -> Price:
-        if price := self._by_name.get(model):
-            return price
-        for pattern in self._wildcards:
-            if matches(pattern, model):
-                return self._by_name[pattern]
-        return FREE
+        return self._by_name.get(self._patterns.find(model), FREE)

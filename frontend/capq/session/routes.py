@@ -15,7 +15,7 @@ from capq.apis.http import is_under
 from capq.apis.translation.translation import CHAT_ROUTE, TRANSLATED_ROUTES
 from capq.engines import ENGINES, engine_named
 from capq.engines.engine import Engine
-from capq.engines.models import ModelNames, matches
+from capq.engines.models import ModelNames, ModelPatterns
 from capq.limits.prices import Prices
 from capq.net.addresses import replica_key, replica_url
 from capq.net.credentials import has_credential
@@ -123,7 +123,7 @@ class RouteTable:
         self.version = 0
         self.is_populated = False
         self.has_seen_replica = False
-        self._wildcards: list[ModelRoute] = []  # the longest first
+        self._patterns = ModelPatterns()
         self._by_prefix: dict[str, list[PoolRoute]] = {}
         self._facts: dict[str, PoolFacts] = {}  # since the last change
         self._engines_with_choice: list[Engine] | None = None
@@ -163,7 +163,7 @@ class RouteTable:
         self.keys.set_configured(self.tenants.values())
         self.prices, self.issuers = Prices(routes.prices), {each.issuer: each for each in routes.issuers}
         self.models = {model.name: model for model in routes.models}
-        self._wildcards = sorted([m for m in routes.models if m.name[-1:] == "*"], key=lambda m: -len(m.name))
+        self._patterns = ModelPatterns(self.models)
         self.has_weights = any(target.weight for model in routes.models for target in model.targets)
         self.shared = _shared_replicas(
             [pool for pool in pools if not pool.provider], list(self.tenants.values())
@@ -189,10 +189,10 @@ class RouteTable:
         return () if longest is None else prefixes[longest]
 
     def entry_for(self, model: str) -> ModelRoute | None:
-        """Finds a name under `models`. One that is spelled out wins, and then the longest wildcard."""
+        """Finds a name under `models`."""
         if not (model and self.models):
             return None
-        return self.models.get(model) or next((m for m in self._wildcards if matches(m.name, model)), None)
+        return self.models.get(self._patterns.find(model))
 
     def may_use(self, tenant: TenantInfo, pool: PoolRoute) -> bool:
         return pool.name in tenant.pools if tenant.pools else not (pool.provider and self.tenants)

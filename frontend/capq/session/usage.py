@@ -19,7 +19,6 @@ class UnstoredUsage:
 
     def __init__(self) -> None:
         self.max_numbered = MAX_NUMBERED
-        self.stored_serial = 0
         self._serial = 0
         self._numbered: deque[UsageReport] = deque()
         self._lines: Lines = {}
@@ -53,7 +52,6 @@ class UnstoredUsage:
         add_line(self._lines, report)
 
     def stored(self, serial: int) -> None:
-        self.stored_serial = max(self.stored_serial, serial)
         while self._numbered and self._numbered[0].serial <= serial:
             self._numbered.popleft()
         while self._batches and self._batches[0][0] <= serial:

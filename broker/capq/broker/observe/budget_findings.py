@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
+from capq.limits.periods import date_of
 from capq.v1 import broker_pb2 as pb
 
 NEARLY_SPENT = 0.8
@@ -25,7 +25,7 @@ def budget_findings(status: pb.GetStatusResponse) -> Iterator[pb.Finding]:
         if share < NEARLY_SPENT:
             return
         amount = f"{budget.limit:,.15g}{'' if budget.is_money else ' tokens'} a {budget.per}"
-        renewal = f"{datetime.fromtimestamp(budget.renews_at, UTC):%Y-%m-%d}"
+        renewal = date_of(budget.renews_at)
         refused = "its requests for models that have a price" if budget.is_money else "its requests"
         if share < 1:
             part = f"{int(round(share * 100, 9))}% of "

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import secrets
 from collections.abc import Callable
-from difflib import get_close_matches
 from hashlib import sha256
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,9 +20,10 @@ from capq.broker.runtime import Runtime
 from capq.broker.store import roster
 from capq.config.document import Document
 from capq.config.problems import explain
-from capq.config.schema import MAX_TENANTS
+from capq.config.schema import MAX_TENANTS, why_misspelt
 from capq.config.tenants import BudgetConfig, TenantConfig
 from capq.config.values import KeyHash
+from capq.limits.periods import LAST_TIME
 from capq.protocol.key_shards import SHARDS
 from capq.v1 import tenants_pb2 as pb
 
@@ -35,7 +35,6 @@ MAX_TEXT_BYTES = 256
 MAX_CAUSE_LENGTH = 600  # An error travels in a trailer, whose size is limited.
 MAX_SETTINGS_LENGTH = 64 << 10
 USUAL_PAGE_SIZE, MAX_PAGE_SIZE = 1000, 10_000
-LAST_TIME = 253_370_764_800  # The start of the year 9999.
 POLL_S = 0.005
 
 _SECRET_SETTINGS = {"keys", "key_hashes", "cache_salt"}
@@ -233,11 +232,9 @@ def _with_defaults_restored(tree: dict[str, Any], section: type[BaseModel]) -> d
 
 
 def _check_spelling(named: set[str], pools: set[str]) -> None:
-    """Refuses only a near miss of a pool's name, as the configuration does, since a pool may come later."""
-    for pool in sorted(named - pools):
-        if close := get_close_matches(pool, pools, n=1, cutoff=0.7):
-            cause = f"pools: there is no pool {pool!r}; did you mean {close[0]!r}?"
-            raise RpcError(StatusCode.INVALID_ARGUMENT, cause)
+    for pool in sorted(named):
+        if cause := why_misspelt(pool, pools):
+            raise RpcError(StatusCode.INVALID_ARGUMENT, f"pools: {cause}")
 
 
 def _no_tenant(name: str) -> RpcError:

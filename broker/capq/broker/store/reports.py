@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 import sqlalchemy as sql
 from sqlalchemy import Connection
@@ -11,13 +10,12 @@ from sqlalchemy import Connection
 from capq.broker.store import tables
 from capq.broker.store.database import storable
 from capq.broker.store.usage import NAMES, STORED_PERIODS, SUMS, kept_since
-from capq.limits.periods import end_of, start_of
+from capq.limits.periods import LAST_TIME, date_of, end_of, start_of
 from capq.protocol.messages import UsageQuery, UsageRow, UsageTable
 
 MAX_ROWS = 200_000
 MAX_NAMED = 1000
 SPEND_DIGITS = 12  # Sums of binary fractions would else show noise.
-LAST_TIME = 253_370_764_800  # The start of the year 9999.
 
 
 class BadQuery(Exception):
@@ -32,7 +30,7 @@ def report(connection: Connection, query: UsageQuery, at: int) -> UsageTable:
     if not 0 <= start < end <= LAST_TIME:
         raise BadQuery("the span must end after it starts, and lie between 1970 and 9999")
     if bucket and STORED_PERIODS.index(bucket) < STORED_PERIODS.index(_shortest_kept(start, at)):
-        cause = f"usage is kept by the {bucket} only since {_date(kept_since(bucket, at))}"
+        cause = f"usage is kept by the {bucket} only since {date_of(kept_since(bucket, at))}"
         raise BadQuery(f"{cause}; start later, or group by a longer period")
     start, end = start_of(_shortest_kept(start, at), start), end_of(_shortest_kept(end - 1, at), end - 1)
     if not (parts := _parts(start, end, at, bucket or "month")):
@@ -105,7 +103,3 @@ def _rows_of(
     filters = zip(NAMES, _filters(query), strict=True)
     narrowed = [usage[name].in_([storable(each) for each in wanted]) for name, wanted in filters if wanted]
     return rows.where(usage.period == period, usage.start.in_(starts), *narrowed)
-
-
-def _date(moment: int) -> str:
-    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d}"

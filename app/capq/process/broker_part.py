@@ -16,6 +16,7 @@ from capq.broker.changes.record import rebase
 from capq.broker.changes.storage import StoreError
 from capq.broker.observe.admin_http import admin_server
 from capq.broker.observe.recorder import recording
+from capq.broker.observe.scaler_port import scaler_port
 from capq.broker.overlay import Overlay
 from capq.broker.rpc.server import grpc_server
 from capq.broker.runtime import Runtime
@@ -78,6 +79,7 @@ class BrokerPart:
             async with AsyncExitStack() as stack:
                 await self._serve_grpc(runtime, stack)
                 await self._serve_admin_port(runtime, stack)
+                await self._serve_scaler_port(runtime, stack)
                 self.runtime = runtime
                 task_status.started()
                 await runtime.run()
@@ -110,3 +112,8 @@ class BrokerPart:
             self.addresses["Dashboard"] = f"http://{address_of(listener)}/"
             self.addresses["Metrics"] = f"http://{address_of(listener)}/metrics"
             await stack.enter_async_context(admin_server(runtime.observer, settings, listener))
+
+    async def _serve_scaler_port(self, runtime: Runtime, stack: AsyncExitStack) -> None:
+        if port := self._settings.scaler_port:
+            listen(self._host, port, "broker.scaler_port")[0].close()  # A standby would find out too late.
+            await stack.enter_async_context(scaler_port(runtime.observer, join(self._host, port)))

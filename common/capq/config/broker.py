@@ -71,6 +71,9 @@ class BrokerConfig(Section):
     """The address for the dashboard and metrics. Beyond loopback, callers must send one of the secrets."""
     admin_port: Port | None = None
     """The port for the dashboard and metrics. Default: 7772 if it is free."""
+    scaler_port: Annotated[Port, Field(ge=1)] | None = None
+    """A port on `host` where KEDA can ask how many replicas a pool wants, with no secret and no TLS.
+    Default: none."""
     token: HeaderValue | None = Field(default=None, repr=False)
     """A secret that every caller must send. Frontends and the CLI read it from this key too."""
     read_token: HeaderValue | None = Field(default=None, repr=False)

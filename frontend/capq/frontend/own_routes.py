@@ -27,6 +27,7 @@ class OwnRoutes:
             "/health": self._health,
             "/-/healthz": lambda: self._unready() or _text(200, "success"),
             "/-/routes": lambda: self._unready() or self._route_table(),
+            "/-/ready": lambda: self._cannot_queue() or _text(200, "ready"),
             "/-/live": lambda: _text(200, "live"),
         }
 
@@ -50,11 +51,17 @@ class OwnRoutes:
             lines = "The broker has not answered yet; this frontend's log says why.\n"
         return _text(200 if "UP" in words.values() and not self._drain.is_on else 503, lines)
 
-    def _unready(self) -> Answer | None:
+    def _cannot_queue(self) -> Answer | None:
+        """Asks for no replica, since a pool that is scaled to zero gets one only after a request."""
         if self._drain.is_on:
             return _text(503, "This node is being drained.")
         if not self._routes.pools:
             return _text(503, "Route table is not populated yet.")
+        return None
+
+    def _unready(self) -> Answer | None:
+        if answer := self._cannot_queue():
+            return answer
         if not self._routes.has_seen_replica:
             return _text(503, "No replicas are available yet.")
         return None

@@ -60,6 +60,8 @@ class Observer:
         self.keeper: Keeper | None = None  # The runtime sets it, if there is a store.
         self.discovery_troubles = {} if discovery_troubles is None else discovery_troubles
         self._demand = Demand()
+        self.demand_pools: dict[str, PoolView] = {}  # As they were when the demand was last sampled.
+        self._demand_sampled = anyio.Event()
         self._readings = deque([FleetReading(self.fleet())], maxlen=RECENT_SAMPLES)
         self._samples: deque[_Sample] = deque(maxlen=KEPT_SAMPLES)
         self._shared: dict[str, tuple[float, pb.WatchStatusResponse]] = {}  # By pool.
@@ -98,6 +100,12 @@ class Observer:
 
     def sample_demand(self, fleet: FleetView) -> None:
         self._demand.sample(fleet.pools if self._knows_all_leases else [])
+        self.demand_pools = {pool.name: pool for pool in fleet.pools}
+        self._demand_sampled.set()
+        self._demand_sampled = anyio.Event()
+
+    async def until_demand_sampled(self) -> None:
+        await self._demand_sampled.wait()
 
     def sample(self, fleet: FleetView) -> None:
         readings = self._readings

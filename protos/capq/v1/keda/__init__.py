@@ -1,0 +1,1 @@
+"""The protocol in which KEDA asks how many pods a workload needs."""

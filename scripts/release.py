@@ -10,9 +10,9 @@ MISSING = f"needs the git history, with the release {COMMIT[:7]}"
 _ROOT = Path(__file__).resolve().parent.parent
 
 
-def unpack(folder):
+def unpack(folder, paths=("buf.yaml", *SOURCE_ROOTS)):
     """Writes the release's source into a folder. Returns False if there is no git, or no such commit."""
-    command = ["git", "--git-dir", _ROOT / ".git", "archive", COMMIT, "buf.yaml", *SOURCE_ROOTS]
+    command = ["git", "--git-dir", _ROOT / ".git", "archive", COMMIT, *paths]
     try:
         archive = subprocess.check_output(command, stderr=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError):

@@ -1,1 +1,1 @@
-"""Discovery, elections and the manifests, against a real kube-apiserver."""
+"""Discovery, elections and the Helm chart, against a real kube-apiserver."""

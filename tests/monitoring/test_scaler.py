@@ -57,6 +57,25 @@ async def test_the_first_request_scales_its_pool_from_zero_and_is_answered(lab):
         assert (await pushed(), await broker.process.exit_code()) == (None, 0)
 
 
+async def test_a_discovered_pool_needs_no_list_of_models_to_scale_from_zero(lab):
+    """This is what the Helm chart sets up, with a file in place of the Service."""
+    (pods := lab.directory / "pods.json").write_text("[]")
+    discovery = {"file": str(pods), "interval": 0.1, "grace": 0}
+    _, client, port = await start(lab, default={"discovery": discovery, "when_down": "wait"})
+    await client.until_status("/-/ready", 200)
+    assert await client.status_of("/-/healthz") == 503
+    with Keda(port, pool="default") as keda:
+        pushed = keda.pushes()
+        assert await pushed() is False
+
+        answer = await client.send(chat(model="rare"))
+
+        assert await pushed() is True
+        replica = await lab.replica(models=["rare"])
+        pods.write_text(f'["{replica.url}"]')
+        assert (await answer).status == 200
+
+
 async def test_a_request_that_ends_between_two_samples_counts(lab):
     _, client, port = await start(lab, chat={})
     with Keda(port, pool="chat") as keda:

@@ -76,6 +76,7 @@ async def test_readiness_falls_while_requests_are_still_served(lab):
 
     await client.until_status("/-/healthz", 503)
     assert "drain" in (await client.get("/-/healthz")).text
+    assert await client.status_of("/-/ready") == 503
     assert await client.status_of("/-/live") == 200
     assert (await client.post()).status == 200
 

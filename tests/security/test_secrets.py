@@ -46,7 +46,8 @@ async def test_a_frontend_with_the_read_only_secret_gets_no_routes(stack):
 
     await frontend.process.until_logged("may only inspect")
 
-    assert await stack.lab.client(frontend.url).status_of("/-/healthz") == 503
+    for path in ("/-/healthz", "/-/ready"):
+        assert await stack.lab.client(frontend.url).status_of(path) == 503
     assert "MARKER" not in frontend.process.log + frontend.process.output
     frontend.process.kill()
 

@@ -1,4 +1,4 @@
-"""deploy/kubernetes on a real API server. There is no kubelet, so the tests start each pod's command."""
+"""The Helm chart on a real API server. There is no kubelet, so the tests start each pod's command."""
 
 import asyncio
 import base64
@@ -10,7 +10,10 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from testbed.outside.deployment import CONFIG_FOLDER, DEPLOY, longest_drain_s, settings_of, with_config_in
+from scripts import release
+from testbed.outside.deployment import CONFIG_FOLDER, longest_drain_s, settings_of, with_config_in
+from testbed.outside.helm import helm
+from testbed.outside.programs import skip_or_fail
 from testbed.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.anyio
@@ -18,11 +21,14 @@ pytestmark = pytest.mark.anyio
 TOKEN = "the-token"
 RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
 GROUPS = {"deployments": "apis/apps/v1", "poddisruptionbudgets": "apis/policy/v1"}
+ROLES = ("broker", "frontend")
 ZONE = "topology.kubernetes.io/zone"
+ONE_VALUE = {"engines": {"service": "vllm"}}
+ELECTED = {"engines": {"service": "vllm", "pool": "chat"}, "store": {"kind": "none"}}
 
 
 class Install:
-    """The manifests, applied in a new namespace as docs/deployment.md says."""
+    """A new namespace with the Secret that docs/deployment.md asks for."""
 
     def __init__(self, cluster):
         self.cluster = cluster
@@ -30,10 +36,11 @@ class Install:
         tokens = {"token": TOKEN, "read-token": "the-read-token"}
         cluster.create(self.path("secrets"), {"metadata": {"name": "capq-tokens"}, "stringData": tokens})
         cluster.create(self.path("serviceaccounts"), {"metadata": {"name": "default"}})  # a controller's job
-        self.apply()
 
-    def apply(self):
-        self.cluster.kubectl("apply", "-n", self.namespace, "--validate=strict", "-k", DEPLOY / "kubernetes")
+    def upgrade(self, values, *flags):
+        kubeconfig = self.cluster.kubeconfig(self.namespace)
+        helm("upgrade", "--install", *flags, "capq", values=values, kubeconfig=kubeconfig)
+        return self
 
     def path(self, kind):
         return f"/{GROUPS.get(kind, 'api/v1')}/namespaces/{self.namespace}/{kind}"
@@ -55,8 +62,7 @@ class Install:
         for volume in (each for each in pod["spec"]["volumes"] if each["name"] in mounted):
             for name, text in self.get("configmaps", volume["configMap"]["name"])["data"].items():
                 (folder / name).write_text(text)
-        arguments = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], a) for a in container["args"]]
-        arguments = [each.replace("=/tmp/", f"={folder}/") for each in arguments]
+        arguments = [re.sub("=/(tmp|var/lib)/", f"={folder}/", each) for each in container["args"]]
         return with_config_in(folder, arguments), variables
 
     def _value(self, pod, source):
@@ -70,7 +76,7 @@ class Install:
 
 @pytest.fixture(scope="module")
 def install(cluster):
-    return Install(cluster)
+    return Install(cluster).upgrade(ELECTED)
 
 
 def container_of(pod):
@@ -124,7 +130,49 @@ def test_the_pods_settings_fit_their_manifests(install, tmp_path):
     assert frontend.frontend.broker == f"capq-broker:{broker.broker.port}"
     assert frontend.frontend.zone == "east"
     assert frontend_pod["spec"]["terminationGracePeriodSeconds"] > longest_drain_s(frontend)
-    assert [volume["name"] for volume in frontend_pod["spec"]["volumes"]] == ["tmp"]  # no account's token
+    assert not any("projected" in volume for volume in frontend_pod["spec"]["volumes"])  # no account's token
+
+
+def test_one_value_gives_one_broker_whose_store_outlasts_the_release(cluster, tmp_path):
+    install = Install(cluster).upgrade(ONE_VALUE)
+    pod, deployment = install.pod("broker"), install.get("deployments", "capq-broker")["spec"]
+
+    broker = settings_of(*install.command(pod, tmp_path)).broker
+
+    assert (deployment["replicas"], deployment["strategy"]["type"]) == (1, "Recreate")
+    assert (broker.has_store, broker.elect, broker.scaler_port) == (True, None, None)
+    assert broker.run_dir == f"{tmp_path}/capq/broker"
+    (mount,) = (each for each in container_of(pod)["volumeMounts"] if each["mountPath"] == "/var/lib/capq")
+    (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+    claim = install.get("persistentvolumeclaims", volume["persistentVolumeClaim"]["claimName"])
+    assert claim["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+
+
+def test_postgres_gives_elected_brokers_its_url_from_a_secret(cluster, tmp_path):
+    install, url = Install(cluster).upgrade(ONE_VALUE), "postgresql://capq:secret@db/capq"
+    cluster.create(install.path("secrets"), {"metadata": {"name": "db"}, "stringData": {"uri": url}})
+
+    install.upgrade(ONE_VALUE | {"store": {"kind": "postgres", "postgres": {"existingSecret": "db"}}})
+
+    broker = settings_of(*install.command(install.pod("broker"), tmp_path)).broker
+    assert (broker.store, broker.elect) == (url, f"kubernetes://{install.namespace}/capq")
+    assert install.get("deployments", "capq-broker")["spec"]["replicas"] == 2
+
+
+def test_the_chart_takes_over_the_manifests_of_the_last_release(cluster, tmp_path):
+    """These are the flags of the changelog's upgrade step."""
+    if not release.unpack(tmp_path, ["deploy/kubernetes"]):
+        skip_or_fail(release.MISSING)
+    install = Install(cluster)
+    cluster.kubectl("apply", "-n", install.namespace, "-k", tmp_path / "deploy/kubernetes")
+    changes = install.get("secrets", "capq-changes") | {"data": {"changes.json": "e30="}}
+    cluster.api.put(install.path("secrets/capq-changes"), json=changes).raise_for_status()
+
+    install.upgrade(ELECTED, "--take-ownership", "--force-conflicts")
+
+    assert install.get("secrets", "capq-changes")["data"] == changes["data"]
+    broker, frontend = (settings_of(*install.command(install.pod(each), tmp_path)) for each in ROLES)
+    assert (list(broker.pools), frontend.frontend.broker) == (["chat"], "capq-broker:7771")
 
 
 async def test_the_brokers_account_may_do_nothing_else(install):
@@ -207,7 +255,9 @@ async def test_the_pods_elect_discover_and_keep_a_change_under_that_account(inst
 
     leader = await eventually(resize)
     assert install.get("secrets", "capq-changes")["data"]
-    await asyncio.to_thread(install.apply)  # an upgrade must not empty what the brokers have written
+    await asyncio.to_thread(
+        install.upgrade, ELECTED
+    )  # an upgrade must not empty what the brokers have written
     leader.process.signal(signal.SIGTERM)
     assert await leader.process.exit_code() == 0
 

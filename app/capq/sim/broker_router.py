@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from capq.config.pools import PoolConfig, ReplicaConfig, Timeouts
 from capq.config.quantities import MAX_COUNT
@@ -37,18 +37,18 @@ class BrokerRouter(Router):
         self._patience_s = patience_s  # What each request declares. None ever leaves.
         self._numbers = {f"http://replica-{number}": number for number in range(len(fleet))}
         roles = ["prefill"] * prefillers + ["decode" if prefillers else "both"] * (len(fleet) - prefillers)
-        replicas = tuple(map(_replica, self._numbers, fleet, roles))
+        replicas = tuple(map(self._replica, self._numbers, fleet, roles))
         pool = PoolConfig(replicas=replicas, max_waiting=MAX_COUNT, timeouts=Timeouts(queue=1e15))
         self.driver = CoreDriver({POOL: pool})
         for url, hardware in zip(self._numbers, fleet, strict=True):
-            self.driver.bring_up(url, EngineFacts(engine="vllm", kv_tokens=hardware.kv_tokens))
+            self.driver.bring_up(url, self._facts(url, hardware))
         self._link, self._read_at = self.driver.connect(POOL), READ_EVERY_S
         self._block_tokens, self._splits = fleet[0].block_tokens, prefillers > 0
         self._waiting: dict[int, SimulatedRequest] = {}
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         prompt, tenant = _prompt(request, self._block_tokens), TenantInfo(name=request.turn.tenant)
-        acquire = build_acquire(PoolRoute(POOL), tenant, MODEL, "", prompt)
+        acquire = build_acquire(PoolRoute(POOL), tenant, request.turn.model or MODEL, "", prompt)
         acquire.lease = 2 * request.number  # The next number names the lease of its prefill.
         acquire.patience_s = self._patience_s
         acquire.max_wait_s, acquire.has_next_target = self._max_wait_s, self._max_wait_s > 0
@@ -84,8 +84,11 @@ class BrokerRouter(Router):
         self.driver.now = now
         if now >= self._read_at:
             self._read_at = now + READ_EVERY_S
-            for url, engine in zip(self._numbers, self.engines, strict=True):
-                self.driver.core.load_read(url, _load(engine), now)
+            for url in self._to_read():
+                self.driver.core.load_read(url, _load(self.engines[self._numbers[url]]), now)
+
+    def _to_read(self) -> Iterable[str]:
+        return self._numbers
 
     def _place(self) -> None:
         for message in self.driver.inboxes[self._link]:
@@ -98,10 +101,12 @@ class BrokerRouter(Router):
             self.placed.append(request)
         self.wake_at = self.driver.wake_at if self._waiting else math.inf
 
+    def _replica(self, url: str, hardware: Hardware, role: str) -> ReplicaConfig:
+        capacity = min(hardware.max_seqs, MAX_COUNT) if hardware.reports is Reports.USAGE else None
+        return ReplicaConfig.model_validate({"url": url, "capacity": capacity, "role": role})
 
-def _replica(url: str, hardware: Hardware, role: str) -> ReplicaConfig:
-    capacity = min(hardware.max_seqs, MAX_COUNT) if hardware.reports is Reports.USAGE else None
-    return ReplicaConfig.model_validate({"url": url, "capacity": capacity, "role": role})
+    def _facts(self, url: str, hardware: Hardware) -> EngineFacts:
+        return EngineFacts(engine="vllm", kv_tokens=hardware.kv_tokens)
 
 
 def _load(engine: EngineModel) -> EngineLoad:

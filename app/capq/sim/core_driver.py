@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from capq.broker.core import Broker, Link, Probe
+from capq.broker.core import Action, Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts
@@ -22,6 +22,7 @@ class CoreDriver:
         self.now = self.wake_at = 0.0
         self.core = Broker("broker", settings or BrokerConfig(), pools, self.now, recover=recover)
         self.inboxes: dict[Link, list[BrokerMessage]] = defaultdict(list)
+        self.actions: list[Action] = []  # Its user takes them, and tells the core how each has ended.
 
     def bring_up(self, url: str, facts: EngineFacts) -> None:
         self.core.described(url, facts, self.now)
@@ -51,6 +52,7 @@ class CoreDriver:
     def flush(self) -> None:
         ready = self.core.flush(self.now)
         self.wake_at = max(self.now, ready.wake_at)
+        self.actions += ready.actions
         for link, messages in ready.messages.items():
             self.inboxes[link] += messages
 

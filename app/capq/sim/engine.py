@@ -103,6 +103,11 @@ class EngineModel:
             self._retire(job)
             self._replan(now)
 
+    def sleep(self) -> None:
+        """Empties its KV cache. Raises AssertionError if that would abort a request."""
+        assert not (self.running or self.waiting)
+        self._idle.clear()
+
     def advance(self, now: float) -> None:
         while (run := self.run) and (end := run.end) <= now:
             for job in run.decoding:

@@ -3,7 +3,7 @@
 The default costs are fitted to the vLLM project's published timings of Llama-3.1-8B in bf16 on one H100
 ("The State of FP8 KV-Cache", April 2026): 6.44 ms for a step, 4.37e-8 s for each token of context, and about
 0.65 s for a prompt of 20,000 tokens. How that divides into `prefill_s` and `attention_s` is an estimate, and
-so is `load_s`.
+so are `load_s` and `sleep_s`. `wake_s` is the least that vLLM's blog gives for large models (October 2025).
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ class Hardware:
     attention_s: float = 8.5e-10  # For each new token and each token before it.
     kv_read_s: float = 4.4e-8  # For each context token of a decoding request.
     load_s: float = 3e-6  # For each token that is taken from host memory.
+    wake_s: float = 3.0  # From sleep, with its weights in host memory.
+    sleep_s: float = 1.0
     block_tokens: int = BLOCK_TOKENS  # Of its cache, and of the workload's block ids.
     reports: Reports = Reports.USAGE
 

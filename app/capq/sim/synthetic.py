@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from dataclasses import replace
 
 from capq.sim.workload import BLOCK_TOKENS, Turn, Workload, chain
 
@@ -40,3 +41,35 @@ def chats(
             delay_s = think_s * rng.expovariate(1)
         workload.append(user)
     return workload
+
+
+def bursts(
+    models: int = 24,
+    *,
+    seconds: float = 3600.0,
+    per_second: float = 1.0,
+    skew: float = 1.2,
+    burst_chats: float = 8.0,
+    burst_s: float = 20.0,
+    seed: int = 0,
+) -> Workload:
+    """Generates chats for models of long-tailed popularity. Each model's chats start in bursts.
+
+    The model of rank n gets a part of `per_second` chats that is proportional to 1 / n ** `skew`.
+    """
+    rng, workload = random.Random(seed), list[list[Turn]]()
+    shares = [rank**-skew for rank in range(1, models + 1)]
+    for number, share in enumerate(shares):
+        bursts_per_s, starts = per_second * share / sum(shares) / burst_chats, list[float]()
+        at = rng.expovariate(bursts_per_s)
+        while at < seconds:
+            size = 1 + int(rng.expovariate(1 / (burst_chats - 0.5)))
+            starts += [at + burst_s * rng.random() for _ in range(size)]
+            at += rng.expovariate(bursts_per_s)
+        users = chats(len(starts), opening_tokens=1500, turns=2.0, seed=rng.getrandbits(32))
+        for start_s, user in zip(starts, users, strict=True):
+            turns = [
+                replace(each, blocks=chain(each.blocks, number), model=f"model-{number}") for each in user
+            ]
+            workload.append([replace(turns[0], delay_s=start_s), *turns[1:]])
+    return sorted(workload, key=lambda user: user[0].delay_s)

@@ -18,6 +18,7 @@ class Turn:
     session: int = 0
     streaming: bool = True
     tenant: str = ""
+    model: str = ""
 
 
 Workload = list[list[Turn]]

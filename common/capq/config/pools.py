@@ -54,6 +54,9 @@ class ReplicaConfig(Section):
     """What `x-capq-replica` and an outside router may call it, besides its URL."""
     zone: Annotated[str, AfterValidator(str.strip)] = ""
     """The replica's zone. Frontends in the same zone prefer it when that costs little."""
+    device: Annotated[str, AfterValidator(str.strip), Field(max_length=256)] = ""
+    """A name for the GPUs that it shares. Of the replicas that name one device, in any pool, one is awake at
+    a time, and capq wakes them as they are needed."""
     advertised_address: Address | None = None
     """A host, or a host and port, to connect to in place of the URL's, unless it has a proxy's URL."""
     tls_name: HostName | None = None
@@ -220,6 +223,14 @@ class PoolConfig(PoolSettings):
     def _provider_is_plain(self) -> Self:
         if self.provider and (self.protocol != "http" or self.fallback or self.outside_router):
             raise ValueError("a provider speaks HTTP, and has no `fallback` or `outside_router`")
+        return self
+
+    @model_validator(mode="after")
+    def _sleepers_are_engines(self) -> Self:
+        for replica in self.replicas:
+            if replica.device and (self.provider or self.protocol != "http" or replica.role != "both"):
+                cause = "that is for HTTP engines of your own, with no `role`"
+                raise ValueError(f"{replica.url} cannot have a `device`: {cause}")
         return self
 
 

@@ -84,7 +84,7 @@ class EngineLoad:
     prompt_tokens: int | None = None  # Those that it has looked up in its cache,
     cached_tokens: int = 0  # those that it found in its KV memory,
     offloaded_tokens: int = 0  # and those that it found elsewhere, such as in host memory.
-    is_asleep: bool = False
+    is_asleep: bool | None = None
     loaded_models: frozenset[str] | None = None  # Only where models are loaded on demand.
 
     @property

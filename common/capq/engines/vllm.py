@@ -86,6 +86,7 @@ async def _read_load(fetch: Fetch) -> EngineLoad:
     by_reason = "vllm:num_requests_waiting_by_reason"
     kv_uses = metrics.values("vllm:kv_cache_usage_perc") or metrics.values("vllm:gpu_cache_usage_perc")
     output = metrics.total("vllm:generation_tokens_total")
+    awake = metrics.counts("vllm:engine_sleep_state", sleep_state="awake")
     return EngineLoad(
         source="/metrics",
         running=running,
@@ -98,7 +99,7 @@ async def _read_load(fetch: Fetch) -> EngineLoad:
         prompt_tokens=metrics.total("vllm:prefix_cache_queries_total"),
         cached_tokens=metrics.total("vllm:prefix_cache_hits_total") or 0,
         offloaded_tokens=metrics.total("vllm:external_prefix_cache_hits_total") or 0,
-        is_asleep=0 in metrics.counts("vllm:engine_sleep_state", sleep_state="awake"),
+        is_asleep=0 in awake if awake else None,
     )
 
 

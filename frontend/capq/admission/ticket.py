@@ -294,7 +294,11 @@ class Ticket:
 
     def _refused(self, lease: OwnLease, refusal: Refusal) -> None:
         acquire = self.acquire
-        if self.target.listed and self._later and refusal.reason in _OF_ONE_TARGET:
+        is_slotless = acquire.tokenless and refusal.reason is RefusalReason.NO_REPLICA
+        if is_slotless and self._routes.facts(self.target.pool).has_devices:
+            self.acquire = replace(acquire, tokenless=False)  # Only a request for a slot wakes a replica.
+            self._ask(self.acquire)
+        elif self.target.listed and self._later and refusal.reason in _OF_ONE_TARGET:
             self._go_past(lease, refusal.reason)
         elif refusal.reason is not RefusalReason.NO_REPLICA:
             # An engine's words for "too long" are of more use to a client than what befell it afterwards.

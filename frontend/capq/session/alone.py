@@ -92,6 +92,8 @@ class Alone:
                 lease, RefusalReason.NO_REPLICA, cause or f"no replica of pool {pool.name!r} is up", now
             )
             return True
+        if state.routes.facts(pool).has_devices:  # Only the broker knows which of those are awake.
+            urls = [url for url in urls if not state.routes.replicas[url].device]
         if not acquire.tokenless and state.routes.facts(pool).prefillers:  # Only the broker pairs replicas.
             urls = [url for url in urls if not state.routes.needs_prefiller(url)]
         if not acquire.tokenless:

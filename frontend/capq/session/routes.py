@@ -78,6 +78,7 @@ class PoolFacts:
         self.models = ModelNames(replicas, unheard, declared)
         self.engines = frozenset(engine for each in replicas if (engine := engine_named(each.engine)).name)
         self.prefillers = [each.url for each in replicas if each.role == PREFILL]
+        self.has_devices = any(each.device for each in replicas)
         self.adds_keys = has_credential(name for each in replicas for name in each.headers)
         """Whether capq sends any of them a header that looks like a credential."""
         self.refuses_key = any(each.refuses_key for each in replicas)

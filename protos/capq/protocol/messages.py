@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from capq.protocol.enums import Outcome, RefusalReason, ReplicaState
 
-PROTOCOL: Final = 4  # Raise it when a frontend learns something that a broker or its settings may rely on.
+PROTOCOL: Final = 5  # Raise it when a frontend learns something that a broker or its settings may rely on.
 HASH_BYTES: Final = 8
 END_BYTES: Final = 4
 MAX_BLOCKS: Final = 1024
@@ -330,6 +330,7 @@ class ReplicaInfo(Message):
     is_unheard: bool = False
     stalled_ranks: tuple[int, ...] = ()
     stalled_models: tuple[str, ...] = ()
+    device: str = ""
 
 
 class PoolRoute(Message):

@@ -1342,6 +1342,7 @@ class ReplicaInfo(google.protobuf.message.Message):
     IS_UNHEARD_FIELD_NUMBER: builtins.int
     STALLED_RANKS_FIELD_NUMBER: builtins.int
     STALLED_MODELS_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
     url: builtins.str
     state: global___ReplicaState.ValueType
     ranks: builtins.int
@@ -1380,6 +1381,8 @@ class ReplicaInfo(google.protobuf.message.Message):
     """It shows its /v1/models only for a key that the broker lacks, so `models` may be some or none of them."""
     is_unheard: builtins.bool
     """It has told no model because it has never been up, so a name that its pool does not list may be its own."""
+    device: builtins.str
+    """The device that it shares. It counts as UP while it sleeps, so only a Grant says that it may be called."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to each request. They may hold the replica's key."""
@@ -1439,8 +1442,9 @@ class ReplicaInfo(google.protobuf.message.Message):
         is_unheard: builtins.bool = ...,
         stalled_ranks: collections.abc.Iterable[builtins.int] | None = ...,
         stalled_models: collections.abc.Iterable[builtins.str] | None = ...,
+        device: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "caches_nothing", b"caches_nothing", "context_length", b"context_length", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "is_unheard", b"is_unheard", "lacking_routes", b"lacking_routes", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "refuses_key", b"refuses_key", "role", b"role", "stalled_models", b"stalled_models", "stalled_ranks", b"stalled_ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "told_capacity", b"told_capacity", "unsalted_routes", b"unsalted_routes", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advertised_url", b"advertised_url", "bootstrap_port", b"bootstrap_port", "caches_nothing", b"caches_nothing", "context_length", b"context_length", "device", b"device", "engine", b"engine", "headers", b"headers", "is_evacuated", b"is_evacuated", "is_unheard", b"is_unheard", "lacking_routes", b"lacking_routes", "learned_slots", b"learned_slots", "listings", b"listings", "lists_models", b"lists_models", "models", b"models", "name", b"name", "proxy", b"proxy", "ranks", b"ranks", "refuses_key", b"refuses_key", "role", b"role", "stalled_models", b"stalled_models", "stalled_ranks", b"stalled_ranks", "state", b"state", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "tls_name", b"tls_name", "told_capacity", b"told_capacity", "unsalted_routes", b"unsalted_routes", "url", b"url"]) -> None: ...
 
 global___ReplicaInfo = ReplicaInfo
 

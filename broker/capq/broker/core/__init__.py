@@ -14,6 +14,7 @@ Each of these uses only those below it:
     arrivals.py     checks a request, and makes its lease; pins.py knows where stored answers are
     dispatcher.py   grants slots, and takes releases
     running.py      the leases that hold a slot, or run on a fallback server
+    devices/        which model has each device, and the actions that swap them
     waiting.py      the leases that have none, and their refusals
     queue/          who is offered a slot next
     history.py      the leases that have ended
@@ -25,6 +26,7 @@ Each of these uses only those below it:
 """
 
 from capq.broker.core.broker import TICK_S, Broker, Ready
+from capq.broker.core.devices.sleepers import Action, ActionKind, SleepState
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.histogram import BOUNDS_S, Histogram
 from capq.broker.core.history import RECENT_LEASES, FinishedLease
@@ -50,6 +52,8 @@ __all__ = [
     "RECENT_LEASES",
     "ROSTER_NEED",
     "TICK_S",
+    "Action",
+    "ActionKind",
     "Broker",
     "BudgetView",
     "FinishedLease",
@@ -66,6 +70,7 @@ __all__ = [
     "ReplicaView",
     "Reports",
     "RequestQuery",
+    "SleepState",
     "Spent",
     "StoreContents",
     "TargetView",

@@ -18,6 +18,8 @@ from itertools import islice
 from typing import Final
 
 from capq.broker.core.arrivals import Arrivals
+from capq.broker.core.devices.sleepers import Action, SleepState
+from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Replicas
@@ -71,6 +73,7 @@ from capq.protocol.messages import (
 
 TICK_S: Final = 0.1
 LOGGED_AT_ONCE: Final = 200  # A reload may change every replica. The rest follow in the next flushes.
+SWAPS_AT_ONCE: Final = 4  # A load lets a request in at once, and then the next model may follow.
 PINS_SHARE_OF_INDEX: Final = 0.125
 TRUSTED_PART_OF_LEASE: Final = 0.8  # The rest allows for a clock that runs slower than the store's.
 
@@ -84,6 +87,7 @@ class Ready:
         closed: list[Link],
         changed_replicas: list[ReplicaView],
         to_probe: list[str],
+        actions: list[Action],
         finished: list[FinishedLease],
         questions: list[tuple[Link, UsageQuestion]],
         write: Write | None,
@@ -93,6 +97,7 @@ class Ready:
         self.closed = closed
         self.changed_replicas = changed_replicas  # Their state or capacity may be news for the log.
         self.to_probe = to_probe  # A frontend could not reach these replicas.
+        self.actions = actions  # On replicas that share a device.
         self.finished = finished  # Only where a trace is recorded.
         self.questions = questions  # The shell answers them from the store.
         self.write = write
@@ -135,8 +140,10 @@ class Broker:
         targets = self._targets = Targets()
         history = self._history = EndedLeases(targets, records_trace=bool(settings.record_trace))
         waiting = self._waiting = WaitingLeases(placement, outgoing, history)
-        running = self._running = RunningLeases(fleet, placement, book, waiting, history)
-        dispatcher = self._dispatcher = Dispatcher(fleet, placement, tenants, outgoing, waiting, running)
+        turns = self._turns = DeviceTurns(fleet.states, waiting)
+        running = self._running = RunningLeases(fleet, placement, book, waiting, history, turns)
+        dispatcher = Dispatcher(fleet, placement, tenants, outgoing, waiting, running, turns)
+        self._dispatcher = dispatcher
         dispatcher.granting = not (recover or settings.elect)
         self._arrivals = Arrivals(fleet, placement, tenants, pins, waiting, running, dispatcher)
         self._sessions = Sessions(name, settings.session, fleet, book, self._arrivals, dispatcher, outgoing)
@@ -154,7 +161,7 @@ class Broker:
     @property
     def has_queue_work(self) -> bool:
         """Whether `flush` would go through a queue. If so, the shell flushes once for several inputs."""
-        return bool(self._waiting.due) or self._fleet.states.changes is not None
+        return bool(self._waiting.due) or self._turns.is_due or self._fleet.states.changes is not None
 
     # The election.
 
@@ -179,6 +186,7 @@ class Broker:
         """Forgets every session, since another broker may change all that they hold."""
         self.is_standby, self._dispatcher.granting, self._leads_until = True, False, math.inf
         self._sessions.has_had_frontend = False
+        self._turns.stand_by()
         for session in self._sessions.all():
             self._sessions.end(session, now)
 
@@ -299,6 +307,16 @@ class Broker:
             self._fleet.evidence.load_read(replica, load, now)
             if load:
                 self._placement.load_read(replica, load)
+                self._turns.load_read(replica, now)
+
+    def may_act(self, action: Action, now: float) -> bool:
+        """Says whether an action is still wanted. The shell asks just before it changes an engine."""
+        return self.leads(now) and not action.is_outdated
+
+    def acted(self, action: Action, found: SleepState, cause: str, took_s: float, now: float) -> None:
+        """Takes an action's result. `took_s` is how long the engine took to sleep or wake."""
+        self._follow_fleet(now)
+        self._turns.acted(action, found, cause, took_s, now)
 
     def tested(self, url: str, rank: int, now: float, *, was_refused: bool) -> None:
         """Notes that a rank has served a test request, and so has not stalled, or that it takes none."""
@@ -401,13 +419,27 @@ class Broker:
         if self._waiting.due:
             self._dispatcher.dispatch(now)
             self._follow_fleet(now)
+        actions = self._swap(now) if self._turns.is_due or self._turns.actions else []
         changed = self._take_to_log(now) if self._to_log else []
         to_probe, self._to_probe = self._to_probe, []
         finished = self._history.take_finished() if self._history.finished else []
         wake_at = now if self._to_log else min(self._chores_at, self._waiting.wake_at)
         questions, self._questions = self._questions, []
         write = self._writes.take(now) if self._writes.is_due else None
-        return Ready(*self._outgoing.take(), changed, to_probe, finished, questions, write, wake_at)
+        return Ready(*self._outgoing.take(), changed, to_probe, actions, finished, questions, write, wake_at)
+
+    def _swap(self, now: float) -> list[Action]:
+        """Moves the devices on, and grants what that has made room for."""
+        turns = self._turns
+        for _ in range(SWAPS_AT_ONCE):
+            if not (turns.is_due and self._dispatcher.granting):
+                break
+            turns.plan(now)
+            self._follow_fleet(now)
+            self._dispatcher.dispatch(now)
+        actions = turns.actions.copy()
+        turns.actions.clear()
+        return actions
 
     def _take_to_log(self, now: float) -> list[ReplicaView]:
         replicas = list(islice(self._to_log, LOGGED_AT_ONCE))
@@ -439,6 +471,7 @@ class Broker:
         self._fleet.states.tick(now)
         self._follow_fleet(now)
         self._waiting.time_out(now)
+        self._turns.is_due |= self._turns.has_any
         self._writes.tick(now)
         if now >= self._spending_at and self._dispatcher.granting:
             self._spending_at = now + self._timers.beat

@@ -10,6 +10,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.fleet import rooms
 from capq.broker.core.fleet.members import Needs, Pool, Replica, Replicas
 from capq.broker.core.fleet.registry import Fleet
@@ -41,6 +42,7 @@ class Dispatcher:
         outgoing: OutgoingMessages,
         waiting: WaitingLeases,
         running: RunningLeases,
+        turns: DeviceTurns,
     ) -> None:
         self.granting = False  # It does not on standby, or in the recovery window.
         self._fleet = fleet
@@ -49,6 +51,7 @@ class Dispatcher:
         self._outgoing = outgoing
         self._waiting = waiting
         self._running = running
+        self._turns = turns
 
     def submit(
         self, lease: LeaseRecord, pool: Pool, needs: Needs, due: float, now: float, *, is_new: bool
@@ -65,6 +68,8 @@ class Dispatcher:
                     self._grant(lease, queue, decision, now)
                     return
         lease.met_recovery = not self.granting
+        if pool.has_devices or pool.has_rooms:
+            self._turns.is_due |= (needs, lease.acquire.priority) not in queue.groups
         self._waiting.add(lease, queue, needs, due, now)
         if lease.state == "waiting" and is_kept_away:
             self._waiting.overflow(lease, queue, "would have passed", now)
@@ -84,6 +89,8 @@ class Dispatcher:
         self._serve(queue, now)
         if not (waiter := queue.waiting.get(lease)) or acquire.stays:
             return
+        if waiter.lane.group.awaits_turn() and waiter.lane.group.turn_at() == math.inf:
+            self._turns.plan(now)
         replicas = waiter.lane.group.replicas if pool.settings.provider else {}
         pause_s = min([_opens_at(each, acquire) for each in replicas], default=now) - now
         waited_s, patience_s = lease.waited_s(now), acquire.patience_s or math.inf
@@ -99,7 +106,8 @@ class Dispatcher:
 
     def locate(self, lease: LeaseRecord, pool: Pool, needs: Needs, now: float) -> None:
         """Names a replica for a request that needs no slot. A draining one answers for what it stores."""
-        replicas = [needs.only] if needs.only and needs.only.health.passing else pool.eligible(needs)
+        able = [needs.only] if needs.only and needs.only.health.passing else pool.eligible(needs)
+        replicas = [each for each in able if not each.may_be_asleep]
         if pool.has_rooms:  # A router loads a model even to count tokens.
             model = lease.listed_model()
             replicas = [each for each in replicas if rooms.has_loaded(each, model)] or replicas
@@ -151,6 +159,7 @@ class Dispatcher:
 
     def fleet_changed(self, changes: FleetChanges, now: float) -> None:
         """Tells placement and the queues what has become of pools and replicas."""
+        self._turns.fleet_changed(changes)
         for replica in changes.described:
             self._placement.described(replica)
         for replica in changes.emptied:

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.work import Work
@@ -34,12 +35,14 @@ class RunningLeases:
         book: UsageBook,
         waiting: WaitingLeases,
         history: EndedLeases,
+        turns: DeviceTurns,
     ) -> None:
         self._fleet = fleet
         self._placement = placement
         self._book = book
         self._waiting = waiting
         self._history = history
+        self._turns = turns
         self._fallback_at = lru_cache(Replica)  # These only carry a URL, and the fleet never has them.
 
     def start(self, lease: LeaseRecord, place: Place, now: float, *, is_granted: bool) -> None:
@@ -59,6 +62,8 @@ class RunningLeases:
             if lease.charge:
                 lease.pool.tenants[acquire.tenant].in_flight += 1
         self._placement.started(lease.plan, place, work.slots, now)
+        if replica.takes_turns:
+            self._turns.started(lease, replica, now)
         if lease.charge:
             lease.charge.reserve(acquire, replica.facts.context_length or 0)
             self._waiting.pass_budget_on(lease)
@@ -86,6 +91,8 @@ class RunningLeases:
             if lease.pool and not (lease.acquire.is_prefill or lease.acquire.priority == RESUMING_PRIORITY):
                 lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + after_s)
         self._fleet.evidence.first_token(lease.replica, lease, after_s, now)
+        if lease.replica.takes_turns:
+            self._turns.answered(lease, lease.replica, now, is_first_token=True)
         if lease.acquire.doubted or lease.prefill:
             self._settle_doubt(lease, now)
         self._waiting.eased(self._placement.first_token(lease.plan, after_s, now))
@@ -130,6 +137,8 @@ class RunningLeases:
         # The cached tokens of a split request were those of its prefill replica.
         own = replace(release, cached_tokens=0) if lease.prefill else release
         self._fleet.evidence.return_slot(replica, lease, own, now)
+        if replica.takes_turns:
+            self._turns.answered(lease, replica, now, is_first_token=False)
         self._waiting.eased(self._placement.ended(lease.plan, own, now))
         if lease.charge and pool and (queue := self._waiting.queues.get(pool)):
             queue.fairness.settled(lease.charge)

@@ -107,6 +107,8 @@ class ShareAllocator:
 
 def _capacity_to_share(replica: Replica) -> int:
     """Gives a replica's capacity once that is known. Before its first answer it may be a mere default."""
+    if replica.device:  # Only the broker knows whether it is awake.
+        return 0
     is_known = replica.limiter.configured or replica.health.was_ever_up
     # Workers do not count by model, so they get what one model has.
     return replica.limiter.capacity if is_known and replica.state is not ReplicaState.DRAINED else 0

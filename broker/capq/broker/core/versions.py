@@ -28,6 +28,9 @@ def protocol_needed(
 
     A setting that older frontends would ignore must raise it here.
     """
+    for name, pool in pools.items():
+        if any(replica.device for replica in pool.replicas):
+            return ProtocolNeed(5, f"`device` in `pools.{name}.replicas`")
     if has_roster:
         return ROSTER_NEED
     budgets = [f"tenants.{name}.budget" for name, tenant in config.tenants.items() if tenant.budget]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from capq.broker.core.fleet.allowance import AccountFault
-from capq.broker.core.fleet.members import Needs, Pool
+from capq.broker.core.fleet.members import Needs, Pool, Replica
 from capq.broker.core.history import EndedLeases
 from capq.broker.core.ledger import LeaseRecord, LeaseState, OutgoingMessages
 from capq.broker.core.placement.plan import Hold, HoldReason
@@ -128,8 +128,11 @@ class WaitingLeases:
 
     def overflow(self, lease: LeaseRecord, queue: Queue, verdict: str, now: float) -> None:
         """Sends a waiter on to its next target."""
-        acquire, replicas = lease.acquire, queue.waiting[lease].lane.group.replicas
+        acquire, group = lease.acquire, queue.waiting[lease].lane.group
+        replicas = group.replicas
         queue.overflow.left(acquire, now)
+        if group.awaits_turn():
+            queue.overflow.missed_turn(lease, now)
         if replicas and not acquire.stays:
             queue.pool.overflowed_s += next(iter(replicas)).run_s
         cause = f"its wait in pool {queue.pool.name!r} {verdict} its limit, so it went to its next target"
@@ -147,6 +150,8 @@ class WaitingLeases:
             cause = f"pool {pool.name!r} is drained"
         elif AccountFault.WRONG_KEY in faults:
             cause = f"the provider of pool {pool.name!r} has refused the `api_key` of that pool"
+        elif pool.has_devices and (failed := _failed_to_wake(pool, needs)):
+            cause = f"{cause}; {failed.url} is ejected, since {failed.health.detail}"
         elif needs.only:
             cause = "the only replica that can serve this request is not up"
         self.refuse(lease, RefusalReason.NO_REPLICA, cause, now)
@@ -175,6 +180,11 @@ class WaitingLeases:
             lease.charge.account.refund(lease.charge, now)
             self.pass_budget_on(lease)
         self._history.add(lease)
+
+
+def _failed_to_wake(pool: Pool, needs: Needs) -> Replica | None:
+    ejected = {each: each.facts for each in pool.replicas if each.is_resting and each.health.ejections}
+    return next(iter(pool.models.who_may_serve(needs.model, ejected)), None)
 
 
 def _awaits_replica(waiter: Waiter, pool: Pool) -> bool:

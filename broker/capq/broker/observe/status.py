@@ -87,7 +87,7 @@ def _load(replica: ReplicaView) -> pb.EngineLoad | None:
         kv_use=load.kv_use,
         preemptions=load.preemptions,
         silent_s=None if load.progress is None else replica.silent_s,
-        asleep=load.is_asleep,
+        asleep=bool(load.is_asleep),
         loaded_models=sorted(load.loaded_models or ()),
     )
 

@@ -38,6 +38,7 @@ def replica_info(replica: Replica) -> ReplicaInfo:
         unsalted_routes=facts.unsalted_routes,
         caches_nothing=facts.caches_nothing,
         told_capacity=facts.capacity,
+        device=replica.device,
     )
 
 

@@ -68,16 +68,18 @@ class Evidence:
                 load = replace(load, ranks=())
             if old and load.progress is not None and replica.stalls.compare(old, load, works, now):
                 health.progress_at = now
-            if load.is_asleep and not (old and old.is_asleep):
+            if load.is_asleep and not (replica.device or (old and old.is_asleep)):
                 self._states.pending().emptied[replica] = None
             replica.cache_hits.read(old, load, is_decoder=replica.role == DECODE)
             replica.load, replica.load_read_at = load, now
-            rooms.note_loaded(replica, load.loaded_models)
+            rooms.note_loaded(replica, load.loaded_models, old.loaded_models if old else None)
             if load.loaded_models is not None:
                 self._look_at_models(replica, load.loaded_models, now)
         replica.limiter.read(load, replica.slots_used, now)
         is_frozen = not load and health.last_probe is Probe.TIMED_OUT
-        if replica.load and replica.load.progress is not None and (load or is_frozen):
+        if replica.may_be_asleep:
+            replica.stalls = Stalls()
+        elif replica.load and replica.load.progress is not None and (load or is_frozen):
             replica.stalls.look_at_ranks(works, replica.load, health.progress_at, now, is_frozen=is_frozen)
             replica.stalls.plan_trials(health.settings, now)
         self._states.review(replica, now)
@@ -111,6 +113,7 @@ class Evidence:
         replica.model_health, replica.stalls, replica.shared_contexts = ModelHealth(), Stalls(), frozenset()
         replica.health.readmit()
         replica.limiter.restarted()
+        self._states.pending().restarted[replica] = None
 
     # What its requests show.
 

@@ -45,11 +45,17 @@ class Replica:
     load: EngineLoad | None = None  # The last that its engine told.
     load_read_at: float = -math.inf
     loaded_models: tuple[str, ...] | None = None  # With those that its leases are loading. The stalest first.
+    next_room: str = ""  # It is to be loaded next, so the room that it will evict gets no more requests.
+    seen_most_loaded: int = 0  # How many models it had when it was last seen to evict one, or more since.
     shared_contexts: frozenset[str] = frozenset()  # The rooms whose requests have crowded one another out.
     pools: list[Pool] = field(default_factory=list)
     settings: PoolConfig = _DEFAULT_SETTINGS  # Those of its first pool, for what cannot differ by pool.
     access: ReplicaInfo = field(default_factory=ReplicaInfo, repr=False)  # How to call it. It may hold keys.
     zone: str = ""
+    device: str = ""
+    is_resting: bool = False  # It is not its turn on its device. It is still eligible, but has no room.
+    may_be_asleep: bool = False  # It has a device, and is not known to be awake.
+    turn_at: float = math.inf  # When it is expected to serve those who wait for it, if it is to.
     drained: bool = True  # It is so until a pool lists it.
     is_evacuated: bool = False
     configured_role: str = ""
@@ -74,11 +80,16 @@ class Replica:
     @property
     def has_room(self) -> bool:
         """Whether it may take any request. If it `has_rooms`, rooms.py says which."""
-        return self.slots_used < self.limit or self.takes_other_models
+        return (self.slots_used < self.limit or self.takes_other_models) and not self.is_resting
 
     @property
     def has_rooms(self) -> bool:
         return self.facts.runs_models_apart or bool(self.shared_contexts)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether it shares a device with other replicas, or its models share it."""
+        return bool(self.device) or self.facts.runs_models_apart
 
     @property
     def role(self) -> str:
@@ -166,6 +177,7 @@ class Pool:
         self.models = ModelNames()
         self.context_lengths: list[int] = []  # Those of its replicas, in order.
         self.has_rooms = False  # In some of its replicas, a free slot does not suit every request.
+        self.has_devices = False
         # While its queue is served, the rooms that are kept for a waiter who is ahead and does not fit yet.
         self.awaited_rooms: set[tuple[Replica, str]] = set()
         self.leases: set[Hashable] = set()  # Those that hold a slot.
@@ -250,4 +262,5 @@ class Pool:
         self.models = ModelNames((replica.facts for replica in self.replicas), unheard, self.declared_models)
         self.context_lengths = sorted({replica.facts.context_length for replica in self.replicas} - {0})
         self.has_rooms = any(replica.has_rooms for replica in self.replicas)
+        self.has_devices = any(replica.device for replica in self.replicas)
         self._serving.clear()

@@ -101,6 +101,9 @@ class Fleet:
             pooled = [pool.settings.capacity for pool in replica.pools if pool.settings.capacity]
             replica.limiter.configured = min(own or pooled, default=0)
             replica.zone = next((entry.zone for _, entry in entries if entry.zone), "")
+            if (device := next((entry.device for _, entry in entries if entry.device), "")) != replica.device:
+                replica.device, replica.is_resting, replica.may_be_asleep = device, bool(device), bool(device)
+                self.states.changed(replica)
             replica.settings = replica.pools[0].settings
             replica.health.settings = replica.settings.health
             if (access := replica_access(replica, entries)) != replica.access:

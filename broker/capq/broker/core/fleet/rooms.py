@@ -32,12 +32,35 @@ def has_loaded(replica: Replica, model: str) -> bool:
     return not model or replica.loaded_models is None or room_of(replica, model) in replica.loaded_models
 
 
+def is_open(replica: Replica, model: str) -> bool:
+    """Says whether it is a model's turn: it is loaded and need not make way, or it is next and may load."""
+    if replica.loaded_models is None or not (room := room_of(replica, model)):
+        return True
+    if room in replica.loaded_models:
+        return not replica.next_room or room != next_to_evict(replica)
+    # llama.cpp's router would evict a model in mid-answer.
+    return room == replica.next_room and not ((last := next_to_evict(replica)) and works_in(replica, last))
+
+
+def most_loaded(replica: Replica) -> int:
+    """Says how many models fit at once. It is zero until an engine that does not tell has evicted one."""
+    return replica.facts.most_loaded or replica.seen_most_loaded
+
+
+def next_to_evict(replica: Replica) -> str:
+    """Names the room that loading another would evict, if any."""
+    loaded = replica.loaded_models or ()
+    return loaded[0] if 0 < most_loaded(replica) <= len(loaded) else ""
+
+
+def works_in(replica: Replica, room: str) -> list[Work]:
+    return [work for work in replica.leases.values() if room_of(replica, work.model) == room]
+
+
 def obstacle(replica: Replica, model: str, acquire: Acquire, bytes_per_token: float) -> str | None:
     """Names the room in which a request must end before this one may start. It is None if there is room."""
-    room, by_room = room_of(replica, model), _works_by_room(replica)
-    if not (works := by_room.get(room)):
-        evicted = _evicted_by(replica, room)
-        return evicted if evicted in by_room else None
+    if not (works := works_in(replica, room := room_of(replica, model))):
+        return None
     if sum(work.slots for work in works) >= _slots(replica, room, replica.room_limit):
         return room
     if room in replica.shared_contexts:
@@ -74,15 +97,19 @@ def slots_beside(replica: Replica, work: Work) -> int:
     """Counts the slots in use that the replica's limiter would count together with a request's."""
     if not grows_by_model(replica):
         return replica.slots_used
-    return sum(each.slots for each in _works_by_room(replica).get(room_of(replica, work.model), ()))
+    return sum(each.slots for each in works_in(replica, room_of(replica, work.model)))
 
 
-def note_loaded(replica: Replica, told: Collection[str] | None) -> None:
+def note_loaded(replica: Replica, told: frozenset[str] | None, told_before: frozenset[str] | None) -> None:
     """Takes the engine's list of loaded models. Those that leases are loading may not be on it yet."""
     if told is None:
         replica.loaded_models = None
         return
     rooms = {room_of(replica, model) for model in told} | _works_by_room(replica).keys() - {""}
+    if told_before and told_before - told and rooms - told_before:  # One has gone, and another has come.
+        replica.seen_most_loaded = len(told_before)
+    if replica.seen_most_loaded:
+        replica.seen_most_loaded = max(replica.seen_most_loaded, len(told))
     known = [room for room in replica.loaded_models or () if room in rooms]
     _keep_latest(replica, [*sorted(rooms.difference(known)), *known])
 
@@ -94,13 +121,7 @@ def note_used(replica: Replica, model: str) -> None:
 
 
 def _keep_latest(replica: Replica, rooms: list[str]) -> None:
-    replica.loaded_models = tuple(rooms[-replica.facts.most_loaded :])
-
-
-def _evicted_by(replica: Replica, room: str) -> str | None:
-    """Names the model that loading another would evict. llama.cpp's router does so in mid-answer."""
-    loaded = replica.loaded_models or ()
-    return loaded[0] if room and room not in loaded and 0 < replica.facts.most_loaded <= len(loaded) else None
+    replica.loaded_models = tuple(rooms[-most_loaded(replica) :])
 
 
 def _works_by_room(replica: Replica) -> dict[str, list[Work]]:

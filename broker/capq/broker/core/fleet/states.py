@@ -24,9 +24,10 @@ class FleetChanges:
     replicas: Replicas = field(default_factory=dict)  # They changed in any way that is shown, or are gone.
     described: Replicas = field(default_factory=dict)  # Their facts changed.
     emptied: Replicas = field(default_factory=dict)  # They restarted or were removed, and lost their caches.
+    restarted: Replicas = field(default_factory=dict)
     suspects: Replicas = field(default_factory=dict)  # A frontend could not reach them.
     regrouped: dict[Pool, None] = field(default_factory=dict)  # Other replicas now serve their models.
-    roomier: dict[Pool, None] = field(default_factory=dict)  # A replica's limit rose.
+    roomier: dict[Pool, None] = field(default_factory=dict)  # Its replicas may have more room.
     removed: list[Pool] = field(default_factory=list)
 
 
@@ -93,6 +94,11 @@ class States:
         elif health.ejections or replica.model_health.ejected_until or not limiter.is_steady(now):
             self._unsteady[replica] = None
 
+    def set_resting(self, replica: Replica, *, is_resting: bool) -> None:
+        replica.is_resting = is_resting
+        replica.update_free()
+        self.pending().roomier.update(dict.fromkeys(replica.pools))
+
     def changed(self, replica: Replica) -> None:
         """Notes a change that frontends must hear of, and that may alter which requests a replica serves."""
         self.pending().replicas[replica] = None
@@ -107,7 +113,8 @@ class States:
     def _note_stalls(self, replica: Replica, now: float) -> None:
         """Lists the parts that have stalled. There are none on a replica that is down for certain."""
         stalls = replica.stalls
-        is_guess = (replica.health.passing or _may_be_draining(replica)) and not _is_asleep(replica)
+        is_asleep = replica.may_be_asleep or _is_asleep(replica)
+        is_guess = (replica.health.passing or _may_be_draining(replica)) and not is_asleep
         ranks = tuple(n for n in range(replica.facts.ranks) if is_guess and stalls.of_rank(n).is_stalled)
         models = tuple(model for model, each in stalls.models.items() if is_guess and each.is_stalled)
         if (ranks, models) != (replica.stalled_ranks, replica.stalled_models):
@@ -147,7 +154,8 @@ def _limit(replica: Replica, now: float) -> int:
 
 
 def _is_asleep(replica: Replica) -> bool:
-    return bool(replica.load and replica.load.is_asleep)
+    """Says whether an engine sleeps that nobody will wake."""
+    return bool(replica.load and replica.load.is_asleep and not replica.device)
 
 
 def _halted_for(replica: Replica) -> str:

@@ -38,8 +38,8 @@ class HoldReason(Enum):
     SLOT = auto()  # The engine that has its prompt is full.
     MEMORY = auto()  # Its best engine has no room in its KV memory.
     PLACE = auto()  # Conversations have outgrown the caches, and it waits in line for a place.
-    MODEL = auto()  # The replicas that have its model loaded are full.
-    ROOM = auto()  # Each replica with a free slot has none for its model, or too little shared context.
+    MODEL = auto()  # Each replica with a free slot would have to load its model, and it is not its turn.
+    ROOM = auto()  # Its model's own slots are taken, or there is too little shared context.
     PROVIDER = auto()  # Its provider has asked for a pause.
     BUDGET = auto()  # Its tenant's running requests have reserved what is left of its budget.
     PREFILL_SLOT = auto()  # Every prefill replica is full.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from operator import attrgetter
@@ -97,6 +98,14 @@ class LaneGroup:
             yield from self.front()
             if last := self.lanes.get(self.last_served):
                 yield last
+
+    def awaits_turn(self) -> bool:
+        """Says whether all its replicas sleep, or are making way for others."""
+        return bool(self.replicas) and all(each.is_resting for each in self.replicas)
+
+    def turn_at(self) -> float:
+        """Says when one of them is expected to serve, if it awaits that and the time is known."""
+        return min([each.turn_at for each in self.replicas]) if self.awaits_turn() else math.inf
 
     def overlaps(self, other: LaneGroup) -> bool:
         return self.replicas is other.replicas or not self.replicas.keys().isdisjoint(other.replicas.keys())

@@ -27,6 +27,8 @@ class Overflow:
     """Estimates the waits in one queue, and remembers the conversations that have left it."""
 
     def __init__(self) -> None:
+        # By model and priority, those that left while it slept: the first and last time, and how many.
+        self.missed: dict[tuple[str, int], tuple[float, float, int]] = {}
         self._deadlines: dict[LeaseRecord, float] = {}
         self._none_before = math.inf
         self._wanted_since = math.inf  # The first request that has had to wait since the last grant.
@@ -60,6 +62,11 @@ class Overflow:
             away[mark] = now
         if len(away) > MAX_AWAY:
             del away[next(iter(away))]
+
+    def missed_turn(self, lease: LeaseRecord, now: float) -> None:
+        key = lease.listed_model(), lease.acquire.priority
+        first_at, _, count = self.missed.get(key, (lease.arrived_at, now, 0))
+        self.missed[key] = first_at, now, count + 1
 
     def overdue(self, now: float) -> list[LeaseRecord]:
         if now < self._none_before:
@@ -99,6 +106,8 @@ class Overflow:
         assert plan and pool
         if plan.hold and plan.hold.reason is HoldReason.PLACE and not plan.is_first_in_line:
             return plan.hold.until - now
+        if (turn_at := group.turn_at()) < math.inf:
+            return turn_at - now
         held_s = plan.hold.until - now if plan.hold and plan.hold.reason is HoldReason.PREFILL else 0.0
         ahead = sum([_ahead_in(each, waiter) for each in groups if each.overlaps(group)])
         if pool.has_room_among(group.replicas):

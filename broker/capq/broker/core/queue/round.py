@@ -71,8 +71,8 @@ class Round:
         if hold.parks:
             self._step()
             return
-        if hold.reason in (HoldReason.ROOM, HoldReason.PROVIDER):  # Those behind it wait for the same.
-            return
+        if hold.reason in (HoldReason.MODEL, HoldReason.ROOM, HoldReason.PROVIDER):
+            return  # Those behind it wait for the same.
         if hold.reason is HoldReason.ALL_BUSY:
             self._all_busy = self._lane.group.replicas
         elif hold.reason is HoldReason.MEMORY and self._lane.account:

@@ -421,7 +421,7 @@ def _pause(replica: Replica, now: float) -> str:
 def _ranks_to_test(replica: Replica) -> tuple[int, ...]:
     """Lists the silent ranks that should get a test request. That must not take one past its capacity."""
     load, stalls = replica.load, replica.stalls
-    if not load or load.is_asleep:
+    if not load or replica.may_be_asleep or (load.is_asleep and not replica.device):
         return ()
     return tuple(
         number

@@ -1,0 +1,117 @@
+"""A device, and the models that take turns on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Final
+
+from capq.broker.core.fleet.members import Pool, Replica
+from capq.broker.core.fleet.work import Work
+from capq.broker.core.ledger import LeaseRecord
+from capq.broker.core.placement.estimates import prefill_work
+
+LEARNING: Final = 0.3
+POPULARITY_S: Final = 900.0  # Over so long, bursts even out.
+
+
+class LearnedTime:
+    """A time that starts as a guess, and follows what is measured."""
+
+    def __init__(self, guess_s: float) -> None:
+        self.seconds = guess_s
+        self.is_measured = False
+
+    def add(self, seconds: float) -> None:
+        self.seconds += LEARNING * (seconds - self.seconds) if self.is_measured else seconds - self.seconds
+        self.is_measured = True
+
+
+class Resident:
+    """A model on one device: a replica, or one room of it. It knows what it would lose by a swap."""
+
+    def __init__(self, device: Device, replica: Replica, wake_s: float, sleep_s: float) -> None:
+        self.device = device
+        self.replica = replica
+        self.wake = LearnedTime(wake_s)
+        self.sleep = LearnedTime(sleep_s)
+        self.awake_since = -math.inf
+        self.rests_until = -math.inf  # Its last swap has failed.
+        self.cache = LearnedTime(0.0)  # The prefill that its cache saves a request that finds something.
+        # These are of its last request.
+        self.granted_at = -math.inf
+        self.pool: Pool | None = None
+        self.model = ""
+        self.priority = 0
+        self.weight = 1.0
+        self._rate = self._popularity = 0.0
+
+    @property
+    def swap_s(self) -> float:
+        return self.wake.seconds + self.sleep.seconds
+
+    @property
+    def memory_s(self) -> float:
+        """For how long a request shows that more may follow: the time that it takes to leave and return."""
+        return 2 * self.swap_s + self.replica.run_s
+
+    def works(self) -> Collection[Work]:
+        return self.replica.leases.values()
+
+    def rate(self, now: float) -> float:
+        """Estimates its requests a second, now."""
+        return self._rate * math.exp((self.granted_at - now) / self.memory_s)
+
+    def popularity(self, now: float) -> float:
+        """Estimates its requests a second in the long run."""
+        return self._popularity * math.exp((self.granted_at - now) / POPULARITY_S)
+
+    def drain_s(self, now: float) -> float:
+        """Estimates when the last of its requests will end. One that has run for long will probably go on."""
+        if not (works := self.works()):
+            return 0.0
+        oldest_s = now - next(iter(works)).granted_at
+        return max(self.replica.run_s * (1 + math.log(len(works)) / 2), oldest_s / 2)
+
+    def granted(self, lease: LeaseRecord, now: float) -> None:
+        # Time does not count against its rate while its requests wait, since their clients then send no more.
+        rate = self.rate(max(lease.arrived_at, self.granted_at))
+        self._rate = rate + 1 / (self.memory_s + now - lease.arrived_at)
+        self._popularity = self.popularity(now) + 1 / POPULARITY_S
+        priority, is_recent = lease.acquire.priority, now - self.granted_at < self.memory_s
+        self.granted_at, self.pool, self.model = now, lease.pool, lease.acquire.model
+        self.priority = priority if not is_recent or len(self.works()) < 2 else max(priority, self.priority)
+        self.device.turns_of_tenants[lease.charge.account.name if lease.charge else ""] = now
+        self.weight = lease.charge.account.settings.weight if lease.charge else 1.0
+        if (plan := lease.plan) and plan.cached:
+            self.cache.add(prefill_work(0, plan.cached) * plan.state.estimates.work_s)
+
+
+class Device:
+    """What the rule needs to know of a device, and the one thing that it decides: who is `next`."""
+
+    def __init__(self) -> None:
+        self.next: Resident | None = None  # Whoever is in its way gets no more requests.
+        self.is_swapping = False  # It is too late to choose another.
+        self.began_at = -math.inf
+        self.turns_of_tenants: dict[str, float] = {}  # When each was last served here.
+
+    def serves(self, resident: Resident) -> bool:
+        """Says whether a resident may get requests now."""
+        raise NotImplementedError
+
+    def has(self, resident: Resident) -> bool:
+        """Says whether a resident is in place, even if it is making way."""
+        raise NotImplementedError
+
+    def holder(self) -> Resident | None:
+        """Names the one that would have to make way for another."""
+        raise NotImplementedError
+
+    def others_in_place(self) -> int:
+        """Counts those that another might push out, though none is known to have to go."""
+        return 0
+
+    def step(self, now: float) -> bool:
+        """Goes on with its swap, and says whether it will have more to do without any news."""
+        raise NotImplementedError

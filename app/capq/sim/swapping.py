@@ -32,14 +32,18 @@ def models_of(workload: Workload) -> list[str]:
     return [name for name, _ in Counter(turn.model for user in workload for turn in user).most_common()]
 
 
-def layout(models: Sequence[str], gpus: int, copies: int) -> list[Sleeper]:
-    """Gives each model a replica on `copies` GPUs, so that each GPU has popular and rare ones."""
-    copies = min(copies, gpus)
-    return [
+def layout(models: Sequence[str], gpus: int, per_gpu: int) -> list[Sleeper]:
+    """Deals replicas to the GPUs until each has `per_gpu`, or more if some model would have none.
+
+    Each gets popular models and rare ones, and the popular ones get further replicas first.
+    """
+    copies = min(gpus, math.ceil(gpus * per_gpu / len(models)))
+    sleepers = [
         Sleeper(model, (rank + copy * gpus // copies) % gpus)
-        for rank, model in enumerate(models)
         for copy in range(copies)
+        for rank, model in enumerate(models)
     ]
+    return sleepers[: max(len(models), gpus * per_gpu)]
 
 
 class SwappingBroker(BrokerRouter):
@@ -187,9 +191,9 @@ SWAPPERS: dict[str, type[SwappingBroker | InArrivalOrder]] = {
 
 
 def share_gpus(
-    rule: str, workload: Workload, hardware: Hardware, gpus: int, copies: int, target: LatencyTarget
+    rule: str, workload: Workload, hardware: Hardware, gpus: int, per_gpu: int, target: LatencyTarget
 ) -> Score:
     """Replays a workload of many models on so many GPUs, and scores it."""
-    sleepers = layout(models_of(workload), gpus, copies)
+    sleepers = layout(models_of(workload), gpus, per_gpu)
     fleet = [hardware] * len(sleepers)
     return score(Replay(SWAPPERS[rule](fleet, sleepers), fleet).run(workload), target)

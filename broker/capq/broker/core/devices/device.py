@@ -12,6 +12,10 @@ from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.estimates import prefill_work
 
 LEARNING: Final = 0.3
+# These are parts of the time that a model takes to come back, with its cache.
+FIRST_PAUSE_PART: Final = 0.35
+SHORT_PAUSE_PART: Final = 0.4
+LEAST_PAUSE_PART: Final = 0.05
 POPULARITY_S: Final = 900.0  # Over so long, bursts even out.
 
 
@@ -45,6 +49,8 @@ class Resident:
         self.priority = 0
         self.weight = 1.0
         self._rate = self._popularity = 0.0
+        self._idle_since = -math.inf
+        self._pause_part = FIRST_PAUSE_PART  # How long it usually stays idle, as a part of `_return_s`.
 
     @property
     def swap_s(self) -> float:
@@ -54,6 +60,10 @@ class Resident:
     def memory_s(self) -> float:
         """For how long a request shows that more may follow: the time that it takes to leave and return."""
         return 2 * self.swap_s + self.replica.run_s
+
+    @property
+    def _return_s(self) -> float:
+        return self.swap_s + self.cache.seconds
 
     def works(self) -> Collection[Work]:
         return self.replica.leases.values()
@@ -66,6 +76,16 @@ class Resident:
         """Estimates its requests a second in the long run."""
         return self._popularity * math.exp((self.granted_at - now) / POPULARITY_S)
 
+    def is_busy(self, now: float) -> bool:
+        """Says whether it has requests, or is in one of its usual pauses, if those are too short to use."""
+        is_short = self._pause_part < SHORT_PAUSE_PART
+        pause_s = max(self._pause_part, LEAST_PAUSE_PART) * self._return_s
+        return bool(self.works()) or (is_short and now - self._idle_since < 2 * pause_s)
+
+    def ended(self, now: float) -> None:
+        if not self.works():
+            self._idle_since = now
+
     def drain_s(self, now: float) -> float:
         """Estimates when the last of its requests will end. One that has run for long will probably go on."""
         if not (works := self.works()):
@@ -74,6 +94,9 @@ class Resident:
         return max(self.replica.run_s * (1 + math.log(len(works)) / 2), oldest_s / 2)
 
     def granted(self, lease: LeaseRecord, now: float) -> None:
+        if len(self.works()) == 1 and (idle_s := lease.arrived_at - self._idle_since) < math.inf:
+            part = min(1.0, max(0.0, idle_s) / max(self._return_s, 1e-3))
+            self._pause_part += LEARNING * (part - self._pause_part)
         # Time does not count against its rate while its requests wait, since their clients then send no more.
         rate = self.rate(max(lease.arrived_at, self.granted_at))
         self._rate = rate + 1 / (self.memory_s + now - lease.arrived_at)
@@ -81,7 +104,6 @@ class Resident:
         priority, is_recent = lease.acquire.priority, now - self.granted_at < self.memory_s
         self.granted_at, self.pool, self.model = now, lease.pool, lease.acquire.model
         self.priority = priority if not is_recent or len(self.works()) < 2 else max(priority, self.priority)
-        self.device.turns_of_tenants[lease.charge.account.name if lease.charge else ""] = now
         self.weight = lease.charge.account.settings.weight if lease.charge else 1.0
         if (plan := lease.plan) and plan.cached:
             self.cache.add(prefill_work(0, plan.cached) * plan.state.estimates.work_s)
@@ -94,7 +116,6 @@ class Device:
         self.next: Resident | None = None  # Whoever is in its way gets no more requests.
         self.is_swapping = False  # It is too late to choose another.
         self.began_at = -math.inf
-        self.turns_of_tenants: dict[str, float] = {}  # When each was last served here.
 
     def serves(self, resident: Resident) -> bool:
         """Says whether a resident may get requests now."""

@@ -7,20 +7,17 @@ if that comes free sooner, and a holder goes on if those who waited have left.
 from __future__ import annotations
 
 import math
-from typing import Final
 
 from capq.broker.core.devices.device import Device, Resident
 from capq.broker.core.devices.loaders import Loader
 from capq.broker.core.devices.sleepers import Action, Member, SharedDevice, SleepState
-from capq.broker.core.devices.swaps import Swap, plan_swap
+from capq.broker.core.devices.swaps import Swap, in_order, plan_swap
 from capq.broker.core.devices.wants import Want, stranded_on, wants_in
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.states import FleetChanges, States
 from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.waiting import WaitingLeases
 from capq.net.addresses import replica_key
-
-TENANTS_COMPARED: Final = 8  # Of a want. This bounds the work of a pass.
 
 
 class DeviceTurns:
@@ -123,8 +120,12 @@ class DeviceTurns:
     def answered(self, lease: LeaseRecord, replica: Replica, now: float, *, is_first_token: bool) -> None:
         """Notes a request's first token, or its end."""
         if loader := self._loaders.get(replica):
-            loader.answered(loader.resident(lease.listed_model()), now, is_first_token=is_first_token)
-        self.is_due |= replica.is_resting and not replica.leases
+            resident = loader.resident(lease.listed_model())
+            loader.answered(resident, now, is_first_token=is_first_token)
+            resident.ended(now)
+        if (member := self.members.get(replica)) and not replica.leases:
+            member.ended(now)
+            self.is_due |= replica.is_resting
 
     # Who is next.
 
@@ -139,8 +140,7 @@ class DeviceTurns:
         for resident in draining:
             resident.device.next = None
         kept: set[Device] = set()
-        top = max(map(_priority, wants), default=0)
-        for want in sorted([each for each in wants if each.sleepers], key=lambda each: _rank(each, top, now)):
+        for want in in_order(wants, now):
             self._serve(want, backlogs, draining, kept, now)
         for device in list(self._unsettled):
             if not device.step(now):
@@ -218,13 +218,6 @@ def _priority(want: Want) -> int:
 
 def _harm(swap: Swap) -> tuple[float, int]:
     return swap.harm, swap.resident.device.others_in_place()
-
-
-def _rank(want: Want, top: int, now: float) -> tuple[bool, float, float, float]:
-    """Orders wants as a queue orders waiters. A tenant that gets a turn goes to the back."""
-    turns, tenants = [each.device.turns_of_tenants for each in want.sleepers], want.tenants[:TENANTS_COMPARED]
-    turn_at = min([max([e.get(name, -math.inf) for e in turns]) for name in tenants], default=now)
-    return bool(want.serving), -want.aged_priority(top, now), max(turn_at, want.arrived_at), want.arrived_at
 
 
 def _ready_at(resident: Resident, now: float) -> float:

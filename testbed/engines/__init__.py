@@ -11,10 +11,20 @@ follows its source. To script a replica byte by byte, use testbed.replica.
 """
 
 from testbed.engines.base import MODEL, MockEngine
+from testbed.engines.device import MockDevice
 from testbed.engines.llama_cpp import MockLlamaCpp
 from testbed.engines.ollama import MockOllama
 from testbed.engines.scheduler import text_of
 from testbed.engines.sglang import MockSglang
 from testbed.engines.vllm import MockVllm
 
-__all__ = ["MODEL", "MockEngine", "MockLlamaCpp", "MockOllama", "MockSglang", "MockVllm", "text_of"]
+__all__ = [
+    "MODEL",
+    "MockDevice",
+    "MockEngine",
+    "MockLlamaCpp",
+    "MockOllama",
+    "MockSglang",
+    "MockVllm",
+    "text_of",
+]

@@ -10,6 +10,7 @@ from aiohttp import web
 from testbed.canned import typed
 from testbed.engines import apis
 from testbed.engines.base import Metrics, MockEngine, Refusal
+from testbed.engines.device import Sleeper
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 VERSION = "1.0.1"
@@ -58,12 +59,15 @@ class _Responses(apis.Responses):
         return self.status
 
 
-class MockSglang(MockEngine):
+class MockSglang(Sleeper, MockEngine):
     """`slots` is for each rank. `max_queued` is --max-queued-requests, and `metrics` --enable-metrics.
 
     `reports_cache` is --enable-cache-report. /health generates a token, and so takes `health_s`; while the
     engine is stalled it gives 503 after 20 times that, and leaves it `is_marked` as unhealthy until it next
     passes. /ready is 503 while it is marked, and both are while it is `loading`.
+
+    `memory_saver` is --enable-memory-saver. Without `cpu_backup`, which is --enable-weights-cpu-backup, a
+    sleep leaves it `is_garbled`.
     """
 
     def __init__(
@@ -76,11 +80,14 @@ class MockSglang(MockEngine):
         metrics=True,
         loading=False,
         health_s=1.0,
+        memory_saver=False,
+        cpu_backup=False,
         **settings,
     ):
         super().__init__(slots=slots, **settings)
         self.kv_tokens, self.max_queued, self.reports_cache = kv_tokens, max_queued, reports_cache
         self.loading, self.health_s = loading, health_s
+        self.memory_saver, self.cpu_backup = memory_saver, cpu_backup
         self.apis = {
             CHAT: apis.Chat,
             COMPLETIONS: _Completions,
@@ -99,6 +106,8 @@ class MockSglang(MockEngine):
             "GET /get_server_info": self._server_info,
             "GET /model_info": lambda _: {"served_model_name": self.models[0], "is_generation": True},
             "GET /api/tags": self._tags,
+            "POST /release_memory_occupation": self._release,
+            "POST /resume_memory_occupation": self._resume_memory,
         }
         if metrics:
             self.routes["GET /metrics"] = self._metrics
@@ -116,8 +125,24 @@ class MockSglang(MockEngine):
         self._paused = False
         super().resume()
 
+    async def _release(self, _):
+        def release():
+            self.holds_memory = not self.memory_saver
+            self.is_garbled |= self.memory_saver and not self.cpu_backup
+            self.forget_prefixes()
+
+        if self._sequences:
+            raise Refusal(400, "Memory was not released because requests are still running or queued.")
+        await self._fall_asleep(release)
+        return web.json_response(None)
+
+    async def _resume_memory(self, _):
+        await self._wake(lambda: None)
+        return web.json_response(None)
+
     def _boot(self):
-        self._draining = self.is_marked = False
+        super()._boot()
+        self._draining = self.is_marked = self.is_garbled = False
         self.preemptions = 0
         self.kv_usage = None
 
@@ -125,7 +150,8 @@ class MockSglang(MockEngine):
         is_unready = self.loading or self._draining or self._paused or self.is_marked
         return web.Response(status=503 if is_unready else 200)
 
-    async def _health(self, _):
+    async def _health(self, job):
+        self._note_use(job)
         if self.loading or self._draining:
             return web.Response(status=503)
         await asyncio.shield(self._check_health())  # It goes on though its client leaves.
@@ -220,6 +246,8 @@ class MockSglang(MockEngine):
             "max_total_num_tokens": self.kv_tokens,
             "max_req_input_len": self.context_tokens - MARGIN_TOKENS,
             "internal_states": [{"effective_max_running_requests_per_dp": self.slots} for _ in self.ranks],
+            "enable_memory_saver": self.memory_saver,
+            "enable_weights_cpu_backup": self.cpu_backup,
             "version": VERSION,
         }
 

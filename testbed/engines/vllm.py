@@ -1,11 +1,13 @@
 """vLLM 0.32.0."""
 
+import asyncio
 import contextlib
 
 from aiohttp import web
 
 from testbed.engines import apis
 from testbed.engines.base import Metrics, MockEngine, Refusal
+from testbed.engines.device import Sleeper
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 VERSION = "0.32.0"
@@ -60,12 +62,13 @@ class _Responses(apis.Responses):
         return self.job.cached_tokens
 
 
-class MockVllm(MockEngine):
+class MockVllm(Sleeper, MockEngine):
     """`slots` is --max-num-seqs, `ranks` --data-parallel-size and `max_queued` --max-num-queued-reqs.
 
     `first_rank` is --data-parallel-start-rank. `frontend` is "python", or "rust", which follows its source.
     `api_key` is --api-key, and `reports_cache` --enable-prompt-tokens-details. A test may set `preemptions`,
     `deferred` and `kv_usage`, which the mock never provokes by itself; each rank reports them.
+    `sleep_mode` is --enable-sleep-mode.
     """
 
     block_tokens = 128
@@ -79,6 +82,7 @@ class MockVllm(MockEngine):
         max_queued=None,
         reports_cache=False,
         dev_mode=True,
+        sleep_mode=True,
         api_key=None,
         first_rank=0,
         frontend="python",
@@ -87,6 +91,7 @@ class MockVllm(MockEngine):
         super().__init__(slots=slots, **settings)
         self.kv_tokens, self.max_queued, self.reports_cache = kv_tokens, max_queued, reports_cache
         self.api_key, self.first_rank, self._is_rust = api_key, first_rank, frontend == "rust"
+        self.sleep_mode = sleep_mode
         self.apis = {CHAT: _Chat, COMPLETIONS: _Completions, RESPONSES: _Responses, MESSAGES: _Messages}
         self.routes = {
             **self._tokenizer_routes("prompt"),
@@ -106,11 +111,11 @@ class MockVllm(MockEngine):
             self.routes |= {
                 "GET /server_info": self._server_info,
                 "GET /is_paused": lambda _: {"is_paused": self._paused},
-                "GET /is_sleeping": lambda _: {"is_sleeping": self._paused},
+                "GET /is_sleeping": lambda _: self._in_turn(lambda: {"is_sleeping": self._paused}),
                 "POST /pause": lambda job: self.pause(job.query.get("mode", "abort")) or {"status": "paused"},
                 "POST /resume": lambda _: self.resume() or {"status": "resumed"},
-                "POST /sleep": lambda _: self.sleep() or {"status": "sleeping", "level": 1},
-                "POST /wake_up": lambda _: self.wake_up() or {"status": "awake", "tags": None},
+                "POST /sleep": lambda job: asyncio.shield(self._sleep_as_told(job)),
+                "POST /wake_up": self._wake_as_told,
                 "POST /reset_prefix_cache": lambda _: self.forget_prefixes() or {"success": True},
             }
 
@@ -136,15 +141,26 @@ class MockVllm(MockEngine):
 
     def sleep(self):
         """Like a pause that aborts, but it also shows in /metrics."""
-        self._asleep = True
+        self._asleep, self.holds_memory = True, not self.sleep_mode
         self.pause("abort")
         self.forget_prefixes()
 
     def wake_up(self):
-        self._asleep = False
+        self._asleep, self.holds_memory = False, True
         self.resume()
 
+    async def _sleep_as_told(self, job):
+        while job.query.get("mode") == "wait" and self.running and not self._paused:
+            await asyncio.sleep(0.01)
+        await self._fall_asleep(self.sleep)
+        return {"status": "sleeping", "level": 1}
+
+    async def _wake_as_told(self, _):
+        await self._wake(self.wake_up)
+        return {"status": "awake", "tags": None}
+
     def _boot(self):
+        super()._boot()
         self._draining = self._dead = self._asleep = False
         self._stored = {}
         self._rejections = self.preemptions = self.deferred = 0
@@ -226,7 +242,8 @@ class MockVllm(MockEngine):
 
     def _server_info(self, job):
         config = {
-            "model_config": {"max_model_len": self.context_tokens},
+            "model_config": {"max_model_len": self.context_tokens, "enable_sleep_mode": self.sleep_mode},
+            "device_config": {"device_type": "cuda"},
             "scheduler_config": {"max_num_seqs": self.slots},
             "parallel_config": {"data_parallel_size": len(self.ranks)},
         }

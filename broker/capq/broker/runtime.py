@@ -28,6 +28,7 @@ from capq.broker.observe.replica_log import ReplicaLog
 from capq.broker.overlay import Overlay
 from capq.broker.pacer import give_way
 from capq.broker.pool_steps import next_step
+from capq.broker.probes.actions import Actions
 from capq.broker.probes.scheduler import Probes
 from capq.broker.store.keeper import Keeper
 from capq.config.broker import BrokerConfig
@@ -88,6 +89,7 @@ class Runtime:
         self._loop = asyncio.get_running_loop()
         keep_up_with_grpc(self._loop)
         self._probes = Probes(self.core, self._flush_if_changed)
+        self._actions = Actions(self.core, self.flush)
         self._peers: dict[Link, _Peer] = {}
         self._replica_log = ReplicaLog()
         self._warn_once = lru_cache(MAX_REFUSALS_REMEMBERED)(log.warning)  # A refused peer keeps trying.
@@ -123,6 +125,7 @@ class Runtime:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self.discovery.run)
                 tasks.start_soon(self.observer.run)
+                tasks.start_soon(self._actions.run)
                 tasks.start_soon(self._take_remaining_steps)
                 if self._elector:
                     tasks.start_soon(self._elector.run)
@@ -307,6 +310,8 @@ class Runtime:
             task.add_done_callback(self._answers.discard)
         for url in ready.to_probe:
             self._probes.hurry(url)
+        for action in ready.actions:
+            self._actions.start(action)
         for lease in ready.finished:
             self.on_finished(lease)
         if self._elector and self.core.is_standby != self._was_standby:

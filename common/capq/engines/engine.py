@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from capq.engines.prompt_cache import PromptCache
+from capq.engines.sleeping import Sleeping
 
 Fetch = Callable[[str], Awaitable[bytes]]
 """Gets the body at a path of the server. It is empty unless the status is 200."""
@@ -228,6 +229,7 @@ class Engine:
 
     continuing: Continuing | None = None
     handover: HandoverStyle | None = None
+    sleeping: Sleeping | None = None
 
     # How it fails.
     full_errors: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -23,6 +24,7 @@ from capq.engines.engine import (
 )
 from capq.engines.prometheus import Metrics
 from capq.engines.prompt_cache import ALWAYS, PromptCache, since
+from capq.engines.sleeping import BadStatus, Get, Order, Sleeping, Sleepless
 
 _OWN_GENERATION = "/completions /completion /infill"
 
@@ -106,6 +108,41 @@ def _without_cache(route: str, salt: str, slots: int) -> dict[str, object]:
     return {"cache_prompt": False, "verbose": False}
 
 
+async def _loaded(get: Get) -> dict[str, str]:
+    """Gives the state of each model that a router has a process for."""
+    cards = json.loads(await get("/v1/models"))["data"]
+    return {card["id"]: card["status"]["value"] for card in cards if card["status"]["value"] in _LOADED}
+
+
+async def _is_asleep(get: Get) -> bool:
+    props = json.loads(await get("/props"))
+    if props.get("role") != "router":
+        raise Sleepless("start it as a router, with --models-dir or --models-preset in place of -m")
+    if not props.get("models_autoload", True):
+        raise Sleepless("start it without --no-models-autoload")
+    return not await _loaded(get)
+
+
+async def _is_busy(get: Get) -> bool:
+    """An unload ends a model's running requests, so its slots must show that there are none."""
+    for name, state in (await _loaded(get)).items():
+        if state == "loading":
+            return True
+        try:
+            slots = await get(f"/slots?autoload=false&model={quote(name)}") if state == "loaded" else b"[]"
+        except BadStatus as error:
+            if error.status == 501:
+                raise Sleepless("start it without --no-slots") from None
+            raise
+        if any(slot["is_processing"] for slot in json.loads(slots)):
+            return True
+    return False
+
+
+async def _unload_orders(get: Get) -> Sequence[Order]:
+    return [("/models/unload", {"model": name}) for name in await _loaded(get)]
+
+
 ENGINE = Engine(
     name="llama.cpp",
     owner="llamacpp",
@@ -144,6 +181,7 @@ ENGINE = Engine(
         "content",
         lasting_fields=("repeat_penalty", "repeat_last_n", "cache_prompt", "n_predict"),
     ),
+    sleeping=Sleeping(_is_asleep, _unload_orders, is_busy=_is_busy),
     length_errors=("exceeds the available context size", "larger than the max context size"),
     crowding_errors=("Context size has been exceeded",),
     abandons_requests=True,

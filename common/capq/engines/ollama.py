@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 
 from capq.engines.engine import Engine, EngineFacts, EngineLoad, Fetch, routes_of
 from capq.engines.prompt_cache import PromptCache
+from capq.engines.sleeping import Get, Order, Sleeping
 
 LISTINGS = ("/api/tags", "/api/ps")
 
@@ -30,6 +32,16 @@ def _canonical_model(name: str) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
+async def _unload_orders(get: Get) -> Sequence[Order]:
+    """It unloads a model only when that model's requests have ended."""
+    loaded = (await _read_load(get)).loaded_models or ()
+    return [("/api/generate", {"model": name, "keep_alive": 0}) for name in sorted(loaded)]
+
+
+async def _is_asleep(get: Get) -> bool:
+    return not await _unload_orders(get)
+
+
 ENGINE = Engine(
     name="ollama",
     owner="library",
@@ -48,4 +60,5 @@ ENGINE = Engine(
     canonical_model=_canonical_model,
     model_fields=("model", "name"),
     sends_done=True,
+    sleeping=Sleeping(_is_asleep, _unload_orders),
 )

@@ -38,13 +38,17 @@ class PromptCache(NamedTuple):
 
     def unsalted_routes(self, facts: CacheFacts) -> tuple[str, ...]:
         """Lists the routes of `since` on which one server would not honour the fields."""
-        version = tuple(map(int, re.findall(r"\d+", facts.version)[:3]))
-        is_release = version >= (0, 2)  # A build from a clone with no tags calls itself 0.0 or 0.1.
         return tuple(
             route
             for route, first in self.since.items()
-            if facts.refuses_salt or (is_release and version < first)
+            if facts.refuses_salt or is_older(facts.version, first)
         )
+
+
+def is_older(version: str, first: Version) -> bool:
+    """Says whether a server is a release from before `first`."""
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    return (0, 2) <= numbers < first  # A build from a clone with no tags calls itself 0.0 or 0.1.
 
 
 def since(version: Version, routes: str) -> dict[str, Version]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
@@ -24,7 +25,8 @@ from capq.engines.engine import (
     SmallRequest,
     routes_of,
 )
-from capq.engines.prompt_cache import CacheFacts, PromptCache, since
+from capq.engines.prompt_cache import CacheFacts, PromptCache, is_older, since
+from capq.engines.sleeping import Get, Order, Sleeping, Sleepless
 from capq.protocol.messages import DECODE, PREFILL
 
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -58,6 +60,9 @@ _REPEATING: dict[str, Any] = {
     "frequency_penalty": -2,  # This raises the token's logit, of which a repetition penalty takes a share.
 }
 _LEAD_NOISE = 0.4  # With SmolLM2 in bfloat16, rounding came to 0.03, and a penalty of 1.02 to 0.9.
+
+# Without the first it frees nothing, and without the second it wakes with random weights.
+_SLEEP_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
 
 
 async def _read_facts(fetch: Fetch) -> EngineFacts:
@@ -159,6 +164,26 @@ def _decode_fields(prefill_fields: dict[str, object], answer: bytes) -> dict[str
     return {name: value for name, value in prefill_fields.items() if name != "stream"}
 
 
+async def _is_asleep(get: Get) -> None:
+    """No route tells. This only proves that it can sleep without harm."""
+    info = json.loads(await get("/server_info"))
+    if is_older(info["version"], (1, 0, 1)):  # In 0.5, a wake of one that is awake ends its scheduler.
+        raise Sleepless("upgrade it to SGLang 1.0.1, since a second sleep or wake may crash an older one")
+    if info.get("disaggregation_mode") in (PREFILL, DECODE):
+        raise Sleepless("it was started with --disaggregation-mode")
+    if lacking := [flag for flag in _SLEEP_FLAGS if info.get(flag[2:].replace("-", "_")) is not True]:
+        raise Sleepless(f"start it with {' and '.join(lacking)}")
+
+
+async def _is_busy(get: Get) -> bool:
+    load = await _read_load(get)
+    return any(load.running)  # It refuses by itself for those that wait.
+
+
+async def _sleep_orders(get: Get) -> Sequence[Order]:
+    return [("/release_memory_occupation", {})]
+
+
 ENGINE = Engine(
     name="sglang",
     owner="sglang",
@@ -211,6 +236,14 @@ ENGINE = Engine(
         _tokenize, [_CHAT_STYLE], "text", completion_tokens=16, penalizes_output=_penalizes_output
     ),
     handover=HandoverStyle(_SPLIT_ROUTES, True, _prefill_fields, _decode_fields),
+    sleeping=Sleeping(
+        _is_asleep,
+        _sleep_orders,
+        ("/resume_memory_occupation", {}),
+        is_busy=_is_busy,
+        busy_error=b"requests are still running",
+        generating_probes=("/health", "/health_generate"),
+    ),
     full_errors=("The request queue is full", "503: The request queue is full"),
     length_errors=(
         "context length",

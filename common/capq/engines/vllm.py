@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from capq.engines.engine import (
+    UNEXPECTED_ANSWER,
     ChatStyle,
     Continuing,
     Engine,
@@ -22,7 +25,8 @@ from capq.engines.engine import (
     routes_of,
 )
 from capq.engines.prometheus import Metrics
-from capq.engines.prompt_cache import CacheFacts, PromptCache, since
+from capq.engines.prompt_cache import CacheFacts, PromptCache, is_older, since
+from capq.engines.sleeping import BadStatus, Get, Order, Sleeping, Sleepless
 
 _RUNNING = "vllm:num_requests_running"
 _ONE_TOKEN: dict[str, dict[str, object]] = {
@@ -145,6 +149,38 @@ def _decode_fields(prefill_fields: dict[str, object], answer: bytes) -> dict[str
     return {"kv_transfer_params": transfer} if transfer else {}
 
 
+async def _is_asleep(get: Get) -> bool:
+    try:
+        return bool(json.loads(await get("/is_sleeping"))["is_sleeping"])
+    except BadStatus as error:
+        if error.status == 404:
+            raise Sleepless("start it with VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode") from None
+        raise
+
+
+async def _check_sleep_mode(get: Get) -> None:
+    """Without the flag it says that it sleeps, and frees nothing. A build for CPUs cannot have the flag."""
+    with suppress(BadStatus, *UNEXPECTED_ANSWER):
+        config = json.loads(await get("/server_info?config_format=json"))["vllm_config"]
+        if (
+            not config["model_config"]["enable_sleep_mode"]
+            and config["device_config"]["device_type"] != "cpu"
+        ):
+            raise Sleepless("start it with --enable-sleep-mode")
+
+
+async def _would_abort(get: Get) -> bool:
+    """Finds the running requests of an old version, which may ignore `mode=wait`."""
+    with suppress(BadStatus, *UNEXPECTED_ANSWER):
+        if is_older(json.loads(await get("/version"))["version"], (0, 32, 0)) and not await _is_asleep(get):
+            return any((await _read_load(get)).running)
+    return False
+
+
+async def _sleep_orders(get: Get) -> Sequence[Order]:
+    return [("/sleep?level=1&mode=wait", {})]
+
+
 ENGINE = Engine(
     name="vllm",
     owner="vllm",
@@ -201,6 +237,7 @@ ENGINE = Engine(
         completion_tokens=16,
     ),
     handover=HandoverStyle(list(_ONE_TOKEN), False, _prefill_fields, _decode_fields, _DISCARD),
+    sleeping=Sleeping(_is_asleep, _sleep_orders, ("/wake_up", {}), _check_sleep_mode, _would_abort),
     leaving_errors=("cannot schedule new futures after",),
     dying_errors=("EngineCore encountered an issue",),
     length_errors=("maximum context length", "max_model_len", "maximum model length", "is too large"),

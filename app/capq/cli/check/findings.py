@@ -58,10 +58,20 @@ def in_settings(config: Config) -> Iterator[Finding]:
             *about_pool(name, config),
         ):
             yield Finding("warning", f"pool {name}: {text}")
+    yield from (Finding("warning", text) for text in _about_devices(config))
     for name, model in config.models.items():
         yield from (Finding("warning", f"model {name}: {text}") for text in _about_targets(model, config))
     for name, tenant in config.tenants.items():
         yield from (Finding("warning", f"tenant {name}: {text}") for text in _about_tenant(tenant, config))
+
+
+def _about_devices(config: Config) -> Iterator[str]:
+    members: dict[str, set[str]] = defaultdict(set)
+    for replica in (each for pool in config.pools.values() for each in pool.replicas if each.device):
+        members[replica.device].add(replica_key(replica.url))
+    for device, urls in members.items():
+        if len(urls) == 1:
+            yield f"device {device}: only {min(urls)} names it, so nothing takes turns; is it misspelled?"
 
 
 def _about_tenant(tenant: TenantConfig, config: Config) -> Iterator[str]:
@@ -129,6 +139,8 @@ def in_fleet(survey: Survey) -> Iterator[Finding]:
     for replica in survey.fleet.replicas:
         for finding in _about_replica(replica):
             urls[finding].append(replica.url)
+        if obstacle := survey.obstacles_to_sleep.get(replica.url):
+            urls[Finding("error", f"it cannot share its device: {obstacle}")].append(replica.url)
     yield from (Finding(level, f"{abbreviate(each)}: {text}") for (level, text), each in urls.items())
     for pool in survey.fleet.pools:
         name, discovery = pool.name, pool.settings.discovery
@@ -226,7 +238,7 @@ def _about_replica(replica: ReplicaView) -> Iterator[Finding]:
     if not replica.is_passing:
         hint = "; it may still be loading its model" if replica.is_loading else ""
         yield Finding("warning" if replica.drained else "error", replica.detail + hint)
-    elif replica.load and replica.load.is_asleep:
+    elif replica.load and replica.load.is_asleep and not replica.access.device:
         yield Finding("warning", replica.detail)
     elif facts.refuses_key:
         if {"authorization", "x-api-key"}.isdisjoint(replica.access.headers):
@@ -243,9 +255,11 @@ def _about_replica(replica: ReplicaView) -> Iterator[Finding]:
 
 
 def _about_models(pool: PoolView) -> Iterator[Finding]:
-    listing = [replica for replica in pool.replicas if replica.facts.models]
-    counts = Counter(model for replica in listing for model in replica.facts.models)
-    if rare := [f"{model} ({n} of {len(listing)})" for model, n in counts.items() if n < len(listing)]:
+    counts = Counter(model for replica in pool.replicas for model in replica.facts.models)
+    # Those that take turns on a device are meant to differ.
+    listing = [replica for replica in pool.replicas if replica.facts.models and not replica.access.device]
+    alike = Counter(model for replica in listing for model in replica.facts.models)
+    if rare := [f"{model} ({n} of {len(listing)})" for model, n in alike.items() if n < len(listing)]:
         yield Finding("warning", f"pool {pool.name}: not every replica lists {abbreviate(rare)}")
     for alias, model in pool.settings.aliases.items():
         if counts and model not in counts:

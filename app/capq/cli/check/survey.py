@@ -18,6 +18,8 @@ from capq.broker.discovery.source import DiscoveryError, Found, with_role
 from capq.broker.election.elector import open_store
 from capq.broker.overlay import Overlay
 from capq.broker.probes import scheduler
+from capq.broker.probes.actions import obstacle_to_sleep
+from capq.broker.probes.requests import new_http_session
 from capq.config.schema import Config
 from capq.net.addresses import DEFAULT_PORTS
 
@@ -36,6 +38,7 @@ class Survey:
     discovery_failures: dict[str, str] = field(default_factory=dict)  # By pool.
     election_failure: str = ""
     sockets: dict[str, set[Socket]] = field(default_factory=dict)  # By the replica's URL.
+    obstacles_to_sleep: dict[str, str] = field(default_factory=dict)  # The same.
 
 
 async def survey(config: Config, on_loading: Callable[[list[ReplicaView]], None]) -> Survey:
@@ -51,7 +54,17 @@ async def survey(config: Config, on_loading: Callable[[list[ReplicaView]], None]
         for replica in core.views.replicas(monotonic()):
             tasks.start_soon(_look_up, replica, found)
     found.fleet = core.views.fleet(monotonic())
+    async with anyio.create_task_group() as tasks:
+        for replica in found.fleet.replicas:
+            if replica.access.device and replica.is_passing:
+                tasks.start_soon(_read_sleep_flags, replica, found)
     return found
+
+
+async def _read_sleep_flags(replica: ReplicaView, into: Survey) -> None:
+    async with new_http_session() as http:
+        if obstacle := await obstacle_to_sleep(http, replica):
+            into.obstacles_to_sleep[replica.url] = obstacle
 
 
 async def _read_store(config: Config, into: Survey) -> None:

@@ -14,7 +14,7 @@ import anyio
 
 from capq.broker.core import Probe, ReplicaView
 from capq.broker.probes.requests import NoAnswer, request
-from capq.engines import engine_named, recognition
+from capq.engines import ENGINES, engine_named, recognition
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.messages import ReplicaInfo
 
@@ -32,6 +32,9 @@ async def probe_http(
     It probes the first of `paths`. Those that the server lacks are taken off the list, down to the last.
     """
     settings = replica.settings.health
+    if harmful := _generating_probes(replica):
+        paths[:] = [each for each in paths if each not in harmful] or ["/v1/models"]
+        settings = settings.model_copy(update={"path": ""}) if settings.path in harmful else settings
     path = settings.path or paths[0]
     try:
         async with asyncio.timeout(settings.timeout):
@@ -55,6 +58,14 @@ async def probe_http(
     if passes:
         return Probe.PASSED, ""
     return Probe.LOADING if status == 503 else Probe.FAILED, f"GET {path} answered {status}"
+
+
+def _generating_probes(replica: ReplicaView) -> list[str]:
+    """Lists the probes that could harm a replica with a device. It may go to sleep under any of them."""
+    if not replica.access.device:
+        return []
+    engines = [engine_named(replica.facts.engine)] if replica.facts.engine else ENGINES
+    return [path for each in engines if each.sleeping for path in each.sleeping.generating_probes]
 
 
 class Description(NamedTuple):

@@ -12,9 +12,15 @@ from capq.protocol.messages import ReplicaInfo
 
 MAX_ANSWER_BYTES = 16 << 20
 
+_REFUSED = "it refuses connections"
+
 
 class NoAnswer(Exception):
     """A request got no answer. Its text says why, and holds none of the request's headers."""
+
+
+class NobodyListens(NoAnswer):
+    """The server's host has refused the connection."""
 
 
 def new_http_session() -> aiohttp.ClientSession:
@@ -41,14 +47,15 @@ async def request(
             options["ssl"] = client_context(replica_files(access), "http/1.1")
         except OSError as error:
             raise NoAnswer(f"its pool's tls files cannot be used: {error}") from None
-    method, body = "POST" if json else "GET", bytearray()
+    method, body = "GET" if json is None else "POST", bytearray()
     try:
         async with http.request(method, url + path, json=json, allow_redirects=False, **options) as answer:
             while len(body) < MAX_ANSWER_BYTES and (data := await answer.content.readany()):
                 body += data
             return answer.status, bytes(body)
     except (aiohttp.ClientError, OSError) as error:
-        raise NoAnswer(_failure(error)) from None
+        cause = _failure(error)
+        raise (NobodyListens if cause == _REFUSED else NoAnswer)(cause) from None
 
 
 def _failure(error: aiohttp.ClientError | OSError) -> str:
@@ -63,5 +70,5 @@ def _failure(error: aiohttp.ClientError | OSError) -> str:
     if isinstance(cause, aiohttp.ClientError):
         return "it closed the connection, or did not answer in HTTP"
     if isinstance(cause, ConnectionRefusedError):
-        return "it refuses connections"
+        return _REFUSED
     return f"connecting failed ({cause.strerror or cause})"

@@ -144,7 +144,7 @@ class Probes:
         engine = engine_named(replica.facts.engine)
         # What it takes after it has begun to drain delays its end, or meets it.
         watch.is_hurried |= replica.is_loading and bool(replica.is_passing) and engine.drains_while_unready
-        if not (replica.is_loading and engine.reviving_path) or replica.in_flight:
+        if not (replica.is_loading and engine.reviving_path) or replica.in_flight or replica.access.device:
             watch.unready_since = None
         elif watch.unready_since is None:
             watch.unready_since = monotonic()

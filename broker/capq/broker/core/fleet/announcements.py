@@ -38,7 +38,6 @@ def replica_info(replica: Replica) -> ReplicaInfo:
         unsalted_routes=facts.unsalted_routes,
         caches_nothing=facts.caches_nothing,
         told_capacity=facts.capacity,
-        device=replica.device,
     )
 
 
@@ -63,6 +62,7 @@ def replica_access(replica: Replica, entries: list[tuple[Pool, ReplicaConfig]]) 
         tls_cert=tls.cert,
         tls_key=tls.key,
         tls_name=_first([each.tls_name for each in own]),
+        device=replica.device,
     )
 
 

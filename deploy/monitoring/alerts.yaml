@@ -43,8 +43,10 @@ groups:
   - name: capq-pools
     rules:
       - alert: CapqPoolDown
-        # A pool that is scaled to zero and that nobody asks for is not down.
-        expr: capq_pool_capacity == 0 and capq_pool_wanted_replicas > 0
+        # A pool that is scaled to zero and that nobody asks for is not down, and nor is one that sleeps.
+        expr: |
+          capq_pool_capacity == 0 and capq_pool_wanted_replicas > 0
+          unless ignoring (state) capq_pool_replicas{state="up"} > 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -63,7 +65,9 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A tenth of the requests to pool {{ $labels.pool }} wait over 10 s. It needs more replicas.
+          summary: >-
+            A tenth of the requests to pool {{ $labels.pool }} wait over 10 s.
+            It needs more replicas, or more devices if its models take turns.
       - alert: CapqDiscoveryFailing
         expr: capq_pool_discovery_failing == 1
         for: 5m

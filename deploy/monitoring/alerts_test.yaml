@@ -48,6 +48,10 @@ tests:
       - {series: 'capq_pool_wanted_replicas{pool="bad"}', values: 1x20}
       - {series: 'capq_pool_capacity{pool="asleep"}', values: 0x20}
       - {series: 'capq_pool_wanted_replicas{pool="asleep"}', values: 0x20}
+      - {series: 'capq_pool_capacity{pool="waking"}', values: 0x20}
+      - {series: 'capq_pool_wanted_replicas{pool="waking"}', values: 1x20}
+      - {series: 'capq_pool_replicas{pool="waking", state="up"}', values: 1x20}
+      - {series: 'capq_pool_replicas{pool="bad", state="up"}', values: 0x20}
       - {series: 'capq_pool_discovery_failing{pool="bad"}', values: 1x20}
       - {series: 'capq_pool_discovery_failing{pool="well"}', values: 0x18 1 1}
       - {series: 'capq_pool_replicas{pool="bad", state="ejected"}', values: 2x20}

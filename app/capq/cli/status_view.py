@@ -13,6 +13,7 @@ from rich.text import Text
 
 from capq.broker.election.state import ElectionState
 from capq.cli.budget_view import budget_table, budget_use
+from capq.cli.device_view import device_table, resting_phase
 from capq.cli.views import Sanitized, Shortened, seconds, table
 from capq.protocol.enums import ReplicaState
 from capq.protocol.messages import LOST_STATES
@@ -54,6 +55,8 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
         parts.append(_replica_table(pool.replicas, width, truncate=False))
         if engines := [each for each in pool.replicas if each.engine]:
             parts += ["", _engine_table(engines, width)]
+    if status.devices:
+        parts += ["", device_table(status.devices, truncate=False)]
     if status.targets:
         parts += ["", _target_table(status.targets, width)]
     if status.tenants:
@@ -73,12 +76,16 @@ def glance(status: pb.GetStatusResponse, warning: str, width: int, height: int) 
     advice = [_advice(each) for each in status.findings[:1] if each.advice]
     top = [_verdict(status), *found[:1], *advice, *found[1:], *more_found]
     tenants = sorted(status.tenants, key=lambda each: (-each.waiting, -each.recent.refusals, -each.in_flight))
-    max_tenants = max(2, height // 6)
-    tenant_lines = min(len(tenants), max_tenants) + 2 if tenants else 0
+    max_rows = max(2, height // 6)
+    tenant_lines = min(len(tenants), max_rows) + 2 if tenants else 0
     parts: list[RenderableType] = [*map(_one_line, top)]
-    parts += _pools(status, width, height - len(head) - len(top) - tenant_lines)
+    device_lines = min(len(status.devices), max_rows) + 2 if status.devices else 0
+    parts += _pools(status, width, height - len(head) - len(top) - tenant_lines - device_lines)
+    if status.devices:
+        devices, more = _fit(sorted(status.devices, key=lambda each: not each.next), max_rows, "devices")
+        parts += ["", device_table(devices, truncate=True), *more]
     if tenants:
-        shown, more = _fit(tenants, max_tenants, "tenants")
+        shown, more = _fit(tenants, max_rows, "tenants")
         parts += ["", _tenant_table(shown), *more]
     return Sanitized(*map(_one_line, head), *(Styled(part, "dim" if warning else "") for part in parts))
 
@@ -173,7 +180,9 @@ def _pool_line(pool: pb.PoolStatus) -> Text:
     slots = f"  {pool.in_flight:,} of {pool.capacity:,} slots in use, "
     line = Text.assemble((f"Pool {pool.name}", "bold"), slots)
     line.append(f"{pool.waiting:,} waiting", style="yellow" if pool.waiting else "")
-    return line.append(f" (the longest for {seconds(pool.longest_wait_s)})" if pool.waiting else "")
+    line.append(f" (the longest for {seconds(pool.longest_wait_s)})" if pool.waiting else "")
+    asleep = sum(resting_phase(each) == "asleep" for each in pool.replicas)
+    return line.append(f", {asleep:,} asleep" if asleep else "")
 
 
 def _activity_line(pool: pb.PoolStatus) -> Text:
@@ -197,8 +206,8 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
     rows.add_column("Replica", overflow=overflow)
     if has_zones:
         rows.add_column("Zone", no_wrap=True)
-    has_roles = any(each.role for each in replicas)
-    for name in (*["Role"] * has_roles, "State", "Slots"):
+    has_roles, has_devices = any(each.role for each in replicas), any(e.turn.device for e in replicas)
+    for name in (*["Device"] * has_devices, *["Role"] * has_roles, "State", "Slots"):
         rows.add_column(name, no_wrap=True)
     for name in ("Prefill", "1st token", "Hits"):
         rows.add_column(name, justify="right", no_wrap=True)
@@ -211,7 +220,8 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
         differs_at = len(name) - len(replica.url) + shared_length
         rows.add_row(
             Shortened(name, differs_at) if truncate else name,
-            *([_zone(replica.zone, 20 if is_wide else 8)] if has_zones else []),
+            *([_last_part(replica.zone, 20 if is_wide else 8)] if has_zones else []),
+            *([_last_part(replica.turn.device or "-", 20 if is_wide else 8)] if has_devices else []),
             *([replica.role or "both"] if has_roles else []),
             _state(replica),
             _slots(replica, BAR_WIDTH if is_wide else BAR_WIDTH // 2),
@@ -226,6 +236,8 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
 def _state(replica: pb.ReplicaStatus) -> Text:
     if replica.HasField("lag"):
         return Text("slow", style="yellow")
+    if phase := resting_phase(replica):
+        return Text(phase, style="dim" if phase == "asleep" else "cyan")
     state = ReplicaState(replica.state)
     return Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow"))
 
@@ -325,6 +337,8 @@ def _usage_table(tenants: Sequence[pb.TenantStatus]) -> Table:
 
 
 def _slots(replica: pb.ReplicaStatus, max_width: int) -> Text:
+    if resting_phase(replica) and not replica.in_flight:
+        return Text("-", style="dim")
     width = min(max_width, replica.capacity)
     used = min(width, -(-replica.in_flight * width // max(1, replica.capacity)))
     return Text.assemble(
@@ -332,9 +346,9 @@ def _slots(replica: pb.ReplicaStatus, max_width: int) -> Text:
     )
 
 
-def _zone(zone: str, max_width: int) -> str:
-    """Shortens a zone's name from the left, since zones differ at the end."""
-    return zone if len(zone) <= max_width else f"…{zone[1 - max_width :]}"
+def _last_part(name: str, max_width: int) -> str:
+    """Shortens a name from the left, since zones and devices differ at the end."""
+    return name if len(name) <= max_width else f"…{name[1 - max_width :]}"
 
 
 def _prefill(replica: pb.ReplicaStatus) -> str:

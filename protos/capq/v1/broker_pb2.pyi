@@ -325,6 +325,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     PLAIN_FRONTENDS_FIELD_NUMBER: builtins.int
     TARGETS_FIELD_NUMBER: builtins.int
     STORE_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
@@ -363,6 +364,10 @@ class GetStatusResponse(google.protobuf.message.Message):
 
     @property
     def store(self) -> global___StoreStatus: ...
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeviceStatus]:
+        """The devices that the replicas in this answer share."""
+
     def __init__(
         self,
         *,
@@ -381,9 +386,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         plain_frontends: builtins.int = ...,
         targets: collections.abc.Iterable[global___TargetStatus] | None = ...,
         store: global___StoreStatus | None = ...,
+        devices: collections.abc.Iterable[global___DeviceStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "frontends", b"frontends", "is_compiled", b"is_compiled", "recent", b"recent", "sessions", b"sessions", "store", b"store"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "store", b"store", "targets", b"targets", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "devices", b"devices", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "store", b"store", "targets", b"targets", "tenants", b"tenants"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frontends", b"_frontends"]) -> typing.Literal["frontends"] | None: ...
     @typing.overload
@@ -392,6 +398,115 @@ class GetStatusResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class DeviceStatus(google.protobuf.message.Message):
+    """A device on which replicas take turns."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    HOLDER_FIELD_NUMBER: builtins.int
+    HOLDER_MODEL_FIELD_NUMBER: builtins.int
+    NEXT_FIELD_NUMBER: builtins.int
+    NEXT_MODEL_FIELD_NUMBER: builtins.int
+    NEXT_IN_S_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    ASLEEP_FIELD_NUMBER: builtins.int
+    WAKES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    holder: builtins.str
+    """The URL and the first model of the replica that has it. Empty if none has, as in the middle of a swap."""
+    holder_model: builtins.str
+    next: builtins.str
+    """The same for the replica that is expected to have it next. Empty if nobody waits for it."""
+    next_model: builtins.str
+    next_in_s: builtins.float
+    """When that one is expected to serve. Left out if it is not known."""
+    replicas: builtins.int
+    """These count over all pools."""
+    asleep: builtins.int
+    wakes: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        holder: builtins.str = ...,
+        holder_model: builtins.str = ...,
+        next: builtins.str = ...,
+        next_model: builtins.str = ...,
+        next_in_s: builtins.float | None = ...,
+        replicas: builtins.int | None = ...,
+        asleep: builtins.int | None = ...,
+        wakes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_asleep", b"_asleep", "_next_in_s", b"_next_in_s", "_replicas", b"_replicas", "_wakes", b"_wakes", "asleep", b"asleep", "next_in_s", b"next_in_s", "replicas", b"replicas", "wakes", b"wakes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_asleep", b"_asleep", "_next_in_s", b"_next_in_s", "_replicas", b"_replicas", "_wakes", b"_wakes", "asleep", b"asleep", "holder", b"holder", "holder_model", b"holder_model", "name", b"name", "next", b"next", "next_in_s", b"next_in_s", "next_model", b"next_model", "replicas", b"replicas", "wakes", b"wakes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_asleep", b"_asleep"]) -> typing.Literal["asleep"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_next_in_s", b"_next_in_s"]) -> typing.Literal["next_in_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_wakes", b"_wakes"]) -> typing.Literal["wakes"] | None: ...
+
+global___DeviceStatus = DeviceStatus
+
+@typing.final
+class Turn(google.protobuf.message.Message):
+    """Where a replica stands on the device that it shares."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    OBSTACLE_FIELD_NUMBER: builtins.int
+    NEXT_IN_S_FIELD_NUMBER: builtins.int
+    WAKES_FIELD_NUMBER: builtins.int
+    WOKE_AGO_S_FIELD_NUMBER: builtins.int
+    WAKE_S_FIELD_NUMBER: builtins.int
+    SLEEP_S_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    phase: builtins.str
+    """"awake", "making way", "going to sleep", "asleep", "waking" or "unknown". It gets requests only if awake."""
+    obstacle: builtins.str
+    """Why it cannot sleep, if it cannot."""
+    next_in_s: builtins.float
+    """When it is expected to serve. Left out unless requests wait for that."""
+    wakes: builtins.int
+    """Since the broker started."""
+    woke_ago_s: builtins.float
+    """Since its last turn began."""
+    wake_s: builtins.float
+    """What it usually takes to wake and to go to sleep. Left out until they are measured."""
+    sleep_s: builtins.float
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        phase: builtins.str = ...,
+        obstacle: builtins.str = ...,
+        next_in_s: builtins.float | None = ...,
+        wakes: builtins.int | None = ...,
+        woke_ago_s: builtins.float | None = ...,
+        wake_s: builtins.float | None = ...,
+        sleep_s: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_next_in_s", b"_next_in_s", "_sleep_s", b"_sleep_s", "_wake_s", b"_wake_s", "_wakes", b"_wakes", "_woke_ago_s", b"_woke_ago_s", "next_in_s", b"next_in_s", "sleep_s", b"sleep_s", "wake_s", b"wake_s", "wakes", b"wakes", "woke_ago_s", b"woke_ago_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_next_in_s", b"_next_in_s", "_sleep_s", b"_sleep_s", "_wake_s", b"_wake_s", "_wakes", b"_wakes", "_woke_ago_s", b"_woke_ago_s", "device", b"device", "next_in_s", b"next_in_s", "obstacle", b"obstacle", "phase", b"phase", "sleep_s", b"sleep_s", "wake_s", b"wake_s", "wakes", b"wakes", "woke_ago_s", b"woke_ago_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_next_in_s", b"_next_in_s"]) -> typing.Literal["next_in_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_sleep_s", b"_sleep_s"]) -> typing.Literal["sleep_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_wake_s", b"_wake_s"]) -> typing.Literal["wake_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_wakes", b"_wakes"]) -> typing.Literal["wakes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_woke_ago_s", b"_woke_ago_s"]) -> typing.Literal["woke_ago_s"] | None: ...
+
+global___Turn = Turn
 
 @typing.final
 class StoreStatus(google.protobuf.message.Message):
@@ -778,12 +893,13 @@ class PoolStatus(google.protobuf.message.Message):
     CACHE_ACCURACY_FIELD_NUMBER: builtins.int
     IN_LINE_FIELD_NUMBER: builtins.int
     CACHE_SHORTFALL_FIELD_NUMBER: builtins.int
+    AWAITING_TURN_FIELD_NUMBER: builtins.int
     name: builtins.str
     in_flight: builtins.int
     """This pool's requests that hold a slot."""
     waiting: builtins.int
     capacity: builtins.int
-    """The sum over the replicas that are up."""
+    """The sum over the replicas that are up, without those that sleep."""
     route_prefix: builtins.str
     longest_wait_s: builtins.float
     """How long the oldest waiter has waited."""
@@ -812,6 +928,8 @@ class PoolStatus(google.protobuf.message.Message):
     """The waiters whose conversations wait in line for a place, since the caches cannot hold all conversations."""
     cache_shortfall: builtins.float
     """By how much the conversations have outgrown the caches: at 0.5, they need half as much again."""
+    awaiting_turn: builtins.int
+    """The waiters whose replicas all sleep, or are making way for others."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
     @property
@@ -857,9 +975,10 @@ class PoolStatus(google.protobuf.message.Message):
         cache_accuracy: builtins.float | None = ...,
         in_line: builtins.int = ...,
         cache_shortfall: builtins.float = ...,
+        awaiting_turn: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "cache_accuracy", b"cache_accuracy", "capacity", b"capacity", "first_token", b"first_token", "in_flight", b"in_flight", "queue_wait", b"queue_wait", "recent", b"recent", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "cache_accuracy", b"cache_accuracy", "cache_shortfall", b"cache_shortfall", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "in_line", b"in_line", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "tenants", b"tenants", "timeouts", b"timeouts", "waiting", b"waiting", "waits_when_down", b"waits_when_down", "wanted_replicas", b"wanted_replicas", "why_waiting", b"why_waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "awaiting_turn", b"awaiting_turn", "cache_accuracy", b"cache_accuracy", "cache_shortfall", b"cache_shortfall", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "in_line", b"in_line", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "tenants", b"tenants", "timeouts", b"timeouts", "waiting", b"waiting", "waits_when_down", b"waits_when_down", "wanted_replicas", b"wanted_replicas", "why_waiting", b"why_waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_accuracy", b"_cache_accuracy"]) -> typing.Literal["cache_accuracy"] | None: ...
     @typing.overload
@@ -902,6 +1021,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     LAG_FIELD_NUMBER: builtins.int
     STALLED_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
     url: builtins.str
     capacity: builtins.int
     in_flight: builtins.int
@@ -954,6 +1074,10 @@ class ReplicaStatus(google.protobuf.message.Message):
     def lag(self) -> global___Lag:
         """Left out unless it is up, and its requests show it to be silent or far slower than its peers."""
 
+    @property
+    def turn(self) -> global___Turn:
+        """Left out unless it names a device. One that sleeps there is still up, since a request wakes it."""
+
     def __init__(
         self,
         *,
@@ -982,9 +1106,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         role: builtins.str = ...,
         lag: global___Lag | None = ...,
         stalled: builtins.bool = ...,
+        turn: global___Turn | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "recent", b"recent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "stalled", b"stalled", "state", b"state", "url", b"url", "zone", b"zone"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "recent", b"recent", "turn", b"turn"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "stalled", b"stalled", "state", b"state", "turn", b"turn", "url", b"url", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -1760,6 +1885,7 @@ class SetReplicaRequest(google.protobuf.message.Message):
     MUST_EXIST_FIELD_NUMBER: builtins.int
     MOVE_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
     pool: builtins.str
     """May be left out where there is one pool, or where the replica is known already: then it means each of its pools."""
     url: builtins.str
@@ -1773,6 +1899,8 @@ class SetReplicaRequest(google.protobuf.message.Message):
     """With `drained`: its streams are resumed on other replicas where they can be, and the rest finish."""
     role: builtins.str
     """"prefill", "decode" or "both"."""
+    device: builtins.str
+    """The device that it shares with others. Empty for none."""
     def __init__(
         self,
         *,
@@ -1784,13 +1912,16 @@ class SetReplicaRequest(google.protobuf.message.Message):
         must_exist: builtins.bool = ...,
         move: builtins.bool = ...,
         role: builtins.str | None = ...,
+        device: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "_role", b"_role", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained", "role", b"role"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_drained", b"_drained", "_role", b"_role", "api_key", b"api_key", "capacity", b"capacity", "drained", b"drained", "move", b"move", "must_exist", b"must_exist", "pool", b"pool", "role", b"role", "url", b"url"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_device", b"_device", "_drained", b"_drained", "_role", b"_role", "api_key", b"api_key", "capacity", b"capacity", "device", b"device", "drained", b"drained", "role", b"role"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_api_key", b"_api_key", "_capacity", b"_capacity", "_device", b"_device", "_drained", b"_drained", "_role", b"_role", "api_key", b"api_key", "capacity", b"capacity", "device", b"device", "drained", b"drained", "move", b"move", "must_exist", b"must_exist", "pool", b"pool", "role", b"role", "url", b"url"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_api_key", b"_api_key"]) -> typing.Literal["api_key"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_device", b"_device"]) -> typing.Literal["device"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drained", b"_drained"]) -> typing.Literal["drained"] | None: ...
     @typing.overload
@@ -1849,6 +1980,7 @@ class RegisterReplicaRequest(google.protobuf.message.Message):
     ZONE_FIELD_NUMBER: builtins.int
     TTL_S_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
     pool: builtins.str
     """May be left out where there is one pool."""
     url: builtins.str
@@ -1859,6 +1991,8 @@ class RegisterReplicaRequest(google.protobuf.message.Message):
     """30 if left out; at most 3,600."""
     role: builtins.str
     """"prefill", "decode", or "both" if left out."""
+    device: builtins.str
+    """The device that it shares with others, if any."""
     def __init__(
         self,
         *,
@@ -1868,9 +2002,10 @@ class RegisterReplicaRequest(google.protobuf.message.Message):
         zone: builtins.str = ...,
         ttl_s: builtins.float = ...,
         role: builtins.str = ...,
+        device: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "capacity", b"capacity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "capacity", b"capacity", "pool", b"pool", "role", b"role", "ttl_s", b"ttl_s", "url", b"url", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "capacity", b"capacity", "device", b"device", "pool", b"pool", "role", b"role", "ttl_s", b"ttl_s", "url", b"url", "zone", b"zone"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
 
 global___RegisterReplicaRequest = RegisterReplicaRequest

@@ -148,8 +148,9 @@ class Broker:
         self._arrivals = Arrivals(fleet, placement, tenants, pins, waiting, running, dispatcher)
         self._sessions = Sessions(name, settings.session, fleet, book, self._arrivals, dispatcher, outgoing)
         self._notices = self._sessions.notices
-        self.views = FleetViews(fleet, placement, tenants, targets, waiting, dispatcher, self._sessions)
-        self.requests = RequestViews(fleet, waiting, history, dispatcher, self._sessions)
+        sessions = self._sessions
+        self.views = FleetViews(fleet, placement, tenants, targets, waiting, dispatcher, sessions, turns)
+        self.requests = RequestViews(fleet, waiting, history, dispatcher, sessions, turns)
         self.configure(pools, now)
         self._await_store()
 

@@ -64,13 +64,15 @@ class _PoolDemand:
         requests_before, self._requests = self._requests, pool.grants + pool.refusals + pool.overflows
         was_asked = self._requests > requests_before and not pool.settings.drained
         capacity = self._capacity or pool.settings.capacity or DEFAULT_CAPACITY
-        load = _load(pool, capacity)
+        # Those who wait for a wake would fill slots, but do not show that any replica is full.
+        load = _load(pool, capacity) + pool.awaiting_turn / capacity
+        serving = sum(replica.is_serving for replica in pool.replicas) or min(1, len(up))
         if self._overflowed_s is not None and (missed_s := pool.overflowed_s - self._overflowed_s):
             # What went on to another target is demand too, and shows each replica full with what it runs.
-            load = max(load, len(up)) + missed_s / DEMAND_SAMPLE_S * len(up) / max(1, pool.in_flight)
+            load = max(load, serving) + missed_s / DEMAND_SAMPLE_S * serving / max(1, pool.in_flight)
         self._overflowed_s = pool.overflowed_s
         if pool.cache_shortfall:  # Every cache is full, and the conversations in line would fill more.
-            load = max(load, len(up) * (1 + pool.cache_shortfall))
+            load = max(load, serving * (1 + pool.cache_shortfall))
         return max(load, MIN_LOAD if was_asked else 0.0)
 
 
@@ -87,6 +89,7 @@ def _by_role(pool: PoolView) -> dict[str, PoolView]:
         for each in decoders
     )
     waiting, pool = _waiting_for_slots(pool), replace(pool, in_flight=0, in_line=0, awaiting_budget=0)
+    pool = replace(pool, awaiting_turn=0)
     return {
         PREFILL: replace(pool, replicas=prefillers, waiting=waiting * has_room),
         DECODE: replace(pool, replicas=decoders, waiting=waiting * (not has_room), cache_shortfall=0.0),
@@ -94,8 +97,8 @@ def _by_role(pool: PoolView) -> dict[str, PoolView]:
 
 
 def _waiting_for_slots(pool: PoolView) -> int:
-    """Leaves out those in line, whose lack of memory is counted apart, and those that no replica can help."""
-    return max(0, pool.waiting - pool.in_line - pool.awaiting_budget)
+    """Leaves out those in line or awaiting a turn, who are counted apart, and those whom no replica helps."""
+    return max(0, pool.waiting - pool.in_line - pool.awaiting_turn - pool.awaiting_budget)
 
 
 def _load(pool: PoolView, capacity: float) -> float:

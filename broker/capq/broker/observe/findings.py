@@ -13,6 +13,14 @@ from typing import NamedTuple
 from capq.broker.core import BOUNDS_S
 from capq.broker.observe.budget_findings import advice_for_reservations, budget_findings
 from capq.broker.observe.crowding import crowding
+from capq.broker.observe.device_findings import (
+    SLEEPLESS_ADVICE,
+    SWAPPING_ADVICE,
+    has_woken,
+    long_turn_wait_s,
+    sleepless,
+    waits_for_swaps,
+)
 from capq.broker.observe.store_findings import store_findings
 from capq.engines import PROVIDER
 from capq.protocol.enums import ReplicaState
@@ -35,6 +43,7 @@ class _Kind(IntEnum):
     """What is found, with each cause before its symptoms."""
 
     DISCOVERY = auto()
+    SLEEPLESS_REPLICA = auto()
     NO_REPLICA = auto()
     LOST_REPLICA = auto()
     LAGGING_REPLICA = auto()
@@ -108,7 +117,7 @@ def _availability(pool: pb.PoolStatus) -> Iterator[_Found]:
     states = Counter(ReplicaState(each.state) for each in pool.replicas)
     if pool.discovery_trouble:
         text = f"Discovery for pool {pool.name}: {pool.discovery_trouble}"
-        is_short = not pool.capacity or any(each in LOST_STATES for each in states)
+        is_short = not states[ReplicaState.UP] or any(each in LOST_STATES for each in states)
         yield _Found(_Kind.DISCOVERY, pool.name, text, "Check its source of replicas.", is_short)
     roles = {each.role for each in pool.replicas}
     roles_up = {each.role for each in pool.replicas if each.state == _UP}
@@ -139,6 +148,8 @@ def _replica(replica: pb.ReplicaStatus) -> Iterator[_Found]:
     name = f"{replica.role.capitalize()} replica {url}" if replica.role else url
     is_provider = replica.engine == PROVIDER.name
     advice = _SEE_PROVIDER if is_provider else "Read its log, and restart it if need be."
+    if text := sleepless(replica):
+        yield _Found(_Kind.SLEEPLESS_REPLICA, url, text, SLEEPLESS_ADVICE)
     if replica.state in LOST_STATES:
         text = f"{name} is {ReplicaState(replica.state).name.lower()}: {replica.detail}"
         yield _Found(_Kind.LOST_REPLICA, url, text, advice, is_severe=True)
@@ -170,12 +181,16 @@ def _lateness(lag: pb.Lag) -> str:
 
 def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
     ailing = sum(each.state in LOST_STATES or each.HasField("lag") for each in pool.replicas)
-    is_queueing = pool.longest_wait_s > LONG_WAIT_S or pool.recent.queue_refusals
+    is_swapping = waits_for_swaps(pool, LONG_WAIT_S)
+    long_wait_s = long_turn_wait_s(pool) if is_swapping else LONG_WAIT_S
+    is_queueing = pool.longest_wait_s > long_wait_s or pool.recent.queue_refusals
     is_provider = any(each.engine == PROVIDER.name for each in pool.replicas)
-    if not pool.capacity or ailing >= MUCH_OF_A_POOL * len(pool.replicas):
+    if not any(each.state == _UP for each in pool.replicas) or ailing >= MUCH_OF_A_POOL * len(pool.replicas):
         advice = _SEE_PROVIDER if is_provider else "See to its replicas first."
     elif reservations := advice_for_reservations(pool):
         advice = reservations
+    elif is_swapping:
+        advice = SWAPPING_ADVICE
     elif has_rivals and is_queueing and (crowd := crowding(pool)):
         remedy = "see to the account with that provider" if is_provider else "add replicas"
         advice = f"See to tenant {_tenant(crowd.tenant)} first, or {remedy}."
@@ -185,7 +200,7 @@ def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
         advice = f"{_SEE_PROVIDER} If those allow more, raise its `capacity`."
     else:
         advice = "See to its replicas first. " * bool(ailing) + _how_to_grow(pool)
-    yield from _queue(pool, advice)
+    yield from _queue(pool, advice, long_wait_s)
     yield from _outgrown(pool, advice) if pool.in_line else _cache(pool)
     for tenant in sorted(pool.tenants, key=lambda each: -each.recent.refusals):
         if refusals := tenant.recent.refusals:
@@ -195,6 +210,8 @@ def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
 
 
 def _how_to_grow(pool: pb.PoolStatus) -> str:
+    if any(each.turn.phase == "asleep" for each in pool.replicas):
+        return "Add devices if this goes on, so that more of its replicas can be awake."
     up = [each for each in pool.replicas if each.state == _UP]
     if (theirs := sum(each.in_flight for each in up) - pool.in_flight) > pool.in_flight:
         return f"Other pools hold {theirs:,} slots of its replicas. Give it replicas of its own."
@@ -206,17 +223,17 @@ def _how_to_grow(pool: pb.PoolStatus) -> str:
     return "Add replicas if this goes on."
 
 
-def _queue(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
+def _queue(pool: pb.PoolStatus, advice: str, long_wait_s: float) -> Iterator[_Found]:
     recent = pool.recent
     if refused := recent.queue_refusals:
         text = f"Pool {pool.name} refused {_lately(refused, recent)}, as its queue was full or too slow."
         yield _Found(_Kind.QUEUE, pool.name, text, advice, is_severe=True)
-    if pool.longest_wait_s > LONG_WAIT_S:
+    if pool.longest_wait_s > long_wait_s:
         oldest = f"The oldest has waited {pool.longest_wait_s:.1f} s: {pool.why_waiting}."
         yield _Found(
             _Kind.QUEUE, pool.name, f"Pool {pool.name} has {pool.waiting:,} waiting. {oldest}", advice
         )
-    elif recent.queue_wait_p95_s > LONG_WAIT_S:
+    elif recent.queue_wait_p95_s > long_wait_s:
         # The estimate may be longer than any request waited. The start of its bucket is certain.
         at_least_s = max(bound for bound in BOUNDS_S if bound < recent.queue_wait_p95_s)
         text = f"Pool {pool.name} had waits of over {at_least_s:g} s (p95) {_span(recent)}."
@@ -233,6 +250,8 @@ def _outgrown(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
 def _cache(pool: pb.PoolStatus) -> Iterator[_Found]:
     recent = pool.recent
     if recent.requests < ENOUGH_REQUESTS or not recent.HasField("cache_hits"):
+        return
+    if has_woken(pool, 2 * recent.span_s):  # A replica wakes with an empty cache.
         return
     prompt_tokens = sum(replica.prompt_tokens for replica in pool.replicas)
     usual = sum(replica.cached_tokens for replica in pool.replicas) / prompt_tokens

@@ -65,7 +65,13 @@ def metrics_text(observer: Observer) -> Iterator[bytes]:
         # These are made one by one, since listing their subjects takes time too.
         of_replicas = _replicas(fleet, lagging)
         families = chain(
-            families, _store(observer), _pools(observer, fleet), of_replicas, _tenants(fleet), _targets(fleet)
+            families,
+            _store(observer),
+            _pools(observer, fleet),
+            of_replicas,
+            _turns(fleet),
+            _tenants(fleet),
+            _targets(fleet),
         )
     for family in families:
         for start in range(0, len(family.subjects) or 1, SUBJECTS_AT_ONCE):
@@ -93,7 +99,7 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
     troubles = observer.discovery_troubles
     yield family("in_flight", "Requests that hold a slot.", lambda pool: pool.in_flight)
     yield family("waiting", "Requests in the queue.", lambda pool: pool.waiting)
-    yield family("capacity", "Capacity of the replicas that are up.", lambda pool: pool.capacity)
+    yield family("capacity", "Capacity of those up and not asleep.", lambda pool: pool.capacity)
     yield family("longest_wait_seconds", "Age of the oldest waiter.", lambda pool: pool.longest_wait_s)
     meaning = "Waiters whose conversations need a place in its caches."
     yield family("in_line", meaning, lambda pool: pool.in_line)
@@ -172,6 +178,19 @@ def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
         members,
         int,
     )
+
+
+def _turns(fleet: FleetView) -> Iterator[_Family]:
+    labels = ["replica", "device"]
+    turns = [([each.url, turn.device], turn) for each in fleet.replicas if (turn := each.turn)]
+    family = _families("capq_replica", labels, turns)
+    yield family("awake", "1 if it is its turn on its device.", lambda turn: turn.phase == "awake")
+    yield family("wakes_total", "Times that it was woken.", lambda turn: turn.wakes)
+    timed = [(values, turn.wake_s) for values, turn in turns if turn.wake_s is not None]
+    yield _Family("capq_replica_wake_seconds", "What it usually takes to wake.", labels, timed, float)
+    pools = [pool for pool in fleet.pools if turns and any(each.turn for each in pool.replicas)]
+    family = _families("capq_pool", ["pool"], [([pool.name], pool) for pool in pools])
+    yield family("awaiting_turn", "Waiters whose replicas all sleep.", lambda pool: pool.awaiting_turn)
 
 
 def _tenants(fleet: FleetView) -> Iterator[_Family]:

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import NamedTuple
 
 import anyio
+from msgspec.structs import asdict
 
 from capq.broker.core import Broker, FleetView, Lag, PoolView
 from capq.broker.election.state import ElectionState
@@ -19,7 +20,6 @@ from capq.broker.observe.status import add_pool, add_replica, add_target, add_te
 from capq.broker.pacer import give_way, in_turns
 from capq.broker.store.keeper import Keeper
 from capq.config.form import is_compiled
-from capq.protocol.enums import ReplicaState
 from capq.v1 import broker_pb2 as pb
 
 WATCH_S = 1.0
@@ -120,7 +120,7 @@ class Observer:
         points[WHOLE_FLEET] = _Point(
             sum(pool.in_flight for pool in pools),
             sum(pool.waiting for pool in pools),
-            sum(replica.capacity for replica in fleet.replicas if replica.state is ReplicaState.UP),
+            sum(replica.capacity for replica in fleet.replicas if replica.is_serving),
             max((pool.longest_wait_s for pool in pools), default=0.0),
             of_fleet(changes, fleet),
         )
@@ -166,6 +166,7 @@ class Observer:
         shown = {each.name for each in fleet.targets if only_pool in (WHOLE_FLEET, each.route.pool)}
         for target in (each for each in fleet.targets if each.name in shown):
             add_target(answer, target)
+        self._add_devices(answer, pools)
         answer.findings.extend(findings(answer, has_rivals=len(fleet.tenants) > 1))
         return answer
 
@@ -177,7 +178,7 @@ class Observer:
         span_s: float,
     ) -> None:
         row = add_pool(answer, pool, self.wanted_replicas(pool), self.discovery_troubles.get(pool.name, ""))
-        row.why_waiting, lags = self.core.views.why_waiting(pool.name), self.lags(pool)
+        row.why_waiting, lags = self.core.views.why_waiting(pool.name, self.now()), self.lags(pool)
         recent[pool.identity].describe(row.recent, span_s)
         for replica in (*pool.replicas, *pool.leaving):
             add_replica(row, replica, lags.get(replica.url), recent[replica.identity], span_s)
@@ -185,6 +186,12 @@ class Observer:
             lately = recent[tenant.identity]
             if tenant.in_flight or tenant.waiting or lately.requests or lately.refusals:
                 lately.describe(add_tenant(row, tenant).recent, span_s)
+
+    def _add_devices(self, answer: pb.GetStatusResponse, pools: list[PoolView]) -> None:
+        if devices := self.core.views.devices(self.now()):
+            shown = {each.turn.device for pool in pools for each in pool.replicas if each.turn}
+            for device in (each for each in devices if each.name in shown):
+                answer.devices.add(**asdict(device))
 
     def store(self) -> pb.StoreStatus | None:
         if not (keeper := self.keeper):

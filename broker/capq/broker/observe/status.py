@@ -37,6 +37,7 @@ def add_pool(
         cache_accuracy=pool.cache_accuracy,
         in_line=pool.in_line,
         cache_shortfall=pool.cache_shortfall,
+        awaiting_turn=pool.awaiting_turn,
     )
 
 
@@ -66,6 +67,7 @@ def add_replica(
         ejected_models=replica.ejected_models,
         load=_load(replica),
         lag=pb.Lag(**lag._asdict()) if lag else None,
+        turn=pb.Turn(**asdict(replica.turn)) if replica.turn else None,
     )
     if replica.state in LOST_STATES:  # Its cache and its speed may be gone with it.
         recent = ActivityCounts(failures=recent.failures)

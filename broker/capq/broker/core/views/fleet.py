@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Pool, Replica, TenantCounts
@@ -22,6 +23,7 @@ from capq.broker.core.sessions import Sessions
 from capq.broker.core.targets import Targets
 from capq.broker.core.tenants.accounts import Tenants, UsageTotals
 from capq.broker.core.tenants.usage import OTHER_MODELS
+from capq.broker.core.views.devices import DeviceView, TurnView, awaiting_turn, of_device, of_member
 from capq.broker.core.views.lag import Lag, lags
 from capq.broker.core.views.waits import awaiting_budget, obstacle
 from capq.broker.core.waiting import WaitingLeases
@@ -75,6 +77,12 @@ class ReplicaView(View, frozen=True, eq=False, gc=False):
     failures: int
     first_tokens: int
     first_token_sum_s: float
+    turn: TurnView | None  # It has one if it names a device.
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether its slots count as capacity: it is up, and is not away from its device."""
+        return self.state is ReplicaState.UP and (not self.turn or self.turn.phase in ("awake", "making way"))
 
     @property
     def shown_load(self) -> EngineLoad | None:
@@ -86,7 +94,7 @@ class PoolView(View, frozen=True, eq=False, gc=False):
     settings: PoolConfig
     replicas: list[ReplicaView]
     leaving: list[ReplicaView]  # Removed replicas that still run its requests.
-    capacity: int  # Of the replicas that are up.
+    capacity: int  # Of the replicas that are serving.
     in_flight: int
     waiting: int
     most_waiting: int
@@ -106,6 +114,7 @@ class PoolView(View, frozen=True, eq=False, gc=False):
     in_line: int  # The waiters whose conversations wait for a place in the caches.
     cache_shortfall: float  # The share of the caches that those need.
     awaiting_budget: int  # The waiters that a free slot would not help, since their budgets have no room.
+    awaiting_turn: int  # The waiters whose replicas all sleep, or are making way.
 
 
 class BudgetView(Struct, frozen=True, gc=False):
@@ -165,6 +174,7 @@ class FleetViews:
         waiting: WaitingLeases,
         dispatcher: Dispatcher,
         sessions: Sessions,
+        turns: DeviceTurns,
     ) -> None:
         self._fleet = fleet
         self._placement = placement
@@ -173,6 +183,7 @@ class FleetViews:
         self._waiting = waiting
         self._dispatcher = dispatcher
         self._sessions = sessions
+        self._turns = turns
 
     def pool_settings(self) -> dict[str, PoolConfig]:
         return {name: pool.settings for name, pool in self._fleet.pools.items()}
@@ -245,17 +256,21 @@ class FleetViews:
         """Finds a pool's replicas that are silent or slow, by URL."""
         return {replica.url: lag for replica, lag in lags(self._fleet.pools[pool], now).items()}
 
-    def why_waiting(self, pool: str) -> str:
+    def devices(self, now: float) -> list[DeviceView]:
+        return [of_device(device, now) for device in self._turns.shared.values()]
+
+    def why_waiting(self, pool: str, now: float) -> str:
         """Says why a pool's oldest waiter waits."""
         if not ((queue := self._waiting.queues.get(self._fleet.pools[pool])) and queue.waiting):
             return ""
         oldest = min(queue.waiting, key=attrgetter("arrived_at"))
-        return obstacle(oldest, queue, recovering=not self._dispatcher.granting)
+        return obstacle(oldest, queue, self._turns, now, recovering=not self._dispatcher.granting)
 
     def of_replica(self, replica: Replica, now: float) -> ReplicaView:
         health, pools = replica.health, replica.pools
         prefills = (self._placement.pending_prefill(replica, pool, now) for pool in pools if replica.leases)
         prefill_tokens, prefill_s = max(prefills, default=(0, 0.0))
+        member = self._turns.members.get(replica) if replica.device else None
         return ReplicaView(
             identity=replica,
             url=replica.url,
@@ -294,6 +309,7 @@ class FleetViews:
             failures=replica.failures,
             first_tokens=sum(replica.first_tokens.counts),
             first_token_sum_s=replica.first_tokens.sum_s,
+            turn=of_member(member, now) if member else None,
         )
 
     def _of_pool(
@@ -309,7 +325,7 @@ class FleetViews:
             settings=pool.settings,
             replicas=replicas,
             leaving=leaving,
-            capacity=sum(each.capacity for each in replicas if each.state is ReplicaState.UP),
+            capacity=sum(each.capacity for each in replicas if each.is_serving),
             in_flight=len(pool.leases),
             waiting=len(queue.waiting) if queue else 0,
             most_waiting=queue.most_waiting if queue else 0,
@@ -329,6 +345,7 @@ class FleetViews:
             in_line=in_line,
             cache_shortfall=cache_shortfall,
             awaiting_budget=sum(held.values()),
+            awaiting_turn=awaiting_turn(queue) if queue and pool.has_devices else 0,
         )
 
     def _of_targets(self) -> list[TargetView]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
+from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.history import EndedLeases
@@ -90,12 +91,14 @@ class RequestViews:
         history: EndedLeases,
         dispatcher: Dispatcher,
         sessions: Sessions,
+        turns: DeviceTurns,
     ) -> None:
         self._fleet = fleet
         self._waiting = waiting
         self._history = history
         self._dispatcher = dispatcher
         self._sessions = sessions
+        self._turns = turns
 
     def has_unary_lease(self, lease_id: str) -> bool:
         return lease_id in self._sessions.unary
@@ -120,10 +123,12 @@ class RequestViews:
             return None
         queue = self._waiting.queues.get(lease.pool) if lease.pool else None
         fields, before = explanation(lease, queue, now), self._legs_before()
-        others = (each for each in chain(running, ended) if not each.acquire.is_prefill)
+        others = [each for each in chain(running, ended) if not each.acquire.is_prefill]
         origin = how_it_came(lease, before[lease], self._history.targets) if lease in before else ""
         recovering = not self._dispatcher.granting
-        fields["why_waited"] = why_waited(lease, queue, others, now, recovering=recovering, origin=origin)
+        fields["why_waited"] = why_waited(
+            lease, queue, others, self._turns, now, recovering=recovering, origin=origin
+        )
         fields["summary"] = _summary(lease, now, retried=lease in before.values())
         earlier = fields["earlier_attempts"] = []
         while lease in before:

@@ -6,13 +6,15 @@ Who went ahead of it is worked out from the other leases when someone asks, so t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
+from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.plan import HoldReason
 from capq.broker.core.queue.queue import Queue
 from capq.broker.core.targets import Targets
+from capq.broker.core.views.turns import awaited_turn, past_turn
 from capq.engines.models import may_serve
 from capq.protocol.enums import RefusalReason, ReplicaState
 from capq.protocol.messages import DECODE, PREFILL
@@ -23,7 +25,7 @@ _HOLDS = {
     HoldReason.PREFILL: "its best replica, {}, was busy with other prompts; cheaper prompts go first",
     HoldReason.SLOT: "{} had its prompt cached but no free slot, and waiting cost less than recomputing",
     HoldReason.MEMORY: "its best replica, {}, had no room in its KV memory",
-    HoldReason.MODEL: "the replicas that had its model loaded were full, and others would have to load it",
+    HoldReason.MODEL: "it was not its model's turn on any replica that had a free slot",
     HoldReason.ROOM: "no replica had room for its model, or for it in the context that its slots share",
     HoldReason.PROVIDER: "its provider had asked for a pause, or had told that its rate was used up",
     HoldReason.BUDGET: "its tenant's running requests could have used up what was left of its budget",
@@ -35,7 +37,7 @@ _ELSEWHERE = "it did not queue here; the wait came before an earlier try, or whi
 _RECOVERY = "the broker had just started, and was waiting for frontends to declare what they run"
 
 
-def obstacle(lease: LeaseRecord, queue: Queue, *, recovering: bool) -> str:
+def obstacle(lease: LeaseRecord, queue: Queue, turns: DeviceTurns, now: float, *, recovering: bool) -> str:
     """Says what keeps a waiter from a slot now."""
     group, pool = queue.waiting[lease].lane.group, queue.pool
     if recovering:
@@ -43,6 +45,8 @@ def obstacle(lease: LeaseRecord, queue: Queue, *, recovering: bool) -> str:
     if not group.replicas:
         only = group.needs.only
         return ("" if only else pool.models.why_withheld(lease.acquire.model)) or _why_none(pool, only)
+    if (pool.has_devices or pool.has_rooms) and (turn := awaited_turn(lease, group.replicas, turns, now)):
+        return turn
     if not pool.has_room_among(group.replicas):
         return _why_full(pool, group.replicas)
     # Only a hold leaves a slot free. If none is recorded, the waiter stands behind one that is held.
@@ -75,7 +79,8 @@ def how_it_came(lease: LeaseRecord, earlier: LeaseRecord, targets: Targets) -> s
 def why_waited(
     lease: LeaseRecord,
     queue: Queue | None,
-    others: Iterable[LeaseRecord],
+    others: Collection[LeaseRecord],
+    turns: DeviceTurns,
     now: float,
     *,
     recovering: bool,
@@ -85,22 +90,25 @@ def why_waited(
     if queue and lease in queue.waiting:
         reasons = [
             *_overtaken(lease, _granted_meanwhile(lease, others, now)),
-            obstacle(lease, queue, recovering=recovering),
+            obstacle(lease, queue, turns, now, recovering=recovering),
         ]
     elif lease.waited_s(now) < NOTICEABLE_WAIT_S:
         reasons = [_hold(lease)]
     elif not lease.has_queued:
         reasons = [] if origin else [_ELSEWHERE]
     else:
-        reasons = _past_reasons(lease, _granted_meanwhile(lease, others, lease.wait_ended_at))
+        granted = _granted_meanwhile(lease, others, lease.wait_ended_at)
+        reasons = _past_reasons(lease, granted, past_turn(lease, others, turns))
     return "; ".join(filter(None, [origin, *reasons]))
 
 
-def _past_reasons(lease: LeaseRecord, granted: list[LeaseRecord]) -> list[str]:
+def _past_reasons(lease: LeaseRecord, granted: list[LeaseRecord], turn: str) -> list[str]:
+    hold = lease.plan.hold if lease.plan else None
     reasons = [
         _RECOVERY * lease.met_recovery,
         "no replica that could serve it was up" * (lease.lacked_replica and not lease.met_recovery),
-        _hold(lease),
+        turn,
+        "" if turn and hold and hold.reason is HoldReason.MODEL else _hold(lease),
         _held_to("its replica was", lease.lowered_limit) if lease.lowered_limit else "",
     ]
     earlier = sum(each.arrived_at < lease.arrived_at for each in granted)
@@ -159,6 +167,8 @@ def _why_none(pool: Pool, only: Replica | None) -> str:
 
 
 def _why_full(pool: Pool, replicas: Replicas) -> str:
+    if resting := sum(each.is_resting for each in replicas):
+        return f"every replica that can serve it is at its capacity, or waits for its device ({resting:,})"
     if lowered := next((each for each in replicas if each.limit < each.capacity), None):
         return f"no slot is free, and {_held_to(f'{lowered.url} is', lowered.limit)}"
     kind = "decode replica" if all(each.role == DECODE for each in replicas) else "replica"

@@ -6,7 +6,7 @@ import { fillChoices, update } from "./elements.js";
 import { explain, refreshExplanation } from "./explanation.js";
 import { Requests } from "./requests.js";
 import { showHeadline, showSuspects } from "./suspects.js";
-import { MOST_ROWS, showFrontends, showPools, showReplicas, showTargets, showTenants } from "./tables.js";
+import { MOST_ROWS, showDevices, showFrontends, showPools, showReplicas, showTargets, showTenants } from "./tables.js";
 
 const REFRESH_MS = 1000;
 const REPLICAS_WITHOUT_FILTER = 12;
@@ -59,6 +59,7 @@ function show({ status, samples, listed, frontends, lacksPool }) {
   showPools(status.pools, status.findings);
   byId("replica-filter").hidden = replicas.length <= REPLICAS_WITHOUT_FILTER && !byId("replica-filter").value;
   showReplicas(replicas, status.findings, byId("replica-filter").value);
+  showDevices(status.devices);
   showTargets(status.targets);
   showTenants(status.tenants, status.findings);
   showFrontends(frontends);

@@ -2,6 +2,7 @@
 // The store gets a card only while it has a finding.
 
 import { badge, count, element, percent, plural, rate, seconds, sum, update, withCode } from "./elements.js";
+import { restingPhase } from "./tables.js";
 
 const MOST_FINDINGS = 3;
 const VERDICTS = { good: "OK", warning: "Check", severe: "Trouble" };
@@ -53,10 +54,12 @@ function queue({ pools, recent }) {
 
 function fleet(replicas) {
   const up = replicas.filter((replica) => replica.state === "REPLICA_STATE_UP");
-  const [used, slots] = [sum(up, (replica) => replica.in_flight), sum(up, (replica) => replica.capacity)];
+  const serving = up.filter((replica) => ["", "making way"].includes(restingPhase(replica)));
+  const asleep = up.filter((replica) => restingPhase(replica) === "asleep").length;
+  const [used, slots] = [sum(serving, (replica) => replica.in_flight), sum(serving, (replica) => replica.capacity)];
   return {
     figure: count(up.length),
-    unit: `of ${count(replicas.length)} up`,
+    unit: `of ${count(replicas.length)} up${asleep ? `, ${count(asleep)} asleep` : ""}`,
     remark: `${count(used)} of ${plural(slots, "slot")} in use.`,
   };
 }

@@ -8,9 +8,13 @@ import { namer, withoutScheme } from "./names.js";
 export const MOST_ROWS = 100;
 const NEARLY_SPENT = 0.8;
 
-const REPLICA_TONES = { up: "good", down: "severe", ejected: "severe", drained: "quiet" };
+const REPLICA_TONES = { up: "good", down: "severe", ejected: "severe", drained: "quiet", asleep: "quiet" };
+for (const phase of ["making way", "going to sleep", "waking"]) REPLICA_TONES[phase] = "blue";
 
-const stateOf = (replica) => (replica.lag ? "slow" : replica.state.replace("REPLICA_STATE_", "").toLowerCase());
+// The word to show in place of "up", for a replica whose turn it is not.
+export const restingPhase = ({ state, turn }) => (state === "REPLICA_STATE_UP" && turn?.phase !== "awake" && turn?.phase) || "";
+const stateOf = (replica) =>
+  replica.lag ? "slow" : restingPhase(replica) || replica.state.replace("REPLICA_STATE_", "").toLowerCase();
 const nonzero = (tone, value) => (value ? toned(tone, count(value)) : toned("quiet", "0"));
 export const optional = (title, key, kind) => ({ title, kind, cell: (row) => row[key], when: (row) => row[key] });
 
@@ -56,13 +60,22 @@ const REPLICA_COLUMNS = [
   optional("Pool", "poolNames", "detail"),
   optional("Role", "role", "wide"),
   optional("Zone", "zone", "detail"),
+  { title: "Device", kind: "wide cut", cell: ({ turn }) => turn?.device ?? NONE, when: ({ turn }) => turn },
   { title: "State", cell: (replica) => badge(REPLICA_TONES[stateOf(replica)] ?? "warning", stateOf(replica)) },
-  SLOTS,
+  { ...SLOTS, cell: (replica) => (restingPhase(replica) && !replica.in_flight ? NONE : SLOTS.cell(replica)) },
   { title: "Pending prefill", kind: "number wide prefill", hint: "Sent, not yet computed", cell: pendingPrefill },
   firstToken("from the grant", "wide"),
   mishaps("Failed", "failures", "wide"),
   HITS,
   { title: "Models, or trouble", kind: "detail cut", cell: notes },
+];
+
+const DEVICE_COLUMNS = [
+  { title: "Held by", kind: "cut", cell: (device) => device.holder_model || device.holder || NONE },
+  { title: "Next", kind: "cut", cell: (device) => device.next_model || device.next || NONE },
+  { title: "Its turn in", kind: "number", hint: "An estimate", cell: (device) => seconds(device.next_in_s ?? null) },
+  { title: "Asleep", kind: "number wide", cell: (device) => `${count(device.asleep)}/${count(device.replicas)}` },
+  { title: "Wakes", kind: "number wide", hint: "Since the broker started", cell: (device) => count(device.wakes) },
 ];
 
 const told = (title, key, kind, hint, format = count) => ({
@@ -185,7 +198,9 @@ export function showReplicas(replicas, findings, filter) {
     toneBy(findings, replica.url, "SUSPECT_REPLICA") ||
     (replica.lag ? "warning" : "");
   const words = (replica) =>
-    [replica.url, replica.zone, replica.role, stateOf(replica), ...replica.models].join(" ").toLowerCase();
+    [replica.url, replica.zone, replica.role, replica.turn?.device, stateOf(replica), ...replica.models]
+      .join(" ")
+      .toLowerCase();
   const rows = replicas.filter((replica) => words(replica).includes(filter.trim().toLowerCase()));
   const load = ({ recent, pending_prefill_s, in_flight, capacity }) =>
     recent.failures + recent.first_token_mean_s + pending_prefill_s + in_flight / capacity;
@@ -195,6 +210,11 @@ export function showReplicas(replicas, findings, filter) {
   const engines = rows.filter((replica) => replica.engine);
   const waitingInside = (replica) => replica.load?.waiting ?? 0;
   fillWorstFirst("engines", [name, ...ENGINE_COLUMNS], engines, () => "", waitingInside).hidden = engines.length === 0;
+}
+
+export function showDevices(devices) {
+  const columns = [nameColumn("Device", devices, (device) => device.name), ...DEVICE_COLUMNS];
+  fillWorstFirst("devices", columns, devices, () => "", (device) => Number(Boolean(device.next))).hidden = !devices.length;
 }
 
 export function showTargets(targets) {

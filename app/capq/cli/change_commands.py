@@ -33,6 +33,9 @@ _role = click.option(
     type=click.Choice(["prefill", "decode", "both"]),
     help="A prefill replica only computes prompts, for the others. [default: both, or what its engine tells]",
 )
+_device = click.option(
+    "--device", metavar="NAME", help="The GPUs that it shares. Replicas that name the same take turns."
+)
 _wait = click.option("--wait", is_flag=True, help="Return only when its last request has ended.")
 
 
@@ -56,10 +59,11 @@ def replica() -> None:
 @_pool
 @_capacity
 @_role
+@_device
 @broker_option
-def add_replica(url: str, pool: str | None, capacity: int | None, role: str | None, remote: Remote) -> None:
+def add_replica(url: str, remote: Remote, **given: object) -> None:
     """Add a replica. It gets requests once a probe passes."""
-    remote.call("SetReplica", url=url, pool=pool, capacity=capacity, role=role)
+    remote.call("SetReplica", url=url, **given)
     click.echo(f"{url} is in the pool, and gets requests while its probes pass")
 
 
@@ -69,6 +73,7 @@ def add_replica(url: str, pool: str | None, capacity: int | None, role: str | No
 @_capacity
 @click.option("--zone", metavar="NAME", help="Where the replica stands.")
 @_role
+@_device
 @click.option(
     "--ttl",
     "ttl_s",

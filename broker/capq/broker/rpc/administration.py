@@ -19,10 +19,11 @@ from capq.broker.exposure import Exposed
 from capq.broker.overlay import Overlay
 from capq.broker.rpc.arguments import canonical_url, invalid_setting, settings_in
 from capq.broker.runtime import Runtime
-from capq.config.pools import DEFAULT_POOL
+from capq.config.pools import DEFAULT_POOL, PoolConfig
+from capq.net.addresses import replica_key
 from capq.v1 import broker_pb2 as pb
 
-_LOGGED_SETTINGS = ("capacity", "drained", "role", "route_prefix")
+_LOGGED_SETTINGS = ("capacity", "device", "drained", "role", "route_prefix")
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class AdministrationMethods:
         if request.move and not request.drained:
             raise RpcError(StatusCode.INVALID_ARGUMENT, "`move` needs `drained: true`")
 
-        settings = _given(request, "capacity", "drained", "api_key", "role")
+        settings = _given(request, "capacity", "drained", "api_key", "role", "device")
 
         def change(overlay: Overlay) -> None:
             pools = self._pools_with(url, request.pool, must_exist=request.must_exist)
@@ -46,6 +47,8 @@ class AdministrationMethods:
                 pools = [DEFAULT_POOL]
             for pool in pools or [self._existing_pool(request.pool)]:
                 overlay.set_replica(pool, {"url": url} | settings)
+                if "device" in settings or "role" in settings:
+                    _check_device(overlay.pools()[pool], url)
 
         await self._apply(change, f"replica {url} was set{_shown(settings)}")
         if request.move:
@@ -113,6 +116,12 @@ class AdministrationMethods:
             where = f"pool {self._existing_pool(only)!r} has no" if only else "no pool has the"
             raise RpcError(StatusCode.NOT_FOUND, f"{where} replica {url}")
         return pools
+
+
+def _check_device(pool: PoolConfig, url: str) -> None:
+    """Raises ValidationError if a replica may not have its device, given its pool and its role."""
+    if own := [each for each in pool.replicas if each.device and replica_key(each.url) == replica_key(url)]:
+        PoolConfig.model_validate({"protocol": pool.protocol, "provider": pool.provider, "replicas": own})
 
 
 def _given(request: Message, *names: str) -> dict[str, Any]:

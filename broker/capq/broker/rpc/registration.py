@@ -16,7 +16,7 @@ from capq.config.quantities import MAX_COUNT
 from capq.protocol.messages import DECODE, PREFILL
 from capq.v1 import broker_pb2 as pb
 
-MAX_ZONE_LENGTH = 256
+MAX_NAME_LENGTH = 256
 
 
 class RegistrationMethods:
@@ -28,13 +28,22 @@ class RegistrationMethods:
         url, capacity = canonical_url(request.url), request.capacity if request.HasField("capacity") else None
         if not (registrations.protocol == "none" or url.startswith(("http://", "https://"))):
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"url: {url!r} must start with http:// or https://")
-        if len(request.zone) > MAX_ZONE_LENGTH:
-            raise RpcError(StatusCode.INVALID_ARGUMENT, f"zone: at most {MAX_ZONE_LENGTH} characters")
+        for field, name in (("zone", request.zone), ("device", request.device)):
+            if len(name) > MAX_NAME_LENGTH:
+                raise RpcError(StatusCode.INVALID_ARGUMENT, f"{field}: at most {MAX_NAME_LENGTH} characters")
         if (role := request.role or "both") not in (PREFILL, DECODE, "both"):
             raise RpcError(StatusCode.INVALID_ARGUMENT, "role: prefill, decode or both")
+        if request.device and (role != "both" or registrations.protocol != "http"):
+            raise RpcError(StatusCode.INVALID_ARGUMENT, "device: that is for HTTP engines with no `role`")
         try:
             replica = ReplicaConfig.model_validate(
-                {"url": url, "capacity": capacity, "zone": request.zone, "role": role}
+                {
+                    "url": url,
+                    "capacity": capacity,
+                    "zone": request.zone,
+                    "role": role,
+                    "device": request.device,
+                }
             )
             has_changed = registrations.add(replica, ttl_s, monotonic())
         except ValueError:

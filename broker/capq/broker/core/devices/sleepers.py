@@ -26,6 +26,7 @@ LEAST_TIMEOUT_S: Final = 30.0
 TIMEOUT_IN_SWAPS: Final = 5
 RETRY_S: Final = 1.0
 FAILURES_TO_EJECT: Final = 2
+UNSURE_WORK_S: Final = 10.0  # Requests that are open for so long on one that may sleep probably hang.
 STALE_READ_S: Final = 3.0  # A read of an engine's load may have begun so long before it ends.
 
 
@@ -74,18 +75,17 @@ class Member(Resident):
         self.pauses_until = -math.inf  # Its last action came to nothing.
         self.failures = 0  # Swaps to it, in a row.
         self.wakes = 0
+        self.is_dropped = False
 
-    @property
-    def may_be_working(self) -> bool:
+    def may_be_working(self, now: float) -> bool:
+        """Says whether to wait for its requests. Those that hang on a sleeper end only after a swap."""
+        if self.state is SleepState.UNSURE and now - self.acted_at > UNSURE_WORK_S:
+            return False  # If they do run, its sleep waits for them.
         return bool(self.replica.leases) and self.state is not SleepState.ASLEEP
 
     def forget(self) -> None:
-        self.state, self.obstacle, self.has_slept, self.is_out_of_the_way = (
-            SleepState.UNKNOWN,
-            "",
-            False,
-            False,
-        )
+        self.state, self.obstacle = SleepState.UNKNOWN, ""
+        self.has_slept = self.is_out_of_the_way = False
         if self.action:
             self.action.is_outdated = True
 
@@ -116,7 +116,9 @@ class SharedDevice(Device):
         return self._holder
 
     def drop(self, member: Member) -> None:
-        self.members.remove(member)
+        if not member.is_dropped:
+            self.members.remove(member)
+        member.is_dropped = True
         member.forget()
         if member is self.next:
             self.next, self.is_swapping = None, False
@@ -133,9 +135,7 @@ class SharedDevice(Device):
             if blocker := next((each for each in sleepless if each is not following), None):
                 following.failures += FAILURES_TO_EJECT  # A second try would end the same way.
                 self._give_up(f"{blocker.replica.url} cannot leave its device: {blocker.obstacle}", now)
-            elif not self.is_swapping and not any(
-                e.may_be_working for e in self.members if e is not following
-            ):
+            elif not (self.is_swapping or self._is_busy_beside(following, now)):
                 self._begin(following, now)
         if self.is_swapping and isinstance(following := self.next, Member):
             self._swap(following, now)
@@ -184,7 +184,7 @@ class SharedDevice(Device):
             self._give_up(f"it did not wake: {cause}", now)
         elif self.is_swapping and not member.is_out_of_the_way:
             self._give_up(f"{action.url}, on its device, did not go to sleep: {cause}", now)
-        if not member.replica.pools and member in self.members:
+        if not member.replica.pools:  # Its host may have gone for good, and must not hold up the others.
             self.drop(member)
 
     def _review_members(self, now: float) -> None:
@@ -201,9 +201,17 @@ class SharedDevice(Device):
             self._holder = None
         if not (self._holder or self.is_swapping):
             awake = [each for each in self.members if each.state is SleepState.AWAKE and not each.action]
-            self._holder = max(awake, key=lambda each: len(each.replica.leases), default=None)
-            if self.next is self._holder:
-                self.next = None
+            if awake:
+                self._seat(max(awake, key=lambda each: len(each.replica.leases)), now)
+
+    def _is_busy_beside(self, following: Member, now: float) -> bool:
+        return any(each.may_be_working(now) for each in self.members if each is not following)
+
+    def _seat(self, member: Member, now: float) -> None:
+        self._holder = member
+        if member is self.next:
+            self.next, self.is_swapping, member.awake_since = None, False, now
+        self._readmit(member, now)
 
     def _tidy(self, now: float, *, may_sleep: bool) -> bool:
         """Looks at the members of which nothing is known, and puts to sleep those beside the holder."""
@@ -218,7 +226,7 @@ class SharedDevice(Device):
             else:
                 continue
             is_unsettled = True
-            if now >= member.pauses_until and not (kind is ActionKind.SLEEP and member.may_be_working):
+            if now >= member.pauses_until and not (kind is ActionKind.SLEEP and member.may_be_working(now)):
                 self._start(kind, member)
         return is_unsettled
 
@@ -237,13 +245,12 @@ class SharedDevice(Device):
                 continue
             if member.state is SleepState.UNKNOWN:
                 self._start(ActionKind.LOOK, member)
-            elif not member.may_be_working:
+            elif not member.may_be_working(now):
                 self._start(ActionKind.CHECK if member.has_slept else ActionKind.SLEEP, member)
         if following.action:
             return
         if following.state is SleepState.AWAKE and not self._holder:  # To use it wakes nothing.
-            self._holder, self.next, self.is_swapping, following.awake_since = following, None, False, now
-            self._readmit(following, now)
+            self._seat(following, now)
         elif not in_the_way:
             following.has_slept = False
             self._start(ActionKind.WAKE, following)

@@ -31,6 +31,9 @@ class DeviceTurns:
         self._states = states
         self._waiting = waiting
         self._loaders: dict[Replica, Loader] = {}
+        self._removed: dict[
+            str, Member
+        ] = {}  # By key. Their devices keep them until they are out of the way.
         self._unsettled: dict[Device, None] = {}
         self._stranded: dict[Member, None] = {}
         self._expected: list[Replica] = []  # Their `turn_at` is set.
@@ -74,27 +77,26 @@ class DeviceTurns:
         elif replica not in self._loaders:
             self._loaders[replica] = Loader(replica, self._states)
         if (member := self.members.get(replica)) and member.device is not self.shared.get(replica.device):
-            self._leave(member)
+            self._drop(self.members.pop(replica))
+        if self._removed and replica.pools and (earlier := self._removed.pop(replica_key(replica.url), None)):
+            self._drop(earlier)  # It is back, and may have another device or none.
         if replica.device and replica.pools and replica not in self.members:
             self._join(replica)
         if member := self.members.get(replica):
             self._touch(member)
             if not (replica.pools or replica.leases):
-                del self.members[replica]  # Its device keeps it until it is out of the way.
+                self._removed = {key: each for key, each in self._removed.items() if not each.is_dropped}
+                self._removed[replica_key(replica.url)] = self.members.pop(replica)
 
     def _join(self, replica: Replica) -> None:
         if not (device := self.shared.get(replica.device)):
             device = self.shared[replica.device] = SharedDevice(replica.device, self._states, self.actions)
         member = self.members[replica] = Member(device, replica)
-        for earlier in [e for e in device.members if replica_key(e.replica.url) == replica_key(replica.url)]:
-            device.drop(earlier)
         device.members.append(member)
 
-    def _leave(self, member: Member) -> None:
+    def _drop(self, member: Member) -> None:
         assert isinstance(member.device, SharedDevice)
-        del self.members[member.replica]
-        if member in member.device.members:
-            member.device.drop(member)
+        member.device.drop(member)
         self._touch(member)
 
     def _touch(self, member: Member) -> None:
@@ -140,7 +142,8 @@ class DeviceTurns:
         for resident in draining:
             resident.device.next = None
         kept: set[Device] = set()
-        for want in in_order(wants, now):
+        # A stranded replica may be at work, and no other could have its device until its requests had ended.
+        for want in sorted(in_order(wants, now), key=lambda each: not each.is_stranded):
             self._serve(want, backlogs, draining, kept, now)
         for device in list(self._unsettled):
             if not device.step(now):
@@ -150,6 +153,8 @@ class DeviceTurns:
 
     def _remove(self, device: SharedDevice) -> None:
         if self.shared.get(device.name) is device and not any(e.replica.leases for e in device.members):
+            for member in device.members.copy():
+                device.drop(member)
             del self.shared[device.name]
             self._unsettled.pop(device, None)
 
@@ -159,7 +164,7 @@ class DeviceTurns:
         self._stranded = {
             each: None
             for each in self._stranded
-            if each.replica.leases and each.state is not SleepState.AWAKE
+            if each.replica.leases and each.state is not SleepState.AWAKE and not each.is_dropped
         }
         wants += [stranded_on(each.replica) for each in self._stranded if each.replica.limit]
         for want in wants:

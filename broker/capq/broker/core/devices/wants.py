@@ -27,6 +27,7 @@ class Want:
         self.patience_s = pool.settings.timeouts.queue
         self.tenants: list[str] = []
         self.weight = 0.0  # Of all those tenants.
+        self.is_stranded = False  # They are open on a replica that is not known to be awake.
         # These divide its replicas.
         self.serving: list[Replica] = []
         self.in_place: list[Resident] = []  # They are on their devices, though they may be making way.
@@ -59,6 +60,7 @@ def stranded_on(replica: Replica) -> Want:
     first = next(iter(replica.leases.values()))
     want = Want(replica.pools[0], "", {replica: None}, first.acquire.priority)
     want.count, want.arrived_at, want.weight = len(replica.leases), first.granted_at, 1.0
+    want.is_stranded = True
     return want
 
 

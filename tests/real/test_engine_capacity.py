@@ -11,8 +11,8 @@ import pytest
 
 from testbed.engine_stacks import serve
 from testbed.engines import MODEL
+from testbed.users import PATIENCE_S, Users
 from testbed.waiting import eventually
-from tests.real.users import PATIENCE_S, Users
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 

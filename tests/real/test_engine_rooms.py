@@ -9,8 +9,8 @@ from testbed.engine_stacks import QUICK_PROBES, ask, outcomes, serve, until_told
 from testbed.engines import MODEL
 from testbed.outside.llama import LlamaRouter, LlamaServer
 from testbed.prompts import MESSAGES
+from testbed.users import PATIENCE_S
 from testbed.waiting import eventually
-from tests.real.users import PATIENCE_S
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(600)]
 

@@ -12,9 +12,9 @@ from testbed.engines import MODEL
 from testbed.outside.ollama import OllamaServer
 from testbed.outside.programs import require
 from testbed.outside.vllm import BLOCK_TOKENS
+from testbed.users import PATIENCE_S
 from testbed.waiting import eventually
 from tests.real.commands import attempt
-from tests.real.users import PATIENCE_S
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 

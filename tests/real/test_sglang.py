@@ -20,9 +20,9 @@ from testbed.handover import body_for
 from testbed.outside.programs import totals
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from testbed.sdks import Question
+from testbed.users import PATIENCE_S, Users
 from testbed.waiting import eventually
 from tests.real.conftest import SLOTS, loaded
-from tests.real.users import PATIENCE_S, Users
 
 pytestmark = [
     pytest.mark.anyio,

@@ -8,9 +8,9 @@ import pytest
 
 from capq.frontend.legs.series import SILENT_ON_DOWN_S
 from testbed.engine_stacks import serve
+from testbed.users import PATIENCE_S, Users
 from testbed.waiting import eventually
 from tests.real.conftest import SLOTS
-from tests.real.users import PATIENCE_S, Users
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 

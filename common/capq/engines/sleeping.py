@@ -22,7 +22,8 @@ class BadStatus(Exception):
     """A server has answered with an error. The text leaves its body out, since that may repeat a key."""
 
     def __init__(self, method: str, path: str, status: int, body: bytes) -> None:
-        super().__init__(f"{method} {path.partition('?')[0]} answered {status}")
+        hint = "; its `api_key` must be the key of its control routes" if status == 401 else ""
+        super().__init__(f"{method} {path.partition('?')[0]} answered {status}{hint}")
         self.status = status
         self.body = body
 

@@ -32,14 +32,14 @@ class Chat:
 class Users:
     """Every other user streams. The SDK repeats nothing, so each failure shows."""
 
-    def __init__(self, url, count, tokens=(3, 8)):
+    def __init__(self, url, count, tokens=(3, 8), model=MODEL):
         import openai  # It takes seconds to import.
 
         http = httpx2.AsyncClient(trust_env=False, timeout=None)
         self._sdk = openai.AsyncOpenAI(
             base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=None, http_client=http
         )
-        self._count, self._tokens = count, tokens
+        self._count, self._tokens, self._model = count, tokens, model
         self._numbers = itertools.count()
         self.chats = []
 
@@ -87,7 +87,7 @@ class Users:
 
     async def _ask(self, chat, number, headers):
         response = await self._sdk.chat.completions.with_raw_response.create(
-            model=MODEL,
+            model=self._model,
             messages=[{"role": "user", "content": f"{number}. Tell me a long story."}],
             max_tokens=random.Random(number).randint(*self._tokens),
             stream=chat.streams,

@@ -1,0 +1,1 @@
+"""Mock engines that share a device, behind real capq processes."""

@@ -4,6 +4,7 @@ from capq.broker.core import TICK_S, Broker, Link, Probe
 from capq.config.broker import BrokerConfig
 from capq.engines.engine import EngineFacts, EngineLoad
 from tests.simulation.bookkeeper import PRICES
+from tests.simulation.devices import Actor
 from tests.simulation.store import Keeper
 from tests.simulation.timeline import TIMERS, Process
 
@@ -21,6 +22,7 @@ class BrokerHost(Process):
         self._keeper = store and Keeper(self, store)
         self.core.configure_tenants(world.tenants, self.clock)
         self._world = world
+        self._actor = Actor(self, world) if world.engines else None
         self._links = {}
         self._streams = {}
         world.checker.configured(self, world.pools())
@@ -46,6 +48,8 @@ class BrokerHost(Process):
         self.timeline.note(self, "reloads", str(list(self._world.replicas.values())))
         self._world.checker.configured(self, self._world.pools())
         self.core.configure(self._world.pools(), self.clock)
+        if self._actor:
+            self._actor.configured()
 
     def kill(self, *, silently):
         """A host that loses power resets no connection."""
@@ -62,6 +66,8 @@ class BrokerHost(Process):
                 self._read_engine(url)
             if engine := self._world.splitting_engine:
                 core.described(url, EngineFacts(engine), now)
+            if self._actor:
+                self._actor.read(url, replica.facts)
             if replica.health.passing != (is_up := self._world.replicas[url].is_up):
                 core.probed(url, Probe.PASSED if is_up else Probe.FAILED, "", now)
         core.tick(now)
@@ -76,6 +82,8 @@ class BrokerHost(Process):
 
     def flush(self):
         ready = self.core.flush(self.clock)
+        if self._actor:
+            self._actor.flushed(ready)
         if self._keeper:
             self._keeper.catch_up(ready.write)
         for url, replica in self._world.replicas.items():

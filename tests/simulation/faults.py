@@ -123,6 +123,8 @@ def crash_replica(world, _):
 
     def switch(is_up):
         world.timeline.note(replica.url, "is up" if is_up else "is down")
+        if replica.is_up != is_up and (engine := world.engines.get(replica.url)):
+            engine.switch(is_up)
         replica.is_up = is_up
 
     switch(False)

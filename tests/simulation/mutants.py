@@ -6,6 +6,8 @@ from msgspec.structs import replace
 
 from capq.broker.core import Broker
 from capq.broker.core.arrivals import Arrivals
+from capq.broker.core.devices.sleepers import Member, SharedDevice, SleepState
+from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.limiter import Limiter
 from capq.broker.core.running import RunningLeases
@@ -14,7 +16,7 @@ from capq.broker.core.shares import ShareAllocator
 from capq.broker.core.tenants.accounts import Account
 from capq.broker.core.tenants.usage import UsageBook
 from capq.limits.budgets import Budget
-from capq.protocol.messages import Acquire, Grant, Release, Running
+from capq.protocol.messages import Acquire, Grant, Release, ReplicaInfo, Running
 from capq.session.alone import Alone
 from capq.session.limits import OwnLimits
 from capq.session.machine import Session
@@ -229,3 +231,62 @@ def a_recovery_window_from_start_up(election_renewed, broker, sent_at, lease_s, 
     recovered_at = broker._recovered_at
     election_renewed(broker, sent_at, lease_s, now)
     broker._recovered_at = recovered_at
+
+
+@mutant(SharedDevice, "acted")
+def trusting_an_engine_that_says_it_sleeps(acted, device, action, found, *arguments):
+    """vLLM says so until the end of a wake, which an earlier broker may have begun."""
+    acted(device, action, found, *arguments)
+    action.member.has_slept |= action.member.state is SleepState.ASLEEP
+
+
+@mutant(SharedDevice, "_begin")
+def checking_no_sleeper_before_a_wake(begin, device, following, now):
+    begin(device, following, now)
+    for member in device.members:
+        member.is_out_of_the_way = member.state is SleepState.ASLEEP
+
+
+@mutant(Member, "may_be_working")
+def sleeping_without_a_drain(_, member, now):
+    return False
+
+
+@mutant(SharedDevice, "tell_replicas")
+def granting_as_the_wake_begins(tell_replicas, device):
+    tell_replicas(device)
+    if device.is_swapping:
+        device._states.set_resting(device.next.replica, is_resting=False)
+
+
+@mutant(SharedDevice, "_is_busy_beside")
+def sleeping_once_the_engine_is_idle(_, device, following, now):
+    """It overlooks a request that is granted, and still on its way."""
+    for member in device.members:
+        member.may_be_working = lambda now, member=member: any(
+            now - work.granted_at > 0.1 for work in member.works()
+        )
+    return False
+
+
+@mutant(Session, "receive")
+def using_a_share_of_a_sleeper(receive, session, stream, messages, now):
+    messages = [replace(each, device="") if type(each) is ReplicaInfo else each for each in messages]
+    receive(session, stream, messages, now)
+
+
+@mutant(DeviceTurns, "_follow")
+def keeping_a_removed_replica_on_its_device(follow, turns, replica):
+    if not replica.device:
+        turns._removed.clear()
+    follow(turns, replica)
+
+
+@mutant(DeviceTurns, "_wants")
+def waking_only_for_those_in_the_queue(wants, turns, now):
+    return [each for each in wants(turns, now) if not each.is_stranded]
+
+
+@mutant(SharedDevice, "_tidy")
+def leaving_a_restarted_engine_awake(tidy, device, now, may_sleep):
+    return tidy(device, now, may_sleep=False)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.simulation.checker import Violation
 from tests.simulation.mutants import MUTANTS
-from tests.simulation.world import world_of
+from tests.simulation.world import has_devices, world_of
 
 SEEDS = 300
 MAX_SEEDS_FOR_A_MUTANT = 3000
@@ -45,6 +45,24 @@ BREAKS = {
     "timing_the_lease_from_the_answer": "two leaders",
     "a_recovery_window_from_start_up": "over capacity",
 }
+BREAKS_ON_DEVICES = {
+    "trusting_an_engine_that_says_it_sleeps": "two awake",
+    "checking_no_sleeper_before_a_wake": "woke unconfirmed",
+    "sleeping_without_a_drain": "aborted",
+    "granting_as_the_wake_begins": "granted on a sleeper",
+    "sleeping_once_the_engine_is_idle": "sent to a sleeper",
+    "using_a_share_of_a_sleeper": "started alone",
+    "keeping_a_removed_replica_on_its_device": "needless action",
+    "waking_only_for_those_in_the_queue": "not served",
+    "leaving_a_restarted_engine_awake": "two stay awake",
+}
+# Few seeds catch these, so the search begins at one that last did. If it no longer does, the search goes on.
+FIRST_SEEDS = {
+    "no_generation_check": 1102,
+    "trusting_an_engine_that_says_it_sleeps": 278,
+    "sleeping_once_the_engine_is_idle": 908,
+    "waking_only_for_those_in_the_queue": 473,
+}
 
 
 def broken_rule(seed):
@@ -75,8 +93,12 @@ def test_the_quick_set_has_overflows_from_the_broker_and_from_a_session_without_
 @pytest.mark.plain
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_checker_catches(name):
+    first = FIRST_SEEDS.get(name, 0)
+    seeds = range(first, first + MAX_SEEDS_FOR_A_MUTANT)
+    seeds = [seed for seed in seeds if has_devices(seed) == (name in BREAKS_ON_DEVICES)]
+
     with MUTANTS[name]():
-        assert BREAKS[name] in map(broken_rule, range(MAX_SEEDS_FOR_A_MUTANT))
+        assert (BREAKS | BREAKS_ON_DEVICES)[name] in map(broken_rule, seeds)
 
 
 def test_a_seed_replays_exactly():

@@ -11,7 +11,7 @@ from capq.protocol.messages import NO_USAGE, Acquire, Release, Remarks
 from capq.session.leases import OwnLease
 from capq.session.machine import Session
 from tests.simulation.bookkeeper import CAPPED, USAGE, Work
-from tests.simulation.checker import WorkerWatch
+from tests.simulation.checker import Violation, WorkerWatch
 from tests.simulation.network import Direction, Stream
 from tests.simulation.timeline import TIMERS, Process
 
@@ -43,6 +43,7 @@ class WorkerHost(Process):
         self._world = world
         self._watch = self._start_watch(on_broker_loss)
         self.is_cut_off = False
+        self.stalls_before_sending_s = 0.0
         self.session.usage.max_numbered = world.max_numbered or self.session.usage.max_numbered
         self._spooled, self._saved_at = [], self.timeline.now
         if world.usage_store:
@@ -110,7 +111,28 @@ class WorkerHost(Process):
             self._watch.opened(lease.acquire.lease, lease.acquire.pool, lease.replica)
         if lease.prefill:
             self._open_prefill(request, lease.prefill)
-        if not (lease.acquire.to_fallback or self._world.replicas[lease.replica].is_up):
+        if engine := self._world.engines.get(lease.replica):
+            if engine.replica.device and not is_granted:
+                raise Violation("started alone", f"{self} cannot know that {engine} is awake")
+            self.later(0.001, self._send, request, lease, engine)
+            if self.stalls_before_sending_s:
+                self.stall(self._world.disturb_for(self.stalls_before_sending_s))
+                self.stalls_before_sending_s = 0.0
+        else:
+            self._run(request, lease, lease.acquire.to_fallback or self._world.replicas[lease.replica].is_up)
+
+    def _send(self, request, lease, engine):
+        def started(is_reached):
+            self._run(request, lease, is_reached)
+
+        def is_covered():
+            return self.alive and lease.acquire.lease in self._watch.covered_on(lease.replica)
+
+        if not lease.released:
+            engine.take(lease, request.takes_s, started, is_covered)
+
+    def _run(self, request, lease, is_reached):
+        if not is_reached:
             self.later(0.01, self._end_attempt, request, Outcome.UNREACHABLE)
         elif request.takes_s < math.inf:
             if request.acquire.streaming:
@@ -156,6 +178,8 @@ class WorkerHost(Process):
         if request.is_open:
             self.timeline.note(self, "closes lease", request.lease.acquire.lease)
             request.is_open = False
+            if engine := self._world.engines.get(request.lease.replica):
+                engine.closed(request.lease)
             if not request.lease.acquire.to_fallback:
                 self._watch.closed(request.lease.acquire.lease)
             if request.acquire.tenant and outcome not in (Outcome.UNREACHABLE, Outcome.REFUSED):

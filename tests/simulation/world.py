@@ -10,7 +10,7 @@ from capq.config.pools import Health, PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import Acquire
-from tests.simulation import election, faults, store
+from tests.simulation import devices, election, faults, store
 from tests.simulation.bookkeeper import CAPPED, COST, TENANT, USAGE, Bookkeeper
 from tests.simulation.broker_host import BrokerHost
 from tests.simulation.checker import Checker, Violation
@@ -31,6 +31,7 @@ class Replica:
     is_listed: bool = True
     is_learned: bool = False  # Its capacity is not configured. Its engine has one slot fewer, for the spare.
     role: str = "both"
+    device: str = ""
 
 
 class World:
@@ -54,6 +55,9 @@ class World:
         side = [url for url in urls if url == urls[-1] or self.replicas[url].role == "prefill"]
         self._members = {"main": urls} | ({"side": side} if random.random() < 0.2 else {})
         self.fallback = random.choice(("http://f", urls[-1])) if seed % 3 == 1 else None
+        self.engines = {}  # by URL, where there are devices
+        if has_devices(seed):
+            self._share_devices()
         self.tenants = {TENANT: TenantConfig()} if self.fallback else {}
         has_store = (seed % 3 == 1 and seed % 9 != 1) or seed % 6 == 5
         self.usage_store = store.UsageStore(self.timeline) if has_store else None
@@ -72,6 +76,23 @@ class World:
         self._settled_at = 0.0
         self.brokers = {}  # by seat
 
+    def _share_devices(self):
+        """Each pool stands for a model. It may have replicas on both devices, and one that has none."""
+        random = self.random
+        names = ["gpu0", "gpu0", *random.choices(("gpu0", "gpu0", "gpu1", ""), k=random.randint(0, 3))]
+        urls = [f"http://{letter}" for letter in "abcde"[: len(names)]]
+        self.replicas = {
+            url: Replica(url, random.choice((1, 2, 3)), device=name)
+            for url, name in zip(urls, names, strict=True)
+        }
+        kinds = random.choice((["vllm"], ["vllm"], ["sglang"], ["vllm", "sglang"]))
+        self.engines = {u: devices.Engine(self, r, random.choice(kinds)) for u, r in self.replicas.items()}
+        self._members = {"main": urls[:1], "side": urls[1:2]}
+        for url in urls[2:]:
+            for name in random.sample(("main", "side", "third"), random.choice((1, 1, 2))):
+                self._members.setdefault(name, []).append(url)
+        self.fallback = self.fallback and "http://f"
+
     def run(self):
         """Raises Violation, or whatever a state machine raises."""
         random, timeline = self.random, self.timeline
@@ -86,6 +107,8 @@ class World:
         # Each run has only a few kinds of fault, so that they meet each other often.
         kinds = self._kinds_of_fault()
         kinds += [faults.resize_replica for replica in self.replicas.values() if replica.is_learned]
+        if self.engines:
+            kinds += random.sample(devices.FAULTS, random.randint(1, 4))
         if self.usage_store:
             kinds += random.sample(store.FAULTS, random.randint(0, 2))
         count = 0 if random.random() < (0.15 if self.usage_store else 0.05) else random.randint(2, 8)
@@ -137,7 +160,11 @@ class World:
         listed = {u: None if r.is_learned else r.capacity for u, r in self.replicas.items() if r.is_listed}
         return {
             name: _pool(
-                tuple((u, listed[u], self.replicas[u].role) for u in urls if u in listed),
+                tuple(
+                    (r.url, listed[r.url], r.role, r.device)
+                    for r in map(self.replicas.get, urls)
+                    if r.url in listed
+                ),
                 self._placement,
                 self._max_waiting,
                 self.fallback,
@@ -187,20 +214,41 @@ class World:
     def _hurry(self):
         """A backlog of long requests would only add idle ticks."""
         for worker in self.workers:
+            worker.stalls_before_sending_s = 0.0
             for request in worker.requests:
                 request.takes_s = min(request.takes_s, 0.3)
 
     def _audit(self):
         """With the faults over, all is served, each replica fills to its capacity, and all is freed."""
-        checker, all_capacities = self.checker, self.capacities()
-        capacities = {url: n for url, n in all_capacities.items() if self.replicas[url].role != "prefill"}
+        checker = self.checker
         self._until("not served", self._unserved, [])
         self._until(
             "out of touch", lambda: [str(w) for w, c in checker.watches.items() if not c.is_in_touch()], []
         )
         self.timeline.note("the audit begins")
         checker.expects_no_faults = True
-        worker = self.random.choice(self.workers)
+        (self._audit_devices if self.engines else self._audit_slots)(self.random.choice(self.workers))
+
+    def _audit_devices(self, worker):
+        """Each replica can still get its turn, and one at most is left awake on each device."""
+        sharing = [each for each in self.engines.values() if each.replica.device]
+
+        def crowded(engines, is_awake):
+            awake = [each for each in engines if is_awake(each)]
+            return [str(each) for each in awake if any(other in awake for other in each.neighbours)]
+
+        telling = [each for each in sharing if each.kind == "vllm"]  # Others are found out by the next swap.
+        self._until("two stay awake", lambda: crowded(telling, lambda each: each.serves), [])
+        for url, pool in {url: name for name, urls in self._members.items() for url in urls}.items():
+            worker.submit(Request(Acquire(pool=pool, replica=url), 0.01))
+        self._until("not served", self._unserved, [])
+        self._until("two stay awake", lambda: crowded(sharing, lambda each: each.holds_memory), [])
+        self._until("lost slot", self._counts, {})
+        self._audit_usage()
+
+    def _audit_slots(self, worker):
+        checker, all_capacities = self.checker, self.capacities()
+        capacities = {url: n for url, n in all_capacities.items() if self.replicas[url].role != "prefill"}
         for url in capacities:  # an ejected replica needs its trial
             worker.submit(Request(Acquire(pool="main", replica=url), 0.01))
         self._until("not served", self._unserved, [])
@@ -308,13 +356,17 @@ class ElectedWorld(World):
         return own + random.sample(faults.FAULTS, random.randint(0, 2))
 
 
+def has_devices(seed):
+    return seed % 5 == 3 or seed % 10 == 5
+
+
 def world_of(seed):
     return ElectedWorld(seed) if seed % 4 == 3 else World(seed)
 
 
 @functools.cache
 def _pool(entries, placement, max_waiting, fallback):
-    replicas = [{"url": url, "capacity": capacity, "role": role} for url, capacity, role in entries]
+    replicas = [dict(zip(("url", "capacity", "role", "device"), each, strict=True)) for each in entries]
     return PoolConfig(
         replicas=replicas, placement=placement, max_waiting=max_waiting, fallback=fallback, health=HEALTH
     )

@@ -82,11 +82,10 @@ def test_a_configured_capacity_is_for_all_models_together():
 
 
 def test_a_model_that_would_be_evicted_first_ends_its_answers_and_starts_no_more():
-    stage, peer = routers({A: "bc"}, most_loaded=2)
+    _, peer = routers({A: "bc"}, most_loaded=2)
 
     for lease, model in enumerate("bcabc"):
-        peer.asks(lease, model=model)
-        stage.wait(5)
+        peer.asks(lease, model=model, priority=int(model == "a"))
 
     assert peer.grants().keys() == {0, 1, 4}
     peer.releases(0)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ROUTERS = ("capq", "round-robin", "least-loaded", "sglang", "dynamo", "lmetric", "llm-d", "floor")
 SYNTHETIC_CHATS_PER_S = 12.0
+SYNTHETIC_CHATS_PER_MODEL_S = 1 / 12
 USUAL_GAPS_MS = 50, 10_000  # With such gaps between requests, no other unit than milliseconds is likely.
 
 
@@ -46,7 +47,10 @@ _COST_S = _Number(1e-15, 1e3)
     help="Find the fewest replicas that keep this share of requests on target.",
 )
 @_option(
-    "--first-token", type=_SECONDS, default=2.0, metavar="SECONDS", help="The target for the first token."
+    "--first-token",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help="The target for the first token. Default: 2, or 10 with --devices.",
 )
 @_option("--next-token", type=_SECONDS, default=0.1, metavar="SECONDS", help="The target for each later one.")
 @_option("--rate", type=_Number(0.001, 1e6), default=1.0, help="Requests arrive this many times as fast.")
@@ -69,17 +73,20 @@ _COST_S = _Number(1e-15, 1e3)
     multiple=True,
     metavar="KEY=VALUE",
     help="Of the engine model: kv_tokens, host_tokens, max_seqs, step_tokens, step_s, prefill_s, attention_s,"
-    " kv_read_s, load_s.",
+    " kv_read_s, load_s, wake_s, sleep_s.",
 )
 @_option("--stock", is_flag=True, help="capq is told no capacity, and `usage` has no cached tokens.")
 @_option("--router", "routers", type=click.Choice(ROUTERS), multiple=True, help="Default: all.")
 @_option("--splits", is_flag=True, help="Compare mixed replicas with separate ones for prefill and decode.")
+@_option("--devices", is_flag=True, help="Find how few GPUs many models need, if they take turns.")
+@_option("--models", type=click.IntRange(2, 500), default=24, help="With --devices and no trace.")
+@_option("--per-gpu", type=click.IntRange(1, 500), default=8, help="The sleepers that a GPU's host holds.")
 @_option("--json", "as_json", is_flag=True, help="Print JSON.")
 def simulate(
     trace: Path | None,
     replicas: int,
     size_for: float | None,
-    first_token: float,
+    first_token: float | None,
     next_token: float,
     rate: float,
     requests: int | None,
@@ -91,6 +98,9 @@ def simulate(
     stock: bool,
     routers: tuple[str, ...],
     splits: bool,
+    devices: bool,
+    models: int,
+    per_gpu: int,
     as_json: bool,
 ) -> None:
     """Replay a trace through capq's broker and other routers' rules.
@@ -106,18 +116,27 @@ def simulate(
     from capq.sim.contest import FLOOR, contest
     from capq.sim.score import LatencyTarget
     from capq.sim.sizing import fewest_replicas
-    from capq.sim.synthetic import chats
+    from capq.sim.synthetic import bursts, chats
     from capq.sim.workload import first_requests
 
     if splits and (routers or size_for):
         raise click.UsageError("--splits runs only capq on one fleet, so it takes no --router or --size-for.")
+    if devices and (routers or splits):
+        raise click.UsageError("--devices has rules of its own, so it takes no --router or --splits.")
+    first_token = first_token or (10.0 if devices else 2.0)
     hardware, target = _hardware(settings, is_stock=stock), LatencyTarget(first_token, next_token)
     if trace:
         workload, block_tokens = _replay_of(trace, rate, users, turns, block_tokens, time_unit)
         hardware = dataclasses.replace(hardware, block_tokens=block_tokens)
+    elif devices:
+        workload = bursts(models, per_second=SYNTHETIC_CHATS_PER_MODEL_S * models * rate)
     else:
         workload = chats(800, per_second=SYNTHETIC_CHATS_PER_S * rate)
     workload = first_requests(workload, requests)
+    if devices:
+        source = "" if trace else "synthetic "
+        _size_gpus(workload, hardware, per_gpu, target, (size_for or 90) / 100, source, as_json=as_json)
+        return
     if splits:
         _compare_splits(workload, [hardware] * replicas, target, as_json=as_json)
         return
@@ -176,6 +195,38 @@ def _compare_splits(
     console.print(
         "The longest gap is the longest pause between two tokens of one answer.", split_table(scores)
     )
+
+
+def _size_gpus(
+    workload: Workload,
+    hardware: Hardware,
+    per_gpu: int,
+    target: LatencyTarget,
+    share: float,
+    source: str,
+    *,
+    as_json: bool,
+) -> None:
+    from rich.console import Console
+
+    from capq.sim import report
+    from capq.sim.swapping import fewest_gpus, models_of
+
+    models = models_of(workload)
+    if len(models) < 2 or "" in models:
+        raise click.UsageError("--devices needs a trace of several models, with a `model` in each row.")
+    with Console(stderr=True).status("Trying fleets of several sizes"):
+        gpus, scores, sizings = fewest_gpus(workload, hardware, per_gpu, target, share)
+    if as_json:
+        figures = {name: {**s.figures(), "gpus_needed": sizings[name].replicas} for name, s in scores.items()}
+        click.echo(json.dumps(figures, indent=2))
+        return
+    console = Console(highlight=False)
+    console.print(f"{sum(map(len, workload)):,} {source}requests for {len(models)} models, on modelled GPUs.")
+    console.print(f"Each GPU has up to {per_gpu} of them, and a wake takes {hardware.wake_s:g} s.")
+    console.print(f"On target: the first token in {target.first_token_s:g} s.", "", sep="\n")
+    console.print(report.sizing_plot(sizings, share, "GPUs"))
+    console.print(f"\nOn {gpus} GPUs, beside a GPU for each model:", report.score_table(scores))
 
 
 def _hardware(settings: tuple[str, ...], *, is_stock: bool) -> Hardware:

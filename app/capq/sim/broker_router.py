@@ -48,7 +48,7 @@ class BrokerRouter(Router):
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         prompt, tenant = _prompt(request, self._block_tokens), TenantInfo(name=request.turn.tenant)
-        acquire = build_acquire(PoolRoute(POOL), tenant, request.turn.model or MODEL, "", prompt)
+        acquire = build_acquire(PoolRoute(POOL), tenant, self._model_of(request), "", prompt)
         acquire.lease = 2 * request.number  # The next number names the lease of its prefill.
         acquire.patience_s = self._patience_s
         acquire.max_wait_s, acquire.has_next_target = self._max_wait_s, self._max_wait_s > 0
@@ -86,6 +86,9 @@ class BrokerRouter(Router):
             self._read_at = now + READ_EVERY_S
             for url in self._to_read():
                 self.driver.core.load_read(url, _load(self.engines[self._numbers[url]]), now)
+
+    def _model_of(self, request: SimulatedRequest) -> str:
+        return MODEL
 
     def _to_read(self) -> Iterable[str]:
         return self._numbers

@@ -61,8 +61,8 @@ def first_token_plot(scores: Mapping[str, Score]) -> Table:
     return plot
 
 
-def sizing_plot(sizings: Mapping[str, Sizing], share: float) -> Table:
-    plot = _plot(f"Replicas needed for {share * 100:g}% of requests on target")
+def sizing_plot(sizings: Mapping[str, Sizing], share: float, what: str = "Replicas") -> Table:
+    plot = _plot(f"{what} needed for {share * 100:g}% of requests on target")
     most = max(sizing.replicas or 0 for sizing in sizings.values())
     for name, sizing in sizings.items():
         if replicas := sizing.replicas:

@@ -17,12 +17,12 @@ class Sizing:
     tried: dict[int, Score]
 
 
-def fewest_replicas(run: Callable[[int], Score], share: float, guess: int) -> Sizing:
+def fewest_replicas(run: Callable[[int], Score], share: float, guess: int, least: int = 1) -> Sizing:
     """Searches by doubling a guess and then bisecting. It assumes that more replicas are never worse."""
-    too_few, enough = 0, guess
+    too_few, enough = least - 1, guess
     tried = {guess: run(guess)}
     while tried[enough].on_target < share:
-        is_flat = too_few and tried[enough].mean_finish_s > PLATEAU * tried[too_few].mean_finish_s
+        is_flat = too_few in tried and tried[enough].mean_finish_s > PLATEAU * tried[too_few].mean_finish_s
         if is_flat or enough >= MAX_REPLICAS:
             return Sizing(None, tried)
         too_few, enough = enough, min(2 * enough, MAX_REPLICAS)

@@ -8,6 +8,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 
 from capq.broker.core import Action, ActionKind, SleepState
@@ -16,7 +17,9 @@ from capq.engines.engine import EngineFacts, model_card
 from capq.sim.broker_router import BrokerRouter
 from capq.sim.hardware import Hardware
 from capq.sim.replay import Replay, Router
+from capq.sim.routers import LeastLoaded
 from capq.sim.score import LatencyTarget, Score, SimulatedRequest, score
+from capq.sim.sizing import Sizing, fewest_replicas
 from capq.sim.workload import Workload
 
 
@@ -33,10 +36,7 @@ def models_of(workload: Workload) -> list[str]:
 
 
 def layout(models: Sequence[str], gpus: int, per_gpu: int) -> list[Sleeper]:
-    """Deals replicas to the GPUs until each has `per_gpu`, or more if some model would have none.
-
-    Each gets popular models and rare ones, and the popular ones get further replicas first.
-    """
+    """Deals replicas to the GPUs until each has about `per_gpu`. Popular models get further ones first."""
     copies = min(gpus, math.ceil(gpus * per_gpu / len(models)))
     sleepers = [
         Sleeper(model, (rank + copy * gpus // copies) % gpus)
@@ -54,7 +54,6 @@ class SwappingBroker(BrokerRouter):
         self._awake: dict[str, None] = {}
         self._under_way: list[tuple[float, int, Action, float]] = []
         self._order = itertools.count()
-        self.wakes = 0
         super().__init__(fleet)
 
     def wake(self, now: float) -> None:
@@ -66,7 +65,6 @@ class SwappingBroker(BrokerRouter):
     def _finish(self, action: Action) -> SleepState:
         if action.kind is ActionKind.WAKE:
             self._awake[action.url] = None
-            self.wakes += 1
         return SleepState.AWAKE if action.url in self._awake else SleepState.ASLEEP
 
     def _place(self) -> None:
@@ -83,6 +81,9 @@ class SwappingBroker(BrokerRouter):
             heapq.heappush(self._under_way, (self.driver.now + took_s, next(self._order), action, took_s))
         if self._under_way:
             self.wake_at = min(self.wake_at, self._under_way[0][0])
+
+    def _model_of(self, request: SimulatedRequest) -> str:
+        return request.turn.model
 
     def _to_read(self) -> Iterable[str]:
         return self._awake
@@ -113,7 +114,6 @@ class InArrivalOrder(Router):
 
     def __init__(self, fleet: Sequence[Hardware], sleepers: Sequence[Sleeper]) -> None:
         super().__init__(fleet)
-        self.wakes = 0
         self._fleet = fleet
         self._gpus = {each.gpu: _Gpu() for each in sleepers}
         self._gpu_of = [self._gpus[each.gpu] for each in sleepers]
@@ -170,7 +170,6 @@ class InArrivalOrder(Router):
 
     def _swap(self, gpu: _Gpu, now: float) -> None:
         gpu.ready_at = now + self._fleet[gpu.next].wake_s
-        self.wakes += 1
         if gpu.awake >= 0:
             self.engines[gpu.awake].sleep()
             gpu.ready_at += self._fleet[gpu.awake].sleep_s
@@ -190,10 +189,45 @@ SWAPPERS: dict[str, type[SwappingBroker | InArrivalOrder]] = {
 }
 
 
+OWN_GPUS = "gpu-each"
+
+
 def share_gpus(
-    rule: str, workload: Workload, hardware: Hardware, gpus: int, per_gpu: int, target: LatencyTarget
+    rule: str, workload: Workload, hardware: Hardware, per_gpu: int, target: LatencyTarget, gpus: int
 ) -> Score:
     """Replays a workload of many models on so many GPUs, and scores it."""
     sleepers = layout(models_of(workload), gpus, per_gpu)
     fleet = [hardware] * len(sleepers)
     return score(Replay(SWAPPERS[rule](fleet, sleepers), fleet).run(workload), target)
+
+
+def own_gpus(workload: Workload, hardware: Hardware, target: LatencyTarget) -> Score:
+    """Scores a fleet in which each model has one GPU to itself, and never sleeps."""
+    requests: list[SimulatedRequest] = []
+    for model in models_of(workload):
+        own = [user for user in workload if user[0].model == model]
+        requests += Replay(LeastLoaded([hardware]), [hardware]).run(own)
+    return score(requests, target)
+
+
+class GpuSizing(NamedTuple):
+    gpus: int  # The size at which `scores` are: the fewest that capq needs, or the most that were tried.
+    scores: dict[str, Score]
+    sizings: dict[str, Sizing]
+
+
+def fewest_gpus(
+    workload: Workload, hardware: Hardware, per_gpu: int, target: LatencyTarget, share: float
+) -> GpuSizing:
+    """Finds the fewest GPUs on which each rule keeps a share of the requests on target."""
+    models = len(models_of(workload))
+    least, sizings = math.ceil(models / per_gpu), {}
+    runs = {rule: cache(partial(share_gpus, rule, workload, hardware, per_gpu, target)) for rule in SWAPPERS}
+    for rule, run in runs.items():
+        sizings[rule] = fewest_replicas(run, share, guess=max(least, models // 4), least=least)
+    gpus = sizings["capq"].replicas or max(sizings["capq"].tried)
+    scores = {rule: run(gpus) for rule, run in runs.items()} | {
+        OWN_GPUS: own_gpus(workload, hardware, target)
+    }
+    needed = models if scores[OWN_GPUS].on_target >= share else None
+    return GpuSizing(gpus, scores, sizings | {OWN_GPUS: Sizing(needed, {models: scores[OWN_GPUS]})})

@@ -46,11 +46,12 @@ def chats(
 def bursts(
     models: int = 24,
     *,
-    seconds: float = 3600.0,
-    per_second: float = 1.0,
+    seconds: float = 1800.0,
+    per_second: float = 2.0,
     skew: float = 1.2,
     burst_chats: float = 8.0,
     burst_s: float = 20.0,
+    answer_tokens: int = 250,
     seed: int = 0,
 ) -> Workload:
     """Generates chats for models of long-tailed popularity. Each model's chats start in bursts.
@@ -66,7 +67,9 @@ def bursts(
             size = 1 + int(rng.expovariate(1 / (burst_chats - 0.5)))
             starts += [at + burst_s * rng.random() for _ in range(size)]
             at += rng.expovariate(bursts_per_s)
-        users = chats(len(starts), opening_tokens=1500, turns=2.0, seed=rng.getrandbits(32))
+        users = chats(
+            len(starts), opening_tokens=1500, answer_tokens=answer_tokens, turns=2.0, seed=rng.getrandbits(32)
+        )
         for start_s, user in zip(starts, users, strict=True):
             turns = [
                 replace(each, blocks=chain(each.blocks, number), model=f"model-{number}") for each in user

@@ -10,6 +10,7 @@ import operator
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -52,6 +53,7 @@ class RequestRow(msgspec.Struct):
     input_length: _Tokens
     output_length: _Tokens
     hash_ids: list[int] = []  # Without them, the prompt shares nothing with another.
+    model: str = ""
 
 
 class SessionTurn(msgspec.Struct):
@@ -161,9 +163,8 @@ def open_loop(requests: list[RequestRow], rate: float = 1.0, block_tokens: int =
     workload = []
     for row in requests:
         delay_s = (row.timestamp - requests[0].timestamp) / 1000 / rate
-        workload.append(
-            [_turn(delay_s, chain(row.hash_ids), block_tokens, row.input_length, row.output_length)]
-        )
+        turn = _turn(delay_s, chain(row.hash_ids), block_tokens, row.input_length, row.output_length)
+        workload.append([replace(turn, model=row.model) if row.model else turn])
     return workload
 
 

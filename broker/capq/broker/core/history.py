@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 
 from capq.broker.core.ledger import LeaseRecord, SessionRecord, without_hashes
 from capq.broker.core.targets import Targets
+from capq.broker.core.tenants.accounts import served_model
 from capq.protocol.messages import MAX_NAME_LENGTH, Acquire, Rejection, Release
 
 RECENT_LEASES: Final = 10_000
@@ -20,6 +21,7 @@ class FinishedLease(NamedTuple):
     acquire: Acquire
     release: Release
     arrived_at: float
+    model: str  # As its pool lists it.
 
 
 class EndedLeases:
@@ -38,7 +40,8 @@ class EndedLeases:
             if acquire.target:
                 self.targets.count(lease)
             if self._records_trace and lease.plan and lease.replica and lease.release:
-                self.finished.append(FinishedLease(acquire, lease.release, lease.arrived_at))
+                model = served_model(acquire, lease.pool)
+                self.finished.append(FinishedLease(acquire, lease.release, lease.arrived_at, model))
         if len(acquire.block_hashes) > KEPT_HASH_BYTES:
             lease.acquire = without_hashes(acquire)
             if lease.plan:

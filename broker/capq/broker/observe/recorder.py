@@ -1,4 +1,4 @@
-"""Records a trace for `capq simulate`, in the Mooncake format: times, lengths and hashes, never text."""
+"""Records a trace for `capq simulate`, in the Mooncake format: models, times, lengths and hashes only."""
 
 from __future__ import annotations
 
@@ -52,6 +52,7 @@ async def recording(path: Path) -> AsyncIterator[Callable[[FinishedLease], None]
             "input_length": max(1, size // BYTES_PER_TOKEN),
             "output_length": max(1, lease.release.output_tokens),
             "hash_ids": ids,
+            "model": lease.model,
         }
         spool.write(msgspec.json.encode(row) + b"\n")
 

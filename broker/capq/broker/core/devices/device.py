@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Collection
 from typing import Final
 
@@ -12,10 +13,8 @@ from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.estimates import prefill_work
 
 LEARNING: Final = 0.3
-# These are parts of the time that a model takes to come back, with its cache.
-FIRST_PAUSE_PART: Final = 0.35
-SHORT_PAUSE_PART: Final = 0.4
-LEAST_PAUSE_PART: Final = 0.05
+PAUSES_KEPT: Final = 5  # Requests that come at random seldom leave so many short pauses in a row.
+SHORT_PAUSE: Final = 0.5  # As a part of the time that a model takes to come back, with its cache.
 POPULARITY_S: Final = 900.0  # Over so long, bursts even out.
 
 
@@ -50,7 +49,7 @@ class Resident:
         self.weight = 1.0
         self._rate = self._popularity = 0.0
         self._idle_since = -math.inf
-        self._pause_part = FIRST_PAUSE_PART  # How long it usually stays idle, as a part of `_return_s`.
+        self._pauses_s: deque[float] = deque(maxlen=PAUSES_KEPT)
 
     @property
     def swap_s(self) -> float:
@@ -60,10 +59,6 @@ class Resident:
     def memory_s(self) -> float:
         """For how long a request shows that more may follow: the time that it takes to leave and return."""
         return 2 * self.swap_s + self.replica.run_s
-
-    @property
-    def _return_s(self) -> float:
-        return self.swap_s + self.cache.seconds
 
     def works(self) -> Collection[Work]:
         return self.replica.leases.values()
@@ -78,9 +73,11 @@ class Resident:
 
     def is_busy(self, now: float) -> bool:
         """Says whether it has requests, or is in one of its usual pauses, if those are too short to use."""
-        is_short = self._pause_part < SHORT_PAUSE_PART
-        pause_s = max(self._pause_part, LEAST_PAUSE_PART) * self._return_s
-        return bool(self.works()) or (is_short and now - self._idle_since < 2 * pause_s)
+        if self.works():
+            return True
+        longest_s, return_s = max(self._pauses_s, default=0.0), self.swap_s + self.cache.seconds
+        is_regular = len(self._pauses_s) > 1 and longest_s < SHORT_PAUSE * return_s
+        return is_regular and now - self._idle_since < 1.5 * longest_s + return_s / 20
 
     def ended(self, now: float) -> None:
         if not self.works():
@@ -94,9 +91,11 @@ class Resident:
         return max(self.replica.run_s * (1 + math.log(len(works)) / 2), oldest_s / 2)
 
     def granted(self, lease: LeaseRecord, now: float) -> None:
-        if len(self.works()) == 1 and (idle_s := lease.arrived_at - self._idle_since) < math.inf:
-            part = min(1.0, max(0.0, idle_s) / max(self._return_s, 1e-3))
-            self._pause_part += LEARNING * (part - self._pause_part)
+        if len(self.works()) == 1 and (idle_s := lease.arrived_at - self._idle_since) >= 0:
+            if idle_s > self.memory_s:  # A new burst begins.
+                self._pauses_s.clear()
+            else:
+                self._pauses_s.append(idle_s)
         # Time does not count against its rate while its requests wait, since their clients then send no more.
         rate = self.rate(max(lease.arrived_at, self.granted_at))
         self._rate = rate + 1 / (self.memory_s + now - lease.arrived_at)

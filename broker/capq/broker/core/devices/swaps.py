@@ -1,8 +1,9 @@
 """When a swap pays, and which swap does the least harm.
 
-Harm is the square of a request's wait, so one long wait is worse than many short ones. An idle holder makes
-way at once. A busy one does when the waiters' harm outweighs what its own requests would come to while it is
-away, or when its turn is over. Every time here is a multiple of what the engines were measured to take.
+An idle holder makes way at once. A busy one first has its turn, which is longer the more requests it would
+miss while it is away: to serve a request that comes meanwhile costs far less than to bring the model back for
+it. Among swaps, harm decides. That is the square of each request's wait, so one long wait is worse than many
+short ones. Every time here is a multiple of what the engines were measured to take.
 
 The weights come from `python -m benchmarks.routing.devices`, on other seeds and sizes than it reports.
 """
@@ -17,15 +18,13 @@ from capq.broker.core.devices.device import Resident
 from capq.broker.core.devices.wants import Want
 from capq.broker.core.fleet import rooms
 
-# A model that is busy keeps its device for so many round trips. Swapping then takes a ninth of the time.
-TURN_IN_ROUND_TRIPS: Final = 4.0
+# A turn is counted in round trips: away, and back. With the longest, swapping takes a ninth of the time.
+LONGEST_TURN: Final = 4.0
+MISSED_IN_SHORTEST_TURN: Final = 3.0  # A holder that would miss more requests gets more than one round trip.
 MOST_TURN_RATIO: Final = 4.0  # Tenants' weights stretch or shorten a turn by at most this.
-# A drain wastes the device, and a holder with few requests soon falls idle by itself. So it must pay clearly.
-DRAIN_WEIGHT: Final = 10.0
 # In the choice of a device. A model that is pushed out often finds another, and so is not away for long.
 RATE_WEIGHT: Final = 0.3
 POPULARITY_WEIGHT: Final = 0.1
-MOST_CROWD: Final = 4.0  # However many of a tenant's requests wait, they gain on others' by only so much.
 
 
 class Swap:
@@ -58,7 +57,8 @@ def plan_swap(
     is_spare = not (holder or resident.device.others_in_place())
     if peers and not _needs_another(want, coming, swap_s, now, is_spare=is_spare):
         return None
-    count = _crowd(want) / (1 + peers) ** 2  # The replicas that it has will serve their part.
+    # The later requests have waited less, and the replicas that it has will serve their part.
+    count = (1 + (want.count - 1) / 3) / (1 + peers) ** 2
     starts_at, harm, turn_s = now, 0.0, math.inf
     if holder and holder.replica.limit:
         holder_peers = _peers_of(holder)
@@ -68,11 +68,10 @@ def plan_swap(
         round_trip_s += holder.cache.seconds
         harm_by_rate = (round_trip_s / (1 + holder_peers)) ** 3 / 3
         rate = holder.rate(now)
-        turn_s = _turn_s(want, holder, backlog, round_trip_s, swap_s) * (1 + peers) / (1 + holder_peers)
+        turn_s = _turn_s(want, holder, backlog, round_trip_s, rate) * (1 + peers) / (1 + holder_peers)
+        turn_s = min(turn_s, want.patience_s / 2 - swap_s)  # It must end well before clients give up.
         if not has_begun and (backlog or holder.is_busy(now)):
-            pays_at = want.arrived_at + math.sqrt(DRAIN_WEIGHT * rate * harm_by_rate / count) - swap_s
-            starts_at = max(want.arrived_at, holder.awake_since) + turn_s
-            starts_at = starts_at if backlog else min(starts_at, pays_at)
+            starts_at = max(want.arrived_at, holder.awake_since) + max(turn_s, holder.swap_s)
         starts_at = _by_priority(want, holder, backlog, starts_at, now)
         if not has_begun:
             harm = (RATE_WEIGHT * rate + POPULARITY_WEIGHT * holder.popularity(now)) * harm_by_rate
@@ -83,7 +82,7 @@ def plan_swap(
 
 
 def in_order(wants: list[Want], now: float) -> list[Want]:
-    """Puts first the wants that have no replica, then higher priorities, and then the greater harm.
+    """Puts first the wants that have no replica, then higher priorities, and then the longer wait.
 
     A tenant's weight is divided among its wants, so one that floods many models gains no turns by that.
     """
@@ -96,15 +95,10 @@ def in_order(wants: list[Want], now: float) -> list[Want]:
         )
         since = max([want.arrived_at, *[each.granted_at for each in want.sleepers]])
         wait_s = now - since + min([each.swap_s for each in want.sleepers])
-        harm = want.weight * share * min(_crowd(want), MOST_CROWD) * wait_s**2
+        harm = want.weight * share * wait_s**2
         return bool(want.serving), -want.aged_priority(top, now), -harm
 
     return sorted([want for want in wants if want.sleepers], key=rank)
-
-
-def _crowd(want: Want) -> float:
-    """Counts a want's requests in units of its first. The later ones have waited less."""
-    return 1 + (want.count - 1) / 3
 
 
 def _needs_another(want: Want, coming: list[Resident], swap_s: float, now: float, *, is_spare: bool) -> bool:
@@ -129,17 +123,18 @@ def _peers_of(holder: Resident) -> int:
     return sum([not each.is_resting and rooms.has_loaded(each, model) for each in others])
 
 
-def _turn_s(want: Want, holder: Resident, backlog: Want | None, round_trip_s: float, swap_s: float) -> float:
-    """Gives the longest that a holder may keep a want waiting. That is well before its clients give up."""
+def _turn_s(want: Want, holder: Resident, backlog: Want | None, round_trip_s: float, rate: float) -> float:
+    """Gives the time for which a busy holder may keep a want waiting. One with a queue gets the most."""
+    trips = min(LONGEST_TURN, max(1.0, math.cbrt(rate * round_trip_s / MISSED_IN_SHORTEST_TURN)))
     ratio = (backlog.weight if backlog else holder.weight) / want.weight
     ratio = min(MOST_TURN_RATIO, max(1 / MOST_TURN_RATIO, ratio))
-    return min(TURN_IN_ROUND_TRIPS * round_trip_s * math.sqrt(ratio), want.patience_s / 2 - swap_s)
+    return (LONGEST_TURN if backlog else trips) * round_trip_s * math.sqrt(ratio)
 
 
 def _by_priority(want: Want, holder: Resident, backlog: Want | None, starts_at: float, now: float) -> float:
     """Lets a higher class go at once, and has a lower one wait until it has aged to the holder's."""
     priorities = [backlog.priority] if backlog else []
-    if holder.is_busy(now):
+    if holder.is_busy(now) or (holder.priority > want.priority and now - holder.granted_at < holder.memory_s):
         priorities.append(holder.priority)
     if not priorities:
         return starts_at

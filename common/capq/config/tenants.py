@@ -11,7 +11,7 @@ from capq.config.prices import Money
 from capq.config.sections import Section
 from capq.config.values import ApiKey, Count, KeyHash, ModelPattern, listed
 
-Priority = Literal["low", "normal", "high"]
+Priority = Literal["batch", "low", "normal", "high"]
 Rate = Annotated[int, Field(ge=1, le=10**15)]
 
 

@@ -9,9 +9,10 @@ from capq.admission import caches, paths
 from capq.admission.request import ClientRequest
 from capq.apis.errors import HttpError, malformed
 from capq.apis.http import Request
+from capq.apis.jobs import JOBS
 from capq.protocol.acquires import Prompt, build_acquire
 from capq.protocol.keys import key_of
-from capq.protocol.messages import PRIORITIES, UINT32_MAX, Acquire, PoolRoute, TenantInfo
+from capq.protocol.messages import BATCH_PRIORITY, PRIORITIES, UINT32_MAX, Acquire, PoolRoute, TenantInfo
 from capq.session.routes import RouteTable, Target
 
 # These name a conversation, the most specific first.
@@ -57,9 +58,19 @@ def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> A
         acquire.splits = may_split(routes, pool, request) and not acquire.pin
         if prompt.has_choices and not (pool.trust_clients and summary.unsafe_fields):
             acquire.exclude += _unable_to_give_choices(routes, pool)
+    if acquire.priority == BATCH_PRIORITY:
+        acquire.is_preemptible = not (acquire.splits or pool.provider) and _may_be_repeated(request, pool)
     if pool.named_replicas and (name := head.fields.get(b"x-capq-replica")):
         acquire.replica, acquire.exclude = _named_replica(routes, pool, name), ()
     return acquire
+
+
+def _may_be_repeated(request: ClientRequest, pool: PoolRoute) -> bool:
+    """Says whether stopping a request would leave nothing behind, with its client or on its replica."""
+    endpoint = request.endpoint
+    if request.streams or request.runs_in_background or not request.body.is_complete:
+        return False
+    return endpoint.is_route_under(pool.route_prefix) and endpoint.dialect is not JOBS
 
 
 def may_split(routes: RouteTable, pool: PoolRoute, request: ClientRequest) -> bool:

@@ -17,7 +17,7 @@ from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, whole_answer
 from capq.apis.parsing import BodyQuery, BodySummary, summarize
-from capq.protocol.messages import PRIORITIES
+from capq.protocol.messages import BATCH_PRIORITY
 from capq.session.routes import Target
 
 
@@ -61,7 +61,7 @@ class Intake:
                 )
             except KeysAwaited as awaited:
                 self._asked_for_keys_at = min(self._asked_for_keys_at, monotonic())
-                request.body.owner = PRIORITIES["low"], ""  # It may be a stranger's, so it is shed first.
+                request.body.owner = BATCH_PRIORITY, ""  # It may be a stranger's, so it is shed first.
                 return awaited.fetched
         request.body.owner = priority_of(head, request.tenant), request.tenant.name
         return None

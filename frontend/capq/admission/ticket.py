@@ -44,6 +44,9 @@ Suits = Callable[[ReplicaInfo], bool]
 class TicketListener(Protocol):
     def granted(self, lease: OwnLease) -> None: ...
 
+    def preempted(self) -> None:
+        """The broker asks for its slot back."""
+
     def refused(self, error: HttpError) -> None:
         """The request gets no further lease, or must give up the one that it has."""
 
@@ -176,6 +179,11 @@ class Ticket:
 
         self._task = self._admission.start_step(ask_again, self._listener.refused)
 
+    def queue_again(self) -> None:
+        """Asks anew after it was preempted. It keeps its age, and the same replica may get it."""
+        self.tried = self.tried[:-1]
+        self._ask(replace(self.acquire, is_retry=True))
+
     def take_lease(self) -> OwnLease:
         """Gives its lease to the caller, who must release it."""
         lease, self.lease = self.lease, None
@@ -260,6 +268,8 @@ class Ticket:
         if lease.aborted:
             cause = "the broker is away, and on_broker_loss is abort"
             return self._listener.refused(HttpError(503, "broker_lost", cause))
+        if lease.is_preempted:
+            return self._listener.preempted()
         if not self.is_known_route and self._reaches_control_route(lease):
             return self._listener.refused(paths.not_allowed(self.target.pool))
         self.queued_s += lease.granted_at - lease.asked_at

@@ -15,6 +15,7 @@ from capq.protocol.messages import (
     NO_REMARKS,
     NO_USAGE,
     Acquire,
+    BatchProgress,
     BrokerMessage,
     Pin,
     ProviderLimits,
@@ -80,9 +81,9 @@ class SessionDriver:
         self._flush_soon()
         self.session.ask_for_usage(query, then)
 
-    def tell_limits(self, limits: ProviderLimits) -> None:
+    def tell(self, news: ProviderLimits | BatchProgress) -> None:
         self._flush_soon()
-        self.session.tell_limits(limits)
+        self.session.tell(news)
 
     def pin(self, pin: Pin, then: Callable[[], None]) -> None:
         self._flush_soon()

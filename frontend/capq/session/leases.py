@@ -8,7 +8,7 @@ from capq.protocol.messages import Acquire, Refusal
 
 
 class OwnLease:
-    """One lease as its owner sees it. `listener` is called when it is granted, refused or aborted."""
+    """One lease as its owner sees it. `listener` is called when it is granted, refused, aborted or preempted."""
 
     def __init__(
         self,
@@ -30,6 +30,7 @@ class OwnLease:
         self.decoding = False
         self.refusal: Refusal | None = None
         self.aborted = False
+        self.is_preempted = False
         self.released = False
 
     def waited_s(self, now: float) -> float:

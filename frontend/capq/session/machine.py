@@ -29,6 +29,7 @@ from capq.protocol.messages import (
     PROTOCOL,
     Ack,
     Acquire,
+    BatchProgress,
     Beat,
     BrokerMessage,
     Checkpoint,
@@ -38,6 +39,7 @@ from capq.protocol.messages import (
     Hello,
     KeyShard,
     Pin,
+    Preemption,
     ProviderLimits,
     Refusal,
     Release,
@@ -207,9 +209,10 @@ class Session(SessionState):
         else:
             self.due.append(then)
 
-    def tell_limits(self, limits: ProviderLimits) -> None:
+    def tell(self, news: ProviderLimits | BatchProgress) -> None:
+        """Sends what is of no use later, and so is not kept for another stream."""
         if self.stream:
-            self.outbox.append(limits)
+            self.outbox.append(news)
 
     # What the driver calls.
 
@@ -331,6 +334,9 @@ class Session(SessionState):
                 self._acknowledged(message, now)
             case Refusal() if lease := self.stop_waiting(message.lease):
                 lease.refusal = message
+                self.changed.append(lease)
+            case Preemption() if lease := self.running.get(message.lease):
+                lease.is_preempted = True
                 self.changed.append(lease)
             case ReplicaInfo():
                 self.routes.set_replica(message)

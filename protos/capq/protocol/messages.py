@@ -18,7 +18,8 @@ END_BYTES: Final = 4
 MAX_BLOCKS: Final = 1024
 UINT32_MAX: Final = (1 << 32) - 1
 MAX_NAME_LENGTH: Final = 1024  # of a model, a tenant or a lease
-PRIORITIES: Final = {"low": -1, "normal": 0, "high": 1}
+BATCH_PRIORITY: Final = -2  # It uses only what others leave, and never ages upwards.
+PRIORITIES: Final = {"batch": BATCH_PRIORITY, "low": -1, "normal": 0, "high": 1}
 RESUMING_PRIORITY: Final = 1000  # It is so far above the rest that no waiter ages up to it.
 CLIENT_LEFT: Final = 499  # Only the records show this status.
 PREFILL: Final = "prefill"
@@ -102,6 +103,7 @@ class Acquire(Message):
     stays: bool = False
     key: str = ""
     body_bytes: Uint32 = 0
+    is_preemptible: bool = False
 
 
 class Running(Message):
@@ -266,6 +268,15 @@ class Pin(Message):
     tenant: str = ""
 
 
+class BatchProgress(Message):
+    id: str = ""
+    tenant: str = ""
+    status: str = ""
+    total: Uint32 = 0
+    completed: Uint32 = 0
+    failed: Uint32 = 0
+
+
 class SharesHeld(Message):
     version: int = 0
 
@@ -291,6 +302,10 @@ class Grant(Message):
     is_doubted: bool = False
     prefill_replica: str = ""
     prefill_rank: Uint32 = 0
+
+
+class Preemption(Message):
+    lease: int = 0
 
 
 class Refusal(Message):
@@ -445,7 +460,18 @@ FrontendMessage = (
     | ProviderLimits
     | Checkpoint
     | UsageQuestion
+    | BatchProgress
 )
 BrokerMessage = (
-    Ack | Grant | Refusal | ReplicaInfo | Routes | Shares | KeyShard | Checkpoint | Spending | UsageAnswer
+    Ack
+    | Grant
+    | Refusal
+    | ReplicaInfo
+    | Routes
+    | Shares
+    | KeyShard
+    | Checkpoint
+    | Spending
+    | UsageAnswer
+    | Preemption
 )

@@ -214,6 +214,7 @@ class FrontendMessage(google.protobuf.message.Message):
     PROVIDER_LIMITS_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     USAGE_QUESTION_FIELD_NUMBER: builtins.int
+    BATCH_PROGRESS_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -244,6 +245,8 @@ class FrontendMessage(google.protobuf.message.Message):
     def checkpoint(self) -> global___Checkpoint: ...
     @property
     def usage_question(self) -> global___UsageQuestion: ...
+    @property
+    def batch_progress(self) -> global___BatchProgress: ...
     def __init__(
         self,
         *,
@@ -262,10 +265,11 @@ class FrontendMessage(google.protobuf.message.Message):
         provider_limits: global___ProviderLimits | None = ...,
         checkpoint: global___Checkpoint | None = ...,
         usage_question: global___UsageQuestion | None = ...,
+        batch_progress: global___BatchProgress | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "checkpoint", b"checkpoint", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_question", b"usage_question", "usage_report", b"usage_report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "beat", b"beat", "checkpoint", b"checkpoint", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_question", b"usage_question", "usage_report", b"usage_report"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report", "rejection", "provider_limits", "checkpoint", "usage_question"] | None: ...
+    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "batch_progress", b"batch_progress", "beat", b"beat", "checkpoint", b"checkpoint", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_question", b"usage_question", "usage_report", b"usage_report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "batch_progress", b"batch_progress", "beat", b"beat", "checkpoint", b"checkpoint", "first_token", b"first_token", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "pin", b"pin", "provider_limits", b"provider_limits", "recall", b"recall", "rejection", b"rejection", "release", b"release", "running", b"running", "shares_held", b"shares_held", "usage_question", b"usage_question", "usage_report", b"usage_report"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "beat", "acquire", "first_token", "release", "running", "recall", "pin", "shares_held", "goodbye", "usage_report", "rejection", "provider_limits", "checkpoint", "usage_question", "batch_progress"] | None: ...
 
 global___FrontendMessage = FrontendMessage
 
@@ -285,6 +289,7 @@ class BrokerMessage(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     SPENDING_FIELD_NUMBER: builtins.int
     USAGE_ANSWER_FIELD_NUMBER: builtins.int
+    PREEMPTION_FIELD_NUMBER: builtins.int
     @property
     def ack(self) -> global___Ack: ...
     @property
@@ -305,6 +310,8 @@ class BrokerMessage(google.protobuf.message.Message):
     def spending(self) -> global___Spending: ...
     @property
     def usage_answer(self) -> global___UsageAnswer: ...
+    @property
+    def preemption(self) -> global___Preemption: ...
     def __init__(
         self,
         *,
@@ -318,10 +325,11 @@ class BrokerMessage(google.protobuf.message.Message):
         checkpoint: global___Checkpoint | None = ...,
         spending: global___Spending | None = ...,
         usage_answer: global___UsageAnswer | None = ...,
+        preemption: global___Preemption | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ack", b"ack", "checkpoint", b"checkpoint", "grant", b"grant", "key_shard", b"key_shard", "kind", b"kind", "refusal", b"refusal", "replica_info", b"replica_info", "routes", b"routes", "shares", b"shares", "spending", b"spending", "usage_answer", b"usage_answer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ack", b"ack", "checkpoint", b"checkpoint", "grant", b"grant", "key_shard", b"key_shard", "kind", b"kind", "refusal", b"refusal", "replica_info", b"replica_info", "routes", b"routes", "shares", b"shares", "spending", b"spending", "usage_answer", b"usage_answer"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["ack", "grant", "refusal", "replica_info", "routes", "shares", "key_shard", "checkpoint", "spending", "usage_answer"] | None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "checkpoint", b"checkpoint", "grant", b"grant", "key_shard", b"key_shard", "kind", b"kind", "preemption", b"preemption", "refusal", b"refusal", "replica_info", b"replica_info", "routes", b"routes", "shares", b"shares", "spending", b"spending", "usage_answer", b"usage_answer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "checkpoint", b"checkpoint", "grant", b"grant", "key_shard", b"key_shard", "kind", b"kind", "preemption", b"preemption", "refusal", b"refusal", "replica_info", b"replica_info", "routes", b"routes", "shares", b"shares", "spending", b"spending", "usage_answer", b"usage_answer"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["ack", "grant", "refusal", "replica_info", "routes", "shares", "key_shard", "checkpoint", "spending", "usage_answer", "preemption"] | None: ...
 
 global___BrokerMessage = BrokerMessage
 
@@ -408,8 +416,8 @@ class Hello(google.protobuf.message.Message):
     zone: builtins.str
     """Where the worker stands. Replicas there are preferred when that costs little."""
     protocol: builtins.int
-    """What the peer can do. capq 0.2.0 speaks 1; 2 adds `Acquire.to_fallback`, 3 adds targets and providers, and 4
-    the store. A peer that leaves it out speaks 1 in protobuf alone. The call fails with FAILED_PRECONDITION if the
+    """What the peer can do. capq 0.2.0 speaks 1; 2 adds `Acquire.to_fallback`, 3 adds targets and providers, 4 the
+    store, and 5 devices. A peer that leaves it out speaks 1 in protobuf alone. The call fails with FAILED_PRECONDITION if the
     number is above the broker's own, or if it is a frontend's and the broker's settings need a higher one.
     """
     is_compiled: builtins.bool
@@ -526,6 +534,7 @@ class Acquire(google.protobuf.message.Message):
     STAYS_FIELD_NUMBER: builtins.int
     KEY_FIELD_NUMBER: builtins.int
     BODY_BYTES_FIELD_NUMBER: builtins.int
+    IS_PREEMPTIBLE_FIELD_NUMBER: builtins.int
     lease: builtins.int
     """Names the lease within its session."""
     pool: builtins.str
@@ -588,6 +597,8 @@ class Acquire(google.protobuf.message.Message):
     """The id of the key that it came with, for the usage."""
     body_bytes: builtins.int
     """Of its JSON, for a budget. An engine may read fields that `prompt_bytes` leaves out, such as past reasoning."""
+    is_preemptible: builtins.bool
+    """It is of the class `batch`, and its owner can stop it and ask again. So it may be sent a Preemption."""
     @property
     def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Replicas that were tried already, or that this frontend cannot reach."""
@@ -634,10 +645,64 @@ class Acquire(google.protobuf.message.Message):
         stays: builtins.bool = ...,
         key: builtins.str = ...,
         body_bytes: builtins.int = ...,
+        is_preemptible: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "body_bytes", b"body_bytes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "has_next_target", b"has_next_target", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "key", b"key", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "max_wait_s", b"max_wait_s", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "stays", b"stays", "streaming", b"streaming", "target", b"target", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ends", b"block_ends", "block_hashes", b"block_hashes", "body_bytes", b"body_bytes", "conversation", b"conversation", "doubted", b"doubted", "exclude", b"exclude", "generates", b"generates", "has_next_target", b"has_next_target", "is_preemptible", b"is_preemptible", "is_prefill", b"is_prefill", "is_retry", b"is_retry", "key", b"key", "knows_pin", b"knows_pin", "lease", b"lease", "max_tokens", b"max_tokens", "max_wait_s", b"max_wait_s", "model", b"model", "patience_s", b"patience_s", "pin", b"pin", "pool", b"pool", "prefer", b"prefer", "priority", b"priority", "prompt_bytes", b"prompt_bytes", "replica", b"replica", "request_id", b"request_id", "runs_alone", b"runs_alone", "sequences", b"sequences", "splits", b"splits", "stays", b"stays", "streaming", b"streaming", "target", b"target", "tenant", b"tenant", "to_fallback", b"to_fallback", "tokenless", b"tokenless", "waited_s", b"waited_s", "waits_out_stall", b"waits_out_stall"]) -> None: ...
 
 global___Acquire = Acquire
+
+@typing.final
+class Preemption(google.protobuf.message.Message):
+    """Asks for a running lease back, since a request of a higher class needs its place. The slot stays taken until it
+    is released, which an owner whose answer has begun may put off.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: builtins.int
+    lease: builtins.int
+    def __init__(
+        self,
+        *,
+        lease: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease", b"lease"]) -> None: ...
+
+global___Preemption = Preemption
+
+@typing.final
+class BatchProgress(google.protobuf.message.Message):
+    """How far a batch has come. The worker that runs it says so about once a second, and only the status uses it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    tenant: builtins.str
+    status: builtins.str
+    """As in OpenAI's Batch API."""
+    total: builtins.int
+    """These count its lines."""
+    completed: builtins.int
+    failed: builtins.int
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        tenant: builtins.str = ...,
+        status: builtins.str = ...,
+        total: builtins.int = ...,
+        completed: builtins.int = ...,
+        failed: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["completed", b"completed", "failed", b"failed", "id", b"id", "status", b"status", "tenant", b"tenant", "total", b"total"]) -> None: ...
+
+global___BatchProgress = BatchProgress
 
 @typing.final
 class Preference(google.protobuf.message.Message):

@@ -195,6 +195,15 @@ class Series(TicketListener, LegListener):
             self._note_obstacle("no other replica took it")
         self._listener.fail(error)
 
+    def preempted(self) -> None:
+        """Gives its slot back and queues again, if it can be repeated. That is no retry, and costs nothing."""
+        if self.begun or not self._request.body.is_whole:
+            return
+        self._request.body.is_spare, self._remarks = False, Remarks(continues=True)
+        self._release(Outcome.UNSPECIFIED)
+        self._bill, self._granted_at, self.phase = Bill(), math.inf, SeriesPhase.WAITING
+        self.ticket.queue_again()
+
     # RENDERING.
 
     def _render(self, lease: OwnLease, replica: ReplicaClient, *, may_reuse: bool) -> None:
@@ -285,7 +294,7 @@ class Series(TicketListener, LegListener):
         if replica.is_provider:
             limits = limits_in(head.status, leg.fields, answer, time())
             limits.lease, pause_s = lease.acquire.lease, limits.retry_after_s
-            self._admission.driver.tell_limits(limits)
+            self._admission.driver.tell(limits)
             failure = failure_of_provider(limits) or failure
             own_error = error_of_provider(lease.replica, head.status, limits)
         if not failure and self._is_misunderstood(head.status, answer.error_message):

@@ -1,0 +1,1 @@
+"""OpenAI's files and batches, for fleets whose engines have no such API."""

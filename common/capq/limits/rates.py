@@ -56,10 +56,10 @@ class Rates:
         if self.tokens:
             self.tokens.take(tokens, now)
 
-    def refusal(self, lease: int, tokens: float, now: float) -> Refusal | None:
-        """Refuses a request of so many tokens, unless both buckets have room for it."""
-        for_request_s = self.requests.wait_s(1, now) if self.requests else 0.0
-        for_tokens_s = self.tokens.wait_s(tokens, now) if self.tokens else 0.0
+    def refusal(self, lease: int, tokens: float, now: float, kept: float = 0.0) -> Refusal | None:
+        """Refuses a request of so many tokens, unless both buckets have room for it beside a `kept` part."""
+        for_request_s = self.requests.wait_s(1 + kept * self.requests.size, now) if self.requests else 0.0
+        for_tokens_s = self.tokens.wait_s(tokens + kept * self.tokens.size, now) if self.tokens else 0.0
         bucket, unit = (
             (self.requests, "requests") if for_request_s > for_tokens_s else (self.tokens, "tokens")
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from capq.protocol.enums import RefusalReason
-from capq.protocol.messages import Acquire, PoolRoute, Refusal, Rejection, Release
+from capq.protocol.messages import BATCH_PRIORITY, Acquire, PoolRoute, Refusal, Rejection, Release
 from capq.session.leases import OwnLease
 from capq.session.limits import OwnLimits
 from capq.session.state import SessionState, declaration, needs_pin
@@ -43,6 +43,7 @@ class Alone:
                 acquire.to_fallback,
                 acquire.tenant,
                 acquire.is_retry,
+                acquire.priority == BATCH_PRIORITY,
             )
             pool = state.routes.pools.get(acquire.pool)
             if not pool or lane in full:
@@ -81,8 +82,8 @@ class Alone:
             elif not state.stream:
                 self._refuse(lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} has no fallback", now)
             return acquire.lease not in state.waiting
-        if needs_pin(acquire):
-            return False
+        if needs_pin(acquire) or (acquire.priority == BATCH_PRIORITY and not acquire.tokenless):
+            return False  # Only the broker knows where that answer is, or what others leave.
         if not acquire.tokenless and state.shares.by_replica is None:
             return False
         urls = self._candidates(acquire, pool)

@@ -8,7 +8,7 @@ from capq.protocol.messages import Acquire, Refusal
 
 
 class OwnLease:
-    """One lease as its owner sees it. `listener` is called when it is granted, refused, aborted or preempted."""
+    """One lease as its owner sees it. `listener` hears when it is granted, refused, aborted or preempted."""
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ Each of these uses only those below it:
     versions.py     which protocol they must speak
     arrivals.py     checks a request, and makes its lease; pins.py knows where stored answers are
     dispatcher.py   grants slots, and takes releases
+    preemption.py   keeps the class `batch` out of the others' way
     running.py      the leases that hold a slot, or run on a fallback server
     devices/        which model has each device, and the actions that swap them
     waiting.py      the leases that have none, and their refusals
@@ -33,10 +34,10 @@ from capq.broker.core.history import RECENT_LEASES, FinishedLease
 from capq.broker.core.ledger import Link
 from capq.broker.core.tenants.usage import MAX_SESSIONS_REMEMBERED, Reports, Spent, unstored_lines
 from capq.broker.core.versions import ROSTER_NEED, protocol_needed
-from capq.broker.core.views.fleet import (
+from capq.broker.core.views.fleet import FleetViews
+from capq.broker.core.views.shapes import (
     BudgetView,
     FleetView,
-    FleetViews,
     PoolView,
     ReplicaView,
     TargetView,

@@ -17,8 +17,9 @@ from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.states import FleetChanges
 from capq.broker.core.ledger import NO_RELEASE, LeaseRecord, OutgoingMessages, SessionRecord
 from capq.broker.core.placement import fitting
-from capq.broker.core.placement.plan import Hold, HoldReason, Place
+from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, Place
 from capq.broker.core.placement.policy import Placement
+from capq.broker.core.preemption import Preemptions, batch_leases_on
 from capq.broker.core.queue.queue import Queue
 from capq.broker.core.queue.round import Round
 from capq.broker.core.running import RunningLeases
@@ -52,12 +53,13 @@ class Dispatcher:
         self._waiting = waiting
         self._running = running
         self._turns = turns
+        self._preemptions = Preemptions(waiting, outgoing)
 
     def submit(
         self, lease: LeaseRecord, pool: Pool, needs: Needs, due: float, now: float, *, is_new: bool
     ) -> None:
         """Grants or queues a lease. Those that a Hello brings back all join the queue, in order."""
-        queue = self._waiting.queues.get(pool) or self._waiting.add_queue(pool)
+        queue = self._waiting.queue_for(lease, pool)
         is_kept_away = is_new and lease.acquire.max_wait_s > 0 and queue.overflow.keeps_away(lease, now)
         # The usual case needs no queue, since nobody is owed a slot first.
         if is_new and self.granting and not (is_kept_away or queue.waiting or self._waiting.due):
@@ -90,7 +92,7 @@ class Dispatcher:
         if not (waiter := queue.waiting.get(lease)) or acquire.stays:
             return
         if waiter.lane.group.awaits_turn() and waiter.lane.group.turn_at() == math.inf:
-            self._turns.plan(now)
+            self.plan_turns(now)
         replicas = waiter.lane.group.replicas if pool.settings.provider else {}
         pause_s = min([_opens_at(each, acquire) for each in replicas], default=now) - now
         waited_s, patience_s = lease.waited_s(now), acquire.patience_s or math.inf
@@ -136,6 +138,13 @@ class Dispatcher:
         for queue in self._waiting.take_due():
             self._serve(queue, now)
 
+    def plan_turns(self, now: float) -> None:
+        """Chooses who is next on each device. Batch work does not hold up a swap for a higher class."""
+        for holder in self._turns.plan(now):
+            works = holder.works()
+            leases = batch_leases_on(holder.replica)
+            self._preemptions.empty([each for each in leases if holder.replica.leases[each] in works], now)
+
     def release(self, session: SessionRecord, release: Release, now: float) -> None:
         if lease := session.leases.get(release.lease):
             if release.serial and not self._tenants.book.is_new(session.id, release.serial):
@@ -145,7 +154,7 @@ class Dispatcher:
             client_left = release.outcome is Outcome.UNSPECIFIED
             if lease.plan:
                 self._placement.released(lease.plan, now, client_left=client_left)
-            queue = self._waiting.queues.get(lease.pool) if lease.pool and lease.plan else None
+            queue = self._waiting.queue_of(lease) if lease.plan and not lease.is_batch else None
             if queue and queue.waiting and lease.wait_ended_at - lease.arrived_at > age_s / 2:
                 queue.lifo.ended(age_s, now, was_granted=bool(lease.replica), client_left=client_left)
 
@@ -171,7 +180,7 @@ class Dispatcher:
         for pool in (*changes.regrouped, *changes.roomier):
             self._waiting.make_due(pool)
         for pool in changes.removed:
-            self._waiting.remove_queue(pool, now)
+            self._waiting.remove_queues(pool, now)
             self._placement.pool_removed(pool)
 
     def _serve(self, queue: Queue, now: float) -> None:
@@ -194,6 +203,8 @@ class Dispatcher:
                 self._waiting.hold(waiter, queue, decision, now)
             offers.held(decision)
         queue.pool.awaited_rooms.clear()
+        if queue.waiting and not queue.is_batch and (self._waiting.batch_queues or queue.pool.batch_leases):
+            self._preemptions.make_room(queue, now)
         if offers and not offers.steps_left:
             self._waiting.pause(queue, now)
         queue.most_waiting = max(queue.most_waiting, len(queue.waiting))
@@ -213,6 +224,8 @@ class Dispatcher:
             hold = Hold(HoldReason.BUDGET, now + BUDGET_LOOK_S)
             hold.parks = True
             return hold
+        if lease.is_batch and not lease.pool.has_room_among(eligible := self._preemptions.unwanted(eligible)):
+            return Hold(HoldReason.BATCH, now + LOOK_AGAIN_S)
         if lease.pool.settings.provider:
             opening = {each: _opens_at(each, lease.acquire) for each in eligible if each.has_room}
             if not (eligible := {each: None for each, at in opening.items() if at <= now}):
@@ -242,7 +255,8 @@ class Dispatcher:
             queue.fairness.passed_through(lease.charge.account)
         queue.overflow.granted(lease, now)
         queue.pool.grants += 1
-        queue.pool.queue_waits.add(now - lease.arrived_at)
+        if not lease.is_batch:
+            queue.pool.queue_waits.add(now - lease.arrived_at)
         plan = lease.plan
         if place.prefill:
             self._start_prefill(lease, place.prefill, now)
@@ -251,6 +265,8 @@ class Dispatcher:
             lease.charge.cached_share = min(1.0, plan.cached / (plan.size or 1))
             queue.fairness.granted(lease.charge)
         replica = place.replica
+        if replica.preemptible and not lease.is_batch:
+            self._preemptions.clear_prefills(plan, now)
         is_doubted = replica.model_health.is_doubted(replica.leases[lease].model, replica.health.settings)
         grant = Grant(lease.acquire.lease, replica.url, _named_rank(place), is_doubted)
         if place.prefill:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from capq.broker.core.fleet.members import Pool, Replica
 from capq.broker.core.placement.plan import PlacementPlan
 from capq.broker.core.tenants.accounts import Charge
-from capq.protocol.messages import Acquire, BrokerMessage, Hello, Refusal, Release
+from capq.protocol.messages import BATCH_PRIORITY, Acquire, BrokerMessage, Hello, Refusal, Release
 
 LeaseState = Literal["waiting", "running", "finished", "cancelled", "refused"]
 
@@ -39,6 +39,9 @@ class LeaseRecord:
         self.plan: PlacementPlan | None = None
         # That on the replica that computes its prompt, if that is another.
         self.prefill: LeaseRecord | None = None
+        self.is_batch = acquire.priority == BATCH_PRIORITY
+        self.is_preempted = False
+        self.preempted_at = 0.0
         # These explain its wait afterwards.
         self.has_queued = False  # Else all of its wait came before it reached this broker.
         self.met_recovery = False

@@ -59,6 +59,10 @@ class RunningLeases:
         self._fleet.evidence.take_slot(replica, lease, work, is_granted=is_granted)
         if lease.pool:
             lease.pool.leases.add(lease)
+            if lease.is_batch:
+                lease.pool.batch_leases.add(lease)
+                if acquire.is_preemptible:
+                    replica.preemptible[lease] = None
             if lease.charge:
                 lease.pool.tenants[acquire.tenant].in_flight += 1
         self._placement.started(lease.plan, place, work.slots, now)
@@ -88,7 +92,10 @@ class RunningLeases:
         if after_s is not None:
             if lease.prefill and lease.prefill.first_token_s:
                 self._placement.handed_over(lease.plan, after_s - lease.prefill.first_token_s)
-            if lease.pool and not (lease.acquire.is_prefill or lease.acquire.priority == RESUMING_PRIORITY):
+            is_apart = (
+                lease.is_batch or lease.acquire.is_prefill or lease.acquire.priority == RESUMING_PRIORITY
+            )
+            if lease.pool and not is_apart:
                 lease.pool.first_tokens.add(lease.wait_ended_at - lease.arrived_at + after_s)
         self._fleet.evidence.first_token(lease.replica, lease, after_s, now)
         if lease.replica.takes_turns:
@@ -131,6 +138,9 @@ class RunningLeases:
             self._settle_doubt(lease, now)
         if pool:
             pool.leases.remove(lease)
+            if lease.is_batch:
+                pool.batch_leases.remove(lease)
+                replica.preemptible.pop(lease, None)
             pool.releases += not lease.acquire.is_prefill
             if lease.charge:
                 pool.tenants[lease.acquire.tenant].ended(lease.acquire, release)
@@ -140,7 +150,7 @@ class RunningLeases:
         if replica.takes_turns:
             self._turns.answered(lease, replica, now, is_first_token=False)
         self._waiting.eased(self._placement.ended(lease.plan, own, now))
-        if lease.charge and pool and (queue := self._waiting.queues.get(pool)):
+        if lease.charge and (queue := self._waiting.queue_of(lease)):
             queue.fairness.settled(lease.charge)
 
     def _settle_doubt(self, lease: LeaseRecord, now: float) -> None:

@@ -24,6 +24,8 @@ class WaitingLeases:
 
     def __init__(self, placement: Placement, outgoing: OutgoingMessages, history: EndedLeases) -> None:
         self.queues: dict[Pool, Queue] = {}
+        # The class `batch` waits apart, so it takes no place, turn or estimate of the others'.
+        self.batch_queues: dict[Pool, Queue] = {}
         self.due: dict[Queue, None] = {}  # Something has happened that may let their waiters go.
         self.wake_at = math.inf  # When a waiter should be offered again, if nothing happens before.
         self._placement = placement
@@ -35,13 +37,24 @@ class WaitingLeases:
 
     # The queues.
 
-    def add_queue(self, pool: Pool) -> Queue:
-        return self.queues.setdefault(pool, Queue(pool))
+    def queue_for(self, lease: LeaseRecord, pool: Pool) -> Queue:
+        queues = self.batch_queues if lease.is_batch else self.queues
+        return queues.get(pool) or queues.setdefault(pool, Queue(pool, is_batch=lease.is_batch))
 
-    def remove_queue(self, pool: Pool, now: float) -> None:
-        for lease in list(queue.waiting) if (queue := self.queues.get(pool)) else ():
+    def queue_of(self, lease: LeaseRecord) -> Queue | None:
+        return (self.batch_queues if lease.is_batch else self.queues).get(lease.pool) if lease.pool else None
+
+    def all_queues(self) -> list[Queue]:
+        return [*self.queues.values(), *self.batch_queues.values()]
+
+    def _queues_in(self, pool: Pool) -> list[Queue]:
+        return [each for each in (self.queues.get(pool), self.batch_queues.get(pool)) if each]
+
+    def remove_queues(self, pool: Pool, now: float) -> None:
+        for lease in [lease for queue in self._queues_in(pool) for lease in queue.waiting]:
             self.refuse(lease, RefusalReason.NO_REPLICA, f"pool {pool.name!r} was removed", now)
         self.queues.pop(pool, None)
+        self.batch_queues.pop(pool, None)
 
     def add(self, lease: LeaseRecord, queue: Queue, needs: Needs, due: float, now: float) -> None:
         """Queues a lease. It is refused if no replica can serve it, and its pool does not wait for one."""
@@ -53,8 +66,7 @@ class WaitingLeases:
 
     def regroup(self, pool: Pool, now: float) -> None:
         """Finds each waiter's replicas anew, and treats one that has none as `add` does."""
-        unserved = queue.regroup() if (queue := self.queues.get(pool)) else []
-        for waiter in unserved:
+        for waiter in [waiter for queue in self._queues_in(pool) for waiter in queue.regroup()]:
             if not _awaits_replica(waiter, pool):
                 self.refuse_for_no_replica(waiter.lease, pool, waiter.lane.group.needs, now)
 
@@ -65,11 +77,13 @@ class WaitingLeases:
         queues = [queue for queue in self.due if queue.waiting and queue not in self._paused]
         self.due.clear()
         if len(queues) > 1:
-            queues.sort(key=Queue.first_due)
+            queues.sort(key=lambda queue: (queue.is_batch, queue.first_due()))
         return queues
 
     def make_due(self, pool: Pool) -> None:
         if (queue := self.queues.get(pool)) and queue.waiting:
+            self.due[queue] = None
+        if self.batch_queues and (queue := self.batch_queues.get(pool)) and queue.waiting:
             self.due[queue] = None
 
     def hold(self, waiter: Waiter, queue: Queue, hold: Hold, now: float) -> None:
@@ -111,16 +125,17 @@ class WaitingLeases:
             self.eased(rank)
         self.wake_at = self._parking.wake_at
         self._paused.clear()
-        self.due.update((queue, None) for queue in self.queues.values() if queue.waiting)
+        self.due.update((queue, None) for queue in self.all_queues() if queue.waiting)
 
     # Ending without a slot.
 
     def time_out(self, now: float) -> None:
-        for pool, queue in self.queues.items():
+        for queue in self.all_queues():
+            pool = queue.pool
             for lease in queue.overflow.overdue(now):
                 self.overflow(lease, queue, "has passed", now)
             for lease in queue.overdue(now):
-                pool.timeouts += 1
+                pool.timeouts += not queue.is_batch
                 cause = (
                     f"the queue timer of pool {pool.name!r} ran out after {pool.settings.timeouts.queue:g} s"
                 )
@@ -133,7 +148,7 @@ class WaitingLeases:
         queue.overflow.left(acquire, now)
         if group.awaits_turn():
             queue.overflow.missed_turn(lease, now)
-        if replicas and not acquire.stays:
+        if replicas and not (acquire.stays or lease.is_batch):
             queue.pool.overflowed_s += next(iter(replicas)).run_s
         cause = f"its wait in pool {queue.pool.name!r} {verdict} its limit, so it went to its next target"
         self.refuse(lease, RefusalReason.OVERFLOW, cause, now)
@@ -162,7 +177,7 @@ class WaitingLeases:
     def send_refusal(self, lease: LeaseRecord, refusal: Refusal, now: float) -> None:
         lease.refusal = refusal
         self.end(lease, "refused", now)
-        if lease.pool:
+        if lease.pool and not lease.is_batch:  # Whoever runs a batch just asks again.
             lease.pool.refusals[refusal.reason] += 1
             if refusal.reason is RefusalReason.RATE_LIMITED:
                 lease.pool.tenants[lease.acquire.tenant].rate_limited += 1
@@ -171,7 +186,7 @@ class WaitingLeases:
     def end(self, lease: LeaseRecord, state: LeaseState, now: float) -> None:
         """Takes a lease out of its queue, if it came so far, and refunds its charge."""
         lease.state, lease.wait_ended_at, lease.ended_at = state, now, now
-        if lease.plan and lease.pool and (queue := self.queues.get(lease.pool)):
+        if lease.plan and (queue := self.queue_of(lease)):
             del lease.session.leases[lease.acquire.lease]
             queue.remove(lease)
             self._placement.left(lease.plan)

@@ -196,7 +196,7 @@ class Series(TicketListener, LegListener):
         self._listener.fail(error)
 
     def preempted(self) -> None:
-        """Gives its slot back and queues again, if it can be repeated. That is no retry, and costs nothing."""
+        """Gives its slot back and queues again, if it can be repeated. That is no retry, and is free."""
         if self.begun or not self._request.body.is_whole:
             return
         self._request.body.is_spare, self._remarks = False, Remarks(continues=True)

@@ -45,8 +45,10 @@ class Resident:
         self.granted_at = -math.inf
         self.pool: Pool | None = None
         self.model = ""
-        self.priority = 0
         self.weight = 1.0
+        self.priority = 0  # The highest that it has lately served.
+        self.priority_at = -math.inf
+        self.others_at = -math.inf  # Its last request that was not of the class `batch`.
         self._rate = self._popularity = 0.0
         self._idle_since = -math.inf
         self._pauses_s: deque[float] = deque(maxlen=PAUSES_KEPT)
@@ -85,9 +87,9 @@ class Resident:
 
     def drain_s(self, now: float) -> float:
         """Estimates when the last of its requests will end. One that has run for long will probably go on."""
-        if not (works := self.works()):
+        if not (works := [each for each in self.works() if not each.acquire.is_preemptible]):
             return 0.0
-        oldest_s = now - next(iter(works)).granted_at
+        oldest_s = now - works[0].granted_at
         return max(self.replica.run_s * (1 + math.log(len(works)) / 2), oldest_s / 2)
 
     def granted(self, lease: LeaseRecord, now: float) -> None:
@@ -100,9 +102,11 @@ class Resident:
         rate = self.rate(max(lease.arrived_at, self.granted_at))
         self._rate = rate + 1 / (self.memory_s + now - lease.arrived_at)
         self._popularity = self.popularity(now) + 1 / POPULARITY_S
-        priority, is_recent = lease.acquire.priority, now - self.granted_at < self.memory_s
         self.granted_at, self.pool, self.model = now, lease.pool, lease.acquire.model
-        self.priority = priority if not is_recent or len(self.works()) < 2 else max(priority, self.priority)
+        if lease.acquire.priority >= self.priority or now - self.priority_at > self.memory_s:
+            self.priority, self.priority_at = lease.acquire.priority, now
+        if not lease.is_batch:
+            self.others_at = now
         self.weight = lease.charge.account.settings.weight if lease.charge else 1.0
         if (plan := lease.plan) and plan.cached:
             self.cache.add(prefill_work(0, plan.cached) * plan.state.estimates.work_s)

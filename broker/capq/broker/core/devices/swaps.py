@@ -17,6 +17,8 @@ from typing import Final
 from capq.broker.core.devices.device import Resident
 from capq.broker.core.devices.wants import Want
 from capq.broker.core.fleet import rooms
+from capq.broker.core.placement.spare import CALM_S
+from capq.protocol.messages import BATCH_PRIORITY
 
 # A turn is counted in round trips: away, and back. With the longest, swapping takes a ninth of the time.
 LONGEST_TURN: Final = 4.0
@@ -61,6 +63,9 @@ def plan_swap(
     count = (1 + (want.count - 1) / 3) / (1 + peers) ** 2
     starts_at, harm, turn_s = now, 0.0, math.inf
     if holder and holder.replica.limit:
+        if want.is_batch and _serves_others(holder, backlog, now):
+            return None
+        backlog = None if backlog and backlog.is_batch and not want.is_batch else backlog
         holder_peers = _peers_of(holder)
         if peers and backlog and holder_peers <= peers:
             return None  # It would only move the queue to the other model.
@@ -114,6 +119,12 @@ def _needs_another(want: Want, coming: list[Resident], swap_s: float, now: float
     return want.count > arriving + slots * swap_s / run_s
 
 
+def _serves_others(holder: Resident, backlog: Want | None, now: float) -> bool:
+    """Says whether a holder has requests of a higher class than `batch`, or conversations that may return."""
+    works = [each for each in holder.works() if each.acquire.priority != BATCH_PRIORITY]
+    return bool(works or (backlog and not backlog.is_batch)) or now - holder.others_at < CALM_S
+
+
 def _peers_of(holder: Resident) -> int:
     """Counts the other replicas that serve the holder's model now."""
     if not holder.pool:
@@ -134,9 +145,13 @@ def _turn_s(want: Want, holder: Resident, backlog: Want | None, round_trip_s: fl
 def _by_priority(want: Want, holder: Resident, backlog: Want | None, starts_at: float, now: float) -> float:
     """Lets a higher class go at once, and has a lower one wait until it has aged to the holder's."""
     priorities = [backlog.priority] if backlog else []
-    if holder.is_busy(now) or (holder.priority > want.priority and now - holder.granted_at < holder.memory_s):
+    if holder.is_busy(now) or (
+        holder.priority > want.priority and now - holder.priority_at < holder.memory_s
+    ):
         priorities.append(holder.priority)
     if not priorities:
+        return starts_at
+    if want.is_batch:
         return starts_at
     if (classes := max(priorities) - want.priority) < 0:
         return now

@@ -131,8 +131,11 @@ class DeviceTurns:
 
     # Who is next.
 
-    def plan(self, now: float) -> None:
-        """Chooses who is next on each device, and takes the devices' next steps."""
+    def plan(self, now: float) -> list[Resident]:
+        """Chooses who is next on each device, and takes the devices' next steps.
+
+        It returns the holders that are making way for requests of a higher class than `batch`.
+        """
         self.is_due = False
         while self._expected:
             self._expected.pop().turn_at = math.inf
@@ -150,6 +153,8 @@ class DeviceTurns:
                 del self._unsettled[device]
             if isinstance(device, SharedDevice) and not any(each.replica.pools for each in device.members):
                 self._remove(device)
+        coming = [e for want in wants if not want.is_batch for e in want.sleepers if e.device.next is e]
+        return [holder for each in coming if (holder := each.device.holder()) and holder.replica.preemptible]
 
     def _remove(self, device: SharedDevice) -> None:
         if self.shared.get(device.name) is device and not any(e.replica.leases for e in device.members):
@@ -159,7 +164,7 @@ class DeviceTurns:
             self._unsettled.pop(device, None)
 
     def _wants(self, now: float) -> list[Want]:
-        queues = [each for pool, each in self._waiting.queues.items() if pool.has_devices or pool.has_rooms]
+        queues = [each for each in self._waiting.all_queues() if each.pool.has_devices or each.pool.has_rooms]
         wants = [want for queue in queues for want in wants_in(queue, now)]
         self._stranded = {
             each: None

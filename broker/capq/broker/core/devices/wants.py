@@ -10,6 +10,7 @@ from capq.broker.core.devices.device import Resident
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.queue.lanes import LaneGroup
 from capq.broker.core.queue.queue import Queue
+from capq.protocol.messages import BATCH_PRIORITY
 
 MISSED_FOR_S: Final = 10.0  # For so long after a request has overflowed, its model is still wanted.
 
@@ -22,6 +23,7 @@ class Want:
         self.model = model  # As its pool lists it.
         self.replicas = replicas
         self.priority = priority
+        self.is_batch = priority == BATCH_PRIORITY
         self.count = 0
         self.arrived_at = math.inf  # The first of them.
         self.patience_s = pool.settings.timeouts.queue
@@ -35,6 +37,8 @@ class Want:
 
     def aged_priority(self, top: int, now: float) -> float:
         """Gives its priority as a queue would, where the highest that waits is `top`."""
+        if self.is_batch:
+            return self.priority
         return min(top, self.priority + (now - self.arrived_at) // self.pool.settings.priority_ageing)
 
 

@@ -60,6 +60,7 @@ class Replica:
     is_evacuated: bool = False
     configured_role: str = ""
     leases: dict[Hashable, Work] = field(default_factory=dict)  # The oldest first.
+    preemptible: dict[Hashable, None] = field(default_factory=dict)  # Those of them that can be asked back.
     ended: deque[Hashable] = field(default_factory=lambda: deque(maxlen=ENDED_LEASES))  # Its last leases.
     slots_used: int = 0  # The sum over its leases.
     used_at: float = -math.inf  # When a lease last ended.
@@ -181,7 +182,8 @@ class Pool:
         # While its queue is served, the rooms that are kept for a waiter who is ahead and does not fit yet.
         self.awaited_rooms: set[tuple[Replica, str]] = set()
         self.leases: set[Hashable] = set()  # Those that hold a slot.
-        self.grants = self.releases = self.timeouts = 0
+        self.batch_leases: set[Hashable] = set()  # Those of them that are of the class `batch`.
+        self.grants = self.releases = self.timeouts = self.preemptions = 0
         self.overflowed_s = 0.0  # The time for which the requests that went on would have held a slot.
         self.refusals: Counter[RefusalReason] = Counter()
         self.tenants: defaultdict[str, TenantCounts] = defaultdict(TenantCounts)

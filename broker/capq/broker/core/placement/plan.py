@@ -18,7 +18,7 @@ from capq.broker.core.placement.outsiders import Outsiders
 from capq.broker.core.placement.rank import Rank, cache_tokens_of
 from capq.broker.core.placement.seen_patience import SeenPatience
 from capq.protocol.enums import ReplicaState
-from capq.protocol.messages import DECODE, Acquire
+from capq.protocol.messages import BATCH_PRIORITY, DECODE, Acquire
 
 LOOK_AGAIN_S: Final = 1.0  # For a hold that the end of another request will most likely end first.
 GOLDEN_RATIO: Final = 0.618034  # Its multiples spread evenly between 0 and 1.
@@ -42,6 +42,7 @@ class HoldReason(Enum):
     ROOM = auto()  # Its model's own slots are taken, or there is too little shared context.
     PROVIDER = auto()  # Its provider has asked for a pause.
     BUDGET = auto()  # Its tenant's running requests have reserved what is left of its budget.
+    BATCH = auto()  # It is of the class `batch`, and others leave nothing for it now.
     PREFILL_SLOT = auto()  # Every prefill replica is full.
     DECODE_MEMORY = auto()  # No decode replica has room in its KV memory.
     ALL_BUSY = auto()  # No engine could start its prefill now, nor that of any waiter behind it.
@@ -86,6 +87,8 @@ class PoolState:
     decoding: PoolState | None = None  # The same for requests whose prompts are handed over.
     handover_s: Ratio = field(default_factory=Ratio)  # From the end of such a prefill to the first token.
     waiting: int = 0
+    others_at: float = -math.inf  # When a request that is not of the class `batch` last came or ended.
+    others_first_token_s: Ratio = field(default_factory=Ratio)
     zones: dict[str, Replicas] = field(default_factory=dict)
     rotation: deque[Replica] = field(default_factory=deque)  # For round robin.
     eased: Replicas = field(default_factory=dict)  # In a large pool, those that lately got less to do.
@@ -122,6 +125,7 @@ class PlacementPlan:
         self.state = state
         self.acquire = acquire
         self.arrived_at = arrived_at
+        self.is_batch = acquire.priority == BATCH_PRIORITY
         self.zone = ""  # Its frontend's.
         self.shares_queue = False  # Tenants take turns in its queue.
         self.tenant = ""  # This and its weight are set only if they do.

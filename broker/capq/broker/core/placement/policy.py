@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
-from capq.broker.core.placement import fitted, pairs, plain
+from capq.broker.core.placement import fitted, pairs, plain, spare
 from capq.broker.core.placement.cache.counters import Tally
 from capq.broker.core.placement.cache.match import Match
+from capq.broker.core.placement.cache.nodes import NOT_RESIDENT
 from capq.broker.core.placement.cache_aware import patience, residence
 from capq.broker.core.placement.cache_aware.choose import LARGE_POOL, cache_aware
 from capq.broker.core.placement.estimates import prefill_work
@@ -60,7 +61,9 @@ class Placement:
     def arrived(self, plan: PlacementPlan, now: float) -> float:
         """Notes a new waiter, and returns when it is due. The queue is in that order."""
         state, estimates = plan.state, plan.state.estimates
-        plan.is_waiting = True
+        if plan.is_batch:  # It says nothing of the conversations, and goes in the order that it came in.
+            return plan.arrived_at
+        plan.is_waiting, state.others_at = True, now
         state.waiting += 1
         if not (plan.tip and estimates.work_s):
             return plan.arrived_at
@@ -88,6 +91,8 @@ class Placement:
         return STEP_TOLERANCE * min(plan.state.estimates.work_s, SLOWEST_WORK_S) or SLOWEST_WORK_S
 
     def choose(self, plan: PlacementPlan, eligible: Replicas, now: float) -> Place | Hold:
+        if plan.is_batch:
+            return spare.choose(plan, eligible, self.index, now)
         return RULES[plan.state.pool.settings.placement](plan, eligible, self.index, now)
 
     def choose_pair(
@@ -157,6 +162,10 @@ class Placement:
         plan.slots = slots
         rank.running += slots
         rank.context += plan.size
+        if plan.is_batch:
+            rank.batch_context += plan.size
+        else:
+            rank.others += 1
         if plan.acquire.conversation and place.replica.role != DECODE and not plan.is_handed_over:
             index.set_home(plan.acquire.conversation, rank)
         if not plan.tip:
@@ -174,6 +183,9 @@ class Placement:
             plan.acquire.priority,
         )
         entry.resident_since = now if plan.is_outside else min(now, plan.resident_since)
+        if plan.is_batch:
+            entry.resident_since = NOT_RESIDENT
+            spare.prefill_sent(plan, rank, now)
 
     def _prefill_sent(self, plan: PlacementPlan, rank: Rank, now: float) -> None:
         is_backlog_sure = rank.is_backlog_sure
@@ -189,6 +201,8 @@ class Placement:
         assert rank
         rank.answered(plan.mark, now)
         self._eased(plan.state, rank)
+        if after_s is not None and not plan.is_batch:
+            plan.state.others_first_token_s.add(after_s)
         if plan.is_timed and after_s is not None:
             _learn_from_first_token(plan, rank, min(after_s, now - plan.started_at))
         return rank
@@ -199,6 +213,10 @@ class Placement:
         assert rank
         rank.running -= plan.slots
         rank.context -= plan.size
+        if plan.is_batch:
+            rank.batch_context -= plan.size
+        else:
+            rank.others, plan.state.others_at = rank.others - 1, now
         self._eased(plan.state, rank)
         if not entry:
             return rank

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Final
 
 from capq.broker.core.fleet.members import Replica
@@ -25,6 +26,9 @@ class Rank:
         self.last_chosen = last_chosen  # It is counted in grants, and makes ties rotate.
         self.running = 0
         self.context = 0  # the bytes of its running prompts
+        self.others = 0  # its running requests that are not of the class `batch`
+        self.batch_context = 0
+        self.batch_pauses_until = -math.inf
         self.awaited = 0  # the bytes of the waiters whose conversations it has
         self.kv_tokens = 0
         self.cache_tokens = UNTOLD_CACHE_TOKENS

@@ -26,8 +26,9 @@ _NO_STANDING: Final = Standing()  # Every lane has this where there are no tenan
 class Queue:
     """Keeps one pool's waiters in their lanes. A `Round` takes them out in order."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, *, is_batch: bool = False) -> None:
         self.pool = pool
+        self.is_batch = is_batch
         self.waiting: dict[LeaseRecord, Waiter] = {}
         self.groups: dict[tuple[Needs, int], LaneGroup] = {}  # By needs and priority.
         self.fairness = Fairness()

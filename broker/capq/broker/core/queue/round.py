@@ -73,7 +73,7 @@ class Round:
             return
         if hold.reason in (HoldReason.MODEL, HoldReason.ROOM, HoldReason.PROVIDER):
             return  # Those behind it wait for the same.
-        if hold.reason is HoldReason.ALL_BUSY:
+        if hold.reason is HoldReason.ALL_BUSY or (hold.reason is HoldReason.BATCH and not hold.rank):
             self._all_busy = self._lane.group.replicas
         elif hold.reason is HoldReason.MEMORY and self._lane.account:
             self._short_of_memory = self._short_of_memory or self._lane

@@ -7,6 +7,7 @@ their place. A lease is free if no engine took it, or if another lease follows i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final
@@ -22,10 +23,19 @@ from capq.limits.rates import Rates
 from capq.protocol.acquires import BYTES_PER_TOKEN
 from capq.protocol.enums import Outcome
 from capq.protocol.keys import key_of
-from capq.protocol.messages import PRIORITIES, Acquire, Refusal, Release, TenantInfo, UsageReport
+from capq.protocol.messages import (
+    BATCH_PRIORITY,
+    PRIORITIES,
+    Acquire,
+    Refusal,
+    Release,
+    TenantInfo,
+    UsageReport,
+)
 from capq.protocol.usage import ASSUMED_OUTPUT_TOKENS, assumed_output
 
 OUTPUT_LEARNING: Final = 0.1
+KEPT_FROM_BATCH: Final = 0.5
 
 
 @dataclass(slots=True)
@@ -79,12 +89,17 @@ class Account:
     def refusal(self, acquire: Acquire, charge: Charge, now: float) -> Refusal | None:
         if acquire.is_retry:
             return None  # it was admitted once, and the refund of its last try may still be on its way
-        if (most := self.settings.max_concurrent) and len(self.open) >= most:
-            cause = f"has {most} requests open, which is its limit"
+        # The class `batch` leaves half of each limit to the tenant's other requests.
+        kept = KEPT_FROM_BATCH if acquire.priority == BATCH_PRIORITY else 0.0
+        most = math.ceil((self.settings.max_concurrent or 0) * (1 - kept))
+        if most and len(self.open) >= most:
+            cause = f"has {most} requests open, which is its limit{' for the class batch' * (kept > 0)}"
             refusal: Refusal | None = self.rates.limited(acquire.lease, cause, 0.0, now)
         else:
-            refusal = self.rates.refusal(acquire.lease, charge.prompt_tokens + charge.output_tokens, now)
-        if refusal:
+            refusal = self.rates.refusal(
+                acquire.lease, charge.prompt_tokens + charge.output_tokens, now, kept
+            )
+        if refusal and not kept:
             self.rate_limited += 1
         return refusal
 

@@ -7,6 +7,8 @@ python -m benchmarks.routing.flood AGENTS_TRACE                     work done as
 python -m benchmarks.routing.most_load CHAT_TRACE AGENTS_TRACE      the load served with 90% on target
 python -m benchmarks.routing.overflow CHAT_TRACE AGENTS_TRACE       what is paid to a provider under overload
 python -m benchmarks.routing.devices                                the GPUs that 24 models need
+python -m benchmarks.routing.spare CHAT_TRACE AGENTS_TRACE          what a batch costs others, and gets done
+python -m benchmarks.routing.batch_order                            what ordering a batch for the cache gains
 python -m benchmarks.routing.real_vllm capq sglang                  real routers in front of vLLM
 python -m benchmarks.routing.slot_use                               how busy plain services are kept
 python -m benchmarks.routing.llama_cpp capq sglang                  real routers in front of llama.cpp

@@ -11,7 +11,17 @@ from capq.config.quantities import MAX_COUNT
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.acquires import BYTES_PER_TOKEN, Prompt, build_acquire
 from capq.protocol.enums import Outcome, RefusalReason
-from capq.protocol.messages import MAX_BLOCKS, Acquire, FirstToken, PoolRoute, Refusal, Release, TenantInfo
+from capq.protocol.messages import (
+    BATCH_PRIORITY,
+    MAX_BLOCKS,
+    Acquire,
+    FirstToken,
+    PoolRoute,
+    Preemption,
+    Refusal,
+    Release,
+    TenantInfo,
+)
 from capq.sim.core_driver import CoreDriver
 from capq.sim.engine import EngineModel
 from capq.sim.hardware import Hardware, Reports
@@ -45,6 +55,7 @@ class BrokerRouter(Router):
         self._link, self._read_at = self.driver.connect(POOL), READ_EVERY_S
         self._block_tokens, self._splits = fleet[0].block_tokens, prefillers > 0
         self._waiting: dict[int, SimulatedRequest] = {}
+        self._preemptible: dict[int, SimulatedRequest] = {}
 
     def arrived(self, request: SimulatedRequest, now: float) -> None:
         prompt, tenant = _prompt(request, self._block_tokens), TenantInfo(name=request.turn.tenant)
@@ -52,6 +63,9 @@ class BrokerRouter(Router):
         acquire.lease = 2 * request.number  # The next number names the lease of its prefill.
         acquire.patience_s = self._patience_s
         acquire.max_wait_s, acquire.has_next_target = self._max_wait_s, self._max_wait_s > 0
+        acquire.priority, acquire.waited_s = request.turn.priority, now - request.sent_at
+        if acquire.priority == BATCH_PRIORITY and not (acquire.streaming or self._splits):
+            acquire.is_preemptible, self._preemptible[acquire.lease] = True, request
         acquire.splits, self._waiting[acquire.lease] = self._splits, request
         self._send(acquire, now)
 
@@ -63,7 +77,12 @@ class BrokerRouter(Router):
         self._send(FirstToken(2 * request.number, now - request.granted_at), now)
 
     def done(self, request: SimulatedRequest, now: float) -> None:
+        self._preemptible.pop(2 * request.number, None)
         self._release(request, 2 * request.number, request.replica, request.turn.output, now)
+
+    def stopped(self, request: SimulatedRequest, now: float) -> None:
+        self._send(Release(2 * request.number, continues=True), now)
+        self.arrived(request, now)
 
     def wake(self, now: float) -> None:
         self._move_to(now)
@@ -97,6 +116,8 @@ class BrokerRouter(Router):
         for message in self.driver.inboxes[self._link]:
             if type(message) is Refusal and message.reason is RefusalReason.OVERFLOW:
                 self.spilled.append(self._waiting.pop(message.lease))
+            elif type(message) is Preemption:
+                self.preempted.append(self._preemptible[message.lease])
         for grant in self.driver.take_grants(self._link):
             request = self._waiting.pop(grant.lease)
             request.replica, request.granted_at = self._numbers[grant.replica], self.driver.now

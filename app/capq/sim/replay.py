@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from capq.sim.engine import EngineModel, Job
@@ -23,6 +23,7 @@ class Router:
     def __init__(self, fleet: Sequence[Hardware]) -> None:
         self.placed: list[SimulatedRequest] = []
         self.spilled: list[SimulatedRequest] = []  # These go to the provider, and it hears no more of them.
+        self.preempted: list[SimulatedRequest] = []  # These are stopped, unless they end first.
         self.wake_at = math.inf
         self.engines: Sequence[EngineModel] = ()  # The replay sets them, so that their metrics can be read.
 
@@ -37,6 +38,9 @@ class Router:
 
     def done(self, request: SimulatedRequest, now: float) -> None:
         """Called when an answer has ended."""
+
+    def stopped(self, request: SimulatedRequest, now: float) -> None:
+        """Called when a request that it has preempted has left its engine."""
 
     def wake(self, now: float) -> None:
         """Called at `wake_at`."""
@@ -55,14 +59,24 @@ class Replay:
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._order = itertools.count()
         self._requests: list[SimulatedRequest] = []
+        self._active: dict[Iterator[Turn], None] = {}  # The workload's users that have not finished.
+        self._jobs: dict[SimulatedRequest, Job] = {}  # Those that may be preempted.
         self._users: dict[SimulatedRequest, Iterator[Turn]] = {}
 
-    def run(self, workload: Workload, until: float = math.inf) -> list[SimulatedRequest]:
-        """Returns every request that was sent. Those that are open at `until` stay unfinished."""
+    def run(
+        self, workload: Workload, until: float = math.inf, background: Iterable[Iterator[Turn]] = ()
+    ) -> list[SimulatedRequest]:
+        """Returns every request that was sent. Those that are open at `until` stay unfinished.
+
+        The `background` users may go on without end, and stop when the workload's have.
+        """
         router, events = self._router, self._events
-        for turns in workload:
-            self._next_turn(iter(turns), 0.0)
+        self._active = {iter(turns): None for turns in workload}
+        for user in (*self._active, *background):
+            self._next_turn(user, 0.0)
         while min(events[0][0] if events else math.inf, router.wake_at) < until:
+            if workload and not self._active:
+                break
             if events and events[0][0] <= router.wake_at:
                 now, _, action = heapq.heappop(events)
                 action(now)
@@ -74,6 +88,8 @@ class Replay:
             router.placed.clear()
             while router.spilled:
                 self._spill(router.spilled.pop(), now)
+            while router.preempted:
+                self._at(now + 2 * HOP_S, partial(self._stop, router.preempted.pop()))
         return self._requests
 
     def _at(self, when: float, action: Callable[[float], None]) -> None:
@@ -82,6 +98,16 @@ class Replay:
     def _next_turn(self, user: Iterator[Turn], now: float) -> None:
         if turn := next(user, None):
             self._at(now + turn.delay_s, partial(self._send, turn, user))
+        else:
+            self._active.pop(user, None)
+
+    def _stop(self, request: SimulatedRequest, now: float) -> None:
+        engine, job = self._engines[request.replica], self._jobs.get(request)
+        engine.advance(now)
+        if job and job.produced < job.output:
+            engine.abort(job, now)
+            self._router.stopped(request, now)
+        self._watch(engine)
 
     def _send(self, turn: Turn, user: Iterator[Turn], now: float) -> None:
         request = SimulatedRequest(turn, len(self._requests), now)
@@ -123,6 +149,8 @@ class Replay:
             on_done=lambda at: self._at(at + HOP_S, partial(self._done, request, job)),
             is_fetched=request.prefiller >= 0,
         )
+        if not turn.streaming:
+            self._jobs[request] = job
         self._submit(job, self._engines[request.replica], now)
 
     def _submit(self, job: Job, engine: EngineModel, now: float) -> None:
@@ -145,6 +173,7 @@ class Replay:
 
     def _done(self, request: SimulatedRequest, job: Job, now: float) -> None:
         request.longest_gap_s = job.longest_gap_s
+        self._jobs.pop(request, None)
         if not job.is_fetched:
             request.cached = job.cached
         self._router.done(request, now)

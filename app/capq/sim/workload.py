@@ -19,6 +19,7 @@ class Turn:
     streaming: bool = True
     tenant: str = ""
     model: str = ""
+    priority: int = 0
 
 
 Workload = list[list[Turn]]

@@ -20,8 +20,8 @@ from capq.broker.core.placement.rank import Rank
 CALM_S: Final = 60.0  # Once a pool has had no other request for so long, nothing is kept free for one.
 FREE_SLOTS: Final = 1 / 8
 FREE_SLOTS_BESIDE_STREAMS: Final = 1 / 4  # What cannot be preempted must leave more.
-FIRST_TOKEN_DELAY: Final = 0.05  # Batch prefills may add this part to the others' mean first token.
-PREFILL_BESIDE_OTHERS: Final = 0.5  # The most of an engine's time that they take while others decode there.
+FIRST_TOKEN_DELAY: Final = 0.075  # Batch prefills may add this part to the others' mean first token.
+PREFILL_BESIDE_OTHERS: Final = 1 / 3  # The most of an engine's time that they take while others decode there.
 MEMORY_BESIDE_OTHERS: Final = 0.2  # The most of its KV memory that they hold then. Each step reads it all.
 EVICTED_SHARE: Final = 0.1  # A prompt may evict so much, for its size, of what will be wanted again.
 

@@ -44,9 +44,11 @@ groups:
     rules:
       - alert: CapqPoolDown
         # A pool that is scaled to zero and that nobody asks for is not down, and nor is one that sleeps.
+        # Batch work alone can wait, so it wakes nobody up.
         expr: |
           capq_pool_capacity == 0 and capq_pool_wanted_replicas > 0
           unless ignoring (state) capq_pool_replicas{state="up"} > 0
+          unless (capq_pool_batch_waiting > 0 and capq_pool_waiting == 0)
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -60,8 +62,9 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to pool {{ $labels.pool }} fail."
       - alert: CapqQueueSlow
+        # The broker's histogram leaves out the class `batch`.
         expr: |
-          histogram_quantile(0.9, sum by (namespace, pool, le) (rate(capq_queue_wait_seconds_bucket[5m]))) > 10
+          histogram_quantile(0.9, sum by (namespace, pool, le) (rate(capq_pool_queue_wait_seconds_bucket[5m]))) > 10
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -134,6 +137,7 @@ groups:
         annotations:
           summary: "{{ $labels.replica }} takes over three times as long as its pool's median to a first token."
       - alert: CapqCacheHitsFell
+        # Engines count the prompts of batch work with the others'.
         expr: |
           sum by (namespace) (rate(capq_replica_cached_tokens_total[15m]))
             / sum by (namespace) (rate(capq_replica_prompt_tokens_total[15m]))
@@ -141,6 +145,7 @@ groups:
             sum by (namespace) (rate(capq_replica_cached_tokens_total[6h]))
               / sum by (namespace) (rate(capq_replica_prompt_tokens_total[6h])) > 0.2
           ) / 2
+          unless sum by (namespace) (max_over_time(capq_pool_batch_in_flight[15m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -48,6 +48,12 @@ tests:
       - {series: 'capq_pool_wanted_replicas{pool="bad"}', values: 1x20}
       - {series: 'capq_pool_capacity{pool="asleep"}', values: 0x20}
       - {series: 'capq_pool_wanted_replicas{pool="asleep"}', values: 0x20}
+      - {series: 'capq_pool_capacity{pool="batch"}', values: 0x20}
+      - {series: 'capq_pool_wanted_replicas{pool="batch"}', values: 1x20}
+      - {series: 'capq_pool_waiting{pool="batch"}', values: 0x20}
+      - {series: 'capq_pool_batch_waiting{pool="batch"}', values: 9x20}
+      - {series: 'capq_pool_waiting{pool="bad"}', values: 1x20}
+      - {series: 'capq_pool_batch_waiting{pool="bad"}', values: 9x20}
       - {series: 'capq_pool_capacity{pool="waking"}', values: 0x20}
       - {series: 'capq_pool_wanted_replicas{pool="waking"}', values: 1x20}
       - {series: 'capq_pool_replicas{pool="waking", state="up"}', values: 1x20}
@@ -60,12 +66,12 @@ tests:
       - {series: 'capq_requests_total{pool="bad", status="503"}', values: 0+10x20}
       - {series: 'capq_requests_total{pool="well", status="429"}', values: 0+99x20}
       - {series: 'capq_requests_total{pool="well", status="502"}', values: 0+1x20}
-      - {series: 'capq_queue_wait_seconds_bucket{pool="bad", le="10.0"}', values: 0+80x20}
-      - {series: 'capq_queue_wait_seconds_bucket{pool="bad", le="30.0"}', values: 0+100x20}
-      - {series: 'capq_queue_wait_seconds_bucket{pool="bad", le="+Inf"}', values: 0+100x20}
-      - {series: 'capq_queue_wait_seconds_bucket{pool="well", le="10.0"}', values: 0+95x20}
-      - {series: 'capq_queue_wait_seconds_bucket{pool="well", le="30.0"}', values: 0+100x20}
-      - {series: 'capq_queue_wait_seconds_bucket{pool="well", le="+Inf"}', values: 0+100x20}
+      - {series: 'capq_pool_queue_wait_seconds_bucket{pool="bad", le="10.0"}', values: 0+80x20}
+      - {series: 'capq_pool_queue_wait_seconds_bucket{pool="bad", le="30.0"}', values: 0+100x20}
+      - {series: 'capq_pool_queue_wait_seconds_bucket{pool="bad", le="+Inf"}', values: 0+100x20}
+      - {series: 'capq_pool_queue_wait_seconds_bucket{pool="well", le="10.0"}', values: 0+95x20}
+      - {series: 'capq_pool_queue_wait_seconds_bucket{pool="well", le="30.0"}', values: 0+100x20}
+      - {series: 'capq_pool_queue_wait_seconds_bucket{pool="well", le="+Inf"}', values: 0+100x20}
     promql_expr_test:
       - expr: *firing
         eval_time: 20m
@@ -148,6 +154,9 @@ tests:
       - {series: 'capq_replica_cached_tokens_total{namespace="cold"}', values: 0+80x120 9610+10x39}
       - {series: 'capq_replica_prompt_tokens_total{namespace="never-warm"}', values: 0+100x160}
       - {series: 'capq_replica_cached_tokens_total{namespace="never-warm"}', values: 0+5x120 600x39}
+      - {series: 'capq_replica_prompt_tokens_total{namespace="batch"}', values: 0+100x160}
+      - {series: 'capq_replica_cached_tokens_total{namespace="batch"}', values: 0+80x120 9610+10x39}
+      - {series: 'capq_pool_batch_in_flight{namespace="batch"}', values: 0x120 8x39}
       - {series: 'capq_tenant_rate_limited_total{tenant="greedy"}', values: 0+1x160}
       - {series: 'capq_tenant_rate_limited_total{tenant="burst"}', values: 0x150 1+1x9}
     promql_expr_test:

@@ -207,7 +207,11 @@ def drain_pool(name: str, wait: bool, remote: Remote) -> None:
     """Refuse a pool's waiting and new requests."""
     remote.call("SetPool", name=name, drained=True, must_exist=True)
     _report_drain(
-        remote, remote.status(), f"Pool {name}", lambda pool: pool.in_flight if pool.name == name else 0, wait
+        remote,
+        remote.status(),
+        f"Pool {name}",
+        lambda pool: (pool.in_flight + pool.batch_in_flight) * (pool.name == name),
+        wait,
     )
 
 
@@ -221,7 +225,7 @@ def undrain_pool(name: str, remote: Remote) -> None:
 
 
 def _open_on(url: str, pool: PoolStatus) -> int:
-    return sum(row.in_flight for row in _rows_of(url, pool))
+    return sum(row.in_flight + row.batch_in_flight for row in _rows_of(url, pool))
 
 
 def _rows_of(url: str, pool: PoolStatus) -> list[ReplicaStatus]:

@@ -1,4 +1,4 @@
-"""Names, money and tables as plain text, for lists that are too long for rich to lay out."""
+"""Names, money, times and tables as plain text, for lists that are too long for rich to lay out."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ def money_form(amounts: Iterable[float]) -> str:
     smallest = min(filter(None, amounts), default=1)
     digits = 1 - math.floor(math.log10(abs(smallest)))
     return f",.{min(max(digits, MONEY_DIGITS[0]), MONEY_DIGITS[-1])}f"
+
+
+def rough_duration(seconds: float) -> str:
+    """Words an estimate, with no more digits than it deserves."""
+    if seconds < 90:
+        return f"{math.ceil(seconds)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:,.1f} h"
 
 
 def table(rows: Iterable[Sequence[str]], numbers_from: int | None = None) -> str:

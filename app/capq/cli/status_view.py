@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from capq.broker.election.state import ElectionState
+from capq.cli.batch_view import batch_lines, batch_table
 from capq.cli.budget_view import budget_table, budget_use
 from capq.cli.device_view import device_table, resting_phase
 from capq.cli.views import Sanitized, Shortened, seconds, table
@@ -49,7 +50,7 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
             advised.add(finding.advice)
             parts.append(_advice(finding))
     for pool in status.pools:
-        parts += ["", _pool_line(pool), _activity_line(pool)]
+        parts += ["", _pool_line(pool), _activity_line(pool), *batch_lines(pool)]
         if width < WIDE and (models := _models([m for each in pool.replicas for m in each.models])):
             parts.append(Text(f"  Models: {models}", style="dim"))
         parts.append(_replica_table(pool.replicas, width, truncate=False))
@@ -57,6 +58,8 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
             parts += ["", _engine_table(engines, width)]
     if status.devices:
         parts += ["", device_table(status.devices, truncate=False)]
+    if status.batches:
+        parts += ["", batch_table(status.batches)]
     if status.targets:
         parts += ["", _target_table(status.targets, width)]
     if status.tenants:
@@ -80,10 +83,14 @@ def glance(status: pb.GetStatusResponse, warning: str, width: int, height: int) 
     tenant_lines = min(len(tenants), max_rows) + 2 if tenants else 0
     parts: list[RenderableType] = [*map(_one_line, top)]
     device_lines = min(len(status.devices), max_rows) + 2 if status.devices else 0
-    parts += _pools(status, width, height - len(head) - len(top) - tenant_lines - device_lines)
+    below = tenant_lines + device_lines + (min(len(status.batches), max_rows) + 2 if status.batches else 0)
+    parts += _pools(status, width, height - len(head) - len(top) - below)
     if status.devices:
         devices, more = _fit(sorted(status.devices, key=lambda each: not each.next), max_rows, "devices")
         parts += ["", device_table(devices, truncate=True), *more]
+    if status.batches:
+        batches, more = _fit(list(status.batches), max_rows, "batches")
+        parts += ["", batch_table(batches), *more]
     if tenants:
         shown, more = _fit(tenants, max_rows, "tenants")
         parts += ["", _tenant_table(shown), *more]
@@ -106,6 +113,7 @@ def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[Ren
     if not status.pools:
         yield _NO_POOLS
     pools = sorted(status.pools, key=pool_order)
+    lines -= sum(len(batch_lines(pool)) for pool in pools[: lines // POOL_LINES])
     rows_of_pools = _share_rows([len(pool.replicas) for pool in pools], lines)
     for pool, rows in zip(pools, rows_of_pools, strict=False):
         replicas = list(pool.replicas)
@@ -113,6 +121,7 @@ def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[Ren
             replicas.sort(key=replica_order)
         shown, more = _fit(replicas, rows, "replicas")
         yield from ("", _one_line(_pool_line(pool)), _one_line(_activity_line(pool)))
+        yield from batch_lines(pool)
         yield _replica_table(shown, width, truncate=True)
         yield from more
     if left_out := len(pools) - len(rows_of_pools):
@@ -337,13 +346,14 @@ def _usage_table(tenants: Sequence[pb.TenantStatus]) -> Table:
 
 
 def _slots(replica: pb.ReplicaStatus, max_width: int) -> Text:
-    if resting_phase(replica) and not replica.in_flight:
+    if resting_phase(replica) and not (replica.in_flight or replica.batch_in_flight):
         return Text("-", style="dim")
     width = min(max_width, replica.capacity)
     used = min(width, -(-replica.in_flight * width // max(1, replica.capacity)))
-    return Text.assemble(
-        ("█" * used, "cyan"), ("░" * (width - used), "dim"), f" {replica.in_flight}/{replica.capacity}"
-    )
+    lent = min(width - used, -(-replica.batch_in_flight * width // max(1, replica.capacity)))
+    bar = ("█" * used, "cyan"), ("▒" * lent, "magenta"), ("░" * (width - used - lent), "dim")
+    batch = f" +{replica.batch_in_flight}" if replica.batch_in_flight else ""
+    return Text.assemble(*bar, f" {replica.in_flight}/{replica.capacity}", (batch, "magenta"))
 
 
 def _last_part(name: str, max_width: int) -> str:

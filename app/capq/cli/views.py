@@ -74,6 +74,7 @@ def _facts(answer: pb.ExplainResponse) -> Iterator[tuple[str, str]]:
     yield "Request", answer.request_id + pool + prompt
     yield "Tenant", summary.tenant
     yield "Model", summary.model
+    yield "Class", "batch: it uses only what other requests leave" * summary.is_batch
     for number, attempt in enumerate(answer.earlier_attempts, start=1):
         text = f"{attempt.replica} {_end(attempt)}; retried"
         yield f"Attempt {number}", text if attempt.replica else f"pool {attempt.pool} {_end(attempt)}"

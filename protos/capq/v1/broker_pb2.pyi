@@ -326,6 +326,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     TARGETS_FIELD_NUMBER: builtins.int
     STORE_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
+    BATCHES_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
@@ -368,6 +369,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeviceStatus]:
         """The devices that the replicas in this answer share."""
 
+    @property
+    def batches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchStatus]:
+        """At most 1,000 batches that run, or ended in the last 15 seconds. Left out if the answer is narrowed to a pool."""
+
     def __init__(
         self,
         *,
@@ -387,9 +392,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         targets: collections.abc.Iterable[global___TargetStatus] | None = ...,
         store: global___StoreStatus | None = ...,
         devices: collections.abc.Iterable[global___DeviceStatus] | None = ...,
+        batches: collections.abc.Iterable[global___BatchStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "frontends", b"frontends", "is_compiled", b"is_compiled", "recent", b"recent", "sessions", b"sessions", "store", b"store"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "devices", b"devices", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "store", b"store", "targets", b"targets", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "batches", b"batches", "devices", b"devices", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "store", b"store", "targets", b"targets", "tenants", b"tenants"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frontends", b"_frontends"]) -> typing.Literal["frontends"] | None: ...
     @typing.overload
@@ -398,6 +404,54 @@ class GetStatusResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_sessions", b"_sessions"]) -> typing.Literal["sessions"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class BatchStatus(google.protobuf.message.Message):
+    """A batch of OpenAI's Batch API, as the frontend that runs it last told."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    ENDS_IN_S_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """This and the tenant are cut at 128 characters."""
+    tenant: builtins.str
+    status: builtins.str
+    """As in that API, such as "in_progress" or "completed"."""
+    total: builtins.int
+    """These count its lines."""
+    completed: builtins.int
+    failed: builtins.int
+    ends_in_s: builtins.float
+    """At its pace of the last two minutes. Left out unless it is in progress, and did a line in that time."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        tenant: builtins.str = ...,
+        status: builtins.str = ...,
+        total: builtins.int | None = ...,
+        completed: builtins.int | None = ...,
+        failed: builtins.int | None = ...,
+        ends_in_s: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_completed", b"_completed", "_ends_in_s", b"_ends_in_s", "_failed", b"_failed", "_total", b"_total", "completed", b"completed", "ends_in_s", b"ends_in_s", "failed", b"failed", "total", b"total"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_completed", b"_completed", "_ends_in_s", b"_ends_in_s", "_failed", b"_failed", "_total", b"_total", "completed", b"completed", "ends_in_s", b"ends_in_s", "failed", b"failed", "id", b"id", "status", b"status", "tenant", b"tenant", "total", b"total"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_completed", b"_completed"]) -> typing.Literal["completed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ends_in_s", b"_ends_in_s"]) -> typing.Literal["ends_in_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_failed", b"_failed"]) -> typing.Literal["failed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
+
+global___BatchStatus = BatchStatus
 
 @typing.final
 class DeviceStatus(google.protobuf.message.Message):
@@ -750,6 +804,8 @@ class TenantStatus(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
     BUDGET_FIELD_NUMBER: builtins.int
+    BATCH_IN_FLIGHT_FIELD_NUMBER: builtins.int
+    BATCH_WAITING_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Empty for callers of the broker that named none."""
     weight: builtins.float
@@ -757,6 +813,9 @@ class TenantStatus(google.protobuf.message.Message):
     waiting: builtins.int
     rate_limited: builtins.int
     """Requests refused for its rates, since the broker started."""
+    batch_in_flight: builtins.int
+    """Its requests of the class `batch`, which `in_flight` and `waiting` leave out."""
+    batch_waiting: builtins.int
     @property
     def usage(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelUsage]: ...
     @property
@@ -780,9 +839,11 @@ class TenantStatus(google.protobuf.message.Message):
         usage: collections.abc.Iterable[global___ModelUsage] | None = ...,
         recent: global___Activity | None = ...,
         budget: global___BudgetStatus | None = ...,
+        batch_in_flight: builtins.int = ...,
+        batch_waiting: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "budget", b"budget", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "budget", b"budget", "in_flight", b"in_flight", "name", b"name", "rate_limited", b"rate_limited", "recent", b"recent", "usage", b"usage", "waiting", b"waiting", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_in_flight", b"_in_flight", "_waiting", b"_waiting", "batch_in_flight", b"batch_in_flight", "batch_waiting", b"batch_waiting", "budget", b"budget", "in_flight", b"in_flight", "name", b"name", "rate_limited", b"rate_limited", "recent", b"recent", "usage", b"usage", "waiting", b"waiting", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_in_flight", b"_in_flight"]) -> typing.Literal["in_flight"] | None: ...
     @typing.overload
@@ -894,6 +955,9 @@ class PoolStatus(google.protobuf.message.Message):
     IN_LINE_FIELD_NUMBER: builtins.int
     CACHE_SHORTFALL_FIELD_NUMBER: builtins.int
     AWAITING_TURN_FIELD_NUMBER: builtins.int
+    BATCH_IN_FLIGHT_FIELD_NUMBER: builtins.int
+    BATCH_WAITING_FIELD_NUMBER: builtins.int
+    BATCH_PREEMPTIONS_FIELD_NUMBER: builtins.int
     name: builtins.str
     in_flight: builtins.int
     """This pool's requests that hold a slot."""
@@ -930,6 +994,11 @@ class PoolStatus(google.protobuf.message.Message):
     """By how much the conversations have outgrown the caches: at 0.5, they need half as much again."""
     awaiting_turn: builtins.int
     """The waiters whose replicas all sleep, or are making way for others."""
+    batch_in_flight: builtins.int
+    """Its requests of the class `batch`. `in_flight`, `waiting` and the times of waits leave those out."""
+    batch_waiting: builtins.int
+    batch_preemptions: builtins.int
+    """How often one of them was asked to give its slot back, since the broker started."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
     @property
@@ -976,9 +1045,12 @@ class PoolStatus(google.protobuf.message.Message):
         in_line: builtins.int = ...,
         cache_shortfall: builtins.float = ...,
         awaiting_turn: builtins.int = ...,
+        batch_in_flight: builtins.int = ...,
+        batch_waiting: builtins.int = ...,
+        batch_preemptions: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "cache_accuracy", b"cache_accuracy", "capacity", b"capacity", "first_token", b"first_token", "in_flight", b"in_flight", "queue_wait", b"queue_wait", "recent", b"recent", "waiting", b"waiting", "wanted_replicas", b"wanted_replicas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "awaiting_turn", b"awaiting_turn", "cache_accuracy", b"cache_accuracy", "cache_shortfall", b"cache_shortfall", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "in_line", b"in_line", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "tenants", b"tenants", "timeouts", b"timeouts", "waiting", b"waiting", "waits_when_down", b"waits_when_down", "wanted_replicas", b"wanted_replicas", "why_waiting", b"why_waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_accuracy", b"_cache_accuracy", "_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "_wanted_replicas", b"_wanted_replicas", "awaiting_turn", b"awaiting_turn", "batch_in_flight", b"batch_in_flight", "batch_preemptions", b"batch_preemptions", "batch_waiting", b"batch_waiting", "cache_accuracy", b"cache_accuracy", "cache_shortfall", b"cache_shortfall", "capacity", b"capacity", "discovery_trouble", b"discovery_trouble", "first_token", b"first_token", "grants", b"grants", "in_flight", b"in_flight", "in_line", b"in_line", "longest_wait_s", b"longest_wait_s", "managed_by", b"managed_by", "most_waiting", b"most_waiting", "name", b"name", "queue_wait", b"queue_wait", "recent", b"recent", "refusals", b"refusals", "releases", b"releases", "replicas", b"replicas", "route_prefix", b"route_prefix", "tenants", b"tenants", "timeouts", b"timeouts", "waiting", b"waiting", "waits_when_down", b"waits_when_down", "wanted_replicas", b"wanted_replicas", "why_waiting", b"why_waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_accuracy", b"_cache_accuracy"]) -> typing.Literal["cache_accuracy"] | None: ...
     @typing.overload
@@ -1022,6 +1094,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     LAG_FIELD_NUMBER: builtins.int
     STALLED_FIELD_NUMBER: builtins.int
     TURN_FIELD_NUMBER: builtins.int
+    BATCH_IN_FLIGHT_FIELD_NUMBER: builtins.int
     url: builtins.str
     capacity: builtins.int
     in_flight: builtins.int
@@ -1056,6 +1129,8 @@ class ReplicaStatus(google.protobuf.message.Message):
     """"prefill" or "decode". Empty for a replica that does both."""
     stalled: builtins.bool
     """It seems to have stalled. If it is still up, only the ranks or models in `detail` have."""
+    batch_in_flight: builtins.int
+    """The requests of the class `batch` that hold its slots. `in_flight` leaves them out."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1107,9 +1182,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         lag: global___Lag | None = ...,
         stalled: builtins.bool = ...,
         turn: global___Turn | None = ...,
+        batch_in_flight: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "capacity", b"capacity", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "recent", b"recent", "turn", b"turn"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "stalled", b"stalled", "state", b"state", "turn", b"turn", "url", b"url", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_limit", b"_limit", "batch_in_flight", b"batch_in_flight", "cache_source", b"cache_source", "cached_tokens", b"cached_tokens", "capacity", b"capacity", "capacity_source", b"capacity_source", "context_length", b"context_length", "detail", b"detail", "ejected_models", b"ejected_models", "engine", b"engine", "failures", b"failures", "first_token_sum_s", b"first_token_sum_s", "first_tokens", b"first_tokens", "in_flight", b"in_flight", "lag", b"lag", "limit", b"limit", "load", b"load", "models", b"models", "pending_prefill_s", b"pending_prefill_s", "pending_prefill_tokens", b"pending_prefill_tokens", "prompt_tokens", b"prompt_tokens", "recent", b"recent", "role", b"role", "stalled", b"stalled", "state", b"state", "turn", b"turn", "url", b"url", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -1294,6 +1370,7 @@ class Sample(google.protobuf.message.Message):
     CAPACITY_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
     LONGEST_WAIT_S_FIELD_NUMBER: builtins.int
+    BATCH_IN_FLIGHT_FIELD_NUMBER: builtins.int
     age_s: builtins.float
     """How long ago it was taken."""
     in_flight: builtins.int
@@ -1302,6 +1379,8 @@ class Sample(google.protobuf.message.Message):
     """Of the replicas that were up."""
     longest_wait_s: builtins.float
     """How long the oldest waiter had waited."""
+    batch_in_flight: builtins.int
+    """As in PoolStatus."""
     @property
     def recent(self) -> global___Activity:
         """The 10 seconds before it."""
@@ -1315,9 +1394,10 @@ class Sample(google.protobuf.message.Message):
         capacity: builtins.int | None = ...,
         recent: global___Activity | None = ...,
         longest_wait_s: builtins.float = ...,
+        batch_in_flight: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "capacity", b"capacity", "in_flight", b"in_flight", "recent", b"recent", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "age_s", b"age_s", "capacity", b"capacity", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "recent", b"recent", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_capacity", b"_capacity", "_in_flight", b"_in_flight", "_waiting", b"_waiting", "age_s", b"age_s", "batch_in_flight", b"batch_in_flight", "capacity", b"capacity", "in_flight", b"in_flight", "longest_wait_s", b"longest_wait_s", "recent", b"recent", "waiting", b"waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capacity", b"_capacity"]) -> typing.Literal["capacity"] | None: ...
     @typing.overload
@@ -1587,6 +1667,7 @@ class RequestSummary(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     DURATION_S_FIELD_NUMBER: builtins.int
     IS_PREFILL_FIELD_NUMBER: builtins.int
+    IS_BATCH_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """This and other text from callers is cut at 256 characters."""
     pool: builtins.str
@@ -1631,6 +1712,8 @@ class RequestSummary(google.protobuf.message.Message):
     """From its arrival to its end, or to now."""
     is_prefill: builtins.bool
     """This is the lease on a request's prefill replica. Only ListLeases has those."""
+    is_batch: builtins.bool
+    """It is of the class `batch`."""
     def __init__(
         self,
         *,
@@ -1659,9 +1742,10 @@ class RequestSummary(google.protobuf.message.Message):
         status: builtins.int = ...,
         duration_s: builtins.float | None = ...,
         is_prefill: builtins.bool = ...,
+        is_batch: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_age_s", b"_age_s", "_duration_s", b"_duration_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "duration_s", b"duration_s", "first_token_s", b"first_token_s", "ran_s", b"ran_s", "waited_s", b"waited_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_duration_s", b"_duration_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "duration_s", b"duration_s", "ending", b"ending", "first_token_s", b"first_token_s", "frontend", b"frontend", "is_prefill", b"is_prefill", "key", b"key", "model", b"model", "not_resumed", b"not_resumed", "outcome", b"outcome", "pool", b"pool", "prefill_replica", b"prefill_replica", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "resumed", b"resumed", "retried", b"retried", "state", b"state", "status", b"status", "tenant", b"tenant", "waited_s", b"waited_s", "why_ended", b"why_ended"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_age_s", b"_age_s", "_duration_s", b"_duration_s", "_first_token_s", b"_first_token_s", "_ran_s", b"_ran_s", "_waited_s", b"_waited_s", "age_s", b"age_s", "cached_tokens", b"cached_tokens", "duration_s", b"duration_s", "ending", b"ending", "first_token_s", b"first_token_s", "frontend", b"frontend", "is_batch", b"is_batch", "is_prefill", b"is_prefill", "key", b"key", "model", b"model", "not_resumed", b"not_resumed", "outcome", b"outcome", "pool", b"pool", "prefill_replica", b"prefill_replica", "prompt_tokens", b"prompt_tokens", "ran_s", b"ran_s", "refusal", b"refusal", "replica", b"replica", "request_id", b"request_id", "resumed", b"resumed", "retried", b"retried", "state", b"state", "status", b"status", "tenant", b"tenant", "waited_s", b"waited_s", "why_ended", b"why_ended"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_age_s", b"_age_s"]) -> typing.Literal["age_s"] | None: ...
     @typing.overload
@@ -1686,6 +1770,7 @@ class FrontendStatus(google.protobuf.message.Message):
     EXPIRES_IN_S_FIELD_NUMBER: builtins.int
     IN_FLIGHT_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
+    BATCH_WAITING_FIELD_NUMBER: builtins.int
     name: builtins.str
     """HOST:PID for capq's own frontends and clients."""
     zone: builtins.str
@@ -1695,7 +1780,10 @@ class FrontendStatus(google.protobuf.message.Message):
     """If not, its stream broke. Its slots are freed after `expires_in_s`, unless it returns."""
     expires_in_s: builtins.float
     in_flight: builtins.int
+    """Of every class."""
     waiting: builtins.int
+    batch_waiting: builtins.int
+    """Its waiters of the class `batch`, which `waiting` leaves out."""
     def __init__(
         self,
         *,
@@ -1706,9 +1794,10 @@ class FrontendStatus(google.protobuf.message.Message):
         expires_in_s: builtins.float = ...,
         in_flight: builtins.int | None = ...,
         waiting: builtins.int | None = ...,
+        batch_waiting: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_connected", b"_connected", "_in_flight", b"_in_flight", "_is_frontend", b"_is_frontend", "_waiting", b"_waiting", "connected", b"connected", "in_flight", b"in_flight", "is_frontend", b"is_frontend", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_connected", b"_connected", "_in_flight", b"_in_flight", "_is_frontend", b"_is_frontend", "_waiting", b"_waiting", "connected", b"connected", "expires_in_s", b"expires_in_s", "in_flight", b"in_flight", "is_frontend", b"is_frontend", "name", b"name", "waiting", b"waiting", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_connected", b"_connected", "_in_flight", b"_in_flight", "_is_frontend", b"_is_frontend", "_waiting", b"_waiting", "batch_waiting", b"batch_waiting", "connected", b"connected", "expires_in_s", b"expires_in_s", "in_flight", b"in_flight", "is_frontend", b"is_frontend", "name", b"name", "waiting", b"waiting", "zone", b"zone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_connected", b"_connected"]) -> typing.Literal["connected"] | None: ...
     @typing.overload

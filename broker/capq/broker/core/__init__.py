@@ -35,6 +35,8 @@ from capq.broker.core.ledger import Link
 from capq.broker.core.tenants.usage import MAX_SESSIONS_REMEMBERED, Reports, Spent, unstored_lines
 from capq.broker.core.versions import ROSTER_NEED, protocol_needed
 from capq.broker.core.views.fleet import FleetViews
+from capq.broker.core.views.lag import Lag
+from capq.broker.core.views.requests import Listing, Order, RequestQuery
 from capq.broker.core.views.shapes import (
     BudgetView,
     FleetView,
@@ -43,8 +45,6 @@ from capq.broker.core.views.shapes import (
     TargetView,
     TenantView,
 )
-from capq.broker.core.views.lag import Lag
-from capq.broker.core.views.requests import Listing, Order, RequestQuery
 from capq.broker.core.writes import StoreContents, Write
 
 __all__ = [

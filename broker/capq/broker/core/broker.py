@@ -34,8 +34,9 @@ from capq.broker.core.targets import Targets
 from capq.broker.core.tenants.accounts import Tenants
 from capq.broker.core.tenants.usage import UsageBook
 from capq.broker.core.versions import ProtocolNeed
-from capq.broker.core.views.fleet import FleetViews, ReplicaView
+from capq.broker.core.views.fleet import FleetViews
 from capq.broker.core.views.requests import RequestViews
+from capq.broker.core.views.shapes import ReplicaView
 from capq.broker.core.waiting import WaitingLeases
 from capq.broker.core.writes import StoreContents, Write, Writes
 from capq.config.broker import BrokerConfig
@@ -49,6 +50,7 @@ from capq.limits.prices import Prices
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import (
     Acquire,
+    BatchProgress,
     Beat,
     BrokerMessage,
     Checkpoint,
@@ -379,6 +381,8 @@ class Broker:
                 self._arrivals.pin(message)
             case SharesHeld():
                 self._sessions.shares.answered(session, message.version)
+            case BatchProgress():
+                self.views.batches.note(message, now)
             case Goodbye():
                 self._sessions.end(session, now)
 
@@ -435,7 +439,7 @@ class Broker:
         for _ in range(SWAPS_AT_ONCE):
             if not (turns.is_due and self._dispatcher.granting):
                 break
-            turns.plan(now)
+            self._dispatcher.plan_turns(now)
             self._follow_fleet(now)
             self._dispatcher.dispatch(now)
         actions = turns.actions.copy()

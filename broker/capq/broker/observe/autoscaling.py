@@ -1,4 +1,7 @@
-"""How many replicas a pool wants: its mean load of late, in replicas, over its `target_use`."""
+"""How many replicas a pool wants: its mean load of late, in replicas, over its `target_use`.
+
+Requests of the class `batch` are no load. They only ask for a first replica, without which they never end.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,8 @@ class _PoolDemand:
         if up := [replica.capacity for replica in pool.replicas if replica.state is ReplicaState.UP]:
             self._capacity = fmean(up)
         requests_before, self._requests = self._requests, pool.grants + pool.refusals + pool.overflows
-        was_asked = self._requests > requests_before and not pool.settings.drained
+        has_work = self._requests > requests_before or pool.batch_in_flight or pool.batch_waiting
+        was_asked = has_work and not pool.settings.drained
         capacity = self._capacity or pool.settings.capacity or DEFAULT_CAPACITY
         # Those who wait for a wake would fill slots, but do not show that any replica is full.
         load = _load(pool, capacity) + pool.awaiting_turn / capacity
@@ -85,7 +89,8 @@ def _by_role(pool: PoolView) -> dict[str, PoolView]:
     prefillers = [replica for replica in pool.replicas if replica.role == PREFILL]
     decoders = [replica for replica in pool.replicas if replica.role != PREFILL]
     has_room = any(
-        each.in_flight < each.limit and not (each.load and (each.load.kv_use or 0) >= FULL_KV)
+        each.ordinary_in_flight < each.limit
+        and (each.batch_in_flight or not (each.load and (each.load.kv_use or 0) >= FULL_KV))
         for each in decoders
     )
     waiting, pool = _waiting_for_slots(pool), replace(pool, in_flight=0, in_line=0, awaiting_budget=0)
@@ -104,14 +109,14 @@ def _waiting_for_slots(pool: PoolView) -> int:
 def _load(pool: PoolView, capacity: float) -> float:
     """Says how many replicas of that capacity the pool's requests would fill now."""
     # The first counts those on removed replicas, and the second those of pools that share its replicas.
-    running = max(pool.in_flight, sum(replica.in_flight for replica in pool.replicas))
+    running = max(pool.in_flight, sum(replica.ordinary_in_flight for replica in pool.replicas))
     waiting = _waiting_for_slots(pool)
     by_slots = (running + waiting) / capacity
-    working = sum(1 for replica in pool.replicas if replica.in_flight)
+    working = sum(1 for replica in pool.replicas if replica.ordinary_in_flight)
     if not working:
         return by_slots
     # An engine may be full long before its slots are: while it prefills, or when it lacks KV memory.
     # Requests then wait beside free slots, so each waiter shows one replica to be full with what it runs.
-    prefilling = sum(replica.pending_prefill_s > 0 for replica in pool.replicas)
+    prefilling = sum(replica.is_prefilling for replica in pool.replicas)
     each_runs, full = running / working, max(prefilling, min(working, waiting))
     return max(by_slots, full + waiting / each_runs + (working - full) * each_runs / capacity)

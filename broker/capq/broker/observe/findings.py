@@ -251,6 +251,8 @@ def _cache(pool: pb.PoolStatus) -> Iterator[_Found]:
     recent = pool.recent
     if recent.requests < ENOUGH_REQUESTS or not recent.HasField("cache_hits"):
         return
+    if pool.batch_in_flight or pool.batch_waiting:  # The engines count its prompts with the others'.
+        return
     if has_woken(pool, 2 * recent.span_s):  # A replica wakes with an empty cache.
         return
     prompt_tokens = sum(replica.prompt_tokens for replica in pool.replicas)

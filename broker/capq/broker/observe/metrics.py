@@ -70,6 +70,7 @@ def metrics_text(observer: Observer) -> Iterator[bytes]:
             _pools(observer, fleet),
             of_replicas,
             _turns(fleet),
+            _batches(observer, fleet),
             _tenants(fleet),
             _targets(fleet),
         )
@@ -137,7 +138,7 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
 def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
     family = _families("capq_replica", ["replica"], [([each.url], each) for each in fleet.replicas])
     yield family("up", "1 if it takes requests.", lambda each: each.state is ReplicaState.UP)
-    yield family("in_flight", "Requests that hold one of its slots.", lambda each: each.in_flight)
+    yield family("in_flight", "Requests that hold one of its slots.", lambda each: each.ordinary_in_flight)
     yield family("capacity", "Its capacity.", lambda each: each.capacity)
     meaning = "The estimated time of the prefill that it has yet to do."
     yield family("pending_prefill_seconds", meaning, lambda each: each.pending_prefill_s)
@@ -191,6 +192,17 @@ def _turns(fleet: FleetView) -> Iterator[_Family]:
     pools = [pool for pool in fleet.pools if turns and any(each.turn for each in pool.replicas)]
     family = _families("capq_pool", ["pool"], [([pool.name], pool) for pool in pools])
     yield family("awaiting_turn", "Waiters whose replicas all sleep.", lambda pool: pool.awaiting_turn)
+
+
+def _batches(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
+    family = _families("capq_pool_batch", ["pool"], [([pool.name], pool) for pool in fleet.pools])
+    yield family("in_flight", "Batch requests that hold a slot.", lambda pool: pool.batch_in_flight)
+    yield family("waiting", "Batch requests that wait for one.", lambda pool: pool.batch_waiting)
+    yield family("preemptions_total", "Slots that they were asked to give back.", lambda it: it.preemptions)
+    running = [each for each in observer.core.views.batches.listed(fleet.at) if each.status == "in_progress"]
+    left = sum(max(0, each.total - each.completed - each.failed) for each in running)
+    yield _Family("capq_batches_in_progress", "Batches that frontends run.", [], [([], len(running))], int)
+    yield _Family("capq_batches_lines_left", "The lines that those have yet to do.", [], [([], left)], int)
 
 
 def _tenants(fleet: FleetView) -> Iterator[_Family]:

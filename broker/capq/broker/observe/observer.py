@@ -36,6 +36,7 @@ class _Point(NamedTuple):
     waiting: int
     capacity: int
     longest_wait_s: float
+    batch_in_flight: int
     change: ActivityCounts
 
 
@@ -113,7 +114,12 @@ class Observer:
         changes, pools = changes_since(old, reading, fleet), fleet.pools
         points = {
             pool.name: _Point(
-                pool.in_flight, pool.waiting, pool.capacity, pool.longest_wait_s, changes[pool.identity]
+                pool.in_flight,
+                pool.waiting,
+                pool.capacity,
+                pool.longest_wait_s,
+                pool.batch_in_flight,
+                changes[pool.identity],
             )
             for pool in pools[:MAX_POOLS_SAMPLED]
         }
@@ -122,6 +128,7 @@ class Observer:
             sum(pool.waiting for pool in pools),
             sum(replica.capacity for replica in fleet.replicas if replica.is_serving),
             max((pool.longest_wait_s for pool in pools), default=0.0),
+            sum(pool.batch_in_flight for pool in pools),
             of_fleet(changes, fleet),
         )
         readings.append(reading)
@@ -134,7 +141,7 @@ class Observer:
                 sample = answer.samples.add(
                     age_s=now - at, in_flight=point.in_flight, waiting=point.waiting, capacity=point.capacity
                 )
-                sample.longest_wait_s = point.longest_wait_s
+                sample.longest_wait_s, sample.batch_in_flight = point.longest_wait_s, point.batch_in_flight
                 point.change.describe(sample.recent, span_s)
         return answer
 
@@ -160,6 +167,8 @@ class Observer:
             of_fleet(recent, fleet).describe(answer.recent, span_s)
             for tenant in fleet.tenants:
                 recent[tenant.identity].describe(add_tenant(answer, tenant).recent, span_s)
+            for batch in self.core.views.batches.listed(fleet.at):
+                answer.batches.add(**asdict(batch))
         elif pools:
             answer.recent.CopyFrom(answer.pools[0].recent)
             answer.tenants.extend(answer.pools[0].tenants)
@@ -184,7 +193,8 @@ class Observer:
             add_replica(row, replica, lags.get(replica.url), recent[replica.identity], span_s)
         for tenant in pool.tenants:
             lately = recent[tenant.identity]
-            if tenant.in_flight or tenant.waiting or lately.requests or lately.refusals:
+            has_open = tenant.in_flight or tenant.waiting or tenant.batch_in_flight or tenant.batch_waiting
+            if has_open or lately.requests or lately.refusals:
                 lately.describe(add_tenant(row, tenant).recent, span_s)
 
     def _add_devices(self, answer: pb.GetStatusResponse, pools: list[PoolView]) -> None:

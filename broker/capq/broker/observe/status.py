@@ -38,6 +38,9 @@ def add_pool(
         in_line=pool.in_line,
         cache_shortfall=pool.cache_shortfall,
         awaiting_turn=pool.awaiting_turn,
+        batch_in_flight=pool.batch_in_flight,
+        batch_waiting=pool.batch_waiting,
+        batch_preemptions=pool.preemptions,
     )
 
 
@@ -47,7 +50,8 @@ def add_replica(
     row = pool.replicas.add(
         url=replica.url,
         capacity=replica.capacity,
-        in_flight=replica.in_flight,
+        in_flight=replica.ordinary_in_flight,
+        batch_in_flight=replica.batch_in_flight,
         state=cast("session_pb2.ReplicaState.ValueType", replica.state.value),
         detail=replica.detail,
         limit=replica.limit,
@@ -100,6 +104,8 @@ def add_tenant(answer: pb.GetStatusResponse | pb.PoolStatus, tenant: TenantView)
         weight=tenant.weight,
         in_flight=tenant.in_flight,
         waiting=tenant.waiting,
+        batch_in_flight=tenant.batch_in_flight,
+        batch_waiting=tenant.batch_waiting,
         rate_limited=tenant.rate_limited,
     )
     if tenant.budget:

@@ -67,6 +67,8 @@ def _released(lease: LeaseRecord, release: Release) -> tuple[Ending, str]:
         return Ending.REFUSED, "its provider asked for a pause, or refused the account"
     if release.outcome is not Outcome.UNSPECIFIED:
         return _OUTCOMES[release.outcome]
+    if release.continues and lease.is_preempted:
+        return Ending.MOVED, "it gave its slot to a request of a higher class, and queued again"
     if release.continues:
         return Ending.MOVED, "it went on elsewhere"
     if status:

@@ -1,169 +1,37 @@
-"""Copies of the pools, replicas and tenants. None walks all running leases, which may be very many."""
+"""Copies of the pools and replicas. Running leases may be very many, so only batch work has them walked."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
-from functools import cache
+from collections.abc import Hashable, Iterator
 from operator import attrgetter
-
-from msgspec import Struct
 
 from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.health import Probe
-from capq.broker.core.fleet.members import Pool, Replica, TenantCounts
+from capq.broker.core.fleet.members import Pool, Replica
 from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.fleet.stall import TEST_AFTER_S
-from capq.broker.core.histogram import Histogram
 from capq.broker.core.ledger import LeaseRecord
 from capq.broker.core.placement.policy import Placement
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.targets import Targets
-from capq.broker.core.tenants.accounts import Tenants, UsageTotals
-from capq.broker.core.tenants.usage import OTHER_MODELS
-from capq.broker.core.views.devices import DeviceView, TurnView, awaiting_turn, of_device, of_member
+from capq.broker.core.tenants.accounts import Tenants
+from capq.broker.core.views.batch_load import batch_in_flight_on, has_ordinary_prefill
+from capq.broker.core.views.batches import BatchViews
+from capq.broker.core.views.devices import DeviceView, awaiting_turn, of_device, of_member
 from capq.broker.core.views.lag import Lag, lags
+from capq.broker.core.views.shapes import FleetView, PoolView, ReplicaView, TargetView
+from capq.broker.core.views.tenants import TenantViews
 from capq.broker.core.views.waits import awaiting_budget, obstacle
 from capq.broker.core.waiting import WaitingLeases
 from capq.config.pools import PoolConfig
-from capq.engines.engine import EngineFacts, EngineLoad
-from capq.limits.budgets import Budget
-from capq.protocol.enums import RefusalReason, ReplicaState
-from capq.protocol.messages import PoolRoute, ReplicaInfo, TargetRoute, TenantInfo
-
-STALE_LOAD_S = 5.0  # An older reading of a replica that is down tells of a server that has gone.
-
-
-class View(Struct, frozen=True, eq=False, gc=False):
-    identity: Hashable  # It differs if the thing was removed and added again, so that its counters restarted.
-
-
-class ReplicaView(View, frozen=True, eq=False, gc=False):
-    url: str
-    pools: tuple[str, ...]  # It is empty once the replica is removed.
-    settings: PoolConfig
-    access: ReplicaInfo  # It may hold keys.
-    facts: EngineFacts
-    load: EngineLoad | None
-    load_age_s: float
-    silent_s: float
-    is_stalled: bool  # All of it, or a part.
-    ranks_to_test: tuple[int, ...]  # Only a test request can tell whether these work.
-    ejected_models: tuple[str, ...]
-    role: str
-    zone: str
-    drained: bool
-    state: ReplicaState
-    detail: str
-    is_passing: bool | None  # None until its first probe has ended.
-    is_loading: bool
-    is_ejected: bool
-    is_answering: bool
-    was_ever_up: bool
-    probe_interval_s: float
-    capacity: int
-    capacity_source: str
-    configured_capacity: int
-    learned_slots: int
-    limit: int
-    in_flight: int
-    pending_prefill_tokens: int
-    pending_prefill_s: float
-    prompt_tokens: int
-    cached_tokens: int
-    cache_source: str
-    failures: int
-    first_tokens: int
-    first_token_sum_s: float
-    turn: TurnView | None  # It has one if it names a device.
-
-    @property
-    def is_serving(self) -> bool:
-        """Whether its slots count as capacity: it is up, and is not away from its device."""
-        return self.state is ReplicaState.UP and (not self.turn or self.turn.phase in ("awake", "making way"))
-
-    @property
-    def shown_load(self) -> EngineLoad | None:
-        return None if self.state is ReplicaState.DOWN and self.load_age_s > STALE_LOAD_S else self.load
-
-
-class PoolView(View, frozen=True, eq=False, gc=False):
-    name: str
-    settings: PoolConfig
-    replicas: list[ReplicaView]
-    leaving: list[ReplicaView]  # Removed replicas that still run its requests.
-    capacity: int  # Of the replicas that are serving.
-    in_flight: int
-    waiting: int
-    most_waiting: int
-    longest_wait_s: float
-    grants: int
-    releases: int
-    timeouts: int
-    overflows: int  # They went on to another target, so they are not among the refusals.
-    overflowed_s: float  # The time for which they would have held a slot.
-    refusals: int
-    queue_refusals: int
-    no_replica_refusals: int
-    tenants: list[TenantView]  # What each does in this pool alone.
-    queue_waits: Histogram
-    first_tokens: Histogram
-    cache_accuracy: float | None
-    in_line: int  # The waiters whose conversations wait for a place in the caches.
-    cache_shortfall: float  # The share of the caches that those need.
-    awaiting_budget: int  # The waiters that a free slot would not help, since their budgets have no room.
-    awaiting_turn: int  # The waiters whose replicas all sleep, or are making way.
-
-
-class BudgetView(Struct, frozen=True, gc=False):
-    limit: float
-    spent: float
-    reserved: float
-    is_money: bool
-    per: str
-    renews_at: int
-    limits_nothing: bool
-
-
-class TenantView(View, frozen=True, eq=False, gc=False):
-    name: str
-    weight: float
-    in_flight: int
-    waiting: int
-    rate_limited: int
-    usage: dict[str, UsageTotals]  # By model.
-    budget: BudgetView | None = None  # A pool's view has it only if all its waiters there wait for it.
-
-
-class TargetView(Struct, frozen=True, gc=False):
-    name: str  # The one under `models`.
-    route: TargetRoute
-    served: int
-    failed: int
-    overflowed: int
-    prompt_tokens: int
-    output_tokens: int
-    answer_s: float
-    first_tokens: Histogram
-
-
-class FleetView(Struct, frozen=True, gc=False):
-    """Everything at one moment."""
-
-    at: float
-    pools: list[PoolView]
-    replicas: list[ReplicaView]
-    tenants: list[TenantView]
-    sessions: int
-    frontends: int | None  # Those that are connected. It is None until one has been.
-    plain_frontends: int  # Those of them that are not compiled.
-    targets: list[TargetView]
+from capq.protocol.enums import RefusalReason
+from capq.protocol.messages import PoolRoute, TenantInfo
 
 
 class FleetViews:
-    """Makes the views above, and answers the shell's questions about the fleet."""
+    """Makes the views of shapes.py, and answers the shell's questions about the fleet."""
 
     def __init__(
         self,
@@ -184,6 +52,8 @@ class FleetViews:
         self._dispatcher = dispatcher
         self._sessions = sessions
         self._turns = turns
+        self._tenant_views = TenantViews(fleet, tenants, waiting)
+        self.batches = BatchViews()
 
     def pool_settings(self) -> dict[str, PoolConfig]:
         return {name: pool.settings for name, pool in self._fleet.pools.items()}
@@ -247,7 +117,7 @@ class FleetViews:
         connected = [each for each in sessions if each.is_frontend and each.link]
         plain = sum(not each.is_compiled for each in connected)
         frontends = len(connected) if self._sessions.has_had_frontend else None
-        tenants, targets = self._of_tenants(now), self._of_targets()
+        tenants, targets = self._tenant_views.in_fleet(now), self._of_targets()
         yield FleetView(
             now, pools, list(replicas.values()), tenants, len(sessions), frontends, plain, targets
         )
@@ -271,6 +141,7 @@ class FleetViews:
         prefills = (self._placement.pending_prefill(replica, pool, now) for pool in pools if replica.leases)
         prefill_tokens, prefill_s = max(prefills, default=(0, 0.0))
         member = self._turns.members.get(replica) if replica.device else None
+        batch_in_flight = batch_in_flight_on(replica)
         return ReplicaView(
             identity=replica,
             url=replica.url,
@@ -301,8 +172,10 @@ class FleetViews:
             learned_slots=replica.limiter.learned_slots,
             limit=replica.limit,
             in_flight=len(replica.leases),
+            batch_in_flight=batch_in_flight,
             pending_prefill_tokens=prefill_tokens,
             pending_prefill_s=prefill_s,
+            is_prefilling=prefill_s > 0 and (not batch_in_flight or has_ordinary_prefill(replica, now)),
             prompt_tokens=replica.cache_hits.prompt_tokens,
             cached_tokens=replica.cache_hits.cached_tokens,
             cache_source=replica.cache_hits.source,
@@ -319,6 +192,7 @@ class FleetViews:
         in_line, cache_shortfall = self._placement.line(pool)
         at = now + self._tenants.book.unix_offset
         held = awaiting_budget(queue, at) if queue else {}
+        batch_queue = self._waiting.batch_queues.get(pool)
         return PoolView(
             identity=pool,
             name=pool.name,
@@ -326,8 +200,11 @@ class FleetViews:
             replicas=replicas,
             leaving=leaving,
             capacity=sum(each.capacity for each in replicas if each.is_serving),
-            in_flight=len(pool.leases),
+            in_flight=len(pool.leases) - len(pool.batch_leases),
             waiting=len(queue.waiting) if queue else 0,
+            batch_in_flight=len(pool.batch_leases),
+            batch_waiting=len(batch_queue.waiting) if batch_queue else 0,
+            preemptions=pool.preemptions,
             most_waiting=queue.most_waiting if queue else 0,
             longest_wait_s=max(0.0, queue.longest_wait_s(now)) if queue else 0.0,
             grants=pool.grants,
@@ -338,7 +215,7 @@ class FleetViews:
             refusals=pool.refusals.total() - pool.refusals[RefusalReason.OVERFLOW],
             queue_refusals=pool.refusals[RefusalReason.QUEUE_FULL] + pool.timeouts,
             no_replica_refusals=pool.refusals[RefusalReason.NO_REPLICA],
-            tenants=self._tenants_in(pool, held, at),
+            tenants=self._tenant_views.in_pool(pool, held, at),
             queue_waits=pool.queue_waits.copy(),
             first_tokens=pool.first_tokens.copy(),
             cache_accuracy=self._placement.cache_accuracy(pool),
@@ -355,59 +232,6 @@ class FleetViews:
             figures = its.served, its.failed, its.overflowed, its.prompt_tokens, its.output_tokens
             views.append(TargetView(name, route, *figures, its.answer_s, its.first_tokens.copy()))
         return views
-
-    def _tenants_in(self, pool: Pool, held: dict[str, int], at: float) -> list[TenantView]:
-        """Lists the tenants that have used a pool or wait in it. Their usage is not by model."""
-        queue, accounts, views = self._waiting.queues.get(pool), self._tenants.accounts, []
-        groups = queue.groups.values() if queue else ()
-        waiting = {each.name: lane.standing.waiting for g in groups for each, lane in g.lanes.items() if each}
-        for name in {**pool.tenants, **waiting}:
-            if account := accounts.get(name):
-                counts = pool.tenants.get(name) or TenantCounts()
-                usage = {
-                    OTHER_MODELS: UsageTotals(counts.requests, counts.prompt_tokens, counts.cached_tokens)
-                }
-                figures = account.settings.weight, counts.in_flight, waiting.get(name, 0), counts.rate_limited
-                is_held = name in held and held[name] >= waiting[name]
-                budget = _of_budget(account.budget, at) if is_held else None
-                views.append(TenantView((pool, name), name, *figures, usage, budget))
-        return views
-
-    def _has_priced_model(self) -> bool:
-        """A pool that may serve names which it does not list may have any of those that have prices."""
-        prices = self._tenants.book.prices
-        for pool in self._fleet.pools.values():
-            names = list(pool.models.listed)
-            if not names or pool.settings.provider or pool.settings.fallback:
-                names += [each.model for each in prices.listed]
-            if not all(prices.of(name).is_free for name in names):
-                return True
-        return False
-
-    def _of_tenants(self, now: float) -> list[TenantView]:
-        """Lists the tenants. The account of callers that name no tenant is left out until it is used."""
-        queues, views = [queue for queue in self._waiting.queues.values() if queue.waiting], []
-        has_priced_model = cache(self._has_priced_model)
-        for account in self._tenants.accounts.values():
-            if account.name or account.open or account.usage:
-                waiting = sum(queue.fairness.of(account).waiting for queue in queues) if account.open else 0
-                usage = {model: replace(totals) for model, totals in account.usage.items()}
-                # Waiters outlast a tenant that is removed, and count for the next of its name.
-                in_flight = max(0, len(account.open) - waiting)
-                figures = account.settings.weight, in_flight, waiting, account.rate_limited
-                budget = _of_budget(account.budget, now + self._tenants.book.unix_offset, has_priced_model)
-                views.append(TenantView(account, account.name, *figures, usage, budget))
-        return views
-
-
-def _of_budget(
-    budget: Budget, at: float, has_priced_model: Callable[[], bool] = lambda: True
-) -> BudgetView | None:
-    if not (budget.is_set and budget.is_known):
-        return None
-    spent, tally = budget.spent(at), budget.tally
-    figures = budget.limit, spent, budget.reserved, budget.is_money, tally.period, int(tally.ends_at)
-    return BudgetView(*figures, limits_nothing=budget.is_money and not has_priced_model())
 
 
 def _is_learning_now(replica: Replica) -> bool:

@@ -15,7 +15,7 @@ from statistics import fmean, median_low
 from typing import Any, NamedTuple
 
 from capq.broker.core.fleet.members import Pool, Replica
-from capq.broker.core.ledger import LeaseRecord
+from capq.broker.core.views.batch_load import expected_prefill_s
 from capq.protocol.enums import Outcome, ReplicaState
 
 TOLERATED = 2  # A replica may take this many times as long as its peers without any evidence against it.
@@ -109,6 +109,8 @@ def _timings_of(leases: Iterable[Any], replica: Replica, now: float) -> Iterator
         release, granted_at = lease.release, lease.wait_ended_at
         if lease.prefill or (release and now - lease.ended_at > MAX_AGE_S):
             continue  # A decode leg's first token also waits for another replica.
+        if lease.is_batch:
+            continue  # Nobody waits for it, it may be far longer than the rest, and it may be stopped.
         streams, until = lease.acquire.streaming, lease.ended_at if release else now
         is_served = bool(release and release.outcome is Outcome.SERVED)
         if streams and lease.plan.decoding and not lease.first_token_s:
@@ -123,13 +125,8 @@ def _timings_of(leases: Iterable[Any], replica: Replica, now: float) -> Iterator
             tokens = release.output_tokens if is_served and not streams else 0
             is_open = not (release or is_answered)
             yield _Timing(
-                granted_at, took_s, streams, is_answered, is_open, tokens, _expected_prefill_s(lease)
+                granted_at, took_s, streams, is_answered, is_open, tokens, expected_prefill_s(lease)
             )
-
-
-def _expected_prefill_s(lease: LeaseRecord) -> float:
-    """Gives the time that the prompts at its grant accounted for, which is not the replica's fault."""
-    return lease.plan.work_to_first_token * lease.plan.state.estimates.work_s if lease.plan else 0.0
 
 
 def _paces(peers: dict[Replica, list[_Timing]], streams: bool) -> dict[Replica, _Pace]:
@@ -172,6 +169,7 @@ def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> L
     if replica.load and replica.load.progress is not None:
         return None
     leases: list[Any] = list(replica.leases)
+    leases = [each for each in leases if not each.is_batch]
     leases = [each for each in leases if not (each.prefill and each.prefill.state == "running")]
     # Only a frontend reports the bytes of a stream. One that has begun may be held up by its own client.
     streams = [each for each in leases if each.acquire.streaming and each.session.is_frontend]
@@ -186,7 +184,7 @@ def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> L
         SLOWER * _longest_answer_s(replica.ended),
     )
     prefills_s = (
-        SLOWER * _expected_prefill_s(each) or replica.leases[each].prefill_step_s
+        SLOWER * expected_prefill_s(each) or replica.leases[each].prefill_step_s
         for each in waiting
         if not each.plan.decoding
     )

@@ -121,7 +121,7 @@ class RequestViews:
         named = [each for each in named if not each.acquire.is_prefill]
         if not (lease := max(named, key=lambda each: _until(each, math.inf), default=None)):
             return None
-        queue = self._waiting.queues.get(lease.pool) if lease.pool else None
+        queue = self._waiting.queue_of(lease)
         fields, before = explanation(lease, queue, now), self._legs_before()
         others = [each for each in chain(running, ended) if not each.acquire.is_prefill]
         origin = how_it_came(lease, before[lease], self._history.targets) if lease in before else ""
@@ -142,12 +142,13 @@ class RequestViews:
             size + 1, (s for s in sessions if _session_key(s) > (after or ())), key=_session_key
         )
         page, last_key = _cut(later, size, _session_key)
-        waiting = Counter(map(operator.attrgetter("session"), self._leases(Listing.WAITING)))
-        return Page([_session(each, waiting[each], now) for each in page], last_key, len(sessions))
+        waiting = Counter((each.session, each.is_batch) for each in self._leases(Listing.WAITING))
+        entries = [_session(each, waiting[each, False], waiting[each, True], now) for each in page]
+        return Page(entries, last_key, len(sessions))
 
     def _leases(self, listing: Listing) -> list[Any]:
         if listing is Listing.WAITING:
-            return list(chain.from_iterable(queue.waiting for queue in self._waiting.queues.values()))
+            return list(chain.from_iterable(queue.waiting for queue in self._waiting.all_queues()))
         if listing is Listing.RUNNING:
             return [
                 each for session in self._sessions.all() for each in session.leases.values() if each.replica
@@ -249,6 +250,7 @@ def _summary(lease: LeaseRecord, now: float, *, retried: bool) -> Fields:
         "status": release.status if release else 0,
         "duration_s": until - lease.arrived_at,
         "is_prefill": acquire.is_prefill,
+        "is_batch": lease.is_batch,
     }
 
 
@@ -258,13 +260,14 @@ def _key(lease: LeaseRecord) -> str:
     return xxh3_64_hexdigest(f"{lease.session.id} {number} {lease.arrived_at}".encode())
 
 
-def _session(session: SessionRecord, waiting: int, now: float) -> Fields:
+def _session(session: SessionRecord, waiting: int, batch_waiting: int, now: float) -> Fields:
     return {
         "name": session.name[:MAX_TEXT_LENGTH],
         "zone": session.zone[:MAX_TEXT_LENGTH],
         "is_frontend": session.is_frontend,
         "connected": session.link is not None,
         "expires_in_s": max(0.0, session.expires_at - now),
-        "in_flight": len(session.leases) - waiting,
+        "in_flight": len(session.leases) - waiting - batch_waiting,
         "waiting": waiting,
+        "batch_waiting": batch_waiting,
     }

@@ -29,6 +29,7 @@ _HOLDS = {
     HoldReason.ROOM: "no replica had room for its model, or for it in the context that its slots share",
     HoldReason.PROVIDER: "its provider had asked for a pause, or had told that its rate was used up",
     HoldReason.BUDGET: "its tenant's running requests could have used up what was left of its budget",
+    HoldReason.BATCH: "it is of the class batch, and others left no slot, prefill time or memory for it",
     HoldReason.PREFILL_SLOT: "every prefill replica was full",
     HoldReason.DECODE_MEMORY: "no decode replica had room in its KV memory",
     HoldReason.PLACE: "conversations had outgrown the caches by {shortfall}, and it was in line for a place",

@@ -9,6 +9,7 @@ const MARGIN = { left: 46, right: 2, top: 8, bottom: 18 };
 const SHORTEST_AXIS_S = 0.01;
 
 const use = (sample) => (sample.capacity ? sample.in_flight / sample.capacity : null);
+const batchUse = (sample) => (sample.capacity ? sample.batch_in_flight / sample.capacity : null);
 const timings = (name) => [
   { name: "mean", tone: "blue", value: (sample) => sample.recent[`${name}_mean_s`] },
   { name: "~p95", tone: "violet", value: (sample) => sample.recent[`${name}_p95_s`] },
@@ -21,7 +22,10 @@ const CHARTS = [
   {
     title: "Slot use",
     format: percent,
-    lines: [{ name: "in use", tone: "blue", value: use }],
+    lines: [
+      { name: "in use", tone: "blue", value: use },
+      { name: "batch", tone: "violet", value: batchUse, when: (sample) => sample.batch_in_flight },
+    ],
     aside: (sample) => `${count(sample.in_flight)} of ${count(sample.capacity)}`,
     empty: "No replica is up",
   },
@@ -83,7 +87,8 @@ export class Charts {
     const distance = (sample) => Math.abs(sample.age_s - (this.#pointedAge ?? 0));
     const shown = [...samples].sort((a, b) => distance(a) - distance(b))[0];
     const pointed = this.#pointedAge === null ? undefined : shown;
-    for (const { chart, when, legend, svg } of this.cards) {
+    for (const { chart: whole, when, legend, svg } of this.cards) {
+      const chart = { ...whole, lines: whole.lines.filter((line) => !line.when || samples.some(line.when)) };
       when.textContent = pointed ? `${Math.round(pointed.age_s)} s ago` : "";
       update(legend, legendOf(chart, shown));
       const figures = [...legend.children].map((each) => each.textContent).join(", ");

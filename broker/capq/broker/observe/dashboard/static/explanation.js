@@ -48,6 +48,7 @@ function factsOf({ summary, ...answer }) {
     Pool: answer.pool,
     Tenant: summary.tenant,
     Model: summary.model,
+    Class: summary.is_batch && "batch: it uses only what other requests leave",
     Prompt: answer.prompt_tokens && `about ${count(answer.prompt_tokens)} tokens`,
     State: end(summary) + place + (summary.retried ? "; it was tried again" : ""),
     "Retried after": answer.earlier_attempts.map((each) => `${each.replica || each.pool} ${end(each)}`).join("; "),

@@ -1,5 +1,6 @@
 // Asks the broker once a second, and hands each answer to the part of the page that shows it.
 
+import { showBatches } from "./batches.js";
 import { call } from "./broker.js";
 import { Charts } from "./charts.js";
 import { fillChoices, update } from "./elements.js";
@@ -59,6 +60,7 @@ function show({ status, samples, listed, frontends, lacksPool }) {
   showPools(status.pools, status.findings);
   byId("replica-filter").hidden = replicas.length <= REPLICAS_WITHOUT_FILTER && !byId("replica-filter").value;
   showReplicas(replicas, status.findings, byId("replica-filter").value);
+  showBatches(status);
   showDevices(status.devices);
   showTargets(status.targets);
   showTenants(status.tenants, status.findings);

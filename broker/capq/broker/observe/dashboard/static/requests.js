@@ -150,7 +150,9 @@ function columns(rows, replicas, hasManyFrontends) {
 function fateBadge(request) {
   const fate = fateOf(request);
   const remark = (request.retried && "retried") || (request.resumed && "resumed") || (request.is_prefill && "prefill");
-  const node = badge(request.retried ? "warning" : (TONES[fate] ?? "severe"), remark ? `${fate}, ${remark}` : fate);
+  const tone = request.retried ? "warning" : (TONES[fate] ?? "severe");
+  const isLent = request.is_batch && ["waiting", "running", "moved"].includes(fate); // None of these is a trouble.
+  const node = badge(isLent ? "violet" : tone, [fate, remark, request.is_batch && "batch"].filter(Boolean).join(", "));
   node.title = request.why_ended;
   return node;
 }

@@ -57,10 +57,11 @@ function fleet(replicas) {
   const serving = up.filter((replica) => ["", "making way"].includes(restingPhase(replica)));
   const asleep = up.filter((replica) => restingPhase(replica) === "asleep").length;
   const [used, slots] = [sum(serving, (replica) => replica.in_flight), sum(serving, (replica) => replica.capacity)];
+  const lent = sum(serving, (replica) => replica.batch_in_flight);
   return {
     figure: count(up.length),
     unit: `of ${count(replicas.length)} up${asleep ? `, ${count(asleep)} asleep` : ""}`,
-    remark: `${count(used)} of ${plural(slots, "slot")} in use.`,
+    remark: `${count(used)} of ${plural(slots, "slot")} in use${lent ? `, and ${count(lent)} lent to batch work` : ""}.`,
   };
 }
 
@@ -69,7 +70,7 @@ function tenants({ tenants: all, pools, pool_names }) {
     return { figure: count(all.length), unit: "active", remark: "None crowds this pool or is over its limits." };
   }
   if (all.length === 0) return { figure: "0", unit: "active", remark: "No request names a tenant." };
-  const active = all.filter((tenant) => tenant.in_flight || tenant.waiting || tenant.recent.requests);
+  const active = all.filter((each) => each.in_flight || each.waiting || each.batch_in_flight || each.recent.requests);
   return { figure: count(active.length), unit: `of ${count(all.length)} active`, remark: "None is over its limits." };
 }
 

@@ -15,12 +15,19 @@ for (const phase of ["making way", "going to sleep", "waking"]) REPLICA_TONES[ph
 export const restingPhase = ({ state, turn }) => (state === "REPLICA_STATE_UP" && turn?.phase !== "awake" && turn?.phase) || "";
 const stateOf = (replica) =>
   replica.lag ? "slow" : restingPhase(replica) || replica.state.replace("REPLICA_STATE_", "").toLowerCase();
-const nonzero = (tone, value) => (value ? toned(tone, count(value)) : toned("quiet", "0"));
+export const nonzero = (tone, value) => (value ? toned(tone, count(value)) : toned("quiet", "0"));
 export const optional = (title, key, kind) => ({ title, kind, cell: (row) => row[key], when: (row) => row[key] });
 
 const SLOTS = {
   title: "Slots",
   cell: (row) => meter("blue", row.in_flight / row.capacity, `${count(row.in_flight)}/${count(row.capacity)}`),
+};
+const BATCH = {
+  title: "Batch",
+  kind: "number wide",
+  hint: "Running requests of the class batch, which use only what others leave",
+  cell: (row) => nonzero("violet", row.batch_in_flight),
+  when: (row) => row.batch_in_flight || row.batch_waiting,
 };
 const HITS = {
   title: "Cache hits",
@@ -46,6 +53,7 @@ const mishaps = (title, key, kind) => ({
 const POOL_COLUMNS = [
   { title: "Pool", cell: (pool) => pool.name },
   SLOTS,
+  BATCH,
   WAITING,
   { title: "Longest wait", kind: "number", cell: (pool) => seconds(pool.waiting ? pool.longest_wait_s : null) },
   firstToken("from arrival", "wide"),
@@ -63,6 +71,7 @@ const REPLICA_COLUMNS = [
   { title: "Device", kind: "wide cut", cell: ({ turn }) => turn?.device ?? NONE, when: ({ turn }) => turn },
   { title: "State", cell: (replica) => badge(REPLICA_TONES[stateOf(replica)] ?? "warning", stateOf(replica)) },
   { ...SLOTS, cell: (replica) => (restingPhase(replica) && !replica.in_flight ? NONE : SLOTS.cell(replica)) },
+  BATCH,
   { title: "Pending prefill", kind: "number wide prefill", hint: "Sent, not yet computed", cell: pendingPrefill },
   firstToken("from the grant", "wide"),
   mishaps("Failed", "failures", "wide"),
@@ -102,6 +111,7 @@ const TENANT_COLUMNS = [
   { title: "Tenant", cell: (tenant) => tenant.name || "(unnamed)" },
   { title: "Weight", kind: "number wide", cell: (tenant) => String(tenant.weight) },
   IN_FLIGHT,
+  BATCH,
   WAITING,
   REQUESTS,
   mishaps("Over rate", "refusals", ""),
@@ -140,7 +150,7 @@ export function budgetMeter(tenant) {
   return meter(tone, share, `${Math.floor(share * 100 + 1e-9)}%`);
 }
 
-function nameColumn(title, rows, nameOf) {
+export function nameColumn(title, rows, nameOf) {
   const show = namer(rows.map(nameOf));
   return { title, kind: "name", cell: (row) => show(nameOf(row)) };
 }

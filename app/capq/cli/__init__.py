@@ -30,6 +30,7 @@ _COMMANDS = {
     "check": "check",
     "status": "inspect_commands",
     "explain": "inspect_commands",
+    "batch": "batch_commands",
     "usage": "usage_command",
     "tenant": "tenant_commands",
     "key": "key_commands",

@@ -14,6 +14,6 @@ python -m benchmarks.routing.slot_use                               how busy pla
 python -m benchmarks.routing.llama_cpp capq sglang                  real routers in front of llama.cpp
 
 The chat workloads are made for the conversation trace of kvcache-ai/Mooncake, and the agent workloads
-for the sessions of callanjfox/kv-cache-tester, in the formats of docs/placement.md. The engines' costs
+for the sessions of callanjfox/kv-cache-tester, in the formats of docs/simulate.md. The engines' costs
 are fitted to published timings of an 8B model on one H100. They are a model, not a GPU.
 """

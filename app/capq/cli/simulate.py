@@ -72,8 +72,7 @@ _COST_S = _Number(1e-15, 1e3)
     "settings",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Of the engine model: kv_tokens, host_tokens, max_seqs, step_tokens, step_s, prefill_s, attention_s,"
-    " kv_read_s, load_s, wake_s, sleep_s.",
+    help="A size or a cost of the engine model, with a key from the list above.",
 )
 @_option("--stock", is_flag=True, help="capq is told no capacity, and `usage` has no cached tokens.")
 @_option("--router", "routers", type=click.Choice(ROUTERS), multiple=True, help="Default: all.")
@@ -108,6 +107,30 @@ def simulate(
     TRACE is a Mooncake trace or one that capq recorded, or a folder of WEKA's sessions; without it,
     synthetic chats. Time is virtual, and the engines are a model whose default costs are fitted to
     published timings of an 8B model on one H100.
+
+    \b
+    The keys of --hardware, with their defaults:
+      kv_tokens    450000   the size of the KV cache
+      host_tokens  0        the size of a second cache, in host memory
+      max_seqs     128      the most running requests
+      step_tokens  8192     the most tokens in one step of the engine
+      step_s       0.0064   seconds for each step
+      prefill_s    2.4e-5   seconds for each uncached token of a prompt
+      attention_s  8.5e-10  more for that token, for each token before it
+      kv_read_s    4.4e-8   seconds in each step, for each token of context
+      load_s       3e-6     seconds to load a token from host memory, or
+                            to transfer it with --splits
+      wake_s       3        seconds to wake, with --devices
+      sleep_s      1        seconds to fall asleep, with --devices
+
+    \b
+    What the rules of --router choose:
+      round-robin   the next replica in turn
+      least-loaded  the fewest open requests
+      sglang        the longest cached match, unless loads differ much
+      dynamo        the smallest sum of prefill and running context
+      lmetric       the smallest product of prefill and requests
+      llm-d         a match of 80%, or else the fewest uncached tokens
     """
     from rich.console import Console
     from rich.progress import Progress

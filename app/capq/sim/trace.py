@@ -1,4 +1,4 @@
-"""Workloads from traces: JSON lines, plain or gzipped. docs/placement.md describes the kinds of row."""
+"""Workloads from traces: JSON lines, plain or gzipped. docs/simulate.md describes the kinds of row."""
 
 from __future__ import annotations
 

@@ -49,8 +49,8 @@ def _ttl_s(text: str) -> float:
 def replica() -> None:
     """Change a replica while the broker runs.
 
-    A change lasts until the broker restarts, or until a reload finds that replica changed in the file.
-    With --run-dir or --elect it outlasts the broker.
+    A change lasts until you edit that replica in the file. It outlives the broker, unless that has
+    `--store none` and neither --run-dir nor --elect.
     """
 
 
@@ -164,8 +164,8 @@ def undrain_replica(url: str, wait: bool, remote: Remote) -> None:
 def pool() -> None:
     """Change a pool while the broker runs.
 
-    A change lasts until the broker restarts, or until a reload finds that pool changed in the file.
-    With --run-dir or --elect it outlasts the broker.
+    A change lasts until you edit that pool in the file. It outlives the broker, unless that has
+    `--store none` and neither --run-dir nor --elect.
     """
 
 

@@ -27,7 +27,7 @@ existingSecret: ""
 # An optional Secret whose entry NAME the brokers' `config` can use as ${NAME}. Default: FULLNAME-keys.
 keysSecret: ""
 
-# Where usage, budgets and run-time keys are kept.
+# Where usage, budgets and run-time keys are kept. They and run-time changes do not move if you change `kind`.
 store:
   # sqlite: one broker, with a volume. postgres: elected brokers. none: elected brokers that keep no usage.
   kind: sqlite

@@ -23,15 +23,20 @@ class Service(Section):
 
     user_port: Annotated[int, Field(ge=1, le=65535)] = 5005
     user_hostname: str = "localhost"
+    """Any host will do. Two services each have their own `max_concurrency`, and may not share a route."""
     use_grpc: bool = False
     predict_route: UrlPath = "/predict"
     healthcheck_route: UrlPath = "/readyz"
+    """Where `sync` and `stream` name one service, the route of `sync` is probed."""
     batch_route: str | None = None
     model_engine_unwrap: bool = True
+    """If false, or without `args`, the service gets the whole envelope, with no defaults filled in."""
     serialize_results_as_string: bool = False
+    """SERIALIZE_RESULTS_AS_STRING sets it too. A request's own, in `args`, wins, unwrapped or not."""
     extra_routes: Paths = ()
     routes: Paths = ()
     forwarder_type: Literal["default", "passthrough"] = "default"
+    """With `passthrough`, answers are relayed as they come, for routes of `sync` and of `stream` alike."""
 
     @property
     def url(self) -> str:
@@ -149,10 +154,12 @@ class Frontend(FrontendConfig):
 
 class Settings(Section):
     max_concurrency: Count = 100
+    """Hooks and token counting do not count. A 429 or 503 from the service lowers the limit for a moment."""
     sync: SyncService | None = None
     stream: Service | None = None
     hooks: HookSettings = HookSettings()
     frontend: Frontend = Field(default_factory=Frontend)
+    """Its `limits.body_size` bounds an envelope or an answer, and `limits.buffered_body_size` one event."""
     timeouts: Timeouts = Timeouts()
     # llm-engine's files may have these, and its HTTP forwarder reads none. `async` is for its Celery worker.
     name: str = ""

@@ -32,7 +32,7 @@ spec:
             - name: CAPQ_TOKEN
               valueFrom:
                 secretKeyRef: {name: {{ include "capq.tokens" . | quote }}, key: token}
-            # Empty, and so without effect, where Kubernetes does not copy the node's zone to its pods.
+            # Empty, and so without effect, before Kubernetes 1.35, which copies the node's zone to its pods.
             - name: CAPQ_ZONE
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}

@@ -83,7 +83,8 @@ async def test_a_field_that_the_answer_depends_on_is_refused_and_so_are_its_othe
 
     assert answer.status == 400 and "`guided_regex`" in answer.error
     assert (await client.post(chat(top_k=5), path=MESSAGES)).status == 200
-    assert [(await client.get(path)).status for path in ("/v1/files", "/v1/organization/users")] == [403, 403]
+    assert (await client.get("/v1/organization/users")).status == 403
+    assert (await client.get("/v1/files")).json["data"] == []  # These are capq's own, not the account's.
     assert [call.json["top_k"] for call in provider.arrivals] == [5]
 
 

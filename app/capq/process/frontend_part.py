@@ -8,12 +8,14 @@ import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
 import click
 
+from capq.batches.service import BatchService
 from capq.config.schema import Config
 from capq.frontend.telemetry.metrics import snapshots
 from capq.frontend.worker import POLL_S, Application, Stop, Worker, proxy
@@ -52,6 +54,7 @@ class FrontendPart:
         self.routes: RouteTable | None = None
         self._secret = config.broker.token
         self._application = application
+        self._kept_in = kept_in
         self._spool = kept_in / "usage" if kept_in else None
         self._server: Worker | Supervisor | None = None
         self.run_dir: RunDir | None = None
@@ -98,6 +101,7 @@ class FrontendPart:
                 config = WorkerConfig(
                     settings, address, self._secret, folder.path, self._spool, self._application, is_successor
                 )
+                config.kept_in = self._kept_in
                 self._server = Supervisor(config)
                 await self._server.serve(self._sockets_by_worker(), self.stop)
             else:
@@ -107,6 +111,7 @@ class FrontendPart:
                     folder.path if folder else None,
                     self._application or proxy,
                     self._spool,
+                    partial(BatchService, self._kept_in),
                 )
                 self.routes = self._server.routes
                 await self._server.serve(self._sockets_by_worker()[0], self.stop, is_successor=is_successor)

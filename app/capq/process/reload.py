@@ -98,6 +98,8 @@ class Reloader:
         first = self.started_with
         fixed = [f"broker.{key}" for key, value in config.broker if value != getattr(first.broker, key)]
         changed = {key for key, value in config.frontend if value != getattr(first.frontend, key)}
+        if config.frontend.batches.store == first.frontend.batches.store:
+            changed.discard("batches")
         if fixed := fixed + [f"frontend.{key}" for key in sorted(changed - _LIVE_FRONTEND_KEYS)]:
             log.warning("These take effect only after a restart: %s", ", ".join(fixed))
 

@@ -15,10 +15,12 @@ import sys
 from base64 import b64decode, b64encode
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import anyio
 
+from capq.batches.service import BatchService
 from capq.config.frontend import FrontendConfig
 from capq.frontend.worker import Application, Stop, Worker, proxy
 from capq.process.setup import run_process
@@ -38,6 +40,7 @@ class WorkerConfig:
     application: Application | None
     is_successor: bool
     has_successor: bool = False
+    kept_in: Path | None = None
 
     def to_line(self) -> bytes:
         return b64encode(pickle.dumps(vars(self))) + b"\n"
@@ -60,6 +63,7 @@ async def _run_worker() -> None:
         config.folder,
         config.application or proxy,
         config.spool,
+        partial(BatchService, config.kept_in),
     )
 
     async def follow_updates() -> None:

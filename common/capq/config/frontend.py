@@ -5,7 +5,7 @@ from __future__ import annotations
 from ipaddress import ip_network
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, IPvAnyNetwork
+from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyNetwork
 
 from capq.config.sections import GIB, KIB, MIB, Section, ServerTls, Tls
 from capq.config.values import (
@@ -25,6 +25,12 @@ OPEN_FRONTEND = (
     "anyone who can reach this frontend would use the replicas' keys. Configure `tenants`, require client "
     "certificates with TLS (`frontend.tls.ca`), or pass --insecure (`frontend.insecure: true`)"
 )
+
+
+def _check_store(place: str | None) -> str | None:
+    if place and "://" in place and not place.startswith(("s3://", "gs://", "az://")):
+        raise ValueError("must be a folder, or a URL that starts with s3://, gs:// or az://")
+    return place
 
 
 class Limits(Section):
@@ -64,6 +70,20 @@ class ClientTimeouts(Section):
     """For a client that has stopped reading."""
     keep_alive: Timer = 620
     """For the next request on an idle connection. Longer than SDKs and load balancers keep one."""
+
+
+class Batches(Section):
+    """OpenAI's files and batches, where capq serves them itself."""
+
+    serve: Literal["auto", "always", "never"] = "auto"
+    """With `auto`, capq serves them unless a replica is no engine that it knows, and so may have that API."""
+    store: Annotated[str | None, AfterValidator(_check_store)] = None
+    """A folder, or an `s3://`, `gs://` or `az://` URL, whose credentials come from the environment. Frontends
+    on several hosts need the same one. Default: the run dir. A change needs a restart."""
+    stored_size: Size = 10 * GIB
+    """One tenant's files, results included. Past it, uploads and new batches get 413."""
+    open_batches: Count = 100
+    """One tenant's batches that have not ended. Past it: 429."""
 
 
 class FrontendConfig(Section):
@@ -109,6 +129,7 @@ class FrontendConfig(Section):
     broker_tls: Tls = Tls()
     limits: Limits = Limits()
     timeouts: ClientTimeouts = ClientTimeouts()
+    batches: Batches = Batches()
 
     @property
     def lets_anyone_in(self) -> bool:

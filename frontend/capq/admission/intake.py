@@ -16,6 +16,7 @@ from capq.admission.request import UNREAD, ClientRequest
 from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, whole_answer
+from capq.apis.jobs import JOBS
 from capq.apis.parsing import BodyQuery, BodySummary, summarize
 from capq.protocol.messages import BATCH_PRIORITY
 from capq.session.routes import Target
@@ -26,6 +27,9 @@ class IntakeListener(Protocol):
         """The start of the body is not enough. The request is to be submitted again with all of it."""
 
     def routed(self, targets: tuple[Target, ...]) -> None: ...
+
+    def takes_over(self) -> bool | None:
+        """Starts to serve a request for files or batches, if that is for capq. None: it cannot tell yet."""
 
     def answered(self, head: Head, body: bytes) -> None:
         """capq knows the answer itself, so no replica is needed."""
@@ -91,6 +95,8 @@ class Intake:
                 return listener.answered(*whole_answer(200, b"text/plain", b""))
             if fetched := self.authenticate():
                 return self._await_keys(fetched, listener)
+            if request.endpoint.dialect is JOBS and (is_taken := listener.takes_over()) is not False:
+                return None if is_taken else self._await_routes()
             if request.head.reads and paths.asks_for_usage(routes, request.endpoint, request.tenant):
                 return self._report_usage(listener)
             if request.head.reads and self._answers_from_catalog(listener):

@@ -14,8 +14,8 @@ Line = tuple[str, bytes]
 def order(lines: Sequence[Line], replicas: int) -> list[int]:
     """Gives the indexes of the lines: model by model, and within a model one run for each replica, in turns.
 
-    A run is a stretch of the lines as sorted by prefix. So about as many prefixes are in use at a time as there
-    are replicas, and models that share a device swap once.
+    A run is a stretch of the lines as sorted by prefix. So about as many prefixes are in use at a time as
+    there are replicas, and models that share a device swap once.
     """
     ordered: list[int] = []
     by_prefix = sorted(range(len(lines)), key=lines.__getitem__)

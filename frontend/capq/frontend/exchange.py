@@ -7,7 +7,7 @@
 
 READING  The body comes, until there is enough of it to route by.
 ROUTING  Its intake finds the tenant and the targets, for which it may have to wait for the broker's routes.
-SERVING  Its series gets it a slot, and runs its legs.
+SERVING  Its series gets it a slot, and runs its legs. For files and batches, the worker's own API answers.
 DONE     Any state can end here, through `finish`, which gives back the slot and all else that it holds.
 """
 
@@ -17,10 +17,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from time import monotonic
 from typing import Final
 
-from capq.admission import catalog, keys
+from capq.admission import batch_routes, catalog, keys
 from capq.admission.bodies import BodyBudget, RequestBody
 from capq.admission.intake import Intake, IntakeListener
 from capq.admission.request import ClientRequest
@@ -29,6 +30,7 @@ from capq.apis.dialect import Dialect
 from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, Request
+from capq.apis.jobs import JOBS
 from capq.apis.usage_api import REPORTS
 from capq.config.pools import Timeouts
 from capq.frontend.downstream.interface import Downstream, RequestHandler, send_whole
@@ -36,12 +38,13 @@ from capq.frontend.drain import Drain
 from capq.frontend.filters.cors import Origins
 from capq.frontend.filters.path import AnswerPath
 from capq.frontend.legs.background import work_that_goes_on
-from capq.frontend.legs.series import Series, SeriesListener, Upstreams
+from capq.frontend.legs.series import Series, SeriesListener, SeriesPhase, Upstreams
+from capq.frontend.own_call import OwnApi, OwnCall
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.telemetry.records import Telemetry
 from capq.frontend.timer import Timer
 from capq.protocol.enums import Outcome
-from capq.protocol.messages import CLIENT_LEFT, Rejection
+from capq.protocol.messages import CLIENT_LEFT, Rejection, TenantInfo
 from capq.session.routes import Target
 
 ROUTES_TIMEOUT_S: Final = Timeouts().queue
@@ -66,6 +69,7 @@ class Services(Upstreams):
     telemetry: Telemetry
     root_path: bytes
     exchanges: set[Exchange]  # Those that are open.
+    own_api: OwnApi | None = None
 
 
 ErrorShaper = Callable[[HttpError], tuple[HttpError, Dialect]]
@@ -93,8 +97,9 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
         self._path = AnswerPath(client, self._request, services.origins)
         self._timer = Timer()  # For READING and ROUTING. The broker times the queue, and a leg itself.
         self._series: Series | None = None  # It is there once the request is routed.
+        self._own_call: OwnCall | None = None  # It takes the place of a series.
         self._deadline_s = math.inf  # The longest that the client will wait for a replica to get the request.
-        self._needs_whole_body = self._is_client_slow = self._outlives_client = False
+        self._needs_whole_body = self._is_client_slow = self._outlives_client = self._is_line = False
 
     def _enter(self, state: State) -> None:
         assert self.state is not State.DONE and (self.state is not State.SERVING or state is State.DONE), (
@@ -102,6 +107,17 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
             state,
         )
         self.state = state
+
+    # A batch calls these.
+
+    def begin_line(self, tenant: TenantInfo, key_id: str, body: bytes) -> None:
+        """Begins as a line of a batch, whose tenant showed its key when it made the batch."""
+        self._request.tenant, self._request.key_id, self._is_line = tenant, key_id, True
+        self.begin(body, True)
+
+    @property
+    def has_slot(self) -> bool:
+        return self._series is not None and self._series.phase in (SeriesPhase.RENDERING, SeriesPhase.RUNNING)
 
     # The client connection calls these.
 
@@ -140,6 +156,8 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
             self._client.pause_upload()
         if self.state is State.READING:
             self._route()
+        elif self._own_call:
+            self._own_call.body_grew()
         return None
 
     def _route(self) -> None:
@@ -152,7 +170,16 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
 
     def _has_enough_to_route(self) -> bool:
         request = self._request
+        if request.endpoint.dialect is JOBS and self._is_for_own_api():
+            return True
         return not self._needs_whole_body and self._body.has_enough_to_route(request.head, request.endpoint)
+
+    def _is_for_own_api(self) -> bool | None:
+        admission, api = self._services.admission, self._services.own_api
+        if api is None:
+            return False
+        routes, setting = admission.driver.session.routes, admission.settings.batches.serve
+        return batch_routes.is_own(routes, self._request, setting, is_in_use=api.is_in_use)
 
     def client_gone(self) -> None:
         leg = self._series and self._series.leg
@@ -168,6 +195,8 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
         self._is_client_slow = slow
         if self._series:
             self._series.client_slow(slow)
+        elif self._own_call:
+            self._own_call.client_slow(slow)
 
     def fail(self, error: HttpError, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         """Ends the request with one of capq's own errors."""
@@ -178,6 +207,8 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
         self.finish(error.status, outcome, error.code)
         if self._series and self._series.begun:
             self._series.begun.break_off(self._path.sink, error, dialect)
+        elif self._own_call and self._own_call.has_begun:
+            self._path.sink.abort()
         else:
             send_whole(self._path.sink, *dialect.error_answer(error, self._record.request_id))
 
@@ -205,6 +236,8 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
 
     def routed(self, targets: tuple[Target, ...]) -> None:
         self._enter(State.SERVING)
+        if self._is_line:
+            targets = batch_routes.for_line(targets)
         services, request, record, pool = self._services, self._request, self._record, targets[0].pool
         services.retry_budget.earn(pool, request.tenant.name)
         self._path.routed(request, pool, record)
@@ -212,6 +245,18 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
         if self._is_client_slow:
             self._series.client_slow(True)
         self._series.ticket.start()
+
+    def takes_over(self) -> bool | None:
+        admission, api, is_own = self._services.admission, self._services.own_api, self._is_for_own_api()
+        if is_own and api is not None:
+            self._enter(State.SERVING)
+            timeout_s = admission.settings.timeouts.body
+            call = self._own_call = OwnCall(
+                self._request, self._client, self._path.sink, self.finish, timeout_s
+            )
+            call.client_slow(self._is_client_slow)
+            call.run_in(admission.start_step(partial(api.serve, call), self.fail))
+        return is_own
 
     def answered(self, head: Head, body: bytes) -> None:
         self.finish(head.status)
@@ -232,6 +277,8 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
             had_lease, pool = series.ticket.lease is not None, series.ticket.target.pool.name
             series.close(outcome, status, error_code)
             queued_s = series.ticket.queued_s if had_lease else None
+        elif self._own_call:
+            self._own_call.close()
         if error_code and queued_s is None:  # The broker knows nothing of it.
             now, names = monotonic(), (request.id, pool, request.summary.model, request.tenant.name)
             rejection = Rejection(*names, status, error_code, now - self._record.started_at)

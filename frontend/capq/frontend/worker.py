@@ -33,6 +33,7 @@ from capq.frontend.jwks import fetch_keys
 from capq.frontend.large_bodies import LargeBodies
 from capq.frontend.model_lists import ask_for_models
 from capq.frontend.outside_router import OutsideRouter
+from capq.frontend.own_call import OwnApi
 from capq.frontend.own_routes import OwnRoutes
 from capq.frontend.retry import RetryBudget
 from capq.frontend.telemetry.metrics import WorkerMetrics, WorkerStatus
@@ -84,6 +85,7 @@ class Worker:
         folder: Path | None,
         application: Application = proxy,
         spool: Path | None = None,
+        own_api: Callable[[Services], OwnApi] | None = None,
     ) -> None:
         """`folder` is shared with the other workers on the port, if there can be any. So is `spool`."""
         self.driver = SessionDriver(transport, settings.on_broker_loss, frontend=True, zone=settings.zone)
@@ -122,6 +124,8 @@ class Worker:
             settings.root_path.rstrip("/").encode(),
             self._exchanges,
         )
+        if own_api and application is proxy:
+            self.services.own_api = own_api(self.services)
         self.server = ServerState(
             settings, writes, application(self.services), partial(self._metrics.error, "")
         )
@@ -142,6 +146,8 @@ class Worker:
             tasks.start_soon(self._spool.run)
             tasks.start_soon(self._sweep)
             tasks.start_soon(self._follow_files)
+            if self.services.own_api:
+                tasks.start_soon(self.services.own_api.run, stop.asked.is_set)
             try:
                 while is_successor and not (self.driver.session.in_touch or stop.asked.is_set()):
                     await anyio.sleep(POLL_S)

@@ -1,0 +1,66 @@
+"""Finds what is left to do of a batch. The first time, it checks the input and makes the plan."""
+
+from __future__ import annotations
+
+import io
+from array import array
+from typing import NamedTuple
+
+import msgspec
+
+from capq.batches import results
+from capq.batches.layout import Batch, File, Plan, Problem, Progress, pack, path_of
+from capq.batches.order import Line, order
+from capq.batches.parts import PART_BYTES, PartReader, PartWriter
+from capq.batches.reading import requests_in
+from capq.batches.store import Store
+
+MAX_PROBLEMS = 100
+
+
+class Work(NamedTuple):
+    progress: Progress  # Its counts are those of the saved results.
+    left: array[int]  # The indexes of the lines that have no result, in the order in which to send them.
+    offsets: array[int]
+
+
+def prepare(store: Store, batch: Batch, replicas: int) -> Work:
+    plan = store.load(f"work/{batch.path}/plan", Plan) or _make_plan(store, batch, replicas)
+    if not isinstance(plan, Plan):
+        return Work(Progress(problems=plan), array("Q"), array("Q"))
+    progress, done = Progress(model=plan.model, total=len(plan.order)), set()
+    for result in results.saved(store, batch):
+        progress.count(result)
+        done.add(result.index)
+    left = array("Q", (index for index in plan.order if index not in done))
+    return Work(progress, left, array("Q", plan.offsets))
+
+
+def _make_plan(store: Store, batch: Batch, replicas: int) -> Plan | list[Problem]:
+    """Copies the requests too, so that each can be read by itself, and the input may be deleted."""
+    path = path_of(batch.tenant, batch.input_file_id)
+    if not (file := store.load(f"files/{path}", File)):
+        return [
+            Problem("missing_file", "the input file was deleted before it was read", param="input_file_id")
+        ]
+    source = io.BufferedReader(PartReader(store, f"contents/{path}", file.size), PART_BYTES)
+    copy, plan = PartWriter(store, f"work/{batch.path}/lines"), Plan([], [0], [], None)
+    problems: list[Problem] = []
+    lines: list[Line] = []
+    for each in requests_in(source, batch.endpoint):
+        if isinstance(each, Problem):
+            problems.append(each)
+            if len(problems) == MAX_PROBLEMS:
+                break
+        elif not problems:
+            copy.write(msgspec.json.encode(each.custom_id) + b"\n" + each.body)
+            plan.custom_ids.append(each.custom_id)
+            plan.offsets.append(copy.size)
+            lines.append((each.model, each.block_hashes))
+    if problems or not lines:
+        return problems or [Problem("empty_file", "the input file has no request")]
+    copy.close()
+    models = {model for model, _ in lines}
+    plan.order, plan.model = order(lines, replicas), (models.pop() or None) if len(models) == 1 else None
+    store.put(f"work/{batch.path}/plan", pack(plan))
+    return plan

@@ -1,0 +1,112 @@
+"""Objects by their keys, in a folder or in object storage. Every call blocks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import msgspec
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import LocalStore, ObjectStore, from_url
+
+if TYPE_CHECKING:
+    from obstore.store import RetryConfig
+
+T = TypeVar("T")
+
+# The default of three minutes would outlast a claim, and every client's patience.
+_RETRIES: RetryConfig = {"max_retries": 3, "retry_timeout": timedelta(seconds=5)}
+
+
+class StoreError(Exception):
+    """The store has failed, or lacks something that it should have."""
+
+
+class Entry(NamedTuple):
+    size: int
+    version: str  # It changes with each write.
+
+
+class Store:
+    def __init__(self, place: Path | str) -> None:
+        """`place` is a folder, or a URL such as `s3://bucket/prefix`."""
+        self.place = place
+        self._objects: ObjectStore
+        with _translated():
+            if isinstance(place, Path):
+                place.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._objects = LocalStore(place, automatic_cleanup=True)
+            else:
+                self._objects = from_url(place, retry_config=_RETRIES)
+
+    def put(self, key: str, data: bytes) -> None:
+        with _translated():
+            self._objects.put(key, data, use_multipart=False)
+            self._secure(key)
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Writes an object unless it exists, and says whether it did. Of several who try, one does."""
+        with _translated():
+            try:
+                self._objects.put(key, data, mode="create", use_multipart=False)
+            except AlreadyExistsError:
+                return False
+            self._secure(key)
+        return True
+
+    def get(self, key: str) -> bytes | None:
+        with _translated(), suppress(FileNotFoundError):
+            return bytes(self._objects.get(key).bytes())
+        return None
+
+    def get_range(self, key: str, start: int, end: int) -> bytes:
+        with _translated():
+            return bytes(self._objects.get_range(key, start=start, end=end))
+
+    def load(self, key: str, kind: type[T]) -> T | None:
+        """Decodes an object. One that a power cut has left unfinished counts as missing."""
+        with suppress(msgspec.DecodeError):
+            return msgspec.msgpack.decode(self.get(key) or b"", type=kind)
+        return None
+
+    def under(self, folder: str) -> dict[str, Entry]:
+        """Lists the objects at any depth below a folder, sorted, by their keys from there."""
+        with _translated():
+            return {
+                each["path"][len(folder) + 1 :]: Entry(each["size"], each["e_tag"] or "")
+                for each in sorted(self._objects.list(folder).collect(), key=lambda each: each["path"])
+            }
+
+    def delete(self, key: str) -> None:
+        with _translated(), suppress(FileNotFoundError):
+            self._objects.delete(key)
+
+    def clear(self, folder: str) -> None:
+        for name in self.under(folder):
+            self.delete(f"{folder}/{name}")
+
+    def _secure(self, key: str) -> None:
+        """Makes a local object private and durable, since obstore does neither."""
+        if not isinstance(self.place, Path):
+            return
+        with suppress(FileNotFoundError):  # Another worker has deleted it already.
+            for each, mode in [(Path(key), 0o600), *((folder, 0o700) for folder in Path(key).parents)]:
+                descriptor = os.open(self.place / each, os.O_RDONLY)
+                try:
+                    if os.fstat(descriptor).st_mode & 0o077:
+                        os.fchmod(descriptor, mode)
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        raise StoreError(str(error).partition("\n")[0]) from None

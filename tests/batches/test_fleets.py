@@ -1,0 +1,108 @@
+"""Batches on several frontends, several stores and several kinds of pool."""
+
+import signal
+
+import openai
+import pytest
+
+from testbed.batches import Batches, line
+from testbed.engine_stacks import ask, serve
+from testbed.engines import MockVllm
+from testbed.outside.minio import BUCKET, Minio
+from testbed.prompts import chat
+from testbed.replica import MODEL
+from testbed.tenants import start
+
+pytestmark = pytest.mark.anyio
+
+ALWAYS = {"frontend.batches.serve": "always"}
+
+
+def holder_and_other(stack, batch):
+    for frontend, other in (stack.frontends, stack.frontends[::-1]):
+        if f"Starting batch {batch.id}" in frontend.process.log:
+            return frontend, other
+    raise AssertionError("no frontend has started the batch")
+
+
+async def test_an_engine_needs_no_flag_and_a_restart_goes_on_with_the_batch(lab):
+    async with MockVllm(slots=2) as engine:
+        flags = ("--run-dir", lab.directory / "run")
+        stack = await serve(lab, [engine], *flags)
+        assert not (lab.directory / "run/batches").exists()
+        engine.hold()
+        async with Batches(stack.frontend) as sdk:
+            batch = await sdk.submit([line(n, ask()) for n in range(40)])
+            await sdk.until(batch, lambda _: engine.requests)
+        stack.frontend.process.signal(signal.SIGTERM)
+        await stack.frontend.process.until_logged("Draining")
+        engine.release()
+        assert await stack.frontend.process.exit_code() == 0
+
+        stack = await serve(lab, [engine], *flags, "--workers", 2)
+
+        async with Batches(stack.frontend) as sdk:
+            await sdk.assert_all_served(batch, 40)
+        assert len(engine.requests) == 40
+
+
+async def test_a_plain_service_keeps_its_own_files(lab):
+    stack = await lab.stack()
+    stack.replica.script = lambda call: call.reply(200, {"id": "its-own"})
+
+    async with Batches(stack.frontend) as sdk:
+        assert (await sdk.upload(b"a")).id == "its-own"
+
+
+async def test_in_object_storage_a_paused_frontend_is_taken_over_and_does_no_harm(lab):
+    with Minio(lab.port(), lab.directory) as minio:
+        await minio.until_loaded()
+        settings = ALWAYS | {"frontend.batches.store": f"s3://{BUCKET}/capq"}
+        stack = await lab.stack(capacity=8, link="remote", frontends=2, settings=settings, env=minio.env)
+        stack.replica.hold()
+        async with Batches(stack.frontends[0]) as sdk:
+            batch = await sdk.submit([line(n) for n in range(60)])
+            for _ in range(5):
+                (await stack.replica.next_call()).answer()
+            await sdk.until_completed(batch, 5)
+        holder, other = holder_and_other(stack, batch)
+
+        holder.process.signal(signal.SIGSTOP)
+        stack.replica.release()  # Its answers wait in its sockets, so it will save them a second time.
+        async with Batches(other) as sdk:
+            await sdk.until_completed(batch, 6)
+            holder.process.signal(signal.SIGCONT)
+            results = await sdk.assert_all_served(batch, 60)
+
+        async with Batches(holder) as sdk:
+            assert await sdk.assert_all_served(batch, 60) == results
+            assert len((await sdk.files.list(purpose="batch_output")).data) == 1
+
+
+async def test_a_frontend_with_another_store_says_so(lab):
+    stack = await lab.stack(link="remote", frontends=2, settings=ALWAYS)
+
+    async with Batches(stack.frontends[0]) as first, Batches(stack.frontends[1]) as second:
+        with pytest.raises(openai.NotFoundError, match=r"frontend\.batches\.store"):
+            await second.files.retrieve((await first.upload(b"a")).id)
+
+
+async def test_a_provider_gets_only_the_lines_that_no_replica_could_serve(lab):
+    own, hosted = await lab.replica(), await lab.replica()
+    lab.fleet.remove(hosted)  # A provider is not probed, so nothing should wait for it.
+    pools = {
+        "gpus": {"replicas": [own], "capacity": 1},
+        "cloud": {"provider": True, "replicas": [f"{hosted.url}/v1"], "models": ["hosted"]},
+    }
+    targets = [{"pool": "gpus", "max_wait": "10ms"}, {"pool": "cloud", "model": "hosted"}]
+    try:
+        stack = await start(lab, pools=pools, models={MODEL: {"targets": targets}}, settings=ALWAYS)
+        own.hold()
+        async with Batches(stack.frontend) as sdk:
+            batch = await sdk.submit([line(0, chat(model="hosted")), *map(line, range(1, 5))])
+            await sdk.until_completed(batch, 1)
+            own.release()
+            await sdk.assert_all_served(batch, 5)
+        assert (len(hosted.arrivals), len(own.arrivals)) == (1, 4)
+    finally:
+        await hosted.close()

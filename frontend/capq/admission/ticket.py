@@ -19,22 +19,26 @@ from capq.apis import errors
 from capq.apis.errors import TOO_LONG, HttpError
 from capq.apis.http import Headers
 from capq.protocol.enums import RefusalReason, ReplicaState
-from capq.protocol.messages import RESUMING_PRIORITY, Acquire, Refusal, Remarks, ReplicaInfo, TargetRoute
+from capq.protocol.messages import (
+    BATCH_PRIORITY,
+    RESUMING_PRIORITY,
+    Acquire,
+    Refusal,
+    Remarks,
+    ReplicaInfo,
+    TargetRoute,
+)
 from capq.session.leases import OwnLease
 from capq.session.routes import Target
 from capq.session.unreachable import FIRST_PAUSE_S
 
 LEAST_PATIENCE_S: Final = 0.001  # Zero would mean that the client has not said.
 _MAY_SERVE: Final = (ReplicaState.UP, ReplicaState.EJECTED)
+_OF_WAITING: Final = (RefusalReason.OVERFLOW, RefusalReason.QUEUE_FULL, RefusalReason.QUEUE_TIMEOUT)
 # After one of these another target may still serve. NO_REPLICA is one too, but a stall is first waited out.
 _OF_ONE_TARGET: Final = (
-    *(
-        RefusalReason.OVERFLOW,
-        RefusalReason.QUEUE_FULL,
-        RefusalReason.QUEUE_TIMEOUT,
-        RefusalReason.UNKNOWN_POOL,
-    ),
-    *(RefusalReason.PROVIDER_LIMITED, RefusalReason.INSUFFICIENT_QUOTA),
+    *_OF_WAITING,
+    *(RefusalReason.UNKNOWN_POOL, RefusalReason.PROVIDER_LIMITED, RefusalReason.INSUFFICIENT_QUOTA),
 )
 
 Suits = Callable[[ReplicaInfo], bool]
@@ -75,6 +79,7 @@ class Ticket:
         self.retries = targets[0].pool.retries  # Over all its targets.
         self.queued_s = 0.0  # Over all its leases that have been granted or given up.
         self.leaves_at = math.inf  # When its client has said that it will give up.
+        self.is_requeued = False  # It was preempted, and has had no slot since.
         self._admission = admission
         self._driver = admission.driver
         self._routes = admission.driver.session.routes
@@ -181,8 +186,9 @@ class Ticket:
 
     def queue_again(self) -> None:
         """Asks anew after it was preempted. It keeps its age, and the same replica may get it."""
-        self.tried = self.tried[:-1]
-        self._ask(replace(self.acquire, is_retry=True))
+        self.tried, self.is_requeued = self.tried[:-1], True
+        self.acquire = replace(self.acquire, is_retry=True)
+        self._ask(self.acquire)
 
     def take_lease(self) -> OwnLease:
         """Gives its lease to the caller, who must release it."""
@@ -254,6 +260,8 @@ class Ticket:
         acquire.max_wait_s, acquire.stays = 0.0, False
         if not self._later or acquire.pin or self._is_resuming:
             return
+        if acquire.priority == BATCH_PRIORITY and not self._worth_leaving_for():
+            return
         wait_s, stays = (
             self._turns.wait_at(self.target, self._later) if self._turns else (listed.max_wait_s, False)
         )
@@ -262,22 +270,29 @@ class Ticket:
             acquire.max_wait_s = self.queued_s + (wait_s if stays else min(wait_s, for_this_target_s))
             acquire.stays = stays
 
+    def _worth_leaving_for(self) -> tuple[Target, ...]:
+        """Lists where batch work may go for its wait. It waits by design, which is no reason to pay."""
+        if self.target.pool.provider or not self.other_replicas():
+            return self._later
+        return tuple(each for each in self._later if not each.pool.provider)
+
     def _lease_changed(self, lease: OwnLease) -> None:
         if lease.refusal:
             return self._refused(lease, lease.refusal)
         if lease.aborted:
             cause = "the broker is away, and on_broker_loss is abort"
             return self._listener.refused(HttpError(503, "broker_lost", cause))
-        if lease.is_preempted:
+        self.queued_s = lease.waited_s(lease.granted_at)
+        if lease.is_preempted:  # That may have come together with its grant.
             return self._listener.preempted()
         if not self.is_known_route and self._reaches_control_route(lease):
             return self._listener.refused(paths.not_allowed(self.target.pool))
-        self.queued_s += lease.granted_at - lease.asked_at
+        self.is_requeued = False
         if lease.prefill or not self._lacks_prefill(lease):
             return self._listener.granted(lease)
         self._driver.release(lease, remarks=Remarks(continues=True))
-        self.acquire = replace(self.acquire, splits=True)
-        return self._ask(replace(lease.acquire, splits=True))
+        self.acquire = replace(self.acquire, splits=True, is_preemptible=False)
+        return self._ask(replace(lease.acquire, splits=True, is_preemptible=False))
 
     def _lacks_prefill(self, lease: OwnLease) -> bool:
         """Finds a request that queued before the engines had told their roles, and that must be split."""
@@ -305,10 +320,13 @@ class Ticket:
     def _refused(self, lease: OwnLease, refusal: Refusal) -> None:
         acquire = self.acquire
         is_slotless = acquire.tokenless and refusal.reason is RefusalReason.NO_REPLICA
+        if acquire.priority == BATCH_PRIORITY and self.target.listed and refusal.reason in _OF_WAITING:
+            self._later = self._worth_leaving_for()
+        has_way_on = bool(self._later) or refusal.reason is RefusalReason.OVERFLOW  # It may come round again.
         if is_slotless and self._routes.facts(self.target.pool).has_devices:
             self.acquire = replace(acquire, tokenless=False)  # Only a request for a slot wakes a replica.
             self._ask(self.acquire)
-        elif self.target.listed and self._later and refusal.reason in _OF_ONE_TARGET:
+        elif self.target.listed and has_way_on and refusal.reason in _OF_ONE_TARGET:
             self._go_past(lease, refusal.reason)
         elif refusal.reason is not RefusalReason.NO_REPLICA:
             # An engine's words for "too long" are of more use to a client than what befell it afterwards.

@@ -25,7 +25,7 @@ class Alone:
             return
         if state.in_touch or (state.stream and not needs_pin(acquire)):
             state.outbox.append(acquire)
-        elif pool and state.waiting_in[pool.name] > pool.max_waiting:
+        elif pool and state.waiting_in[pool.name] > pool.max_waiting and self._is_overfull(acquire, pool):
             self._refuse(lease, RefusalReason.QUEUE_FULL, f"the queue of pool {pool.name!r} is full", now)
 
     def serve(self, now: float, *, only_one: bool = False) -> None:
@@ -67,6 +67,12 @@ class Alone:
             elif pool and lease.waited_s(now) >= pool.queue_timeout_s:
                 cause = f"the queue timer of pool {pool.name!r} ran out after {pool.queue_timeout_s:g} s"
                 self._refuse(lease, RefusalReason.QUEUE_TIMEOUT, cause, now)
+
+    def _is_overfull(self, acquire: Acquire, pool: PoolRoute) -> bool:
+        """Counts the class `batch` apart, as the broker does, so that it takes no place of the others'."""
+        is_batch = acquire.priority == BATCH_PRIORITY
+        waiters = [each.acquire for each in self._state.waiting.values() if each.acquire.pool == pool.name]
+        return sum([(each.priority == BATCH_PRIORITY) == is_batch for each in waiters]) > pool.max_waiting
 
     def _try(self, lease: OwnLease, pool: PoolRoute, now: float) -> bool:
         """Starts or refuses a waiter if that needs no broker, and says whether it did."""

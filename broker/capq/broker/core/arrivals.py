@@ -92,6 +92,7 @@ class Arrivals:
         acquire = running.acquire
         if known := session.leases.get(acquire.lease):
             if known.replica and replica_key(known.replica.url) == replica_key(running.replica):
+                known.is_preempted = False  # The last stream may have lost that message.
                 if running.decoding:  # Its first token may have come while there was no stream.
                     self._running.first_token(known, None, now)
                 return

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Final
 
 from msgspec.structs import replace
@@ -30,6 +31,9 @@ from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.messages import Acquire, Grant, Refusal, Release
 
 BUDGET_LOOK_S: Final = 1.0  # A budget may also be raised, or renew, while a request waits for it.
+PREEMPTION_S: Final = (
+    0.2  # However short its `max_wait`, a request waits so long for a slot that is asked back.
+)
 
 
 class Dispatcher:
@@ -53,7 +57,7 @@ class Dispatcher:
         self._waiting = waiting
         self._running = running
         self._turns = turns
-        self._preemptions = Preemptions(waiting, outgoing)
+        self._preemptions = Preemptions(waiting, tenants.book, outgoing)
 
     def submit(
         self, lease: LeaseRecord, pool: Pool, needs: Needs, due: float, now: float, *, is_new: bool
@@ -77,9 +81,10 @@ class Dispatcher:
             self._waiting.overflow(lease, queue, "would have passed", now)
         elif lease.state == "waiting" and (lease.acquire.max_wait_s or pool.settings.provider):
             self._turn_away_if_hopeless(lease, queue, now)
-        if lease.state == "waiting" and queue.is_overfull:
-            self._serve(queue, now)  # Slots that were freed earlier in this batch may make room.
-            if lease in queue.waiting and queue.is_overfull:
+        if lease.state == "waiting" and queue.is_overfull and not (lease.is_batch and lease.acquire.is_retry):
+            # Slots that were freed earlier in this batch may make room, and so may batch work.
+            preempting = self._serve(queue, now)
+            if lease in queue.waiting and len(queue.waiting) - len(preempting) > pool.settings.max_waiting:
                 cause = f"the queue of pool {pool.name!r} is full ({pool.settings.max_waiting} waiting)"
                 self._waiting.refuse(queue.first_to_shed(lease), RefusalReason.QUEUE_FULL, cause, now)
 
@@ -88,7 +93,9 @@ class Dispatcher:
         acquire, pool = lease.acquire, queue.pool
         if not self.granting or pool.is_starting:
             return
-        self._serve(queue, now)
+        if lease in self._serve(queue, now):
+            queue.overflow.put_off(lease, now + PREEMPTION_S)
+            return
         if not (waiter := queue.waiting.get(lease)) or acquire.stays:
             return
         if waiter.lane.group.awaits_turn() and waiter.lane.group.turn_at() == math.inf:
@@ -183,10 +190,13 @@ class Dispatcher:
             self._waiting.remove_queues(pool, now)
             self._placement.pool_removed(pool)
 
-    def _serve(self, queue: Queue, now: float) -> None:
-        """Offers a queue's waiters a slot in their order, and grants or holds each as placement decides."""
+    def _serve(self, queue: Queue, now: float) -> Sequence[LeaseRecord]:
+        """Offers a queue's waiters a slot in their order, and grants or holds each as placement decides.
+
+        It returns those for which batch work is making way.
+        """
         if not self.granting:
-            return
+            return ()
         if queue.is_overfull:
             queue.unpark_all()
         offers = Round(queue, now) if queue.pool.free else None
@@ -203,11 +213,12 @@ class Dispatcher:
                 self._waiting.hold(waiter, queue, decision, now)
             offers.held(decision)
         queue.pool.awaited_rooms.clear()
-        if queue.waiting and not queue.is_batch and (self._waiting.batch_queues or queue.pool.batch_leases):
-            self._preemptions.make_room(queue, now)
         if offers and not offers.steps_left:
             self._waiting.pause(queue, now)
         queue.most_waiting = max(queue.most_waiting, len(queue.waiting))
+        if self._running.preemptible and queue.waiting and not queue.is_batch:
+            return self._preemptions.make_room(queue, now)
+        return ()
 
     def _over_budget(self, lease: LeaseRecord, now: float) -> Refusal | None:
         assert lease.charge
@@ -222,10 +233,12 @@ class Dispatcher:
             and not charge.account.budget.has_room(now + self._tenants.book.unix_offset)
         ):
             hold = Hold(HoldReason.BUDGET, now + BUDGET_LOOK_S)
-            hold.parks = True
+            hold.parks = not lease.is_batch  # A freed reservation is passed on to the parked ones first.
             return hold
-        if lease.is_batch and not lease.pool.has_room_among(eligible := self._preemptions.unwanted(eligible)):
-            return Hold(HoldReason.BATCH, now + LOOK_AGAIN_S)
+        if lease.is_batch:
+            eligible = self._preemptions.unwanted(eligible, now)
+            if not lease.pool.has_room_among(eligible):
+                return Hold(HoldReason.BATCH, now + LOOK_AGAIN_S)
         if lease.pool.settings.provider:
             opening = {each: _opens_at(each, lease.acquire) for each in eligible if each.has_room}
             if not (eligible := {each: None for each, at in opening.items() if at <= now}):

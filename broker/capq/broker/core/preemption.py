@@ -11,11 +11,14 @@ from itertools import islice
 from typing import Final
 
 from capq.broker.core.fleet.members import Replica, Replicas
+from capq.broker.core.fleet.rooms import room_of
 from capq.broker.core.ledger import LeaseRecord, OutgoingMessages
 from capq.broker.core.placement.estimates import STEP_WORK
 from capq.broker.core.placement.plan import HoldReason, PlacementPlan
-from capq.broker.core.queue.lanes import Waiter
+from capq.broker.core.placement.rank import Rank
+from capq.broker.core.queue.lanes import LaneGroup, Waiter
 from capq.broker.core.queue.queue import Queue
+from capq.broker.core.tenants.usage import UsageBook
 from capq.broker.core.waiting import WaitingLeases
 from capq.protocol.messages import Preemption
 
@@ -27,17 +30,19 @@ _OF_ONE_RANK: Final = (HoldReason.SLOT, HoldReason.MEMORY, HoldReason.PREFILL)
 
 
 class Preemptions:
-    def __init__(self, waiting: WaitingLeases, outgoing: OutgoingMessages) -> None:
+    def __init__(self, waiting: WaitingLeases, book: UsageBook, outgoing: OutgoingMessages) -> None:
         self._waiting = waiting
+        self._book = book
         self._outgoing = outgoing
 
-    def unwanted(self, eligible: Replicas) -> Replicas:
+    def unwanted(self, eligible: Replicas, now: float) -> Replicas:
         """Leaves out the replicas that a request of a higher class waits for."""
         for queue in [each for each in self._waiting.queues.values() if each.waiting]:
             if len(queue.waiting) > WAITERS_LOOKED_AT:
                 wanted = [group.replicas for group in queue.groups.values()]
             else:
-                wanted = [_wanted_by(waiter) for waiter in queue.waiting.values()]
+                waiters = [each for each in queue.waiting.values() if not self._lacks_budget(each, now)]
+                wanted = [_wanted_by(waiter, now) for waiter in waiters]
             for replicas in {id(each): each for each in wanted}.values():
                 if replicas is eligible:
                     return {}
@@ -45,16 +50,16 @@ class Preemptions:
                     eligible = {each: None for each in eligible if each not in replicas}
         return eligible
 
-    def make_room(self, queue: Queue, now: float) -> None:
-        """Preempts one lease for each waiter that batch work is in the way of."""
-        claimed: set[LeaseRecord] = set()
+    def make_room(self, queue: Queue, now: float) -> list[LeaseRecord]:
+        """Preempts one lease for each waiter that batch work is in the way of, and lists those waiters."""
+        claims: dict[LeaseRecord, LeaseRecord] = {}
+        by_group: dict[LaneGroup, list[LeaseRecord]] = {}
         for waiter in islice(queue.waiting.values(), WAITERS_LOOKED_AT):
-            leases = [each for each in _in_the_way_of(waiter, queue) if each not in claimed]
-            leaving = [each for each in leases if each.is_preempted and now - each.preempted_at < ANSWER_S]
-            untold = [each for each in leases if not each.is_preempted]
-            if lease := max(leaving or untold, key=_granted_at, default=None):
-                claimed.add(lease)
+            leases = self._in_the_way_of(waiter, queue, by_group, now)
+            if lease := next((each for each in leases if each not in claims), None):
+                claims[lease] = waiter.lease
                 self._preempt(lease, now)
+        return list(claims.values())
 
     def empty(self, leases: Iterable[LeaseRecord], now: float) -> None:
         for lease in leases:
@@ -62,10 +67,34 @@ class Preemptions:
 
     def clear_prefills(self, plan: PlacementPlan, now: float) -> None:
         """Preempts the batch prompts that a request would wait behind for longer than an engine's step."""
-        if (rank := plan.rank) and (ahead := rank.backlog - plan.work) > STEP_WORK:
-            done = plan.mark - plan.work - ahead + STEP_WORK
-            leases = batch_leases_on(rank.replica)
-            self.empty([e for e in leases if e.plan and e.plan.rank is rank and e.plan.mark > done], now)
+        if plan.rank and plan.mark:
+            self.empty(_prefilling_on(plan.rank, plan.rank.backlog, plan.work), now)
+
+    def _in_the_way_of(
+        self, waiter: Waiter, queue: Queue, by_group: dict[LaneGroup, list[LeaseRecord]], now: float
+    ) -> list[LeaseRecord]:
+        """Lists the leases of which any one's end would help a waiter, the first to go first."""
+        group, plan = waiter.lane.group, waiter.lease.plan
+        hold, lacks_budget = plan.hold if plan else None, self._lacks_budget(waiter, now)
+        if not lacks_budget:
+            if plan and hold and (rank := _awaited_rank(waiter, now)):  # It would turn down a slot elsewhere.
+                if hold.reason is HoldReason.PREFILL and rank.has_room:
+                    return _in_order(_prefilling_on(rank, rank.ahead(plan.state.estimates.work_s, now)), now)
+                return _in_order(_batch_leases_of(rank), now)
+            if queue.pool.has_room_among(group.replicas):
+                return _in_order(_batch_leases_in(*hold.room), now) if hold and hold.room else []
+        if group not in by_group:
+            with_batch = [each for each in group.replicas if each.preemptible and not each.is_resting]
+            leases = [lease for each in with_batch[:REPLICAS_LOOKED_AT] for lease in batch_leases_on(each)]
+            by_group[group] = _in_order(leases, now)
+        if lacks_budget:
+            return [each for each in by_group[group] if each.acquire.tenant == waiter.lease.acquire.tenant]
+        return by_group[group]
+
+    def _lacks_budget(self, waiter: Waiter, now: float) -> bool:
+        if not ((charge := waiter.lease.charge) and charge.needs_reservation):
+            return False
+        return not charge.account.budget.has_room(now + self._book.unix_offset)
 
     def _preempt(self, lease: LeaseRecord, now: float) -> None:
         if lease.acquire.is_preemptible and lease.pool and lease.session.link and not lease.is_preempted:
@@ -79,38 +108,37 @@ def batch_leases_on(replica: Replica) -> list[LeaseRecord]:
     return [each for each in leases if each.session.link]
 
 
-def _wanted_by(waiter: Waiter) -> Replicas:
-    hold = waiter.lease.plan.hold if waiter.lease.plan else None
-    if hold and hold.reason is HoldReason.BUDGET:
-        return {}
-    if hold and hold.rank and hold.reason in _OF_ONE_RANK:
-        return {hold.rank.replica: None}
-    return waiter.lane.group.replicas
+def _batch_leases_of(rank: Rank) -> list[LeaseRecord]:
+    return [each for each in batch_leases_on(rank.replica) if each.plan and each.plan.rank is rank]
 
 
-def _in_the_way_of(waiter: Waiter, queue: Queue) -> list[LeaseRecord]:
-    """Lists the leases of which any one's end would help a waiter."""
-    replicas, plan = waiter.lane.group.replicas, waiter.lease.plan
-    hold = plan.hold if plan else None
-    is_full = not queue.pool.has_room_among(replicas)
-    if hold and hold.rank and hold.reason in (HoldReason.SLOT, HoldReason.MEMORY):
-        on_rank = [
-            each for each in batch_leases_on(hold.rank.replica) if each.plan and each.plan.rank is hold.rank
-        ]
-        if on_rank or not is_full:
-            return on_rank
-    if hold and hold.room and not is_full:
-        return batch_leases_on(hold.room[0])
-    is_over_budget = bool(hold and hold.reason is HoldReason.BUDGET)
-    if not (is_full or is_over_budget):
+def _prefilling_on(rank: Rank, backlog: float, own_work: float = 0.0) -> list[LeaseRecord]:
+    """Lists the batch leases whose prompts a rank will not have computed after its next step."""
+    if backlog - own_work <= STEP_WORK:
         return []
-    with_batch = islice(
-        [each for each in replicas if each.preemptible and not each.is_resting], REPLICAS_LOOKED_AT
-    )
-    leases = [lease for replica in with_batch for lease in batch_leases_on(replica)]
-    tenant = waiter.lease.acquire.tenant
-    return [each for each in leases if each.acquire.tenant == tenant] if is_over_budget else leases
+    done = rank.sent - backlog + STEP_WORK
+    return [each for each in _batch_leases_of(rank) if each.plan and each.plan.mark > done]
 
 
-def _granted_at(lease: LeaseRecord) -> float:
-    return lease.wait_ended_at
+def _batch_leases_in(replica: Replica, room: str) -> list[LeaseRecord]:
+    return [each for each in batch_leases_on(replica) if room_of(replica, replica.leases[each].model) == room]
+
+
+def _awaited_rank(waiter: Waiter, now: float) -> Rank | None:
+    hold = waiter.lease.plan.hold if waiter.lease.plan else None
+    return hold.rank if hold and hold.reason in _OF_ONE_RANK and now < hold.until else None
+
+
+def _wanted_by(waiter: Waiter, now: float) -> Replicas:
+    rank = _awaited_rank(waiter, now)
+    return {rank.replica: None} if rank else waiter.lane.group.replicas
+
+
+def _in_order(leases: list[LeaseRecord], now: float) -> list[LeaseRecord]:
+    """Puts those first that are leaving already, and then the youngest. It drops those that have stayed."""
+    may_go = [each for each in leases if not each.is_preempted or now - each.preempted_at < ANSWER_S]
+    return sorted(may_go, key=_turn_to_go)[::-1]
+
+
+def _turn_to_go(lease: LeaseRecord) -> tuple[bool, float]:
+    return lease.is_preempted, lease.wait_ended_at

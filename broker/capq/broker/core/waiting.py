@@ -94,7 +94,7 @@ class WaitingLeases:
         if hold.parks:
             queue.park(waiter)
             self._parking.add(waiter, hold, now)
-        if hold.reason is HoldReason.BUDGET and waiter.lane.account:
+        if hold.reason is HoldReason.BUDGET and hold.parks and waiter.lane.account:
             self._awaiting_budget.add(waiter.lane.account.budget, waiter)
         if hold.reason is HoldReason.PLACE and not plan.line_size:
             queue.line.join(waiter, self._placement.joined_line(plan))

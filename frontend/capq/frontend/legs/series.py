@@ -137,12 +137,9 @@ class Series(TicketListener, LegListener):
         if self.phase is SeriesPhase.WAITING and now >= self._send_by:
             self._listener.fail(errors.timed_out("deadline", self._deadline_s))
         elif self._handover and (result := self._handover.check_timers(self.leg, now)):
-            if (
-                result.error
-                and not result.failure
-                and self._is_misunderstood(result.status, str(result.error))
-            ):
-                result = failed(Failure.MISUNDERSTOOD, result.error)  # Its prefill replica has said so.
+            error = result.error
+            if error and not result.failure and self._is_misunderstood(result.status, str(error)):
+                result = failed(Failure.MISUNDERSTOOD, error)  # Its prefill replica has said so.
             self.leg_ended(result)
         if leg := self.leg:
             if leg.has_heard and leg.status:  # An engine that has stalled still sends a stream's opening.
@@ -193,15 +190,19 @@ class Series(TicketListener, LegListener):
     def refused(self, error: HttpError) -> None:
         if self.begun and self.phase is SeriesPhase.WAITING:
             self._note_obstacle("no other replica took it")
+        elif self.ticket.is_requeued:  # capq has thrown its run away, and gives it no other.
+            self._bill = Bill()
         self._listener.fail(error)
 
     def preempted(self) -> None:
-        """Gives its slot back and queues again, if it can be repeated. That is no retry, and is free."""
+        """Gives its slot back and queues again, if it can be repeated. That is no retry."""
         if self.begun or not self._request.body.is_whole:
             return
+        if self.leg and self.leg.has_sent:  # It met its deadline.
+            self._send_by = math.inf
         self._request.body.is_spare, self._remarks = False, Remarks(continues=True)
         self._release(Outcome.UNSPECIFIED)
-        self._bill, self._granted_at, self.phase = Bill(), math.inf, SeriesPhase.WAITING
+        self._granted_at, self.phase = math.inf, SeriesPhase.WAITING
         self.ticket.queue_again()
 
     # RENDERING.
@@ -411,9 +412,8 @@ class Series(TicketListener, LegListener):
                 self._task = self._admission.start_step(rehearsal, self._listener.fail)
 
     def _leave(self, url: str, failure: Failure) -> None:
-        (self.leg.end if self.leg else self.leg_ended)(
-            failed(failure, errors.replica_failed(url, failure.cause))
-        )
+        end = self.leg.end if self.leg else self.leg_ended
+        end(failed(failure, errors.replica_failed(url, failure.cause)))
 
     def _may_leave(self, leg: Leg) -> bool:
         return not leg.result_so_far() and self._would_move(Failure.EVACUATED)

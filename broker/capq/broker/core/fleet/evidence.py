@@ -163,8 +163,9 @@ class Evidence:
         replica.cache_hits.released(release, work)
         if is_served := release.outcome is Outcome.SERVED:
             health.progress_at = now
-            took_s = now - work.granted_at
-            replica.run_s += RUN_LEARNING * (took_s - replica.run_s) if replica.run_s else took_s
+            if not work.acquire.is_preemptible:  # Nobody has to wait for the end of one that is.
+                took_s = now - work.granted_at
+                replica.run_s += RUN_LEARNING * (took_s - replica.run_s) if replica.run_s else took_s
             replica.stalls.answered(work)
             replica.model_health.served(work.model)
             replica.limiter.served(work, release.output_tokens, now)

@@ -99,6 +99,8 @@ class Placement:
         self, plan: PlacementPlan, decoders: Replicas, prefillers: Replicas, now: float
     ) -> Place | Hold:
         """Chooses a decode replica, and a prefill replica where that pays. Both are taken, or neither."""
+        if plan.is_batch and not (decoders := spare.with_spare_slot(plan, decoders, self.index, now)):
+            return Hold(HoldReason.BATCH, now + LOOK_AGAIN_S)
         decoding = self._decoding(plan.state).estimates
         if not (choice := pairs.choose_decoder(plan, decoders, self.index, decoding)):
             return Hold(HoldReason.DECODE_MEMORY, now + LOOK_AGAIN_S)
@@ -216,7 +218,8 @@ class Placement:
         if plan.is_batch:
             rank.batch_context -= plan.size
         else:
-            rank.others, plan.state.others_at = rank.others - 1, now
+            rank.others -= 1
+            rank.others_at = plan.state.others_at = now
         self._eased(plan.state, rank)
         if not entry:
             return rank

@@ -27,6 +27,7 @@ class Rank:
         self.running = 0
         self.context = 0  # the bytes of its running prompts
         self.others = 0  # its running requests that are not of the class `batch`
+        self.others_at = -math.inf  # when one of those last ended, in any of its pools
         self.batch_context = 0
         self.batch_pauses_until = -math.inf
         self.awaited = 0  # the bytes of the waiters whose conversations it has

@@ -28,21 +28,20 @@ EVICTED_SHARE: Final = 0.1  # A prompt may evict so much, for its size, of what 
 
 def choose(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) -> Place | Hold:
     state = plan.state
-    is_calm = now - state.others_at > CALM_S and len(state.pool.leases) == len(state.pool.batch_leases)
     ranks = [rank for replica in plain.sample_free(state, eligible, "") for rank in index[replica]]
     if not plan.tip:
-        spare = [rank for rank in ranks if _has_spare_slot(plan, rank, is_calm=is_calm)]
+        spare = [rank for rank in ranks if _has_spare_slot(plan, rank, now)]
         return _on(min(spare, key=_load)) if spare else Hold(HoldReason.BATCH, now + LOOK_AGAIN_S)
 
     match = Match(plan.tip, 0)  # With no replicas to copy to, no prefix counts as cached everywhere.
     holders = [each for each in match.holders(state.estimates.hits.rates) if each.replica in eligible]
-    ready_at = {rank: _ready_at(plan, rank, now, is_calm=is_calm) for rank in (*holders, *ranks)}
+    ready_at = {rank: _ready_at(plan, rank, now) for rank in (*holders, *ranks)}
     ready = [rank for rank, at in ready_at.items() if at <= now + holding.TIMER_S]
     if not ready:
         return Hold(HoldReason.BATCH, min(now + LOOK_AGAIN_S, *ready_at.values()))
     plan.offered_at = min(plan.offered_at, now)
     options = sorted([_option(plan, match, rank) for rank in ready])
-    best = next((each for each in options if _fits(plan, match, each, now, is_calm=is_calm)), None)
+    best = next((each for each in options if _fits(plan, match, each, now)), None)
     if not best:
         return Hold(HoldReason.BATCH, now + LOOK_AGAIN_S, options[0].rank)
     if holders and best.rank not in holders:  # It waits for its prefix as long as computing that would cost.
@@ -55,6 +54,11 @@ def choose(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) ->
     return _on(best.rank)
 
 
+def with_spare_slot(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) -> Replicas:
+    free = plain.sample_free(plan.state, eligible, "")
+    return {each: None for each in free if any(_has_spare_slot(plan, rank, now) for rank in index[each])}
+
+
 def prefill_sent(plan: PlacementPlan, rank: Rank, now: float) -> None:
     """Leaves a rank a pause after a batch prefill. A request that arrives in one waits for half of it."""
     state = plan.state
@@ -65,33 +69,42 @@ def prefill_sent(plan: PlacementPlan, rank: Rank, now: float) -> None:
         rank.batch_pauses_until = now + prefill_s / part
 
 
-def _ready_at(plan: PlacementPlan, rank: Rank, now: float, *, is_calm: bool) -> float:
-    if not _has_spare_slot(plan, rank, is_calm=is_calm):
+def _is_calm(plan: PlacementPlan, rank: Rank, now: float) -> bool:
+    """Says whether its pool has long had only batch work, and so has the rank, which other pools may use."""
+    state = plan.state
+    has_others = rank.others > 0 or len(state.pool.leases) > len(state.pool.batch_leases)
+    return not has_others and now - max(state.others_at, rank.others_at) > CALM_S
+
+
+def _ready_at(plan: PlacementPlan, rank: Rank, now: float) -> float:
+    if not _has_spare_slot(plan, rank, now):
         return math.inf
+    is_calm = _is_calm(plan, rank, now)
     if not plan.state.estimates.work_s:  # Nothing shows yet when a prefill ends, so only one runs at a time.
         return now if is_calm or not rank.backlog or not plan.state.pool.batch_leases else math.inf
     clear_at = holding.clear_at(rank, plan.state.estimates)
     return clear_at if is_calm else max(clear_at, rank.batch_pauses_until)
 
 
-def _has_spare_slot(plan: PlacementPlan, rank: Rank, *, is_calm: bool) -> bool:
+def _has_spare_slot(plan: PlacementPlan, rank: Rank, now: float) -> bool:
     replica = rank.replica
-    if is_calm or not rank.has_room:
-        return rank.has_room
+    if not rank.has_room:
+        return False
+    is_calm = _is_calm(plan, rank, now)
     if plan.acquire.is_preemptible:
-        kept = int(FREE_SLOTS * replica.limit)
-    else:
-        kept = min(replica.limit - 1, math.ceil(FREE_SLOTS_BESIDE_STREAMS * replica.limit))
+        kept = 0 if is_calm else int(FREE_SLOTS * replica.limit)
+    else:  # Even after a calm, the first other request must find a slot.
+        kept = min(replica.limit - 1, 1 if is_calm else math.ceil(FREE_SLOTS_BESIDE_STREAMS * replica.limit))
     return not kept or replica.slots_used + kept < replica.limit
 
 
-def _fits(plan: PlacementPlan, match: Match, option: Option, now: float, *, is_calm: bool) -> bool:
+def _fits(plan: PlacementPlan, match: Match, option: Option, now: float) -> bool:
     """Says whether a rank's KV memory has room for a prompt, and would lose next to nothing by it."""
     rank, estimates = option.rank, plan.state.estimates
     if costs.memory_lacking(match, rank, estimates, rank.awaited):
         return False
     most = MEMORY_BESIDE_OTHERS * rank.kv_tokens * estimates.bytes_per_token.value
-    if not is_calm and rank.batch_context and most and rank.batch_context + plan.size > most:
+    if rank.batch_context and 0 < most < rank.batch_context + plan.size and not _is_calm(plan, rank, now):
         return False
     # What it adds moves everything nearer to its eviction, so the cache's whole age is at stake.
     age_s = now - min(now, next(iter(rank.cache.entries)).used_at) if rank.cache.entries else 0.0

@@ -43,6 +43,10 @@ class Overflow:
             deadline = self._deadlines[lease] = lease.arrived_at + lease.acquire.max_wait_s
             self._none_before = min(self._none_before, deadline)
 
+    def put_off(self, lease: LeaseRecord, until: float) -> None:
+        if lease in self._deadlines:
+            self._deadlines[lease] = max(self._deadlines[lease], until)
+
     def removed(self, lease: LeaseRecord) -> None:
         self._deadlines.pop(lease, None)
 

@@ -5,6 +5,7 @@ A stall is the longest time that one event of the stream took from the replica t
 """
 
 import asyncio
+import gc
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,7 @@ async def measure(lines, line_bytes):
 @click.option("--line-bytes", default=4050)
 @click.option("--cap", default=256, help="The memory in MB that neither capq nor its helper may pass.")
 def main(lines, line_bytes, cap):
+    gc.disable()  # A collection in this process would pass for a stall of capq.
     seen = asyncio.run(measure(lines, line_bytes))
     click.echo(f"{lines:,} lines, {seen.size / MB:.0f} MB, in {seen.took_s:.0f} s")
     click.echo(f"capq serve: {seen.memory_before / MB:.0f} MB before, {seen.worker_peak / MB:.0f} MB at most")

@@ -49,7 +49,10 @@ def response_event(kind, **response):
 async def shared_stack(lab_for_link, link):
     pools = {"main": {"replicas": [await posing_as(lab_for_link, "vllm")], "capacity": 1}}
     tenants = with_keys(team={}, other={})
-    return await start(lab_for_link, frontends=link == "remote", pools=pools, tenants=tenants)
+    settings = {"frontend.batches.serve": "never"}  # The replica has that API, though it poses as vLLM.
+    return await start(
+        lab_for_link, frontends=link == "remote", settings=settings, pools=pools, tenants=tenants
+    )
 
 
 @pytest.fixture

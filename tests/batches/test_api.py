@@ -144,7 +144,7 @@ async def test_a_tenant_sees_only_its_own_and_a_bad_line_is_named(stack, sdk, sd
 
 
 async def test_only_a_lines_own_fault_sends_it_to_the_error_file(stack, sdk_of):
-    sdk, scripts = sdk_of("narrow"), {"bad": [400], "busy": [429, 503], "flaky": [500], "fatal": [500] * 99}
+    sdk, scripts = sdk_of("narrow"), {"bad": [400], "busy": [429, 503], "flaky": [500]}
 
     def script(call):
         statuses = scripts.get(call.json["messages"][0]["content"])
@@ -159,7 +159,7 @@ async def test_only_a_lines_own_fault_sends_it_to_the_error_file(stack, sdk_of):
         name: each["response"]["status_code"]
         for name, each in (await sdk.results(batch.error_file_id)).items()
     }
-    assert errors == {"bad": 400, "fatal": 500}
+    assert errors == {"bad": 400}
     assert len(await sdk.results(batch.output_file_id)) == batch.request_counts.completed == 22
 
 

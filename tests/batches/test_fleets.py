@@ -11,7 +11,7 @@ from testbed.engines import MockVllm
 from testbed.outside.minio import BUCKET, Minio
 from testbed.prompts import chat
 from testbed.replica import MODEL
-from testbed.tenants import start
+from testbed.tenants import key, reload, start, with_keys
 
 pytestmark = pytest.mark.anyio
 
@@ -77,6 +77,37 @@ async def test_in_object_storage_a_paused_frontend_is_taken_over_and_does_no_har
         async with Batches(holder) as sdk:
             assert await sdk.assert_all_served(batch, 60) == results
             assert len((await sdk.files.list(purpose="batch_output")).data) == 1
+
+
+async def test_a_line_that_cuts_its_replica_off_fails_alone(lab):
+    stack = await lab.stack(capacity=4, settings=ALWAYS)
+    stack.replica.script = lambda call: call.die() if "poison" in str(call.json) else call.answer()
+
+    async with Batches(stack.frontend) as sdk:
+        batch = await sdk.ended(await sdk.submit([line("poison", chat("poison")), *map(line, range(9))]))
+
+        assert (list(await sdk.results(batch.error_file_id)), batch.request_counts.completed) == (
+            ["poison"],
+            9,
+        )
+
+
+async def test_a_replica_that_is_down_is_waited_for_and_a_tenant_that_is_gone_is_not(lab):
+    replica = await lab.replica()
+    pools, tenants = {"gpus": {"replicas": [replica]}}, with_keys(team={}, gone={})
+    stack = await start(lab, pools=pools, tenants=tenants, settings=ALWAYS)
+    await replica.stop()
+    async with Batches(stack.frontend, key("team")) as sdk, Batches(stack.frontend, key("gone")) as gone:
+        batch, orphan = await sdk.submit([line(0)]), await gone.submit([line(0)])
+        await gone.until(orphan, lambda now: now.status == "in_progress")
+        lab.configure(pools=pools, tenants=with_keys(team={}))
+        await reload(stack.frontend.process)
+        await stack.frontend.process.until_logged(f"Batch {orphan.id} has ended")
+
+        await replica.start()
+
+        await sdk.assert_all_served(batch, 1)
+    assert len(replica.arrivals) == 1
 
 
 async def test_a_frontend_with_another_store_says_so(lab):

@@ -30,6 +30,7 @@ class Attempt:
         self.body = b""
         self._pieces: list[bytes] = []
         self._size = 0
+        self._has_failed_run = False
         self._exchange: Exchange | None = None
         self._ended = asyncio.Event()
 
@@ -41,9 +42,10 @@ class Attempt:
     @property
     def verdict(self) -> Verdict:
         status = self.head.status
-        if status in BUSY or status == 408:
-            return Verdict.FINAL if NO_CREDIT.encode() in self.body else Verdict.BUSY
-        return Verdict.BROKEN if status >= 500 and status != 501 else Verdict.FINAL
+        if (status < 500 and status not in (408, 429)) or status == 501 or NO_CREDIT.encode() in self.body:
+            return Verdict.FINAL
+        is_untaken = status in BUSY or status == 408 or b'"replica_failed"' in self.body
+        return Verdict.BUSY if is_untaken and not self._has_failed_run else Verdict.BROKEN
 
     @property
     def retry_after_s(self) -> float:
@@ -65,6 +67,7 @@ class Attempt:
             exchange.begin_line(tenant, batch.key_id, body)
             await self._ended.wait()
         finally:
+            self._has_failed_run |= exchange.has_failed_run
             self._exchange = None
             exchange.client_gone()  # It does nothing once the exchange has ended.
         return None
@@ -94,6 +97,7 @@ class Attempt:
             self._ended.set()
 
     def abort(self) -> None:
+        self._has_failed_run = True
         self._fail(HttpError(502, "replica_failed", "the answer broke off"))
 
     def invite_body(self) -> None: ...

@@ -119,6 +119,10 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
     def has_slot(self) -> bool:
         return self._series is not None and self._series.phase in (SeriesPhase.RENDERING, SeriesPhase.RUNNING)
 
+    @property
+    def has_failed_run(self) -> bool:
+        return self._series is not None and self._series.has_failed_run
+
     # The client connection calls these.
 
     def begin(self, data: bytes, end: bool) -> None:

@@ -126,6 +126,11 @@ class Series(TicketListener, LegListener):
 
     # Its listener calls these.
 
+    @property
+    def has_failed_run(self) -> bool:
+        """Whether a replica has failed that may have worked on the request."""
+        return self._runs > 0
+
     def client_slow(self, slow: bool) -> None:
         self._is_client_slow = slow
         if self.leg:

@@ -8,6 +8,7 @@ from typing import Final
 from capq.broker.core.arrivals import Arrivals
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.registry import Fleet
+from capq.broker.core.fleet.stall import SILENCE_BREAKS_S
 from capq.broker.core.ledger import Link, OutgoingMessages, SessionRecord
 from capq.broker.core.notices import Notices
 from capq.broker.core.shares import ShareAllocator
@@ -124,7 +125,10 @@ class Sessions:
                 replica.health.progress_at = now
         for number in beat.silent_leases:
             if (lease := session.leases.get(number)) and lease.replica and lease in lease.replica.leases:
-                lease.replica.leases[lease].silent_at = now
+                work = lease.replica.leases[lease]
+                if now - work.silent_at > SILENCE_BREAKS_S:
+                    work.silent_since = now
+                work.silent_at = now
         self._acknowledge(session)
 
     def disconnect(self, link: Link, now: float) -> None:

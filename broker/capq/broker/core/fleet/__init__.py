@@ -6,6 +6,7 @@ states.py         derives each replica's state from both, and collects the chang
 members.py        the records of a pool and of a replica
 health.py         whether a replica should get requests; stall.py and model_health.py are parts of that
 limiter.py        how many; where nobody says, learning.py finds out, from gauges.py or from timings.py
+pace.py           how fast it makes tokens; slowness.py says whether that is far behind its peers
 allowance.py      what a provider has said that it will still take
 rooms.py          how many for each model, and how many fit in a context that they share
 cache_hits.py     how much of its prompts it had cached

@@ -113,6 +113,7 @@ class Evidence:
         replica.model_health, replica.stalls, replica.shared_contexts = ModelHealth(), Stalls(), frozenset()
         replica.health.readmit()
         replica.limiter.restarted()
+        replica.pace.answers.clear()
         self._states.pending().restarted[replica] = None
 
     # What its requests show.
@@ -121,6 +122,7 @@ class Evidence:
         """Counts a lease on a replica. One that is granted on an ejected replica is its trial."""
         replica.leases[lease] = work
         replica.slots_used += work.slots
+        replica.pace.started(work)
         work.place = rooms.slots_beside(replica, work)
         replica.cache_hits.has_fetched |= work.is_handed_over
         replica.update_free()
@@ -138,6 +140,7 @@ class Evidence:
     def first_token(self, replica: Replica, lease: Hashable, after_s: float | None, now: float) -> None:
         replica.leases[lease].first_token_at = replica.health.progress_at = now
         replica.stalls.answered(replica.leases[lease])
+        replica.pace.first_token(replica.leases[lease], now)
         if after_s is not None:
             replica.first_tokens.add(after_s)
             replica.limiter.first_token(replica.leases[lease], now)
@@ -161,6 +164,7 @@ class Evidence:
         replica.used_at = now
         replica.ended.append(lease)
         replica.cache_hits.released(release, work)
+        replica.pace.ended(work, release.output_tokens if release.outcome is Outcome.SERVED else 0, now)
         if is_served := release.outcome is Outcome.SERVED:
             health.progress_at = now
             if not work.acquire.is_preemptible:  # Nobody has to wait for the end of one that is.

@@ -14,6 +14,7 @@ from capq.broker.core.fleet.cache_hits import CacheHits
 from capq.broker.core.fleet.health import ReplicaHealth
 from capq.broker.core.fleet.limiter import Limiter
 from capq.broker.core.fleet.model_health import ModelHealth
+from capq.broker.core.fleet.pace import Pace
 from capq.broker.core.fleet.stall import Stalls
 from capq.broker.core.fleet.work import Work
 from capq.broker.core.histogram import Histogram
@@ -39,6 +40,7 @@ class Replica:
     model_health: ModelHealth = field(default_factory=ModelHealth)
     stalls: Stalls = field(default_factory=Stalls)
     limiter: Limiter = field(default_factory=Limiter)
+    pace: Pace = field(default_factory=Pace)
     allowance: Allowance | None = None  # Only a provider has one.
     account_fault: AccountFault | None = None  # It is a provider, and is ejected for this.
     facts: EngineFacts = field(default_factory=EngineFacts)
@@ -123,6 +125,15 @@ class Replica:
 Replicas = dict[Replica, None]  # An ordered set.
 
 
+class SlowDecoding:
+    """The evidence that a replica decodes slowly: its time for a token, and that of its peers."""
+
+    def __init__(self, requests: int, token_s: float, usual_s: float) -> None:
+        self.requests = requests
+        self.token_s = token_s
+        self.usual_s = usual_s
+
+
 class Needs:
     """What narrows the replicas that may serve a request."""
 
@@ -174,6 +185,7 @@ class Pool:
         self.replicas: Replicas = {}
         self.free: Replicas = {}  # Those with a slot to give, the least recently touched first.
         self.starting: set[Replica] = set()
+        self.slow: dict[Replica, SlowDecoding] = {}  # slowness.py finds them.
         self.declared_models: tuple[str, ...] = ()  # What it serves, whether or not a replica lists it now.
         self.models = ModelNames()
         self.context_lengths: list[int] = []  # Those of its replicas, in order.

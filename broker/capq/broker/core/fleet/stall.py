@@ -24,6 +24,8 @@ PREFILLING_STALL_S: Final = 60.0
 MODEL_STALL_S: Final = 30.0  # It is longer since no counter and no test request can speak for a model.
 SLOWEST_TOKEN_S: Final = 1.0
 SILENCE_HOLDS_S: Final = 5.0  # Frontends repeat with each beat which streams are silent.
+# A stream that has brought something is not called silent again for 3 s, so a longer gap shows that it did.
+SILENCE_BREAKS_S: Final = 2.5
 
 
 class Silence:

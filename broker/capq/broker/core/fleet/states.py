@@ -9,12 +9,14 @@ from typing import Final
 from capq.broker.core.fleet import rooms
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
+from capq.broker.core.fleet.slowness import find_slow
 from capq.engines import engine_named
 from capq.net.addresses import replica_key
 from capq.protocol.enums import ReplicaState
 
 WATCHED_S: Final = 30.0  # Even in a large fleet, a busy engine's load is read more often than this.
 LOOK_S: Final = 0.25
+COMPARE_S: Final = 1.0
 
 
 @dataclass(slots=True)
@@ -40,7 +42,7 @@ class States:
         self.first_urls: set[str] | None = None  # The replicas that the broker started with.
         self._replicas = replicas
         self._unsteady: Replicas = {}
-        self._looked_at = -math.inf
+        self._looked_at = self._compared_at = -math.inf
 
     def take_changes(self) -> FleetChanges | None:
         changes, self.changes = self.changes, None
@@ -57,6 +59,10 @@ class States:
                 if replica.limiter.goes_by_timings:
                     replica.limiter.look(rooms.fullest(replica), now)
                     self.review(replica, now)
+        if now - self._compared_at >= COMPARE_S:
+            self._compared_at = now
+            for pool in {pool for replica in self._replicas.values() for pool in replica.pools}:
+                pool.slow = find_slow(pool, now)
 
     def review(self, replica: Replica, now: float) -> None:
         """Derives a replica's state, capacity and limit. Nothing else sets them."""

@@ -25,7 +25,9 @@ class Work:
         self.acquire = acquire
         self.byte_s = 0.0  # The longest that a byte of its prompt may take to prefill.
         self.first_token_at = math.inf
+        self.load_s = 0.0  # The sum of its replica's load over time, when its tokens began to be timed.
         self.silent_at = -math.inf  # When its frontend last said that its stream brings nothing.
+        self.silent_since = math.inf  # When it began to say so without a break.
 
     @property
     def prefill_s(self) -> float:

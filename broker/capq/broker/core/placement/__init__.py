@@ -5,6 +5,7 @@ plan.py        what is kept for each request and each pool, and the decisions `P
 plain.py       the rules that need no prompt: least loaded and round robin
 cache_aware/   the rule that weighs each engine's cache against its load
 spare.py       the rule for the class `batch`, which takes only what others leave
+slow.py        passes over the replicas that decode slowly
 fitting.py     narrows the choice to replicas that have room for the request, and its model loaded
 pairs.py       chooses a decode replica, and says whether a prefill replica is worth using
 zones.py       when the frontend's own zone is good enough

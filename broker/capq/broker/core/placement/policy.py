@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
-from capq.broker.core.placement import fitted, pairs, plain, spare
+from capq.broker.core.placement import fitted, pairs, plain, slow, spare
 from capq.broker.core.placement.cache.counters import Tally
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache.nodes import NOT_RESIDENT
@@ -93,6 +93,8 @@ class Placement:
     def choose(self, plan: PlacementPlan, eligible: Replicas, now: float) -> Place | Hold:
         if plan.is_batch:
             return spare.choose(plan, eligible, self.index, now)
+        if plan.state.pool.slow:
+            eligible = slow.without_slow(plan.state.pool, eligible)
         return RULES[plan.state.pool.settings.placement](plan, eligible, self.index, now)
 
     def choose_pair(
@@ -101,6 +103,8 @@ class Placement:
         """Chooses a decode replica, and a prefill replica where that pays. Both are taken, or neither."""
         if plan.is_batch and not (decoders := spare.with_spare_slot(plan, decoders, self.index, now)):
             return Hold(HoldReason.BATCH, now + LOOK_AGAIN_S)
+        if plan.state.pool.slow and not plan.is_batch:
+            decoders = slow.without_slow(plan.state.pool, decoders)
         decoding = self._decoding(plan.state).estimates
         if not (choice := pairs.choose_decoder(plan, decoders, self.index, decoding)):
             return Hold(HoldReason.DECODE_MEMORY, now + LOOK_AGAIN_S)

@@ -1,0 +1,69 @@
+"""How fast one replica has lately made tokens, and under what load. slowness.py compares it with others."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Final
+
+from capq.broker.core.fleet.work import Work
+from capq.protocol.messages import BATCH_PRIORITY
+
+ANSWERS: Final = 3  # It keeps so many for each model.
+FEWEST_TOKENS: Final = 8  # A shorter answer tells more of its start than of its pace.
+FASTEST_TOKEN_S: Final = 0.001  # A faster stream was held back and sent whole, as Ollama's tool calls are.
+# Each step reads every running prompt, and prefills interrupt it. So this much prompt, about 2,000 tokens,
+# counts as one more request.
+PROMPT_BYTES_AS_REQUEST: Final = 8_000
+
+
+class Answer:
+    """The time that one answer took for each token, and the replica's mean load meanwhile."""
+
+    def __init__(self, token_s: float, load: float, at: float) -> None:
+        self.token_s = token_s
+        self.load = load
+        self.at = at
+
+
+class Pace:
+    """Sums a replica's load over time, so that each answer can tell what ran beside it."""
+
+    def __init__(self) -> None:
+        self.answers: dict[str, deque[Answer]] = {}  # By model, the oldest first.
+        self._load = 0.0  # In requests, of every class.
+        self._load_s = 0.0  # Its integral up to `_at`.
+        self._at = 0.0
+
+    def started(self, work: Work) -> None:
+        self._add_load(_weight(work), work.granted_at)
+        work.load_s = self._load_s
+
+    def first_token(self, work: Work, now: float) -> None:
+        work.load_s = self._load_s_at(now)
+
+    def ended(self, work: Work, served_tokens: int, now: float) -> None:
+        self._add_load(-_weight(work), now)
+        # An engine may pause batch work for the sake of others.
+        if served_tokens >= FEWEST_TOKENS and work.slots == 1 and work.acquire.priority != BATCH_PRIORITY:
+            answer = self.answer(work, served_tokens, now)
+            if answer.token_s >= FASTEST_TOKEN_S:
+                if work.model not in self.answers:
+                    self.answers[work.model] = deque(maxlen=ANSWERS)
+                self.answers[work.model].append(answer)
+
+    def answer(self, work: Work, tokens: int, now: float) -> Answer:
+        """Times a request from its first token, or from its grant if it is not streamed."""
+        took_s = now - (work.first_token_at if work.first_token_at <= now else work.granted_at)
+        load = (self._load_s_at(now) - work.load_s) / took_s if took_s > 0 else 1.0
+        return Answer(took_s / tokens, max(1.0, load), now)
+
+    def _load_s_at(self, now: float) -> float:
+        return self._load_s + self._load * (now - self._at)
+
+    def _add_load(self, load: float, now: float) -> None:
+        self._load_s, self._at = self._load_s_at(now), now
+        self._load += load
+
+
+def _weight(work: Work) -> float:
+    return work.slots + work.acquire.prompt_bytes / PROMPT_BYTES_AS_REQUEST

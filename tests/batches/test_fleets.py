@@ -54,6 +54,15 @@ async def test_a_plain_service_keeps_its_own_files(lab):
         assert (await sdk.upload(b"a")).id == "its-own"
 
 
+async def test_an_unknown_engine_that_lacks_the_api_needs_no_flag(lab):
+    stack = await lab.stack()
+    serve_chat = stack.replica.script
+    stack.replica.script = lambda call: call.reply(404) if call.method == "GET" else serve_chat(call)
+
+    async with Batches(stack.frontend) as sdk:
+        await sdk.assert_all_served(await sdk.submit([line(n) for n in range(3)]), 3)
+
+
 async def test_in_object_storage_a_paused_frontend_is_taken_over_and_does_no_harm(lab):
     with Minio(lab.port(), lab.directory) as minio:
         await minio.until_loaded()

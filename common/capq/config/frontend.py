@@ -76,7 +76,7 @@ class Batches(Section):
     """OpenAI's files and batches, where capq serves them itself."""
 
     serve: Literal["auto", "always", "never"] = "auto"
-    """With `auto`, capq serves them unless a replica is no engine that it knows, and so may have that API."""
+    """With `auto`, capq serves them unless a replica may have that API itself."""
     store: Annotated[str | None, AfterValidator(_check_store)] = None
     """A folder, or an `s3://`, `gs://` or `az://` URL, whose credentials come from the environment. Frontends
     on several hosts need the same one. Default: the run dir. A change needs a restart."""

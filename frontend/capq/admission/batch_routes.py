@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Final
 
 from capq.admission.request import ClientRequest
@@ -9,14 +10,20 @@ from capq.engines import engine_named
 from capq.protocol.messages import PoolRoute
 from capq.session.routes import RouteTable, Target
 
-_ROUTES: Final = ("/v1/files", "/v1/batches")
+ROUTES: Final = ("/v1/files", "/v1/batches")
 _OWN_IDS: Final = ("file-capq", "batch_capq")
 
 
-def is_own(routes: RouteTable, request: ClientRequest, setting: str, *, is_in_use: bool) -> bool | None:
-    """Says whether capq serves a request itself. Gives None until the replicas' engines are known."""
+HasApi = Callable[[PoolRoute, list[str]], bool | None]
+"""Says whether a pool's servers at these URLs may have the API. Gives None while it asks them."""
+
+
+def is_own(
+    routes: RouteTable, request: ClientRequest, setting: str, has_api: HasApi, *, is_in_use: bool
+) -> bool | None:
+    """Says whether capq serves a request itself. Gives None until enough is known of the replicas."""
     endpoint = request.endpoint
-    if setting == "never" or not endpoint.route.startswith(_ROUTES) or request.head.is_preflight:
+    if setting == "never" or not endpoint.route.startswith(ROUTES) or request.head.is_preflight:
         return False
     pools = routes.under(endpoint.path)
     if endpoint.prefix and not any(endpoint.is_route_under(pool.route_prefix) for pool in pools):
@@ -24,19 +31,23 @@ def is_own(routes: RouteTable, request: ClientRequest, setting: str, *, is_in_us
     if setting == "always" or endpoint.stored_id.startswith(_OWN_IDS):
         return True
     own = [pool for pool in pools if not pool.provider]  # A provider's files are closed to all clients.
-    if not pools or any(_may_have_api(routes, pool) for pool in own):
+    found = [_may_have_api(routes, pool, has_api) for pool in own]
+    if not pools or any(found):
         return False
-    if is_in_use or not own or any(routes.facts(pool).engines for pool in own):
+    if None in found:
+        return None
+    if is_in_use or not own or any(not routes.replicas[url].is_unheard for e in own for url in e.replicas):
         return True
     return None if routes.is_starting(own) else False
 
 
-def _may_have_api(routes: RouteTable, pool: PoolRoute) -> bool:
-    """No engine that capq knows has it."""
+def _may_have_api(routes: RouteTable, pool: PoolRoute, has_api: HasApi) -> bool | None:
+    """No engine that capq knows has it. Another server of models is asked, and any other service may."""
     infos = [routes.replicas[url] for url in pool.replicas]
-    if pool.fallback and not routes.facts(pool).engines:
+    unknown = [info for info in infos if not (info.is_unheard or engine_named(info.engine).name)]
+    if (pool.fallback and not routes.facts(pool).engines) or not all(info.models for info in unknown):
         return True
-    return any(not (info.is_unheard or engine_named(info.engine).name) for info in infos)
+    return has_api(pool, [info.url for info in unknown]) if unknown else False
 
 
 def for_line(targets: tuple[Target, ...]) -> tuple[Target, ...]:

@@ -9,5 +9,5 @@ batch, and the one that holds its claim runs it. Each line is an ordinary exchan
 `batch`.
 
 A line may run twice, if a worker dies before it has saved the result. It appears in the results once.
-A worker imports only `service.py` until there is a store to look at.
+A worker imports only `service.py` and `survey.py` until there is a store to look at.
 """

@@ -13,8 +13,10 @@ import anyio
 from anyio import to_thread
 
 from capq.apis.errors import HttpError
+from capq.batches.survey import ApiSurvey
 from capq.frontend.exchange import Services
 from capq.frontend.own_call import OwnCall
+from capq.protocol.messages import PoolRoute
 
 if TYPE_CHECKING:
     from capq.batches.api import Api
@@ -39,6 +41,10 @@ class BatchService:
         self._news = asyncio.Event()
         self._is_stopping: Callable[[], bool] = lambda: False
         self._trouble = ""
+        self._survey = ApiSurvey(services)
+
+    def replicas_have_it(self, pool: PoolRoute, urls: list[str]) -> bool | None:
+        return self._survey.may_have_it(pool, urls)
 
     @property
     def is_in_use(self) -> bool:

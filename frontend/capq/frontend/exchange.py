@@ -183,7 +183,9 @@ class Exchange(RequestHandler, IntakeListener, SeriesListener):
         if api is None:
             return False
         routes, setting = admission.driver.session.routes, admission.settings.batches.serve
-        return batch_routes.is_own(routes, self._request, setting, is_in_use=api.is_in_use)
+        return batch_routes.is_own(
+            routes, self._request, setting, api.replicas_have_it, is_in_use=api.is_in_use
+        )
 
     def client_gone(self) -> None:
         leg = self._series and self._series.leg

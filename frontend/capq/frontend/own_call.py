@@ -11,7 +11,7 @@ from capq.apis import errors
 from capq.apis.errors import HttpError
 from capq.apis.http import Head
 from capq.frontend.downstream.interface import Downstream, Sink, send_whole
-from capq.protocol.messages import CLIENT_LEFT
+from capq.protocol.messages import CLIENT_LEFT, PoolRoute
 
 SLICE_BYTES = 256 << 10
 
@@ -22,6 +22,9 @@ class OwnApi(Protocol):
     @property
     def is_in_use(self) -> bool:
         """Whether it has a store, in which clients may have something."""
+
+    def replicas_have_it(self, pool: PoolRoute, urls: list[str]) -> bool | None:
+        """It is a `batch_routes.HasApi`."""
 
     async def serve(self, call: OwnCall) -> None:
         """Raises HttpError."""

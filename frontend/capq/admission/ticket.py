@@ -258,9 +258,7 @@ class Ticket:
         """Says how long it may wait at one of its model's own targets."""
         acquire.target, acquire.has_next_target = listed.key, bool(self._later)
         acquire.max_wait_s, acquire.stays = 0.0, False
-        if not self._later or acquire.pin or self._is_resuming:
-            return
-        if acquire.priority == BATCH_PRIORITY and not self._worth_leaving_for():
+        if acquire.pin or self._is_resuming or not self._worth_leaving_for():
             return
         wait_s, stays = (
             self._turns.wait_at(self.target, self._later) if self._turns else (listed.max_wait_s, False)
@@ -271,8 +269,8 @@ class Ticket:
             acquire.stays = stays
 
     def _worth_leaving_for(self) -> tuple[Target, ...]:
-        """Lists where batch work may go for its wait. It waits by design, which is no reason to pay."""
-        if self.target.pool.provider or not self.other_replicas():
+        """Lists where it may go for its wait. Batch work waits by design, which is no reason to pay."""
+        if self.acquire.priority != BATCH_PRIORITY or self.target.pool.provider or not self.other_replicas():
             return self._later
         return tuple(each for each in self._later if not each.pool.provider)
 
@@ -320,9 +318,8 @@ class Ticket:
     def _refused(self, lease: OwnLease, refusal: Refusal) -> None:
         acquire = self.acquire
         is_slotless = acquire.tokenless and refusal.reason is RefusalReason.NO_REPLICA
-        if acquire.priority == BATCH_PRIORITY and self.target.listed and refusal.reason in _OF_WAITING:
-            self._later = self._worth_leaving_for()
-        has_way_on = bool(self._later) or refusal.reason is RefusalReason.OVERFLOW  # It may come round again.
+        later = self._worth_leaving_for() if refusal.reason in _OF_WAITING else self._later
+        has_way_on = bool(later) or refusal.reason is RefusalReason.OVERFLOW  # It may come round again.
         if is_slotless and self._routes.facts(self.target.pool).has_devices:
             self.acquire = replace(acquire, tokenless=False)  # Only a request for a slot wakes a replica.
             self._ask(self.acquire)
@@ -353,4 +350,7 @@ class Ticket:
             self._turns = self._turns or Turns()
             self._turns.overflowed(self.target)
             self._later += (self.target,)
+        if reason in _OF_WAITING:  # The others stay, in case all these fail.
+            first = self._worth_leaving_for()
+            self._later = (*first, *[t for t in self._later if not any(t is each for each in first)])
         self._ask_at(self._later[0], (lambda _: True) if self.acquire.is_retry else None)

@@ -57,7 +57,7 @@ class Dispatcher:
         self._waiting = waiting
         self._running = running
         self._turns = turns
-        self._preemptions = Preemptions(waiting, tenants.book, outgoing)
+        self._preemptions = Preemptions(waiting, running.preemptible, tenants.book, outgoing)
 
     def submit(
         self, lease: LeaseRecord, pool: Pool, needs: Needs, due: float, now: float, *, is_new: bool

@@ -28,10 +28,20 @@ ANSWER_S: Final = 1.0  # A lease that still runs after this has begun its answer
 
 _OF_ONE_RANK: Final = (HoldReason.SLOT, HoldReason.MEMORY, HoldReason.PREFILL)
 
+Known = dict[LaneGroup | str, list[LeaseRecord]]
+"""What one pass has found in the way of each group of waiters, and of each tenant that lacks budget."""
+
 
 class Preemptions:
-    def __init__(self, waiting: WaitingLeases, book: UsageBook, outgoing: OutgoingMessages) -> None:
+    def __init__(
+        self,
+        waiting: WaitingLeases,
+        preemptible: Iterable[LeaseRecord],
+        book: UsageBook,
+        outgoing: OutgoingMessages,
+    ) -> None:
         self._waiting = waiting
+        self._preemptible = preemptible  # Those that run, in any pool. Its owner keeps it up to date.
         self._book = book
         self._outgoing = outgoing
 
@@ -53,9 +63,9 @@ class Preemptions:
     def make_room(self, queue: Queue, now: float) -> list[LeaseRecord]:
         """Preempts one lease for each waiter that batch work is in the way of, and lists those waiters."""
         claims: dict[LeaseRecord, LeaseRecord] = {}
-        by_group: dict[LaneGroup, list[LeaseRecord]] = {}
+        known: Known = {}
         for waiter in islice(queue.waiting.values(), WAITERS_LOOKED_AT):
-            leases = self._in_the_way_of(waiter, queue, by_group, now)
+            leases = self._in_the_way_of(waiter, queue, known, now)
             if lease := next((each for each in leases if each not in claims), None):
                 claims[lease] = waiter.lease
                 self._preempt(lease, now)
@@ -70,26 +80,26 @@ class Preemptions:
         if plan.rank and plan.mark:
             self.empty(_prefilling_on(plan.rank, plan.rank.backlog, plan.work), now)
 
-    def _in_the_way_of(
-        self, waiter: Waiter, queue: Queue, by_group: dict[LaneGroup, list[LeaseRecord]], now: float
-    ) -> list[LeaseRecord]:
+    def _in_the_way_of(self, waiter: Waiter, queue: Queue, known: Known, now: float) -> list[LeaseRecord]:
         """Lists the leases of which any one's end would help a waiter, the first to go first."""
-        group, plan = waiter.lane.group, waiter.lease.plan
-        hold, lacks_budget = plan.hold if plan else None, self._lacks_budget(waiter, now)
-        if not lacks_budget:
-            if plan and hold and (rank := _awaited_rank(waiter, now)):  # It would turn down a slot elsewhere.
-                if hold.reason is HoldReason.PREFILL and rank.has_room:
-                    return _in_order(_prefilling_on(rank, rank.ahead(plan.state.estimates.work_s, now)), now)
-                return _in_order(_batch_leases_of(rank), now)
-            if queue.pool.has_room_among(group.replicas):
-                return _in_order(_batch_leases_in(*hold.room), now) if hold and hold.room else []
-        if group not in by_group:
+        group, plan, tenant = waiter.lane.group, waiter.lease.plan, waiter.lease.acquire.tenant
+        if self._lacks_budget(waiter, now):
+            if tenant not in known:
+                own = [e for e in self._preemptible if e.acquire.tenant == tenant and e.session.link]
+                known[tenant] = _in_order(own, now)
+            return known[tenant]
+        hold = plan.hold if plan else None
+        if plan and hold and (rank := _awaited_rank(waiter, now)):  # It would turn down a slot elsewhere.
+            if hold.reason is HoldReason.PREFILL and rank.has_room:
+                return _in_order(_prefilling_on(rank, rank.ahead(plan.state.estimates.work_s, now)), now)
+            return _in_order(_batch_leases_of(rank), now)
+        if queue.pool.has_room_among(group.replicas):
+            return _in_order(_batch_leases_in(*hold.room), now) if hold and hold.room else []
+        if group not in known:
             with_batch = [each for each in group.replicas if each.preemptible and not each.is_resting]
             leases = [lease for each in with_batch[:REPLICAS_LOOKED_AT] for lease in batch_leases_on(each)]
-            by_group[group] = _in_order(leases, now)
-        if lacks_budget:
-            return [each for each in by_group[group] if each.acquire.tenant == waiter.lease.acquire.tenant]
-        return by_group[group]
+            known[group] = _in_order(leases, now)
+        return known[group]
 
     def _lacks_budget(self, waiter: Waiter, now: float) -> bool:
         if not ((charge := waiter.lease.charge) and charge.needs_reservation):

@@ -37,7 +37,7 @@ class RunningLeases:
         history: EndedLeases,
         turns: DeviceTurns,
     ) -> None:
-        self.preemptible = 0  # How many of them can be asked back.
+        self.preemptible: dict[LeaseRecord, None] = {}  # Those that can be asked back.
         self._fleet = fleet
         self._placement = placement
         self._book = book
@@ -63,8 +63,7 @@ class RunningLeases:
             if lease.is_batch:
                 lease.pool.batch_leases.add(lease)
                 if acquire.is_preemptible:
-                    replica.preemptible[lease] = None
-                    self.preemptible += 1
+                    replica.preemptible[lease] = self.preemptible[lease] = None
             if lease.charge:
                 lease.pool.tenants[acquire.tenant].in_flight += 1
         self._placement.started(lease.plan, place, work.slots, now)
@@ -143,7 +142,7 @@ class RunningLeases:
             if lease.is_batch:
                 pool.batch_leases.remove(lease)
                 replica.preemptible.pop(lease, None)
-                self.preemptible -= lease.acquire.is_preemptible
+                self.preemptible.pop(lease, None)
             pool.releases += not lease.acquire.is_prefill
             if lease.charge:
                 pool.tenants[lease.acquire.tenant].ended(lease.acquire, release)

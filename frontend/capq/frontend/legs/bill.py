@@ -48,6 +48,7 @@ class Bill:
     def __init__(self) -> None:
         self.is_taken = False  # An engine has taken it.
         self.is_empty = False  # Its answer is a stream that has ended well, and had no event.
+        self.acquire: Acquire | None = None  # That of the last leg that was taken, whose price it has.
         self._prompt_tokens = 0
         self._output_tokens = 0
 
@@ -60,7 +61,7 @@ class Bill:
         """Takes a leg that is ending."""
         if outcome in UNTAKEN or not leg.was_taken():
             return
-        self.is_taken = True
+        self.is_taken, self.acquire = True, acquire
         usage, took_s, sequences = leg.usage(), monotonic() - leg.sent_at, acquire.sequences or 1
         output = usage.output_tokens
         if outcome is Outcome.SERVED:

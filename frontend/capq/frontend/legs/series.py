@@ -168,8 +168,8 @@ class Series(TicketListener, LegListener):
         if (bill := self._bill).is_taken and (outcome in UNTAKEN or not (lease and lease.replica)):
             # The lease that did the work has left the paying to this one, which costs nothing.
             usage = bill.total(begun.usage() if begun and begun.has_moved else NO_USAGE)
-            self._admission.driver.report_usage(self.ticket.acquire, usage)
-            self._record.paid(self.ticket.acquire, Outcome.UNSPECIFIED, usage)
+            self._admission.driver.report_usage(acquire := bill.acquire or self.ticket.acquire, usage)
+            self._record.paid(acquire, Outcome.UNSPECIFIED, usage)
         self.phase = SeriesPhase.OVER
         self.ticket.close()
         if self._versions:

@@ -173,6 +173,9 @@ class SharedDevice(Device):
             member.state, member.wakes = found, member.wakes + 1
             if was is SleepState.ASLEEP:
                 member.wake.add(took_s)
+            if member is not self.next:  # Its swap was given up. What the next has confirmed is from before.
+                for each in self.members:
+                    each.is_out_of_the_way = False
             return
         elif kind is ActionKind.LOOK and found not in (SleepState.UNKNOWN, SleepState.GONE):
             member.state = found

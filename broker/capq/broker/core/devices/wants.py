@@ -65,6 +65,7 @@ def stranded_on(replica: Replica) -> Want:
     want = Want(replica.pools[0], "", {replica: None}, first.acquire.priority)
     want.count, want.arrived_at, want.weight = len(replica.leases), first.granted_at, 1.0
     want.is_stranded = True
+    want.is_batch = False  # They have started, and others may be waiting for the budget that they hold.
     return want
 
 

@@ -7,7 +7,8 @@ world.py        one run: a random fleet under load, faults, and then the audit; 
                 one replica's capacity is learned, and so moves; for another fifth, prefill is split off;
                 for every third, a tenant pays, and the pools have a fallback server;
                 for almost half, there is a store of usage, and a tenant with a budget;
-                for three in ten, replicas share devices
+                for three in ten, replicas share devices;
+                for three in eleven, half the requests are batch work
 faults.py       what can go wrong
 election.py     for every fourth seed: a store, two brokers that claim its lease, and their own faults
 store.py        the store of usage, the shell's calls to it, and its own faults

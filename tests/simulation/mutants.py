@@ -10,6 +10,7 @@ from capq.broker.core.devices.sleepers import Member, SharedDevice, SleepState
 from capq.broker.core.devices.turns import DeviceTurns
 from capq.broker.core.dispatcher import Dispatcher
 from capq.broker.core.fleet.limiter import Limiter
+from capq.broker.core.preemption import Preemptions
 from capq.broker.core.running import RunningLeases
 from capq.broker.core.sessions import Sessions
 from capq.broker.core.shares import ShareAllocator
@@ -39,6 +40,19 @@ def mutant(owner, method):
         MUTANTS[stand_in.__name__] = lambda: patch.object(owner, method, patched)
 
     return register
+
+
+@mutant(Preemptions, "make_room")
+def waiting_for_batch_work_to_end(_, preemptions, queue, now):
+    return []
+
+
+@mutant(Preemptions, "_preempt")
+def freeing_a_slot_as_it_is_asked_back(preempt, preemptions, lease, now):
+    if not lease.is_preempted:
+        lease.replica.limit += 1
+        lease.replica.update_free()
+    preempt(preemptions, lease, now)
 
 
 @mutant(Broker, "__init__")

@@ -10,6 +10,7 @@ from tests.simulation.mutants import MUTANTS
 from tests.simulation.world import has_devices, world_of
 
 SEEDS = 300
+SEEDS_THAT_FOUND_FAULTS = (5145, 6565)
 MAX_SEEDS_FOR_A_MUTANT = 3000
 
 # The rule that each shortcut must be seen to break. It may break others first.
@@ -44,6 +45,8 @@ BREAKS = {
     "ignoring_the_end_of_its_own_lease": "two leaders",
     "timing_the_lease_from_the_answer": "two leaders",
     "a_recovery_window_from_start_up": "over capacity",
+    "waiting_for_batch_work_to_end": "behind batch",
+    "freeing_a_slot_as_it_is_asked_back": "over capacity",
 }
 BREAKS_ON_DEVICES = {
     "trusting_an_engine_that_says_it_sleeps": "two awake",
@@ -59,6 +62,7 @@ BREAKS_ON_DEVICES = {
 # Few seeds catch these, so the search begins at one that last did. If it no longer does, the search goes on.
 FIRST_SEEDS = {
     "no_generation_check": 1102,
+    "a_recovery_window_from_start_up": 1059,
     "trusting_an_engine_that_says_it_sleeps": 278,
     "sleeping_once_the_engine_is_idle": 908,
     "waking_only_for_those_in_the_queue": 473,
@@ -74,7 +78,8 @@ def broken_rule(seed):
 
 
 def test_the_promise_holds():
-    broken = {seed: rule for seed in range(SEEDS) if (rule := broken_rule(seed))}
+    seeds = (*range(SEEDS), *SEEDS_THAT_FOUND_FAULTS)
+    broken = {seed: rule for seed in seeds if (rule := broken_rule(seed))}
 
     assert broken == {}, "replay one with `python -m tests.simulation --seed SEED`"
 

@@ -7,7 +7,7 @@ from random import Random
 from msgspec.structs import replace
 
 from capq.protocol.enums import Outcome, RefusalReason
-from capq.protocol.messages import NO_USAGE, Acquire, Release, Remarks
+from capq.protocol.messages import BATCH_PRIORITY, NO_USAGE, Acquire, Release, Remarks
 from capq.session.leases import OwnLease
 from capq.session.machine import Session
 from tests.simulation.bookkeeper import CAPPED, USAGE, Work
@@ -97,14 +97,29 @@ class WorkerHost(Process):
                 self.cancel(request)
         elif lease.refusal:
             self.later(RETRY_S, self._ask, request)
+        elif lease.is_preempted:
+            self._give_back(request, lease)
         else:
             self._open(request, lease)
+
+    def _give_back(self, request, lease):
+        """Its run is thrown away, and costs nothing. One whose answer has begun goes on."""
+        if not lease.acquire.is_preemptible:
+            raise Violation("not repeatable", f"{self} cannot repeat {lease.acquire}")
+        if request.is_open and request.takes_s < 1 and self._world.random.random() < 0.1:
+            return
+        if request.is_open:
+            self._close(request)
+        self.session.release(lease, Outcome.UNSPECIFIED, NO_USAGE, self.clock, Remarks(continues=True))
+        self._ask(request)
 
     def _open(self, request, lease):
         self.timeline.note(self, "opens lease", lease.acquire.lease, "on", lease.replica)
         request.is_open = True
         is_granted = self._watch.was_just_granted(lease.acquire.lease, lease.replica)
         request.work = self._world.bookkeeper.started(self, lease.acquire, is_granted=is_granted)
+        if lease.acquire.priority == BATCH_PRIORITY and not is_granted:
+            raise Violation("batch started alone", f"{self} cannot know what others leave")
         if lease.acquire.to_fallback:
             self._watch.opened_on_fallback(lease.acquire.lease, lease.replica)
         else:
@@ -133,11 +148,11 @@ class WorkerHost(Process):
 
     def _run(self, request, lease, is_reached):
         if not is_reached:
-            self.later(0.01, self._end_attempt, request, Outcome.UNREACHABLE)
+            self.later(0.01, self._end_attempt, request, lease, Outcome.UNREACHABLE)
         elif request.takes_s < math.inf:
             if request.acquire.streaming:
                 self.later(request.takes_s / 4, self._first_token, lease)
-            self.later(request.takes_s, self._end_attempt, request, request.outcome)
+            self.later(request.takes_s, self._end_attempt, request, lease, request.outcome)
 
     def _open_prefill(self, request, prefill):
         """Its decode leg may end first."""
@@ -163,7 +178,9 @@ class WorkerHost(Process):
         if not lease.released:
             self.session.first_token(lease, self.clock)
 
-    def _end_attempt(self, request, outcome):
+    def _end_attempt(self, request, lease, outcome):
+        if lease.is_preempted and lease.released:
+            return
         self._release(request, outcome)
         if outcome is Outcome.SERVED:
             self.requests.pop(request, None)
@@ -176,12 +193,7 @@ class WorkerHost(Process):
         if request.prefill:
             self._close_prefill(request)  # The session releases it with the other.
         if request.is_open:
-            self.timeline.note(self, "closes lease", request.lease.acquire.lease)
-            request.is_open = False
-            if engine := self._world.engines.get(request.lease.replica):
-                engine.closed(request.lease)
-            if not request.lease.acquire.to_fallback:
-                self._watch.closed(request.lease.acquire.lease)
+            self._close(request)
             if request.acquire.tenant and outcome not in (Outcome.UNREACHABLE, Outcome.REFUSED):
                 self._world.checker.output_tokens += usage.output_tokens
                 if outcome is Outcome.FAILED:  # A stream was cut, and no lease is found for its rest.
@@ -192,6 +204,14 @@ class WorkerHost(Process):
         if lease := request.lease:  # It may have started, and its listener not yet have been called.
             remarks = Remarks(is_untaken=bool(lease.replica) and usage is NO_USAGE)
             self.session.release(lease, outcome, usage, self.clock, remarks)
+
+    def _close(self, request):
+        self.timeline.note(self, "closes lease", request.lease.acquire.lease)
+        request.is_open = False
+        if engine := self._world.engines.get(request.lease.replica):
+            engine.closed(request.lease)
+        if not request.lease.acquire.to_fallback:
+            self._watch.closed(request.lease.acquire.lease)
 
     def _end_work(self, request, outcome):
         outbox, sent = self.session.outbox, len(self.session.outbox)

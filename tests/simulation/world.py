@@ -6,10 +6,11 @@ import math
 import struct
 from dataclasses import dataclass
 
+from capq.broker.core.placement.spare import CALM_S
 from capq.config.pools import Health, PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.protocol.enums import Outcome
-from capq.protocol.messages import Acquire
+from capq.protocol.messages import BATCH_PRIORITY, Acquire
 from tests.simulation import devices, election, faults, store
 from tests.simulation.bookkeeper import CAPPED, COST, TENANT, USAGE, Bookkeeper
 from tests.simulation.broker_host import BrokerHost
@@ -72,6 +73,7 @@ class World:
         self._modes = random.choice((MODES, MODES, ["share"], ["share"], ["wait"], ["abort"]))
         self._longest_s = random.choice(((0.1, 0.4), (0.1, 0.4, 2.5), (0.4, 2.5), (4,)))  # of requests
         self._max_waits_s = (0.0, 0.05, 0.3, 1.0) if seed % 7 < 2 else ()
+        self._has_batch = has_batch(seed)
         self._numbers = itertools.count(1)
         self._settled_at = 0.0
         self.brokers = {}  # by seat
@@ -203,6 +205,10 @@ class World:
         if self._max_waits_s:
             acquire.max_wait_s, acquire.stays = random.choice(self._max_waits_s), random.random() < 0.2
             acquire.has_next_target, acquire.conversation = True, random.randrange(3)
+        if self._has_batch and random.random() < 0.5:
+            acquire.priority = BATCH_PRIORITY
+            acquire.streaming &= random.random() < 0.5
+            acquire.is_preemptible = not (acquire.streaming or acquire.splits)
         request = Request(acquire, random.random() * random.choice(self._longest_s))
         if random.random() < 0.1 and not self.checker.expects_no_faults:
             request.outcome = random.choice((Outcome.FAILED, Outcome.FAILED, Outcome.REFUSED))
@@ -253,6 +259,8 @@ class World:
             worker.submit(Request(Acquire(pool="main", replica=url), 0.01))
         self._until("not served", self._unserved, [])
 
+        if self._has_batch:
+            self._audit_preemption(worker, capacities)
         count = sum(max(capacities[url], checker.capacity_of(url)) for url in capacities) + 1
         held = [Request(Acquire(pool="main"), math.inf) for _ in range(count)]
         beside = [Request(Acquire(pool="main", to_fallback=True), math.inf)] if self.fallback else []
@@ -280,6 +288,18 @@ class World:
             self._until(
                 "lost share", lambda: {u: checker.shares_on(u) for u in all_capacities}, all_capacities
             )
+
+    def _audit_preemption(self, worker, capacities):
+        """Endless batch work fills an idle fleet, and another request still gets through."""
+        acquire = Acquire(pool="main", priority=BATCH_PRIORITY, is_preemptible=True)
+        flood = [Request(acquire, math.inf) for _ in range(sum(capacities.values()) + 2)]
+        for request in flood:
+            worker.submit(request)
+        self._until("batch is blocked", lambda: all(map(self.checker.open_on, capacities)), True)
+        worker.submit(other := Request(Acquire(pool="main"), 0.01))
+        self._until("behind batch", lambda: other in worker.requests, False)
+        for request in flood:
+            worker.step(worker.cancel, request)
 
     def _audit_usage(self):
         """Nothing is counted twice, and usage is lost only with a broker or a worker that held it."""
@@ -312,7 +332,8 @@ class World:
         return {name: count for name, count in counts.items() if count}
 
     def _until(self, rule, probe, wanted):
-        deadline = self.timeline.now + PATIENCE_S
+        # Batch work gets a device only once its holder has long had no other request.
+        deadline = self.timeline.now + PATIENCE_S + (CALM_S if self._has_batch and self.engines else 0)
         while (seen := probe()) != wanted:
             if self.timeline.now > deadline:
                 raise Violation(rule, f"long after the last fault, {seen} is not {wanted}")
@@ -358,6 +379,10 @@ class ElectedWorld(World):
 
 def has_devices(seed):
     return seed % 5 == 3 or seed % 10 == 5
+
+
+def has_batch(seed):
+    return seed % 11 > 7
 
 
 def world_of(seed):

@@ -9,6 +9,7 @@ from tests.worker_simulation.scenario import ALIAS, SECOND
 CONTINUED, BEGUN_AGAIN, REPLAYED = "continued", "begun again", "replayed"
 WAYS = (CONTINUED, BEGUN_AGAIN, REPLAYED)
 _MET_BY_TRANSLATION = ("drain --move", "keep-alive", "reasoning", "slow client", "tight memory", "tools")
+_MET_BY_PREEMPTION = ("client left", "deadline", "targets", "tenant with a budget", "translation")
 
 
 class Census:
@@ -60,6 +61,8 @@ def _rows(world, client):
         "deadline": plan.deadline_s,
         "slow client": plan.stalls_after_bytes is not None,
         "keep-alive": client.body.startswith(b":"),
+        "batch": plan.is_batch,
+        "preemption": client.preemptions,
         "client left": client.has_left,
         "tight memory": world.scenario.body_memory,
         "second pool": any(each.plan.pool == SECOND for each in replicas),
@@ -78,6 +81,9 @@ def _rows(world, client):
     yield from _rows_of_targets(world, client)
     yield from {f"translated for: {each.known_as or 'an old engine'}" for each in translated}
     yield from (f"translated: {name}" for name in _MET_BY_TRANSLATION if translated and features[name])
+    if client.preemptions:
+        met = features | {"translation": translated, "targets": world.scenario.is_listed(plan)}
+        yield from (f"preempted: {name}" for name in _MET_BY_PREEMPTION if met[name])
     yield f"api: {plan.route}"
     yield "form: streamed" if wish.is_stream else "form: whole"
     yield f"sampling: {wish.sampling}"

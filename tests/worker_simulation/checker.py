@@ -21,6 +21,8 @@ engine's field   A provider gets none.
 during a pause   No request is sent to a provider that has asked for a pause, once the broker can know that.
 wrong pool       `x-capq-pool` names the pool that served.
 waits too long   A request does not wait much past `max_wait` while a later target is free.
+paid for a wait  Batch work goes to no provider while an earlier target is up and has not failed it.
+not repeatable   Only unstreamed batch work is preempted.
 wrong canary     All turns of a conversation draw the same target.
 late             No replica first gets a request after its deadline.
 wrong patience   The broker is told when a client will give up, if that has said so.
@@ -134,6 +136,7 @@ def check(world, left):
             _check_patience(client)
             _check_pauses(world, client)
             _check_wait(world, client)
+            _check_batch(world, client)
             _check_draw(world, client)
             verdicts.append(_judge(world, client))
         except Violation as violation:
@@ -184,6 +187,8 @@ def _check_pauses(world, client):
 def _check_wait(world, client):
     if not (world.scenario.is_listed(client.plan) and client.acquires) or liveness.may_lack_budget(client):
         return
+    if any(each.plan.is_batch for each in world.clients if each is client or each.preemptions):
+        return  # Batch work waits by design, and a slot that is asked back is worth a moment.
     targets, asked_at = world.scenario.targets_of(client.plan), client.acquires[0][1]
     ended_at = client.grants[0][1] if client.grants else client.ended_at
     for place, target in enumerate(targets):
@@ -193,6 +198,18 @@ def _check_wait(world, client):
             most_s = sum(each.max_wait + OVERDUE_S for each in earlier) + SLACK_S
             detail = f"{ended_at - asked_at:.3f} s, though {target.pool} was free"
             _require(ended_at - asked_at <= most_s, "waits too long", detail)
+
+
+def _check_batch(world, client):
+    plan = client.plan
+    may_be_preempted = plan.is_batch and not plan.wish.is_stream
+    _require(may_be_preempted or not client.preemptions, "not repeatable", plan)
+    if plan.is_batch and client.visits and client.visits[0].replica.plan.is_provider:
+        first = client.acquires[0][0].pool
+        own = [each for each in liveness.able(world, plan) if each.plan.pool == first]
+        could_serve = any(liveness.is_steady(world, each) and not each.plan.is_provider for each in own)
+        has_failed = any(each.is_dead for each in world.replicas.values()) or len(client.grants) > 1
+        _require(has_failed or not could_serve, "paid for a wait", f"though {first} was up")
 
 
 def _is_free(world, client, pool):
@@ -483,6 +500,8 @@ def _cost(verdict):
         # Until its 404 has come, a server that lacks the API seems to be at work.
         may_have_run = any(visit.is_leg or visit.path == plan.route for visit in client.visits)
         output = plan.wish.limit or math.inf if may_have_run else 0
+    if client.was_refused_last and not client.has_left:  # Its run was thrown away, and it got no other.
+        return (0, 0, 0), (0, 0, 0)
     sure = int(bool(was_taken))
     has_output = verdict.answer.has_content or any(map(_wrote_unseen, client.visits))
     return (sure, sure, int(has_output)), (1, prompt, output)

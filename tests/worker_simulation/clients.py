@@ -30,7 +30,9 @@ class Client(asyncio.Protocol):
         self.status, self.headers, self.body = 0, {}, b""
         self.is_complete = False  # The answer has ended as HTTP requires.
         self.has_left = self.has_overflowed = False
+        self.was_refused_last = False  # The broker has refused the lease that followed a preemption.
         self.refusals_for_budget = []
+        self.preemptions = []  # The leases that were asked back.
         self.sent_at = self.ended_at = math.inf
         self.visits = []  # What the replicas got on its behalf.
         self.acquires = []  # What the broker was asked on its behalf, and when.
@@ -49,6 +51,8 @@ class Client(asyncio.Protocol):
         headers["cookie"] = SECRET
         if plan.session:
             headers["x-claude-code-session-id"] = plan.session
+        if plan.is_batch:
+            headers["x-capq-priority"] = "batch"
         if plan.deadline_s:
             headers["x-capq-deadline-ms"] = round(plan.deadline_s * 1000)
         headers |= {"x-request-id": plan.number, **self._sdk_headers}

@@ -6,6 +6,7 @@ manual promises to hide. Everything else is an excuse.
 
 import re
 
+from capq.broker.core.tenants.accounts import KEPT_FROM_BATCH
 from testbed.author import (
     COMPLETIONS,
     LLAMA_CPP,
@@ -60,7 +61,7 @@ def excuse(world, client):
     is_new = not visits or (visits[-1].replica.plan.is_provider and b"over its rate" in client.body)
     if plan.tenant and plan.tenant.burst and client.status in (200, 429) and is_new:
         earlier = [each for each in world.clients if each.sent_at <= client.ended_at]
-        if len(earlier) > plan.tenant.burst:
+        if len(earlier) > plan.tenant.burst * (1 - KEPT_FROM_BATCH * plan.is_batch):
             return "its tenant is over its rate"
     if may_lack_budget(client) and client.refusals_for_budget:
         return "its tenant's budget is spent, or is reserved while it needs a fallback"
@@ -99,6 +100,8 @@ def _without_faults(world, client):
     usable, having = _usable(world, client.plan), able(world, client.plan)
     if sum(each.is_dead or each.is_drained for each in usable) > 1 and client.visits:
         return "it may have been moved to a replica that then went too"
+    if client.preemptions and any(_has_lost_replica(world, each.pool) for each, _ in client.acquires):
+        return "it gave its slot back, and its pool lost a replica"
     if any(visit.is_leg and visit.replica.plan.role == "both" for visit in client.visits):
         return ""  # Even a drain that moves streams must not break one.
     if any(each.plan.role != "both" and (each.is_dead or each.is_drained) for each in usable):

@@ -43,7 +43,7 @@ from capq.protocol.messages import NO_REMARKS, NO_USAGE
 from capq.session.driver import SessionDriver
 from capq.session.routes import RouteTable
 from tests.worker_simulation.scenario import DRAINS, FALLBACKS, MODELS, OUTAGES, STORES, THOUGHTS
-from tests.worker_simulation.targets import CANARIES, OVERFLOW, PROVIDERS, TRANSLATION
+from tests.worker_simulation.targets import BATCH, BATCH_OVERFLOW, CANARIES, OVERFLOW, PROVIDERS, TRANSLATION
 
 
 class Mutant(NamedTuple):
@@ -67,6 +67,21 @@ def mutant(rule, owner, name, theme=None):
         MUTANTS[stand_in.__name__] = Mutant(rule, lambda: patch.object(owner, name, patched), theme)
 
     return register
+
+
+# Batch work.
+
+
+@mutant("charged wrongly", Series, "_release", BATCH)
+def paying_for_a_preempted_run(release, self, outcome):
+    if self.ticket.lease.is_preempted:
+        self._remarks = NO_REMARKS
+    release(self, outcome)
+
+
+@mutant("paid for a wait", Ticket, "_worth_leaving_for", BATCH_OVERFLOW)
+def overflowing_to_a_provider(worth_leaving_for, self):
+    return self._later
 
 
 # Resuming.

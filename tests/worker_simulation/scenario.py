@@ -155,6 +155,7 @@ class RequestPlan(Plan, frozen=True):
     errand_fault: tuple[int, str] | None = None  # For the nth other call on its behalf, such as a prefill.
     provider_fault: Fault | None = None  # For its first try at a provider, in place of one of `faults`.
     session: str = ""  # It names its conversation in a header.
+    is_batch: bool = False
 
     @property
     def conversation(self):

@@ -1,4 +1,4 @@
-"""Adds to a scenario names with several targets, a provider, servers that have only chat, and budgets."""
+"""Adds to a scenario names with targets, a provider, servers that have only chat, budgets and batch work."""
 
 from msgspec.structs import replace
 
@@ -27,6 +27,7 @@ from tests.worker_simulation.scenario import (
 CLOUD, HOSTED, CANARY = "cloud", "hosted", "canary"
 OVERFLOW, CANARIES, PROVIDERS, TRANSLATION = "overflow", "canaries", "providers", "translation"
 THEMES = (OVERFLOW, CANARIES, PROVIDERS, TRANSLATION)
+BATCH, BATCH_OVERFLOW = "batch", "batch and overflow"  # Batch work is drawn apart from all other themes.
 LAST_DIGITS = (2, 4, 9)  # Of the seeds that get any of this.
 _ASKED = {"assistant": ("assistant",), "claude-*": ("claude-small", "claude-large"), MODEL: (MODEL,)}
 
@@ -39,11 +40,29 @@ def _dice_of(seed):
 
 
 def themes_of(seed):
-    return plain.theme_of(seed), _dice_of(seed).theme
+    themes = plain.theme_of(seed), _dice_of(seed).theme
+    return (*themes, BATCH, *[BATCH_OVERFLOW] * (OVERFLOW in themes)) if seed % 9 == 6 else themes
 
 
 def scenario_of(seed):
-    return _with_budgets(Dice(f"budgets {seed}"), _with_targets(seed), are_tight=seed % 8 == 2)
+    scenario = _with_budgets(Dice(f"budgets {seed}"), _with_targets(seed), are_tight=seed % 8 == 2)
+    return _with_batch(Dice(f"batch {seed}"), scenario) if BATCH in themes_of(seed) else scenario
+
+
+def _with_batch(dice, scenario):
+    """Fills a small, slow pool with batch work just before the other requests come."""
+    replicas = [
+        replace(each, capacity=1, event_gap_s=0.02) if each.pool == FIRST and not each.is_fallback else each
+        for each in scenario.replicas
+    ]
+    requests = list(scenario.requests)
+    for _ in range(dice.randint(2, 4)):
+        like = dice.choice(scenario.requests)
+        wish = replace(like.wish, question=f"Question {dice.randrange(10**6)}?", is_stream=dice.chance(0.15))
+        batch = replace(like, wish=wish, is_batch=True, session="")
+        batch = _following(dice, batch, len(requests), -min(like.starts_at, dice.uniform(0, 0.1)))
+        requests.append(replace(batch, leaves_after_s=dice.uniform(0, 0.3)) if dice.chance(0.15) else batch)
+    return replace(scenario, replicas=replicas, requests=requests)
 
 
 def _with_budgets(dice, scenario, *, are_tight):

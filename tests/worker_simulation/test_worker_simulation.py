@@ -14,8 +14,9 @@ from tests.worker_simulation.world import World
 SEEDS = 600
 SEEDS_THAT_FOUND_FAULTS = (
     *(1015, 1233, 2585, 2781, 3317, 3511, 3656, 4030, 4428, 12756, 15345, 17093),
-    *(2179, 4819, 10412, 13924, 16822),
+    *(2179, 4819, 10412, 13924, 16822, 13002, 29094),
 )
+SEEDS_WITH_RARE_CROSSINGS = (924,)
 MAX_SEEDS_FOR_A_MUTANT = 3000
 
 
@@ -29,7 +30,7 @@ def broken_rule(seed):
 
 def test_the_promises_hold_and_the_seeds_cross_the_features():
     census = Census()
-    for seed in (*range(SEEDS), *SEEDS_THAT_FOUND_FAULTS):
+    for seed in (*range(SEEDS), *SEEDS_THAT_FOUND_FAULTS, *SEEDS_WITH_RARE_CROSSINGS):
         world = World(seed)
         try:
             census.add(world, world.run())
@@ -52,6 +53,8 @@ def test_the_promises_hold_and_the_seeds_cross_the_features():
     assert {f"targets: {each}" for each in ("overflow", "wildcard", "canary in turns", "provider")} < resumed
     assert {"targets: provider forbidden", "targets: second round", "targets: tenant with models"} < whole
     assert {"fault: 429", "fault: 401", "fault: no credit"} < whole
+    assert {f"preempted: {each}" for each in ("targets", "tenant with a budget", "translation")} < whole
+    assert census.counts["preempted: client left", "requests"]
 
 
 @pytest.mark.plain

@@ -18,7 +18,7 @@ from capq.engines.engine import EngineFacts
 from capq.frontend.telemetry.access_log import AccessLog
 from capq.frontend.worker import Stop, Worker
 from capq.protocol.enums import RefusalReason
-from capq.protocol.messages import Acquire, Grant, ProviderLimits, Refusal, Release, UsageReport
+from capq.protocol.messages import Acquire, Grant, Preemption, ProviderLimits, Refusal, Release, UsageReport
 from testbed.author import LLAMA_CPP, SGLANG
 from tests.worker_simulation import checker
 from tests.worker_simulation.clients import Client
@@ -237,8 +237,13 @@ class World:
 
     def _credit_to_clients(self, messages):
         for each in messages:
+            if type(each) is Refusal and (client := self._owners.get(each.lease)) and client.grants:
+                client.was_refused_last = client.grants[-1][0].lease in client.preemptions
             if type(each) is Grant and each.lease in self._owners:
+                self._owners[each.lease].was_refused_last = False
                 self._owners[each.lease].grants.append((each, self.loop.now))
+            elif type(each) is Preemption and each.lease in self._owners:
+                self._owners[each.lease].preemptions.append(each.lease)
             elif type(each) is Refusal and each.reason is RefusalReason.OVERFLOW:
                 self._owners[each.lease].has_overflowed = True
             elif type(each) is Refusal and "its budget" in each.message and each.lease in self._owners:
@@ -246,7 +251,7 @@ class World:
 
     def _note_messages(self, who, messages):
         for message in messages:
-            if type(message) in (Acquire, Grant, ProviderLimits, Refusal, Release, UsageReport):
+            if type(message) in (Acquire, Grant, Preemption, ProviderLimits, Refusal, Release, UsageReport):
                 self.note(who, _Shown(message))
 
     # Exceptions.

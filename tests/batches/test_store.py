@@ -10,7 +10,7 @@ from capq.batches.layout import BATCH, FILE, Batch, File, Progress, new_id, pack
 from capq.batches.parts import PartWriter, read
 from capq.batches.prepare import prepare
 from capq.batches.shelf import Shelf
-from capq.batches.store import Store
+from capq.batches.store import BatchStore
 from capq.config.frontend import Batches
 from testbed.batches import jsonl, line
 from testbed.prompts import CHAT
@@ -20,7 +20,7 @@ MARK = "0123abcd"
 
 @pytest.fixture
 def shelf(tmp_path):
-    return Shelf(Store(tmp_path), MARK, "team", Batches(open_batches=1))
+    return Shelf(BatchStore(tmp_path), MARK, "team", Batches(open_batches=1))
 
 
 def add_file(shelf, kept_s=60):

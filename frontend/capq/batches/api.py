@@ -14,7 +14,7 @@ from capq.batches import asking, documents, parts
 from capq.batches.documents import Document
 from capq.batches.layout import File, path_of
 from capq.batches.shelf import MAX_FILES, Shelf
-from capq.batches.store import Store, StoreError
+from capq.batches.store import BatchStore, BatchStoreError
 from capq.batches.threads import Threads
 from capq.batches.upload import Upload, check_length
 from capq.frontend.own_call import OwnCall
@@ -26,7 +26,7 @@ PIECE_BYTES = 1 << 20
 
 class Api:
     def __init__(
-        self, admission: Admission, store: Store, mark: str, on_new_batch: Callable[[], None]
+        self, admission: Admission, store: BatchStore, mark: str, on_new_batch: Callable[[], None]
     ) -> None:
         self._admission = admission
         self._store = store
@@ -36,7 +36,7 @@ class Api:
         self._uploads: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # By tenant.
 
     async def serve(self, call: OwnCall) -> None:
-        """Raises HttpError and StoreError."""
+        """Raises HttpError and BatchStoreError."""
         request = call.request
         shelf = Shelf(self._store, self._mark, request.tenant.name, self._admission.settings.batches)
         if request.head.reads and request.endpoint.route == "/v1/files/{id}/content":
@@ -97,11 +97,11 @@ class Api:
         await call.stream(head, pieces)
 
 
-def mark_of_store(store: Store) -> str:
+def mark_of_store(store: BatchStore) -> str:
     """Gives the store's mark, and makes it if the store is new. It blocks."""
     store.create("mark", secrets.token_hex(4).encode())
     if len(mark := store.get("mark") or b"") != 8:
-        raise StoreError("its object `mark` is damaged")
+        raise BatchStoreError("its object `mark` is damaged")
     return mark.decode()
 
 

@@ -18,7 +18,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from capq.batches.layout import Progress, pack
-from capq.batches.store import Entry, Store
+from capq.batches.store import BatchStore, Entry
 
 OPEN, CANCEL = "open", "cancel"
 
@@ -39,11 +39,11 @@ class Standing:
         self.last_beat = self.epoch, entries.get(f"claim-{self.epoch}")
 
 
-def standing_of(store: Store, path: str) -> Standing:
+def standing_of(store: BatchStore, path: str) -> Standing:
     return Standing(store.under(f"open/{path}"))
 
 
-def standings(store: Store) -> dict[str, Standing]:
+def standings(store: BatchStore) -> dict[str, Standing]:
     """Gives the standing of each open batch, by `OWNER/ID`."""
     by_path: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
     for key, entry in store.under("open").items():
@@ -52,18 +52,18 @@ def standings(store: Store) -> dict[str, Standing]:
     return {path: Standing(entries) for path, entries in by_path.items()}
 
 
-def progress_at(store: Store, path: str, epoch: int) -> Progress:
+def progress_at(store: BatchStore, path: str, epoch: int) -> Progress:
     claim = store.load(f"open/{path}/claim-{epoch}", Claim) if epoch else None
     return claim.progress if claim else Progress()
 
 
-def take(store: Store, path: str, epoch: int) -> Progress | None:
+def take(store: BatchStore, path: str, epoch: int) -> Progress | None:
     """Tries to make this claim, and gives what the one before it had reached."""
     progress = progress_at(store, path, epoch - 1)
     return progress if store.create(f"open/{path}/claim-{epoch}", pack(Claim(0, progress))) else None
 
 
-def renew(store: Store, path: str, epoch: int, claim: bytes) -> Standing | None:
+def renew(store: BatchStore, path: str, epoch: int, claim: bytes) -> Standing | None:
     """Rewrites a claim. Gives nothing if it is no longer the one that counts."""
     standing = standing_of(store, path)
     if not standing.is_open or standing.epoch != epoch:
@@ -72,5 +72,5 @@ def renew(store: Store, path: str, epoch: int, claim: bytes) -> Standing | None:
     return standing
 
 
-def give_up(store: Store, path: str, epoch: int) -> None:
+def give_up(store: BatchStore, path: str, epoch: int) -> None:
     store.put(f"open/{path}/free-{epoch}", b"")

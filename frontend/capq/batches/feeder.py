@@ -13,8 +13,8 @@ import msgspec
 from capq.batches import parts, results
 from capq.batches.attempt import Attempt, Verdict
 from capq.batches.layout import Batch, Result
-from capq.batches.prepare import Work
-from capq.batches.store import Store
+from capq.batches.prepare import WorkLeft
+from capq.batches.store import BatchStore
 from capq.batches.threads import Threads
 from capq.frontend.exchange import Services
 
@@ -41,10 +41,10 @@ class Feeder:
     def __init__(
         self,
         services: Services,
-        store: Store,
+        store: BatchStore,
         threads: Threads,
         batch: Batch,
-        work: Work,
+        work: WorkLeft,
         keep: Callable[[Result], None],
     ) -> None:
         self._services = services

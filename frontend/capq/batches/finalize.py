@@ -8,7 +8,7 @@ from time import time
 from capq.batches import claims, results
 from capq.batches.layout import FILE, Batch, File, Plan, Progress, Result, mark_of, new_id, pack, path_of
 from capq.batches.parts import PartWriter
-from capq.batches.store import Store
+from capq.batches.store import BatchStore
 
 _UNRUN = {
     "expired": ("batch_expired", "the batch expired before this request had an answer"),
@@ -16,7 +16,7 @@ _UNRUN = {
 }
 
 
-def write_files(store: Store, batch: Batch, reached: Progress, status: str) -> Progress:
+def write_files(store: BatchStore, batch: Batch, reached: Progress, status: str) -> Progress:
     """Writes each line into one of two files, which nobody sees yet, and gives the end that names them."""
     end = Progress(reached_at=reached.reached_at, problems=reached.problems)
     if not end.problems and (plan := store.load(f"work/{batch.path}/plan", Plan)):
@@ -32,7 +32,7 @@ def write_files(store: Store, batch: Batch, reached: Progress, status: str) -> P
     return end
 
 
-def wind_up(store: Store, batch: Batch, end: Progress) -> Progress:
+def wind_up(store: BatchStore, batch: Batch, end: Progress) -> Progress:
     """Makes `end` final unless the batch has one, and gives the one that counts."""
     key = f"ends/{batch.path}"
     if not store.create(key, pack(end)):
@@ -46,7 +46,7 @@ def wind_up(store: Store, batch: Batch, end: Progress) -> Progress:
     return end
 
 
-def _all_results(store: Store, batch: Batch, plan: Plan, status: str) -> Iterator[Result]:
+def _all_results(store: BatchStore, batch: Batch, plan: Plan, status: str) -> Iterator[Result]:
     left = dict(enumerate(plan.custom_ids))
     for result in results.saved(store, batch):
         del left[result.index]

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
-from capq.batches.store import Store, StoreError
+from capq.batches.store import BatchStore, BatchStoreError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,12 +24,14 @@ NICENESS = 5
 class Helpers:
     """Runs one process at a time."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: BatchStore) -> None:
         self._place = store.place
         self._turn = asyncio.Lock()
 
-    async def run(self, step: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Raises StoreError."""
+    async def run(
+        self, step: Callable[Concatenate[BatchStore, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Raises BatchStoreError."""
         command, pipe = [sys.executable, "-P", "-m", __name__], asyncio.subprocess.PIPE
         async with self._turn:
             # In a session of its own, it does not get the terminal's Ctrl-C.
@@ -42,8 +44,8 @@ class Helpers:
                 with suppress(ProcessLookupError):
                     process.kill()
         if process.returncode:
-            raise StoreError(f"the helper process ended with status {process.returncode}")
-        if isinstance(answer := pickle.loads(output), StoreError):
+            raise BatchStoreError(f"the helper process ended with status {process.returncode}")
+        if isinstance(answer := pickle.loads(output), BatchStoreError):
             raise answer
         return cast(T, answer)
 
@@ -53,8 +55,8 @@ def _main() -> None:
     with suppress(EOFError, BrokenPipeError):  # Its worker has died.
         step, place, args, kwargs = pickle.load(sys.stdin.buffer)
         try:
-            answer = step(Store(place), *args, **kwargs)
-        except StoreError as error:
+            answer = step(BatchStore(place), *args, **kwargs)
+        except BatchStoreError as error:
             answer = error
         with open(sys.stdout.fileno(), "wb", closefd=False) as output:
             pickle.dump(answer, output)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from typing import TYPE_CHECKING
 
-from capq.batches.store import Store
+from capq.batches.store import BatchStore
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -14,7 +14,7 @@ PART_BYTES = 4 << 20
 
 
 class PartWriter:
-    def __init__(self, store: Store, folder: str) -> None:
+    def __init__(self, store: BatchStore, folder: str) -> None:
         self.size = 0
         self._store = store
         self._folder = folder
@@ -47,7 +47,7 @@ class PartWriter:
 
 
 class PartReader(io.RawIOBase):
-    def __init__(self, store: Store, folder: str, size: int) -> None:
+    def __init__(self, store: BatchStore, folder: str, size: int) -> None:
         self._store = store
         self._folder = folder
         self._size = size
@@ -64,7 +64,7 @@ class PartReader(io.RawIOBase):
         return len(data)
 
 
-def read(store: Store, folder: str, start: int, end: int) -> bytes:
+def read(store: BatchStore, folder: str, start: int, end: int) -> bytes:
     pieces = []
     while start < end:
         part, offset = divmod(start, PART_BYTES)

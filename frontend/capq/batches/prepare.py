@@ -13,30 +13,30 @@ from capq.batches.layout import Batch, File, Plan, Problem, Progress, pack, path
 from capq.batches.order import Line, order
 from capq.batches.parts import PART_BYTES, PartReader, PartWriter
 from capq.batches.reading import requests_in
-from capq.batches.store import Store
+from capq.batches.store import BatchStore
 
 MAX_PROBLEMS = 100
 
 
-class Work(NamedTuple):
+class WorkLeft(NamedTuple):
     progress: Progress  # Its counts are those of the saved results.
     left: array[int]  # The indexes of the lines that have no result, in the order in which to send them.
     offsets: array[int]
 
 
-def prepare(store: Store, batch: Batch, replicas: int) -> Work:
+def prepare(store: BatchStore, batch: Batch, replicas: int) -> WorkLeft:
     plan = store.load(f"work/{batch.path}/plan", Plan) or _make_plan(store, batch, replicas)
     if not isinstance(plan, Plan):
-        return Work(Progress(problems=plan), array("Q"), array("Q"))
+        return WorkLeft(Progress(problems=plan), array("Q"), array("Q"))
     progress, done = Progress(model=plan.model, total=len(plan.order)), set()
     for result in results.saved(store, batch):
         progress.count(result)
         done.add(result.index)
     left = array("Q", (index for index in plan.order if index not in done))
-    return Work(progress, left, array("Q", plan.offsets))
+    return WorkLeft(progress, left, array("Q", plan.offsets))
 
 
-def _make_plan(store: Store, batch: Batch, replicas: int) -> Plan | list[Problem]:
+def _make_plan(store: BatchStore, batch: Batch, replicas: int) -> Plan | list[Problem]:
     """Copies the requests too, so that each can be read by itself, and the input may be deleted."""
     path = path_of(batch.tenant, batch.input_file_id)
     if not (file := store.load(f"files/{path}", File)):

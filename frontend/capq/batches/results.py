@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from capq.batches.layout import Batch, Result, Tokens
-from capq.batches.store import Store
+from capq.batches.store import BatchStore
 
 
 class _Details(Struct):
@@ -54,7 +54,7 @@ def unanswered(batch: Batch, index: int, custom_id: str, code: str, message: str
     return Result(index, False, Tokens(), text)
 
 
-def saved(store: Store, batch: Batch) -> Iterator[Result]:
+def saved(store: BatchStore, batch: Batch) -> Iterator[Result]:
     """Gives each line's result once, though two workers may have saved one."""
     folder, seen = f"work/{batch.path}/results", set[int]()
     for name in store.under(folder):

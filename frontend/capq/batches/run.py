@@ -21,7 +21,7 @@ from capq.batches.feeder import TICK_S, Feeder
 from capq.batches.helper import Helpers
 from capq.batches.layout import ENDED, Batch, Progress, Result, pack
 from capq.batches.prepare import prepare
-from capq.batches.store import Store, StoreError
+from capq.batches.store import BatchStore, BatchStoreError
 from capq.batches.threads import Threads
 from capq.frontend.exchange import Services
 from capq.protocol.messages import BatchProgress
@@ -39,7 +39,7 @@ class Means:
     """What the runs of one worker share."""
 
     services: Services
-    store: Store
+    store: BatchStore
     claim_threads: Threads
     line_threads: Threads
     helpers: Helpers
@@ -64,13 +64,13 @@ class Run:
         self._renewed_at = monotonic()
 
     async def run(self) -> None:
-        """Returns once the batch has ended, or is another worker's to run. Raises StoreError."""
+        """Returns once the batch has ended, or is another worker's to run. Raises BatchStoreError."""
         failure = None
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._beat, tasks.cancel_scope)
             try:
                 await self._advance()
-            except StoreError as error:
+            except BatchStoreError as error:
                 failure = error
             tasks.cancel_scope.cancel()
         if failure:
@@ -152,7 +152,7 @@ class Run:
                 if not await self._renew():
                     return scope.cancel()
                 has_failed = False
-            except StoreError as error:
+            except BatchStoreError as error:
                 if not has_failed:
                     log.warning("Batch %s waits for its store: %s", self._batch.id, error)
                 has_failed = True

@@ -12,7 +12,7 @@ from capq.batches import claims
 from capq.batches.helper import Helpers
 from capq.batches.layout import Batch
 from capq.batches.run import SILENCE_S, Means, Run
-from capq.batches.store import Store, StoreError
+from capq.batches.store import BatchStore, BatchStoreError
 from capq.batches.threads import Threads
 from capq.batches.tidy import tidy
 from capq.frontend.exchange import Services
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, services: Services, store: Store, is_leaving: Callable[[], bool]) -> None:
+    def __init__(self, services: Services, store: BatchStore, is_leaving: Callable[[], bool]) -> None:
         self._store = store
         self._threads = Threads(8)
         self._means = Means(
@@ -38,7 +38,7 @@ class Runner:
         self._tidy_at = 0.0
 
     async def look(self) -> None:
-        """Raises StoreError."""
+        """Raises BatchStoreError."""
         standings, now = await self._threads.run(claims.standings, self._store), monotonic()
         standings = {path: each for path, each in standings.items() if each.is_open}
         self._batches = {path: each for path, each in self._batches.items() if path in standings}
@@ -72,7 +72,7 @@ class Runner:
         """After a failure the claim falls silent, so the batch is tried again, here or elsewhere."""
         try:
             await run.run()
-        except StoreError as error:
+        except BatchStoreError as error:
             log.warning("Batch %s will be tried again, since its store failed: %s", batch.id, error)
         except Exception:
             log.exception("Running batch %s failed", batch.id)
@@ -87,5 +87,5 @@ class Runner:
     async def _tidy(self) -> None:
         try:
             await self._threads.run(tidy, self._store)
-        except StoreError as error:
+        except BatchStoreError as error:
             log.warning("Expired files could not be removed: %s", error)

@@ -51,11 +51,11 @@ class BatchService:
         return self._opened is not None
 
     async def serve(self, call: OwnCall) -> None:
-        from capq.batches.store import StoreError
+        from capq.batches.store import BatchStoreError
 
         try:
             await (await self._open())[0].serve(call)
-        except StoreError as error:
+        except BatchStoreError as error:
             self._note_trouble(error)
             raise HttpError(
                 503, "store_away", "the store of batches failed; this frontend's log says why"
@@ -89,9 +89,9 @@ class BatchService:
                     await to_thread.run_sync(import_module, module)
                 from capq.batches.api import Api, mark_of_store
                 from capq.batches.runner import Runner
-                from capq.batches.store import Store
+                from capq.batches.store import BatchStore
 
-                store = await to_thread.run_sync(Store, self._place, abandon_on_cancel=True)
+                store = await to_thread.run_sync(BatchStore, self._place, abandon_on_cancel=True)
                 mark = await to_thread.run_sync(mark_of_store, store, abandon_on_cancel=True)
                 api = Api(self._services.admission, store, mark, self._news.set)
                 self._opened = api, Runner(self._services, store, self._is_leaving)

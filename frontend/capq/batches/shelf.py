@@ -13,7 +13,7 @@ from capq.apis.errors import HttpError
 from capq.batches import claims, documents
 from capq.batches.documents import Document
 from capq.batches.layout import Batch, File, Progress, mark_of, owner_of, pack, path_of
-from capq.batches.store import Store
+from capq.batches.store import BatchStore
 from capq.batches.tidy import remove_file
 from capq.config.frontend import Batches
 
@@ -33,7 +33,7 @@ class Paging(NamedTuple):
 
 
 class Shelf:
-    def __init__(self, store: Store, mark: str, tenant: str, limits: Batches) -> None:
+    def __init__(self, store: BatchStore, mark: str, tenant: str, limits: Batches) -> None:
         self.store = store
         self.mark = mark
         self.tenant = tenant

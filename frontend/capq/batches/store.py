@@ -22,7 +22,7 @@ T = TypeVar("T")
 _RETRIES: RetryConfig = {"max_retries": 3, "retry_timeout": timedelta(seconds=5)}
 
 
-class StoreError(Exception):
+class BatchStoreError(Exception):
     """The store has failed, or lacks something that it should have."""
 
 
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     version: str  # It changes with each write.
 
 
-class Store:
+class BatchStore:
     def __init__(self, place: Path | str) -> None:
         """`place` is a folder, or a URL such as `s3://bucket/prefix`."""
         self.place = place
@@ -109,4 +109,4 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
-        raise StoreError(str(error).partition("\n")[0]) from None
+        raise BatchStoreError(str(error).partition("\n")[0]) from None

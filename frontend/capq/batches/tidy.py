@@ -6,12 +6,12 @@ from time import time
 
 from capq.batches import claims
 from capq.batches.layout import KEPT_S, Batch, File, Progress, age_s
-from capq.batches.store import Store
+from capq.batches.store import BatchStore
 
 ABANDONED_S = 86400  # Far longer than an upload takes, or than hosts' clocks differ.
 
 
-def tidy(store: Store) -> None:
+def tidy(store: BatchStore) -> None:
     files = store.under("files")
     for path in files:
         if (file := store.load(f"files/{path}", File)) and file.expires_at <= time():
@@ -38,12 +38,12 @@ def tidy(store: Store) -> None:
             store.delete(f"ends/{path}")
 
 
-def remove_file(store: Store, path: str) -> None:
+def remove_file(store: BatchStore, path: str) -> None:
     store.delete(f"files/{path}")
     store.clear(f"contents/{path}")
 
 
-def _paths_under(store: Store, folder: str) -> set[str]:
+def _paths_under(store: BatchStore, folder: str) -> set[str]:
     return {"/".join(key.split("/")[:2]) for key in store.under(folder)}
 
 

@@ -14,7 +14,7 @@ from capq.batches import asking
 from capq.batches.layout import FILE, File, new_id, path_of
 from capq.batches.parts import PartWriter
 from capq.batches.shelf import Shelf
-from capq.batches.store import StoreError
+from capq.batches.store import BatchStoreError
 from capq.batches.threads import Threads
 from capq.frontend.own_call import OwnCall
 
@@ -39,7 +39,7 @@ class Upload:
         self._has_ended = False
 
     async def take(self, call: OwnCall) -> File:
-        """Raises HttpError and StoreError. After any failure, its caller must `discard` it."""
+        """Raises HttpError and BatchStoreError. After any failure, its caller must `discard` it."""
         head = call.request.head
         kind, options = parse_options_header(head.fields.get(b"content-type", b""))
         if kind != b"multipart/form-data" or not options.get(b"boundary"):
@@ -63,7 +63,7 @@ class Upload:
         return file
 
     async def discard(self) -> None:
-        with suppress(StoreError):  # Then `tidy` removes it.
+        with suppress(BatchStoreError):  # Then `tidy` removes it.
             await self._threads.run(
                 self._shelf.store.delete, f"files/{path_of(self._shelf.tenant, self._id)}"
             )

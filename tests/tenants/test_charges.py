@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from capq.frontend.legs.bill import Pace, unseen_tokens
+from capq.frontend.legs.bill import PoolPace, unseen_tokens
 from capq.protocol.messages import Acquire
 from testbed.canned import chat_event, event
 from testbed.posing import posing_as
@@ -65,7 +65,7 @@ async def test_a_whole_answer_that_passes_its_timer_is_paid_for(lab):
 
 
 def test_unseen_output_follows_the_pace_of_the_pool_and_the_limits_of_the_request():
-    pace = Pace()
+    pace = PoolPace()
     assert unseen_tokens(pace, 60, Acquire(), 0) == 256
 
     pace.learn(500, 10)

@@ -18,14 +18,14 @@ MAX_NAMED = 10
 MAX_CAUSE_LENGTH = 200
 
 
-class _Response(Struct):
+class _LineResponse(Struct):
     status_code: int = 0
     body: object = None
 
 
 class _FailedLine(Struct):
     custom_id: str
-    response: _Response | None = None
+    response: _LineResponse | None = None
     error: object = None
 
 
@@ -75,7 +75,7 @@ def failed_lines(batch: RemoteBatch, errors: Path, source: Path | None) -> Itera
 
 def _cause(line: _FailedLine) -> str:
     """Engines nest their messages in several ways."""
-    response = line.response or _Response()
+    response = line.response or _LineResponse()
     cause = line.error or response.body
     while isinstance(cause, dict):
         cause = cause.get("error") or cause.get("message")

@@ -36,7 +36,7 @@ class Job:
 
 
 @dataclass(slots=True)
-class Run:
+class StepRun:
     """Identical steps taken as one, so that a long decode costs one event."""
 
     start: float
@@ -65,7 +65,7 @@ class EngineModel:
         self.hardware = hardware
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
-        self.run: Run | None = None  # The caller must call `advance` when this run ends.
+        self.run: StepRun | None = None  # The caller must call `advance` when this run ends.
         self.counters = Counters()
         self._pinned: dict[int, int] = {}  # How many running jobs use each block.
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -149,12 +149,12 @@ class EngineModel:
             budget -= tokens
             chunks.append((job, tokens))
         if chunks:
-            self.run, self._loading_s = Run(now, seconds + self._loading_s, 1, decoding, chunks), 0.0
+            self.run, self._loading_s = StepRun(now, seconds + self._loading_s, 1, decoding, chunks), 0.0
         elif decoding:
             steps = min(job.output - job.produced for job in decoding)
             if len(decoding) > 1:
                 steps = min(steps, self.free_tokens // len(decoding))
-            self.run = Run(now, seconds, steps, decoding)
+            self.run = StepRun(now, seconds, steps, decoding)
         else:
             self.run = None
 

@@ -9,7 +9,7 @@ from time import time
 from capq.admission.request import ClientRequest
 from capq.apis.errors import HttpError, malformed
 from capq.apis.http import Head, json_answer
-from capq.apis.usage_api import Page
+from capq.apis.usage_api import UsagePage
 from capq.protocol.messages import UsageAnswer, UsageQuery, UsageRow
 from capq.session.driver import SessionDriver
 
@@ -26,7 +26,7 @@ class UsageReports:
 
     async def answer(self, request: ClientRequest) -> tuple[Head, bytes]:
         """Raises HttpError."""
-        page = Page(request.endpoint.path, request.head.target.partition(b"?")[2], int(time()))
+        page = UsagePage(request.endpoint.path, request.head.target.partition(b"?")[2], int(time()))
         query = page.query(request.tenant.name)
         head, body = json_answer(page.document(await self._rows(request.tenant.name, query) if query else ()))
         head.headers.append((b"cache-control", b"no-store"))  # One URL has an answer for each tenant.

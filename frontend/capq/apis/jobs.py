@@ -8,7 +8,7 @@ from typing import ClassVar, Final
 from capq.apis.answer import Answer
 from capq.apis.dialect import Dialect
 from capq.apis.shapes import (
-    Job,
+    JobEvent,
 )
 from capq.engines.engine import RouteKind
 
@@ -25,10 +25,10 @@ class Jobs(Dialect):
         **dict.fromkeys(["/v1/videos/{id}/content", "/v1/files/{id}/content"], RouteKind.FREE),
         "/v1/batches/{id}/cancel": RouteKind.FREE,
     }
-    event_type = Job
+    event_type = JobEvent
     stores_answers = True
 
-    def has_content(self, event: Job, answer: Answer) -> bool:
+    def has_content(self, event: JobEvent, answer: Answer) -> bool:
         answer.goes_on = event.status in UNFINISHED
         # A finished batch is known by its id already, but the file that it has made is not.
         made = not answer.goes_on and (event.output_file_id or event.error_file_id)

@@ -45,7 +45,7 @@ class Counts(Struct, gc=False):
         return is_counted and answer.ends_by_token and self.output_tokens == answer.content_events
 
 
-class Timings(Struct, gc=False):
+class LlamaTimings(Struct, gc=False):
     """llama.cpp's counts, which it sends unasked."""
 
     cache_n: int = 0
@@ -59,7 +59,7 @@ class Event(Struct, gc=False):
     error: Any = None
     usage: Counts | None = None
     meta_info: Counts | None = None  # SGLang's name for `usage` on its own routes.
-    timings: Timings | None = None
+    timings: LlamaTimings | None = None
 
 
 class ContentEvent(Struct, gc=False):
@@ -184,7 +184,7 @@ class ResponseDelta(ContentEvent, gc=False, kw_only=True):
     delta: str
 
 
-class Job(Event, gc=False):
+class JobEvent(Event, gc=False):
     id: str = ""
     status: str | None = None
     output_file_id: str | None = None

@@ -60,7 +60,7 @@ REPORTS = {
 }
 
 
-class Page:
+class UsagePage:
     """The buckets that one request asks for. They are whole hours or days, and none is in the future."""
 
     def __init__(self, path: str, query_string: bytes, now: int) -> None:

@@ -44,7 +44,7 @@ from capq.net import http2_machine
 from capq.net.addresses import BACKLOG
 from capq.session.connector import Transport
 from capq.session.driver import SessionDriver
-from capq.session.spool import Spool
+from capq.session.spool import UsageSpool
 
 SWEEP_S = 0.25
 POLL_S = 0.02
@@ -95,7 +95,7 @@ class Worker:
         self._exchanges: set[Exchange] = set()
         self._background: set[asyncio.Task[object]] = set()
         self._has_ended = self._withholds_keys = False
-        self._spool = Spool(spool, self.driver.session, transport)
+        self._spool = UsageSpool(spool, self.driver.session, transport)
         self._drain = Drain(folder)
         self._metrics = WorkerMetrics(folder)
         self._large_bodies = LargeBodies()

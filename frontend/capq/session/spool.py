@@ -37,7 +37,7 @@ class _Saved(msgspec.Struct):
     reports: list[UsageReport]
 
 
-class Spool:
+class UsageSpool:
     def __init__(self, root: Path | None, session: Session, transport: Transport) -> None:
         self._root = root
         self._session = session

@@ -18,7 +18,7 @@ from capq.broker.core import Broker
 from capq.broker.election.etcd import EtcdStore
 from capq.broker.election.kubernetes import KubernetesStore
 from capq.broker.election.state import ElectionState
-from capq.broker.election.store import Store
+from capq.broker.election.store import ElectionStore
 from capq.broker.overlay import Overlay
 from capq.config.broker import BrokerConfig
 from capq.config.election import election_target
@@ -36,7 +36,7 @@ MAX_CAUSES_LOGGED = 3  # The limit is for one outage of the store.
 log = logging.getLogger(__name__)
 
 
-def open_store(settings: BrokerConfig) -> Store:
+def open_store(settings: BrokerConfig) -> ElectionStore:
     target, lease_s = election_target(settings.elect or ""), int(settings.elect_lease)
     host = socket.gethostname() if settings.host in ("0.0.0.0", "::") else settings.host or "127.0.0.1"
     identity = f"{join(host, settings.port)}/{secrets.token_hex(6)}"

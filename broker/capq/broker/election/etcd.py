@@ -27,7 +27,7 @@ class _Entry(Struct):
     mod_revision: str = "0"
 
 
-class _Answer(Struct):
+class _EtcdAnswer(Struct):
     """The answer to any call, with only the fields that capq reads."""
 
     header: Any = None
@@ -36,7 +36,7 @@ class _Answer(Struct):
     kvs: list[_Entry] = []
     succeeded: bool = False
     token: str = ""
-    result: _Answer | None = None  # A streaming call wraps each answer in this field.
+    result: _EtcdAnswer | None = None  # A streaming call wraps each answer in this field.
     message: str = ""
     error: Any = None  # It is text or an object, depending on the call and on etcd's version.
 
@@ -94,7 +94,7 @@ class EtcdStore:
     async def _put_if(self, equalities: list[dict[str, Any]], put: dict[str, Any]) -> bool:
         return (await self._call("kv/txn", compare=equalities, success=[{"request_put": put}])).succeeded
 
-    async def _call(self, path: str, **request: Any) -> _Answer:
+    async def _call(self, path: str, **request: Any) -> _EtcdAnswer:
         """Tries the endpoints in turn until one answers. Every call is safe to repeat."""
         causes = {}
         first, count = self._endpoint, len(self._endpoints)
@@ -110,7 +110,7 @@ class EtcdStore:
                 self._endpoint, self._token = (first + attempt + 1) % count, ""
         raise StoreError("; ".join(sorted(causes.values())))
 
-    async def _post(self, endpoint: str, path: str, request: dict[str, Any]) -> _Answer:
+    async def _post(self, endpoint: str, path: str, request: dict[str, Any]) -> _EtcdAnswer:
         files = self._access.tls.files
         try:
             async with self._http.post(
@@ -127,9 +127,9 @@ class EtcdStore:
             cause = getattr(error, "os_error", error)
             raise StoreError(f"cannot be reached ({str(cause) or type(cause).__name__})") from None
         try:
-            answer = msgspec.json.decode(body, type=_Answer)
+            answer = msgspec.json.decode(body, type=_EtcdAnswer)
         except msgspec.MsgspecError:
-            answer = _Answer()
+            answer = _EtcdAnswer()
         if answer.header or answer.result:
             return answer
         if answer.message or answer.error:

@@ -12,7 +12,7 @@ class Holder(NamedTuple):
     is_us: bool = False
 
 
-class Store(Storage, Protocol):
+class ElectionStore(Storage, Protocol):
     async def claim(self) -> Holder:
         """Takes the lease if it is free, and renews it if it is ours."""
 

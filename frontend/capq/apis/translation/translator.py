@@ -16,7 +16,7 @@ from capq.apis.translation.translation import Translation, Writer, listed, load_
 _FINISHES = ("stop", "length", "tool_calls", "content_filter")
 
 
-class _Call:
+class _PendingCall:
     """A tool call of the chat. Those of a chat may come interleaved, and those of other APIs may not."""
 
     def __init__(self, part: Part, call_id: str) -> None:
@@ -37,8 +37,8 @@ class Translator:
         self._tools = tools
         self._now = now
         self._writer: Writer | None = None
-        self._calls: list[_Call] = []  # Those that have not ended. Only the first is being written.
-        self._by_key: dict[object, _Call] = {}
+        self._calls: list[_PendingCall] = []  # Those that have not ended. Only the first is being written.
+        self._by_key: dict[object, _PendingCall] = {}
         self._call_ids: set[str] = set()
         self._end: End | None = None
 
@@ -107,12 +107,12 @@ class Translator:
             return  # Some servers repeat the name in each event.
         self._open_call(part)
 
-    def _open_call(self, part: Part) -> _Call:
+    def _open_call(self, part: Part) -> _PendingCall:
         """Clients match results to calls by their ids, so each gets one of its own."""
         is_own = part.call_id and part.call_id not in self._call_ids
         call_id = part.call_id if is_own else f"call_{secrets.token_hex(12)}"
         self._call_ids.add(call_id)
-        call = self._by_key[part.key] = _Call(part, call_id)
+        call = self._by_key[part.key] = _PendingCall(part, call_id)
         self._calls.append(call)
         return call
 
@@ -138,7 +138,7 @@ class Translator:
         calls, self._calls = self._calls, []
         return b"".join(self._write_call(call, is_last=True) for call in calls)
 
-    def _write_call(self, call: _Call, *, is_last: bool) -> bytes:
+    def _write_call(self, call: _PendingCall, *, is_last: bool) -> bytes:
         assert self._writer
         own, data = self._tools.get(call.part.name, call.part), b""
         if call.written < 0:

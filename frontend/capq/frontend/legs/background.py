@@ -13,7 +13,7 @@ from capq.admission.ticket import Ticket
 from capq.apis.answer import Answer
 from capq.apis.dialect import UNDECODABLE, Dialect
 from capq.apis.http import BUSY, Headers, without
-from capq.frontend.legs.bill import Pace, unseen_tokens
+from capq.frontend.legs.bill import PoolPace, unseen_tokens
 from capq.frontend.legs.leg import Leg
 from capq.frontend.legs.render import headers_for
 from capq.frontend.telemetry.records import Record
@@ -47,7 +47,7 @@ def hold_slot(
     record: Record,
     replica: ReplicaClient,
     answer_id: str,
-    pace: Pace,
+    pace: PoolPace,
 ) -> None:
     """Leaves a lease to a task that waits for the end of the work that its request has started."""
     endpoint, pool = ticket.request.endpoint, ticket.target.pool
@@ -72,7 +72,7 @@ async def _poll(
     target: bytes,
     headers: Headers,
     max_s: float,
-    pace: Pace,
+    pace: PoolPace,
 ) -> None:
     """Asks the replica at `target` until the work has ended, and then releases the lease with its usage."""
     lease.listener = lambda _: None  # Its request has ended, so there is nothing left to cut.

@@ -24,7 +24,7 @@ FIRST_MAX_TOKENS: Final = 256
 MAX_UNSEEN_TOKENS: Final = 32_768  # For a request without a limit, on a replica that tells no context length.
 
 
-class Pace:
+class PoolPace:
     """How fast the engines of one pool write an answer. It tells how far one got that nobody saw."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Bill:
             self.is_taken = True
             self._prompt_tokens = leg.usage().prompt_tokens or self._prompt_tokens
 
-    def add(self, leg: Leg, outcome: Outcome, acquire: Acquire, pace: Pace) -> None:
+    def add(self, leg: Leg, outcome: Outcome, acquire: Acquire, pace: PoolPace) -> None:
         """Takes a leg that is ending."""
         if outcome in UNTAKEN or not leg.was_taken():
             return
@@ -80,7 +80,7 @@ class Bill:
         return Usage(prompt, seen.cached_tokens, max(seen.output_tokens, self._output_tokens))
 
 
-def unseen_tokens(pace: Pace, took_s: float, acquire: Acquire, context_length: int) -> int:
+def unseen_tokens(pace: PoolPace, took_s: float, acquire: Acquire, context_length: int) -> int:
     """Estimates what an engine has written of an answer that it would have sent only when it was whole."""
     most = acquire.max_tokens or context_length or MAX_UNSEEN_TOKENS
     return min(min(pace.tokens_in(took_s), most) * (acquire.sequences or 1), UINT32_MAX)

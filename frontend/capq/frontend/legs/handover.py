@@ -12,7 +12,7 @@ from capq.apis import errors
 from capq.frontend.legs.leg import Leg, Patience
 from capq.frontend.legs.prefill import Prefill
 from capq.frontend.legs.render import Outgoing, for_prefill, headers_for
-from capq.frontend.legs.verdicts import Result
+from capq.frontend.legs.verdicts import LegResult
 from capq.frontend.retry import Failure
 from capq.frontend.telemetry.records import Record
 from capq.frontend.upstream.calls import call
@@ -51,7 +51,7 @@ class Handover:
         self._record.prefilled(lease)
         return prefill.outcome is Outcome.FAILED
 
-    def check_timers(self, decode: Leg | None, now: float) -> Result | None:
+    def check_timers(self, decode: Leg | None, now: float) -> LegResult | None:
         """Gives the result with which the decode leg must end, if the prefill has doomed it."""
         if not (prefill := self.prefill):
             return None
@@ -67,7 +67,7 @@ class Handover:
             is_unreachable = prefill.outcome is Outcome.UNREACHABLE
             failure = Failure.PREFILL_UNREACHABLE if is_unreachable else Failure.PREFILL_FAILED
             error = errors.replica_failed(prefill.lease.replica, failure.cause)
-        return Result(error.status, Outcome.UNSPECIFIED, error, failure) if error else None
+        return LegResult(error.status, Outcome.UNSPECIFIED, error, failure) if error else None
 
     def decode_failed(self, failure: Failure) -> Failure:
         """Gives what the failure of a decode leg means, where that leg was to fetch a prompt."""

@@ -16,7 +16,7 @@ from capq.config.frontend import FrontendConfig
 from capq.frontend.downstream.interface import Sink
 from capq.frontend.filters.path import reader_of
 from capq.frontend.legs.render import Outgoing
-from capq.frontend.legs.verdicts import Result, failed, failure_in_opening, is_turned_away, result_of
+from capq.frontend.legs.verdicts import LegResult, failed, failure_in_opening, is_turned_away, result_of
 from capq.frontend.retry import Failure
 from capq.frontend.timer import Timer
 from capq.frontend.upstream import providers
@@ -86,7 +86,7 @@ class LegListener(Protocol):
     def leg_stores(self, answer_id: str) -> None:
         """The replica stores the answer under this id, which the client has not seen yet."""
 
-    def leg_ended(self, result: Result) -> None: ...
+    def leg_ended(self, result: LegResult) -> None: ...
 
 
 class Leg(Listener):
@@ -173,7 +173,7 @@ class Leg(Listener):
         is_waiting = self.has_sent and self._outgoing.body.is_complete
         return now - self._heard_at if is_waiting and not (self._is_client_slow or self._is_tunnel) else 0.0
 
-    def result_so_far(self) -> Result | None:
+    def result_so_far(self) -> LegResult | None:
         """Gives the result if the answer has said why it ends, though its body has not ended."""
         return self._result(None) if self.status and self.reader.catch_up().has_ended else None
 
@@ -207,7 +207,7 @@ class Leg(Listener):
             else:
                 self._give_up(error)
 
-    def end(self, result: Result) -> None:
+    def end(self, result: LegResult) -> None:
         """Ends it with an error, unless the sink has all of the answer, and lacks only the body's end."""
         if self.status and self.reader.is_whole:
             self.sink.end(b"")
@@ -400,21 +400,21 @@ class Leg(Listener):
         if result and result.error_code:
             error = HttpError(result.status, result.error_code, f"replica {self.replica.info.url} failed")
             failure = Failure.DIED if result.outcome is Outcome.FAILED else result.failure
-            self.end(Result(result.status, result.outcome, error, failure))
+            self.end(LegResult(result.status, result.outcome, error, failure))
         else:
             self.end(failed(Failure.DIED, self._error("its stream ended before the answer did")))
 
-    def _result(self, last_headers: Headers | None) -> Result:
+    def _result(self, last_headers: Headers | None) -> LegResult:
         if self._is_tunnel and last_headers and grpc.UNAVAILABLE in last_headers:
-            return Result(self.status, Outcome.REFUSED)
+            return LegResult(self.status, Outcome.REFUSED)
         return result_of(self.status, self.reader.answer, self._outgoing, self.replica.engine)
 
-    def _report(self, result: Result) -> None:
+    def _report(self, result: LegResult) -> None:
         if self.phase is not LegPhase.STOPPED:  # What it last gave the sink may have ended the request.
             self._listener.leg_ended(result)
 
     def _give_up(self, error: HttpError) -> None:
-        self.end(Result(error.status, Outcome.UNSPECIFIED, error))
+        self.end(LegResult(error.status, Outcome.UNSPECIFIED, error))
 
     def _error(self, cause: str) -> HttpError:
         return errors.replica_failed(self.replica.info.url, cause)

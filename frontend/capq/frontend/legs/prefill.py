@@ -13,7 +13,7 @@ from capq.apis.http import Head, Headers
 from capq.engines.engine import UNEXPECTED_ANSWER, Prefiller
 from capq.frontend.legs.leg import Leg, Patience
 from capq.frontend.legs.render import Outgoing, add_fields
-from capq.frontend.legs.verdicts import Result
+from capq.frontend.legs.verdicts import LegResult
 from capq.frontend.retry import Failure
 from capq.frontend.upstream.calls import MAX_REPLY_BYTES
 from capq.frontend.upstream.replicas import ReplicaClient
@@ -82,9 +82,9 @@ class Prefill:
 
     def stop(self, outcome: Outcome = Outcome.UNSPECIFIED) -> None:
         """Closes its connection, which makes the engine free the prompt's blocks."""
-        self.leg_ended(Result(0, outcome))
+        self.leg_ended(LegResult(0, outcome))
 
-    def leg_ended(self, result: Result) -> None:
+    def leg_ended(self, result: LegResult) -> None:
         if self._ended.is_set():
             return
         self._ended.set()

@@ -25,7 +25,7 @@ from capq.apis.openai import OPENAI
 from capq.apis.outline import fill
 from capq.apis.parsing import BodyQuery, summarize
 from capq.frontend.filters.path import Reading
-from capq.frontend.resuming.plan import Plan, Way
+from capq.frontend.resuming.plan import ResumePlan, Way
 from capq.frontend.resuming.proof import Witness
 from capq.frontend.resuming.resumer import Resumer
 from capq.frontend.telemetry.records import Record
@@ -149,7 +149,7 @@ async def with_edit(admission: Admission, request: ClientRequest, outgoing: Outg
     return outgoing
 
 
-async def add_progress(outgoing: Outgoing, resumer: Resumer, replica: ReplicaClient) -> Plan:
+async def add_progress(outgoing: Outgoing, resumer: Resumer, replica: ReplicaClient) -> ResumePlan:
     """Turns a request into that for the rest of a stream that has begun. Raises CannotResume."""
     head, headers = outgoing.head, without(outgoing.headers, ENCODING_HEADERS)
     prefix = head.path.removesuffix(b"/").removesuffix(outgoing.route.encode())

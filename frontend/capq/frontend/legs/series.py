@@ -31,12 +31,12 @@ from capq.frontend.filters.path import AnswerPath
 from capq.frontend.legs import render
 from capq.frontend.legs.background import hold_slot, work_that_goes_on
 from capq.frontend.legs.begun import Begun
-from capq.frontend.legs.bill import UNTAKEN, Bill, Pace
+from capq.frontend.legs.bill import UNTAKEN, Bill, PoolPace
 from capq.frontend.legs.handover import Handover
 from capq.frontend.legs.leg import Leg, LegListener, Patience
 from capq.frontend.legs.render import Outgoing
 from capq.frontend.legs.situation import situation_of, what_may_suit, what_suits
-from capq.frontend.legs.verdicts import Result, error_of, error_of_provider, failed, failure_of_provider
+from capq.frontend.legs.verdicts import LegResult, error_of, error_of_provider, failed, failure_of_provider
 from capq.frontend.legs.versions import Versions, may_need_versions
 from capq.frontend.resuming.plan import CannotResume
 from capq.frontend.retry import Decision, Failure, RetryBudget
@@ -75,7 +75,9 @@ class Upstreams:
     admission: Admission
     replicas: ReplicaClients
     retry_budget: RetryBudget
-    paces: defaultdict[str, Pace] = field(default_factory=lambda: defaultdict(Pace), kw_only=True)  # By pool.
+    paces: defaultdict[str, PoolPace] = field(
+        default_factory=lambda: defaultdict(PoolPace), kw_only=True
+    )  # By pool.
 
 
 class SeriesListener(Protocol):
@@ -360,7 +362,7 @@ class Series(TicketListener, LegListener):
             pin = Pin(key_of(answer_id), lease.replica, self._request.tenant.name)
             self._admission.driver.pin(pin, holdable.let_go)
 
-    def leg_ended(self, result: Result) -> None:
+    def leg_ended(self, result: LegResult) -> None:
         begun = self.begun
         if result.error:
             if not (result.failure and self._try_again(result.failure, result.error)):

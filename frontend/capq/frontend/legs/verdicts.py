@@ -13,7 +13,7 @@ from capq.protocol.enums import Outcome
 from capq.protocol.messages import ProviderLimits
 
 
-class Result:
+class LegResult:
     """How a leg has ended."""
 
     def __init__(
@@ -32,8 +32,8 @@ class Result:
         self.error_code = error_code
 
 
-def failed(failure: Failure, error: HttpError) -> Result:
-    return Result(error.status, failure.outcome, error, failure)
+def failed(failure: Failure, error: HttpError) -> LegResult:
+    return LegResult(error.status, failure.outcome, error, failure)
 
 
 def failure_in_opening(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> Failure | None:
@@ -101,17 +101,17 @@ def is_turned_away(status: int, answer: Answer, outgoing: Outgoing, engine: Engi
     return is_declined or not _is_server_error(meant, outgoing)
 
 
-def result_of(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> Result:
+def result_of(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> LegResult:
     """Judges an answer that has ended."""
     meant = _status_meant(status, answer, outgoing, engine)
     if meant < 400:
-        return Result(meant, Outcome.SERVED)
+        return LegResult(meant, Outcome.SERVED)
     error_code = "" if meant == status else "error_in_answer"
     if answer.error_message.startswith(engine.crowding_errors):
-        return Result(meant, Failure.CROWDED.outcome, failure=Failure.CROWDED, error_code=error_code)
+        return LegResult(meant, Failure.CROWDED.outcome, failure=Failure.CROWDED, error_code=error_code)
     is_failed = _is_server_error(meant, outgoing)
     outcome = Outcome.REFUSED if meant in BUSY else Outcome.FAILED if is_failed else Outcome.UNSPECIFIED
-    return Result(meant, outcome, error_code=error_code)
+    return LegResult(meant, outcome, error_code=error_code)
 
 
 def _status_meant(status: int, answer: Answer, outgoing: Outgoing, engine: Engine) -> int:

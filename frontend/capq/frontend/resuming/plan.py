@@ -23,7 +23,7 @@ class Way(Enum):
     REPLAY = auto()
 
 
-class Plan(Struct, frozen=True):
+class ResumePlan(Struct, frozen=True):
     """One try at resuming: the request to send, and what its answer must begin with."""
 
     way: Way

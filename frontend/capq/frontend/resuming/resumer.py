@@ -16,7 +16,7 @@ from capq.apis.translation import CHAT, TRANSLATIONS
 from capq.apis.translation.translation import load_event
 from capq.frontend.downstream.interface import Sink
 from capq.frontend.resuming import fields
-from capq.frontend.resuming.plan import CannotResume, Plan, Way
+from capq.frontend.resuming.plan import CannotResume, ResumePlan, Way
 from capq.frontend.resuming.proof import Prover, Witness
 from capq.frontend.resuming.seams import seams
 from capq.frontend.resuming.splice import Differs, Splice, model_in
@@ -40,7 +40,9 @@ class Resumer:
         self._transcript = Transcript()
         self._fields: Json | None = None  # The request's, which are parsed only once the stream is cut.
         self._misses = 0  # Since the client last got anything.
-        self._last_plan: tuple[str, Plan] | None = None  # The last that ran and missed, with its replica.
+        self._last_plan: tuple[str, ResumePlan] | None = (
+            None  # The last that ran and missed, with its replica.
+        )
         self._events_written = 0
         self._obstacle = ""
         if pool.never_resumes:
@@ -99,7 +101,7 @@ class Resumer:
             return way if all(needed) and len(self._transcript.text_of(TEXT)) in untried else None
         return way if way is Way.BEGIN_AGAIN else None
 
-    def is_still_sure(self, plan: Plan) -> bool:
+    def is_still_sure(self, plan: ResumePlan) -> bool:
         """Says whether a plan's way leaves nothing to chance for the text as it has grown since."""
         if self.obstacle() or plan.way is not self.sure_way():
             return False
@@ -110,7 +112,7 @@ class Resumer:
         answer = self._reader.answer
         return answer.usage._replace(output_tokens=answer.content_events + self._events_written)
 
-    async def plan(self, body: bytes, witness: Witness) -> Plan:
+    async def plan(self, body: bytes, witness: Witness) -> ResumePlan:
         """Plans the next try, from the request as this replica would get it afresh. Raises CannotResume."""
         try:
             ways, request, endpoint = self._ways(), load_leniently(body), self._request.endpoint
@@ -133,9 +135,9 @@ class Resumer:
                         raise
         except Inexpressible as obstacle:
             raise CannotResume(str(obstacle)) from None
-        return Plan(ways[-1], body, self._all_that_client_has())
+        return ResumePlan(ways[-1], body, self._all_that_client_has())
 
-    def splice(self, plan: Plan, sink: Sink, on_miss: Callable[[], None]) -> Splice:
+    def splice(self, plan: ResumePlan, sink: Sink, on_miss: Callable[[], None]) -> Splice:
         transcript, reader = self._transcript, self._reader
         writer = self.translation.writer(transcript, reader.last_event, self._fields or {})
 
@@ -220,7 +222,7 @@ class Resumer:
             events += [Piece(part.kind, part.text.decode())] if part.text else []
         return tuple(events)
 
-    async def _plan_to_continue(self, request: Json, witness: Witness) -> Plan:
+    async def _plan_to_continue(self, request: Json, witness: Witness) -> ResumePlan:
         continuing, translation, url = self._engine.continuing, self.translation, witness.replica.info.url
         if not continuing or witness.replica.engine is not self._engine:
             raise CannotResume("the other replica has another engine")
@@ -252,5 +254,7 @@ class Resumer:
                 expected = (Piece(TEXT, text[seam:]),) if seam < len(text) or chat.get("tools") else ()
                 attempt = all_seams.index(seam, self._misses)
                 full_at = len(text[:seam].encode()) + fields.tokens_left(chat)
-                return Plan(Way.CONTINUE, body, expected, *extension[1:], prover.chat.tools, attempt, full_at)
+                return ResumePlan(
+                    Way.CONTINUE, body, expected, *extension[1:], prover.chat.tools, attempt, full_at
+                )
         raise obstacle

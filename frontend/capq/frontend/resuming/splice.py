@@ -12,7 +12,7 @@ from capq.apis.neutral import CALL, REASONING, Close, End, Inexpressible, Json, 
 from capq.apis.readers import Reader
 from capq.apis.translation.responses import custom_text
 from capq.apis.translation.translation import MORE_THAN_TEXT, Writer, load_event
-from capq.frontend.resuming.plan import CannotResume, Plan, Way
+from capq.frontend.resuming.plan import CannotResume, ResumePlan, Way
 from capq.protocol.messages import Usage
 
 
@@ -33,7 +33,7 @@ class Splice:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: ResumePlan,
         read: Callable[[Json], Iterator[NeutralEvent]],
         writer: Writer,
         model: str,

@@ -16,7 +16,7 @@ FASTEST_TOKEN_S: Final = 0.001  # A faster stream was held back and sent whole, 
 PROMPT_BYTES_AS_REQUEST: Final = 8_000
 
 
-class Answer:
+class TimedAnswer:
     """The time that one answer took for each token, and the replica's mean load meanwhile."""
 
     def __init__(self, token_s: float, load: float, at: float) -> None:
@@ -29,7 +29,7 @@ class Pace:
     """Sums a replica's load over time, so that each answer can tell what ran beside it."""
 
     def __init__(self) -> None:
-        self.answers: dict[str, deque[Answer]] = {}  # By model, the oldest first.
+        self.answers: dict[str, deque[TimedAnswer]] = {}  # By model, the oldest first.
         self._load = 0.0  # In requests, of every class.
         self._load_s = 0.0  # Its integral up to `_at`.
         self._at = 0.0
@@ -51,11 +51,11 @@ class Pace:
                     self.answers[work.model] = deque(maxlen=ANSWERS)
                 self.answers[work.model].append(answer)
 
-    def answer(self, work: Work, tokens: int, now: float) -> Answer:
+    def answer(self, work: Work, tokens: int, now: float) -> TimedAnswer:
         """Times a request from its first token, or from its grant if it is not streamed."""
         took_s = now - (work.first_token_at if work.first_token_at <= now else work.granted_at)
         load = (self._load_s_at(now) - work.load_s) / took_s if took_s > 0 else 1.0
-        return Answer(took_s / tokens, max(1.0, load), now)
+        return TimedAnswer(took_s / tokens, max(1.0, load), now)
 
     def _load_s_at(self, now: float) -> float:
         return self._load_s + self._load * (now - self._at)

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, SlowDecoding
-from capq.broker.core.fleet.pace import ANSWERS, FEWEST_TOKENS, Answer
+from capq.broker.core.fleet.pace import ANSWERS, FEWEST_TOKENS, TimedAnswer
 from capq.protocol.enums import ReplicaState
 from capq.protocol.messages import BATCH_PRIORITY
 
@@ -46,9 +46,11 @@ def find_slow(pool: Pool, now: float) -> dict[Replica, SlowDecoding]:
     return slow
 
 
-def _late_answers(replica: Replica, model: str, usual: Answer, factor: float, now: float) -> list[Answer]:
+def _late_answers(
+    replica: Replica, model: str, usual: TimedAnswer, factor: float, now: float
+) -> list[TimedAnswer]:
     """Lists its overdue streams and its latest answers back to a usual one, if they are enough to tell."""
-    late: list[Answer] = []
+    late: list[TimedAnswer] = []
     for work in islice(replica.leases.values(), OLDEST_STREAMS):
         if now - work.granted_at <= GRACE_S:
             break
@@ -66,11 +68,11 @@ def _late_answers(replica: Replica, model: str, usual: Answer, factor: float, no
     return late if len(late) >= ANSWERS else []
 
 
-def _is_late(answer: Answer, usual: Answer, factor: float) -> bool:
+def _is_late(answer: TimedAnswer, usual: TimedAnswer, factor: float) -> bool:
     allowed_s = usual.token_s * max(1.0, answer.load / usual.load)
     return answer.token_s > max(factor * allowed_s, allowed_s + NOTICEABLY_SLOWER_S)
 
 
-def _median(answers: Iterable[Answer]) -> Answer:
+def _median(answers: Iterable[TimedAnswer]) -> TimedAnswer:
     ordered = sorted(answers, key=lambda each: each.token_s)
     return ordered[(len(ordered) - 1) // 2]

@@ -8,7 +8,7 @@ from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, Replicas
 from capq.broker.core.placement import fitted, pairs, plain, slow, spare
-from capq.broker.core.placement.cache.counters import Tally
+from capq.broker.core.placement.cache.counters import CacheTally
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache.nodes import NOT_RESIDENT
 from capq.broker.core.placement.cache_aware import patience, residence
@@ -41,7 +41,7 @@ class Placement:
     def __init__(self, memory_bytes: int) -> None:
         self.index = Index(memory_bytes)
         self._pools: dict[Pool, PoolState] = {}
-        self._tallies: defaultdict[Replica, Tally] = defaultdict(Tally)
+        self._tallies: defaultdict[Replica, CacheTally] = defaultdict(CacheTally)
         self._no_pool = PoolState(Pool("", PoolConfig(placement="least-loaded")))
 
     # A request's life.

@@ -18,7 +18,7 @@ MIN_WORK: Final = 1.0  # Every grant moves a tenant on, so a pool of plain servi
 
 
 @dataclass(slots=True)
-class Standing:
+class TenantStanding:
     """Where one tenant stands in one pool's order."""
 
     position: float = 0.0
@@ -31,14 +31,14 @@ class Fairness:
     """Keeps the standing of each tenant in one pool."""
 
     def __init__(self) -> None:
-        self._standings: dict[str, Standing] = {}
+        self._standings: dict[str, TenantStanding] = {}
         self._furthest_start = 0.0
         self._waiting = 0
 
-    def of(self, account: Account) -> Standing:
-        return self._standings.get(account.name) or self._standings.setdefault(account.name, Standing())
+    def of(self, account: Account) -> TenantStanding:
+        return self._standings.get(account.name) or self._standings.setdefault(account.name, TenantStanding())
 
-    def arrived(self, account: Account, rivals: Iterable[Standing]) -> None:
+    def arrived(self, account: Account, rivals: Iterable[TenantStanding]) -> None:
         """Notes a waiter. `rivals` wait for the same replicas; tenants of other models may stand anywhere."""
         standing = self.of(account)
         if not standing.waiting:
@@ -73,7 +73,7 @@ class Fairness:
         if charge.had_rivals or not standing.waiting:
             standing.correction += work(charge) - charge.work_counted
 
-    def _rejoin(self, standing: Standing, weight: float, rivals: list[Standing]) -> None:
+    def _rejoin(self, standing: TenantStanding, weight: float, rivals: list[TenantStanding]) -> None:
         """Places a tenant that had no waiter.
 
         It stands no earlier than the latest grant did, so that idleness earns no credit. It stands no further

@@ -11,7 +11,7 @@ from typing import Final
 
 from capq.broker.core.fleet.members import Needs, Replicas
 from capq.broker.core.ledger import LeaseRecord
-from capq.broker.core.queue.fairness import Standing
+from capq.broker.core.queue.fairness import TenantStanding
 from capq.broker.core.tenants.accounts import Account
 
 # A round looks at only so many lanes of a group, so that its work does not grow with the tenants.
@@ -32,7 +32,7 @@ class Waiter:
 class Lane:
     """One tenant's waiters in a group, in the order in which they are due."""
 
-    def __init__(self, group: LaneGroup, account: Account | None, standing: Standing) -> None:
+    def __init__(self, group: LaneGroup, account: Account | None, standing: TenantStanding) -> None:
         self.group = group
         self.account = account
         self.standing = standing

@@ -10,7 +10,7 @@ from typing import Final
 
 from capq.broker.core.fleet.members import Needs, Pool
 from capq.broker.core.ledger import LeaseRecord
-from capq.broker.core.queue.fairness import Fairness, Standing
+from capq.broker.core.queue.fairness import Fairness, TenantStanding
 from capq.broker.core.queue.lanes import Lane, LaneGroup, Waiter
 from capq.broker.core.queue.line import Line
 from capq.broker.core.queue.overflow import Overflow
@@ -20,7 +20,7 @@ from capq.broker.core.queue.overload import AdaptiveLifo
 TIMEOUTS_AT_ONCE: Final = 2000
 SHORTLIST: Final = 8
 
-_NO_STANDING: Final = Standing()  # Every lane has this where there are no tenants.
+_NO_STANDING: Final = TenantStanding()  # Every lane has this where there are no tenants.
 
 
 class Queue:
@@ -147,7 +147,7 @@ class Queue:
     def _lanes(self) -> Iterator[Lane]:
         return (lane for group in self.groups.values() for lane in group.lanes.values())
 
-    def _rivals(self, lane: Lane) -> Iterator[Standing]:
+    def _rivals(self, lane: Lane) -> Iterator[TenantStanding]:
         for group in self.groups.values():
             if group.overlaps(lane.group):
                 for other in group.sample():

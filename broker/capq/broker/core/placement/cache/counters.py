@@ -13,7 +13,7 @@ MANY_REQUESTS: Final = 32  # Among so many, it matters little that the engine ha
 MOST_DISAGREEMENT: Final = 2.0
 
 
-class Tally:
+class CacheTally:
     """Adds up what the model had of the prompts that one replica was sent, until its counters cover them."""
 
     def __init__(self) -> None:

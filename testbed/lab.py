@@ -234,10 +234,13 @@ class Lab:
         counts = {f"open on {replica.url}": len(replica.open) for replica in self.fleet}
         for broker in self._brokers:
             for pool in (await broker.status()).pools if broker.process.running else ():
-                counts[f"waiting in {pool.name} at {broker.address}"] = pool.waiting
-                counts[f"in flight in {pool.name} at {broker.address}"] = pool.in_flight
+                counts[f"waiting in {pool.name} at {broker.address}"] = pool.waiting + pool.batch_waiting
+                counts[f"in flight in {pool.name} at {broker.address}"] = (
+                    pool.in_flight + pool.batch_in_flight
+                )
                 counts |= {
-                    f"slots for {each.url} at {broker.address}": each.in_flight for each in pool.replicas
+                    f"slots for {each.url} at {broker.address}": each.in_flight + each.batch_in_flight
+                    for each in pool.replicas
                 }
         return {name: count for name, count in counts.items() if count}
 

@@ -54,6 +54,7 @@ groups:
         annotations:
           summary: Pool {{ $labels.pool }} has requests, and no replica is up.
       - alert: CapqRequestsFailing
+        # The counter leaves out the class `batch`.
         expr: |
           sum by (namespace, pool) (rate(capq_requests_total{status=~"5.."}[5m]))
           / sum by (namespace, pool) (rate(capq_requests_total[5m])) > 0.05

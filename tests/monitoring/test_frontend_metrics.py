@@ -28,3 +28,17 @@ def test_every_sample_is_counted_once_in_its_bucket():
     assert values[f"{name}_sum", "chat"] == pytest.approx(sum(durations_s))
     assert [values["capq_requests_total", status, "chat"] for status in ("200", "503")] == [10, 5]
     assert ("capq_queue_wait_seconds_count", "chat") not in values
+
+
+@pytest.mark.anyio
+async def test_the_class_batch_is_counted_apart_from_waits_and_failures(lab):
+    stack = await lab.stack()
+    client = stack.client()
+    await client.post(headers={"x-capq-priority": "batch"})
+    await client.post()
+
+    families = text_string_to_metric_families((await client.get("/metrics")).body.decode())
+    values = {each.name: each.value for f in families for each in f.samples if each.labels.get("pool")}
+
+    names = ("capq_batch_requests_total", "capq_requests_total", "capq_queue_wait_seconds_count")
+    assert [values[name] for name in names] == [1, 1, 1]

@@ -35,6 +35,7 @@ _Result = TypeVar("_Result")
 
 _COUNTERS = {
     "requests": ("Finished requests. 499 means that the client left.", ["pool", "status"]),
+    "batch_requests": ("Those of the class batch, which the rest leave out.", ["pool", "status"]),
     "errors": ("Errors of capq's own, and those inside successful answers.", ["pool", "code"]),
     "retries": ("Requests that moved to another replica.", ["pool"]),
     "resumes": ("Streams that were continued on another replica.", ["pool"]),

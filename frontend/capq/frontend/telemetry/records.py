@@ -18,7 +18,7 @@ from capq.frontend.telemetry.access_log import AccessLog
 from capq.frontend.telemetry.metrics import WorkerMetrics
 from capq.frontend.telemetry.summary import Summary
 from capq.protocol.enums import Outcome
-from capq.protocol.messages import NO_USAGE, Acquire, Release, Usage, UsageReport
+from capq.protocol.messages import BATCH_PRIORITY, NO_USAGE, Acquire, Release, Usage, UsageReport
 from capq.protocol.usage import report_of
 from capq.session.leases import OwnLease
 
@@ -84,6 +84,7 @@ class Record:
         self._trace: Trace | None = None
         self._first_token_s: float | None = None
         self._retries = self._resumes = 0
+        self._is_batch = False  # Such a request waits and is refused by design, so it is counted apart.
         self._not_resumed = self._prefill_replica = ""
         self._last_lease: OwnLease | None = None
         self._paid: Acquire | None = None
@@ -94,6 +95,7 @@ class Record:
             self._trace = self._tracing.begin(self._request, self._endpoint, self.started_at)
 
     def granted(self, lease: OwnLease) -> None:
+        self._is_batch |= lease.acquire.priority == BATCH_PRIORITY
         if self._trace:
             self._trace.granted(lease)
 
@@ -103,7 +105,8 @@ class Record:
     def first_token(self, pool: str, now: float) -> None:
         if self._first_token_s is None:  # A resumed stream has a first token for each leg.
             self._first_token_s = now - self.started_at
-            self._metrics.samples[pool].first_tokens_s.append(self._first_token_s)
+            if not self._is_batch:
+                self._metrics.samples[pool].first_tokens_s.append(self._first_token_s)
         if self._trace:
             self._trace.first_token(now)
 
@@ -126,6 +129,7 @@ class Record:
 
     def released(self, lease: OwnLease, outcome: Outcome) -> None:
         self._last_lease = lease
+        self._is_batch |= lease.acquire.priority == BATCH_PRIORITY
         if self._trace:
             self._trace.released(lease, outcome, monotonic())
 
@@ -134,13 +138,17 @@ class Record:
 
     def finished(self, status: int, error_code: str, pool: str, tenant: str, queued_s: float | None) -> None:
         """Tells of the request's end. `queued_s` is None if it never asked for a slot."""
-        now, samples = monotonic(), self._metrics.samples[pool]
-        samples.statuses.append(status)
-        samples.durations_s.append(now - self.started_at)
-        if queued_s is not None:
-            samples.queue_waits_s.append(queued_s)
-        if error_code:
-            self._metrics.error(pool, error_code)
+        now = monotonic()
+        if self._is_batch:
+            self._metrics.count("batch_requests", pool, str(status))
+        else:
+            samples = self._metrics.samples[pool]
+            samples.statuses.append(status)
+            samples.durations_s.append(now - self.started_at)
+            if queued_s is not None:
+                samples.queue_waits_s.append(queued_s)
+            if error_code:
+                self._metrics.error(pool, error_code)
         if self._log or self._trace:
             summary = self._summary(status, now - self.started_at, queued_s or 0.0)
             summary.error, summary.pool, summary.tenant = error_code, pool, tenant

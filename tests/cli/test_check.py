@@ -1,10 +1,14 @@
 """`capq check`, against replicas with all kinds of fault."""
 
 import asyncio
+import itertools
 import re
 
 import pytest
 
+from capq.broker.core import Probe
+from capq.broker.probes import scheduler
+from capq.broker.probes.requests import REFUSED
 from capq.cli.check import survey
 from testbed.check_command import check
 from testbed.replica import replying
@@ -57,6 +61,19 @@ async def test_it_waits_a_while_for_a_replica_that_loads_its_model(lab, monkeypa
 
     assert done.exit_code == 0
     assert all(each in done.output for each in ("Waiting up to", "4 (from the engine)"))
+
+
+async def test_it_can_wait_for_a_vllm_that_takes_no_connections_until_it_has_loaded(lab, monkeypatch):
+    replica, probe_http, probes = await llama(lab), scheduler.probe_http, itertools.count()
+
+    async def refusing_twice(*arguments):
+        return (Probe.FAILED, REFUSED) if next(probes) < 2 else await probe_http(*arguments)
+
+    monkeypatch.setattr(scheduler, "probe_http", refusing_twice)
+    at_once, patient = await check(replica.url), await check(replica.url, "--wait", str(int(PATIENCE_S)))
+
+    assert (at_once.exit_code, patient.exit_code) == (1, 0)
+    assert "add --wait" in at_once.output
 
 
 async def test_each_fault_is_named_and_no_secret_is(lab):

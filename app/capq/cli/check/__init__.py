@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 @with_settings(CAPACITY, STORE, takes_urls=True)
 @click.option("--offline", is_flag=True, help="Only validate: no discovery, no probes, no TLS files.")
 @click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
-def check(sources: Sources, offline: bool, strict: bool) -> None:
+@click.option(
+    "--wait",
+    type=click.IntRange(min=0),
+    metavar="SECONDS",
+    help="Wait so long for every replica to come up. vLLM refuses connections until its model is loaded.",
+)
+def check(sources: Sources, offline: bool, strict: bool, wait: int | None) -> None:
     """Check a configuration, and ask each replica for its engine, models and capacity.
 
     It sends no inference request, opens no store, and needs no broker. It exits with 1 if it finds an error.
@@ -28,7 +34,7 @@ def check(sources: Sources, offline: bool, strict: bool) -> None:
     from capq.cli.check.report import run
     from capq.process.affinity_proxy import with_presets
 
-    if not run(with_presets(sources), offline=offline, strict=strict):
+    if not run(with_presets(sources), offline=offline, strict=strict, wait_s=wait):
         raise SystemExit(1)
 
 

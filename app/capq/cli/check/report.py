@@ -8,8 +8,9 @@ import anyio
 import click
 
 from capq.broker.core import PoolView, ReplicaView
+from capq.broker.probes.requests import REFUSED
 from capq.cli.check import findings
-from capq.cli.check.survey import LOADING_S, survey
+from capq.cli.check.survey import survey
 from capq.config.document import ConfigError
 from capq.config.sources import Sources
 from capq.engines.engine import EngineLoad
@@ -18,7 +19,7 @@ _HEADER = ("REPLICA", "STATE", "ENGINE", "CAPACITY", "CONTEXT", "LOAD", "MODELS"
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
-def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
+def run(sources: Sources, *, offline: bool, strict: bool, wait_s: float | None) -> bool:
     """Runs the checks, prints the report, and says whether the configuration passes."""
     try:
         config = sources.load()
@@ -28,9 +29,13 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
         raise click.UsageError("Name a file, as in `capq check --config capq.yaml`, or some replicas' URLs.")
     found = list(findings.in_settings(config))
     if not offline:
-        seen = anyio.run(survey, config, _say_loading)
+        seen = anyio.run(survey, config, wait_s, _say_loading)
         for pool in seen.fleet.pools:
             click.echo(_table(pool))
+        if wait_s is None and any(each.detail.endswith(REFUSED) for each in seen.fleet.replicas):
+            click.echo(
+                "vLLM takes no connections while it loads its model. To wait for that, add --wait 600."
+            )
         found += [
             *findings.on_this_host(config),
             *findings.in_fleet(seen),
@@ -47,9 +52,9 @@ def run(sources: Sources, *, offline: bool, strict: bool) -> bool:
     return not (found if strict else counts["error"])
 
 
-def _say_loading(replicas: list[ReplicaView]) -> None:
+def _say_loading(replicas: list[ReplicaView], wait_s: float) -> None:
     names = findings.abbreviate(replica.url for replica in replicas)
-    click.echo(f"Waiting up to {LOADING_S} s for {names}: a 503 may mean that a model is loading.", err=True)
+    click.echo(f"Waiting up to {wait_s:g} s for {names}: a model may be loading.", err=True)
 
 
 def _table(pool: PoolView) -> str:

@@ -30,6 +30,7 @@ LOOKUP_S = 5
 POLL_S = 0.05
 
 Socket = tuple[str, int, str]  # an IP address, a port and a base path
+OnLoading = Callable[[list[ReplicaView], float], None]
 
 
 @dataclass
@@ -41,7 +42,8 @@ class Survey:
     obstacles_to_sleep: dict[str, str] = field(default_factory=dict)  # The same.
 
 
-async def survey(config: Config, on_loading: Callable[[list[ReplicaView]], None]) -> Survey:
+async def survey(config: Config, wait_s: float | None, on_loading: OnLoading) -> Survey:
+    """With `wait_s` it waits for every replica that fails, and else only for those that answer 503."""
     found, overlay = Survey(), Overlay(config)
     async with anyio.create_task_group() as tasks:
         if config.broker.elect:
@@ -50,7 +52,7 @@ async def survey(config: Config, on_loading: Callable[[list[ReplicaView]], None]
             tasks.start_soon(_discover, name, overlay, found)
     core = Broker("check", config.broker, overlay.pools(), monotonic(), recover=False)
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(_probe, core, on_loading)
+        tasks.start_soon(_probe, core, wait_s, on_loading)
         for replica in core.views.replicas(monotonic()):
             tasks.start_soon(_look_up, replica, found)
     found.fleet = core.views.fleet(monotonic())
@@ -97,11 +99,12 @@ async def _discover(name: str, overlay: Overlay, into: Survey) -> None:
     overlay.set_discovered(name, replicas, is_settled=True)
 
 
-async def _probe(core: Broker, on_loading: Callable[[list[ReplicaView]], None]) -> None:
+async def _probe(core: Broker, wait_s: float | None, on_loading: OnLoading) -> None:
     """Probes until each replica has passed or failed, and then waits for those that are loading a model."""
 
     def loading() -> list[ReplicaView]:
-        return [each for each in core.views.replicas(monotonic()) if each.is_loading and not each.is_passing]
+        failing = (each for each in core.views.replicas(monotonic()) if not each.is_passing)
+        return [each for each in failing if each.is_loading or (wait_s and not each.drained)]
 
     scheduler.log.setLevel(logging.ERROR)  # The report would repeat its warnings.
     async with anyio.create_task_group() as tasks:
@@ -109,8 +112,9 @@ async def _probe(core: Broker, on_loading: Callable[[list[ReplicaView]], None]) 
         while any(replica.is_passing is None for replica in core.views.replicas(monotonic())):
             await anyio.sleep(POLL_S)
         if loading():
-            on_loading(loading())
-            with anyio.move_on_after(LOADING_S):
+            patience_s = LOADING_S if wait_s is None else wait_s
+            on_loading(loading(), patience_s)
+            with anyio.move_on_after(patience_s):
                 while loading():
                     await anyio.sleep(POLL_S)
         tasks.cancel_scope.cancel()

@@ -12,7 +12,7 @@ from capq.protocol.messages import ReplicaInfo
 
 MAX_ANSWER_BYTES = 16 << 20
 
-_REFUSED = "it refuses connections"
+REFUSED = "it refuses connections"
 
 
 class NoAnswer(Exception):
@@ -55,7 +55,7 @@ async def request(
             return answer.status, bytes(body)
     except (aiohttp.ClientError, OSError) as error:
         cause = _failure(error)
-        raise (NobodyListens if cause == _REFUSED else NoAnswer)(cause) from None
+        raise (NobodyListens if cause == REFUSED else NoAnswer)(cause) from None
 
 
 def _failure(error: aiohttp.ClientError | OSError) -> str:
@@ -70,5 +70,5 @@ def _failure(error: aiohttp.ClientError | OSError) -> str:
     if isinstance(cause, aiohttp.ClientError):
         return "it closed the connection, or did not answer in HTTP"
     if isinstance(cause, ConnectionRefusedError):
-        return _REFUSED
+        return REFUSED
     return f"connecting failed ({cause.strerror or cause})"

@@ -14,6 +14,7 @@ from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import Acquire, Rejection
+from testbed.core.decoding import Decoding
 from testbed.core.observed import Observed
 from testbed.core.observed_traffic import TENANTS, Traffic, urls_of
 from testbed.core.stage import A, B
@@ -333,3 +334,97 @@ async def test_long_names_keep_what_differs_and_badges_have_contrast(page, width
         await eventually(lambda: page.evaluate(DIFFERENCES_IN_VIEW), equals=numbers)
         assert await page.evaluate("document.documentElement.scrollWidth") == width
         assert await page.evaluate(LOWEST_CONTRAST) >= 4.5
+
+
+async def test_a_slow_decoder_is_named_and_a_card_with_nothing_to_go_by_is_not_ok(page):
+    fleet = Decoding()
+    fleet.run(10, 8)
+    fleet.token_s["http://gpu-1"] = 0.6
+    fleet.run(40, 8)
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        await expect(headline(page)).to_contain_text(re.compile(r"gpu-1 takes \d+ ms or more a token"))
+        verdicts = page.locator("#suspects .badge")
+        await expect(verdicts).to_have_text(["OK", "Check", "Not checked", "Not checked"])
+
+
+async def test_no_card_clears_a_flooding_tenant_and_filters_end_with_their_pool(page):
+    fleet = Traffic(4, 4)
+    fleet.probe(fleet.urls[1], Probe.FAILED, times=5)
+    fleet.load(3, ["batch"])
+    fleet.run(4)
+
+    async with fleet.admin_port() as url:
+        await page.goto(f"{url}?pool=code")
+        await expect(card(page, "Tenants")).to_contain_text("Tenant batch sent")
+        await page.get_by_label("Replica of the requests").select_option(fleet.urls[0])
+        await choose_pool(page, "chat")
+        await expect(page.get_by_label("Replica of the requests")).to_have_value("")
+
+
+# A part of a name is in view unless it is cut or sticks out of its cell.
+NAMES_IN_VIEW = """() => [...document.querySelectorAll(":is(#replicas, #tenants) .long-name")].map((name) =>
+  [...name.children]
+    .filter((part) => part.scrollWidth <= part.clientWidth + 1)
+    .filter((part) => part.getBoundingClientRect().right <= name.closest("td").getBoundingClientRect().right)
+    .map((part) => part.textContent).join(""))"""
+
+
+async def test_names_that_differ_late_or_in_two_places_can_be_told_apart(page):
+    places = [(number, zone) for number in (0, 1) for zone in "ab"]
+    urls = [f"http://vllm-llama-70b-instruct-{n}.inference.us-east-{z}.cluster.local:8000" for n, z in places]
+    tenants = [f"customer-support-assistant-{stage}" for stage in ("production", "staging")]
+    fleet = Observed(dict.fromkeys(urls, 1), tenants={name: {} for name in tenants})
+
+    async def different_names():
+        return len(set(await page.evaluate(NAMES_IN_VIEW)))
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        for width in (360, 700):
+            await page.set_viewport_size({"width": width, "height": 800})
+            await eventually(different_names, equals=6)
+            await eventually(lambda: page.evaluate("document.documentElement.scrollWidth"), equals=width)
+
+
+async def test_a_wrong_token_is_told_with_the_one_to_use(browser):
+    page = await browser.new_page(http_credentials={"username": "me", "password": "wrong"})
+
+    async with Observed().admin_port(admin_host="0.0.0.0", token=TOKEN) as url:
+        assert (await page.goto(url)).status == 401
+        await expect(page.locator("body")).to_contain_text(re.compile("token is wrong.*read_token", re.S))
+        again = await page.get_by_role("link", name="Try again").get_attribute("href")
+        answer = await page.request.get(f"{url}/{again}", headers={"accept": "text/html"})
+        assert answer.headers["www-authenticate"].startswith("Basic")
+    await page.close()
+
+
+async def test_a_list_that_shrinks_is_counted_rightly_and_keeps_the_focus(page):
+    fleet = Observed({A: 1})
+    for number in range(40):
+        fleet.ask("", request_id=f"r{number}")
+    note = page.locator("#requests .note")
+
+    async with fleet.admin_port() as url:
+        await page.goto(url)
+        await page.get_by_role("button", name="Waiting").press("Enter")
+        for shown in ("1 to 12 of 39", "13 to 24 of 39"):
+            await expect(note).to_contain_text(shown)
+            await page.get_by_role("button", name="Next").press("Enter")
+        await expect(note).to_contain_text("25 to 36 of 39")
+        fleet.serve(24)
+        fleet.wait(1)
+        await expect(note).to_contain_text("1 to 12 of 15")
+
+        await page.get_by_role("button", name="r25", exact=True).press("Enter")
+        await expect(page.get_by_role("dialog")).to_be_visible()
+        fleet.serve(16)
+        fleet.wait(1)
+        await expect(note).to_have_text("None")
+        await page.keyboard.press("Escape")
+        await expect(page.locator("#requests .scroller")).to_be_focused()
+
+        await page.get_by_label("Explain a request id").fill("nosuch")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("dialog")).to_contain_text("it is the x-request-id header")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile, zip_longest
+from itertools import pairwise, takewhile, zip_longest
 from typing import TypeVar
 
 from rich.console import OverflowMethod, RenderableType
@@ -36,6 +36,7 @@ _SUSPECTS = {
 }
 _NAMED_ONLY_IF_FOUND = (pb.SUSPECT_FRONTEND, pb.SUSPECT_STORE)
 _OK, _CHECK, _TROUBLE = ("ok", "green"), ("CHECK", "bold yellow"), ("TROUBLE", "bold red")
+_UNCHECKED = ("?", "dim")
 _STATE_STYLES = {ReplicaState.UP: "green"} | dict.fromkeys(LOST_STATES, "red")
 _NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
 
@@ -160,6 +161,8 @@ def _verdict(status: pb.GetStatusResponse) -> Text:
     for suspect, name in _SUSPECTS.items():
         found = [each for each in status.findings if each.suspect == suspect]
         verdict = _OK if not found else _TROUBLE if any(each.severe for each in found) else _CHECK
+        if suspect in status.unchecked:
+            verdict = _UNCHECKED
         if found or suspect not in _NAMED_ONLY_IF_FOUND:
             line.append(f"{name} ", style="bold").append(*verdict).append("   ")
     sessions = f"{status.sessions:,} session{'s' * (status.sessions != 1)}"
@@ -243,7 +246,7 @@ def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate
 
 
 def _state(replica: pb.ReplicaStatus) -> Text:
-    if replica.HasField("lag"):
+    if replica.HasField("lag") and ReplicaState(replica.state) is ReplicaState.UP:
         return Text("slow", style="yellow")
     if phase := resting_phase(replica):
         return Text(phase, style="dim" if phase == "asleep" else "cyan")
@@ -314,10 +317,14 @@ def _tenant_table(tenants: Sequence[pb.TenantStatus]) -> Table:
     rows = table("Tenant", *columns, *["Budget"] * has_budgets, numbers_from=1)
     for column in rows.columns[1:]:
         column.no_wrap = True
+    names = sorted(each.name for each in tenants)
+    differs_at = dict.fromkeys(names, 0)
+    for pair in pairwise(names):
+        differs_at |= {name: max(differs_at[name], _shared_length(list(pair))) for name in pair}
     for tenant in tenants:
         recent = tenant.recent
         rows.add_row(
-            _one_line(Text(tenant.name or "(unnamed)")),
+            Shortened(tenant.name or "(unnamed)", differs_at[tenant.name]),
             f"{tenant.weight:g}",
             f"{tenant.in_flight:,}",
             f"{tenant.waiting:,}",

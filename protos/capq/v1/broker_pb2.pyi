@@ -327,6 +327,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     STORE_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     BATCHES_FIELD_NUMBER: builtins.int
+    UNCHECKED_FIELD_NUMBER: builtins.int
     recovering: builtins.bool
     """The broker has just started, and is waiting for frontends to declare what they run."""
     sessions: builtins.int
@@ -373,6 +374,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def batches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchStatus]:
         """At most 1,000 batches that run, or ended in the last 15 seconds. Left out if the answer is narrowed to a pool."""
 
+    @property
+    def unchecked(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Suspect.ValueType]:
+        """The suspects of which too little is known to clear them, such as the cache while nothing tells of hits."""
+
     def __init__(
         self,
         *,
@@ -393,9 +398,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         store: global___StoreStatus | None = ...,
         devices: collections.abc.Iterable[global___DeviceStatus] | None = ...,
         batches: collections.abc.Iterable[global___BatchStatus] | None = ...,
+        unchecked: collections.abc.Iterable[global___Suspect.ValueType] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "frontends", b"frontends", "is_compiled", b"is_compiled", "recent", b"recent", "sessions", b"sessions", "store", b"store"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "batches", b"batches", "devices", b"devices", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "store", b"store", "targets", b"targets", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_frontends", b"_frontends", "_is_compiled", b"_is_compiled", "_sessions", b"_sessions", "batches", b"batches", "devices", b"devices", "election_trouble", b"election_trouble", "findings", b"findings", "frontends", b"frontends", "is_compiled", b"is_compiled", "leader", b"leader", "plain_frontends", b"plain_frontends", "pool_names", b"pool_names", "pools", b"pools", "recent", b"recent", "recovering", b"recovering", "sessions", b"sessions", "standby", b"standby", "store", b"store", "targets", b"targets", "tenants", b"tenants", "unchecked", b"unchecked"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frontends", b"_frontends"]) -> typing.Literal["frontends"] | None: ...
     @typing.overload
@@ -1147,7 +1153,7 @@ class ReplicaStatus(google.protobuf.message.Message):
 
     @property
     def lag(self) -> global___Lag:
-        """Left out unless it is up, and its requests show it to be silent or far slower than its peers."""
+        """Left out unless it is up or draining, and its requests show it to be silent or far slower than its peers."""
 
     @property
     def turn(self) -> global___Turn:
@@ -1206,8 +1212,11 @@ class Lag(google.protobuf.message.Message):
     TOOK_S_FIELD_NUMBER: builtins.int
     USUAL_S_FIELD_NUMBER: builtins.int
     STREAMS_FIELD_NUMBER: builtins.int
+    PER_TOKEN_FIELD_NUMBER: builtins.int
+    GIVEN_UP_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
     requests: builtins.int
-    """How many of its latest requests were late, and how many of those still wait for it."""
+    """How many of its latest requests were late, and how many of those it has not answered."""
     unanswered: builtins.int
     took_s: builtins.float
     """The mean time that they have taken so far; for a silent replica, how long it has sent nothing."""
@@ -1215,6 +1224,12 @@ class Lag(google.protobuf.message.Message):
     """What its peers take. 0 for a silent replica."""
     streams: builtins.bool
     """The times are to a first token, and not to a whole answer."""
+    per_token: builtins.bool
+    """The times are for one token. `took_s` may be a lower bound."""
+    given_up: builtins.int
+    """How many of the unanswered requests were given up, and so no longer wait."""
+    stopped: builtins.bool
+    """The requests are streams that have stopped, whatever else the replica sends."""
     def __init__(
         self,
         *,
@@ -1223,8 +1238,11 @@ class Lag(google.protobuf.message.Message):
         took_s: builtins.float = ...,
         usual_s: builtins.float = ...,
         streams: builtins.bool = ...,
+        per_token: builtins.bool = ...,
+        given_up: builtins.int = ...,
+        stopped: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["requests", b"requests", "streams", b"streams", "took_s", b"took_s", "unanswered", b"unanswered", "usual_s", b"usual_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["given_up", b"given_up", "per_token", b"per_token", "requests", b"requests", "stopped", b"stopped", "streams", b"streams", "took_s", b"took_s", "unanswered", b"unanswered", "usual_s", b"usual_s"]) -> None: ...
 
 global___Lag = Lag
 
@@ -1439,10 +1457,13 @@ class ListWaitersResponse(google.protobuf.message.Message):
     WAITERS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     total: builtins.int
     """Over all pages."""
+    earlier: builtins.int
+    """How many of those now come before this page."""
     @property
     def waiters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestSummary]: ...
     def __init__(
@@ -1451,9 +1472,10 @@ class ListWaitersResponse(google.protobuf.message.Message):
         waiters: collections.abc.Iterable[global___RequestSummary] | None = ...,
         next_page_token: builtins.str = ...,
         total: builtins.int | None = ...,
+        earlier: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_total", b"_total", "total", b"total"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_total", b"_total", "next_page_token", b"next_page_token", "total", b"total", "waiters", b"waiters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_total", b"_total", "earlier", b"earlier", "next_page_token", b"next_page_token", "total", b"total", "waiters", b"waiters"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
 
 global___ListWaitersResponse = ListWaitersResponse
@@ -1490,10 +1512,13 @@ class ListLeasesResponse(google.protobuf.message.Message):
     LEASES_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     total: builtins.int
     """Over all pages."""
+    earlier: builtins.int
+    """How many of those now come before this page."""
     @property
     def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestSummary]: ...
     def __init__(
@@ -1502,9 +1527,10 @@ class ListLeasesResponse(google.protobuf.message.Message):
         leases: collections.abc.Iterable[global___RequestSummary] | None = ...,
         next_page_token: builtins.str = ...,
         total: builtins.int | None = ...,
+        earlier: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_total", b"_total", "total", b"total"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_total", b"_total", "leases", b"leases", "next_page_token", b"next_page_token", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_total", b"_total", "earlier", b"earlier", "leases", b"leases", "next_page_token", b"next_page_token", "total", b"total"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
 
 global___ListLeasesResponse = ListLeasesResponse
@@ -1544,10 +1570,13 @@ class ListRecentRequestsResponse(google.protobuf.message.Message):
     REQUESTS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     total: builtins.int
     """Over all pages."""
+    earlier: builtins.int
+    """How many of those now come before this page."""
     @property
     def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestSummary]: ...
     def __init__(
@@ -1556,9 +1585,10 @@ class ListRecentRequestsResponse(google.protobuf.message.Message):
         requests: collections.abc.Iterable[global___RequestSummary] | None = ...,
         next_page_token: builtins.str = ...,
         total: builtins.int | None = ...,
+        earlier: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_total", b"_total", "total", b"total"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_total", b"_total", "next_page_token", b"next_page_token", "requests", b"requests", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_total", b"_total", "earlier", b"earlier", "next_page_token", b"next_page_token", "requests", b"requests", "total", b"total"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
 
 global___ListRecentRequestsResponse = ListRecentRequestsResponse
@@ -1709,7 +1739,7 @@ class RequestSummary(google.protobuf.message.Message):
     status: builtins.int
     """The HTTP status that its frontend reported. It reports none for a success, or for the broker's own refusal."""
     duration_s: builtins.float
-    """From its arrival to its end, or to now."""
+    """From its request's arrival, so with all earlier attempts, to its end or to now."""
     is_prefill: builtins.bool
     """This is the lease on a request's prefill replica. Only ListLeases has those."""
     is_batch: builtins.bool

@@ -31,6 +31,17 @@ _HEADERS = {
     "cache-control": "no-store",
 }
 
+_WHICH_TOKEN = "broker.read_token or broker.token"
+_WRONG_TOKEN_PAGE = f"""<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width">
+<title>capq: wrong token</title>
+<h1>That token is wrong</h1>
+<p>Give any user name, and this broker's {_WHICH_TOKEN} as the password.
+A tenant's API key does not work here.
+<p><a href="?login">Try again</a>
+"""
+
 
 @asynccontextmanager
 async def admin_server(
@@ -71,14 +82,24 @@ async def admin_server(
 def _check_caller(request: web.Request, settings: BrokerConfig) -> None:
     headers = request.headers
     if not may_scrape(settings, headers.get("authorization", "")):
-        raise web.HTTPUnauthorized(
-            text="send one of the broker's secrets as `authorization: Bearer`, or as any user's password",
-            headers={"www-authenticate": 'Basic realm="capq: the password is a secret", charset="UTF-8"'},
-        )
+        raise _login_refusal(request)
     # A scraper may know this host by any name. Browsers tell their language, and no page can stop them.
     is_scraper = request.path == "/metrics" and "accept-language" not in headers
     if not is_scraper and may_be_rebound(settings, headers.get("host", "localhost")):
         raise web.HTTPForbidden(text="on loopback, call this port as localhost or by its IP address")
+
+
+def _login_refusal(request: web.Request) -> web.HTTPUnauthorized:
+    has_tried = "authorization" in request.headers
+    if has_tried and "text/html" in request.headers.get("accept", "") and "login" not in request.query:
+        # With a Basic challenge, a browser would ask again and show nothing of this.
+        challenge = {"www-authenticate": 'Bearer error="invalid_token"'}
+        return web.HTTPUnauthorized(text=_WRONG_TOKEN_PAGE, content_type="text/html", headers=challenge)
+    how = f"send {_WHICH_TOKEN} as `authorization: Bearer`, or as any user's password"
+    return web.HTTPUnauthorized(
+        text="the token is wrong; " * has_tried + how,
+        headers={"www-authenticate": f'Basic realm="capq: the password is {_WHICH_TOKEN}", charset="UTF-8"'},
+    )
 
 
 async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:

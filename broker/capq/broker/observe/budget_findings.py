@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from capq.limits.budgets import amount_in_words
 from capq.limits.periods import date_of
 from capq.v1 import broker_pb2 as pb
 
@@ -24,7 +25,7 @@ def budget_findings(status: pb.GetStatusResponse) -> Iterator[pb.Finding]:
         budget, share = tenant.budget, _share(tenant)
         if share < NEARLY_SPENT:
             return
-        amount = f"{budget.limit:,.15g}{'' if budget.is_money else ' tokens'} a {budget.per}"
+        amount = amount_in_words(budget.limit, budget.per, is_money=budget.is_money)
         renewal = date_of(budget.renews_at)
         refused = "its requests for models that have a price" if budget.is_money else "its requests"
         if share < 1:

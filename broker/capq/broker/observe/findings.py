@@ -1,4 +1,4 @@
-"""Says what looks wrong in each pool, and what to do about it. docs/inspection.md lists the rules.
+"""Says what looks wrong in each pool, and what to do about it.
 
 It reads only the status, so whatever it says can be checked there.
 """
@@ -33,10 +33,13 @@ MUCH_OF_A_POOL = 0.25  # The loss of this part of its replicas explains a queue.
 USEFUL_CACHE_HITS = 0.2
 FALLEN_HITS = 0.5  # This is a part of the usual share.
 ENOUGH_REQUESTS = 10
+RECONNECT_S = 5.0  # Frontends find a new broker within this time.
 
 _UP: int = ReplicaState.UP
 _SEE_PROVIDER = "See to the account with that provider: its credit, its key and its rates."
 _DRAIN = "Restart it, or take it out with `capq replica drain {}`."
+_MOVE = "Restart it, or move its requests with `capq replica drain --move {}`."
+_RECOVERED = "Nothing waits now. If this comes back, see whether a burst or a lost replica causes it."
 
 
 class _Kind(IntEnum):
@@ -91,6 +94,19 @@ def findings(status: pb.GetStatusResponse, *, has_rivals: bool) -> list[pb.Findi
     return [*_frontends(status), *store_findings(status), *_cut([*ordered, *budget_findings(status)])]
 
 
+def unchecked(status: pb.GetStatusResponse, *, has_tenants: bool) -> list[pb.Suspect.ValueType]:
+    """Lists the suspects that have no finding only because there is nothing to judge them by."""
+    sees_requests = not (status.standby or status.recovering or any(_frontends(status)))
+    is_checked = {
+        pb.SUSPECT_QUEUE: sees_requests,
+        pb.SUSPECT_REPLICA: any(each.state == _UP for pool in status.pools for each in pool.replicas),
+        pb.SUSPECT_TENANT: sees_requests and has_tenants,
+        pb.SUSPECT_CACHE: sees_requests and any(map(_has_telling_hits, status.pools)),
+    }
+    found = {each.suspect for each in status.findings}
+    return [suspect for suspect, checked in is_checked.items() if not (checked or suspect in found)]
+
+
 def _cut(ordered: list[pb.Finding]) -> Iterator[pb.Finding]:
     """Keeps the first few for each suspect, and counts the rest."""
     totals, shown = Counter(each.suspect for each in ordered), Counter[int]()
@@ -107,10 +123,15 @@ def _cut(ordered: list[pb.Finding]) -> Iterator[pb.Finding]:
 
 
 def _frontends(status: pb.GetStatusResponse) -> Iterator[pb.Finding]:
+    advice = "Check that the frontends run, and that they can reach this broker."
+    is_settled = status.recent.span_s > RECONNECT_S and not (status.standby or status.recovering)
     if status.HasField("frontends") and not status.frontends:
         text = "No frontend is connected any more, so the broker sees no HTTP requests."
-        advice = "Check that the frontends run, and that they can reach this broker."
         yield pb.Finding(suspect=pb.SUSPECT_FRONTEND, text=text, advice=advice, severe=True)
+    elif is_settled and not (status.sessions or any(pool.grants or pool.waiting for pool in status.pools)):
+        # A new broker cannot know whether the one before it had frontends.
+        text = "No frontend is connected, and no client has asked this broker for a slot."
+        yield pb.Finding(suspect=pb.SUSPECT_FRONTEND, text=text, advice=advice)
 
 
 def _availability(pool: pb.PoolStatus) -> Iterator[_Found]:
@@ -165,17 +186,26 @@ def _replica(replica: pb.ReplicaStatus) -> Iterator[_Found]:
     if lag.requests:
         # Without streams or peers to go by, silence may be only a long answer.
         is_hung = lag.unanswered == lag.requests and (lag.streams or lag.usual_s > 0)
-        yield _Found(_Kind.LAGGING_REPLICA, url, f"{name} {_lateness(lag)}.", _DRAIN.format(url), is_hung)
+        advice = (_DRAIN if replica.state == _UP and not lag.stopped else _MOVE).format(url)
+        yield _Found(_Kind.LAGGING_REPLICA, url, f"{name} {_lateness(lag)}.", advice, is_hung)
 
 
 def _lateness(lag: pb.Lag) -> str:
+    what = "no first token" if lag.streams else "no answer"
+    if lag.per_token:
+        times = f"{lag.took_s * 1000:,.0f} ms or more a token; others take {lag.usual_s * 1000:,.0f} ms"
+        return f"takes {times}, so it gets less work"
+    if lag.stopped:
+        return f"stopped in the middle of {_count(lag.requests)}, and has sent no more for {lag.took_s:.0f} s"
+    if lag.given_up and lag.unanswered == lag.requests:
+        return f"has given {what} to {_count(lag.requests)} in {lag.took_s:.0f} s; {lag.given_up:,} gave up"
     if not lag.usual_s:
         return f"has sent nothing for {lag.took_s:.0f} s, with {_count(lag.requests)} open"
     if lag.unanswered == lag.requests:
-        what = "no first token" if lag.streams else "no answer"
         own = f"has given {what} to {_count(lag.requests)} in {lag.took_s:.0f} s"
     else:
-        own = f"takes {lag.took_s:.1f} s to {'a first token' if lag.streams else 'answer'}"
+        at_least = "at least " * bool(lag.unanswered)
+        own = f"takes {at_least}{lag.took_s:.1f} s to {'a first token' if lag.streams else 'answer'}"
     return f"{own}; others take {lag.usual_s:.2f} s"
 
 
@@ -185,17 +215,23 @@ def _requests(pool: pb.PoolStatus, *, has_rivals: bool) -> Iterator[_Found]:
     long_wait_s = long_turn_wait_s(pool) if is_swapping else LONG_WAIT_S
     is_queueing = pool.longest_wait_s > long_wait_s or pool.recent.queue_refusals
     is_provider = any(each.engine == PROVIDER.name for each in pool.replicas)
+    reservations = advice_for_reservations(pool)
+    # Those who wait for a budget or a swap are in nobody's way.
+    crowd = crowding(pool) if has_rivals and is_queueing and not (reservations or is_swapping) else None
+    if crowd:
+        text = f"Tenant {_tenant(crowd.tenant)} {crowd.behaviour}."
+        yield _Found(_Kind.CROWDING_TENANT, crowd.tenant, text, crowd.advice)
     if not any(each.state == _UP for each in pool.replicas) or ailing >= MUCH_OF_A_POOL * len(pool.replicas):
         advice = _SEE_PROVIDER if is_provider else "See to its replicas first."
-    elif reservations := advice_for_reservations(pool):
+    elif reservations:
         advice = reservations
     elif is_swapping:
         advice = SWAPPING_ADVICE
-    elif has_rivals and is_queueing and (crowd := crowding(pool)):
+    elif crowd:
         remedy = "see to the account with that provider" if is_provider else "add replicas"
         advice = f"See to tenant {_tenant(crowd.tenant)} first, or {remedy}."
-        text = f"Tenant {_tenant(crowd.tenant)} {crowd.behaviour}."
-        yield _Found(_Kind.CROWDING_TENANT, crowd.tenant, text, crowd.advice)
+    elif not (pool.waiting or ailing) and pool.in_flight < pool.capacity:
+        advice = _RECOVERED
     elif is_provider:
         advice = f"{_SEE_PROVIDER} If those allow more, raise its `capacity`."
     else:
@@ -218,7 +254,9 @@ def _how_to_grow(pool: pb.PoolStatus) -> str:
     full = {each.role for each in up} - {each.role for each in up if each.in_flight < each.limit}
     if len(full) == 1 and (role := full.pop()):
         return f"Add {role} replicas."
-    if pool.wanted_replicas > len(up):
+    # That is a mean over time. Past this, it tells of a flood that is over.
+    most = 2 * len(up) * (1 + pool.waiting / max(1, pool.in_flight) + pool.cache_shortfall)
+    if len(up) < pool.wanted_replicas <= most:
         return f"Add replicas: its load calls for {pool.wanted_replicas:,}."
     return "Add replicas if this goes on."
 
@@ -247,14 +285,19 @@ def _outgrown(pool: pb.PoolStatus, advice: str) -> Iterator[_Found]:
     yield _Found(_Kind.OUTGROWN_CACHE, pool.name, text, f"{advice} A cache in host memory helps too.")
 
 
-def _cache(pool: pb.PoolStatus) -> Iterator[_Found]:
+def _has_telling_hits(pool: pb.PoolStatus) -> bool:
     recent = pool.recent
     if recent.requests < ENOUGH_REQUESTS or not recent.HasField("cache_hits"):
-        return
+        return False
     if pool.batch_in_flight or pool.batch_waiting:  # The engines count its prompts with the others'.
+        return False
+    return not has_woken(pool, 2 * recent.span_s)  # A replica wakes with an empty cache.
+
+
+def _cache(pool: pb.PoolStatus) -> Iterator[_Found]:
+    if not _has_telling_hits(pool):
         return
-    if has_woken(pool, 2 * recent.span_s):  # A replica wakes with an empty cache.
-        return
+    recent = pool.recent
     prompt_tokens = sum(replica.prompt_tokens for replica in pool.replicas)
     usual = sum(replica.cached_tokens for replica in pool.replicas) / prompt_tokens
     if usual >= USEFUL_CACHE_HITS and recent.cache_hits < FALLEN_HITS * usual:

@@ -54,19 +54,19 @@ class InspectionMethods:
         return self._observer.history(self._known(request.pool))
 
     async def ListWaiters(self, request: pb.ListWaitersRequest) -> pb.ListWaitersResponse:
-        page, token, total = self._list(Listing.WAITING, Order.ARRIVAL, request)
-        return pb.ListWaitersResponse(waiters=page, next_page_token=token, total=total)
+        page, place = self._list(Listing.WAITING, Order.ARRIVAL, request)
+        return pb.ListWaitersResponse(waiters=page, **place)
 
     async def ListLeases(self, request: pb.ListLeasesRequest) -> pb.ListLeasesResponse:
-        page, token, total = self._list(Listing.RUNNING, Order.ARRIVAL, request)
-        return pb.ListLeasesResponse(leases=page, next_page_token=token, total=total)
+        page, place = self._list(Listing.RUNNING, Order.ARRIVAL, request)
+        return pb.ListLeasesResponse(leases=page, **place)
 
     async def ListRecentRequests(
         self, request: pb.ListRecentRequestsRequest
     ) -> pb.ListRecentRequestsResponse:
         order = Order.DURATION if request.order == pb.REQUEST_ORDER_DURATION else Order.END
-        page, token, total = self._list(Listing.ENDED, order, request)
-        return pb.ListRecentRequestsResponse(requests=page, next_page_token=token, total=total)
+        page, place = self._list(Listing.ENDED, order, request)
+        return pb.ListRecentRequestsResponse(requests=page, **place)
 
     async def ListFrontends(self, request: pb.ListFrontendsRequest) -> pb.ListFrontendsResponse:
         after = _sort_key(request.page_token, str, str)
@@ -87,7 +87,7 @@ class InspectionMethods:
         if core.is_standby:
             raise standing_by(self._observer.election)
         cause = f"no open request, and none of the last {RECENT_LEASES:,}, has the id {wanted[:200]!r}"
-        raise RpcError(StatusCode.NOT_FOUND, f"{cause}; it is the `x-request-id` header of the answer")
+        raise RpcError(StatusCode.NOT_FOUND, f"{cause}; it is the x-request-id header of the answer")
 
     async def GetUsage(self, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
         if self._observer.core.is_standby:  # It would leave out what the leader has yet to store.
@@ -102,12 +102,14 @@ class InspectionMethods:
 
     def _list(
         self, listing: Listing, order: Order, request: _ListRequest
-    ) -> tuple[list[pb.RequestSummary], str, int]:
+    ) -> tuple[list[pb.RequestSummary], dict[str, Any]]:
+        """Gives a page, and the fields that tell its place in the list."""
         after, wanted = _sort_key(request.page_token, float, str, int), request.filter
         filters = wanted.pool, wanted.tenant, wanted.replica, wanted.ending
         query = RequestQuery(listing, order, _page_size(request.page_size), after, *filters)
         page = self._observer.core.requests.page(query, self._observer.now())
-        return [pb.RequestSummary(**fields) for fields in page.entries], _token(page.last_key), page.total
+        place = {"next_page_token": _token(page.last_key), "total": page.total, "earlier": page.earlier}
+        return [pb.RequestSummary(**fields) for fields in page.entries], place
 
 
 async def usage_table(observer: Observer, query: UsageQuery) -> UsageTable:

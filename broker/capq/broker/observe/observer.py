@@ -15,7 +15,7 @@ from capq.broker.core import Broker, FleetView, Lag, PoolView
 from capq.broker.election.state import ElectionState
 from capq.broker.observe.activity import ActivityCounts, FleetReading, changes_since, of_fleet
 from capq.broker.observe.autoscaling import DEMAND_SAMPLE_S, Demand
-from capq.broker.observe.findings import findings
+from capq.broker.observe.findings import findings, unchecked
 from capq.broker.observe.status import add_pool, add_replica, add_target, add_tenant
 from capq.broker.pacer import give_way, in_turns
 from capq.broker.store.keeper import Keeper
@@ -177,6 +177,7 @@ class Observer:
             add_target(answer, target)
         self._add_devices(answer, pools)
         answer.findings.extend(findings(answer, has_rivals=len(fleet.tenants) > 1))
+        answer.unchecked.extend(unchecked(answer, has_tenants=bool(fleet.tenants)))
         return answer
 
     def _add_pool(
@@ -215,7 +216,7 @@ class Observer:
         )
 
     def lags(self, pool: PoolView) -> dict[str, Lag]:
-        return self.core.views.lags(pool.name, self.now())
+        return self.core.views.lags(pool, self.now())
 
     async def watch(self, pool: str) -> AsyncGenerator[pb.WatchStatusResponse, None]:
         """Yields the status again and again. However many watch a pool, it is made once in `WATCH_S`."""

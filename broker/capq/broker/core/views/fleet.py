@@ -122,9 +122,10 @@ class FleetViews:
             now, pools, list(replicas.values()), tenants, len(sessions), frontends, plain, targets
         )
 
-    def lags(self, pool: str, now: float) -> dict[str, Lag]:
+    def lags(self, pool: PoolView, now: float) -> dict[str, Lag]:
         """Finds a pool's replicas that are silent or slow, by URL."""
-        return {replica.url: lag for replica, lag in lags(self._fleet.pools[pool], now).items()}
+        removed = filter(None, (self._fleet.find(each.url) for each in pool.leaving))
+        return {each.url: lag for each, lag in lags(self._fleet.pools[pool.name], removed, now).items()}
 
     def devices(self, now: float) -> list[DeviceView]:
         return [of_device(device, now) for device in self._turns.shared.values()]

@@ -10,13 +10,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from statistics import fmean, median_low
 from typing import Any, NamedTuple
 
 from capq.broker.core.fleet.members import Pool, Replica
+from capq.broker.core.fleet.stall import SILENCE_HOLDS_S
 from capq.broker.core.views.batch_load import expected_prefill_s
+from capq.broker.core.views.endings import Ending, ending
 from capq.protocol.enums import Outcome, ReplicaState
+from capq.protocol.messages import BATCH_PRIORITY
 
 TOLERATED = 2  # A replica may take this many times as long as its peers without any evidence against it.
 PROOF = 1000
@@ -31,6 +34,7 @@ GRACE_S = 2.0  # An open request says nothing before this age, since any process
 # These need no peers. A stream is never silent for long, but a whole answer may take minutes.
 SILENT_STREAM_S, SILENT_S = 10.0, 60.0
 FAR_LONGER = 30  # A replica with room may be silent for this many of its peers' whole answers.
+GIVEN_UP_IN_A_ROW, GIVEN_UP_AFTER_S = 3, 1.0  # A client that leaves sooner has changed its mind.
 
 
 class Lag(NamedTuple):
@@ -41,6 +45,9 @@ class Lag(NamedTuple):
     took_s: float
     usual_s: float
     streams: bool
+    per_token: bool = False
+    given_up: int = 0
+    stopped: bool = False
 
 
 class _Timing(NamedTuple):
@@ -61,13 +68,20 @@ class _Pace(NamedTuple):
     answers: int
 
 
-def lags(pool: Pool, now: float) -> dict[Replica, Lag]:
-    """Compares each replica that is up with those that have its role and its first model."""
+def lags(pool: Pool, removed: Iterable[Replica], now: float) -> dict[Replica, Lag]:
+    """Compares each replica with those that have its role and its first model.
+
+    One that drains or was removed counts too, since its requests may still hang.
+    """
     groups: dict[tuple[str, str], list[Replica]] = defaultdict(list)
-    for replica in pool.replicas:
-        if replica.state is ReplicaState.UP:
+    for replica in chain(pool.replicas, removed):
+        if replica.state in (ReplicaState.UP, ReplicaState.DRAINING):
             groups[replica.role, next(iter(replica.facts.models), "")].append(replica)
-    return dict(chain.from_iterable(_lags_among(group, now) for group in groups.values()))
+    slow = {
+        replica: Lag(each.requests, 0, each.token_s, each.usual_s, streams=False, per_token=True)
+        for replica, each in pool.slow.items()
+    }
+    return slow | dict(chain.from_iterable(_lags_among(group, now) for group in groups.values()))
 
 
 def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, Lag]]:
@@ -77,13 +91,21 @@ def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, 
     of_all = {streams: _usual(paces[streams], None) for streams in paces}
     for replica in used:
         usual = {each: _usual(paces[each], replica) for each in paces} if replica in peers else of_all
+        lag = None
         if _may_lag(replica, usual, now):
             timings = peers.get(replica) or _timings(replica, now)
-            is_clogged = replica.slots_used >= replica.limit and now - replica.used_at > GRACE_S
+            is_clogged = _is_full(replica) and now - replica.used_at > GRACE_S
             proof = PROOF_WHEN_CLOGGED if is_clogged else PROOF
             slow = (_slowness(timings, pace, streams, proof) for streams, pace in usual.items() if pace)
-            if lag := next(filter(None, slow), None) or _silence(replica, usual, now):
-                yield replica, lag
+            lag = next(filter(None, slow), None) or _silence(replica, usual, now)
+        if not (lag and lag.streams):
+            lag = _stopped_streams(replica, now) or lag or _given_up(replica, usual, now)
+        if lag:
+            yield replica, lag
+
+
+def _is_full(replica: Replica) -> bool:
+    return replica.slots_used >= (replica.limit or replica.capacity)  # One that drains has no limit left.
 
 
 def _may_lag(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> bool:
@@ -161,7 +183,51 @@ def _slowness(timings: list[_Timing], usual: _Pace, streams: bool, proof: float)
     unanswered = [each.took_s for each in timings if each.streams == streams and each.is_open]
     if all(each.is_open for each in weighed):
         return Lag(len(unanswered), len(unanswered), fmean(unanswered), usual.mean_s, streams)
-    return Lag(len(weighed), sum(each.is_open for each in weighed), took_s, usual.mean_s, streams)
+    unmet = [each for each in weighed if not each.is_answered]
+    given_up = sum(not each.is_open for each in unmet)
+    return Lag(len(weighed), len(unmet), took_s, usual.mean_s, streams, given_up=given_up)
+
+
+def _given_up(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> Lag | None:
+    """Tells of a replica whose clients all leave before it answers, so that no one request waits long."""
+    latest: Iterator[Any] = reversed(replica.ended)
+    unmet = takewhile(lambda each: not (each.plan.decoding or each.release.outcome is Outcome.SERVED), latest)
+    left = [
+        each
+        for each in unmet
+        if ending(each)[0] in (Ending.CANCELLED, Ending.TIMED_OUT)
+        and not (each.is_batch or each.prefill)
+        and (each.acquire.streaming or each.wait_ended_at > replica.health.progress_at)
+        and each.ended_at - each.wait_ended_at >= max(GIVEN_UP_AFTER_S, SLOWER * expected_prefill_s(each))
+    ]
+    if len(left) < GIVEN_UP_IN_A_ROW or now - left[0].ended_at > MAX_AGE_S:
+        return None
+    if any(left[-1].wait_ended_at < work.first_token_at <= now for work in replica.leases.values()):
+        return None
+    streams = all(each.acquire.streaming for each in left)
+    times_s, pace = [each.ended_at - each.wait_ended_at for each in left], usual[streams]
+    usual_s = pace.mean_s if pace else 0.0
+    patience_s = SILENT_STREAM_S if streams or pace else SILENT_S
+    if fmean(times_s) < SLOWER * usual_s or sum(times_s) < patience_s:
+        return None
+    return Lag(len(left), len(left), fmean(times_s), usual_s, streams, given_up=len(left))
+
+
+def _stopped_streams(replica: Replica, now: float) -> Lag | None:
+    """Tells of streams that began and then stopped. Their frontends know that no client holds them up."""
+    # An engine that counts its tokens is watched for stalls, and may pause a stream for want of KV memory.
+    patience_s = SILENT_S if replica.load and replica.load.progress is not None else SILENT_STREAM_S
+    works = takewhile(lambda each: now - each.granted_at > patience_s, replica.leases.values())
+    silences_s = [
+        silent_s
+        for each in works
+        if now - each.silent_at < SILENCE_HOLDS_S
+        and (silent_s := now - max(each.silent_since, each.first_token_at)) > patience_s
+        and each.acquire.priority != BATCH_PRIORITY
+    ]
+    if not silences_s:
+        return None
+    return Lag(len(silences_s), len(silences_s), max(silences_s), 0.0, streams=True, stopped=True)
 
 
 def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> Lag | None:
@@ -175,7 +241,7 @@ def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> L
     streams = [each for each in leases if each.acquire.streaming and each.session.is_frontend]
     has_streams = len(streams) > 1 or any(not each.plan.decoding for each in streams)
     waiting = streams if has_streams else leases
-    pace, is_urgent = usual[has_streams], has_streams or replica.slots_used >= replica.limit
+    pace, is_urgent = usual[has_streams], has_streams or _is_full(replica)
     if not (waiting and (is_urgent or pace)):
         return None
     patience_s = max(

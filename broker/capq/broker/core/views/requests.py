@@ -57,11 +57,7 @@ class Order(Enum):
     DURATION = auto()  # The longest first. Only an ended lease has a duration that stays as it is.
 
 
-_SORT_TIMES: dict[Order, Callable[[LeaseRecord], float]] = {
-    Order.ARRIVAL: operator.attrgetter("arrived_at"),
-    Order.END: lambda lease: -lease.ended_at,
-    Order.DURATION: lambda lease: lease.arrived_at - lease.ended_at,
-}
+_LegsBefore = dict[LeaseRecord, LeaseRecord]
 
 
 class RequestQuery(NamedTuple):
@@ -79,6 +75,7 @@ class Page(NamedTuple):
     entries: list[Fields]
     last_key: SortKey | None  # None if no entry is left.
     total: int
+    earlier: int = 0  # The entries before the page.
 
 
 class RequestViews:
@@ -105,9 +102,13 @@ class RequestViews:
 
     def page(self, query: RequestQuery, now: float) -> Page:
         leases = self._matching(self._leases(query.listing), query)
-        page, last_key = _next_page(leases, query)
-        retried = set(self._legs_before().values() if query.listing is Listing.ENDED else ())
-        return Page([_summary(lease, now, retried=lease in retried) for lease in page], last_key, len(leases))
+        before = self._legs_before() if query.listing is Listing.ENDED else {}
+        page, last_key, earlier = _next_page(leases, query, _sort_time(query.order, before))
+        if query.listing is not Listing.ENDED and any(each.acquire.is_retry for each in page):
+            before = self._legs_before()
+        retried = set(before.values())
+        entries = [_summary(lease, before, now, retried=lease in retried) for lease in page]
+        return Page(entries, last_key, len(leases), earlier)
 
     def explain(self, request_id: str, now: float, key: str = "") -> Fields | None:
         """Explains the leg with that key, or else the latest leg of an open or recent request."""
@@ -129,11 +130,11 @@ class RequestViews:
         fields["why_waited"] = why_waited(
             lease, queue, others, self._turns, now, recovering=recovering, origin=origin
         )
-        fields["summary"] = _summary(lease, now, retried=lease in before.values())
+        fields["summary"] = _summary(lease, before, now, retried=lease in before.values())
         earlier = fields["earlier_attempts"] = []
         while lease in before:
             lease = before[lease]
-            earlier.insert(0, _summary(lease, now, retried=True))
+            earlier.insert(0, _summary(lease, before, now, retried=True))
         return fields
 
     def sessions(self, size: int, after: SortKey | None, now: float) -> Page:
@@ -168,9 +169,9 @@ class RequestViews:
             leases = [lease for lease in leases if ending(lease)[0] == query.ending]
         return leases
 
-    def _legs_before(self) -> dict[LeaseRecord, LeaseRecord]:
+    def _legs_before(self) -> _LegsBefore:
         """Finds the leg before each recent one. Callers may reuse an id, so that alone does not tell."""
-        before: dict[LeaseRecord, LeaseRecord] = {}
+        before: _LegsBefore = {}
         unmatched: dict[tuple[SessionRecord, str], LeaseRecord] = {}
         open_leases = chain(self._leases(Listing.WAITING), self._leases(Listing.RUNNING))
         for lease in chain(open_leases, reversed(self._history.recent)):
@@ -192,9 +193,27 @@ def _leads_to(lease: LeaseRecord, later: LeaseRecord) -> bool:
     return bool(later.acquire.is_retry and release and release.outcome is not Outcome.SERVED)
 
 
-def _next_page(leases: list[LeaseRecord], query: RequestQuery) -> tuple[list[LeaseRecord], SortKey | None]:
-    """Gives a page and its last key. Only leases near the page are read twice, to avoid cache misses."""
-    time_of, after = _SORT_TIMES[query.order], query.after
+def _began_at(lease: LeaseRecord, before: _LegsBefore) -> float:
+    """Says when a lease's request arrived. Its own arrival leaves out the time that earlier legs ran."""
+    while lease in before:
+        lease = before[lease]
+    return lease.arrived_at
+
+
+def _sort_time(order: Order, before: _LegsBefore) -> Callable[[LeaseRecord], float]:
+    if order is Order.DURATION:
+        return lambda lease: _began_at(lease, before) - lease.ended_at
+    return operator.attrgetter("arrived_at") if order is Order.ARRIVAL else lambda lease: -lease.ended_at
+
+
+def _next_page(
+    leases: list[LeaseRecord], query: RequestQuery, time_of: Callable[[LeaseRecord], float]
+) -> tuple[list[LeaseRecord], SortKey | None, int]:
+    """Gives a page, its last key, and how many come before it.
+
+    Only leases near the page are read twice, to avoid cache misses.
+    """
+    after = query.after
     sign = -1 if query.order is Order.END else 1
 
     def key(lease: LeaseRecord) -> SortKey:
@@ -202,9 +221,12 @@ def _next_page(leases: list[LeaseRecord], query: RequestQuery) -> tuple[list[Lea
 
     times = list(map(time_of, leases))
     start = after[0] if after else -math.inf
-    end = max(heapq.nsmallest(query.size + 1, [time for time in times if time > start]), default=start)
+    later = [time for time in times if time > start]
+    end = max(heapq.nsmallest(query.size + 1, later), default=start)
     near = [leases[index] for index, time in enumerate(times) if start <= time <= end]
-    return _cut(sorted((each for each in near if key(each) > (after or ())), key=key), query.size, key)
+    unseen = sorted((each for each in near if key(each) > (after or ())), key=key)
+    page, last_key = _cut(unseen, query.size, key)
+    return page, last_key, len(leases) - len(later) - sum(time_of(each) == start for each in unseen)
 
 
 def _until(lease: LeaseRecord, now: float) -> float:
@@ -217,7 +239,7 @@ def _cut(
     return entries[:size], key(entries[size - 1]) if len(entries) > size else None
 
 
-def _summary(lease: LeaseRecord, now: float, *, retried: bool) -> Fields:
+def _summary(lease: LeaseRecord, before: _LegsBefore, now: float, *, retried: bool) -> Fields:
     acquire, plan, release = lease.acquire, lease.plan, lease.release
     prompt_tokens, cached_tokens = (
         (tokens_in(plan.size, plan), tokens_in(plan.cached, plan)) if plan else (0, 0)
@@ -225,7 +247,7 @@ def _summary(lease: LeaseRecord, now: float, *, retried: bool) -> Fields:
     if release and release.prompt_tokens:
         prompt_tokens, cached_tokens = release.prompt_tokens, release.cached_tokens
     kind, why_ended = ending(lease)
-    until = _until(lease, now)
+    began_at, until = _began_at(lease, before), _until(lease, now)
     return {
         **legs(lease),
         "request_id": acquire.request_id[:MAX_TEXT_LENGTH],
@@ -234,7 +256,7 @@ def _summary(lease: LeaseRecord, now: float, *, retried: bool) -> Fields:
         "tenant": acquire.tenant[:MAX_TEXT_LENGTH],
         "frontend": lease.session.name[:MAX_TEXT_LENGTH],
         "state": lease.state,
-        "age_s": now - lease.arrived_at,
+        "age_s": now - began_at,
         "waited_s": lease.waited_s(now),
         "replica": lease.replica.url if lease.replica else "",
         "first_token_s": lease.first_token_s or None,
@@ -248,7 +270,7 @@ def _summary(lease: LeaseRecord, now: float, *, retried: bool) -> Fields:
         "ending": kind.value,
         "why_ended": why_ended[:MAX_TEXT_LENGTH],
         "status": release.status if release else 0,
-        "duration_s": until - lease.arrived_at,
+        "duration_s": until - began_at,
         "is_prefill": acquire.is_prefill,
         "is_batch": lease.is_batch,
     }

@@ -113,10 +113,15 @@ def _past_reasons(lease: LeaseRecord, granted: list[LeaseRecord], turn: str) -> 
         _held_to("its replica was", lease.lowered_limit) if lease.lowered_limit else "",
     ]
     earlier = sum(each.arrived_at < lease.arrived_at for each in granted)
-    if not any(reasons) and 2 * earlier >= len(granted):  # It mostly stood in line.
+    if not (overtaken := list(_overtaken(lease, granted))):  # Those that came in one message share its time.
+        earlier += sum(each.arrived_at == lease.arrived_at for each in granted)
+    if not any(reasons) and (2 * earlier >= len(granted) or not overtaken):  # It mostly stood in line.
         ahead = f", with {_requests(earlier)} ahead of it" if earlier else ""
         reasons.append(f"no replica that could serve it had a free slot{ahead}{_learned([lease.replica])}")
-    return [*reasons, *_overtaken(lease, granted)]
+        if 2 * earlier < len(granted):
+            later = _requests(len(granted) - earlier)
+            reasons.append(f"{later} that came after it went first, as one with a cheaper prompt may")
+    return [*reasons, *overtaken]
 
 
 def _hold(lease: LeaseRecord) -> str:

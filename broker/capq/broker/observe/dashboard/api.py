@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import anyio
 import msgspec
 from aiohttp import web
 from anyio.lowlevel import checkpoint
-from google.protobuf.descriptor import Descriptor
+from google.protobuf.descriptor import Descriptor, EnumDescriptor
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
@@ -130,6 +130,8 @@ def _layout(kind: Descriptor) -> tuple[dict[str, Any], dict[str, Callable[[Any],
         default = field.default_value
         if default == []:  # the one sign of a repeated field that every version of protobuf has
             converters[field.name] = _plain_list if field.message_type else list
+            if field.enum_type:
+                converters[field.name] = partial(_names, field.enum_type)
         elif field.message_type:
             converters[field.name] = plain
         elif field.enum_type:
@@ -137,6 +139,10 @@ def _layout(kind: Descriptor) -> tuple[dict[str, Any], dict[str, Callable[[Any],
             default, converters[field.name] = names[0], names.get
         defaults[field.name] = None if field.has_presence else default
     return defaults, converters
+
+
+def _names(kind: EnumDescriptor, numbers: Iterable[int]) -> list[str]:
+    return [kind.values_by_number[each].name for each in numbers]
 
 
 def _plain_list(messages: Iterable[Message]) -> list[dict[str, Any]]:

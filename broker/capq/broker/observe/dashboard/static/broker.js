@@ -26,7 +26,7 @@ export async function call(method, fields = {}, patienceMs = PATIENCE_MS, unwant
 }
 
 function refusal(status, text) {
-  if (status === 401) return "The broker wants a login. Reload the page, and give one of its secrets as the password.";
+  if (status === 401) return "The broker wants a login. Reload the page, and give broker.read_token as the password.";
   if (status >= 500) return `The broker, or a proxy before it, answers with an error (HTTP ${status}).`;
   return `${text.charAt(0).toUpperCase()}${text.slice(1, 400).replace(/\.$/, "")}.`;
 }

@@ -113,7 +113,8 @@ byId("pool").addEventListener("change", ({ target }) => {
   const address = new URL(document.URL);
   address.search = pool ? new URLSearchParams({ pool }) : "";
   history.replaceState(null, "", address);
-  requests.rewind();
+  byId("replica-filter").value = "";
+  requests.changePool();
   refresh();
 });
 byId("explanation").addEventListener("close", () => requests.resume());

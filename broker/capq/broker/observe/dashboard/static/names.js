@@ -6,20 +6,35 @@ const MOST_KEPT = 12;
 
 export const withoutScheme = (url) => url.replace(/^http:\/\//, "");
 
-// Gives a function that shows a name in three parts. The middle one tells it from the name most like it, and
-// style.css cuts only the other two.
+// Gives a function that shows a name in parts. Every second one tells it from some other name, and style.css cuts
+// only those in between.
 export function namer(names) {
   const sorted = [...new Set(names)].sort();
-  const differsAt = new Map(
-    sorted.map((name, index) => [name, Math.max(shared(name, sorted[index - 1]), shared(name, sorted[index + 1]))]),
-  );
+  const sharedWithNext = sorted.map((name, index) => shared(name, sorted[index + 1]));
   return (name) => {
-    const at = differsAt.get(name) ?? 0;
-    const start = at - name.slice(0, at).match(/[^\W_]{0,6}$/)[0].length;
-    const end = Math.min(start + MOST_KEPT, at + name.slice(at).match(/^[^\W_]*/)[0].length);
-    const parts = [name.slice(0, start), name.slice(start, end), name.slice(end)];
-    return element("span", { class: "long-name", title: name }, ...parts.map((part) => element("span", {}, part)));
+    const parts = [];
+    let shown = 0;
+    for (const at of placesOfDifference(sharedWithNext, sorted.indexOf(name))) {
+      if (at < shown) continue;
+      const start = at - name.slice(shown, at).match(/[^\W_]{0,6}$/)[0].length;
+      const end = Math.min(start + MOST_KEPT, at + name.slice(at).match(/^.?[^\W_]*/su)[0].length);
+      parts.push(name.slice(shown, start), name.slice(start, end));
+      shown = end;
+    }
+    parts.push(name.slice(shown));
+    const attributes = { class: "long-name", title: name, "aria-label": name }; // Else its parts are read as words.
+    return element("span", attributes, ...parts.map((part) => element("span", {}, part)));
   };
+}
+
+// In a sorted list, two names share as much as the least alike neighbours between them.
+function placesOfDifference(sharedWithNext, index) {
+  const places = new Set();
+  for (const side of [sharedWithNext.slice(0, index).reverse(), sharedWithNext.slice(index, -1)]) {
+    let least = Infinity;
+    for (const length of side) places.add((least = Math.min(least, length)));
+  }
+  return places.size ? [...places].sort((a, b) => a - b) : [0];
 }
 
 function shared(name, other = "") {

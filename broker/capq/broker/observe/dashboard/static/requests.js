@@ -73,10 +73,21 @@ export class Requests {
     [this.#tokens, this.#nextToken] = [[], ""];
   }
 
-  // A focused row holds the list still, so the focus moves to the table once an explanation is closed.
+  // Another pool has other replicas and tenants.
+  changePool() {
+    this.#filters.replica.value = this.#filters.tenant.value = "";
+    this.#isNewChoice = true;
+    this.rewind();
+  }
+
+  // Once an explanation is closed, its row may be gone. If not, its focus would hold the list still.
   resume() {
-    const table = this.#section.querySelector("table");
-    if (table.contains(document.activeElement)) table.focus({ preventScroll: true });
+    if (document.activeElement.id !== "lookup") this.#takeFocus();
+  }
+
+  // The table is hidden while it is empty, so its frame takes the focus.
+  #takeFocus() {
+    this.#section.querySelector(".scroller").focus({ preventScroll: true });
   }
 
   ask(pool) {
@@ -92,21 +103,25 @@ export class Requests {
     });
   }
 
-  show({ requests, waiters, leases, total, next_page_token }, tenants, replicas, hasManyFrontends) {
+  show({ requests, waiters, leases, total, earlier, next_page_token }, tenants, replicas, hasManyFrontends) {
     this.#showFilters(tenants, replicas);
     const note = this.#section.querySelector(".note");
     if (this.#isPointedAt() && !this.#isNewChoice) {
       note.textContent = "Paused while you point at it";
       return;
     }
-    const [rows, before] = [requests ?? waiters ?? leases, this.#tokens.length * PAGE_SIZE];
+    const rows = requests ?? waiters ?? leases;
+    if (!earlier || !rows.length) this.rewind(); // The list may have shrunk from either end.
+    if (total && !rows.length) return; // The next answer has its first page.
     const attributes = (request) => ({ "data-id": request.request_id, "data-key": request.key });
     fillTable(this.#section.querySelector("table"), columns(rows, replicas, hasManyFrontends), rows, attributes);
-    const range = `${count(before + 1)} to ${count(before + rows.length)} of ${count(total)}`;
+    const range = `${count(earlier + 1)} to ${count(earlier + rows.length)} of ${count(total)}`;
     note.textContent = rows.length ? `${range}, ${this.#list.order}` : "None";
     [this.#nextToken, this.#isNewChoice] = [next_page_token, false];
-    document.getElementById("previous").disabled = !before;
-    document.getElementById("next").disabled = !next_page_token;
+    for (const [id, isOff] of [["previous", !this.#tokens.length], ["next", !next_page_token]]) {
+      if (isOff && document.activeElement.id === id) this.#takeFocus();
+      document.getElementById(id).disabled = isOff;
+    }
   }
 
   #showFilters(tenants, replicas) {
@@ -129,6 +144,7 @@ export class Requests {
 function columns(rows, replicas, hasManyFrontends) {
   const id = namer(rows.map((row) => row.request_id));
   const replica = namer([...replicas.map(({ url }) => url), ...rows.map((row) => row.replica)].map(withoutScheme));
+  const tenant = namer(rows.map((row) => row.tenant));
   const frontend = namer(rows.map((row) => row.frontend));
   const button = (row) => element("button", { class: "name" }, row.request_id ? id(row.request_id) : NONE);
   return [
@@ -141,7 +157,7 @@ function columns(rows, replicas, hasManyFrontends) {
     number("Prompt", "detail", "Tokens", (row) => count(row.prompt_tokens || null)),
     number("Cached", "detail", "", (row) => percent(row.prompt_tokens ? row.cached_tokens / row.prompt_tokens : null)),
     { ...optional("Replica", "replica", "name wide cut"), cell: (row) => replica(withoutScheme(row.replica)) },
-    optional("Tenant", "tenant", "wide cut"),
+    { ...optional("Tenant", "tenant", "wide cut"), cell: (row) => tenant(row.tenant) },
     optional("Model", "model", "detail cut"),
     { title: "Frontend", kind: "name detail cut", cell: (row) => frontend(row.frontend), when: () => hasManyFrontends },
   ];

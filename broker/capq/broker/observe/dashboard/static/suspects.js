@@ -5,13 +5,13 @@ import { badge, count, element, percent, plural, rate, seconds, sum, update, wit
 import { restingPhase } from "./tables.js";
 
 const MOST_FINDINGS = 3;
-const VERDICTS = { good: "OK", warning: "Check", severe: "Trouble" };
+const VERDICTS = { good: "OK", warning: "Check", severe: "Trouble", quiet: "Not checked" };
 
 const toneOf = (findings) => (findings.some((each) => each.severe) ? "severe" : findings.length ? "warning" : "good");
 
-export function showHeadline(section, { findings, standby }) {
+export function showHeadline(section, { findings, standby, recovering }) {
   const [tone, [first]] = [toneOf(findings), findings];
-  Object.assign(section, { className: tone, hidden: standby && !first });
+  Object.assign(section, { className: tone, hidden: (standby || recovering) && !first });
   const text = element("b", {}, first?.text ?? "Nothing looks wrong.");
   const advice = withCode(first?.advice ?? "");
   update(section, [badge(tone, VERDICTS[tone]), element("div", {}, text, element("p", {}, ...advice))]);
@@ -20,7 +20,7 @@ export function showHeadline(section, { findings, standby }) {
 export function showSuspects(parent, status, replicas) {
   const card = (title, suspect, { figure, unit, remark }) => {
     const findings = status.findings.filter((each) => each.suspect === suspect);
-    const tone = toneOf(findings);
+    const tone = status.unchecked.includes(suspect) ? "quiet" : toneOf(findings);
     const verdict = status.standby ? "" : badge(tone, VERDICTS[tone]);
     const texts = findings.slice(0, MOST_FINDINGS).map((each) => element("p", { class: "finding" }, each.text));
     if (findings.length > MOST_FINDINGS) texts.push(element("p", {}, "The tables below have more."));
@@ -65,13 +65,12 @@ function fleet(replicas) {
   };
 }
 
-function tenants({ tenants: all, pools, pool_names }) {
-  if (pools.length < pool_names.length) {
-    return { figure: count(all.length), unit: "active", remark: "None crowds this pool or is over its limits." };
-  }
-  if (all.length === 0) return { figure: "0", unit: "active", remark: "No request names a tenant." };
+function tenants({ tenants: all, pools, pool_names, unchecked }) {
+  if (all.length === 0) return { figure: "0", unit: "active", remark: "No recent request names a tenant." };
+  const remark = unchecked.includes("SUSPECT_TENANT") ? "The broker sees no requests." : "None was refused for its limits.";
+  if (pools.length < pool_names.length) return { figure: count(all.length), unit: "active", remark };
   const active = all.filter((each) => each.in_flight || each.waiting || each.batch_in_flight || each.recent.requests);
-  return { figure: count(active.length), unit: `of ${count(all.length)} active`, remark: "None is over its limits." };
+  return { figure: count(active.length), unit: `of ${count(all.length)} active`, remark };
 }
 
 function cache(replicas, recent) {

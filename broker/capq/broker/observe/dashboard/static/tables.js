@@ -14,7 +14,9 @@ for (const phase of ["making way", "going to sleep", "waking"]) REPLICA_TONES[ph
 // The word to show in place of "up", for a replica whose turn it is not.
 export const restingPhase = ({ state, turn }) => (state === "REPLICA_STATE_UP" && turn?.phase !== "awake" && turn?.phase) || "";
 const stateOf = (replica) =>
-  replica.lag ? "slow" : restingPhase(replica) || replica.state.replace("REPLICA_STATE_", "").toLowerCase();
+  (replica.lag && replica.state === "REPLICA_STATE_UP" && "slow") ||
+  restingPhase(replica) ||
+  replica.state.replace("REPLICA_STATE_", "").toLowerCase();
 export const nonzero = (tone, value) => (value ? toned(tone, count(value)) : toned("quiet", "0"));
 export const optional = (title, key, kind) => ({ title, kind, cell: (row) => row[key], when: (row) => row[key] });
 
@@ -51,7 +53,6 @@ const mishaps = (title, key, kind) => ({
 });
 
 const POOL_COLUMNS = [
-  { title: "Pool", cell: (pool) => pool.name },
   SLOTS,
   BATCH,
   WAITING,
@@ -60,7 +61,7 @@ const POOL_COLUMNS = [
   REQUESTS,
   mishaps("Refused", "refusals", "wide"),
   { title: "Replicas", kind: "number detail", cell: (pool) => count(pool.replicas.length) },
-  { title: "Wanted", kind: "number detail", hint: "Replicas, for its load", cell: (p) => count(p.wanted_replicas) },
+  { title: "Wanted", kind: "number detail", hint: "Replicas, for 30 s of load", cell: (p) => count(p.wanted_replicas) },
   { ...HITS, kind: "wide" },
 ];
 
@@ -108,7 +109,6 @@ const ENGINE_COLUMNS = [
 ];
 
 const TENANT_COLUMNS = [
-  { title: "Tenant", cell: (tenant) => tenant.name || "(unnamed)" },
   { title: "Weight", kind: "number wide", cell: (tenant) => String(tenant.weight) },
   IN_FLIGHT,
   BATCH,
@@ -168,7 +168,8 @@ function reading({ load }) {
 
 function notes({ detail, lag, limit, capacity, engine, models, ejected_models }) {
   if (detail) return detail;
-  if (lag?.usual_s) return `takes ${seconds(lag.took_s)}, others ${seconds(lag.usual_s)}`;
+  if (lag?.given_up && lag.unanswered === lag.requests) return `left ${plural(lag.requests, "request")} unanswered`;
+  if (lag?.usual_s) return `takes ${seconds(lag.took_s)}${lag.per_token ? " a token" : ""}, others ${seconds(lag.usual_s)}`;
   if (lag) return `silent for ${seconds(lag.took_s)}`;
   if (ejected_models.length) return `ejected here: ${ejected_models.join(", ")}`;
   if (limit && limit < capacity) return `held to ${limit} for now`;
@@ -199,7 +200,8 @@ function toneBy(findings, subject, ...suspects) {
 
 export function showPools(pools, findings) {
   const toneOf = (pool) => toneBy(findings, pool.name, "SUSPECT_QUEUE", "SUSPECT_REPLICA", "SUSPECT_CACHE");
-  fillWorstFirst("pools", POOL_COLUMNS, pools, toneOf, (pool) => pool.longest_wait_s).hidden = pools.length < 2;
+  const columns = [nameColumn("Pool", pools, (pool) => pool.name), ...POOL_COLUMNS];
+  fillWorstFirst("pools", columns, pools, toneOf, (pool) => pool.longest_wait_s).hidden = pools.length < 2;
 }
 
 export function showReplicas(replicas, findings, filter) {
@@ -235,7 +237,8 @@ export function showTargets(targets) {
 export function showTenants(tenants, findings) {
   const toneOf = (tenant) => toneBy(findings, tenant.name, "SUSPECT_TENANT");
   const load = (tenant) => tenant.waiting + tenant.in_flight;
-  fillWorstFirst("tenants", TENANT_COLUMNS, tenants, toneOf, load).hidden = tenants.length === 0;
+  const name = nameColumn("Tenant", tenants, (tenant) => tenant.name || "(unnamed)");
+  fillWorstFirst("tenants", [name, ...TENANT_COLUMNS], tenants, toneOf, load).hidden = tenants.length === 0;
 }
 
 export function showFrontends({ frontends, total }) {

@@ -1,1 +1,1 @@
-"""How capq's processes reach each other and the replicas: addresses, TLS, proxies and gRPC channels."""
+"""The I/O that both sides need: addresses, TLS, proxies, HTTP/2, gRPC channels, and files and their locks."""

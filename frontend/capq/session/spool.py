@@ -7,7 +7,6 @@ that session again, sends its reports, and deletes it. The serials see to it tha
 from __future__ import annotations
 
 import logging
-import os
 import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ import anyio
 import msgspec
 from anyio import to_thread
 
+from capq.net.files import replace_file
 from capq.net.locks import try_lock
 from capq.protocol.messages import UsageReport
 from capq.session.connector import Transport
@@ -90,11 +90,7 @@ class UsageSpool:
         if not (self._has_folder and folder.exists()):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._has_folder = try_lock(folder, self._own_lock)
-        with (draft := folder / f"{FILE_NAME}.new").open("wb") as file:
-            file.write(msgspec.json.encode(_Saved(VERSION, reports)))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / FILE_NAME)
+        replace_file(folder / FILE_NAME, msgspec.json.encode(_Saved(VERSION, reports)))
 
     async def _send_leftovers(self) -> None:
         while root := self._root:

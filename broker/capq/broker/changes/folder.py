@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +13,7 @@ from capq.broker.changes.record import Unreadable
 from capq.broker.changes.storage import Stored, StoreError
 from capq.broker.changes.stored import StoredChanges
 from capq.broker.overlay import Overlay
+from capq.net.files import replace_file
 
 FILE_NAME = "changes.json"
 SYNC_S = 1.0
@@ -59,14 +58,5 @@ class _RecordFile:
         return True
 
     def _replace(self, data: bytes) -> None:
-        """Replaces the file atomically. Only its owner can read it, since it may hold keys."""
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(prefix="changes-", dir=self._path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-            Path(draft).replace(self._path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # The record may hold keys.
+        replace_file(self._path, data)

@@ -18,6 +18,10 @@ TEMPLATE_TOKENS: Final = 1024  # What a chat template may add to the text of a p
 LONGEST_ANSWER_TOKENS: Final = 1 << 17  # Where neither the request nor its replica tells a limit.
 
 
+def amount_in_words(limit: float, period: str, *, is_money: bool) -> str:
+    return f"{limit:,.15g}{'' if is_money else ' tokens'} a {period}"
+
+
 class Tally:
     """The tokens and the spend of one period. It starts again when the next period begins."""
 
@@ -59,11 +63,8 @@ class Budget:
         self._unseen_tokens = TEMPLATE_TOKENS  # The most by which a prompt's tokens have passed its bytes.
 
     def configure(self, tenant: TenantInfo) -> None:
-        self.is_set, self.is_money, self.limit = (
-            bool(tenant.budget_per),
-            tenant.budget_is_money,
-            tenant.budget,
-        )
+        self.is_set = bool(tenant.budget_per)
+        self.is_money, self.limit = tenant.budget_is_money, tenant.budget
         self.tally = self.tallies[PERIODS.index(tenant.budget_per or "month")]
 
     def add(self, tokens: float, spend: float, at: float) -> None:
@@ -99,7 +100,7 @@ class Budget:
             return Refusal(lease, RefusalReason.STORE_AWAY, cause)
         if self.spent(at) < self.limit:
             return None
-        amount = f"{self.limit:,.15g}{'' if self.is_money else ' tokens'} a {self.tally.period}"
+        amount = amount_in_words(self.limit, self.tally.period, is_money=self.is_money)
         renewal = date_of(self.tally.ends_at)
         cause = f"tenant {self.tenant!r} has spent its budget of {amount}, which renews on {renewal} (UTC)"
         return Refusal(lease, RefusalReason.INSUFFICIENT_QUOTA, cause)

@@ -1,8 +1,11 @@
 """Fixtures for the tests that run real capq processes. Mark async tests with `pytest.mark.anyio`."""
 
 import asyncio
+import itertools
 import os
 import resource
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis.internal.conjecture import providers
@@ -43,6 +46,21 @@ def pytest_runtest_makereport(item, call):
 def own_state_folder(tmp_path_factory):
     """Keeps the stores of the servers that tests start out of the user's home."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="module")
+def folders():
+    """It is deleted after the module, since a test's processes write in it until its lab has closed."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as path:
+        yield (Path(path, str(number)) for number in itertools.count())
+
+
+@pytest.fixture
+def folder(folders):
+    """A folder whose path is short enough for Unix sockets."""
+    path = next(folders)
+    path.mkdir(mode=0o700)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,4 @@
 import itertools
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -39,18 +37,3 @@ def database(place):
     database = Database(place)
     yield database
     database.close()
-
-
-@pytest.fixture(scope="module")
-def folders():
-    """It is deleted after the module, since a test's processes write in it until its lab has closed."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as path:
-        yield (Path(path, str(number)) for number in itertools.count())
-
-
-@pytest.fixture
-def folder(folders):
-    """A folder whose path is short enough for Unix sockets."""
-    path = next(folders)
-    path.mkdir(mode=0o700)
-    return path

@@ -7,9 +7,8 @@ from typing import Final
 
 _BYTE_ORDER_MARK: Final = b"\xef\xbb\xbf"
 _BLANK_LINE: Final = re.compile(rb"\n\n")
-_ANY_BLANK_LINE: Final = re.compile(
-    rb"(?:\r\n|\n|\r(?!\n)){2}(?!(?<=\r\n\r)\Z)"
-)  # At the end, a LF may yet follow.
+# At the end, a LF may yet follow.
+_ANY_BLANK_LINE: Final = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}(?!(?<=\r\n\r)\Z)")
 _LINE_END: Final = re.compile(rb"\n")
 
 RawEvent = tuple[bytes, bytes]

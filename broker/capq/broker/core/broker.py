@@ -266,6 +266,10 @@ class Broker:
         )
         self._announce_routes()
 
+    def configure_models(self, models: Mapping[str, ModelConfig]) -> None:
+        self._targets.configure(models)
+        self._announce_routes()
+
     def set_checkpoint(self) -> int:
         """Asks all sessions to confirm that they have what was sent so far."""
         return self._notices.set_checkpoint()
@@ -282,10 +286,6 @@ class Broker:
         return [
             s.name for s in self._sessions.streaming.values() if s.is_frontend and s.protocol < need.protocol
         ]
-
-    def configure_models(self, models: Mapping[str, ModelConfig]) -> None:
-        self._targets.configure(models)
-        self._announce_routes()
 
     def require_protocol(self, need: ProtocolNeed, now: float) -> None:
         """Refuses older frontends from now on. Call it before they can hear of the settings that need it."""

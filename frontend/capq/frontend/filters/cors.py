@@ -97,9 +97,8 @@ class Cors(Holdable):
     def start(self, head: Head) -> None:
         key, fields = self._origins.key(self._request.fields[b"origin"], self._path), dict(head.headers)
         pool = self._origins.routes.pools.get(unquote(fields.get(b"x-capq-pool", b"").decode()))
-        if b"x-capq-replica" in fields and not (
-            pool and pool.provider
-        ):  # A provider knows no origins of ours.
+        # A provider knows no origins of ours.
+        if b"x-capq-replica" in fields and not (pool and pool.provider):
             if head.status < 300 and _PERMISSIONS[0] in fields:  # A refusal may be of a header or a method.
                 self._origins.learn(key, fields)
             return super().start(head)

@@ -76,9 +76,8 @@ def reader_of(
         gate = Gate(dialect, splitter, hides_usage=hides_usage, expects_done=engine.sends_done)
         if reading is Reading.NOTED or reading is Reading.SPLICED:
             gate.passed, gate.is_eager = [], reading is Reading.SPLICED
-        if (
-            engine is PROVIDER
-        ):  # No event may pass unread, since providers have been seen to send broken ones.
+        # No event may pass unread, since providers have been seen to send broken ones.
+        if engine is PROVIDER:
             gate.is_eager = gate.answer.is_strict = True
         return gate
 

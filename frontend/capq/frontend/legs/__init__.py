@@ -8,5 +8,6 @@ verdicts.py    says what an answer means for its replica and its request
 handover.py    has another replica compute the prompt first, through prefill.py
 begun.py       an answer of which the client has a part
 situation.py   gathers the facts that decide whether another leg follows
+bill.py        adds up what the tenant pays for a request's legs
 background.py  keeps the slot while work goes on after the answer
 """

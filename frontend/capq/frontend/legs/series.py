@@ -75,9 +75,7 @@ class Upstreams:
     admission: Admission
     replicas: ReplicaClients
     retry_budget: RetryBudget
-    paces: defaultdict[str, PoolPace] = field(
-        default_factory=lambda: defaultdict(PoolPace), kw_only=True
-    )  # By pool.
+    paces: defaultdict[str, PoolPace] = field(default_factory=lambda: defaultdict(PoolPace), kw_only=True)
 
 
 class SeriesListener(Protocol):

@@ -40,9 +40,8 @@ class Resumer:
         self._transcript = Transcript()
         self._fields: Json | None = None  # The request's, which are parsed only once the stream is cut.
         self._misses = 0  # Since the client last got anything.
-        self._last_plan: tuple[str, ResumePlan] | None = (
-            None  # The last that ran and missed, with its replica.
-        )
+        # The last that ran and missed, with its replica.
+        self._last_plan: tuple[str, ResumePlan] | None = None
         self._events_written = 0
         self._obstacle = ""
         if pool.never_resumes:

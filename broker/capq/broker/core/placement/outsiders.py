@@ -15,9 +15,8 @@ class Outsiders:
         self._sizes: dict[str, int] = {}
         self._weights: dict[str, float] = {}
         self._total_weight = 0.0
-        self._placed: dict[
-            str, float
-        ] = {}  # The bytes that got a place since the line formed, over the weight.
+        # The bytes that got a place since the line formed, over the weight.
+        self._placed: dict[str, float] = {}
         self._least_placed = 0.0  # Among the tenants in line.
 
     def add(self, key: Hashable, arrived_at: float, size: int, tenant: str, weight: float) -> None:

@@ -15,15 +15,13 @@ def last_moment(plan: PlacementPlan) -> float:
     """Says when a request must be sent, for its client to hear from it in time."""
     state, estimates = plan.state, plan.state.estimates
     patience_s = state.pool.settings.timeouts.queue
-    if (
-        state.line.lead(plan.tenant, plan.weight) < state.kv_size()
-    ):  # Or a tenant could take the places of others by being impatient.
+    # Without this bound, a tenant could take the places of others by being impatient.
+    if state.line.lead(plan.tenant, plan.weight) < state.kv_size():
         seen = state.seen_patience.get(plan.tenant)
         patience_s = min(_known_s(plan), seen.seconds if seen else math.inf)
     slot_s = estimates.running_s.value * min(1.0, state.waiting / max(1, len(state.pool.leases)))
-    answer_s = estimates.recompute_s(plan.size) + (
-        0.0 if plan.acquire.streaming else estimates.running_s.value
-    )
+    unheard_s = 0.0 if plan.acquire.streaming else estimates.running_s.value
+    answer_s = estimates.recompute_s(plan.size) + unheard_s
     return plan.arrived_at + USED_SHARE * patience_s - slot_s - answer_s
 
 

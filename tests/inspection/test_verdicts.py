@@ -95,6 +95,20 @@ async def test_a_replica_that_is_slow_for_its_long_prompts_is_not_sick():
     assert not fleet.findings()
 
 
+async def test_a_replica_whose_streams_wait_for_a_long_prefill_is_not_sick():
+    fleet = Decoding()
+    fleet.run(10, 2)
+    fleet.request(replica=SICK)
+    fleet.streams.popitem()  # Its first token does not come.
+    fleet.token_s[SICK] = 0.3
+
+    for _ in range(3):
+        fleet.request(replica=SICK)
+    fleet.run(14, 2, lambda: {"exclude": (SICK,)})
+
+    assert not any(each.lag.per_token for each in fleet.pool().replicas)
+
+
 @pytest.mark.parametrize("then", ["stays", "is drained", "is removed"])
 async def test_a_stream_that_stops_is_told_for_as_long_as_it_hangs(then):
     fleet = Decoding()

@@ -11,16 +11,16 @@ from capq.protocol.messages import BATCH_PRIORITY
 ANSWERS: Final = 3  # It keeps so many for each model.
 FEWEST_TOKENS: Final = 8  # A shorter answer tells more of its start than of its pace.
 FASTEST_TOKEN_S: Final = 0.001  # A faster stream was held back and sent whole, as Ollama's tool calls are.
-# Each step reads every running prompt, and prefills interrupt it. So this much prompt, about 2,000 tokens,
-# counts as one more request.
+# Each step reads every running prompt. So this much of one, about 2,000 tokens, counts as one more request.
 PROMPT_BYTES_AS_REQUEST: Final = 8_000
 
 
 class TimedAnswer:
     """The time that one answer took for each token, and the replica's mean load meanwhile."""
 
-    def __init__(self, token_s: float, load: float, at: float) -> None:
+    def __init__(self, token_s: float, own_token_s: float, load: float, at: float) -> None:
         self.token_s = token_s
+        self.own_token_s = own_token_s  # Without the time in which other prompts were being prefilled.
         self.load = load
         self.at = at
 
@@ -32,17 +32,25 @@ class Pace:
         self.answers: dict[str, deque[TimedAnswer]] = {}  # By model, the oldest first.
         self._load = 0.0  # In requests, of every class.
         self._load_s = 0.0  # Its integral up to `_at`.
+        self._prefills = 0  # The streams that have had no first token.
+        self._prefilling_s = 0.0  # How long there have been any, up to `_at`.
         self._at = 0.0
 
     def started(self, work: Work) -> None:
-        self._add_load(_weight(work), work.granted_at)
-        work.load_s = self._load_s
+        self._begin_timing(work, work.granted_at)
+        self._load += _weight(work)
+        if work.streams and work.first_token_at > work.granted_at:
+            work.is_prefilling = True
+            self._prefills += 1
 
     def first_token(self, work: Work, now: float) -> None:
-        work.load_s = self._load_s_at(now)
+        self._begin_timing(work, now)
+        self._end_prefill(work)
 
     def ended(self, work: Work, served_tokens: int, now: float) -> None:
-        self._add_load(-_weight(work), now)
+        self._advance(now)
+        self._load -= _weight(work)
+        self._end_prefill(work)
         # An engine may pause batch work for the sake of others.
         if served_tokens >= FEWEST_TOKENS and work.slots == 1 and work.acquire.priority != BATCH_PRIORITY:
             answer = self.answer(work, served_tokens, now)
@@ -54,15 +62,26 @@ class Pace:
     def answer(self, work: Work, tokens: int, now: float) -> TimedAnswer:
         """Times a request from its first token, or from its grant if it is not streamed."""
         took_s = now - (work.first_token_at if work.first_token_at <= now else work.granted_at)
-        load = (self._load_s_at(now) - work.load_s) / took_s if took_s > 0 else 1.0
-        return TimedAnswer(took_s / tokens, max(1.0, load), now)
+        self._advance(now)
+        load = (self._load_s - work.load_s) / took_s if took_s > 0 else 1.0
+        own_s = took_s - (self._prefilling_s - work.prefilling_s)
+        return TimedAnswer(took_s / tokens, own_s / tokens, max(1.0, load), now)
 
-    def _load_s_at(self, now: float) -> float:
-        return self._load_s + self._load * (now - self._at)
+    def _begin_timing(self, work: Work, now: float) -> None:
+        self._advance(now)
+        work.load_s, work.prefilling_s = self._load_s, self._prefilling_s
 
-    def _add_load(self, load: float, now: float) -> None:
-        self._load_s, self._at = self._load_s_at(now), now
-        self._load += load
+    def _end_prefill(self, work: Work) -> None:
+        if work.is_prefilling:
+            work.is_prefilling = False
+            self._prefills -= 1
+
+    def _advance(self, now: float) -> None:
+        passed_s = now - self._at
+        self._at = now
+        self._load_s += self._load * passed_s
+        if self._prefills:
+            self._prefilling_s += passed_s
 
 
 def _weight(work: Work) -> float:

@@ -1,7 +1,8 @@
 """Finds the replicas that decode far more slowly than their peers, for a reason other than their load.
 
 A token takes an engine longer the more it runs, but at worst in proportion. So a replica with twice the load
-of its peers may take twice as long, before anything counts against it. One usual answer clears it.
+of its peers may take twice as long, before anything counts against it. Prefills hold up decoding, so it is
+judged without their time, and against its peers' slowest recent answers. One usual answer clears it.
 """
 
 from __future__ import annotations
@@ -34,7 +35,10 @@ def find_slow(pool: Pool, now: float) -> dict[Replica, SlowDecoding]:
                 groups.setdefault((replica.role, model), []).append(replica)
     slow: dict[Replica, SlowDecoding] = {}
     for (role, model), group in groups.items():
-        peers = {each: _median(each.pace.answers[model]) for each in group[:: len(group) // MAX_PEERS + 1]}
+        peers = {
+            each: max(each.pace.answers[model], key=_token_s)
+            for each in group[:: len(group) // MAX_PEERS + 1]
+        }
         of_all = _median(peers.values())
         for replica in replicas:
             if replica.role != role or (len(peers) == 1 and replica in peers):
@@ -70,9 +74,13 @@ def _late_answers(
 
 def _is_late(answer: TimedAnswer, usual: TimedAnswer, factor: float) -> bool:
     allowed_s = usual.token_s * max(1.0, answer.load / usual.load)
-    return answer.token_s > max(factor * allowed_s, allowed_s + NOTICEABLY_SLOWER_S)
+    return answer.own_token_s > max(factor * allowed_s, allowed_s + NOTICEABLY_SLOWER_S)
+
+
+def _token_s(answer: TimedAnswer) -> float:
+    return answer.token_s
 
 
 def _median(answers: Iterable[TimedAnswer]) -> TimedAnswer:
-    ordered = sorted(answers, key=lambda each: each.token_s)
+    ordered = sorted(answers, key=_token_s)
     return ordered[(len(ordered) - 1) // 2]

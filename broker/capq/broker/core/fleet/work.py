@@ -26,6 +26,8 @@ class Work:
         self.byte_s = 0.0  # The longest that a byte of its prompt may take to prefill.
         self.first_token_at = math.inf
         self.load_s = 0.0  # The sum of its replica's load over time, when its tokens began to be timed.
+        self.prefilling_s = 0.0  # How long its replica had been prefilling by then.
+        self.is_prefilling = False
         self.silent_at = -math.inf  # When its frontend last said that its stream brings nothing.
         self.silent_since = math.inf  # When it began to say so without a break.
 

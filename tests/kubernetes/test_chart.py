@@ -163,3 +163,11 @@ def test_the_values_in_the_docs_render_and_load(tmp_path):
     assert shown
     for block in shown:
         assert settings_in(rendered(yaml.safe_load(block)), "capq-broker", tmp_path).pools
+
+
+@pytest.mark.parametrize(("batches", "serve"), [({}, "never"), ({"store": "s3://bucket/capq"}, None)])
+def test_batches_are_served_only_from_a_store_that_outlives_the_pods(batches, serve):
+    objects = rendered(ONE_VALUE | {"config": {"frontend": {"batches": batches}}}, release="prod")
+
+    settings = yaml.safe_load(objects["ConfigMap", "prod-capq-frontend"]["data"]["frontend.yaml"])
+    assert settings["frontend"]["batches"].get("serve") == serve

@@ -210,6 +210,7 @@ class BatchApi:
         hint = "\nGive your key in OPENAI_API_KEY, or with --api-key." * (status == 401)
         if status in (403, 404, 405) and path.startswith("batches?"):
             hint = "\nIt serves no batches. In capq, `frontend.batches.serve: always` turns them on."
+            hint += " Several frontends need a `frontend.batches.store` too."
         may_pass = status in _AWAY_STATUSES or (method == "GET" and status in (429, 500))
         return (FrontendAway if may_pass else click.ClickException)(
             f"{self.url} answered {status}: {cause}{hint}"

@@ -37,5 +37,9 @@
 {{- $own := dict "host" .Values.listenOn "broker" (printf "%s-broker:7771" (include "capq.fullname" .)) -}}
 {{- $_ := set $own "drain_delay" .Values.frontend.drainDelaySeconds -}}
 {{- $_ := set $own "drain_timeout" .Values.frontend.drainTimeoutSeconds -}}
+{{- /* Each pod would have files of its own, and lose them when it ends. */ -}}
+{{- if not (dig "frontend" "batches" "store" "" .Values.config) -}}
+  {{- $_ := set $own "batches" (dict "serve" "never") -}}
+{{- end -}}
 {{- dict "frontend" (mergeOverwrite $own (deepCopy (.Values.config.frontend | default dict))) | toYaml -}}
 {{- end -}}

@@ -5,6 +5,8 @@ import signal
 import openai
 import pytest
 
+from capq.protocol import key_shards
+from capq.session.keys import KeyTable
 from testbed.batches import Batches, line
 from testbed.engine_stacks import ask, serve
 from testbed.engines import MockVllm
@@ -101,17 +103,22 @@ async def test_a_line_that_cuts_its_replica_off_fails_alone(lab):
         )
 
 
-async def test_a_replica_that_is_down_is_waited_for_and_a_tenant_that_is_gone_is_not(lab):
+async def test_a_replica_that_is_down_is_waited_for_and_a_tenant_or_a_key_that_is_gone_is_not(lab):
     replica = await lab.replica()
     pools, tenants = {"gpus": {"replicas": [replica]}}, with_keys(team={}, gone={})
+    tenants["team"]["keys"].append(key("leaked"))
     stack = await start(lab, pools=pools, tenants=tenants, settings=ALWAYS)
     await replica.stop()
     async with Batches(stack.frontend, key("team")) as sdk, Batches(stack.frontend, key("gone")) as gone:
         batch, orphan = await sdk.submit([line(0)]), await gone.submit([line(0)])
+        async with Batches(stack.frontend, key("leaked")) as thief:
+            stolen = await thief.submit([line(0)])
         await gone.until(orphan, lambda now: now.status == "in_progress")
         lab.configure(pools=pools, tenants=with_keys(team={}))
         await reload(stack.frontend.process)
         await stack.frontend.process.until_logged(f"Batch {orphan.id} has ended")
+        stolen = await sdk.ended(stolen)
+        assert (stolen.status, stolen.errors.data[0].code) == ("cancelled", "key_revoked")
 
         await replica.start()
 
@@ -146,3 +153,47 @@ async def test_a_provider_gets_only_the_lines_that_no_replica_could_serve(lab):
         assert (len(hosted.arrivals), len(own.arrivals)) == (1, 4)
     finally:
         await hosted.close()
+
+
+def test_a_key_that_was_made_at_run_time_is_revoked_once_its_shard_lacks_it():
+    keys, digest = KeyTable(), bytes(32)
+    keys.set_shard(key_shards.pack(0, {digest: key_shards.KeyInfo("key_1", "team", 0)}))
+    assert keys.find(digest) and not keys.was_revoked("key_1", "team")
+
+    keys.set_shard(key_shards.pack(0, {}))
+
+    assert [keys.was_revoked(each, "team") for each in ("key_1", "jwt:me", "")] == [True, False, False]
+
+
+async def test_lines_wait_for_an_engine_that_starts_later_than_capq(lab):
+    early, late = await lab.replica(), await lab.replica()
+    early.script = lambda call: call.reply(404)
+    await late.stop()
+    lab.fleet.remove(late)
+    try:
+        stack = await start(lab, pools={"gpus": {"replicas": [early, late]}}, settings=ALWAYS)
+        async with Batches(stack.frontend) as sdk:
+            batch = await sdk.submit([line(0)])
+            await sdk.until(batch, lambda _: early.arrivals)
+            await early.stop()
+            await late.start()
+
+            await sdk.assert_all_served(batch, 1)
+    finally:
+        await late.close()
+
+
+async def test_answers_wait_for_a_store_that_fails_and_no_line_runs_twice(lab):
+    folder = lab.directory / "kept"
+    stack = await lab.stack(settings=ALWAYS | {"frontend.batches.store": str(folder)})
+    stack.replica.hold()
+    async with Batches(stack.frontend) as sdk:
+        batch = await sdk.submit([line(0)])
+        call = await stack.replica.next_call()
+        (obstacle := next(folder.rglob("plan")).with_name("results")).touch()
+        stack.replica.release()
+        await stack.frontend.process.until_logged("waits for its store")
+        obstacle.unlink()
+
+        await sdk.assert_all_served(batch, 1)
+    assert stack.replica.arrivals == [call]

@@ -1,16 +1,20 @@
 """What keeps the store right when workers race, die, or leave things behind."""
 
+import json
+import shutil
 from time import time
+from types import SimpleNamespace
 
 import pytest
 
 from capq.apis.errors import HttpError
 from capq.batches import claims, finalize, results, tidy
+from capq.batches.api import mark_of_store
 from capq.batches.layout import BATCH, FILE, Batch, File, Progress, new_id, pack, path_of
 from capq.batches.parts import PartWriter, read
 from capq.batches.prepare import prepare
 from capq.batches.shelf import Shelf
-from capq.batches.store import BatchStore
+from capq.batches.store import BatchStore, BatchStoreError
 from capq.config.frontend import Batches
 from testbed.batches import jsonl, line
 from testbed.prompts import CHAT
@@ -80,3 +84,53 @@ def test_a_tenant_has_only_so_many_open_batches(shelf):
 
     with pytest.raises(HttpError, match="open_batches"):
         add_batch(shelf)
+
+
+def test_a_batch_that_expires_before_its_turn_lists_its_lines(shelf):
+    end = finalize.write_files(shelf.store, add_batch(shelf), Progress(), "expired")
+
+    assert (end.total, end.failed, end.error_file is not None) == (3, 3, True)
+
+
+def test_an_end_that_fills_the_disk_gives_its_room_back(shelf, monkeypatch):
+    store, batch, put = shelf.store, add_batch(shelf), shelf.store.put
+    prepare(store, batch, 1)
+    before = store.under("contents")
+
+    def fill(key, data):
+        put(key, data)
+        raise BatchStoreError("No space left on device")
+
+    monkeypatch.setattr(store, "put", fill)
+    with pytest.raises(BatchStoreError):
+        finalize.write_files(store, batch, Progress(), "cancelled")
+
+    assert store.under("contents") == before
+
+
+def test_uploads_leave_some_of_the_disk_free(shelf, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1000, free=150))
+
+    shelf.check_room(50)
+    with pytest.raises(HttpError, match="nearly full"):
+        shelf.check_room(51)
+
+
+def test_a_file_from_after_the_run_dir_was_deleted_outlives_a_restart(tmp_path):
+    place = tmp_path / "run/batches"
+    store = BatchStore(place)
+    store.put("mark", MARK.encode())
+    shutil.rmtree(place.parent)
+    shelf = Shelf(store, MARK, "team", Batches())
+
+    shelf.check_room(0)
+    name = add_file(shelf)
+
+    assert Shelf(BatchStore(place), mark_of_store(BatchStore(place)), "team", Batches()).file(name).id == name
+    assert place.parent.stat().st_mode & 0o077 == place.stat().st_mode & 0o077 == 0
+
+
+def test_a_bad_byte_in_an_answer_leaves_the_file_readable(shelf):
+    result = results.answered(add_batch(shelf), 0, "a", 200, b'{"text": "\xe2\x82"}')
+
+    assert json.loads(result.text)["response"]["body"] == {"text": "\ufffd"}

@@ -12,8 +12,14 @@ from capq.apis.errors import NO_CREDIT, HttpError
 from capq.apis.http import BUSY, Head, Headers, Request
 from capq.batches.layout import Batch
 from capq.frontend.exchange import Exchange, Services
+from capq.session.state import SessionState
 
 MAX_ANSWER_BYTES = 64 << 20
+
+
+def knows_all_keys(session: SessionState) -> bool:
+    """A worker that is cut off may get a batch from a tenant or a key that is newer than its routes."""
+    return session.in_touch and not session.routes.lacks_tenants
 
 
 class Verdict(Enum):
@@ -54,10 +60,10 @@ class Attempt:
         return 0.0
 
     async def run(self, services: Services, batch: Batch, request_id: str, body: bytes) -> None:
-        routes = services.admission.driver.session.routes
-        if not (tenant := routes.tenants.get(batch.tenant) if batch.tenant else ANYONE):
+        session = services.admission.driver.session
+        if not (tenant := session.routes.tenants.get(batch.tenant) if batch.tenant else ANYONE):
             cause = f"the tenant {batch.tenant!r} is no longer known"
-            return self._fail(HttpError(503 if routes.lacks_tenants else 401, "unknown_tenant", cause))
+            return self._fail(HttpError(401 if knows_all_keys(session) else 503, "unknown_tenant", cause))
         headers = [(b"content-type", b"application/json"), (b"x-capq-priority", b"batch")]
         fields = dict(headers) | {b"x-request-id": request_id.encode()}
         target = services.root_path + (batch.prefix + batch.endpoint).encode("latin-1")

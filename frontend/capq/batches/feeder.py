@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from time import monotonic
 
 import msgspec
 
@@ -24,6 +25,7 @@ MAX_OPEN_LINES, MAX_OPEN_BYTES = 2048, 64 << 20  # Of all of a worker's batches.
 MAX_BREAKS = 4
 BREAKS_OF_SUSPECT = 2
 FIRST_PAUSE_S, MAX_PAUSE_S, MAX_ADVISED_PAUSE_S = 0.5, 8.0, 60.0
+ENGINE_START_S = 900.0
 
 
 @dataclass(eq=False)
@@ -53,6 +55,7 @@ class Feeder:
         self._batch = batch
         self._left, self._offsets = work.left[::-1], work.offsets
         self._keep = keep
+        self._began_at = monotonic()
         self._open: dict[_OpenLine, asyncio.Task[None]] = {}
         self._pausing: dict[asyncio.Event, None] = {}  # The longest first.
         # Lines that were beside several failures run one at a time, so that only the cause has more of them.
@@ -98,7 +101,8 @@ class Feeder:
             async with self._suspects if breaks >= BREAKS_OF_SUSPECT else nullcontext():
                 await attempt.run(self._services, batch, results.request_id(batch, line.index), body)
             breaks += attempt.verdict is Verdict.BROKEN
-            if attempt.verdict is Verdict.FINAL or breaks == MAX_BREAKS:
+            is_early = attempt.head.status == 404 and self._may_lack_models()
+            if (attempt.verdict is Verdict.FINAL and not is_early) or breaks == MAX_BREAKS:
                 break
             if attempt.verdict is Verdict.BROKEN:
                 await asyncio.sleep(FIRST_PAUSE_S * 2 ** (breaks - 1) * random.uniform(1, 1.5))
@@ -109,6 +113,13 @@ class Feeder:
         self._keep(results.answered(batch, line.index, custom_id, attempt.head.status, attempt.body))
         if self._pausing:  # What has ended may have been what its tenant's `max_concurrent` counted.
             self._wake(next(iter(self._pausing)))
+
+    def _may_lack_models(self) -> bool:
+        """After a host's restart, capq is up long before its engines have told their models."""
+        routes = self._services.admission.driver.session.routes
+        urls = (url for pool in routes.pools.values() if not pool.provider for url in pool.replicas)
+        is_recent = monotonic() - self._began_at < ENGINE_START_S
+        return is_recent and any(routes.replicas[url].is_unheard for url in urls)
 
     async def _pause(self, seconds: float) -> None:
         self._pausing[woken := asyncio.Event()] = None

@@ -8,7 +8,8 @@ from time import time
 from capq.batches import claims, results
 from capq.batches.layout import FILE, Batch, File, Plan, Progress, Result, mark_of, new_id, pack, path_of
 from capq.batches.parts import PartWriter
-from capq.batches.store import BatchStore
+from capq.batches.prepare import plan_of
+from capq.batches.store import BatchStore, BatchStoreError
 
 _UNRUN = {
     "expired": ("batch_expired", "the batch expired before this request had an answer"),
@@ -19,15 +20,22 @@ _UNRUN = {
 def write_files(store: BatchStore, batch: Batch, reached: Progress, status: str) -> Progress:
     """Writes each line into one of two files, which nobody sees yet, and gives the end that names them."""
     end = Progress(reached_at=reached.reached_at, problems=reached.problems)
-    if not end.problems and (plan := store.load(f"work/{batch.path}/plan", Plan)):
+    # A batch that has ended before its turn has no plan yet, and its lines must be listed all the same.
+    if not end.problems and isinstance(plan := plan_of(store, batch, 1), Plan):
         end.model, end.total = plan.model, len(plan.order)
         ids = [new_id(FILE, mark_of(batch.id)) for _ in range(2)]
-        output, errors = (PartWriter(store, f"contents/{path_of(batch.tenant, each)}") for each in ids)
-        for result in _all_results(store, batch, plan, status):
-            end.count(result)
-            (output if result.is_served else errors).write(result.text)
-        end.output_file = _closed(batch, ids[0], output, "output")
-        end.error_file = _closed(batch, ids[1], errors, "error")
+        folders = [f"contents/{path_of(batch.tenant, each)}" for each in ids]
+        output, errors = (PartWriter(store, each) for each in folders)
+        try:
+            for result in _all_results(store, batch, plan, status):
+                end.count(result)
+                (output if result.is_served else errors).write(result.text)
+            end.output_file = _closed(batch, ids[0], output, "output")
+            end.error_file = _closed(batch, ids[1], errors, "error")
+        except BatchStoreError:
+            for folder in folders:  # On a full disk, they would take the room that the next try needs.
+                store.clear(folder)
+            raise
     end.enter(status)
     return end
 

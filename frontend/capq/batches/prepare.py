@@ -25,8 +25,7 @@ class WorkLeft(NamedTuple):
 
 
 def prepare(store: BatchStore, batch: Batch, replicas: int) -> WorkLeft:
-    plan = store.load(f"work/{batch.path}/plan", Plan) or _make_plan(store, batch, replicas)
-    if not isinstance(plan, Plan):
+    if not isinstance(plan := plan_of(store, batch, replicas), Plan):
         return WorkLeft(Progress(problems=plan), array("Q"), array("Q"))
     progress, done = Progress(model=plan.model, total=len(plan.order)), set()
     for result in results.saved(store, batch):
@@ -34,6 +33,10 @@ def prepare(store: BatchStore, batch: Batch, replicas: int) -> WorkLeft:
         done.add(result.index)
     left = array("Q", (index for index in plan.order if index not in done))
     return WorkLeft(progress, left, array("Q", plan.offsets))
+
+
+def plan_of(store: BatchStore, batch: Batch, replicas: int) -> Plan | list[Problem]:
+    return store.load(f"work/{batch.path}/plan", Plan) or _make_plan(store, batch, replicas)
 
 
 def _make_plan(store: BatchStore, batch: Batch, replicas: int) -> Plan | list[Problem]:

@@ -40,10 +40,11 @@ def request_id(batch: Batch, index: int) -> str:
 
 def answered(batch: Batch, index: int, custom_id: str, status: int, body: bytes) -> Result:
     document: object
+    decoded = body.decode(errors="replace")  # One bad byte would make the whole file unreadable.
     try:  # A server may indent its JSON, and a result must be one line.
-        document = msgspec.Raw(msgspec.json.format(body, indent=-1))
+        document = msgspec.Raw(msgspec.json.format(decoded, indent=-1))
     except (ValueError, RecursionError):
-        document = body.decode(errors="replace")
+        document = decoded
     response = {"status_code": status, "request_id": request_id(batch, index), "body": document}
     text = _line(batch, index, custom_id, response, None)
     return Result(index, 200 <= status < 300, _tokens_in(body), text)

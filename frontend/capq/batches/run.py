@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from time import monotonic, time
@@ -17,9 +18,10 @@ from time import monotonic, time
 import anyio
 
 from capq.batches import claims, finalize
+from capq.batches.attempt import knows_all_keys
 from capq.batches.feeder import TICK_S, Feeder
 from capq.batches.helper import Helpers
-from capq.batches.layout import ENDED, Batch, Progress, Result, pack
+from capq.batches.layout import ENDED, Batch, Problem, Progress, Result, pack
 from capq.batches.prepare import prepare
 from capq.batches.store import BatchStore, BatchStoreError
 from capq.batches.threads import Threads
@@ -30,6 +32,7 @@ BEAT_S = 1.0
 SILENCE_S = 8.0  # After this, another worker takes the batch over.
 LEAVING_S = 5.0  # For the running lines of a worker that drains.
 MAX_UNSAVED_BYTES = 16 << 20
+REVOKED = Problem("key_revoked", "the batch was cancelled, since the key that made it was revoked")
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,7 @@ class Run:
         self._epoch = epoch
         self._progress = progress
         self._is_cancelled = is_cancelled
+        self._is_revoked = self._lacks_key()
         self._unsaved: list[Result] = []
         self._unsaved_bytes = 0
         self._saving = asyncio.Lock()
@@ -72,9 +76,10 @@ class Run:
                 await self._advance()
             except BatchStoreError as error:
                 failure = error
+                with suppress(BatchStoreError):
+                    await self._until_saved()
             tasks.cancel_scope.cancel()
         if failure:
-            await self._save()
             raise failure
         if self._progress.status in ENDED:
             self._tell()
@@ -86,12 +91,14 @@ class Run:
         means, batch, threads = self._means, self._batch, self._means.claim_threads
         if not (end := await threads.run(self._store.load, f"ends/{batch.path}", Progress)):
             status = self._early_end() or await self._run_lines()
-            await self._save()
+            await self._until_saved()
             if not status:
                 await self._renew()
                 return await threads.run(claims.give_up, self._store, batch.path, self._epoch)
             self._progress.enter("cancelling" if status == "cancelled" else "finalizing")
             end = await means.helpers.run(finalize.write_files, batch, self._progress, status)
+            if status == "cancelled" and self._is_revoked:
+                end.problems = [REVOKED]
             if not await self._renew():
                 return None
         if cancelled_at := await threads.run(self._store.load, f"open/{batch.path}/{claims.CANCEL}", int):
@@ -101,7 +108,13 @@ class Run:
         return None
 
     def _early_end(self) -> str:
-        return "cancelled" if self._is_cancelled else "expired" if time() >= self._batch.expires_at else ""
+        if self._is_cancelled or self._is_revoked:
+            return "cancelled"
+        return "expired" if time() >= self._batch.expires_at else ""
+
+    def _lacks_key(self) -> bool:
+        session, batch = self._means.services.admission.driver.session, self._batch
+        return knows_all_keys(session) and session.routes.keys.was_revoked(batch.key_id, batch.tenant)
 
     async def _run_lines(self) -> str:
         """Gives the status with which the batch ends, or nothing if this worker leaves it."""
@@ -142,6 +155,16 @@ class Run:
                     self._progress.count(result)
                     self._unsaved_bytes -= len(result.text)
 
+    async def _until_saved(self) -> None:
+        """Waits out a store that is full or away, since the next run would run and bill those lines again."""
+        while True:
+            try:
+                return await self._save()
+            except BatchStoreError:
+                if self._means.is_leaving():
+                    raise
+            await anyio.sleep(BEAT_S)
+
     async def _beat(self, scope: anyio.CancelScope) -> None:
         has_failed = False
         while True:
@@ -164,6 +187,7 @@ class Run:
             claims.renew, self._store, self._batch.path, self._epoch, claim
         )
         if standing:
+            self._is_revoked = self._is_revoked or self._lacks_key()
             self._renewed_at, self._is_cancelled = monotonic(), standing.is_cancelled
         return standing is not None
 

@@ -42,6 +42,9 @@ class Shelf:
 
     def check_room(self, size: int) -> None:
         """Counts uploads that are under way too, and the results of batches."""
+        self.store.keep_mark(self.mark)
+        if not self.store.has_room(size):
+            raise HttpError(507, "store_full", "the disk that holds files and batches is nearly full")
         parts, most = self.store.under(f"contents/{self._owner}"), self._limits.stored_size
         if sum(each.size for each in parts.values()) + size > most:
             cause = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 # The default of three minutes would outlast a claim, and every client's patience.
 _RETRIES: RetryConfig = {"max_retries": 3, "retry_timeout": timedelta(seconds=5)}
+MAX_RESERVE_BYTES = 2 << 30
 
 
 class BatchStoreError(Exception):
@@ -88,6 +90,22 @@ class BatchStore:
     def clear(self, folder: str) -> None:
         for name in self.under(folder):
             self.delete(f"{folder}/{name}")
+
+    def keep_mark(self, mark: str) -> None:
+        """Restores a store that was deleted while in use. With a new mark, it would disown what comes now."""
+        if self.get("mark") is None:
+            if isinstance(self.place, Path):
+                with _translated():
+                    self.place.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.create("mark", mark.encode())
+
+    def has_room(self, size: int) -> bool:
+        """Keeps a tenth of a disk free, up to a limit, for results and for whatever else is on it."""
+        if not isinstance(self.place, Path):
+            return True
+        with _translated():
+            disk = shutil.disk_usage(self.place)
+        return disk.free - size >= min(MAX_RESERVE_BYTES, disk.total // 10)
 
     def _secure(self, key: str) -> None:
         """Makes a local object private and durable, since obstore does neither."""

@@ -18,6 +18,7 @@ class KeyTable:
         self._configured: dict[bytes, KeyInfo] = {}
         self._packed: dict[int, KeyShard] = {}  # A shard is unpacked at its first use, so no stream stalls.
         self._unpacked: dict[int, dict[bytes, KeyInfo]] = {}
+        self._latest: dict[int, bytes] = {}  # Each shard as it came, which is quick to search for an id.
 
     def set_configured(self, tenants: Iterable[TenantInfo]) -> None:
         self._configured = {
@@ -28,7 +29,15 @@ class KeyTable:
 
     def set_shard(self, shard: KeyShard) -> None:
         self._packed[shard.number] = shard
+        self._latest[shard.number] = shard.packed
         self.digests[shard.number] = shard.digest
+
+    def was_revoked(self, key_id: str, tenant: str) -> bool:
+        """Says whether a key that was once found is gone. It takes too long to ask for each request."""
+        if key_id.startswith("config_"):
+            return KeyInfo(key_id, tenant, 0) not in self._configured.values()
+        wanted = key_id.encode()
+        return key_id.startswith("key_") and not any(wanted in each for each in self._latest.values())
 
     def find(self, digest: bytes) -> KeyInfo | None:
         """Looks a key up by its SHA-256, which takes no time that depends on how much of the key is right."""

@@ -151,7 +151,7 @@ async def test_the_dashboard_shows_batches_apart_from_the_queue():
         half_done(fleet, name=MARKUP, tenant=MARKUP)
         cells = [MARKUP, MARKUP, "in progress", "500/1,000", "5", re.compile(r"5\d s")]
         await expect(page.locator("#batches td")).to_have_text(cells)
-        await expect(page.locator("#batches .note")).to_contain_text("4 requests running, 6 waiting")
+        await expect(page.locator("#batches .note")).to_contain_text("3 requests running, 7 waiting")
         await expect(page.get_by_label("Queue", exact=True)).to_contain_text("OK0 waiting")
-        await expect(page.locator("#charts")).to_contain_text("100% batch")
+        await expect(page.locator("#charts")).to_contain_text("75% batch")
         await browser.close()

@@ -13,6 +13,7 @@ from capq.broker.core.fleet.members import Replicas
 from capq.broker.core.placement import fitted, plain
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache_aware import costs, evictions, holding
+from capq.broker.core.placement.estimates import STEP_WORK
 from capq.broker.core.placement.index import Index
 from capq.broker.core.placement.plan import LOOK_AGAIN_S, Hold, HoldReason, Option, Place, PlacementPlan
 from capq.broker.core.placement.rank import Rank
@@ -80,8 +81,8 @@ def _ready_at(plan: PlacementPlan, rank: Rank, now: float) -> float:
     if not _has_spare_slot(plan, rank, now):
         return math.inf
     is_calm = _is_calm(plan, rank, now)
-    if not plan.state.estimates.work_s:  # Nothing shows yet when a prefill ends, so only one runs at a time.
-        return now if is_calm or not rank.backlog or not plan.state.pool.batch_leases else math.inf
+    if not plan.state.estimates.work_s:  # Only an answer shows yet that a prefill has ended.
+        return now if is_calm or rank.backlog < STEP_WORK or not plan.state.pool.batch_leases else math.inf
     clear_at = holding.clear_at(rank, plan.state.estimates)
     return clear_at if is_calm else max(clear_at, rank.batch_pauses_until)
 

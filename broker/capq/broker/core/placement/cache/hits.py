@@ -45,6 +45,8 @@ class Hits:
         """The work of loading a byte from below the KV memory."""
         self.accuracy: float | None = None
         """The share of prompt text that was rightly predicted as a hit or a miss, if engines count hits."""
+        self.deepest_seen = 0
+        """Below this depth, a rate is only the hope that it starts as."""
         self._seen = [Ratio(1.0, weight=1) for _ in range(DEPTHS)]
         self._error = Ratio()
 
@@ -70,6 +72,8 @@ class Hits:
 
     def saw(self, depth: int, rate: float, weight: float = 1.0) -> None:
         self._seen[depth].add(rate * weight, weight)
+        if depth > self.deepest_seen:
+            self.deepest_seen = depth
         if rate == 1.0 == self.rates[depth]:
             return
         least, self.depths = 1.0, DEPTHS

@@ -20,6 +20,8 @@ def harm(plan: PlacementPlan, found: Found, rank: Rank, within_s: float, now: fl
     """
     estimates, cache = plan.state.estimates, rank.cache
     rates, size = estimates.hits.rates, rank.cache_tokens * estimates.bytes_per_token.value
+    if plan.is_batch:  # It must not be the one to find out whether there is a cache below.
+        rates = [rate * (depth <= estimates.hits.deepest_seen) for depth, rate in enumerate(rates)]
     total = used = 0.0
     for depth in range(DEPTHS):
         used += cache.used_at[depth] if depth else cache.used

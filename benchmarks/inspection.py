@@ -8,6 +8,7 @@ from time import process_time
 import anyio
 import msgspec
 
+from benchmarks.size import sized
 from capq.broker.observe.dashboard.api import plain
 from capq.broker.observe.methods import InspectionMethods
 from capq.broker.observe.observer import KEPT_SAMPLES, Observer
@@ -19,8 +20,10 @@ from capq.protocol.messages import Acquire, FirstToken, Release
 from capq.sim.core_driver import CoreDriver
 from capq.v1 import broker_pb2 as pb
 
-REPLICAS, CAPACITY, FRONTENDS, TENANTS, WAITERS, ENDED = 1000, 32, 100, 20, 10_000, 10_000
-REPEATS = 9
+REPLICAS, CAPACITY, FRONTENDS, TENANTS, WAITERS, ENDED = sized(
+    (1000, 32, 100, 20, 10_000, 10_000), (8, 32, 2, 2, 9, 9)
+)
+REPEATS = sized(9, 1)
 
 
 def busy_broker():

@@ -24,6 +24,7 @@ import psutil
 
 from benchmarks.cost.rig import instant_replicas
 from benchmarks.resilience.rig import audited_lab
+from benchmarks.size import IS_SMALL, sized
 from capq.config.document import MAX_FILE_BYTES
 from capq.config.sections import GIB, KIB, MIB
 from testbed.prompts import CHAT
@@ -33,7 +34,7 @@ GOAL_MS = 250
 MEMORY = 2 * GIB
 EVENT_GAP_S = 0.005
 PATIENCE_S = 120
-SETTLE_S = 2.5  # The broker samples its fleet every two seconds.
+SETTLE_S = sized(2.5, 0)  # The broker samples its fleet every two seconds.
 MOST = 10_000  # Of pools, replicas, tenants and waiters.
 HELD = f"/held{CHAT}"
 FILLED = "/beside/v1/embeddings"
@@ -365,5 +366,5 @@ async def main(names):
 if __name__ == "__main__":
     if not set(sys.argv[1:]) <= CASES.keys():
         sys.exit(f"The cases are: {', '.join(CASES)}")
-    if not anyio.run(main, sys.argv[1:] or CASES):
+    if not anyio.run(main, sys.argv[1:] or CASES) and not IS_SMALL:
         sys.exit(f"A stream stalled for more than {GOAL_MS} ms.")

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.size import sized
 from scripts import cache
 from testbed.outside.programs import require
 
@@ -23,7 +24,7 @@ NAMES = ("capq", "capq-split", "capq-least-loaded", "capq-round-robin", *LLM_ROU
 PEERS = Path(os.environ.get("CAPQ_PEERS", cache.FOLDER / "peers"))
 CAPQ = [sys.executable, "-m", "capq.cli"]
 START_S = 60
-SETTLE_S = 5  # for the first probes, and a new broker's recovery window
+SETTLE_S = sized(5, 0.3)  # for the first probes, and a new broker's recovery window
 
 
 _given_ports = set()

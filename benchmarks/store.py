@@ -18,6 +18,7 @@ import grpc
 import sqlalchemy as sql
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from benchmarks.size import sized
 from capq.broker.store import roster, tables, usage
 from capq.broker.store.database import Database
 from capq.config.tenants import TenantConfig
@@ -33,7 +34,7 @@ from testbed.lab import Lab
 from testbed.outside.postgres import Postgres
 from testbed.waiting import eventually
 
-REPEATS = 3
+REPEATS = sized(3, 1)
 COPY_OF_FIRST = sql.text(
     "INSERT INTO capq_usage SELECT :period, :start, tenant, key, model, pool, requests, prompt_tokens,"
     " cached_tokens, output_tokens, estimated_requests, spend FROM one_period ORDER BY tenant, key, model"
@@ -184,7 +185,7 @@ async def measure_keys(broker, channel):
 async def run(folder, place, tenants, models, keys):
     lab, at = Lab(folder), int(time())
     try:
-        for name in ("Start, making the store", "Start, empty"):
+        for name in ("Start, making the store", "Start, empty")[: sized(2, 1)]:
             async with started(lab, name, place):
                 pass
         with contextlib.closing(Database(place)) as database:

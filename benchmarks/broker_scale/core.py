@@ -1,26 +1,29 @@
 """The core in virtual time. Each message comes alone, which costs the most, and only the core is timed."""
 
 import gc
+import math
 import time
 import tracemalloc
 from dataclasses import replace
 
+from benchmarks.size import sized
 from capq.protocol.messages import HASH_BYTES
 from testbed.large_fleet import SMALL, Run
 from testbed.traffic import CAPACITY, Size
 
-LARGE = Size(1000, 100, 10_000)
+LARGE = sized(Size(1000, 100, 10_000), Size(4, 2, 10))
 CASES = {
     "default": (SMALL, LARGE),
     "tenants and zones": (replace(SMALL, tenants=10, zones=3), replace(LARGE, tenants=1000, zones=3)),
 }
-HALF_FULL = Size(60, 6, -30 * CAPACITY, zones=3)
-TIMED_GRANTS = 4000
+HALF_FULL = sized(Size(60, 6, -30 * CAPACITY, zones=3), Size(4, 2, -2 * CAPACITY, zones=3))
+FIRST_GRANTS = sized(1000, 100)
+TIMED_GRANTS = sized(4000, 20)
 
 
 def timed(size):
     """Returns the run, its CPU for each grant, and a description. The first queue is served untimed."""
-    run = Run(size).serve(max(1000, size.waiters + size.replicas * CAPACITY // 2))
+    run = Run(size).serve(max(FIRST_GRANTS, size.waiters + size.replicas * CAPACITY // 2))
     traffic = run.traffic
     run.cpu_s = run.local_grants = traffic.grants = traffic.prompt_bytes = traffic.cached_bytes = 0
     run.serve(TIMED_GRANTS)
@@ -36,7 +39,7 @@ def full_collection_s(run):
     placement, replicas = run.core._placement, list(run.core._fleet.replicas.values())
     tree, before = placement.index.tree, -1
     while tree.memory > before * 1.001:
-        before = tree.memory
+        before = sized(tree.memory, math.inf)
         for replica in replicas * 5:
             placement.recall(run.traffic.acquire(run.traffic.new_chat()), replica, 0, run.now)
     run.traffic = None  # its objects are not the broker's
@@ -49,7 +52,7 @@ def full_collection_s(run):
 def bytes_per_block():
     """Measures what emptying every cache frees for each block: as allocated, and as the index counts."""
     tracemalloc.start()
-    run = Run(SMALL).serve(1000)
+    run = Run(SMALL).serve(FIRST_GRANTS)
     index = run.core._placement.index
     blocks, traced, counted = _blocks(index.tree._tops), tracemalloc.get_traced_memory()[0], index.tree.memory
     for replica in list(index.ranks):
@@ -77,4 +80,4 @@ def main():
         print(f"  {name:21} large over small {cpus_s[1] / cpus_s[0]:.2f}", flush=True)
     print(f"A full garbage collection, with a full index: {full_collection_s(run) * 1e3:.0f} ms", flush=True)
     print("Bytes for each cached block: {:.0f} allocated, {:.0f} counted".format(*bytes_per_block()))
-    print(f"60 replicas in 3 zones, half full: {timed(HALF_FULL)[2].strip()}", flush=True)
+    print(f"{HALF_FULL.replicas} replicas in 3 zones, half full: {timed(HALF_FULL)[2].strip()}", flush=True)

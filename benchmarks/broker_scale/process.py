@@ -19,6 +19,7 @@ import uvloop
 from benchmarks.broker_scale.core import LARGE
 from benchmarks.broker_scale.engines import serve_engines
 from benchmarks.resilience.rig import DEFAULT_TIMERS, TIMERS, audited_lab
+from benchmarks.size import sized
 from capq.net.channels import CLIENT_OPTIONS, SERVICE
 from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol import codec
@@ -28,9 +29,10 @@ from testbed.traffic import CAPACITY, POOL, Traffic
 
 SLOWDOWN = 6  # of the engines, for a load that the broker can carry
 OVERLOAD_SLOWDOWN = 0.1
-REPLACED = 100  # replicas, by the reload
+REPLACED = sized(100, 1)  # replicas, by the reload
 SETTINGS = DEFAULT_TIMERS | {"broker.index_memory": "16MiB"}  # so that it evicts from the start
-IDLE_S = 20  # Each replica has its facts read twice in this time.
+PACE = sized(1, 0.01)  # of the phases that last a fixed time
+IDLE_S = 20 * PACE  # Each replica has its facts read twice in this time.
 WATCH_BEAT_S, PATIENCE_S = 0.01, 60
 
 
@@ -186,31 +188,31 @@ class Trial:
             await self.connect_all()
             await until(lambda: traffic.grants >= LARGE.replicas * CAPACITY)
         async with self.phase("steady traffic, probes and eviction"):
-            await asyncio.sleep(10)
+            await asyncio.sleep(10 * PACE)
         async with self.phase("status, listings and metrics"):
             await self.inspect()
         async with self.phase(f"a reload replaces {REPLACED} replicas"):
             self.configure(self.urls[REPLACED:])
             self.broker.process.signal(signal.SIGHUP)
             await until(lambda: f"{self.urls[-1]} is up" in self.broker.process.log)
-            await asyncio.sleep(1)
+            await asyncio.sleep(PACE)
         answering.cancel()
         async with self.phase("all frontends reconnect"):
             start = time.monotonic()
             await self.disconnect_all()
             await self.connect_all()
             back_s = time.monotonic() - start
-            await asyncio.sleep(2)  # while shares are dealt
+            await asyncio.sleep(2 * PACE)  # while shares are dealt
         answering = asyncio.create_task(self.answer())
         traffic.slowdown = OVERLOAD_SLOWDOWN
         async with self.phase("the engines speed up"):
-            await asyncio.sleep(20)
+            await asyncio.sleep(20 * PACE)
         async with self.phase("more work than it can grant"):
-            await asyncio.sleep(10)
+            await asyncio.sleep(10 * PACE)
         answering.cancel()
         async with self.phase("all frontends die"):
             await self.disconnect_all()
-            await asyncio.sleep(TIMERS.timeout + TIMERS.margin + 1)
+            await asyncio.sleep((TIMERS.timeout + TIMERS.margin + 1) * PACE)
         self.pipe.close()
         print(f"  Live sessions that the broker expired: {sum(each.expiries for each in self.frontends)}")
         print(f"  The last frontend that reconnected had its answer after {back_s:.1f} s")

@@ -14,12 +14,15 @@ from statistics import median
 from benchmarks.cost.replica import EVENTS
 from benchmarks.cost.rig import KEY, instant_replicas, rigs
 from benchmarks.routers import LLM_ROUTERS
+from benchmarks.size import IS_SMALL, sized
 from testbed.certificates import Authority
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "lorem ipsum " * 80}]}
 BODY, STREAMED_BODY = json.dumps(CHAT), json.dumps(CHAT | {"stream": True}, separators=(",", ":"))
 HTTP1, HTTP2, HTTP2_STREAMS = ["--h1", "-c64"], ["-c4", "-m16"], ["-c6", "-m50"]
-ROUNDS, SECONDS, STREAM_SECONDS = 7, 1, 5
+ROUNDS, SECONDS, STREAM_SECONDS = sized(7, 1), 1, 5
+ROUTERS = sized(("capq", "capq-split", *LLM_ROUTERS, "haproxy"), ("capq",))
+PEERS = sized(LLM_ROUTERS, ROUTERS)
 TENANT = [
     f"--set=tenants.a.{each}"
     for each in (f"keys={KEY}", "requests_per_minute=100000000", "tokens_per_minute=100000000000")
@@ -42,11 +45,11 @@ def compare_http2():
         "request": lambda router: router.h2load(HTTP2, BODY, SECONDS),
         "event": lambda router: router.h2load(HTTP2_STREAMS, STREAMED_BODY, STREAM_SECONDS) / EVENTS,
     }
-    with rigs({name: (name, ()) for name in ("capq", "capq-split", *LLM_ROUTERS, "haproxy")}) as routers:
+    with rigs({name: (name, ()) for name in ROUTERS}) as routers:
         for what, load in loads.items():
             figures = in_turns(routers, load)
             for name, row in figures.items():
-                over_best = max(ratio(row, figures[peer]) for peer in LLM_ROUTERS)
+                over_best = max(ratio(row, figures[peer]) for peer in PEERS)
                 print(f"HTTP/2 {what:8}{name:12}{median(row):6.0f} µs  {over_best:.2f}", flush=True)
 
 
@@ -61,6 +64,8 @@ def compare_options(collector, folder):
         "traces of 1 in 100": (["--traces"], "http", "0.01"),
         "traces of all": (["--traces"], "http", "1"),
     }
+    if IS_SMALL:
+        options = {"all": ([flag for flags, *_ in options.values() for flag in flags], "https", "1")}
     for option, (flags, scheme, os.environ["OTEL_TRACES_SAMPLER_ARG"]) in options.items():
         with rigs({"with": ("capq", flags), "without": ("capq", ())}) as routers:
             routers["with"].url = routers["with"].url.replace("http", scheme)

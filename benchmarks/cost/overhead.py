@@ -3,7 +3,7 @@
     python -m benchmarks.cost.overhead capq capq-split sglang smg vllm haproxy --plot cost.svg
 
 It leads with the streamed tokens a second that one core can relay.
-CPU and memory are summed over a router's processes.
+CPU and memory are summed over a router's processes. If no LLM router is named, ratios are to the best of all.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from benchmarks.cost.replica import EVENTS
 from benchmarks.cost.rig import chats, rigs
 from benchmarks.plot import bars
 from benchmarks.routers import LLM_ROUTERS, NAMES
+from benchmarks.size import sized
 
 EVENT = "CPU, streamed event"
 
@@ -38,7 +39,8 @@ def one_round(routers):
 
 
 def ratio(figures, name, key):
-    return figures[name][key] / min(figures[peer][key] for peer in figures if peer in LLM_ROUTERS)
+    peers = figures.keys() & LLM_ROUTERS or figures
+    return figures[name][key] / min(figures[peer][key] for peer in peers)
 
 
 def main():
@@ -47,11 +49,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--plot", type=Path, help="write an SVG file")
     args = parser.parse_args()
-    if LLM_ROUTERS.keys().isdisjoint(args.routers):
-        parser.error(f"name one of the peers too: {', '.join(LLM_ROUTERS)}")
     print("Times are in µs, and memory is in MiB.")
     with rigs({name: (name, ()) for name in args.routers}) as routers:
-        for router in routers.values():
+        for router in sized(routers.values(), ()):
             router.wrk(chats(80, 1), 64, 1)
         rounds = [one_round(routers) for _ in range(args.rounds)]
     keys = sorted(rounds[0][args.routers[0]], key=lambda key: key != EVENT)

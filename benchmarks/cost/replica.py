@@ -6,7 +6,9 @@ import sys
 import httptools
 import uvloop
 
-EVENTS, EVENT_GAP_S, SLOW_GAP_S = 100, 0.02, 2
+from benchmarks.size import sized
+
+EVENTS, EVENT_GAP_S, SLOW_GAP_S = sized(100, 10), 0.02, 2
 CHOICE = b'{"id":"c","object":"chat.completion%b","created":0,"model":"m","choices":[{"index":0,%b}]%b}'
 USAGE = b',"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}'
 MESSAGE = b'"message":{"role":"assistant","content":"ok"},"logprobs":null,"finish_reason":"stop"'
@@ -17,6 +19,7 @@ MODELS = (
     b'{"object":"list","data":[{"id":"m","object":"model","owned_by":"vllm"}],'
     b'"model_path":"m","served_model_name":"m","is_generation":true}'
 )
+NO_ROUTE = b'HTTP/1.1 404 Not Found\r\ncontent-length: 22\r\n\r\n{"detail":"Not Found"}'
 
 
 def usage(body, output_tokens):
@@ -38,12 +41,17 @@ class InstantReplica(asyncio.Protocol):
         except httptools.HttpParserError:  # a router that tries HTTP/2 first
             self.transport.close()
 
+    def on_url(self, url):
+        self.url = url
+
     def on_body(self, data):
         self.body.append(data)
 
     def on_message_complete(self):
         body, self.body = b"".join(self.body), []
-        if b'"stream":true' in body:
+        if self.url.endswith(b"/v1/messages"):  # so that capq translates
+            self.transport.write(NO_ROUTE)
+        elif b'"stream":true' in body:
             self.begin(b"text/event-stream", b"transfer-encoding: chunked")
             self.gap_s = SLOW_GAP_S if b'"slow":true' in body else EVENT_GAP_S
             self.usage = usage(body, EVENTS)

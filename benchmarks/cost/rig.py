@@ -9,6 +9,7 @@ import tempfile
 import psutil
 
 from benchmarks.routers import free_port, router, started
+from benchmarks.size import sized
 from testbed.outside.programs import require
 
 # What OpenAI's SDK sends. A gateway in front adds an id that never repeats.
@@ -64,7 +65,7 @@ class Rig:
 
     def wrk(self, script, clients, seconds):
         """Returns the microseconds of CPU for each request, and the median latency."""
-        flags = ["-t1", f"-c{clients}", f"-d{seconds}s", "--timeout", "30s", "--latency"]
+        flags = ["-t1", f"-c{sized(clients, 1)}", f"-d{sized(seconds, 1)}s", "--timeout", "30s", "--latency"]
         report, cpu_us = self._load("wrk", [*flags, self.url, "-s"], script)
         if "Non-2xx" in report or "Socket errors" in report:
             sys.exit(f"Requests failed:\n{report}")
@@ -74,7 +75,7 @@ class Rig:
 
     def h2load(self, flags, body, seconds):
         """Returns the microseconds of CPU for each request; None if the router does not serve them."""
-        flags = [*flags, f"-D{seconds}"]
+        flags = [*flags, sized(f"-D{seconds}", "-n64")]
         report, cpu_us = self._load("h2load", [*flags, f"{self.url}/v1/chat/completions", "-d"], body)
         served, *others = map(int, re.findall(r"(\d+) [2-5]xx", report))
         return cpu_us / served if served and not any(others) else None

@@ -19,12 +19,13 @@ from itertools import pairwise
 import uvloop
 
 from benchmarks.cost.rig import chats, instant_replicas, rig
+from benchmarks.size import IS_SMALL, sized
 from testbed.client import Client
 from testbed.outside.programs import require
 
-STREAMS, AT_ONCE, SPARE_DESCRIPTORS = 10_000, 250, 200
+STREAMS, AT_ONCE, SPARE_DESCRIPTORS = sized(10_000, 10), sized(250, 10), 200
 CLIENTS_PART = 0.4  # capq refuses clients before they take half of its descriptors.
-LARGE_BYTES = 20 << 20
+LARGE_BYTES = sized(20 << 20, 20 << 10)
 
 
 def chat(content, **fields):
@@ -44,7 +45,7 @@ async def bytes_per_stream(router, descriptors):
             answers.append(await client.send(json.dumps(body, separators=(",", ":")).encode(), over=over))
         for answer in answers[-AT_ONCE:]:
             await answer.until_body_has(b"data:")
-    await asyncio.sleep(30)  # for the buffers that follow each answer to fill
+    await asyncio.sleep(sized(30, 0))  # for the buffers that follow each answer to fill
     grown = router.memory() - before
     assert all(answer.status == 200 and not (answer.finished or answer.cut) for answer in answers)
     await http1.close()
@@ -82,7 +83,8 @@ async def longest_gap_s(router, large_body):
 
 def measure(name, replicas, descriptors):
     with rig(name, replicas, capacity=STREAMS) as router:
-        router.wrk(chats(340, 25), 8, 1)
+        if not IS_SMALL:
+            router.wrk(chats(340, 25), 8, 1)
         short_us, long_us = (router.wrk(chats(340, messages), 8, 4)[0] for messages in (25, 250))
         print(f"{name}: 100 KB cost {short_us:.0f} µs, 1 MB {long_us:.0f} µs: {long_us / short_us:.1f} times")
         image = base64.b64encode(os.urandom(LARGE_BYTES * 3 // 4)).decode()
@@ -108,7 +110,7 @@ def measure(name, replicas, descriptors):
 
 
 def main():
-    descriptors = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 3 * STREAMS)
+    descriptors = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 30_000)
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
     with instant_replicas() as replicas:
         for name in sys.argv[1:] or ["capq"]:

@@ -14,15 +14,16 @@ import time
 import grpc
 
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
+from benchmarks.size import sized
 from capq.net.channels import CLIENT_OPTIONS, HEALTH_CHECK
 from testbed.lab import Stack
 from testbed.load import Load, until_in_touch
 from testbed.sockets import LOOPBACK
 
-ROUND_TRIPS_MS = (0, 1, 20)
+ROUND_TRIPS_MS = sized((0, 1, 20), (1,))
 REPLICAS, CAPACITY = 4, 4
-LONE_REQUESTS = 200
-MEASURED_S = {0.1: 6, 1.0: 12}  # by the mean length of a request
+LONE_REQUESTS = sized(200, 5)
+MEASURED_S = sized({0.1: 6, 1.0: 12}, {0.1: 0.2})  # by the mean length of a request
 
 
 def delay(source, sink, delay_s):

@@ -4,6 +4,7 @@ Needs root. Fails if a request fails, the promise is broken, two brokers grant a
 not back in time.
 """
 
+import argparse
 import asyncio
 import contextlib
 import itertools
@@ -212,6 +213,7 @@ async def main(network):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the namespaces go
     with Network() as network, network.hub.entered():
         asyncio.run(main(network))

@@ -6,10 +6,11 @@ import signal
 import time
 
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
+from benchmarks.size import IS_SMALL, sized
 from testbed.client import statuses
 from testbed.load import Load, until_in_touch
 
-OUTAGE_S = 5
+OUTAGE_S = sized(5, 0.1)
 TAKES_S = 0.1
 USERS = 8  # at each frontend
 
@@ -71,11 +72,12 @@ async def lose_frontend(how, rounds):
 
 
 async def main(rounds):
-    await lose_broker(kill_and_restart, rounds, frontends=2, replicas=2, capacity=4)
-    await lose_broker(kill_and_restart, rounds, frontends=4, replicas=1, capacity=2)
+    if not IS_SMALL:
+        await lose_broker(kill_and_restart, rounds, frontends=2, replicas=2, capacity=4)
+        await lose_broker(kill_and_restart, rounds, frontends=4, replicas=1, capacity=2)
     await lose_broker(stop_and_continue, rounds, frontends=2, replicas=2, capacity=4)
-    await lose_frontend(signal.SIGKILL, rounds)
-    await lose_frontend(signal.SIGSTOP, rounds)
+    for how in sized((signal.SIGKILL, signal.SIGSTOP), (signal.SIGKILL,)):
+        await lose_frontend(how, rounds)
 
 
 if __name__ == "__main__":

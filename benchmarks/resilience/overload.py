@@ -8,13 +8,14 @@ import time
 from random import Random
 
 from benchmarks.resilience.rig import audited_lab
+from benchmarks.size import sized
 from testbed.client import Client
 from testbed.load import taking
 
 REPLICAS, CAPACITY, TAKES_S = 2, 4, 0.4
 MAX_PER_S = REPLICAS * CAPACITY / TAKES_S
-LOADS = (1, 2, 10)
-WARM_UP_S = 4
+LOADS = sized((1, 2, 10), (2,))
+WARM_UP_S = sized(4, 0)
 
 CASES = {
     "clients wait; default queue": (math.inf, {}),
@@ -52,7 +53,7 @@ async def goodput(stack, per_s, patience_s, seconds):
 
 async def main(seconds):
     print(f"{REPLICAS} x {CAPACITY} slots and {TAKES_S} s a request can serve {MAX_PER_S:g} a second")
-    for case, (patience_s, settings) in CASES.items():
+    for case, (patience_s, settings) in list(CASES.items())[sized(0, -1) :]:
         async with audited_lab() as lab:
             stack = await lab.stack(REPLICAS, capacity=CAPACITY, settings=settings)
             stack.fleet.follow(taking(TAKES_S))

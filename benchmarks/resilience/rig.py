@@ -9,10 +9,11 @@ from pathlib import Path
 # Processes are started while gRPC's threads run, and only ever exec after the fork.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+from benchmarks.size import sized
 from capq.config.broker import SessionTimers
 from testbed.lab import Lab
 
-TIMERS = SessionTimers()
+TIMERS = sized(SessionTimers(), SessionTimers(beat=0.25, timeout=1, margin=0.25))
 DEFAULT_TIMERS = {f"broker.session.{name}": seconds for name, seconds in TIMERS}
 
 

@@ -16,12 +16,13 @@ from random import Random
 import psutil
 
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
+from benchmarks.size import IS_SMALL, sized
 from testbed.canned import TEXT
 from testbed.client import Client
 from testbed.prompts import chat, prose
 from testbed.replica import MODEL
 
-USERS = 16
+USERS = sized(16, 2)
 MAX_CAPACITY = 6
 RECOVERY_S = 6  # A new broker is exact again after its recovery window.
 MAX_GROWTH = 0.05  # of memory, over the last quarter of the run
@@ -48,9 +49,9 @@ class Soak:
         self._started_at = time.monotonic()
         await asyncio.gather(
             *(self._use(protocol) for protocol in ("h1", "h2") * (USERS // 2)),
-            self._every(1 / 40, self._restart_replica),
-            self._every(1 / 50, self._reload),
-            self._every(1 / 12, self._restart_broker, until=0.5),
+            self._every(sized(1 / 40, 1 / 2), self._restart_replica),
+            self._every(sized(1 / 50, 1 / 4), self._reload),
+            self._every(sized(1 / 12, 1 / 3), self._restart_broker, until=0.5),
             self._every(1 / 20, self._sample, until=1.01),
         )
         for frontend in self._stack.frontends:
@@ -156,7 +157,7 @@ async def main(minutes):
     print(f"Within {RECOVERY_S} s of a broker's restart it had at most {recovering}.")
     if steady > MAX_CAPACITY:
         return "The cap was broken."
-    return f"Still growing: {', '.join(soak.leaks())}" if soak.leaks() else None
+    return f"Still growing: {', '.join(soak.leaks())}" if soak.leaks() and not IS_SMALL else None
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ The engines are a model, whose caches together hold a quarter of the prefixes. I
 import random
 import struct
 
+from benchmarks.size import sized
 from capq.batches.order import order
 from capq.protocol.messages import BATCH_PRIORITY
 from capq.sim.broker_router import BrokerRouter
@@ -41,7 +42,7 @@ def seconds_for(lines, replicas):
 
 def main():
     for replicas, output_tokens in ((1, 100), (2, 20), (2, 100), (4, 100)):
-        lines = shuffled_lines(1000, output_tokens)
+        lines = shuffled_lines(sized(1000, 10), output_tokens)
         as_given, ordered = (
             seconds_for(lines, replicas),
             seconds_for(in_capqs_order(lines, replicas), replicas),

@@ -13,19 +13,20 @@ from statistics import geometric_mean
 from unittest.mock import patch
 
 from benchmarks.routing.cases import fitting_cases
+from benchmarks.size import sized, sized_workload
 from capq.broker.core.placement import fitted
 from capq.config.form import is_compiled
 from capq.sim.contest import contest
 from capq.sim.trace import read_trace
 
 CONSTANTS = [name for name in vars(fitted) if name.isupper()]
-FACTORS = (0.5, 2.0)
+FACTORS = sized((0.5, 2.0), (2.0,))
 
 
 def figure(traces, name, factor):
     cases = fitting_cases(read_trace(traces[0])[0], read_trace(traces[1])[1])
     with patch.object(fitted, name, getattr(fitted, name) * factor):
-        scores = [contest("capq", workload, fleet) for _, workload, fleet in cases]
+        scores = [contest("capq", sized_workload(workload), fleet) for _, workload, fleet in cases]
     return geometric_mean(
         each
         for score in scores

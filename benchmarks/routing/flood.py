@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.plot import curves
 from benchmarks.routing.workloads import HOST_TOKENS
+from benchmarks.size import sized
 from capq.config.pools import Timeouts
 from capq.sim.broker_router import BrokerRouter
 from capq.sim.contest import ROUTERS
@@ -16,10 +17,10 @@ from capq.sim.hardware import Hardware
 from capq.sim.replay import Replay
 from capq.sim.trace import closed_loop, read_trace
 
-AGENTS = (16, 32, 48, 64, 96, 128, 192, 256)
+AGENTS = sized((16, 32, 48, 64, 96, 128, 192, 256), (1, 2))
 FLEETS = {"No cache in host memory": 0, "A host cache of four times the KV memory": HOST_TOKENS}
-FROM_S, UNTIL_S = 900, 3000
-ENOUGH_TURNS = 500
+FROM_S, UNTIL_S = sized((900, 3000), (0, 60))
+ENOUGH_TURNS = sized(500, 3)
 # The simulator's queue has no timer. The second has the waits in line that the default timer allows.
 WITH_TIMER = "capq, 300 s timer"
 NAMES = ("capq", WITH_TIMER, "sglang", "llm-d", "lmetric", "dynamo")

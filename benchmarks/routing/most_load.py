@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.routing.workloads import HOST_TOKENS
+from benchmarks.size import sized_workload
 from capq.sim.contest import ROUTERS, contest
 from capq.sim.hardware import Hardware, Reports
 from capq.sim.trace import closed_loop, open_loop, read_trace
@@ -18,7 +19,7 @@ def most_load(router, workload_at, fleet, loads):
     served, too_much = -1, len(loads)
     while too_much - served > 1:
         middle = (served + too_much) // 2
-        if contest(router, workload_at(loads[middle]), fleet).on_target >= ON_TARGET:
+        if contest(router, sized_workload(workload_at(loads[middle])), fleet).on_target >= ON_TARGET:
             served = middle
         else:
             too_much = middle

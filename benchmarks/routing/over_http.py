@@ -16,6 +16,7 @@ import uvloop
 from benchmarks.routers import NAMES, free_port, router, started
 from benchmarks.routing.users import replay
 from benchmarks.routing.workloads import AGENTS, CHATS, host_tokens, named
+from benchmarks.size import sized_workload
 from capq.sim.hardware import Hardware
 from capq.sim.score import LatencyTarget, score
 from capq.sim.trace import read_trace
@@ -52,7 +53,7 @@ def main():
     args = parser.parse_args()
     workload, speed = named(args.workload, *read_trace(args.trace))
     for name in args.routers:
-        figures = contest(name, workload, speed, args).figures()
+        figures = contest(name, sized_workload(workload), speed, args).figures()
         print(f"{name:18}", *(f"{key}={value}" for key, value in figures.items()), flush=True)
 
 

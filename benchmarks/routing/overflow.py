@@ -14,6 +14,7 @@ from typing import NamedTuple
 from benchmarks.routing.cases import STOCK, scaled
 from benchmarks.routing.most_load import most_load
 from benchmarks.routing.workloads import HOST_TOKENS
+from benchmarks.size import sized_workload
 from capq.sim.broker_router import BrokerRouter
 from capq.sim.replay import Replay
 from capq.sim.score import LatencyTarget
@@ -137,7 +138,7 @@ def main():
     for name in args.only or all_cases:
         fleet, workload_at, loads = all_cases[name]
         served = most_load("capq", workload_at, fleet, loads)
-        workload = workload_at(OVERLOAD * served)
+        workload = sized_workload(workload_at(OVERLOAD * served))
         alone = measure(0, BrokerRouter(fleet), workload, fleet).on_target
         print(f"{name}: serves a load of {served:g}; at {OVERLOAD} times that, {alone:.0%} are on target")
         ours, theirs = by_max_wait(workload, fleet), by_count(workload, fleet)

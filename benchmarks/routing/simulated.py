@@ -9,6 +9,7 @@ from statistics import geometric_mean
 
 from benchmarks.routing.cases import cases
 from benchmarks.routing.perfect import contest_with_perfect_knowledge
+from benchmarks.size import sized_workload
 from capq.config.form import is_compiled
 from capq.sim.contest import FLOOR, contest
 from capq.sim.routers import BASELINES
@@ -36,6 +37,7 @@ def main():
     for name, workload, fleet in cases(read_trace(args.chat_trace)[0], read_trace(args.agents_trace)[1]):
         if args.only and name not in args.only:
             continue
+        workload = sized_workload(workload)
         ours, floor = contest("capq", workload, fleet), contest(FLOOR, workload, fleet)
         if args.perfect:
             others = [contest_with_perfect_knowledge(workload, fleet)]

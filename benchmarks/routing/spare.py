@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.routing.workloads import named
+from benchmarks.size import sized, sized_workload
 from capq.protocol.messages import PRIORITIES
 from capq.sim.broker_router import BrokerRouter
 from capq.sim.hardware import Hardware
@@ -23,8 +24,8 @@ from capq.sim.trace import closed_loop, read_trace
 from capq.sim.workload import BLOCK_TOKENS, Turn, chain
 
 FLEET = [Hardware()] * 8
-OPEN_LINES = 1100  # More than the fleet has slots.
-IDLE_RUN_S = 40.0
+OPEN_LINES = sized(1100, 4)  # More than the fleet has slots.
+IDLE_RUN_S = sized(40.0, 10.0)
 
 
 def endless_batch(priority, prompt_tokens):
@@ -89,8 +90,8 @@ def main():
     options = parser.parse_args()
     requests, sessions = read_trace(options.chats)[0], read_trace(options.agents)[1]
     workloads = {
-        "chat-light": named("chat-light", requests, sessions)[0],
-        "24 agents": closed_loop(sessions, 24, 30),
+        "chat-light": sized_workload(named("chat-light", requests, sessions)[0]),
+        "24 agents": sized_workload(closed_loop(sessions, 24, 30)),
     }
     each = partial(measure, workloads, options.prompt_tokens, options.priority or ["batch", "low"])
     with ProcessPoolExecutor() as pool:

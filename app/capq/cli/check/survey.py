@@ -33,7 +33,8 @@ Socket = tuple[str, int, str]  # an IP address, a port and a base path
 OnLoading = Callable[[list[ReplicaView], float], None]
 
 
-@dataclass
+# asyncio takes the repr of a run's result. That has each replica's pool, and took 40 s for 1,000 replicas.
+@dataclass(repr=False)
 class Survey:
     fleet: FleetView = field(init=False)
     discovery_failures: dict[str, str] = field(default_factory=dict)  # By pool.

@@ -10,6 +10,7 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from capq.cli.long_table import INDENT, LongTable
 from capq.v1 import broker_pb2 as pb
 
 PIPED_WIDTH = 200
@@ -105,7 +106,7 @@ def _because(what: str, why: str) -> str:
 
 def table(*columns: str, numbers_from: int | None) -> Table:
     """Makes a borderless table whose columns from index `numbers_from` on are right-aligned."""
-    rows = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    rows = LongTable(box=None, header_style="dim", padding=(0, 0, 0, INDENT))
     for index, column in enumerate(columns):
         is_number = numbers_from is not None and index >= numbers_from
         rows.add_column(column, justify="right" if is_number else "left", overflow="fold")

@@ -33,7 +33,7 @@ Socket = tuple[str, int, str]  # an IP address, a port and a base path
 OnLoading = Callable[[list[ReplicaView], float], None]
 
 
-# asyncio takes the repr of a run's result. That has each replica's pool, and took 40 s for 1,000 replicas.
+# asyncio takes the repr of a run's result. That has each replica's pool, so takes quadratic time.
 @dataclass(repr=False)
 class Survey:
     fleet: FleetView = field(init=False)

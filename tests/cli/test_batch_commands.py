@@ -137,8 +137,18 @@ def test_a_mistake_is_named_before_any_upload(text, flags, code, words, tmp_path
     assert sorted(each.name for each in tmp_path.iterdir()) == ["in.jsonl", "old"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_is_read_however_it_was_saved(encoding, newline, tmp_path):
+    source = tmp_path / "in.jsonl"
+    source.write_bytes(newline.join([line("a"), "café", line("b")]).encode(encoding))
+
+    assert batch_files.endpoint_of(source) == CHAT
+    assert batch_files.line_numbers(source, ["a", "b"]) == {"a": 1, "b": 3}
+
+
 def test_a_huge_line_is_not_held_and_counts_as_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(batch_files, "MAX_LINE_BYTES", 500)
+    monkeypatch.setattr(batch_files, "MAX_LINE_LENGTH", 500)
     source = saved(tmp_path, line("a" * 2000), line("b"))
 
     assert batch_files.line_numbers(source, ["b"]) == {"b": 2}

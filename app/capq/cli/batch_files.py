@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import json
 import os
 import secrets
-from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ from typing import BinaryIO, TypeVar
 import click
 import msgspec
 
-MAX_LINE_BYTES = 32 << 20  # A longer line is passed over here, and left for the frontend to judge.
+MAX_LINE_LENGTH = 32 << 20  # A longer line is passed over here, and left for the frontend to judge.
 LINES_SAMPLED = 25
 
 _Shape = TypeVar("_Shape")
@@ -61,14 +62,16 @@ def decoded_lines(path: Path, shape: type[_Shape]) -> Iterator[tuple[int, _Shape
             yield number, decoder.decode(text)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Takes the encodings and line ends that the frontend takes, and leaves bad bytes for it to name."""
     with _file_errors(path), path.open("rb") as file:
+        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
         for number in count(1):
-            if not (start := file.readline(MAX_LINE_BYTES)):
+            if not (start := text.readline(MAX_LINE_LENGTH)):
                 return
-            yield number, start.removeprefix(BOM_UTF8)
-            while start and not start.endswith(b"\n"):
-                start = file.readline(MAX_LINE_BYTES)
+            yield number, start.removeprefix("\ufeff")
+            while start and not start.endswith("\n"):
+                start = text.readline(MAX_LINE_LENGTH)
 
 
 class ResultFiles:

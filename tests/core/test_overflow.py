@@ -127,6 +127,13 @@ def test_a_wait_at_earlier_targets_counts():
     assert stage.fate(stage.wants(2, waited_s=1.5)) is OVERFLOW
 
 
+def test_a_wait_at_an_earlier_target_is_not_shown_as_this_pools():
+    stage = Stage()
+
+    assert stage.fate(stage.wants(waited_s=1.5, target=7)) == "granted"
+    assert stage.pool().queue_waits.sum_s == 0
+
+
 def test_a_request_that_stays_goes_on_only_when_its_time_is_up():
     stage = busy(10)
     lease = stage.wants(2, stays=True)

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 from capq.admission import paths
 from capq.admission.acquires import named_conversation
 from capq.admission.request import ClientRequest
+from capq.apis import errors
 from capq.apis.errors import HttpError, malformed
 from capq.engines.models import matches
 from capq.protocol.keys import key_of
@@ -49,7 +50,7 @@ def targets_of(routes: RouteTable, request: ClientRequest, entry: ModelRoute) ->
     ]
     own = [each for each in targets if routes.may_use(tenant, each.pool)]
     if targets and not own:
-        raise HttpError(403, "pool_not_allowed", f"tenant {tenant.name!r} may not use this model or path")
+        raise errors.pool_not_allowed(tenant.name)
     able = [each for each in own if not each.pool.provider or endpoint.route in paths.PROVIDER_ROUTES]
     return tuple(able or own)
 

@@ -7,6 +7,7 @@ from typing import Final
 
 from capq.admission import edits, models, paths
 from capq.admission.request import ClientRequest
+from capq.apis import errors
 from capq.apis.endpoints import Endpoint
 from capq.apis.errors import HttpError, malformed
 from capq.apis.grpc import GRPC
@@ -221,7 +222,7 @@ def _doubt(
 
 def _permitted(routes: RouteTable, tenant: TenantInfo, pool: PoolRoute) -> PoolRoute:
     if not routes.may_use(tenant, pool):
-        raise HttpError(403, "pool_not_allowed", f"tenant {tenant.name!r} may not use this model or path")
+        raise errors.pool_not_allowed(tenant.name)
     return pool
 
 

@@ -96,3 +96,8 @@ def internal_error() -> HttpError:
 
 def malformed(cause: str) -> HttpError:
     return HttpError(400, "bad_request", cause)
+
+
+def pool_not_allowed(tenant: str) -> HttpError:
+    cause = f"tenant {tenant!r} may not use this model or path, since its `pools` lacks the pool that has it"
+    return HttpError(403, "pool_not_allowed", cause)

@@ -269,7 +269,8 @@ class Dispatcher:
         queue.overflow.granted(lease, now)
         queue.pool.grants += 1
         if not lease.is_batch:
-            queue.pool.queue_waits.add(now - lease.arrived_at)
+            elsewhere_s = lease.acquire.waited_s if lease.acquire.target else 0.0  # At an earlier target.
+            queue.pool.queue_waits.add(max(0.0, now - lease.arrived_at - elsewhere_s))
         plan = lease.plan
         if place.prefill:
             self._start_prefill(lease, place.prefill, now)

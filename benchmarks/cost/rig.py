@@ -26,6 +26,7 @@ SDK_HEADERS = {
     "x-stainless-retry-count": "0",
     "x-stainless-runtime": "CPython",
 }
+CLOCK_TICK_S = 0.01  # The kernel counts CPU time in these, so a very short load may show none.
 KEY = "a-key-for-the-benchmark"
 HEADER_FLAGS = [
     flag
@@ -89,7 +90,7 @@ class Rig:
             report = subprocess.check_output(
                 [require(program), *HEADER_FLAGS, *arguments, file.name], text=True, stderr=subprocess.STDOUT
             )
-            return report, (self.cpu_s() - before) * 1e6
+            return report, max(CLOCK_TICK_S, self.cpu_s() - before) * 1e6
 
 
 @contextlib.contextmanager

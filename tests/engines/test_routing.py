@@ -240,6 +240,7 @@ async def test_an_id_that_one_replica_made_leads_back_to_it(lab, start, kind):
         job = {"id": f"job_{number}", "status": "completed"}
         routes = [f"POST /v1/{kind}", *(f"{method} /v1/{kind}/job_{number}" for method in ("GET", "DELETE"))]
         engine.routes |= dict.fromkeys(routes, lambda _, job=job: job)
+        engine.routes[f"GET /v1/{kind}"] = lambda _: {"object": "list", "data": []}
     stack = await serve(lab, fleet, settings=IN_TURN)
 
     for engine, other in (fleet, fleet[::-1]):

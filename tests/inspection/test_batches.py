@@ -73,7 +73,7 @@ def test_batch_work_asks_for_one_replica_and_no_more():
 
     empty = Observed(when_down="wait")
     empty.core.configure(
-        {POOL: empty.observer.fleet().pools[0].settings.model_copy(update={"replicas": []})}, 0
+        {POOL: empty.observer.fleet().pools[0].settings.model_copy(update={"replicas": ()})}, 0
     )
     assert wanted_replicas(empty) == 0
     empty.ask_many(500, "", "batch")

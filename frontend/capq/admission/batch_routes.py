@@ -42,12 +42,12 @@ def is_own(
 
 
 def _may_have_api(routes: RouteTable, pool: PoolRoute, has_api: HasApi) -> bool | None:
-    """No engine that capq knows has it. Another server of models is asked, and any other service may."""
-    infos = [routes.replicas[url] for url in pool.replicas]
-    unknown = [info for info in infos if not (info.is_unheard or engine_named(info.engine).name)]
+    """Asks a server of models. Any other service may have it."""
+    heard = [info for info in map(routes.replicas.__getitem__, pool.replicas) if not info.is_unheard]
+    unknown = [info for info in heard if not engine_named(info.engine).name]
     if (pool.fallback and not routes.facts(pool).engines) or not all(info.models for info in unknown):
         return True
-    return has_api(pool, [info.url for info in unknown]) if unknown else False
+    return has_api(pool, [info.url for info in unknown or heard]) if heard else False
 
 
 def for_line(targets: tuple[Target, ...]) -> tuple[Target, ...]:

@@ -1,4 +1,7 @@
-"""Finds out whether a server that capq does not know has files and batches of its own."""
+"""Finds out whether a server has files and batches of its own.
+
+No engine that capq knows has them, but a router in front of one may, and looks like that engine.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,11 @@ from capq.protocol.messages import PoolRoute
 
 TIMEOUT_S = 3.0
 ASK_AGAIN_S = 10.0
+NO_SUCH_ROUTE = "/v1/capq-has-no-such-route"  # Some servers give one answer for every path.
 
 
 class ApiSurvey:
-    """Asks one replica for each pool, and only once a client wants the API. It takes only 404 for a no."""
+    """Asks one replica for each pool, and only once a client wants the API."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -34,12 +38,15 @@ class ApiSurvey:
         return None
 
     async def _ask(self, pool: PoolRoute, url: str) -> None:
-        statuses = {0}
+        statuses, is_known = [0], False
         try:
             if replica := self._services.replicas.get(url, pool):
-                calls = (call(replica, b"GET", route.encode(), [], b"", TIMEOUT_S) for route in ROUTES)
-                statuses = {reply.status for reply in await asyncio.gather(*calls)}
+                is_known = bool(replica.engine.name)
+                paths = (NO_SUCH_ROUTE, *ROUTES)
+                calls = (call(replica, b"GET", path.encode(), [], b"", TIMEOUT_S) for path in paths)
+                statuses = [reply.status for reply in await asyncio.gather(*calls)]
         finally:
-            is_sure = all(0 < status < 500 for status in statuses)
-            self._found[pool.name] = statuses != {404}, math.inf if is_sure else monotonic() + ASK_AGAIN_S
+            is_sure, others = all(0 < status < 500 for status in statuses), set(statuses[1:])
+            has_it = is_sure and bool(others - {404, statuses[0]}) if is_known else others != {404}
+            self._found[pool.name] = has_it, math.inf if is_sure else monotonic() + ASK_AGAIN_S
             self._services.admission.routes_changed()

@@ -15,13 +15,14 @@ from testbed.lab import Lab
 from testbed.large_batch import run_large_batch
 
 MB = 1_000_000
+MOST_DATA = 600 * MB  # Most of it is the stacks of threads, which are hardly used.
 
 
 async def measure(lines, line_bytes):
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(Path(folder))
         try:
-            return await run_large_batch(lab, lines, line_bytes, timeout=1800)
+            return await run_large_batch(lab, lines, line_bytes, timeout=1800, most_data=MOST_DATA)
         finally:
             await lab.close()
 

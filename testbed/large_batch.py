@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import resource
 import time
 
 import psutil
@@ -27,8 +28,11 @@ class Seen:
     took_s: float = 0.0
 
 
-async def run_large_batch(lab, lines, line_bytes, timeout):
+async def run_large_batch(lab, lines, line_bytes, timeout, most_data=None):
+    """With `most_data`, Linux refuses the frontend and its helper more bytes of data, stacks included."""
     stack = await lab.stack(capacity=64, settings={"frontend.batches.serve": "always"})
+    if most_data:
+        resource.prlimit(stack.frontend.process.pid, resource.RLIMIT_DATA, (most_data, most_data))
     path, prefixes = lab.directory / "large.jsonl", [prose(line_bytes - 200) for _ in range(20)]
     with path.open("wb") as file:
         file.writelines(jsonl([line(n, chat(f"{prefixes[n % 20]} {n}"))]) for n in range(lines))

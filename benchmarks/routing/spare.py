@@ -76,7 +76,7 @@ def measure(workloads, prompt_tokens, priorities, name):
             f" p99 {own.first_token_s(0.99) / base.first_token_s(0.99):.2f}x;"
             f" on target {100 * (own.on_target - base.on_target):+.1f} points;"
             f" gap {token_gap_s(others) / token_gap_s(alone):.2f}x;"
-            f" {work / idle_work / idle_share:.0%} of the idle work"
+            f" {work / idle_work / idle_share:.1%} of the idle work"
         )
     return "\n".join(lines)
 

@@ -31,9 +31,8 @@ from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.messages import Acquire, Grant, Refusal, Release
 
 BUDGET_LOOK_S: Final = 1.0  # A budget may also be raised, or renew, while a request waits for it.
-PREEMPTION_S: Final = (
-    0.2  # However short its `max_wait`, a request waits so long for a slot that is asked back.
-)
+# However short its `max_wait`, a request waits so long for a slot that is asked back.
+PREEMPTION_S: Final = 0.2
 
 
 class Dispatcher:

@@ -89,19 +89,20 @@ def plan_swap(
 def in_order(wants: list[Want], now: float) -> list[Want]:
     """Puts first the wants that have no replica, then higher priorities, and then the longer wait.
 
+    Stranded requests come before all, since no other could have their device until they had ended.
     A tenant's weight is divided among its wants, so one that floods many models gains no turns by that.
     """
     top = max([want.priority for want in wants], default=0)
     wants_of = Counter([name for want in wants for name in want.tenants])
 
-    def rank(want: Want) -> tuple[bool, float, float]:
+    def rank(want: Want) -> tuple[bool, bool, float, float]:
         share = (
             sum([wants_of[name] ** -2 for name in want.tenants]) / len(want.tenants) if want.tenants else 1
         )
         since = max([want.arrived_at, *[each.granted_at for each in want.sleepers]])
         wait_s = now - since + min([each.swap_s for each in want.sleepers])
         harm = want.weight * share * wait_s**2
-        return bool(want.serving), -want.aged_priority(top, now), -harm
+        return not want.is_stranded, bool(want.serving), -want.aged_priority(top, now), -harm
 
     return sorted([want for want in wants if want.sleepers], key=rank)
 
@@ -149,9 +150,7 @@ def _by_priority(want: Want, holder: Resident, backlog: Want | None, starts_at: 
         holder.priority > want.priority and now - holder.priority_at < holder.memory_s
     ):
         priorities.append(holder.priority)
-    if not priorities:
-        return starts_at
-    if want.is_batch:
+    if want.is_batch or not priorities:
         return starts_at
     if (classes := max(priorities) - want.priority) < 0:
         return now

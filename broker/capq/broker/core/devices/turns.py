@@ -31,9 +31,8 @@ class DeviceTurns:
         self._states = states
         self._waiting = waiting
         self._loaders: dict[Replica, Loader] = {}
-        self._removed: dict[
-            str, Member
-        ] = {}  # By key. Their devices keep them until they are out of the way.
+        # By key. Their devices keep them until they are out of the way.
+        self._removed: dict[str, Member] = {}
         self._unsettled: dict[Device, None] = {}
         self._stranded: dict[Member, None] = {}
         self._expected: list[Replica] = []  # Their `turn_at` is set.
@@ -145,8 +144,7 @@ class DeviceTurns:
         for resident in draining:
             resident.device.next = None
         kept: set[Device] = set()
-        # A stranded replica may be at work, and no other could have its device until its requests had ended.
-        for want in sorted(in_order(wants, now), key=lambda each: not each.is_stranded):
+        for want in in_order(wants, now):
             self._serve(want, backlogs, draining, kept, now)
         for device in list(self._unsettled):
             if not device.step(now):
@@ -196,7 +194,6 @@ class DeviceTurns:
         now: float,
     ) -> None:
         """Gives a want the devices that are due to it, the least harmful first."""
-        best: Swap | None = None
         while True:
             coming, swaps = [each for each in want.sleepers if each.device.next is each], []
             for resident in want.sleepers:

@@ -6,4 +6,5 @@ python -m benchmarks.resilience.outages
 python -m benchmarks.resilience.overload
 python -m benchmarks.resilience.resuming
 python -m benchmarks.resilience.soak
+python -m benchmarks.resilience.templates FOLDER
 """

@@ -4,6 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from capq.broker.core import Probe
+from capq.broker.observe.exposition import SUBJECTS_AT_ONCE
 from capq.broker.observe.metrics import metrics_text
 from capq.broker.observe.observer import Observer
 from capq.broker.store.keeper import Keeper
@@ -91,6 +92,16 @@ def test_any_name_stays_one_label():
     stage.core.configure({name: PoolConfig()}, stage.now)
 
     assert scrape(stage)["capq_pool_waiting", name] == 0
+
+
+def test_a_family_that_takes_several_pieces_has_one_heading_and_every_series():
+    urls = [f"http://gpu-{number}" for number in range(2 * SUBJECTS_AT_ONCE + 1)]
+    stage = BrokerStage(dict.fromkeys(urls, 1))
+
+    text = b"".join(metrics_text(Observer(stage.core, lambda: stage.now))).decode()
+
+    (family,) = (each for each in text_string_to_metric_families(text) if each.name == "capq_replica_up")
+    assert [each.labels["replica"] for each in family.samples] == urls
 
 
 def test_a_recovering_broker_gives_an_autoscaler_nothing_to_act_on():

@@ -13,7 +13,8 @@ from aiohttp.typedefs import Handler
 
 from capq.broker.access import may_be_rebound, may_scrape
 from capq.broker.observe import dashboard
-from capq.broker.observe.metrics import CONTENT_TYPE, metrics_text
+from capq.broker.observe.exposition import CONTENT_TYPE
+from capq.broker.observe.metrics import metrics_text
 from capq.broker.observe.observer import Observer
 from capq.broker.pacer import give_way
 from capq.config.broker import BrokerConfig

@@ -9,29 +9,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from importlib.metadata import version
-from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-    SummaryMetricFamily,
-)
-from prometheus_client.registry import Collector
 
-from capq.broker.core import BOUNDS_S, FleetView, Histogram
+from capq.broker.core import FleetView
+from capq.broker.observe.exposition import Family, labelled, pieces_of
 from capq.broker.observe.observer import Observer
 from capq.engines.engine import EngineLoad
 from capq.protocol.enums import ReplicaState
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-SUBJECTS_AT_ONCE = 200
-
 _STATES = [state for state in ReplicaState if state is not ReplicaState.UNSPECIFIED]
-_BOUNDS = [*map(str, BOUNDS_S), "+Inf"]
 # A replica has each of these series only if its engine tells the figure.
 _READINGS: list[tuple[str, str, Callable[[EngineLoad], float | None]]] = [
     (
@@ -44,22 +33,13 @@ _READINGS: list[tuple[str, str, Callable[[EngineLoad], float | None]]] = [
 ]
 
 
-class _Family(NamedTuple):
-    name: str
-    meaning: str
-    labels: Sequence[str]
-    subjects: Sequence[tuple[Sequence[str], Any]]  # The values of its labels, and what is measured.
-    value: Callable[[Any], Any]
-    kind: Any = None  # By default a counter if its name says so, and else a gauge.
-
-
 def metrics_text(observer: Observer) -> Iterator[bytes]:
     """Yields the page in small pieces, so that the caller can let the broker work between them.
 
     A standby tells only of itself, so that a sum over all brokers counts nothing twice.
     """
     fleet = observer.fleet()
-    families: Iterable[_Family] = list(_broker(observer, fleet))
+    families: Iterable[Family] = list(_broker(observer, fleet))
     if not observer.core.is_standby:
         lagging = {url for pool in fleet.pools for url in observer.lags(pool)}
         # These are made one by one, since listing their subjects takes time too.
@@ -75,27 +55,25 @@ def metrics_text(observer: Observer) -> Iterator[bytes]:
             _targets(fleet),
         )
     for family in families:
-        for start in range(0, len(family.subjects) or 1, SUBJECTS_AT_ONCE):
-            text = generate_latest(_Piece(family, start))
-            yield text.split(b"\n", 2)[2] if start else text  # Only the first piece keeps HELP and TYPE.
+        yield from pieces_of(family)
     yield generate_latest(PROCESS_COLLECTOR)
 
 
-def _broker(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
+def _broker(observer: Observer, fleet: FleetView) -> Iterator[Family]:
     family = _families("capq_broker", [], [([], observer.core)])
     yield family("leader", "1 if it leads, 0 if it is a standby.", lambda core: not core.is_standby)
     yield family("recovering", "1 in the recovery window.", lambda core: core.recovering)
     yield family("sessions", "Workers and clients.", lambda _: fleet.sessions)
-    yield _Family("capq_build_info", "Its version.", ["version"], [([_version()], 1)], int)
+    yield _numbers("capq_build_info", "Its version.", ["version"], [([_version()], 1)])
 
 
-def _store(observer: Observer) -> Iterator[_Family]:
+def _store(observer: Observer) -> Iterator[Family]:
     family = _families("capq_store", [], [([], store)] if (store := observer.store()) else [])
     yield family("up", "1 if it works, 0 if it fails or is lost.", lambda it: not it.trouble)
     yield family("unstored_requests", "Requests whose usage waits for it.", lambda it: it.unstored_requests)
 
 
-def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
+def _pools(observer: Observer, fleet: FleetView) -> Iterator[Family]:
     family = _families("capq_pool", ["pool"], [([pool.name], pool) for pool in fleet.pools])
     troubles = observer.discovery_troubles
     yield family("in_flight", "Requests that hold a slot.", lambda pool: pool.in_flight)
@@ -111,16 +89,9 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
     yield family("timeouts_total", "Waiters whose queue timer ran out.", lambda pool: pool.timeouts)
     yield family("discovery_failing", "1 while discovery fails.", lambda pool: bool(troubles.get(pool.name)))
     meaning = "From a request's arrival to its grant."
-    yield family(
-        "queue_wait_seconds", meaning, lambda pool: _buckets(pool.queue_waits), HistogramMetricFamily
-    )
+    yield family("queue_wait_seconds", meaning, lambda pool: pool.queue_waits, "histogram")
     meaning = "From a streamed request's arrival to its first token."
-    yield family(
-        "time_to_first_token_seconds",
-        meaning,
-        lambda pool: _buckets(pool.first_tokens),
-        HistogramMetricFamily,
-    )
+    yield family("time_to_first_token_seconds", meaning, lambda pool: pool.first_tokens, "histogram")
     if not observer.core.recovering:
         meaning = "Replicas that its load needs at `target_use`."
         yield family("wanted_replicas", meaning, lambda pool: observer.wanted_replicas(pool) or 0)
@@ -129,13 +100,13 @@ def _pools(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
             for each in fleet.pools
             for role, n in observer.wanted_by_role(each).items()
         ]
-        yield _Family("capq_role_wanted_replicas", "The same for each role.", ["pool", "role"], wanted, int)
+        yield _numbers("capq_role_wanted_replicas", "The same for each role.", ["pool", "role"], wanted)
     states = {pool.name: Counter(each.state for each in pool.replicas) for pool in fleet.pools}
     counts = [([name, state.name.lower()], states[name][state]) for name in states for state in _STATES]
-    yield _Family("capq_pool_replicas", "Its replicas, by state.", ["pool", "state"], counts, int)
+    yield _numbers("capq_pool_replicas", "Its replicas, by state.", ["pool", "state"], counts)
 
 
-def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
+def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[Family]:
     family = _families("capq_replica", ["replica"], [([each.url], each) for each in fleet.replicas])
     yield family("up", "1 if it takes requests.", lambda each: each.state is ReplicaState.UP)
     yield family("in_flight", "Requests that hold one of its slots.", lambda each: each.ordinary_in_flight)
@@ -155,7 +126,7 @@ def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
         "time_to_first_token_seconds",
         meaning,
         lambda each: (each.first_tokens, each.first_token_sum_s),
-        SummaryMetricFamily,
+        "summary",
     )
     yield family("stalled", "1 if its engine has requests and makes no tokens.", lambda each: each.is_stalled)
     yield family(
@@ -166,46 +137,41 @@ def _replicas(fleet: FleetView, lagging: set[str]) -> Iterator[_Family]:
     for suffix, meaning, read in _READINGS:
         values = (([each.url], read(load)) for each in fleet.replicas if (load := each.shown_load))
         told = [(labels, value) for labels, value in values if value is not None]
-        yield _Family(f"capq_replica_{suffix}", meaning, ["replica"], told, float)
+        yield _numbers(f"capq_replica_{suffix}", meaning, ["replica"], told)
     members = [
         ([each.url, pool, each.facts.engine, each.zone, each.role], 1)
         for each in fleet.replicas
         for pool in each.pools
     ]
-    yield _Family(
-        "capq_replica_info",
-        "1 for each of its pools.",
-        ["replica", "pool", "engine", "zone", "role"],
-        members,
-        int,
-    )
+    names = ["replica", "pool", "engine", "zone", "role"]
+    yield _numbers("capq_replica_info", "1 for each of its pools.", names, members)
 
 
-def _turns(fleet: FleetView) -> Iterator[_Family]:
+def _turns(fleet: FleetView) -> Iterator[Family]:
     labels = ["replica", "device"]
     turns = [([each.url, turn.device], turn) for each in fleet.replicas if (turn := each.turn)]
     family = _families("capq_replica", labels, turns)
     yield family("awake", "1 if it is its turn on its device.", lambda turn: turn.phase == "awake")
     yield family("wakes_total", "Times that it was woken.", lambda turn: turn.wakes)
     timed = [(values, turn.wake_s) for values, turn in turns if turn.wake_s is not None]
-    yield _Family("capq_replica_wake_seconds", "What it usually takes to wake.", labels, timed, float)
+    yield _numbers("capq_replica_wake_seconds", "What it usually takes to wake.", labels, timed)
     pools = [pool for pool in fleet.pools if turns and any(each.turn for each in pool.replicas)]
     family = _families("capq_pool", ["pool"], [([pool.name], pool) for pool in pools])
     yield family("awaiting_turn", "Waiters whose replicas all sleep.", lambda pool: pool.awaiting_turn)
 
 
-def _batches(observer: Observer, fleet: FleetView) -> Iterator[_Family]:
+def _batches(observer: Observer, fleet: FleetView) -> Iterator[Family]:
     family = _families("capq_pool_batch", ["pool"], [([pool.name], pool) for pool in fleet.pools])
     yield family("in_flight", "Batch requests that hold a slot.", lambda pool: pool.batch_in_flight)
     yield family("waiting", "Batch requests that wait for one.", lambda pool: pool.batch_waiting)
     yield family("preemptions_total", "Slots that they were asked to give back.", lambda it: it.preemptions)
     running = [each for each in observer.core.views.batches.listed(fleet.at) if each.status == "in_progress"]
     left = sum(max(0, each.total - each.completed - each.failed) for each in running)
-    yield _Family("capq_batches_in_progress", "Batches that frontends run.", [], [([], len(running))], int)
-    yield _Family("capq_batches_lines_left", "The lines that those have yet to do.", [], [([], left)], int)
+    yield _numbers("capq_batches_in_progress", "Batches that frontends run.", [], [([], len(running))])
+    yield _numbers("capq_batches_lines_left", "The lines that those have yet to do.", [], [([], left)])
 
 
-def _tenants(fleet: FleetView) -> Iterator[_Family]:
+def _tenants(fleet: FleetView) -> Iterator[Family]:
     family = _families("capq_tenant", ["tenant"], [([each.name], each) for each in fleet.tenants])
     yield family("in_flight", "Its requests that hold a slot.", lambda each: each.in_flight)
     yield family("waiting", "Its requests in a queue.", lambda each: each.waiting)
@@ -226,7 +192,7 @@ def _tenants(fleet: FleetView) -> Iterator[_Family]:
     yield family("output_tokens_total", "Tokens of its answers.", lambda usage: usage.output_tokens)
 
 
-def _targets(fleet: FleetView) -> Iterator[_Family]:
+def _targets(fleet: FleetView) -> Iterator[Family]:
     targets = [([each.name, each.route.pool, each.route.model], each) for each in fleet.targets]
     family = _families("capq_target", ["name", "pool", "model"], targets)
     yield family("served_total", "Requests that it served.", lambda each: each.served)
@@ -238,37 +204,22 @@ def _targets(fleet: FleetView) -> Iterator[_Family]:
     yield family("output_tokens_total", "Tokens of its answers.", lambda each: each.output_tokens)
     yield family("answer_seconds_total", "From each grant to the answer's end.", lambda each: each.answer_s)
     meaning = "From a streamed request's arrival to its first token."
-    yield family(
-        "time_to_first_token_seconds",
-        meaning,
-        lambda each: _buckets(each.first_tokens),
-        HistogramMetricFamily,
-    )
+    yield family("time_to_first_token_seconds", meaning, lambda each: each.first_tokens, "histogram")
 
 
 def _families(
-    prefix: str, labels: list[str], subjects: Sequence[tuple[Sequence[str], Any]]
-) -> Callable[..., _Family]:
+    prefix: str, labels: list[str], subjects: Iterable[tuple[Sequence[str], Any]]
+) -> Callable[..., Family]:
     """Returns a maker of families that have the same subjects."""
-    return lambda suffix, meaning, *rest: _Family(f"{prefix}_{suffix}", meaning, labels, subjects, *rest)
+    shared = labelled(labels, subjects)
+    return lambda suffix, meaning, *rest: Family(f"{prefix}_{suffix}", meaning, shared, *rest)
 
 
-class _Piece(Collector):
-    def __init__(self, family: _Family, start: int) -> None:
-        self._family, self._start = family, start
-
-    def collect(self) -> Iterable[Metric]:
-        name, meaning, labels, subjects, value, kind = self._family
-        metric = (kind or (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily))(
-            name, meaning, labels=labels
-        )
-        for values, subject in subjects[self._start : self._start + SUBJECTS_AT_ONCE]:
-            metric.add_metric(values, *(value(subject) if kind else [value(subject)]))
-        return [metric]
-
-
-def _buckets(histogram: Histogram) -> tuple[list[tuple[str, int]], float]:
-    return list(zip(_BOUNDS, accumulate(histogram.counts), strict=True)), histogram.sum_s
+def _numbers(
+    name: str, meaning: str, labels: list[str], numbers: Iterable[tuple[Sequence[str], float]]
+) -> Family:
+    """Makes a family whose subjects are its values."""
+    return Family(name, meaning, labelled(labels, numbers), float)
 
 
 @cache

@@ -1,9 +1,15 @@
 """What probes and outcomes do to a replica's slots."""
 
+from dataclasses import replace
+
+import pytest
+
 from capq.broker.core import Probe
 from capq.broker.core.fleet.limiter import FULL_FOR_S
 from capq.config.pools import Health
+from capq.engines.engine import EngineFacts
 from capq.protocol.enums import Outcome, RefusalReason, ReplicaState
+from capq.protocol.messages import ReplicaInfo
 from testbed.core.stage import A, B, BrokerStage
 
 HEALTH = Health()
@@ -175,3 +181,23 @@ def test_a_request_that_comes_right_behind_a_good_probe_is_granted():
     peer.asks(2)
 
     assert (peer.refusals(), peer.grants()) == ({1: RefusalReason.NO_REPLICA}, {2: A})
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"caches_nothing": False}, {"caches_nothing": False}),
+        ({"unsalted_routes": ("/v1/messages",)}, {"unsalted_routes": ("/v1/messages",)}),
+        ({"capacity": 2}, {"told_capacity": 2}),
+    ],
+)
+def test_frontends_hear_of_a_change_in_what_keeps_tenants_caches_apart(change, told):
+    broker, facts = BrokerStage({A: 1}), EngineFacts("vllm", capacity=8, caches_nothing=True)
+    broker.core.described(A, facts, broker.now)
+    peer = broker.hello("worker")
+    peer.hears(ReplicaInfo)
+
+    broker.core.described(A, replace(facts, **change), broker.now)
+    broker.flush()
+
+    assert [{name: getattr(info, name) for name in told} for info in peer.hears(ReplicaInfo)] == [told]

@@ -240,7 +240,10 @@ def _is_last(replica: Replica, model: str = "") -> bool:
 
 
 def _announced(facts: EngineFacts) -> tuple[object, ...]:
-    """Picks the facts that frontends route by. A model's entry has the time in it, so only names count."""
+    """Picks the facts that `replica_info` tells, or that pools group by.
+
+    A model's entry has the time in it, so only names count.
+    """
     return (
         facts.engine,
         facts.ranks,
@@ -254,4 +257,7 @@ def _announced(facts: EngineFacts) -> tuple[object, ...]:
         facts.lists_models,
         facts.context_length,
         facts.listings,
+        facts.unsalted_routes,
+        facts.caches_nothing,
+        facts.capacity,
     )

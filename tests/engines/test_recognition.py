@@ -53,3 +53,16 @@ async def test_an_engine_is_told_by_what_it_answers(routes, facts):
         return (answer if isinstance(answer, str) else json.dumps(answer)).encode()
 
     assert await read_engine(fetch, EngineFacts(), search=True) == facts
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("engine", "is_kept"), [("tgi", True), ("vllm", False)])
+async def test_what_is_known_of_a_cache_does_not_pass_to_another_engine_at_that_address(engine, is_kept):
+    async def fetch(path):
+        return b'{"max_concurrent_requests": 8}' if path == "/info" else b""
+
+    known = EngineFacts(engine, caches_nothing=True, unsalted_routes=("/v1/completions",))
+
+    facts = await read_engine(fetch, known, search=True)
+
+    assert (facts.engine, facts.caches_nothing, bool(facts.unsalted_routes)) == ("tgi", is_kept, is_kept)

@@ -47,6 +47,8 @@ async def read_engine(fetch: Fetch, known: EngineFacts, *, search: bool) -> Engi
                     # Only a whole list replaces a whole list.
                     tells_models = facts.lists_models or (facts.models and not known.lists_models)
                     listing = facts if tells_models else known
+                    # Only `read_cache` renews these, and not every engine answers that.
+                    cache = known if engine.name == known.engine else facts
                     return replace(
                         facts,
                         engine=engine.name,
@@ -55,8 +57,8 @@ async def read_engine(fetch: Fetch, known: EngineFacts, *, search: bool) -> Engi
                         models={name: known.models.get(name, card) for name, card in listing.models.items()},
                         lists_models=listing.lists_models,
                         refuses_key=known.refuses_key,
-                        unsalted_routes=known.unsalted_routes,
-                        caches_nothing=known.caches_nothing,
+                        unsalted_routes=cache.unsalted_routes,
+                        caches_nothing=cache.caches_nothing,
                     )
     return known
 

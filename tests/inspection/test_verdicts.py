@@ -56,6 +56,24 @@ async def test_a_replica_that_decodes_slowly_is_named_gets_less_work_and_heals(p
     assert fleet.placed[SICK] > 15
 
 
+async def test_a_pool_that_is_emptied_stops_naming_its_slow_replica():
+    fleet = Decoding()
+    fleet.run(10, 8, dict)
+    fleet.token_s[SICK] = 0.6
+    fleet.run(40, 8, dict)
+    fleet.run(120)
+
+    def lagging():
+        views = fleet.core.views
+        return [url for pool in views.fleet(fleet.now).pools for url in views.lags(pool, fleet.now)]
+
+    assert lagging() == [SICK]
+    fleet.core.configure({POOL: PoolConfig(), "other": PoolConfig(replicas=[SICK])}, fleet.now)
+    fleet.wait(2)
+
+    assert lagging() == []
+
+
 async def test_streams_with_a_limit_show_a_slow_replica_before_any_ends_and_it_still_takes_the_overflow():
     fleet = Decoding()
     fleet.run(10, 8, lambda: {"max_tokens": TOKENS})

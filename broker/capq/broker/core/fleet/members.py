@@ -278,3 +278,5 @@ class Pool:
         self.has_rooms = any(replica.has_rooms for replica in self.replicas)
         self.has_devices = any(replica.device for replica in self.replicas)
         self._serving.clear()
+        if not self.replicas:  # `States.tick` finds a pool only through its replicas.
+            self.slow = {}

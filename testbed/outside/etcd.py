@@ -4,7 +4,8 @@ import json
 import ssl
 import urllib.request
 
-from testbed.outside.programs import require, start_server
+from testbed.outside.programs import require
+from testbed.outside.servers import start_server
 from testbed.sockets import LOOPBACK, ReservedPort
 
 

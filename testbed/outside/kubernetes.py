@@ -13,7 +13,8 @@ import trustme
 import yaml
 
 from testbed.outside.etcd import Etcd
-from testbed.outside.programs import require, start_server
+from testbed.outside.programs import require
+from testbed.outside.servers import start_server
 from testbed.process import START_PATIENCE_S
 from testbed.sockets import LOOPBACK, ReservedPort
 

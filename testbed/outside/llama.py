@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 
 from scripts.cache import MODEL_NAME as MODEL
-from testbed.outside.programs import EngineServer, require, require_model
+from testbed.outside.programs import require, require_model
+from testbed.outside.servers import EngineServer
 from testbed.sockets import LOOPBACK
 
 CONTEXT_TOKENS_PER_SLOT = 4096

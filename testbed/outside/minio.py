@@ -1,6 +1,7 @@
 """A real S3 server."""
 
-from testbed.outside.programs import EngineServer, require
+from testbed.outside.programs import require
+from testbed.outside.servers import EngineServer
 
 BUCKET, USER, PASSWORD = "bucket", "tester", "tester-password"
 _OFFLINE = {"MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_BROWSER": "off"}

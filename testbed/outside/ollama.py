@@ -7,7 +7,8 @@ from pathlib import Path
 
 from scripts.cache import MODEL_NAME as MODEL
 from scripts.cache import OLLAMA_MODELS
-from testbed.outside.programs import EngineServer, require, require_folder
+from testbed.outside.programs import require, require_folder
+from testbed.outside.servers import EngineServer
 
 CONTEXT_TOKENS = 2048
 

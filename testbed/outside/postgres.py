@@ -15,7 +15,8 @@ from urllib.parse import quote
 import psutil
 import psycopg
 
-from testbed.outside.programs import START_PATIENCE_S, require
+from testbed.outside.programs import require
+from testbed.outside.servers import START_PATIENCE_S
 from testbed.sockets import LOOPBACK, ReservedPort
 
 USER = "capq"

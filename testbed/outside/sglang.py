@@ -1,6 +1,5 @@
 """A real SGLang server on the CPU, with a small model, in a network namespace of its own."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
@@ -9,7 +8,8 @@ import httpx
 
 from scripts.cache import MODEL_NAME as MODEL
 from scripts.cache import SGLANG_PACKAGES, VLLM_ENVIRONMENT, VLLM_MODEL
-from testbed.outside.programs import EngineServer, require, require_folder, skip_or_fail
+from testbed.outside.programs import require, require_folder, skip_or_fail
+from testbed.outside.servers import PythonEngineServer
 from testbed.sockets import LOOPBACK
 from testbed.waiting import PATIENCE_S
 
@@ -42,51 +42,15 @@ _ENVIRONMENT = {
 }
 
 
-class SglangServer(EngineServer):
-    """`flags` and `env` come after the defaults, and so override them. A flag's value may be a dict."""
-
+class SglangServer(PythonEngineServer):
     health_path = "/ready"
-    start_patience_s = 400
-
-    def __init__(self, port, log, *, slots=4, flags=(), env=None):
-        super().__init__(port, log)
-        self.slots = slots
-        self.context_tokens = CONTEXT_TOKENS
-        self._python = require_folder(VLLM_ENVIRONMENT) / "bin/python"
-        self._model = require_folder(VLLM_MODEL)
-        require_folder(SGLANG_PACKAGES)
-        if subprocess.call([require("unshare"), "--net", *["--user"] * bool(os.geteuid()), "true"]):
-            skip_or_fail("SGLang needs a network namespace, which this user may not make")
-        self.start(flags, env)
-
-    @property
-    def is_as_new(self):
-        """Whether it runs with the default flags and environment, and has had no signal."""
-        return self.is_running and not self._changed
-
-    def start(self, flags=(), env=None):
-        """Kills it if it runs, and starts it on the same port. It does not wait."""
-        self._changed = bool(flags or env)
-        command = [self._python, "-P", _MAIN, "--model-path", self._model, *_FLAGS]
-        command += ["--port", self.port.number, "--max-running-requests", self.slots]
-        command += [json.dumps(flag) if isinstance(flag, dict) else flag for flag in flags]
-        self._launch(command, _ENVIRONMENT | (env or {}))
-
-    async def restart(self, flags=(), env=None):
-        """Restarts it with these in place of the last run's `flags` and `env`, and waits for it."""
-        self.start(flags, env)
-        await self.until_loaded()
+    context_tokens = CONTEXT_TOKENS
 
     def start_as(self, role, beside=None):
         """Starts it anew for prefill or decode, in the network namespace of the server `beside`."""
         flags = ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "nixl"]
         flags += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
         self.start(flags, beside and {"CAPQ_SGLANG_BESIDE": beside._process.pid})
-
-    def signal(self, number):
-        """Signals the API server."""
-        self._changed = True
-        super().signal(number)
 
     def signal_scheduler(self, number):
         """Signals the child that schedules and runs the model."""
@@ -104,3 +68,11 @@ class SglangServer(EngineServer):
         """How many sequences it is running, and how many wait inside it."""
         (load,) = (await self.get("/v1/loads")).json()["loads"]
         return load["num_running_reqs"], load["num_waiting_reqs"]
+
+    def _defaults(self):
+        python, model = require_folder(VLLM_ENVIRONMENT) / "bin/python", require_folder(VLLM_MODEL)
+        require_folder(SGLANG_PACKAGES)
+        if subprocess.call([require("unshare"), "--net", *["--user"] * bool(os.geteuid()), "true"]):
+            skip_or_fail("SGLang needs a network namespace, which this user may not make")
+        command = [python, "-P", _MAIN, "--model-path", model, *_FLAGS]
+        return [*command, "--port", self.port.number, "--max-running-requests", self.slots], _ENVIRONMENT

@@ -1,12 +1,12 @@
 """A real vLLM server on one CPU core, with a small model."""
 
-import json
 import os
 from pathlib import Path
 
 from scripts.cache import MODEL_NAME as MODEL
 from scripts.cache import VLLM_ENVIRONMENT, VLLM_MODEL
-from testbed.outside.programs import EngineServer, require_folder
+from testbed.outside.programs import require_folder
+from testbed.outside.servers import PythonEngineServer
 from testbed.sockets import LOOPBACK
 
 CONTEXT_TOKENS = 2048
@@ -41,47 +41,14 @@ _ENVIRONMENT = {
 }
 
 
-class VllmServer(EngineServer):
-    """`flags` and `env` come after the defaults, and so override them. A flag's value may be a dict.
+class VllmServer(PythonEngineServer):
+    """`core` counts among the cores that this process may use. Dev mode and the Responses store are on."""
 
-    `core` counts among the cores that this process may use. Dev mode and the Responses store are on.
-    """
+    context_tokens = CONTEXT_TOKENS
 
-    start_patience_s = 400
-
-    def __init__(self, port, log, *, core=0, slots=4, flags=(), env=None):
-        super().__init__(port, log)
-        self.slots = slots
-        self.context_tokens = CONTEXT_TOKENS
-        self._python = require_folder(VLLM_ENVIRONMENT) / "bin/python"
-        self._model = require_folder(VLLM_MODEL)
-        cores = sorted(os.sched_getaffinity(0))
-        self._core = cores[core % len(cores)]
-        self.start(flags, env)
-
-    @property
-    def is_as_new(self):
-        """Whether it runs with the default flags and environment, and has had no signal."""
-        return self.is_running and not self._changed
-
-    def start(self, flags=(), env=None):
-        """Kills it if it runs, and starts it on the same port. It does not wait."""
-        self._changed = bool(flags or env)
-        command = ["taskset", "--cpu-list", self._core, self._python, "-P", _MAIN, "serve", self._model]
-        command += [*_FLAGS, "--port", self.port.number, "--max-num-seqs", self.slots]
-        command += [json.dumps(flag) if isinstance(flag, dict) else flag for flag in flags]
-        path = f"{self._python.parent}{os.pathsep}{os.environ['PATH']}"
-        self._launch(command, _ENVIRONMENT | {"PATH": path} | (env or {}))
-
-    async def restart(self, flags=(), env=None):
-        """Restarts it with these in place of the last run's `flags` and `env`, and waits for it."""
-        self.start(flags, env)
-        await self.until_loaded()
-
-    def signal(self, number):
-        """Signals the API server."""
-        self._changed = True
-        super().signal(number)
+    def __init__(self, port, log, *, core=0, **settings):
+        self._core = core
+        super().__init__(port, log, **settings)
 
     def signal_engine_core(self, number, rank=0):
         """Signals the child that schedules and runs the model."""
@@ -99,3 +66,10 @@ class VllmServer(EngineServer):
         """How many sequences it is running, and how many wait inside it."""
         metrics = await self.metrics()
         return int(metrics["vllm:num_requests_running"]), int(metrics["vllm:num_requests_waiting"])
+
+    def _defaults(self):
+        python, cores = require_folder(VLLM_ENVIRONMENT) / "bin/python", sorted(os.sched_getaffinity(0))
+        command = ["taskset", "--cpu-list", cores[self._core % len(cores)], python, "-P", _MAIN]
+        command += ["serve", require_folder(VLLM_MODEL), *_FLAGS]
+        command += ["--port", self.port.number, "--max-num-seqs", self.slots]
+        return command, _ENVIRONMENT | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}

@@ -6,7 +6,7 @@ import pytest
 
 from testbed.engine_stacks import QUICK_PROBES, answers, ask, serve, until_told
 from testbed.engines import MockLlamaCpp, MockOllama, MockVllm
-from testbed.outside.programs import totals
+from testbed.metrics import totals
 
 pytestmark = pytest.mark.anyio
 

@@ -14,8 +14,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from testbed.engines import MODEL, MockEngine, MockLlamaCpp, MockOllama, MockSglang, MockVllm, text_of
+from testbed.metrics import totals
 from testbed.outside.ollama import OllamaServer
-from testbed.outside.programs import totals
 from testbed.outside.vllm import BLOCK_TOKENS
 from testbed.waiting import eventually
 from tests.real.conftest import OLLAMA_MODELS, SLOTS

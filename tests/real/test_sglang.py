@@ -17,7 +17,7 @@ from testbed.cut_streams import cut_and_resume
 from testbed.engine_stacks import ask, serve
 from testbed.engines import MODEL
 from testbed.handover import body_for
-from testbed.outside.programs import totals
+from testbed.metrics import totals
 from testbed.prompts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from testbed.sdks import Question
 from testbed.users import PATIENCE_S, Users

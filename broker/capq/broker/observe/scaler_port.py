@@ -8,16 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import anyio
 import grpc
-from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message_factory import GetMessageClass
 
-from capq.broker.errors import RpcError
+from capq.broker.handlers import handler_of
 from capq.broker.observe.observer import Observer
 from capq.broker.observe.scaler import ScalerMethods
 from capq.net.channels import SERVER_OPTIONS
@@ -35,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def scaler_port(observer: Observer, address: str) -> AsyncIterator[None]:
-    """Follows the election within the block."""
+    """Opens and closes the port within the block, as this broker wins and loses the election."""
     scope = anyio.CancelScope()  # Unlike a task's own cancellation, it respects a shield.
 
     async def follow() -> None:
@@ -56,7 +53,7 @@ async def scaler_port(observer: Observer, address: str) -> AsyncIterator[None]:
 
 async def _serve_while_leading(observer: Observer, address: str) -> None:
     methods = ScalerMethods(observer)
-    handlers = {each.name: _handler(each, getattr(methods, each.name)) for each in _SERVICE.methods}
+    handlers = {each.name: handler_of(each, getattr(methods, each.name)) for each in _SERVICE.methods}
     service = grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)
     server = grpc.aio.server(handlers=[service], options=_OPTIONS)
     try:
@@ -74,19 +71,3 @@ async def _serve_while_leading(observer: Observer, address: str) -> None:
         methods.end_streams()
         with anyio.CancelScope(shield=True):
             await server.stop(STOP_S)
-
-
-def _handler(
-    method: MethodDescriptor, serve: Callable[..., Awaitable[Any]]
-) -> grpc.RpcMethodHandler[Any, Any]:
-    async def call(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
-        try:
-            return await (serve(request, context) if method.server_streaming else serve(request))
-        except RpcError as error:
-            await context.abort(error.code, str(error))
-
-    decode = GetMessageClass(method.input_type).FromString
-    encode = GetMessageClass(method.output_type).SerializeToString
-    if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(call, decode, encode)
-    return grpc.unary_unary_rpc_method_handler(call, decode, encode)

@@ -14,12 +14,12 @@ from typing import Any
 import anyio
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from capq.broker.access import Access, access_of
 from capq.broker.errors import RpcError, standing_by
+from capq.broker.handlers import Context, handler_of
 from capq.broker.observe.methods import InspectionMethods
 from capq.broker.rpc.administration import AdministrationMethods
 from capq.broker.rpc.leases import LeaseMethods
@@ -36,8 +36,6 @@ from capq.v1 import broker_pb2
 
 STOP_S = 0.5
 KEEP_SOCKET_S = 0.5
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class _Health(health.aio.HealthServicer):
@@ -135,29 +133,19 @@ async def _report_leadership(runtime: Runtime, checks: health.aio.HealthServicer
 def _handler(
     method: MethodDescriptor, serve: Callable[..., Awaitable[Any]], settings: BrokerConfig, runtime: Runtime
 ) -> grpc.RpcMethodHandler[Any, Any]:
-    """Wraps a method with the checks of access and leadership. A streaming method also gets the context."""
+    """Wraps a method with the checks of access and leadership."""
     needed = Access.READER if hasattr(InspectionMethods, method.name) else Access.OPERATOR
 
-    async def call(request: Any, context: Context) -> Any:
-        try:
-            _check_access(context, settings, needed)
-            if needed is Access.OPERATOR and not runtime.core.leads(monotonic()):
-                if hasattr(RegistrationMethods, method.name):
-                    # A standby records the call in case it is elected, but sends the caller on to the leader.
-                    with suppress(RpcError):
-                        await serve(request)
-                raise standing_by(runtime.observer.election)
-            return await (serve(request, context) if method.server_streaming else serve(request))
-        except RpcError as error:
-            await context.abort(error.code, str(error))
+    async def admit(request: Any, context: Context) -> None:
+        _check_access(context, settings, needed)
+        if needed is Access.OPERATOR and not runtime.core.leads(monotonic()):
+            if hasattr(RegistrationMethods, method.name):
+                # A standby records the call in case it is elected, but sends the caller on to the leader.
+                with suppress(RpcError):
+                    await serve(request)
+            raise standing_by(runtime.observer.election)
 
-    if method.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(call)  # The session's codec works on raw bytes.
-    decode = GetMessageClass(method.input_type).FromString
-    encode = GetMessageClass(method.output_type).SerializeToString
-    if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(call, decode, encode)
-    return grpc.unary_unary_rpc_method_handler(call, decode, encode)
+    return handler_of(method, serve, admit)
 
 
 def _check_access(context: Context, settings: BrokerConfig, needed: Access) -> None:

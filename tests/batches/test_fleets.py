@@ -197,3 +197,27 @@ async def test_answers_wait_for_a_store_that_fails_and_no_line_runs_twice(lab):
 
         await sdk.assert_all_served(batch, 1)
     assert stack.replica.arrivals == [call]
+
+
+async def test_a_model_that_is_down_holds_up_only_its_own_lines(lab):
+    down, up = await lab.replica(models=["a"]), await lab.replica(models=["b"])
+    stack = await start(lab, pools={"gpus": {"replicas": [down, up]}}, settings=ALWAYS)
+    await down.stop()
+    async with Batches(stack.frontend) as sdk:
+        batch = await sdk.submit([line(n, chat(model="ab"[n % 2])) for n in range(100)])
+        await sdk.until(batch, lambda now: now.request_counts.completed == 50, timeout=20)
+
+        await down.start()
+
+        await sdk.assert_all_served(batch, 100)
+    assert (len(down.arrivals), len(up.arrivals)) == (50, 50)
+
+
+async def test_a_model_that_is_only_busy_keeps_its_turn(lab):
+    stack = await lab.stack(capacity=1, settings=ALWAYS)
+
+    async with Batches(stack.frontend) as sdk:
+        batch = await sdk.submit([line(n, chat(model="ab"[n % 2])) for n in range(200)])
+        await sdk.assert_all_served(batch, 200)
+
+    assert {call.json["model"] for call in stack.replica.arrivals[:50]} == {"a"}

@@ -55,7 +55,7 @@ def test_two_workers_that_both_ran_and_ended_a_batch_leave_each_line_once(shelf,
     for name, indexes in {"1-1": (0, 1), "2-1": (1,)}.items():
         segment = [results.answered(batch, index, str(index), 200, b"{}") for index in indexes]
         store.put(f"work/{batch.path}/results/{name}", pack(segment))
-    assert list(prepare(store, batch, 1).left) == [2]
+    assert [list(each) for each in prepare(store, batch, 1).left] == [[2]]
 
     ends = [finalize.write_files(store, batch, Progress(), status) for status in ("expired", "cancelled")]
     assert [finalize.wind_up(store, batch, end) for end in ends] == [ends[0]] * 2

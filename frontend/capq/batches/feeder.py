@@ -1,9 +1,14 @@
-"""Sends a batch's lines in their order, a few ahead of the broker's grants, until each has a result."""
+"""Sends a batch's lines in their order, a few ahead of the broker's grants, until each has a result.
+
+The models go one after another, so that those which share a device swap once. A model that cannot be served
+keeps trying with the lines that it has open, and the next goes ahead of it meanwhile.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -20,7 +25,7 @@ from capq.batches.threads import Threads
 from capq.frontend.exchange import Services
 
 TICK_S = 0.02
-MAX_WAITING = 32  # Of each batch.
+MAX_WAITING = 32  # Of each batch, besides those whose model cannot be served.
 MAX_OPEN_LINES, MAX_OPEN_BYTES = 2048, 64 << 20  # Of all of a worker's batches.
 MAX_BREAKS = 4
 BREAKS_OF_SUSPECT = 2
@@ -31,6 +36,7 @@ ENGINE_START_S = 900.0
 @dataclass(eq=False)
 class _OpenLine:
     index: int
+    model: int  # Its place in `WorkLeft.left`.
     size: int
     attempt: Attempt | None = None
 
@@ -53,11 +59,13 @@ class Feeder:
         self._store = store
         self._threads = threads
         self._batch = batch
-        self._left, self._offsets = work.left[::-1], work.offsets
+        self._left = {model: indexes[::-1] for model, indexes in enumerate(work.left)}
+        self._offsets = work.offsets
         self._keep = keep
         self._began_at = monotonic()
         self._open: dict[_OpenLine, asyncio.Task[None]] = {}
-        self._pausing: dict[asyncio.Event, None] = {}  # The longest first.
+        self._pausing: dict[asyncio.Event, _OpenLine] = {}  # The longest first.
+        self._turned_away: set[int] = set()  # The models that were refused a line since their last result.
         # Lines that were beside several failures run one at a time, so that only the cause has more of them.
         self._suspects = asyncio.Lock()
 
@@ -73,12 +81,11 @@ class Feeder:
         """Opens more lines, within its share of the worker's bounds. Raises what a line has raised."""
         for line in [line for line, task in self._open.items() if task.done()]:
             self._open.pop(line).result()
-        room = MAX_WAITING - sum(not line.is_running for line in self._open)
+        down = self._models_down()
+        room = MAX_WAITING - sum(not (line.is_running or line.model in down) for line in self._open)
         room = min(room, max(1, int(share * MAX_OPEN_LINES)) - len(self._open))
         free_bytes = share * MAX_OPEN_BYTES - sum(line.size for line in self._open)
-        while self._left and room > 0 and free_bytes > 0:
-            index = self._left.pop()
-            line = _OpenLine(index, self._offsets[index + 1] - self._offsets[index])
+        while room > 0 and free_bytes > 0 and (line := self._next_line(down)):
             self._open[line] = asyncio.create_task(self._run(line))
             room, free_bytes = room - 1, free_bytes - line.size
 
@@ -88,6 +95,21 @@ class Feeder:
                 task.exception()  # Its line has no result, so whoever goes on runs it again.
             elif not (spares_running and line.is_running):
                 task.cancel()
+
+    def _models_down(self) -> set[int]:
+        """Finds the models to pass over. One line may be refused for its own sake, so many must be open."""
+        idle = self._turned_away - {line.model for line in self._open if line.is_running}
+        counts = Counter(line.model for line in self._open if line.model in idle)
+        return {model for model in idle if counts[model] >= MAX_WAITING or model not in self._left}
+
+    def _next_line(self, down: set[int]) -> _OpenLine | None:
+        """Takes a line of the first model that has one left and is not down."""
+        if (model := next((each for each in self._left if each not in down), None)) is None:
+            return None
+        index = self._left[model].pop()
+        if not self._left[model]:
+            del self._left[model]
+        return _OpenLine(index, model, self._offsets[index + 1] - self._offsets[index])
 
     async def _run(self, line: _OpenLine) -> None:
         batch, start = self._batch, self._offsets[line.index]
@@ -107,22 +129,27 @@ class Feeder:
             if attempt.verdict is Verdict.BROKEN:
                 await asyncio.sleep(FIRST_PAUSE_S * 2 ** (breaks - 1) * random.uniform(1, 1.5))
             else:
-                await self._pause(max(pause_s, min(attempt.retry_after_s, MAX_ADVISED_PAUSE_S)))
+                if attempt.head.status != 429:  # A tenant's limits would hold its other models back too.
+                    self._turned_away.add(line.model)
+                await self._pause(line, max(pause_s, min(attempt.retry_after_s, MAX_ADVISED_PAUSE_S)))
                 pause_s = min(2 * pause_s, MAX_PAUSE_S)
         custom_id = msgspec.json.decode(name, type=str)
         self._keep(results.answered(batch, line.index, custom_id, attempt.head.status, attempt.body))
-        if self._pausing:  # What has ended may have been what its tenant's `max_concurrent` counted.
-            self._wake(next(iter(self._pausing)))
+        self._turned_away.discard(line.model)
+        # What has ended may have been what its tenant's `max_concurrent` counted.
+        pauses = (pause for pause, each in self._pausing.items() if each.model not in self._turned_away)
+        if longest := next(pauses, None):
+            self._wake(longest)
 
     def _may_lack_models(self) -> bool:
-        """After a host's restart, capq is up long before its engines have told their models."""
+        """Says whether an engine may be starting. After a host's restart, capq is up long before they are."""
         routes = self._services.admission.driver.session.routes
         urls = (url for pool in routes.pools.values() if not pool.provider for url in pool.replicas)
         is_recent = monotonic() - self._began_at < ENGINE_START_S
         return is_recent and any(routes.replicas[url].is_unheard for url in urls)
 
-    async def _pause(self, seconds: float) -> None:
-        self._pausing[woken := asyncio.Event()] = None
+    async def _pause(self, line: _OpenLine, seconds: float) -> None:
+        self._pausing[woken := asyncio.Event()] = line
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds * random.uniform(1, 1.5)):

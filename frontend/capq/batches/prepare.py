@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 from array import array
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import msgspec
 
+from capq.apis.parsing import BodyQuery, summarize
 from capq.batches import results
 from capq.batches.layout import Batch, File, Plan, Problem, Progress, pack, path_of
 from capq.batches.order import Line, order
@@ -20,23 +22,32 @@ MAX_PROBLEMS = 100
 
 class WorkLeft(NamedTuple):
     progress: Progress  # Its counts are those of the saved results.
-    left: array[int]  # The indexes of the lines that have no result, in the order in which to send them.
+    left: list[array[int]]  # For each model, the indexes of its lines that have no result. Both are in order.
     offsets: array[int]
 
 
 def prepare(store: BatchStore, batch: Batch, replicas: int) -> WorkLeft:
     if not isinstance(plan := plan_of(store, batch, replicas), Plan):
-        return WorkLeft(Progress(problems=plan), array("Q"), array("Q"))
+        return WorkLeft(Progress(problems=plan), [], array("Q"))
     progress, done = Progress(model=plan.model, total=len(plan.order)), set()
     for result in results.saved(store, batch):
         progress.count(result)
         done.add(result.index)
-    left = array("Q", (index for index in plan.order if index not in done))
-    return WorkLeft(progress, left, array("Q", plan.offsets))
+    by_model = groupby((index for index in plan.order if index not in done), _models(store, batch, plan).get)
+    return WorkLeft(progress, [array("Q", left) for _, left in by_model], array("Q", plan.offsets))
 
 
 def plan_of(store: BatchStore, batch: Batch, replicas: int) -> Plan | list[Problem]:
     return store.load(f"work/{batch.path}/plan", Plan) or _make_plan(store, batch, replicas)
+
+
+def _models(store: BatchStore, batch: Batch, plan: Plan) -> dict[int, str]:
+    """Reads each line's model from the copy, unless the plan says that all have the same."""
+    if plan.model:
+        return {}
+    copy = io.BufferedReader(PartReader(store, f"work/{batch.path}/lines", plan.offsets[-1]), PART_BYTES)
+    bodies = (copy.read(end - start).partition(b"\n")[2] for start, end in pairwise(plan.offsets))
+    return {index: summarize(body, BodyQuery()).model for index, body in enumerate(bodies)}
 
 
 def _make_plan(store: BatchStore, batch: Batch, replicas: int) -> Plan | list[Problem]:

@@ -1,5 +1,6 @@
 """Batches on several frontends, several stores and several kinds of pool."""
 
+import os
 import signal
 
 import openai
@@ -221,3 +222,26 @@ async def test_a_model_that_is_only_busy_keeps_its_turn(lab):
         await sdk.assert_all_served(batch, 200)
 
     assert {call.json["model"] for call in stack.replica.arrivals[:50]} == {"a"}
+
+
+async def test_a_helper_that_fails_is_named_to_the_owner_and_tried_again(lab):
+    (obstacle := lab.directory / "obstacle").touch()
+    (lab.directory / "sitecustomize.py").write_text(
+        f"import os, sys\nif 'capq.batches.helper' in sys.orig_argv and os.path.exists({str(obstacle)!r}):\n"
+        "    os._exit(1)\n"
+    )
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(lab.directory)]))
+    stack = await lab.stack(settings=ALWAYS, env={"PYTHONPATH": path})
+    async with Batches(stack.frontend) as sdk:
+        batch, unwanted = await sdk.submit([line(0)]), await sdk.submit([line(0)])
+        for each in (batch, unwanted):
+            now = await sdk.until(each, lambda now: now.errors, timeout=20)
+            assert (now.status, now.errors.data[0].code) == ("validating", "helper_failed")
+        await sdk.batches.cancel(unwanted.id)
+
+        obstacle.unlink()
+
+        await sdk.assert_all_served(batch, 1)
+        batch, unwanted = await sdk.ended(batch), await sdk.ended(unwanted)
+        assert (batch.errors, unwanted.errors, unwanted.status) == (None, None, "cancelled")
+        assert list(await sdk.results(unwanted.error_file_id)) == ["0"]

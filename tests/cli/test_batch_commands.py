@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from capq.cli import batch_files, main
-from capq.cli.batch_api import LineCounts, RemoteBatch
+from capq.cli.batch_api import LineCounts, LineFault, LineFaults, RemoteBatch
 from capq.cli.batch_progress import ProgressDisplay
 from testbed.prompts import chat
 from testbed.sockets import ReservedPort
@@ -162,3 +162,12 @@ def test_a_terminal_gets_a_bar_with_an_estimate(monkeypatch, capsys):
             display.show(RemoteBatch("b", "in_progress", request_counts=LineCounts(1000, done)))
 
     assert re.search(r"━.*In progress: 300 of 1,000 lines, about \d+ s left", capsys.readouterr().err)
+
+
+def test_what_holds_an_open_batch_up_is_said_once(capsys):
+    batch = RemoteBatch("b", "validating", errors=LineFaults([LineFault("no helper")]))
+    with ProgressDisplay() as display:
+        display.show(batch)
+        display.show(batch)
+
+    assert capsys.readouterr().err.count("Warning: no helper") == 1

@@ -30,6 +30,7 @@ class ProgressDisplay:
         )
         self._task = self._bar.add_task("", total=None)
         self._told_at, self._told_status = -math.inf, ""
+        self._told_faults: set[str] = set()
 
     def __enter__(self) -> ProgressDisplay:
         self._bar.start()
@@ -43,6 +44,10 @@ class ProgressDisplay:
         self._console.print(text, soft_wrap=True)
 
     def show(self, batch: RemoteBatch) -> None:
+        for fault in batch.errors.data if batch.errors else ():
+            if not fault.line and fault.message and fault.message not in self._told_faults:
+                self._told_faults.add(fault.message)
+                self.say(printable(f"Warning: {fault.message}"))
         counts = batch.counts
         self._bar.update(self._task, total=counts.total or None, completed=counts.done)
         text = printable(batch.state.capitalize())

@@ -19,7 +19,7 @@ _UNRUN = {
 
 def write_files(store: BatchStore, batch: Batch, reached: Progress, status: str) -> Progress:
     """Writes each line into one of two files, which nobody sees yet, and gives the end that names them."""
-    end = Progress(reached_at=reached.reached_at, problems=reached.problems)
+    end = Progress(reached_at=reached.reached_at, problems=reached.problems if status == "failed" else [])
     # A batch that has ended before its turn has no plan yet, and its lines must be listed all the same.
     if not end.problems and isinstance(plan := plan_of(store, batch, 1), Plan):
         end.model, end.total = plan.model, len(plan.order)

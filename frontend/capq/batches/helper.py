@@ -21,6 +21,10 @@ T = TypeVar("T")
 NICENESS = 5
 
 
+class HelperFailed(Exception):
+    """The helper process gave no answer. The message is fit for the batch's owner."""
+
+
 class Helpers:
     """Runs one process at a time."""
 
@@ -31,23 +35,31 @@ class Helpers:
     async def run(
         self, step: Callable[Concatenate[BatchStore, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Raises BatchStoreError."""
-        command, pipe = [sys.executable, "-P", "-m", __name__], asyncio.subprocess.PIPE
+        """Calls `step` with the store and the arguments. Raises BatchStoreError and HelperFailed."""
         async with self._turn:
-            # In a session of its own, it does not get the terminal's Ctrl-C.
-            process = await asyncio.create_subprocess_exec(
-                *command, stdin=pipe, stdout=pipe, start_new_session=True
-            )
-            try:
-                output, _ = await process.communicate(pickle.dumps((step, self._place, args, kwargs)))
-            finally:
-                with suppress(ProcessLookupError):
-                    process.kill()
-        if process.returncode:
-            raise BatchStoreError(f"the helper process ended with status {process.returncode}")
+            output = await _ask(pickle.dumps((step, self._place, args, kwargs)))
         if isinstance(answer := pickle.loads(output), BatchStoreError):
             raise answer
         return cast(T, answer)
+
+
+async def _ask(question: bytes) -> bytes:
+    command, pipe = [sys.executable, "-P", "-m", __name__], asyncio.subprocess.PIPE
+    try:  # In a session of its own, it does not get the terminal's Ctrl-C.
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, start_new_session=True
+        )
+    except OSError as error:
+        raise HelperFailed(f"the frontend's helper process could not start: {error.strerror}") from None
+    try:
+        output, _ = await process.communicate(question)
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+    if status := process.returncode:
+        ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        raise HelperFailed(f"the frontend's helper process {ending}")
+    return output
 
 
 def _main() -> None:

@@ -64,7 +64,7 @@ class Batch(Struct):
 
 
 class Problem(Struct):
-    """Why a batch has failed as a whole."""
+    """Why a batch has failed as a whole, or what holds up one that is open."""
 
     code: str
     message: str

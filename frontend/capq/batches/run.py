@@ -20,7 +20,7 @@ import anyio
 from capq.batches import claims, finalize
 from capq.batches.attempt import knows_all_keys
 from capq.batches.feeder import TICK_S, Feeder
-from capq.batches.helper import Helpers
+from capq.batches.helper import HelperFailed, Helpers
 from capq.batches.layout import ENDED, Batch, Problem, Progress, Result, pack
 from capq.batches.prepare import prepare
 from capq.batches.store import BatchStore, BatchStoreError
@@ -68,8 +68,11 @@ class Run:
         self._renewed_at = monotonic()
 
     async def run(self) -> None:
-        """Returns once the batch has ended, or is another worker's to run. Raises BatchStoreError."""
-        failure = None
+        """Returns once the batch has ended, or is another worker's to run.
+
+        Raises BatchStoreError and HelperFailed.
+        """
+        failure: Exception | None = None
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._beat, tasks.cancel_scope)
             try:
@@ -78,6 +81,12 @@ class Run:
                 failure = error
                 with suppress(BatchStoreError):
                     await self._until_saved()
+            except HelperFailed as error:
+                failure = error
+                # The claim shows this to the batch's owner, until a later run gets further.
+                self._progress.problems = [Problem("helper_failed", f"{error}; capq will try again")]
+                with suppress(BatchStoreError):
+                    await self._renew()
             tasks.cancel_scope.cancel()
         if failure:
             raise failure

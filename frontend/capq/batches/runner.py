@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import monotonic, time
 
 from capq.batches import claims
-from capq.batches.helper import Helpers
+from capq.batches.helper import HelperFailed, Helpers
 from capq.batches.layout import Batch
 from capq.batches.run import SILENCE_S, Means, Run
 from capq.batches.store import BatchStore, BatchStoreError
@@ -19,6 +19,7 @@ from capq.frontend.exchange import Services
 
 MAX_RUNS, MAX_RUNS_OF_TENANT = 64, 4  # In one worker. Later batches wait their turn, as `validating`.
 TIDY_S = 3600.0
+MAX_RETRY_S = 300.0
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,10 @@ class Runner:
         self._means = Means(
             services, store, self._threads, Threads(4), Helpers(store), is_leaving, self._share_of
         )
-        self._batches: dict[str, Batch] = {}  # The open ones. These three go by `OWNER/ID`.
+        self._batches: dict[str, Batch] = {}  # The open ones. These four go by `OWNER/ID`.
         self._heard: dict[str, tuple[object, float]] = {}  # The last beat, and when it was first seen.
         self._running: set[str] = set()
+        self._helper_failures: dict[str, int] = {}
         self._runs_of: Counter[str] = Counter()  # By tenant.
         self._tidying: asyncio.Task[None] | None = None
         self._tidy_at = 0.0
@@ -42,12 +44,15 @@ class Runner:
         standings, now = await self._threads.run(claims.standings, self._store), monotonic()
         standings = {path: each for path, each in standings.items() if each.is_open}
         self._batches = {path: each for path, each in self._batches.items() if path in standings}
+        self._helper_failures = {path: n for path, n in self._helper_failures.items() if path in standings}
         heard, self._heard = self._heard, {}
         for path, standing in standings.items():
             beat, since = heard.get(path, (None, now))
             self._heard[path] = standing.last_beat, since if beat == standing.last_beat else now
         for path in sorted(standings, key=lambda each: each.partition("/")[2]):  # The oldest first.
-            is_unheld = standings[path].is_free or now - self._heard[path][1] >= SILENCE_S
+            # Each try leaves a claim behind, and a worker whose helper works should get the batch first.
+            patience_s = min(SILENCE_S * max(1, self._helper_failures.get(path, 0)), MAX_RETRY_S)
+            is_unheld = standings[path].is_free or now - self._heard[path][1] >= patience_s
             if is_unheld and path not in self._running:
                 await self._claim(path, standings[path])
         if now >= self._tidy_at:
@@ -74,6 +79,10 @@ class Runner:
             await run.run()
         except BatchStoreError as error:
             log.warning("Batch %s will be tried again, since its store failed: %s", batch.id, error)
+        except HelperFailed as error:
+            self._helper_failures[batch.path] = self._helper_failures.get(batch.path, 0) + 1
+            advice = "If capq was replaced while this frontend ran, restart it"
+            log.warning("Batch %s will be tried again, since %s. %s", batch.id, error, advice)
         except Exception:
             log.exception("Running batch %s failed", batch.id)
         finally:

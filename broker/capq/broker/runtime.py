@@ -101,7 +101,7 @@ class Runtime:
 
     @property
     def store(self) -> Keeper:
-        """Raises RpcError if there is none."""
+        """The keeper of the store. Raises RpcError if there is none."""
         if not self._keeper:
             raise no_store()
         return self._keeper

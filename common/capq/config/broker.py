@@ -102,7 +102,7 @@ class BrokerConfig(Section):
 
     @property
     def has_store(self) -> bool:
-        """Elected brokers have none by default, since each would see only a part of the usage."""
+        """Whether it has a store. Elected brokers have none by default, as each sees only some usage."""
         return self.store != NO_STORE and bool(self.store or not self.elect)
 
     @property

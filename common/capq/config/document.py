@@ -114,7 +114,7 @@ class Document:
         return value
 
     def _forget_origins(self, key: Key, value: Any) -> None:
-        """Walks only the value, since a flag for every pool sets thousands of them."""
+        """Drops the origins under a key. It walks only the value, since one flag may set thousands."""
         self._origins.pop(key, None)
         if isinstance(value, dict | list):
             for name, item in value.items() if isinstance(value, dict) else enumerate(value):

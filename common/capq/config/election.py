@@ -18,6 +18,8 @@ _ETCD_NAME = re.compile(r"[A-Za-z0-9_.-][A-Za-z0-9_./-]{0,199}")
 
 
 class ElectionTarget(NamedTuple):
+    """The parts of the URL in `broker.elect`."""
+
     kind: Literal["etcd", "kubernetes"]
     places: tuple[str, ...]  # etcd's endpoints, or one namespace
     name: str

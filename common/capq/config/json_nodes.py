@@ -21,7 +21,7 @@ _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[{]|[^\s,:\]}]+')  # One for each k
 
 
 def json_node(data: bytes) -> yaml.Node:
-    """Raises ValueError if the data is not JSON, or RecursionError."""
+    """Parses JSON into nodes. Raises ValueError if the data is not JSON, or RecursionError."""
     text = data.decode(json.detect_encoding(data))
     value = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=_plain, parse_constant=str)
     return _node(value, _marks(text))

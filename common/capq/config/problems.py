@@ -15,6 +15,7 @@ from capq.config.schema import Config
 
 MAX_PROBLEMS = 5
 
+# The keys whose values no message shows. The last two are the forwarder's.
 SECRETS = {
     "api_key",
     "store",

@@ -70,7 +70,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _providers_have_one_account(self) -> Self:
-        """A URL is one replica with one key, so any pool that lists a provider's would use that account."""
+        """Refuses a provider's URL in a pool with another key, since a URL is one replica with one key."""
         accounts: dict[str, tuple[str, object]] = {}
         for name, pool in sorted(self.pools.items(), key=lambda each: not each[1].provider):
             uses: list[tuple[str, object]] = [(pool.fallback, None)] if pool.fallback else []

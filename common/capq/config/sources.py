@@ -20,6 +20,8 @@ EVERY_POOL = "*"
 
 
 class Override(NamedTuple):
+    """One setting that is given outside the file."""
+
     key: Key
     value: Any
     origin: str  # as the user spelled it: a flag or a variable

@@ -124,7 +124,7 @@ async def _is_asleep(get: Get) -> bool:
 
 
 async def _is_busy(get: Get) -> bool:
-    """An unload ends a model's running requests, so its slots must show that there are none."""
+    """Finds whether any model is loading or has a request, which an unload would end."""
     for name, state in (await _loaded(get)).items():
         if state == "loading":
             return True

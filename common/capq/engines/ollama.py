@@ -33,7 +33,7 @@ def _canonical_model(name: str) -> str:
 
 
 async def _unload_orders(get: Get) -> Sequence[Order]:
-    """It unloads a model only when that model's requests have ended."""
+    """Lists an unload for each loaded model. Ollama lets that model's requests end first."""
     loaded = (await _read_load(get)).loaded_models or ()
     return [("/api/generate", {"model": name, "keep_alive": 0}) for name in sorted(loaded)]
 

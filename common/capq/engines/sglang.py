@@ -165,7 +165,7 @@ def _decode_fields(prefill_fields: dict[str, object], answer: bytes) -> dict[str
 
 
 async def _is_asleep(get: Get) -> None:
-    """No route tells. This only proves that it can sleep without harm."""
+    """Gives None, since no route tells. Raises Sleepless unless it can sleep without harm."""
     info = json.loads(await get("/server_info"))
     if is_older(info["version"], (1, 0, 1)):  # In 0.5, a wake of one that is awake ends its scheduler.
         raise Sleepless("upgrade it to SGLang 1.0.1, since a second sleep or wake may crash an older one")

@@ -108,7 +108,7 @@ async def _read_load(fetch: Fetch) -> EngineLoad:
 
 
 def _read_ranks(metrics: Metrics) -> tuple[RankLoad, ...]:
-    """Goes by the labels, since a page need not have the ranks in order."""
+    """Reads each rank's load by its label, since a page need not have the ranks in order."""
 
     def by_rank(*names: str) -> dict[int, float]:
         sums: dict[int, float] = defaultdict(float)
@@ -159,7 +159,10 @@ async def _is_asleep(get: Get) -> bool:
 
 
 async def _check_sleep_mode(get: Get) -> None:
-    """Without the flag it says that it sleeps, and frees nothing. A build for CPUs cannot have the flag."""
+    """Raises Sleepless if it lacks the flag, without which it says that it sleeps and frees nothing.
+
+    A build for CPUs cannot have the flag.
+    """
     with suppress(BadStatus, *UNEXPECTED_ANSWER):
         config = json.loads(await get("/server_info?config_format=json"))["vllm_config"]
         if (

@@ -10,6 +10,8 @@ class StoreError(Exception):
 
 
 class Stored(NamedTuple):
+    """The record as it was read, with the version that a write over it must name."""
+
     data: bytes  # empty if there is none
     version: str
 

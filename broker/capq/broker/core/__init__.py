@@ -24,6 +24,7 @@ Each of these uses only those below it:
     placement/      where a request goes, and whether it should wait for a better place
     tenants/        limits and usage
     fleet/          pools and replicas, their health, and how many requests each may run
+    histogram.py    counts of how long something took
 """
 
 from capq.broker.core.broker import TICK_S, Broker, Ready

@@ -197,7 +197,7 @@ class Broker:
 
     @property
     def term(self) -> int:
-        """It rises with each election that it wins. What was read in an earlier term may be out of date."""
+        """The number of elections that it has won. What was read in an earlier term may be out of date."""
         return self._terms
 
     @property
@@ -247,7 +247,7 @@ class Broker:
     def configure_tenants(
         self, tenants: Mapping[str, TenantConfig], now: float, *, lacks_some: bool = False
     ) -> None:
-        """`lacks_some` says that there may be further tenants or keys, in a store that cannot be read."""
+        """Sets the tenants. With `lacks_some`, a store that cannot be read may have more, or more keys."""
         self._tenants.configure(tenants, now)
         self._tenants.lacks_some = lacks_some
         self._announce_routes()

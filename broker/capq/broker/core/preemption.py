@@ -33,6 +33,8 @@ Known = dict[LaneGroup | str, list[LeaseRecord]]
 
 
 class Preemptions:
+    """Chooses the batch leases that must give their slots back, and tells their frontends."""
+
     def __init__(
         self,
         waiting: WaitingLeases,

@@ -13,14 +13,14 @@ WRITE_GAP_S: Final = 0.25  # Each write costs a transaction, however little it h
 
 
 class Write(NamedTuple):
-    """It is stored whole or not at all, and storing it again does no harm."""
+    """Usage and pins to store. They land whole or not at all, and storing them again does no harm."""
 
     reports: Reports
     pins: dict[int, Pin | None]  # By key. None removes one.
 
 
 class StoreContents(NamedTuple):
-    """These are read at one moment."""
+    """What the core needs from the store, all read at one moment."""
 
     spent: list[Spent]
     marks: dict[str, int]  # The last serial that is stored of each session.

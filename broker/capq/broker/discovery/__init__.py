@@ -2,6 +2,10 @@
 
 Sources only record their answers. One loop applies those ten times a second, so a burst of changes costs
 one rebuild of the fleet.
+
+source.py          what a source gives; file.py, dns_records.py and endpoint_slices.py are the sources
+membership.py      which replicas a pool has, after its source's answers and failures
+registrations.py   the same for replicas that put themselves in a pool
 """
 
 from __future__ import annotations

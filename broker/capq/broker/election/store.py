@@ -8,6 +8,8 @@ from capq.broker.changes.storage import Storage
 
 
 class Holder(NamedTuple):
+    """The broker that has the election lease."""
+
     name: str  # empty if the store did not say
     is_us: bool = False
 

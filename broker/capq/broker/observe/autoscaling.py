@@ -48,7 +48,7 @@ class Demand:
         return _replicas_for(fmean(demand.loads) if demand else _PoolDemand().measure(pool), pool)
 
     def wanted_by_role(self, pool: PoolView) -> dict[str, int]:
-        """Gives nothing for a pool that has never had a role."""
+        """Gives the replicas that each role wants. It is empty for a pool that has never had a role."""
         roles = demand.roles if (demand := self._pools.get(pool.identity)) else {}
         return {role: _replicas_for(fmean(each.loads), pool) for role, each in roles.items()}
 
@@ -102,7 +102,7 @@ def _by_role(pool: PoolView) -> dict[str, PoolView]:
 
 
 def _waiting_for_slots(pool: PoolView) -> int:
-    """Leaves out those in line or awaiting a turn, who are counted apart, and those whom no replica helps."""
+    """Counts the waiters that lack only a slot, and not a place in the caches, a turn or budget."""
     return max(0, pool.waiting - pool.in_line - pool.awaiting_turn - pool.awaiting_budget)
 
 

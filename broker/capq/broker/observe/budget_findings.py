@@ -39,7 +39,7 @@ def budget_findings(status: pb.GetStatusResponse) -> Iterator[pb.Finding]:
 
 
 def advice_for_reservations(pool: pb.PoolStatus) -> str:
-    """Gives nothing unless all of a pool's waiters wait for their tenants' budgets."""
+    """Says what to do if all of a pool's waiters wait for their tenants' budgets. Else it is empty."""
     held = [each for each in pool.tenants if each.HasField("budget")]
     if not held or sum(each.waiting for each in held) < pool.waiting:
         return ""

@@ -113,7 +113,7 @@ class InspectionMethods:
 
 
 async def usage_table(observer: Observer, query: UsageQuery) -> UsageTable:
-    """Raises RpcError."""
+    """Adds up the usage that a query asks for. Raises RpcError."""
     if not observer.keeper:
         raise no_store()
     try:
@@ -124,7 +124,7 @@ async def usage_table(observer: Observer, query: UsageQuery) -> UsageTable:
 
 
 def _usage_response(table: UsageTable) -> pb.GetUsageResponse:
-    """Goes row by row, so that its thread lets the event loop run."""
+    """Builds the answer row by row, so that its thread lets the event loop run."""
     answer = pb.GetUsageResponse()
     answer.table.start, answer.table.end = table.start, table.end
     for row in table.rows:

@@ -71,7 +71,7 @@ class ScalerMethods:
         return pb.GetMetricsResponse(metric_values=[value])
 
     def _known_demand(self, workload: _Workload) -> int:
-        """Raises where it cannot tell. KEDA then keeps the pods, which an answer of 0 would end."""
+        """Gives the replicas that are wanted, or raises. KEDA then keeps the pods, which a 0 would end."""
         if (wanted := self._demand(workload)) is None:
             raise RpcError(StatusCode.UNAVAILABLE, "this broker does not know the demand yet")
         return wanted

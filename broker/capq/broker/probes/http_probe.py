@@ -69,6 +69,8 @@ def _generating_probes(replica: ReplicaView) -> list[str]:
 
 
 class Description(NamedTuple):
+    """What one round of questions has found out about a replica."""
+
     facts: EngineFacts  # What the replica did not tell stays as it was known.
     load: EngineLoad | None = None
     is_whole: bool = False  # It answered everything.
@@ -102,7 +104,7 @@ async def describe(http: aiohttp.ClientSession, replica: ReplicaView, *, search:
 
 
 async def read_load(http: aiohttp.ClientSession, replica: ReplicaView) -> EngineLoad | None:
-    """Gives None if the engine does not tell its load. Raises TimeoutError."""
+    """Asks an engine what it is doing. Gives None if it does not tell. Raises TimeoutError."""
     with anyio.fail_after(min(replica.settings.health.timeout, LOAD_TIMEOUT_S)):
         fetch = partial(_fetch, http, replica.access)
         return await recognition.read_load(fetch, engine_named(replica.facts.engine))

@@ -16,7 +16,7 @@ from capq.config.quantities import MAX_COUNT
 from capq.protocol.messages import DECODE, PREFILL
 from capq.v1 import broker_pb2 as pb
 
-MAX_NAME_LENGTH = 256
+MAX_PLACE_LENGTH = 256  # Of a zone or a device.
 
 
 class RegistrationMethods:
@@ -29,8 +29,8 @@ class RegistrationMethods:
         if not (registrations.protocol == "none" or url.startswith(("http://", "https://"))):
             raise RpcError(StatusCode.INVALID_ARGUMENT, f"url: {url!r} must start with http:// or https://")
         for field, name in (("zone", request.zone), ("device", request.device)):
-            if len(name) > MAX_NAME_LENGTH:
-                raise RpcError(StatusCode.INVALID_ARGUMENT, f"{field}: at most {MAX_NAME_LENGTH} characters")
+            if len(name) > MAX_PLACE_LENGTH:
+                raise RpcError(StatusCode.INVALID_ARGUMENT, f"{field}: at most {MAX_PLACE_LENGTH} characters")
         if (role := request.role or "both") not in (PREFILL, DECODE, "both"):
             raise RpcError(StatusCode.INVALID_ARGUMENT, "role: prefill, decode or both")
         if request.device and (role != "both" or registrations.protocol != "http"):

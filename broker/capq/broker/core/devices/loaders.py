@@ -19,6 +19,8 @@ USUAL_LOAD_S: Final = 3.0
 
 
 class LoadedModel(Resident):
+    """One model of a replica that loads them on demand, whether or not it is loaded now."""
+
     def __init__(self, device: Device, replica: Replica, room: str) -> None:
         super().__init__(device, replica, USUAL_LOAD_S, 0.0)
         self.room = room
@@ -29,6 +31,8 @@ class LoadedModel(Resident):
 
 
 class Loader(Device):
+    """The device that such a replica is for its models."""
+
     def __init__(self, replica: Replica, states: States) -> None:
         super().__init__()
         self._replica = replica

@@ -97,6 +97,8 @@ class Member(Resident):
 
 
 class SharedDevice(Device):
+    """Knows which of a device's members sleep, and starts the actions that swap them."""
+
     def __init__(self, name: str, states: States, actions: list[Action]) -> None:
         super().__init__()
         self.name = name
@@ -263,7 +265,7 @@ class SharedDevice(Device):
         self._actions.append(member.action)
 
     def _give_up(self, cause: str, now: float) -> None:
-        """Ends a swap that has failed. After a second, the replica's requests go elsewhere or are refused."""
+        """Ends a swap that has failed. After two in a row, the replica is ejected."""
         following, last, was_swapping = self.next, self._last_holder, self.is_swapping
         assert isinstance(following, Member)
         self.next, self.is_swapping, self._last_holder = None, False, None

@@ -33,7 +33,7 @@ class Gauges:
         self._peak, self._round_began_at = 0, math.inf
 
     def read(self, load: EngineLoad | None, slots_used: int, limit: int, now: float) -> Uptake | None:
-        """Gives None if there is no news, as during a long step. `limit` is that of one rank."""
+        """Says what a rank works on, or None with no news, as in a long step. `limit` is for one rank."""
         has_answered, self.has_answered = self.has_answered, False
         if not (load and load.running and load.waiting and self._is_current(load, slots_used)):
             self._misses += has_answered

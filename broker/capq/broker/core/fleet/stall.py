@@ -110,7 +110,7 @@ class RankSilence(Silence):
         self._trials += 1
 
     def _longest_step_s(self, works: Sequence[Work]) -> float:
-        """One step may take every prompt that is new to the engine, and the rest of one that it has begun."""
+        """Bounds a step, which may take each prompt that is new to the engine, and one that it has begun."""
         new_s = sum(work.prefill_s for work in works if work.granted_at > self._admitted_by)
         old_s = max((work.prefill_s for work in works if work.granted_at <= self._admitted_by), default=0.0)
         return min(new_s + old_s, LARGEST_STEP_BYTES * max((work.byte_s for work in works), default=0.0))
@@ -154,13 +154,16 @@ class Stalls:
     def look_at_ranks(
         self, works: Collection[Work], load: EngineLoad, alive_at: float, now: float, *, is_frozen: bool
     ) -> None:
-        """`alive_at` is when the replica last answered, which says nothing of one rank among several."""
+        """Decides for each rank whether it has stalled.
+
+        `alive_at` is when the replica last answered, which says nothing of one rank among several.
+        """
         alive_at = alive_at if len(self.ranks) == 1 or is_frozen else -math.inf
         for rank, own, its_load in zip(self.ranks, self._by_rank(works), load.by_rank, strict=False):
             rank.look(own, its_load, alive_at, now, is_frozen=is_frozen)
 
     def look_at_models(self, works: Collection[Work], loaded: Collection[str], now: float) -> None:
-        """Nothing counts while any model is being loaded, since that may hold up the others."""
+        """Decides for each model whether it has stalled, unless one is loading, which may hold up all."""
         by_model: defaultdict[str, list[Work]] = defaultdict(list)
         for work in works:
             by_model[work.model].append(work)
@@ -179,7 +182,7 @@ class Stalls:
 
     def answered(self, work: Work) -> None:
         """Notes that a request has had its first token or its end, which shows that its parts work."""
-        if (rank := self.ranks[work.rank % len(self.ranks)]).seconds:
+        if (rank := self.of_rank(work.rank)).seconds:
             rank.reset()
         if self.models and (model := self.models.get(work.model)):
             model.reset()

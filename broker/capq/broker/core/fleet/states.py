@@ -29,7 +29,7 @@ class FleetChanges:
     restarted: Replicas = field(default_factory=dict)
     suspects: Replicas = field(default_factory=dict)  # A frontend could not reach them.
     regrouped: dict[Pool, None] = field(default_factory=dict)  # Other replicas now serve their models.
-    roomier: dict[Pool, None] = field(default_factory=dict)  # Its replicas may have more room.
+    roomier: dict[Pool, None] = field(default_factory=dict)  # Their replicas may have more room.
     removed: list[Pool] = field(default_factory=list)
 
 

@@ -13,6 +13,8 @@ LARGEST_STEP_BYTES: Final = 16_000
 
 
 class Work:
+    """A running lease as its replica sees it: its slots, its model and its times."""
+
     def __init__(self, granted_at: float, model: str, rank: int, acquire: Acquire) -> None:
         self.granted_at = granted_at
         self.model = model  # As its pool lists it.

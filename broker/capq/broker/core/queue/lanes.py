@@ -23,6 +23,8 @@ _entries: Final = itertools.count()
 
 
 class Waiter:
+    """A lease's entry in its lane."""
+
     def __init__(self, lease: LeaseRecord, lane: Lane, order: tuple[float, int]) -> None:
         self.lease = lease
         self.lane = lane
@@ -65,6 +67,8 @@ class Lane:
 
 
 class LaneGroup:
+    """The waiters of one priority that have the same needs, with their lanes in the order of turns."""
+
     def __init__(self, needs: Needs, priority: int, replicas: Replicas) -> None:
         self.needs = needs
         self.priority = priority

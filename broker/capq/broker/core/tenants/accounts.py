@@ -82,7 +82,7 @@ class Account:
         self.usual_output_tokens = float(ASSUMED_OUTPUT_TOKENS)
 
     def may_use(self, pool: Pool) -> bool:
-        """Callers that name no tenant hold the broker's own secret, so they may use a provider too."""
+        """Says whether it may use a pool. A caller with no tenant has the secret, and may use any."""
         named = self.settings.pools
         return pool.name in named if named else not (pool.settings.provider and self.name)
 

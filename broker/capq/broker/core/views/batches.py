@@ -16,7 +16,7 @@ MARKS = 24  # The pace is that of the last two minutes, since it follows what ot
 
 
 class BatchView(Struct, frozen=True, gc=False):
-    """Its fields are named as in broker.proto."""
+    """How far one batch has come. Its fields are named as in broker.proto."""
 
     id: str
     tenant: str

@@ -29,7 +29,7 @@ class TurnView(Struct, frozen=True, gc=False):
 
 
 class DeviceView(Struct, frozen=True, gc=False):
-    """Its fields are named as in broker.proto."""
+    """Who has one device, and who is next. Its fields are named as in broker.proto."""
 
     name: str
     holder: str

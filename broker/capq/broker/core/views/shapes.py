@@ -18,6 +18,8 @@ STALE_LOAD_S = 5.0  # An older reading of a replica that is down tells of a serv
 
 
 class View(Struct, frozen=True, eq=False, gc=False):
+    """A copy of something whose counters are compared over time."""
+
     identity: Hashable  # It differs if the thing was removed and added again, so that its counters restarted.
 
 

@@ -44,7 +44,7 @@ class TenantViews:
         return views
 
     def _has_priced_model(self) -> bool:
-        """A pool that may serve names which it does not list may have any of those that have prices."""
+        """Says whether any model that is served has a price. A pool may serve more than it lists."""
         prices = self._tenants.book.prices
         for pool in self._fleet.pools.values():
             names = list(pool.models.listed)

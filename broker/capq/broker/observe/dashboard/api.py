@@ -34,6 +34,8 @@ _REQUESTS = {
 
 
 class JsonCalls:
+    """Answers the calls one at a time, and shares each recent answer among the pages that ask."""
+
     def __init__(self, observer: Observer) -> None:
         self._now = observer.now
         self._methods = InspectionMethods(observer)

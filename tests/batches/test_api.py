@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import stat
+from pathlib import Path
 
 import openai
 import pytest
@@ -46,7 +48,9 @@ def sdk(sdk_of):
 
 
 def stored(stack):
-    return list((stack.lab.directory / "kept/batches").rglob("*"))
+    """Lists what the store has. Unlike `rglob`, `os.walk` passes over a folder that goes meanwhile."""
+    found = os.walk(stack.lab.directory / "kept/batches")
+    return [Path(folder, name) for folder, folders, files in found for name in (*folders, *files)]
 
 
 async def test_a_batch_runs_as_its_tenant_and_gives_each_line_once(stack, sdk_of):
@@ -208,6 +212,18 @@ async def test_an_upload_past_a_limit_is_refused_before_its_body(stack, length, 
 
     writer.close()
     assert answer.startswith(b"HTTP/1.1 413") and code.encode() in answer
+
+
+async def test_a_short_upload_past_the_limit_is_refused_and_leaves_nothing(stack, sdk_of):
+    sdk = sdk_of("hoarder")
+    large = await sdk.upload(b"a" * (39 << 20))
+    before = {each for each in stored(stack) if "contents" in each.parts}
+
+    with pytest.raises(openai.APIStatusError, match="stored_size"):
+        await sdk.upload(b"a" * (2 << 20))
+
+    await eventually(lambda: {each for each in stored(stack) if "contents" in each.parts}, equals=before)
+    await sdk.files.delete(large.id)
 
 
 async def test_bad_requests_say_what_is_wrong_and_leave_nothing(stack, sdk):

@@ -40,11 +40,15 @@ class Shelf:
         self._owner = owner_of(tenant)
         self._limits = limits
 
-    def check_room(self, size: int) -> None:
-        """Counts uploads that are under way too, and the results of batches."""
+    def check_disk(self, size: int) -> None:
+        """Raises unless the store can take so many more bytes."""
         self.store.keep_mark(self.mark)
         if not self.store.has_room(size):
             raise HttpError(507, "store_full", "the disk that holds files and batches is nearly full")
+
+    def check_room(self, size: int) -> None:
+        """Checks the tenant's limits too. Uploads that are under way count, and so do batches' results."""
+        self.check_disk(size)
         parts, most = self.store.under(f"contents/{self._owner}"), self._limits.stored_size
         if sum(each.size for each in parts.values()) + size > most:
             cause = (

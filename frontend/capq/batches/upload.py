@@ -12,7 +12,7 @@ from python_multipart.multipart import parse_options_header
 from capq.apis.errors import HttpError, malformed
 from capq.batches import asking
 from capq.batches.layout import FILE, File, new_id, path_of
-from capq.batches.parts import PartWriter
+from capq.batches.parts import PART_BYTES, PartWriter
 from capq.batches.shelf import Shelf
 from capq.batches.store import BatchStoreError
 from capq.batches.threads import Threads
@@ -44,7 +44,10 @@ class Upload:
         kind, options = parse_options_header(head.fields.get(b"content-type", b""))
         if kind != b"multipart/form-data" or not options.get(b"boundary"):
             raise malformed(_FORM)
-        await self._threads.run(self._shelf.check_room, head.length or 0)
+        # `add_file` lists the tenant's files in any case. Only a long upload is worth a listing before it.
+        is_short = head.length is not None and head.length < PART_BYTES
+        check = self._shelf.check_disk if is_short else self._shelf.check_room
+        await self._threads.run(check, head.length or 0)
         try:
             parser = self._parser(options[b"boundary"])
             async for data in call.body():
@@ -109,9 +112,8 @@ class Upload:
         if not self._name or (self._name == "file" and self._filename is not None):
             raise malformed(_FORM)
         if self._name == "file":
-            self._filename = options.get(b"filename", b"upload").decode(errors="replace")[
-                :MAX_FILENAME_LENGTH
-            ]
+            filename = options.get(b"filename", b"upload").decode(errors="replace")
+            self._filename = filename[:MAX_FILENAME_LENGTH]
             if "purpose" in self._fields:
                 self._check_purpose()
 

@@ -28,6 +28,7 @@ ELECTION_S = 30
 LOADING_S = 30
 LOOKUP_S = 5
 POLL_S = 0.05
+POLL_S_FOR_EACH = 0.0003  # Each look goes through every replica, so a large fleet gets fewer.
 
 Socket = tuple[str, int, str]  # an IP address, a port and a base path
 OnLoading = Callable[[list[ReplicaView], float], None]
@@ -107,17 +108,18 @@ async def _probe(core: Broker, wait_s: float | None, on_loading: OnLoading) -> N
         failing = (each for each in core.views.replicas(monotonic()) if not each.is_passing)
         return [each for each in failing if each.is_loading or (wait_s and not each.drained)]
 
+    poll_s = max(POLL_S, POLL_S_FOR_EACH * len(core.views.replicas(monotonic())))
     scheduler.log.setLevel(logging.ERROR)  # The report would repeat its warnings.
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(scheduler.Probes(core, lambda: None).run)
         while any(replica.is_passing is None for replica in core.views.replicas(monotonic())):
-            await anyio.sleep(POLL_S)
+            await anyio.sleep(poll_s)
         if loading():
             patience_s = LOADING_S if wait_s is None else wait_s
             on_loading(loading(), patience_s)
             with anyio.move_on_after(patience_s):
                 while loading():
-                    await anyio.sleep(POLL_S)
+                    await anyio.sleep(poll_s)
         tasks.cancel_scope.cancel()
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from capq.broker.core.views.batches import KEPT_S, MAX_BATCHES, MAX_TEXT_LENGTH
 from capq.broker.observe.autoscaling import SAMPLES
 from capq.broker.observe.metrics import metrics_text
-from capq.cli import status_view, views
+from capq.cli import explain_view, status_view
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import BatchProgress
 from testbed.core.observed import Observed
@@ -93,7 +93,7 @@ async def test_a_preemption_is_counted_and_explained():
     assert (waiter.state, waiter.place_in_queue) == ("waiting", 6)
     assert (pool.waiting, pool.batch_waiting, pool.batch_preemptions) == (1, 36, 1)
     assert "gave its slot to a request of a higher class" in stopped.summary.why_ended
-    assert any(line.startswith("Class batch") for line in shown(views.explanation(stopped), 120))
+    assert any(line.startswith("Class batch") for line in shown(explain_view.explanation(stopped), 120))
     lines = b"".join(metrics_text(fleet.observer)).decode().splitlines()
     for name, value in (("in_flight", 1), ("batch_in_flight", 3), ("batch_preemptions_total", 1)):
         assert f'capq_pool_{name}{{pool="{POOL}"}} {value}.0' in lines

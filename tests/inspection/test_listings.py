@@ -11,7 +11,7 @@ from capq.broker.core import RECENT_LEASES
 from capq.broker.core.views.requests import MAX_TEXT_LENGTH
 from capq.broker.errors import RpcError
 from capq.broker.observe.methods import MAX_PAGE_SIZE, USUAL_PAGE_SIZE
-from capq.cli import views
+from capq.cli import explain_view
 from capq.protocol.enums import Outcome
 from capq.v1 import broker_pb2 as pb
 from testbed.core.observed import Observed
@@ -181,5 +181,5 @@ async def test_a_retried_request_is_explained_with_its_outcome_and_its_own_attem
         True,
         False,
     ]
-    text = "\n".join(lines_of(views.explanation(answer), 200))
+    text = "\n".join(lines_of(explain_view.explanation(answer), 200))
     assert re.search(rf"Attempt 1 +{A} failed: .* connect.*State +finished.*End +failed", text, re.DOTALL)

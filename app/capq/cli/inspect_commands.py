@@ -57,9 +57,9 @@ def explain(request_id: str, remote: Remote, as_json: bool) -> None:
     if as_json:
         click.echo(_json(answer, indent=2))
     else:
-        from capq.cli import views
+        from capq.cli import explain_view, views
 
-        views.console().print(views.explanation(answer))
+        views.console().print(explain_view.explanation(answer))
 
 
 def _watch(remote: Remote, pool: str) -> None:

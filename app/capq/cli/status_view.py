@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile, zip_longest
+from itertools import zip_longest
 from typing import TypeVar
 
-from rich.console import OverflowMethod, RenderableType
+from rich.console import RenderableType
 from rich.styled import Styled
 from rich.table import Table
 from rich.text import Text
 
 from capq.broker.election.state import ElectionState
 from capq.cli.batch_view import batch_lines, batch_table
-from capq.cli.budget_view import budget_table, budget_use
+from capq.cli.budget_view import budget_table
 from capq.cli.device_view import device_table, resting_phase
-from capq.cli.views import Sanitized, Shortened, seconds, table
-from capq.protocol.enums import ReplicaState
+from capq.cli.replica_view import engine_table, model_names, replica_table
+from capq.cli.tenant_view import tenant_table, usage_table
+from capq.cli.views import WIDE, Sanitized, figure, hits, rate, seconds, table
 from capq.protocol.messages import LOST_STATES
 from capq.v1 import broker_pb2 as pb
 
-BAR_WIDTH = 10
-WIDE = 120  # From this width on, there is room for models, trouble and usage.
 POOL_LINES = 4  # A pool takes a blank line, two summary lines and its table's header.
 
 _Entry = TypeVar("_Entry")
@@ -37,7 +36,6 @@ _SUSPECTS = {
 _NAMED_ONLY_IF_FOUND = (pb.SUSPECT_FRONTEND, pb.SUSPECT_STORE)
 _OK, _CHECK, _TROUBLE = ("ok", "green"), ("CHECK", "bold yellow"), ("TROUBLE", "bold red")
 _UNCHECKED = ("?", "dim")
-_STATE_STYLES = {ReplicaState.UP: "green"} | dict.fromkeys(LOST_STATES, "red")
 _NO_POOLS = "There are no pools. Add a replica with `capq replica add URL`."
 
 
@@ -52,11 +50,11 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
             parts.append(_advice(finding))
     for pool in status.pools:
         parts += ["", _pool_line(pool), _activity_line(pool), *batch_lines(pool)]
-        if width < WIDE and (models := _models([m for each in pool.replicas for m in each.models])):
+        if width < WIDE and (models := model_names([m for each in pool.replicas for m in each.models])):
             parts.append(Text(f"  Models: {models}", style="dim"))
-        parts.append(_replica_table(pool.replicas, width, truncate=False))
+        parts.append(replica_table(pool.replicas, width, truncate=False))
         if engines := [each for each in pool.replicas if each.engine]:
-            parts += ["", _engine_table(engines, width)]
+            parts += ["", engine_table(engines, width)]
     if status.devices:
         parts += ["", device_table(status.devices, truncate=False)]
     if status.batches:
@@ -64,7 +62,7 @@ def full(status: pb.GetStatusResponse, width: int) -> RenderableType:
     if status.targets:
         parts += ["", _target_table(status.targets, width)]
     if status.tenants:
-        parts += ["", (_usage_table if width >= WIDE else _tenant_table)(status.tenants)]
+        parts += ["", (usage_table if width >= WIDE else tenant_table)(status.tenants)]
     if any(each.HasField("budget") for each in status.tenants):
         parts += ["", budget_table(status.tenants)]
     return Sanitized(*parts, *([] if status.pools else [_NO_POOLS]))
@@ -94,7 +92,7 @@ def glance(status: pb.GetStatusResponse, warning: str, width: int, height: int) 
         parts += ["", batch_table(batches), *more]
     if tenants:
         shown, more = _fit(tenants, max_rows, "tenants")
-        parts += ["", _tenant_table(shown), *more]
+        parts += ["", tenant_table(shown), *more]
     return Sanitized(*map(_one_line, head), *(Styled(part, "dim" if warning else "") for part in parts))
 
 
@@ -123,7 +121,7 @@ def _pools(status: pb.GetStatusResponse, width: int, lines: int) -> Iterator[Ren
         shown, more = _fit(replicas, rows, "replicas")
         yield from ("", _one_line(_pool_line(pool)), _one_line(_activity_line(pool)))
         yield from batch_lines(pool)
-        yield _replica_table(shown, width, truncate=True)
+        yield replica_table(shown, width, truncate=True)
         yield from more
     if left_out := len(pools) - len(rows_of_pools):
         yield Text(f"and {left_out:,} more pool{'s' * (left_out > 1)}", style="dim")
@@ -199,96 +197,16 @@ def _pool_line(pool: pb.PoolStatus) -> Text:
 
 def _activity_line(pool: pb.PoolStatus) -> Text:
     recent = pool.recent
-    terms = [f"{_rate(recent.requests, recent)} requests/s"]
+    terms = [f"{rate(recent.requests, recent)} requests/s"]
     if recent.HasField("queue_wait_mean_s"):
         terms.append(f"mean wait {seconds(recent.queue_wait_mean_s)}")
     if recent.first_tokens:
         terms.append(f"first token {seconds(recent.first_token_mean_s)}")
     if recent.HasField("cache_hits"):
-        terms.append(f"cache hits {_hits(recent)}")
+        terms.append(f"cache hits {hits(recent)}")
         if pool.HasField("cache_accuracy"):
             terms[-1] += f" (predictions {pool.cache_accuracy:.0%} right)"
     return Text(f"  {', '.join(terms)}", style="dim")
-
-
-def _replica_table(replicas: Sequence[pb.ReplicaStatus], width: int, *, truncate: bool) -> Table:
-    has_zones, is_wide = any(each.zone for each in replicas), width >= WIDE
-    rows = table(numbers_from=None)
-    overflow: OverflowMethod = "ellipsis" if truncate else "fold"
-    rows.add_column("Replica", overflow=overflow)
-    if has_zones:
-        rows.add_column("Zone", no_wrap=True)
-    has_roles, has_devices = any(each.role for each in replicas), any(e.turn.device for e in replicas)
-    for name in (*["Device"] * has_devices, *["Role"] * has_roles, "State", "Slots"):
-        rows.add_column(name, no_wrap=True)
-    for name in ("Prefill", "1st token", "Hits"):
-        rows.add_column(name, justify="right", no_wrap=True)
-    if is_wide:
-        rows.add_column("Models, or trouble", overflow=overflow)
-    shared_length = _shared_length([each.url for each in replicas])
-    for replica in replicas:
-        recent = replica.recent
-        name = replica.url if is_wide else replica.url.removeprefix("http://")
-        differs_at = len(name) - len(replica.url) + shared_length
-        rows.add_row(
-            Shortened(name, differs_at) if truncate else name,
-            *([_last_part(replica.zone, 20 if is_wide else 8)] if has_zones else []),
-            *([_last_part(replica.turn.device or "-", 20 if is_wide else 8)] if has_devices else []),
-            *([replica.role or "both"] if has_roles else []),
-            _state(replica),
-            _slots(replica, BAR_WIDTH if is_wide else BAR_WIDTH // 2),
-            _prefill(replica),
-            seconds(recent.first_token_mean_s) if recent.first_tokens else "-",
-            _hits(recent),
-            *([Text(_notes(replica), no_wrap=truncate)] if is_wide else []),
-        )
-    return rows
-
-
-def _state(replica: pb.ReplicaStatus) -> Text:
-    if replica.HasField("lag") and ReplicaState(replica.state) is ReplicaState.UP:
-        return Text("slow", style="yellow")
-    if phase := resting_phase(replica):
-        return Text(phase, style="dim" if phase == "asleep" else "cyan")
-    state = ReplicaState(replica.state)
-    return Text(state.name.lower(), style=_STATE_STYLES.get(state, "yellow"))
-
-
-def _shared_length(names: list[str]) -> int:
-    """Counts the characters with which several names all begin."""
-    columns = zip(*names, strict=False) if len(names) > 1 else ()
-    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-
-
-def _engine_table(replicas: Sequence[pb.ReplicaStatus], width: int) -> Table:
-    """Shows what each engine tells of itself, and where the figures of the replicas' table come from."""
-    is_wide = width >= WIDE
-    titles = ["Replica", "Engine", "Capacity is", "Running", "Waiting", "KV"]
-    titles += ["Preempted", "Context", "Hits from", "Read"] * is_wide
-    rows = table(*titles, numbers_from=None)
-    rows.columns[0].overflow = "fold"
-    for replica in replicas:
-        load = replica.load
-        told = {field.name: value for field, value in load.ListFields()}
-        loaded = f"; loaded: {_models(load.loaded_models)}" if load.loaded_models else ""
-        cells = (
-            replica.url if is_wide else replica.url.removeprefix("http://"),
-            replica.engine,
-            replica.capacity_source,
-            _figure(told.get("running")),
-            _figure(told.get("waiting")) + (f" +{load.deferred:,} deferred" if load.deferred else ""),
-            _figure(told.get("kv_use"), ".0%"),
-            _figure(told.get("preemptions")),
-            _figure(replica.context_length or None),
-            replica.cache_source or "-",
-            f"{load.source}, {seconds(load.age_s)} ago{loaded}" if load.source else "-",
-        )
-        rows.add_row(*cells[: len(titles)])
-    return rows
-
-
-def _figure(value: float | None, form: str = ",") -> str:
-    return "-" if value is None else format(value, form)
 
 
 def _target_table(targets: Sequence[pb.TargetStatus], width: int) -> Table:
@@ -303,99 +221,12 @@ def _target_table(targets: Sequence[pb.TargetStatus], width: int) -> Table:
             Text(f"{target.pool}: {target.model}" if target.model else target.pool),
             *(f"{count:,}" for count in (target.served, target.failed, target.overflowed)),
             *(seconds(each) if each else "-" for each in times_s),
-            _figure(target.output_tokens or None, ",.0f"),
-            _figure(target.weight or None, "g"),
+            figure(target.output_tokens or None, ",.0f"),
+            figure(target.weight or None, "g"),
         )
         rows.add_row(*cells[: len(titles)])
         last_name = target.name
     return rows
-
-
-def _tenant_table(tenants: Sequence[pb.TenantStatus]) -> Table:
-    columns = ("Weight", "In flight", "Waiting", "Requests/s", "Over rate/s", "Hits")
-    has_budgets = any(each.HasField("budget") for each in tenants)
-    rows = table("Tenant", *columns, *["Budget"] * has_budgets, numbers_from=1)
-    for column in rows.columns[1:]:
-        column.no_wrap = True
-    names = sorted(each.name for each in tenants)
-    differs_at = dict.fromkeys(names, 0)
-    for pair in pairwise(names):
-        differs_at |= {name: max(differs_at[name], _shared_length(list(pair))) for name in pair}
-    for tenant in tenants:
-        recent = tenant.recent
-        rows.add_row(
-            Shortened(tenant.name or "(unnamed)", differs_at[tenant.name]),
-            f"{tenant.weight:g}",
-            f"{tenant.in_flight:,}",
-            f"{tenant.waiting:,}",
-            _rate(recent.requests, recent),
-            _rate(recent.refusals, recent),
-            _hits(recent),
-            *[budget_use(tenant)] * has_budgets,
-        )
-    return rows
-
-
-def _usage_table(tenants: Sequence[pb.TenantStatus]) -> Table:
-    columns = ("Weight", "In flight", "Waiting", "Over rate", "Requests", "Prompt", "Cached", "Output")
-    rows = table("Tenant", "Model", *columns, numbers_from=2)
-    for tenant in tenants:
-        now = [
-            f"{tenant.weight:g}",
-            *(f"{n:,}" for n in (tenant.in_flight, tenant.waiting, tenant.rate_limited)),
-        ]
-        name = tenant.name or "(unnamed)"
-        for usage in tenant.usage or [pb.ModelUsage()]:
-            totals = (usage.requests, usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
-            rows.add_row(name, usage.model or "-", *now, *(f"{count:,}" for count in totals))
-            name, now = "", [""] * len(now)
-    return rows
-
-
-def _slots(replica: pb.ReplicaStatus, max_width: int) -> Text:
-    if resting_phase(replica) and not (replica.in_flight or replica.batch_in_flight):
-        return Text("-", style="dim")
-    width = min(max_width, replica.capacity)
-    used = min(width, -(-replica.in_flight * width // max(1, replica.capacity)))
-    lent = min(width - used, -(-replica.batch_in_flight * width // max(1, replica.capacity)))
-    bar = ("█" * used, "cyan"), ("▒" * lent, "magenta"), ("░" * (width - used - lent), "dim")
-    batch = f" +{replica.batch_in_flight}" if replica.batch_in_flight else ""
-    return Text.assemble(*bar, f" {replica.in_flight}/{replica.capacity}", (batch, "magenta"))
-
-
-def _last_part(name: str, max_width: int) -> str:
-    """Shortens a name from the left, since zones and devices differ at the end."""
-    return name if len(name) <= max_width else f"…{name[1 - max_width :]}"
-
-
-def _prefill(replica: pb.ReplicaStatus) -> str:
-    if replica.pending_prefill_s:
-        return seconds(replica.pending_prefill_s)
-    return f"{replica.pending_prefill_tokens:,} tok" if replica.pending_prefill_tokens else "-"
-
-
-def _notes(replica: pb.ReplicaStatus) -> str:
-    if replica.detail:
-        return replica.detail
-    if replica.ejected_models:
-        return f"ejected here: {_models(replica.ejected_models)}"
-    if 0 < replica.limit < replica.capacity:
-        return f"held to {replica.limit} for now"
-    return ": ".join(filter(None, [replica.engine, _models(replica.models)]))
-
-
-def _models(models: Sequence[str]) -> str:
-    # llama.cpp names a model by its file's whole path.
-    names = list(dict.fromkeys(each.rpartition("/")[2] if each.count("/") > 1 else each for each in models))
-    return ", ".join([*names[:2], *([f"{len(names) - 2} more"] if len(names) > 2 else [])])
-
-
-def _hits(recent: pb.Activity) -> str:
-    return f"{recent.cache_hits:.0%}" if recent.HasField("cache_hits") else "-"
-
-
-def _rate(count: int, recent: pb.Activity) -> str:
-    return f"{count / max(1.0, recent.span_s):,.1f}"
 
 
 def _one_line(text: Text) -> Text:

@@ -1,8 +1,9 @@
-"""The broker's answers, laid out for a terminal. status_view.py has the status."""
+"""What the views for a terminal share: the console, tables, and the forms of names and figures."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.measure import Measurement
@@ -14,6 +15,7 @@ from capq.cli.long_table import INDENT, LongTable
 from capq.v1 import broker_pb2 as pb
 
 PIPED_WIDTH = 200
+WIDE = 120  # From this width on, there is room for models, trouble and usage.
 
 _NO_CONTROLS = dict.fromkeys(code for code in (*range(0x20), *range(0x7F, 0xA0)) if code != ord("\n"))
 
@@ -50,60 +52,6 @@ class Shortened:
         yield Text(f"…{name[start + 1 :]}" if start > 0 else name, no_wrap=True, overflow="ellipsis")
 
 
-def explanation(answer: pb.ExplainResponse) -> RenderableType:
-    facts = Table.grid(padding=(0, 2))
-    facts.add_column(style="bold", no_wrap=True)
-    facts.add_column(overflow="fold")
-    for name, text in _facts(answer):
-        if text:
-            facts.add_row(name, text)
-    if not answer.candidates:
-        return Sanitized(facts)
-    costs = table("Candidate", "Cached tokens", "Wait", "Own prefill", "Decode", "Cost", numbers_from=1)
-    has_ranks = any(each.rank for each in answer.candidates)
-    for each in answer.candidates:
-        name = f"{each.replica} rank {each.rank}" if has_ranks else each.replica
-        terms = (each.wait_s, each.prefill_s, each.decode_s, each.cost_s)
-        costs.add_row(name, f"{each.cached_tokens:,}", *map(seconds, terms))
-    return Sanitized(facts, "", costs)
-
-
-def _facts(answer: pb.ExplainResponse) -> Iterator[tuple[str, str]]:
-    summary = answer.summary
-    pool = f" in pool {answer.pool}" if answer.pool else ""
-    prompt = f", with a prompt of about {answer.prompt_tokens:,} tokens" if answer.prompt_tokens else ""
-    yield "Request", answer.request_id + pool + prompt
-    yield "Tenant", summary.tenant
-    yield "Model", summary.model
-    yield "Class", "batch: it uses only what other requests leave" * summary.is_batch
-    for number, attempt in enumerate(answer.earlier_attempts, start=1):
-        text = f"{attempt.replica} {_end(attempt)}; retried"
-        yield f"Attempt {number}", text if attempt.replica else f"pool {attempt.pool} {_end(attempt)}"
-    place = f", number {answer.place_in_queue} in the queue" if answer.place_in_queue else ""
-    yield "State", answer.state + place
-    yield "End", _end(summary)
-    yield "Waited", _because(seconds(answer.waited_s), answer.why_waited)
-    if answer.prefill_replica:
-        yield "Prefill", f"{seconds(answer.prefill_s)} on {answer.prefill_replica}"
-    yield "Replica", _because(answer.replica, answer.why_there)
-    yield "Resumed", "it resumes a stream that an earlier attempt began" * answer.resumed
-    yield "Not resumed", answer.not_resumed
-    if summary.HasField("first_token_s"):
-        yield "First token", f"{seconds(summary.first_token_s)} after its grant"
-    if summary.HasField("duration_s"):
-        yield "In all", seconds(summary.duration_s)
-
-
-def _end(attempt: pb.RequestSummary) -> str:
-    names = {number: name for name, number in pb.Ending.items() if number}  # A newer broker may know more.
-    kind = names.get(attempt.ending, "").removeprefix("ENDING_").replace("_", " ").lower()
-    return _because(kind, attempt.why_ended)
-
-
-def _because(what: str, why: str) -> str:
-    return ": ".join(filter(None, [what, why]))
-
-
 def table(*columns: str, numbers_from: int | None) -> Table:
     """Makes a borderless table whose columns from index `numbers_from` on are right-aligned."""
     rows = LongTable(box=None, header_style="dim", padding=(0, 0, 0, INDENT))
@@ -115,3 +63,23 @@ def table(*columns: str, numbers_from: int | None) -> Table:
 
 def seconds(value: float) -> str:
     return f"{value * 1000:.0f} ms" if value < 1 else f"{value:.1f} s"
+
+
+def shared_length(names: list[str]) -> int:
+    """Counts the characters with which several names all begin."""
+    columns = zip(*names, strict=False) if len(names) > 1 else ()
+    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+
+
+def figure(value: float | None, form: str = ",") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def hits(recent: pb.Activity) -> str:
+    """Gives the recent share of cache hits."""
+    return f"{recent.cache_hits:.0%}" if recent.HasField("cache_hits") else "-"
+
+
+def rate(count: int, recent: pb.Activity) -> str:
+    """Gives a recent count as so many a second."""
+    return f"{count / max(1.0, recent.span_s):,.1f}"

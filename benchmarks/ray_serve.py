@@ -17,10 +17,12 @@ from random import Random
 import psutil
 
 from benchmarks.resilience.rig import audited_lab
+from benchmarks.size import sized
 from testbed.outside.ray_cluster import local_cluster
+from testbed.waiting import eventually
 
 SLOTS = 2
-WARM_UP_S = 3
+WARM_UP_S = sized(3, 0)
 QUEUE_ROUTER = "ray.serve.experimental.capacity_queue_router:CapacityQueueRouter"
 QUEUE_ACTOR = "ray.serve.experimental.capacity_queue:CapacityQueue"
 COLUMNS = ("router", "requests/s", "slot use", "p50", "p99", "added, mean", "added, p99", "CPU per grant")
@@ -85,6 +87,7 @@ async def measure(name, options, queue_process):
         await asyncio.sleep(WARM_UP_S)
         start, cpu_before_s = time.monotonic(), cpu_s(queue_process)
         await asyncio.sleep(options.seconds)
+        await eventually(lambda: sum(each.sent_at >= start for each in requests) > 1)  # p99 needs two.
         end, cpu_used_s = time.monotonic(), cpu_s(queue_process) - cpu_before_s
         stop.set()
 

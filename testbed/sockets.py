@@ -12,13 +12,13 @@ class ReservedPort:
     """A port that refuses connections until a server listens on it, and stays ours when that server stops.
 
     The socket is bound but never listens. Linux then skips the port when it picks a free one, yet lets a
-    server with SO_REUSEADDR bind it by number.
+    server with SO_REUSEADDR bind it by number. Give `number` to share a port that another process holds.
     """
 
-    def __init__(self):
+    def __init__(self, number=0):
         self._socket = socket.socket()
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._socket.bind((LOOPBACK, 0))
+        self._socket.bind((LOOPBACK, number))
         self.number = self._socket.getsockname()[1]
         self.address = f"{LOOPBACK}:{self.number}"
 

@@ -18,9 +18,10 @@ from benchmarks.cost.features import BODY, BUDGET, HTTP2, TENANT
 from benchmarks.cost.replica import EVENTS
 from benchmarks.cost.rig import Rig, chats, instant_replicas
 from benchmarks.routers import CAPQ, SETTLE_S, free_port, started
+from benchmarks.size import sized
 from testbed.outside.programs import require
 
-SECONDS, CLIENTS = 5, 16
+SECONDS, CLIENTS = sized(5, 0.1), 16
 STREAMS = 20  # With more, a process under valgrind would fall behind, and read several events at once.
 # For each: capq's flags, and a load that gives the instructions of one unit, in millionths.
 CASES = {

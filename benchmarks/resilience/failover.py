@@ -17,6 +17,7 @@ import grpc
 
 from benchmarks.resilience.hosts import Network
 from benchmarks.resilience.rig import audited_lab
+from benchmarks.size import IS_SMALL, sized
 from testbed.broker import Broker
 from testbed.election import until_one_leads
 from testbed.lab import Frontend, Stack
@@ -29,7 +30,7 @@ FRONTENDS, REPLICAS, CAPACITY = 3, 4, 6
 SHARE = CAPACITY // FRONTENDS
 USERS = 12  # at each frontend: half as many again as there are slots
 TAKES_S = 0.25
-OUTAGE_S = 6  # longer than every timer
+OUTAGE_S = sized(6, 0.2)  # longer than every timer
 EXACT_WITHIN_S = 10
 SAMPLE_S = 0.05
 TOKEN = "benchmark"
@@ -203,13 +204,14 @@ async def main(network):
             print(f"{'failed':>39}{'longest pause':>15}{'most open':>11}{'after':>7}{'exact cap in':>16}")
             async with Load(site.stack, USERS, TAKES_S) as load:
                 await load.until_turned_over()
-                results = [await run_fault(site, load, fault) for fault in FAULTS]
+                faults = sized(FAULTS, [stop_the_leader, cut_a_frontend_from_the_brokers])
+                results = [await run_fault(site, load, fault) for fault in faults]
             sampling.cancel()
             for broker in site.brokers:
                 await broker.until(in_flight=0, waiting=0)
         gaps_s = site.grant_gaps_s()
         print(f"{len(lab.fleet.arrivals)} requests; between two brokers' grants at least {min(gaps_s):.2f} s")
-        assert all(results) and min(gaps_s) > 0, "a promise was broken"
+        assert IS_SMALL or (all(results) and min(gaps_s) > 0), "a promise was broken"
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ async def lose_broker(outage, rounds, *, frontends, replicas, capacity):
 
 
 async def lose_frontend(how, rounds):
-    print(f"{how.name} to a frontend that holds all 4 tokens, while another waits for them")
+    print(f"{how.name} to a frontend that holds all 4 slots, while another waits for them")
     async with audited_lab() as lab:
         stack = await lab.stack(capacity=4, link="remote", settings=DEFAULT_TIMERS)
         for _ in range(rounds):

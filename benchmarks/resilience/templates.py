@@ -5,12 +5,13 @@ import asyncio
 from pathlib import Path
 
 from benchmarks.resilience.rig import audited_lab
+from benchmarks.size import sized
+from benchmarks.vllm import MODEL, Server
 from capq.apis.translation import CHAT
 from capq.engines.vllm import ENGINE
 from capq.frontend.resuming.plan import CannotResume
 from capq.frontend.resuming.proof import Prover
 from testbed.outside.thinking import MARKS, respelled_tokenizer
-from testbed.outside.vllm import MODEL, VllmServer
 
 PLAIN = "llama3_1 qwen2_5 qwen3_instruct_2507 qwen3_coder gemma3 mistral_nemo phi4 deepseekv3_v3"
 THINKING = (
@@ -77,9 +78,9 @@ async def main(folder):
         tokenizer = respelled_tokenizer(lab.directory / "tokenizer", MARKS | BLANK_LINE)
         flags = ["--tokenizer", tokenizer, "--trust-request-chat-template", "--enable-scale-out"]
         print("template | plain text | an unparsed thought | text after parsed reasoning")
-        with VllmServer(lab.port(), lab.directory / "vllm.log", flags=flags) as server:
+        with Server(lab.port(), lab.directory / "vllm.log", flags=flags) as server:
             await server.until_loaded()
-            for name in f"{PLAIN} {THINKING}".split():
+            for name in sized(f"{PLAIN} {THINKING}".split(), ["qwen3"]):
                 fields = {"chat_template": (folder / f"{name}.jinja").read_text()}
                 print(f"{name} | {await row(Vllm(server), fields, name in THINKING.split())}", flush=True)
             # For this model vLLM has code of its own, and no template.

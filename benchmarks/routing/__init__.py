@@ -10,6 +10,7 @@ python -m benchmarks.routing.devices                                the GPUs tha
 python -m benchmarks.routing.spare CHAT_TRACE AGENTS_TRACE          what a batch costs others, and gets done
 python -m benchmarks.routing.batch_order                            what ordering a batch for the cache gains
 python -m benchmarks.routing.real_vllm capq sglang                  real routers in front of vLLM
+python -m benchmarks.routing.bursts                                 vLLM's output after a burst
 python -m benchmarks.routing.slot_use                               how busy plain services are kept
 python -m benchmarks.routing.llama_cpp capq sglang                  real routers in front of llama.cpp
 

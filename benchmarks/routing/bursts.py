@@ -17,8 +17,10 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.routers import router
-from testbed.outside.vllm import MODEL, VllmServer
+from benchmarks.size import sized
+from benchmarks.vllm import MODEL, Server
 from testbed.sockets import ReservedPort
+from testbed.waiting import eventually
 
 SLOTS = 256  # vLLM's default.
 # For each: how many requests, the words of each prompt, and its other fields.
@@ -43,18 +45,18 @@ async def tokens_per_s(http, url, server, args):
         while True:
             await complete(http, url, 3, {"max_tokens": 30 + next(_numbers) % 30, "stream": streams})
 
-    async def made():
-        return (await server.metrics())["vllm:generation_tokens_total"]
+    async def made(since=0):
+        return (await server.metrics())["vllm:generation_tokens_total"] - since
 
     before, began_at = await made(), time.monotonic()
     people = [asyncio.create_task(person(number % 2 == 0)) for number in range(args.people)]
     await asyncio.sleep(args.seconds)
-    rate = (await made() - before) / (time.monotonic() - began_at)
+    rate = await eventually(lambda: made(since=before)) / (time.monotonic() - began_at)
     for each in people:
         if not each.cancel():
             each.result()
     while any(await server.load()):
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(sized(0.5, 0.05))
     return rate
 
 
@@ -62,7 +64,7 @@ async def measure(server, args):
     session = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
     async with aiohttp.ClientSession(**session) as http:
         await tokens_per_s(http, server.url, server, args)  # The engine warms up.
-        for name, (count, words, fields) in BURSTS.items():
+        for name, (count, words, fields) in list(BURSTS.items())[: sized(None, 1)]:
             with router("capq", [server.url], None) as (url,):
                 await asyncio.gather(*(complete(http, url, words, fields) for _ in range(count)))
                 through = await tokens_per_s(http, url, server, args)
@@ -81,7 +83,7 @@ def main():
     with (
         tempfile.TemporaryDirectory() as logs,
         contextlib.closing(ReservedPort()) as port,
-        VllmServer(port, Path(logs, "vllm.log"), core=1, slots=SLOTS, flags=flags) as server,
+        Server(port, Path(logs, "vllm.log"), core=1, slots=SLOTS, flags=flags) as server,
     ):
         server.wait_until_loaded()
         asyncio.run(measure(server, args))

@@ -18,11 +18,11 @@ from random import Random
 import aiohttp
 
 from benchmarks.routers import NAMES, router
+from benchmarks.routing.workloads import WORDS
 from testbed.outside.llama import MODEL, LlamaServer
 from testbed.sockets import ReservedPort
 
 SLOTS = 2
-WORDS = ["river", "stone", "market", "winter", "engine", "letter", "garden", "silver", "doctor", "window"]
 
 
 async def ask(http, url, messages):

@@ -20,14 +20,14 @@ from random import Random
 import aiohttp
 
 from benchmarks.routers import NAMES, router
-from testbed.outside.vllm import MODEL, VllmServer
+from benchmarks.routing.workloads import WORDS
+from benchmarks.vllm import MODEL, Server
 from testbed.sockets import ReservedPort
 
 SLOTS = 4
 RAMP_S = 20
 CONTEXT_TOKENS = 1024
 KV_BYTES_PER_TOKEN = 46_080  # Of this model, in float32.
-WORDS = ["river", "stone", "market", "winter", "engine", "letter", "garden", "silver", "doctor", "window"]
 QUERIES, HITS = "vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"
 
 
@@ -96,7 +96,7 @@ async def contests(args):
         logs, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for core in range(2):
             port = stack.enter_context(contextlib.closing(ReservedPort()))
-            server = VllmServer(port, logs / str(core), core=core, slots=SLOTS, flags=flags)
+            server = Server(port, logs / str(core), core=core, slots=SLOTS, flags=flags)
             servers.append(stack.enter_context(server))
         async with aiohttp.ClientSession() as http:
             for server in servers:  # An engine's first request is slow.

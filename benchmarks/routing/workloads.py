@@ -1,4 +1,4 @@
-"""The named workloads, for eight replicas."""
+"""The named workloads, for eight replicas, and the words of prompts."""
 
 from capq.sim.trace import closed_loop, open_loop
 
@@ -12,6 +12,8 @@ AGENTS = {
     "agents-flood": (96, 30, 25),
     "agents-host": (96, 30, 15),
 }
+# What the prompts for real engines are made of.
+WORDS = ["river", "stone", "market", "winter", "engine", "letter", "garden", "silver", "doctor", "window"]
 
 
 def named(name, requests, sessions):

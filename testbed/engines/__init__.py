@@ -6,8 +6,8 @@
         await engine.until(running=2, waiting=1)
         engine.release()
 
-tests/real/test_engine_contract.py holds the first three to the real programs. SGLang needs a GPU, so its mock
-follows its source. To script a replica byte by byte, use testbed.replica.
+tests/real/test_engine_contract.py holds them to the real programs.
+To script a replica byte by byte, use testbed.replica.
 """
 
 from testbed.engines.base import MODEL, MockEngine

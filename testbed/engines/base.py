@@ -38,9 +38,9 @@ class MockEngine(Scheduler):
     answers_early = False
     reports_cache = False
 
-    def __init__(self, *, slots, ranks=1, models=(MODEL,), context_tokens=2048, token_s=0.0):
+    def __init__(self, *, slots, ranks=1, models=(MODEL,), context_tokens=2048, token_s=0.0, port=0):
         super().__init__(slots, ranks, token_s)
-        self._port = ReservedPort()
+        self._port = ReservedPort(port)
         self._http = self._listener = None
         self._busy = set()
         self.url = f"http://{self._port.address}"
@@ -204,7 +204,7 @@ class MockEngine(Scheduler):
             raise self._malformed("the body is not a JSON object")
         body = job.json
         api = self.apis[job.path](job, self.reports_cache)
-        job.prompt, job.prompt_tokens = _prompt_of(body), len(_tokens_of(body))
+        job.prompt, job.prompt_tokens = _prompt_of(body), len(tokens_of(body))
         job.model = body.get("model") or ""
         job.stream = bool(body.get("stream"))
         job.choices = (body.get("n") or 1) if api.has_choices else 1
@@ -218,7 +218,7 @@ class MockEngine(Scheduler):
 
     def _tokenizer_routes(self, text_field):
         return {
-            "POST /tokenize": lambda job: {"tokens": _tokens_of(job.json)},
+            "POST /tokenize": lambda job: {"tokens": tokens_of(job.json)},
             "POST /detokenize": lambda job: {text_field: "".join(map(chr, job.json["tokens"]))},
         }
 
@@ -260,13 +260,11 @@ def _prompt_of(body):
     return _flat([body.get(name) for name in _PROMPT_FIELDS])
 
 
-def _tokens_of(body):
+def tokens_of(body):
     """A stand-in for a tokenizer. Only the text of an answer that is continued can be decoded again."""
     if body.get("continue_final_message"):
         *earlier, begun = body["messages"]
-        return _tokens_of({"tools": body.get("tools"), "messages": earlier}) + list(
-            map(ord, begun["content"])
-        )
+        return tokens_of({"tools": body.get("tools"), "messages": earlier}) + list(map(ord, begun["content"]))
     return [0] * max(1, len(_prompt_of(body)) // CHARS_PER_TOKEN)
 
 

@@ -35,7 +35,7 @@ def start_server(program, flags, log, is_ready):
 
 
 class EngineServer:
-    """A real model server. It starts when it is made, so make several and then wait for each.
+    """A real HTTP server, mostly an engine. It starts when it is made, so make several before you wait.
 
     Its processes form a group, which is killed when its `with` block ends or the test process dies.
     Every run appends to `log`.

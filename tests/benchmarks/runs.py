@@ -1,18 +1,7 @@
 """How each benchmark is run: its arguments, and a pattern for the last figures that it prints."""
 
-import contextlib
-import os
-import re
-import signal
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
-from testbed.outside.programs import require, require_model
-
-ROOT = Path(__file__).parents[2]
-PATIENCE_S = 100
+from scripts.cache import VLLM_MODEL
+from testbed.outside.programs import require, require_folder, require_model
 
 IN_VIRTUAL_TIME = {
     "inspection": ("", r"Explain +\d"),
@@ -47,15 +36,17 @@ OF_FLEETS = {
     ),
     "store": ("--tenants 2 --models 1 --keys 10", r"A new key.* bytes of keys"),
 }
-# These take half a minute or more at any size, so they only show their help.
-TOO_SLOW = {
-    "cost.instructions": "starts capq under valgrind",
-    "ray_serve": "starts a Ray cluster",
-    "resilience.failover": "needs root, and waits for elections",
-    "resilience.resuming": "generates dozens of answers on real engines",
-    "resilience.templates": "starts vLLM",
-    "routing.bursts": "starts vLLM",
-    "routing.real_vllm": "starts vLLM",
+ON_A_MOCK_VLLM = {
+    "resilience.templates": ("{folder}", r"deepseek_v32 \| proved"),
+    "routing.bursts": ("--people 2 --seconds 0.2", r"\d without \(\d"),
+    "routing.real_vllm": ("capq --people 1 --seconds 0.5 --think 0.05", r"cache_hits=\d"),
+}
+# These need root, a core to themselves or Ray, so each is run by the file that is named.
+APART = {
+    "cost.instructions": "real/test_benchmarks.py",
+    "ray_serve": "ray/test_benchmark.py",
+    "resilience.failover": "benchmarks/test_of_failover.py",
+    "resilience.resuming": "real/test_benchmarks.py",
 }
 # Servers that the benchmarks above start.
 PARTS = {"cost.replica", "routing.fleet"}
@@ -67,23 +58,10 @@ PROGRAMS = {
 }
 
 
-def assert_prints(name, arguments, pattern, **places):
+def require_programs_of(name):
     for program in PROGRAMS.get(name, ()):
         require(program)
     if name == "routing.llama_cpp":
         require_model()
-    # `plain` only keeps it from compiling. If the suite runs on a build, PYTHONPATH names that.
-    env = os.environ | {"CAPQ_BUILD": "plain", "CAPQ_BENCHMARK_SIZE": "small"}
-    words = [word.format(**places) for word in arguments.split()]
-    command = [sys.executable, "-m", f"benchmarks.{name}", *words]
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(PATIENCE_S)
-        finally:
-            process.send_signal(signal.SIGINT)  # It then stops the servers that it has started.
-            process.wait()
-        log.seek(0)
-        output = log.read()
-    assert process.returncode == 0 and re.search(pattern, output), output
+    if name == "resilience.templates":
+        require_folder(VLLM_MODEL)  # It copies the model's tokenizer.

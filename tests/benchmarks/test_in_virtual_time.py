@@ -5,7 +5,8 @@ import re
 import pytest
 
 from capq.broker.core.placement import fitted
-from tests.benchmarks.runs import IN_VIRTUAL_TIME, OF_COST, OF_FLEETS, PARTS, ROOT, TOO_SLOW, assert_prints
+from testbed.small_runs import ROOT, assert_prints
+from tests.benchmarks.runs import APART, IN_VIRTUAL_TIME, OF_COST, OF_FLEETS, ON_A_MOCK_VLLM, PARTS
 
 
 def test_every_benchmark_is_listed():
@@ -15,7 +16,9 @@ def test_every_benchmark_is_listed():
         for file in folder.rglob("*.py")
         if file.stem == "__main__" or re.search(r"^if __name__ ==", file.read_text(), re.MULTILINE)
     }
-    assert found == {*IN_VIRTUAL_TIME, *OF_COST, *OF_FLEETS, *TOO_SLOW, *PARTS}
+    assert found == {*IN_VIRTUAL_TIME, *OF_COST, *OF_FLEETS, *ON_A_MOCK_VLLM, *APART, *PARTS}
+    for name, file in APART.items():
+        assert f'assert_prints("{name}"' in (ROOT / "tests" / file).read_text()
 
 
 @pytest.mark.parametrize("name", sorted(IN_VIRTUAL_TIME.keys() - {"routing.fit"}))
@@ -33,8 +36,3 @@ def test_constants_can_be_fitted(places):
 def test_the_sweep_compares_with_perfect_knowledge(places):
     arguments = "{chats} {agents} --perfect --only chat agents-host"
     assert_prints("routing.simulated", arguments, r"geometric mean +\d", **places)
-
-
-@pytest.mark.parametrize("name", TOO_SLOW)
-def test_a_slow_one_shows_its_help(name):
-    assert_prints(name, "--help", "usage:")

@@ -105,7 +105,7 @@ async def connected(url: str, key: str | None) -> AsyncIterator[BatchApi]:
 
 
 class BatchApi:
-    """Each method raises ClickException with a message for the user."""
+    """The calls that `capq batch` makes. Each raises ClickException with a message for the user."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str) -> None:
         self.url = url
@@ -231,7 +231,7 @@ class BatchApi:
         return click.ClickException(f"{self.url} does not answer as OpenAI's Batch API does")
 
     def _safe(self, text: str) -> str:
-        """Some servers repeat a key that they refuse."""
+        """Makes a server's words fit to print. Some servers repeat a key that they refuse."""
         return printable(
             re.sub(rf"(?<![\w-]){re.escape(self._key)}(?![\w-])", "KEY", text) if self._key else text
         )

@@ -32,7 +32,7 @@ class UnusableInput(click.ClickException):
 
 
 def endpoint_of(path: Path) -> str:
-    """Goes by most of the first lines, so that a wrong first line is the one that gets blamed."""
+    """Finds the `url` that most of the first lines have, so that a wrong first line gets the blame."""
     if not path.is_file():
         raise click.BadParameter("it must be a file, since it is read more than once", param_hint="FILE")
     sample = islice((line.url for _, line in decoded_lines(path, _InputLine) if line.url), LINES_SAMPLED)

@@ -74,7 +74,7 @@ def failed_lines(batch: RemoteBatch, errors: Path, source: Path | None) -> Itera
 
 
 def _cause(line: _FailedLine) -> str:
-    """Engines nest their messages in several ways."""
+    """Finds why a line failed. Engines nest their messages in several ways."""
     response = line.response or _LineResponse()
     cause = line.error or response.body
     while isinstance(cause, dict):

@@ -19,7 +19,7 @@ SOME_FAILED, NOT_COMPLETED = 3, 4
 
 
 class BatchRun:
-    """`start` and `attach` return the command's exit code."""
+    """One batch that a command waits for. `start` and `attach` return the command's exit code."""
 
     def __init__(self, files: ResultFiles, source: Path | None, *, as_json: bool) -> None:
         self.files = files

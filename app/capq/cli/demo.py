@@ -1,4 +1,4 @@
-"""`capq demo`: a real broker and frontend, with mock replicas behind them and chats before them."""
+"""`capq demo`: a real broker and frontend, with mock replicas and made-up chats."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ _sums = attrgetter(*SUMS)
 
 
 def as_json(table: UsageTable, groups: Sequence[str]) -> str:
-    """Every row has `tenant` and `model`, which are empty unless the report is grouped by them."""
+    """Writes JSON. Every row has `tenant` and `model`, which are empty unless it is grouped by them."""
     fields, always = (*groups, *SUMS), {"tenant": "", "model": ""}
     rows = [always | dict(zip(fields, row, strict=True)) for row in _rows(table, groups)]
     return json.dumps({"rows": rows})

@@ -41,7 +41,7 @@ def split_table(scores: Mapping[str, SplitScore]) -> Table:
 
 
 def first_token_plot(scores: Mapping[str, Score]) -> Table:
-    """A bar for each router, on a logarithmic axis of whole decades."""
+    """Draws a bar for each router, on a logarithmic axis of whole decades."""
     low = math.floor(math.log10(min(score.first_token_s(0.5) for score in scores.values()) / 1.5))
     high = math.ceil(math.log10(max(score.first_token_s(0.99) for score in scores.values())))
 

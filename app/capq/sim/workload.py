@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
-BLOCK_TOKENS = 512  # unless a trace has another size
+BLOCK_TOKENS = 512  # Unless a trace has another size.
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    delay_s: float  # after the start, or after this user's previous answer
-    blocks: list[int]  # the prompt's whole blocks. Equal ids mean equal prefixes
+    delay_s: float  # After the start, or after this user's previous answer.
+    blocks: list[int]  # The prompt's whole blocks. Equal ids mean equal prefixes.
     prompt: int
     output: int
     session: int = 0

@@ -12,18 +12,13 @@ from capq.apis.answer import ABORTED, Answer
 from capq.apis.dialect import UNDECODABLE, Dialect, typed_error
 from capq.apis.errors import HttpError
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
-from capq.apis.shapes import (
-    Counts,
-    MessageEvent,
-    message_deltas_decoder,
-)
+from capq.apis.shapes import Counts, MessageEvent, message_deltas_decoder
 from capq.engines.engine import RouteKind
 
 DELTA_FIELDS: Final = {TEXT: "text", REASONING: "thinking", CALL: "partial_json"}
 
 _FRAMING: Final = ("content_block_start", "content_block_stop", "message_delta")
 _WITHOUT_CONTENT: Final = (*_FRAMING, "message_start", "message_stop", "ping")
-
 
 _BATCH_DECODERS: Final = {kind: message_deltas_decoder(field) for kind, field in DELTA_FIELDS.items()}
 

@@ -15,11 +15,7 @@ from capq.apis.answer import Answer
 from capq.apis.errors import HttpError
 from capq.apis.http import Head, json_answer
 from capq.apis.neutral import Piece
-from capq.apis.shapes import (
-    Counts,
-    Event,
-    FlatError,
-)
+from capq.apis.shapes import Counts, Event, FlatError
 from capq.engines.engine import RouteKind
 
 UNDECODABLE: Final = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)

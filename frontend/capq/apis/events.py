@@ -7,7 +7,7 @@ from typing import Final
 
 _BYTE_ORDER_MARK: Final = b"\xef\xbb\xbf"
 _BLANK_LINE: Final = re.compile(rb"\n\n")
-# At the end, a LF may yet follow.
+# Data that stops after CR LF CR has no blank line yet, since that line's LF may follow.
 _ANY_BLANK_LINE: Final = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}(?!(?<=\r\n\r)\Z)")
 _LINE_END: Final = re.compile(rb"\n")
 

@@ -7,9 +7,7 @@ from typing import ClassVar, Final
 
 from capq.apis.answer import Answer
 from capq.apis.dialect import Dialect
-from capq.apis.shapes import (
-    JobEvent,
-)
+from capq.apis.shapes import JobEvent
 from capq.engines.engine import RouteKind
 
 UNFINISHED: Final = ("queued", "in_progress", "validating", "finalizing", "cancelling")

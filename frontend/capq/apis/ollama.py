@@ -8,9 +8,7 @@ from typing import ClassVar, Final
 from capq.apis.answer import Answer
 from capq.apis.dialect import Dialect
 from capq.apis.errors import HttpError
-from capq.apis.shapes import (
-    OllamaLine,
-)
+from capq.apis.shapes import OllamaLine
 from capq.engines.engine import RouteKind
 
 

@@ -12,19 +12,12 @@ from msgspec.json import Decoder
 from capq.apis.answer import ABORTED, Answer
 from capq.apis.dialect import UNDECODABLE, Dialect, batch_of
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
-from capq.apis.shapes import (
-    CallDelta,
-    Chunk,
-    ContentChunk,
-    ReasoningDelta,
-    TextDelta,
-)
+from capq.apis.shapes import CallDelta, Chunk, ContentChunk, ReasoningDelta, TextDelta
 from capq.engines.engine import RouteKind
 
 REASONING_FIELDS: Final = ("reasoning", "reasoning_content")
 
 _FAILED_FINISHES: Final = {"abort": ABORTED, "server_interrupted": ABORTED, "error": 500}
-
 
 _decode_texts: Final = Decoder(ContentChunk[TextDelta]).decode_lines
 _decode_reasoning: Final = Decoder(ContentChunk[ReasoningDelta]).decode_lines

@@ -20,7 +20,7 @@ from capq.protocol.acquires import Prompt
 from capq.protocol.keys import key_of
 from capq.protocol.messages import END_BYTES, HASH_BYTES, MAX_BLOCKS, UINT32_MAX
 
-MEDIA_BYTES: Final = 4096  # an image or a file stands for about a thousand tokens, however large its encoding
+MEDIA_BYTES: Final = 4096  # An image or a file stands for about a thousand tokens, whatever its size.
 MAX_DEPTH: Final = 200  # Compiled functions do not count their depth, and would overflow the stack.
 
 _CACHE_MARKS: Final = ("cache_control", "prompt_cache_breakpoint")
@@ -152,7 +152,7 @@ def _plain_prompt(prompt: Any, depth: int = 0) -> bytes:
         if type(prompt[0]) is not int:
             return b"".join([_plain_prompt(each, _deeper(depth)) for each in prompt])
         try:
-            return struct.pack(f"<{len(prompt)}I", *prompt)  # four bytes a token, about as in text
+            return struct.pack(f"<{len(prompt)}I", *prompt)  # Four bytes a token, about as in text.
         except struct.error:
             return _canonical(prompt)
     return _text(prompt).encode("utf-8", "surrogatepass")
@@ -197,7 +197,7 @@ def _unmarked(value: Any) -> Any:
 def _canonical(value: Any) -> bytes:
     try:
         return _sorted_json(value)
-    except (UnicodeEncodeError, OverflowError):  # half a surrogate pair
+    except (UnicodeEncodeError, OverflowError):  # It has half a surrogate pair.
         return json.dumps(value, sort_keys=True).encode()
 
 

@@ -14,10 +14,7 @@ from capq.apis.dialect import UNDECODABLE, Dialect, batch_of
 from capq.apis.errors import HttpError
 from capq.apis.jobs import UNFINISHED
 from capq.apis.neutral import CALL, REASONING, TEXT, Piece
-from capq.apis.shapes import (
-    ResponseDelta,
-    ResponseEvent,
-)
+from capq.apis.shapes import ResponseDelta, ResponseEvent
 from capq.engines.engine import RouteKind
 
 DELTA_KINDS: Final = {
@@ -30,7 +27,6 @@ DELTA_KINDS: Final = {
 _ENDINGS: Final = ("response.completed", "response.incomplete", "response.failed")
 # These come before the prefill has ended.
 _OPENINGS: Final = ("response.created", "response.queued", "response.in_progress")
-
 
 _decode_deltas: Final = msgspec.json.Decoder(ResponseDelta).decode_lines
 _NUMBER: Final = re.compile(rb'"sequence_number": ?(\d{1,18})')

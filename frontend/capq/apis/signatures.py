@@ -33,7 +33,7 @@ def is_sealed(block: Json) -> bool:
 
 
 def is_from_engine(block: Json) -> bool:
-    """A provider's item that has only an id names reasoning which that provider stores."""
+    """Says whether an engine wrote a block. One with only an id names reasoning that a provider stores."""
     return not is_sealed(block) and (block["type"] == "thinking" or bool(block.get("content")))
 
 

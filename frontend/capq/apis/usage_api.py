@@ -64,7 +64,7 @@ class UsagePage:
     """The buckets that one request asks for. They are whole hours or days, and none is in the future."""
 
     def __init__(self, path: str, query_string: bytes, now: int) -> None:
-        """Raises HttpError."""
+        """Reads and checks a request's query. Raises HttpError."""
         self._report = report = REPORTS[path]
         self._given: dict[str, list[str]] = {}
         for name, value in parse_qsl(query_string.decode(errors="replace"), keep_blank_values=True):

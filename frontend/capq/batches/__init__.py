@@ -1,6 +1,6 @@
 """OpenAI's files and batches, for fleets whose engines have no such API.
 
-    client ──▶ api ──▶ store ◀── runner ──▶ run ──▶ feeder ──▶ line ──▶ Exchange ──▶ replica
+    client ──▶ api ──▶ store ◀── runner ──▶ run ──▶ feeder ──▶ attempt ──▶ Exchange ──▶ replica
                                              │
                                   helper: prepare, finalize
 

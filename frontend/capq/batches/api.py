@@ -36,7 +36,7 @@ class Api:
         self._uploads: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # By tenant.
 
     async def serve(self, call: OwnCall) -> None:
-        """Raises HttpError and BatchStoreError."""
+        """Answers one request, from the shelf of its tenant. Raises HttpError and BatchStoreError."""
         request = call.request
         shelf = Shelf(self._store, self._mark, request.tenant.name, self._admission.settings.batches)
         if request.head.reads and request.endpoint.route == "/v1/files/{id}/content":

@@ -18,7 +18,7 @@ MAX_ANSWER_BYTES = 64 << 20
 
 
 def knows_all_keys(session: SessionState) -> bool:
-    """A worker that is cut off may get a batch from a tenant or a key that is newer than its routes."""
+    """Says whether the routes are current. A worker that is cut off may get a newer tenant's batch."""
     return session.in_touch and not session.routes.lacks_tenants
 
 
@@ -29,7 +29,7 @@ class Verdict(Enum):
 
 
 class Attempt:
-    """The `Downstream` of a line's exchange. It collects the answer."""
+    """Stands in for the client of a line's exchange, and collects the answer."""
 
     def __init__(self) -> None:
         self.head = Head(0, [])

@@ -79,8 +79,8 @@ class Feeder:
 
     def top_up(self, share: float) -> None:
         """Opens more lines, within its share of the worker's bounds. Raises what a line has raised."""
-        for line in [line for line, task in self._open.items() if task.done()]:
-            self._open.pop(line).result()
+        for ended in [line for line, task in self._open.items() if task.done()]:
+            self._open.pop(ended).result()
         down = self._models_down()
         room = MAX_WAITING - sum(not (line.is_running or line.model in down) for line in self._open)
         room = min(room, max(1, int(share * MAX_OPEN_LINES)) - len(self._open))

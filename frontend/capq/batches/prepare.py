@@ -51,7 +51,10 @@ def _models(store: BatchStore, batch: Batch, plan: Plan) -> dict[int, str]:
 
 
 def _make_plan(store: BatchStore, batch: Batch, replicas: int) -> Plan | list[Problem]:
-    """Copies the requests too, so that each can be read by itself, and the input may be deleted."""
+    """Checks the input, and stores a plan.
+
+    It copies the requests too, so that each can be read by itself, and the input may be deleted.
+    """
     path = path_of(batch.tenant, batch.input_file_id)
     if not (file := store.load(f"files/{path}", File)):
         return [

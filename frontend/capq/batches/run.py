@@ -154,7 +154,7 @@ class Run:
         self._unsaved_bytes += len(result.text)
 
     async def _save(self) -> None:
-        """Results count only once they are saved, so that no count ever falls."""
+        """Stores the new results. They count only then, so that no count ever falls."""
         async with self._saving:
             if segment := self._unsaved.copy():
                 key = f"work/{self._batch.path}/results/{self._epoch:06}-{next(self._writes):09}"
@@ -190,7 +190,7 @@ class Run:
                 has_failed = True
 
     async def _renew(self) -> bool:
-        """Says whether it still holds the claim."""
+        """Rewrites its claim with its progress, and says whether it still holds that."""
         claim = pack(claims.Claim(next(self._writes), self._progress))
         standing = await self._means.claim_threads.run(
             claims.renew, self._store, self._batch.path, self._epoch, claim

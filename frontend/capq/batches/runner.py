@@ -40,7 +40,10 @@ class Runner:
         self._tidy_at = 0.0
 
     async def look(self) -> None:
-        """Raises BatchStoreError."""
+        """Lists the open batches, and claims those whose holder has left or is silent.
+
+        Raises BatchStoreError.
+        """
         standings, now = await self._threads.run(claims.standings, self._store), monotonic()
         standings = {path: each for path, each in standings.items() if each.is_open}
         self._batches = {path: each for path, each in self._batches.items() if path in standings}
@@ -74,7 +77,7 @@ class Runner:
             self._means.services.admission.start_task(self._run(batch, run))
 
     async def _run(self, batch: Batch, run: Run) -> None:
-        """After a failure the claim falls silent, so the batch is tried again, here or elsewhere."""
+        """Runs a batch. After a failure its claim falls silent, so it is tried again, here or elsewhere."""
         try:
             await run.run()
         except BatchStoreError as error:

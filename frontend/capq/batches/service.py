@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class BatchService:
-    """It is a worker's `OwnApi`."""
+    """Answers a worker's requests for files and batches, and looks for batches that it should run."""
 
     def __init__(self, kept_in: Path | None, services: Services) -> None:
         """`kept_in` is the folder for what must outlive the process, if there is one."""
@@ -40,7 +40,7 @@ class BatchService:
         self._opening = asyncio.Lock()
         self._news = asyncio.Event()
         self._is_stopping: Callable[[], bool] = lambda: False
-        self._trouble = ""
+        self._has_trouble = False  # Only the first failure of a row is logged.
         self._survey = ApiSurvey(services)
 
     def replicas_have_it(self, pool: PoolRoute, urls: list[str]) -> bool | None:
@@ -73,7 +73,7 @@ class BatchService:
                 )
                 if is_due and (self._opened or await _may_have_batches(place)):
                     await (await self._open())[1].look()
-                    self._trouble = ""
+                    self._has_trouble = False
             except Exception as error:  # No fault of the store may end the worker's streams.
                 self._note_trouble(error)
             with anyio.move_on_after(FOLDER_POLL_S if isinstance(place, Path) else URL_POLL_S):
@@ -85,7 +85,8 @@ class BatchService:
             raise HttpError(501, "no_store", cause)
         async with self._opening:
             if not self._opened:
-                for module in ("capq.batches.api", "capq.batches.runner"):  # This would stall the streams.
+                # On the event loop, these imports would stall the streams.
+                for module in ("capq.batches.api", "capq.batches.runner"):
                     await to_thread.run_sync(import_module, module)
                 from capq.batches.api import Api, mark_of_store
                 from capq.batches.runner import Runner
@@ -106,9 +107,9 @@ class BatchService:
         return is_off or self._is_stopping() or self._services.drain.is_on
 
     def _note_trouble(self, error: Exception) -> None:
-        if not self._trouble:
+        if not self._has_trouble:
             log.warning("The store of batches failed: %s", error)
-        self._trouble = str(error)
+        self._has_trouble = True
 
 
 async def _may_have_batches(place: Path | str) -> bool:

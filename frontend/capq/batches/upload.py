@@ -39,7 +39,10 @@ class Upload:
         self._has_ended = False
 
     async def take(self, call: OwnCall) -> File:
-        """Raises HttpError and BatchStoreError. After any failure, its caller must `discard` it."""
+        """Reads the form, and stores its file.
+
+        Raises HttpError and BatchStoreError. After any failure, its caller must `discard` it.
+        """
         head = call.request.head
         kind, options = parse_options_header(head.fields.get(b"content-type", b""))
         if kind != b"multipart/form-data" or not options.get(b"boundary"):

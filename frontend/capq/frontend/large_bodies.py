@@ -53,7 +53,10 @@ class LargeBodies:
         self._dismiss()
 
     def _read(self, chunks: list[bytes], query: BodyQuery) -> BodySummary | HttpError:
-        """A compressed body is inflated twice, since that is cheaper than to keep it. zlib frees the GIL."""
+        """Has the helper read a body, whole or by its outline. It blocks.
+
+        A compressed body is inflated twice, since that is cheaper than to keep it. zlib frees the GIL.
+        """
 
         def plain() -> Iterator[bytes]:
             return iter(chunks) if query.encoding in NOT_COMPRESSED else inflate(chunks)

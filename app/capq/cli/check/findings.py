@@ -220,7 +220,10 @@ def in_shared_caches(config: Config, survey: Survey) -> Iterator[Finding]:
 
 
 def _loss_if_shared(replica: ReplicaView) -> str:
-    """Leaves out the few routes that even a current vLLM or SGLang cannot salt, or every fleet would warn."""
+    """Says what tenants with different salts lose on a replica.
+
+    It leaves out the few routes that even a current vLLM or SGLang cannot salt, or every fleet would warn.
+    """
     facts = replica.facts
     if facts.caches_nothing or not (cache := engine_named(facts.engine).prompt_cache):
         return ""

@@ -44,7 +44,7 @@ def _about_provider(name: str, config: Config) -> Iterator[str]:
 
 
 def _looks_hosted(replica: ReplicaConfig, name: str, config: Config) -> bool:
-    """Goes by a well-known host, or else by a later target's own key for a host outside the fleet."""
+    """Says whether a replica has a provider's host, or is a later target with its own key and domain."""
     if _API_HOST.fullmatch(host := _host(replica)):
         return True
     has_own_key = _has_key(replica) or config.pools[name].api_key not in (None, config.defaults.api_key)

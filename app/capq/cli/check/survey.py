@@ -30,7 +30,7 @@ LOOKUP_S = 5
 POLL_S = 0.05
 POLL_S_FOR_EACH = 0.0003  # Each look goes through every replica, so a large fleet gets fewer.
 
-Socket = tuple[str, int, str]  # an IP address, a port and a base path
+Socket = tuple[str, int, str]  # An IP address, a port and a base path.
 OnLoading = Callable[[list[ReplicaView], float], None]
 
 
@@ -45,7 +45,10 @@ class Survey:
 
 
 async def survey(config: Config, wait_s: float | None, on_loading: OnLoading) -> Survey:
-    """With `wait_s` it waits for every replica that fails, and else only for those that answer 503."""
+    """Discovers and probes the replicas, and reads the election's store.
+
+    With `wait_s` it waits for every replica that fails, and else only for those that answer 503.
+    """
     found, overlay = Survey(), Overlay(config)
     async with anyio.create_task_group() as tasks:
         if config.broker.elect:

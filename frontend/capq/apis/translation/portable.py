@@ -44,7 +44,7 @@ _IDLE_VALUES: tuple[object, ...] = (False, 0, [], {}, "auto", "disabled")
 
 
 def portable_chat(request: Json, translation: Translation, *, is_for_provider: bool) -> Chat:
-    """Raises Inexpressible."""
+    """Gives a request as a chat with only the fields that all servers know. Raises Inexpressible."""
     chat = translation.to_chat(request, _STYLE)
     fields = chat.fields
     for name in [name for name in fields if name not in _OF_A_CHAT]:

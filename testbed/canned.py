@@ -56,8 +56,6 @@ class CannedAnswers:
             return 200, {"method": call.method, "target": call.target}
         call.prompt_tokens, call.cached_tokens = self._prefill(request)
         whole, events = shape(call.prompt_tokens, call.cached_tokens)
-        if request.get("continue_final_message"):
-            del events[: len(request["messages"][-1]["content"].split())]
         return 200, events if request.get("stream") else whole
 
     def _prefill(self, request):

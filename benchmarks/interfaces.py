@@ -25,7 +25,8 @@ from benchmarks.routers import CAPQ
 from benchmarks.size import sized
 from capq.batches import layout
 from capq.client import Client
-from capq.net.channels import CLIENT_OPTIONS, SERVICE
+from capq.net.brokers import SERVICE
+from capq.net.channels import CLIENT_OPTIONS
 from capq.v1 import broker_pb2 as pb
 from testbed.batches import ENDED, jsonl, line
 from testbed.broker import request_for

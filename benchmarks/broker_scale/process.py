@@ -20,7 +20,8 @@ from benchmarks.broker_scale.core import LARGE
 from benchmarks.broker_scale.engines import serve_engines
 from benchmarks.resilience.rig import DEFAULT_TIMERS, TIMERS, audited_lab
 from benchmarks.size import sized
-from capq.net.channels import CLIENT_OPTIONS, SERVICE
+from capq.net.brokers import SERVICE
+from capq.net.channels import CLIENT_OPTIONS
 from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol import codec
 from capq.protocol.messages import Ack, Beat, Grant, Hello, Refusal, Shares, SharesHeld

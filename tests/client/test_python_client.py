@@ -217,8 +217,9 @@ PROGRAM_WITH_POOLS = """
 import asyncio, multiprocessing, sys
 from concurrent.futures import ProcessPoolExecutor
 
-import grpc
 from capq.client import Client
+
+assert "grpc" not in sys.modules  # Its threads do not survive a fork.
 
 async def url_of(pool):
     async with Client(sys.argv[1], connect_timeout_s=30) as client, client.acquire(pool=pool) as lease:
@@ -255,4 +256,4 @@ async def test_process_pools_work_beside_a_client(stack, tmp_path):
         [sys.executable, program, stack.broker.address], env=env | {"CAPQ_TOKEN": TOKEN}
     )
 
-    assert done.stdout.decode().split() == ["8"] * 10 + ["RuntimeError", "Refused"]
+    assert done.stdout.decode().split() == ["8"] * 10 + [stack.replicas[0].url, "Refused"]

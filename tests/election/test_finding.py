@@ -15,7 +15,7 @@ from capq.broker.election.state import ElectionState
 from capq.broker.errors import standing_by
 from capq.cli import main, remote
 from capq.net import leader
-from capq.net.channels import SERVICE
+from capq.net.brokers import SERVICE
 from capq.net.tls import TlsFiles
 from capq.session import grpc_transport
 from capq.session.connector import BrokerUnavailable

@@ -4,7 +4,8 @@ import asyncio
 
 import grpc
 
-from capq.net.channels import CLIENT_OPTIONS, secret_metadata
+from capq.net.brokers import secret_metadata
+from capq.net.channels import CLIENT_OPTIONS
 from capq.net.tls import TlsFiles
 from capq.v1 import broker_pb2, broker_pb2_grpc
 from testbed.broker import request_for

@@ -23,7 +23,7 @@ from capq.cli import status_view, views
 from capq.cli.demo_chats import Chats, ChatTurn
 from capq.config.schema import Config
 from capq.net.addresses import ADMIN_PORT, BROKER_PORT, FRONTEND_PORT
-from capq.net.channels import SERVICE
+from capq.net.brokers import SERVICE
 from capq.process import banner
 from capq.process.listening import listen
 from capq.process.serve import start

@@ -15,7 +15,8 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from capq.net.addresses import BROKER_PORT, broker_addresses
-from capq.net.channels import BrokerAddress, secret_metadata
+from capq.net.brokers import BrokerAddress, secret_metadata
+from capq.net.channels import broker_channel
 from capq.net.leader import Poll, poll_brokers, rivalry
 from capq.net.tls import broker_files
 from capq.v1 import broker_pb2, broker_pb2_grpc
@@ -47,7 +48,7 @@ class Remote:
         """Yields statuses until a call fails. Whenever a standby answers, it looks for the leader again."""
         while True:
             poll = self._poll()
-            with (poll.leader or min(poll.standbys)).channel(grpc, self._tls) as channel:
+            with broker_channel(grpc, poll.leader or min(poll.standbys), self._tls) as channel:
                 call = _start(channel, "WatchStatus", {"pool": pool}, timeout_s=None)
                 try:
                     while not (status := _next_within(call, CALL_S).status).standby:
@@ -100,7 +101,7 @@ class Remote:
         )
 
     def _call(self, poll: Poll, broker: BrokerAddress, method: str, fields: dict[str, Any]) -> Any:
-        with broker.channel(grpc, self._tls) as channel:
+        with broker_channel(grpc, broker, self._tls) as channel:
             call = _start(channel, method, fields, STORE_CALL_S if method in _STORE_METHODS else CALL_S)
             if not call.exception():
                 return call.result()

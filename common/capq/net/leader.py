@@ -8,21 +8,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field
 from threading import Thread
 
-import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 
-from capq.net.channels import (
-    BROKER_ID,
-    HEALTH_CHECK,
-    SERVICE,
-    SERVING,
-    BrokerAddress,
-    connect_failure,
-    resolve,
-)
+from capq.net import grpc_connection
+from capq.net.brokers import BROKER_ID, HEALTH_CHECK, SERVICE, SERVING, BrokerAddress, resolve
+from capq.net.grpc_connection import CallFailed, GrpcConnection
 from capq.net.tls import TlsFiles
 
 ASK_EVERY_S = 0.1
@@ -36,7 +30,7 @@ class Poll:
     """What the brokers at some addresses said."""
 
     asked: set[BrokerAddress]  # A name stands in for its addresses until it resolves.
-    leaders: dict[str, BrokerAddress] = field(default_factory=dict)  # by broker id
+    leaders: dict[bytes, BrokerAddress] = field(default_factory=dict)  # by broker id
     standbys: set[BrokerAddress] = field(default_factory=set)
     failures: dict[BrokerAddress, str] = field(default_factory=dict)
 
@@ -86,26 +80,29 @@ async def poll_brokers(
         return None
 
     async def keep_asking(broker: BrokerAddress) -> None:
-        try:
-            channel = broker.channel(grpc.aio, tls)
-        except OSError as error:
-            return note_failure(broker, f"cannot read {error.filename}: {error.strerror}")
-        async with channel:
-            while not await leads(broker, channel) and awaits_election:
-                await asyncio.sleep(ASK_EVERY_S)
-        return None
+        while not await leads(broker) and awaits_election:
+            await asyncio.sleep(ASK_EVERY_S)
 
-    async def leads(broker: BrokerAddress, channel: grpc.aio.Channel) -> bool:
-        ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(HEALTH_CHECK)
-        check = ask(_LEADER_CHECK)
+    async def leads(broker: BrokerAddress) -> bool:
         try:
-            is_leader = await check == SERVING
-        except grpc.aio.AioRpcError as error:
-            note_failure(broker, _failure(broker, error, has_tls=any(tls)))
+            connection = await grpc_connection.connect(broker, tls)
+        except OSError as error:
+            note_failure(broker, _unreachable(broker, tls, error))
             return False
+        try:
+            with closing(connection):
+                while not await ask(broker, connection) and awaits_election:
+                    await asyncio.sleep(ASK_EVERY_S)
+        except CallFailed as error:
+            note_failure(broker, _failure(broker, tls, error, connection.fields))
+        return broker not in poll.failures and broker not in poll.standbys
+
+    async def ask(broker: BrokerAddress, connection: GrpcConnection) -> bool:
+        is_leader = await connection.ask(HEALTH_CHECK, _LEADER_CHECK) == SERVING
         poll.failures.pop(broker, None)
         if is_leader:
-            poll.leaders.setdefault(str((await check.trailing_metadata()).get(BROKER_ID)), broker)
+            poll.leaders.setdefault(connection.fields.get(BROKER_ID.encode(), b""), broker)
+            poll.standbys.discard(broker)
             loop.call_later(linger_s, search.cancel)
         else:
             poll.standbys.add(broker)
@@ -153,10 +150,15 @@ def _resolve_in_thread(name: str) -> asyncio.Future[list[BrokerAddress]]:
     return asyncio.wrap_future(found)
 
 
-def _failure(broker: BrokerAddress, error: grpc.aio.AioRpcError, *, has_tls: bool) -> str:
-    if error.code() is grpc.StatusCode.UNAVAILABLE:
-        tls_cause = f" with TLS ({connect_failure(error.details())})" if has_tls else ""
-        return f"cannot connect to {broker.name}{tls_cause}"
-    if "x-request-id" in (error.trailing_metadata() or ()):
+def _unreachable(broker: BrokerAddress, tls: TlsFiles, error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename in tls:
+        return f"cannot read {error.filename}: {error.strerror}"
+    return f"cannot connect to {broker.name}" + f" with TLS ({error})" * any(tls)
+
+
+def _failure(broker: BrokerAddress, tls: TlsFiles, error: CallFailed, fields: dict[bytes, bytes]) -> str:
+    if b"x-request-id" in fields:
         return f"{broker.name}: that is a frontend's port"
-    return f"{broker.name} is no capq broker, and said: {error.details()}"
+    if not fields or error.status == grpc_connection.UNAVAILABLE:
+        return _unreachable(broker, tls, error)
+    return f"{broker.name} is no capq broker, and said: {str(error)[:300]}"

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from threading import get_ident
 from time import monotonic
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import anyio
 
@@ -73,8 +73,6 @@ class Lease:
 class Client:
     """A session with a broker. Use it with `async with`, on one asyncio event loop."""
 
-    _grpc_pid: ClassVar[int | None] = None  # The process in which a client first started gRPC's threads.
-
     def __init__(
         self,
         broker: str = f"127.0.0.1:{BROKER_PORT}",
@@ -101,12 +99,6 @@ class Client:
         """Opens the session. Raises ConnectionError if no broker answers in time."""
         if self._driver:
             raise RuntimeError("this client is open already; share it without a second `async with`")
-        if Client._grpc_pid not in (None, os.getpid()):  # A fork would steal its parent's gRPC events.
-            raise RuntimeError(
-                "gRPC cannot work in a fork of a process that has used it; "
-                'start this process with `multiprocessing.get_context("spawn")`'
-            )
-        Client._grpc_pid = os.getpid()
         driver = self._driver = SessionDriver(self._transport, self._on_broker_loss, frontend=False)
         self._routes_changed = asyncio.Event()
         driver.on_routes = self._routes_changed.set

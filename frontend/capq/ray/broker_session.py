@@ -13,7 +13,7 @@ from time import monotonic
 
 import anyio
 
-from capq.net.channels import BrokerAddress
+from capq.net.brokers import BrokerAddress
 from capq.net.tls import TlsFiles
 from capq.protocol.enums import Outcome
 from capq.protocol.messages import Acquire

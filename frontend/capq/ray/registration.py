@@ -12,7 +12,8 @@ from typing import Any
 
 import grpc
 
-from capq.net.channels import BrokerAddress, secret_metadata
+from capq.net.brokers import BrokerAddress, secret_metadata
+from capq.net.channels import broker_channel
 from capq.net.closing import closing
 from capq.net.tls import TlsFiles
 from capq.session.connector import BrokerUnavailable
@@ -44,7 +45,7 @@ class Registration:
         async with self._lock:
             self.is_due.clear()
             try:
-                async with closing(broker.channel(grpc.aio, tls)) as channel:
+                async with closing(broker_channel(grpc.aio, broker, tls)) as channel:
                     stub = BrokerServiceStub(channel)
                     await stub.SetPool(self._request(), timeout=CALL_S, metadata=secret_metadata(secret))  # type: ignore[misc]
             except OSError as error:

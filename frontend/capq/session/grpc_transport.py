@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import anyio
-from grpc import StatusCode
 
-from capq.net import grpc_call
-from capq.net.channels import SERVICE, BrokerAddress, secret_metadata
-from capq.net.grpc_call import CallFailed, GrpcCall
+from capq.net import grpc_connection
+from capq.net.brokers import SERVICE, BrokerAddress, secret_metadata
+from capq.net.grpc_connection import CallFailed, GrpcConnection
 from capq.net.leader import poll_brokers, rivalry
 from capq.net.tls import TlsFiles
 from capq.protocol import codec
@@ -22,15 +22,16 @@ SEARCH_S = 3.0
 
 log = logging.getLogger(__name__)
 
-_REFUSALS = [
-    each.value[0]
-    for each in (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED, StatusCode.FAILED_PRECONDITION)
-]
+_REFUSALS = (
+    grpc_connection.UNAUTHENTICATED,
+    grpc_connection.PERMISSION_DENIED,
+    grpc_connection.FAILED_PRECONDITION,
+)
 _NO_TLS = TlsFiles()
 
 
 class GrpcTransport:
-    """Opens each stream to the current leader, on a new channel: after silence the old socket may be dead."""
+    """Opens each stream to the current leader, on a new connection, since the old one may be dead."""
 
     def __init__(self, addresses: Sequence[str], secret: str | None, tls: TlsFiles = _NO_TLS) -> None:
         self._addresses = addresses
@@ -59,15 +60,14 @@ class GrpcTransport:
     async def carry(self, broker: BrokerAddress, opened: Callable[[Send], Receive]) -> None:
         try:
             async with asyncio.timeout(SEARCH_S):
-                call = await grpc_call.call(broker, self._tls, f"/{SERVICE}/Session", self._metadata)
+                connection = await grpc_connection.connect(broker, self._tls)
         except OSError as error:
             raise BrokerUnavailable(
                 f"cannot connect to {broker.name} ({str(error) or 'no answer'})"
             ) from None
-        try:
-            failure = await _exchange(call, opened)
-        finally:
-            call.close()
+        with closing(connection):
+            connection.start(f"/{SERVICE}/Session", self._metadata)
+            failure = await _exchange(connection, opened)
         if isinstance(failure, CallFailed):
             kind = TurnedAway if failure.status in _REFUSALS else BrokerUnavailable
             raise kind(f"{broker.name}{' said' * bool(failure.status)}: {str(failure)[:300]}")
@@ -75,7 +75,7 @@ class GrpcTransport:
             raise failure
 
 
-async def _exchange(call: GrpcCall, opened: Callable[[Send], Receive]) -> Exception | None:
+async def _exchange(connection: GrpcConnection, opened: Callable[[Send], Receive]) -> Exception | None:
     outbox = Outbox(codec.to_broker, gathers=True)
     receive = opened(outbox.put)
 
@@ -84,11 +84,11 @@ async def _exchange(call: GrpcCall, opened: Callable[[Send], Receive]) -> Except
         receive(messages)
 
     async def write(data: bytes) -> None:
-        call.send(data)
+        connection.send(data)
 
-    call.on_message = read
+    connection.on_message = read
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(outbox.drain_into, write)
-        failure = await asyncio.shield(call.ended)
+        failure = await asyncio.shield(connection.ended)
         tasks.cancel_scope.cancel()
     return failure

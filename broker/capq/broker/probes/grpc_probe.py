@@ -9,7 +9,8 @@ import grpc
 from capq.broker.core import Probe
 from capq.config.pools import Health
 from capq.net.addresses import DEFAULT_PORTS, join
-from capq.net.channels import HEALTH_CHECK, SERVING, open_channel
+from capq.net.brokers import HEALTH_CHECK, SERVING
+from capq.net.channels import open_channel
 from capq.net.closing import closing
 from capq.net.proxies import proxy_for
 from capq.net.tls import replica_files

@@ -29,7 +29,8 @@ from capq.broker.rpc.sessions import SessionMethods
 from capq.broker.runtime import Runtime
 from capq.config.broker import BrokerConfig
 from capq.net.addresses import join
-from capq.net.channels import BROKER_ID, SERVER_OPTIONS, SERVICE
+from capq.net.brokers import BROKER_ID, SERVICE
+from capq.net.channels import SERVER_OPTIONS
 from capq.net.tls import Reloading, TlsFiles
 from capq.net.wakeups import warn_unless_attached
 from capq.v1 import broker_pb2

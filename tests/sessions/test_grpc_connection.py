@@ -2,15 +2,16 @@
 
 import asyncio
 import ssl
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import grpc
 import pytest
 
-from capq.net import grpc_call
-from capq.net.channels import SERVER_OPTIONS, BrokerAddress, resolve
+from capq.net import grpc_connection
+from capq.net.brokers import BrokerAddress, resolve
+from capq.net.channels import SERVER_OPTIONS
 from capq.net.tls import TlsFiles
 from testbed.certificates import Authority
 from testbed.waiting import eventually
@@ -39,13 +40,20 @@ async def serving(address="127.0.0.1:0", credentials=None):
         await server.stop(None)
 
 
+async def start_echo(broker, tls=()):
+    connection = await grpc_connection.connect(broker, TlsFiles(*tls))
+    connection.start("/test/Echo", [("word", "a b")])
+    return connection
+
+
 async def talk(broker, *messages, tls=()):
     """Gives what came back, and how the call ended."""
-    call, heard = await grpc_call.call(broker, TlsFiles(*tls), "/test/Echo", [("word", "a b")]), []
+    call, heard = await start_echo(broker, tls), []
     call.on_message = heard.append
     for message in messages:
         call.send(message)
-    return heard, await call.ended
+    with closing(call):
+        return heard, await call.ended
 
 
 async def test_messages_come_back_whole_and_in_order_past_every_window():
@@ -85,20 +93,32 @@ async def test_a_certificate_must_have_the_name_that_was_given(tmp_path):
             await talk(wrong, tls=[authority.file])
 
 
+async def test_one_connection_carries_one_call_after_another_until_one_fails():
+    async with serving() as broker:
+        connection = await grpc_connection.connect(broker, TlsFiles())
+
+        assert [await connection.ask("/test/Echo", each) for each in (b"a", b"", b"c")] == [b"a", b"", b"c"]
+        with pytest.raises(grpc_connection.CallFailed, match="100% refusé") as raised:
+            await connection.ask("/test/Echo", b"refuse")
+        assert raised.value.status == grpc_connection.PERMISSION_DENIED
+        with pytest.raises(grpc_connection.CallFailed, match="closed"):
+            await connection.ask("/test/Echo", b"a")
+
+
 async def test_a_server_that_stops_ends_the_call_with_a_failure():
     async with serving() as broker:
-        call, heard = await grpc_call.call(broker, TlsFiles(), "/test/Echo", []), []
+        call, heard = await start_echo(broker), []
         call.on_message = heard.append
         call.send(b"a")
         await eventually(lambda: heard)
 
-    assert isinstance(await call.ended, grpc_call.CallFailed)
+    assert isinstance(await call.ended, grpc_connection.CallFailed)
     call.send(b"too late")
 
 
 async def test_an_error_of_the_reader_ends_the_call_with_that_error():
     async with serving() as broker:
-        call = await grpc_call.call(broker, TlsFiles(), "/test/Echo", [])
+        call = await start_echo(broker)
         call.on_message = int
         call.send(b"no number")
 
@@ -115,4 +135,4 @@ async def test_a_server_that_speaks_something_else_gives_a_failure(answer):
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         heard, failure = await talk(resolve(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")[0], b"a")
 
-    assert (heard, type(failure), failure.status) == ([], grpc_call.CallFailed, None)
+    assert (heard, type(failure), failure.status) == ([], grpc_connection.CallFailed, None)

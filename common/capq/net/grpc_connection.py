@@ -1,6 +1,7 @@
-"""One gRPC call that streams in both directions, on a connection of its own, with h2.
+"""A connection to a broker that carries one gRPC call at a time, with h2.
 
-grpcio passes each message through two threads, which takes longer than all else that a grant does.
+grpcio passes each message through two threads, which takes longer than all else that a grant does. It would
+also add 9 MB to each worker.
 """
 
 from __future__ import annotations
@@ -20,12 +21,15 @@ from h2.events import (
 )
 from h2.exceptions import H2Error
 
-from capq.net.channels import MAX_MESSAGE_BYTES, BrokerAddress
+from capq.net.brokers import MAX_MESSAGE_BYTES, BrokerAddress
 from capq.net.http2_machine import Machine
 from capq.net.tls import TlsFiles, client_context
 
 WINDOW = 4 << 20
-_STREAM = 1
+# gRPC's numbers for the statuses that callers tell apart.
+PERMISSION_DENIED, FAILED_PRECONDITION, UNAVAILABLE, UNAUTHENTICATED = 7, 9, 14, 16
+
+_GRPC_HEADERS = (("content-type", "application/grpc"), ("te", "trailers"))
 _PREFIX = struct.Struct(">?I")  # Whether a message is compressed, and its length.
 
 
@@ -37,50 +41,73 @@ class CallFailed(Exception):
         self.status = status
 
 
-class GrpcCall(asyncio.Protocol):
-    """Gives each message that comes to `on_message`. `ended` has None after a good end, else the failure."""
+class GrpcConnection(asyncio.Protocol):
+    """Gives each message that comes to `on_message`. A call that fails closes the connection."""
 
     _transport: asyncio.Transport
 
-    def __init__(self, headers: list[tuple[bytes, bytes]]) -> None:
+    def __init__(self, scheme: str, authority: str) -> None:
         self.on_message: Callable[[bytes], None] = lambda _: None
+        # These three are of its present call. `ended` has None after a good end, else the failure.
         self.ended: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+        self.fields: dict[bytes, bytes] = {}  # Of the answer's head and its trailers.
+        self._stream = 0
+        self._origin = [(":method", "POST"), (":scheme", scheme), (":authority", authority)]
         self._machine = Machine(client_side=True, stream_window=WINDOW, connection_window=WINDOW)
-        self._machine.send_headers(_STREAM, headers)
         self._unsent, self._unread = bytearray(), bytearray()
         self._unacknowledged_bytes = 0
-        self._fields: dict[bytes, bytes] = {}  # Of the answer's head and its trailers.
+
+    def start(self, method: str, metadata: Sequence[tuple[str, str]] = ()) -> None:
+        """Starts a call. The one before it must have ended."""
+        headers = [*self._origin, (":path", method), *_GRPC_HEADERS, *metadata]
+        self.ended, self.fields = asyncio.get_running_loop().create_future(), {}
+        if self._transport.is_closing():
+            return self._end(CallFailed("the connection was closed"))
+        self._stream = self._machine.get_next_available_stream_id()
+        self._machine.send_headers(self._stream, [(name.encode(), value.encode()) for name, value in headers])
+        return self._pump()
+
+    async def ask(self, method: str, request: bytes) -> bytes:
+        """Makes a call with one message each way. The request must fit in a frame. Raises CallFailed."""
+        answers: list[bytes] = []
+        self.on_message = answers.append
+        self.start(method)
+        if not self.ended.done():
+            self._machine.send_data(self._stream, _framed(request), end_stream=True)
+            self._pump()
+        if failure := await self.ended:
+            raise failure
+        return b"".join(answers)
 
     def send(self, message: bytes) -> None:
         """Sends a message. What the server does not read piles up, so the caller must time the call."""
-        data = _PREFIX.pack(False, len(message)) + message
+        data = _framed(message)
         if self.ended.done() or self._transport.is_closing():
             return
-        if not self._unsent and (frame := self._machine.data_frame(_STREAM, data)):
+        if not self._unsent and (frame := self._machine.data_frame(self._stream, data)):
             self._transport.write(frame)
         else:
             self._unsent += data
             self._pump()
 
     def close(self) -> None:
-        self._end(None)
+        self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
-        self._pump()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._end(CallFailed("the connection was closed"))
+        self._end(CallFailed(f"the connection was closed{f' ({error})' if error else ''}"))
 
     def data_received(self, data: bytes) -> None:
         try:
-            for event in () if self.ended.done() else self._machine.receive_data(data):
+            for event in self._machine.receive_data(data):
                 match event:
                     case DataReceived():
                         self._unacknowledged_bytes += event.flow_controlled_length
                         self._read(event.data)
                     case ResponseReceived() | TrailersReceived():
-                        self._fields.update(event.headers)
+                        self.fields.update(event.headers)
                     case StreamEnded():
                         self._end(self._failure())
                     case StreamReset() | ConnectionTerminated():
@@ -105,18 +132,19 @@ class GrpcCall(asyncio.Protocol):
             self.on_message(message)
 
     def _pump(self) -> None:
-        if self.ended.done() or self._transport.is_closing():
+        if self._transport.is_closing():
             return
-        if self._unacknowledged_bytes > WINDOW // 4:
-            self._machine.increment_flow_control_window(self._unacknowledged_bytes)
-            self._machine.increment_flow_control_window(self._unacknowledged_bytes, _STREAM)
-            self._unacknowledged_bytes = 0
-        self._machine.send_within_window(_STREAM, self._unsent, end=False)
+        if not self.ended.done():
+            if self._unacknowledged_bytes > WINDOW // 4:
+                self._machine.increment_flow_control_window(self._unacknowledged_bytes)
+                self._machine.increment_flow_control_window(self._unacknowledged_bytes, self._stream)
+                self._unacknowledged_bytes = 0
+            self._machine.send_within_window(self._stream, self._unsent, end=False)
         if data := self._machine.data_to_send():
             self._transport.write(data)
 
     def _failure(self) -> CallFailed | None:
-        status, message = self._fields.get(b"grpc-status", b""), self._fields.get(b"grpc-message", b"")
+        status, message = self.fields.get(b"grpc-status", b""), self.fields.get(b"grpc-message", b"")
         if not status.isdigit():
             return CallFailed("the answer has no gRPC status")
         cause = unquote_to_bytes(message).decode(errors="replace")
@@ -125,32 +153,26 @@ class GrpcCall(asyncio.Protocol):
     def _end(self, failure: Exception | None) -> None:
         if not self.ended.done():
             self.ended.set_result(failure)
-        self._transport.abort()
+        if failure:
+            self.close()
 
 
-async def call(
-    broker: BrokerAddress, tls: TlsFiles, method: str, metadata: Sequence[tuple[str, str]]
-) -> GrpcCall:
-    """Connects and starts a call, with TLS if any file is named. Raises OSError."""
+async def connect(broker: BrokerAddress, tls: TlsFiles) -> GrpcConnection:
+    """Connects, with TLS if any file is named. Raises OSError."""
     loop, (kind, _, place) = asyncio.get_running_loop(), broker.target.partition(":")
     context = client_context(tls, "h2") if any(tls) and kind != "unix" else None
-    headers = [
-        (":method", "POST"),
-        (":scheme", "https" if context else "http"),
-        (":authority", "localhost" if kind == "unix" else broker.name),
-        (":path", method),
-        ("content-type", "application/grpc"),
-        ("te", "trailers"),
-        *metadata,
-    ]
-    started = GrpcCall([(name.encode(), value.encode()) for name, value in headers])
+    made = GrpcConnection("https" if context else "http", "localhost" if kind == "unix" else broker.name)
     if kind == "unix":
-        await loop.create_unix_connection(lambda: started, place.removeprefix("//"))
+        await loop.create_unix_connection(lambda: made, place.removeprefix("//"))
     else:
         name = _host(broker.name) if context else None
         port = int(place.rpartition(":")[2])
-        await loop.create_connection(lambda: started, _host(place), port, ssl=context, server_hostname=name)
-    return started
+        await loop.create_connection(lambda: made, _host(place), port, ssl=context, server_hostname=name)
+    return made
+
+
+def _framed(message: bytes) -> bytes:
+    return _PREFIX.pack(False, len(message)) + message
 
 
 def _host(address: str) -> str:

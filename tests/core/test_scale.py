@@ -169,4 +169,4 @@ def test_the_collector_does_not_walk_cached_prompts():
     for question in range(3):
         rig.serve(("system", 1000), (question, 100))
     (top,) = rig.index.tree._tops.values()
-    assert not any(map(gc.is_tracked, [top, top.fork, top.children, top.holders, *top.holders.values()]))
+    assert not any(map(gc.is_tracked, [top, top.fork, top.children, top.holder, top.earlier_holders]))

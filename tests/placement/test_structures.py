@@ -8,8 +8,10 @@ from collections import Counter, OrderedDict
 import pytest
 
 from capq.broker.core.fleet.members import Replica
+from capq.broker.core.placement.cache import holders
 from capq.broker.core.placement.cache.match import Match
 from capq.broker.core.placement.cache.model import DEPTHS, PAGE
+from capq.broker.core.placement.cache.nodes import EMPTY, CacheEntry, Node
 from capq.broker.core.placement.cache.tree import PrefixTree
 from capq.broker.core.placement.ewma import SAMPLES, Distribution, Regression
 from capq.broker.core.placement.rank import Rank
@@ -75,10 +77,10 @@ def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
             running.append(cache.start(tip, size, 2 + turn // 40 % (DEPTHS - 1), turn))
         owned = Counter()
         for node in nodes(tree._tops):
-            if owner := node.holders.get(cache.key):
+            if owner := holders.find(node, cache.key):
                 owned[owner] += node.size
-                assert node.parent is None or cache.key in node.parent.holders
-        assert all(cache.key in entry.tip.holders for entry in running)
+                assert node.parent is None or holders.find(node.parent, cache.key)
+        assert all(holders.find(entry.tip, cache.key) for entry in running)
         assert +Counter({entry: entry.size for each in cache.entries_at for entry in each}) == owned
         used = [sum(entry.size + PAGE for entry in each) for each in cache.entries_at]
         assert [cache.used, *cache.used_at[1:]] == used
@@ -88,6 +90,22 @@ def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
         cache.finish(entry, 0)
         tree.release(entry.tip)
     assert (tree.memory, cache.used, cache.pinned, tree._tops) == (0, 0, 0, {})
+    assert not EMPTY
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_holders_of_a_node_behave_like_one_dict_in_order_of_use(seed):
+    rng, node, expected = random.Random(seed), Node(None, b"", 0, 0, EMPTY, EMPTY), {}
+    for _ in range(300):
+        if (key := rng.randrange(1 + seed)) in expected and rng.random() < 0.6:
+            holders.remove(node, expected.pop(key))
+        else:
+            entry = CacheEntry(None, key, node)
+            assert holders.put(node, entry, key) is expected.pop(key, None)
+            expected[key] = entry
+        entries = list(expected.values())
+        assert [*holders.oldest_first(node)] == [*holders.latest_first(node)][::-1] == entries
+        assert (holders.count(node), holders.find(node, key), EMPTY) == (len(entries), expected.get(key), {})
 
 
 def nodes(children):

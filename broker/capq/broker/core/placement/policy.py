@@ -183,11 +183,9 @@ class Placement:
         elif not plan.decoding:
             self._prefill_sent(plan, rank, now)
         entry = plan.entry = index.start(plan.tip, rank, estimates, now)
-        entry.is_return, entry.pause_s, entry.priority = (
-            plan.repeated > 0,
-            plan.pause_s,
-            plan.acquire.priority,
-        )
+        entry.priority = plan.acquire.priority
+        if plan.repeated:
+            entry.is_return, entry.pause_s = True, plan.pause_s
         entry.resident_since = now if plan.is_outside else min(now, plan.resident_since)
         if plan.is_batch:
             entry.resident_since = NOT_RESIDENT

@@ -35,7 +35,7 @@ def choose(plan: PlacementPlan, eligible: Replicas, index: Index, now: float) ->
         return _on(min(spare, key=_load)) if spare else Hold(HoldReason.BATCH, now + LOOK_AGAIN_S)
 
     match = Match(plan.tip, 0)  # With no replicas to copy to, no prefix counts as cached everywhere.
-    holders = [each for each in match.holders(state.estimates.hits.rates) if each.replica in eligible]
+    holders = [each for each in match.owners(state.estimates.hits.rates) if each.replica in eligible]
     ready_at = {rank: _ready_at(plan, rank, now) for rank in (*holders, *ranks)}
     ready = [rank for rank, at in ready_at.items() if at <= now + holding.TIMER_S]
     if not ready:

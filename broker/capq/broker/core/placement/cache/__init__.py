@@ -1,6 +1,7 @@
 """What engines are believed to have cached.
 
 tree.py       every prompt that is remembered
+nodes.py      the tree's records; holders.py says which caches have each
 model.py      how deep each prompt has sunk in one engine's cache
 match.py      who has how much of a prompt
 hits.py       what a match at each depth is worth, as a pool has learned it

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Final
 
 from capq.broker.core.placement import fitted
+from capq.broker.core.placement.cache import holders
 from capq.broker.core.placement.cache.hits import NOTHING, Found
 from capq.broker.core.placement.cache.model import CacheModel
 from capq.broker.core.placement.cache.nodes import CacheEntry, Node
@@ -22,18 +23,18 @@ class Match:
 
     def __init__(self, tip: Node, replicas: int) -> None:
         steps: list[Node] = []  # from the tip up, the nodes that have more holders than the last
-        holders = shared = 0
+        copies = shared = 0
         node: Node | None = tip
         while node:
-            if len(node.holders) > holders:
-                holders = len(node.holders)
+            if (count := holders.count(node)) > copies:
+                copies = count
                 steps.append(node)
             fork = node.fork
             if (
                 fork
                 and not shared
                 and fork.starts >= SHARED_STARTS
-                and fork.gap * holders < fitted.COPIES * replicas
+                and fork.gap * copies < fitted.COPIES * replicas
             ):
                 shared = node.end
             node = node.parent
@@ -47,16 +48,13 @@ class Match:
         """
         self.home: Any = None
         """The owner of the only cache with the longest match, if that is more than is shared."""
-        if self.longest > shared and len(steps[0].holders) == 1:
-            (entry,) = steps[0].holders.values()
+        if self.longest > shared and (entry := steps[0].holder) and not steps[0].earlier_holders:
             self.home = entry.owner
 
     @property
     def continued(self) -> CacheEntry | None:
         """The conversation's last turn: a cached prompt that has most of what this one does not share."""
-        if 2 * self.longest > self.size + self.shared:
-            return next(reversed(self._steps[0].holders.values()))
-        return None
+        return self._steps[0].holder if 2 * self.longest > self.size + self.shared else None
 
     def is_return_to(self, entry: CacheEntry) -> bool:
         """Says whether the prompt is the next turn of a client that has waited for the answer to `continued`.
@@ -68,7 +66,7 @@ class Match:
 
     def found(self, cache: CacheModel) -> Found:
         for node in self._steps:
-            if entry := node.holders.get(cache.key):
+            if entry := holders.find(node, cache.key):
                 if not (entry.depth or entry is cache.partly_evicted):
                     return Found(node.end)
                 in_kv = cache.in_kv(node)
@@ -77,26 +75,25 @@ class Match:
 
     def longest_found(self) -> Found:
         """Gives what the cache has that last used the longest match."""
-        if not self._steps:
-            return NOTHING
-        return self.found(next(reversed(self._steps[0].holders.values())).owner.cache)
+        entry = self._steps[0].holder if self._steps else None
+        return self.found(entry.owner.cache) if entry else NOTHING
 
     def pinned(self, cache: CacheModel) -> int:
         """Says how much of the prompt running requests keep in a cache already."""
         for node in self._steps:
-            if (entry := node.holders.get(cache.key)) and entry.running:
+            if (entry := holders.find(node, cache.key)) and entry.running:
                 return node.end
         return self.shared
 
-    def holders(self, rates: Sequence[float]) -> list[Any]:
+    def owners(self, rates: Sequence[float]) -> list[Any]:
         """Lists the owners of a few caches that have more than is shared, at a depth that hits."""
         owners: list[Any] = []
         for node in self._steps:
             if node.end <= self.shared or len(owners) >= MAX_HOLDERS:
                 break
             # The least recently used go first, so that they take turns, unless those have lost the prompt.
-            entries = node.holders.values()
-            in_order = entries if rates[next(iter(entries)).depth] else reversed(entries)
+            does_oldest_hit = rates[next(holders.oldest_first(node)).depth]
+            in_order = holders.oldest_first(node) if does_oldest_hit else holders.latest_first(node)
             owners += [
                 each.owner for each in islice(in_order, MAX_HOLDERS - len(owners)) if rates[each.depth]
             ]

@@ -14,6 +14,7 @@ import math
 from collections import OrderedDict
 from typing import Final
 
+from capq.broker.core.placement.cache import holders
 from capq.broker.core.placement.cache.nodes import CacheEntry, Node
 from capq.broker.core.placement.cache.tree import PrefixTree
 
@@ -51,7 +52,7 @@ class CacheModel:
 
     def start(self, tip: Node, size: float, depths: int, now: float) -> CacheEntry:
         """Adds a running prompt. What no longer fits in a KV memory of `size` sinks, or is forgotten."""
-        entry, entries = CacheEntry(self._owner, tip), self.entries
+        entry, entries = CacheEntry(self._owner, self.key, tip), self.entries
         entries[entry] = None
         self.used += PAGE
         self._tree.memory += ENTRY_MEMORY
@@ -84,14 +85,13 @@ class CacheModel:
 
     def in_kv(self, node: Node | None) -> int:
         """Says how much the KV memory has of the text up to the end of a node that this cache holds."""
-        while node and node.holders[self.key].depth:
+        while node and (entry := holders.find(node, self.key)):
+            if entry is self.partly_evicted:
+                return min(node.end, entry.tip.end - min(entry.size, int(self.overflow)))
+            if not entry.depth:
+                return node.end
             node = node.parent
-        if node is None:
-            return 0
-        entry = node.holders[self.key]
-        if entry is not self.partly_evicted:
-            return node.end
-        return min(node.end, entry.tip.end - min(entry.size, int(self.overflow)))
+        return 0
 
     def evict_oldest(self, now: float) -> None:
         """Evicts the least recently used entry. A running one is made the most recently used instead."""
@@ -144,9 +144,7 @@ class CacheModel:
         key = self.key
         node: Node | None = entry.tip
         while node:
-            holders = node.holders
-            owner = holders.pop(key, None)
-            holders[key] = entry  # at the back, so that the first few holders are the least recently used
+            owner = holders.put(node, entry, key)
             if owner is None:
                 self.used += node.size
             elif owner is not entry:
@@ -166,8 +164,8 @@ class CacheModel:
     def _evict(self, entry: CacheEntry) -> None:
         self._remove(entry, entry.size)
         node: Node | None = entry.tip
-        while node and node.holders.get(self.key) is entry:
-            del node.holders[self.key]
+        while node and holders.find(node, self.key) is entry:
+            holders.remove(node, entry)
             node = node.parent
         self._tree.prune(entry.tip)
 

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 GAPS_AVERAGED: Final = 8
 NOT_RESIDENT: Final = math.inf
+EMPTY: Final[dict[Any, Any]] = {}  # Nodes share it, since most never get a child or a second holder.
 
 
 class Fork(Struct, eq=False, gc=False):
@@ -41,6 +42,7 @@ class CacheEntry(Struct, eq=False, gc=False):
     """One prompt's stay in one cache."""
 
     owner: Any  # The rank whose cache it is in.
+    key: int  # That of the cache.
     tip: Node
     size: int = 0  # Of the nodes that belong to it.
     whole: bool = False  # All of its prompt belongs to it.
@@ -55,11 +57,15 @@ class CacheEntry(Struct, eq=False, gc=False):
 
 
 class Node(Struct, eq=False, gc=False):
-    parent: Node | None  # None at the top: a walk up needs no root to compare with
+    """A run of blocks. Its dicts start as `EMPTY`, so whoever adds to an empty one must make a new one."""
+
+    parent: Node | None  # None at the top, so that a walk up needs no root to compare with.
     hashes: bytes
-    size: int  # in bytes of prompt text, like `end`
+    size: int  # In bytes of prompt text, like `end`.
     end: int
-    children: dict[bytes, Node] = {}
-    holders: dict[int, CacheEntry] = {}  # by the key of the cache. A subset of the parent's
+    children: dict[bytes, Node]
+    # holders.py keeps these two. A cache that holds a node holds its parent too.
+    earlier_holders: dict[int, CacheEntry]
+    holder: CacheEntry | None = None
     users: int = 0
     fork: Fork | None = None

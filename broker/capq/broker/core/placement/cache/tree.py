@@ -10,10 +10,10 @@ from typing import Final
 
 from librt.strings import read_u32_le
 
-from capq.broker.core.placement.cache.nodes import Fork, Node
+from capq.broker.core.placement.cache.nodes import EMPTY, Fork, Node
 from capq.protocol.messages import END_BYTES, HASH_BYTES
 
-NODE_MEMORY: Final = 560  # bytes, without its hashes
+NODE_MEMORY: Final = 560  # The bytes of one that has a child, without its hashes.
 
 
 class PrefixTree:
@@ -48,18 +48,20 @@ class PrefixTree:
             start = node.end if node else 0
             if size < start:  # the ends are a client's word
                 size = start
-            node = children[first] = Node(node, hashes[at:], size - start, size)
+            if node and not children:
+                children = node.children = {}
+            node = children[first] = Node(node, hashes[at:], size - start, size, EMPTY, EMPTY)
             self.memory += NODE_MEMORY + length - at
         node.users += 1
         return node
 
     def release(self, node: Node) -> None:
         node.users -= 1
-        if not node.holders:
+        if not node.holder:
             self.prune(node)
 
     def prune(self, node: Node | None) -> None:
-        while node and not (node.holders or node.children or node.users):
+        while node and not (node.holder or node.children or node.users):
             parent = node.parent
             del (parent.children if parent else self._tops)[node.hashes[:HASH_BYTES]]
             self.memory -= NODE_MEMORY + len(node.hashes)
@@ -70,13 +72,12 @@ class PrefixTree:
         nodes, self._tops = list(self._tops.values()), {}
         for node in nodes:
             nodes += node.children.values()
-            node.parent, node.children, node.holders = None, {}, {}
+            node.parent, node.children, node.holder, node.earlier_holders = None, EMPTY, None, EMPTY
 
     def _split(self, node: Node, at: int, end: int) -> Node:
         parent, start = node.parent, node.end - node.size
         end = min(max(start, end), node.end)
-        upper = Node(parent, node.hashes[:at], end - start, end)
-        upper.holders = node.holders.copy()
+        upper = Node(parent, node.hashes[:at], end - start, end, {}, node.earlier_holders.copy(), node.holder)
         node.parent, node.hashes, node.size = upper, node.hashes[at:], node.end - end
         upper.children[node.hashes[:HASH_BYTES]] = node
         (parent.children if parent else self._tops)[upper.hashes[:HASH_BYTES]] = upper

@@ -92,7 +92,7 @@ def _add_holders(
     ranks: list[Rank], plan: PlacementPlan, match: Match, eligible: Replicas, now: float | None
 ) -> None:
     """Adds the ranks that have the prompt. With `now`, a full one counts while it is worth a wait."""
-    holders = match.holders(plan.state.estimates.hits.rates)
+    holders = match.owners(plan.state.estimates.hits.rates)
     for rank in [plan.home, *holders] if plan.home else holders:
         is_crowded = rank.replica in plan.crowded
         if (

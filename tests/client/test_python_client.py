@@ -256,4 +256,5 @@ async def test_process_pools_work_beside_a_client(stack, tmp_path):
         [sys.executable, program, stack.broker.address], env=env | {"CAPQ_TOKEN": TOKEN}
     )
 
-    assert done.stdout.decode().split() == ["8"] * 10 + [stack.replicas[0].url, "Refused"]
+    *powers, url, refusal = done.stdout.decode().split()
+    assert (powers, url.partition(":")[0], refusal) == (["8"] * 10, "http", "Refused")

@@ -39,7 +39,8 @@ class LargeBodies:
                 answer = await asyncio.wrap_future(self._thread.submit(self._read, chunks, query))
         except (EOFError, pickle.UnpicklingError):  # What has killed the helper would kill the worker too.
             log.warning("The helper for large bodies died while it read one")
-            raise HttpError(503, "body_unread", "there was too little memory to read the body") from None
+            cause = "the process that read the body died, most likely from too little memory"
+            raise HttpError(503, "body_unread", cause) from None
         except Opaque:
             return BodySummary(sum(map(len, chunks)), is_opaque=True)
         if isinstance(answer, HttpError):

@@ -152,7 +152,7 @@ class Broker:
         self._notices = self._sessions.notices
         sessions = self._sessions
         self.views = FleetViews(fleet, placement, tenants, targets, waiting, dispatcher, sessions, turns)
-        self.requests = RequestViews(fleet, waiting, history, dispatcher, sessions, turns)
+        self.requests = RequestViews(fleet, waiting, history, dispatcher, sessions, turns, targets)
         self.configure(pools, now)
         self._await_store()
 

@@ -26,7 +26,7 @@ class FinishedLease(NamedTuple):
 
 class EndedLeases:
     def __init__(self, targets: Targets, *, records_trace: bool) -> None:
-        self.targets = targets
+        self._targets = targets
         self.recent: deque[LeaseRecord] = deque(maxlen=RECENT_LEASES)  # In the order of their ends.
         self.rejected: deque[LeaseRecord] = deque(maxlen=RECENT_REJECTIONS)
         self.finished: list[FinishedLease] = []  # For the trace, until `take_finished`.
@@ -38,7 +38,7 @@ class EndedLeases:
         if not acquire.is_prefill:
             self.recent.append(lease)
             if acquire.target:
-                self.targets.count(lease)
+                self._targets.count(lease)
             if self._records_trace and lease.plan and lease.replica and lease.release:
                 model = served_model(acquire, lease.pool)
                 self.finished.append(FinishedLease(acquire, lease.release, lease.arrived_at, model))

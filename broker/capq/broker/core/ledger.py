@@ -37,7 +37,7 @@ class LeaseRecord:
         self.charge: Charge | None = None  # Set where there are tenants.
         # Set unless it was refused on arrival, or is for a fallback server.
         self.plan: PlacementPlan | None = None
-        # That on the replica that computes its prompt, if that is another.
+        # The lease on the replica that computes its prompt, if that is another.
         self.prefill: LeaseRecord | None = None
         self.is_batch = acquire.priority == BATCH_PRIORITY
         self.is_preempted = False

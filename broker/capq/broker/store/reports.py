@@ -23,7 +23,7 @@ class BadQuery(Exception):
 
 
 def report(connection: Connection, query: UsageQuery, at: int) -> UsageTable:
-    """Raises BadQuery."""
+    """Adds up the usage that a query asks for, by default that of the month of `at`. Raises BadQuery."""
     bucket = _checked_bucket(query)
     start = query.start if query.start or query.end else start_of("month", at)
     end = query.end or max(at, start) + 1

@@ -1,6 +1,6 @@
 """Decides where a request goes, and whether it should wait for a better place. It changes no queue.
 
-policy.py      `Placement`, which is all that the rest of the core calls, and the table of rules
+policy.py      `Placement`, which follows each request, and the table of rules
 plan.py        what is kept for each request and each pool, and the decisions `Place` and `Hold`
 plain.py       the rules that need no prompt: least loaded and round robin
 cache_aware/   the rule that weighs each engine's cache against its load

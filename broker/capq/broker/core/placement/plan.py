@@ -100,17 +100,19 @@ class PoolState:
     def rank_count(self) -> int:
         """Counts the engines that are up and keep conversations' prompts."""
         if not self.ranks:
-            up = [
-                each for each in self.pool.replicas if each.state is ReplicaState.UP and each.role != DECODE
-            ]
-            self.ranks = max(1, sum([each.facts.ranks for each in up]))
-            self.rank_tokens = sum([each.facts.ranks * cache_tokens_of(each) for each in up]) / self.ranks
+            self._count_ranks()
         return self.ranks
 
     def kv_size(self) -> float:
         """Gives the bytes of text that the KV memory of one of those holds, on average."""
-        self.rank_count()
+        if not self.ranks:
+            self._count_ranks()
         return max(1.0, self.rank_tokens * self.estimates.bytes_per_token.value)
+
+    def _count_ranks(self) -> None:
+        up = [each for each in self.pool.replicas if each.state is ReplicaState.UP and each.role != DECODE]
+        self.ranks = max(1, sum([each.facts.ranks for each in up]))
+        self.rank_tokens = sum([each.facts.ranks * cache_tokens_of(each) for each in up]) / self.ranks
 
     def shortfall(self, joining_size: int = 0) -> float:
         """Says by what share of the caches the conversations have outgrown them."""

@@ -124,7 +124,8 @@ class Placement:
         return plan
 
     def handed_over(self, plan: PlacementPlan, took_s: float) -> None:
-        self._state(plan.state.pool).handover_s.add(max(0.0, took_s))
+        if state := self._pools.get(plan.state.pool):  # Else its pool was removed.
+            state.handover_s.add(max(0.0, took_s))
 
     def held(self, plan: PlacementPlan, hold: Hold) -> None:
         """Notes that the queue has kept a waiter back as `choose` said."""

@@ -23,6 +23,7 @@ from capq.broker.core.fleet.registry import Fleet
 from capq.broker.core.history import EndedLeases
 from capq.broker.core.ledger import LeaseRecord, SessionRecord
 from capq.broker.core.sessions import Sessions
+from capq.broker.core.targets import Targets
 from capq.broker.core.views.endings import ending
 from capq.broker.core.views.explain import Fields, explanation, legs, tokens_in
 from capq.broker.core.views.waits import how_it_came, why_waited
@@ -89,6 +90,7 @@ class RequestViews:
         dispatcher: Dispatcher,
         sessions: Sessions,
         turns: DeviceTurns,
+        targets: Targets,
     ) -> None:
         self._fleet = fleet
         self._waiting = waiting
@@ -96,6 +98,7 @@ class RequestViews:
         self._dispatcher = dispatcher
         self._sessions = sessions
         self._turns = turns
+        self._targets = targets
 
     def has_unary_lease(self, lease_id: str) -> bool:
         return lease_id in self._sessions.unary
@@ -125,7 +128,7 @@ class RequestViews:
         queue = self._waiting.queue_of(lease)
         fields, before = explanation(lease, queue, now), self._legs_before()
         others = [each for each in chain(running, ended) if not each.acquire.is_prefill]
-        origin = how_it_came(lease, before[lease], self._history.targets) if lease in before else ""
+        origin = how_it_came(lease, before[lease], self._targets) if lease in before else ""
         recovering = not self._dispatcher.granting
         fields["why_waited"] = why_waited(
             lease, queue, others, self._turns, now, recovering=recovering, origin=origin

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import click
 import grpc
@@ -117,6 +118,39 @@ async def test_with_every_broker_dead_the_search_ends_at_once(lab, double):
         await find_leader(addresses)
 
     assert str(raised.value) == "; ".join(f"cannot connect to {address}" for address in addresses)
+
+
+async def test_a_failure_of_tls_names_its_cause(double, tmp_path, monkeypatch):
+    address, authority = double(leads=True).address, Authority(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+    with pytest.raises(BrokerUnavailable, match=r"cannot connect to \S+ with TLS \(.+\)"):
+        await find_leader([address], TlsFiles(authority.file))
+    with pytest.raises(BrokerUnavailable, match=r"cannot read missing\.pem: No such file"):
+        await find_leader([address], TlsFiles("./missing.pem"))
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_search_leaves_no_connection_to_a_silent_peer(tmp_path, has_tls, is_cancelled):
+    tls = TlsFiles(Authority(tmp_path).file if has_tls else "")
+    heard, closed = asyncio.Event(), asyncio.Event()
+
+    async def listen_only(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while await reader.read(1 << 16):
+                heard.set()
+        closed.set()
+
+    async with await asyncio.start_server(listen_only, "127.0.0.1", 0) as server, asyncio.timeout(PATIENCE_S):
+        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        search = asyncio.create_task(leader.poll_brokers([address], tls, PATIENCE_S if is_cancelled else 1.0))
+        await heard.wait()
+        if is_cancelled:
+            search.cancel()
+        else:
+            assert (await search).why_no_leader() == f"{address} does not answer"
+        await closed.wait()
 
 
 async def test_a_registration_goes_to_every_broker_and_needs_the_leader(lab, double, monkeypatch):

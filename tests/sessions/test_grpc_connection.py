@@ -2,12 +2,16 @@
 
 import asyncio
 import ssl
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import grpc
 import pytest
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.events import RequestReceived, StreamEnded
+from h2.settings import SettingCodes
 
 from capq.net import grpc_connection
 from capq.net.brokers import BrokerAddress, resolve
@@ -89,6 +93,8 @@ async def test_a_certificate_must_have_the_name_that_was_given(tmp_path):
         right, wrong = (BrokerAddress(f"{name}.test:1", broker.target) for name in ("broker", "other"))
 
         assert await talk(right, b"a", b"end", tls=[authority.file]) == ([b"a"], None)
+        absolute = BrokerAddress("broker.test.:1", broker.target)
+        assert await talk(absolute, b"a", b"end", tls=[authority.file]) == ([b"a"], None)
         with pytest.raises(ssl.SSLCertVerificationError):
             await talk(wrong, tls=[authority.file])
 
@@ -136,3 +142,39 @@ async def test_a_server_that_speaks_something_else_gives_a_failure(answer):
         heard, failure = await talk(resolve(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")[0], b"a")
 
     assert (heard, type(failure), failure.status) == ([], grpc_connection.CallFailed, None)
+
+
+@asynccontextmanager
+async def after_a_call_that_sets_to_zero(setting):
+    """Gives a connection whose server has lowered a setting, as an overloaded one may."""
+
+    async def serve(reader, writer):
+        machine = H2Connection(H2Configuration(client_side=False))
+        machine.initiate_connection()
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                for event in machine.receive_data(data):
+                    if isinstance(event, RequestReceived):
+                        machine.increment_flow_control_window(100, event.stream_id)
+                    elif isinstance(event, StreamEnded):
+                        machine.update_settings({setting: 0})
+                        head = [(":status", "200"), ("grpc-status", "0")]
+                        machine.send_headers(event.stream_id, head, end_stream=True)
+                writer.write(machine.data_to_send())
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        broker = resolve(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")[0]
+        with closing(await grpc_connection.connect(broker, TlsFiles())) as connection:
+            await connection.ask("/test/Echo", b"a")
+            yield connection
+
+
+async def test_a_request_waits_for_a_window():
+    async with after_a_call_that_sets_to_zero(SettingCodes.INITIAL_WINDOW_SIZE) as connection:
+        assert await connection.ask("/test/Echo", b"a") == b""
+
+
+async def test_a_server_that_takes_no_more_calls_gives_a_failure():
+    async with after_a_call_that_sets_to_zero(SettingCodes.MAX_CONCURRENT_STREAMS) as connection:
+        with pytest.raises(grpc_connection.CallFailed, match="takes no call"):
+            await connection.ask("/test/Echo", b"a")

@@ -55,26 +55,30 @@ class GrpcConnection(asyncio.Protocol):
         self._origin = [(":method", "POST"), (":scheme", scheme), (":authority", authority)]
         self._machine = Machine(client_side=True, stream_window=WINDOW, connection_window=WINDOW)
         self._unsent, self._unread = bytearray(), bytearray()
+        self._must_end = False  # What is unsent is the last of its request.
         self._unacknowledged_bytes = 0
 
     def start(self, method: str, metadata: Sequence[tuple[str, str]] = ()) -> None:
         """Starts a call. The one before it must have ended."""
         headers = [*self._origin, (":path", method), *_GRPC_HEADERS, *metadata]
         self.ended, self.fields = asyncio.get_running_loop().create_future(), {}
+        self._unsent, self._must_end = bytearray(), False
         if self._transport.is_closing():
             return self._end(CallFailed("the connection was closed"))
-        self._stream = self._machine.get_next_available_stream_id()
-        self._machine.send_headers(self._stream, [(name.encode(), value.encode()) for name, value in headers])
+        try:
+            self._stream = self._machine.get_next_available_stream_id()
+            self._machine.send_headers(self._stream, [(key.encode(), text.encode()) for key, text in headers])
+        except H2Error as error:
+            return self._end(CallFailed(f"the server takes no call ({error})"))
         return self._pump()
 
     async def ask(self, method: str, request: bytes) -> bytes:
-        """Makes a call with one message each way. The request must fit in a frame. Raises CallFailed."""
+        """Makes a call with one message each way. Raises CallFailed."""
         answers: list[bytes] = []
         self.on_message = answers.append
         self.start(method)
-        if not self.ended.done():
-            self._machine.send_data(self._stream, _framed(request), end_stream=True)
-            self._pump()
+        self._unsent, self._must_end = bytearray(_framed(request)), True
+        self._pump()
         if failure := await self.ended:
             raise failure
         return b"".join(answers)
@@ -139,7 +143,9 @@ class GrpcConnection(asyncio.Protocol):
                 self._machine.increment_flow_control_window(self._unacknowledged_bytes)
                 self._machine.increment_flow_control_window(self._unacknowledged_bytes, self._stream)
                 self._unacknowledged_bytes = 0
-            self._machine.send_within_window(self._stream, self._unsent, end=False)
+            self._machine.send_within_window(self._stream, self._unsent, end=self._must_end)
+            if not self._unsent:
+                self._must_end = False
         if data := self._machine.data_to_send():
             self._transport.write(data)
 
@@ -165,7 +171,7 @@ async def connect(broker: BrokerAddress, tls: TlsFiles) -> GrpcConnection:
     if kind == "unix":
         await loop.create_unix_connection(lambda: made, place.removeprefix("//"))
     else:
-        name = _host(broker.name) if context else None
+        name = _host(broker.name).removesuffix(".") if context else None  # Certificates have no final dot.
         port = int(place.rpartition(":")[2])
         await loop.create_connection(lambda: made, _host(place), port, ssl=context, server_hostname=name)
     return made

@@ -84,6 +84,7 @@ async def poll_brokers(
             await asyncio.sleep(ASK_EVERY_S)
 
     async def leads(broker: BrokerAddress) -> bool:
+        """Asks over one connection: once, or in an election until the broker leads or that fails."""
         try:
             connection = await grpc_connection.connect(broker, tls)
         except OSError as error:
@@ -91,11 +92,12 @@ async def poll_brokers(
             return False
         try:
             with closing(connection):
-                while not await ask(broker, connection) and awaits_election:
+                while not (is_leader := await ask(broker, connection)) and awaits_election:
                     await asyncio.sleep(ASK_EVERY_S)
         except CallFailed as error:
             note_failure(broker, _failure(broker, tls, error, connection.fields))
-        return broker not in poll.failures and broker not in poll.standbys
+            return False
+        return is_leader
 
     async def ask(broker: BrokerAddress, connection: GrpcConnection) -> bool:
         is_leader = await connection.ask(HEALTH_CHECK, _LEADER_CHECK) == SERVING
@@ -151,9 +153,10 @@ def _resolve_in_thread(name: str) -> asyncio.Future[list[BrokerAddress]]:
 
 
 def _unreachable(broker: BrokerAddress, tls: TlsFiles, error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename in tls:
+    if isinstance(error, OSError) and error.filename:
         return f"cannot read {error.filename}: {error.strerror}"
-    return f"cannot connect to {broker.name}" + f" with TLS ({error})" * any(tls)
+    cause = str(error) or "the connection was closed"
+    return f"cannot connect to {broker.name}" + (f" with TLS ({cause})" if any(tls) else "")
 
 
 def _failure(broker: BrokerAddress, tls: TlsFiles, error: CallFailed, fields: dict[bytes, bytes]) -> str:

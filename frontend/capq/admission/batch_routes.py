@@ -1,4 +1,4 @@
-"""Decides who serves files and batches: capq itself, or replicas that may have that API."""
+"""Decides who serves files and batches: capq or its replicas, and which targets a batch's line may use."""
 
 from __future__ import annotations
 
@@ -51,5 +51,9 @@ def _may_have_api(routes: RouteTable, pool: PoolRoute, has_api: HasApi) -> bool 
 
 
 def for_line(targets: tuple[Target, ...]) -> tuple[Target, ...]:
-    """Keeps a batch's line from providers if the fleet has its model, since it has time to wait."""
+    """Leaves providers out of the targets of a batch's line, unless it has no others.
+
+    A line has time to wait even for a pool that is down. Other requests of the class `batch` have a client,
+    so `Ticket._worth_leaving_for` keeps them from providers only while the fleet is merely busy.
+    """
     return tuple(each for each in targets if not each.pool.provider) or targets

@@ -269,7 +269,11 @@ class Ticket:
             acquire.stays = stays
 
     def _worth_leaving_for(self) -> tuple[Target, ...]:
-        """Lists where it may go for its wait. Batch work waits by design, which is no reason to pay."""
+        """Lists the targets to which it may go because its wait is too long.
+
+        The class `batch` waits by design, so it goes to a provider only if its own target cannot serve.
+        `batch_routes.for_line` is stricter with the lines of a batch.
+        """
         if self.acquire.priority != BATCH_PRIORITY or self.target.pool.provider or not self.other_replicas():
             return self._later
         return tuple(each for each in self._later if not each.pool.provider)
@@ -316,30 +320,36 @@ class Ticket:
         return bool(pool and any(self._routes.replicas[url].stalled_ranks for url in pool.replicas))
 
     def _refused(self, lease: OwnLease, refusal: Refusal) -> None:
-        acquire = self.acquire
-        is_slotless = acquire.tokenless and refusal.reason is RefusalReason.NO_REPLICA
-        later = self._worth_leaving_for() if refusal.reason in _OF_WAITING else self._later
-        has_way_on = bool(later) or refusal.reason is RefusalReason.OVERFLOW  # It may come round again.
-        if is_slotless and self._routes.facts(self.target.pool).has_devices:
-            self.acquire = replace(acquire, tokenless=False)  # Only a request for a slot wakes a replica.
-            self._ask(self.acquire)
-        elif self.target.listed and has_way_on and refusal.reason in _OF_ONE_TARGET:
-            self._go_past(lease, refusal.reason)
-        elif refusal.reason is not RefusalReason.NO_REPLICA:
+        reason = refusal.reason
+        later = self._worth_leaving_for() if reason in _OF_WAITING else self._later
+        has_way_on = bool(later) or reason is RefusalReason.OVERFLOW  # It may come round again.
+        if reason is RefusalReason.NO_REPLICA:
+            self._found_no_replica(lease, refusal)
+        elif self.target.listed and has_way_on and reason in _OF_ONE_TARGET:
+            self._go_past(lease, reason)
+        else:
             # An engine's words for "too long" are of more use to a client than what befell it afterwards.
-            earlier = self._last_error if refusal.reason in _OF_ONE_TARGET else None
+            earlier = self._last_error if reason in _OF_ONE_TARGET else None
             self._listener.refused(
                 earlier if earlier and earlier.code == TOO_LONG else errors.refused(refusal)
             )
-        elif not (acquire.waits_out_stall or self._has_way_on()) and self._has_stalled_replica():
-            self.queued_s = lease.waited_s(monotonic())
-            self.acquire = replace(acquire, tokenless=False, waits_out_stall=True)
+
+    def _found_no_replica(self, lease: OwnLease, refusal: Refusal) -> None:
+        """Asks its target again if a replica may wake or come back for it. Else it goes on, or fails."""
+        acquire, pool = self.acquire, self.target.pool
+        may_wake = acquire.tokenless and self._routes.facts(pool).has_devices
+        may_queue = acquire.tokenless and pool.when_down == "wait" and not (self.tried or self._later)
+        awaits_stall = (
+            not (may_wake or acquire.waits_out_stall or self._has_way_on()) and self._has_stalled_replica()
+        )
+        if awaits_stall:
+            self.queued_s, acquire = lease.waited_s(monotonic()), replace(acquire, waits_out_stall=True)
+        if may_wake or may_queue or awaits_stall:
+            # Only a request for a slot can wake a replica or wait for one.
+            self.acquire = replace(acquire, tokenless=False)
             self._ask(self.acquire)
         elif self._later:
             self._go_past(lease, refusal.reason)
-        elif acquire.tokenless and self.target.pool.when_down == "wait" and not self.tried:
-            self.acquire = replace(acquire, tokenless=False)  # Only a request for a slot can queue.
-            self._ask(self.acquire)
         else:
             self._listener.refused(self._last_error or errors.refused(refusal))
 

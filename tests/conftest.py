@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("testbed")
 
 from capq.config.form import is_compiled  # noqa: E402
 from testbed.lab import Lab  # noqa: E402
+from testbed.outside.programs import require  # noqa: E402
 
 _PASSED = pytest.StashKey[bool]()
 
@@ -76,6 +77,14 @@ async def one_loop(anyio_backend):
     """
     yield
     await asyncio.sleep(0.5)
+
+
+@pytest.fixture(scope="module")
+async def browser(anyio_backend):
+    from playwright.async_api import async_playwright  # Few modules need it, and it is slow to import.
+
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=require("chromium"))
 
 
 @pytest.fixture

@@ -6,14 +6,13 @@ from time import time
 import aiohttp
 import anyio
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from capq.broker.election.state import ElectionState
 from capq.broker.observe.dashboard.api import ROWS_AT_ONCE
 from capq.limits.periods import DAY_S, start_of
 from capq.protocol.messages import UsageTable
 from testbed.core.observed import Observed
-from testbed.outside.programs import require
 from testbed.waiting import PATIENCE_S, eventually
 from tests.inspection.stores import add_usage, break_store, store_of
 
@@ -22,12 +21,6 @@ pytestmark = pytest.mark.anyio
 NOW = time()  # The browser's clock stays here, so that midnight changes nothing.
 MARKUP = '"><img src=x onerror=alert(1)><i>&a=b'
 expect.set_options(timeout=PATIENCE_S * 1000)
-
-
-@pytest.fixture(scope="module")
-async def browser(anyio_backend):
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.launch(executable_path=require("chromium"))
 
 
 @pytest.fixture

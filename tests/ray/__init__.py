@@ -1,4 +1,4 @@
-"""capq with Ray Serve. The tests that need a cluster share one, so run this folder in one process."""
+"""capq with Ray Serve. Run this folder in one process, since the tests of test_cluster.py share a cluster."""
 
 import importlib.util
 import os

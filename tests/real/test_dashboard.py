@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from capq.broker.core import Probe
 from capq.broker.election.state import ElectionState
@@ -19,7 +19,6 @@ from testbed.core.observed import Observed
 from testbed.core.observed_traffic import TENANTS, Traffic, urls_of
 from testbed.core.stage import A, B
 from testbed.engine_stacks import ask, serve
-from testbed.outside.programs import require
 from testbed.prompts import chat
 from testbed.waiting import PATIENCE_S, eventually
 
@@ -27,12 +26,6 @@ pytestmark = pytest.mark.anyio
 
 TOKEN = "the-token"
 expect.set_options(timeout=PATIENCE_S * 1000)
-
-
-@pytest.fixture(scope="module")
-async def browser(anyio_backend):
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.launch(executable_path=require("chromium"))
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ preflight.py       what would stop a server from starting
 listening.py       listening sockets
 supervisor.py      several workers on one port, each a worker_main.py
 run_dir.py         a server's private folder
+state_folder.py    the folder of a server that is given none
 take_over.py       how a successor gets the listening sockets
 setup.py           the event loop, the log and the limits of each process
 output.py          standard output and error that never block

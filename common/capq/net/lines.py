@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def write_lines(descriptor: int, lines: bytes) -> None:
-    """Raises OSError if it cannot write them all. It blocks."""
+    """Writes all the lines, or raises OSError. It blocks."""
     written = 0
     while written < len(lines):
         try:

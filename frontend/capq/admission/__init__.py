@@ -11,9 +11,12 @@ naming.py     its model, where that is not in the usual place
 routing.py    where it may go
 models.py     the names that the settings give targets, and the draw among those
 paths.py      which paths a pool takes, and which of them need no slot
+batch_routes.py  who serves files and batches
 ticket.py     its lease at one target after another
 turns.py      how long it waits at each
 acquires.py   what the broker is told of it
+slotless.py   how many requests may be open without a slot
 edits.py      what a replica must get changed
+caches.py     what keeps its tenant's cached prompts from other tenants
 admission.py  what the requests of one worker share
 """

@@ -28,7 +28,7 @@ _CONVERSATION_HEADERS: Final[tuple[bytes, ...]] = (
 
 
 def acquire_for(routes: RouteTable, request: ClientRequest, target: Target) -> Acquire:
-    """Raises HttpError."""
+    """Builds the request for a lease at one target. Raises HttpError."""
     pool, head, endpoint, summary = target.pool, request.head, request.endpoint, request.summary
     prompt = summary.prompt or _prompt_without_text(request)
     if not prompt.size and endpoint.generates:  # It was too large to hash, or is in an unknown field.

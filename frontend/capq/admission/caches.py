@@ -82,7 +82,7 @@ def _salt(of_tenant: int, of_client: str) -> str:
 
 
 def _has_prompt(request: ClientRequest) -> bool:
-    """An engine may find a prompt in a body that capq could not read, and so could not change."""
+    """Says whether a tenant's request may have a prompt, as even a body that capq cannot read may."""
     if not (request.tenant.name and request.endpoint.takes_slot):
         return False
     has_body = request.body.received_bytes > 0 or request.body.is_duplex

@@ -138,7 +138,7 @@ def _names(payload: dict[str, Any], claim: str) -> tuple[str, ...]:
 
 
 def _find(document: object, path: str) -> object:
-    """A claim's own name may have slashes, as a URL has. So the longest name that is there goes first."""
+    """Finds a claim by its path. A name may have slashes itself, so the longest that is there wins."""
     if not isinstance(document, dict):
         return None
     if path in document:

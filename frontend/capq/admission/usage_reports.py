@@ -25,7 +25,7 @@ class UsageReports:
         self._open: Counter[str] = Counter()
 
     async def answer(self, request: ClientRequest) -> tuple[Head, bytes]:
-        """Raises HttpError."""
+        """Gives the page of usage that a request asks for. Raises HttpError."""
         page = UsagePage(request.endpoint.path, request.head.target.partition(b"?")[2], int(time()))
         query = page.query(request.tenant.name)
         head, body = json_answer(page.document(await self._rows(request.tenant.name, query) if query else ()))

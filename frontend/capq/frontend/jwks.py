@@ -26,7 +26,7 @@ class _Configuration(msgspec.Struct):
 
 
 async def fetch_keys(issuer: Issuer) -> bytes:
-    """Raises FetchError."""
+    """Gives the issuer's JWKS, unparsed. Raises FetchError."""
     try:
         async with asyncio.timeout(TIMEOUT_S):
             tls, token = await asyncio.to_thread(_read_files, issuer)

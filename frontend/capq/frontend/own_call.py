@@ -24,10 +24,10 @@ class OwnApi(Protocol):
         """Whether it has a store, in which clients may have something."""
 
     def replicas_have_it(self, pool: PoolRoute, urls: list[str]) -> bool | None:
-        """It is a `batch_routes.HasApi`."""
+        """Says whether a pool's servers at these URLs may have the API. Gives None while it asks."""
 
     async def serve(self, call: OwnCall) -> None:
-        """Raises HttpError."""
+        """Answers one request. Raises HttpError."""
 
     async def run(self, is_stopping: Callable[[], bool]) -> None:
         """Does its work in the background, until it is cancelled."""

@@ -5,5 +5,6 @@ alone.py           what it starts by itself while the broker is away, within the
 routes.py          its copy of the pools and replicas, and of the keys.py
 shares.py, history.py, unreachable.py   how it chooses replicas while the broker is away or unaware
 usage.py           usage that the store may not have yet, and spool.py, which keeps that on disk
-driver.py          runs the machine on the event loop, over grpc_transport.py or in memory
+driver.py          runs the machine on the event loop
+connector.py       keeps its stream open, over grpc_transport.py or in memory
 """

@@ -51,7 +51,7 @@ class History:
         self._untold_pins = list(self.pins.values())
 
     def tell(self, count: int) -> list[Recall | Pin]:
-        """The newest pins, which requests fail without, and the oldest prompts, as a cache saw them."""
+        """Takes the next to tell the broker: the newest pins, and prompts in the order a cache saw them."""
         pins, prompts = self._untold_pins, self._untold_prompts
         pin_count = min(len(pins), max((count + 1) // 2, count - len(prompts)))
         prompt_count = min(len(prompts), count - pin_count)

@@ -29,7 +29,7 @@ class _TenantShare:
 
 
 class OwnLimits:
-    """It does nothing from `stop` until `start`, so that it costs nothing while the broker decides."""
+    """Counts each tenant's use between `start` and `stop`. It costs nothing while the broker decides."""
 
     def __init__(self, routes: RouteTable) -> None:
         self.is_started = False

@@ -304,7 +304,7 @@ class RouteTable:
 
 
 def _shared_replicas(pools: Iterable[PoolRoute], tenants: Sequence[TenantInfo]) -> set[str]:
-    """Goes by the replica, since several pools may list one."""
+    """Finds the replicas that tenants with different salts may use, through one pool or several."""
     everywhere = {tenant.cache_salt for tenant in tenants if not tenant.pools}
     by_pool: dict[str, set[int]] = {}
     for tenant in tenants:

@@ -55,7 +55,7 @@ class Codec(Generic[M]):
         self._unpack = msgspec.msgpack.Decoder(list[run]).decode
 
     def encode(self, messages: Sequence[M], *, packs: bool = True) -> Iterator[bytes]:
-        """Splits by size, since one oversized batch would end the whole stream."""
+        """Encodes messages as one batch or several, since an oversized one would end the whole stream."""
         runs = groupby(messages, type)
         if packs and self._packed.issuperset(map(type, messages)):
             packed = _pack([{self._fields[kind]: list(run)} for kind, run in runs])
@@ -89,7 +89,7 @@ class Codec(Generic[M]):
         return data
 
     def decode(self, data: bytes) -> list[M]:
-        """Raises protobuf's DecodeError."""
+        """Gives the messages of one batch. Raises protobuf's DecodeError."""
         return self.messages_of(self._batch_type.FromString(data))
 
     def messages_of(self, batch: Any) -> list[M]:
@@ -135,7 +135,7 @@ def message_decoder(kind: type[M]) -> Callable[[Any], M]:
 
 
 def _converter(hint: Any) -> _Convert | None:
-    """None for a scalar, which protobuf gives as it is."""
+    """Gives the function that makes a field's value plain, or None for a scalar, which needs none."""
     if get_origin(hint) is dict:
         return dict
     if get_origin(hint) is tuple:

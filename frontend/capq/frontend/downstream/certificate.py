@@ -9,7 +9,7 @@ from capq.net.tls import Reloading, TlsFiles
 
 class Certificate:
     def __init__(self, files: TlsFiles) -> None:
-        """Raises OSError."""
+        """Loads the certificate and its key. Raises OSError."""
         self._files = files
         self._latest = Reloading(files, self._load)
         self.refresh = self._latest.refresh

@@ -80,7 +80,7 @@ class Connection:
                 self.transport.abort()
 
     def eof_received(self) -> None:
-        """Has the transport closed."""
+        """Returns nothing, which makes the event loop close the transport."""
 
     def as_protocol(self) -> asyncio.Protocol:
         return cast(asyncio.Protocol, self)

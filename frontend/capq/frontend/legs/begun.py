@@ -45,7 +45,7 @@ class Begun:
 
     @property
     def resumer(self) -> Resumer:
-        """It is made on first use, since a short stream that ends well needs none."""
+        """What resumes the stream. It is made on first use, since a short one that ends well needs none."""
         if self._resumer is None:
             self._ticket.keep_to_model()
             self._resumer = Resumer(self.request, self._ticket.target.pool, self.reader, self._replica)

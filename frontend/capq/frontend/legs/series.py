@@ -158,6 +158,7 @@ class Series(TicketListener, LegListener):
             self.begun.resumer.account()
 
     def close(self, outcome: Outcome, status: int, error_code: str) -> None:
+        """Gives back all that it holds, and pays for the work that no lease has paid for."""
         lease, begun = self.ticket.lease, self.begun
         if self._handover and not (self.leg and self.leg.has_sent):
             self._handover.discard()
@@ -384,6 +385,8 @@ class Series(TicketListener, LegListener):
     def _fail_on(self, url: str, failure: Failure, cause: str = "") -> None:
         self.leg_ended(failed(failure, errors.replica_failed(url, cause or failure.cause)))
 
+    # Watching its replica. `check_timers` calls the first two.
+
     def _report_silence(self) -> None:
         """Tells the broker of a stream that brings nothing. Ollama keeps a tool call back until it ends."""
         if (lease := self.ticket.lease) and self._request.streams and not self._request.summary.offers_tools:
@@ -472,6 +475,7 @@ class Series(TicketListener, LegListener):
     def _move(
         self, failure: Failure, error: HttpError, decision: Decision, doubted: str, pause_s: float
     ) -> None:
+        """Gives its lease back, and has the ticket ask for the next where `decision` says."""
         ticket, handover, suits = self.ticket, self._handover, what_suits(failure, self.leg, self.begun)
         prefill, pool = handover and handover.prefill, ticket.target.pool
         may_suit = what_may_suit(failure, self.leg, self.begun)
@@ -510,6 +514,8 @@ class Series(TicketListener, LegListener):
             self._remarks = self._remarks._replace(not_resumed=obstacle)
             self._record.not_resumed(self.ticket.target.pool.name, obstacle)
 
+    # Ending a lease, and paying for what was done under it.
+
     def _stop_leg(self) -> bool:
         """Stops whatever it does under its lease, and says whether a socket may have been open."""
         leg, task, self.leg, self._task, self._remarks = self.leg, self._task, None, None, NO_REMARKS
@@ -532,6 +538,7 @@ class Series(TicketListener, LegListener):
             bill.add(leg, outcome, acquire, self._shared.paces[acquire.pool])
 
     def _release(self, outcome: Outcome) -> None:
+        """Stops its leg, and gives its lease back with the usage. Only a request's last lease pays."""
         driver, leg, remarks = self._admission.driver, self.leg, self._remarks
         usage = (
             self.begun.usage() if self.begun and self.begun.has_moved else leg.usage() if leg else NO_USAGE

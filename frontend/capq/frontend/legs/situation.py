@@ -19,7 +19,7 @@ def situation_of(
     budget: RetryBudget,
     pause_s: float = 0.0,
 ) -> Situation:
-    """`pause_s` is what a provider has asked for."""
+    """Describes a request whose leg has failed. `pause_s` is what a provider has asked for."""
     assert ticket.lease
     pool = ticket.target.pool
     is_in_time = ticket.queued_s + pause_s < pool.queue_timeout_s and monotonic() + pause_s < ticket.leaves_at

@@ -69,7 +69,7 @@ class AccessLog:
 
 
 def why_unwritable(path: str) -> str:
-    """Empty if it can be written. It creates no file, since `capq check` asks too."""
+    """Says why the log cannot be written, if so. It creates no file, since `capq check` asks too."""
     if path == STANDARD_OUTPUT:
         return ""
     file = Path(path).expanduser()
@@ -91,7 +91,7 @@ def _open_for_appending(path: str) -> int:
 
 
 def _pieces(lines: list[bytes]) -> Iterator[bytes]:
-    """Whole lines, and few enough that a pipe never mixes them with another worker's."""
+    """Joins whole lines into pieces so small that a pipe never mixes them with another worker's."""
     piece = b""
     for line in lines:
         if len(piece) + len(line) > select.PIPE_BUF:

@@ -24,7 +24,7 @@ _VERSION: Final = re.compile(r"/v\d[a-z0-9]*(/|$)")
 
 
 def request_headers(headers: Headers) -> Headers:
-    """capq reads each answer for its usage and its errors, so it asks for no compression."""
+    """Keeps the headers that a provider may get. It asks for no compression, since capq reads answers."""
     return [*[each for each in headers if each[0] in _SENT], (b"accept-encoding", b"identity")]
 
 

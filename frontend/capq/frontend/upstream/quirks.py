@@ -11,7 +11,7 @@ MAX_KEPT: Final = 1024
 
 
 class Quirks:
-    """Goes by the model too, since a provider's models have different APIs."""
+    """One replica's quirks, by route and by model, since a provider's models have different APIs."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str], tuple[Quirk, float]] = {}

@@ -258,3 +258,12 @@ async def test_process_pools_work_beside_a_client(stack, tmp_path):
 
     *powers, url, refusal = done.stdout.decode().split()
     assert (powers, url.partition(":")[0], refusal) == (["8"] * 10, "http", "Refused")
+
+
+async def test_tls_files_come_from_the_environment_unless_some_are_given(lab, monkeypatch):
+    monkeypatch.setenv("CAPQ_BROKER_CA", "missing.pem")
+
+    for given, named in (({}, "missing"), ({"tls_ca": "absent.pem"}, "absent")):
+        with pytest.raises(ConnectionError, match=f"cannot read {named}"):
+            async with Client(lab.port().address, connect_timeout_s=1, **given):
+                pass

@@ -124,10 +124,25 @@ async def test_a_failure_of_tls_names_its_cause(double, tmp_path, monkeypatch):
     address, authority = double(leads=True).address, Authority(tmp_path)
     monkeypatch.chdir(tmp_path)
 
-    with pytest.raises(BrokerUnavailable, match=r"cannot connect to \S+ with TLS \(.+\)"):
+    with pytest.raises(
+        BrokerUnavailable, match=r"cannot connect to \S+ with TLS \(that port seems to have none"
+    ):
         await find_leader([address], TlsFiles(authority.file))
     with pytest.raises(BrokerUnavailable, match=r"cannot read missing\.pem: No such file"):
         await find_leader([address], TlsFiles("./missing.pem"))
+
+
+async def test_a_caller_that_lacks_a_tls_file_is_told_which(double, tmp_path):
+    authority = Authority(tmp_path)
+    _, key, cert = TlsFiles(**authority.issue("127.0.0.1")).pem()
+    trusted, _, _ = TlsFiles(authority.file).pem()
+    credentials = grpc.ssl_server_credentials([(key, cert)], trusted, require_client_auth=True)
+    address = double(leads=True, credentials=credentials).address
+
+    with pytest.raises(BrokerUnavailable, match="if it has TLS, set CAPQ_BROKER_CA"):
+        await find_leader([address])
+    with pytest.raises(BrokerUnavailable, match="set CAPQ_BROKER_CERT"):
+        await find_leader([address], TlsFiles(authority.file))
 
 
 @pytest.mark.parametrize("has_tls", [False, True])

@@ -60,7 +60,8 @@ async def _show(servers: Servers, config: Config, offers_chat: bool) -> None:
         key = ' -H "authorization: Bearer $KEY"' if has_tenants else ""
         _row("Try", curl_line(servers.addresses["Frontend"], model) + key)
     else:
-        _row("Try", f"capq frontend --broker {servers.addresses['Broker']}")
+        authority = "CAPQ_BROKER_CA=ca.pem " if config.broker.tls.cert else ""
+        _row("Try", f"{authority}capq frontend --broker {servers.addresses['Broker']}")
     if servers.broker and config.broker.elect:
         _row("", "(It grants only while it leads the election. Its log and `capq status` tell.)")
     elif servers.broker and servers.broker.runtime and servers.broker.runtime.core.recovering:

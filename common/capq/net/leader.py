@@ -152,16 +152,23 @@ def _resolve_in_thread(name: str) -> asyncio.Future[list[BrokerAddress]]:
     return asyncio.wrap_future(found)
 
 
-def _unreachable(broker: BrokerAddress, tls: TlsFiles, error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
+def _unreachable(broker: BrokerAddress, tls: TlsFiles, error: OSError) -> str:
+    if error.filename:
         return f"cannot read {error.filename}: {error.strerror}"
-    cause = str(error) or "the connection was closed"
-    return f"cannot connect to {broker.name}" + (f" with TLS ({cause})" if any(tls) else "")
+    if not any(tls) or isinstance(error, ConnectionRefusedError):
+        return f"cannot connect to {broker.name}"
+    if isinstance(error, ConnectionError) or getattr(error, "reason", "") == "WRONG_VERSION_NUMBER":
+        return f"cannot connect to {broker.name} with TLS (that port seems to have none)"
+    return f"cannot connect to {broker.name} with TLS ({error})"
 
 
 def _failure(broker: BrokerAddress, tls: TlsFiles, error: CallFailed, fields: dict[bytes, bytes]) -> str:
     if b"x-request-id" in fields:
         return f"{broker.name}: that is a frontend's port"
-    if not fields or error.status == grpc_connection.UNAVAILABLE:
-        return _unreachable(broker, tls, error)
-    return f"{broker.name} is no capq broker, and said: {str(error)[:300]}"
+    if error.status == grpc_connection.UNAVAILABLE:  # A proxy says so.
+        return f"cannot connect to {broker.name}"
+    if fields:
+        return f"{broker.name} is no capq broker, and said: {str(error)[:300]}"
+    if any(tls):
+        return f"{broker.name} hung up (if it wants a trusted client certificate, set CAPQ_BROKER_CERT)"
+    return f"{broker.name} hung up (check that it is the gRPC port, and if it has TLS, set CAPQ_BROKER_CA)"

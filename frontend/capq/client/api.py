@@ -15,7 +15,7 @@ import anyio
 from capq.apis import prompts
 from capq.apis.body import body_of, model_name
 from capq.net.addresses import BROKER_PORT, broker_addresses, replica_url
-from capq.net.tls import TlsFiles
+from capq.net.tls import TlsFiles, broker_files
 from capq.protocol.acquires import build_acquire
 from capq.protocol.enums import Outcome, RefusalReason
 from capq.protocol.keys import key_of
@@ -86,10 +86,11 @@ class Client:
     ) -> None:
         if on_broker_loss not in ("share", "wait"):
             raise ValueError(f"on_broker_loss must be 'share' or 'wait', not {on_broker_loss!r}")
+        tls = TlsFiles(tls_ca, tls_cert, tls_key)
         self._transport = GrpcTransport(
             broker_addresses(broker),
             token or os.environ.get("CAPQ_TOKEN"),
-            TlsFiles(tls_ca, tls_cert, tls_key),
+            tls if any(tls) else broker_files(os.environ),
         )
         self._on_broker_loss = on_broker_loss
         self._connect_timeout_s = connect_timeout_s

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from capq.broker.core import TICK_S
 from capq.protocol.enums import Outcome
-from capq.protocol.messages import Acquire, Beat, FirstToken, Grant, Release
+from capq.protocol.messages import CLIENT_LEFT, Acquire, Beat, FirstToken, Grant, Release
 from testbed.core.observed import Observed
 from testbed.core.stage import POOL
 
@@ -27,6 +27,7 @@ class Decoding(Observed):
         self.peer = self.hello("frontend", frontend=True)
         self.token_s = dict.fromkeys(urls, 0.03)  # A stream stops where this is infinite.
         self.is_step_per_stream = False  # If set, a replica's streams share its speed, as on a CPU.
+        self.patience_s = math.inf  # A client leaves so long after its grant.
         self.streams, self.placed = {}, Counter()
         self._due = 0.0
 
@@ -53,6 +54,10 @@ class Decoding(Observed):
         active, silent = set(), []
         for lease, stream in list(self.streams.items()):
             token_s = self.token_s[stream.url] * (running[stream.url] if self.is_step_per_stream else 1)
+            if self.now - stream.granted_at > self.patience_s:
+                del self.streams[lease]
+                self._say(Release(lease, status=CLIENT_LEFT, output_tokens=int(stream.tokens)))
+                continue
             if not stream.tokens:
                 stream.tokens = 1
                 self._say(FirstToken(lease, self.now - stream.granted_at))

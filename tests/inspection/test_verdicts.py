@@ -56,6 +56,44 @@ async def test_a_replica_that_decodes_slowly_is_named_gets_less_work_and_heals(p
     assert fleet.placed[SICK] > 15
 
 
+@pytest.mark.parametrize("token_s", [0.6, 2, math.inf])
+async def test_a_slow_replica_is_named_though_all_its_clients_give_up(token_s):
+    fleet = Decoding()
+    fleet.patience_s = 10
+    fleet.run(10, 4)
+
+    fleet.token_s[SICK] = token_s
+    fleet.run(30, 4)
+    assert [each.subject for each in fleet.findings()] == [SICK]
+    fleet.run(30, 4)
+    assert fleet.placed[SICK] <= 3
+
+
+async def test_clients_that_give_up_on_every_replica_alike_blame_none():
+    fleet = Decoding()
+    fleet.patience_s = 10
+    fleet.run(10, 2)
+
+    fleet.token_s = dict.fromkeys(URLS, 0.6)
+    for _ in range(12):
+        fleet.run(5, 2)
+        assert not [each for each in fleet.findings() if each.subject in URLS]
+
+
+@pytest.mark.parametrize(("slowdown", "is_named"), [(math.inf, True), (20, False)])
+async def test_a_replica_that_hangs_with_only_batch_work_is_named(slowdown, is_named):
+    fleet = Traffic(2, 4, spread=0.1)
+    fleet.slowdown[fleet.urls[0]] = slowdown
+    for _ in range(40):
+        fleet.request("batch", priority="batch")
+
+    fleet.run(45)
+    assert not fleet.findings()
+    fleet.run(30)
+
+    assert [each.subject for each in fleet.findings()] == [fleet.urls[0]] * is_named
+
+
 async def test_a_pool_that_is_emptied_stops_naming_its_slow_replica():
     fleet = Decoding()
     fleet.run(10, 8, dict)

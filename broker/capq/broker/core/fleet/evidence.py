@@ -11,6 +11,7 @@ from capq.broker.core.fleet.allowance import AccountFault
 from capq.broker.core.fleet.health import Probe
 from capq.broker.core.fleet.members import Replica
 from capq.broker.core.fleet.model_health import ModelHealth
+from capq.broker.core.fleet.pace import timed_tokens
 from capq.broker.core.fleet.stall import Stalls
 from capq.broker.core.fleet.states import States
 from capq.broker.core.fleet.work import Work
@@ -164,7 +165,7 @@ class Evidence:
         replica.used_at = now
         replica.ended.append(lease)
         replica.cache_hits.released(release, work)
-        replica.pace.ended(work, release.output_tokens if release.outcome is Outcome.SERVED else 0, now)
+        replica.pace.ended(work, timed_tokens(work, release, replica.run_s, now), now)
         if is_served := release.outcome is Outcome.SERVED:
             health.progress_at = now
             if not work.acquire.is_preemptible:  # Nobody has to wait for the end of one that is.

@@ -6,10 +6,12 @@ from collections import deque
 from typing import Final
 
 from capq.broker.core.fleet.work import Work
-from capq.protocol.messages import BATCH_PRIORITY
+from capq.protocol.enums import Outcome
+from capq.protocol.messages import BATCH_PRIORITY, Release
 
 ANSWERS: Final = 3  # It keeps so many for each model.
 FEWEST_TOKENS: Final = 8  # A shorter answer tells more of its start than of its pace.
+GRACE_S: Final = 2.0  # An unfinished stream says nothing before this, since any process may pause.
 FASTEST_TOKEN_S: Final = 0.001  # A faster stream was held back and sent whole, as Ollama's tool calls are.
 # Each step reads every running prompt. So this much of one, about 2,000 tokens, counts as one more request.
 PROMPT_BYTES_AS_REQUEST: Final = 8_000
@@ -47,13 +49,13 @@ class Pace:
         self._begin_timing(work, now)
         self._end_prefill(work)
 
-    def ended(self, work: Work, served_tokens: int, now: float) -> None:
+    def ended(self, work: Work, tokens: int, now: float) -> None:
         self._advance(now)
         self._load -= _weight(work)
         self._end_prefill(work)
         # An engine may pause batch work for the sake of others.
-        if served_tokens >= FEWEST_TOKENS and work.slots == 1 and work.acquire.priority != BATCH_PRIORITY:
-            answer = self.answer(work, served_tokens, now)
+        if tokens >= FEWEST_TOKENS and work.slots == 1 and work.acquire.priority != BATCH_PRIORITY:
+            answer = self.answer(work, tokens, now)
             if answer.token_s >= FASTEST_TOKEN_S:
                 if work.model not in self.answers:
                     self.answers[work.model] = deque(maxlen=ANSWERS)
@@ -82,6 +84,19 @@ class Pace:
         self._load_s += self._load * passed_s
         if self._prefills:
             self._prefilling_s += passed_s
+
+
+def timed_tokens(work: Work, release: Release, usual_run_s: float, now: float) -> int:
+    """Gives the tokens by which to time a request that has ended, or 0 if it tells nothing of the pace.
+
+    The clients of a slow replica may all give up. So a stream counts too if it outlasted a usual answer.
+    """
+    if release.outcome is Outcome.SERVED:
+        return release.output_tokens
+    was_given_up = release.outcome is Outcome.UNSPECIFIED and release.output_tokens > 0
+    if was_given_up and now - work.first_token_at > max(GRACE_S, usual_run_s):
+        return max(release.output_tokens, FEWEST_TOKENS)  # That is in its replica's favour.
+    return 0
 
 
 def _weight(work: Work) -> float:

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Final
 
 from capq.broker.core.fleet.members import Pool, Replica, SlowDecoding
-from capq.broker.core.fleet.pace import ANSWERS, FEWEST_TOKENS, TimedAnswer
+from capq.broker.core.fleet.pace import ANSWERS, FEWEST_TOKENS, GRACE_S, TimedAnswer
 from capq.protocol.enums import ReplicaState
 from capq.protocol.messages import BATCH_PRIORITY
 
@@ -21,7 +21,6 @@ STILL_SLOWER: Final = 2.0  # This holds for one that is slow already, so that th
 NOTICEABLY_SLOWER_S: Final = 0.02  # For each token.
 MAX_AGE_S: Final = 600.0  # A slow replica takes minutes for an answer. Without a newer one it is tried anew.
 MAX_PEERS: Final = 15
-GRACE_S: Final = 2.0  # An open stream says nothing before this, since any process may pause.
 OLDEST_STREAMS: Final = 8
 
 

@@ -100,7 +100,7 @@ def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, 
             lag = next(filter(None, slow), None) or _silence(replica, usual, now)
         if not (lag and lag.streams):
             lag = _stopped_streams(replica, now) or lag or _given_up(replica, usual, now)
-        if lag:
+        if lag := lag or _silence_over_batch(replica, replicas, now):
             yield replica, lag
 
 
@@ -258,6 +258,19 @@ def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> L
     if silent_s <= patience_s + max(prefills_s, default=0.0):
         return None
     return Lag(len(leases), len(leases), silent_s, 0.0, has_streams)
+
+
+def _silence_over_batch(replica: Replica, group: list[Replica], now: float) -> Lag | None:
+    """Tells of a silent replica that has only batch work. That may be long, so the longest answers count."""
+    works = replica.leases.values()
+    if not works or (replica.load and replica.load.progress is not None):
+        return None
+    silent_s = now - max(next(iter(works)).granted_at, replica.health.progress_at)
+    if silent_s <= SILENT_S or any(each.acquire.priority != BATCH_PRIORITY for each in works):
+        return None
+    longest_s = max(_longest_answer_s(each.ended) for each in (replica, *group[:MAX_PEERS]))
+    is_overdue = 0 < FAR_LONGER * longest_s < silent_s
+    return Lag(len(works), len(works), silent_s, 0.0, False) if is_overdue else None
 
 
 def _longest_answer_s(ended: Iterable[Any]) -> float:

@@ -4,7 +4,7 @@ import io
 import re
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 from rich.console import Console
 
 from capq.broker.core.views.batches import KEPT_S, MAX_BATCHES, MAX_TEXT_LENGTH
@@ -15,7 +15,6 @@ from capq.protocol.enums import Outcome
 from capq.protocol.messages import BatchProgress
 from testbed.core.observed import Observed
 from testbed.core.stage import POOL, A
-from testbed.outside.programs import require
 from testbed.waiting import PATIENCE_S
 
 pytestmark = pytest.mark.anyio
@@ -137,11 +136,9 @@ def test_the_terminal_shows_batches_only_where_there_are_some(width):
     assert "batch" not in "".join(shown(status_view.full(Observed().observer.status(), width), width)).lower()
 
 
-async def test_the_dashboard_shows_batches_apart_from_the_queue():
+async def test_the_dashboard_shows_batches_apart_from_the_queue(browser):
     fleet = Observed({A: 4})
-    async with async_playwright() as playwright, fleet.admin_port() as url:
-        browser = await playwright.chromium.launch(executable_path=require("chromium"))
-        page = await browser.new_page()
+    async with fleet.admin_port() as url, await browser.new_page() as page:
         await page.goto(url)
         await expect(page.locator("#link")).to_have_text("Live")
         assert "batch" not in (await page.locator("main").inner_text()).lower()

@@ -3,7 +3,7 @@
 import io
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 from rich.console import Console
 
 from capq.broker.core import ActionKind, SleepState
@@ -14,7 +14,6 @@ from capq.config.pools import PoolConfig
 from capq.engines.engine import EngineFacts, EngineLoad, Room
 from testbed.core.observed import Observed
 from testbed.core.stage import POOL, A, B
-from testbed.outside.programs import require
 from testbed.waiting import PATIENCE_S
 
 pytestmark = pytest.mark.anyio
@@ -194,11 +193,9 @@ def test_the_terminal_shows_sleepers_and_devices(width):
         assert ["gpu0", "asleep", "-"] in [line[1:4] for line in lines]
 
 
-async def test_the_dashboard_shows_who_has_each_device():
+async def test_the_dashboard_shows_who_has_each_device(browser):
     fleet = Sharing(MARKUP)
-    async with async_playwright() as playwright, fleet.admin_port() as url:
-        browser = await playwright.chromium.launch(executable_path=require("chromium"))
-        page = await browser.new_page()
+    async with fleet.admin_port() as url, await browser.new_page() as page:
         await page.goto(url)
         states, cells = page.locator("#replicas .badge"), page.locator("#devices td")
 

@@ -27,6 +27,7 @@ HOP_BY_HOP: Final = frozenset(
 )
 NOT_FORWARDED: Final = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"x-request-id"}
 BUSY: Final = (429, 503, 529)  # With these a server says that it has no room, and has done no work.
+EVENT_STREAM: Final = b"text/event-stream"
 CHUNKED: Final = (b"transfer-encoding", b"chunked")
 UPGRADE: Final = (b"connection", b"upgrade"), (b"upgrade", b"websocket")
 _ABSOLUTE_FORM: Final = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*/?")

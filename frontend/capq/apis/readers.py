@@ -14,6 +14,7 @@ from capq.apis.answer import ABORTED, Answer
 from capq.apis.dialect import UNDECODABLE, Dialect
 from capq.apis.errors import HttpError
 from capq.apis.events import LineSplitter, SseSplitter
+from capq.apis.http import EVENT_STREAM
 from capq.apis.neutral import Piece
 
 MAX_EVENT_BYTES: Final = 16 << 20
@@ -21,7 +22,7 @@ MAX_DOCUMENT_BYTES: Final = 1 << 20
 MAX_COUNTS_BYTES: Final = 2048
 READ_BATCH_BYTES: Final = 4096  # Decoding events in batches costs a fraction of decoding each as it comes.
 
-_SPLITTERS: Final = {b"text/event-stream": SseSplitter, b"application/x-ndjson": LineSplitter}
+_SPLITTERS: Final = {EVENT_STREAM: SseSplitter, b"application/x-ndjson": LineSplitter}
 _EVENT_START: Final = re.compile(rb"(?:event: (?!error)[\w.]+\n)?data: ")
 _FIRST_ID: Final = re.compile(rb'"id"\s*:\s*"([\w-]{1,200})"')
 _decode_start: Final = json.JSONDecoder().raw_decode

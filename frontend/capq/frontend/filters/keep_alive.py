@@ -8,13 +8,11 @@ from typing import Final
 
 from capq.apis.dialect import Dialect
 from capq.apis.errors import HttpError
-from capq.apis.http import Head, Headers
+from capq.apis.http import EVENT_STREAM, Head, Headers
 from capq.frontend.downstream.interface import Sink
 
 COMMENT: Final = b": waiting\n\n"
 MAX_ERROR_BYTES: Final = 64 << 10
-
-_EVENT_STREAM: Final = b"text/event-stream"
 
 
 class KeepAlive:
@@ -34,7 +32,7 @@ class KeepAlive:
         if now < self._due_at:
             return
         headers = [
-            (b"content-type", _EVENT_STREAM),
+            (b"content-type", EVENT_STREAM),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
             (b"x-request-id", self._request_id),
@@ -48,7 +46,7 @@ class KeepAlive:
         if not self._has_head:
             self._has_head = True
             self._sink.start(head)
-        elif head.status >= 300 or not dict(head.headers).get(b"content-type", b"").startswith(_EVENT_STREAM):
+        elif head.status >= 300 or not dict(head.headers).get(b"content-type", b"").startswith(EVENT_STREAM):
             self._error = head.status, bytearray()
 
     def data(self, data: bytes) -> None:

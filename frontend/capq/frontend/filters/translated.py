@@ -9,7 +9,7 @@ from capq.apis.answer import Answer
 from capq.apis.dialect import ERROR_BODIES, Dialect
 from capq.apis.errors import TOO_LONG, HttpError
 from capq.apis.events import SseSplitter
-from capq.apis.http import Head, Headers, json_answer, without
+from capq.apis.http import EVENT_STREAM, Head, Headers, json_answer, without
 from capq.apis.neutral import Inexpressible
 from capq.apis.readers import MAX_EVENT_BYTES, DocumentReader, error_in
 from capq.apis.translation.translator import Translator
@@ -18,7 +18,6 @@ from capq.frontend.downstream.interface import Sink, send_whole
 
 MAX_QUOTED_BYTES: Final = 2000  # Of an error that is not JSON.
 
-_EVENT_STREAM: Final = b"text/event-stream"
 _OF_THE_BODY: Final = (b"content-type", b"content-length", b"etag")
 
 
@@ -52,7 +51,7 @@ class Translated(Sink):
 
     def start(self, head: Head) -> None:
         self._head = head
-        if head.status < 300 and dict(head.headers).get(b"content-type", b"").startswith(_EVENT_STREAM):
+        if head.status < 300 and dict(head.headers).get(b"content-type", b"").startswith(EVENT_STREAM):
             self._splitter = SseSplitter()
 
     def data(self, data: bytes) -> None:
@@ -117,7 +116,7 @@ class Translated(Sink):
         if events and self._streams:
             if not self._has_started:
                 self._has_started = True
-                self._sink.start(Head(200, [(b"content-type", _EVENT_STREAM), *self._headers()], sized=False))
+                self._sink.start(Head(200, [(b"content-type", EVENT_STREAM), *self._headers()], sized=False))
             self._sink.data(events)
 
     def _finish(self, events: bytes, document: object) -> None:

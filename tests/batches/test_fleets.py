@@ -206,7 +206,7 @@ async def test_a_model_that_is_down_holds_up_only_its_own_lines(lab):
     await down.stop()
     async with Batches(stack.frontend) as sdk:
         batch = await sdk.submit([line(n, chat(model="ab"[n % 2])) for n in range(100)])
-        await sdk.until(batch, lambda now: now.request_counts.completed == 50, timeout=20)
+        await sdk.until(batch, lambda now: now.request_counts.completed == 50)
 
         await down.start()
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 
 from capq.admission.keys import ANYONE
-from capq.apis.dialect import PLAIN
+from capq.apis.dialect import PLAIN, Dialect
+from capq.apis.endpoints import endpoint_of
 from capq.apis.errors import NO_CREDIT, HttpError
 from capq.apis.http import BUSY, Head, Headers, Request
 from capq.batches.layout import Batch
@@ -34,6 +36,7 @@ class Attempt:
     def __init__(self) -> None:
         self.head = Head(0, [])
         self.body = b""
+        self.is_limited = False  # capq itself has refused it, for its tenant's limits.
         self._pieces: list[bytes] = []
         self._size = 0
         self._has_failed_run = False
@@ -67,7 +70,8 @@ class Attempt:
         headers = [(b"content-type", b"application/json"), (b"x-capq-priority", b"batch")]
         fields = dict(headers) | {b"x-request-id": request_id.encode()}
         target = services.root_path + (batch.prefix + batch.endpoint).encode("latin-1")
-        exchange = Exchange(services, self, Request(b"POST", target, headers, fields, len(body)))
+        note_error = partial(self._note_error, endpoint_of(target, fields, services.root_path).dialect)
+        exchange = Exchange(services, self, Request(b"POST", target, headers, fields, len(body)), note_error)
         self._exchange = exchange
         try:
             exchange.begin_line(tenant, batch.key_id, body)
@@ -77,6 +81,11 @@ class Attempt:
             self._exchange = None
             exchange.client_gone()  # It does nothing once the exchange has ended.
         return None
+
+    def _note_error(self, dialect: Dialect, error: HttpError) -> tuple[HttpError, Dialect]:
+        """Sees only capq's own errors. A replica's 429 may have the same body."""
+        self.is_limited = error.code == "rate_limited"
+        return error, dialect
 
     def _fail(self, error: HttpError) -> None:
         if not self._ended.is_set():

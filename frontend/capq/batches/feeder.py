@@ -1,14 +1,14 @@
 """Sends a batch's lines in their order, a few ahead of the broker's grants, until each has a result.
 
-The models go one after another, so that those which share a device swap once. A model that cannot be served
-keeps trying with the lines that it has open, and the next goes ahead of it meanwhile.
+The models take turns, so that those which share a device swap seldom. A turn lasts until the model has no
+line left, or until the batch has had no result for a while, whatever the cause. The model then goes last, and
+its open lines keep trying.
 """
 
 from __future__ import annotations
 
 import asyncio
 import random
-from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -25,12 +25,13 @@ from capq.batches.threads import Threads
 from capq.frontend.exchange import Services
 
 TICK_S = 0.02
-MAX_WAITING = 32  # Of each batch, besides those whose model cannot be served.
+MAX_WAITING = 32  # Of each batch, besides those of models that were passed over.
 MAX_OPEN_LINES, MAX_OPEN_BYTES = 2048, 64 << 20  # Of all of a worker's batches.
 MAX_BREAKS = 4
 BREAKS_OF_SUSPECT = 2
 FIRST_PAUSE_S, MAX_PAUSE_S, MAX_ADVISED_PAUSE_S = 0.5, 8.0, 60.0
 ENGINE_START_S = 900.0
+MIN_PATIENCE_S, MAX_PATIENCE_S = 10.0, 300.0  # How long a turn lasts without a result.
 
 
 @dataclass(eq=False)
@@ -43,6 +44,10 @@ class _OpenLine:
     @property
     def is_running(self) -> bool:
         return bool(self.attempt and self.attempt.is_running)
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.attempt and self.attempt.is_limited)
 
 
 class Feeder:
@@ -59,13 +64,14 @@ class Feeder:
         self._store = store
         self._threads = threads
         self._batch = batch
-        self._left = {model: indexes[::-1] for model, indexes in enumerate(work.left)}
+        self._left = {model: indexes[::-1] for model, indexes in enumerate(work.left)}  # In turn.
         self._offsets = work.offsets
         self._keep = keep
-        self._began_at = monotonic()
+        self._began_at = self._result_at = self._waits_since = monotonic()
+        self._patience_s = MIN_PATIENCE_S
         self._open: dict[_OpenLine, asyncio.Task[None]] = {}
         self._pausing: dict[asyncio.Event, _OpenLine] = {}  # The longest first.
-        self._turned_away: set[int] = set()  # The models that were refused a line since their last result.
+        self._passed_over: set[int] = set()  # Their lines keep no other model from starting.
         # Lines that were beside several failures run one at a time, so that only the cause has more of them.
         self._suspects = asyncio.Lock()
 
@@ -81,13 +87,12 @@ class Feeder:
         """Opens more lines, within its share of the worker's bounds. Raises what a line has raised."""
         for ended in [line for line, task in self._open.items() if task.done()]:
             self._open.pop(ended).result()
-        down = self._models_down()
-        room = MAX_WAITING - sum(not (line.is_running or line.model in down) for line in self._open)
-        room = min(room, max(1, int(share * MAX_OPEN_LINES)) - len(self._open))
-        free_bytes = share * MAX_OPEN_BYTES - sum(line.size for line in self._open)
-        while room > 0 and free_bytes > 0 and (line := self._next_line(down)):
-            self._open[line] = asyncio.create_task(self._run(line))
-            room, free_bytes = room - 1, free_bytes - line.size
+        if all(line.is_limited for line in self._open if line.model not in self._passed_over):
+            self._waits_since = monotonic()  # Another model would meet the same limits.
+        elif self._left and monotonic() - self._waits_since > self._patience_s:
+            self._pass_turn()
+        while self._left and self._fill_turn(share):
+            pass
 
     def stop(self, *, spares_running: bool = False) -> None:
         for line, task in self._open.items():
@@ -96,20 +101,30 @@ class Feeder:
             elif not (spares_running and line.is_running):
                 task.cancel()
 
-    def _models_down(self) -> set[int]:
-        """Finds the models to pass over. One line may be refused for its own sake, so many must be open."""
-        idle = self._turned_away - {line.model for line in self._open if line.is_running}
-        counts = Counter(line.model for line in self._open if line.model in idle)
-        return {model for model in idle if counts[model] >= MAX_WAITING or model not in self._left}
+    def _pass_turn(self) -> None:
+        self._passed_over, self._waits_since = {line.model for line in self._open}, monotonic()
+        if (model := next(iter(self._left))) in self._passed_over:
+            self._left[model] = self._left.pop(model)
 
-    def _next_line(self, down: set[int]) -> _OpenLine | None:
-        """Takes a line of the first model that has one left and is not down."""
-        if (model := next((each for each in self._left if each not in down), None)) is None:
-            return None
-        index = self._left[model].pop()
-        if not self._left[model]:
+    def _fill_turn(self, share: float) -> bool:
+        """Opens lines of the model whose turn it is, and says whether it has none left."""
+        model, left = next(iter(self._left.items()))
+        self._passed_over.discard(model)
+        current = [line for line in self._open if line.model not in self._passed_over]
+        room = MAX_WAITING - sum(not line.is_running for line in current)
+        # It may stall with all that it has open, so it leaves half of the bounds' rest to later models.
+        weight = 2 if len(self._left) > 1 else 1
+        charged = [*self._open, *current * (weight - 1)]
+        free_lines = share * MAX_OPEN_LINES - len(charged)
+        free_bytes = share * MAX_OPEN_BYTES - sum(line.size for line in charged)
+        while left and room > 0 and (not current or (free_lines >= 1 and free_bytes > 0)):
+            index = left.pop()
+            current.append(line := _OpenLine(index, model, self._offsets[index + 1] - self._offsets[index]))
+            self._open[line] = asyncio.create_task(self._run(line))
+            room, free_lines, free_bytes = room - 1, free_lines - weight, free_bytes - weight * line.size
+        if not left:
             del self._left[model]
-        return _OpenLine(index, model, self._offsets[index + 1] - self._offsets[index])
+        return not left
 
     async def _run(self, line: _OpenLine) -> None:
         batch, start = self._batch, self._offsets[line.index]
@@ -120,6 +135,7 @@ class Feeder:
         breaks, pause_s = 0, FIRST_PAUSE_S
         while True:
             attempt = line.attempt = Attempt()
+            tried_at = monotonic()
             async with self._suspects if breaks >= BREAKS_OF_SUSPECT else nullcontext():
                 await attempt.run(self._services, batch, results.request_id(batch, line.index), body)
             breaks += attempt.verdict is Verdict.BROKEN
@@ -129,17 +145,23 @@ class Feeder:
             if attempt.verdict is Verdict.BROKEN:
                 await asyncio.sleep(FIRST_PAUSE_S * 2 ** (breaks - 1) * random.uniform(1, 1.5))
             else:
-                if attempt.head.status != 429:  # A tenant's limits would hold its other models back too.
-                    self._turned_away.add(line.model)
                 await self._pause(line, max(pause_s, min(attempt.retry_after_s, MAX_ADVISED_PAUSE_S)))
                 pause_s = min(2 * pause_s, MAX_PAUSE_S)
         custom_id = msgspec.json.decode(name, type=str)
         self._keep(results.answered(batch, line.index, custom_id, attempt.head.status, attempt.body))
-        self._turned_away.discard(line.model)
-        # What has ended may have been what its tenant's `max_concurrent` counted.
-        pauses = (pause for pause, each in self._pausing.items() if each.model not in self._turned_away)
+        self._note_result(line.model, tried_at)
+        # What has ended may have been what its tenant's `max_concurrent` counted, or what filled its model.
+        pauses = (pause for pause, e in self._pausing.items() if e.is_limited or e.model == line.model)
         if longest := next(pauses, None):
             self._wake(longest)
+
+    def _note_result(self, model: int, tried_at: float) -> None:
+        """Learns how long slow wakes and long answers keep the batch silent, so that they end few turns."""
+        silence_s = monotonic() - max(self._result_at, tried_at)
+        self._patience_s = min(max(self._patience_s, 2 * silence_s), MAX_PATIENCE_S)
+        self._result_at = self._waits_since = monotonic()
+        if model == next(iter(self._left), None):  # It is served, so earlier models' last lines may be stuck.
+            self._passed_over = {line.model for line in self._open} - {model}
 
     def _may_lack_models(self) -> bool:
         """Says whether an engine may be starting. After a host's restart, capq is up long before they are."""

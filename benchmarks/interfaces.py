@@ -26,10 +26,9 @@ from benchmarks.size import sized
 from capq.batches import layout
 from capq.client import Client
 from capq.net.brokers import SERVICE
-from capq.net.channels import CLIENT_OPTIONS
 from capq.v1 import broker_pb2 as pb
 from testbed.batches import ENDED, jsonl, line
-from testbed.broker import request_for
+from testbed.broker import CLIENT_OPTIONS, request_for
 from testbed.prompts import CHAT, prose
 from testbed.waiting import eventually
 

@@ -5,10 +5,15 @@ import asyncio
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
+from capq.net.brokers import MAX_MESSAGE_BYTES
 from capq.v1 import broker_pb2, broker_pb2_grpc, session_pb2
 from testbed.waiting import PATIENCE_S, eventually
 
-_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+CLIENT_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit the old one's back-off.
+]
 
 
 def request_for(method, **fields):
@@ -31,7 +36,7 @@ class Broker:
 
         # In a thread, since grpc.aio cannot move between the event loops of successive tests.
         def call():
-            with grpc.insecure_channel(self.address, _OPTIONS) as channel:
+            with grpc.insecure_channel(self.address, CLIENT_OPTIONS) as channel:
                 stub = broker_pb2_grpc.BrokerServiceStub(channel)
                 return getattr(stub, method)(request, timeout=PATIENCE_S, metadata=metadata)
 

@@ -20,12 +20,12 @@ from benchmarks.broker_scale.core import LARGE
 from benchmarks.broker_scale.engines import serve_engines
 from benchmarks.resilience.rig import DEFAULT_TIMERS, TIMERS, audited_lab
 from benchmarks.size import sized
+from capq.broker.wakeups import keep_up_with_grpc
 from capq.net.brokers import SERVICE
-from capq.net.channels import CLIENT_OPTIONS
-from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol import codec
 from capq.protocol.messages import Ack, Beat, Grant, Hello, Refusal, Shares, SharesHeld
 from capq.protocol.outbox import Outbox
+from testbed.broker import CLIENT_OPTIONS
 from testbed.traffic import CAPACITY, POOL, Traffic
 
 SLOWDOWN = 6  # of the engines, for a load that the broker can carry

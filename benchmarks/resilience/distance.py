@@ -16,7 +16,7 @@ import grpc
 from benchmarks.resilience.rig import DEFAULT_TIMERS, audited_lab
 from benchmarks.size import sized
 from capq.net.brokers import HEALTH_CHECK
-from capq.net.channels import CLIENT_OPTIONS
+from testbed.broker import CLIENT_OPTIONS
 from testbed.lab import Stack
 from testbed.load import Load, until_in_touch
 from testbed.sockets import LOOPBACK

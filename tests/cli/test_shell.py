@@ -20,7 +20,7 @@ SERVER_LIBRARIES = {
     "aiohttp",
     "anyio",
     "yaml",
-    "h2",
+    "grpc",
     "dns",
     "kubernetes_asyncio",
     "opentelemetry",
@@ -72,6 +72,6 @@ def test_help_and_status_import_no_library_of_the_servers():
     port.close()
 
     assert "click" in for_help
-    assert for_help.isdisjoint({*SERVER_LIBRARIES, "grpc", "rich", "asyncio"})
-    assert "grpc" in for_status
+    assert for_help.isdisjoint({*SERVER_LIBRARIES, "h2", "rich", "asyncio"})
+    assert "h2" in for_status
     assert for_status.union(*for_others).isdisjoint({*SERVER_LIBRARIES, "sqlalchemy"})

@@ -8,10 +8,10 @@ import pytest
 from rich.console import Console
 
 from capq.cli import status_view
-from capq.net.channels import CLIENT_OPTIONS
 from capq.protocol.enums import ReplicaState
 from capq.v1 import broker_pb2 as pb
 from capq.v1 import broker_pb2_grpc
+from testbed.broker import CLIENT_OPTIONS
 from testbed.waiting import eventually
 
 

@@ -5,10 +5,9 @@ import asyncio
 import grpc
 
 from capq.net.brokers import secret_metadata
-from capq.net.channels import CLIENT_OPTIONS
 from capq.net.tls import TlsFiles
 from capq.v1 import broker_pb2, broker_pb2_grpc
-from testbed.broker import request_for
+from testbed.broker import CLIENT_OPTIONS, request_for
 from testbed.waiting import PATIENCE_S
 
 METHODS = [method.name for method in broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods]

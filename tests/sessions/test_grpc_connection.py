@@ -13,9 +13,9 @@ from h2.connection import H2Connection
 from h2.events import RequestReceived, StreamEnded
 from h2.settings import SettingCodes
 
+from capq.broker.handlers import SERVER_OPTIONS
 from capq.net import grpc_connection
 from capq.net.brokers import BrokerAddress, resolve
-from capq.net.channels import SERVER_OPTIONS
 from capq.net.tls import TlsFiles
 from testbed.certificates import Authority
 from testbed.waiting import eventually

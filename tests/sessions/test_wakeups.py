@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
+from capq.broker import wakeups
 from capq.broker.pacer import Pacer
-from capq.net import wakeups
 
 # In a process of its own, since gRPC's poller is shared by all the loops of one.
 COUNT_SKIPS = """
 import asyncio, grpc, uvloop
-from capq.net import wakeups
+from capq.broker import wakeups
 
 async def main():
     skip, calls = wakeups._skip_to_last_byte, []

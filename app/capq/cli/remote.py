@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import click
-import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from capq.net.addresses import BROKER_PORT, broker_addresses
 from capq.net.brokers import BrokerAddress, secret_metadata
-from capq.net.channels import broker_channel
+from capq.net.grpc_connection import CANCELLED, UNAVAILABLE, UNIMPLEMENTED, CallFailed, call
 from capq.net.leader import Poll, poll_brokers, rivalry
 from capq.net.tls import broker_files
-from capq.v1 import broker_pb2, broker_pb2_grpc
+from capq.v1 import broker_pb2
 from capq.v1.broker_pb2 import GetStatusResponse
 
 CALL_S = 5.0
@@ -27,6 +25,7 @@ STORE_CALL_S = 120.0
 STRAGGLERS_S = 0.5
 MAX_NAMED = 10
 
+_GONE = "the broker has stopped answering"
 _METHODS = broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods_by_name
 # These wait for the store, and a change also for a silent frontend's session to end.
 _STORE_METHODS = {"GetUsage", "SetTenant", "RemoveTenant", "CreateKey", "SetKey", "ListKeys"}
@@ -48,16 +47,16 @@ class Remote:
         """Yields statuses until a call fails. Whenever a standby answers, it looks for the leader again."""
         while True:
             poll = self._poll()
-            with broker_channel(grpc, poll.leader or min(poll.standbys), self._tls) as channel:
-                call = _start(channel, "WatchStatus", {"pool": pool}, timeout_s=None)
-                try:
-                    while not (status := _next_within(call, CALL_S).status).standby:
-                        yield status
-                except (grpc.RpcError, StopIteration):
-                    is_gone = call.code().name in ("OK", "CANCELLED", "UNAVAILABLE")
-                    cause = "the broker has stopped answering" if is_gone else call.details()
-                    raise click.ClickException(cause) from None
-            yield status
+            try:
+                for answer in self._answers(poll.leader or min(poll.standbys), "WatchStatus", {"pool": pool}):
+                    yield answer.status
+                    if answer.status.standby:
+                        break
+                else:
+                    raise click.ClickException(_GONE)
+            except CallFailed as error:
+                is_gone = error.status in (None, CANCELLED, UNAVAILABLE)
+                raise click.ClickException(_GONE if is_gone else str(error)) from None
             time.sleep(1)
 
     def rivalry(self) -> str:
@@ -101,37 +100,32 @@ class Remote:
         )
 
     def _call(self, poll: Poll, broker: BrokerAddress, method: str, fields: dict[str, Any]) -> Any:
-        with broker_channel(grpc, broker, self._tls) as channel:
-            call = _start(channel, method, fields, STORE_CALL_S if method in _STORE_METHODS else CALL_S)
-            if not call.exception():
-                return call.result()
-        if broker in poll.standbys and call.code().name == "UNAVAILABLE":
-            raise click.ClickException(
-                f"only standbys answer at {', '.join(self._addresses)}: {call.details()}"
-            )
-        if call.code().name == "UNIMPLEMENTED":
-            raise click.ClickException(f"the broker at {broker.name} is too old for this command; upgrade it")
-        raise click.ClickException(str(call.details()))
+        try:
+            return list(self._answers(broker, method, fields))[-1]
+        except CallFailed as error:
+            cause = str(error)
+            if broker in poll.standbys and error.status == UNAVAILABLE:
+                cause = f"only standbys answer at {', '.join(self._addresses)}: {error}"
+            elif error.status == UNIMPLEMENTED:
+                cause = f"the broker at {broker.name} is too old for this command; upgrade it"
+            raise click.ClickException(cause) from None
 
+    def _answers(self, broker: BrokerAddress, method: str, fields: dict[str, Any]) -> Iterator[Any]:
+        """Makes a call, and yields each answer as it comes. Raises CallFailed."""
+        try:
+            request = GetMessageClass(_METHODS[method].input_type)(**fields).SerializeToString()
+        except UnicodeError:
+            raise click.ClickException("an argument is not valid UTF-8") from None
+        try:
+            metadata = secret_metadata(os.environ.get("CAPQ_TOKEN"))
+        except ValueError as error:
+            raise click.ClickException(str(error)) from None
+        patience_s = STORE_CALL_S if method in _STORE_METHODS else CALL_S
+        answers = call(broker, self._tls, method, request, metadata, patience_s)
 
-def _start(channel: grpc.Channel, method: str, fields: dict[str, Any], timeout_s: float | None) -> Any:
-    """Starts a call. Returns a future, or for a method that streams, its answers."""
-    try:
-        request = GetMessageClass(_METHODS[method].input_type)(**fields)
-    except UnicodeError:
-        raise click.ClickException("an argument is not valid UTF-8") from None
-    try:
-        metadata = secret_metadata(os.environ.get("CAPQ_TOKEN"))
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
-    stub = getattr(broker_pb2_grpc.BrokerServiceStub(channel), method)
-    return getattr(stub, "future", stub)(request, timeout=timeout_s, metadata=metadata)
+        async def next_answer() -> bytes | None:
+            return await anext(answers, None)
 
-
-def _next_within(answers: Any, timeout_s: float) -> Any:
-    timer = threading.Timer(timeout_s, answers.cancel)
-    timer.start()
-    try:
-        return next(answers)
-    finally:
-        timer.cancel()
+        with asyncio.Runner() as runner:
+            while (answer := runner.run(next_answer())) is not None:
+                yield GetMessageClass(_METHODS[method].output_type).FromString(answer)

@@ -1,4 +1,4 @@
-"""Turns a method of the broker into a gRPC handler, for its own service and for KEDA's."""
+"""What the broker's own gRPC server shares with KEDA's: its options, and the handler of a method."""
 
 from __future__ import annotations
 
@@ -10,6 +10,18 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from capq.broker.errors import RpcError
+from capq.net.brokers import MAX_MESSAGE_BYTES
+
+SERVER_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),  # A second broker on the same port would grant the same capacity again.
+    # Sessions have heartbeats, so pings only clear dead sockets.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # This, and not keepalive_timeout_ms, detects a dead peer.
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -31,11 +31,11 @@ from capq.broker.pool_steps import next_step
 from capq.broker.probes.actions import Actions
 from capq.broker.probes.scheduler import Probes
 from capq.broker.store.keeper import Keeper
+from capq.broker.wakeups import keep_up_with_grpc
 from capq.config.broker import BrokerConfig
 from capq.config.pools import PoolConfig
 from capq.config.tenants import TenantConfig
 from capq.net.addresses import replica_key
-from capq.net.wakeups import keep_up_with_grpc
 from capq.protocol.messages import BrokerMessage, FrontendMessage, UsageAnswer, UsageQuestion, UsageTable
 
 MAX_REFUSALS_REMEMBERED = 1024

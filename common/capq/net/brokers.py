@@ -1,4 +1,4 @@
-"""How brokers are addressed and called. It does not import grpcio, which a frontend does without."""
+"""How brokers are addressed and called. It does not import grpcio, which callers do without."""
 
 from __future__ import annotations
 

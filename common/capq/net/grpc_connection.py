@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import closing
 from urllib.parse import unquote_to_bytes
 
 from h2.events import (
@@ -21,16 +22,19 @@ from h2.events import (
 )
 from h2.exceptions import H2Error
 
-from capq.net.brokers import MAX_MESSAGE_BYTES, BrokerAddress
+from capq.net.brokers import MAX_MESSAGE_BYTES, SERVICE, BrokerAddress
 from capq.net.http2_machine import Machine
 from capq.net.tls import TlsFiles, client_context
 
 WINDOW = 4 << 20
 # gRPC's numbers for the statuses that callers tell apart.
-PERMISSION_DENIED, FAILED_PRECONDITION, UNAVAILABLE, UNAUTHENTICATED = 7, 9, 14, 16
+CANCELLED, PERMISSION_DENIED, FAILED_PRECONDITION = 1, 7, 9
+UNIMPLEMENTED, UNAVAILABLE, UNAUTHENTICATED = 12, 14, 16
 
 _GRPC_HEADERS = (("content-type", "application/grpc"), ("te", "trailers"))
 _PREFIX = struct.Struct(">?I")  # Whether a message is compressed, and its length.
+
+Metadata = Sequence[tuple[str, str]]
 
 
 class CallFailed(Exception):
@@ -58,7 +62,7 @@ class GrpcConnection(asyncio.Protocol):
         self._must_end = False  # What is unsent is the last of its request.
         self._unacknowledged_bytes = 0
 
-    def start(self, method: str, metadata: Sequence[tuple[str, str]] = ()) -> None:
+    def start(self, method: str, metadata: Metadata = ()) -> None:
         """Starts a call. The one before it must have ended."""
         headers = [*self._origin, (":path", method), *_GRPC_HEADERS, *metadata]
         self.ended, self.fields = asyncio.get_running_loop().create_future(), {}
@@ -72,16 +76,28 @@ class GrpcConnection(asyncio.Protocol):
             return self._end(CallFailed(f"the server takes no call ({error})"))
         return self._pump()
 
-    async def ask(self, method: str, request: bytes) -> bytes:
-        """Makes a call with one message each way. Raises CallFailed."""
-        answers: list[bytes] = []
-        self.on_message = answers.append
-        self.start(method)
+    async def answers(
+        self, method: str, request: bytes, metadata: Metadata = (), patience_s: float | None = None
+    ) -> AsyncIterator[bytes]:
+        """Makes a call with one request. Raises CallFailed, or TimeoutError if it is silent for too long."""
+        heard: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self.on_message = heard.put_nowait
+        self.start(method, metadata)
+        self.ended.add_done_callback(lambda _: heard.put_nowait(None))
         self._unsent, self._must_end = bytearray(_framed(request)), True
         self._pump()
-        if failure := await self.ended:
+        while True:
+            async with asyncio.timeout(patience_s):
+                answer = await heard.get()
+            if answer is None:
+                break
+            yield answer
+        if failure := self.ended.result():
             raise failure
-        return b"".join(answers)
+
+    async def ask(self, method: str, request: bytes) -> bytes:
+        """Makes a call with one message each way. Raises CallFailed."""
+        return b"".join([each async for each in self.answers(method, request)])
 
     def send(self, message: bytes) -> None:
         """Sends a message. What the server does not read piles up, so the caller must time the call."""
@@ -175,6 +191,22 @@ async def connect(broker: BrokerAddress, tls: TlsFiles) -> GrpcConnection:
         port = int(place.rpartition(":")[2])
         await loop.create_connection(lambda: made, _host(place), port, ssl=context, server_hostname=name)
     return made
+
+
+async def call(
+    broker: BrokerAddress, tls: TlsFiles, method: str, request: bytes, metadata: Metadata, patience_s: float
+) -> AsyncIterator[bytes]:
+    """Calls a method of the broker on a new connection, and yields its answers. Raises CallFailed."""
+    try:
+        async with asyncio.timeout(patience_s):
+            connection = await connect(broker, tls)
+        with closing(connection):
+            async for answer in connection.answers(f"/{SERVICE}/{method}", request, metadata, patience_s):
+                yield answer
+    except TimeoutError:
+        raise CallFailed(f"{broker.name} has not answered in {patience_s:g} s") from None
+    except OSError as error:
+        raise CallFailed(f"cannot connect to {broker.name} ({error})") from None
 
 
 def _framed(message: bytes) -> bytes:

@@ -10,15 +10,11 @@ import asyncio
 import json
 from typing import Any
 
-import grpc
-
 from capq.net.brokers import BrokerAddress, secret_metadata
-from capq.net.channels import broker_channel
-from capq.net.closing import closing
+from capq.net.grpc_connection import CallFailed, call
 from capq.net.tls import TlsFiles
 from capq.session.connector import BrokerUnavailable
 from capq.v1.broker_pb2 import SetPoolRequest
-from capq.v1.broker_pb2_grpc import BrokerServiceStub
 
 CALL_S = 3.0
 SETTINGS = {
@@ -44,16 +40,12 @@ class Registration:
     async def send(self, broker: BrokerAddress, secret: str, tls: TlsFiles) -> None:
         async with self._lock:
             self.is_due.clear()
+            request, metadata = self._request().SerializeToString(), secret_metadata(secret)
             try:
-                async with closing(broker_channel(grpc.aio, broker, tls)) as channel:
-                    stub = BrokerServiceStub(channel)
-                    await stub.SetPool(self._request(), timeout=CALL_S, metadata=secret_metadata(secret))  # type: ignore[misc]
-            except OSError as error:
-                raise BrokerUnavailable(f"the TLS files for it cannot be read: {error}") from None
-            except grpc.aio.AioRpcError as error:
-                raise BrokerUnavailable(
-                    f"{broker.name} did not take pool {self.pool!r}: {error.details()}"
-                ) from None
+                async for _ in call(broker, tls, "SetPool", request, metadata, CALL_S):
+                    pass
+            except CallFailed as error:
+                raise BrokerUnavailable(f"{broker.name} did not take pool {self.pool!r}: {error}") from None
 
     def _request(self) -> SetPoolRequest:
         settings = dict(self._settings)

@@ -14,10 +14,9 @@ from contextlib import asynccontextmanager
 import anyio
 import grpc
 
-from capq.broker.handlers import handler_of
+from capq.broker.handlers import SERVER_OPTIONS, handler_of
 from capq.broker.observe.observer import Observer
 from capq.broker.observe.scaler import ScalerMethods
-from capq.net.channels import SERVER_OPTIONS
 from capq.v1.keda import scaler_pb2
 
 MAX_REQUEST_BYTES = 4096

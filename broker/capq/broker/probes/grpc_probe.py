@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
+import anyio
+import anyio.lowlevel
 import grpc
 
 from capq.broker.core import Probe
 from capq.config.pools import Health
 from capq.net.addresses import DEFAULT_PORTS, join
 from capq.net.brokers import HEALTH_CHECK, SERVING
-from capq.net.channels import open_channel
-from capq.net.closing import closing
 from capq.net.proxies import proxy_for
 from capq.net.tls import replica_files
 from capq.protocol.messages import ReplicaInfo
@@ -20,7 +23,7 @@ from capq.protocol.messages import ReplicaInfo
 async def probe_grpc(access: ReplicaInfo, settings: Health) -> tuple[Probe, str]:
     method = settings.path or HEALTH_CHECK
     try:
-        async with closing(_channel(access)) as channel:
+        async with _closing(_channel(access)) as channel:
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
             answer = await call(b"", timeout=settings.timeout, metadata=tuple(access.headers.items()))
     except OSError as error:
@@ -45,6 +48,22 @@ def _channel(access: ReplicaInfo) -> grpc.aio.Channel:
     ]
     if access.tls_name:
         options.append(("grpc.ssl_target_name_override", access.tls_name))
-    tls = replica_files(access) if parts.scheme == "https" else None
-    channel: grpc.aio.Channel = open_channel(grpc.aio, target, tls, options)
-    return channel
+    if parts.scheme != "https":
+        return grpc.aio.insecure_channel(target, options)
+    credentials = grpc.ssl_channel_credentials(*replica_files(access).pem())
+    return grpc.aio.secure_channel(target, credentials, options)
+
+
+@asynccontextmanager
+async def _closing(channel: grpc.aio.Channel) -> AsyncIterator[grpc.aio.Channel]:
+    """Makes a channel safe to use inside anyio's cancel scopes."""
+    try:
+        yield channel
+    except asyncio.CancelledError:
+        # A cancelled call raises gRPC's own CancelledError, which an anyio scope does not recognise and
+        # which would silently end the whole task group. The checkpoint raises the scope's error instead.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        raise
+    finally:
+        with anyio.CancelScope(shield=True):
+            await channel.close(None)

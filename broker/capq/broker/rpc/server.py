@@ -19,7 +19,7 @@ from grpc_reflection.v1alpha import reflection
 
 from capq.broker.access import Access, access_of
 from capq.broker.errors import RpcError, standing_by
-from capq.broker.handlers import Context, handler_of
+from capq.broker.handlers import SERVER_OPTIONS, Context, handler_of
 from capq.broker.observe.methods import InspectionMethods
 from capq.broker.rpc.administration import AdministrationMethods
 from capq.broker.rpc.leases import LeaseMethods
@@ -27,12 +27,11 @@ from capq.broker.rpc.registration import RegistrationMethods
 from capq.broker.rpc.roster import RosterMethods
 from capq.broker.rpc.sessions import SessionMethods
 from capq.broker.runtime import Runtime
+from capq.broker.wakeups import warn_unless_attached
 from capq.config.broker import BrokerConfig
 from capq.net.addresses import join
 from capq.net.brokers import BROKER_ID, SERVICE
-from capq.net.channels import SERVER_OPTIONS
 from capq.net.tls import Reloading, TlsFiles
-from capq.net.wakeups import warn_unless_attached
 from capq.v1 import broker_pb2
 
 STOP_S = 0.5

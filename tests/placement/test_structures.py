@@ -83,6 +83,7 @@ def test_running_prompts_stay_cached_and_the_accounts_add_up(seed):
         assert all(holders.find(entry.tip, cache.key) for entry in running)
         assert +Counter({entry: entry.size for each in cache.entries_at for entry in each}) == owned
         used = [sum(entry.size + PAGE for entry in each) for each in cache.entries_at]
+        assert cache.entry_count == sum(1 for each in cache.entries_at for _ in each)
         assert [cache.used, *cache.used_at[1:]] == used
         assert cache.pinned == sum(entry.size for entry in running)
     cache.clear()

@@ -108,7 +108,7 @@ def _fits(plan: PlacementPlan, match: Match, option: Option, now: float) -> bool
     if rank.batch_context and 0 < most < rank.batch_context + plan.size and not _is_calm(plan, rank, now):
         return False
     # What it adds moves everything nearer to its eviction, so the cache's whole age is at stake.
-    age_s = now - min(now, next(iter(rank.cache.entries)).used_at) if rank.cache.entries else 0.0
+    age_s = now - min(now, oldest.used_at) if (oldest := rank.cache.entries.oldest) else 0.0
     return evictions.harm(plan, option.found, rank, age_s, now) <= EVICTED_SHARE * plan.size
 
 

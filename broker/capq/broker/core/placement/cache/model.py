@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import OrderedDict
 from typing import Final
 
 from capq.broker.core.placement.cache import holders
+from capq.broker.core.placement.cache.lru import Lru
 from capq.broker.core.placement.cache.nodes import CacheEntry, Node
 from capq.broker.core.placement.cache.tree import PrefixTree
 
@@ -35,8 +35,8 @@ class CacheModel:
         self.pinned = 0  # the part of `used` that belongs to running entries
         self.overflow = 0.0  # how much of the oldest entry is gone already: engines evict by the page
         self.partly_evicted: CacheEntry | None = None  # that entry
-        self.entries: OrderedDict[CacheEntry, None] = OrderedDict()
-        self.entries_at = [self.entries, *(OrderedDict() for _ in range(1, DEPTHS))]
+        self.entries_at = [Lru() for _ in range(DEPTHS)]
+        self.entries = self.entries_at[0]
         self.used_at = [0] * DEPTHS  # for the depths from 1 on
         self._tree = tree
         self._owner = owner
@@ -48,21 +48,20 @@ class CacheModel:
 
     @property
     def entry_count(self) -> int:
-        return sum(map(len, self.entries_at))
+        return sum([each.count for each in self.entries_at])
 
     def start(self, tip: Node, size: float, depths: int, now: float) -> CacheEntry:
         """Adds a running prompt. What no longer fits in a KV memory of `size` sinks, or is forgotten."""
         entry, entries = CacheEntry(self._owner, self.key, tip), self.entries
-        entries[entry] = None
+        entries.append(entry)
         self.used += PAGE
         self._tree.memory += ENTRY_MEMORY
         self._touch(entry, now)
         self.overflow, self.partly_evicted, evictions = 0.0, None, 0
-        while self.used > size and evictions < EVICTIONS_AT_ONCE:
+        while self.used > size and evictions < EVICTIONS_AT_ONCE and (oldest := entries.oldest):
             evictions += 1
-            oldest = next(iter(entries))
             if oldest.running:
-                if self.used == self.pinned + PAGE * len(entries):  # all that it holds is running
+                if self.used == self.pinned + PAGE * entries.count:  # all that it holds is running
                     break
                 self._touch(oldest, now)
             elif self.used - size >= oldest.size:
@@ -73,7 +72,7 @@ class CacheModel:
         return entry
 
     def finish(self, entry: CacheEntry, now: float) -> None:
-        if entry not in self.entries:  # the cache was cleared since
+        if not self.entries.has(entry):  # the cache was cleared since
             return
         if entry.whole:
             self.entries.move_to_end(entry)
@@ -105,37 +104,38 @@ class CacheModel:
             self._evict(entry)
 
     def clear(self) -> None:
-        for entry in list(itertools.chain(*reversed(self.entries_at))):
+        while entry := self._oldest():
             self._evict(entry)
         self.pinned, self.overflow, self.partly_evicted = 0, 0.0, None
 
     def _oldest(self) -> CacheEntry | None:
         for entries in reversed(self.entries_at):
-            if entries:
-                return next(iter(entries))
+            if entries.count:
+                return entries.oldest
         return None
 
     def _sink(self, entry: CacheEntry, size: float, depths: int) -> None:
         """Moves the oldest entry out of the KV memory, and passes on what then overflows each depth."""
         entries_at, used_at = self.entries_at, self.used_at
-        del self.entries[entry]
+        self.entries.remove(entry)
         self.used -= entry.size + PAGE
-        entry.depth, entries_at[1][entry] = 1, None
+        entry.depth = 1
+        entries_at[1].append(entry)
         used_at[1] += entry.size + PAGE
         for depth in range(1, DEPTHS):
             entries = entries_at[depth]
             for _ in range(EVICTIONS_AT_ONCE):
-                if used_at[depth] <= size:
+                if used_at[depth] <= size or (oldest := entries.oldest) is None:
                     break
-                oldest = next(iter(entries))
                 # An entry may own the start of a deeper one's prompt, so it cannot be forgotten first.
-                if depth + 1 >= depths and not any(entries_at[depth + 1 :]):
+                if depth + 1 >= depths and not any(each.count for each in entries_at[depth + 1 :]):
                     self._evict(oldest)
                     continue
-                del entries[oldest]
-                used_at[depth] -= oldest.size + PAGE
-                oldest.depth, entries_at[depth + 1][oldest] = depth + 1, None
-                used_at[depth + 1] += oldest.size + PAGE
+                entries.remove(oldest)
+                entries_at[depth + 1].append(oldest)
+                oldest.depth, moved = depth + 1, oldest.size + PAGE
+                used_at[depth] -= moved
+                used_at[depth + 1] += moved
             size = 2 * size if depth + 1 < depths else 0
 
     def _touch(self, entry: CacheEntry, now: float) -> None:
@@ -170,7 +170,7 @@ class CacheModel:
         self._tree.prune(entry.tip)
 
     def _remove(self, entry: CacheEntry, freed: int) -> None:
-        del self.entries_at[entry.depth][entry]
+        self.entries_at[entry.depth].remove(entry)
         if entry.depth:
             self.used_at[entry.depth] -= freed + PAGE
         else:

@@ -54,6 +54,8 @@ class CacheEntry(Struct, eq=False, gc=False):
     pause_s: float = 0.0  # How long its conversation has lately paused between turns.
     priority: int = 0
     resident_since: float = 0.0  # When its conversation got its place in the caches, unless it has lost that.
+    older: CacheEntry | None = None  # lru.py keeps these two.
+    newer: CacheEntry | None = None
 
 
 class Node(Struct, eq=False, gc=False):

@@ -25,6 +25,7 @@ import psutil
 from benchmarks.cost.rig import instant_replicas
 from benchmarks.resilience.rig import audited_lab
 from benchmarks.size import IS_SMALL, sized
+from capq.apis.prompts import MAX_DEPTH
 from capq.config.document import MAX_FILE_BYTES
 from capq.config.sections import GIB, KIB, MIB
 from testbed.prompts import CHAT
@@ -221,7 +222,7 @@ async def bodies(body, count, bench):
 
 async def nesting(bench):
     async with bench.watching():
-        await bench.post(b'{"model":"m","input":%b%b}' % (b"[" * 300, b"]" * 300))
+        await bench.post(b'{"model":"m","input":%b%b}' % (b"[" * (MAX_DEPTH - 1), b"]" * (MAX_DEPTH - 1)))
         await bench.refused(bench.h1.send(b'{"model":"m","input":%b' % (b"[" * MIB), headers=KEY))
 
 

@@ -20,7 +20,7 @@ OF_COST = {
     "cost.overhead": ("capq --rounds 1 --plot {folder}/cost.svg", r"\| Memory \| \d"),
     "cost.scale": ("", r"10 streams .*\d KB each"),
     "interfaces": ("", r"Dashboard.* \d"),
-    "limits": ("head", r"head +\d+ ms +\d+ MiB +431"),
+    "limits": ("head nesting", r"head +\d+ ms +\d+ MiB +431.*\nnesting .* 400"),
     "routing.over_http": ("{chats} chat capq --replicas 2", r"capq .*=\d"),
     "routing.slot_use": ("--seconds 0.3", r"slots busy: \d"),
 }

@@ -37,7 +37,7 @@ class Connection(asyncio.Protocol):
     def close(self, *, rst=False):
         if rst:
             reset(self.transport)
-        else:
+        elif not self.closed:  # asyncio's `abort` raises if a close has just sent its last bytes.
             self.transport.abort()
 
     async def until_closed(self):

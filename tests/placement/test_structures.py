@@ -102,7 +102,7 @@ def test_the_holders_of_a_node_behave_like_one_dict_in_order_of_use(seed):
             holders.remove(node, expected.pop(key))
         else:
             entry = CacheEntry(None, key, node)
-            assert holders.put(node, entry, key) is expected.pop(key, None)
+            assert holders.put(node, entry) is expected.pop(key, None)
             expected[key] = entry
         entries = list(expected.values())
         assert [*holders.oldest_first(node)] == [*holders.latest_first(node)][::-1] == entries

@@ -11,7 +11,7 @@ from capq.protocol.messages import BATCH_PRIORITY, Release
 
 ANSWERS: Final = 3  # It keeps so many for each model.
 FEWEST_TOKENS: Final = 8  # A shorter answer tells more of its start than of its pace.
-GRACE_S: Final = 2.0  # An unfinished stream says nothing before this, since any process may pause.
+GRACE_S: Final = 2.0  # An unfinished request says nothing before this, since any process may pause.
 FASTEST_TOKEN_S: Final = 0.001  # A faster stream was held back and sent whole, as Ollama's tool calls are.
 # Each step reads every running prompt. So this much of one, about 2,000 tokens, counts as one more request.
 PROMPT_BYTES_AS_REQUEST: Final = 8_000

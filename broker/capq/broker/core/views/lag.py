@@ -15,6 +15,7 @@ from statistics import fmean, median_low
 from typing import Any, NamedTuple
 
 from capq.broker.core.fleet.members import Pool, Replica
+from capq.broker.core.fleet.pace import GRACE_S
 from capq.broker.core.fleet.stall import SILENCE_HOLDS_S
 from capq.broker.core.views.batch_load import expected_prefill_s
 from capq.broker.core.views.endings import Ending, ending
@@ -30,7 +31,6 @@ SHORTEST_S = 0.025  # Times under this are noise.
 MAX_AGE_S = 60.0
 MAX_PEERS = 15
 ENOUGH_ANSWERS = 5
-GRACE_S = 2.0  # An open request says nothing before this age, since any process may pause.
 # These need no peers. A stream is never silent for long, but a whole answer may take minutes.
 SILENT_STREAM_S, SILENT_S = 10.0, 60.0
 FAR_LONGER = 30  # A replica with room may be silent for this many of its peers' whole answers.
@@ -106,6 +106,11 @@ def _lags_among(replicas: list[Replica], now: float) -> Iterator[tuple[Replica, 
 
 def _is_full(replica: Replica) -> bool:
     return replica.slots_used >= (replica.limit or replica.capacity)  # One that drains has no limit left.
+
+
+def _counts_tokens(replica: Replica) -> bool:
+    """Says whether its engine tells its progress, by which the fleet finds a stall."""
+    return replica.load is not None and replica.load.progress is not None
 
 
 def _may_lag(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> bool:
@@ -216,7 +221,7 @@ def _given_up(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> 
 def _stopped_streams(replica: Replica, now: float) -> Lag | None:
     """Tells of streams that began and then stopped. Their frontends know that no client holds them up."""
     # An engine that counts its tokens is watched for stalls, and may pause a stream for want of KV memory.
-    patience_s = SILENT_S if replica.load and replica.load.progress is not None else SILENT_STREAM_S
+    patience_s = SILENT_S if _counts_tokens(replica) else SILENT_STREAM_S
     works = takewhile(lambda each: now - each.granted_at > patience_s, replica.leases.values())
     silences_s = [
         silent_s
@@ -232,7 +237,7 @@ def _stopped_streams(replica: Replica, now: float) -> Lag | None:
 
 def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> Lag | None:
     """Tells of a replica that has sent nothing for long, unless its engine tells whether it has stalled."""
-    if replica.load and replica.load.progress is not None:
+    if _counts_tokens(replica):
         return None
     leases: list[Any] = list(replica.leases)
     leases = [each for each in leases if not each.is_batch]
@@ -263,7 +268,7 @@ def _silence(replica: Replica, usual: dict[bool, _Pace | None], now: float) -> L
 def _silence_over_batch(replica: Replica, group: list[Replica], now: float) -> Lag | None:
     """Tells of a silent replica that has only batch work. That may be long, so the longest answers count."""
     works = replica.leases.values()
-    if not works or (replica.load and replica.load.progress is not None):
+    if not works or _counts_tokens(replica):
         return None
     silent_s = now - max(next(iter(works)).granted_at, replica.health.progress_at)
     if silent_s <= SILENT_S or any(each.acquire.priority != BATCH_PRIORITY for each in works):

@@ -30,14 +30,14 @@ def latest_first(node: Node) -> Iterator[CacheEntry]:
     return chain([node.holder] if node.holder else [], reversed(node.earlier_holders.values()))
 
 
-def put(node: Node, entry: CacheEntry, key: int) -> CacheEntry | None:
+def put(node: Node, entry: CacheEntry) -> CacheEntry | None:
     """Makes an entry the latest holder, and gives the one of its cache that it replaces."""
     latest, node.holder = node.holder, entry
-    if latest is None or latest.key == key:
+    if latest is None or latest.key == entry.key:
         return latest
     earlier = node.earlier_holders = node.earlier_holders or {}
     earlier[latest.key] = latest
-    return earlier.pop(key, None)
+    return earlier.pop(entry.key, None)
 
 
 def remove(node: Node, entry: CacheEntry) -> None:

@@ -141,10 +141,9 @@ class CacheModel:
     def _touch(self, entry: CacheEntry, now: float) -> None:
         """Makes a running entry's whole prompt the most recently used."""
         self.entries.move_to_end(entry)
-        key = self.key
         node: Node | None = entry.tip
         while node:
-            owner = holders.put(node, entry, key)
+            owner = holders.put(node, entry)
             if owner is None:
                 self.used += node.size
             elif owner is not entry:
